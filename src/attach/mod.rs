@@ -1,0 +1,5 @@
+//! Finding processes, holding them, and getting their hits.
+
+mod api;
+
+pub use api::*;

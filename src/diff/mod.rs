@@ -1,0 +1,1 @@
+//! Comparing two runs: alignment, noise, ranking and reports.

@@ -1,0 +1,87 @@
+//! The contract between an engine and whoever consumes its events: the recorder, or a script.
+//!
+//! All calls come from one thread, and the target may be waiting while they run. Within a task, hits and notes
+//! arrive in the order in which they happened.
+
+use crate::code::{LinkAddr, LoadBias};
+use crate::dwarf::Module;
+use crate::trace::note::Note;
+use crate::trace::raw::{Batch, SiteId, TaskId};
+use crate::vars::{Machine, plan::Plan};
+use std::{path::PathBuf, sync::Arc};
+
+pub trait Observer {
+    fn needs(&self) -> Needs;
+
+    /// The sites to arm in a module that `process` has just mapped, or none. The program comes before its libraries.
+    /// It is asked again for each process and each mapping, and a site keeps its id and plan throughout.
+    fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]>;
+
+    /// What to capture at a site. An engine asks when it first needs to know, at the latest before the first hit.
+    fn plan(&mut self, site: SiteId) -> Arc<Plan>;
+
+    /// The target can write over its own buffer, so a site id in a batch may be one that was never given out.
+    fn hits(&mut self, task: TaskId, batch: Batch<'_>);
+
+    /// Takes the place of `hits` for a site that is `stopping`: the thread waits at it, and all that came before has
+    /// been handed over. The one hit in `batch` has the capture of the site's plan.
+    fn stopped(&mut self, task: TaskId, batch: Batch<'_>, _thread: &dyn Machine) {
+        self.hits(task, batch);
+    }
+
+    /// With `Needs::syscalls`: the thread waits at the entry of a system call, or at its exit with `result`.
+    fn syscall(&mut self, _task: TaskId, _nanos: u64, _call: &Syscall, _thread: &dyn Machine) {}
+
+    fn note(&mut self, task: TaskId, nanos: u64, note: Note);
+
+    /// Called often, and with `Needs::ordered` only when all events up to `nanos` have been handed over.
+    /// Returns the time by which it wants to be called again.
+    fn tick(&mut self, nanos: u64) -> Option<u64>;
+
+    /// Once this holds, the engine hands over what is buffered and lets the target go.
+    fn is_done(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// Events of different tasks must arrive in time order.
+    pub ordered: bool,
+    /// Every hit must have its own stamp.
+    pub exact_time: bool,
+    /// `Observer::syscall` is wanted.
+    pub syscalls: bool,
+    /// `Note::Input` for system calls is wanted.
+    pub inputs: bool,
+    /// Some site may be a stopping one.
+    pub stops: bool,
+}
+
+/// A process, at the moment when its modules are armed.
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pid: i32,
+    pub program: PathBuf,
+    /// The path that was passed to exec, if known: a symlink or a script, where `program` is what they lead to.
+    pub invoked_as: Option<PathBuf>,
+    /// Which of `Target::names` it goes by.
+    pub names: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Armed {
+    pub site: SiteId,
+    pub addr: LinkAddr,
+    /// A counter of 2 bytes that is raised while the site is armed.
+    pub semaphore: Option<LinkAddr>,
+    /// The thread must wait while the observer looks at it.
+    pub stopping: bool,
+    /// The observer adds this site for its own ends, and it counts in no summary.
+    pub internal: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Syscall {
+    pub number: u64,
+    pub arguments: [u64; 6],
+    pub result: Option<i64>,
+}

@@ -1,0 +1,39 @@
+//! Which processes are traced, and by which engine.
+
+use std::{ffi::OsString, path::PathBuf};
+
+/// With a root and no names, all processes under the root are traced; with both, those under it that go by one of
+/// the names. Names alone are waited for, whoever starts them.
+#[derive(Clone, Debug, Default)]
+pub struct Target {
+    pub root: Option<Root>,
+    pub names: Vec<OsString>,
+    /// How many processes to catch by name; `None` for no limit.
+    pub count: Option<usize>,
+    /// Processes that already run under one of the names are traced too.
+    pub running: bool,
+    /// Folders to watch besides those of `PATH` and the working directory.
+    pub watch: Vec<PathBuf>,
+    pub everywhere: bool,
+    /// With no root and no names: libraries to probe in every process that maps them.
+    pub libraries: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Root {
+    Command(Vec<OsString>),
+    Pids(Vec<i32>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Engine {
+    /// rewrite for a process caught at its start, uprobe for one that was already running
+    #[default]
+    Auto,
+    /// Run an instrumented copy of each function: nanoseconds a hit
+    Rewrite,
+    /// Stop at a trap on each site: microseconds a hit
+    Ptrace,
+    /// Let the kernel own the traps: safest for a live daemon; needs root
+    Uprobe,
+}

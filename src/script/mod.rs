@@ -1,0 +1,1 @@
+//! SystemTap scripts: lexer, parser, checker, interpreter and built-ins.

@@ -1,0 +1,1 @@
+//! One trace or log for the eye: colour, sort, filter and export.

@@ -1,0 +1,66 @@
+//! What a trace says about its sites.
+
+use super::raw::SiteId;
+use crate::code::LinkAddr;
+use crate::vars::Variable;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// One probed address. A hit there gives one event for each of its probes that fires.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub module: Arc<str>,
+    pub build_id: Option<Arc<str>>,
+    pub addr: LinkAddr,
+    /// The entry of the machine function that holds it, which tells frames at one address apart.
+    pub body: LinkAddr,
+    /// A hit here always opens a new frame.
+    pub entry: bool,
+    /// Position in reverse postorder within the function.
+    pub order: u32,
+    pub loop_head: Option<LinkAddr>,
+    /// In firing order. A site that is only watched for a guard has none.
+    pub probes: Vec<Probe>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Probe {
+    pub kind: ProbeKind,
+    /// The innermost function.
+    pub function: Arc<str>,
+    pub linkage_name: Option<Arc<str>>,
+    pub function_line: u32,
+    /// The functions that it is inlined into, innermost first, each with the line of the call.
+    pub inlined_into: Vec<(Arc<str>, u32)>,
+    pub file: Arc<str>,
+    pub line: u32,
+    pub column: u32,
+    pub discriminator: u32,
+    /// The source line, if it was at hand.
+    pub text: Option<Arc<str>>,
+    /// The probe stays quiet if the last watched site in the same frame was one of these.
+    pub quiet_after: Vec<SiteId>,
+    pub variables: Vec<Variable>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProbeKind {
+    Statement,
+    Call,
+    Return { tail_call: bool },
+    Mark { provider: String, name: String },
+}
+
+/// How the sites of a run were served.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Service {
+    pub engines: Vec<String>,
+    /// Sites that fell back to traps, by reason.
+    pub fallbacks: std::collections::BTreeMap<String, u64>,
+    /// Sites that could not be armed at all, by reason.
+    pub skipped: std::collections::BTreeMap<String, u64>,
+    /// Whether system calls were watched for inputs.
+    pub inputs: bool,
+    pub warnings: Vec<String>,
+}

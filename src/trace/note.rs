@@ -1,0 +1,91 @@
+//! What happens to a task apart from its hits.
+
+use super::context::{Context, Input};
+use super::raw::TaskId;
+use crate::code::LoadBias;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Note {
+    /// A task's first note. A thread shares the modules and mappings of its process, and a forked child starts with
+    /// a copy of its parent's and with its parent's frames.
+    Begin {
+        pid: i32,
+        tid: i32,
+        parent: Option<TaskId>,
+        birth: Birth,
+        name: String,
+    },
+    /// In the parent, just before the child's `Begin`.
+    Spawn {
+        child: TaskId,
+    },
+    /// The process runs a new program, or was found running this one. Its frames, modules and mappings start afresh.
+    /// `name` is what the kernel calls the process.
+    Exec {
+        name: String,
+        context: Box<Context>,
+    },
+    /// A module was mapped, whether it has sites or not.
+    Load {
+        path: String,
+        build_id: Option<String>,
+        bias: LoadBias,
+        start: u64,
+        end: u64,
+    },
+    Unload {
+        start: u64,
+    },
+    /// Ranges that the process has mapped since the last such note.
+    Mapped(Vec<Mapping>),
+    Input(Input),
+    /// A signal is delivered at `pc`, an address in the original code. If it is `handled`, the handler's hits follow.
+    Signal {
+        number: i32,
+        pc: u64,
+        fault_addr: Option<u64>,
+        handled: bool,
+    },
+    /// The innermost signal handler has returned.
+    SignalReturn,
+    /// Events are missing here. `lost` is 0 if their number is unknown.
+    Gap {
+        lost: u64,
+        reason: String,
+    },
+    /// A task's last note. `last` is set if it ends the process, as far as we trace it.
+    End {
+        how: Ending,
+        last: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Birth {
+    /// The first thread of a process that was caught at an exec.
+    Caught,
+    /// A thread that was already running.
+    Attached,
+    Thread,
+    Fork,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exited(i32),
+    Killed(i32),
+    /// It runs on, untraced.
+    Detached,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    /// A path, `[heap]`, `[stack]` and the like, or empty.
+    pub name: String,
+}

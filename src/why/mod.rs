@@ -1,0 +1,1 @@
+//! Re-running a program, and shrinking a difference in its context to the cause.

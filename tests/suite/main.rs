@@ -1,0 +1,17 @@
+//! Tests of the real binary on real processes. One test program, so that it is linked once.
+
+mod attach;
+mod debug_info;
+mod diff;
+mod engines;
+mod listing;
+mod logs;
+mod record;
+mod safety;
+mod scripts;
+mod show;
+mod support;
+mod uprobe;
+mod values;
+mod waiting;
+mod why;
