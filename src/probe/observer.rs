@@ -13,6 +13,9 @@ use std::{path::PathBuf, sync::Arc};
 pub trait Observer {
     fn needs(&self) -> Needs;
 
+    /// Called once, before any event. `root` is the command's pid, or the first that was attached to.
+    fn started(&mut self, _root: Option<i32>) {}
+
     /// The sites to arm in a module that `process` has just mapped, or none. The program comes before its libraries.
     /// It is asked again for each process and each mapping, and a site keeps its id and plan throughout.
     fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]>;
