@@ -159,6 +159,14 @@ impl Module {
     pub fn flow_at(&self, _addr: LinkAddr) -> Flow {
         todo!()
     }
+    /// Every unit that can be read: the module's own, their split units, and those of dwz's alternate file.
+    pub fn units(&self) -> Vec<&'static super::Unit> {
+        todo!()
+    }
+    /// The module's own file, for what only ELF tells, such as the layout of thread-local storage.
+    pub fn elf(&self) -> &object::read::elf::ElfFile64<'static, object::LittleEndian> {
+        todo!()
+    }
     pub fn source(&self, _file: &SourceFile) -> Option<Arc<[u8]>> {
         todo!()
     }
@@ -196,6 +204,19 @@ pub struct Function {
     pub entry: LinkAddr,
     /// For an inlined instance: the function that it is inlined into, and the line of the call.
     pub inlined_into: Option<(Arc<Function>, u32)>,
+    /// Its `DW_TAG_subprogram` or `DW_TAG_inlined_subroutine`; `None` if only a symbol tells of it.
+    pub die: Option<super::Die>,
+}
+
+impl Function {
+    /// The real function that this is inlined into, or else itself.
+    pub fn outermost(&self) -> &Function {
+        let mut function = self;
+        while let Some((caller, _)) = &function.inlined_into {
+            function = caller;
+        }
+        function
+    }
 }
 
 /// One thing that can happen at an address.
@@ -244,6 +265,8 @@ pub struct Mark {
     pub provider: String,
     pub name: String,
     pub semaphore: Option<LinkAddr>,
+    /// As the note has them, in the assembler's syntax: `-4@%edi 8@16(%rsp)`.
+    pub arguments: String,
 }
 
 impl Place {

@@ -1,0 +1,130 @@
+//! A reference to one debugging information entry, in whichever unit and file it lies.
+//!
+//! An entry that cannot be read has no tag, attributes or children, so callers treat damage as absence.
+
+use super::unit::{Reader, Unit};
+use gimli::{Attribute, AttributeValue, DwAt, DwTag, UnitOffset};
+use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
+
+/// Real chains have at most four links (clone, abstract instance, definition, declaration); damaged ones can loop.
+const MAX_ORIGINS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Die {
+    pub unit: &'static Unit,
+    pub offset: UnitOffset,
+}
+
+impl Die {
+    /// `DW_TAG_null` if it cannot be read.
+    pub fn tag(self) -> DwTag {
+        let abbreviation = self.entries().and_then(|mut entries| entries.read_abbreviation().ok()?);
+        abbreviation.map_or(gimli::DW_TAG_null, gimli::Abbreviation::tag)
+    }
+
+    /// An attribute of this very entry.
+    pub fn attr(self, name: DwAt) -> Option<Attribute<Reader>> {
+        let mut entries = self.entries()?;
+        let specs = entries.read_abbreviation().ok()??.attributes();
+        let position = specs.iter().position(|spec| spec.name() == name)?;
+        entries.skip_attributes(&specs[..position]).ok()?;
+        entries.read_attribute(specs[position]).ok()
+    }
+
+    pub fn value(self, name: DwAt) -> Option<AttributeValue<Reader>> {
+        Some(self.attr(name)?.value())
+    }
+
+    pub fn number(self, name: DwAt) -> Option<u64> {
+        self.attr(name)?.udata_value()
+    }
+
+    pub fn flag(self, name: DwAt) -> bool {
+        self.value(name) == Some(AttributeValue::Flag(true))
+    }
+
+    pub fn string(self, name: DwAt) -> Option<Cow<'static, str>> {
+        Some(self.unit.gimli().attr_string(self.value(name)?).ok()?.to_string_lossy())
+    }
+
+    /// The entry that an attribute of this very entry refers to.
+    pub fn follow(self, name: DwAt) -> Option<Die> {
+        self.resolve(self.value(name)?)
+    }
+
+    /// The entry that a reference means, if it was read in this entry's unit.
+    pub fn resolve(self, reference: AttributeValue<Reader>) -> Option<Die> {
+        let store = self.unit.store;
+        match reference {
+            AttributeValue::UnitRef(offset) => Some(self.unit.die(offset)),
+            AttributeValue::DebugInfoRef(offset) => store.die_at(offset),
+            AttributeValue::DebugInfoRefSup(offset) => store.links.alternate?.die_at(offset),
+            AttributeValue::DebugTypesRef(signature) => store.type_with(signature),
+            _ => None,
+        }
+    }
+
+    /// This entry, and then those that it completes, through `DW_AT_abstract_origin` and `DW_AT_specification`.
+    pub fn origins(self) -> impl Iterator<Item = Die> {
+        let next =
+            |die: &Die| die.follow(gimli::DW_AT_abstract_origin).or_else(|| die.follow(gimli::DW_AT_specification));
+        std::iter::successors(Some(self), next).take(MAX_ORIGINS)
+    }
+
+    /// The first of `origins` that has the attribute.
+    pub fn holder(self, name: DwAt) -> Option<Die> {
+        self.origins().find(|die| die.attr(name).is_some())
+    }
+
+    /// Its name, or its origin's.
+    pub fn name(self) -> Option<Cow<'static, str>> {
+        self.origins().find_map(|die| die.string(gimli::DW_AT_name))
+    }
+
+    pub fn children(self) -> impl Iterator<Item = Die> {
+        let mut cursor = self.unit.raw.entries_at_offset(self.offset).ok();
+        let first = cursor.as_mut().and_then(|cursor| {
+            let has_children = cursor.next_dfs().ok()??.has_children();
+            (has_children && cursor.next_entry().ok()?).then(|| cursor.current().map(|entry| entry.offset()))?
+        });
+        let sibling = move |_: &UnitOffset| Some(cursor.as_mut()?.next_sibling().ok()??.offset());
+        std::iter::successors(first, sibling).map(move |offset| self.unit.die(offset))
+    }
+
+    /// The first call in a unit skims all of that unit.
+    pub fn parent(self) -> Option<Die> {
+        Some(self.unit.die(self.unit.parent_of(self.offset)?))
+    }
+
+    /// The code that it covers, as far as that can be read.
+    pub fn ranges(self) -> impl Iterator<Item = gimli::Range> {
+        let entry = self.unit.raw.entry(self.offset);
+        entry.and_then(|entry| self.unit.gimli().die_ranges(&entry)).unwrap_or_default().map_while(Result::ok)
+    }
+
+    fn entries(self) -> Option<gimli::EntriesRaw<'static, Reader>> {
+        self.unit.raw.entries_raw(Some(self.offset)).ok()
+    }
+}
+
+impl PartialEq for Die {
+    fn eq(&self, other: &Die) -> bool {
+        std::ptr::eq(self.unit, other.unit) && self.offset == other.offset
+    }
+}
+
+impl Eq for Die {}
+
+impl Hash for Die {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self.unit, state);
+        self.offset.hash(state);
+    }
+}
+
+impl std::fmt::Debug for Die {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "<{:#x}>", self.unit.raw.header.offset().0.wrapping_add(self.offset.0))
+    }
+}
