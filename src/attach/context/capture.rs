@@ -1,0 +1,146 @@
+//! A process's context, as `/proc` shows it. What we may not read is left out.
+
+use crate::trace::context::{Bytes, Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// A server that we attach to may hold a million sockets; the lowest descriptors are the inherited ones.
+const MAX_DESCRIPTORS: usize = 256;
+
+/// For a process that is stopped at its exec, or was found running.
+pub fn capture(pid: i32) -> Context {
+    let proc = PathBuf::from(format!("/proc/{pid}"));
+    let status = Fields::read(&proc.join("status"));
+    Context {
+        program: link(&proc.join("exe")).unwrap_or_default(),
+        invoked_as: invoked_as(&proc),
+        arguments: strings(&proc.join("cmdline")),
+        environment: strings(&proc.join("environ")),
+        directory: link(&proc.join("cwd")),
+        umask: status.number("Umask", 8).map(|umask| umask as u32),
+        limits: limits(&proc),
+        ids: ids(&status),
+        descriptors: descriptors(pid),
+        ignored_signals: status.number("SigIgn", 16).unwrap_or(0),
+        blocked_signals: status.number("SigBlk", 16).unwrap_or(0),
+        other: other(&proc, &status),
+        wall_clock: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64),
+    }
+}
+
+/// A file of `Name: value` lines.
+struct Fields(String);
+
+impl Fields {
+    fn read(path: &Path) -> Fields {
+        Fields(text(path))
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+    }
+
+    fn number(&self, name: &str, radix: u32) -> Option<u64> {
+        u64::from_str_radix(self.get(name)?, radix).ok()
+    }
+
+    fn list(&self, name: &str) -> Option<Vec<u32>> {
+        self.get(name)?.split_whitespace().map(|word| word.parse().ok()).collect()
+    }
+}
+
+fn text(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn link(path: &Path) -> Option<Bytes> {
+    fs::read_link(path).ok().map(Bytes::from)
+}
+
+fn strings(path: &Path) -> Vec<Bytes> {
+    let bytes = fs::read(path).unwrap_or_default();
+    bytes.split_inclusive(|&byte| byte == 0).map(|string| string.strip_suffix(&[0]).unwrap_or(string).into()).collect()
+}
+
+fn invoked_as(proc: &Path) -> Option<Bytes> {
+    let vector = fs::read(proc.join("auxv")).ok()?;
+    let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    let [_, addr] = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN)?;
+    let mut path = [0; libc::PATH_MAX as usize];
+    let len = File::open(proc.join("mem")).ok()?.read_at(&mut path, *addr).ok()?;
+    Some(path[..memchr::memchr(0, &path[..len])?].into())
+}
+
+fn limits(proc: &Path) -> BTreeMap<String, Limit> {
+    const LABEL_WIDTH: usize = 26;
+    let parse = |(row, name): (&str, &str)| {
+        let mut values = row.get(LABEL_WIDTH..)?.split_whitespace().map(|value| value.parse().ok());
+        Some((name.to_owned(), Limit { soft: values.next()?, hard: values.next()? }))
+    };
+    text(&proc.join("limits")).lines().skip(1).zip(LIMIT_NAMES).filter_map(parse).collect()
+}
+
+fn ids(status: &Fields) -> Option<Ids> {
+    let [uid, euid] = *status.list("Uid")?.first_chunk()?;
+    let [gid, egid] = *status.list("Gid")?.first_chunk()?;
+    Some(Ids { uid, euid, gid, egid, groups: status.list("Groups")? })
+}
+
+fn descriptors(pid: i32) -> Vec<Descriptor> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).take(MAX_DESCRIPTORS);
+    let with_flags = |number| {
+        let flags = Fields::read(format!("/proc/{pid}/fdinfo/{number}").as_ref()).number("flags", 8)?;
+        Some(Descriptor { flags: flags as i32, ..descriptor(pid, number)? })
+    };
+    numbers.filter_map(with_flags).collect()
+}
+
+/// Without its flags.
+pub(super) fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
+    let entry = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
+    let kind = fs::metadata(&entry).map_or(FileKind::Other, |file| FileKind::of(file.mode(), file.rdev()));
+    Some(Descriptor { number, kind, path: link(&entry)?, flags: 0 })
+}
+
+fn other(proc: &Path, status: &Fields) -> BTreeMap<String, String> {
+    let stat = text(&proc.join("stat"));
+    // Numbered as in proc(5), where the name, which may hold anything, is the second.
+    let stat_field = |number: usize| stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3);
+    let seccomp = |mode| match mode {
+        "0" => "off",
+        "1" => "strict",
+        _ => "filter",
+    };
+    let root = link(&proc.join("root")).map(|root| root.to_string());
+    let facts = [
+        ("seccomp", status.get("Seccomp").map(seccomp)),
+        ("no_new_privs", status.get("NoNewPrivs")),
+        ("capabilities", status.get("CapEff")),
+        ("cpus", status.get("Cpus_allowed_list")),
+        ("controlling terminal", stat_field(7).map(|device| if device == "0" { "no" } else { "yes" })),
+        ("nice", stat_field(19)),
+        ("root directory", root.as_deref()),
+    ];
+    facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_context_is_what_we_know_it_to_be() {
+        let context = capture(std::process::id() as i32);
+        assert_eq!(context.arguments, std::env::args_os().map(Bytes::from).collect::<Vec<_>>());
+        assert_eq!(context.directory, Some(std::env::current_dir().unwrap().into()));
+        assert_eq!(context.ids.unwrap().euid, nix::unistd::geteuid().as_raw());
+        let (soft, _) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap();
+        assert_eq!(context.limits["RLIMIT_NOFILE"].soft, Some(soft));
+        assert_ne!(context.ignored_signals & 1 << (libc::SIGPIPE - 1), 0, "Rust's runtime ignores SIGPIPE");
+        assert!(context.invoked_as.is_some());
+    }
+}

@@ -1,0 +1,10 @@
+//! Reading what a process was given and what it asks for, and changing what it is given.
+
+mod capture;
+mod changes;
+mod input;
+mod stack;
+
+pub use capture::capture;
+pub use changes::{ChangeError, Changes, Patient, Reopen, apply};
+pub use input::{input, wanted};

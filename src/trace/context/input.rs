@@ -1,0 +1,74 @@
+//! One thing that a process asked for, and the answer.
+
+use super::Bytes;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// Two inputs ask the same if their `call` and `name` are equal, and were told the same if their `outcome` is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Input {
+    /// `getenv`, or a family of system calls: `open`, `stat`, `access`, `read`, `readdir`, `wait`, `isatty`, `umask`…
+    pub call: String,
+    /// The variable, the path as the program gave it, or the descriptor as `fd 1`. May be empty.
+    pub name: Bytes,
+    /// The descriptor that was asked about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fd: Option<i32>,
+    /// What the system call returned; -1 if it failed.
+    pub result: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub errno: Option<i32>,
+    /// The answer, without what is new in each run (pids, inodes, times): a variable's value, `file 0644`, `exit 1`.
+    /// For `readdir`, the sorted names with `/` between them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<Bytes>,
+    /// Of the bytes that were read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hash: Option<u64>,
+}
+
+impl Input {
+    /// `value` is `None` if the variable is not set.
+    pub fn getenv(name: &[u8], value: Option<&[u8]>) -> Input {
+        Input { call: "getenv".into(), name: name.into(), value: value.map(Bytes::from), ..Input::default() }
+    }
+
+    pub fn is_getenv(&self) -> bool {
+        self.call == "getenv"
+    }
+
+    /// Whether the answer is expected to be new in each run.
+    pub fn is_volatile(&self) -> bool {
+        let sources: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev/random"];
+        self.errno.is_none() && sources.iter().any(|source| self.name.starts_with(source))
+    }
+
+    /// `getenv("TZ")`
+    pub fn question(&self) -> String {
+        if self.name.is_empty() || self.name.starts_with(b"fd ") {
+            format!("{}({})", self.call, self.name)
+        } else {
+            format!("{}(\"{}\")", self.call, self.name)
+        }
+    }
+
+    /// `"UTC"`, `NULL`, `ENOENT`, `ok`
+    pub fn outcome(&self) -> String {
+        match (self.errno, &self.value, self.hash) {
+            (Some(errno), ..) => format!("{:?}", nix::errno::Errno::from_raw(errno)),
+            (_, Some(value), _) if self.is_getenv() => format!("\"{value}\""),
+            (_, None, _) if self.is_getenv() => "NULL".into(),
+            (_, Some(value), _) if self.call == "readdir" => format!("[{value}]").replace('/', ", "),
+            (_, Some(value), _) => value.to_string(),
+            (_, None, Some(hash)) => format!("{} bytes, hash {:08x}", self.result, hash >> 32),
+            (_, None, None) => "ok".into(),
+        }
+    }
+}
+
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} = {}", self.question(), self.outcome())
+    }
+}
