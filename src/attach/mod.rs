@@ -2,5 +2,6 @@
 
 mod api;
 pub mod context;
+pub mod wait;
 
 pub use api::*;
