@@ -1,7 +1,14 @@
 //! Between those who want events and the engines that get them: what to arm, and how hits are handed over.
 
+mod catalog;
 mod observer;
+mod outlet;
+mod output;
+mod source;
 mod target;
 
+pub use catalog::{Catalog, build_id};
 pub use observer::*;
+pub use outlet::{Inbox, Outlet, Patience, Refusal, Relay};
+pub use output::create_output;
 pub use target::*;

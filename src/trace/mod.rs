@@ -1,8 +1,32 @@
 //! Events, the process context, and the trace file.
+//!
+//! Writing goes `raw` hits, `Writer`, `Store`. Reading starts at `Trace::open`, and goes on with one task's `Stream`
+//! or with all of them `Merged`.
 
-mod api;
+mod block;
 pub mod context;
+mod decode;
+mod encode;
+mod frames;
+mod images;
+mod merge;
 pub mod note;
 pub mod raw;
+mod reader;
+mod site;
+mod store;
+mod stream;
+#[cfg(test)]
+mod synthetic;
+mod writer;
 
-pub use api::*;
+pub use block::{Block, Fact, Trailer};
+pub use encode::RawHit;
+pub use frames::{Frame, Frames, Shape, Step};
+pub use reader::{Error, Task, Trace};
+pub use site::*;
+pub use store::{Limit, Store, StoreError};
+pub use stream::{Hit, Item, Position, Stream};
+#[cfg(test)]
+pub use synthetic::Synthetic;
+pub use writer::{BlockSink, Writer};

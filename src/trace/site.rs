@@ -1,8 +1,9 @@
-//! What a trace says about its sites.
+//! What a trace says about its sites, and about the recording as a whole.
 
+use super::frames::Shape;
 use super::raw::SiteId;
 use crate::code::LinkAddr;
-use crate::vars::Variable;
+use crate::vars::{Depth, Variable};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -16,11 +17,24 @@ pub struct Site {
     pub body: LinkAddr,
     /// A hit here always opens a new frame.
     pub entry: bool,
+    /// A hit here is what the `quiet_after` of the frame's next hit is checked against.
+    pub watched: bool,
     /// Position in reverse postorder within the function.
     pub order: u32,
     pub loop_head: Option<LinkAddr>,
     /// In firing order. A site that is only watched for a guard has none.
     pub probes: Vec<Probe>,
+    /// The key of each slot that a hit here captures.
+    pub slots: Vec<u64>,
+    /// Which of those holds the entry values of the frame.
+    pub entry_slot: Option<usize>,
+}
+
+impl Site {
+    pub fn shape(&self) -> Shape {
+        let returns = self.probes.iter().any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
+        Shape { body: self.body, entry: self.entry, watched: self.watched, returns }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +57,14 @@ pub struct Probe {
     pub variables: Vec<Variable>,
 }
 
+impl Probe {
+    /// `previous` is `Step::previous` of the hit.
+    #[inline]
+    pub fn fires_after(&self, previous: Option<SiteId>) -> bool {
+        previous.is_none_or(|previous| !self.quiet_after.contains(&previous))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProbeKind {
@@ -63,4 +85,18 @@ pub struct Service {
     /// Whether system calls were watched for inputs.
     pub inputs: bool,
     pub warnings: Vec<String>,
+}
+
+/// How a trace was asked for.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Recording {
+    /// The release that wrote it.
+    pub stepdiff: String,
+    /// When it began, in nanoseconds since 1970. Events count their time from about then.
+    pub unix_nanos: u64,
+    /// `None` if no values were captured.
+    pub vars: Option<Depth>,
+    pub exact_time: bool,
+    /// The flags that selected its sites, as words of a command line.
+    pub selection: Vec<String>,
 }

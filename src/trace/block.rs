@@ -1,0 +1,126 @@
+//! The container: a signature, then blocks that each have a header, a checksum and a zstd frame.
+//!
+//! docs/trace-format.md describes the bytes.
+
+use super::note::Note;
+use super::raw::{SiteId, TaskId};
+use super::site::{Recording, Service, Site};
+use crate::vars::Type;
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+
+pub const MAGIC: &[u8; 12] = b"\x89stepdiff\r\n\0";
+pub const VERSION: u32 = 1;
+pub const SIGNATURE_BYTES: usize = MAGIC.len() + 4;
+pub const HEADER_BYTES: usize = 40;
+/// The most that a block may hold, packed or not.
+pub const MAX_BLOCK_BYTES: usize = 64 << 20;
+
+/// Kinds of block. A reader passes over any other.
+pub const DEFINITIONS: u32 = 1;
+pub const EVENTS: u32 = 2;
+pub const TRAILER: u32 = 3;
+
+/// Where a block of events belongs. All zero in other blocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    pub task: u32,
+    /// Counts the task's blocks from 0, so that a missing one shows.
+    pub serial: u32,
+    /// How many hits the task had before it.
+    pub hits: u64,
+    /// The task's time at its start.
+    pub nanos: u64,
+}
+
+/// A block before it is packed.
+pub struct Block {
+    pub(super) kind: u32,
+    pub(super) origin: Origin,
+    pub(super) bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    pub checksum: u32,
+    pub kind: u32,
+    pub packed_len: u32,
+    pub len: u32,
+    pub origin: Origin,
+}
+
+impl Header {
+    pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Header {
+        let half = |at: usize| u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
+        let word = |at: usize| u64::from(half(at)) | u64::from(half(at + 4)) << 32;
+        let origin = Origin { task: half(16), serial: half(20), hits: word(24), nanos: word(32) };
+        Header { checksum: half(0), kind: half(4), packed_len: half(8), len: half(12), origin }
+    }
+}
+
+pub fn checksum(header: &[u8], packed: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&header[4..]);
+    hasher.update(packed);
+    hasher.finalize()
+}
+
+impl Block {
+    /// The block as it is in a file.
+    pub(super) fn pack(&self, compressor: &mut zstd::bulk::Compressor) -> std::io::Result<Vec<u8>> {
+        let packed = compressor.compress(&self.bytes)?;
+        let Origin { task, serial, hits, nanos } = self.origin;
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + packed.len());
+        let halves = [0, self.kind, packed.len() as u32, self.bytes.len() as u32, task, serial];
+        bytes.extend(halves.into_iter().flat_map(u32::to_le_bytes));
+        bytes.extend([hits, nanos].into_iter().flat_map(u64::to_le_bytes));
+        let sum = checksum(&bytes, &packed);
+        bytes[..4].copy_from_slice(&sum.to_le_bytes());
+        bytes.extend(packed);
+        Ok(bytes)
+    }
+}
+
+pub fn unpack(header: &Header, packed: &[u8]) -> Option<Vec<u8>> {
+    zstd::bulk::decompress(packed, header.len as usize).ok().filter(|bytes| bytes.len() == header.len as usize)
+}
+
+/// One line of JSON in a block of definitions.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Definition<'a> {
+    Recording(Recording),
+    /// Events know a site by its place among these; `id` is how `quiet_after` knows it.
+    Site {
+        id: SiteId,
+        site: Cow<'a, Site>,
+    },
+    Type(Cow<'a, Type>),
+    /// Some more of a module's symbols: address, size and name, in rising order.
+    Symbols {
+        path: Cow<'a, str>,
+        build_id: Option<Cow<'a, str>>,
+        symbols: Vec<(u64, u64, Cow<'a, str>)>,
+    },
+    Fact(Fact),
+}
+
+/// A note that gives a trace its structure. It is known without reading any events, and outlives those around it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fact {
+    pub task: TaskId,
+    pub nanos: u64,
+    /// How many hits the task had before it.
+    pub hits: u64,
+    /// The serial of the block that marks its place.
+    pub(super) block: u32,
+    pub note: Note,
+}
+
+/// The last block of a recording that came to an orderly end.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Trailer {
+    pub service: Service,
+    /// Why recording stopped before the target did, unless the user stopped it.
+    pub cut: Option<String>,
+}

@@ -1,0 +1,296 @@
+//! Hits and stamps as the bytes of a block of events. `decode` is the inverse.
+//!
+//! This runs once a hit while the target fills its next buffer, so it does little: a site is a step from the one
+//! before, and a slot is the words that differ from the last slot with its key. Repeated paths are left to zstd, on
+//! another thread.
+//!
+//! The previous slots are one table for all tasks, so that memory does not grow with their number. Each entry names
+//! the block that it was last written to, and in any other block the slot is written afresh.
+
+use super::raw::{Batch, Record, SiteId};
+use crate::vars::capture::{self, Header};
+use crate::vars::plan::MAX_CAPTURE_BYTES;
+use rustc_hash::FxHashMap;
+
+/// A byte below this is a hit in the same frame, at the site that many steps on, less `NEAR_BACK`.
+pub const NEAR_LIMIT: u8 = 0xf0;
+pub const NEAR_BACK: u32 = 0x78;
+/// A hit: the site in 3 bytes, and the change of frame in 2, signed.
+pub const MOVE: u8 = 0xf0;
+/// A hit: the site and the frame in 4 bytes each.
+pub const FAR: u8 = 0xf1;
+/// The nanoseconds that have passed, as a varint.
+pub const STAMP: u8 = 0xf2;
+/// A varint, and that many bytes of JSON.
+pub const NOTE: u8 = 0xf3;
+/// The place of the task's next `Fact`.
+pub const FACT: u8 = 0xf4;
+
+/// An edit's first byte has the words to pass over in its top five bits, up to this many less one.
+pub const EDIT_SPAN: usize = 31;
+pub const EDITS_END: u8 = 0xf8;
+/// Passes over `EDIT_SPAN` words.
+pub const EDITS_SKIP: u8 = 0xf9;
+
+pub const MAX_CAPTURE_WORDS: usize = MAX_CAPTURE_BYTES / 8;
+/// A block is closed once it has this many bytes, or its changed slots this many words.
+pub const BLOCK_BYTES: usize = 256 << 10;
+pub const BLOCK_WORDS: usize = 512 << 10;
+/// Nine bytes for each word, and five for each slot.
+const MAX_HIT_BYTES: usize = 16 * MAX_CAPTURE_WORDS;
+
+/// In `Encoder::routes`, over a site's number.
+const HAS_SLOTS: u32 = 1 << 31;
+const DIVERTED: u32 = 1 << 30;
+const UNDEFINED: u32 = u32::MAX;
+
+/// A hit as an engine gave it.
+#[derive(Clone, Copy)]
+pub struct RawHit<'a> {
+    pub site: SiteId,
+    pub frame: u32,
+    pub capture: &'a [u64],
+}
+
+/// A block of events that is being written.
+#[derive(Default)]
+pub struct Draft {
+    /// Unlike that of any other block, and not 0.
+    pub identity: u64,
+    pub bytes: Vec<u8>,
+    pub hits: u64,
+    pub nanos: u64,
+    pub words: usize,
+    site: u32,
+    frame: u32,
+}
+
+impl Draft {
+    pub fn new(identity: u64, nanos: u64) -> Draft {
+        Draft { identity, nanos, ..Draft::default() }
+    }
+
+    pub fn is_full(&self, limit: usize) -> bool {
+        self.bytes.len() >= limit || self.words >= BLOCK_WORDS
+    }
+
+    /// Time never runs backwards within a task.
+    pub fn stamp(&mut self, nanos: u64) {
+        if nanos > self.nanos {
+            self.tagged(STAMP, nanos - self.nanos);
+            self.nanos = nanos;
+        }
+    }
+
+    pub fn tagged(&mut self, tag: u8, number: u64) {
+        let mut bytes = [0; 11];
+        let mut out = Out { bytes: &mut bytes, len: 0 };
+        out.byte(tag);
+        out.varint(number);
+        let len = out.len;
+        self.bytes.extend_from_slice(&bytes[..len]);
+    }
+}
+
+#[derive(Default)]
+struct Previous {
+    block: u64,
+    words: Vec<u64>,
+}
+
+pub struct Encoder {
+    /// By the engine's site id.
+    routes: Vec<u32>,
+    /// By site number: the index into `previous` of each slot.
+    slots: Vec<Box<[u32]>>,
+    keys: FxHashMap<u64, u32>,
+    previous: Vec<Previous>,
+    scratch: Box<[u8]>,
+}
+
+impl Encoder {
+    pub fn new() -> Encoder {
+        let scratch = vec![0; BLOCK_BYTES + MAX_HIT_BYTES].into();
+        Encoder { routes: Vec::new(), slots: Vec::new(), keys: FxHashMap::default(), previous: Vec::new(), scratch }
+    }
+
+    /// Gives a site the next number. The hits of a `diverted` one are handed back by `run`, as if it had none.
+    pub fn define(&mut self, site: SiteId, keys: &[u64], diverted: bool) {
+        let index = site.0 as usize;
+        if self.routes.len() <= index {
+            self.routes.resize(index + 1, UNDEFINED);
+        }
+        let flags = if keys.is_empty() { 0 } else { HAS_SLOTS } | if diverted { DIVERTED } else { 0 };
+        self.routes[index] = self.slots.len() as u32 | flags;
+        let slots = keys.iter().take(MAX_CAPTURE_WORDS).map(|&key| {
+            let next = self.keys.len() as u32;
+            *self.keys.entry(key).or_insert(next)
+        });
+        self.slots.push(slots.collect());
+        self.previous.resize_with(self.keys.len(), Previous::default);
+    }
+
+    pub fn is_defined(&self, site: SiteId) -> bool {
+        self.routes.get(site.0 as usize).is_some_and(|&route| route != UNDEFINED)
+    }
+
+    /// Encodes records until the batch ends, the block is full, or a hit is not for the encoder to judge.
+    pub fn run<'a>(&mut self, draft: &mut Draft, limit: usize, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
+        let room = limit.saturating_sub(draft.bytes.len());
+        let mut out = Out { bytes: &mut self.scratch, len: 0 };
+        let (mut records, mut hits, mut last) = (*batch, 0, (draft.site, draft.frame));
+        let mut refused = None;
+        while out.len < room {
+            match records.next() {
+                Some(Record::Hit { site, frame, capture }) => {
+                    let route = self.routes.get(site.0 as usize).copied().unwrap_or(UNDEFINED);
+                    if route & DIVERTED != 0 {
+                        refused = Some(RawHit { site, frame, capture });
+                        break;
+                    }
+                    let number = route & !HAS_SLOTS;
+                    out.hit(last, number, frame);
+                    last = (number, frame);
+                    hits += 1;
+                    if route & HAS_SLOTS != 0 {
+                        let slots = &self.slots[number as usize];
+                        draft.words += out.capture(slots, &mut self.previous, draft.identity, capture);
+                        if draft.words >= BLOCK_WORDS {
+                            break;
+                        }
+                    }
+                }
+                Some(Record::Stamp { nanos }) if nanos > draft.nanos => {
+                    out.byte(STAMP);
+                    out.varint(nanos - draft.nanos);
+                    draft.nanos = nanos;
+                }
+                Some(Record::Stamp { .. }) => {}
+                None => break,
+            }
+        }
+        draft.bytes.extend_from_slice(&out.bytes[..out.len]);
+        (draft.site, draft.frame) = last;
+        draft.hits += hits;
+        *batch = records;
+        refused
+    }
+
+    /// Encodes one hit of a defined site, diverted or not.
+    pub fn one(&mut self, draft: &mut Draft, hit: RawHit) {
+        let number = self.routes[hit.site.0 as usize] & !(HAS_SLOTS | DIVERTED);
+        let mut out = Out { bytes: &mut self.scratch, len: 0 };
+        out.hit((draft.site, draft.frame), number, hit.frame);
+        draft.words += out.capture(&self.slots[number as usize], &mut self.previous, draft.identity, hit.capture);
+        draft.bytes.extend_from_slice(&out.bytes[..out.len]);
+        (draft.site, draft.frame) = (number, hit.frame);
+        draft.hits += 1;
+    }
+}
+
+struct Out<'a> {
+    bytes: &'a mut [u8],
+    len: usize,
+}
+
+impl Out<'_> {
+    #[inline(always)]
+    fn byte(&mut self, byte: u8) {
+        self.bytes[self.len] = byte;
+        self.len += 1;
+    }
+
+    /// Writes a whole word and keeps `len` bytes of it, which needs no branch.
+    #[inline(always)]
+    fn low_bytes(&mut self, word: u64, len: usize) {
+        self.bytes[self.len..self.len + 8].copy_from_slice(&word.to_le_bytes());
+        self.len += len;
+    }
+
+    #[inline(always)]
+    fn varint(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.byte(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.byte(number as u8);
+    }
+
+    #[inline(always)]
+    fn hit(&mut self, (last_site, last_frame): (u32, u32), site: u32, frame: u32) {
+        let step = site.wrapping_sub(last_site).wrapping_add(NEAR_BACK);
+        let shift = frame.wrapping_sub(last_frame);
+        if site >> 24 == 0 && shift.wrapping_add(0x8000) <= 0xffff {
+            let near = (shift == 0) & (step < u32::from(NEAR_LIMIT));
+            let moved = u64::from(MOVE) | u64::from(site) << 8 | u64::from(shift) << 32;
+            let (word, len) = std::hint::select_unpredictable(near, (u64::from(step), 1), (moved, 6));
+            self.low_bytes(word, len);
+        } else {
+            self.byte(FAR);
+            self.low_bytes(u64::from(site) | u64::from(frame) << 32, 8);
+        }
+    }
+
+    /// Writes a bit for each slot, eight to a byte, each byte followed by those of its slots that have changed.
+    /// Returns the words in the changed slots.
+    #[inline(always)]
+    fn capture(&mut self, slots: &[u32], previous: &mut [Previous], block: u64, capture: &[u64]) -> usize {
+        let mut rest = &capture[..capture.len().min(MAX_CAPTURE_WORDS)];
+        let mut words = 0;
+        for group in slots.chunks(8) {
+            let (mask_at, mut mask) = (self.len, 0);
+            self.len += 1;
+            for (bit, &index) in group.iter().enumerate() {
+                let previous = &mut previous[index as usize];
+                if previous.block == block && opens_with_slot(rest, &previous.words) {
+                    rest = &rest[previous.words.len()..];
+                    continue;
+                }
+                let slot = capture::slots(rest).next().unwrap_or_default();
+                rest = &rest[slot.len()..];
+                self.slot(previous, block, slot);
+                words += slot.len();
+                mask |= 1 << bit;
+            }
+            self.bytes[mask_at] = mask;
+        }
+        words
+    }
+
+    #[inline(always)]
+    fn slot(&mut self, previous: &mut Previous, block: u64, slot: &[u64]) {
+        let fresh = previous.block != block;
+        if fresh {
+            previous.block = block;
+            previous.words.clear();
+        }
+        previous.words.resize(slot.len(), 0);
+        self.varint((slot.len() as u64) << 1 | u64::from(fresh));
+        let mut passed = 0;
+        for (old, &new) in previous.words.iter_mut().zip(slot) {
+            if *old == new {
+                passed += 1;
+                continue;
+            }
+            while passed >= EDIT_SPAN {
+                self.byte(EDITS_SKIP);
+                passed -= EDIT_SPAN;
+            }
+            let change = new.wrapping_sub(*old) as i64;
+            let zigzag = (change << 1 ^ change >> 63) as u64;
+            let last_byte = zigzag.ilog2() as usize / 8;
+            self.byte((passed << 3 | last_byte) as u8);
+            self.low_bytes(zigzag, last_byte + 1);
+            (*old, passed) = (new, 0);
+        }
+        self.byte(EDITS_END);
+    }
+}
+
+/// Whether the first slot of `capture` is `slot`. Slots are a few words long, too short to pay for a call to `memcmp`.
+#[inline(always)]
+fn opens_with_slot(capture: &[u64], slot: &[u64]) -> bool {
+    let Some((head, rest)) = capture.split_at_checked(slot.len()) else { return false };
+    head.iter().zip(slot).all(|(a, b)| a == b)
+        && rest.first().is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
+}

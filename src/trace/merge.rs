@@ -1,0 +1,73 @@
+//! All tasks' streams as one, in time order.
+//!
+//! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the child's `Begin`. A
+//! stream is opened when its task begins and dropped when it ends, so memory follows the number of live tasks.
+
+use super::reader::{Task, Trace};
+use super::stream::{Found, Item, Stream};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+struct Lane<'t> {
+    stream: Stream<'t>,
+    /// What the stream has come to, and has not yet handed out.
+    found: Found,
+}
+
+pub struct Merged<'t> {
+    trace: &'t Trace,
+    tasks: Vec<&'t Task>,
+    lanes: Vec<Option<Box<Lane<'t>>>>,
+    /// The time of each waiting lane's next item, and its index.
+    waiting: BinaryHeap<Reverse<(u64, usize)>>,
+    current: Option<usize>,
+}
+
+impl Trace {
+    pub fn merged<'t>(&'t self, tasks: impl IntoIterator<Item = &'t Task>) -> Merged<'t> {
+        let tasks: Vec<&Task> = tasks.into_iter().collect();
+        let starts = tasks.iter().map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
+        let waiting = starts.zip(0..).map(Reverse).collect();
+        Merged { trace: self, lanes: tasks.iter().map(|_| None).collect(), tasks, waiting, current: None }
+    }
+}
+
+impl<'t> Merged<'t> {
+    /// The next item, and its stream, which knows its task and time.
+    pub fn next(&mut self) -> Option<(&Stream<'t>, Item<'_>)> {
+        let index = self.choose()?;
+        self.current = Some(index);
+        let lane = self.lanes[index].as_ref()?;
+        Some((&lane.stream, lane.stream.item(lane.found)))
+    }
+
+    fn choose(&mut self) -> Option<usize> {
+        if let Some(index) = self.current.take()
+            && let Some(nanos) = self.advance(index)
+        {
+            if self.waiting.peek().is_none_or(|&Reverse(other)| (nanos, index) < other) {
+                return Some(index);
+            }
+            self.waiting.push(Reverse((nanos, index)));
+        }
+        loop {
+            let Reverse((_, index)) = self.waiting.pop()?;
+            if self.lanes[index].is_none() {
+                let mut stream = self.trace.stream(self.tasks[index]);
+                let Some(found) = stream.advance() else { continue };
+                self.lanes[index] = Some(Box::new(Lane { stream, found }));
+            }
+            return Some(index);
+        }
+    }
+
+    fn advance(&mut self, index: usize) -> Option<u64> {
+        let lane = self.lanes[index].as_mut()?;
+        let Some(found) = lane.stream.advance() else {
+            self.lanes[index] = None;
+            return None;
+        };
+        lane.found = found;
+        Some(lane.stream.nanos())
+    }
+}

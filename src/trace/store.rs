@@ -1,0 +1,97 @@
+//! Packs blocks into a file, within a size.
+
+use super::block::{self, Block, Trailer};
+use std::collections::VecDeque;
+use std::io::{self, Write};
+
+/// Higher levels gain little on traces, and take the target's processor.
+const ZSTD_LEVEL: i32 = 1;
+/// Kept free for the trailer.
+const TRAILER_BYTES: u64 = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// Keep the start of the run, in a file of this many bytes at most.
+    First(u64),
+    /// Keep its end. Events wait in memory until the recording is over.
+    Last(u64),
+}
+
+impl Limit {
+    pub fn bytes(self) -> u64 {
+        let (Limit::First(bytes) | Limit::Last(bytes)) = self;
+        bytes
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the trace reached its size limit")]
+    Full,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct Store<W> {
+    out: W,
+    limit: Limit,
+    compressor: zstd::bulk::Compressor<'static>,
+    written: u64,
+    /// Under `Limit::Last`, the newest blocks of events.
+    held: VecDeque<Vec<u8>>,
+    held_bytes: u64,
+}
+
+impl<W: Write> Store<W> {
+    pub fn new(mut out: W, limit: Limit) -> io::Result<Store<W>> {
+        out.write_all(&[&block::MAGIC[..], &block::VERSION.to_le_bytes()].concat())?;
+        let compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
+        Ok(Store {
+            out,
+            limit,
+            compressor,
+            written: block::SIGNATURE_BYTES as u64,
+            held: VecDeque::new(),
+            held_bytes: 0,
+        })
+    }
+
+    /// After a failure no more blocks may be put, as they could depend on this one.
+    pub fn put(&mut self, block: &Block) -> Result<(), StoreError> {
+        let packed = block.pack(&mut self.compressor)?;
+        let room = self.limit.bytes().saturating_sub(TRAILER_BYTES);
+        match self.limit {
+            Limit::First(_) if self.written + packed.len() as u64 > room => return Err(StoreError::Full),
+            Limit::Last(_) if block.kind == block::EVENTS => {
+                self.held_bytes += packed.len() as u64;
+                self.held.push_back(packed);
+            }
+            _ => self.write(&packed)?,
+        }
+        // Definitions are never dropped. However large they grow, events keep half of the room.
+        while self.held_bytes > room.saturating_sub(self.written).max(room / 2) && self.held.len() > 1 {
+            self.held_bytes -= self.held.pop_front().map_or(0, |oldest| oldest.len() as u64);
+        }
+        Ok(())
+    }
+
+    /// The size that the file would have if it were finished now, less the trailer.
+    pub fn bytes(&self) -> u64 {
+        self.written + self.held_bytes
+    }
+
+    pub fn finish(mut self, trailer: &Trailer) -> io::Result<W> {
+        for packed in std::mem::take(&mut self.held) {
+            self.write(&packed)?;
+        }
+        let packed = Block::from(trailer).pack(&mut self.compressor)?;
+        self.write(&packed)?;
+        self.out.flush()?;
+        Ok(self.out)
+    }
+
+    fn write(&mut self, packed: &[u8]) -> io::Result<()> {
+        self.written += packed.len() as u64;
+        self.out.write_all(packed)
+    }
+}
