@@ -2,8 +2,10 @@
 
 mod api;
 mod die;
+mod term;
 mod unit;
 
 pub use api::*;
 pub use die::Die;
+pub use term::{Class, Dimension, Extent, Leaf, Operator, Part, Term};
 pub use unit::{Reader, Unit};
