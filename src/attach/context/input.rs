@@ -24,7 +24,10 @@ enum Subject {
     Descriptor,
     /// The same, but named by its file if it has one.
     Source,
+    /// A path, whatever the call may take it to be relative to.
+    Destination(usize),
     Limit(usize),
+    Signal,
 }
 
 /// Where its answer lies. The numbers are indexes of arguments.
@@ -44,13 +47,15 @@ enum Answer {
     Entries(usize),
     WaitStatus(usize),
     WaitInfo(usize),
+    Disposition(usize),
     Limit(usize),
 }
 
 fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
     use {Answer as A, Subject as S};
     Some(match number as i64 {
-        libc::SYS_open | libc::SYS_creat => ("open", S::Path, A::Success),
+        libc::SYS_open => ("open", S::Path, A::Success),
+        libc::SYS_creat => ("create", S::Path, A::Success),
         libc::SYS_openat | libc::SYS_openat2 => ("open", S::PathAt, A::Success),
         libc::SYS_stat | libc::SYS_lstat => ("stat", S::Path, A::Stat(1)),
         libc::SYS_fstat => ("stat", S::Source, A::Stat(1)),
@@ -65,7 +70,7 @@ fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
         libc::SYS_getdents64 => ("readdir", S::Source, A::Entries(1)),
         libc::SYS_wait4 => ("wait", S::Nothing, A::WaitStatus(1)),
         libc::SYS_waitid => ("wait", S::Nothing, A::WaitInfo(2)),
-        libc::SYS_ioctl => ("isatty", S::Descriptor, A::Success),
+        libc::SYS_ioctl => ("ioctl", S::Descriptor, A::Success),
         libc::SYS_getcwd => ("getcwd", S::Nothing, A::Text(0)),
         libc::SYS_umask => ("umask", S::Nothing, A::Mode),
         libc::SYS_getrlimit => ("getrlimit", S::Limit(0), A::Limit(1)),
@@ -78,8 +83,10 @@ fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
         libc::SYS_mkdir => ("mkdir", S::Path, A::Success),
         libc::SYS_mkdirat => ("mkdir", S::PathAt, A::Success),
         libc::SYS_execve => ("exec", S::Path, A::Failure),
-        libc::SYS_rename => ("rename", S::Path, A::Failure),
-        libc::SYS_renameat | libc::SYS_renameat2 => ("rename", S::PathAt, A::Failure),
+        libc::SYS_rename => ("rename", S::Destination(1), A::Success),
+        libc::SYS_renameat | libc::SYS_renameat2 => ("rename", S::Destination(3), A::Success),
+        libc::SYS_getrandom => ("getrandom", S::Nothing, A::Success),
+        libc::SYS_rt_sigaction => ("sigaction", S::Signal, A::Disposition(2)),
         libc::SYS_write | libc::SYS_writev | libc::SYS_pwrite64 => ("write", S::Source, A::Failure),
         libc::SYS_lseek => ("seek", S::Source, A::Failure),
         libc::SYS_flock => ("flock", S::Source, A::Failure),
@@ -104,11 +111,10 @@ pub fn input(pid: i32, call: &Syscall, thread: &dyn Machine) -> Option<Input> {
     let (name, subject, answer) = describe(call.number)?;
     let result = call.result.filter(|result| !RESTARTS.contains(result))?;
     let failed = (-4095..0).contains(&result);
-    let is_other_ioctl = call.number == libc::SYS_ioctl as u64 && call.arguments[1] as u32 != libc::TCGETS as u32;
-    if is_other_ioctl || (matches!(answer, Answer::Failure) && !failed) {
+    if matches!(answer, Answer::Failure) && !failed {
         return None;
     }
-    let mut input = Input { call: name.to_owned(), result, ..Input::default() };
+    let mut input = Input { call: refine(name, call)?.to_owned(), result, ..Input::default() };
     (input.name, input.fd) = subject.name(pid, &call.arguments, thread);
     if failed {
         (input.result, input.errno) = (-1, Some(-result as i32));
@@ -117,6 +123,22 @@ pub fn input(pid: i32, call: &Syscall, thread: &dyn Machine) -> Option<Input> {
         answer.fill(&mut input, &call.arguments, thread);
     }
     Some(input)
+}
+
+/// Some calls are one thing or another, or no input at all, by their arguments.
+fn refine(name: &'static str, call: &Syscall) -> Option<&'static str> {
+    let creates = |index: usize| call.arguments[index] as i32 & libc::O_CREAT != 0;
+    match call.number as i64 {
+        libc::SYS_open if creates(1) => Some("create"),
+        libc::SYS_openat if creates(2) => Some("create"),
+        libc::SYS_ioctl => match u64::from(call.arguments[1] as u32) {
+            libc::TCGETS | libc::TCGETS2 => Some("isatty"),
+            libc::TIOCGWINSZ => Some("winsize"),
+            _ => None,
+        },
+        libc::SYS_rt_sigaction if call.arguments[2] == 0 => None,
+        _ => Some(name),
+    }
 }
 
 impl Subject {
@@ -138,6 +160,8 @@ impl Subject {
                 path if path.is_empty() => (by_file(), Some(fd)),
                 path => (Bytes([&by_file()[..], &path].join(&b'/')), None),
             },
+            Subject::Destination(index) => (Bytes(path(index)), None),
+            Subject::Signal => (signal_name(arguments[0] as i32).into(), None),
             Subject::Descriptor => (by_number(), Some(fd)),
             Subject::Source => (by_file(), Some(fd)),
             Subject::Limit(index) => {
@@ -183,6 +207,11 @@ impl Answer {
                 (0, _) => "none yet".to_owned(),
                 (libc::CLD_EXITED, status) => format!("exit {status}"),
                 (_, signal) => signal_name(signal),
+            },
+            Answer::Disposition(at) => match word(at, 0)? as usize {
+                libc::SIG_DFL => "default".to_owned(),
+                libc::SIG_IGN => "ignored".to_owned(),
+                _ => "handled".to_owned(),
             },
             Answer::Limit(at) => {
                 let limit = |offset| word(at, offset).map(|limit| (limit != libc::RLIM_INFINITY).then_some(limit));
