@@ -1,1 +1,7 @@
 //! Comparing two runs: alignment, noise, ranking and reports.
+
+mod api;
+mod report;
+
+pub use api::*;
+pub use report::*;

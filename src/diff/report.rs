@@ -1,0 +1,213 @@
+//! The result of a comparison. It serialises to the JSON that `diff --json` and `why --json` print.
+
+use crate::trace::context::{Difference, Input, Kind};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub format: u32,
+    pub diverged: bool,
+    pub cause: Option<Cause>,
+    /// Likeliest origin first.
+    pub findings: Vec<Finding>,
+    /// Those that the program is known to have read come first.
+    pub context: Vec<ContextEntry>,
+    /// How many differences each rule set aside.
+    pub set_aside: BTreeMap<Noise, u64>,
+    /// One example for each place and rule, if `Options::show_noise` asked for them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub noise: Vec<SetAside>,
+    pub good: Run,
+    pub bad: Run,
+    /// What limits the comparison: gaps, a trace cut short, an approximate alignment.
+    pub caveats: Vec<String>,
+    /// What to try, when the traced code does not explain the difference.
+    pub look_next: Vec<String>,
+}
+
+impl Default for Report {
+    fn default() -> Report {
+        Report {
+            format: FORMAT,
+            diverged: false,
+            cause: None,
+            findings: Vec::new(),
+            context: Vec::new(),
+            set_aside: BTreeMap::new(),
+            noise: Vec::new(),
+            good: Run::default(),
+            bad: Run::default(),
+            caveats: Vec::new(),
+            look_next: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Run {
+    pub events: u64,
+    /// `exit status 2`, `killed by SIGSEGV`; absent if the process was not seen to end.
+    pub ending: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cause {
+    pub kind: Kind,
+    pub name: String,
+    /// Only re-runs confirm a cause.
+    pub confirmed: bool,
+    /// Further differences that are needed together with it.
+    pub with: Vec<Suspect>,
+}
+
+/// Names one difference between two contexts.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Suspect {
+    pub kind: Kind,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ContextEntry {
+    #[serde(flatten)]
+    pub difference: Difference,
+    /// The program asked for it, or its value turned up in a variable.
+    pub read: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    Value,
+    Flow,
+    Input,
+}
+
+/// A finding's part in the story from cause to failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Origin,
+    TurningPoint,
+    Symptom,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Certainty {
+    /// From nearness alone.
+    Inferred,
+    /// The traces show it.
+    Observed,
+    /// Re-runs proved it.
+    Confirmed,
+}
+
+/// Why a finding is taken to follow from an earlier one, or from the cause.
+#[derive(Clone, Debug, Serialize)]
+pub struct Link {
+    /// An index into `Report::findings`; absent for a difference in context.
+    pub finding: Option<usize>,
+    pub certainty: Certainty,
+    pub reason: String,
+}
+
+/// A statement.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Location {
+    pub module: String,
+    pub function: String,
+    pub file: String,
+    pub line: u32,
+    pub source: Option<String>,
+}
+
+/// Where a finding was first seen, in the numbers that `walk` gives to its rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub pair: usize,
+    pub row: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: FindingKind,
+    /// Absent for an input that no traced statement asked for, and for a task that ran no traced code.
+    #[serde(flatten)]
+    pub location: Option<Location>,
+    /// The line in the bad run's build, where that is another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bad_line: Option<u32>,
+    /// The variable, such as `con->flags`, or the request, such as `getenv("TZ")`. A flow finding has none.
+    pub variable: Option<String>,
+    /// The two values or results, or what each run did next.
+    pub good: String,
+    pub bad: String,
+    /// The differing bits, the first differing byte and the like.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// Innermost function first.
+    pub stack: Vec<String>,
+    /// The thread or process, named by its ancestry.
+    pub task: String,
+    /// How often the same difference arose here.
+    pub count: u64,
+    pub roles: Vec<Role>,
+    pub follows: Option<Link>,
+    #[serde(skip)]
+    pub position: Position,
+    /// For an input: the answer that failed, or else that of the bad run.
+    #[serde(skip)]
+    pub input: Option<Input>,
+}
+
+/// The rule that set a difference aside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Noise {
+    Pointer,
+    Pid,
+    Clock,
+    Random,
+    Unset,
+    FreshHeap,
+    StaleBuffer,
+    FileIdentity,
+    Environment,
+    Scheduling,
+    Unstable,
+    Unknown,
+}
+
+impl Noise {
+    /// Completes "set aside: 12 …".
+    pub fn label(self) -> &'static str {
+        match self {
+            Noise::Pointer => "addresses",
+            Noise::Pid => "process and thread ids",
+            Noise::Clock => "clock readings",
+            Noise::Random => "random values",
+            Noise::Unset => "not yet set",
+            Noise::FreshHeap => "in fresh heap",
+            Noise::StaleBuffer => "in stale buffers",
+            Noise::FileIdentity => "inodes and file times",
+            Noise::Environment => "from walking the environment",
+            Noise::Scheduling => "from thread scheduling",
+            Noise::Unstable => "unstable between like runs",
+            Noise::Unknown => "not visible in one run",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SetAside {
+    pub rule: Noise,
+    #[serde(flatten)]
+    pub location: Option<Location>,
+    pub variable: Option<String>,
+    pub good: String,
+    pub bad: String,
+}
