@@ -1,7 +1,29 @@
 //! Finding processes, holding them, and getting their hits.
 
-mod api;
+mod clock;
 pub mod context;
+mod delivery;
+mod error;
+mod front;
+mod inject;
+mod launch;
+mod memory;
+mod modules;
+mod procfs;
+mod run;
+mod stops;
+mod sys;
 pub mod wait;
 
-pub use api::*;
+pub use error::Error;
+pub use front::{in_back_process, stop_requested};
+pub use run::{Options, Outcome};
+
+use crate::dwarf::Loader;
+use crate::probe::Observer;
+
+/// Traces until the target has ended, the observer is done, or a stop is requested. Says `ready` when armed.
+/// Must run under `in_back_process`.
+pub fn trace(_options: &Options, _loader: &Loader, _observer: &mut dyn Observer) -> Result<Outcome, Error> {
+    todo!()
+}

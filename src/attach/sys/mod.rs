@@ -1,0 +1,11 @@
+//! The system calls that have no safe wrapper elsewhere. Each module here exports safe functions only.
+#![allow(unsafe_code)]
+
+pub mod process;
+pub mod ptrace;
+pub mod shared;
+pub mod ticks;
+
+fn check<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {
+    if result == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}

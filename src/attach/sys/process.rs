@@ -1,0 +1,142 @@
+//! Forking, our own signals, and starting a command with the state that we were given.
+//!
+//! Rust's runtime ignores SIGPIPE and reopens closed standard descriptors before `main`. Either may be the very
+//! difference that a user is looking for, so a constructor notes them first, and a command gets them back.
+
+use super::check;
+use std::ffi::{CString, c_char};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::{io, mem, ptr};
+
+struct Inherited {
+    /// Indexed by signal.
+    ignored: [bool; 32],
+    mask: libc::sigset_t,
+    closed: [bool; 3],
+}
+
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+static STOP_SIGNAL: AtomicI32 = AtomicI32::new(0);
+static FORWARD_TO: AtomicI32 = AtomicI32::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = note_inherited;
+
+extern "C" fn note_inherited() {
+    // SAFETY: these calls only query, into zeroed values of their own types.
+    let inherited = unsafe {
+        let mut mask = mem::zeroed();
+        libc::sigprocmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
+        let ignored = std::array::from_fn(|signal| {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(signal as i32, ptr::null(), &mut action);
+            action.sa_sigaction == libc::SIG_IGN
+        });
+        Inherited { ignored, mask, closed: [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1) }
+    };
+    INHERITED.get_or_init(|| inherited);
+}
+
+fn set_handler(signal: i32, handler: libc::sighandler_t) {
+    // SAFETY: the handler is a constant, or `on_stop_signal`, which is async-signal-safe.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = handler;
+        action.sa_flags = libc::SA_RESTART;
+        libc::sigaction(signal, &action, ptr::null_mut());
+    }
+}
+
+extern "C" fn on_stop_signal(signal: i32) {
+    let _ = STOP_SIGNAL.compare_exchange(0, signal, Ordering::SeqCst, Ordering::SeqCst);
+    let to = FORWARD_TO.load(Ordering::SeqCst);
+    if to > 0 {
+        // SAFETY: `kill` takes no pointers, and is async-signal-safe.
+        unsafe { libc::kill(to, signal) };
+    }
+}
+
+/// From now on SIGINT, SIGTERM and SIGHUP only set `stop_signal`. SIGHUP stays ignored under `nohup`.
+pub fn catch_stop_signals() {
+    let under_nohup = INHERITED.get().is_some_and(|inherited| inherited.ignored[libc::SIGHUP as usize]);
+    for signal in [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP)) {
+        set_handler(signal, on_stop_signal as extern "C" fn(i32) as libc::sighandler_t);
+    }
+    // Children must be waited for, and a file that reaches its size limit is an error to report.
+    set_handler(libc::SIGCHLD, libc::SIG_DFL);
+    set_handler(libc::SIGXFSZ, libc::SIG_IGN);
+}
+
+pub fn forward_stop_signals(to: i32) {
+    FORWARD_TO.store(to, Ordering::SeqCst);
+    if let Some(signal) = stop_signal() {
+        on_stop_signal(signal);
+    }
+}
+
+pub fn stop_signal() -> Option<i32> {
+    Some(STOP_SIGNAL.load(Ordering::SeqCst)).filter(|&signal| signal != 0)
+}
+
+/// Returns the child's pid in the parent, and `None` in the child.
+pub fn fork_single_threaded() -> io::Result<Option<i32>> {
+    if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
+        return Err(io::Error::other("threads were started before the fork"));
+    }
+    // SAFETY: there is no other thread whose locks the child could inherit.
+    let pid = check(unsafe { libc::fork() })?;
+    Ok((pid != 0).then_some(pid))
+}
+
+pub struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// Forks a child that waits for a byte on `go`, and then runs `words` with the signal state and descriptors that we
+/// inherited. If it cannot, it writes the errno to `failure`. `ours` are the other ends of those pipes.
+pub fn fork_command(
+    words: &[CString],
+    credentials: Option<&Credentials>,
+    [go, failure]: [OwnedFd; 2],
+    ours: [&OwnedFd; 2],
+) -> io::Result<i32> {
+    let argv: Vec<*const c_char> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+    let inherited = INHERITED.get().ok_or_else(|| io::Error::other("the inherited signal state was not noted"))?;
+    // SAFETY: other threads may hold locks, so the child makes only async-signal-safe calls, on memory that was
+    // prepared above, and never returns.
+    unsafe {
+        let pid = check(libc::fork())?;
+        if pid != 0 {
+            return Ok(pid);
+        }
+        for fd in ours {
+            libc::close(fd.as_raw_fd());
+        }
+        for (signal, &ignored) in inherited.ignored.iter().enumerate().skip(1) {
+            set_handler(signal as i32, if ignored { libc::SIG_IGN } else { libc::SIG_DFL });
+        }
+        libc::sigprocmask(libc::SIG_SETMASK, &inherited.mask, ptr::null_mut());
+        if libc::read(go.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {
+            libc::_exit(125);
+        }
+        for fd in (0..3).filter(|&fd| inherited.closed[fd as usize]) {
+            libc::close(fd);
+        }
+        let as_user = credentials.is_none_or(|to| {
+            libc::setgroups(to.groups.len(), to.groups.as_ptr()) == 0
+                && libc::setgid(to.gid) == 0
+                && libc::setuid(to.uid) == 0
+        });
+        if as_user {
+            libc::execvp(argv[0], argv.as_ptr());
+        }
+        let errno = (*libc::__errno_location()).to_ne_bytes();
+        libc::write(failure.as_raw_fd(), errno.as_ptr().cast(), errno.len());
+        libc::_exit(127)
+    }
+}

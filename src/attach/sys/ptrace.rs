@@ -1,0 +1,149 @@
+//! ptrace and wait, with signals as plain numbers: nix's versions cannot carry real-time signals.
+
+use super::check;
+use libc::c_uint;
+use std::{io, mem::MaybeUninit, ptr};
+
+pub type Registers = libc::user_regs_struct;
+
+/// The requests that let a stopped thread go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    Run = libc::PTRACE_CONT as isize,
+    ToSyscall = libc::PTRACE_SYSCALL as isize,
+    Step = libc::PTRACE_SINGLESTEP as isize,
+    /// Stay in a group stop, but report its end.
+    Listen = libc::PTRACE_LISTEN as isize,
+    Detach = libc::PTRACE_DETACH as isize,
+}
+
+/// The kernel's `siginfo_t`, with the fields that faults use.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct SignalInfo {
+    pub number: i32,
+    errno: i32,
+    pub code: i32,
+    padding: i32,
+    pub addr: u64,
+    rest: [u64; 13],
+}
+
+impl SignalInfo {
+    /// Whether an instruction raised it, as opposed to `kill` or a timer.
+    pub fn is_fault(&self) -> bool {
+        use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+        self.code > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS].contains(&self.number)
+    }
+}
+
+/// For requests that take numbers only.
+fn plain(request: c_uint, tid: i32, addr: usize, data: usize) -> io::Result<()> {
+    // SAFETY: the callers below make only requests that follow no pointer of ours.
+    check(unsafe { libc::ptrace(request, tid, addr, data) }).map(drop)
+}
+
+/// # Safety
+/// `T` must be plain numbers, of the size that `request` writes.
+unsafe fn get<T>(request: c_uint, tid: i32, addr: usize) -> io::Result<T> {
+    let mut value = MaybeUninit::<T>::zeroed();
+    // SAFETY: the caller promises that the kernel writes within `value`, and that any bytes are a `T`.
+    unsafe {
+        check(libc::ptrace(request, tid, addr, value.as_mut_ptr()))?;
+        Ok(value.assume_init())
+    }
+}
+
+fn set<T>(request: c_uint, tid: i32, addr: usize, value: &T) -> io::Result<()> {
+    // SAFETY: the callers below make only requests that read `value`, and no more than its size.
+    check(unsafe { libc::ptrace(request, tid, addr, ptr::from_ref(value)) }).map(drop)
+}
+
+pub fn seize(tid: i32, options: i32) -> io::Result<()> {
+    plain(libc::PTRACE_SEIZE, tid, 0, options as usize)
+}
+
+pub fn set_options(tid: i32, options: i32) -> io::Result<()> {
+    plain(libc::PTRACE_SETOPTIONS, tid, 0, options as usize)
+}
+
+pub fn interrupt(tid: i32) -> io::Result<()> {
+    plain(libc::PTRACE_INTERRUPT, tid, 0, 0)
+}
+
+pub fn resume(tid: i32, how: Resume, signal: i32) -> io::Result<()> {
+    plain(how as c_uint, tid, 0, signal as usize)
+}
+
+pub fn registers(tid: i32) -> io::Result<Registers> {
+    // SAFETY: this is the request's own type.
+    unsafe { get(libc::PTRACE_GETREGS, tid, 0) }
+}
+
+pub fn set_registers(tid: i32, registers: &Registers) -> io::Result<()> {
+    set(libc::PTRACE_SETREGS, tid, 0, registers)
+}
+
+pub fn set_pc(tid: i32, pc: u64) -> io::Result<()> {
+    plain(libc::PTRACE_POKEUSER, tid, std::mem::offset_of!(Registers, rip), pc as usize)
+}
+
+pub fn vector_registers(tid: i32) -> io::Result<libc::user_fpregs_struct> {
+    // SAFETY: this is the request's own type.
+    unsafe { get(libc::PTRACE_GETFPREGS, tid, 0) }
+}
+
+pub fn event_message(tid: i32) -> io::Result<u64> {
+    // SAFETY: the request writes one word.
+    unsafe { get(libc::PTRACE_GETEVENTMSG, tid, 0) }
+}
+
+pub fn signal_info(tid: i32) -> io::Result<SignalInfo> {
+    // SAFETY: `SignalInfo` has the 128 bytes of a `siginfo_t`.
+    unsafe { get(libc::PTRACE_GETSIGINFO, tid, 0) }
+}
+
+pub fn set_signal_info(tid: i32, info: &SignalInfo) -> io::Result<()> {
+    set(libc::PTRACE_SETSIGINFO, tid, 0, info)
+}
+
+/// The signal at this position in the queue of the thread itself.
+pub fn pending_signal(tid: i32, position: u64) -> Option<SignalInfo> {
+    let query = libc::ptrace_peeksiginfo_args { off: position, flags: 0, nr: 1 };
+    // SAFETY: the kernel reads `query`, and writes at most one `siginfo_t`.
+    let info: SignalInfo = unsafe { get(libc::PTRACE_PEEKSIGINFO, tid, ptr::from_ref(&query) as usize) }.ok()?;
+    (info.number != 0).then_some(info)
+}
+
+/// Bit 0 is signal 1.
+pub fn signal_mask(tid: i32) -> io::Result<u64> {
+    // SAFETY: the request writes as many bytes as `addr` says.
+    unsafe { get(libc::PTRACE_GETSIGMASK, tid, 8) }
+}
+
+pub fn set_signal_mask(tid: i32, mask: u64) -> io::Result<()> {
+    set(libc::PTRACE_SETSIGMASK, tid, 8, &mask)
+}
+
+/// At a system-call stop: whether it is an entry, and whether the call follows the 64-bit convention.
+pub fn syscall_side(tid: i32) -> io::Result<(bool, bool)> {
+    const ENTRY: u8 = 1;
+    const ARCH_X86_64: u32 = 0xc000_003e;
+    // SAFETY: the request writes as many bytes as `addr` says.
+    let [side, _, _, _, arch @ ..]: [u8; 8] = unsafe { get(libc::PTRACE_GET_SYSCALL_INFO, tid, 8) }?;
+    Ok((side == ENTRY, u32::from_le_bytes(arch) == ARCH_X86_64))
+}
+
+pub fn signal_thread(tid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    check(unsafe { libc::syscall(libc::SYS_tkill, tid, signal) }).map(drop)
+}
+
+/// The next id and wait status of `who`, or with -1 of any child or tracee of this thread.
+pub fn wait(who: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
+    let flags = libc::__WALL | libc::__WNOTHREAD | if block { 0 } else { libc::WNOHANG };
+    let mut status = 0;
+    // SAFETY: the kernel writes one integer.
+    let tid = check(unsafe { libc::waitpid(who, &mut status, flags) })?;
+    Ok((tid != 0).then_some((tid, status)))
+}
