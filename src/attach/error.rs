@@ -21,6 +21,8 @@ pub enum Error {
     NeedsUprobes,
     #[error(transparent)]
     Change(#[from] ChangeError),
+    #[error(transparent)]
+    Wait(#[from] super::wait::Error),
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
     #[error("an internal error ended the trace, and the target was let go; please report the message above")]

@@ -146,7 +146,10 @@ impl Patient for Injector<'_> {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
         let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
-        ptrace::set_registers(self.tid, &Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.registers })?;
+        ptrace::set_registers(
+            self.tid,
+            &Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.registers },
+        )?;
         self.run_to_syscall_stop()?;
         self.run_to_syscall_stop()?;
         Ok(ptrace::registers(self.tid)?.rax as i64)

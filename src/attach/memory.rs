@@ -63,8 +63,10 @@ impl Stopped<'_> {
 impl Machine for Stopped<'_> {
     fn register(&self, reg: Reg) -> u64 {
         let r = self.registers;
-        let by_number =
-            [r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15];
+        let by_number = [
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
+            r.r15,
+        ];
         by_number.get(usize::from(reg.0)).copied().unwrap_or(r.rip)
     }
 

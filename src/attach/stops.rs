@@ -26,7 +26,9 @@ pub enum Stop {
     /// We asked for this stop, or the thread is new, or a group stop has ended.
     Interrupted,
     /// It has made a thread or a child.
-    Spawned { vfork: bool },
+    Spawned {
+        vfork: bool,
+    },
     Exec,
     /// It will run no more code.
     Exiting,

@@ -14,7 +14,7 @@ pub trait Observer {
     fn needs(&self) -> Needs;
 
     /// Called once, before any event. `root` is the command's pid, or the first that was attached to.
-    fn started(&mut self, _root: Option<i32>) {}
+    fn started(&mut self, _root: Option<i32>, _nanos: u64) {}
 
     /// The sites to arm in a module that `process` has just mapped, or none. The program comes before its libraries.
     /// It is asked again for each process and each mapping, and a site keeps its id and plan throughout.
@@ -34,6 +34,9 @@ pub trait Observer {
 
     /// With `Needs::syscalls`: the thread waits at the entry of a system call, or at its exit with `result`.
     fn syscall(&mut self, _task: TaskId, _nanos: u64, _call: &Syscall, _thread: &dyn Machine) {}
+
+    /// With `Needs::sample_every`: the thread was running when the period came round, and now waits.
+    fn sampled(&mut self, _task: TaskId, _nanos: u64, _thread: &dyn Machine) {}
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note);
 
@@ -57,6 +60,8 @@ pub struct Needs {
     pub inputs: bool,
     /// Some site may be a stopping one.
     pub stops: bool,
+    /// The period, in nanoseconds, of `Observer::sampled`.
+    pub sample_every: Option<u64>,
 }
 
 /// A process, at the moment when its modules are armed.
