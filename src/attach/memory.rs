@@ -7,8 +7,8 @@ use crate::vars::Machine;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use std::cell::RefCell;
-use std::os::unix::{ffi::OsStringExt, fs::FileExt};
-use std::{fs::File, io, path::PathBuf};
+use std::os::unix::fs::FileExt;
+use std::{fs::File, io};
 
 /// One address space. It ignores page protections, and stays valid as long as any thread uses that space.
 pub struct Memory(File);
@@ -45,12 +45,6 @@ pub struct Stopped<'r> {
 impl Stopped<'_> {
     pub fn new(tid: i32, registers: &Registers) -> Stopped<'_> {
         Stopped { tid, registers, lines: RefCell::default() }
-    }
-
-    /// The path that the process's exec was given.
-    pub fn invoked_as(&self) -> Option<PathBuf> {
-        let path = self.read_string(procfs::auxiliary(self.tid, libc::AT_EXECFN)?, libc::PATH_MAX as usize)?;
-        Some(std::ffi::OsString::from_vec(path).into())
     }
 
     fn read_directly(&self, addr: u64, into: &mut [u8]) -> Option<()> {

@@ -10,6 +10,8 @@ mod launch;
 mod memory;
 mod modules;
 mod procfs;
+mod ptrace;
+mod rewrite;
 mod run;
 mod stops;
 mod sys;

@@ -1,7 +1,7 @@
 //! What `/proc` says about a thread. Names and paths stay bytes, as they need not be UTF-8.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::{ffi::OsStrExt, fs::FileExt};
 use std::{fs, io, ops::Range, path::PathBuf};
 
 pub fn path(tid: i32, entry: &str) -> PathBuf {
@@ -56,6 +56,17 @@ fn without_deleted(name: &OsStr) -> &OsStr {
 fn numbered_entries(folder: PathBuf) -> Vec<i32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn is_our_tracee(tid: i32) -> bool {
+    Status::of(tid).and_then(|status| status.number("TracerPid")) == Some(std::process::id() as i32)
+}
+
+/// The path that the process's exec was given.
+pub fn invoked_as(tid: i32) -> Option<PathBuf> {
+    let mut bytes = [0; libc::PATH_MAX as usize];
+    let read = fs::File::open(path(tid, "mem")).ok()?.read_at(&mut bytes, auxiliary(tid, libc::AT_EXECFN)?).ok()?;
+    Some(OsStr::from_bytes(&bytes[..memchr::memchr(0, &bytes[..read])?]).into())
 }
 
 pub fn threads(pid: i32) -> Vec<i32> {

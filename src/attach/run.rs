@@ -29,9 +29,11 @@ impl Outcome {
     /// Waits for a command that was let go before its end, unless a stop is requested.
     pub fn await_command(&mut self) {
         while let (Some(Ending::Detached), Some(pid), None) = (self.command, self.command_pid, self.interrupted) {
-            match ptrace::wait(pid, false).map(|status| status.map(|(_, status)| Stop::decode(status))) {
-                Ok(Some(Stop::Ended(how))) => self.command = Some(how),
-                Ok(_) => std::thread::sleep(Duration::from_millis(5)),
+            // Any child: the parent of a tracee that was exiting when we let go can reap it only after us.
+            match ptrace::wait(-1, false).map(|status| status.map(|(tid, status)| (tid, Stop::decode(status)))) {
+                Ok(Some((tid, Stop::Ended(how)))) if tid == pid => self.command = Some(how),
+                Ok(Some(_)) => {}
+                Ok(None) => std::thread::sleep(Duration::from_millis(2)),
                 Err(_) => return,
             }
             self.interrupted = process::stop_signal();

@@ -4,6 +4,7 @@ use super::sys::ptrace;
 use crate::trace::note::Ending;
 use std::collections::VecDeque;
 use std::io;
+use std::time::{Duration, Instant};
 
 /// New threads and children are seized too, and stop at their exec and exit.
 pub const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD
@@ -63,13 +64,10 @@ impl Stops {
     /// The next stop, if there is one. The kernel reports its tracees in a fixed order, so with `fairly` all that
     /// are stopped now take their turn before any is asked about again.
     pub fn poll(&mut self, fairly: bool) -> Option<(i32, Stop)> {
-        if self.0.is_empty() {
-            while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
-                self.0.push_back((tid, Stop::decode(status)));
-                if !fairly {
-                    break;
-                }
-            }
+        match (self.0.is_empty(), fairly) {
+            (true, false) => return ptrace::wait(-1, false).ok()?.map(|(tid, status)| (tid, Stop::decode(status))),
+            (true, true) => _ = self.collect(),
+            (false, _) => {}
         }
         self.0.pop_front()
     }
@@ -85,9 +83,34 @@ impl Stops {
         }
     }
 
+    /// As `next_of`, for a thread that may never stop: one in an endless sleep in the kernel, or in an exec that
+    /// changes its id.
+    pub fn next_within(&mut self, tid: i32, patience: Duration) -> io::Result<Stop> {
+        let start = Instant::now();
+        while !self.collect().has(tid) {
+            if start.elapsed() > patience {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            std::thread::sleep(start.elapsed() / 4);
+        }
+        self.next_of(tid)
+    }
+
+    /// Takes in all stops that have happened.
+    pub fn collect(&mut self) -> &mut Stops {
+        while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
+            self.0.push_back((tid, Stop::decode(status)));
+        }
+        self
+    }
+
     /// Makes a stop the next to be handled.
     pub fn put_back(&mut self, tid: i32, stop: Stop) {
         self.0.push_front((tid, stop));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn has(&self, tid: i32) -> bool {

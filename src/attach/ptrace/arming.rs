@@ -1,0 +1,141 @@
+//! Planting traps in modules as they are mapped, and the account of how sites were served.
+
+use super::Supervisor;
+use super::arena::Arena;
+use super::space::{Loaded, add_to_semaphore};
+use super::task::Task;
+use crate::attach::modules::{self, Mapped};
+use crate::attach::rewrite::INT3;
+use crate::attach::{front, procfs};
+use crate::probe::{Armed, Engine};
+use crate::trace::{Service, note::Note, raw::SiteId};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+/// A site is counted once, however many processes have it.
+#[derive(Default)]
+pub struct Tally {
+    engine: Option<&'static str>,
+    fallbacks: BTreeMap<String, BTreeSet<SiteId>>,
+    skipped: BTreeMap<String, BTreeSet<SiteId>>,
+    warnings: Vec<String>,
+}
+
+impl Tally {
+    pub fn fall_back(&mut self, sites: &[Armed], reason: &str) {
+        count(&mut self.fallbacks, sites, reason);
+    }
+
+    pub fn skip(&mut self, sites: &[Armed], reason: &str) {
+        count(&mut self.skipped, sites, reason);
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    pub fn into_service(self, inputs: bool) -> Service {
+        let sizes = |by_reason: BTreeMap<String, BTreeSet<SiteId>>| {
+            by_reason.into_iter().map(|(reason, sites)| (reason, sites.len() as u64)).collect()
+        };
+        Service {
+            engines: self.engine.into_iter().map(String::from).collect(),
+            fallbacks: sizes(self.fallbacks),
+            skipped: sizes(self.skipped),
+            inputs,
+            warnings: self.warnings,
+        }
+    }
+}
+
+fn count(by_reason: &mut BTreeMap<String, BTreeSet<SiteId>>, sites: &[Armed], reason: &str) {
+    let mut ids = sites.iter().filter(|site| !site.internal).map(|site| site.site).peekable();
+    if ids.peek().is_some() {
+        by_reason.entry(reason.to_owned()).or_default().extend(ids);
+    }
+}
+
+impl Supervisor<'_> {
+    pub(super) fn rewrites(&self) -> bool {
+        self.options.engine != Engine::Ptrace
+    }
+
+    /// Brings the task's space up to date with what is mapped. Returns the note of all mappings.
+    pub(super) fn arm_modules(&mut self, task: &mut Task) -> io::Result<Note> {
+        self.tally.engine = Some(if self.rewrites() { "rewrite" } else { "ptrace" });
+        let maps = procfs::maps(task.tid)?;
+        loop {
+            let gone = task.space.borrow().modules.iter().position(|loaded| !loaded.mapped.is_in(&maps));
+            let Some(index) = gone else { break };
+            let loaded = task.space.borrow_mut().forget(index);
+            if !loaded.arena.is_empty() {
+                // At worst some addresses stay taken.
+                let _ = task.inject(&mut self.stops, |injector| loaded.arena.unmap(injector));
+            }
+            self.note(task, Note::Unload { start: loaded.mapped.range.start });
+        }
+        let mut warnings = Vec::new();
+        let new = {
+            let space = task.space.borrow();
+            let known: Vec<&Mapped> = space.modules.iter().map(|loaded| &loaded.mapped).collect();
+            modules::discover(task.tid, &maps, &known, self.loader, &mut warnings)
+        };
+        warnings.into_iter().for_each(|warning| self.tally.warn(warning));
+        for mapped in new {
+            self.note(task, mapped.note());
+            self.arm(task, mapped)?;
+        }
+        Ok(modules::mappings_note(&maps))
+    }
+
+    fn arm(&mut self, task: &Task, mapped: Mapped) -> io::Result<()> {
+        let mut sites = match self.delivery.observer().filter(|_| !self.leaving) {
+            Some(observer) => observer.sites(&task.process.borrow().about, &mapped.module, mapped.bias).to_vec(),
+            None => Vec::new(),
+        };
+        sites.sort_by_key(|site| site.addr);
+        let mut loaded = Loaded { mapped, sites: [].into(), semaphores: Vec::new(), arena: Arena::default() };
+        let result = if sites.is_empty() { Ok(()) } else { self.plant(task, &mut loaded, sites) };
+        task.space.borrow_mut().modules.push(loaded);
+        result
+    }
+
+    fn plant(&mut self, task: &Task, loaded: &mut Loaded, mut sites: Vec<Armed>) -> io::Result<()> {
+        let (range, path) = (loaded.mapped.range.clone(), loaded.mapped.module.path().display().to_string());
+        match task.inject(&mut self.stops, |injector| Arena::with_slots(injector, &range, sites.len())) {
+            Ok(arena) => loaded.arena = arena,
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
+            Err(error) => {
+                self.tally.skip(&sites, &format!("{path} cannot be armed: {error}"));
+                return Ok(());
+            }
+        }
+        if loaded.mapped.module.is_go() {
+            task.space.borrow_mut().traps_only = Some("Go's runtime inspects the pc of each thread".to_owned());
+        }
+        let (memory, mut changed) = (task.space.borrow().memory.clone(), Vec::new());
+        // First on the books, so that even a write that fails halfway is undone.
+        loaded.sites = sites.as_slice().into();
+        loaded.edit_sites(&memory, &sites, |site, byte, original| match *byte == original {
+            true => *byte = INT3,
+            false => changed.push(*site),
+        })?;
+        if !changed.is_empty() {
+            self.tally.skip(&changed, "the code differs from its file, as under another tracer's breakpoint");
+            sites.retain(|site| changed.binary_search_by_key(&site.addr, |other| other.addr).is_err());
+            loaded.sites = sites.as_slice().into();
+        }
+        let semaphores: BTreeSet<u64> = sites.iter().filter_map(|site| Some(loaded.pc_of(site.semaphore?))).collect();
+        for semaphore in semaphores {
+            add_to_semaphore(&memory, semaphore, 1)?;
+            loaded.semaphores.push(semaphore);
+        }
+        if self.options.verbose {
+            let count = sites.iter().filter(|site| !site.internal).count();
+            front::remark(format_args!("process {}: {count} sites in {path}", task.pid));
+        }
+        Ok(())
+    }
+}

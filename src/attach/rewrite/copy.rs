@@ -1,0 +1,366 @@
+//! Copies one function, with a stub in front of each site.
+//!
+//! Direct branches within the function go to the copy. An indirect jump looks its target up in a table with a word
+//! for each byte of the function, so jump tables and computed gotos need no analysis.
+
+use super::area::TARGET;
+use super::asm::{Asm, Emitted, Label, Unmovable, distance, emit, gs};
+use super::landmark::{Code, Meaning, Position, Undo};
+use super::overlay::{INT3, Overlay};
+use super::relocate::{go_on_at, relocate, running};
+use super::stub::{self, Stub, Stubs};
+use crate::code::{LoadBias, Reg};
+use crate::dwarf::CfaRule;
+use crate::trace::raw::SiteId;
+use crate::vars::plan::Plan;
+use iced_x86::code_asm::*;
+use iced_x86::{Code as Opcode, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+use iced_x86::{Register, RflagsBits};
+use std::{ops::Range, sync::Arc};
+
+/// Why a function keeps its traps.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the function holds data, or instructions that we do not know")]
+    Undecodable,
+    #[error("the function reads or writes its own code")]
+    SelfInspecting,
+    #[error("the function uses %gs")]
+    UsesGs,
+    #[error(transparent)]
+    Unmovable(#[from] Unmovable),
+}
+
+/// A site, as its stub needs it.
+pub struct Stubbed {
+    pub pc: u64,
+    pub site: SiteId,
+    pub plan: Arc<Plan>,
+    pub cfa: CfaRule,
+}
+
+/// One range of a function's text.
+#[derive(Clone, Debug)]
+pub struct Text {
+    pub start: u64,
+    pub original: Vec<u8>,
+}
+
+impl Text {
+    pub fn range(&self) -> Range<u64> {
+        self.start..self.start + self.original.len() as u64
+    }
+
+    fn from(&self, pc: u64) -> &[u8] {
+        &self.original[(pc - self.start) as usize..]
+    }
+}
+
+/// A function that can be moved.
+pub struct Decoded {
+    texts: Vec<Text>,
+    instructions: Vec<Instruction>,
+    /// Where control can arrive in the original text, in rising order.
+    entries: Vec<u64>,
+    /// For each instruction: whether control can come to it other than from the one before.
+    starts_run: Vec<bool>,
+}
+
+/// Where an original instruction is in the copy.
+#[derive(Clone, Copy, Debug)]
+struct Moved {
+    pc: u64,
+    stub: u64,
+    instruction: u64,
+}
+
+/// A function and its copy.
+#[derive(Debug)]
+pub struct Copied {
+    pub code: Code,
+    pub texts: Vec<Text>,
+    moved: Vec<Moved>,
+    /// Addresses in the overlay that a thread passes on its way, and what they stand for.
+    waypoints: Vec<(u64, Position)>,
+}
+
+/// What is to be written into the target.
+pub struct Patch {
+    pub copy: Vec<u8>,
+    /// One for each of the function's texts.
+    pub overlays: Vec<Vec<u8>>,
+}
+
+fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
+}
+
+fn span(instruction: &Instruction) -> Range<u64> {
+    instruction.ip()..instruction.next_ip()
+}
+
+impl Decoded {
+    /// `texts` are the function's ranges in rising order, and `entries` the ways in that only others know about.
+    pub fn new(texts: Vec<(u64, Vec<u8>)>, mut entries: Vec<u64>, compiled: bool) -> Result<Decoded, Refusal> {
+        let texts: Vec<Text> = texts.into_iter().map(|(start, original)| Text { start, original }).collect();
+        let decode = |text| Decoder::with_ip(64, Text::from(text, text.start), text.start, DecoderOptions::NONE);
+        let instructions: Vec<Instruction> = texts.iter().flat_map(decode).collect();
+        let starts_run = vec![false; instructions.len()];
+        let mut function = Decoded { texts, instructions, entries: Vec::new(), starts_run };
+        for index in 0..function.instructions.len() {
+            function.examine(index, compiled, &mut entries)?;
+        }
+        entries.retain(|&pc| function.index_of(pc).is_some());
+        entries.sort_unstable();
+        entries.dedup();
+        for &entry in &entries {
+            function.start_run(entry)?;
+        }
+        // A jump table can lead anywhere.
+        if function.instructions.iter().any(needs_lookup) {
+            for index in 1..function.instructions.len() {
+                function.starts_run[index] |= function.instructions[index - 1].flow_control() != FlowControl::Next;
+            }
+        }
+        Ok(Decoded { entries, ..function })
+    }
+
+    fn examine(&mut self, index: usize, compiled: bool, entries: &mut Vec<u64>) -> Result<(), Refusal> {
+        let instruction = self.instructions[index];
+        if instruction.is_invalid() {
+            return Err(Refusal::Undecodable);
+        }
+        if instruction.segment_prefix() == Register::GS || instruction.mnemonic() == Mnemonic::Wrgsbase {
+            return Err(Refusal::UsesGs);
+        }
+        let branch = (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64());
+        if let Some(target) = branch.filter(|&target| self.contains(target)) {
+            self.start_run(target)?;
+            entries.extend(is_call(&instruction).then_some(target));
+        }
+        if is_call(&instruction) {
+            entries.push(instruction.next_ip());
+        }
+        if instruction.flow_control() != FlowControl::Next && index + 1 < self.starts_run.len() {
+            self.starts_run[index + 1] = true;
+        }
+        let operand = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
+        match operand.filter(|&addr| self.contains(addr)) {
+            // A compiler takes the address of a label. Assembly may just as well be reaching for a table.
+            Some(addr) if instruction.mnemonic() == Mnemonic::Lea && compiled => entries.push(addr),
+            Some(_) => return Err(Refusal::SelfInspecting),
+            None if matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64) => {
+                entries.extend(Some(instruction.immediate(1)).filter(|&addr| self.contains(addr)));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn contains(&self, pc: u64) -> bool {
+        self.texts.iter().any(|text| text.range().contains(&pc))
+    }
+
+    fn index_of(&self, pc: u64) -> Option<usize> {
+        self.instructions.binary_search_by_key(&pc, Instruction::ip).ok()
+    }
+
+    fn start_run(&mut self, pc: u64) -> Result<(), Refusal> {
+        let index = self.index_of(pc).ok_or(Refusal::Undecodable)?;
+        self.starts_run[index] = true;
+        Ok(())
+    }
+
+    fn calls_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.instructions.iter().filter(move |next| is_call(next) && range.contains(&next.ip())).map(span)
+    }
+
+    /// Whether the flags may be read before they are all written, from this instruction on. Compiled code expects
+    /// nothing of them across a call.
+    fn flags_live(&self, mut index: usize) -> bool {
+        let mut unwritten =
+            RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::CF | RflagsBits::PF;
+        for _ in 0..24 {
+            let Some(next) = self.instructions.get(index) else { break };
+            if next.rflags_read() & unwritten != 0 {
+                break;
+            }
+            // A shift or a repeat by a count of zero leaves them as they were.
+            let counted = next.op_count() > 1 && next.op_register(next.op_count() - 1) == Register::CL;
+            if !counted && !next.is_string_instruction() {
+                unwritten &= !next.rflags_modified();
+            }
+            let following = match next.flow_control() {
+                _ if unwritten == 0 => return false,
+                FlowControl::Next => self.index_of(next.next_ip()),
+                FlowControl::UnconditionalBranch => self.index_of(next.near_branch_target()),
+                _ => None,
+            };
+            let Some(following) = following else { break };
+            index = following;
+        }
+        true
+    }
+
+    /// Builds the copy for the address `at`. `sites` are in rising order.
+    pub fn copy(&self, at: u64, sites: &[Stubbed], how: Setting) -> Result<(Copied, Patch), Refusal> {
+        if sites.iter().any(|site| self.index_of(site.pc).is_none()) {
+            return Err(Refusal::Undecodable);
+        }
+        let lay_out = |text: &Text| {
+            let entries: Vec<u64> = self.entries.iter().copied().filter(|pc| text.range().contains(pc)).collect();
+            Overlay::lay_out(text.range(), &entries, self.calls_in(text.range()))
+        };
+        let overlays: Vec<Overlay> = self.texts.iter().map(lay_out).collect();
+        let mut asm = Asm::at(at)?;
+        let labels = self.instructions.iter().map(|_| asm.label()).collect();
+        let tables = self.texts.iter().map(|_| asm.label()).collect();
+        let stubs = Stubs::new(&mut asm, how.clock);
+        let mut copier = Copier { function: self, asm, labels, tables, stubs, moved: Vec::new(), how };
+        copier.instructions(sites, &overlays)?;
+        let (copy, code, moved) = copier.finish()?;
+
+        let (mut waypoints, mut texts) = (Vec::new(), Vec::new());
+        for (text, overlay) in self.texts.iter().zip(&overlays) {
+            let kept = || self.calls_in(text.range()).filter(|call| overlay.keeps(call.clone()));
+            let copy_of = |pc| moved[moved.partition_point(|moved| moved.pc < pc)].stub;
+            texts.push(overlay.text(&text.original, kept(), copy_of)?);
+            waypoints.extend(kept().map(|call| (call.start, Position { pc: call.start, fired: true })));
+            waypoints.extend(overlay.jumps.iter().map(|&(pc, spot)| (spot, Position { pc, fired: false })));
+        }
+        waypoints.sort_unstable_by_key(|(addr, _)| *addr);
+        Ok((Copied { code, texts: self.texts.clone(), moved, waypoints }, Patch { copy, overlays: texts }))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub bias: LoadBias,
+    /// The address of the shared clock.
+    pub clock: u64,
+    pub exact_time: bool,
+}
+
+/// A jump through a global pointer is a tail call, and leaves the function.
+fn needs_lookup(instruction: &Instruction) -> bool {
+    instruction.is_jmp_near_indirect() && !instruction.is_ip_rel_memory_operand()
+}
+
+struct Copier<'f> {
+    function: &'f Decoded,
+    asm: Asm,
+    /// One for each instruction, in front of its stub.
+    labels: Vec<Label>,
+    /// One for each text.
+    tables: Vec<Label>,
+    stubs: Stubs,
+    moved: Vec<Moved>,
+    how: Setting,
+}
+
+impl Copier<'_> {
+    fn instructions(&mut self, sites: &[Stubbed], overlays: &[Overlay]) -> Emitted {
+        let function = self.function;
+        let (mut sites, mut checked_clock) = (sites.iter().peekable(), false);
+        for (index, instruction) in function.instructions.iter().enumerate() {
+            let pc = instruction.ip();
+            let part = function.texts.partition_point(|text| text.start <= pc) - 1;
+            let stub = self.asm.here();
+            self.asm.bind(self.labels[index]);
+            checked_clock &= !function.starts_run[index] && !self.how.exact_time;
+            let mut arrival = Meaning::Program(Position { pc, fired: false }, Undo::default());
+            while let Some(Stubbed { site, plan, cfa, .. }) = sites.next_if(|site| site.pc == pc) {
+                let (bias, flags_live) = (self.how.bias, function.flags_live(index));
+                let checks_clock = !std::mem::replace(&mut checked_clock, true);
+                self.stubs.emit(&mut self.asm, &Stub { pc, site: *site, plan, cfa: *cfa, bias, flags_live, checks_clock })?;
+                arrival = running(pc, Undo::default());
+            }
+            self.asm.mark(arrival);
+            self.moved.push(Moved { pc, stub, instruction: self.asm.here() });
+            self.instruction(instruction, &function.texts[part], &overlays[part])?;
+            if instruction.next_ip() == function.texts[part].range().end {
+                let next = label_for(function, &self.labels, &mut self.asm, instruction.next_ip());
+                go_on_at(&mut self.asm, instruction.next_ip(), next);
+            }
+        }
+        Ok(())
+    }
+
+    fn instruction(&mut self, instruction: &Instruction, text: &Text, overlay: &Overlay) -> Emitted {
+        if is_call(instruction) && overlay.keeps(span(instruction)) {
+            let call = self.asm.label_at(instruction.ip());
+            self.asm.jump(call);
+            Ok(())
+        } else if needs_lookup(instruction) {
+            self.indirect_jump(instruction)
+        } else {
+            let label_for = |asm: &mut Asm, target| label_for(self.function, &self.labels, asm, target);
+            relocate(&mut self.asm, instruction, text.from(instruction.ip()), label_for)
+        }
+    }
+
+    fn indirect_jump(&mut self, jump: &Instruction) -> Emitted {
+        let (asm, position) = (&mut self.asm, Position { pc: jump.ip(), fired: true });
+        let undo = stub::save(asm, position, &[Reg::RAX, Reg::RCX])?;
+        let mut fetch = *jump;
+        fetch.set_code(Opcode::Mov_r64_rm64);
+        fetch.set_op1_kind(jump.op0_kind());
+        fetch.set_op1_register(jump.op0_register());
+        fetch.set_op0_kind(OpKind::Register);
+        fetch.set_op0_register(Register::RCX);
+        fetch.set_has_repne_prefix(false);
+        asm.mark(Meaning::Program(position, undo));
+        asm.instruction(&fetch)?;
+        asm.mark(Meaning::Stub(position, undo));
+        let undo = stub::save_flags(asm, position, undo)?;
+        let found = asm.label();
+        for (text, &table) in self.function.texts.iter().zip(&self.tables) {
+            let elsewhere = asm.label();
+            emit!(asm; mov(gs(TARGET), rcx); mov(rax, text.start.wrapping_neg()); add(rax, rcx));
+            emit!(asm; cmp(rax, text.original.len() as i32));
+            asm.jump_if(ConditionCode::ae, elsewhere);
+            asm.load_address(rcx, table);
+            emit!(asm; movsxd(rax, dword_ptr(rcx + rax * 4)); add(gs(TARGET), rax));
+            asm.jump(found);
+            asm.bind(elsewhere);
+        }
+        asm.bind(found);
+        stub::restore(asm, undo)?;
+        emit!(asm; jmp(gs(TARGET)));
+        Ok(())
+    }
+
+    fn finish(mut self) -> Emitted<(Vec<u8>, Code, Vec<Moved>)> {
+        self.stubs.finish(&mut self.asm)?;
+        if self.function.instructions.iter().any(needs_lookup) {
+            self.asm.raw(&[INT3; 4][..self.asm.here().wrapping_neg() as usize % 4]);
+            for (text, &table) in self.function.texts.iter().zip(&self.tables) {
+                let mut distances = vec![[0; 4]; text.original.len()];
+                for moved in self.moved.iter().filter(|moved| text.range().contains(&moved.pc)) {
+                    distances[(moved.pc - text.start) as usize] = distance(moved.pc, moved.stub)?.to_le_bytes();
+                }
+                self.asm.bind(table);
+                self.asm.raw(distances.as_flattened());
+            }
+        }
+        self.asm.finish().map(|(bytes, code)| (bytes, code, self.moved))
+    }
+}
+
+fn label_for(function: &Decoded, labels: &[Label], asm: &mut Asm, pc: u64) -> Label {
+    function.index_of(pc).map_or_else(|| asm.label_at(pc), |index| labels[index])
+}
+
+impl Copied {
+    /// Where a thread at this position goes on in the copy.
+    pub fn continuation(&self, position: Position) -> Option<u64> {
+        let moved = self.moved[self.moved.binary_search_by_key(&position.pc, |moved| moved.pc).ok()?];
+        Some(if position.fired { moved.instruction } else { moved.stub })
+    }
+
+    /// What an address in the overlay stands for.
+    pub fn position_in_overlay(&self, addr: u64) -> Position {
+        let found = self.waypoints.binary_search_by_key(&addr, |(addr, _)| *addr);
+        found.map_or(Position { pc: addr, fired: false }, |index| self.waypoints[index].1)
+    }
+}
