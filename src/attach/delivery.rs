@@ -3,11 +3,15 @@
 //! Each task's events arrive in order, but tasks are drained one after another. So an observer that needs one order
 //! gets nothing until the engine names a watermark: a time up to which every task has been drained.
 
-use crate::probe::Observer;
+use crate::code::LoadBias;
+use crate::dwarf::Module;
+use crate::probe::{Armed, Needs, Observer, Process};
 use crate::trace::note::Note;
-use crate::trace::raw::{Batch, Record, TaskId, Timebase};
+use crate::trace::raw::{Batch, Record, SiteId, TaskId, Timebase};
+use crate::vars::plan::Plan;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::sync::Arc;
 
 pub struct Delivery<'o> {
     pub observer: &'o mut dyn Observer,
@@ -34,6 +38,11 @@ impl<'o> Delivery<'o> {
     pub fn new(observer: &'o mut dyn Observer, timebase: Timebase) -> Delivery<'o> {
         let ordered = observer.needs().ordered;
         Delivery { observer, timebase, ordered, live: 0, queues: BTreeMap::new() }
+    }
+
+    /// After a panic the observer may be broken, and must not keep us from letting the target go.
+    pub fn mute(&mut self) {
+        self.observer = Box::leak(Box::new(Mute));
     }
 
     /// Whether events are being held back for a watermark.
@@ -77,6 +86,34 @@ impl<'o> Delivery<'o> {
             }
         }
         self.queues.retain(|_, queue| !queue.items.is_empty());
+    }
+}
+
+struct Mute;
+
+impl Observer for Mute {
+    fn needs(&self) -> Needs {
+        Needs::default()
+    }
+
+    fn sites(&mut self, _: &Process, _: &Arc<Module>, _: LoadBias) -> Arc<[Armed]> {
+        Arc::default()
+    }
+
+    fn plan(&mut self, _: SiteId) -> Arc<Plan> {
+        Arc::default()
+    }
+
+    fn hits(&mut self, _: TaskId, _: Batch<'_>) {}
+
+    fn note(&mut self, _: TaskId, _: u64, _: Note) {}
+
+    fn tick(&mut self, _: u64) -> Option<u64> {
+        None
+    }
+
+    fn is_done(&self) -> bool {
+        true
     }
 }
 

@@ -26,6 +26,6 @@ use crate::probe::Observer;
 
 /// Traces until the target has ended, the observer is done, or a stop is requested. Says `ready` when armed.
 /// Must run under `in_back_process`.
-pub fn trace(_options: &Options, _loader: &Loader, _observer: &mut dyn Observer) -> Result<Outcome, Error> {
-    todo!()
+pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
+    ptrace::trace(options, loader, observer)
 }

@@ -31,7 +31,7 @@ impl Mapped {
     pub fn note(&self) -> Note {
         Note::Load {
             path: self.module.path().to_string_lossy().into_owned(),
-            build_id: self.module.build_id().map(|id| id.iter().map(|byte| format!("{byte:02x}")).collect()),
+            build_id: crate::probe::build_id(&self.module).map(|id| id.to_string()),
             bias: self.bias,
             start: self.range.start,
             end: self.range.end,

@@ -91,10 +91,8 @@ impl Supervisor<'_> {
     }
 
     fn arm(&mut self, task: &Task, mapped: Mapped) -> io::Result<()> {
-        let mut sites = match self.delivery.observer().filter(|_| !self.leaving) {
-            Some(observer) => observer.sites(&task.process.borrow().about, &mapped.module, mapped.bias).to_vec(),
-            None => Vec::new(),
-        };
+        let mut sites =
+            self.delivery.observer.sites(&task.process.borrow().about, &mapped.module, mapped.bias).to_vec();
         sites.sort_by_key(|site| site.addr);
         let mut loaded = Loaded { mapped, sites: [].into(), semaphores: Vec::new(), arena: Arena::default() };
         let result = if sites.is_empty() { Ok(()) } else { self.plant(task, &mut loaded, sites) };

@@ -72,7 +72,8 @@ impl Supervisor<'_> {
         tasks.sort_by_key(|task| task.id);
         // Each step is tried for each task whatever else fails: a failure means that the process is dying.
         let positions: Vec<_> = tasks.iter().map(|task| roll_back(task).ok()).collect();
-        let restored = if purpose == Purpose::Leave { space.borrow_mut().restore() } else { space.borrow_mut().demote() };
+        let restored =
+            if purpose == Purpose::Leave { space.borrow_mut().restore() } else { space.borrow_mut().demote() };
         if let (Err(error), Some(task)) = (restored, tasks.first().filter(|task| ptrace::registers(task.tid).is_ok())) {
             self.tally.warn(format!("the code of process {} could not be put back: {error}; restart it", task.pid));
         }
@@ -87,7 +88,8 @@ impl Supervisor<'_> {
 
     /// Takes the areas away from the gathered tasks of a restored space, and lets them run.
     fn release(&mut self, space: &Shared<Space>, purpose: Purpose) {
-        let mut tids: Vec<_> = self.tasks.values().filter(|task| task.is_in(space)).map(|task| (task.id, task.tid)).collect();
+        let mut tids: Vec<_> =
+            self.tasks.values().filter(|task| task.is_in(space)).map(|task| (task.id, task.tid)).collect();
         tids.sort_unstable();
         for (index, (_, tid)) in tids.iter().enumerate() {
             let Some(mut task) = self.tasks.remove(tid) else { continue };

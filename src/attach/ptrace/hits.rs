@@ -6,7 +6,7 @@ use super::{Next, Supervisor};
 use crate::attach::memory::Stopped;
 use crate::attach::rewrite::{self, Area, Position};
 use crate::attach::sys::ptrace::{self, Registers, SignalInfo};
-use crate::attach::clock;
+use crate::attach::{Error, clock};
 use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{CfaRule, Module};
 use crate::trace::raw::{Batch, STAMP};
@@ -53,8 +53,8 @@ impl Supervisor<'_> {
             }
             return Ok(None);
         }
-        if self.delivery.observer().is_none() {
-            // After a panic there is nobody to serve, and the thread is about to be let go from this pc.
+        if matches!(self.failure, Some(Error::Panicked)) {
+            // The thread is about to be let go from this pc.
             return Ok(None);
         }
         if self.rewrites() && self.promote(task, pc)? {
@@ -71,11 +71,13 @@ impl Supervisor<'_> {
         let (armed, slot) = loaded.site_at(pc).zip(loaded.arena.take_slot()).ok_or_else(unknown)?;
         let (module, bias) = (&loaded.mapped.module, loaded.mapped.bias);
         let mut lengths = (1..=LONGEST_INSTRUCTION).rev();
-        let bytes = lengths.find_map(|len| module.bytes(armed.addr..LinkAddr(armed.addr.0 + len))).ok_or_else(unknown)?;
-        let (bytes, code) = rewrite::slot(bytes, pc, slot)
-            .map_err(|error| io::Error::other(format!("at {:#x} in {}, {error}", armed.addr.0, module.path().display())))?;
+        let bytes =
+            lengths.find_map(|len| module.bytes(armed.addr..LinkAddr(armed.addr.0 + len))).ok_or_else(unknown)?;
+        let (bytes, code) = rewrite::slot(bytes, pc, slot).map_err(|error| {
+            io::Error::other(format!("at {:#x} in {}, {error}", armed.addr.0, module.path().display()))
+        })?;
         space.memory.write(slot, &bytes)?;
-        let plan = self.delivery.plan(armed.site);
+        let plan = self.delivery.observer.plan(armed.site);
         let trap = Rc::new(Trap { armed, plan, cfa: frame_rule(module, armed.addr), bias, slot });
         space.pieces.insert(slot, Piece::Slot(Rc::new(code)));
         space.traps.insert(pc, trap.clone());
@@ -98,7 +100,7 @@ impl Supervisor<'_> {
         if trap.armed.stopping {
             self.flush();
             let batch = Batch { words: &record, timebase: self.delivery.timebase };
-            self.delivery.observer().into_iter().for_each(|observer| observer.stopped(task.id, batch, &thread));
+            self.delivery.observer.stopped(task.id, batch, &thread);
         } else {
             self.delivery.hits(task.id, &record);
         }

@@ -6,11 +6,11 @@ use super::space::Space;
 use super::syscalls::clone_flags;
 use super::task::{Process, Shared, Task};
 use super::{Next, Supervisor};
+use crate::attach::context;
 use crate::attach::memory::Stopped;
 use crate::attach::procfs::{self, Status};
 use crate::attach::stops::Stop;
 use crate::attach::sys::ptrace::{self, Registers, Resume};
-use crate::attach::context;
 use crate::probe::{self, Root};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
@@ -90,7 +90,12 @@ impl Supervisor<'_> {
         // Killed between making a child and telling us. The child has our traps, and lives on.
         let child = ptrace::registers(task.tid)?.rax as i32;
         let was_cloning = task.syscall.is_some_and(|call| clone_flags(task, &call).is_some());
-        if was_cloning && child > 0 && !self.tasks.contains_key(&child) && !self.followed.contains_key(&child) && procfs::is_our_tracee(child) {
+        if was_cloning
+            && child > 0
+            && !self.tasks.contains_key(&child)
+            && !self.followed.contains_key(&child)
+            && procfs::is_our_tracee(child)
+        {
             self.spawned(task, child)?;
         }
         let Stop::Ended(how) = Stop::decode(ptrace::event_message(task.tid)? as i32) else { return Ok(Next::Run(0)) };
@@ -122,7 +127,9 @@ impl Supervisor<'_> {
         });
         let outcome = self.enter_program(pid, old.as_ref());
         match (outcome, old) {
-            (Ok(Some(task)), old) => self.with_task(task, Stop::Syscall, |this, task| this.start_program(task, old.is_none())),
+            (Ok(Some(task)), old) => {
+                self.with_task(task, Stop::Syscall, |this, task| this.start_program(task, old.is_none()))
+            }
             (outcome, old) => {
                 if let Some(mut old) = old {
                     self.end(&mut old, Ending::Detached);
@@ -224,9 +231,11 @@ fn lost_privileges(pid: i32) -> bool {
             || (file.mode() & libc::S_ISGID != 0 && file.gid() != getegid().as_raw())
     };
     // A script's interpreter gets nothing from the script's mode, and must not be given its arguments twice.
-    let by_its_own_name = || procfs::invoked_as(pid).is_some_and(|path| {
-        let invoked = procfs::path(pid, "cwd").join(path).metadata().map(|file| file.ino());
-        invoked.ok() == procfs::path(pid, "exe").metadata().map(|file| file.ino()).ok()
-    });
+    let by_its_own_name = || {
+        procfs::invoked_as(pid).is_some_and(|path| {
+            let invoked = procfs::path(pid, "cwd").join(path).metadata().map(|file| file.ino());
+            invoked.ok() == procfs::path(pid, "exe").metadata().map(|file| file.ino()).ok()
+        })
+    };
     !geteuid().is_root() && procfs::path(pid, "exe").metadata().is_ok_and(withheld) && by_its_own_name()
 }

@@ -97,7 +97,8 @@ enum Next {
 
 pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).map_err(Error::system("watch children"))?;
+    let children =
+        SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).map_err(Error::system("watch children"))?;
     let mut supervisor = Supervisor {
         options,
         loader,
@@ -174,7 +175,7 @@ impl Supervisor<'_> {
 
     fn should_leave(&self) -> bool {
         let all_caught_have_ended = self.tasks.is_empty() && !self.wants_more();
-        front::stop_requested() || self.failure.is_some() || self.delivery.is_done() || all_caught_have_ended
+        front::stop_requested() || self.failure.is_some() || self.delivery.observer.is_done() || all_caught_have_ended
     }
 
     fn is_finished(&self) -> bool {
@@ -189,7 +190,7 @@ impl Supervisor<'_> {
         self.meet_candidates();
         let nanos = self.flush();
         let sample_at = self.interrupt_for_samples(nanos);
-        [self.delivery.tick(nanos), sample_at].into_iter().flatten().min()
+        [self.delivery.observer.tick(nanos), sample_at].into_iter().flatten().min()
     }
 
     fn sleep(&mut self, children: &SignalFd, wanted: Duration) {

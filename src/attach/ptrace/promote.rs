@@ -58,7 +58,13 @@ impl Supervisor<'_> {
         }
     }
 
-    fn build(&mut self, task: &Task, loaded: &mut Loaded, body: Body, sites: &[Armed]) -> Result<(Copied, Patch), Reason> {
+    fn build(
+        &mut self,
+        task: &Task,
+        loaded: &mut Loaded,
+        body: Body,
+        sites: &[Armed],
+    ) -> Result<(Copied, Patch), Reason> {
         if let Some(reason) = &task.space.borrow().traps_only {
             return Err(reason.as_str().into());
         }
@@ -70,7 +76,7 @@ impl Supervisor<'_> {
         let stubbed = |site: &Armed| Stubbed {
             pc: loaded.pc_of(site.addr),
             site: site.site,
-            plan: self.delivery.plan(site.site),
+            plan: self.delivery.observer.plan(site.site),
             cfa: frame_rule(&loaded.mapped.module, site.addr),
         };
         let sites: Vec<Stubbed> = sites.iter().map(stubbed).collect();
@@ -174,5 +180,7 @@ impl Supervisor<'_> {
 fn is_padding(module: &Module, range: &std::ops::Range<LinkAddr>) -> bool {
     let filler = |next: iced_x86::Instruction| matches!(next.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
     module.symbol_at(range.start).is_none()
-        && module.bytes(range.clone()).is_some_and(|bytes| Decoder::new(64, bytes, DecoderOptions::NONE).iter().all(filler))
+        && module
+            .bytes(range.clone())
+            .is_some_and(|bytes| Decoder::new(64, bytes, DecoderOptions::NONE).iter().all(filler))
 }

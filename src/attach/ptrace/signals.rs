@@ -78,9 +78,27 @@ impl Actions {
 pub fn hide_interruption(tid: i32, registers: &mut Registers) -> io::Result<bool> {
     use libc::*;
     const AFFECTED: [i64; 21] = [
-        SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop,
-        SYS_io_getevents, SYS_io_uring_enter, SYS_read, SYS_readv, SYS_write, SYS_writev, SYS_accept, SYS_accept4,
-        SYS_connect, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendto, SYS_sendmsg, SYS_sendmmsg,
+        SYS_epoll_wait,
+        SYS_epoll_pwait,
+        SYS_epoll_pwait2,
+        SYS_rt_sigtimedwait,
+        SYS_semop,
+        SYS_semtimedop,
+        SYS_io_getevents,
+        SYS_io_uring_enter,
+        SYS_read,
+        SYS_readv,
+        SYS_write,
+        SYS_writev,
+        SYS_accept,
+        SYS_accept4,
+        SYS_connect,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_sendmmsg,
     ];
     let interrupted = registers.rax as i64 == -i64::from(EINTR) && AFFECTED.contains(&(registers.orig_rax as i64));
     if interrupted {
@@ -111,7 +129,8 @@ impl Supervisor<'_> {
         let merged = !info.is_fault() && task.mask & bit(signal) != 0;
         let (at_trap, in_stub) = {
             let (space, pc) = (task.space.borrow(), registers.rip);
-            let at_trap = signal == SIGTRAP && (info.code == libc::SI_KERNEL || merged) && space.has_trap_at(pc.wrapping_sub(1));
+            let at_trap =
+                signal == SIGTRAP && (info.code == libc::SI_KERNEL || merged) && space.has_trap_at(pc.wrapping_sub(1));
             let faulted = [SIGSEGV, SIGBUS].contains(&signal) && (info.is_fault() || merged);
             (at_trap, faulted && space.code_at(pc).is_some_and(|code| code.is_stub(pc)))
         };
@@ -154,8 +173,8 @@ impl Supervisor<'_> {
         }
         if handled || fatal {
             ptrace::set_registers(task.tid, &registers)?;
-            // So that a promotion before the handler's entry does not count as seen, and init, which a signal
-            // without a handler leaves alive, is moved back into the copy.
+            // Its pc is now an original one, whatever has been promoted. That matters for a namespace's init, which
+            // survives a signal that it does not handle.
             task.epoch = 0;
             if info.is_fault() && info.addr == actual.rip {
                 info.addr = registers.rip;
@@ -171,12 +190,14 @@ impl Supervisor<'_> {
             return Ok(Next::Run(signal));
         }
         // A call that is restarted runs its instruction again.
-        let fired = if is_restarting(&registers) { Some(position.pc - 2) } else { position.fired.then_some(position.pc) };
+        let fired =
+            if is_restarting(&registers) { Some(position.pc - 2) } else { position.fired.then_some(position.pc) };
         let frames = &mut task.space.borrow_mut().fired_frames;
         frames.retain(|&(sp, _)| sp != registers.rsp);
         frames.extend(fired.map(|pc| (registers.rsp, pc)));
         frames.drain(..frames.len().saturating_sub(MAX_FIRED_FRAMES));
-        if let Some(action) = task.process.borrow_mut().actions.of(signal).filter(|action| action.resets_on_delivery()) {
+        if let Some(action) = task.process.borrow_mut().actions.of(signal).filter(|action| action.resets_on_delivery())
+        {
             *action = Action::default();
         }
         // The step ends at the handler's first instruction, where its mask can be read.
@@ -229,9 +250,7 @@ impl Supervisor<'_> {
         task.space.borrow().roll_back(&mut registers, task.area.as_ref());
         self.drain(task);
         let nanos = self.flush();
-        if let Some(observer) = self.delivery.observer() {
-            look(observer, task.id, nanos, &Stopped::new(task.tid, &registers));
-        }
+        look(self.delivery.observer, task.id, nanos, &Stopped::new(task.tid, &registers));
     }
 
     /// Returns when the next sample is due.

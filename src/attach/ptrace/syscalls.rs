@@ -4,11 +4,11 @@ use super::signals::{Action, hide_interruption, is_restarting};
 use super::space::Purpose;
 use super::task::Task;
 use super::{Next, Supervisor};
+use crate::attach::clock;
 use crate::attach::context;
 use crate::attach::memory::Stopped;
 use crate::attach::rewrite::Area;
 use crate::attach::sys::ptrace::{self, Registers};
-use crate::attach::clock;
 use crate::probe::Syscall;
 use crate::trace::note::{Mapping, Note};
 use libc::{SYS_arch_prctl, SYS_brk, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
@@ -26,7 +26,9 @@ pub fn clone_flags(task: &Task, call: &Syscall) -> Option<u64> {
         libc::SYS_fork => Some(0),
         libc::SYS_vfork => Some((libc::CLONE_VM | libc::CLONE_VFORK) as u64),
         libc::SYS_clone => Some(call.arguments[0]),
-        libc::SYS_clone3 => task.space.borrow().memory.read(call.arguments[0], &mut word).ok().map(|()| u64::from_le_bytes(word)),
+        libc::SYS_clone3 => {
+            task.space.borrow().memory.read(call.arguments[0], &mut word).ok().map(|()| u64::from_le_bytes(word))
+        }
         _ => None,
     }
 }

@@ -6,6 +6,7 @@ use super::signals::{Actions, hide_interruption};
 use super::space::Space;
 use super::task::Task;
 use super::{Command, Next, Supervisor};
+use crate::attach::inject::Injector;
 use crate::attach::launch::Launched;
 use crate::attach::procfs::{self, Status};
 use crate::attach::stops::{OPTIONS, Stop};
@@ -62,7 +63,7 @@ impl Supervisor<'_> {
 
     fn announce(&mut self, root: Option<i32>) {
         let nanos = self.nanos();
-        self.delivery.observer().into_iter().for_each(|observer| observer.started(root, nanos));
+        self.delivery.observer.started(root, nanos);
     }
 
     /// Whether a process that is not traced yet may still be caught.
@@ -111,7 +112,9 @@ impl Supervisor<'_> {
         match self.attach(pid) {
             Ok(()) if self.tasks_begun > begun => self.count_catch(),
             Ok(()) => {}
-            Err(Error::NoSuchProcess(_)) => front::remark(format_args!("process {pid} ended before it could be traced")),
+            Err(Error::NoSuchProcess(_)) => {
+                front::remark(format_args!("process {pid} ended before it could be traced"))
+            }
             Err(error) => front::remark(error),
         }
     }
@@ -126,7 +129,9 @@ impl Supervisor<'_> {
             while let Some(tid) = procfs::threads(pid).into_iter().find(|tid| !tried.contains(tid)) {
                 tried.push(tid);
                 match ptrace::seize(tid, OPTIONS) {
-                    Err(error) if !procfs::is_our_tracee(tid) => refusal = refusal.and(Some(Error::of_seize(tid, error))),
+                    Err(error) if !procfs::is_our_tracee(tid) => {
+                        refusal = refusal.and(Some(Error::of_seize(tid, error)))
+                    }
                     _ => (refusal, _) = (None, self.followed.insert(tid, Followed::default())),
                 }
             }
@@ -164,7 +169,7 @@ impl Supervisor<'_> {
         let about = self.describe(pid, pid).about;
         let maps = procfs::maps(pid).unwrap_or_default();
         for mapped in modules::discover(pid, &maps, &[], self.loader, &mut Vec::new()) {
-            self.delivery.observer().into_iter().for_each(|observer| drop(observer.sites(&about, &mapped.module, mapped.bias)));
+            self.delivery.observer.sites(&about, &mapped.module, mapped.bias);
         }
     }
 
@@ -182,7 +187,11 @@ impl Supervisor<'_> {
             for tid in new {
                 match ptrace::seize(tid, ATTACH_OPTIONS).and_then(|()| ptrace::interrupt(tid)) {
                     Ok(()) => asked.push(tid),
-                    Err(error) => refusal = refusal.or(Some(Error::of_seize(tid, error)).filter(|error| !matches!(error, Error::NoSuchProcess(_)))),
+                    Err(error) => {
+                        refusal = refusal
+                            .or(Some(Error::of_seize(tid, error))
+                                .filter(|error| !matches!(error, Error::NoSuchProcess(_))))
+                    }
                 }
             }
             for tid in asked {
@@ -219,9 +228,13 @@ impl Supervisor<'_> {
     /// Makes tasks of a process's stopped threads, arms it, and lets it run.
     fn adopt(&mut self, pid: i32, threads: &[(i32, Stop)]) -> io::Result<()> {
         let (process, space) = (shared(self.describe(pid, threads[0].0)), shared(Space::new(threads[0].0)?));
+        let (memory, gadget) = (space.borrow().memory.clone(), space.borrow().gadget);
+        process.borrow_mut().actions =
+            Actions::query(&mut Injector::new(threads[0].0, &memory, gadget, &mut self.stops)?)?;
         let mut tasks: Vec<(Task, Stop)> = Vec::new();
         for &(tid, stop) in threads {
-            let Ok((mask, registers)) = ptrace::signal_mask(tid).and_then(|mask| Ok((mask, ptrace::registers(tid)?))) else {
+            let Ok((mask, registers)) = ptrace::signal_mask(tid).and_then(|mask| Ok((mask, ptrace::registers(tid)?)))
+            else {
                 continue;
             };
             if registers.gs_base != 0 {
@@ -240,8 +253,6 @@ impl Supervisor<'_> {
             self.tasks.insert(task.tid, task);
         }
         self.with_task(first, Stop::Syscall, |this, task| {
-            let actions = task.inject(&mut this.stops, Actions::query)?;
-            task.process.borrow_mut().actions = actions;
             let mappings = this.arm_modules(task)?;
             this.note(task, mappings);
             Ok(Next::Run(0))

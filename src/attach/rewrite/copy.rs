@@ -272,7 +272,8 @@ impl Copier<'_> {
             while let Some(Stubbed { site, plan, cfa, .. }) = sites.next_if(|site| site.pc == pc) {
                 let (bias, flags_live) = (self.how.bias, function.flags_live(index));
                 let checks_clock = !std::mem::replace(&mut checked_clock, true);
-                self.stubs.emit(&mut self.asm, &Stub { pc, site: *site, plan, cfa: *cfa, bias, flags_live, checks_clock })?;
+                self.stubs
+                    .emit(&mut self.asm, &Stub { pc, site: *site, plan, cfa: *cfa, bias, flags_live, checks_clock })?;
                 arrival = running(pc, Undo::default());
             }
             self.asm.mark(arrival);

@@ -30,7 +30,9 @@ pub enum Meaning {
     Program(Position, Undo),
     Stub(Position, Undo),
     /// The stamping routine, called from the stub at the area's `RETURN`. `saved` once it uses `rdx` and `rcx`.
-    Stamping { saved: bool },
+    Stamping {
+        saved: bool,
+    },
 }
 
 /// A meaning that holds from `addr` to the next landmark.

@@ -28,7 +28,7 @@ mod survey;
 
 pub use area::{Area, SharedClock};
 pub use copy::{Copied, Decoded, Patch, Setting, Stubbed};
-pub use overlay::INT3;
 pub use landmark::{Code, Position};
+pub use overlay::INT3;
 pub use relocate::{SLOT_BYTES, slot};
 pub use survey::Survey;

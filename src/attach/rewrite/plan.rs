@@ -136,8 +136,10 @@ impl Compiler<'_> {
                 emit!(self.asm; mov(qword_ptr(rdi + data), value));
             }
             Op::EmitVector(index) => {
-                let vectors =
-                    [xmm0, xmm1, xmm2, xmm3, xmm4, xmm5, xmm6, xmm7, xmm8, xmm9, xmm10, xmm11, xmm12, xmm13, xmm14, xmm15];
+                let vectors = [
+                    xmm0, xmm1, xmm2, xmm3, xmm4, xmm5, xmm6, xmm7, xmm8, xmm9, xmm10, xmm11, xmm12, xmm13, xmm14,
+                    xmm15,
+                ];
                 let data = self.value_header(16)?;
                 emit!(self.asm; movups(xmmword_ptr(rdi + data), vectors[usize::from(index)]));
             }
@@ -302,12 +304,7 @@ impl Compiler<'_> {
 
     /// Runs `each` with every word of the `rdx` bytes at `rsi` in `rax`, and its offset in `rcx`. The last is padded
     /// with zeros. Leaves in `rcx` the length rounded up to words.
-    fn for_each_word(
-        &mut self,
-        from: Address,
-        failed: Label,
-        each: impl FnOnce(&mut Asm) -> Emitted,
-    ) -> Emitted {
+    fn for_each_word(&mut self, from: Address, failed: Label, each: impl FnOnce(&mut Asm) -> Emitted) -> Emitted {
         let (test, have_word) = (self.asm.label(), self.asm.label());
         let last_word = self.later(move |asm| {
             emit!(asm; xor(eax, eax); mov(rcx, rdx));

@@ -106,7 +106,8 @@ fn call(asm: &mut Asm, instruction: &Instruction) -> Emitted {
         jump.set_code(Opcode::Jmp_rm64);
         if jump.memory_base() == Register::RSP {
             // The push has overwritten an operand that lay just below the stack pointer.
-            let displacement = u64::try_from(jump.memory_displacement64() as i64).map_err(|_| Unmovable::Instruction)?;
+            let displacement =
+                u64::try_from(jump.memory_displacement64() as i64).map_err(|_| Unmovable::Instruction)?;
             jump.set_memory_displacement64(displacement + 8);
             jump.set_memory_displ_size(1);
         }
