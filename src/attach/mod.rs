@@ -18,7 +18,7 @@ mod sys;
 pub mod wait;
 
 pub use error::Error;
-pub use front::{in_back_process, stop_requested};
+pub use front::{in_back_process, remark, stop_requested};
 pub use run::{Options, Outcome};
 
 use crate::dwarf::Loader;

@@ -7,6 +7,7 @@ mod doctor;
 mod list;
 mod record;
 mod script;
+mod selection;
 mod show;
 mod why;
 

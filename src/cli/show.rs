@@ -1,10 +1,116 @@
 //! `stepdiff show`
 
-use super::common::Common;
+use super::common::{Common, fail};
+use crate::attach::remark;
+use crate::matcher::Glob;
+use crate::show::{self, Error, Filter, Form, Options, Pager, Painter, Rule};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+const EXAMPLES: &str = "\
+Examples:
+  stepdiff show run.trace --function 'parse_*' --changes
+  stepdiff show --sort --headers-only --highlight 'lock-\\w+=red' dtrace.log";
+
+/// Print one run: a trace, or a text log from any tracer
+#[derive(clap::Args)]
+#[command(before_help = EXAMPLES)]
+pub struct Args {
+    /// The trace or log; - for standard input
+    #[arg(value_name = "TRACE|LOG")]
+    input: PathBuf,
+    /// Print one JSON object for each event
+    #[arg(long)]
+    json: bool,
+    /// Print only how much there is, and whether anything is missing
+    #[arg(long)]
+    summary: bool,
+    /// Write calls and marks to FILE, as a timeline for Perfetto
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "summary"])]
+    perfetto: Option<PathBuf>,
+    /// Colour what matches, by name or as #RRGGBB; may be repeated
+    #[arg(long, value_name = "REGEX=COLOR", allow_hyphen_values = true)]
+    highlight: Vec<Rule>,
+    /// Read such rules from FILE, one a line
+    #[arg(long, value_name = "FILE")]
+    highlight_file: Vec<PathBuf>,
+    /// Drop the data under each header: values, dumps and backtraces
+    #[arg(long)]
+    headers_only: bool,
+    /// Of a trace's values, print only those that have changed
+    #[arg(long, conflicts_with = "json")]
+    changes: bool,
+    /// Sort a log's records by their timestamps; a trace is always sorted
+    #[arg(long)]
+    sort: bool,
+    /// Take the lines of a log that match as headers, and the first group as their time
+    #[arg(long, value_name = "REGEX")]
+    stamp: Option<regex::bytes::Regex>,
+    /// Print straight to the terminal
+    #[arg(long)]
+    no_pager: bool,
+    #[command(flatten)]
+    filter: FilterArgs,
+}
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(next_help_heading = "Filters")]
+struct FilterArgs {
+    /// Only these processes
+    #[arg(long, value_name = "PID", value_delimiter = ',')]
+    pid: Vec<i32>,
+    /// Only these threads
+    #[arg(long, value_name = "TID", value_delimiter = ',')]
+    thread: Vec<i32>,
+    /// Only these functions
+    #[arg(long, value_name = "GLOB")]
+    function: Vec<String>,
+    /// Only these source files
+    #[arg(long, value_name = "GLOB")]
+    file: Vec<String>,
+    /// Only from this time on: 1.5s or 20ms into a trace, or a timestamp of a log
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+}
 
-pub fn run(_args: Args, _common: &Common) -> u8 {
-    todo!()
+pub fn run(args: Args, _common: &Common) -> u8 {
+    match print(args) {
+        Ok(said) => said.into_iter().for_each(remark),
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}
+        Err(error) => return fail(error, 2),
+    }
+    0
+}
+
+fn print(args: Args) -> Result<Option<String>, Error> {
+    let mut rules = args.highlight;
+    for path in &args.highlight_file {
+        rules.extend(Rule::read_all(path)?);
+    }
+    let form = match args.perfetto {
+        Some(path) => Form::Perfetto(path),
+        None if args.summary => Form::Summary { json: args.json },
+        None if args.json => Form::Json,
+        None => Form::Text,
+    };
+    let FilterArgs { pid: pids, thread: threads, function, file, since, until } = args.filter;
+    let [functions, files] = [function, file].map(|patterns| patterns.iter().map(|text| Glob::new(text)).collect());
+    // The pager's pipe is no terminal, so the choice is made for the stream behind it.
+    let colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
+    let options = Options {
+        form,
+        filter: Filter { pids, threads, functions, files, since, until },
+        painter: Painter { rules, colour },
+        headers_only: args.headers_only,
+        changes: args.changes,
+        sort: args.sort,
+        stamp: args.stamp,
+    };
+    let mut out = BufWriter::with_capacity(64 << 10, Pager::new(!args.no_pager && !args.summary));
+    let said = show::show(&args.input, &options, &mut out)?;
+    out.flush()?;
+    Ok(said)
 }

@@ -26,6 +26,8 @@ struct Entry {
     places: Range<u32>,
     /// A guard names it.
     guarding: bool,
+    /// It is an entry that some place needs.
+    framing: bool,
     shape: Option<Shape>,
 }
 
@@ -56,11 +58,12 @@ impl<T> Catalog<T> {
         let guards = places.iter().filter_map(|(place, _)| place.guard.as_deref());
         let guarding = sorted(guards.flat_map(|guard| guard.quiet_after.iter().chain(&guard.fires_after)).copied());
         let entries = places.iter().filter(|(place, tag)| needs_entry(place, tag));
-        let entries = sorted(entries.map(|(place, _)| body(module, place.function.as_deref(), place.addr)));
-        let addresses = places.iter().map(|(place, _)| place.addr).chain(guarding.iter().copied()).chain(entries);
+        let entries = sorted(entries.map(|(place, _)| body(module, place)));
+        let addresses = places.iter().map(|(place, _)| place.addr).chain(guarding.iter().chain(&entries).copied());
 
         let (first, shelf) = (self.entries.len(), self.shelves.len() as u32);
-        let (mut next_place, mut guarding) = (0, guarding.iter().peekable());
+        let (mut guarding, mut entries) = (guarding.iter().peekable(), entries.iter().peekable());
+        let mut next_place = 0;
         let mut armed = Vec::new();
         for addr in sorted(addresses) {
             let start = next_place;
@@ -71,8 +74,15 @@ impl<T> Catalog<T> {
             });
             let site = SiteId(self.entries.len() as u32);
             armed.push(Armed { site, addr, semaphore, stopping: false, internal: start == next_place });
-            let guarding = guarding.next_if_eq(&&addr).is_some();
-            self.entries.push(Entry { addr, shelf, places: start as u32..next_place as u32, guarding, shape: None });
+            let (guarding, framing) = (guarding.next_if_eq(&&addr).is_some(), entries.next_if_eq(&&addr).is_some());
+            self.entries.push(Entry {
+                addr,
+                shelf,
+                places: start as u32..next_place as u32,
+                guarding,
+                framing,
+                shape: None,
+            });
         }
         let (path, build_id) = (module.path().to_string_lossy().into(), build_id(module).map(Arc::from));
         self.shelves.push(Shelf { module: module.clone(), path, build_id, places, sites: first..self.entries.len() });
@@ -99,6 +109,12 @@ impl<T> Catalog<T> {
         &self.shelf(site).places[start as usize..end as usize]
     }
 
+    /// Whether it would be a site even without places of its own.
+    pub fn serves_others(&self, site: SiteId) -> bool {
+        let entry = &self.entries[site.0 as usize];
+        entry.guarding || entry.framing
+    }
+
     /// For `Frames::step`. Where it has `entry`, the plan wants `Planner::entry_slot`.
     #[inline]
     pub fn shape(&mut self, site: SiteId) -> Shape {
@@ -115,7 +131,7 @@ impl<T> Catalog<T> {
 
     /// With a probe for each place, and as yet no variables or slots.
     pub fn describe(&mut self, site: SiteId) -> Site {
-        let Shape { body, entry, watched, .. } = self.shape(site);
+        let Shape { body, entry, watched, returns } = self.shape(site);
         let mut sources = std::mem::take(&mut self.sources);
         let probes = self.places(site).iter().map(|(place, _)| self.probe(site, place, &mut sources)).collect();
         self.sources = sources;
@@ -127,6 +143,7 @@ impl<T> Catalog<T> {
             addr,
             body,
             entry,
+            exit: returns,
             watched,
             order: flow.order,
             loop_head: flow.loop_head,
@@ -144,7 +161,7 @@ impl<T> Catalog<T> {
     fn find_shape(&mut self, site: SiteId) -> Shape {
         let (module, addr) = (self.module(site), self.addr(site));
         let places = || self.places(site).iter().map(|(place, _)| place);
-        let body = body(module, places().find_map(|place| place.function.as_deref()), addr);
+        let body = body_around(module, places().find_map(|place| place.function.as_deref()), addr);
         let entry = addr == body && module.flow_at(addr).entry;
         let is_row = places().any(|place| matches!(place.kind, PlaceKind::Statement) || place.guard.is_some());
         let watched = entry || is_row || self.entries[site.0 as usize].guarding;
@@ -191,8 +208,12 @@ fn caller(function: &Function) -> Option<(&Function, u32)> {
     function.inlined_into.as_ref().map(|(caller, line)| (&**caller, *line))
 }
 
-/// The entry of the machine function around `addr`, where `function` is the innermost one there.
-fn body(module: &Module, function: Option<&Function>, addr: LinkAddr) -> LinkAddr {
+/// The entry of the machine function that holds a place.
+pub fn body(module: &Module, place: &Place) -> LinkAddr {
+    body_around(module, place.function.as_deref(), place.addr)
+}
+
+fn body_around(module: &Module, function: Option<&Function>, addr: LinkAddr) -> LinkAddr {
     let outermost = std::iter::successors(function, |function| Some(caller(function)?.0)).last();
     outermost.map(|function| function.entry).or_else(|| Some(module.body_at(addr)?.entry)).unwrap_or(addr)
 }

@@ -7,7 +7,7 @@ mod output;
 mod source;
 mod target;
 
-pub use catalog::{Catalog, build_id};
+pub use catalog::{Catalog, body, build_id};
 pub use observer::*;
 pub use outlet::{Inbox, Outlet, Patience, Refusal, Relay};
 pub use output::create_output;

@@ -1,1 +1,105 @@
-//! One trace or log for the eye: colour, sort, filter and export.
+//! One trace or text log, for the eye: colour, sort, filter, export.
+
+mod filter;
+mod highlight;
+mod json;
+mod log;
+mod pager;
+mod perfetto;
+mod summary;
+mod text;
+
+pub use filter::Filter;
+pub use highlight::{Painter, Rule};
+#[cfg(any(test, fuzzing))]
+pub use log::fuzz;
+pub use pager::Pager;
+
+use crate::trace::{self, Trace};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::io::{self, BufRead, BufReader, Write};
+use std::{fs::File, path::Path, path::PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Trace(#[from] trace::Error),
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("cannot write {}: {source}", path.display())]
+    Export { path: PathBuf, source: io::Error },
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+    #[error("cannot use a temporary file to sort: {0}; set TMPDIR to a folder with room for the log")]
+    Scratch(io::Error),
+    #[error("{}:{line}: {reason}", path.display())]
+    Rule { path: PathBuf, line: usize, reason: String },
+    #[error("{} has no timestamps of a known form; say where they are with --stamp REGEX", path.display())]
+    NoStamps { path: PathBuf },
+    #[error("{0:?} is not a time; for a trace write the likes of 1.5s or 20ms, and for a log what its lines have")]
+    Time(String),
+}
+
+pub enum Form {
+    Text,
+    Json,
+    Summary { json: bool },
+    Perfetto(PathBuf),
+}
+
+pub struct Options {
+    pub form: Form,
+    pub filter: Filter,
+    pub painter: Painter,
+    pub headers_only: bool,
+    /// Of a trace's values, only those that have changed.
+    pub changes: bool,
+    /// A trace is always in time order.
+    pub sort: bool,
+    /// Where a log's timestamps are, if that is not to be guessed.
+    pub stamp: Option<regex::bytes::Regex>,
+}
+
+/// Shows the file at `path`, or standard input for `-`. Returns a remark for the user, if one is due.
+pub fn show(path: &Path, options: &Options, out: &mut dyn Write) -> Result<Option<String>, Error> {
+    let unreadable = |source| Error::Read { path: path.into(), source };
+    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).map_err(unreadable)?;
+    let size = file.metadata().ok().filter(|about| about.is_file() && path != "-").map(|about| about.len());
+    let mut input = BufReader::with_capacity(64 << 10, file);
+    let start = input.fill_buf().map_err(unreadable)?;
+    let claims_trace = Trace::has_signature(start) || path.extension().is_some_and(|extension| extension == "trace");
+    if matches!(options.form, Form::Text) && !claims_trace && log::is_text(start) {
+        return log::show(input, path, size, options, out).map(|()| None);
+    }
+    let trace = if size.is_some() { Trace::open(path) } else { Trace::read(input, path) }?;
+    let filter = options.filter.for_trace(&trace)?;
+    match &options.form {
+        Form::Text => text::write(&trace, &filter, options, out)?,
+        Form::Json => json::write(&trace, &filter, options.headers_only, out)?,
+        &Form::Summary { json } => return Ok(summary::write(&trace, &filter, json, out).map(|()| None)?),
+        Form::Perfetto(path) => {
+            perfetto::export(&trace, &filter, path).map_err(|source| Error::Export { path: path.clone(), source })?;
+        }
+    }
+    let is_coarse = matches!(options.form, Form::Perfetto(_)) && !trace.recording().exact_time;
+    let coarse = is_coarse.then(|| "for the true length of each call, record with --time exact".into());
+    Ok(trace.cut().map(|why| format!("{} was cut short: {why}", path.display())).or(coarse))
+}
+
+/// A bar on a terminal's stderr, which goes when it is dropped.
+fn progress(work: &'static str, len: Option<u64>) -> ProgressBar {
+    let (bar, template) = match len {
+        Some(len) => (ProgressBar::new(len), "{msg} {bar:30} {percent}%"),
+        None => (ProgressBar::no_length(), "{msg} {bytes}"),
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    bar.with_style(style).with_message(work).with_finish(ProgressFinish::AndClear)
+}
+
+/// Text from a trace or its target, made safe for a terminal.
+fn escaped(text: &str) -> std::borrow::Cow<'_, str> {
+    match text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        true => text.into(),
+        false => trace::context::Bytes::from(text).to_string().into(),
+    }
+}

@@ -11,7 +11,8 @@
 //! A signal handler may run on another stack, so addresses say nothing across its start. It gets a floor that its hits
 //! cannot close, until it returns or a hit lands in a frame under the floor, as after `siglongjmp`.
 //!
-//! Only functions with sites are seen, and a frame is closed by the first hit that cannot lie within it.
+//! Only functions with sites are seen, and a frame is closed by the first hit that cannot lie within it. A call from
+//! untraced code can lie deeper than a frame that has ended, so where much is untraced, returns need sites too.
 
 use super::note::Note;
 use super::raw::SiteId;
@@ -95,7 +96,7 @@ impl<T: Default> Frames<T> {
             if top.holds(shape, address) {
                 return false;
             }
-            if (address.wrapping_sub(top.address) as i32) < 0 {
+            if !top.returned && (address.wrapping_sub(top.address) as i32) < 0 {
                 break;
             }
             self.stack.pop();

@@ -23,6 +23,7 @@ mod writer;
 pub use block::{Block, Fact, Trailer};
 pub use encode::RawHit;
 pub use frames::{Frame, Frames, Shape, Step};
+pub use merge::Merged;
 pub use reader::{Error, Task, Trace};
 pub use site::*;
 pub use store::{Limit, Store, StoreError};

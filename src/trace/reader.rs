@@ -55,6 +55,21 @@ pub struct Task {
 }
 
 impl Task {
+    /// Its name after its last exec.
+    pub fn last_name(&self) -> &str {
+        let renamed = self.facts.iter().rev().find_map(|fact| match &fact.note {
+            Note::Exec { name, .. } => Some(name),
+            _ => None,
+        });
+        renamed.unwrap_or(&self.name)
+    }
+
+    /// How many hits it had, as far as is known without reading them.
+    pub fn known_hits(&self) -> u64 {
+        let in_blocks = self.blocks.last().map(|stored| stored.header.origin.hits);
+        self.facts.last().map(|fact| fact.hits).max(in_blocks).unwrap_or(0)
+    }
+
     /// `None` if the trace was cut short before the task ended.
     pub fn ending(&self) -> Option<Ending> {
         match self.facts.last()?.note {

@@ -17,6 +17,8 @@ pub struct Site {
     pub body: LinkAddr,
     /// A hit here always opens a new frame.
     pub entry: bool,
+    /// The frame ends here, whether or not a probe says so.
+    pub exit: bool,
     /// A hit here is what the `quiet_after` of the frame's next hit is checked against.
     pub watched: bool,
     /// Position in reverse postorder within the function.
@@ -32,7 +34,7 @@ pub struct Site {
 
 impl Site {
     pub fn shape(&self) -> Shape {
-        let returns = self.probes.iter().any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
+        let returns = self.exit || self.probes.iter().any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
         Shape { body: self.body, entry: self.entry, watched: self.watched, returns }
     }
 }

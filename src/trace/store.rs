@@ -26,7 +26,7 @@ impl Limit {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("the trace reached its size limit")]
+    #[error("the trace reached its --max-size")]
     Full,
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -80,18 +80,19 @@ impl<W: Write> Store<W> {
         self.written + self.held_bytes
     }
 
-    pub fn finish(mut self, trailer: &Trailer) -> io::Result<W> {
+    pub fn finish(&mut self, trailer: &Trailer) -> io::Result<()> {
+        self.held_bytes = 0;
         for packed in std::mem::take(&mut self.held) {
             self.write(&packed)?;
         }
         let packed = Block::from(trailer).pack(&mut self.compressor)?;
         self.write(&packed)?;
-        self.out.flush()?;
-        Ok(self.out)
+        self.out.flush()
     }
 
     fn write(&mut self, packed: &[u8]) -> io::Result<()> {
+        self.out.write_all(packed)?;
         self.written += packed.len() as u64;
-        self.out.write_all(packed)
+        Ok(())
     }
 }

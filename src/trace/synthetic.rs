@@ -54,6 +54,7 @@ impl Synthetic {
             addr: LinkAddr(line.into()),
             body: LinkAddr(function_line.into()),
             entry: line == function_line,
+            exit: false,
             watched: true,
             order: line,
             loop_head: None,
@@ -101,9 +102,11 @@ impl Synthetic {
 
     pub fn into_bytes(mut self, limit: Limit) -> Vec<u8> {
         self.writer.flush();
-        let mut store = Store::new(Vec::new(), limit).unwrap();
+        let mut bytes = Vec::new();
+        let mut store = Store::new(&mut bytes, limit).unwrap();
         let cut = self.writer.sink.iter().try_for_each(|block| store.put(block)).err().map(|error| error.to_string());
-        store.finish(&Trailer { cut, ..Trailer::default() }).unwrap()
+        store.finish(&Trailer { cut, ..Trailer::default() }).unwrap();
+        bytes
     }
 
     pub fn finish(self) -> Trace {
