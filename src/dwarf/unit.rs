@@ -10,7 +10,7 @@
 use super::die::Die;
 use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwLang, UnitOffset, UnitType};
 use rustc_hash::FxHashMap;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub type Reader = gimli::EndianSlice<'static, gimli::LittleEndian>;
 pub(super) type Package = gimli::DwarfPackage<Reader>;
@@ -30,7 +30,7 @@ pub(super) struct Links {
 }
 
 pub(super) struct Store {
-    pub dwarf: gimli::Dwarf<Reader>,
+    pub dwarf: Arc<gimli::Dwarf<Reader>>,
     pub links: Links,
     /// The units of `.debug_info` in rising order, and then those of `.debug_types`.
     slots: Vec<Slot>,
@@ -47,7 +47,7 @@ struct Slot {
 }
 
 impl Store {
-    pub fn new(dwarf: gimli::Dwarf<Reader>, links: Links) -> &'static Store {
+    pub fn new(dwarf: Arc<gimli::Dwarf<Reader>>, links: Links) -> &'static Store {
         let mut cut_short = None;
         let mut slot = |header: gimli::Result<_>| match header {
             Ok(header) => Some(Slot { header, unit: OnceLock::new() }),
@@ -105,7 +105,7 @@ impl Store {
         if let Some(store) = known.get(&signature) {
             return Some(store);
         }
-        let store = Store::new(package.find_tu(signature, &main.dwarf).ok()??, self.links);
+        let store = Store::new(Arc::new(package.find_tu(signature, &main.dwarf).ok()??), self.links);
         known.insert(signature, store);
         Some(store)
     }
@@ -117,6 +117,7 @@ pub struct Unit {
     pub(super) raw: gimli::Unit<Reader>,
     language: Option<DwLang>,
     parents: OnceLock<Vec<Parent>>,
+    pub(super) files: super::source::Files,
 }
 
 /// An entry that has children.
@@ -136,7 +137,7 @@ impl Unit {
             Some(AttributeValue::Language(language)) => Some(language),
             _ => None,
         };
-        Ok(Unit { store, raw, language, parents: OnceLock::new() })
+        Ok(Unit { store, raw, language, parents: OnceLock::new(), files: OnceLock::new() })
     }
 
     /// For all that gimli reads through a unit: strings, addresses, range and location lists.

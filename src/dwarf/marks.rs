@@ -1,0 +1,80 @@
+//! Static probes, from the notes that `<sys/sdt.h>` leaves.
+
+use super::unit::reader;
+use super::{Mark, Module, Place, PlaceKind};
+use crate::code::{Effect, LinkAddr, sweep};
+use crate::matcher::Glob;
+use gimli::Reader;
+use object::read::elf::SectionHeader;
+use object::{LittleEndian as LE, Object, ObjectSection};
+use std::sync::Arc;
+
+const NT_STAPSDT: u32 = 3;
+
+impl Module {
+    pub(super) fn mark_places(&self, provider: Option<&Glob>, name: &Glob) -> Vec<Place> {
+        let is_wanted =
+            |mark: &Mark| name.matches(&mark.name) && provider.is_none_or(|pattern| pattern.matches(&mark.provider));
+        let place = |(addr, mark)| {
+            let kind = PlaceKind::Mark(Arc::new(mark));
+            let within = self
+                .visit_function_at(addr, |outline| outline.place_within(addr, kind.clone(), outline.scope_at(addr)));
+            within.unwrap_or_else(|| Place { view: u32::MAX, ..Place::bare(addr, kind, None) })
+        };
+        self.marks().into_iter().filter(|(_, mark)| is_wanted(mark)).map(place).collect()
+    }
+
+    /// In rising order. Notes outlive code that the linker discards, and repeat for code that it merges.
+    pub(super) fn marks(&self) -> Vec<(LinkAddr, Mark)> {
+        let section = self.elf().section_by_name(".note.stapsdt");
+        let notes = section.and_then(|section| section.elf_section_header().notes(LE, self.elf.data()).ok()?);
+        let notes = notes
+            .into_iter()
+            .flatten()
+            .map_while(Result::ok)
+            .filter(|note| note.name() == b"stapsdt" && note.n_type(LE).0 == NT_STAPSDT);
+        let mut marks: Vec<_> = notes
+            .filter_map(|note| self.read_note(note.desc()))
+            .filter_map(|(addr, mark)| self.checked(addr, mark))
+            .collect();
+        marks.sort_by(|(a, first), (b, second)| (a, &first.name).cmp(&(b, &second.name)));
+        marks.dedup_by(|(a, first), (b, second)| (a, &first.name) == (b, &second.name));
+        marks
+    }
+
+    fn read_note(&self, note: &'static [u8]) -> Option<(LinkAddr, Mark)> {
+        let mut input = reader(note);
+        let (addr, linked_base, semaphore) = (input.read_u64().ok()?, input.read_u64().ok()?, input.read_u64().ok()?);
+        let mut text = || Some(input.read_null_terminated_slice().ok()?.to_string_lossy().into_owned());
+        // Prelinking moves `.stapsdt.base` and the code but not the notes; section GC can leave either base 0.
+        let base = self.elf().section_by_name(".stapsdt.base").map(|section| section.address());
+        let shift = base.filter(|&base| base != 0 && linked_base != 0).map_or(0, |base| base.wrapping_sub(linked_base));
+        let shifted = |addr: u64| (addr != 0).then(|| LinkAddr(addr.wrapping_add(shift)));
+        let (provider, name) = (text()?, text()?);
+        Some((
+            shifted(addr)?,
+            Mark { provider, name, semaphore: shifted(semaphore), arguments: text().unwrap_or_default() },
+        ))
+    }
+
+    fn checked(&self, addr: LinkAddr, mut mark: Mark) -> Option<(LinkAddr, Mark)> {
+        let text = self.text_at(addr)?;
+        if sweep(self, &(addr..text.end)).next()?.effect != Effect::Nothing {
+            self.warn(format_args!("passed over the mark {:?} at {:#x}, where there is no no-op", mark.name, addr.0));
+            return None;
+        }
+        let is_writable = |counter: LinkAddr| {
+            let mut segments = self.segments().iter().filter(|segment| segment.writable);
+            segments.any(|segment| {
+                counter.0.checked_sub(segment.addr.0).is_some_and(|at| at < segment.memory_size.saturating_sub(1))
+            })
+        };
+        if mark.semaphore.take_if(|counter| !is_writable(*counter)).is_some() {
+            self.warn(format_args!(
+                "the semaphore of the mark {:?} is not in writable data, and is left alone",
+                mark.name
+            ));
+        }
+        Some((addr, mark))
+    }
+}

@@ -1,0 +1,194 @@
+//! Symbol tables: the module's own, its debug file's, and the compressed one of MiniDebugInfo.
+
+use super::elf::Elf;
+use super::{Module, naming, parallel};
+use crate::code::LinkAddr;
+use object::read::elf::Sym;
+use object::{LittleEndian as LE, elf};
+use std::{io::Write, sync::OnceLock};
+
+/// Fedora's largest is a few megabytes.
+const MAX_MINI_DEBUG_INFO: usize = 256 << 20;
+
+pub struct Symbol {
+    pub name: String,
+    pub addr: LinkAddr,
+    pub size: u64,
+    pub is_function: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Function,
+    /// An ifunc: its address is that of the resolver, which picks the real function as the program starts.
+    Indirect,
+    Data,
+}
+
+/// A symbol as its table has it.
+#[derive(Clone, Copy)]
+pub(super) struct RawSymbol {
+    pub name: &'static str,
+    pub addr: LinkAddr,
+    pub size: u64,
+    pub kind: Kind,
+    pub is_global: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    mini: OnceLock<Option<Elf>>,
+    raw: OnceLock<Vec<RawSymbol>>,
+    demangled: OnceLock<Vec<Symbol>>,
+}
+
+impl RawSymbol {
+    /// Code that the compiler moved out of a function because it seldom runs.
+    pub fn is_cold(&self) -> bool {
+        self.name.ends_with(".cold") || self.name.contains(".cold.")
+    }
+
+    pub fn demangled(&self) -> Symbol {
+        Symbol {
+            name: naming::demangle(self.name),
+            addr: self.addr,
+            size: self.size,
+            is_function: self.kind != Kind::Data,
+        }
+    }
+}
+
+impl Module {
+    /// Functions and data, demangled, in rising order.
+    pub fn symbols(&self) -> &[Symbol] {
+        self.symbols.demangled.get_or_init(|| parallel::map(self.raw_symbols(), 20_000, RawSymbol::demangled))
+    }
+
+    pub fn symbol_at(&self, addr: LinkAddr) -> Option<&Symbol> {
+        self.symbols().get(around(self.raw_symbols(), addr)?)
+    }
+
+    /// Looks in the file's own tables only, and so never searches for debug info.
+    pub fn symbol_named(&self, name: &str) -> Option<Symbol> {
+        let tables = [self.elf().elf_dynamic_symbol_table(), self.elf().elf_symbol_table()];
+        let named = tables.into_iter().flat_map(|table| {
+            let is_named = move |symbol: &&elf::Sym64<LE>| table.symbol_name(LE, symbol) == Ok(name.as_bytes());
+            table.iter().filter(is_named).filter_map(|symbol| raw(table, symbol))
+        });
+        // An ifunc's address is not the function's.
+        named
+            .filter(|symbol| symbol.kind != Kind::Indirect)
+            .min_by_key(|symbol| !symbol.is_global)
+            .map(|symbol| symbol.demangled())
+    }
+
+    /// In rising order; at one address the best name comes first.
+    pub(super) fn raw_symbols(&self) -> &[RawSymbol] {
+        self.symbols.raw.get_or_init(|| {
+            let debug_file = self.debug_elf().ok().filter(|elf| !std::ptr::eq(*elf, &self.elf));
+            let mut symbols: Vec<RawSymbol> =
+                self.own_symbols().chain(debug_file.into_iter().flat_map(defined)).collect();
+            symbols.sort_unstable_by_key(|symbol| (symbol.addr, symbol.name, !symbol.is_global));
+            symbols.dedup_by_key(|symbol| (symbol.addr, symbol.name));
+            symbols.sort_by_key(|symbol| {
+                (symbol.addr, symbol.size == 0, !symbol.is_global, symbol.name.starts_with('_'), symbol.name.len())
+            });
+            self.fill_in_sizes(&mut symbols);
+            symbols
+        })
+    }
+
+    /// Reading them can cost a search for the debug file, which some callers would rather do without.
+    pub(super) fn symbols_are_read(&self) -> bool {
+        self.symbols.raw.get().is_some()
+    }
+
+    /// All the names of exactly this address.
+    pub(super) fn aliases(&self, addr: LinkAddr) -> &[RawSymbol] {
+        let symbols = self.raw_symbols();
+        let rest = &symbols[symbols.partition_point(|symbol| symbol.addr < addr)..];
+        &rest[..rest.iter().take_while(|symbol| symbol.addr == addr).count()]
+    }
+
+    pub(super) fn function_symbol_at(&self, addr: LinkAddr) -> Option<&RawSymbol> {
+        Some(&self.raw_symbols()[around(self.raw_symbols(), addr)?]).filter(|symbol| symbol.kind != Kind::Data)
+    }
+
+    fn own_symbols(&self) -> impl Iterator<Item = RawSymbol> {
+        let mini = self.symbols.mini.get_or_init(|| self.mini_debug_info());
+        defined(&self.elf).chain(mini.iter().flat_map(defined))
+    }
+
+    fn mini_debug_info(&self) -> Option<Elf> {
+        let (_, mut packed) = self.elf.plain_section(".gnu_debugdata")?;
+        let mut unpacked = Bounded(Vec::new());
+        let outcome = lzma_rs::xz_decompress(&mut packed, &mut unpacked).map_err(|error| error.to_string());
+        let parsed =
+            outcome.and_then(|()| Elf::parse(unpacked.0.leak(), self.path()).map_err(|error| error.to_string()));
+        parsed.inspect_err(|error| self.warn(format_args!("cannot read the symbols in .gnu_debugdata: {error}"))).ok()
+    }
+
+    /// Start-up code and some assembly give no size. Such a function reaches to the next symbol.
+    fn fill_in_sizes(&self, symbols: &mut [RawSymbol]) {
+        for index in 0..symbols.len() {
+            let RawSymbol { addr, size, kind, .. } = symbols[index];
+            if let Some(text) = self.text_at(addr).filter(|_| kind != Kind::Data) {
+                let next = || {
+                    symbols
+                        .get(symbols.partition_point(|other| other.addr <= addr))
+                        .map_or(u64::MAX, |next| next.addr.0 - addr.0)
+                };
+                symbols[index].size = (if size == 0 { next() } else { size }).min(text.end.0 - addr.0);
+            }
+        }
+    }
+}
+
+/// The index of the best symbol that covers `addr`.
+fn around(symbols: &[RawSymbol], addr: LinkAddr) -> Option<usize> {
+    let start = symbols[..symbols.partition_point(|symbol| symbol.addr <= addr)].last()?.addr;
+    let index = symbols.partition_point(|symbol| symbol.addr < start);
+    (addr.0 - start.0 < symbols[index].size.max(1)).then_some(index)
+}
+
+type Table = object::read::elf::SymbolTable<'static, elf::FileHeader64<LE>>;
+
+fn defined(elf: &Elf) -> impl Iterator<Item = RawSymbol> {
+    let tables = [elf.parsed.elf_symbol_table(), elf.parsed.elf_dynamic_symbol_table()];
+    tables.into_iter().flat_map(|table| table.iter().filter_map(|symbol| raw(table, symbol)))
+}
+
+fn raw(table: &Table, symbol: &elf::Sym64<LE>) -> Option<RawSymbol> {
+    let kind = match symbol.st_type() {
+        _ if symbol.is_undefined(LE) || symbol.is_absolute(LE) => return None,
+        elf::STT_FUNC => Kind::Function,
+        elf::STT_GNU_IFUNC => Kind::Indirect,
+        elf::STT_OBJECT => Kind::Data,
+        _ => return None,
+    };
+    // `.symtab` spells out versions, as in `memcpy@@GLIBC_2.14`.
+    let name =
+        str::from_utf8(table.symbol_name(LE, symbol).ok()?).ok()?.split('@').next().filter(|name| !name.is_empty())?;
+    Some(RawSymbol {
+        name,
+        addr: LinkAddr(symbol.st_value(LE)),
+        size: symbol.st_size(LE),
+        kind,
+        is_global: !symbol.is_local(),
+    })
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_MINI_DEBUG_INFO {
+            return Err(std::io::Error::other(format!("it unpacks to more than {MAX_MINI_DEBUG_INFO} bytes")));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

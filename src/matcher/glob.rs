@@ -1,0 +1,160 @@
+//! Patterns for names, paths and scoped function names.
+
+use std::fmt;
+
+/// An fnmatch pattern in which `*` crosses slashes. The text is tried literally first, as C++ names contain `[]`
+/// and `*`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Glob {
+    text: String,
+    /// The pattern, and the same behind `*/`. `None` if it has no wildcard, or cannot be read as a pattern.
+    wild: Option<Box<[glob::Pattern; 2]>>,
+}
+
+/// The matcher recurses once for each `*`. A pattern with more than this is taken literally.
+const MAX_STARS: usize = 64;
+
+impl Glob {
+    pub fn new(pattern: &str) -> Glob {
+        let is_wild = pattern.contains(['*', '?', '[', '\\']) && pattern.matches('*').count() <= MAX_STARS;
+        let compile = || {
+            let whole = translate(pattern);
+            Some(Box::new([glob::Pattern::new(&whole).ok()?, glob::Pattern::new(&format!("*/{whole}")).ok()?]))
+        };
+        Glob { text: pattern.to_owned(), wild: is_wild.then(compile).flatten() }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub fn is_literal(&self) -> bool {
+        self.wild.is_none()
+    }
+
+    pub fn matches_all(&self) -> bool {
+        self.text == "*"
+    }
+
+    /// Whether it speaks of a function's namespace or class too.
+    pub fn is_scoped(&self) -> bool {
+        self.text.contains("::")
+    }
+
+    pub fn matches(&self, text: &str) -> bool {
+        self.matches_all() || self.text == text || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
+    }
+
+    /// Matches the whole path, or any part of it that follows a slash.
+    pub fn matches_path(&self, path: &str) -> bool {
+        self.matches(path)
+            || path.strip_suffix(&self.text).is_some_and(|folder| folder.ends_with('/'))
+            || self.wild.as_ref().is_some_and(|wild| wild[1].matches(path))
+    }
+
+    /// Matches whole trailing components of a name such as `ns::List<int>::push`, with or without template arguments.
+    /// A pattern with no scope of its own sees only the last component.
+    pub fn matches_function(&self, name: &str) -> bool {
+        if self.matches_all() || !name.contains([':', '<']) {
+            return self.matches(name);
+        }
+        let matches_tail = |name: &str| {
+            let starts = component_starts(name);
+            let first = if self.is_scoped() { 0 } else { starts.len() - 1 };
+            starts[first..].iter().any(|&start| self.matches(&name[start..]))
+        };
+        matches_tail(name) || matches_tail(&without_arguments(name))
+    }
+}
+
+impl fmt::Display for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// From fnmatch's syntax to the `glob` crate's, which has no backslash or `[^`, and another meaning for `**`.
+fn translate(pattern: &str) -> String {
+    let mut translated = String::new();
+    let mut chars = pattern.chars();
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => translated += &glob::Pattern::escape(&chars.next().unwrap_or('\\').to_string()),
+            '*' if translated.ends_with('*') => {}
+            '^' if translated.ends_with('[') => translated.push('!'),
+            c => translated.push(c),
+        }
+    }
+    translated
+}
+
+/// Each character with its position, and whether it is part of a `<...>` list. The brackets of `operator<<` are not.
+fn nesting(name: &str) -> impl Iterator<Item = (usize, char, bool)> {
+    let (mut depth, mut in_operator, mut previous) = (0usize, false, ' ');
+    name.char_indices().map(move |(at, c)| {
+        in_operator = matches!(c, '<' | '>' | '=' | '-') && (in_operator || name[..at].ends_with("operator"));
+        let before = depth;
+        match c {
+            '<' if !in_operator => depth += 1,
+            '>' if !in_operator && previous != '-' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        previous = c;
+        (at, c, before.max(depth) > 0)
+    })
+}
+
+fn component_starts(name: &str) -> Vec<usize> {
+    let separators = nesting(name).filter(|&(at, _, nested)| !nested && name[at..].starts_with("::"));
+    std::iter::once(0).chain(separators.map(|(at, ..)| at + 2)).collect()
+}
+
+fn without_arguments(name: &str) -> String {
+    let kept: String = nesting(name).filter(|&(.., nested)| !nested).map(|(_, c, _)| c).collect();
+    // Rust's `f::<T>` leaves its separator behind, and C++'s `operator< <T>` a space.
+    kept.trim_end_matches([':', ' ']).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Glob;
+
+    #[test]
+    fn wildcards_are_those_of_fnmatch() {
+        for (pattern, text, expected) in [
+            ("a*c", "a/b/c", true),
+            ("a**c", "abc", true),
+            ("a?c", "ac", false),
+            ("[^a]x", "bx", true),
+            ("[!a]x", "ax", false),
+            (r"a\*", "a*", true),
+            (r"a\*", "ab", false),
+            ("operator[]", "operator[]", true),
+        ] {
+            assert_eq!(Glob::new(pattern).matches(text), expected, "{pattern} against {text}");
+        }
+    }
+
+    #[test]
+    fn paths_match_from_a_slash() {
+        assert!(Glob::new("opt.c").matches_path("src/opt.c"));
+        assert!(Glob::new("getopt*.c").matches_path("./posix/getopt1.c"));
+        assert!(!Glob::new("opt.c").matches_path("src/getopt.c"));
+    }
+
+    #[test]
+    fn functions_match_by_whole_components() {
+        for (pattern, name, expected) in [
+            ("push", "ns::List<a::b>::push", true),
+            ("List::push", "ns::List<a::b>::push", true),
+            ("List<a::b>::*", "ns::List<a::b>::push", true),
+            ("ist::push", "ns::List::push", false),
+            ("List*", "ns::List::push", false),
+            ("id", "id<std::string>", true),
+            ("operator<<", "ns::operator<< <int>", true),
+            ("K::operator->", "ns::K<int>::operator->", true),
+        ] {
+            assert_eq!(Glob::new(pattern).matches_function(name), expected, "{pattern} against {name}");
+        }
+    }
+}
