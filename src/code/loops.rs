@@ -10,8 +10,9 @@ use super::graph::Graph;
 pub struct Position {
     /// In reverse postorder.
     pub order: u32,
-    /// The head of the innermost loop around the instruction, which for a head is itself.
-    pub loop_head: Option<usize>,
+    pub is_head: bool,
+    /// The head of the innermost loop around the instruction, not counting one that it heads itself.
+    pub within: Option<u32>,
 }
 
 struct Search {
@@ -25,25 +26,24 @@ impl Graph {
     /// One for each instruction.
     pub fn positions(&self) -> Vec<Position> {
         let search = self.search();
-        let mut heads = vec![None; self.instructions.len()];
+        let mut positions: Vec<_> =
+            search.order.iter().map(|&order| Position { order, ..Position::default() }).collect();
         // Union-find: the head of the outermost loop found so far around each instruction.
         let mut merged: Vec<usize> = (0..self.instructions.len()).collect();
         for &head in search.preorder.iter().rev() {
             let is_below = |&index: &usize| search.subtrees[head].contains(&search.subtrees[index].start);
             let mut pending: Vec<usize> = self.predecessors(head).filter(is_below).collect();
-            if !pending.is_empty() {
-                heads[head] = Some(head);
-            }
+            positions[head].is_head = !pending.is_empty();
             while let Some(index) = pending.pop() {
                 let member = find(&mut merged, index);
                 if member != head {
                     merged[member] = head;
-                    heads[member].get_or_insert(head);
+                    positions[member].within = Some(head as u32);
                     pending.extend(self.predecessors(member).filter(is_below));
                 }
             }
         }
-        search.order.into_iter().zip(heads).map(|(order, loop_head)| Position { order, loop_head }).collect()
+        positions
     }
 
     fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
@@ -97,8 +97,8 @@ mod tests {
     #[test]
     fn a_rotated_loop_is_headed_by_its_test() {
         let positions = graph(ROTATED_LOOP, 12).positions();
-        let heads: Vec<_> = positions.iter().map(|position| position.loop_head).collect();
-        assert_eq!(heads, [None, None, None, Some(4), Some(4), Some(4), None]);
+        let heads: Vec<_> = positions.iter().map(|position| position.within).collect();
+        assert_eq!(heads, [None, None, None, Some(4), None, Some(4), None]);
         assert!(positions[4].order < positions[3].order && positions[3].order < positions[6].order);
     }
 
@@ -106,7 +106,8 @@ mod tests {
     fn an_inner_loop_keeps_its_own_head() {
         // outer: inc eax; inner: dec ecx; jnz inner; dec edx; jnz outer; ret
         let positions = graph(&[0xff, 0xc0, 0xff, 0xc9, 0x75, 0xfc, 0xff, 0xca, 0x75, 0xf6, 0xc3], 11).positions();
-        let heads: Vec<_> = positions.iter().map(|position| position.loop_head).collect();
-        assert_eq!(heads, [Some(0), Some(1), Some(1), Some(0), Some(0), None]);
+        let heads: Vec<_> = positions.iter().map(|position| position.within).collect();
+        assert_eq!(heads, [None, Some(0), Some(1), Some(0), Some(0), None]);
+        assert!(positions[0].is_head && positions[1].is_head && !positions[2].is_head);
     }
 }

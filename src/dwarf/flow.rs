@@ -18,19 +18,28 @@ pub struct Body {
     pub compiled: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Flow {
     /// The function's first instruction, and no branch within the function leads back to it.
     pub entry: bool,
     /// Position in reverse postorder within the function.
     pub order: u32,
-    /// The head of the innermost loop around the address.
-    pub loop_head: Option<LinkAddr>,
+    /// The heads of the loops around the address, outermost first.
+    pub loops: Vec<LinkAddr>,
 }
 
-/// For each function asked about, by its entry: the flow at each of its instructions.
+/// Loops that lie deeper count as part of the one around them.
+const MAX_LOOP_DEPTH: usize = 64;
+
+/// Each function asked about, by its entry.
 #[derive(Default)]
-pub(super) struct Cache(Mutex<FxHashMap<LinkAddr, Vec<(LinkAddr, Flow)>>>);
+pub(super) struct Cache(Mutex<FxHashMap<LinkAddr, Flows>>);
+
+struct Flows {
+    instructions: Vec<(LinkAddr, Position)>,
+    /// Unless a branch leads back to it.
+    entry: Option<LinkAddr>,
+}
 
 /// A function's entry and parts, and whether a compiler is known to have made it.
 type Extent = (LinkAddr, Vec<Range<LinkAddr>>, bool);
@@ -52,8 +61,7 @@ impl Module {
     pub fn flow_at(&self, addr: LinkAddr) -> Flow {
         let Some((entry, parts, _)) = self.extent_at(addr) else { return Flow::default() };
         let mut known = self.flows.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let flows = known.entry(entry).or_insert_with(|| flows(&self.graph(&parts, entry), entry));
-        flows.binary_search_by_key(&addr, |&(addr, _)| addr).map_or(Flow::default(), |index| flows[index].1)
+        known.entry(entry).or_insert_with(|| Flows::new(&self.graph(&parts, entry), entry)).at(addr).unwrap_or_default()
     }
 
     pub(super) fn graph(&self, parts: &[Range<LinkAddr>], entry: LinkAddr) -> Graph {
@@ -118,11 +126,27 @@ impl Module {
     }
 }
 
-fn flows(graph: &Graph, entry: LinkAddr) -> Vec<(LinkAddr, Flow)> {
-    let flow = |(index, Position { order, loop_head }): (usize, Position)| {
-        let addr = graph.instructions[index].addr;
-        let entry = addr == entry && graph.jumps_to(index).next().is_none();
-        (addr, Flow { entry, order, loop_head: loop_head.map(|head| graph.instructions[head].addr) })
-    };
-    graph.positions().into_iter().enumerate().map(flow).collect()
+impl Flows {
+    fn new(graph: &Graph, entry: LinkAddr) -> Flows {
+        Flows {
+            instructions: graph
+                .instructions
+                .iter()
+                .map(|instruction| instruction.addr)
+                .zip(graph.positions())
+                .collect(),
+            entry: graph.index_of(entry).filter(|&index| graph.jumps_to(index).next().is_none()).map(|_| entry),
+        }
+    }
+
+    fn at(&self, addr: LinkAddr) -> Option<Flow> {
+        let own = &self.instructions[self.instructions.binary_search_by_key(&addr, |&(addr, _)| addr).ok()?];
+        let outwards =
+            std::iter::successors(Some(own), |(_, position)| self.instructions.get(position.within? as usize));
+        let mut loops: Vec<LinkAddr> =
+            outwards.filter(|(_, position)| position.is_head).map(|&(head, _)| head).collect();
+        loops.reverse();
+        loops.truncate(MAX_LOOP_DEPTH);
+        Some(Flow { entry: self.entry == Some(addr), order: own.1.order, loops })
+    }
 }

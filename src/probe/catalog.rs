@@ -146,7 +146,7 @@ impl<T> Catalog<T> {
             exit: returns,
             watched,
             order: flow.order,
-            loop_head: flow.loop_head,
+            loops: flow.loops,
             probes,
             slots: Vec::new(),
             entry_slot: None,

@@ -23,7 +23,8 @@ pub struct Site {
     pub watched: bool,
     /// Position in reverse postorder within the function.
     pub order: u32,
-    pub loop_head: Option<LinkAddr>,
+    /// The heads of the loops around it, outermost first.
+    pub loops: Vec<LinkAddr>,
     /// In firing order. A site that is only watched for a guard has none.
     pub probes: Vec<Probe>,
     /// The key of each slot that a hit here captures.

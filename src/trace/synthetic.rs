@@ -57,7 +57,7 @@ impl Synthetic {
             exit: false,
             watched: true,
             order: line,
-            loop_head: None,
+            loops: Vec::new(),
             probes: vec![probe],
             slots: Vec::new(),
             entry_slot: None,
