@@ -37,6 +37,21 @@ impl Kind {
             Kind::Other => "other",
         }
     }
+
+    /// Completes "the cause is …".
+    pub fn phrase(self, name: &str) -> String {
+        match self {
+            Kind::Env => format!("the environment variable {name}"),
+            Kind::Arg => format!("argument {name}"),
+            Kind::Cwd => "the working directory".to_owned(),
+            Kind::Rlimit => format!("the limit {name}"),
+            Kind::Fd => format!("descriptor {name}"),
+            Kind::Signal => format!("the state of {name}"),
+            Kind::File => format!("the file {name}"),
+            Kind::Library => format!("the library {name}"),
+            Kind::Umask | Kind::Id | Kind::Other => format!("the {name}"),
+        }
+    }
 }
 
 /// All text is escaped for a terminal. A side is `None` where it lacks the thing.

@@ -1,0 +1,122 @@
+//! Chooses which steps of two traces go on the page, which must stay small however long they are.
+//!
+//! The steps around each finding are shown. Further ones are folded, and past a budget only counted.
+
+use crate::diff::{self, Compared, Finding, Options, Position, Row};
+use crate::trace::{Probe, Trace};
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+/// Steps shown before a finding, and after.
+const BEFORE: u64 = 4;
+const AFTER: u64 = 6;
+/// Steps kept in the folds on either side of a finding.
+const NEAR: u64 = 60;
+/// Folded steps kept near findings, and as many again elsewhere.
+const BUDGET: usize = 1500;
+const MAX_LANES: usize = 200;
+
+#[derive(Default)]
+pub struct Lane {
+    pub label: String,
+    pub steps: u64,
+    pub stretches: Vec<Stretch>,
+    /// The row of each finding in it, with the finding's index.
+    pub findings: Vec<(Position, usize)>,
+}
+
+/// Consecutive steps that are all shown, or all folded and of one `Presence`.
+pub struct Stretch {
+    pub fold: Option<Presence>,
+    /// Empty if the steps are only counted.
+    pub steps: Vec<Step>,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Both,
+    OnlyGood,
+    OnlyBad,
+    /// One trace has a gap here.
+    Unknown,
+}
+
+pub struct Step {
+    pub position: Position,
+    pub presence: Presence,
+    /// On the good side and on the bad.
+    pub probes: [Option<Probe>; 2],
+    pub depth: usize,
+    pub variables: Vec<Compared>,
+    /// Indexes of findings.
+    pub findings: Vec<usize>,
+}
+
+pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) -> Vec<Lane> {
+    let mut marked = BTreeMap::<Position, Vec<usize>>::new();
+    for (index, finding) in findings.iter().enumerate().filter(|(_, finding)| finding.location.is_some()) {
+        marked.entry(finding.position).or_default().push(index);
+    }
+    let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), [BUDGET; 2]);
+    let labels = diff::walk(good, bad, options, &mut |row| {
+        let Position { pair, row: number } = row.position;
+        let is_marked =
+            |from, to| marked.range(Position { pair, row: from }..=Position { pair, row: to }).next().is_some();
+        if pair >= MAX_LANES && !is_marked(0, u64::MAX) {
+            return ControlFlow::Break(());
+        }
+        let is_shown = is_marked(number.saturating_sub(AFTER), number + BEFORE);
+        let budget = &mut budgets[usize::from(is_marked(number.saturating_sub(NEAR), number + NEAR))];
+        let is_kept = is_shown || *budget > 0;
+        *budget = budget.saturating_sub(usize::from(!is_shown));
+        let step = is_kept.then(|| Step::new(row, marked.get(&row.position).cloned().unwrap_or_default()));
+        lanes.entry(pair).or_default().push((!is_shown).then(|| presence(row)), step);
+        ControlFlow::Continue(())
+    });
+    for (position, indexes) in marked {
+        lanes.entry(position.pair).or_default().findings.extend(indexes.into_iter().map(|index| (position, index)));
+    }
+    let labelled = |(pair, lane): (usize, Lane)| Lane { label: labels.get(pair).cloned().unwrap_or_default(), ..lane };
+    lanes.into_iter().map(labelled).collect()
+}
+
+fn presence(row: &Row) -> Presence {
+    match (row.good, row.bad) {
+        _ if row.unknown => Presence::Unknown,
+        (Some(_), Some(_)) => Presence::Both,
+        (Some(_), None) => Presence::OnlyGood,
+        (None, _) => Presence::OnlyBad,
+    }
+}
+
+impl Step {
+    fn new(row: &Row, findings: Vec<usize>) -> Step {
+        Step {
+            position: row.position,
+            presence: presence(row),
+            probes: [row.good, row.bad].map(|step| step.map(|step| step.probe.clone())),
+            depth: row.good.or(row.bad).map_or(0, |step| step.depth),
+            variables: row.variables(),
+            findings,
+        }
+    }
+}
+
+impl Lane {
+    fn push(&mut self, fold: Option<Presence>, step: Option<Step>) {
+        self.steps += 1;
+        match self.stretches.last_mut() {
+            // Steps that are only counted make one stretch of whatever kind, or their number would bound nothing.
+            Some(last) if last.steps.is_empty() && step.is_none() => {
+                last.len += 1;
+                last.fold = if last.fold == fold { fold } else { Some(Presence::Unknown) };
+            }
+            Some(last) if last.fold == fold && !last.steps.is_empty() && step.is_some() => {
+                last.len += 1;
+                last.steps.extend(step);
+            }
+            _ => self.stretches.push(Stretch { fold, steps: Vec::from_iter(step), len: 1 }),
+        }
+    }
+}

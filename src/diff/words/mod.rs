@@ -1,0 +1,148 @@
+//! The word view: two texts compared word by word, and printed as `wdiff` prints them.
+//!
+//! A word is a run of characters without white space. Words are compared by a key in which pids and addresses are
+//! masked, but printed as they stand, so a mask can only ever remove a difference.
+
+mod flags;
+mod log;
+mod mask;
+mod print;
+mod traces;
+
+pub use flags::Flags;
+pub use log::{Log, LogError};
+pub use traces::logs_of;
+
+use super::report::{Finding, FindingKind, Location, Noise, Position, Report};
+use mask::{Masks, Words};
+use similar::{Algorithm, DiffTag};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// Only long texts that have next to nothing in common get this far.
+const DEADLINE: Duration = Duration::from_secs(8);
+const MAX_FINDINGS: usize = 1000;
+
+/// The words of each text, by index, that stand where the other has others or none.
+struct Change {
+    good: Range<usize>,
+    bad: Range<usize>,
+}
+
+pub struct Comparison<'a> {
+    good: Words<'a>,
+    bad: Words<'a>,
+    changes: Vec<Change>,
+    set_aside: BTreeMap<Noise, u64>,
+    is_coarse: bool,
+}
+
+pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Comparison<'a> {
+    let masks = Masks::learn([good, bad], flags);
+    let (good, bad) = rayon::join(|| masks.split(good), || masks.split(bad));
+    let deadline = Instant::now() + DEADLINE;
+    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &good.keys, &bad.keys, Some(deadline));
+    let is_coarse = Instant::now() >= deadline;
+    let (mut changes, mut set_aside) = (Vec::<Change>::new(), BTreeMap::new());
+    let (mut at_good, mut at_bad) = (0, 0);
+    for op in ops {
+        let change =
+            Change { good: at_good..at_good + op.old_range().len(), bad: at_bad..at_bad + op.new_range().len() };
+        (at_good, at_bad) = (change.good.end, change.bad.end);
+        match changes.last_mut() {
+            _ if op.tag() == DiffTag::Equal => {
+                let unequal = change.good.zip(change.bad).filter(|&(a, b)| good.word(a) != bad.word(b));
+                unequal.filter_map(|(a, _)| good.masked[a]).for_each(|rule| *set_aside.entry(rule).or_default() += 1);
+            }
+            Some(last) if last.good.end == change.good.start => (last.good.end, last.bad.end) = (at_good, at_bad),
+            _ => changes.push(change),
+        }
+    }
+    Comparison { good, bad, changes, set_aside, is_coarse }
+}
+
+impl Comparison<'_> {
+    pub fn differs(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
+    /// What the reader must know about the result.
+    pub fn caveat(&self) -> Option<&'static str> {
+        self.is_coarse.then_some("the texts have so little in common that some equal words are shown as changed")
+    }
+
+    /// The changes in order, as findings at lines of the good text.
+    pub fn report(&self) -> Report {
+        let mut caveats: Vec<String> = self.caveat().into_iter().map(String::from).collect();
+        if self.changes.len() > MAX_FINDINGS {
+            caveats.push(format!("only the first {MAX_FINDINGS} of {} changes are listed", self.changes.len()));
+        }
+        let (mut good_line, mut bad_line) = (self.good.line_counter(), self.bad.line_counter());
+        let findings = self.changes.iter().take(MAX_FINDINGS).map(|change| Finding {
+            kind: if change.good.is_empty() || change.bad.is_empty() { FindingKind::Flow } else { FindingKind::Value },
+            location: Some(Location {
+                file: self.good.log.name.clone(),
+                line: good_line(change.good.start),
+                ..Location::default()
+            }),
+            bad_line: Some(bad_line(change.bad.start)),
+            variable: None,
+            good: self.good.stretch(change.good.clone()).to_owned(),
+            bad: self.bad.stretch(change.bad.clone()).to_owned(),
+            detail: None,
+            stack: Vec::new(),
+            task: String::new(),
+            count: 1,
+            roles: Vec::new(),
+            follows: None,
+            input: None,
+            position: Position::default(),
+        });
+        let findings = findings.collect();
+        Report { diverged: self.differs(), findings, set_aside: self.set_aside.clone(), caveats, ..Report::default() }
+    }
+}
+
+/// Compares the two halves of `data`, and the first with itself.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let (good, bad) = data.split_at(data.len() / 2);
+    let (good, bad, flags) = (Log::new("good", good), Log::new("bad", bad), Flags::default());
+    assert!(!compare(&good, &good, &flags).differs());
+    let (comparison, mut shown) = (compare(&good, &bad, &flags), Vec::new());
+    comparison.write(&mut shown, &flags).expect("a vector takes any write");
+    assert_eq!(comparison.report().findings.is_empty(), !comparison.differs());
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn piece() -> impl Strategy<Value = Vec<u8>> {
+        let known: &[&[u8]] = &[
+            b"\n",
+            b" ",
+            b"\r\n",
+            b"\x1b[",
+            b"\x1b]",
+            b"31m",
+            b"pid=",
+            b"4711",
+            b"0x7ffd12345678",
+            b"\xff\xfe",
+            b"\xc3",
+        ];
+        prop_oneof![prop::sample::select(known).prop_map(<[u8]>::to_vec), prop::collection::vec(any::<u8>(), 0..4)]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_bytes_can_be_compared(pieces in prop::collection::vec(piece(), 0..60)) {
+            super::fuzz(&pieces.concat());
+        }
+    }
+}
