@@ -20,6 +20,7 @@ pub mod wait;
 pub use error::Error;
 pub use front::{in_back_process, remark, stop_requested};
 pub use run::{Options, Outcome};
+pub use sys::process::catch_interrupts;
 
 use crate::dwarf::Loader;
 use crate::probe::Observer;

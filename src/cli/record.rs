@@ -2,7 +2,7 @@
 
 use super::common::{Common, fail};
 use super::selection::{SelectionArgs, TargetArgs};
-use crate::attach::{self, remark};
+use crate::attach::{self, context::Changes, remark};
 use crate::probe::Root;
 use crate::record::{self, Options, Recorded};
 use crate::trace::{Limit, note::Ending};
@@ -40,6 +40,15 @@ pub struct Args {
     /// Say which engine runs, what is probed, and what was written
     #[arg(short, long)]
     verbose: bool,
+    /// For `why`: record context and inputs only
+    #[arg(long, hide = true)]
+    no_sites: bool,
+    /// For `why`: change the target's context as this JSON file says
+    #[arg(long, hide = true, value_parser = changes)]
+    changes: Option<Changes>,
+    /// For `why`: leave stderr to the target, except for a failure
+    #[arg(long, hide = true)]
+    quiet: bool,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -51,22 +60,24 @@ pub fn run(args: Args, common: &Common) -> u8 {
     let is_running = matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
     let (engine, user, verbose) = (args.selection.engine, args.target.user, args.verbose);
     let options = Options {
-        attach: attach::Options { target, engine, user, verbose, ..attach::Options::default() },
-        selection: args.selection.selection(),
+        attach: attach::Options { target, engine, user, verbose, changes: args.changes },
+        selection: record::Selection { nothing: args.no_sites, ..args.selection.selection() },
         output: args.output,
         limit: args.last.map(Limit::Last).or(args.max_size.map(Limit::First)).unwrap_or(record::DEFAULT_LIMIT),
         inputs: args.inputs.unwrap_or(!is_running),
-        allow_empty: args.allow_empty,
+        allow_empty: args.allow_empty || args.no_sites,
         progress: true,
     };
     attach::in_back_process(|| match record::record(&options, &common.loader()) {
-        Ok(recorded) => conclude(recorded, &options),
+        Ok(recorded) => conclude(recorded, &options, args.quiet),
         Err(error) => fail(&error, error.exit_status()),
     })
 }
 
-fn conclude(mut recorded: Recorded, options: &Options) -> u8 {
-    report(&recorded, options);
+fn conclude(mut recorded: Recorded, options: &Options, quiet: bool) -> u8 {
+    if !quiet {
+        report(&recorded, options);
+    }
     let failed = recorded.failure.map(|error| fail(&error, error.exit_status()));
     recorded.outcome.await_command();
     failed.unwrap_or(match recorded.outcome.command {
@@ -91,6 +102,10 @@ fn report(recorded: &Recorded, options: &Options) {
     } else if recorded.failure.is_none() && (options.attach.verbose || std::io::stderr().is_terminal()) {
         remark(format_args!("wrote {path}: {} hits, {}", HumanCount(recorded.hits), HumanBytes(recorded.bytes)));
     }
+}
+
+fn changes(path: &str) -> std::io::Result<Changes> {
+    Ok(serde_json::from_slice(&std::fs::read(path)?)?)
 }
 
 /// `4096`, `64K`, `1.5GiB`. All units are powers of 1024.

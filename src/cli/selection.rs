@@ -85,6 +85,7 @@ impl SelectionArgs {
             probes: self.probe.clone(),
             vars: self.vars,
             exact_time: self.time == Time::Exact,
+            nothing: false,
         }
     }
 }

@@ -12,6 +12,8 @@ pub struct Selection {
     pub probes: Vec<String>,
     pub vars: Vars,
     pub exact_time: bool,
+    /// Not even the usual statements.
+    pub nothing: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -120,7 +120,8 @@ impl Selector {
     pub fn new(selection: &Selection, loader: &Loader) -> Result<Selector, Error> {
         let rule =
             |scope, point, text: &str| Rule { scope, point, text: text.into(), modules: Vec::new(), matched: false };
-        let mut rules = Vec::from_iter(selection.probes.is_empty().then(|| rule(Scope::Usual, None, "")));
+        let takes_usual = selection.probes.is_empty() && !selection.nothing;
+        let mut rules = Vec::from_iter(takes_usual.then(|| rule(Scope::Usual, None, "")));
         for text in &selection.probes {
             for point in ProbePoint::parse(text).map_err(|source| Error::Point { text: text.clone(), source })? {
                 let Trigger::Code(code) = point.trigger else { return Err(Error::NotCode(text.clone())) };

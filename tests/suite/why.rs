@@ -1,1 +1,282 @@
-//! Tests of why.
+//! `why`, `demo` and the HTML report.
+
+use crate::require;
+use crate::support::{Ran, STEPDIFF, Scratch, fixture, installed, is_root, run};
+use serde_json::{Value, json};
+
+/// Most tests are about the cause, which needs few statements; choosing them has tests of its own.
+const OWN_CODE: [&str; 2] = ["--file", "picky.c"];
+
+fn picky() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.build("gcc", "why/picky.c", "picky");
+    scratch
+}
+
+fn why(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Ran {
+    scratch.stepdiff(&[&["why", "--good", good, "--bad", bad], flags].concat())
+}
+
+fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
+    why(scratch, good, bad, &[&["--json"], &OWN_CODE[..], flags].concat()).exits(1).json()
+}
+
+fn cause(kind: &str, name: &str, confirmed: bool) -> Value {
+    json!({"kind": kind, "name": name, "confirmed": confirmed, "with": []})
+}
+
+/// `NAME1=x NAME2=x …`
+fn innocents(stem: &str, count: usize) -> String {
+    (0..count).map(|index| format!("{stem}{index}=x ")).collect()
+}
+
+fn record(scratch: &Scratch, trace: &str, line: &str) {
+    scratch.stepdiff(&["record", "-o", trace, "--name", "picky", "--", "bash", "-c", line]);
+}
+
+#[test]
+fn each_kind_of_cause_is_proved_and_its_line_reproduces_the_failure() {
+    let scratch = picky();
+    scratch.write("here/setting", "1");
+    let cases = [
+        ("./picky env", "GUILTY='a b' ./picky env", "env", "GUILTY"),
+        ("HOME=/ ./picky home", "env -u HOME ./picky home", "env", "HOME"),
+        ("./picky arg x right", "./picky arg -v x wrong", "arg", "4"),
+        ("cd here; ../picky file", "./picky file", "cwd", "cwd"),
+        ("./picky limit", "ulimit -n 20; ./picky limit", "rlimit", "RLIMIT_NOFILE"),
+        ("./picky stdin", "./picky stdin <&-", "fd", "0"),
+        ("./picky terminal >/dev/ptmx", "./picky terminal", "fd", "1"),
+        ("./picky signal", "trap '' USR1 HUP; ./picky signal", "signal", "SIGUSR1"),
+        ("./picky signal", "env --block-signal=USR2 ./picky signal", "signal", "SIGUSR2"),
+    ];
+    for (good, bad, kind, name) in cases {
+        let report = report(&scratch, &format!("export DESK=1; {good}"), &format!("export JOB=2; umask 7; {bad}"), &[]);
+        assert_eq!(report["cause"], cause(kind, name, true), "{bad}");
+        let line = report["proof"]["reproduce"].as_str().unwrap();
+        assert!(!line.contains("JOB") && !line.contains("DESK"), "{line}");
+        run(&mut scratch.command("bash", &["-c", line])).exits(1);
+    }
+}
+
+#[test]
+fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
+    let scratch = picky();
+    let (good, bad) = (innocents("A", 30) + "./picky env", innocents("Z", 29) + "GUILTY=1 ./picky env");
+    let report = why(&scratch, &good, &bad, &["--json"]).exits(1).json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(report["findings"][0]["function"], "guilty");
+    assert_eq!(report["context"].as_array().unwrap().len(), 60);
+
+    scratch.shell("strip picky");
+    assert_eq!(why(&scratch, &good, &bad, &["--json"]).exits(1).json()["cause"], cause("env", "GUILTY", true));
+}
+
+#[test]
+fn two_things_that_are_needed_together_are_both_named() {
+    let bad = innocents("M", 9) + "FIRST=1 SECOND=1 ./picky both";
+    let cause = &report(&picky(), "./picky both", &bad, &[])["cause"];
+    assert_eq!((&cause["name"], &cause["with"]), (&json!("FIRST"), &json!([{"kind": "env", "name": "SECOND"}])));
+    assert_eq!(cause["confirmed"], true);
+}
+
+#[test]
+fn the_target_is_found_among_the_programs_of_a_line() {
+    let line = |setting| format!("mkdir -p d; timeout 100 env {setting} ./picky print | cat; ls d");
+    assert_eq!(report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])["cause"], cause("env", "GUILTY", true));
+}
+
+#[test]
+fn runs_are_judged_by_the_plainest_sign() {
+    let scratch = picky();
+    let check = ["--check", "grep -q yes && test $STEPDIFF_STATUS = 0"];
+    let cases: [(&str, &str, &[&str], &str, &str); 4] = [
+        ("./picky print", "X=1 GUILTY=1 ./picky print", &[], "output", "GUILTY"),
+        ("./picky print", "X=1 GUILTY=1 ./picky print", &check, "check", "GUILTY"),
+        (
+            "rm -f made; umask 22; ./picky create",
+            "rm -f made; umask 77; X=1 ./picky create",
+            &[],
+            "files written",
+            "umask",
+        ),
+        ("./picky quiet", "X=1 GUILTY=1 ./picky quiet", &[], "divergence", "GUILTY"),
+    ];
+    for (good, bad, flags, judge, name) in cases {
+        let report = report(&scratch, good, bad, flags);
+        assert_eq!((&report["proof"]["judged_by"], &report["cause"]["name"]), (&json!(judge), &json!(name)));
+        assert_eq!(report["cause"]["confirmed"], true);
+    }
+}
+
+#[test]
+fn a_file_is_named_but_not_called_proved() {
+    let scratch = picky();
+    for bad in ["rm -f setting; X=1 ./picky file", "echo 0 >setting; X=1 ./picky file"] {
+        let cause = &report(&scratch, "echo 1 >setting; ./picky file", bad, &[])["cause"];
+        assert_eq!((&cause["kind"], &cause["confirmed"]), (&json!("file"), &json!(false)));
+        assert!(cause["name"].as_str().unwrap().ends_with("setting"), "{cause}");
+    }
+}
+
+#[test]
+fn another_user_is_proved() {
+    require!(is_root(), "changing ids needs root");
+    let scratch = picky();
+    scratch.shell("chmod 755 .");
+    let bad = "X=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky root";
+    assert_eq!(report(&scratch, "./picky root", bad, &[])["cause"], cause("id", "uid", true));
+}
+
+#[test]
+fn like_runs_do_not_diverge() {
+    let report = why(&picky(), "A=1 ./picky print", "B=2 ./picky print", &["--json"]).exits(0).json();
+    assert_eq!((&report["cause"], &report["findings"]), (&Value::Null, &json!([])));
+}
+
+#[test]
+fn a_flaky_failure_is_called_flaky_and_blamed_on_nothing() {
+    let report = report(&picky(), "./picky flaky", "X=1 ./picky flaky", &[]);
+    assert_eq!((&report["proof"]["flaky"], &report["cause"]), (&json!(true), &Value::Null));
+}
+
+#[test]
+fn runs_are_announced_and_bounded() {
+    let scratch = picky();
+    let bad = "echo >>runs; X=1 GUILTY=1 ./picky env";
+    let flags = ["--json", "--name", "picky", "--max-runs", "7"];
+    let report = why(&scratch, "echo >>runs; ./picky env", bad, &flags).exits(1).says("at most 7 runs").json();
+    assert_eq!(std::fs::read(scratch.path("runs")).unwrap().len(), 7);
+    assert_eq!(report["cause"], Value::Null);
+    assert!(report["proof"]["evidence"].to_string().contains("--max-runs"));
+
+    why(&scratch, "GUILTY=1 ./picky hang", "true", &["--timeout", "0.3"]).exits(2).says("raise --timeout");
+}
+
+#[test]
+fn mistakes_are_named() {
+    let scratch = picky();
+    why(&scratch, "./picky env", "./pikcy env", &["--name", "picky"]).exits(2).says("no process named picky");
+    why(&scratch, "./picky env", "GUILTY=1 ./picky env", &["--probe", "process.nonsense"]).exits(2).says("nonsense");
+    scratch.stepdiff(&["why", "--good", "true"]).exits(2).says("--bad");
+    scratch.stepdiff(&["why", "picky", "picky"]).exits(2).says("not a stepdiff trace");
+}
+
+#[test]
+fn secrets_stay_out_of_reports_unless_asked_for() {
+    let scratch = picky();
+    let ask = |flags: &[&str]| {
+        let flags = [&OWN_CODE[..], &["--html", "page"], flags].concat();
+        let ran = why(&scratch, "./picky secret", "API_TOKEN=hunter22 ./picky secret", &flags).exits(1);
+        [ran.stdout + &ran.stderr, std::fs::read_to_string(scratch.path("page")).unwrap()]
+            .map(|text| text.contains("hunter22"))
+    };
+    assert_eq!([ask(&[]), ask(&["--json"]), ask(&["--show-secrets"])], [[false; 2], [false; 2], [true; 2]]);
+}
+
+#[test]
+fn two_traces_are_run_again_wherever_their_output_went() {
+    let scratch = picky();
+    scratch.write("log", "");
+    record(&scratch, "good", "./picky print >>log");
+    record(
+        &scratch,
+        "bad",
+        &format!("cd /; env -i {} GUILTY=$'\\xff' ~-/picky print >/dev/null <&-", innocents("V", 20)),
+    );
+    let log = std::fs::read(scratch.path("log")).unwrap();
+    let report = scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).says("picky print").json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(report["findings"][0]["function"], "guilty");
+    assert_eq!(std::fs::read(scratch.path("log")).unwrap(), log);
+}
+
+#[test]
+fn traces_that_differ_in_a_descriptor_or_only_inside_are_proved_too() {
+    let scratch = picky();
+    let cases = [
+        ("./picky terminal >/dev/ptmx", "X=1 ./picky terminal | cat", cause("fd", "1", true)),
+        ("./picky quiet", "X=1 GUILTY=1 ./picky quiet >/dev/null", cause("env", "GUILTY", true)),
+        ("echo 1 >setting; ./picky file", "rm setting; X=1 ./picky file", cause("file", "setting", false)),
+    ];
+    for (good, bad, cause) in cases {
+        record(&scratch, "good", good);
+        record(&scratch, "bad", bad);
+        assert_eq!(scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).json()["cause"], cause, "{bad}");
+    }
+}
+
+#[test]
+fn nothing_from_a_users_trace_runs_as_root() {
+    require!(is_root(), "changing ids needs root");
+    let scratch = picky();
+    scratch.shell("chmod 755 .; touch ids; chmod 666 ids");
+    record(&scratch, "good", "./picky witness");
+    record(&scratch, "bad", "GUILTY=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky witness");
+    let witnessed = || std::fs::read_to_string(scratch.path("ids")).unwrap();
+    let report = scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).says("as user 65534").json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert!(witnessed().lines().all(|line| line != "0 1"), "{}", witnessed());
+
+    let before = witnessed();
+    scratch.stepdiff(&["why", "--dry-run", "good", "bad"]).exits(1).says("GUILTY=1");
+    scratch.shell("chown 65534 good");
+    assert!(scratch.stepdiff(&["why", "good", "bad"]).exits(1).stdout.contains("belongs to user 65534"));
+    assert_eq!(witnessed(), before);
+}
+
+#[test]
+fn ls_is_explained_inside_libc_without_hints() {
+    let scratch = Scratch::new();
+    let listed = scratch.stepdiff(&["-l", r#"process("libc.so.6").function("_getopt_internal_r")"#]);
+    require!(listed.stdout.contains("getopt.c"), "libc6-dbg is not installed");
+    scratch.write("d/.hidden", "");
+    let report = why(&scratch, "ls d -A", "POSIXLY_CORRECT=1 ls d -A", &["--json"]).exits(1).json();
+    assert_eq!(report["cause"], cause("env", "POSIXLY_CORRECT", true));
+    assert!(report["findings"][0]["function"].as_str().unwrap().starts_with("_getopt_"), "{}", report["findings"][0]);
+    assert_eq!(report["proof"]["reproduce"], "POSIXLY_CORRECT=1 ls d -A");
+}
+
+#[test]
+fn the_cause_in_the_real_smbstatus_is_proved() {
+    require!(is_root() && installed("smbstatus"), "it needs root and Samba");
+    // It writes under these folders.
+    let private = "for d in /run /var/log /var/lib/samba /var/cache; do mount -t tmpfs none $d; done; mkdir /run/samba";
+    let bad = innocents("V", 20) + "POSIXLY_CORRECT=1 smbstatus --version";
+    let line = format!("{private}; exec \"$0\" why --json --good 'smbstatus --version' --bad '{bad}'");
+    let ran = run(&mut Scratch::new().command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
+    assert_eq!(ran.exits(1).json()["cause"], cause("env", "POSIXLY_CORRECT", true));
+}
+
+#[test]
+fn the_demo_ends_with_the_proved_cause() {
+    let shown = Scratch::new().stepdiff(&["demo"]).success().stdout;
+    let (_, verdict) = shown.split_once("$ stepdiff why").unwrap();
+    assert!(verdict.contains("opt.c:") && verdict.contains("the good run goes bad"), "{shown}");
+    assert!(verdict.trim_end().lines().last().unwrap().contains("POSIXLY_CORRECT"), "{shown}");
+}
+
+#[test]
+fn the_page_works_in_a_browser_and_text_stays_text() {
+    require!(installed("chromium"), "Chromium is not installed");
+    let scratch = picky();
+    record(&scratch, "good", "./picky env");
+    record(&scratch, "bad", "GUILTY='</script><img src=x>' ./picky env");
+    scratch.stepdiff(&["diff", "--html", "page.html", "good", "bad"]).exits(1);
+    let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
+    assert!(page.contains("&lt;img src=x&gt;") && !page.contains("http:") && !page.contains("https:"));
+
+    let probed = scratch.write("probed.html", page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap());
+    let flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--user-data-dir=profile",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ];
+    let dumped = run(scratch.command("chromium", &flags).arg("--dump-dom").arg(probed)).success().stdout;
+    let seen: Value = serde_json::from_str(dumped.split("SEEN").nth(1).unwrap()).unwrap();
+    assert_eq!(seen["cards"], json!(["finding-1", "finding-2", "finding-1"]));
+    assert_ne!(seen["backgrounds"][0], seen["backgrounds"][1]);
+    assert!(seen["row"].as_str().unwrap().contains("guilty"), "{seen}");
+    assert_eq!(seen["injected"], 0);
+}

@@ -60,13 +60,19 @@ extern "C" fn on_stop_signal(signal: i32) {
 }
 
 /// From now on SIGINT, SIGTERM and SIGHUP only set `stop_signal`. SIGHUP stays ignored under `nohup`.
-pub fn catch_stop_signals() {
+pub fn catch_interrupts() {
     let under_nohup = INHERITED.get().is_some_and(|inherited| inherited.ignored[libc::SIGHUP as usize]);
     for signal in [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP)) {
         set_handler(signal, on_stop_signal as extern "C" fn(i32) as libc::sighandler_t);
     }
-    // Children must be waited for, and a file that reaches its size limit is an error to report.
+    // Children must be waited for.
     set_handler(libc::SIGCHLD, libc::SIG_DFL);
+}
+
+/// As `catch_interrupts`, for a process whose children do not simply inherit its signals.
+pub fn catch_stop_signals() {
+    catch_interrupts();
+    // A file that reaches its size limit is an error to report.
     set_handler(libc::SIGXFSZ, libc::SIG_IGN);
 }
 

@@ -1,0 +1,106 @@
+//! Traces the statements of two launches, and compares them.
+
+use super::runner::{Launch, Run, Runner, Tracing};
+use super::{Error, Pair, Side, focus};
+use crate::diff::{self, Cause, Finding, Report};
+use crate::record::Vars;
+use crate::trace::Trace;
+use crate::trace::context::Kind;
+
+/// Tries at a run that goes its side's way, when the failure is flaky.
+const ATTEMPTS: usize = 6;
+
+pub struct Examination<'a, 'o> {
+    pub runner: &'a mut Runner<'o>,
+    pub launches: &'a Pair<Launch>,
+    pub cause: Option<Cause>,
+    /// Whether a run went as its side should.
+    pub is_typical: &'a dyn Fn(&Run, Side) -> bool,
+    pub is_flaky: bool,
+}
+
+pub struct Examined {
+    pub tracing: Tracing,
+    /// The first of each side is the one to which the findings refer.
+    pub traces: Pair<Vec<Trace>>,
+    pub report: Report,
+}
+
+impl Examination<'_, '_> {
+    /// The places that the user named, or else those at which a pass without values shows the runs to part.
+    pub fn choose(&mut self) -> Result<Tracing, Error> {
+        let selection = &self.runner.options.selection;
+        let mut flags = selection.words();
+        if flags.is_empty() {
+            let wide = self.compare(&self.everything(), 1)?;
+            flags = focus::choose(&Pair::of(|side| &wide.traces[side][0]), &wide.report);
+            if flags.is_empty() {
+                return Ok(Tracing::Outside);
+            }
+        }
+        let vars = match selection.vars {
+            Vars::None => "--vars=none",
+            Vars::Flat => "--vars=flat",
+            Vars::Deep => "--vars=deep",
+        };
+        flags.extend([vars].into_iter().chain(selection.exact_time.then_some("--time=exact")).map(String::from));
+        Ok(Tracing::Statements(flags))
+    }
+
+    /// The loader is left out unless the cause is its business: it runs long, and differs with any change of path.
+    fn everything(&self) -> Tracing {
+        let is_for_loader = |cause: &Cause| cause.kind == Kind::Env && cause.name.starts_with("LD_");
+        let libraries = if self.cause.as_ref().is_some_and(is_for_loader) { "*" } else { "lib*" };
+        Tracing::Statements(["--lib", libraries, "--vars=none", "--allow-empty"].map(String::from).to_vec())
+    }
+
+    pub fn compare(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<Examined, Error> {
+        let (mut traces, mut strays) = (Pair::<Vec<Trace>>::default(), None);
+        for side in Side::turns(runs_a_side) {
+            let (run, is_typical) = self.run(side, tracing)?;
+            match (is_typical, traces[side].is_empty()) {
+                (false, false) => continue,
+                (false, true) => strays = Some(side),
+                (true, _) => {}
+            }
+            traces[side].push(run.trace);
+        }
+        let options = diff::Options { cause: self.cause.clone(), ..self.runner.options.diff.clone() };
+        let Pair { good, bad } = &traces;
+        let mut report = diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options);
+        if let Some(side) = strays.map(Side::name) {
+            report.caveats.push(format!("with its statements traced, the {side} run did not go as it does without"));
+        }
+        Ok(Examined { tracing: tracing.clone(), traces, report })
+    }
+
+    fn run(&mut self, side: Side, tracing: &Tracing) -> Result<(Run, bool), Error> {
+        let mut attempts_left = if self.is_flaky { ATTEMPTS } else { 1 };
+        loop {
+            let run = self.runner.run(&self.launches[side], tracing)?;
+            let is_typical = (self.is_typical)(&run, side);
+            attempts_left -= 1;
+            if is_typical || attempts_left == 0 {
+                return Ok((run, is_typical));
+            }
+        }
+    }
+}
+
+impl Examined {
+    /// For runs that look alike from outside: a run is bad if it parts from the good ones as `finding` says.
+    pub fn side_of(&self, run: &Run, finding: &Finding) -> Side {
+        let good = &self.traces.good;
+        let report = diff::compare(&good[0], &run.trace, &good[1..], &[], &diff::Options::default());
+        if report.findings.iter().any(|found| is_same(found, finding)) { Side::Bad } else { Side::Good }
+    }
+
+    pub fn into_parts(mut self) -> (Report, Pair<Trace>) {
+        (self.report, Pair::of(|side| self.traces[side].swap_remove(0)))
+    }
+}
+
+pub fn is_same(a: &Finding, b: &Finding) -> bool {
+    let place = |finding: &Finding| finding.location.as_ref().map(|at| (at.function.clone(), at.line));
+    a.kind == b.kind && a.variable == b.variable && place(a) == place(b)
+}

@@ -1,0 +1,246 @@
+//! Runs a command under `stepdiff record`, within the bounds on the number and time of runs.
+//!
+//! Each run is a process of its own, in a process group of its own, so that one that hangs can be ended whole.
+
+use super::streams::{Collector, Streams};
+use super::survey::Survey;
+use super::{Error, Options};
+use crate::attach::{self, context::Changes};
+use crate::trace::Trace;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use tempfile::{NamedTempFile, TempDir};
+
+/// Until a run has ended and shown how long they take.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(60);
+const LEAST_TIMEOUT: Duration = Duration::from_secs(5);
+/// For what a command leaves running, such as the `cat` of `> >(cat)`.
+const GRACE: Duration = Duration::from_secs(2);
+const MAX_TRACE: &str = "256M";
+/// `record`'s own failure.
+const RECORD_FAILED: i32 = 125;
+
+/// How to start one run.
+#[derive(Clone, Debug, Default)]
+pub struct Launch {
+    pub command: Vec<OsString>,
+    /// With none, the target is the command itself.
+    pub name: Option<OsString>,
+    pub changes: Changes,
+}
+
+impl Launch {
+    pub fn shell(line: &OsStr) -> Launch {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let has_bash = std::env::split_paths(&path).any(|folder| folder.join("bash").is_file());
+        let shell = if has_bash { "bash" } else { "/bin/sh" };
+        Launch { command: vec![shell.into(), "-c".into(), line.into()], ..Launch::default() }
+    }
+}
+
+/// What is traced in a run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Tracing {
+    /// The context and the inputs.
+    Outside,
+    /// Also the statements that these flags of `record` select.
+    Statements(Vec<String>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    /// As a shell has it: 128 plus the signal, if it was killed.
+    Exited(i32),
+    TimedOut,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Status::Exited(status @ 129..=159) => {
+                write!(f, "exit status {status} ({})", crate::trace::context::signal_name(status - 128))
+            }
+            Status::Exited(status) => write!(f, "exit status {status}"),
+            Status::TimedOut => f.write_str("no end in time"),
+        }
+    }
+}
+
+pub struct Run {
+    pub trace: Trace,
+    pub survey: Survey,
+    pub status: Status,
+    /// stdout and stderr.
+    pub output: [Vec<u8>; 2],
+    /// The status of the user's check.
+    pub check: Option<Status>,
+    /// The mode and a hash of each file that it wrote, in order; `None` for one that was gone by the end.
+    pub written: Vec<Option<(u32, u64)>>,
+}
+
+pub struct Runner<'o> {
+    pub options: &'o Options,
+    pub streams: Streams,
+    pub runs: usize,
+    folder: TempDir,
+    started: Instant,
+    /// The longest run that came to an end, for each way of tracing.
+    longest: HashMap<Tracing, Duration>,
+}
+
+impl<'o> Runner<'o> {
+    pub fn new(options: &'o Options) -> Result<Runner<'o>, Error> {
+        // A target that runs as another user must reach the stand-ins that are handed to it.
+        let folder =
+            tempfile::Builder::new().prefix("stepdiff-why").permissions(Permissions::from_mode(0o711)).tempdir();
+        let folder = folder.map_err(Error::io("make a temporary folder"))?;
+        let streams = Streams::new(folder.path()).map_err(Error::io("make pipes in the temporary folder"))?;
+        Ok(Runner { options, streams, runs: 0, folder, started: Instant::now(), longest: HashMap::new() })
+    }
+
+    pub fn run(&mut self, launch: &Launch, tracing: &Tracing) -> Result<Run, Error> {
+        if self.runs >= self.options.max_runs {
+            return Err(Error::TooManyRuns(self.options.max_runs));
+        }
+        self.runs += 1;
+        let path = self.folder.path().join("trace");
+        let changes = self.file(&serde_json::to_vec(&launch.changes).expect("changes are plain data"))?;
+        let start = Instant::now();
+        let (status, output) =
+            self.execute(self.record(launch, tracing, &path, changes.path())?, self.timeout(tracing))?;
+        if status != Status::TimedOut {
+            let longest = self.longest.entry(tracing.clone()).or_default();
+            *longest = start.elapsed().max(*longest);
+        }
+        let trace = Trace::open(&path);
+        // An open trace needs no name, and the next run must not write into it.
+        let _ = std::fs::remove_file(&path);
+        if let Some(message) = record_failure(status, &output[1]) {
+            return Err(Error::Record(message));
+        }
+        let trace = trace?;
+        let survey = Survey::of(&trace);
+        let written = survey.written_files().iter().map(|path| fingerprint(path)).collect();
+        let check = self.options.check.as_ref().map(|line| self.check(line, status, &output)).transpose()?;
+        Ok(Run { trace, survey, status, output, check, written })
+    }
+
+    pub fn timeout(&self, tracing: &Tracing) -> Duration {
+        let learnt = self.longest.get(tracing).map(|&longest| LEAST_TIMEOUT.max(10 * longest));
+        let outside = self.longest.get(&Tracing::Outside).map_or(Duration::ZERO, |&longest| 10 * longest);
+        match self.options.timeout {
+            Some(timeout) if *tracing == Tracing::Outside => timeout,
+            // Arming sites takes time that the user cannot know of.
+            Some(timeout) => learnt.unwrap_or(FIRST_TIMEOUT).max(timeout),
+            None => learnt.unwrap_or(FIRST_TIMEOUT.max(outside)),
+        }
+    }
+
+    fn record(&self, launch: &Launch, tracing: &Tracing, trace: &Path, changes: &Path) -> Result<Command, Error> {
+        let mut command = Command::new(std::env::current_exe().map_err(Error::io("find stepdiff's own file"))?);
+        command.args(["record", "--quiet", "-o"]).arg(trace);
+        match tracing {
+            Tracing::Outside => command.arg("--no-sites"),
+            Tracing::Statements(flags) => {
+                command.args(flags).args(&self.options.record_flags).args(["--max-size", MAX_TRACE])
+            }
+        };
+        if launch.changes != Changes::default() {
+            command.arg("--changes").arg(changes);
+        }
+        if let Some(name) = &launch.name {
+            command.arg("--name").arg(name);
+        }
+        command.arg("--").args(&launch.command).stdin(Stdio::null());
+        Ok(command)
+    }
+
+    fn check(&self, line: &OsStr, status: Status, output: &[Vec<u8>; 2]) -> Result<Status, Error> {
+        let (stdout, stderr) = (self.file(&output[0])?, self.file(&output[1])?);
+        let words = Launch::shell(line).command;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).stdin(stdout.reopen().map_err(Error::io("read a temporary file"))?);
+        command.env("STEPDIFF_STDOUT", stdout.path()).env("STEPDIFF_STDERR", stderr.path());
+        command.env("STEPDIFF_STATUS", if let Status::Exited(status) = status { status } else { 124 }.to_string());
+        Ok(self.execute(command, self.options.timeout.unwrap_or(FIRST_TIMEOUT))?.0)
+    }
+
+    fn file(&self, contents: &[u8]) -> Result<NamedTempFile, Error> {
+        let file = NamedTempFile::new_in(self.folder.path());
+        file.and_then(|mut file| file.write_all(contents).map(|()| file)).map_err(Error::io("write a temporary file"))
+    }
+
+    fn execute(&self, mut command: Command, timeout: Duration) -> Result<(Status, [Vec<u8>; 2]), Error> {
+        let failed = Error::io("run the command");
+        let left = self.options.max_time.saturating_sub(self.started.elapsed());
+        if left.is_zero() {
+            return Err(Error::TooLong(self.options.max_time));
+        }
+        let (mut collector, [stdout, stderr]) = self.streams.collect().map_err(&failed)?;
+        let mut child = command.stdout(stdout).stderr(stderr).process_group(0).spawn().map_err(&failed)?;
+        // It holds the writing ends, and would keep us from seeing the end of the output.
+        drop(command);
+        let status = wait(&mut child, &mut collector, timeout.min(left)).map_err(&failed)?;
+        match status {
+            _ if attach::stop_requested() => Err(Error::Interrupted),
+            Status::TimedOut if left < timeout => Err(Error::TooLong(self.options.max_time)),
+            _ => Ok((status, collector.output)),
+        }
+    }
+}
+
+fn wait(child: &mut Child, collector: &mut Collector, timeout: Duration) -> io::Result<Status> {
+    let (start, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
+    let status = loop {
+        let is_open = collector.drain()?;
+        if let Some(status) = child.try_wait()? {
+            break Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
+        }
+        if start.elapsed() >= timeout || attach::stop_requested() {
+            // The tracing process is in a group of its own: it outlives this, and finishes the trace.
+            killpg(group, Signal::SIGKILL)?;
+            child.wait()?;
+            break Status::TimedOut;
+        }
+        if !is_open {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+    let ended = Instant::now();
+    while collector.drain()? {
+        if ended.elapsed() >= GRACE {
+            // What is left would write into the next run's output. It may have left the group by now.
+            let _ = killpg(group, Signal::SIGKILL);
+            break;
+        }
+    }
+    Ok(status)
+}
+
+/// The command may exit with the same status, but does not sign its messages with our name.
+fn record_failure(status: Status, stderr: &[u8]) -> Option<String> {
+    let stderr = String::from_utf8_lossy(stderr);
+    let (_, message) = stderr.rsplit_once("stepdiff: ").filter(|_| status == Status::Exited(RECORD_FAILED))?;
+    Some(message.trim_end().to_owned())
+}
+
+fn fingerprint(path: &Path) -> Option<(u32, u64)> {
+    use io::Read;
+    const MAX_HASHED: u64 = 16 << 20;
+    let file = std::fs::metadata(path).ok()?;
+    let mut contents = Vec::new();
+    if file.is_file() {
+        // A file that we may not read still has its mode.
+        let _ = File::open(path).and_then(|file| file.take(MAX_HASHED).read_to_end(&mut contents));
+    }
+    Some((file.permissions().mode(), xxhash_rust::xxh3::xxh3_64(&contents)))
+}
