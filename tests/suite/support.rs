@@ -110,6 +110,19 @@ impl Scratch {
         run(&mut self.command(STEPDIFF, args))
     }
 
+    /// stepdiff as `nobody`, from a copy that it can reach. The folder becomes that user's.
+    pub fn unprivileged(&self) -> Command {
+        let copy = self.path("stepdiff");
+        if !copy.exists() {
+            // By another process, or a fork of ours could hold it open for writing when we run it.
+            run(self.command("cp", &[STEPDIFF]).arg(&copy)).success();
+            std::os::unix::fs::chown(self.dir(), Some(65534), Some(65534)).unwrap();
+        }
+        let mut command = self.command("setpriv", &["--reuid=65534", "--regid=65534", "--clear-groups"]);
+        command.arg(copy);
+        command
+    }
+
     /// Starts stepdiff, and waits for its `ready` line.
     pub fn stepdiff_ready(&self, args: &[&str]) -> Running {
         Running::start(&mut self.command(STEPDIFF, args)).until_ready()
