@@ -4,6 +4,7 @@ mod common;
 mod demo;
 mod diff;
 mod doctor;
+mod generate;
 mod list;
 mod record;
 mod script;
@@ -42,6 +43,7 @@ enum Command {
     Show(show::Args),
     Diff(diff::Args),
     Doctor(doctor::Args),
+    Generate(generate::Args),
 }
 
 pub fn run() -> ExitCode {
@@ -58,6 +60,7 @@ pub fn run() -> ExitCode {
         Some(Command::Show(args)) => show::run(args, common),
         Some(Command::Diff(args)) => diff::run(args, common),
         Some(Command::Doctor(args)) => doctor::run(args, common),
+        Some(Command::Generate(args)) => generate::run(args, Cli::command()),
         None if cli.list.is_given() => list::run(cli.list, &cli.script, common),
         None if cli.script.is_given() => script::run(cli.script, common),
         None => common::fail(Cli::command().render_help(), 2),

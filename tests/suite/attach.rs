@@ -49,9 +49,7 @@ fn a_process_is_left_as_it_was_found_however_the_front_ends() {
     for engine in ENGINES {
         for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
             let tracer = attach(&scratch, engine, server.pid());
-            wait_until("events are written", || {
-                scratch.stepdiff(&["show", "trace"]).stdout.contains("sum += term")
-            });
+            wait_until("events are written", || scratch.stepdiff(&["show", "trace"]).stdout.contains("sum += term"));
             tracer.signal(signal);
             tracer.finish().exits(if signal == Signal::SIGKILL { 137 } else { 0 });
             assert!(snapshot(server.pid()) == before, "{engine}, {signal}");
@@ -95,10 +93,13 @@ fn job_control_works_under_the_tracer_and_a_stopped_process_stays_stopped() {
 fn a_command_inherits_its_signals_descriptors_and_environment() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/inherited.c", "inherited");
-    for setting in ["env -i A=1", "exec <&- 2>&- 7</dev/null; env -i --ignore-signal=PIPE,CHLD,INT --block-signal=TERM,TRAP"] {
+    for setting in
+        ["env -i A=1", "exec <&- 2>&- 7</dev/null; env -i --ignore-signal=PIPE,CHLD,INT --block-signal=TERM,TRAP"]
+    {
         let untraced = scratch.shell(&format!("{setting} ./inherited")).stdout;
         for engine in ENGINES {
-            let traced = scratch.shell(&format!("{setting} {STEPDIFF} record -o trace --engine {engine} -- ./inherited"));
+            let traced =
+                scratch.shell(&format!("{setting} {STEPDIFF} record -o trace --engine {engine} -- ./inherited"));
             assert_eq!(traced.stdout, untraced, "{engine}");
         }
     }
@@ -114,7 +115,11 @@ fn ending_the_front_leaves_a_command_running() {
         let input = tracer.child.stdin.take();
         tracer.signal(signal);
         wait_until("the trace is finished", || {
-            scratch.stepdiff(&["show", "--summary", "--json", "trace"]).stdout.replace(' ', "").contains("\"complete\":true")
+            scratch
+                .stepdiff(&["show", "--summary", "--json", "trace"])
+                .stdout
+                .replace(' ', "")
+                .contains("\"complete\":true")
         });
         drop(input);
         assert_eq!(tracer.finish().stdout, "served\n");
@@ -132,7 +137,8 @@ fn a_name_under_a_command_or_an_ancestor_needs_no_privileges() {
     run(scratch.unprivileged().args(["record", "-o", "under", "--name", &name, "--", "sh", "-c", &line])).exits(3);
 
     let mut shell = scratch.command("setpriv", &["--reuid=65534", "--regid=65534", "--clear-groups", "sh", "-c"]);
-    let mut shell = Running::start(shell.arg(format!("echo ready >&2; read go; {line}")).stdin(Stdio::piped())).until_ready();
+    let mut shell =
+        Running::start(shell.arg(format!("echo ready >&2; read go; {line}")).stdin(Stdio::piped())).until_ready();
     let mut tracer = scratch.unprivileged();
     tracer.args(["record", "-o", "below", "--name", &name, "--pid", &shell.pid().to_string()]);
     let tracer = Running::start(&mut tracer).until_ready();

@@ -158,10 +158,14 @@ fn signals_at_any_address_neither_lose_nor_repeat_a_hit() {
     for (engine, turns) in [("ptrace", 300), ("rewrite", 30_000)] {
         let command = ["./storm", &turns.to_string()];
         let untraced = run(&mut scratch.command(command[0], &command[1..])).success();
-        let ran = record(&scratch, engine, &["--time", "exact", "--function", "mix", "--function", "on_timer"], &command);
+        let ran =
+            record(&scratch, engine, &["--time", "exact", "--function", "mix", "--function", "on_timer"], &command);
         assert_eq!(ran.stdout, untraced.stdout, "{}", ran.stderr);
         let events = scratch.events(engine);
-        assert_eq!(values(&at(&events, "storm.c", "turn"), "turn"), (0..turns).map(|n| n.to_string()).collect::<Vec<_>>());
+        assert_eq!(
+            values(&at(&events, "storm.c", "turn"), "turn"),
+            (0..turns).map(|n| n.to_string()).collect::<Vec<_>>()
+        );
         ran.says(&format!("handled {}\n", at(&events, "storm.c", "handled").len()));
     }
 }
@@ -241,5 +245,7 @@ fn all_of_the_c_library_can_be_rewritten() {
     record(&scratch, "rewrite", &flags, &["./family"]).exits(7);
     let untraced = run(&mut scratch.command("./control", &[])).stdout;
     assert_eq!(record(&scratch, "rewrite", &flags, &["./control"]).success().stdout, untraced);
-    assert!(scratch.events("rewrite").iter().any(|event| event["function"].as_str().is_some_and(|f| f.contains("qsort"))));
+    assert!(
+        scratch.events("rewrite").iter().any(|event| event["function"].as_str().is_some_and(|f| f.contains("qsort")))
+    );
 }

@@ -6,6 +6,7 @@ mod diff;
 mod engines;
 mod listing;
 mod logs;
+mod project;
 mod record;
 mod safety;
 mod scripts;
