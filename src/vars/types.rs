@@ -200,6 +200,13 @@ pub(super) struct Buckets {
     pub overflow: u64,
 }
 
+impl Type {
+    /// Whether it makes sense only once it has been constructed.
+    pub(super) fn is_container(&self) -> bool {
+        matches!(self.kind, Kind::Sequence { .. } | Kind::Collection(_) | Kind::Variants { .. })
+    }
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
