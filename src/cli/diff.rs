@@ -1,10 +1,149 @@
 //! `stepdiff diff`
 
-use super::common::Common;
+use super::common::{self, Common};
+use crate::diff::words::{self, Log};
+use crate::diff::{self, Options, Report, html};
+use crate::trace::{self, Trace};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
 
+const EXAMPLES: &str = "\
+Examples:
+  stepdiff diff good.trace bad.trace
+  stepdiff diff --also-good good2.trace good.trace bad.trace --html report.html
+  stepdiff diff -3 good.log bad.log";
+
+const TROUBLE: u8 = 2;
+
+/// Compare two traces, or two text logs; exits with 0 if they agree, 1 if they diverge, 2 on trouble
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(before_help = EXAMPLES)]
+pub struct Args {
+    /// The run that works: a trace or a text log, or - for standard input
+    good: PathBuf,
+    /// The run that fails
+    bad: PathBuf,
+    /// Another run that works, to learn what is noise; may be repeated
+    #[arg(long, value_name = "TRACE")]
+    also_good: Vec<PathBuf>,
+    /// Another run that fails, to learn what is noise; may be repeated
+    #[arg(long, value_name = "TRACE")]
+    also_bad: Vec<PathBuf>,
+    /// Print the report as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also write a page that shows both runs side by side
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// List what was set aside as noise, and why
+    #[arg(long)]
+    show_noise: bool,
+    /// Show the values of variables that look like secrets
+    #[arg(long)]
+    show_secrets: bool,
+    #[command(flatten)]
+    words: words::Flags,
+}
 
-pub fn run(_args: Args, _common: &Common) -> u8 {
-    todo!()
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{} is a trace and {} is not a stepdiff trace; give two traces, or two text logs", trace.display(), log.display())]
+    Mixed { trace: PathBuf, log: PathBuf },
+    #[error("--also-good and --also-bad work only with traces; for text logs, add a --mask")]
+    CalibratedLogs,
+    #[error("cannot write the report: {0}")]
+    Write(io::Error),
+    #[error(transparent)]
+    Trace(#[from] trace::Error),
+    #[error(transparent)]
+    Log(#[from] words::LogError),
+    #[error(transparent)]
+    Page(#[from] html::WriteError),
+}
+
+enum Operand {
+    Trace(Box<Trace>),
+    Log(Log),
+}
+
+pub fn run(args: Args, _common: &Common) -> u8 {
+    args.compare().map_or_else(|error| common::fail(error, TROUBLE), u8::from)
+}
+
+impl Args {
+    /// Returns whether the runs diverge.
+    fn compare(&self) -> Result<bool, Error> {
+        let (good, bad) = rayon::join(|| open(&self.good), || open(&self.bad));
+        let mixed = |trace: &Path, log: &Path| Err(Error::Mixed { trace: trace.into(), log: log.into() });
+        match (good?, bad?) {
+            (Operand::Trace(good), Operand::Trace(bad)) => self.compare_traces([&good, &bad]),
+            (Operand::Trace(_), Operand::Log(_)) => mixed(&self.good, &self.bad),
+            (Operand::Log(_), Operand::Trace(_)) => mixed(&self.bad, &self.good),
+            _ if !self.also_good.is_empty() || !self.also_bad.is_empty() => Err(Error::CalibratedLogs),
+            (Operand::Log(good), Operand::Log(bad)) => self.compare_logs(&[good, bad]),
+        }
+    }
+
+    fn options(&self) -> Options {
+        let Args { show_noise, show_secrets, .. } = *self;
+        Options { cause: None, show_noise, show_secrets, no_mask: self.words.no_mask }
+    }
+
+    fn compare_traces(&self, [good, bad]: [&Trace; 2]) -> Result<bool, Error> {
+        if self.words.is_given() {
+            let names = [&self.good, &self.bad].map(|path| path.display().to_string());
+            let logs = words::logs_of([(&names[0], good), (&names[1], bad)], &self.options(), &self.words)?;
+            return self.compare_logs(&logs);
+        }
+        let open_all = |paths: &[PathBuf]| paths.iter().map(|path| Trace::open(path)).collect::<Result<Vec<_>, _>>();
+        let report = diff::compare(good, bad, &open_all(&self.also_good)?, &open_all(&self.also_bad)?, &self.options());
+        self.deliver(&report, Some([good, bad]), |mut out| diff::render(&report, &mut out))
+    }
+
+    fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<bool, Error> {
+        let comparison = words::compare(good, bad, &self.words);
+        if let Some(caveat) = comparison.caveat() {
+            common::fail(caveat, 0);
+        }
+        self.deliver(&comparison.report(), None, |out| comparison.write(out, &self.words))
+    }
+
+    fn deliver(
+        &self,
+        report: &Report,
+        traces: Option<[&Trace; 2]>,
+        as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<bool, Error> {
+        if let Some(path) = &self.html {
+            html::Page { report, traces, options: &self.options(), proof: &[] }.save(path)?;
+        }
+        let mut out = io::BufWriter::new(anstream::stdout().lock());
+        let written = match self.json {
+            true => serde_json::to_writer(&mut out, report).map_err(io::Error::from).and_then(|()| writeln!(out)),
+            false => as_text(&mut out),
+        };
+        match written.and_then(|()| out.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Write(error)),
+            _ => Ok(report.diverged),
+        }
+    }
+}
+
+/// A pipe can be read only once, so its first bytes are handed on with the rest.
+fn open(path: &Path) -> Result<Operand, Error> {
+    let failed = |source| Error::Read { path: path.into(), source };
+    let is_stdin = path == Path::new("-");
+    let mut source: Box<dyn Read> =
+        if is_stdin { Box::new(io::stdin()) } else { Box::new(File::open(path).map_err(failed)?) };
+    let mut start = Vec::new();
+    source.by_ref().take(16).read_to_end(&mut start).map_err(failed)?;
+    let (is_trace, whole) = (Trace::has_signature(&start), start.chain(source));
+    Ok(match is_trace {
+        true if !is_stdin && path.is_file() => Operand::Trace(Trace::open(path)?.into()),
+        true => Operand::Trace(Trace::read(whole, path)?.into()),
+        false => Operand::Log(Log::read(&path.display().to_string(), whole)?),
+    })
 }

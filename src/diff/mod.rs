@@ -1,9 +1,106 @@
 //! Comparing two runs: alignment, noise, ranking and reports.
+//!
+//! `align` pairs the events of two traces in one pass, and `comparer` looks at each pair: at its `values`, at the
+//! `flow` where the runs part, and at the `inputs` between them. What the rules of `noise` and the `calibration` runs
+//! do not explain goes into the `ledger`, each finding with the earlier ones that it may follow from. `rank` makes a
+//! story of those. Memory grows with the code that ran, never with the length of the runs.
 
-mod api;
+mod advice;
+mod align;
+mod calibration;
+mod comparer;
+mod context;
+mod flow;
 pub mod html;
+mod inputs;
+mod ledger;
+mod noise;
+mod rank;
+mod render;
 mod report;
+mod source;
+mod values;
+mod walk;
 pub mod words;
 
-pub use api::*;
+pub use render::render;
 pub use report::*;
+pub use walk::{Compared, Row, Step, Verdict, walk};
+
+use crate::trace::Trace;
+use align::{BAD, GOOD, Keyed, pair_tasks};
+use calibration::{Kinds, Subject, Unstable};
+use comparer::Comparer;
+use rayon::prelude::*;
+
+/// A report lists no more.
+const MAX_FINDINGS: usize = 1000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// What is known or suspected of the cause. Without it, the report names the difference that the origin shows.
+    pub cause: Option<Cause>,
+    pub show_noise: bool,
+    pub show_secrets: bool,
+    /// Set nothing aside but locals that have no value yet.
+    pub no_mask: bool,
+}
+
+impl Options {
+    fn looks_at_addresses(&self) -> bool {
+        self.show_noise || self.no_mask
+    }
+}
+
+/// The further runs only teach what is noise.
+pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace], options: &Options) -> Report {
+    let like_runs: Vec<_> = also_good.iter().map(|it| [good, it]).chain(also_bad.iter().map(|it| [bad, it])).collect();
+    let mut unstable = Unstable::default();
+    for (subject, kinds) in like_runs.into_par_iter().flat_map(unstable_between).collect::<Vec<_>>() {
+        unstable.learn(subject, kinds);
+    }
+    let keyed = Keyed::new([good, bad]);
+    let pairs = pair_tasks(&keyed);
+    let comparer = Comparer::run(&keyed, &pairs, options, Some(&unstable), None);
+    let mut caveats = advice::caveats(&keyed, &comparer);
+    let run = |side: usize| Run {
+        events: comparer.events[side],
+        ending: keyed.sides[side].trace.tasks().first().and_then(flow::ending),
+    };
+    let [good_run, bad_run] = [GOOD, BAD].map(run);
+    let mut ledger = comparer.ledger;
+    let mut ranked = rank::rank(ledger.entries, &ledger.circumstances.entries, options.cause.as_ref());
+    if ranked.findings.len() > MAX_FINDINGS {
+        caveats.push(format!("only the first {MAX_FINDINGS} of {} findings are listed", ranked.findings.len()));
+        ranked.truncate(MAX_FINDINGS);
+    }
+    if !options.show_secrets {
+        ledger.circumstances.hide_secrets();
+    }
+    let mut context = ledger.circumstances.entries;
+    let suspect = ranked.suspect.map(|index| &context[index].difference);
+    let suspect = suspect.map(|it| Cause { kind: it.kind, name: it.name.clone(), confirmed: false, with: Vec::new() });
+    let cause = options.cause.clone().or(suspect);
+    context.sort_by_key(|it| (!cause.as_ref().is_some_and(|cause| rank::is_part_of(&it.difference, cause)), !it.read));
+    ledger.examples.sort_by_key(|example| example.rule);
+    let mut report = Report {
+        diverged: !ranked.findings.is_empty(),
+        cause,
+        findings: ranked.findings,
+        context,
+        set_aside: ledger.set_aside,
+        noise: ledger.examples,
+        good: good_run,
+        bad: bad_run,
+        caveats,
+        ..Report::default()
+    };
+    report.look_next = advice::look_next(&report, [good, bad]);
+    report
+}
+
+fn unstable_between(traces: [&Trace; 2]) -> Vec<(Subject, Kinds)> {
+    let (keyed, options) = (Keyed::new(traces), Options::default());
+    let comparer = Comparer::run(&keyed, &pair_tasks(&keyed), &options, None, None);
+    comparer.ledger.entries.into_iter().map(|entry| (entry.subject, entry.kinds)).collect()
+}

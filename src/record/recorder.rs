@@ -14,8 +14,10 @@ use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::trace::{RawHit, Recording, Writer};
 use crate::vars::{Group, Planner, Variable, plan::Plan};
+use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
+use std::time::{Duration, SystemTime};
+use std::{collections::BTreeSet, sync::Arc};
 
 /// What a killed tracer can lose.
 const FLUSH_NANOS: u64 = 250_000_000;
@@ -76,6 +78,8 @@ impl<'o> Recorder<'o> {
         let recording = Recording {
             stepdiff: env!("CARGO_PKG_VERSION").into(),
             unix_nanos: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64),
+            monotonic_nanos: clock_gettime(ClockId::CLOCK_MONOTONIC)
+                .map_or(0, |now| Duration::from(now).as_nanos() as u64),
             vars: options.selection.vars.depth(),
             exact_time: options.selection.exact_time,
             selection: options.selection.words(),

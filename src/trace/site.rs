@@ -97,6 +97,9 @@ pub struct Recording {
     pub stepdiff: String,
     /// When it began, in nanoseconds since 1970. Events count their time from about then.
     pub unix_nanos: u64,
+    /// What `CLOCK_MONOTONIC` read then.
+    #[serde(default)]
+    pub monotonic_nanos: u64,
     /// `None` if no values were captured.
     pub vars: Option<Depth>,
     pub exact_time: bool,

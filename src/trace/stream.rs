@@ -145,14 +145,18 @@ impl<'t> Stream<'t> {
         }
     }
 
+    /// The latest item again, which must have been the hit with this site and step.
+    #[inline]
+    pub fn hit_at(&self, id: SiteId, step: Step) -> Hit<'_> {
+        let site = self.trace.site(id);
+        let slots = &self.block.slots[self.at.slot - site.slots.len()..self.at.slot];
+        Hit { id, site, step, slots, stream: self }
+    }
+
     #[inline]
     pub(super) fn item(&self, found: Found) -> Item<'_> {
         match found {
-            Found::Hit(id, step) => {
-                let site = self.trace.site(id);
-                let slots = &self.block.slots[self.at.slot - site.slots.len()..self.at.slot];
-                Item::Hit(Hit { id, site, step, slots, stream: self })
-            }
+            Found::Hit(id, step) => Item::Hit(self.hit_at(id, step)),
             Found::Note(index) => Item::Note(&self.block.notes[index as usize]),
             Found::Fact(index) => Item::Note(&self.task.facts[index].note),
             Found::Gap => Item::Note(self.gap.as_ref().expect("a gap is stored before it is found")),

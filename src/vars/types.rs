@@ -231,6 +231,10 @@ impl Types {
         self.get(id).name.clone()
     }
 
+    pub fn size(&self, id: TypeId) -> u64 {
+        self.get(id).size
+    }
+
     /// The typedefs through which the type is reached, outermost first: `pid_t`, `__pid_t`.
     pub fn aliases(&self, id: TypeId) -> Vec<&str> {
         self.get(id).aliases.iter().map(String::as_str).collect()

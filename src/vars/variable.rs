@@ -105,6 +105,15 @@ impl Variable {
         }
     }
 
+    /// If so, it has a place there even before it has a value.
+    pub fn is_in_memory(&self) -> bool {
+        matches!(self.recipe.source, Source::Memory | Source::At(_))
+    }
+
+    pub fn is_optimised_out(&self) -> bool {
+        self.recipe.source == Source::OptimisedOut
+    }
+
     /// The slots of the site's plan on which its value depends.
     pub fn slots(&self) -> Vec<usize> {
         self.recipe.slot.into_iter().collect()

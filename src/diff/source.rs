@@ -1,0 +1,88 @@
+//! What can be told from a line of source without parsing it, in any of the languages that are traced.
+
+fn is_name_char(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
+}
+
+/// The names on a line outside its strings and comments, each with the text that follows it.
+pub fn names(line: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut rest = line;
+    std::iter::from_fn(move || {
+        loop {
+            rest = &rest[rest.find(|c| is_name_char(c) || c == '"' || c == '/')?..];
+            if rest.starts_with("//") {
+                return None;
+            } else if let Some(comment) = rest.strip_prefix("/*") {
+                rest = comment.split_once("*/")?.1;
+            } else if let Some(string) = rest.strip_prefix('"') {
+                rest = string.split_once('"')?.1;
+            } else if let Some(after) = rest.strip_prefix('/') {
+                rest = after;
+            } else {
+                let name;
+                (name, rest) = rest.split_at(rest.find(|c| !is_name_char(c)).unwrap_or(rest.len()));
+                return Some((name, rest.trim_start()));
+            }
+        }
+    })
+}
+
+fn is_assignment(after: &str) -> bool {
+    let operand = after.trim_start_matches(['+', '-', '*', '/', '%', '|', '&', '^', ':']);
+    after.starts_with("++") || after.starts_with("--") || operand.starts_with('=') && !operand.starts_with("==")
+}
+
+pub fn assigned(line: &str) -> impl Iterator<Item = &str> {
+    names(line).filter(|(_, after)| is_assignment(after)).map(|(name, _)| name)
+}
+
+pub fn called(line: &str) -> impl Iterator<Item = &str> {
+    names(line).filter(|(_, after)| after.starts_with('(')).map(|(name, _)| name)
+}
+
+/// Whether the line may read the part `field` of a variable: it names the field, or uses the variable whole.
+pub fn reads(line: &str, variable: &str, field: &str) -> bool {
+    let is_read = |after: &str| !after.starts_with('=') || after.starts_with("==");
+    let is_whole = |after: &str| variable == field || !after.starts_with("->") && !after.starts_with('.');
+    names(line).any(|(name, after)| is_read(after) && (name == variable && is_whole(after) || name == field))
+}
+
+/// The words of a name in snake case or camel case, in lower case.
+pub fn words(name: &str) -> impl Iterator<Item = String> {
+    let mut spaced = String::new();
+    let mut previous = '_';
+    for c in name.chars() {
+        if c.is_uppercase() && previous.is_lowercase() {
+            spaced.push('_');
+        }
+        spaced.extend(c.to_lowercase());
+        previous = c;
+    }
+    let words = spaced.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
+    words.map(str::to_owned).collect::<Vec<_>>().into_iter()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strings_and_comments_name_nothing() {
+        let line = r#"con->flags |= f("rand()", a / b); /* time() */ n++; // x = 1"#;
+        assert_eq!(called(line).collect::<Vec<_>>(), ["f"]);
+        assert_eq!(assigned(line).collect::<Vec<_>>(), ["flags", "n"]);
+    }
+
+    #[test]
+    fn another_field_is_not_a_read() {
+        assert!(reads("if (con->flags & 4)", "con", "flags"));
+        assert!(reads("use(con);", "con", "flags"));
+        assert!(!reads("if (con->next == 0)", "con", "flags"));
+        assert!(!reads("total = 0;", "total", "total"));
+    }
+
+    #[test]
+    fn names_split_into_words() {
+        assert_eq!(words("__hashSeed_k0").collect::<Vec<_>>(), ["hash", "seed", "k"]);
+    }
+}
