@@ -205,3 +205,51 @@ impl From<Refusal> for io::Error {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Read;
+
+    const SHORT: Patience = Patience { limit: Duration::from_millis(100), stop_requested: || false };
+    const ENDLESS: Patience = Patience { limit: Duration::MAX, ..SHORT };
+
+    fn fill(outlet: &mut Outlet) -> io::Error {
+        std::iter::repeat_with(|| outlet.write_all(&[7; 4096])).find_map(Result::err).unwrap()
+    }
+
+    #[test]
+    fn all_arrives_in_order() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let reading = thread::spawn(move || io::read_to_string(&mut reader).unwrap());
+        let mut outlet = Outlet::new(writer, ENDLESS).unwrap();
+        (0..300_000).for_each(|number| writeln!(outlet, "{number}").unwrap());
+        outlet.finish().unwrap();
+        assert!(reading.join().unwrap().lines().map(|line| line.parse::<u32>().unwrap()).eq(0..300_000));
+    }
+
+    #[test]
+    fn a_stalled_reader_is_given_up_and_still_gets_what_was_queued() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let mut outlet = Outlet::new(writer, SHORT).unwrap();
+        assert!(fill(&mut outlet).kind() == io::ErrorKind::TimedOut && outlet.has_failed());
+        let reading = thread::spawn(move || reader.read_to_end(&mut Vec::new()).unwrap());
+        assert_eq!(outlet.finish().unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert!(reading.join().unwrap() >= QUEUE_LEN * CHUNK_BYTES);
+    }
+
+    #[test]
+    fn a_stop_request_ends_any_wait() {
+        let (_reader, writer) = io::pipe().unwrap();
+        let mut outlet = Outlet::new(writer, Patience { stop_requested: || true, ..ENDLESS }).unwrap();
+        fill(&mut outlet);
+        assert_eq!(outlet.finish().unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
+
+    #[test]
+    fn a_closed_pipe_is_reported_as_such() {
+        let mut outlet = Outlet::new(io::pipe().unwrap().1, ENDLESS).unwrap();
+        fill(&mut outlet);
+        assert_eq!(outlet.finish().unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+    }
+}

@@ -100,8 +100,8 @@ fn by_name(name: &OsStr, loader: &Loader) -> Option<Expected> {
 
 fn running(pid: i32, loader: &Loader) -> Option<Expected> {
     let folder = PathBuf::from(format!("/proc/{pid}"));
-    let (root, program) = (folder.join("root"), fs::read_link(folder.join("exe")).ok()?);
-    let mut modules = vec![loader.open_mapped(fs::File::open(folder.join("exe")).ok()?, &program, &root).ok()?];
+    let (root, mut modules) = (folder.join("root"), vec![loader.open_process(pid).ok()?]);
+    let program = modules[0].path().to_owned();
     let maps = fs::read(folder.join("maps")).ok()?;
     let is_code = |line: &&[u8]| line.split(|&byte| byte == b' ').nth(1) == Some(b"r-xp");
     for line in maps.split(|&byte| byte == b'\n').filter(is_code) {
@@ -123,12 +123,7 @@ fn may_grow(modules: &[Arc<Module>], follows_exec: bool) -> bool {
 }
 
 fn refers_to(module: &Module, wanted: impl Fn(&str) -> bool) -> bool {
-    let data = object::ReadCache::new(module.file());
-    let Ok(file) = object::File::parse(&data) else { return true };
-    let is_wanted = |symbol: object::Symbol<_>| symbol.name().is_ok_and(&wanted);
-    if file.dynamic_symbols().next().is_some() {
-        file.dynamic_symbols().any(is_wanted)
-    } else {
-        file.symbols().any(is_wanted)
-    }
+    let elf = module.elf();
+    let mut symbols = if elf.dynamic_symbols().next().is_some() { elf.dynamic_symbols() } else { elf.symbols() };
+    symbols.any(|symbol| symbol.name().is_ok_and(&wanted))
 }

@@ -6,7 +6,7 @@
 use super::getenv::{self, Moment};
 use super::selector::{Choice, Selector};
 use super::{Options, spool::Spool};
-use crate::attach;
+
 use crate::code::LoadBias;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::probe::{self, Armed, Catalog, Needs, Observer, Process};
@@ -116,10 +116,6 @@ impl<'o> Recorder<'o> {
         let needs_entry = |place: &Place, purpose: &Purpose| *purpose == Purpose::Events && needs_frame(place);
         let mut armed = self.catalog.add(module, places, needs_entry);
         armed.iter_mut().for_each(|armed| armed.internal = !self.has_events(armed.site));
-        let count = armed.iter().filter(|armed| !armed.internal).count();
-        if self.options.attach.verbose && count > 0 {
-            attach::remark(format_args!("{count} sites in {}", module.path().display()));
-        }
         armed.into()
     }
 

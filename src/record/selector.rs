@@ -24,8 +24,8 @@ impl FileName {
         FileName { globs: [Glob::new(name), Glob::new(&format!("{name}.*"))], files }
     }
 
-    fn is_library(&self, path: &Path) -> bool {
-        self.is_program(path) || self.globs[1].matches_path(&path.to_string_lossy())
+    fn is_library(&self, module: &Module) -> bool {
+        self.globs.iter().any(|glob| module.answers_to(glob)) || self.is_program(module.path())
     }
 
     fn is_program(&self, path: &Path) -> bool {
@@ -47,7 +47,7 @@ enum Scope {
     /// `process(owner)`, which may also name a library, or `process(owner).library(glob)`.
     Point {
         owner: Owner,
-        library: Option<Glob>,
+        library: Option<FileName>,
     },
 }
 
@@ -68,7 +68,8 @@ impl Rule {
     fn file(&self) -> Option<&FileName> {
         match &self.scope {
             Scope::Library(name) | Scope::Point { owner: Owner::Named(name), library: None } => Some(name),
-            _ => None,
+            Scope::Point { library, .. } => library.as_ref(),
+            Scope::Usual => None,
         }
     }
 
@@ -82,11 +83,9 @@ impl Rule {
         };
         match &self.scope {
             Scope::Usual => is_program || !module.is_runtime(),
-            Scope::Library(name) => name.is_library(module.path()),
-            Scope::Point { owner, library: Some(glob) } => {
-                !is_program && owns(owner) && glob.matches_path(&module.path().to_string_lossy())
-            }
-            Scope::Point { owner: Owner::Named(name), .. } if !is_program => name.is_library(module.path()),
+            Scope::Library(name) => name.is_library(module),
+            Scope::Point { owner, library: Some(name) } => !is_program && owns(owner) && name.is_library(module),
+            Scope::Point { owner: Owner::Named(name), .. } if !is_program => name.is_library(module),
             Scope::Point { owner, .. } => is_program && owns(owner),
         }
     }
@@ -107,8 +106,8 @@ struct Prepared {
 
 pub struct Selector {
     rules: Vec<Rule>,
-    files: Vec<(String, Glob)>,
-    functions: Vec<(String, Glob)>,
+    files: Vec<Glob>,
+    functions: Vec<Glob>,
     /// All that have been chosen from, by address, each with whether it was a program.
     modules: IndexMap<usize, (Arc<Module>, bool)>,
     /// Places that were looked up before the target started.
@@ -130,13 +129,14 @@ impl Selector {
                     ProcessSpec::Name(name) => Owner::Named(FileName::new(&name, loader)),
                     ProcessSpec::Pid(pid) => Owner::Pid(pid),
                 };
-                rules.push(rule(Scope::Point { owner, library: point.library }, Some(code), text));
+                let library = point.library.map(|glob| FileName::new(glob.as_str(), loader));
+                rules.push(rule(Scope::Point { owner, library }, Some(code), text));
             }
         }
         rules.extend(
             selection.libraries.iter().map(|name| rule(Scope::Library(FileName::new(name, loader)), None, name)),
         );
-        let globs = |patterns: &[String]| patterns.iter().map(|text| (text.clone(), Glob::new(text))).collect();
+        let globs = |patterns: &[String]| patterns.iter().map(|text| Glob::new(text)).collect();
         let (files, functions) = (globs(&selection.files), globs(&selection.functions));
         Ok(Selector { rules, files, functions, modules: IndexMap::new(), ready: Vec::new(), warnings: Vec::new() })
     }
@@ -192,13 +192,12 @@ impl Selector {
     }
 
     fn look_up(&self, module: &Module, point: Option<&CodePoint>) -> Result<Vec<Place>, crate::dwarf::Error> {
-        let globs = |patterns: &[(String, Glob)]| patterns.iter().map(|(_, glob)| glob.clone()).collect::<Vec<_>>();
-        let (files, functions) = (globs(&self.files), globs(&self.functions));
-        let Some(point) = point else { return module.statements(&files, &functions) };
+        let (files, functions) = (&self.files, &self.functions);
+        let Some(point) = point else { return module.statements(files, functions) };
         let mut places = module.places(point)?;
         places.retain(|place| {
             let in_file = |glob: &Glob| place.file.as_ref().is_some_and(|file| glob.matches_path(&file.path));
-            let in_function = |glob: &Glob| place.function.as_ref().is_some_and(|it| glob.matches(&it.name));
+            let in_function = |glob: &Glob| place.function.as_ref().is_some_and(|it| glob.matches_function(&it.name));
             (files.is_empty() || files.iter().any(in_file))
                 && (functions.is_empty() || functions.iter().any(in_function))
         });
@@ -245,8 +244,8 @@ impl Selector {
         let mut errors: Vec<Error> = flags.filter_map(|rule| self.explain(rule)).collect();
         errors.dedup_by_key(|error| error.to_string());
         let modules = || self.rules.iter().filter(|rule| rule.point.is_none()).flat_map(|rule| &rule.modules);
-        let mut check = |function: Option<&(String, Glob)>, file: Option<&(String, Glob)>| {
-            let [functions, files] = [function, file].map(|it| Vec::from_iter(it.map(|(_, glob)| glob.clone())));
+        let mut check = |function: Option<&Glob>, file: Option<&Glob>| {
+            let [functions, files] = [function, file].map(|it| Vec::from_iter(it.cloned()));
             if !modules().any(|module| module.statements(&files, &functions).is_ok_and(|found| !found.is_empty())) {
                 let module = modules().find(|module| module.require_lines().is_ok());
                 errors.extend(module.and_then(|module| explain_filter(module, function, file)));
@@ -301,8 +300,8 @@ impl Selector {
 }
 
 /// Has the module explain the probe point that says the same as `--function` and `--file`.
-fn explain_filter(module: &Module, function: Option<&(String, Glob)>, file: Option<&(String, Glob)>) -> Option<Error> {
-    let [function, file] = [function, file].map(|pattern| pattern.map_or("*", |(text, _)| text));
+fn explain_filter(module: &Module, function: Option<&Glob>, file: Option<&Glob>) -> Option<Error> {
+    let [function, file] = [function, file].map(|pattern| pattern.map_or("*", Glob::as_str));
     let text = format!("process.statement({:?})", format!("{function}@{file}:*"));
     Some(match ProbePoint::parse(&text).map(|mut points| points.pop().map(|point| point.trigger)) {
         Ok(Some(Trigger::Code(point))) => Error::NoMatch(module.explain_no_match(&point)),

@@ -49,7 +49,7 @@ impl Filter {
     }
 
     fn takes(&self, probe: &Probe) -> bool {
-        (self.functions.is_empty() || self.functions.iter().any(|glob| glob.matches(&probe.function)))
+        (self.functions.is_empty() || self.functions.iter().any(|glob| glob.matches_function(&probe.function)))
             && (self.files.is_empty() || self.files.iter().any(|glob| glob.matches_path(&probe.file)))
     }
 }

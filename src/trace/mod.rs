@@ -8,6 +8,8 @@ pub mod context;
 mod decode;
 mod encode;
 mod frames;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod images;
 mod merge;
 pub mod note;
@@ -18,11 +20,15 @@ mod store;
 mod stream;
 #[cfg(test)]
 mod synthetic;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use block::{Block, Fact, Trailer};
 pub use encode::RawHit;
 pub use frames::{Frame, Frames, Shape, Step};
+#[cfg(any(test, fuzzing))]
+pub use fuzz::fuzz;
 pub use merge::Merged;
 pub use reader::{Error, Task, Trace};
 pub use site::*;

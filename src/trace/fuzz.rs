@@ -1,0 +1,44 @@
+//! Reads arbitrary bytes as a trace.
+
+use super::block::{Block, HEADER_BYTES, Header};
+use super::{Item, Limit, Store, Trace};
+use std::path::Path;
+
+/// Checksums and zstd would stop nearly every mutation. So `data` is also taken as blocks that are not yet packed,
+/// each a header and `len` bytes.
+pub fn fuzz(data: &[u8]) {
+    read(data);
+    let (mut file, mut rest) = (Vec::new(), data);
+    let mut store = Store::new(&mut file, Limit::First(u64::MAX)).unwrap();
+    while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
+        let Header { kind, origin, len, .. } = Header::parse(header);
+        let bytes;
+        (bytes, rest) = after.split_at(after.len().min(len as usize));
+        store.put(&Block { kind, origin, bytes: bytes.to_vec() }).unwrap();
+    }
+    read(&file);
+}
+
+fn read(file: &[u8]) {
+    let Ok(trace) = Trace::read(file, Path::new("fuzz")) else { return };
+    let mut merged = trace.merged(trace.tasks());
+    while let Some((_, item)) = merged.next() {
+        if let Item::Hit(hit) = item {
+            hit.probes().for_each(|(_, probe)| drop(crate::vars::join(&probe.variables, trace.types(), &hit)));
+        }
+    }
+}
+
+/// A whole trace in the form that `fuzz` packs.
+#[cfg(test)]
+pub fn unpacked(file: &[u8]) -> Vec<u8> {
+    let (mut blocks, mut rest) = (Vec::new(), &file[super::block::SIGNATURE_BYTES..]);
+    while let Some((head, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
+        let packed;
+        let header = Header::parse(head);
+        (packed, rest) = after.split_at(header.packed_len as usize);
+        blocks.extend(head);
+        blocks.extend(super::block::unpack(&header, packed).unwrap());
+    }
+    blocks
+}
