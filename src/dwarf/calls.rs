@@ -5,8 +5,9 @@
 
 use super::outline::Outline;
 use super::statements::Steps;
-use super::{Detail, Guard, Place, PlaceKind};
-use crate::code::{Effect, Instruction, LinkAddr};
+use super::{Detail, Guard, Module, Place, PlaceKind};
+use crate::code::{Effect, Instruction, LinkAddr, sweep};
+use rustc_hash::FxHashSet;
 use std::{ops::Range, sync::Arc};
 
 impl Outline<'_> {
@@ -153,7 +154,31 @@ impl Outline<'_> {
     }
 }
 
-impl super::Module {
+impl Module {
+    /// Where the call really ends that leaves at `tail_call`: the returns of the function jumped to, and of those that
+    /// it jumps to in turn, all of which run in the same frame. Among them, a `tail_call` is one that cannot be
+    /// followed, being indirect or into another module. If that holds of the first, the list is empty.
+    pub fn tail_callee_returns(&self, tail_call: &Place) -> Vec<Place> {
+        let callee = |place: &Place| match sweep(self, &(place.addr..self.text_at(place.addr)?.end)).next()?.effect {
+            Effect::Jump(target) if !self.is_in_plt(target) && !self.is_return_thunk(target) => Some(target),
+            _ => None,
+        };
+        let mut pending = Vec::from_iter(callee(tail_call));
+        let (mut entries, mut ends) = (FxHashSet::default(), Vec::new());
+        while let Some(target) = pending.pop() {
+            let returns = self
+                .visit_function_at(target, |outline| entries.insert(outline.routine.entry).then(|| outline.returns()));
+            for place in returns.flatten().into_iter().flatten() {
+                match callee(&place) {
+                    Some(next) => pending.push(next),
+                    None => ends.push(place),
+                }
+            }
+        }
+        ends.sort_by_key(|place| place.addr);
+        ends
+    }
+
     /// `-mfunction-return=thunk` spells `ret` as a jump.
     fn is_return_thunk(&self, addr: LinkAddr) -> bool {
         self.symbols_are_read() && self.aliases(addr).iter().any(|symbol| symbol.name == "__x86_return_thunk")

@@ -13,14 +13,19 @@ const NT_STAPSDT: u32 = 3;
 
 impl Module {
     pub(super) fn mark_places(&self, provider: Option<&Glob>, name: &Glob) -> Vec<Place> {
+        let in_source = |place: Place| {
+            let Place { addr, kind, .. } = place.clone();
+            self.visit_function_at(addr, |outline| outline.place_within(addr, kind, outline.scope_at(addr)))
+                .unwrap_or(place)
+        };
+        self.bare_mark_places(provider, name).into_iter().map(in_source).collect()
+    }
+
+    /// With no function or line, and so with no need of debug info.
+    pub(super) fn bare_mark_places(&self, provider: Option<&Glob>, name: &Glob) -> Vec<Place> {
         let is_wanted =
             |mark: &Mark| name.matches(&mark.name) && provider.is_none_or(|pattern| pattern.matches(&mark.provider));
-        let place = |(addr, mark)| {
-            let kind = PlaceKind::Mark(Arc::new(mark));
-            let within = self
-                .visit_function_at(addr, |outline| outline.place_within(addr, kind.clone(), outline.scope_at(addr)));
-            within.unwrap_or_else(|| Place { view: u32::MAX, ..Place::bare(addr, kind, None) })
-        };
+        let place = |(addr, mark)| Place { view: u32::MAX, ..Place::bare(addr, PlaceKind::Mark(Arc::new(mark)), None) };
         self.marks().into_iter().filter(|(_, mark)| is_wanted(mark)).map(place).collect()
     }
 

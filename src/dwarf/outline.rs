@@ -227,19 +227,22 @@ impl<'m> Outline<'m> {
         let has_begun =
             |&scope: &usize| self.scopes[scope].entry.is_none_or(|(addr, view)| addr != row.addr || view <= row.view);
         let is_its = |&scope: &usize| self.scopes[scope].start() == Some(start);
-        let is_lambda_in_it = |scope: usize| {
-            self.scopes[scope].declaration.is_nested
-                && self.scopes[scope].start().is_some_and(|own| start <= own && own <= (start.0, row.line))
+        let is_lambda_in_it = |&scope: &usize| {
+            let Some((file, first)) = self.scopes[scope].start().filter(|_| self.scopes[scope].declaration.is_nested)
+            else {
+                return false;
+            };
+            // A lambda ends before the line that uses it, unless it is written right there.
+            let used = self.chain(scope).take_while(|scope| !is_its(scope)).last();
+            let end = used
+                .and_then(|used| Some(self.scopes[used].function.inlined_into.as_ref()?.1))
+                .filter(|&line| line > first);
+            start <= (file, first) && file == start.0 && (first..end.unwrap_or(u32::MAX)).contains(&row.line)
         };
         let entered = &entries[..entries.partition_point(|&(entry, _)| entry <= (row.addr, row.view))];
         let just_entered = entered.iter().rev().take_while(|((addr, _), _)| *addr == row.addr).map(|&(_, scope)| scope);
         let covers = self.chain(covering).filter(has_begun);
         let covered = self.chain(self.scope_at(LinkAddr(row.addr.0.saturating_sub(1)))).filter(has_begun);
-        let lambda = self
-            .chain(covering)
-            .filter(has_begun)
-            .take_while(|scope| !is_its(scope))
-            .find(|&scope| is_lambda_in_it(scope));
-        lambda.or_else(|| just_entered.chain(covers).chain(covered).find(is_its))
+        just_entered.chain(covers).chain(covered).find(|scope| is_its(scope) || is_lambda_in_it(scope))
     }
 }

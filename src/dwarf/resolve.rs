@@ -30,7 +30,10 @@ impl Module {
 
     /// Like `places`, for when only their names matter: a line has one place, whose address is not to be probed.
     pub fn named_places(&self, point: &CodePoint) -> Result<Vec<Place>, Error> {
-        self.resolve(point, ONE_A_LINE)
+        match point {
+            CodePoint::Mark { provider, name } => Ok(self.bare_mark_places(provider.as_ref(), name)),
+            _ => self.resolve(point, ONE_A_LINE),
+        }
     }
 
     /// Every statement in these files and functions (all, if empty), the standard library's aside unless named.
@@ -66,13 +69,6 @@ impl Module {
     }
 
     fn resolve(&self, point: &CodePoint, placer: Placer) -> Result<Vec<Place>, Error> {
-        if let Err(error) = self
-            .debug()
-            .map(drop)
-            .or_else(|error| if matches!(error, Error::NoDebugInfo { .. }) { Ok(()) } else { Err(error) })
-        {
-            self.warn(format_args!("using only its symbols, because {error}"));
-        }
         Ok(match point {
             CodePoint::Statement { spec: Spec::Address(addr), .. } => vec![self.statement_at(LinkAddr(*addr))?],
             CodePoint::Statement { spec: Spec::Source(spec @ SourceSpec { lines: Some(lines), .. }), nearest } => {

@@ -7,7 +7,7 @@ use super::info::CodeUnit;
 use super::outline::Outline;
 use super::routine::{Origin, Routine};
 use super::symbols::{Kind, RawSymbol};
-use super::{Module, SourceFile, naming};
+use super::{Error, Module, SourceFile, naming};
 use crate::code::{LinkAddr, addresses_taken};
 use crate::matcher::{Glob, SourceSpec};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -76,6 +76,9 @@ impl Module {
             found.extend(results.into_iter().flatten());
         }
         if filter.files.is_empty() {
+            if let Some(error) = self.debug().err().filter(|error| !matches!(error, Error::NoDebugInfo { .. })) {
+                self.warn(format_args!("using only its symbols, because {error}"));
+            }
             let is_described = |addr| self.debug().is_ok_and(|debug| debug.routine_at(self, addr).is_some());
             for symbol in by_symbol.iter().filter(|symbol| !is_described(symbol.addr)) {
                 found.extend(visit(&Outline::new(self, None, &Routine::of_symbol(self, symbol)), &[true]));
