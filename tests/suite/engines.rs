@@ -179,7 +179,7 @@ fn the_last_events_before_a_crash_or_a_kill_are_kept() {
             let ran = record(&scratch, engine, &[], command).exits(status);
             let statements: Vec<_> = scratch.events(engine).into_iter().filter(|e| e["kind"] == "statement").collect();
             assert_eq!(values(&at(&statements[statements.len() - 1..], "crash.c", marker), "last"), ["42"]);
-            let address = format!("{:#x}", ran.stdout.trim().parse::<u64>().unwrap());
+            let address = format!("SIGSEGV at {},", ran.stdout.trim());
             let shown = scratch.stepdiff(&["show", engine]).success().stdout;
             assert!(marker == "killed" || shown.contains(&address), "no {address} in\n{shown}");
         }
@@ -245,6 +245,7 @@ fn all_of_the_c_library_can_be_rewritten() {
     record(&scratch, "rewrite", &flags, &["./family"]).exits(7);
     let untraced = run(&mut scratch.command("./control", &[])).stdout;
     assert_eq!(record(&scratch, "rewrite", &flags, &["./control"]).success().stdout, untraced);
+    assert_eq!(scratch.summary("rewrite")["fallbacks"], serde_json::json!({}));
     assert!(
         scratch.events("rewrite").iter().any(|event| event["function"].as_str().is_some_and(|f| f.contains("qsort")))
     );

@@ -89,7 +89,12 @@ impl Scratch {
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, args: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(args).current_dir(self.dir()).stdin(Stdio::null()).env_remove("DEBUGINFOD_URLS");
+        command
+            .args(args)
+            .current_dir(self.dir())
+            .stdin(Stdio::null())
+            .env_remove("DEBUGINFOD_URLS")
+            .env_remove("LD_LIBRARY_PATH");
         command
     }
 

@@ -4,7 +4,8 @@
 //! for each byte of the function, so jump tables and computed gotos need no analysis.
 
 use super::area::TARGET;
-use super::asm::{Asm, Emitted, Label, Unmovable, distance, emit, gs};
+use super::asm::{Asm, Emitted, Label, distance, emit, gs};
+use super::function::{Decoded, Refusal, Text, is_call, needs_lookup, span};
 use super::landmark::{Code, Meaning, Position, Undo};
 use super::overlay::{INT3, Overlay};
 use super::relocate::{go_on_at, relocate, running};
@@ -14,22 +15,8 @@ use crate::dwarf::CfaRule;
 use crate::trace::raw::SiteId;
 use crate::vars::plan::Plan;
 use iced_x86::code_asm::*;
-use iced_x86::{Code as Opcode, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
-use iced_x86::{Register, RflagsBits};
-use std::{ops::Range, sync::Arc};
-
-/// Why a function keeps its traps.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error("the function holds data, or instructions that we do not know")]
-    Undecodable,
-    #[error("the function reads or writes its own code")]
-    SelfInspecting,
-    #[error("the function uses %gs")]
-    UsesGs,
-    #[error(transparent)]
-    Unmovable(#[from] Unmovable),
-}
+use iced_x86::{Code as Opcode, ConditionCode, Instruction, OpKind, Register};
+use std::sync::Arc;
 
 /// A site, as its stub needs it.
 pub struct Stubbed {
@@ -37,33 +24,6 @@ pub struct Stubbed {
     pub site: SiteId,
     pub plan: Arc<Plan>,
     pub cfa: CfaRule,
-}
-
-/// One range of a function's text.
-#[derive(Clone, Debug)]
-pub struct Text {
-    pub start: u64,
-    pub original: Vec<u8>,
-}
-
-impl Text {
-    pub fn range(&self) -> Range<u64> {
-        self.start..self.start + self.original.len() as u64
-    }
-
-    fn from(&self, pc: u64) -> &[u8] {
-        &self.original[(pc - self.start) as usize..]
-    }
-}
-
-/// A function that can be moved.
-pub struct Decoded {
-    texts: Vec<Text>,
-    instructions: Vec<Instruction>,
-    /// Where control can arrive in the original text, in rising order.
-    entries: Vec<u64>,
-    /// For each instruction: whether control can come to it other than from the one before.
-    starts_run: Vec<bool>,
 }
 
 /// Where an original instruction is in the copy.
@@ -91,117 +51,7 @@ pub struct Patch {
     pub overlays: Vec<Vec<u8>>,
 }
 
-fn is_call(instruction: &Instruction) -> bool {
-    instruction.is_call_near() || instruction.is_call_near_indirect()
-}
-
-fn span(instruction: &Instruction) -> Range<u64> {
-    instruction.ip()..instruction.next_ip()
-}
-
 impl Decoded {
-    /// `texts` are the function's ranges in rising order, and `entries` the ways in that only others know about.
-    pub fn new(texts: Vec<(u64, Vec<u8>)>, mut entries: Vec<u64>, compiled: bool) -> Result<Decoded, Refusal> {
-        let texts: Vec<Text> = texts.into_iter().map(|(start, original)| Text { start, original }).collect();
-        let decode = |text| Decoder::with_ip(64, Text::from(text, text.start), text.start, DecoderOptions::NONE);
-        let instructions: Vec<Instruction> = texts.iter().flat_map(decode).collect();
-        let starts_run = vec![false; instructions.len()];
-        let mut function = Decoded { texts, instructions, entries: Vec::new(), starts_run };
-        for index in 0..function.instructions.len() {
-            function.examine(index, compiled, &mut entries)?;
-        }
-        entries.retain(|&pc| function.index_of(pc).is_some());
-        entries.sort_unstable();
-        entries.dedup();
-        for &entry in &entries {
-            function.start_run(entry)?;
-        }
-        // A jump table can lead anywhere.
-        if function.instructions.iter().any(needs_lookup) {
-            for index in 1..function.instructions.len() {
-                function.starts_run[index] |= function.instructions[index - 1].flow_control() != FlowControl::Next;
-            }
-        }
-        Ok(Decoded { entries, ..function })
-    }
-
-    fn examine(&mut self, index: usize, compiled: bool, entries: &mut Vec<u64>) -> Result<(), Refusal> {
-        let instruction = self.instructions[index];
-        if instruction.is_invalid() {
-            return Err(Refusal::Undecodable);
-        }
-        if instruction.segment_prefix() == Register::GS || instruction.mnemonic() == Mnemonic::Wrgsbase {
-            return Err(Refusal::UsesGs);
-        }
-        let branch = (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64());
-        if let Some(target) = branch.filter(|&target| self.contains(target)) {
-            self.start_run(target)?;
-            entries.extend(is_call(&instruction).then_some(target));
-        }
-        if is_call(&instruction) {
-            entries.push(instruction.next_ip());
-        }
-        if instruction.flow_control() != FlowControl::Next && index + 1 < self.starts_run.len() {
-            self.starts_run[index + 1] = true;
-        }
-        let operand = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
-        match operand.filter(|&addr| self.contains(addr)) {
-            // A compiler takes the address of a label. Assembly may just as well be reaching for a table.
-            Some(addr) if instruction.mnemonic() == Mnemonic::Lea && compiled => entries.push(addr),
-            Some(_) => return Err(Refusal::SelfInspecting),
-            None if matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64) => {
-                entries.extend(Some(instruction.immediate(1)).filter(|&addr| self.contains(addr)));
-            }
-            None => {}
-        }
-        Ok(())
-    }
-
-    fn contains(&self, pc: u64) -> bool {
-        self.texts.iter().any(|text| text.range().contains(&pc))
-    }
-
-    fn index_of(&self, pc: u64) -> Option<usize> {
-        self.instructions.binary_search_by_key(&pc, Instruction::ip).ok()
-    }
-
-    fn start_run(&mut self, pc: u64) -> Result<(), Refusal> {
-        let index = self.index_of(pc).ok_or(Refusal::Undecodable)?;
-        self.starts_run[index] = true;
-        Ok(())
-    }
-
-    fn calls_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.instructions.iter().filter(move |next| is_call(next) && range.contains(&next.ip())).map(span)
-    }
-
-    /// Whether the flags may be read before they are all written, from this instruction on. Compiled code expects
-    /// nothing of them across a call.
-    fn flags_live(&self, mut index: usize) -> bool {
-        let mut unwritten =
-            RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::CF | RflagsBits::PF;
-        for _ in 0..24 {
-            let Some(next) = self.instructions.get(index) else { break };
-            if next.rflags_read() & unwritten != 0 {
-                break;
-            }
-            // A shift or a repeat by a count of zero leaves them as they were.
-            let counted = next.op_count() > 1 && next.op_register(next.op_count() - 1) == Register::CL;
-            if !counted && !next.is_string_instruction() {
-                unwritten &= !next.rflags_modified();
-            }
-            let following = match next.flow_control() {
-                _ if unwritten == 0 => return false,
-                FlowControl::Next => self.index_of(next.next_ip()),
-                FlowControl::UnconditionalBranch => self.index_of(next.near_branch_target()),
-                _ => None,
-            };
-            let Some(following) = following else { break };
-            index = following;
-        }
-        true
-    }
-
     /// Builds the copy for the address `at`. `sites` are in rising order.
     pub fn copy(&self, at: u64, sites: &[Stubbed], how: Setting) -> Result<(Copied, Patch), Refusal> {
         if sites.iter().any(|site| self.index_of(site.pc).is_none()) {
@@ -239,11 +89,6 @@ pub struct Setting {
     /// The address of the shared clock.
     pub clock: u64,
     pub exact_time: bool,
-}
-
-/// A jump through a global pointer is a tail call, and leaves the function.
-fn needs_lookup(instruction: &Instruction) -> bool {
-    instruction.is_jmp_near_indirect() && !instruction.is_ip_rel_memory_operand()
 }
 
 struct Copier<'f> {

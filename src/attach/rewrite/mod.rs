@@ -19,6 +19,7 @@
 mod area;
 mod asm;
 mod copy;
+mod function;
 mod landmark;
 mod overlay;
 mod plan;
@@ -27,7 +28,8 @@ mod stub;
 mod survey;
 
 pub use area::{Area, SharedClock};
-pub use copy::{Copied, Decoded, Patch, Setting, Stubbed};
+pub use copy::{Copied, Patch, Setting, Stubbed};
+pub use function::Decoded;
 pub use landmark::{Code, Position};
 pub use overlay::INT3;
 pub use relocate::{SLOT_BYTES, slot};
