@@ -322,17 +322,24 @@ fn list_through(scratch: &Scratch, urls: &str, point: &str) -> Ran {
 #[test]
 fn debuginfod_gives_debug_info_and_source_and_shares_its_cache() {
     require!(installed("debuginfod"), "debuginfod is not installed");
+    require!(is_root() && installed("ip"), "a private network needs root and iproute2");
     let scratch = story("gcc -O2 $S; mkdir served; cp prog served; strip prog");
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let line = format!("exec debuginfod -d :memory: -p {port} -c 1 -F served 2> server.log");
-    let server = Running::start(&mut scratch.command("bash", &["-c", &line]));
-    let url = format!("http://127.0.0.1:{port}");
-    wait_until("the server has scanned its folder", || list_through(&scratch, &url, EVERY_LINE).status == 0);
-    let find = format!("DEBUGINFOD_URLS={url} DEBUGINFOD_CACHE_PATH=cache debuginfod-find");
-    scratch.shell(&format!("{find} source prog $PWD/options.c; rm options.c"));
+    // debuginfod listens on every interface, so it gets a network of its own, with loopback alone.
+    let line = "ip link set lo up; touch up; exec debuginfod -d :memory: -p 8002 -c 1 -F served 2> server.log";
+    let server = Running::start(&mut scratch.command("unshare", &["-n", "bash", "-ec", line]));
+    wait_until("its network is up", || scratch.path("up").exists());
+    let url = "http://127.0.0.1:8002";
+    let settings = format!("env DEBUGINFOD_URLS={url} DEBUGINFOD_CACHE_PATH=cache");
+    let inside = format!("nsenter -n -t {} {settings}", server.pid());
+    let listing = format!("sleep 0.1; {inside} '{STEPDIFF}' -l '{EVERY_LINE}'");
+    wait_until("the server has scanned its folder", || {
+        run(&mut scratch.command("bash", &["-c", &listing])).status == 0
+    });
+    scratch.shell(&format!("{inside} debuginfod-find source ./prog $PWD/options.c; rm options.c"));
     drop(server);
-    scratch.shell(&format!("cmp served/prog $({find} debuginfo prog)"));
-    assert!(has_source(&scratch, &[], &[("DEBUGINFOD_URLS", &url), ("DEBUGINFOD_CACHE_PATH", "cache")]));
+    let find = format!("{settings} debuginfod-find");
+    scratch.shell(&format!("cmp served/prog $({find} debuginfo ./prog)"));
+    assert!(has_source(&scratch, &[], &[("DEBUGINFOD_URLS", url), ("DEBUGINFOD_CACHE_PATH", "cache")]));
     refusal(&scratch, "statement(\"*@*:*\")").says("DEBUGINFOD_URLS");
 }
 

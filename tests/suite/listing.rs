@@ -359,7 +359,7 @@ fn a_go_function_is_entered_once_however_its_stack_grows() {
     let depths = events
         .iter()
         .filter(|event| event["kind"] == "call")
-        .map(|event| event["vars"]["depth"].as_str().unwrap().parse().unwrap());
+        .map(|event| event["vars"]["depth"].as_str().unwrap().parse::<i32>().unwrap());
     assert!(depths.eq((0..100).rev()));
     assert_eq!(count(&events, "return", "main.descend"), 100);
     let events = record(&scratch, &["--vars", "none"]);
