@@ -3,6 +3,7 @@
 use super::common::{Common, fail};
 use crate::dwarf::{self, Loader, Module, Place};
 use crate::matcher::{CodePoint, PointError, ProbePoint, ProcessSpec, Trigger};
+use crate::probe::Root;
 use crate::vars::Planner;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
@@ -86,15 +87,14 @@ impl Listing<'_> {
     }
 
     fn programs(&self, process: &ProcessSpec) -> Result<Vec<Arc<Module>>, Error> {
-        let command =
-            self.target.command.as_deref().and_then(|line| line.split_whitespace().find(|word| !word.contains('=')));
-        Ok(match (process, command, self.target.pid) {
-            (ProcessSpec::Name(name), ..) => self.loader.find(name)?,
-            (&ProcessSpec::Pid(pid), ..) | (ProcessSpec::Target, None, Some(pid)) => {
-                vec![self.loader.open_process(pid)?]
+        Ok(match (process, self.target.root()) {
+            (ProcessSpec::Name(name), _) => self.loader.find(name)?,
+            (ProcessSpec::Pid(pid), _) => vec![self.loader.open_process(*pid)?],
+            (ProcessSpec::Target, Some(Root::Pids(pids))) => vec![self.loader.open_process(pids[0])?],
+            (ProcessSpec::Target, Some(Root::Command(words))) => {
+                self.loader.find(&crate::script::command::program(&words))?
             }
-            (ProcessSpec::Target, Some(program), _) => self.loader.find(program.trim_matches(['\'', '"']))?,
-            (ProcessSpec::Target, None, None) => return Err(Error::NoTarget),
+            (ProcessSpec::Target, None) => return Err(Error::NoTarget),
         })
     }
 

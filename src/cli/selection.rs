@@ -69,7 +69,7 @@ pub struct SelectionArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Time {
+pub enum Time {
     /// Where threads synchronise
     Coarse,
     /// At every event

@@ -17,6 +17,8 @@ pub struct Target {
     pub everywhere: bool,
     /// With no root and no names: libraries to probe in every process that maps them.
     pub libraries: Vec<PathBuf>,
+    /// With `libraries`: only threads that the kernel calls by one of these names matter. All do, if it is empty.
+    pub execnames: Vec<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,0 +1,110 @@
+//! Taking strings apart, and making them.
+
+use super::{Builtin, Call, Outcome, builtin};
+use crate::script::value::{escape, escaped, quoted};
+use memchr::memmem;
+use nix::errno::Errno;
+
+#[rustfmt::skip]
+pub const TABLE: &[Builtin] = &[
+    builtin("strlen:long(s:string)", "The length in bytes.", |call| Ok(call.text(0).len().into())),
+    builtin("substr:string(s:string, start:long, length:long)", "As much of that part as there is. Positions count from 0.", |call| {
+        let rest = call.text(0).get(call.long(1) as usize..).unwrap_or_default();
+        Ok(rest[..rest.len().min(call.long(2).max(0) as usize)].into())
+    }),
+    builtin("stringat:long(s:string, position:long)", "The byte there; an error past the end.", |call| {
+        let byte = call.text(0).get(call.long(1) as usize).ok_or("the position is outside the string")?;
+        Ok(i64::from(*byte).into())
+    }),
+    builtin("isinstr:long(s:string, part:string)", "Whether `s` contains `part`.",
+        |call| Ok(memmem::find(call.text(0), call.text(1)).is_some().into())),
+    builtin("strpos:long(s:string, part:string)", "Where `part` first occurs, or -1.",
+        |call| Ok(memmem::find(call.text(0), call.text(1)).map_or(-1, |at| at as i64).into())),
+    builtin("isdigit:long(s:string)", "Whether it starts with a digit.",
+        |call| Ok(call.text(0).first().is_some_and(u8::is_ascii_digit).into())),
+    builtin("str_replace:string(s:string, old:string, new:string)", "With each `old` replaced.", replace),
+    builtin("strtol:long(s:string, base:long)", "The number that it starts with, or 0. Base 0 goes by the prefix, as in C.",
+        |call| Ok(leading_number(call.text(0), call.long(1)).into())),
+    builtin("tokenize:string(s:string, separators:string)",
+        "The first token of `s`; if `s` is \"\", the next token of the handler's last string. It gives \"\" after the last.",
+        |call| tokenize(call, call.text(0), call.text(1))),
+    builtin("tokenize:string(separators:string)", "The next token.", |call| tokenize(call, b"", call.text(0))),
+    builtin("text_str:string(s:string)", "With C's escapes for all but printable ASCII.", |call| call.string(escaped(call.text(0)))),
+    builtin("text_strn:string(s:string, length:long, quote:long)",
+        "The same in at most `length` bytes, unless that is 0; with `quote`, in quotes, and with `...` after them if it was cut.",
+        |call| call.string(escaped_within(call.text(0), call.long(1), call.long(2) != 0))),
+    builtin("string_quoted:string(s:string)", "Escaped, and in quotes.", |call| call.string(quoted(call.text(0)))),
+    builtin("matched:string(group:long)", "A group of the handler's last `=~`; 0 is the whole match.", |call| group(call, call.long(0))),
+    builtin("matched_str:string()", "The whole match.", |call| group(call, 0)),
+    builtin("ngroups:long()", "The number of groups, the whole match included.",
+        |call| Ok(call.world.last_match.as_ref().ok_or(NO_MATCH)?.0.captures_len().into())),
+    builtin("errno_str:string(number:long)", "The name of an error number of either sign: `ENOENT`.", |call| {
+        let number = call.long(0).unsigned_abs();
+        Ok(match Errno::from_raw(number.try_into().unwrap_or(0)) {
+            Errno::UnknownErrno => format!("E#{number}"),
+            known => format!("{known:?}"),
+        }.into())
+    }),
+];
+
+const NO_MATCH: &str = "the last `=~` in this handler did not match";
+
+fn group(call: &Call, index: i64) -> Outcome {
+    let (pattern, text) = call.world.last_match.as_ref().ok_or(NO_MATCH)?;
+    if index as usize >= pattern.captures_len() {
+        return Err(format!("the regular expression has no group {index}"));
+    }
+    let found = pattern.captures(text.text()).and_then(|groups| groups.get(index as usize));
+    Ok(found.map_or(&[][..], |found| found.as_bytes()).into())
+}
+
+fn replace(call: &mut Call) -> Outcome {
+    let (mut rest, old, new) = (call.text(0), call.text(1), call.text(2));
+    let mut replaced = Vec::new();
+    while let Some(at) =
+        memmem::find(rest, old).filter(|_| !old.is_empty() && replaced.len() < call.world.limits.string_len)
+    {
+        replaced.extend([&rest[..at], new].concat());
+        rest = &rest[at + old.len()..];
+    }
+    call.string([&replaced, rest].concat())
+}
+
+fn leading_number(text: &[u8], base: i64) -> i64 {
+    let (sign, text) = match text.trim_ascii_start() {
+        [b'-', rest @ ..] => (-1, rest),
+        [b'+', rest @ ..] | rest => (1, rest),
+    };
+    let (base, digits) = match (base, text) {
+        (0 | 16, [b'0', b'x' | b'X', digits @ ..]) => (16, digits),
+        (0, [b'0', ..]) => (8, text),
+        (0, _) => (10, text),
+        (2..=36, _) => (base, text),
+        _ => return 0,
+    };
+    let digits = digits.iter().map_while(|&digit| char::from(digit).to_digit(base as u32));
+    digits.fold(0i64, |number, digit| number.wrapping_mul(base).wrapping_add(digit.into())).wrapping_mul(sign)
+}
+
+fn tokenize(call: &mut Call, text: &[u8], separators: &[u8]) -> Outcome {
+    let left = &mut call.world.tokens;
+    if !text.is_empty() {
+        *left = text.iter().rev().copied().collect();
+    }
+    let bytes = std::iter::from_fn(|| left.pop()).skip_while(|byte| separators.contains(byte));
+    Ok(bytes.take_while(|byte| !separators.contains(byte)).collect::<Vec<u8>>().into())
+}
+
+/// An escape is never cut in two.
+pub fn escaped_within(text: &[u8], length: i64, quote: bool) -> Vec<u8> {
+    let length = usize::try_from(length).ok().filter(|&length| length > 0).unwrap_or(usize::MAX);
+    let (mark, cut): (&[u8], &[u8]) = if quote { (b"\"", b"\"...") } else { (b"", b"") };
+    let (mut out, mut fitting) = (mark.to_vec(), mark.len());
+    for &byte in text {
+        escape(byte, b'"', &mut out);
+        if out.len() + cut.len() <= length {
+            fitting = out.len();
+        }
+    }
+    if out.len() + mark.len() <= length { [&out, mark].concat() } else { [&out[..fitting], cut].concat() }
+}

@@ -1,0 +1,126 @@
+//! What `<<<` collects, and the pictures of its histograms.
+
+use crate::script::operator::Extractor;
+use crate::script::program::Shape;
+use std::fmt::Write;
+
+/// The length of the longest bar.
+const BAR: u64 = 50;
+/// Empty buckets that are shown on each side of a full one.
+const MARGIN: usize = 2;
+/// A logarithmic histogram has a bucket for each power of two and each sign, around the one for 0.
+const LOG_ZERO: usize = 64;
+
+#[derive(Clone)]
+pub struct Aggregate {
+    count: i64,
+    sum: i128,
+    min: i64,
+    max: i64,
+    first: i64,
+    /// Of the distances from `first`, which are small even for clocks and addresses. `None` once it overflows.
+    sum_of_squares: Option<i128>,
+    pub buckets: Vec<u64>,
+}
+
+impl Aggregate {
+    pub fn new(first: i64, shape: Option<Shape>) -> Aggregate {
+        let buckets = vec![0; shape.map_or(0, Shape::buckets)];
+        let mut new = Aggregate { count: 0, sum: 0, min: first, max: first, first, sum_of_squares: Some(0), buckets };
+        new.add(first, shape);
+        new
+    }
+
+    #[inline]
+    pub fn add(&mut self, number: i64, shape: Option<Shape>) {
+        self.count += 1;
+        self.sum += i128::from(number);
+        self.min = self.min.min(number);
+        self.max = self.max.max(number);
+        let distance = u128::from(number.abs_diff(self.first));
+        self.sum_of_squares = self.sum_of_squares.and_then(|sum| sum.checked_add_unsigned(distance * distance));
+        if let Some(shape) = shape {
+            self.buckets[shape.bucket_of(number)] += 1;
+        }
+    }
+
+    /// `None` for a variance that does not fit a number.
+    pub fn extract(&self, extractor: Extractor) -> Option<i64> {
+        let count = i128::from(self.count);
+        match extractor {
+            Extractor::Count => Some(self.count),
+            Extractor::Sum => Some(self.sum as i64),
+            Extractor::Min => Some(self.min),
+            Extractor::Max => Some(self.max),
+            Extractor::Average => Some((self.sum / count) as i64),
+            Extractor::Variance if count == 1 => Some(0),
+            Extractor::Variance => {
+                let distances = self.sum - count * i128::from(self.first);
+                let spread = self.sum_of_squares?.checked_mul(count)? - distances.checked_pow(2)?;
+                (spread / (count * (count - 1))).try_into().ok()
+            }
+        }
+    }
+
+    pub fn picture(&self, shape: Shape) -> String {
+        let rows: Vec<usize> = (0..self.buckets.len()).filter(|&index| self.is_shown(shape, index)).collect();
+        let most = self.buckets.iter().copied().max().unwrap_or(0);
+        let label_width = rows.iter().map(|&index| shape.label(index).len()).fold("value".len(), usize::max);
+        let (scale, count_width) = (most.div_ceil(BAR).max(1), most.to_string().len());
+        let mut text = format!("{:>label_width$} |{} count\n", "value", "-".repeat(BAR as usize));
+        for (position, &index) in rows.iter().enumerate() {
+            // Writing to a string cannot fail.
+            if position > 0 && rows[position - 1] + 1 != index {
+                let _ = writeln!(text, "{:label_width$} ~", "");
+            }
+            let (label, count) = (shape.label(index), self.buckets[index]);
+            let bar = "@".repeat((count / scale) as usize);
+            let _ = writeln!(text, "{label:>label_width$} |{bar:0$} {count:count_width$}", BAR as usize);
+        }
+        text + "\n"
+    }
+
+    fn is_shown(&self, shape: Shape, index: usize) -> bool {
+        let is_beyond = match shape {
+            Shape::Log => index < LOG_ZERO && self.min >= 0,
+            Shape::Linear { .. } => index == 0 || index == self.buckets.len() - 1,
+        };
+        let margin = if is_beyond { 0 } else { MARGIN };
+        self.buckets.iter().take(index + margin + 1).skip(index.saturating_sub(margin)).any(|&count| count > 0)
+    }
+}
+
+impl Shape {
+    /// A linear histogram has one more at each end, for what lies outside it.
+    pub fn buckets(self) -> usize {
+        match self {
+            Shape::Log => 2 * LOG_ZERO,
+            Shape::Linear { low, high, step } => (high.abs_diff(low) / step as u64) as usize + 3,
+        }
+    }
+
+    fn bucket_of(self, number: i64) -> usize {
+        let bits = (u64::BITS - number.unsigned_abs().leading_zeros()) as usize;
+        match self {
+            Shape::Log if number < 0 => LOG_ZERO - bits,
+            Shape::Log => LOG_ZERO + bits,
+            Shape::Linear { low, .. } if number < low => 0,
+            Shape::Linear { low, step, .. } => {
+                ((number.abs_diff(low) / step as u64) as usize).min(self.buckets() - 2) + 1
+            }
+        }
+    }
+
+    fn label(self, index: usize) -> String {
+        let start = |low: i64, step: i64, steps: usize| i128::from(low) + i128::from(step) * steps as i128;
+        match self {
+            Shape::Log if index < LOG_ZERO => (i64::MIN >> index).to_string(),
+            Shape::Log => ((1u64 << (index - LOG_ZERO)) / 2).to_string(),
+            Shape::Linear { low, .. } if index == 0 => format!("<{low}"),
+            Shape::Linear { low, step, .. } if index == self.buckets() - 1 => {
+                format!(">{}", start(low, step, index - 2))
+            }
+            Shape::Linear { low, step, .. } => start(low, step, index - 1).to_string(),
+        }
+    }
+}
