@@ -20,6 +20,8 @@ pub enum Error {
     #[error("a library alone names no process; use --engine uprobe as root, or give -c CMD or -x PID")]
     NeedsUprobes,
     #[error(transparent)]
+    Uprobe(#[from] super::uprobe::Unavailable),
+    #[error(transparent)]
     Change(#[from] ChangeError),
     #[error(transparent)]
     Wait(#[from] super::wait::Error),

@@ -15,6 +15,7 @@ mod rewrite;
 mod run;
 mod stops;
 mod sys;
+pub mod uprobe;
 pub mod wait;
 
 pub use error::Error;
@@ -28,5 +29,8 @@ use crate::probe::Observer;
 /// Traces until the target has ended, the observer is done, or a stop is requested. Says `ready` when armed.
 /// Must run under `in_back_process`.
 pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
-    ptrace::trace(options, loader, observer)
+    match uprobe::choose(options, observer.needs())? {
+        Some(kernel) => uprobe::trace(kernel, options, loader, observer),
+        None => ptrace::trace(options, loader, observer),
+    }
 }

@@ -20,6 +20,13 @@ pub struct Mapped {
 }
 
 impl Mapped {
+    pub fn at(module: Arc<Module>, bias: LoadBias) -> Mapped {
+        let spans = module.segments().iter().map(|segment| (segment.addr.loaded_at(bias).0, segment.memory_size));
+        let start = spans.clone().map(|(start, _)| start & !4095).min().unwrap_or(bias.0);
+        let end = spans.map(|(start, size)| start.saturating_add(size)).max().unwrap_or(bias.0);
+        Mapped { module, bias, range: start..end, inode: 0 }
+    }
+
     fn covers(&self, map: &Map) -> bool {
         map.inode == self.inode && self.range.contains(&map.range.start)
     }
@@ -73,10 +80,7 @@ fn open(tid: i32, map: &Map, loader: &Loader) -> Result<Option<Mapped>, String> 
     }
     let module = loader.open_mapped(file, path, &root).map_err(|error| error.to_string())?;
     let Some(bias) = module.bias(map.range.start, FileOffset(map.offset)) else { return Ok(None) };
-    let spans = module.segments().iter().map(|segment| (segment.addr.loaded_at(bias).0, segment.memory_size));
-    let start = spans.clone().map(|(start, _)| start & !4095).min().unwrap_or(map.range.start);
-    let end = spans.map(|(start, size)| start.saturating_add(size)).max().unwrap_or(map.range.end);
-    Ok(Some(Mapped { module, bias, range: start..end, inode: map.inode }))
+    Ok(Some(Mapped { inode: map.inode, ..Mapped::at(module, bias) }))
 }
 
 /// A note of all that the process has mapped, with room for its stack to grow.

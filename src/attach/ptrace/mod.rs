@@ -26,6 +26,9 @@ mod syscalls;
 mod targets;
 mod task;
 
+pub(super) use arming::Tally;
+pub(super) use signals::hide_interruption;
+
 use super::delivery::Delivery;
 use super::launch::Launched;
 use super::stops::{Stop, Stops};

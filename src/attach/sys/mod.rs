@@ -1,6 +1,7 @@
 //! The system calls that have no safe wrapper elsewhere. Each module here exports safe functions only.
 #![allow(unsafe_code)]
 
+pub mod helper;
 pub mod process;
 pub mod ptrace;
 pub mod shared;

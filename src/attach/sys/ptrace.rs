@@ -139,6 +139,24 @@ pub fn signal_thread(tid: i32, signal: i32) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_tkill, tid, signal) }).map(drop)
 }
 
+/// The id and wait status of a tracee that has stopped or ended, left in place. If we die before resuming it, a
+/// signal that it has stopped for is then still delivered.
+pub fn peek() -> Option<(i32, i32)> {
+    let flags = libc::__WALL | libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the kernel fills in one `siginfo_t`, with the fields of SIGCHLD, or leaves its pid 0.
+    let (tid, code, status) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, flags);
+        (info.si_pid(), info.si_code, info.si_status())
+    };
+    let status = match code {
+        libc::CLD_EXITED => status << 8,
+        libc::CLD_KILLED | libc::CLD_DUMPED => status,
+        _ => status << 8 | 0x7f,
+    };
+    (tid != 0).then_some((tid, status))
+}
+
 /// The next id and wait status of `who`, or with -1 of any child or tracee of this thread.
 pub fn wait(who: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
     let flags = libc::__WALL | libc::__WNOTHREAD | if block { 0 } else { libc::WNOHANG };

@@ -8,7 +8,8 @@
 use super::exec::{self, Exec, Runnable};
 use super::folders::{self, Folders, Lookout};
 use super::holding::{self, Obstacle};
-use super::{names::Names, sys};
+use super::names::Names;
+use crate::attach::sys::helper;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::fanotify::{Fanotify, FanotifyEvent, FanotifyResponse, MarkFlags, MaskFlags, Response};
@@ -66,8 +67,8 @@ impl Doorman {
     pub fn start(names: &Names, folders: &Folders) -> Result<Doorman, Obstacle> {
         let (ours, theirs) =
             socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-        sys::detach(|| {
-            sys::close_all_but(theirs.as_fd());
+        helper::detach(|| {
+            helper::close_all_but(&[theirs.as_fd()]);
             let failure = Door::open(theirs.as_fd(), names, folders).and_then(Door::serve).err();
             failure.map(|error| send(theirs.as_fd(), &Report::Failed(error.to_string())));
         })?;

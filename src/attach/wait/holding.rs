@@ -3,7 +3,8 @@
 //! Older kernels ask fanotify with the thread's credentials locked, and `PTRACE_SEIZE` needs that lock. Distributions
 //! move such changes between versions, so a child of ours runs a file in memory, and we try.
 
-use super::{scan, sys};
+use super::scan;
+use crate::attach::sys::helper;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
@@ -47,8 +48,8 @@ pub fn can_hold() -> Result<(), Obstacle> {
     let file = memfd_create("stepdiff-trial", MFdFlags::MFD_CLOEXEC)?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     fanotify.mark(MarkFlags::FAN_MARK_ADD, MaskFlags::FAN_OPEN_EXEC_PERM, nix::fcntl::AT_FDCWD, Some(&*path))?;
-    let child = sys::Child::fork(|| {
-        sys::close_all_but(file.as_fd());
+    let child = helper::Child::fork(|| {
+        helper::close_all_but(&[file.as_fd()]);
         let _ = nix::unistd::fexecve(&file, &[c"trial"], &[c""; 0]);
     })?;
     while poll(&mut [PollFd::new(fanotify.as_fd(), PollFlags::POLLIN)], 5u8) != Ok(1) {

@@ -13,7 +13,6 @@ mod folders;
 mod holding;
 mod names;
 mod scan;
-mod sys;
 
 pub use holding::{Obstacle, can_hold};
 pub use names::{Match, Names, running};

@@ -1,7 +1,6 @@
 //! Forking helpers that run no new program.
 
-#![allow(unsafe_code)]
-
+use crate::attach::procfs::Status;
 use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -20,7 +19,7 @@ impl Child {
     }
 
     pub fn has_ended(&self) -> bool {
-        super::scan::stat(self.0.as_raw()).is_none_or(|(_, fields)| fields.starts_with('Z'))
+        Status::of(self.0.as_raw()).is_none_or(|status| status.is_dead())
     }
 }
 
@@ -44,10 +43,10 @@ pub fn detach(work: impl FnOnce()) -> Result<(), Errno> {
 }
 
 /// For a forked child, which never returns to the code that owns the other descriptors.
-pub fn close_all_but(kept: BorrowedFd<'_>) {
+pub fn close_all_but(kept: &[BorrowedFd<'_>]) {
     let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|&fd| fd != kept.as_raw_fd()) {
+    for fd in open.into_iter().filter(|&fd| kept.iter().all(|kept| kept.as_raw_fd() != fd)) {
         // SAFETY: the owners of these descriptors are in frames that the child leaves only by `_exit`.
         unsafe { libc::close(fd) };
     }

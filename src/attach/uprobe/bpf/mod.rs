@@ -1,0 +1,9 @@
+//! As much of BPF as the engine needs, with no compiler, headers or library on the user's machine.
+
+pub mod asm;
+pub mod btf;
+mod ring;
+mod sys;
+
+pub use ring::Ring;
+pub use sys::{Hook, Map, MapKind, Program, Uprobe, Words, links_filter_by_process};

@@ -1,0 +1,51 @@
+//! The reader's side of a BPF ring buffer.
+//!
+//! Positions count bytes from the ring's creation and never wrap, so they also serve to say "once this has been read".
+
+use super::sys::{Map, MapKind, Words};
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+const PAGE: usize = 4096;
+/// In a record's first word, above its length: it is still being written.
+const BUSY: u64 = 1 << 31;
+const LENGTH_MASK: u64 = (1 << 30) - 1;
+
+pub struct Ring {
+    pub map: Map,
+    consumer: Words,
+    /// A page with the producers' position, and then the data twice, so that no record wraps.
+    producer: Words,
+    bytes: usize,
+}
+
+impl Ring {
+    /// `bytes` is a power of two, and at least a page.
+    pub fn new(bytes: usize) -> io::Result<Ring> {
+        let map = Map::new(MapKind::Ring, 0, 0, bytes)?;
+        Ok(Ring { consumer: Words::writable(&map, PAGE)?, producer: Words::read_only(&map, PAGE, PAGE + 2 * bytes)?, map, bytes })
+    }
+
+    pub fn produced(&self) -> u64 {
+        self.producer[0].load(Acquire)
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.consumer[0].load(Acquire)
+    }
+
+    /// Copies the oldest record, if it is complete, and returns the position to pass to `consume` when done with it.
+    pub fn peek(&self, into: &mut Vec<u64>) -> Option<u64> {
+        let position = Some(self.consumed()).filter(|&position| position < self.produced())?;
+        let words = &self.producer[(PAGE + position as usize % self.bytes) / 8..];
+        let header = Some(words[0].load(Acquire)).filter(|header| header & BUSY == 0)?;
+        let count = (header & LENGTH_MASK).div_ceil(8);
+        into.clear();
+        into.extend(words[1..=count as usize].iter().map(|word| word.load(Relaxed)));
+        Some(position + 8 + 8 * count)
+    }
+
+    pub fn consume(&self, position: u64) {
+        self.consumer[0].store(position, Release);
+    }
+}
