@@ -20,6 +20,8 @@ mod interpreter;
 mod life;
 mod placement;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 #[cfg(fuzzing)]

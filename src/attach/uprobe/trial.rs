@@ -76,9 +76,7 @@ pub fn private_mapping(file: &File) -> io::Result<memmap2::Mmap> {
 pub fn understands_vex() -> bool {
     static ANSWER: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
     let attempt = || {
-        let addr = vex_sample as *const () as u64;
-        let map = procfs::maps(std::process::id() as i32).ok()?.into_iter().find(|map| map.range.contains(&addr))?;
-        let start = addr - map.range.start + map.offset;
+        let start = own_offset(vex_sample as *const ())?.0;
         let uprobes = [0, 1, 2, 3].map(|index| Uprobe { offset: FileOffset(start + 4 * index), semaphore: None, cookie: 0 });
         let ourselves = File::open("/proc/self/exe").ok()?;
         let _link = idle_program().ok()?.link(&ourselves, &uprobes, Some(std::process::id() as i32)).ok()?;
@@ -86,6 +84,13 @@ pub fn understands_vex() -> bool {
         Some(unsafe { vex_sample(f64::from_bits(1), f64::from_bits(2), f64::from_bits(7)) } == 4)
     };
     *ANSWER.get_or_init(|| is_x86_feature_detected!("avx") && attempt() == Some(true))
+}
+
+/// Where a function of ours lies in our own file.
+pub fn own_offset(function: *const ()) -> Option<FileOffset> {
+    let addr = function as u64;
+    let map = procfs::maps(std::process::id() as i32).ok()?.into_iter().find(|map| map.range.contains(&addr))?;
+    Some(FileOffset(addr - map.range.start + map.offset))
 }
 
 /// `(a | b) ^ c`, in four instructions of four bytes each.
