@@ -105,7 +105,8 @@ struct Instruction {
     extra: u64,
 }
 
-const BLANK: Instruction = Instruction { opcode: Opcode::Halt, to: 0, a: constant(0), b: constant(0), target: 0, extra: 0 };
+const BLANK: Instruction =
+    Instruction { opcode: Opcode::Halt, to: 0, a: constant(0), b: constant(0), target: 0, extra: 0 };
 
 fn set(to: u8, a: Operand) -> Instruction {
     Instruction { opcode: Opcode::Set, to, a, ..BLANK }
@@ -203,7 +204,9 @@ impl Lowering<'_> {
                 let (a, b, target) = (address(from), constant(size.into()), self.out.len() + 1);
                 self.branch(Instruction { opcode: Opcode::Load, to: temp(to), a, b, target, extra: 0 }, fault);
             }
-            Op::ThreadPointer { to } => self.out.push(Instruction { opcode: Opcode::ThreadPointer, to: temp(to), ..BLANK }),
+            Op::ThreadPointer { to } => {
+                self.out.push(Instruction { opcode: Opcode::ThreadPointer, to: temp(to), ..BLANK })
+            }
             Op::Jump { to } => self.branch(jump_if(Comparison::Equal, constant(0), constant(0)), Some(to)),
             Op::JumpIf { when, left, right, to } => self.branch(jump_if(when, operand(left), operand(right)), Some(to)),
             Op::Repeat { times } => {
@@ -213,7 +216,10 @@ impl Lowering<'_> {
             Op::EndRepeat => {
                 let Some(target) = self.loops.pop() else { return };
                 self.out.push(set(self.turns(), Operand(self.turns(), u64::MAX)));
-                self.out.push(Instruction { target, ..jump_if(Comparison::NotEqual, Operand(self.turns(), 0), constant(0)) });
+                self.out.push(Instruction {
+                    target,
+                    ..jump_if(Comparison::NotEqual, Operand(self.turns(), 0), constant(0))
+                });
             }
             Op::EmitValue(value) => self.emit(Opcode::Value, operand(value), constant(0), value_header(8)),
             // The kernel has not saved the vector registers when it runs us, and BPF cannot name them.

@@ -47,7 +47,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Kind; 7] = [Kind::Hits, Kind::Remapped, Kind::Found, Kind::Spawn, Kind::Exec, Kind::Exit, Kind::Signal];
+    pub const ALL: [Kind; 7] =
+        [Kind::Hits, Kind::Remapped, Kind::Found, Kind::Spawn, Kind::Exec, Kind::Exit, Kind::Signal];
 }
 
 /// Words that both sides read and write.

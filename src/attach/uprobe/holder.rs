@@ -103,7 +103,8 @@ impl Holding<'_> {
         send(socket, nix::unistd::getpid().as_raw())?;
         loop {
             let glance = (self.progress.1.elapsed() / 8).clamp(GLANCE, LONGEST_GLANCE);
-            let mut fds = [socket.as_fd(), self.channel.bell.map.as_fd(), stops.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let mut fds = [socket.as_fd(), self.channel.bell.map.as_fd(), stops.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = ppoll(&mut fds, (!self.held.is_empty()).then(|| glance.into()), None);
             if fds[0].any().unwrap_or(true) {
                 let outcome = seize_threads(receive(socket)?);
@@ -113,7 +114,9 @@ impl Holding<'_> {
                 self.progress.1 = Instant::now();
             }
             self.answer_bell();
-            if let Some((tid, status)) = ptrace::peek().or_else(|| stops.read_signal().ok().and_then(|_| ptrace::peek())) {
+            if let Some((tid, status)) =
+                ptrace::peek().or_else(|| stops.read_signal().ok().and_then(|_| ptrace::peek()))
+            {
                 self.on_stop(tid, Stop::decode(status));
                 // There may be more, and one signal stands for them all.
                 nix::sys::signal::raise(Signal::SIGCHLD)?;
@@ -168,7 +171,8 @@ impl Holding<'_> {
         } else if self.progress.1.elapsed() > patience {
             self.channel.shared(Shared::Stalled).store(1, SeqCst);
         }
-        let free: Vec<i32> = self.held.iter().filter(|&(_, &until)| !self.must_wait(until)).map(|(&tid, _)| tid).collect();
+        let free: Vec<i32> =
+            self.held.iter().filter(|&(_, &until)| !self.must_wait(until)).map(|(&tid, _)| tid).collect();
         for tid in free {
             self.held.remove(&tid);
             self.resume(tid, Resume::Run, 0);

@@ -62,7 +62,10 @@ impl Image {
             let semaphore = trap.semaphore().map(|addr| module.file_offset(addr));
             match (module.file_offset(trap.addr), semaphore) {
                 (Some(offset), None | Some(Some(_))) => {
-                    traps.push((Uprobe { offset, semaphore: semaphore.flatten(), cookie: bytecode.add(trap).into() }, sites));
+                    traps.push((
+                        Uprobe { offset, semaphore: semaphore.flatten(), cookie: bytecode.add(trap).into() },
+                        sites,
+                    ));
                 }
                 _ => tally.skip(&sites, "the kernel cannot count on a semaphore that isn't in the file"),
             }
@@ -86,7 +89,8 @@ impl Image {
     pub fn link(&mut self, pid: Option<i32>, generation: u32, tally: &mut Tally) -> io::Result<Option<OwnedFd>> {
         let Some(program) = self.program.as_ref().filter(|_| !self.traps.is_empty()) else { return Ok(None) };
         let file = self.wish.module.file();
-        let stamped = |(uprobe, _): &(Uprobe, _)| Uprobe { cookie: hit::cookie(generation, uprobe.cookie as u32), ..*uprobe };
+        let stamped =
+            |(uprobe, _): &(Uprobe, _)| Uprobe { cookie: hit::cookie(generation, uprobe.cookie as u32), ..*uprobe };
         let uprobes: Vec<Uprobe> = self.traps.iter().map(stamped).collect();
         // If nobody has the file mapped yet, a refusal would come later, and in silence.
         let _witness = pid.is_none().then(|| trial::private_mapping(file)).transpose()?;

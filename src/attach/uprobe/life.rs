@@ -48,7 +48,9 @@ pub fn send_with_name<'a>(a: &mut Asm<'a>, channel: &'a Channel, kind: Kind) {
 fn send<'a>(a: &mut Asm<'a>, channel: &'a Channel, kind: Kind, extra_bytes: i32) {
     a.put(field(header::KIND), kind as i32);
     a.address(R1, field(0));
-    [(R2, header::END + extra_bytes), (R3, 0), (R4, RING_BYTES), (R5, WAKING)].into_iter().for_each(|(to, value)| a.mov(to, value));
+    [(R2, header::END + extra_bytes), (R3, 0), (R4, RING_BYTES), (R5, WAKING)]
+        .into_iter()
+        .for_each(|(to, value)| a.mov(to, value));
     let send = channel.send_function(a);
     a.call(send);
 }

@@ -49,7 +49,9 @@ pub fn choose(options: &Options, needs: Needs) -> Result<Option<Kernel>, Unavail
         Engine::Auto if is_running() => {
             let kernel = if needs.inputs { Err(Unavailable::Cannot("record inputs")) } else { able() };
             match &kernel {
-                Ok(_) => front::remark("using uprobes, the safest engine for a running process; --engine rewrite is faster"),
+                Ok(_) => {
+                    front::remark("using uprobes, the safest engine for a running process; --engine rewrite is faster")
+                }
                 Err(why) => front::remark(format_args!("using the rewrite engine: {why}")),
             }
             Ok(kernel.ok())

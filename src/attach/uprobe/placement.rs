@@ -123,7 +123,8 @@ impl<'m> Placer<'m> {
     }
 
     fn has_room(&self, addr: LinkAddr, stop: &Stop) -> bool {
-        self.traps.get(&addr).map_or(0, |(bytes, _)| *bytes).saturating_add(stop.max_bytes()) <= scratch::MAX_HITS_BYTES as usize
+        self.traps.get(&addr).map_or(0, |(bytes, _)| *bytes).saturating_add(stop.max_bytes())
+            <= scratch::MAX_HITS_BYTES as usize
     }
 
     /// Whether a trap here is cheap, or why there can be none.
@@ -180,7 +181,8 @@ impl<'m> Placer<'m> {
 
     /// Whether a plan gives the same before and after the instruction, and control goes from one to the other.
     fn leaves_alone(&mut self, instruction: &Instruction, reads: &Reads, may_fault: bool) -> bool {
-        let writes = |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+        let writes =
+            |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
         let is_global = |memory: &UsedMemory| memory.base() == Register::None && memory.index() == Register::None;
         let is_safe = |memory: &UsedMemory| {
             let in_frame = memory.base() == Register::RSP || dwarf_number(memory.base()) == Some(reads.frame);
@@ -190,12 +192,14 @@ impl<'m> Placer<'m> {
         let clobbers = info.used_registers().iter().any(|used| {
             writes(used.access()) && dwarf_number(used.register()).is_some_and(|reg| reads.registers & 1 << reg.0 != 0)
         });
-        let overwrites = info.used_memory().iter().filter(|memory| writes(memory.access())).any(|memory| match reads.memory {
-            Reach::Nothing => false,
-            Reach::Frame => !is_global(memory),
-            Reach::Anything => true,
-        });
-        let faults = !info.used_memory().iter().all(is_safe) || matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
+        let overwrites =
+            info.used_memory().iter().filter(|memory| writes(memory.access())).any(|memory| match reads.memory {
+                Reach::Nothing => false,
+                Reach::Frame => !is_global(memory),
+                Reach::Anything => true,
+            });
+        let faults =
+            !info.used_memory().iter().all(is_safe) || matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
         let plain = instruction.flow_control() == FlowControl::Next
             && !instruction.is_privileged()
             && instruction.mnemonic() != Mnemonic::Wrfsbase;

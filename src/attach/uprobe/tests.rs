@@ -64,10 +64,21 @@ fn op() -> impl Strategy<Value = Op> {
     let ahead = || (1..4u32).prop_map(Label);
     prop_oneof![
         (temp(), operand()).prop_map(|(to, value)| Op::Set { to, value }),
-        (temp(), select(&ARITHMETIC[..]), operand(), operand()).prop_map(|(to, op, left, right)| Op::Compute { to, op, left, right }),
-        (temp(), from.clone(), select(vec![1u8, 2, 4, 8]), proptest::option::of(ahead())).prop_map(|(to, from, size, fault)| Op::Load { to, from, size, fault }),
+        (temp(), select(&ARITHMETIC[..]), operand(), operand()).prop_map(|(to, op, left, right)| Op::Compute {
+            to,
+            op,
+            left,
+            right
+        }),
+        (temp(), from.clone(), select(vec![1u8, 2, 4, 8]), proptest::option::of(ahead()))
+            .prop_map(|(to, from, size, fault)| Op::Load { to, from, size, fault }),
         ahead().prop_map(|to| Op::Jump { to }),
-        (select(&COMPARISONS[..]), operand(), operand(), ahead()).prop_map(|(when, left, right, to)| Op::JumpIf { when, left, right, to }),
+        (select(&COMPARISONS[..]), operand(), operand(), ahead()).prop_map(|(when, left, right, to)| Op::JumpIf {
+            when,
+            left,
+            right,
+            to
+        }),
         temp().prop_map(|temp| Op::EmitValue(Operand::Temp(temp))),
         Just(Op::EmitVector(0)),
         (from.clone(), operand(), max()).prop_map(|(from, len, max)| Op::EmitBytes { from, len, max }),
@@ -103,18 +114,22 @@ fn the_kernel_captures_what_the_reference_does() {
     };
     let is_nul = |at: i32| (at < 300 && (at * at) % 23 == 1) || [4100, 8191, DATA_BYTES - 8190].contains(&at);
     let mut file = tempfile::tempfile().unwrap();
-    file.write_all(&(0..DATA_BYTES).map(|at| if is_nul(at) { 0 } else { (at % 251 + 1) as u8 }).collect::<Vec<u8>>()).unwrap();
+    file.write_all(&(0..DATA_BYTES).map(|at| if is_nul(at) { 0 } else { (at % 251 + 1) as u8 }).collect::<Vec<u8>>())
+        .unwrap();
 
     let (mut runner, strategy) = (TestRunner::deterministic(), vec(vec(op(), 1..7).prop_map(slot), 1..3));
     let plans = std::iter::repeat_with(|| Plan { slots: strategy.new_tree(&mut runner).unwrap().current() });
     let plans: Vec<Plan> = plans.filter(|plan| plan.max_bytes() < 100 << 10).take(150).collect();
     let armed = Armed { site: SiteId(5), addr: LinkAddr(0), semaphore: None, stopping: false, internal: false };
-    let site = |plan: &Plan| Stop::Site(Site { armed, plan: plan.clone().into(), frame: CfaRule { reg: Reg::RDI, offset: 16 } });
+    let site = |plan: &Plan| {
+        Stop::Site(Site { armed, plan: plan.clone().into(), frame: CfaRule { reg: Reg::RDI, offset: 16 } })
+    };
     let traps: Vec<Trap> = plans.iter().map(|plan| Trap { addr: LinkAddr(0), stops: vec![site(plan)] }).collect();
 
     let (channel, pid) = (Channel::new(kernel.layout).unwrap(), std::process::id() as i32);
     let (mut bytecode, offset) = (Bytecode::default(), trial::own_offset(probed as *const ()).unwrap());
-    let uprobe = |(generation, trap)| Uprobe { offset, semaphore: None, cookie: hit::cookie(generation, bytecode.add(trap)) };
+    let uprobe =
+        |(generation, trap)| Uprobe { offset, semaphore: None, cookie: hit::cookie(generation, bytecode.add(trap)) };
     let uprobes: Vec<Uprobe> = (1..).zip(&traps).map(uprobe).collect();
     let bytes = bytecode.encode();
     let code = Map::new(MapKind::Array, 4, bytes.len(), 1).unwrap();

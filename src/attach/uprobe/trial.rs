@@ -11,11 +11,15 @@ use std::{fs::File, io};
 pub enum Unavailable {
     #[error("uprobes need root, or CAP_BPF and CAP_PERFMON; use sudo, or --engine rewrite")]
     Privilege,
-    #[error("uprobes need the bpf system call, which is denied here even to root; grant the container CAP_BPF and CAP_PERFMON")]
+    #[error(
+        "uprobes need the bpf system call, which is denied here even to root; grant the container CAP_BPF and CAP_PERFMON"
+    )]
     Confined,
     #[error("uprobes need a kernel with sleepable uprobe_multi links that follow threads, such as Linux 6.10")]
     OldKernel,
-    #[error("uprobes need the kernel's types in /sys/kernel/btf/vmlinux ({0}); mount /sys, or enable CONFIG_DEBUG_INFO_BTF")]
+    #[error(
+        "uprobes need the kernel's types in /sys/kernel/btf/vmlinux ({0}); mount /sys, or enable CONFIG_DEBUG_INFO_BTF"
+    )]
     NoTypes(io::Error),
     #[error("uprobes cannot {0}; that needs --engine rewrite or ptrace")]
     Cannot(&'static str),
@@ -77,7 +81,8 @@ pub fn understands_vex() -> bool {
     static ANSWER: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
     let attempt = || {
         let start = own_offset(vex_sample as *const ())?.0;
-        let uprobes = [0, 1, 2, 3].map(|index| Uprobe { offset: FileOffset(start + 4 * index), semaphore: None, cookie: 0 });
+        let uprobes =
+            [0, 1, 2, 3].map(|index| Uprobe { offset: FileOffset(start + 4 * index), semaphore: None, cookie: 0 });
         let ourselves = File::open("/proc/self/exe").ok()?;
         let _link = idle_program().ok()?.link(&ourselves, &uprobes, Some(std::process::id() as i32)).ok()?;
         // SAFETY: the processor has AVX. If the kernel takes one for a jump, that goes to the next instruction.
@@ -96,5 +101,11 @@ pub fn own_offset(function: *const ()) -> Option<FileOffset> {
 /// `(a | b) ^ c`, in four instructions of four bytes each.
 #[unsafe(naked)]
 unsafe extern "C" fn vex_sample(a: f64, b: f64, c: f64) -> u32 {
-    std::arch::naked_asm!("vpor xmm0, xmm0, xmm1", "vpxor xmm1, xmm0, xmm2", "vmovdqa xmm0, xmm1", "vmovd eax, xmm0", "ret")
+    std::arch::naked_asm!(
+        "vpor xmm0, xmm0, xmm1",
+        "vpxor xmm1, xmm0, xmm2",
+        "vmovdqa xmm0, xmm1",
+        "vmovd eax, xmm0",
+        "ret"
+    )
 }

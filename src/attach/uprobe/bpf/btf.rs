@@ -114,7 +114,8 @@ pub fn own_types() -> Vec<u8> {
     const STRINGS: &[u8] = b"\0int\0stepdiff\0";
     let types = [1, INT << 24, 4, 32, 0, FUNC_PROTO << 24, 1, 5, FUNC << 24, 2];
     let length = size_of_val(&types) as u32;
-    let header: [u32; HEADER_WORDS] = [MAGIC_AND_VERSION, 4 * HEADER_WORDS as u32, 0, length, length, STRINGS.len() as u32];
+    let header: [u32; HEADER_WORDS] =
+        [MAGIC_AND_VERSION, 4 * HEADER_WORDS as u32, 0, length, length, STRINGS.len() as u32];
     header.into_iter().chain(types).flat_map(u32::to_le_bytes).chain(STRINGS.iter().copied()).collect()
 }
 

@@ -23,7 +23,12 @@ impl Ring {
     /// `bytes` is a power of two, and at least a page.
     pub fn new(bytes: usize) -> io::Result<Ring> {
         let map = Map::new(MapKind::Ring, 0, 0, bytes)?;
-        Ok(Ring { consumer: Words::writable(&map, PAGE)?, producer: Words::read_only(&map, PAGE, PAGE + 2 * bytes)?, map, bytes })
+        Ok(Ring {
+            consumer: Words::writable(&map, PAGE)?,
+            producer: Words::read_only(&map, PAGE, PAGE + 2 * bytes)?,
+            map,
+            bytes,
+        })
     }
 
     pub fn produced(&self) -> u64 {

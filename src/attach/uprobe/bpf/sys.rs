@@ -34,7 +34,8 @@ const NAME: [u8; 16] = *b"stepdiff\0\0\0\0\0\0\0\0";
 /// `attributes` must be what `command` expects, without padding, and its addresses must be valid for that use.
 unsafe fn bpf<T>(command: Command, attributes: &mut T) -> io::Result<i32> {
     // SAFETY: the caller's promise.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command as i32, std::ptr::from_mut(attributes), size_of::<T>()) };
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command as i32, std::ptr::from_mut(attributes), size_of::<T>()) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
@@ -226,7 +227,8 @@ impl Program {
         };
         load(&mut attributes).map_err(|error| {
             let mut log = vec![0u8; 1 << 16];
-            (attributes.log_level, attributes.log_bytes, attributes.log) = (1, log.len() as u32, log.as_mut_ptr() as u64);
+            (attributes.log_level, attributes.log_bytes, attributes.log) =
+                (1, log.len() as u32, log.as_mut_ptr() as u64);
             let _ = load(&mut attributes);
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             match log.lines().rfind(|line| !line.starts_with("processed ")) {

@@ -32,7 +32,10 @@ impl Reader<'_> {
         let invoked_as = procfs::invoked_as(tid);
         let matches = self.names.matching(tid, invoked_as.as_deref());
         let names = matches.iter().map(|found| found.index).collect();
-        (probe::Process { pid, program: procfs::program(tid), invoked_as, names }, matches.iter().any(|found| found.script))
+        (
+            probe::Process { pid, program: procfs::program(tid), invoked_as, names },
+            matches.iter().any(|found| found.script),
+        )
     }
 
     /// Reads debug info and loads our programs while the process is still untouched.
@@ -75,7 +78,8 @@ impl Reader<'_> {
             self.note(task, Note::Unload { start: gone.range.start });
         }
         let mut warnings = Vec::new();
-        let new = modules::discover(tid, &maps, &process.modules.iter().collect::<Vec<_>>(), self.loader, &mut warnings);
+        let new =
+            modules::discover(tid, &maps, &process.modules.iter().collect::<Vec<_>>(), self.loader, &mut warnings);
         warnings.into_iter().for_each(|warning| self.tally.warn(warning));
         let mut images = Vec::new();
         for mapped in &new {
@@ -126,7 +130,11 @@ impl Reader<'_> {
             Ok(image) => {
                 if self.options.verbose && !sites.is_empty() {
                     let count = sites.iter().filter(|site| !site.internal).count();
-                    front::remark(format_args!("{count} sites in {}, at {} uprobes", path.display(), image.trap_count()));
+                    front::remark(format_args!(
+                        "{count} sites in {}, at {} uprobes",
+                        path.display(),
+                        image.trap_count()
+                    ));
                 }
                 self.images.push(image);
                 Some(self.images.len() - 1)
@@ -164,11 +172,15 @@ impl Reader<'_> {
             process.links.insert(index, link);
         }
         // Only now, so that a running process's trace doesn't begin with half of its sites.
-        if is_first && let Err(error) = self.channel.follow(pid, Following { generation: process.generation, held: process.held }) {
+        if is_first
+            && let Err(error) =
+                self.channel.follow(pid, Following { generation: process.generation, held: process.held })
+        {
             self.tally.warn(format!("process {pid} is not traced: {error}"));
         }
         if has_sites && live_thread(pid) != pid {
-            self.tally.warn(format!("the first thread of process {pid} has ended, so uprobes miss it; use --engine rewrite"));
+            self.tally
+                .warn(format!("the first thread of process {pid} has ended, so uprobes miss it; use --engine rewrite"));
         }
         has_sites
     }
@@ -183,16 +195,24 @@ impl Reader<'_> {
     pub(super) fn probe_everywhere(&mut self) -> Result<String, Error> {
         let target = &self.options.target;
         for path in &target.libraries {
-            let module = self.loader.open(path).map_err(|error| Error::system("open the library")(io::Error::other(error.to_string())))?;
+            let module = self
+                .loader
+                .open(path)
+                .map_err(|error| Error::system("open the library")(io::Error::other(error.to_string())))?;
             let nobody = probe::Process { pid: 0, program: path.clone(), invoked_as: None, names: Vec::new() };
             let sites = self.observer.sites(&nobody, &module, LoadBias(0));
             let known = self.images.len();
             if let Some(index) = self.image(Wish { module, sites, loader_hook: None }).filter(|&index| index == known) {
-                self.system_links.extend(self.images[index].link(None, 0, &mut self.tally).map_err(Error::system("plant uprobes"))?);
+                self.system_links
+                    .extend(self.images[index].link(None, 0, &mut self.tally).map_err(Error::system("plant uprobes"))?);
             }
         }
         let paths: Vec<_> = target.libraries.iter().map(|path| path.to_string_lossy()).collect();
-        let whose = if target.execnames.is_empty() { String::new() } else { format!(" called {}", target.execnames.join(" or ")) };
+        let whose = if target.execnames.is_empty() {
+            String::new()
+        } else {
+            format!(" called {}", target.execnames.join(" or "))
+        };
         Ok(format!("probing {} with uprobes, in every process{whose}", paths.join(", ")))
     }
 
@@ -207,7 +227,10 @@ impl Reader<'_> {
         process.links.insert(image, None);
         let (module, task) = (found.wish.module.clone(), process.threads.values().find_map(|task| *task));
         if let (Some(about), Some(task)) = (process.about.clone(), task)
-            && !process.modules.iter().any(|mapped| mapped.bias == bias && mapped.module.build_id() == module.build_id())
+            && !process
+                .modules
+                .iter()
+                .any(|mapped| mapped.bias == bias && mapped.module.build_id() == module.build_id())
         {
             self.note(task, Mapped::at(module.clone(), bias).note());
             self.observer.sites(&about, &module, bias);

@@ -84,7 +84,12 @@ struct Process {
     links: BTreeMap<usize, Option<OwnedFd>>,
 }
 
-pub fn trace(kernel: Kernel, options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
+pub fn trace(
+    kernel: Kernel,
+    options: &Options,
+    loader: &Loader,
+    observer: &mut dyn Observer,
+) -> Result<Outcome, Error> {
     let target = &options.target;
     // First, so that it inherits nothing that we set up for ourselves.
     let command = match &target.root {
@@ -96,7 +101,8 @@ pub fn trace(kernel: Kernel, options: &Options, loader: &Loader, observer: &mut 
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     let channel = Channel::new(kernel.layout).map_err(Error::system("set up BPF maps"))?;
     let system_wide = target.root.is_none() && target.names.is_empty();
-    let holder = (!system_wide).then(|| Holder::start(&channel)).transpose().map_err(Error::system("start a helper"))?;
+    let holder =
+        (!system_wide).then(|| Holder::start(&channel)).transpose().map_err(Error::system("start a helper"))?;
     let reports = life::attach(&channel, !system_wide).map_err(Error::system("attach to the kernel's tracepoints"))?;
     let execnames = (system_wide && !target.execnames.is_empty()).then(|| name_filter(&target.execnames));
     let origin = now();
@@ -186,7 +192,8 @@ impl Reader<'_> {
         let limit = limits.into_iter().flatten().fold(LONGEST_SLEEP, Duration::min);
         let fds = [Some(woken.0.as_fd()), self.watcher.as_ref().map(Watcher::fd)].into_iter().flatten();
         // An interruption only shortens the sleep.
-        let _ = ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), Some(limit.into()), None);
+        let _ =
+            ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), Some(limit.into()), None);
         let _ = woken.wait(&mut [EpollEvent::empty()], 0u8);
     }
 
@@ -220,10 +227,12 @@ impl Reader<'_> {
 
     fn make_round(&mut self) {
         if self.holder.as_ref().is_some_and(|holder| !holder.is_alive()) {
-            self.tally.warn("the helper that holds threads was killed, so events after a fork or exec may be missing".into());
+            self.tally
+                .warn("the helper that holds threads was killed, so events after a fork or exec may be missing".into());
             self.processes.values_mut().for_each(|process| process.held = false);
         }
-        let is_gone = |pid: i32| procfs::threads(pid).into_iter().all(|tid| Status::of(tid).is_none_or(|it| it.is_dead()));
+        let is_gone =
+            |pid: i32| procfs::threads(pid).into_iter().all(|tid| Status::of(tid).is_none_or(|it| it.is_dead()));
         let gone: Vec<i32> = self.processes.keys().copied().filter(|&pid| is_gone(pid)).collect();
         // Their ends are in the ring, unless they were under way when we attached.
         self.read_up_to(self.channel.ring.produced());

@@ -90,7 +90,10 @@ impl Reader<'_> {
 
     fn note_losses(&mut self, task: TaskId, lost: u64) {
         if lost > 0 {
-            self.note(task, Note::Gap { lost, reason: "the kernel's buffer was full, and the thread could not wait".to_owned() });
+            self.note(
+                task,
+                Note::Gap { lost, reason: "the kernel's buffer was full, and the thread could not wait".to_owned() },
+            );
         }
     }
 
@@ -217,7 +220,8 @@ impl Reader<'_> {
     }
 
     pub(super) fn drop_process(&mut self, pid: i32) {
-        let tids: Vec<i32> = self.processes.get(&pid).iter().flat_map(|process| process.threads.keys().copied()).collect();
+        let tids: Vec<i32> =
+            self.processes.get(&pid).iter().flat_map(|process| process.threads.keys().copied()).collect();
         tids.into_iter().for_each(|tid| self.end_thread(Ids { pid, tid }, Ending::Detached));
     }
 

@@ -91,7 +91,9 @@ impl Reader<'_> {
         if self.wants_more() && !self.channel.is_followed(pid) {
             match self.attach(pid) {
                 Ok(()) => self.count_catch(),
-                Err(Error::NoSuchProcess(_)) => front::remark(format_args!("process {pid} ended before it could be traced")),
+                Err(Error::NoSuchProcess(_)) => {
+                    front::remark(format_args!("process {pid} ended before it could be traced"))
+                }
                 Err(error) => front::remark(error),
             }
         }
@@ -99,12 +101,17 @@ impl Reader<'_> {
 
     /// From now on the kernel reports on the process, and if ptrace is to be had, the holder keeps it from running ahead.
     fn follow(&mut self, pid: i32) -> Result<(), Error> {
-        let follow = |held| self.channel.follow(pid, Following { generation: 0, held }).map_err(Error::system("follow one more process"));
+        let follow = |held| {
+            self.channel
+                .follow(pid, Following { generation: 0, held })
+                .map_err(Error::system("follow one more process"))
+        };
         follow(false)?;
         let seized = self.holder.as_ref().map_or(Ok(()), |holder| holder.seize(pid));
         let is_alive = |&tid: &i32| Status::of(tid).is_some_and(|status| !status.is_dead());
         let threads = procfs::threads(pid).into_iter().filter(is_alive).map(|tid| (tid, None)).collect();
-        let process = Process { threads, held: seized.is_ok(), debugged: self.debugger_of(pid).is_some(), ..Process::default() };
+        let process =
+            Process { threads, held: seized.is_ok(), debugged: self.debugger_of(pid).is_some(), ..Process::default() };
         if process.threads.is_empty() {
             self.channel.unfollow(pid);
             return Err(Error::NoSuchProcess(pid));
