@@ -4,6 +4,7 @@
 //! `timeout` or a service manager knows about holds nothing. Its death, by any signal, asks the back one to let go.
 
 use super::sys::{process, ptrace};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::{prctl, signal::SigSet, signal::Signal};
 use nix::unistd::{getpid, getppid, setsid};
 use std::io::{self, Write};
@@ -52,6 +53,8 @@ fn wait_for_back(back: i32) -> u8 {
 pub fn leave_terminal() {
     // It fails only if this was done before.
     let _ = setsid();
+    // We hold a descriptor for each traced process and module. The command has kept the limit that it was given.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }
 
 /// Whether SIGINT or SIGTERM has come, or the front process has died.

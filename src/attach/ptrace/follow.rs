@@ -3,6 +3,7 @@
 
 use super::Supervisor;
 use super::signals::hide_interruption;
+use crate::attach::procfs;
 use crate::attach::stops::Stop;
 use crate::attach::sys::ptrace::{self, Resume};
 
@@ -28,7 +29,7 @@ impl Supervisor<'_> {
             Stop::Spawned { .. } => {
                 // The child's first stop may have been handled already, and so may its end.
                 let child = ptrace::event_message(tid).map_or(0, |child| child as i32);
-                if !self.tasks.contains_key(&child) && crate::attach::procfs::is_our_tracee(child) {
+                if !self.tasks.contains_key(&child) && procfs::is_our_tracee(child) {
                     self.followed.entry(child).or_default();
                 }
                 (Resume::Run, 0)

@@ -4,12 +4,13 @@
 //! is handled as usual, and asked again. So a parked task is between instructions, holds no signal back, and can be
 //! rolled back and made to run calls.
 
+use super::follow::Followed;
 use super::signals::has_pending_fault;
 use super::space::{Purpose, Space};
 use super::task::{Shared, Task};
 use super::{Next, Supervisor};
+use crate::attach::clock;
 use crate::attach::inject::Injector;
-use crate::attach::rewrite::Position;
 use crate::attach::stops::{Stop, Stops};
 use crate::attach::sys::ptrace::{self, Resume};
 use crate::trace::note::{Ending, Note};
@@ -29,7 +30,7 @@ impl Supervisor<'_> {
     pub(super) fn give_up_on(&mut self, task: &Task, warning: String) {
         if task.space.borrow().gathering != Some(Purpose::Leave) {
             let gap = Note::Gap { lost: 0, reason: warning.clone() };
-            self.delivery.note(task.id, crate::attach::clock::now(), gap);
+            self.delivery.note(task.id, clock::now(), gap);
             self.tally.warn(warning);
             self.gather(&task.space, Purpose::Leave);
         }
@@ -68,42 +69,27 @@ impl Supervisor<'_> {
         if self.tasks.values().any(|task| task.is_in(space) && !task.parked) {
             return;
         }
-        let mut tasks: Vec<Task> = self.tasks.extract_if(|_, task| task.is_in(space)).map(|(_, task)| task).collect();
-        tasks.sort_by_key(|task| task.id);
-        // Each step is tried for each task whatever else fails: a failure means that the process is dying.
-        let positions: Vec<_> = tasks.iter().map(|task| roll_back(task).ok()).collect();
-        let restored =
-            if purpose == Purpose::Leave { space.borrow_mut().restore() } else { space.borrow_mut().demote() };
-        if let (Err(error), Some(task)) = (restored, tasks.first().filter(|task| ptrace::registers(task.tid).is_ok())) {
-            self.tally.warn(format!("the code of process {} could not be put back: {error}; restart it", task.pid));
-        }
-        space.borrow_mut().gathering = None;
-        self.tasks.extend(tasks.into_iter().zip(positions).map(|(mut task, position)| {
-            let fired_site = |position: &Position| position.fired && space.borrow().has_trap_at(position.pc);
-            task.skips_site = position.filter(fired_site).map(|position| position.pc);
-            (task.tid, task)
-        }));
-        self.release(space, purpose);
-    }
-
-    /// Takes the areas away from the gathered tasks of a restored space, and lets them run.
-    fn release(&mut self, space: &Shared<Space>, purpose: Purpose) {
-        let mut tids: Vec<_> =
-            self.tasks.values().filter(|task| task.is_in(space)).map(|task| (task.id, task.tid)).collect();
+        let mut tids: Vec<i32> = self.tasks.values().filter(|task| task.is_in(space)).map(|task| task.tid).collect();
         tids.sort_unstable();
-        for (index, (_, tid)) in tids.iter().enumerate() {
+        // Each step is tried whatever failed before it: a failure means that the process is dying.
+        for tid in &tids {
             let Some(mut task) = self.tasks.remove(tid) else { continue };
+            let _ = roll_back(&mut task);
             self.drain(&mut task);
             space.borrow_mut().spare_areas.extend(task.area.take());
-            if index + 1 == tids.len() && purpose == Purpose::Leave {
-                // At worst our memory stays mapped, unused.
-                let _ = unmap_all(&task, space, &mut self.stops);
-            }
+            self.tasks.insert(task.tid, task);
+        }
+        let restored = match purpose {
+            Purpose::Leave => space.borrow_mut().restore(),
+            Purpose::Demote => space.borrow_mut().demote(),
+        };
+        if let (Err(error), Some(tid)) = (restored, tids.iter().find(|&&tid| ptrace::registers(tid).is_ok())) {
+            self.tally.warn(format!("the code of process {tid} could not be put back: {error}; restart it"));
+        }
+        space.borrow_mut().gathering = None;
+        while let Some(mut task) = tids.pop().and_then(|tid| self.tasks.remove(&tid)) {
             if purpose == Purpose::Leave {
-                if ptrace::resume(task.tid, Resume::Detach, 0).is_err() {
-                    self.followed.insert(task.tid, super::follow::Followed { exiting: true });
-                }
-                self.end(&mut task, Ending::Detached);
+                self.detach(task, tids.is_empty());
             } else {
                 // The stop that follows tells whether it is in a group stop.
                 let _ = ptrace::interrupt(task.tid).and_then(|()| ptrace::resume(task.tid, Resume::ToSyscall, 0));
@@ -112,20 +98,34 @@ impl Supervisor<'_> {
             }
         }
     }
+
+    fn detach(&mut self, mut task: Task, is_last: bool) {
+        if is_last {
+            // At worst our memory stays mapped, unused.
+            let _ = unmap_all(&task, &mut self.stops);
+        }
+        if ptrace::resume(task.tid, Resume::Detach, 0).is_err() {
+            // It has been killed, and will stop once more.
+            self.followed.insert(task.tid, Followed::default());
+        }
+        self.end(&mut task, Ending::Detached);
+    }
 }
 
-fn roll_back(task: &Task) -> io::Result<Position> {
-    let mut registers = ptrace::registers(task.tid)?;
-    let position = task.space.borrow().roll_back(&mut registers, task.area.as_ref());
+/// Takes a parked task out of our code, and off its area.
+fn roll_back(task: &mut Task) -> io::Result<()> {
+    let (mut registers, space) = (ptrace::registers(task.tid)?, task.space.borrow());
+    let position = space.roll_back(&mut registers, task.area.as_ref());
+    task.skips_site = (position.fired && space.has_site_at(position.pc)).then_some(position.pc);
     if task.area.as_ref().is_some_and(|area| area.base == registers.gs_base) {
         registers.gs_base = 0;
     }
-    ptrace::set_registers(task.tid, &registers).map(|()| position)
+    ptrace::set_registers(task.tid, &registers)
 }
 
-fn unmap_all(task: &Task, space: &Shared<Space>, stops: &mut Stops) -> io::Result<()> {
+fn unmap_all(task: &Task, stops: &mut Stops) -> io::Result<()> {
     let (areas, clock, modules) = {
-        let space = &mut *space.borrow_mut();
+        let space = &mut *task.space.borrow_mut();
         (std::mem::take(&mut space.spare_areas), space.clock.take(), std::mem::take(&mut space.modules))
     };
     if modules.iter().all(|loaded| loaded.arena.is_empty()) && clock.is_none() {

@@ -19,6 +19,7 @@ mod follow;
 mod gather;
 mod hits;
 mod lifecycle;
+mod pace;
 mod promote;
 mod signals;
 mod space;
@@ -46,13 +47,6 @@ use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, time::Duration};
 use task::Task;
-
-/// Buffers are drained and the observer ticked at least this often while stops keep coming.
-const CHORE_NANOS: u64 = 1_000_000;
-/// The longest sleep. It bounds how late a stop request is seen, and how long events lie in a quiet buffer.
-const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// Waking a sleeping processor costs more than serving a hit, so after a stop we stay awake this long for the next.
-const ALERT_NANOS: u64 = 100_000;
 
 struct Supervisor<'a> {
     options: &'a Options,
@@ -140,7 +134,7 @@ impl Supervisor<'_> {
         if first && let Err(error) = self.start() {
             self.failure = Some(error);
         }
-        let (mut last_active, mut last_chores, mut wake_at) = (0, 0, None);
+        let mut pace = pace::Pace::default();
         loop {
             if !self.leaving && self.should_leave() {
                 self.leave();
@@ -155,19 +149,18 @@ impl Supervisor<'_> {
             if let Some((tid, stop)) = stop {
                 self.handle(tid, stop);
             }
-            let now = self.nanos();
-            if stop.is_some() || self.drain_all() {
-                last_active = now;
+            let (busy, now) = (stop.is_some() || self.drain_all(), self.nanos());
+            if self.focus.is_none() && pace.chores_due(now) {
+                pace.did_chores(now, self.chores());
             }
-            let idle = now - last_active.min(now);
-            if self.focus.is_none() && (idle >= ALERT_NANOS || now >= last_chores + CHORE_NANOS) {
-                (last_chores, wake_at) = (now, self.chores());
-            }
-            if idle >= ALERT_NANOS {
-                let until_due = Duration::from_nanos(wake_at.unwrap_or(u64::MAX).saturating_sub(now));
-                self.sleep(children, Duration::from_nanos(idle).min(until_due));
-            } else if stop.is_none() {
-                std::thread::yield_now();
+            match pace.rest(now) {
+                _ if busy => pace.active(now),
+                Some(duration) if self.sleep(children, duration) => pace.hurry_chores(),
+                Some(_) => {}
+                None => {
+                    std::thread::yield_now();
+                    pace.yielded(now, self.nanos());
+                }
             }
         }
     }
@@ -184,6 +177,7 @@ impl Supervisor<'_> {
     fn is_finished(&self) -> bool {
         let command_runs = self.command.as_ref().is_some_and(|command| command.ending == Ending::Detached);
         self.tasks.is_empty()
+            && self.stops.is_empty()
             && self.followed.values().all(|followed| followed.exiting)
             && (self.leaving || (self.watcher.is_none() && !command_runs))
     }
@@ -196,18 +190,20 @@ impl Supervisor<'_> {
         [self.delivery.observer.tick(nanos), sample_at].into_iter().flatten().min()
     }
 
-    fn sleep(&mut self, children: &SignalFd, wanted: Duration) {
+    /// Sleeps until a thread stops. Returns whether the watcher has news.
+    fn sleep(&mut self, children: &SignalFd, longest: Duration) -> bool {
         // A stop from now on leaves the descriptor readable, and an earlier one is found by `collect`.
         let _ = children.read_signal();
         if !self.stops.collect().is_empty() || self.is_finished() {
-            return;
+            return false;
         }
         let watcher = self.watcher.as_ref();
-        let limit = watcher.and_then(Watcher::interval).unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP);
+        let limit = watcher.and_then(Watcher::interval).unwrap_or(longest).min(longest);
         let fds = [Some(children.as_fd()), watcher.map(Watcher::fd)].into_iter().flatten();
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interruption only shortens the sleep.
-        let _ = ppoll(&mut fds, Some(wanted.min(limit).into()), None);
+        let _ = ppoll(&mut fds, Some(limit.into()), None);
+        fds.get(1).is_some_and(|watcher| watcher.any() == Some(true))
     }
 
     fn handle(&mut self, tid: i32, stop: Stop) {

@@ -15,7 +15,8 @@ use crate::attach::procfs::Status;
 use crate::attach::rewrite::Position;
 use crate::attach::sys::ptrace::{self, Registers, SignalInfo};
 use crate::code::LinkAddr;
-use crate::trace::note::Note;
+use crate::probe::Observer;
+use crate::trace::{note::Note, raw::TaskId};
 use libc::{SIGBUS, SIGSEGV, SIGTRAP};
 use std::io;
 
@@ -76,34 +77,34 @@ impl Actions {
 /// Some calls fail with EINTR at any stop, and under ptrace at a signal that is ignored. This has them restart
 /// unless a handler runs, which is what the program would have seen without us. Returns whether it changed anything.
 pub fn hide_interruption(tid: i32, registers: &mut Registers) -> io::Result<bool> {
-    use libc::*;
     const AFFECTED: [i64; 21] = [
-        SYS_epoll_wait,
-        SYS_epoll_pwait,
-        SYS_epoll_pwait2,
-        SYS_rt_sigtimedwait,
-        SYS_semop,
-        SYS_semtimedop,
-        SYS_io_getevents,
-        SYS_io_uring_enter,
-        SYS_read,
-        SYS_readv,
-        SYS_write,
-        SYS_writev,
-        SYS_accept,
-        SYS_accept4,
-        SYS_connect,
-        SYS_recvfrom,
-        SYS_recvmsg,
-        SYS_recvmmsg,
-        SYS_sendto,
-        SYS_sendmsg,
-        SYS_sendmmsg,
+        libc::SYS_epoll_wait,
+        libc::SYS_epoll_pwait,
+        libc::SYS_epoll_pwait2,
+        libc::SYS_rt_sigtimedwait,
+        libc::SYS_semop,
+        libc::SYS_semtimedop,
+        libc::SYS_io_getevents,
+        libc::SYS_io_uring_enter,
+        libc::SYS_read,
+        libc::SYS_readv,
+        libc::SYS_write,
+        libc::SYS_writev,
+        libc::SYS_accept,
+        libc::SYS_accept4,
+        libc::SYS_connect,
+        libc::SYS_recvfrom,
+        libc::SYS_recvmsg,
+        libc::SYS_recvmmsg,
+        libc::SYS_sendto,
+        libc::SYS_sendmsg,
+        libc::SYS_sendmmsg,
     ];
-    let interrupted = registers.rax as i64 == -i64::from(EINTR) && AFFECTED.contains(&(registers.orig_rax as i64));
+    let interrupted =
+        registers.rax as i64 == -i64::from(libc::EINTR) && AFFECTED.contains(&(registers.orig_rax as i64));
     if interrupted {
         registers.rax = -ERESTARTNOHAND as u64;
-        crate::attach::sys::ptrace::set_registers(tid, registers)?;
+        ptrace::set_registers(tid, registers)?;
     }
     Ok(interrupted)
 }
@@ -245,7 +246,7 @@ impl Supervisor<'_> {
         &mut self,
         task: &mut Task,
         mut registers: Registers,
-        look: impl FnOnce(&mut dyn crate::probe::Observer, crate::trace::raw::TaskId, u64, &Stopped),
+        look: impl FnOnce(&mut dyn Observer, TaskId, u64, &Stopped),
     ) {
         task.space.borrow().roll_back(&mut registers, task.area.as_ref());
         self.drain(task);

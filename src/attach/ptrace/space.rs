@@ -177,9 +177,11 @@ impl Space {
 
     /// Whether an `int3` at this address is ours.
     pub fn has_trap_at(&self, pc: u64) -> bool {
-        self.traps.contains_key(&pc)
-            || self.covered_at(pc).is_some()
-            || self.module_at(pc).is_some_and(|index| self.modules[index].site_at(pc).is_some())
+        self.traps.contains_key(&pc) || self.covered_at(pc).is_some() || self.has_site_at(pc)
+    }
+
+    pub fn has_site_at(&self, pc: u64) -> bool {
+        self.module_at(pc).is_some_and(|index| self.modules[index].site_at(pc).is_some())
     }
 
     /// Turns a thread's registers into the program's own, and says where it is.

@@ -352,7 +352,10 @@ impl Compiler<'_> {
         self.operand_into(len, rdx)?;
         emit!(self.asm; mov(eax, u32::from(max)); cmp(rdx, rax); cmova(rdx, rax));
         self.address(from)?;
-        self.for_each_word(from, failed, |asm| Ok(emit!(asm; mov(qword_ptr(rdi + rcx + data), rax))))?;
+        self.for_each_word(from, failed, |asm| {
+            emit!(asm; mov(qword_ptr(rdi + rcx + data), rax));
+            Ok(())
+        })?;
         self.close_memory()?;
         self.asm.bind(done);
         Ok(())
