@@ -96,11 +96,6 @@ impl<'a> Injector<'a> {
         mapped
     }
 
-    /// The registers that the thread gets back.
-    pub fn registers(&mut self) -> &mut Registers {
-        &mut self.registers
-    }
-
     fn run_to_syscall_stop(&mut self) -> io::Result<()> {
         loop {
             ptrace::resume(self.tid, Resume::ToSyscall, 0)?;

@@ -26,7 +26,8 @@ pub fn skip(reason: &str) {
     use std::io::Write;
     assert!(std::env::var_os("CI").is_none(), "a test may not be skipped in CI: {reason}");
     // Written past the harness's capture, which would hide it.
-    writeln!(std::io::stderr(), "skipped {}: {reason}", std::thread::current().name().unwrap_or("")).unwrap();
+    let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap_or(""));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 pub fn is_root() -> bool {

@@ -13,7 +13,7 @@ const PAGE: u64 = 4096;
 const REACH: u64 = 0x7000_0000;
 /// Null pointers with large offsets should go on faulting.
 const LOWEST: u64 = 1 << 28;
-const HIGHEST: u64 = 0x7fff_0000_0000;
+const HIGHEST: u64 = 0x7fff_ffff_f000;
 /// The first mapping for copies; each later one is twice as large as the one before.
 const FIRST_COPIES_BYTES: u64 = 256 << 10;
 
@@ -82,4 +82,13 @@ fn find_room(maps: &[Map], module: &Range<u64>, bytes: u64) -> Option<u64> {
     let mut gaps = (starts.zip(ends).map(|(start, end)| start.max(lowest)..end.min(highest)))
         .filter(|gap| gap.end.saturating_sub(gap.start) >= bytes);
     if lowest < module.start { gaps.next().map(|gap| gap.start) } else { gaps.last().map(|gap| gap.end - bytes) }
+}
+
+#[test]
+fn there_is_room_beside_modules_at_either_end_of_the_address_space() {
+    for module in [0x40_0000..0x80_0000, 0x7fff_f7d0_0000..0x7fff_f7f0_0000] {
+        let map = Map { range: module.clone(), executable: true, shared: false, offset: 0, inode: 1, name: "".into() };
+        let addr = find_room(&[map], &module, 1 << 20).unwrap();
+        assert!(!module.contains(&addr) && addr.abs_diff(module.start) < 1 << 31, "{addr:#x}");
+    }
 }

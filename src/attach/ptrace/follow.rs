@@ -21,7 +21,10 @@ impl Supervisor<'_> {
 
     pub(super) fn follow(&mut self, tid: i32, stop: Stop) {
         let (how, signal) = match stop {
-            Stop::Ended(_) => return drop(self.followed.remove(&tid)),
+            Stop::Ended(_) => {
+                self.followed.remove(&tid);
+                return;
+            }
             Stop::Exiting => {
                 self.followed.insert(tid, Followed { exiting: true });
                 return drop(ptrace::resume(tid, Resume::Run, 0));

@@ -11,7 +11,6 @@ use crate::attach::rewrite::Area;
 use crate::attach::sys::ptrace::{self, Registers};
 use crate::probe::Syscall;
 use crate::trace::note::{Mapping, Note};
-use libc::{SYS_arch_prctl, SYS_brk, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
 use std::io;
 
 const ARCH_SET_GS: u64 = 0x1001;
@@ -102,12 +101,14 @@ impl Supervisor<'_> {
         match (number, call.arguments[0]) {
             (libc::SYS_rt_sigprocmask | libc::SYS_rt_sigreturn, _) => task.mask = ptrace::signal_mask(task.tid)?,
             _ if failed => {}
-            (SYS_arch_prctl, ARCH_SET_GS) if self.rewrites() => self.demote(task, "the program uses %gs"),
-            (SYS_arch_prctl, ARCH_SHSTK_ENABLE) => {
+            (libc::SYS_arch_prctl, ARCH_SET_GS) if self.rewrites() => self.demote(task, "the program uses %gs"),
+            (libc::SYS_arch_prctl, ARCH_SHSTK_ENABLE) => {
                 self.tally.warn(format!("process {} was let go: it has a shadow stack; use --engine uprobe", task.pid));
                 self.gather(&task.space, Purpose::Leave);
             }
-            (SYS_mmap | SYS_mprotect | SYS_mremap | SYS_munmap | SYS_brk, _) => return self.mapped(task, call, result),
+            (libc::SYS_mmap | libc::SYS_mprotect | libc::SYS_mremap | libc::SYS_munmap | libc::SYS_brk, _) => {
+                return self.mapped(task, call, result);
+            }
             (libc::SYS_shmat | libc::SYS_pkey_mprotect | libc::SYS_ftruncate | libc::SYS_madvise, _) => {
                 self.forget_bad_pages(task);
             }
@@ -126,13 +127,15 @@ impl Supervisor<'_> {
         let in_module = |task: &Task| task.space.borrow().module_at(addr).is_some();
         self.forget_bad_pages(task);
         let (start, end, name) = match call.number as i64 {
-            SYS_munmap if in_module(task) => return self.arm_modules(task).map(drop),
-            SYS_mmap => {
+            libc::SYS_munmap if in_module(task) => return self.arm_modules(task).map(drop),
+            libc::SYS_mmap => {
                 task.mapped_code |= executable && flags & libc::MAP_ANONYMOUS as u64 == 0;
                 (result, result.saturating_add(len), "")
             }
-            SYS_mremap => (result, result.saturating_add(third), ""),
-            SYS_brk => (task.process.borrow_mut().program_break.replace(result).unwrap_or(result), result, "[heap]"),
+            libc::SYS_mremap => (result, result.saturating_add(third), ""),
+            libc::SYS_brk => {
+                (task.process.borrow_mut().program_break.replace(result).unwrap_or(result), result, "[heap]")
+            }
             _ => return Ok(()),
         };
         if start < end {

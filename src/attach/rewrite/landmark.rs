@@ -88,7 +88,7 @@ impl Code {
             const BY_LAHF: u64 = 0xd5;
             const OVERFLOW: u64 = 1 << 11;
             let ax = area?.get(area::FLAGS);
-            registers.eflags = registers.eflags & !(BY_LAHF | OVERFLOW) | ax >> 8 & BY_LAHF | (ax & 1) * OVERFLOW;
+            registers.eflags = (registers.eflags & !(BY_LAHF | OVERFLOW)) | (ax >> 8 & BY_LAHF) | ((ax & 1) * OVERFLOW);
         }
         registers.rsp = registers.rsp.wrapping_add(if undo.pushed { 8 } else { 0 });
         registers.rip = position.pc;

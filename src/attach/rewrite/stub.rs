@@ -156,8 +156,8 @@ impl Stubs {
         );
         asm.bind(publish);
         emit!(asm; add(rax, area::STAMP_STEP); cmp(rdx, rax); cmovb(rdx, rax); sub(rax, area::STAMP_STEP));
-        asm.builder.lock();
-        emit!(asm; cmpxchg(qword_ptr(rcx), rdx));
+        asm.builder.lock().cmpxchg(qword_ptr(rcx), rdx)?;
+        asm.encode_built()?;
         asm.jump_if(ConditionCode::ne, again);
         asm.jump(write);
         Ok(())
