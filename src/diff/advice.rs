@@ -21,7 +21,7 @@ pub fn caveats(keyed: &Keyed, comparer: &Comparer) -> Vec<String> {
     let caveats = [
         cut(GOOD),
         cut(BAD),
-        (comparer.gaps > 0).then(gaps),
+        (comparer.unknown > 0).then(gaps),
         if_so(
             good.selection != bad.selection && good.vars == bad.vars,
             "the traces were recorded with different selections, so code may seem to run in only one",

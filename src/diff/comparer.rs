@@ -29,7 +29,7 @@ pub struct Comparer<'a, 't> {
     /// Both runs ran signal handlers in the current pair of tasks.
     both_handle: bool,
     pub events: [u64; 2],
-    pub gaps: u64,
+
     /// Events that a gap in the other run left without a counterpart.
     pub unknown: u64,
     watcher: Option<Watcher<'a>>,
@@ -63,7 +63,7 @@ impl<'a, 't> Comparer<'a, 't> {
             lane: Lane::Main,
             both_handle: false,
             events: [0; 2],
-            gaps: 0,
+
             unknown: 0,
             watcher,
             is_dismissed: false,
@@ -80,12 +80,18 @@ impl<'a, 't> Comparer<'a, 't> {
         }
         if !options.no_mask {
             comparer.ledger.count(Noise::Pointer, comparer.tracker.addresses);
+            if unstable.is_some() {
+                comparer.ledger.set_races_aside();
+            }
         }
         comparer
     }
 
     fn compare_tasks(&mut self, tasks: [&'t Task; 2]) {
         self.spaces = Spaces::new(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
+        let mut threads =
+            self.keyed.sides[GOOD].trace.tasks().iter().filter(|task| task.process == tasks[GOOD].process);
+        self.ledger.has_threads = threads.nth(1).is_some();
         let handlers = self.align(tasks, Lane::Main);
         if handlers.contains(&true) {
             self.both_handle = handlers == [true; 2];
@@ -211,12 +217,15 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         self.meet(walkers);
         self.clues.parting = None;
         self.tracker.close_frames(0);
-        self.gaps += 1;
     }
 
     fn asked(&mut self, side: usize, asked: Asked<'t>) {
-        if asked.input.call == "getrandom" || asked.input.name.ends_with(b"random") {
-            self.clues.random = Some((self.ledger.position.row, asked.depth, asked.input.call == "read"));
+        if asked.input.call == "getrandom"
+            || asked.input.call == "read" && asked.input.is_volatile() && asked.input.name.ends_with(b"random")
+        {
+            // `malloc` asks for eight bytes the first time that it is called.
+            let is_plain = asked.input.call == "read" || asked.input.result != 8;
+            self.clues.random = Some((self.ledger.position.row, asked.depth, is_plain));
         }
         let line = asked.stack.first().and_then(|spot| spot.probe.text.as_deref());
         if let Some(id) = self.inputs.add(side, asked, &self.runs, &mut self.ledger) {

@@ -145,6 +145,8 @@ impl Apart {
         surplus.count(&walkers[surplus.stayer], surplus.stayer);
         if surplus.turns[GOOD] != surplus.turns[BAD] {
             let finding = &mut ledger.entries[id].finding;
+            let next = format!("here the good run {}, and the bad run {}", finding.good, finding.bad);
+            finding.detail.get_or_insert(next);
             [finding.good, finding.bad] = surplus.turns.map(|turns| match turns {
                 0 => "never enters the loop".to_owned(),
                 1 => "runs the loop once".to_owned(),
@@ -207,6 +209,7 @@ fn next_step(walker: &Walker, depth: usize, decider: Option<&Spot>, length: u64)
     let (function, line) = (escaped(&spot.probe.function), spot.probe.line);
     match decider {
         None if length == 0 => "does not come here".to_owned(),
+        None => format!("enters {function} from untraced code"),
         Some(decider) if kept < depth => format!("returns from {}", escaped(&decider.probe.function)),
         Some(decider) if own == kept && decider.probe.function == spot.probe.function => {
             format!("goes on to line {line}")

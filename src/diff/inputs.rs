@@ -14,8 +14,8 @@ use std::collections::VecDeque;
 
 /// Once this many requests wait for their counterparts, more of them are not compared.
 const MAX_WAITING: usize = 100_000;
-const RECORDED_ON_FAILURE: [&str; 11] =
-    ["exec", "rename", "write", "flock", "connect", "bind", "socket", "pipe", "dup", "mmap", "clone"];
+const RECORDED_ON_FAILURE: [&str; 10] =
+    ["exec", "write", "flock", "connect", "bind", "socket", "pipe", "dup", "mmap", "clone"];
 
 #[derive(Default)]
 pub struct Inputs<'t> {
@@ -52,7 +52,7 @@ impl<'t> Inputs<'t> {
             .waiting
             .drain()
             .flat_map(|(_, queue)| queue)
-            .filter(|it| RECORDED_ON_FAILURE.contains(&&*it.1.input.call))
+            .filter(|it| it.1.input.errno.is_some() && RECORDED_ON_FAILURE.contains(&&*it.1.input.call))
             .collect();
         left.sort_by_key(|(side, asked, position)| (*position, asked.nanos, *side, asked.input.question()));
         for (side, asked, position) in left {

@@ -4,6 +4,7 @@ use super::Options;
 use super::align::Spot;
 use super::calibration::{Kinds, Subject, Unstable};
 use super::context::Circumstances;
+use super::races::{Races, Sharing};
 use super::report::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
 use super::values::{HIDDEN, names_secret};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -40,6 +41,7 @@ pub struct Entry {
     /// It leads one run to code that the other never reaches, or the runs never meet again.
     pub lasting: bool,
     pub on_edited_line: bool,
+    pub sharing: Sharing,
 }
 
 /// A difference, as it is first seen.
@@ -71,6 +73,9 @@ pub struct Ledger<'o> {
     /// Where the comparison is.
     pub position: Position,
     pub task: String,
+    /// The process has more than one thread.
+    pub has_threads: bool,
+    pub races: Races,
 }
 
 /// What became of a sighting.
@@ -104,6 +109,8 @@ impl<'o> Ledger<'o> {
             latest: (0, 0),
             position: Position::default(),
             task: String::new(),
+            has_threads: false,
+            races: Races::default(),
         }
     }
 
@@ -154,6 +161,7 @@ impl<'o> Ledger<'o> {
             doubtful: false,
             lasting: false,
             on_edited_line,
+            sharing: Sharing::default(),
         });
         self.by_subject.insert(key, id);
         self.touch(id);
@@ -180,6 +188,16 @@ impl<'o> Ledger<'o> {
         let holds_secret =
             |value: &String| self.circumstances.reveals_secret(value) || value.contains('=') && names_secret(value);
         !self.options.show_secrets && variable.is_some_and(|name| names_secret(name) || values.iter().any(holds_secret))
+    }
+
+    /// Once all tasks have been read.
+    pub fn set_races_aside(&mut self) {
+        for Entry { finding, .. } in self.races.remove(&mut self.entries) {
+            self.count(Noise::Scheduling, finding.count);
+            let Finding { location, variable, good, bad, .. } = finding;
+            let example = SetAside { rule: Noise::Scheduling, location, variable, good, bad };
+            self.examples.extend(self.options.show_noise.then_some(example));
+        }
     }
 
     pub fn count(&mut self, rule: Noise, count: u64) {
@@ -209,8 +227,9 @@ impl<'o> Ledger<'o> {
         if !self.options.show_noise || self.examples.len() == MAX_EXAMPLES {
             return;
         }
+        let array = variable.and_then(|name| name.split('[').next()).map(str::to_owned);
         let variable = variable.map(str::to_owned);
-        if self.exemplified.insert((rule, at.map_or(u32::MAX, |spot| spot.key), variable.clone())) {
+        if self.exemplified.insert((rule, at.map_or(u32::MAX, |spot| spot.key), array)) {
             let values = values();
             let [good, bad] = if self.is_secret(variable.as_deref(), &values) { values.map(hidden) } else { values };
             self.examples.push(SetAside { rule, location: at.map(Spot::location), variable, good, bad });

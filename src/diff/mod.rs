@@ -15,6 +15,7 @@ pub mod html;
 mod inputs;
 mod ledger;
 mod noise;
+mod races;
 mod rank;
 mod render;
 mod report;

@@ -44,7 +44,9 @@ pub fn rank(entries: Vec<Entry>, context: &[ContextEntry], cause: Option<&Cause>
             !shows_cause(id),
             is_innocent || entry.doubtful && !reach[id].anything,
             !(is_rooted && reach[id].symptom),
-            !(reach[id].lasting || reach[id].symptom || is_rooted && entry.finding.kind != FindingKind::Input),
+            !(reach[id].lasting
+                || reach[id].symptom
+                || is_rooted && (reach[id].anything || entry.finding.kind != FindingKind::Input)),
         )
     });
     let Some(&origin) = order.first() else { return Ranked { findings: Vec::new(), suspect: None } };
@@ -131,7 +133,7 @@ fn link(entry: &Entry, context: &[ContextEntry], cause: Option<&Cause>, places: 
         let Difference { kind, name, .. } = &context[index].difference;
         let certainty =
             if cause.is_some_and(|cause| cause.confirmed) { Certainty::Confirmed } else { Certainty::Observed };
-        let subject = if kind.name() == name { name.clone() } else { format!("{} {name}", kind.name()) };
+        let subject = kind.phrase(name);
         let verb = if entry.finding.kind == FindingKind::Input { "it asks about" } else { "it holds" };
         Link { finding: None, certainty, reason: format!("{verb} {subject}") }
     });

@@ -191,7 +191,7 @@ impl Noise {
             Noise::Clock => "clock readings",
             Noise::Random => "random values",
             Noise::Unset => "not yet set",
-            Noise::FreshHeap => "in fresh heap",
+            Noise::FreshHeap => "in fresh or freed heap",
             Noise::StaleBuffer => "in stale buffers",
             Noise::FileIdentity => "inodes and file times",
             Noise::Environment => "from walking the environment",

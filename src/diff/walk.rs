@@ -114,6 +114,8 @@ impl<'a> Row<'a> {
         let shown: Vec<String> = values.iter().flatten().cloned().collect();
         let [good, bad] =
             if self.ledger.is_secret(Some(name), &shown) { values.map(|it| it.map(hidden)) } else { values };
+        // Two secrets that differ must not look the same.
+        let bad = if verdict == Verdict::Differs && good == bad { Some("<hidden,another>".to_owned()) } else { bad };
         Compared { name: escaped(name), good, bad, verdict }
     }
 }

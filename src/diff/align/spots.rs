@@ -43,8 +43,12 @@ impl Spot<'_> {
     }
 
     /// Its function, and those that it is inlined into.
-    pub fn functions(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(&*self.probe.function).chain(self.probe.inlined_into.iter().map(|(name, _)| &**name))
+    pub fn functions(&self) -> Vec<&str> {
+        let callers = self.probe.inlined_into.iter().map(|(name, _)| &**name);
+        let mut functions: Vec<&str> = std::iter::once(&*self.probe.function).chain(callers).collect();
+        // gcc splits a function in two, and then inlines one part into the other.
+        functions.dedup();
+        functions
     }
 }
 

@@ -9,10 +9,13 @@ use crate::diff::align::{BAD, GOOD, Spot, escaped};
 use crate::diff::calibration::Kinds;
 use crate::diff::ledger::{EntryId, Filed, Ledger, Reason, Sighting};
 use crate::diff::noise::{self, Scene};
+use crate::diff::races::{Cell, Sharing};
 use crate::diff::report::{Certainty, FindingKind, Noise};
 use crate::diff::source;
+use crate::vars::capture::Header;
 use crate::vars::{Captured, Data, Role};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::BuildHasher;
 
 /// How many of the callers' variables are searched for the garbage that a pointer leads to.
 const MAX_SEARCHED: usize = 64;
@@ -25,7 +28,7 @@ pub struct Clues<'t> {
     pub parting: Option<Status>,
     /// By slot key, the last statement to change it while the runs were apart.
     pub writers: FxHashMap<u64, Writer<'t>>,
-    /// The row and the depth at which random bytes were last read, and whether `read` read them.
+    /// The row and the depth at which random bytes were last read, and whether the program itself plainly asked.
     pub random: Option<(u64, usize, bool)>,
     /// Names that were assigned under a difference. Globals are not captured, so this is the only link through them.
     pub assigned: FxHashMap<&'t str, EntryId>,
@@ -70,6 +73,7 @@ struct Blame<'t> {
 struct Scope<'a, 't> {
     open: &'a [Open<'t>],
     since: u64,
+    began: u64,
     statement: Option<&'t Spot<'t>>,
 }
 
@@ -98,7 +102,14 @@ impl<'t> Judge<'_, 't> {
             name: leaf.name.to_owned(),
             data: leaf.values.map(|value| value.data.clone()),
         };
-        leaves.found.iter().map(part).collect()
+        let parts: Vec<Known> = leaves.found.iter().map(part).collect();
+        if ledger.has_threads {
+            before
+                .values()
+                .filter(|known| parts.iter().all(|part| part.path != known.path))
+                .for_each(|known| known.heal(ledger));
+        }
+        parts
     }
 
     fn judge(
@@ -116,6 +127,7 @@ impl<'t> Judge<'_, 't> {
         let noise = match ledger.options.no_mask {
             _ if self.is_unset => Some(Noise::Unset),
             true => None,
+            false if self.is_freed(leaf) => Some(Noise::FreshHeap),
             false => self.by_rule(leaf).or_else(|| self.left_over(leaf, known, blame)).or_else(|| {
                 (!is_explained && !noise::shows_failure(leaf)).then(|| self.derived(leaf, &scope, blame, clues))?
             }),
@@ -124,6 +136,10 @@ impl<'t> Judge<'_, 't> {
             return self.put_aside(noise, leaf, blame, clues, ledger);
         }
         let values = shown(leaf, self.here.walkers);
+        let cell = self.cell(leaf).filter(|_| ledger.has_threads);
+        cell.iter().for_each(|cell| {
+            ledger.races.see(cell, self.here.walkers[GOOD].task().tid, FxBuildHasher.hash_one(&values))
+        });
         let is_inherited = self.is_new && (leaf.behind.is_some() || self.paired.variables[GOOD].role != Role::Local);
         if let Some((from, name)) = clues.by_values.get(&values) {
             if is_inherited && name == leaf.name && !ledger.is_calibrating() {
@@ -144,12 +160,36 @@ impl<'t> Judge<'_, 't> {
                 let detail = detail(leaf, self.here.runs.types[GOOD], blame.spot.probe.text.as_deref());
                 clues.by_values.entry(values.clone()).or_insert((id, leaf.name.to_owned()));
                 ledger.describe(id, values, detail, reasons);
+                let is_named = blame
+                    .spot
+                    .probe
+                    .text
+                    .as_deref()
+                    .is_some_and(|line| source::names(line).any(|(name, _)| name == leaf.name));
+                let changed_unasked = cell.is_some() && leaf.path != leaf.name && !is_named && !self.is_new;
+                ledger.entries[id].sharing = Sharing { cell, changed_unasked, healed: 0 };
                 ledger.entries[id].doubtful = reveals.is_none()
                     && (is_inherited && leaf.behind.is_some() && leaf.texts().is_none() || scope.walks_environment());
             }
             Filed::Again(_) | Filed::Dropped => {}
         }
         Status::Found(filed.id())
+    }
+
+    /// The memory that holds the value, if other threads can reach it.
+    fn cell(&self, leaf: &Leaf) -> Option<Cell> {
+        let (hit, variable) = (self.here.walkers[GOOD].hit(), self.paired.variables[GOOD]);
+        let own = hit
+            .words(self.paired.slots[GOOD])
+            .first()
+            .filter(|_| variable.is_in_memory())
+            .map(|&word| Header(word).addr());
+        let addr = leaf
+            .behind
+            .map(|behind| behind[GOOD])
+            .or(own.filter(|_| variable.role == Role::Static || leaf.path != leaf.name))?;
+        let within = leaf.path.trim_start_matches('*').strip_prefix(&*variable.name).unwrap_or(leaf.name);
+        Some((self.here.walkers[GOOD].task().pid, addr, within.replace("->", ".")))
     }
 
     fn stack(&self, blame: &Blame<'t>) -> Vec<&'t Spot<'t>> {
@@ -216,6 +256,12 @@ impl<'t> Judge<'_, 't> {
         }
     }
 
+    fn is_freed(&self, leaf: &Leaf) -> bool {
+        let Words { freed, others, reshaped, .. } = self.words;
+        let is_text_there = leaf.texts().is_some() && leaf.behind.is_some_and(|behind| freed.contains(&behind[GOOD]));
+        is_text_there || !freed.is_empty() && others.is_empty() && !reshaped
+    }
+
     fn by_rule(&self, leaf: &Leaf) -> Option<Noise> {
         let hits = self.here.walkers.each_ref().map(|walker| walker.hit());
         let addresses = leaf.both(|data| if let Data::Pointer { addr, .. } = data { Some(*addr) } else { None });
@@ -241,8 +287,9 @@ impl<'t> Judge<'_, 't> {
                 let tail = &texts[side][at..];
                 tail.is_empty() || noise::is_garbled(tail) && !self.here.runs.was_given(side, tail)
             };
-            let is_utf8 = texts.iter().all(|text| !noise::is_garbled(text));
-            if is_old && texts[GOOD] != texts[BAD] || self.is_new && !is_utf8 && is_junk(GOOD) && is_junk(BAD) {
+            let is_meant = !texts.iter().any(|text| noise::is_garbled(text))
+                || leaf.behind.is_some_and(|it| self.spaces.are_static(it));
+            if is_old && texts[GOOD] != texts[BAD] || self.is_new && !is_meant && is_junk(GOOD) && is_junk(BAD) {
                 return Some(Noise::StaleBuffer);
             }
         }
@@ -266,11 +313,20 @@ impl<'t> Judge<'_, 't> {
         if let Some(Status::Noise(noise)) = clues.parting.filter(|_| blame.is_one_sided) {
             return Some(noise);
         }
-        // `malloc` too asks for random bytes, once, so that alone says little about a statement.
-        if let Some((_, depth, is_read)) = clues.random.filter(|&(row, ..)| row >= scope.since)
-            && (depth == blame.depth && (is_read || leaf.path.ends_with(']')) || noise::looks_random(leaf))
+
+        if let Some((_, depth, is_plain)) = clues.random.filter(|&(row, ..)| row >= scope.since)
+            && (depth == blame.depth && is_plain || noise::looks_random(leaf))
         {
             return Some(Noise::Random);
+        }
+        let has_clock = || {
+            self.open.iter().rev().take(MAX_SEARCHED).flat_map(|open| open.parts.iter().flatten()).any(|part| {
+                part.status == Status::Noise(Noise::Clock)
+                    && distance(part.data.each_ref()) == distance(leaf.values.map(|value| &value.data))
+            })
+        };
+        if scope.statement.is_some_and(|spot| spot.probe.text.is_none()) && leaf.numbers().is_some() && has_clock() {
+            return Some(Noise::Clock);
         }
         let line = scope.statement?.probe.text.as_deref()?;
         let holds_address = |paired: &Paired| {
@@ -290,6 +346,10 @@ fn stays_found(known: &Known, leaf: &Leaf, ledger: &mut Ledger) -> bool {
     let Status::Found(id) = known.status else { return false };
     id.inspect(|&id| ledger.touch(id));
     !ledger.is_calibrating() && ledger.circumstances.behind_value(leaf).is_none()
+}
+
+fn distance([good, bad]: [&Data; 2]) -> Option<i128> {
+    number(bad)?.checked_sub(number(good)?)
 }
 
 fn same_contents(a: &Data, b: &Data) -> bool {
@@ -329,10 +389,10 @@ impl<'t> Tracker<'t> {
 impl<'a, 't> Scope<'a, 't> {
     fn at(frames: &[Frame], open: &'a [Open<'t>], depth: usize, statement: Option<&'t Spot<'t>>) -> Scope<'a, 't> {
         let Some(frame) = depth.checked_sub(1).and_then(|index| frames.get(index)) else {
-            return Scope { open: &[], since: u64::MAX, statement };
+            return Scope { open: &[], since: u64::MAX, began: u64::MAX, statement };
         };
         let end = frames.get(depth).map_or(open.len(), |next| next.open);
-        Scope { open: &open[frame.open..end], since: frame.since, statement }
+        Scope { open: &open[frame.open..end], since: frame.since, began: frame.began, statement }
     }
 
     fn parts(&self) -> impl Iterator<Item = (&'t str, &'a Known)> {
@@ -381,6 +441,8 @@ impl<'a, 't> Scope<'a, 't> {
             );
         } else if let Some(from) = self.parts().filter_map(|(_, part)| found(part)).max() {
             reasons.push(reason(from, Certainty::Inferred, "it differs in the same frame"));
+        } else if row > self.began && reasons.is_empty() {
+            reasons.push(reason(latest, Certainty::Inferred, "it came earlier in the same call"));
         }
         reasons
     }

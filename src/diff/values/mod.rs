@@ -65,7 +65,8 @@ struct Frame {
     open: usize,
     /// Variables declared on this line or later have been watched from their start.
     watched_from: u32,
-    /// The number of the row after that of its last statement.
+    /// The row of its first statement, and the row after that of its last.
+    began: u64,
     since: u64,
 }
 
@@ -124,7 +125,7 @@ impl<'t> Tracker<'t> {
             if !is_quiet || paired.always_decode {
                 self.examine((index, at), likeness, here, spaces, clues, ledger);
             } else if self.open.len() > frame.open {
-                self.heal(paired.id, frame);
+                self.heal(paired.id, frame, ledger);
             }
         }
         self.pairings.all[index].last_frame = frame.serial;
@@ -138,7 +139,13 @@ impl<'t> Tracker<'t> {
         while self.frames.len() < event.depth {
             self.serial += 1;
             let watched_from = if is_start || self.frames.len() < event.kept { 0 } else { *line };
-            self.frames.push(Frame { serial: self.serial, open: self.open.len(), watched_from, since: row });
+            self.frames.push(Frame {
+                serial: self.serial,
+                open: self.open.len(),
+                watched_from,
+                began: row,
+                since: row,
+            });
         }
     }
 
@@ -146,9 +153,9 @@ impl<'t> Tracker<'t> {
         self.open[frame.open..].iter().position(|open| open.id == id).map(|at| frame.open + at)
     }
 
-    fn heal(&mut self, id: usize, frame: Frame) {
+    fn heal(&mut self, id: usize, frame: Frame, ledger: &mut Ledger) {
         if let Some(at) = self.find(id, frame) {
-            self.open.swap_remove(at);
+            self.open.swap_remove(at).parts.iter().flatten().for_each(|part| part.heal(ledger));
         }
     }
 
@@ -168,7 +175,7 @@ impl<'t> Tracker<'t> {
             self.histories.resize_with(paired.id + 1, History::default);
         }
         if likeness == Likeness::Addresses && !ledger.options.no_mask {
-            self.heal(paired.id, frame);
+            self.heal(paired.id, frame, ledger);
             if !std::mem::replace(&mut self.histories[paired.id].showed_addresses, true) {
                 show_addresses(&paired, here, ledger);
             }
@@ -211,6 +218,14 @@ impl<'t> Tracker<'t> {
         let open = self.open[self.frames.last()?.open..].iter().find(|open| open.name == name)?;
         let Some(parts) = &open.parts else { return Some(Status::Noise(Noise::Unset)) };
         parts.iter().find(|part| matches!(part.status, Status::Found(_))).or(parts.first()).map(|part| part.status)
+    }
+}
+
+impl Known {
+    fn heal(&self, ledger: &mut Ledger) {
+        if let Status::Found(Some(id)) = self.status {
+            ledger.entries[id].sharing.healed += 1;
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use std::ops::Range;
 const RANDOMISED: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
 /// Two numbers that merely lie in that range are addresses only if they are at least this far apart.
 const FAR: u64 = 1 << 20;
-/// How far the heap of a program at a fixed address may have grown past where it was last seen.
+/// How far the heap of a program at a fixed address may have grown, if system calls were not watched.
 const HEAP_GROWTH: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,8 +30,8 @@ struct Space<'t> {
     /// Sorted, each with its file's name.
     modules: Vec<(Range<u64>, &'t str)>,
     mappings: Vec<Range<u64>>,
-    /// The heap, if it is so low that its addresses look like everyday numbers.
-    low_heap: Range<u64>,
+    /// Heaps that lie so low that their addresses look like everyday numbers.
+    low_heaps: Vec<Range<u64>>,
 }
 
 #[derive(Default)]
@@ -46,6 +46,8 @@ pub struct Spaces<'t> {
 #[derive(Default)]
 pub struct Words {
     pub addresses: Vec<[u64; 2]>,
+    /// The good run's addresses of blocks that are free in both.
+    pub freed: Vec<u64>,
     /// Each with its index in the good run's capture.
     pub others: Vec<(usize, [u64; 2])>,
     /// The chunks differ in number, kind or length.
@@ -57,6 +59,7 @@ impl<'t> Space<'t> {
         let lineage: Vec<_> =
             std::iter::successors(Some(task), |task| trace.task(task.parent?)).map(|it| it.process).collect();
         let mut space = Space::default();
+        let growth = if trace.service().inputs { 0 } else { HEAP_GROWTH };
         let relatives = trace.tasks().iter().filter(|other| lineage.contains(&other.process));
         for fact in relatives.flat_map(|task| &task.facts) {
             match &fact.note {
@@ -66,7 +69,7 @@ impl<'t> Space<'t> {
                         if mapping.start >> 32 != 0 {
                             space.mappings.push(mapping.start..mapping.end);
                         } else if mapping.name == "[heap]" {
-                            space.low_heap = mapping.start..mapping.end.saturating_add(HEAP_GROWTH);
+                            space.low_heaps.push(mapping.start..mapping.end.saturating_add(growth));
                         }
                     }
                 }
@@ -74,7 +77,8 @@ impl<'t> Space<'t> {
             }
         }
         space.modules.sort_by_key(|(range, _)| range.start);
-        space.mappings.sort_by_key(|range| range.start);
+        merge(&mut space.mappings);
+        merge(&mut space.low_heaps);
         space
     }
 
@@ -83,9 +87,17 @@ impl<'t> Space<'t> {
         range.contains(&addr).then(|| (*name, addr - range.start))
     }
 
-    fn is_mapped(&self, addr: u64) -> bool {
-        let below = &self.mappings[..self.mappings.partition_point(|range| range.start <= addr)];
-        below.last().is_some_and(|range| range.contains(&addr))
+    /// glibc starts a free block with the address of the next, or null, mixed with its own page number. A random key
+    /// follows, which `malloc` clears.
+    fn is_free_link(&self, header: Header, data: &[u64]) -> bool {
+        let (addr, page) = (header.addr(), header.addr() >> 12);
+        let next = data.first().map_or(1, |link| link ^ page);
+        let is_near = if addr >> 32 == 0 { self.is_in_low_heap(next) } else { next.abs_diff(addr) < 1 << 30 };
+        page != 0 && (addr | next) % 16 == 0 && (next == 0 || is_near)
+    }
+
+    fn is_in_low_heap(&self, addr: u64) -> bool {
+        holds(&self.low_heaps, addr)
     }
 }
 
@@ -134,10 +146,10 @@ impl<'t> Spaces<'t> {
     pub fn are_addresses(&self, words: [u64; 2]) -> bool {
         let [good, bad] = &self.sides;
         if words.iter().any(|word| word >> 32 == 0) {
-            let in_heap = |side: usize| self.sides[side].low_heap.contains(&words[side]);
+            let in_heap = |side: usize| self.sides[side].is_in_low_heap(words[side]);
             // Heaps that overlap hold everyday numbers too, so there the addresses must also lie alike in their pages.
             let is_telling = (words[GOOD] ^ words[BAD]) & 0xfff == 0 && (words[GOOD] | words[BAD]) & 0xfff != 0
-                || !good.low_heap.contains(&words[BAD]) && !bad.low_heap.contains(&words[GOOD]);
+                || !good.is_in_low_heap(words[BAD]) && !bad.is_in_low_heap(words[GOOD]);
             return in_heap(GOOD) && in_heap(BAD) && is_telling;
         }
         if let (Some(good), Some(bad)) = (good.module(words[GOOD]), bad.module(words[BAD])) {
@@ -149,7 +161,17 @@ impl<'t> Spaces<'t> {
             && words[GOOD].abs_diff(words[BAD]) >= FAR
             && !words.iter().all(is_text)
             && !words.iter().any(|word| word % 1_000_000 == 0);
-        is_likely || good.is_mapped(words[GOOD]) && bad.is_mapped(words[BAD])
+        is_likely || holds(&good.mappings, words[GOOD]) && holds(&bad.mappings, words[BAD])
+    }
+
+    /// Whether each is an address whose lower half has been overwritten alike, or whose upper half has.
+    fn are_halves(&self, [good, bad]: [u64; 2]) -> bool {
+        let is_top = |side: usize, word: u64| {
+            let mappings = &self.sides[side].mappings;
+            mappings.iter().any(|range| range.start >> 32 == word >> 32)
+        };
+        good as u32 == bad as u32 && is_top(GOOD, good) && is_top(BAD, bad)
+            || good >> 32 == bad >> 32 && self.are_addresses([good, bad].map(|word| word & 0xffff_ffff))
     }
 
     /// Whether both lie in modules, where `are_addresses` wants them at the same offset.
@@ -161,11 +183,13 @@ impl<'t> Spaces<'t> {
         let mut words = Words { reshaped: good.len() != bad.len(), ..Words::default() };
         for ((start, good_head, good), (_, bad_head, bad)) in chunks(good).zip(chunks(bad)) {
             words.reshaped |= shape(good_head.0) != shape(bad_head.0);
-            let is_freed = is_free_link(good_head, good) && is_free_link(bad_head, bad);
+            let is_freed =
+                self.sides[GOOD].is_free_link(good_head, good) && self.sides[BAD].is_free_link(bad_head, bad);
+            words.freed.extend(is_freed.then_some(good_head.addr()));
             for index in 0..good.len().max(bad.len()) {
                 let pair = [good, bad].map(|data| data.get(index).copied().unwrap_or(0));
                 if pair[GOOD] == pair[BAD] {
-                } else if masks && (is_freed && index < 2 || self.are_addresses(pair)) {
+                } else if masks && (is_freed && index < 2 || self.are_addresses(pair) || self.are_halves(pair)) {
                     words.addresses.push(pair);
                 } else {
                     words.others.push((start + index, pair));
@@ -174,6 +198,23 @@ impl<'t> Spaces<'t> {
         }
         words
     }
+}
+
+/// Sorts ranges, and joins those that touch.
+fn merge(ranges: &mut Vec<Range<u64>>) {
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, last| {
+        let touches = next.start <= last.end;
+        if touches {
+            last.end = last.end.max(next.end);
+        }
+        touches
+    });
+}
+
+/// A pointer may point just past the end.
+fn holds(merged: &[Range<u64>], addr: u64) -> bool {
+    merged[..merged.partition_point(|range| range.start <= addr)].last().is_some_and(|range| addr <= range.end)
 }
 
 /// A header without its address.
@@ -190,12 +231,4 @@ fn chunks(words: &[u64]) -> impl Iterator<Item = (usize, Header, &[u64])> {
         at = words.len().min(start + header.data_words());
         Some((start, header, &words[start..at]))
     })
-}
-
-/// glibc starts a free block with the address of the next, or null, mixed with its own page number. A random key
-/// follows. `malloc` clears only the key, and a program may go on to set only half of the first word.
-fn is_free_link(header: Header, data: &[u64]) -> bool {
-    let (addr, page) = (header.addr(), header.addr() >> 12);
-    let next = data.first().map_or(1, |link| link ^ page);
-    page != 0 && addr % 16 == 0 && (next == 0 || next % 16 == 0 && page >> 20 != 0 && next.abs_diff(addr) < 1 << 30)
 }

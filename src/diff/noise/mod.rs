@@ -4,14 +4,15 @@
 //! enough, as a checksum of a changed input looks random too. No rule may hide a failure, so null against non-null,
 //! -1 against a pid and one small number against another all pass.
 
-use super::align::{BAD, GOOD, Pair, base_name, execs};
+mod runs;
+
+pub use runs::Runs;
+
+use super::align::{BAD, GOOD};
 use super::report::Noise;
 use super::source::{called, names, words};
 use super::values::{Leaf, Spaces, common_prefix, number, text};
-use crate::trace::Trace;
-use crate::vars::{Data, Types};
-use rustc_hash::FxHashSet;
-use std::ops::RangeInclusive;
+use crate::vars::Data;
 
 type Rule = fn(&Leaf, &Scene) -> bool;
 
@@ -22,6 +23,7 @@ const RULES: &[(Noise, Rule)] = &[
     (Noise::Pid, is_pid),
     (Noise::FileIdentity, is_file_identity),
     (Noise::Clock, is_clock),
+    (Noise::Clock, moves_with_clock),
     (Noise::Random, is_canary),
     (Noise::Random, is_seed),
     (Noise::Random, is_temporary_name),
@@ -45,19 +47,6 @@ const SOURCES: &[(Noise, &[&str])] = &[
 const UNMISTAKABLE_PID: i128 = 1000;
 /// Pointers below this are null, or markers such as `SIG_IGN`.
 const LOWEST_ADDRESS: u64 = 1 << 16;
-const NANOS: i128 = 1_000_000_000;
-
-/// What is known of the two runs as a whole.
-pub struct Runs<'t> {
-    pub types: [&'t Types; 2],
-    pids: FxHashSet<[i128; 2]>,
-    /// The nanoseconds that the wall clock and the monotonic clock showed during each run.
-    clocks: [Vec<RangeInclusive<i128>>; 2],
-    environments: [FxHashSet<&'t [u8]>; 2],
-    /// The arguments and the values of the environment.
-    given: [Vec<&'t [u8]>; 2],
-    programs: [FxHashSet<&'t [u8]>; 2],
-}
 
 /// What a rule may look at, besides the values.
 pub struct Scene<'a> {
@@ -67,86 +56,6 @@ pub struct Scene<'a> {
     pub addresses: &'a [[u64; 2]],
     /// The symbols that the values point into, if they are pointers.
     pub symbols: Option<[(&'a str, u64); 2]>,
-}
-
-impl<'t> Runs<'t> {
-    pub fn new(traces: [&'t Trace; 2], pairs: &[Pair<'t>]) -> Runs<'t> {
-        let contexts = traces.map(|trace| trace.tasks().iter().flat_map(execs).map(|(_, it)| it).collect::<Vec<_>>());
-        let mut pids = FxHashSet::default();
-        for [good, bad] in pairs.iter().filter_map(|pair| Some([pair.tasks[GOOD]?, pair.tasks[BAD]?])) {
-            pids.extend([[good.pid, bad.pid], [good.tid, bad.tid]].map(|ids| ids.map(i128::from)));
-        }
-        let environments =
-            contexts.each_ref().map(|all| all.iter().flat_map(|it| &it.environment).map(|it| &**it).collect());
-        let given = contexts.each_ref().map(|all| {
-            let values = all.iter().take(1).flat_map(|it| it.variables().into_values());
-            values.chain(all.iter().take(1).flat_map(|it| &it.arguments).map(|it| &**it)).collect()
-        });
-        let programs = contexts.each_ref().map(|all| {
-            let paths = all.iter().flat_map(|it| [Some(&it.program), it.invoked_as.as_ref(), it.arguments.first()]);
-            let with_name =
-                |path: &'t [u8]| [path, str::from_utf8(path).map_or(path, |path| base_name(path).as_bytes())];
-            paths.flatten().flat_map(|path| with_name(path)).collect()
-        });
-        Runs { types: traces.map(Trace::types), pids, clocks: traces.map(clocks), environments, given, programs }
-    }
-
-    /// Whether these bytes are part of what the process was started with.
-    pub fn was_given(&self, side: usize, bytes: &[u8]) -> bool {
-        !bytes.is_empty() && self.given[side].iter().any(|given| memchr::memmem::find(given, bytes).is_some())
-    }
-
-    /// Whether each is a time within its own run, in the same unit and by the same clock.
-    fn are_clock_readings(&self, numbers: [i128; 2], unmistakable: i128) -> bool {
-        let is_within = |side: usize, clock: usize, unit: i128| {
-            let range = self.clocks[side].get(clock);
-            numbers[side] >= unmistakable
-                && range.is_some_and(|range| range.contains(&numbers[side].saturating_mul(unit)))
-        };
-        let units = [1, 1_000, 1_000_000, NANOS];
-        (0..2).any(|clock| units.iter().any(|&unit| is_within(GOOD, clock, unit) && is_within(BAD, clock, unit)))
-    }
-
-    /// The noise, if two texts are the same but for pids and times written in decimal.
-    pub fn noise_in_texts(&self, texts: [&[u8]; 2]) -> Option<Noise> {
-        let [good, bad] = texts.map(|text| text.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()));
-        let (good, bad): (Vec<_>, Vec<_>) = (good.collect(), bad.collect());
-        let mut noise = None;
-        for (good, bad) in good.iter().zip(&bad).filter(|(good, bad)| good != bad) {
-            let parse = |digits| str::from_utf8(digits).ok()?.parse().ok();
-            let numbers = [parse(good)?, parse(bad)?];
-            let is_pid = self.pids.contains(&numbers) && (numbers[GOOD] >= 100 || texts[GOOD].len() > good.len());
-            let is_clock = || self.are_clock_readings(numbers, 1_000_000).then_some(Noise::Clock);
-            noise = Some(if is_pid { Noise::Pid } else { is_clock()? });
-        }
-        noise.filter(|_| good.len() == bad.len())
-    }
-
-    /// `mkstemp` and its kin fill in six letters and digits.
-    pub fn are_temporary_names(&self, texts: [&[u8]; 2]) -> bool {
-        let start = common_prefix(texts);
-        let same_end = texts[GOOD].iter().rev().zip(texts[BAD].iter().rev()).take_while(|(a, b)| a == b).count();
-        let is_random = |side: usize| {
-            let part = texts[side].get(start..texts[side].len() - same_end).unwrap_or_default();
-            let is_word = part.iter().skip(1).all(u8::is_ascii_lowercase) || part.iter().all(u8::is_ascii_digit);
-            ((4..=10).contains(&part.len())
-                && part.iter().all(u8::is_ascii_alphanumeric)
-                && !self.was_given(side, part))
-            .then_some(!is_word)
-        };
-        let folder = texts[GOOD][..start].to_ascii_lowercase();
-        texts[GOOD].len() == texts[BAD].len()
-            && [&b"tmp"[..], b"temp"].iter().any(|name| memchr::memmem::find(&folder, name).is_some())
-            && is_random(GOOD).zip(is_random(BAD)).is_some_and(|(good, bad)| good || bad)
-    }
-}
-
-fn clocks(trace: &Trace) -> Vec<RangeInclusive<i128>> {
-    let last = trace.tasks().iter().filter_map(|task| task.facts.last()).map(|fact| fact.nanos).max().unwrap_or(0);
-    // A reading in whole seconds is up to one behind, and tracing starts a little after the recording.
-    let during = |start: u64| i128::from(start) - 2 * NANOS..=i128::from(start) + i128::from(last) + 3 * NANOS;
-    let recording = trace.recording();
-    [recording.unix_nanos, recording.monotonic_nanos].into_iter().filter(|&start| start > 0).map(during).collect()
 }
 
 pub fn classify(leaf: &Leaf, scene: &Scene) -> Option<Noise> {
@@ -218,7 +127,7 @@ fn is_pid(leaf: &Leaf, scene: &Scene) -> bool {
     let Some(numbers) = leaf.numbers() else { return false };
     let is_declared =
         has_alias(leaf, scene, &["pid_t"]) || is_named(leaf, &["pid", "tid", "ppid", "pgid", "pgrp", "sid"]);
-    let are_paired = scene.runs.pids.contains(&numbers) || scene.runs.pids.contains(&numbers.map(i128::wrapping_neg));
+    let are_paired = scene.runs.are_pids(numbers) || scene.runs.are_pids(numbers.map(i128::wrapping_neg));
     is_declared && numbers.iter().all(|&number| number > 1)
         || are_paired && (is_declared || numbers.iter().all(|number| number.unsigned_abs() >= UNMISTAKABLE_PID as u128))
 }
@@ -248,14 +157,30 @@ fn is_clock(leaf: &Leaf, scene: &Scene) -> bool {
         || leaf.path.contains("ru_stime")
 }
 
+/// A deadline, or the present broken down by `localtime`. Another time zone moves those by more than the clock did.
+fn moves_with_clock(leaf: &Leaf, scene: &Scene) -> bool {
+    let Some(numbers) = leaf.numbers() else { return false };
+    match leaf.name {
+        "tm_sec" => scene.runs.are_as_far_apart(numbers, 1, Some(60)),
+        "tm_min" => scene.runs.are_as_far_apart(numbers, 60, Some(60)),
+        "tm_hour" => scene.runs.are_as_far_apart(numbers, 3600, Some(24)),
+        _ => {
+            let is_date = |seconds: &i128| *seconds > 1 << 30;
+            has_alias(leaf, scene, &["time_t", "time64_t"])
+                && numbers.iter().all(is_date)
+                && scene.runs.are_as_far_apart(numbers, 1, None)
+        }
+    }
+}
+
 /// Not evidence by itself.
 pub fn looks_random(leaf: &Leaf) -> bool {
-    leaf.numbers().is_some_and(|numbers| numbers.into_iter().all(is_scrambled))
+    leaf.numbers().is_some_and(|[good, bad]| [good, bad, good ^ bad].into_iter().all(is_scrambled))
 }
 
 fn is_scrambled(number: i128) -> bool {
     let bits = number.unsigned_abs();
-    bits >> 16 != 0 && (bits ^ bits >> 1).count_ones() >= 6
+    bits >> 16 != 0 && (bits ^ bits >> 1).count_ones() >= 5
 }
 
 /// The stack protector's word is random but for its lowest byte, which is zero.
