@@ -5,17 +5,33 @@ use super::note::Note;
 use super::raw::SiteId;
 use rustc_hash::FxHashMap;
 
-/// Several times what a writer puts in a block.
-pub const MAX_EVENT_BYTES: usize = 4 << 20;
+/// Twice the most that a writer puts in a block.
+pub const MAX_EVENT_BYTES: usize = 1 << 20;
 const MAX_WORDS: usize = 4 * BLOCK_WORDS;
 const MAX_SLOTS: usize = 8 * 2 * BLOCK_BYTES;
 
+/// One record, in a word.
 #[derive(Clone, Copy)]
-pub enum Op {
-    Hit { site: SiteId, frame: u32 },
+pub struct Op {
+    site: u32,
+    /// In other records than hits, the index into `Decoded::others`.
+    frame: u32,
+}
+
+pub enum Other {
     Stamp { nanos: u64 },
-    Note { index: u32 },
+    Note(Box<Note>),
     Fact,
+}
+
+impl Op {
+    const NO_SITE: u32 = u32::MAX;
+
+    /// The site and the frame of a hit, or else the index of the record among the others.
+    #[inline]
+    pub fn hit(self) -> Result<(SiteId, u32), usize> {
+        if self.site == Op::NO_SITE { Err(self.frame as usize) } else { Ok((SiteId(self.site), self.frame)) }
+    }
 }
 
 /// A range of `Decoded::words`, which unchanged slots share.
@@ -39,7 +55,7 @@ pub struct Decoded {
     /// Those of each hit in turn.
     pub slots: Vec<SlotRef>,
     pub words: Vec<u64>,
-    pub notes: Vec<Note>,
+    pub others: Vec<Other>,
 }
 
 /// The slot keys of each site, numbered from 0 so that they can index a table.
@@ -62,7 +78,7 @@ impl Keys {
 /// `None` if the bytes are not a block of this trace.
 pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
     let mut input = Input(bytes);
-    let mut decoded = Decoded { ops: Vec::with_capacity(bytes.len() / 2), ..Decoded::default() };
+    let mut decoded = Decoded { ops: Vec::with_capacity(bytes.len()), ..Decoded::default() };
     let mut previous = vec![SlotRef::default(); keys.numbers.len()];
     let (mut site, mut frame) = (0u32, 0u32);
     while let Some(tag) = input.byte() {
@@ -75,12 +91,12 @@ pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
             }
             FAR => (site, frame) = (u32::from_le_bytes(input.array()?), u32::from_le_bytes(input.array()?)),
             _ => {
-                let op = decoded.other(tag, &mut input, &mut nanos)?;
-                decoded.ops.push(op);
+                decoded.ops.push(Op { site: Op::NO_SITE, frame: decoded.others.len() as u32 });
+                decoded.others.push(other(tag, &mut input, &mut nanos)?);
                 continue;
             }
         }
-        decoded.ops.push(Op::Hit { site: SiteId(site), frame });
+        decoded.ops.push(Op { site, frame });
         let slots = keys.by_site.get(site as usize)?;
         if !slots.is_empty() {
             decoded.capture(&mut input, slots, &mut previous)?;
@@ -89,22 +105,26 @@ pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
     Some(decoded)
 }
 
-impl Decoded {
-    fn other(&mut self, tag: u8, input: &mut Input, nanos: &mut u64) -> Option<Op> {
-        match tag {
-            STAMP => {
-                *nanos = nanos.checked_add(input.varint()?)?;
-                Some(Op::Stamp { nanos: *nanos })
-            }
-            NOTE => {
-                let len = input.varint()?;
-                let unknown = |_| Note::Gap { lost: 0, reason: "a note that this release cannot read".into() };
-                self.notes.push(serde_json::from_slice(input.take(len as usize)?).unwrap_or_else(unknown));
-                Some(Op::Note { index: self.notes.len() as u32 - 1 })
-            }
-            FACT => Some(Op::Fact),
-            _ => None,
+fn other(tag: u8, input: &mut Input, nanos: &mut u64) -> Option<Other> {
+    match tag {
+        STAMP => {
+            *nanos = nanos.checked_add(input.varint()?)?;
+            Some(Other::Stamp { nanos: *nanos })
         }
+        NOTE => {
+            let len = input.varint()?;
+            let unknown = |_| Note::Gap { lost: 0, reason: "a note that this release cannot read".into() };
+            Some(Other::Note(Box::new(serde_json::from_slice(input.take(len as usize)?).unwrap_or_else(unknown))))
+        }
+        FACT => Some(Other::Fact),
+        _ => None,
+    }
+}
+
+impl Decoded {
+    /// Roughly the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        8 * (self.ops.len() + self.slots.len() + self.words.len()) + 64 * self.others.len()
     }
 
     #[inline]
@@ -130,10 +150,15 @@ impl Decoded {
         if len > MAX_CAPTURE_WORDS || start + len > MAX_WORDS {
             return None;
         }
-        if !fresh {
-            self.words.extend_from_within(previous.range());
+        match previous.range() {
+            _ if fresh => {}
+            // A number in a register, which is not worth a call to `memcpy`.
+            range if range.len() == 2 => self.words.extend([self.words[range.start], self.words[range.start + 1]]),
+            range => self.words.extend_from_within(range),
         }
-        self.words.resize(start + len, 0);
+        if self.words.len() != start + len {
+            self.words.resize(start + len, 0);
+        }
         let mut at = start;
         loop {
             match input.byte()? {
@@ -171,7 +196,9 @@ impl<'a> Input<'a> {
 
     #[inline]
     fn number(&mut self, len: usize) -> Option<u64> {
-        Some(self.take(len)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        let whole = self.0.first_chunk().map(|&word| u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * len));
+        let bytes = self.take(len)?;
+        Some(whole.unwrap_or_else(|| bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))))
     }
 
     #[inline]

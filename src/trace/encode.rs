@@ -92,10 +92,33 @@ impl Draft {
     }
 }
 
+/// The last slot that was written with some key.
 #[derive(Default)]
 struct Previous {
     block: u64,
     words: Vec<u64>,
+    /// A bit for each word that is a chunk's header; 0 if there are more words than bits.
+    headers: u64,
+}
+
+impl Previous {
+    /// A bit for each word of `slot` that differs, if it has the same chunks as this one.
+    #[inline(always)]
+    fn compare(&self, slot: &[u64]) -> Option<u64> {
+        let differing = match (slot, &self.words[..]) {
+            ([a, b], [c, d]) => u64::from(a != c) | u64::from(b != d) << 1,
+            (new, old) if new == old => return Some(0),
+            _ if self.headers == 0 => return None,
+            (new, old) => new.iter().zip(old).rev().fold(0, |bits, (new, old)| 2 * bits + u64::from(new != old)),
+        };
+        (differing & self.headers == 0).then_some(differing)
+    }
+
+    fn find_headers(&mut self) {
+        let next = |&at: &usize| Some(at + 1 + Header(*self.words.get(at)?).data_words());
+        let places = std::iter::successors(Some(0), next).take_while(|&at| at < self.words.len());
+        self.headers = if self.words.len() <= 64 { places.map(|at| 1 << at).sum() } else { 0 };
+    }
 }
 
 pub struct Encoder {
@@ -140,7 +163,11 @@ impl Encoder {
         let mut out = Out { bytes: &mut self.scratch, len: 0 };
         let (mut records, mut hits, mut last) = (*batch, 0, (draft.site, draft.frame));
         let mut refused = None;
-        while out.len < room {
+        loop {
+            hits += out.plain_hits(&mut records.words, &self.routes, &mut last, room);
+            if out.len >= room {
+                break;
+            }
             match records.next() {
                 Some(Record::Hit { site, frame, capture }) => {
                     let route = self.routes.get(site.0 as usize).copied().unwrap_or(UNDEFINED);
@@ -220,15 +247,28 @@ impl Out<'_> {
     fn hit(&mut self, (last_site, last_frame): (u32, u32), site: u32, frame: u32) {
         let step = site.wrapping_sub(last_site).wrapping_add(NEAR_BACK);
         let shift = frame.wrapping_sub(last_frame);
-        if site >> 24 == 0 && shift.wrapping_add(0x8000) <= 0xffff {
-            let near = (shift == 0) & (step < u32::from(NEAR_LIMIT));
-            let moved = u64::from(MOVE) | u64::from(site) << 8 | u64::from(shift) << 32;
-            let (word, len) = std::hint::select_unpredictable(near, (u64::from(step), 1), (moved, 6));
-            self.low_bytes(word, len);
+        if shift == 0 && step < u32::from(NEAR_LIMIT) {
+            self.byte(step as u8);
+        } else if site >> 24 == 0 && shift.wrapping_add(0x8000) <= 0xffff {
+            self.low_bytes(u64::from(MOVE) | u64::from(site) << 8 | u64::from(shift) << 32, 6);
         } else {
             self.byte(FAR);
             self.low_bytes(u64::from(site) | u64::from(frame) << 32, 8);
         }
+    }
+
+    /// Writes the hits at the start of `words` that have no capture, and returns their number. Most of a trace without
+    /// values passes through here, in a loop small enough to keep its state in registers.
+    #[inline(always)]
+    fn plain_hits(&mut self, words: &mut &[u64], routes: &[u32], last: &mut (u32, u32), room: usize) -> u64 {
+        if words.first().is_none_or(|word| word & 1 == 1) {
+            return 0;
+        }
+        let fitting = words.len().min(room.saturating_sub(self.len).div_ceil(9));
+        let (count, len) = plain_run(&words[..fitting], routes, last, &mut self.bytes[self.len..]);
+        self.len += len;
+        *words = &words[count..];
+        count as u64
     }
 
     /// Writes a bit for each slot, eight to a byte, each byte followed by those of its slots that have changed.
@@ -236,61 +276,100 @@ impl Out<'_> {
     #[inline(always)]
     fn capture(&mut self, slots: &[u32], previous: &mut [Previous], block: u64, capture: &[u64]) -> usize {
         let mut rest = &capture[..capture.len().min(MAX_CAPTURE_WORDS)];
-        let mut words = 0;
-        for group in slots.chunks(8) {
-            let (mask_at, mut mask) = (self.len, 0);
-            self.len += 1;
-            for (bit, &index) in group.iter().enumerate() {
-                let previous = &mut previous[index as usize];
-                if previous.block == block && opens_with_slot(rest, &previous.words) {
-                    rest = &rest[previous.words.len()..];
+        let (mut words, mut mask_at) = (0, 0);
+        for (position, &index) in slots.iter().enumerate() {
+            if position % 8 == 0 {
+                mask_at = self.len;
+                self.byte(0);
+            }
+            let previous = &mut previous[index as usize];
+            // A slot nearly always has the chunks that it had before, which spares a walk from header to header.
+            let alike = rest.split_at_checked(previous.words.len()).filter(|(slot, after)| {
+                previous.block == block
+                    && after.first().is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
+            });
+            match alike.and_then(|(slot, after)| Some((previous.compare(slot)?, slot, after))) {
+                Some((0, _, after)) => {
+                    rest = after;
                     continue;
                 }
-                let slot = capture::slots(rest).next().unwrap_or_default();
-                rest = &rest[slot.len()..];
-                self.slot(previous, block, slot);
-                words += slot.len();
-                mask |= 1 << bit;
+                Some((differing, slot, after)) => {
+                    self.patch(&mut previous.words, slot, differing);
+                    rest = after;
+                }
+                None => {
+                    self.len += reshape(previous, block, rest, &mut self.bytes[self.len..]);
+                    rest = &rest[previous.words.len()..];
+                }
             }
-            self.bytes[mask_at] = mask;
+            words += previous.words.len();
+            self.bytes[mask_at] |= 1 << (position % 8);
         }
         words
     }
 
+    /// Writes a slot that is as long as `old`, and differs from it in the words whose bits are set.
     #[inline(always)]
-    fn slot(&mut self, previous: &mut Previous, block: u64, slot: &[u64]) {
-        let fresh = previous.block != block;
-        if fresh {
-            previous.block = block;
-            previous.words.clear();
-        }
-        previous.words.resize(slot.len(), 0);
-        self.varint((slot.len() as u64) << 1 | u64::from(fresh));
-        let mut passed = 0;
-        for (old, &new) in previous.words.iter_mut().zip(slot) {
-            if *old == new {
-                passed += 1;
-                continue;
-            }
-            while passed >= EDIT_SPAN {
-                self.byte(EDITS_SKIP);
-                passed -= EDIT_SPAN;
-            }
-            let change = new.wrapping_sub(*old) as i64;
-            let zigzag = (change << 1 ^ change >> 63) as u64;
-            let last_byte = zigzag.ilog2() as usize / 8;
-            self.byte((passed << 3 | last_byte) as u8);
-            self.low_bytes(zigzag, last_byte + 1);
-            (*old, passed) = (new, 0);
+    fn patch(&mut self, old: &mut [u64], new: &[u64], mut differing: u64) {
+        self.varint((new.len() as u64) << 1);
+        let mut next = 0;
+        while differing != 0 {
+            let at = differing.trailing_zeros() as usize;
+            self.edit(at - next, &mut old[at], new[at]);
+            (next, differing) = (at + 1, differing & (differing - 1));
         }
         self.byte(EDITS_END);
     }
+
+    #[inline(always)]
+    fn edit(&mut self, mut passed: usize, old: &mut u64, new: u64) {
+        while passed >= EDIT_SPAN {
+            self.byte(EDITS_SKIP);
+            passed -= EDIT_SPAN;
+        }
+        let change = new.wrapping_sub(std::mem::replace(old, new)) as i64;
+        let zigzag = (change << 1 ^ change >> 63) as u64;
+        let last_byte = (zigzag | 1).ilog2() as usize / 8;
+        self.byte((passed << 3 | last_byte) as u8);
+        self.low_bytes(zigzag, last_byte + 1);
+    }
 }
 
-/// Whether the first slot of `capture` is `slot`. Slots are a few words long, too short to pay for a call to `memcmp`.
-#[inline(always)]
-fn opens_with_slot(capture: &[u64], slot: &[u64]) -> bool {
-    let Some((head, rest)) = capture.split_at_checked(slot.len()) else { return false };
-    head.iter().zip(slot).all(|(a, b)| a == b)
-        && rest.first().is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
+/// Returns how many hits it wrote, and how many bytes.
+#[inline(never)]
+fn plain_run(words: &[u64], routes: &[u32], last: &mut (u32, u32), bytes: &mut [u8]) -> (usize, usize) {
+    let (mut out, mut latest) = (Out { bytes, len: 0 }, *last);
+    let other = words.iter().position(|&word| {
+        // An odd tag becomes an index beyond any table.
+        match routes.get((word as u32).rotate_right(1) as usize) {
+            Some(&number) if number < DIVERTED => {
+                let frame = (word >> 32) as u32;
+                out.hit(std::mem::replace(&mut latest, (number, frame)), number, frame);
+                false
+            }
+            _ => true,
+        }
+    });
+    *last = latest;
+    (other.unwrap_or(words.len()), out.len)
+}
+
+/// Writes the first slot of `capture`, whatever its chunks. Returns how many bytes that took.
+#[inline(never)]
+fn reshape(previous: &mut Previous, block: u64, capture: &[u64], bytes: &mut [u8]) -> usize {
+    let slot = capture::slots(capture).next().unwrap_or_default();
+    let fresh = std::mem::replace(&mut previous.block, block) != block;
+    if fresh {
+        previous.words.clear();
+    }
+    previous.words.resize(slot.len(), 0);
+    let (mut out, mut next) = (Out { bytes, len: 0 }, 0);
+    out.varint((slot.len() as u64) << 1 | u64::from(fresh));
+    for (at, (old, &new)) in previous.words.iter_mut().zip(slot).enumerate().filter(|(_, (old, new))| **old != **new) {
+        out.edit(at - next, old, new);
+        next = at + 1;
+    }
+    out.byte(EDITS_END);
+    previous.find_headers();
+    out.len
 }

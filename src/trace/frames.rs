@@ -76,7 +76,8 @@ pub struct Frames<T> {
 impl<T: Default> Frames<T> {
     #[inline]
     pub fn step(&mut self, site: SiteId, shape: Shape, address: u32) -> Step {
-        let stays = self.floors.is_empty() && self.stack.last().is_some_and(|top| top.holds(shape, address));
+        let stays = self.stack.last().is_some_and(|top| top.holds(shape, address))
+            && self.floors.last() != Some(&self.stack.len());
         let opened = !stays && self.find_frame(site, shape, address);
         let depth = self.stack.len();
         let top = &mut self.stack[depth - 1];
@@ -90,6 +91,7 @@ impl<T: Default> Frames<T> {
     }
 
     /// Brings the hit's frame to the top, and says whether it is new.
+    #[inline]
     fn find_frame(&mut self, site: SiteId, shape: Shape, address: u32) -> bool {
         let floor = self.floors.last().copied().unwrap_or(0);
         while let Some(top) = self.stack[floor..].last() {

@@ -8,10 +8,14 @@ use super::stream::{Found, Item, Stream};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+/// Past this much in the blocks of waiting streams, more are decoded again at their turn.
+const MAX_HELD_BYTES: usize = 512 << 20;
+
 struct Lane<'t> {
     stream: Stream<'t>,
     /// What the stream has come to, and has not yet handed out.
     found: Found,
+    is_unloaded: bool,
 }
 
 pub struct Merged<'t> {
@@ -21,6 +25,7 @@ pub struct Merged<'t> {
     /// The time of each waiting lane's next item, and its index.
     waiting: BinaryHeap<Reverse<(u64, usize)>>,
     current: Option<usize>,
+    held_bytes: usize,
 }
 
 impl Trace {
@@ -28,7 +33,14 @@ impl Trace {
         let tasks: Vec<&Task> = tasks.into_iter().collect();
         let starts = tasks.iter().map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
         let waiting = starts.zip(0..).map(Reverse).collect();
-        Merged { trace: self, lanes: tasks.iter().map(|_| None).collect(), tasks, waiting, current: None }
+        Merged {
+            trace: self,
+            lanes: tasks.iter().map(|_| None).collect(),
+            tasks,
+            waiting,
+            current: None,
+            held_bytes: 0,
+        }
     }
 }
 
@@ -49,13 +61,27 @@ impl<'t> Merged<'t> {
                 return Some(index);
             }
             self.waiting.push(Reverse((nanos, index)));
+            let lane = self.lanes[index].as_mut()?;
+            if self.held_bytes > MAX_HELD_BYTES && lane.stream.block_bytes() > 0 {
+                lane.stream.unload();
+                lane.is_unloaded = true;
+            }
+            self.held_bytes += lane.stream.block_bytes();
         }
         loop {
             let Reverse((_, index)) = self.waiting.pop()?;
-            if self.lanes[index].is_none() {
+            if let Some(lane) = &mut self.lanes[index] {
+                self.held_bytes -= lane.stream.block_bytes();
+                if std::mem::take(&mut lane.is_unloaded) {
+                    lane.stream.reload();
+                    if lane.stream.block_bytes() == 0 {
+                        lane.found = lane.stream.damaged();
+                    }
+                }
+            } else {
                 let mut stream = self.trace.stream(self.tasks[index]);
                 let Some(found) = stream.advance() else { continue };
-                self.lanes[index] = Some(Box::new(Lane { stream, found }));
+                self.lanes[index] = Some(Box::new(Lane { stream, found, is_unloaded: false }));
             }
             return Some(index);
         }

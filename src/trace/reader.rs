@@ -5,19 +5,19 @@
 
 use super::block::{self, Definition, Fact, Header, Trailer};
 use super::decode::{self, Decoded, Keys};
-use super::frames::Shape;
+
 use super::images::{ImageId, Images};
 use super::note::{Birth, Ending, Note};
 use super::raw::{SiteId, TaskId};
 use super::site::{Recording, Service, Site};
-use super::stream::Stack;
+use super::stream::{Brief, Stack};
 use crate::vars::Types;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 /// Definitions may unpack to this much, and to `MAX_RATIO` times what has been read. Real ones reach a ratio of 40.
 const FREE_DEFINITION_BYTES: u64 = 64 << 20;
@@ -45,7 +45,7 @@ pub struct Task {
     pub name: String,
     /// The first task of its process.
     pub process: TaskId,
-    /// All its notes but inputs, signals and gaps, which only its stream has. The first is its `Begin`.
+    /// Its notes, but for inputs, signals and gaps, which only its stream is sure to have. The first is its `Begin`.
     pub facts: Vec<Fact>,
     pub(super) blocks: Vec<Stored>,
     /// The modules that it begins with, and has after each exec.
@@ -90,12 +90,33 @@ pub struct Trace {
     recording: Recording,
     trailer: Trailer,
     sites: Vec<Site>,
-    pub(super) shapes: Vec<Shape>,
+    pub(super) briefs: Vec<Brief>,
     keys: Keys,
     types: Types,
     tasks: Vec<Task>,
     task_index: FxHashMap<TaskId, usize>,
     pub(super) images: Images,
+}
+
+/// What is remembered of the sites only while a trace is being opened.
+#[derive(Default)]
+struct Seen {
+    /// By the id that the recorder gave.
+    numbers: FxHashMap<SiteId, SiteId>,
+    texts: FxHashSet<Arc<str>>,
+}
+
+impl Seen {
+    /// Thousands of sites name the same module, file and function.
+    fn share_texts(&mut self, site: &mut Site) {
+        let of_probes = site.probes.iter_mut().flat_map(|probe| [&mut probe.file, &mut probe.function]);
+        for text in of_probes.chain([&mut site.module]).chain(&mut site.build_id) {
+            match self.texts.get(text) {
+                Some(shared) => *text = shared.clone(),
+                None => drop(self.texts.insert(text.clone())),
+            }
+        }
+    }
 }
 
 impl Trace {
@@ -128,25 +149,25 @@ impl Trace {
             recording: Recording::default(),
             trailer: Trailer::default(),
             sites: Vec::new(),
-            shapes: Vec::new(),
+            briefs: Vec::new(),
             keys: Keys::default(),
             types: Types::default(),
             tasks: Vec::new(),
             task_index: FxHashMap::default(),
             images: Images::default(),
         };
-        let mut numbers = FxHashMap::default();
-        if let Some(cut) = trace.scan(&mut input, &mut numbers).map_err(failed)? {
+        let mut seen = Seen::default();
+        if let Some(cut) = trace.scan(&mut input, &mut seen).map_err(failed)? {
             trace.trailer.cut = Some(cut);
         }
         for probe in trace.sites.iter_mut().flat_map(|site| &mut site.probes) {
-            probe.quiet_after = probe.quiet_after.iter().filter_map(|id| numbers.get(id).copied()).collect();
+            probe.quiet_after = probe.quiet_after.iter().filter_map(|id| seen.numbers.get(id).copied()).collect();
         }
         Ok(trace)
     }
 
     /// Returns what stopped it, unless that was the trailer.
-    fn scan(&mut self, input: &mut impl Read, numbers: &mut FxHashMap<SiteId, SiteId>) -> io::Result<Option<String>> {
+    fn scan(&mut self, input: &mut impl Read, seen: &mut Seen) -> io::Result<Option<String>> {
         let (mut offset, mut unpacked) = (block::SIGNATURE_BYTES as u64, 0);
         let (mut head, mut packed) = (Vec::new(), Vec::new());
         loop {
@@ -176,7 +197,7 @@ impl Trace {
                     unpacked += u64::from(header.len);
                     let plausible = unpacked <= FREE_DEFINITION_BYTES + MAX_RATIO * offset;
                     let lines = plausible.then(|| block::unpack(&header, &packed)).flatten();
-                    lines.and_then(|lines| self.add_definitions(&lines, numbers))
+                    lines.and_then(|lines| self.add_definitions(&lines, seen))
                 }
                 block::TRAILER => {
                     let trailer = block::unpack(&header, &packed).and_then(|json| serde_json::from_slice(&json).ok());
@@ -199,15 +220,17 @@ impl Trace {
         (in_order && stored.header.len as usize <= decode::MAX_EVENT_BYTES).then(|| task.blocks.push(stored))
     }
 
-    fn add_definitions(&mut self, lines: &[u8], numbers: &mut FxHashMap<SiteId, SiteId>) -> Option<()> {
+    fn add_definitions(&mut self, lines: &[u8], seen: &mut Seen) -> Option<()> {
         for definition in serde_json::Deserializer::from_slice(lines).into_iter() {
             match definition.ok()? {
                 Definition::Recording(recording) => self.recording = recording,
                 Definition::Site { id, site } => {
-                    numbers.insert(id, SiteId(self.sites.len() as u32));
+                    let mut site = site.into_owned();
+                    seen.share_texts(&mut site);
+                    seen.numbers.insert(id, SiteId(self.sites.len() as u32));
                     self.keys.add_site(&site.slots);
-                    self.shapes.push(site.shape());
-                    self.sites.push(site.into_owned());
+                    self.briefs.push(Brief::of(&site));
+                    self.sites.push(site);
                 }
                 Definition::Type(ty) => drop(self.types.push(ty.into_owned())),
                 Definition::Symbols { path, build_id, symbols } => {

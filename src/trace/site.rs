@@ -11,25 +11,33 @@ use std::sync::Arc;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub module: Arc<str>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub build_id: Option<Arc<str>>,
     pub addr: LinkAddr,
     /// The entry of the machine function that holds it, which tells frames at one address apart.
     pub body: LinkAddr,
     /// A hit here always opens a new frame.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub entry: bool,
     /// The frame ends here, whether or not a probe says so.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub exit: bool,
     /// A hit here is what the `quiet_after` of the frame's next hit is checked against.
     pub watched: bool,
     /// Position in reverse postorder within the function.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub order: u32,
     /// The heads of the loops around it, outermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub loops: Vec<LinkAddr>,
     /// In firing order. A site that is only watched for a guard has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub probes: Vec<Probe>,
     /// The key of each slot that a hit here captures.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub slots: Vec<u64>,
     /// Which of those holds the entry values of the frame.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub entry_slot: Option<usize>,
 }
 
@@ -45,18 +53,25 @@ pub struct Probe {
     pub kind: ProbeKind,
     /// The innermost function.
     pub function: Arc<str>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub linkage_name: Option<Arc<str>>,
     pub function_line: u32,
     /// The functions that it is inlined into, innermost first, each with the line of the call.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inlined_into: Vec<(Arc<str>, u32)>,
     pub file: Arc<str>,
     pub line: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub column: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub discriminator: u32,
     /// The source line, if it was at hand.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub text: Option<Arc<str>>,
     /// The probe stays quiet if the last watched site in the same frame was one of these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub quiet_after: Vec<SiteId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variables: Vec<Variable>,
 }
 
@@ -66,6 +81,11 @@ impl Probe {
     pub fn fires_after(&self, previous: Option<SiteId>) -> bool {
         previous.is_none_or(|previous| !self.quiet_after.contains(&previous))
     }
+}
+
+/// Most fields of most sites are, and a large program defines a hundred thousand while it runs.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

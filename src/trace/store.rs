@@ -6,6 +6,10 @@ use std::io::{self, Write};
 
 /// Higher levels gain little on traces, and take the target's processor.
 const ZSTD_LEVEL: i32 = 1;
+/// On a program's values this takes a half to two thirds of the time, for a file half as large again. That is the
+/// better bargain once a recording has packed `BULK_BYTES`.
+const BULK_ZSTD_LEVEL: i32 = -7;
+const BULK_BYTES: u64 = 16 << 20;
 /// Kept free for the trailer.
 const TRAILER_BYTES: u64 = 1024;
 
@@ -40,6 +44,8 @@ pub struct Store<W> {
     /// Under `Limit::Last`, the newest blocks of events.
     held: VecDeque<Vec<u8>>,
     held_bytes: u64,
+    /// All that has been packed, kept or not.
+    packed_bytes: u64,
 }
 
 impl<W: Write> Store<W> {
@@ -53,12 +59,16 @@ impl<W: Write> Store<W> {
             written: block::SIGNATURE_BYTES as u64,
             held: VecDeque::new(),
             held_bytes: 0,
+            packed_bytes: 0,
         })
     }
 
     /// After a failure no more blocks may be put, as they could depend on this one.
     pub fn put(&mut self, block: &Block) -> Result<(), StoreError> {
+        let is_bulk = block.kind == block::EVENTS && self.packed_bytes >= BULK_BYTES;
+        self.compressor.set_compression_level(if is_bulk { BULK_ZSTD_LEVEL } else { ZSTD_LEVEL })?;
         let packed = block.pack(&mut self.compressor)?;
+        self.packed_bytes += packed.len() as u64;
         let room = self.limit.bytes().saturating_sub(TRAILER_BYTES);
         match self.limit {
             Limit::First(_) if self.written + packed.len() as u64 > room => return Err(StoreError::Full),

@@ -6,8 +6,8 @@
 //! Blocks may be missing: dropped under `--last`, or past the point where the file was cut. The facts that they held
 //! still come out in order, with a `Note::Gap` wherever hits are missing between them.
 
-use super::decode::{Decoded, Op, SlotRef};
-use super::frames::{Frame, Frames, Step};
+use super::decode::{Decoded, Other, SlotRef};
+use super::frames::{Frame, Frames, Shape, Step};
 use super::note::{Birth, Note};
 use super::raw::{SiteId, TaskId};
 use super::reader::{Task, Trace};
@@ -18,7 +18,25 @@ use std::{ops::Range, sync::Arc};
 
 /// Where a frame's entry slot lies among those of the stack. Empty if it has none.
 #[derive(Clone, Debug, Default)]
-pub struct EntrySlot(Range<usize>);
+pub struct EntrySlot(Range<u32>);
+
+/// Entry values are a few registers.
+const MAX_ENTRY_WORDS: usize = 64;
+
+/// What a stream needs of a site at each hit, kept apart from the rest to stay in the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Brief {
+    shape: Shape,
+    slots: u32,
+    entry_slot: Option<u32>,
+}
+
+impl Brief {
+    pub fn of(site: &Site) -> Brief {
+        let entry_slot = site.entry_slot.filter(|&index| index < site.slots.len()).map(|index| index as u32);
+        Brief { shape: site.shape(), slots: site.slots.len() as u32, entry_slot }
+    }
+}
 
 #[derive(Clone, Default)]
 pub(super) struct Stack {
@@ -73,7 +91,7 @@ pub struct Hit<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Found {
     Hit(SiteId, Step),
-    Note(u32),
+    Note(usize),
     Fact(usize),
     Gap,
 }
@@ -125,11 +143,25 @@ impl<'t> Stream<'t> {
 
     /// Goes to a position of a stream of the same task. Within a block this costs no more than a copy of the stack.
     pub fn seek(&mut self, position: &Position) {
-        if position.blocks != self.at.blocks {
-            let stored = position.blocks.checked_sub(1).and_then(|index| self.task.blocks.get(index));
-            self.block = Arc::new(stored.and_then(|stored| self.trace.decode(stored)).unwrap_or_default());
-        }
+        let moves_on = position.blocks != self.at.blocks;
         self.at.clone_from(position);
+        if moves_on {
+            self.reload();
+        }
+    }
+
+    pub(super) fn block_bytes(&self) -> usize {
+        self.block.bytes()
+    }
+
+    /// Frees the block. Nothing but `nanos` may be asked before `reload`.
+    pub(super) fn unload(&mut self) {
+        self.block = Arc::default();
+    }
+
+    pub(super) fn reload(&mut self) {
+        let stored = self.at.blocks.checked_sub(1).and_then(|index| self.task.blocks.get(index));
+        self.block = Arc::new(stored.and_then(|stored| self.trace.decode(stored)).unwrap_or_default());
     }
 
     /// The symbol around an address of the process, and the offset into it.
@@ -139,8 +171,8 @@ impl<'t> Stream<'t> {
 
     #[inline]
     pub(super) fn advance(&mut self) -> Option<Found> {
-        match self.block.ops.get(self.at.op) {
-            Some(&Op::Hit { site, frame }) => Some(self.hit(site, frame)),
+        match self.block.ops.get(self.at.op).map(|op| op.hit()) {
+            Some(Ok((site, frame))) => Some(self.hit(site, frame)),
             _ => self.advance_slowly(),
         }
     }
@@ -157,7 +189,10 @@ impl<'t> Stream<'t> {
     pub(super) fn item(&self, found: Found) -> Item<'_> {
         match found {
             Found::Hit(id, step) => Item::Hit(self.hit_at(id, step)),
-            Found::Note(index) => Item::Note(&self.block.notes[index as usize]),
+            Found::Note(index) => match &self.block.others[index] {
+                Other::Note(note) => Item::Note(note),
+                _ => unreachable!("the record was a note when it was found"),
+            },
             Found::Fact(index) => Item::Note(&self.task.facts[index].note),
             Found::Gap => Item::Note(self.gap.as_ref().expect("a gap is stored before it is found")),
         }
@@ -165,15 +200,15 @@ impl<'t> Stream<'t> {
 
     #[inline(always)]
     fn hit(&mut self, id: SiteId, frame: u32) -> Found {
-        let (site, at) = (self.trace.site(id), &mut self.at);
-        let step = at.stack.frames.step(id, self.trace.shapes[id.0 as usize], frame);
+        let (site, at) = (&self.trace.briefs[id.0 as usize], &mut self.at);
+        let step = at.stack.frames.step(id, site.shape, frame);
         if step.opened {
-            let slot = site.entry_slot.filter(|&index| index < site.slots.len());
-            let words = slot.map(|index| &self.block.words[self.block.slots[at.slot + index].range()]);
-            at.stack.keep_entry_slot(words.unwrap_or_default());
+            let words =
+                site.entry_slot.map(|index| &self.block.words[self.block.slots[at.slot + index as usize].range()]);
+            at.stack.keep_entry_slot(words.filter(|words| words.len() <= MAX_ENTRY_WORDS));
         }
         at.op += 1;
-        at.slot += site.slots.len();
+        at.slot += site.slots as usize;
         at.hits = at.hits.wrapping_add(1);
         at.in_gap = false;
         Found::Hit(id, step)
@@ -181,29 +216,34 @@ impl<'t> Stream<'t> {
 
     fn advance_slowly(&mut self) -> Option<Found> {
         loop {
-            let op = self.block.ops.get(self.at.op).copied();
-            self.at.op += usize::from(!matches!(op, None | Some(Op::Hit { .. })));
-            match op {
-                Some(Op::Hit { site, frame }) => return Some(self.hit(site, frame)),
-                Some(Op::Stamp { nanos }) => self.at.nanos = self.at.nanos.max(nanos),
-                Some(Op::Note { index }) => {
-                    let note = &self.block.notes[index as usize];
-                    self.at.stack.frames.note(note);
-                    self.at.in_gap = matches!(note, Note::Gap { .. });
-                    return Some(Found::Note(index));
-                }
-                Some(Op::Fact) if self.at.facts < self.task.facts.len() => return Some(self.fact()),
-                Some(Op::Fact) => {}
+            let found = match self.block.ops.get(self.at.op).map(|op| op.hit()) {
+                Some(Ok((site, frame))) => Some(self.hit(site, frame)),
+                Some(Err(index)) => self.other(index),
                 None => match self.between_blocks() {
                     None if self.at.blocks == self.task.blocks.len() => return self.after_last_block(),
-                    None => {
-                        if let Some(gap) = self.enter_block() {
-                            return Some(gap);
-                        }
-                    }
-                    found => return found,
+                    None => self.enter_block(),
+                    found => found,
                 },
+            };
+            if found.is_some() {
+                return found;
             }
+        }
+    }
+
+    fn other(&mut self, index: usize) -> Option<Found> {
+        self.at.op += 1;
+        match &self.block.others[index] {
+            &Other::Stamp { nanos } => {
+                self.at.nanos = self.at.nanos.max(nanos);
+                None
+            }
+            Other::Note(note) => {
+                self.at.stack.frames.note(note);
+                self.at.in_gap = matches!(**note, Note::Gap { .. });
+                Some(Found::Note(index))
+            }
+            Other::Fact => (self.at.facts < self.task.facts.len()).then(|| self.fact()),
         }
     }
 
@@ -242,7 +282,11 @@ impl<'t> Stream<'t> {
         let decoded = self.trace.decode(stored);
         let damaged = decoded.is_none();
         self.block = Arc::new(decoded.unwrap_or_default());
-        damaged.then(|| self.imply_gap(0, "a block of the file is damaged"))
+        damaged.then(|| self.damaged())
+    }
+
+    pub(super) fn damaged(&mut self) -> Found {
+        self.imply_gap(0, "a block of the file is damaged")
     }
 
     fn after_last_block(&mut self) -> Option<Found> {
@@ -281,12 +325,14 @@ impl<'t> Stream<'t> {
 impl Stack {
     /// For the frame that has just been opened.
     #[inline]
-    fn keep_entry_slot(&mut self, words: &[u64]) {
+    fn keep_entry_slot(&mut self, words: Option<&[u64]>) {
         let start = self.frames.stack().iter().nth_back(1).map_or(0, |caller| caller.data.0.end);
-        self.entry_words.truncate(start);
-        self.entry_words.extend_from_slice(words);
+        if let Some(words) = words {
+            self.entry_words.truncate(start as usize);
+            self.entry_words.extend_from_slice(words);
+        }
         if let Some(slot) = self.frames.data_mut() {
-            *slot = EntrySlot(start..start + words.len());
+            *slot = EntrySlot(start..start + words.map_or(0, |words| words.len() as u32));
         }
     }
 }
@@ -329,8 +375,8 @@ impl Captured for Hit<'_> {
     }
 
     fn entry_slot(&self) -> Option<&[u64]> {
-        let range = self.stack().last()?.data.0.clone();
-        self.stream.at.stack.entry_words.get(range).filter(|words| !words.is_empty())
+        let Range { start, end } = self.stack().last()?.data.0;
+        self.stream.at.stack.entry_words.get(start as usize..end as usize).filter(|words| !words.is_empty())
     }
 
     fn symbol(&self, addr: u64) -> Option<(&str, u64)> {

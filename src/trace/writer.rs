@@ -13,6 +13,11 @@ use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 
 const SYMBOLS_A_LINE: usize = 1024;
+/// The open blocks of all tasks share this, as a reader that merges them holds one block of each too.
+const OPEN_BYTES: usize = 8 << 20;
+const SMALLEST_BLOCK_BYTES: usize = 256;
+
+const ALWAYS_JSON: &str = "what a trace holds has no map with keys that are not text";
 
 /// Takes blocks in order. What becomes of a failure is its own affair.
 pub trait BlockSink {
@@ -50,7 +55,7 @@ impl<S: BlockSink> Writer<S> {
             encoder: Encoder::new(),
             lanes: FxHashMap::default(),
             definitions: Vec::new(),
-            block_bytes: (budget / 8).clamp(256, encode::BLOCK_BYTES as u64) as usize,
+            block_bytes: (budget / 8).clamp(SMALLEST_BLOCK_BYTES as u64, encode::BLOCK_BYTES as u64) as usize,
             drafts: 0,
             types: 0,
             hits: 0,
@@ -86,8 +91,9 @@ impl<S: BlockSink> Writer<S> {
     /// that hit has been written; `hit` does so.
     pub fn append<'a>(&mut self, task: TaskId, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
         loop {
+            let limit = self.limit();
             let draft = &mut Self::lane(&mut self.lanes, &mut self.drafts, task).draft;
-            let refused = self.encoder.run(draft, self.block_bytes, batch);
+            let refused = self.encoder.run(draft, limit, batch);
             if !self.close_if_full(task) || refused.is_some() {
                 return refused;
             }
@@ -104,8 +110,9 @@ impl<S: BlockSink> Writer<S> {
         let Lane { origin, draft } = Self::lane(&mut self.lanes, &mut self.drafts, task);
         draft.stamp(nanos);
         let ends = matches!(note, Note::End { .. });
-        if matches!(note, Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. }) {
-            let json = to_json(&note);
+        let is_passing = matches!(note, Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. });
+        // One that no block of events could hold, such as the listing of a huge folder, is stored as a fact.
+        if let Some(json) = is_passing.then(|| to_json(&note)).filter(|json| json.len() <= encode::BLOCK_BYTES) {
             draft.tagged(encode::NOTE, json.len() as u64);
             draft.bytes.extend(json);
         } else {
@@ -141,8 +148,13 @@ impl<S: BlockSink> Writer<S> {
         })
     }
 
+    /// The size at which a block is closed.
+    fn limit(&self) -> usize {
+        (OPEN_BYTES / self.lanes.len().max(1)).clamp(SMALLEST_BLOCK_BYTES, self.block_bytes)
+    }
+
     fn close_if_full(&mut self, task: TaskId) -> bool {
-        let full = self.lanes.get(&task).is_some_and(|lane| lane.draft.is_full(self.block_bytes));
+        let full = self.lanes.get(&task).is_some_and(|lane| lane.draft.is_full(self.limit()));
         if full {
             self.close(task);
         }
@@ -161,7 +173,7 @@ impl<S: BlockSink> Writer<S> {
     }
 
     fn define(&mut self, definition: &Definition) {
-        self.definitions.extend(to_json(definition));
+        serde_json::to_writer(&mut self.definitions, definition).expect(ALWAYS_JSON);
         self.definitions.push(b'\n');
         if self.definitions.len() >= 4 * self.block_bytes {
             self.flush_definitions();
@@ -183,5 +195,5 @@ impl From<&Trailer> for Block {
 }
 
 fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("what a trace holds has no map with keys that are not text")
+    serde_json::to_vec(value).expect(ALWAYS_JSON)
 }
