@@ -57,6 +57,9 @@ pub struct Args {
     /// Show the values of variables that look like secrets
     #[arg(long)]
     show_secrets: bool,
+    /// Tell of each run, and of the code that was chosen for tracing
+    #[arg(short, long)]
+    verbose: bool,
     /// How often each side runs, to learn what is new in each run
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Bounds")]
     runs: u16,
@@ -118,6 +121,7 @@ impl Args {
             timeout: self.timeout,
             max_time: self.max_time,
             dry_run: self.dry_run,
+            verbose: self.verbose,
             diff: diff::Options {
                 show_noise: self.show_noise,
                 show_secrets: self.show_secrets,
@@ -144,7 +148,16 @@ fn print_json(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
 }
 
 fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
-    diff::render(&answer.report, out)?;
+    let verdict = match &answer.report.cause {
+        Some(cause) if cause.confirmed => format!("{} {}", cause.phrase().bold(), "(confirmed by re-runs)".green()),
+        Some(cause) => format!("probably {} {}", cause.phrase().bold(), "(not proved)".yellow()),
+        None if answer.proof.flaky => format!("unknown: the failure is {}", "flaky".yellow()),
+        None if answer.report.diverged => "unknown".to_owned(),
+        None => "none: the runs do not diverge".to_owned(),
+    };
+    for (label, text) in [("cause", verdict)].into_iter().chain(answer.proof.rows()) {
+        writeln!(out, "{:<9}{text}", label.bold())?;
+    }
     writeln!(out)?;
-    answer.proof.rows().iter().try_for_each(|(label, text)| writeln!(out, "{:<10} {text}", label.bold()))
+    diff::render(&answer.report, out)
 }

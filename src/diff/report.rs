@@ -63,6 +63,14 @@ pub struct Cause {
     pub with: Vec<Suspect>,
 }
 
+impl Cause {
+    /// Completes "the cause is …".
+    pub fn phrase(&self) -> String {
+        let others = self.with.iter().map(|other| format!(", together with {}", other.kind.phrase(&other.name)));
+        self.kind.phrase(&self.name) + &others.collect::<String>()
+    }
+}
+
 /// Names one difference between two contexts.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Suspect {

@@ -5,7 +5,7 @@ use super::{Error, Pair, Side, focus};
 use crate::diff::{self, Cause, Finding, Report};
 use crate::record::Vars;
 use crate::trace::Trace;
-use crate::trace::context::Kind;
+use crate::trace::context::{Bytes, Kind};
 
 /// Tries at a run that goes its side's way, when the failure is flaky.
 const ATTEMPTS: usize = 6;
@@ -37,6 +37,9 @@ impl Examination<'_, '_> {
             if flags.is_empty() {
                 return Ok(Tracing::Outside);
             }
+            if self.runner.options.verbose {
+                crate::attach::remark(format_args!("tracing with {}", Bytes::from(flags.join(" "))));
+            }
         }
         let vars = match selection.vars {
             Vars::None => "--vars=none",
@@ -49,15 +52,18 @@ impl Examination<'_, '_> {
 
     /// The loader is left out unless the cause is its business: it runs long, and differs with any change of path.
     fn everything(&self) -> Tracing {
-        let is_for_loader = |cause: &Cause| cause.kind == Kind::Env && cause.name.starts_with("LD_");
-        let libraries = if self.cause.as_ref().is_some_and(is_for_loader) { "*" } else { "lib*" };
-        Tracing::Statements(["--lib", libraries, "--vars=none", "--allow-empty"].map(String::from).to_vec())
+        let is_for_loader =
+            self.cause.as_ref().is_some_and(|cause| cause.kind == Kind::Env && cause.name.starts_with("LD_"));
+        let flags = ["--lib=libc.so", "--lib=libstdc++.so", "--vars=none", "--allow-empty"];
+        Tracing::Statements(flags.into_iter().chain(is_for_loader.then_some("--lib=ld-*")).map(String::from).collect())
     }
 
+    /// Further runs show what depends on addresses. With one run a side, addresses are kept from changing instead.
     pub fn compare(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<Examined, Error> {
         let (mut traces, mut strays) = (Pair::<Vec<Trace>>::default(), None);
         for side in Side::turns(runs_a_side) {
-            let (run, is_typical) = self.run(side, tracing)?;
+            let launch = Launch { fixed_addresses: runs_a_side == 1, ..self.launches[side].clone() };
+            let (run, is_typical) = self.run(side, &launch, tracing)?;
             match (is_typical, traces[side].is_empty()) {
                 (false, false) => continue,
                 (false, true) => strays = Some(side),
@@ -74,10 +80,10 @@ impl Examination<'_, '_> {
         Ok(Examined { tracing: tracing.clone(), traces, report })
     }
 
-    fn run(&mut self, side: Side, tracing: &Tracing) -> Result<(Run, bool), Error> {
+    fn run(&mut self, side: Side, launch: &Launch, tracing: &Tracing) -> Result<(Run, bool), Error> {
         let mut attempts_left = if self.is_flaky { ATTEMPTS } else { 1 };
         loop {
-            let run = self.runner.run(&self.launches[side], tracing)?;
+            let run = self.runner.run(launch, tracing)?;
             let is_typical = (self.is_typical)(&run, side);
             attempts_left -= 1;
             if is_typical || attempts_left == 0 {

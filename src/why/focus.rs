@@ -1,19 +1,23 @@
 //! Chooses the code to trace with values, from two traces of all code without them.
 //!
-//! First come the functions on the stacks of the leading findings, then the other functions of their files, then the
-//! program's own code, each as long as the hits fit a budget. A hot function such as an interpreter's loop is thus
-//! passed over unless the runs part in it.
+//! First come the functions that were running when the program asked about the cause, then those on the stacks of the
+//! leading findings, then the other functions of their files, each as long as the hits fit a budget. A hot function
+//! such as an interpreter's loop is thus passed over unless the runs part in it. A small program is taken whole,
+//! since runs that take one path can still differ in their values.
 
-use super::Pair;
-use crate::diff::Report;
-use crate::trace::{Item, Trace};
+use super::{Pair, Side};
+use crate::diff::{Cause, Report};
+use crate::trace::context::{Difference, Input};
+use crate::trace::{Item, Stream, Trace, note::Note};
 use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxHashSet;
 
-/// Hits in a run. With values, each costs a microsecond or so to compare.
-const BUDGET: u64 = 200_000;
-const MAX_PROBES: usize = 80;
-const LEADING_FINDINGS: usize = 6;
-const CALLERS: usize = 12;
+/// Hits in a run.
+const BUDGET: u64 = 100_000;
+/// Planning the capture of a function's variables takes longer than most runs do.
+const MAX_FUNCTIONS: usize = 120;
+const LEADING: usize = 4;
+const CALLERS: usize = 14;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Function<'t> {
@@ -22,102 +26,125 @@ struct Function<'t> {
     name: &'t str,
 }
 
-/// The lines of a function that ran.
-struct Extent {
-    first: u32,
-    last: u32,
-    hits: Pair<u64>,
-}
-
 impl Function<'_> {
     fn is_runtime(&self) -> bool {
-        let name = self.module.rsplit('/').next().unwrap_or_default();
-        ["libc.so", "libc-", "libm.so", "ld-", "libstdc++", "libgcc_s"].iter().any(|start| name.starts_with(start))
+        let name = base_name(self.module);
+        ["libc.so", "libc-", "ld-linux", "ld-musl", "libstdc++"].iter().any(|start| name.starts_with(start))
     }
 
-    /// The C library's wrappers, string functions and allocator decide nothing. Left out, an input stands at the
-    /// statement that called them.
+    /// The C library's start-up code, wrappers, string functions and allocator decide nothing. With them left out,
+    /// an input stands at the statement that called them.
     fn is_plumbing(&self) -> bool {
-        let parts = ["sysdeps/unix/", "sysdeps/x86", "malloc/", "string/", "getenv.c"];
+        let parts = ["csu/", "libc_start", "sysdeps/unix/", "sysdeps/x86", "malloc/", "string/", "getenv.c"];
         self.is_runtime() && parts.iter().any(|part| self.file.contains(part))
     }
+
+    /// Code from a header is inlined all over, so tracing it means reading all debug info.
+    fn is_in_header(&self) -> bool {
+        [".h", ".hh", ".hpp", ".tcc"].iter().any(|ending| self.file.ends_with(ending))
+    }
+}
+
+/// What one trace says without the other.
+struct Profile<'t> {
+    hits_by_site: Vec<u64>,
+    /// The inputs that could reveal the cause, each with the functions that were running, innermost first.
+    askers: Vec<(Input, Vec<&'t str>)>,
 }
 
 /// Flags for `record`; none if no statement ran.
 pub fn choose(traces: &Pair<&Trace>, report: &Report) -> Vec<String> {
-    let extents = extents(traces);
-    let cost = |function: &Function| extents[function].hits.good.max(extents[function].hits.bad);
-    let candidates = || extents.keys().copied().filter(|function| !function.is_plumbing());
-    let leading = || report.findings.iter().filter(|finding| finding.location.is_some()).take(LEADING_FINDINGS);
-    let names = leading().flat_map(|finding| finding.stack.iter().take(CALLERS));
-    let stacks: Vec<Function> = names.flat_map(|name| candidates().filter(move |found| found.name == name)).collect();
-    let neighbours = stacks.iter().flat_map(|on_stack| {
-        candidates().filter(|function| (function.module, function.file) == (on_stack.module, on_stack.file))
+    let profiles = Pair::of(|side| Profile::of(traces[side], report.cause.as_ref()));
+    let costs = costs(traces, &profiles);
+    let candidates = || costs.keys().copied().filter(|function| !function.is_plumbing());
+    let leading = report.findings.iter().filter(|finding| finding.location.is_some()).take(LEADING);
+    let stacks = leading.map(|finding| finding.stack.iter().map(String::as_str).take(CALLERS).collect());
+    let names: IndexSet<&str> = askers(&profiles).chain(stacks).flatten().collect();
+    let running: Vec<_> = names.iter().flat_map(|&name| candidates().filter(move |found| found.name == name)).collect();
+    let neighbours = running.iter().filter(|function| !function.is_in_header()).flat_map(|running| {
+        candidates().filter(|function| (function.module, function.file) == (running.module, running.file))
     });
-    let own = candidates().filter(|function| !function.is_runtime());
-    let own_fits = own.clone().map(|function| cost(&function)).sum::<u64>() <= BUDGET;
-    let wanted: IndexSet<Function> =
-        stacks.iter().copied().chain(neighbours).chain(own.filter(|_| own_fits || stacks.is_empty())).collect();
-
-    let (mut left, mut by_file) = (BUDGET, IndexMap::<_, Vec<Function>>::new());
-    for (index, function) in wanted.into_iter().enumerate() {
-        // The function in which the runs part is traced at any price.
-        let price = if index == 0 { 0 } else { cost(&function) };
-        if price <= left {
-            left -= price;
-            by_file.entry((function.module, function.file)).or_default().push(function);
-        }
+    let mut own: Vec<_> = candidates().filter(|function| !function.is_runtime()).collect();
+    if running.is_empty() {
+        own.sort_by_key(|function| (function.is_in_header(), costs[function]));
+    } else if own.len() > MAX_FUNCTIONS {
+        own.clear();
     }
-    let mut probes = Vec::new();
-    for ((module, file), chosen) in by_file {
-        let point = |lines: String| {
-            format!("process({}).statement({})", quoted(module), quoted(&format!("*@{}:{lines}", base_name(file))))
-        };
-        if chosen.len() == extents.keys().filter(|function| (function.module, function.file) == (module, file)).count()
-        {
-            probes.push(point("*".to_owned()));
-        } else {
-            let ranges = chosen.iter().take(MAX_PROBES / 8).map(|function| &extents[function]);
-            probes.extend(ranges.map(|extent| point(format!("{}-{}", extent.first, extent.last))));
-        }
-    }
-    probes.into_iter().take(MAX_PROBES).flat_map(|probe| ["--probe".to_owned(), probe]).collect()
+    let mut wanted: IndexSet<Function> = running.iter().copied().chain(neighbours).chain(own).collect();
+    let (mut left, first) = (BUDGET, running.first());
+    // The function in which the runs part is traced at any price.
+    wanted.retain(|function| {
+        Some(function) == first || left.checked_sub(costs[function]).map(|rest| left = rest).is_some()
+    });
+    wanted.truncate(if running.is_empty() { 10 * MAX_FUNCTIONS } else { MAX_FUNCTIONS });
+    flags(&wanted)
 }
 
-fn extents<'t>(traces: &Pair<&'t Trace>) -> IndexMap<Function<'t>, Extent> {
-    let mut extents = IndexMap::new();
-    for side in super::Side::turns(1) {
-        for (site, hits) in traces[side].sites().iter().zip(hits_by_site(traces[side])) {
+fn flags(functions: &IndexSet<Function>) -> Vec<String> {
+    let runtimes = functions.iter().filter(|function| function.is_runtime()).map(|function| ["--lib", function.module]);
+    let places =
+        functions.iter().flat_map(|function| [["--file", base_name(function.file)], ["--function", function.name]]);
+    runtimes.chain(places).collect::<IndexSet<_>>().into_iter().flatten().map(String::from).collect()
+}
+
+/// The stacks at the first inputs about the cause that got an answer which the other run never got.
+fn askers<'p>(profiles: &'p Pair<Profile>) -> impl Iterator<Item = Vec<&'p str>> {
+    [Side::Bad, Side::Good].into_iter().flat_map(|side| {
+        let others: FxHashSet<String> =
+            profiles[side.other()].askers.iter().map(|(input, _)| input.to_string()).collect();
+        let own = profiles[side].askers.iter().filter(move |(input, _)| !others.contains(&input.to_string()));
+        own.map(|(_, stack)| stack.clone()).collect::<IndexSet<_>>().into_iter().take(LEADING)
+    })
+}
+
+/// For each function that ran, its hits in the run that had more.
+fn costs<'t>(traces: &Pair<&'t Trace>, profiles: &Pair<Profile>) -> IndexMap<Function<'t>, u64> {
+    let mut hits = IndexMap::<Function, Pair<u64>>::new();
+    for side in Side::turns(1) {
+        for (site, count) in traces[side].sites().iter().zip(&profiles[side].hits_by_site) {
             for probe in &site.probes {
-                let function = Function { module: &site.module, file: &probe.file, name: &probe.function };
-                let fresh = Extent { first: probe.line, last: probe.line, hits: Pair::default() };
-                let extent = extents.entry(function).or_insert(fresh);
-                (extent.first, extent.last) = (extent.first.min(probe.line), extent.last.max(probe.line));
-                extent.hits[side] += hits;
+                hits.entry(Function { module: &site.module, file: &probe.file, name: &probe.function }).or_default()
+                    [side] += count;
             }
         }
     }
-    extents
+    hits.into_iter().map(|(function, hits)| (function, hits.good.max(hits.bad))).collect()
 }
 
-fn hits_by_site(trace: &Trace) -> Vec<u64> {
-    let mut hits = vec![0; trace.sites().len()];
-    for task in trace.tasks() {
-        let mut stream = trace.stream(task);
-        while let Some(item) = stream.next() {
-            if let Item::Hit(hit) = item {
-                hits[hit.id.0 as usize] += 1;
+impl<'t> Profile<'t> {
+    fn of(trace: &'t Trace, cause: Option<&Cause>) -> Profile<'t> {
+        const MAX_ASKERS: usize = 10_000;
+        let with = cause.iter().flat_map(|cause| &cause.with).map(|other| (other.kind, &other.name));
+        let parts = cause.map(|cause| (cause.kind, &cause.name)).into_iter().chain(with);
+        let parts: Vec<_> =
+            parts.map(|(kind, name)| Difference { kind, name: name.clone(), good: None, bad: None }).collect();
+        let is_telling =
+            |input: &Input| !input.is_volatile() && (parts.is_empty() || parts.iter().any(|part| input.reads(part)));
+        let mut profile = Profile { hits_by_site: vec![0; trace.sites().len()], askers: Vec::new() };
+        for task in trace.tasks() {
+            let mut stream = trace.stream(task);
+            while let Some(item) = stream.next() {
+                match item {
+                    Item::Hit(hit) => profile.hits_by_site[hit.id.0 as usize] += 1,
+                    Item::Note(Note::Input(input)) if profile.askers.len() < MAX_ASKERS && is_telling(input) => {
+                        let input = input.clone();
+                        profile.askers.push((input, running_functions(trace, &stream)));
+                    }
+                    Item::Note(_) => {}
+                }
             }
         }
+        profile
     }
-    hits
 }
 
-fn base_name(file: &str) -> &str {
-    file.rsplit('/').next().unwrap_or(file)
+fn running_functions<'t>(trace: &'t Trace, stream: &Stream) -> Vec<&'t str> {
+    let probes = stream.frames().stack().iter().rev().filter_map(|frame| trace.site(frame.site).probes.last());
+    let names =
+        probes.flat_map(|probe| [&probe.function].into_iter().chain(probe.inlined_into.iter().map(|(name, _)| name)));
+    names.take(CALLERS).map(|name| &**name).collect()
 }
 
-/// As a string of the script language.
-fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }

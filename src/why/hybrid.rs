@@ -139,6 +139,7 @@ fn changes_between(given: &Context, wanted: &Context, streams: &mut Streams) -> 
         descriptors,
         ignored_signals: changed(&given.ignored_signals, &wanted.ignored_signals),
         blocked_signals: changed(&given.blocked_signals, &wanted.blocked_signals),
+        hash_seed: None,
     })
 }
 

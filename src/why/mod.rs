@@ -86,6 +86,7 @@ pub struct Options {
     pub max_time: Duration,
     /// Show what two traces would have run, and run nothing.
     pub dry_run: bool,
+    pub verbose: bool,
     pub diff: diff::Options,
 }
 

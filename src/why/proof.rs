@@ -34,8 +34,8 @@ impl Proof {
     /// Labels, each with one line of text.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
         let evidence = self.evidence.iter().map(|sentence| ("proof", Some(sentence)));
-        let rows = [("good runs", self.good.as_ref()), ("bad runs", self.bad.as_ref())].into_iter().chain(evidence);
-        let rows = rows.chain([("reproduce", self.reproduce.as_ref())]);
+        let rows = [("good", self.good.as_ref()), ("bad", self.bad.as_ref())].into_iter().chain(evidence);
+        let rows = rows.chain([("repro", self.reproduce.as_ref())]);
         rows.filter_map(|(label, text)| Some((label, text?.clone()))).collect()
     }
 
@@ -61,7 +61,7 @@ impl Proof {
 
     pub(super) fn say_flaky(&mut self) {
         self.flaky = true;
-        self.say("none: the failure is flaky. Runs with one and the same context went both ways");
+        self.say("none: runs with one and the same context went both ways, so the failure is flaky");
     }
 
     /// Says how a search ended. One that ran out of runs or time has not failed: it has found nothing.

@@ -7,12 +7,13 @@ use super::survey::Survey;
 use super::{Error, Options};
 use crate::attach::{self, context::Changes};
 use crate::trace::Trace;
+use nix::sys::personality::{self, Persona};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -36,6 +37,8 @@ pub struct Launch {
     /// With none, the target is the command itself.
     pub name: Option<OsString>,
     pub changes: Changes,
+    /// Run it without address-space randomisation.
+    pub fixed_addresses: bool,
 }
 
 impl Launch {
@@ -91,6 +94,8 @@ pub struct Runner<'o> {
     pub options: &'o Options,
     pub streams: Streams,
     pub runs: usize,
+    /// For all runs whose statements are traced. The others keep their own seeds, so that a proof holds for any.
+    hash_seed: [u8; 32],
     folder: TempDir,
     started: Instant,
     /// The longest run that came to an end, for each way of tracing.
@@ -104,7 +109,10 @@ impl<'o> Runner<'o> {
             tempfile::Builder::new().prefix("stepdiff-why").permissions(Permissions::from_mode(0o711)).tempdir();
         let folder = folder.map_err(Error::io("make a temporary folder"))?;
         let streams = Streams::new(folder.path()).map_err(Error::io("make pipes in the temporary folder"))?;
-        Ok(Runner { options, streams, runs: 0, folder, started: Instant::now(), longest: HashMap::new() })
+        let mut hash_seed = [0; 32];
+        let drawn = File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut hash_seed));
+        drawn.map_err(Error::io("read /dev/urandom"))?;
+        Ok(Runner { options, streams, hash_seed, runs: 0, folder, started: Instant::now(), longest: HashMap::new() })
     }
 
     pub fn run(&mut self, launch: &Launch, tracing: &Tracing) -> Result<Run, Error> {
@@ -113,10 +121,18 @@ impl<'o> Runner<'o> {
         }
         self.runs += 1;
         let path = self.folder.path().join("trace");
-        let changes = self.file(&serde_json::to_vec(&launch.changes).expect("changes are plain data"))?;
-        let start = Instant::now();
+        let changes =
+            Changes { hash_seed: (*tracing != Tracing::Outside).then_some(self.hash_seed), ..launch.changes.clone() };
+        let changes = self.file(&serde_json::to_vec(&changes).expect("changes are plain data"))?;
+        let (start, persona) = (Instant::now(), launch.fixed_addresses.then(FixedAddresses::begin));
         let (status, output) =
             self.execute(self.record(launch, tracing, &path, changes.path())?, self.timeout(tracing))?;
+        drop(persona);
+        if self.options.verbose {
+            let traced = if *tracing == Tracing::Outside { "context and inputs" } else { "statements" };
+            let seconds = start.elapsed().as_secs_f64();
+            attach::remark(format_args!("run {}, tracing {traced}: {status} after {seconds:.2} s", self.runs));
+        }
         if status != Status::TimedOut {
             let longest = self.longest.entry(tracing.clone()).or_default();
             *longest = start.elapsed().max(*longest);
@@ -154,9 +170,7 @@ impl<'o> Runner<'o> {
                 command.args(flags).args(&self.options.record_flags).args(["--max-size", MAX_TRACE])
             }
         };
-        if launch.changes != Changes::default() {
-            command.arg("--changes").arg(changes);
-        }
+        command.arg("--changes").arg(changes);
         if let Some(name) = &launch.name {
             command.arg("--name").arg(name);
         }
@@ -198,6 +212,22 @@ impl<'o> Runner<'o> {
     }
 }
 
+/// While this lasts, what this thread starts has the same addresses in each run. A sandbox may forbid that, which
+/// only leaves more noise.
+struct FixedAddresses(nix::Result<Persona>);
+
+impl FixedAddresses {
+    fn begin() -> FixedAddresses {
+        FixedAddresses(personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)))
+    }
+}
+
+impl Drop for FixedAddresses {
+    fn drop(&mut self) {
+        let _ = self.0.and_then(personality::set);
+    }
+}
+
 fn wait(child: &mut Child, collector: &mut Collector, timeout: Duration) -> io::Result<Status> {
     let (start, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
     let status = loop {
@@ -234,7 +264,6 @@ fn record_failure(status: Status, stderr: &[u8]) -> Option<String> {
 }
 
 fn fingerprint(path: &Path) -> Option<(u32, u64)> {
-    use io::Read;
     const MAX_HASHED: u64 = 16 << 20;
     let file = std::fs::metadata(path).ok()?;
     let mut contents = Vec::new();

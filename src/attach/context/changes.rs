@@ -42,6 +42,8 @@ pub struct Changes {
     pub descriptors: Vec<(i32, Option<Reopen>)>,
     pub ignored_signals: Option<u64>,
     pub blocked_signals: Option<u64>,
+    /// What `Seeder` hands out.
+    pub hash_seed: Option<[u8; 32]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,8 +3,10 @@
 mod capture;
 mod changes;
 mod input;
+mod seed;
 mod stack;
 
 pub use capture::capture;
 pub use changes::{ChangeError, Changes, Patient, Reopen, apply};
 pub use input::{input, wanted};
+pub use seed::Seeder;

@@ -66,6 +66,7 @@ struct Supervisor<'a> {
     clocks: buffers::Clocks,
     surveys: promote::Surveys,
     tally: arming::Tally,
+    seeder: super::context::Seeder,
     leaving: bool,
     failure: Option<Error>,
     /// The thread whose next stop must be handled before any other.
@@ -112,6 +113,7 @@ pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) ->
         clocks: buffers::Clocks::default(),
         surveys: promote::Surveys::default(),
         tally: arming::Tally::default(),
+        seeder: Default::default(),
         leaving: false,
         failure: None,
         focus: None,

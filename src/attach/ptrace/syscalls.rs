@@ -94,6 +94,9 @@ impl Supervisor<'_> {
         self.drain(task);
         task.area.iter_mut().for_each(Area::rewind);
         self.clocks.advance(clock::now());
+        if let Some(changes) = &self.options.changes {
+            self.seeder.overrule(changes, task.pid, call)?;
+        }
         if self.needs.inputs && context::wanted(call.number) && !is_restarting(registers) {
             let input = context::input(task.tid, call, &Stopped::new(task.tid, registers));
             input.into_iter().for_each(|input| self.note(task, Note::Input(input)));

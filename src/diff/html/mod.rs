@@ -96,7 +96,7 @@ impl Page<'_> {
                     }
                     @for (label, text) in self.proof {
                         dt { (label) }
-                        dd { @if *label == "reproduce" { code.line { (text) } } @else { (text) } }
+                        dd { @if *label == "repro" { code.line { (text) } } @else { (text) } }
                     }
                 }
             }
@@ -107,10 +107,7 @@ impl Page<'_> {
 fn headline(report: &Report) -> String {
     let place = report.findings.iter().find_map(|finding| finding.location.as_ref());
     match (&report.cause, place) {
-        (Some(cause), _) => {
-            let others = cause.with.iter().map(|other| format!(" with {}", other.kind.phrase(&other.name)));
-            format!("The cause is {}{}", cause.kind.phrase(&cause.name), others.collect::<String>())
-        }
+        (Some(cause), _) => format!("The cause is {}", cause.phrase()),
         (None, Some(place)) => format!("The runs part at {}:{}", base_name(&place.file), place.line),
         (None, None) if report.diverged => "The runs differ".to_owned(),
         (None, None) => "The runs do not diverge".to_owned(),

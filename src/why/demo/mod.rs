@@ -51,7 +51,9 @@ pub fn run(out: &mut dyn Write, keep: Option<&Path>, report_flags: &[&str]) -> R
     demo.say("A daemon runs the same command, and gets the wrong report. We wait for the program by name.")?;
     demo.step(&["record", "-o", "bad.trace", "--name", "status", "--", "./daemon", status, "--profile"], &[], 0)?;
     demo.say("Where do the two runs part, and what in the daemon's surroundings did it?")?;
-    demo.step(&["why", "good.trace", "bad.trace"], report_flags, 1)
+    let report = demo.step(&["why", "good.trace", "bad.trace"], report_flags, 1)?;
+    demo.say("In short:")?;
+    Ok(writeln!(demo.out, "{}", report.lines().next().unwrap_or_default())?)
 }
 
 fn write_sources(folder: &Path) -> io::Result<()> {
@@ -76,20 +78,20 @@ impl Demo<'_> {
         writeln!(self.out, "{}", format_args!("# {text}").dimmed())
     }
 
-    fn step(&mut self, words: &[&str], unshown: &[&str], expected: i32) -> Result<(), Error> {
+    /// Returns the command's output.
+    fn step(&mut self, words: &[&str], unshown: &[&str], expected: i32) -> Result<String, Error> {
         let command = format!("stepdiff {}", words.join(" ").replace(&*self.folder.to_string_lossy(), "$PWD"));
         writeln!(self.out, "{}", format_args!("$ {command}").bold())?;
         self.out.flush()?;
         let mut stepdiff = Command::new(std::env::current_exe()?);
         // A short environment keeps the user's own out of the report.
-        stepdiff
-            .env_clear()
-            .envs(["PATH", "HOME", "TMPDIR"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        stepdiff.env_clear().env("HOME", self.folder).env("PATH", "/usr/bin:/bin").env("TMPDIR", std::env::temp_dir());
         let ran = stepdiff.args(words).args(unshown).current_dir(self.folder).stdin(Stdio::null()).output()?;
         if ran.status.code() != Some(expected) {
             return Err(Error::Step { command, said: String::from_utf8_lossy(&ran.stderr).trim_end().into() });
         }
-        self.out.write_all(&[ran.stderr, ran.stdout].concat())?;
-        Ok(writeln!(self.out)?)
+        let [stdout, stderr] = [&ran.stdout, &ran.stderr].map(|text| String::from_utf8_lossy(text));
+        writeln!(self.out, "{}{stdout}", stderr.dimmed())?;
+        Ok(stdout.into_owned())
     }
 }
