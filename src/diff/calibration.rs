@@ -4,10 +4,11 @@
 //! values, and never to a kind of value that the like runs did not show: a result that varies may still be -1 or null
 //! in the bad run alone.
 
+use super::ledger::Entry;
 use super::report::FindingKind;
 use super::values::number;
 use crate::vars::Data;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A set of kinds of value.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -49,24 +50,30 @@ pub struct Subject {
 }
 
 #[derive(Default)]
-pub struct Unstable(FxHashMap<Subject, Kinds>);
+pub struct Unstable {
+    subjects: FxHashMap<Subject, Kinds>,
+    /// The source files in which anything was.
+    pub files: FxHashSet<String>,
+}
 
 impl Unstable {
-    pub fn learn(&mut self, subject: Subject, kinds: Kinds) {
+    pub fn learn(&mut self, Entry { finding, subject, kinds, .. }: Entry) {
+        self.files.extend(finding.location.map(|location| location.file));
         for subject in [subject.anywhere(), subject] {
-            let known = self.0.entry(subject).or_default();
+            let known = self.subjects.entry(subject).or_default();
             *known = known.with(kinds);
         }
     }
 
     pub fn covers(&self, subject: &Subject, kinds: Kinds) -> bool {
-        if self.0.is_empty() {
+        if self.subjects.is_empty() {
             return false;
         }
         // A number that varies may well be small now and then.
-        let here = self.0.get(subject).is_some_and(|known| known.with(Kinds::SMALL).with(Kinds::OTHER).covers(kinds));
+        let here =
+            self.subjects.get(subject).is_some_and(|known| known.with(Kinds::SMALL).with(Kinds::OTHER).covers(kinds));
         let extends = subject.kind != FindingKind::Flow && kinds == Kinds::OTHER;
-        here || extends && self.0.get(&subject.anywhere()).is_some_and(|known| known.covers(kinds))
+        here || extends && self.subjects.get(&subject.anywhere()).is_some_and(|known| known.covers(kinds))
     }
 }
 

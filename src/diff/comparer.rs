@@ -13,6 +13,7 @@ use super::source;
 use super::values::{Clues, Here, Spaces, Tracker};
 use super::walk::{Row, Watcher};
 use crate::trace::Task;
+use crate::trace::context::Kind;
 
 pub struct Comparer<'a, 't> {
     keyed: &'t Keyed<'t>,
@@ -81,10 +82,20 @@ impl<'a, 't> Comparer<'a, 't> {
         if !options.no_mask {
             comparer.ledger.count(Noise::Pointer, comparer.tracker.addresses);
             if unstable.is_some() {
-                comparer.ledger.set_races_aside();
+                comparer.ledger.review(comparer.are_twins(pairs));
             }
         }
         comparer
+    }
+
+    /// Whether nothing that the runs were given or told differs, and they end alike.
+    fn are_twins(&self, pairs: &[Pair]) -> bool {
+        let Ledger { circumstances, entries, .. } = &self.ledger;
+        self.keyed.sides.iter().all(|spots| spots.trace.service().inputs)
+            && self.keyed.builds.are_same()
+            && circumstances.entries.iter().all(|entry| entry.difference.kind == Kind::Fd && !entry.read)
+            && entries.iter().all(|entry| entry.finding.kind != FindingKind::Input)
+            && pairs.iter().all(|pair| pair.tasks[GOOD].map(Task::ending) == pair.tasks[BAD].map(Task::ending))
     }
 
     fn compare_tasks(&mut self, tasks: [&'t Task; 2]) {
@@ -182,6 +193,9 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         if self.apart.is_some() {
             self.meet(walkers);
         }
+        if self.inputs.has_failures() {
+            self.inputs.file_failures(&mut self.ledger);
+        }
         let here = Here { walkers, events: [good, bad], runs: &self.runs };
         self.tracker.step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
         self.clues.parting = None;
@@ -189,6 +203,7 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
     }
 
     fn part(&mut self, walkers: &[Walker<'t>; 2], parting: Parting) {
+        self.inputs.file_failures(&mut self.ledger);
         self.clues.writers.clear();
         self.clues.writers.shrink_to(32);
         let starts_handler = walkers.iter().all(|walker| walker.event().is_none_or(|event| event.kept == 0));

@@ -63,6 +63,7 @@ impl Apart {
         let steps = || [GOOD, BAD].map(|side| next_step(&walkers[side], depth, decider, parting.lengths[side]));
         let filed = match decider {
             Some(spot) if is_assembly(spot) && parting.outcome == Outcome::Meet => Err(Noise::Pointer),
+            Some(spot) if spot.is_in_getenv() && !ledger.options.no_mask => Err(Noise::Environment),
             Some(spot) if tracker.reads_unstable(depth, spot) => Err(Noise::Unstable),
             _ => {
                 let before = ledger.latest;
@@ -87,7 +88,7 @@ impl Apart {
                     ledger.latest = before;
                     let (reasons, walks_environment) = tracker.reasons(depth, decider, clues, ledger);
                     ledger.describe(id, steps(), detail(parting), reasons);
-                    ledger.entries[id].doubtful = walks_environment;
+                    ledger.entries[id].doubt = walks_environment.then_some(Noise::Environment);
                     ledger.touch(id);
                     (apart.first, apart.surplus) = (Some(id), Surplus::at(walkers, depth).filter(|_| !has_slipped));
                 }

@@ -7,21 +7,24 @@ use super::align::{Asked, BAD, GOOD};
 use super::calibration::Kinds;
 use super::ledger::{EntryId, Filed, Ledger, Sighting};
 use super::noise::Runs;
-use super::report::{FindingKind, Noise, Position};
+use super::report::{FindingKind, Noise};
 use crate::trace::context::{Bytes, Input};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
 /// Once this many requests wait for their counterparts, more of them are not compared.
 const MAX_WAITING: usize = 100_000;
+const MAX_FAILURES: usize = 1_000;
 const RECORDED_ON_FAILURE: [&str; 10] =
     ["exec", "write", "flock", "connect", "bind", "socket", "pipe", "dup", "mmap", "clone"];
 
 #[derive(Default)]
 pub struct Inputs<'t> {
     /// Those of one request are all of one run.
-    waiting: FxHashMap<(String, Bytes), VecDeque<(usize, Asked<'t>, Position)>>,
+    waiting: FxHashMap<(String, Bytes), VecDeque<(usize, Asked<'t>)>>,
     count: usize,
+    /// Calls that failed in one run since the runs were last at a common statement.
+    failures: Vec<(usize, Asked<'t>)>,
     pub overflowed: bool,
 }
 
@@ -32,13 +35,22 @@ impl<'t> Inputs<'t> {
         if is_retry(input) {
             return None;
         }
+        if input.errno.is_some() && RECORDED_ON_FAILURE.contains(&&*input.call) {
+            let is_twin = |(other, theirs): &(usize, Asked)| *other != side && theirs.input == *input;
+            match self.failures.iter().position(is_twin) {
+                Some(twin) => drop(self.failures.remove(twin)),
+                None if self.failures.len() < MAX_FAILURES => self.failures.push((side, asked)),
+                None => self.overflowed = true,
+            }
+            return None;
+        }
         let queue = self.waiting.entry((input.call.clone(), input.name.clone())).or_default();
-        if let Some((_, other, _)) = queue.pop_front_if(|(other, ..)| *other != side) {
+        if let Some((_, other)) = queue.pop_front_if(|(other, ..)| *other != side) {
             self.count -= 1;
             return compare(if side == GOOD { [asked, other] } else { [other, asked] }, runs, ledger);
         }
         if self.count < MAX_WAITING {
-            queue.push_back((side, asked, ledger.position));
+            queue.push_back((side, asked));
             self.count += 1;
         } else {
             self.overflowed = true;
@@ -48,18 +60,23 @@ impl<'t> Inputs<'t> {
 
     /// At the end of a pair of tasks.
     pub fn finish(&mut self, ledger: &mut Ledger) {
-        let mut left: Vec<_> = self
-            .waiting
-            .drain()
-            .flat_map(|(_, queue)| queue)
-            .filter(|it| it.1.input.errno.is_some() && RECORDED_ON_FAILURE.contains(&&*it.1.input.call))
-            .collect();
-        left.sort_by_key(|(side, asked, position)| (*position, asked.nanos, *side, asked.input.question()));
-        for (side, asked, position) in left {
-            ledger.position = position;
-            unanswered(side, &asked, ledger);
-        }
+        self.file_failures(ledger);
+        self.waiting.clear();
         self.count = 0;
+    }
+
+    #[inline]
+    pub fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
+    /// Once both runs have come equally far.
+    pub fn file_failures(&mut self, ledger: &mut Ledger) {
+        for (side, asked) in self.failures.drain(..) {
+            let mut outcomes = [(); 2].map(|()| "no such failure".to_owned());
+            outcomes[side] = asked.input.outcome();
+            file(&asked, &[&asked.input], outcomes, asked.nanos, ledger);
+        }
     }
 }
 
@@ -88,12 +105,6 @@ fn compare(both: [Asked; 2], runs: &Runs, ledger: &mut Ledger) -> Option<EntryId
         return None;
     }
     file(&both[side], &inputs, outcomes, both[GOOD].nanos.saturating_add(both[BAD].nanos), ledger)
-}
-
-fn unanswered(side: usize, asked: &Asked, ledger: &mut Ledger) -> Option<EntryId> {
-    let mut outcomes = [(); 2].map(|()| "no such failure".to_owned());
-    outcomes[side] = asked.input.outcome();
-    file(asked, &[&asked.input], outcomes, asked.nanos.saturating_mul(2), ledger)
 }
 
 fn file(asked: &Asked, inputs: &[&Input], outcomes: [String; 2], nanos: u64, ledger: &mut Ledger) -> Option<EntryId> {

@@ -4,7 +4,7 @@ use super::Options;
 use super::align::Spot;
 use super::calibration::{Kinds, Subject, Unstable};
 use super::context::Circumstances;
-use super::races::{Races, Sharing};
+use super::hindsight::{self, Races, Sharing};
 use super::report::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
 use super::values::{HIDDEN, names_secret};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -36,8 +36,8 @@ pub struct Entry {
     pub reasons: Vec<Reason>,
     /// The difference in context that it reveals.
     pub reveals: Option<usize>,
-    /// It may well be harmless: nobody was seen to set the value, or the runs were just searching the environment.
-    pub doubtful: bool,
+    /// The noise that it looks like, though no rule had the evidence to say so.
+    pub doubt: Option<Noise>,
     /// It leads one run to code that the other never reaches, or the runs never meet again.
     pub lasting: bool,
     pub on_edited_line: bool,
@@ -148,6 +148,9 @@ impl<'o> Ledger<'o> {
         if let Some(index) = sighting.reveals {
             self.circumstances.entries[index].read = true;
         }
+        // Within a task, the order of filing is the order of events, whatever the two clocks say.
+        let last = self.entries.last().filter(|last| last.finding.position.pair == self.position.pair);
+        let nanos = last.map_or(nanos, |last| nanos.max(last.nanos));
         let (kinds, reveals) = (sighting.kinds, sighting.reveals);
         let on_edited_line = sighting.stack.first().is_some_and(|spot| spot.edited);
         let (finding, subject, reasons) = (sighting.into_finding(self.position, &self.task), key.0.clone(), Vec::new());
@@ -158,7 +161,7 @@ impl<'o> Ledger<'o> {
             nanos,
             reasons,
             reveals,
-            doubtful: false,
+            doubt: None,
             lasting: false,
             on_edited_line,
             sharing: Sharing::default(),
@@ -191,12 +194,12 @@ impl<'o> Ledger<'o> {
     }
 
     /// Once all tasks have been read.
-    pub fn set_races_aside(&mut self) {
-        for Entry { finding, .. } in self.races.remove(&mut self.entries) {
-            self.count(Noise::Scheduling, finding.count);
+    pub fn review(&mut self, are_twins: bool) {
+        let twins = self.unstable.filter(|_| are_twins);
+        for (Entry { finding, .. }, rule) in hindsight::remove_noise(&mut self.entries, &self.races, twins) {
+            self.count(rule, finding.count);
             let Finding { location, variable, good, bad, .. } = finding;
-            let example = SetAside { rule: Noise::Scheduling, location, variable, good, bad };
-            self.examples.extend(self.options.show_noise.then_some(example));
+            self.examples.extend(self.options.show_noise.then_some(SetAside { rule, location, variable, good, bad }));
         }
     }
 

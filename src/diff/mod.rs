@@ -11,11 +11,11 @@ mod calibration;
 mod comparer;
 mod context;
 mod flow;
+mod hindsight;
 pub mod html;
 mod inputs;
 mod ledger;
 mod noise;
-mod races;
 mod rank;
 mod render;
 mod report;
@@ -30,7 +30,7 @@ pub use walk::{Compared, Row, Step, Verdict, walk};
 
 use crate::trace::Trace;
 use align::{BAD, GOOD, Keyed, pair_tasks};
-use calibration::{Kinds, Subject, Unstable};
+use calibration::Unstable;
 use comparer::Comparer;
 use rayon::prelude::*;
 
@@ -57,9 +57,12 @@ impl Options {
 pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace], options: &Options) -> Report {
     let like_runs: Vec<_> = also_good.iter().map(|it| [good, it]).chain(also_bad.iter().map(|it| [bad, it])).collect();
     let mut unstable = Unstable::default();
-    for (subject, kinds) in like_runs.into_par_iter().flat_map(unstable_between).collect::<Vec<_>>() {
-        unstable.learn(subject, kinds);
-    }
+    like_runs
+        .into_par_iter()
+        .flat_map(unstable_between)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .for_each(|it| unstable.learn(it));
     let keyed = Keyed::new([good, bad]);
     let pairs = pair_tasks(&keyed);
     let comparer = Comparer::run(&keyed, &pairs, options, Some(&unstable), None);
@@ -70,7 +73,7 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
     };
     let [good_run, bad_run] = [GOOD, BAD].map(run);
     let mut ledger = comparer.ledger;
-    let mut ranked = rank::rank(ledger.entries, &ledger.circumstances.entries, options.cause.as_ref());
+    let mut ranked = rank::rank(&ledger.entries, &ledger.circumstances.entries, options.cause.as_ref());
     if ranked.findings.len() > MAX_FINDINGS {
         caveats.push(format!("only the first {MAX_FINDINGS} of {} findings are listed", ranked.findings.len()));
         ranked.truncate(MAX_FINDINGS);
@@ -79,9 +82,7 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
         ledger.circumstances.hide_secrets();
     }
     let mut context = ledger.circumstances.entries;
-    let suspect = ranked.suspect.map(|index| &context[index].difference);
-    let suspect = suspect.map(|it| Cause { kind: it.kind, name: it.name.clone(), confirmed: false, with: Vec::new() });
-    let cause = options.cause.clone().or(suspect);
+    let cause = ranked.cause;
     context.sort_by_key(|it| (!cause.as_ref().is_some_and(|cause| rank::is_part_of(&it.difference, cause)), !it.read));
     ledger.examples.sort_by_key(|example| example.rule);
     let mut report = Report {
@@ -100,8 +101,8 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
     report
 }
 
-fn unstable_between(traces: [&Trace; 2]) -> Vec<(Subject, Kinds)> {
+fn unstable_between(traces: [&Trace; 2]) -> Vec<ledger::Entry> {
     let (keyed, options) = (Keyed::new(traces), Options::default());
     let comparer = Comparer::run(&keyed, &pair_tasks(&keyed), &options, None, None);
-    comparer.ledger.entries.into_iter().map(|entry| (entry.subject, entry.kinds)).collect()
+    comparer.ledger.entries
 }

@@ -1,18 +1,21 @@
 //! Puts the findings in order, likeliest origin first, and gives them their parts in the story.
 //!
-//! The first difference is often innocent, so time is only the last of the things that count. Before it come whether a
-//! finding stands in traced code, whether it shows the known cause, and whether anything lasting follows from it.
+//! The first difference is often innocent, so time is only the last of the things that count. First a suspect is
+//! chosen among the differences in context, unless the cause is known. The origin is then the first finding that shows
+//! the suspect, or that comes after the program first read it and has consequences. Without a suspect it is the first
+//! from which something lasting follows.
 
 use super::ledger::{Entry, EntryId};
 use super::report::{Cause, Certainty, ContextEntry, Finding, FindingKind, Link, Role};
 use crate::trace::context::{Difference, Kind};
 
-/// After the origin, this many other places that read its cause come before its consequences.
+/// After the origin, this many other functions that read its cause come before its consequences.
 const OTHER_READERS: usize = 2;
 
 /// What follows from an entry, itself included.
 #[derive(Clone, Copy, Default)]
 struct Reach {
+    /// Any other finding that is not doubtful.
     anything: bool,
     lasting: bool,
     symptom: bool,
@@ -20,72 +23,141 @@ struct Reach {
 
 pub struct Ranked {
     pub findings: Vec<Finding>,
-    /// The difference in context that the origin shows.
-    pub suspect: Option<usize>,
+    pub cause: Option<Cause>,
 }
 
-pub fn rank(entries: Vec<Entry>, context: &[ContextEntry], cause: Option<&Cause>) -> Ranked {
-    let mut by_time: Vec<EntryId> = (0..entries.len()).collect();
-    by_time.sort_by_key(|&id| (entries[id].nanos, entries[id].finding.position));
-    let is_flow = |id: &&EntryId| entries[**id].finding.kind == FindingKind::Flow && !entries[**id].doubtful;
-    let symptom = by_time.iter().rfind(|id| is_flow(id) && entries[**id].lasting).or(by_time.iter().rfind(is_flow));
-    let symptom = symptom.or(by_time.iter().rfind(|&&id| entries[id].finding.location.is_some())).copied();
-    let reach = reach(&entries, symptom);
-    let shows_cause = |id: EntryId| {
-        entries[id].reveals.zip(cause).is_some_and(|(index, cause)| is_part_of(&context[index].difference, cause))
-    };
-    let mut order = by_time.clone();
-    order.sort_by_key(|&id| {
-        let entry = &entries[id];
-        let is_rooted = entry.reveals.is_some() || entry.on_edited_line;
-        let is_innocent = cause.is_some_and(|cause| cause.confirmed) && entry.reveals.is_some() && !shows_cause(id);
-        (
-            entry.finding.location.is_none(),
-            !shows_cause(id),
-            is_innocent || entry.doubtful && !reach[id].anything,
-            !(is_rooted && reach[id].symptom),
-            !(reach[id].lasting
-                || reach[id].symptom
-                || is_rooted && (reach[id].anything || entry.finding.kind != FindingKind::Input)),
-        )
-    });
-    let Some(&origin) = order.first() else { return Ranked { findings: Vec::new(), suspect: None } };
-    let follows = descendants(&entries, origin);
-    let reads_too = |id: &EntryId| {
-        let entry = &entries[*id];
-        let is_elsewhere =
-            entry.finding.location.is_some() && entry.subject.function != entries[origin].subject.function;
-        entry.reveals.is_some()
-            && entry.reveals == entries[origin].reveals
-            && is_elsewhere
-            && entry.finding.kind == FindingKind::Input
-    };
-    let readers: Vec<EntryId> = by_time.iter().copied().filter(reads_too).take(OTHER_READERS).collect();
-    let time = inverse(&by_time);
-    order.sort_by_key(|&id| match () {
-        _ if id == origin => (0, 0),
-        _ if readers.contains(&id) => (1, 0),
-        _ if follows[id] && entries[id].finding.location.is_some() => (2, time[id]),
-        _ => (3, 0),
-    });
-    let later = || by_time[time[origin]..].iter().filter(is_flow);
-    let turning_point =
-        later().find(|&&id| follows[id] && entries[id].lasting).or(later().find(|&&id| entries[id].lasting));
-    let turning_point = turning_point.or(later().next()).copied();
-    let roles = [
-        (Role::Origin, Some(origin)),
-        (Role::TurningPoint, turning_point),
-        (Role::Symptom, symptom.filter(|&id| time[id] >= time[origin])),
-    ];
-    let suspect = entries[origin].reveals.or_else(|| by_time.iter().find_map(|&id| entries[id].reveals));
-    let places = inverse(&order);
-    let link = |id: EntryId| link(&entries[id], context, cause.filter(|_| shows_cause(id)), &places);
+struct Story<'a> {
+    entries: &'a [Entry],
+    context: &'a [ContextEntry],
+    by_time: Vec<EntryId>,
+    /// By entry, its place in `by_time`.
+    time: Vec<usize>,
+    symptom: Option<EntryId>,
+    reach: Vec<Reach>,
+    cause: Option<Cause>,
+}
+
+pub fn rank(entries: &[Entry], context: &[ContextEntry], cause: Option<&Cause>) -> Ranked {
+    let mut story = Story::new(entries, context);
+    story.cause = cause.cloned().or_else(|| story.suspect());
+    let order = story.order();
+    let (places, roles) = (inverse(&order), order.first().map(|&origin| story.roles(origin)));
     let findings = order.iter().map(|&id| Finding {
-        roles: roles.iter().filter(|(_, holder)| *holder == Some(id)).map(|(role, _)| *role).collect(),
-        follows: link(id),
+        roles: roles.iter().flatten().filter(|(_, holder)| *holder == Some(id)).map(|(role, _)| *role).collect(),
+        follows: link(&entries[id], context, story.cause.as_ref().filter(|_| story.shows_cause(id)), &places),
         ..entries[id].finding.clone()
     });
-    Ranked { findings: findings.collect(), suspect }
+    Ranked { findings: findings.collect(), cause: story.cause }
+}
+
+impl<'a> Story<'a> {
+    fn new(entries: &'a [Entry], context: &'a [ContextEntry]) -> Story<'a> {
+        let mut by_time: Vec<EntryId> = (0..entries.len()).collect();
+        by_time.sort_by_key(|&id| (entries[id].nanos, entries[id].finding.position));
+        let last = |holds: fn(&Entry) -> bool| by_time.iter().copied().rfind(|&id| holds(&entries[id]));
+        let symptom = last(|entry| is_branch(entry) && entry.lasting).or(last(is_branch)).or(last(is_placed));
+        Story {
+            entries,
+            context,
+            time: inverse(&by_time),
+            by_time,
+            symptom,
+            reach: reach(entries, symptom),
+            cause: None,
+        }
+    }
+
+    /// A difference that was read to no lasting effect is a suspect only if there is no better.
+    fn suspect(&self) -> Option<Cause> {
+        let revealing = self.by_time.iter().filter(|&&id| self.entries[id].reveals.is_some());
+        let &id = revealing
+            .min_by_key(|&&id| (!self.reach[id].symptom, !self.reach[id].lasting, !self.reach[id].anything))?;
+        let is_only_one =
+            self.context.iter().filter(|entry| entry.read || entry.difference.kind != Kind::Fd).count() == 1;
+        let has_rival =
+            self.reach.iter().any(|reach| reach.lasting) && !self.reach[id].lasting && !self.reach[id].symptom;
+        let Difference { kind, name, .. } = &self.context[self.entries[id].reveals?].difference;
+        (is_only_one || !has_rival).then(|| Cause {
+            kind: *kind,
+            name: name.clone(),
+            confirmed: false,
+            with: Vec::new(),
+        })
+    }
+
+    fn shows_cause(&self, id: EntryId) -> bool {
+        let shown = self.entries[id].reveals.map(|index| &self.context[index].difference);
+        shown.zip(self.cause.as_ref()).is_some_and(|(difference, cause)| is_part_of(difference, cause))
+    }
+
+    /// By entry, whether it is one of these, or follows from one.
+    fn descendants(&self, is_root: impl Fn(EntryId) -> bool) -> Vec<bool> {
+        let mut follows = vec![false; self.entries.len()];
+        for (id, entry) in self.entries.iter().enumerate() {
+            follows[id] = is_root(id) || entry.reasons.iter().any(|reason| follows[reason.from]);
+        }
+        follows
+    }
+
+    fn by_likelihood(&self) -> Vec<EntryId> {
+        let first_read = self.by_time.iter().position(|&id| self.shows_cause(id));
+        let is_innocent =
+            self.descendants(|id| self.cause.is_some() && self.entries[id].reveals.is_some() && !self.shows_cause(id));
+        let mut order = self.by_time.clone();
+        order.sort_by_key(|&id| {
+            let (entry, reach) = (&self.entries[id], self.reach[id]);
+            let matters = reach.lasting || reach.symptom;
+            let is_in_wake =
+                first_read.is_some_and(|read| self.time[id] > read) && !is_innocent[id] && entry.doubt.is_none();
+            let is_promising = self.shows_cause(id) || is_in_wake && (matters || reach.anything);
+            let otherwise = (
+                is_innocent[id] || entry.doubt.is_some() && !reach.anything,
+                !(entry.on_edited_line && matters),
+                !matters,
+            );
+            (!is_placed(entry), (!is_promising).then_some(otherwise))
+        });
+        order
+    }
+
+    fn order(&self) -> Vec<EntryId> {
+        let mut order = self.by_likelihood();
+        let Some(&origin) = order.first() else { return order };
+        let mut readers = vec![origin];
+        for &id in self.by_time.iter().filter(|&&id| self.shows_cause(id) && is_placed(&self.entries[id])) {
+            let is_elsewhere =
+                |&other: &EntryId| self.entries[other].subject.function != self.entries[id].subject.function;
+            if readers.len() <= OTHER_READERS
+                && self.entries[id].finding.kind == FindingKind::Input
+                && readers.iter().all(is_elsewhere)
+            {
+                readers.push(id);
+            }
+        }
+        let follows = self.descendants(|id| id == origin);
+        order.sort_by_key(|&id| match readers.iter().position(|&reader| reader == id) {
+            Some(place) => (0, place),
+            None if follows[id] && is_placed(&self.entries[id]) => (1, self.time[id]),
+            None => (2, 0),
+        });
+        order
+    }
+
+    fn roles(&self, origin: EntryId) -> [(Role, Option<EntryId>); 3] {
+        let follows = self.descendants(|id| id == origin);
+        let later = self.by_time[self.time[origin]..].iter().copied().filter(|&id| is_branch(&self.entries[id]));
+        let turning_point = later.min_by_key(|&id| (!self.entries[id].lasting, !follows[id]));
+        let symptom = self.symptom.filter(|&id| self.time[id] >= self.time[origin]);
+        [(Role::Origin, Some(origin)), (Role::TurningPoint, turning_point), (Role::Symptom, symptom)]
+    }
+}
+
+fn is_placed(entry: &Entry) -> bool {
+    entry.finding.location.is_some()
+}
+
+fn is_branch(entry: &Entry) -> bool {
+    entry.finding.kind == FindingKind::Flow && entry.doubt.is_none()
 }
 
 fn inverse(order: &[EntryId]) -> Vec<usize> {
@@ -106,25 +178,17 @@ pub fn is_part_of(difference: &Difference, cause: &Cause) -> bool {
 fn reach(entries: &[Entry], symptom: Option<EntryId>) -> Vec<Reach> {
     let mut reach = vec![Reach::default(); entries.len()];
     for (id, entry) in entries.iter().enumerate().rev() {
-        reach[id].lasting |= entry.lasting && !entry.doubtful;
+        reach[id].lasting |= entry.lasting && entry.doubt.is_none();
         reach[id].symptom |= symptom == Some(id);
         let own = reach[id];
         for reason in &entry.reasons {
             let earlier = &mut reach[reason.from];
-            earlier.anything |= !entry.doubtful || own.anything;
+            earlier.anything |= entry.doubt.is_none() || own.anything;
             earlier.lasting |= own.lasting;
             earlier.symptom |= own.symptom;
         }
     }
     reach
-}
-
-fn descendants(entries: &[Entry], origin: EntryId) -> Vec<bool> {
-    let mut follows = vec![false; entries.len()];
-    for (id, entry) in entries.iter().enumerate().skip(origin) {
-        follows[id] = id == origin || entry.reasons.iter().any(|reason| follows[reason.from]);
-    }
-    follows
 }
 
 /// `cause` is given if the entry shows it.

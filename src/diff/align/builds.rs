@@ -56,6 +56,10 @@ impl<'t> Builds<'t> {
         builds
     }
 
+    pub fn are_same(&self) -> bool {
+        self.pairs == 0
+    }
+
     fn is_common(&self, site: &Site) -> bool {
         site.build_id.as_deref().is_some_and(|id| self.common.contains(id))
     }

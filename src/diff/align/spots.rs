@@ -1,6 +1,6 @@
 //! Numbers the probes of two traces, and gives the same key to those that stand for the same statement.
 
-use super::builds::Builds;
+use super::builds::{Builds, base_name};
 use super::{BAD, GOOD};
 use crate::code::LinkAddr;
 use crate::diff::report::Location;
@@ -40,6 +40,11 @@ impl Spot<'_> {
             line: self.probe.line,
             source: self.probe.text.as_deref().map(|text| escaped(&text.trim().replace('\t', " "))),
         }
+    }
+
+    /// How far `getenv` must search depends on the whole environment. What it finds is an input.
+    pub fn is_in_getenv(&self) -> bool {
+        self.probe.function.ends_with("getenv") && base_name(&self.site.module).starts_with("libc.so")
     }
 
     /// Its function, and those that it is inlined into.

@@ -200,7 +200,9 @@ impl<'t> Walker<'t> {
     fn place(&self, input: Input, kept: usize) -> Asked<'t> {
         let frames = self.stream.frames().stack();
         let depth = frames[..kept.min(frames.len())].iter().rposition(|frame| !frame.returned).map_or(0, |at| at + 1);
-        Asked { input, stack: self.callers(depth).collect(), depth, nanos: self.nanos() }
+        // Where libc is traced too, the question is still its caller's.
+        let stack = self.callers(depth).skip_while(|spot| input.is_getenv() && spot.is_in_getenv()).collect();
+        Asked { input, stack, depth, nanos: self.nanos() }
     }
 }
 

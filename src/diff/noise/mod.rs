@@ -77,6 +77,20 @@ pub fn allocates(line: &str) -> bool {
     called(line).any(is_allocator) || names(line).any(|(name, _)| name == "delete")
 }
 
+/// What a difference looks like. That is no evidence by itself, but it lowers the finding's rank.
+pub fn resemblance(leaf: &Leaf) -> Option<Noise> {
+    let Some(texts) = leaf.texts() else { return looks_random(leaf).then_some(Noise::Random) };
+    let at = common_prefix(texts);
+    let is_code = |text: &&[u8]| {
+        text[at..].iter().all(u8::is_ascii_alphanumeric) && text[at..].iter().any(u8::is_ascii_uppercase)
+    };
+    match () {
+        _ if texts.iter().any(|text| is_garbled(text)) => Some(Noise::StaleBuffer),
+        _ if texts[GOOD].len() == texts[BAD].len() && texts.iter().any(is_code) => Some(Noise::Random),
+        _ => None,
+    }
+}
+
 /// Whether one value is a failure, or nothing, where the other is not.
 pub fn shows_failure(leaf: &Leaf) -> bool {
     leaf.values.iter().any(|value| matches!(value.data, Data::Signed(-1) | Data::Pointer { addr: 0, .. }))

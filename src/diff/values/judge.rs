@@ -7,9 +7,9 @@ use super::space::{Spaces, Words};
 use super::{Frame, Here, Known, Open, Status, Tracker};
 use crate::diff::align::{BAD, GOOD, Spot, escaped};
 use crate::diff::calibration::Kinds;
+use crate::diff::hindsight::{Cell, Sharing};
 use crate::diff::ledger::{EntryId, Filed, Ledger, Reason, Sighting};
 use crate::diff::noise::{self, Scene};
-use crate::diff::races::{Cell, Sharing};
 use crate::diff::report::{Certainty, FindingKind, Noise};
 use crate::diff::source;
 use crate::vars::capture::Header;
@@ -127,6 +127,7 @@ impl<'t> Judge<'_, 't> {
         let noise = match ledger.options.no_mask {
             _ if self.is_unset => Some(Noise::Unset),
             true => None,
+            false if blame.spot.is_in_getenv() => Some(Noise::Environment),
             false if self.is_freed(leaf) => Some(Noise::FreshHeap),
             false => self.by_rule(leaf).or_else(|| self.left_over(leaf, known, blame)).or_else(|| {
                 (!is_explained && !noise::shows_failure(leaf)).then(|| self.derived(leaf, &scope, blame, clues))?
@@ -168,12 +169,23 @@ impl<'t> Judge<'_, 't> {
                     .is_some_and(|line| source::names(line).any(|(name, _)| name == leaf.name));
                 let changed_unasked = cell.is_some() && leaf.path != leaf.name && !is_named && !self.is_new;
                 ledger.entries[id].sharing = Sharing { cell, changed_unasked, healed: 0 };
-                ledger.entries[id].doubtful = reveals.is_none()
-                    && (is_inherited && leaf.behind.is_some() && leaf.texts().is_none() || scope.walks_environment());
+                ledger.entries[id].doubt = self.doubt(leaf, &scope).filter(|_| reveals.is_none());
             }
             Filed::Again(_) | Filed::Dropped => {}
         }
         Status::Found(filed.id())
+    }
+
+    fn doubt(&self, leaf: &Leaf, scope: &Scope) -> Option<Noise> {
+        let (variable, walker) = (self.paired.variables[GOOD], &self.here.walkers[GOOD]);
+        let is_visible_at =
+            |spot: &Spot| spot.probe.variables.iter().any(|it| it.name == variable.name && !it.is_optimised_out());
+        let has_appeared =
+            self.is_new || !walker.callers(self.here.events[GOOD].kept).next().is_some_and(is_visible_at);
+        // Often it is a place for a result, to which nothing has been written yet.
+        let may_be_unset = has_appeared && leaf.behind.is_some() && leaf.path != leaf.name;
+        let walks_environment = scope.walks_environment().then_some(Noise::Environment);
+        walks_environment.or(may_be_unset.then_some(Noise::Unset)).or_else(|| noise::resemblance(leaf))
     }
 
     /// The memory that holds the value, if other threads can reach it.
