@@ -10,6 +10,9 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use rustc_hash::FxHashSet;
 use std::ops::Range;
 
+/// In a function with more edges, an indirect jump to a lower address is taken to close a loop.
+const SEARCHED_EDGES: usize = 2000;
+
 /// The bytes of a module, by address.
 pub trait Image {
     /// All that the file holds from `addr` to the end of its segment; empty if nothing.
@@ -185,9 +188,32 @@ impl Graph {
         arrivals
     }
 
-    /// Where the linker put a `.cold` part says nothing about loops, so a jump between parts is not backward.
+    /// Whether a jump leads back to the top of a loop. Compilers also jump backwards out of blocks that they have moved
+    /// out of line, and that is no new turn. Every cycle has exactly one jump to its lowest instruction.
     fn is_backward(&self, from: usize, to: usize) -> bool {
-        to <= from && self.part_of(self.instructions[from].addr) == self.part_of(self.instructions[to].addr)
+        let (source, target) = (&self.instructions[from], &self.instructions[to]);
+        if to > from || self.part_of(source.addr) != self.part_of(target.addr) {
+            return false;
+        }
+        // An interpreter has hundreds of these, and a search for each would cover the whole function.
+        if matches!(source.effect, Effect::Computed { .. }) && self.edges.len() > SEARCHED_EDGES {
+            return true;
+        }
+        let (mut pending, mut seen) = (vec![from], FxHashSet::default());
+        while let Some(index) = pending.pop() {
+            if index == to {
+                return true;
+            }
+            if !self.instructions[index].is_target || seen.insert(index) {
+                pending.extend(self.predecessors(index).filter(|&before| before >= to));
+            }
+        }
+        false
+    }
+
+    pub(super) fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
+        let Instruction { follows, is_target, .. } = self.instructions[index];
+        is_target.then(|| self.jumps_to(index)).into_iter().flatten().chain(follows.then(|| index - 1))
     }
 
     fn part_of(&self, addr: LinkAddr) -> Option<usize> {

@@ -46,10 +46,6 @@ impl Graph {
         positions
     }
 
-    fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
-        self.jumps_to(index).chain(self.instructions[index].follows.then(|| index - 1))
-    }
-
     fn search(&self) -> Search {
         let count = self.instructions.len();
         let mut successors: Vec<(usize, usize)> = self.edges.iter().map(|edge| (edge.from, edge.to)).collect();

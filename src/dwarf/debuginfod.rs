@@ -19,6 +19,8 @@ const DEFAULT_TIMEOUT: u64 = 5;
 const DEFAULT_MAX_SIZE: u64 = 8 << 30;
 const CHUNK: u64 = 16 << 10;
 
+/// The default has no servers.
+#[derive(Default)]
 pub(super) struct Debuginfod {
     servers: Vec<Server>,
     cache: Option<PathBuf>,

@@ -1,7 +1,7 @@
 //! Opens modules, and finds the files that names mean.
 
 use super::debuginfod::Debuginfod;
-use super::elf::open_file;
+use super::elf::{Elf, open_file};
 use super::search::{Root, Search};
 use super::{Error, Module};
 use crate::matcher::nearest_names;
@@ -24,6 +24,7 @@ pub struct Loader {
 }
 
 /// What every module needs to find its other files.
+#[derive(Default)]
 pub(super) struct Shared {
     pub search: Search,
     pub debuginfod: Debuginfod,
@@ -69,7 +70,8 @@ impl Loader {
         }
         let last = known.last_root.take().filter(|(last, _)| last == root);
         let (_, root) = known.last_root.insert(last.unwrap_or_else(|| (root.into(), Root::hold(root))));
-        let module = Arc::new(Module::new(file, without_deleted(path), root.clone(), self.shared.clone())?);
+        let elf = Elf::map(&file, without_deleted(path))?;
+        let module = Arc::new(Module::new(file, elf, root.clone(), self.shared.clone())?);
         known.modules.insert(identity, module.clone());
         Ok(module)
     }

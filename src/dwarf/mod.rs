@@ -1,4 +1,8 @@
 //! ELF files and their debug info: answers a probe point with places in a module.
+//!
+//! From the bottom up: `elf`, `search` and `debuginfod` get the files; `unit` and `die` read entries in any of them;
+//! `routine` and `lines` index one unit; `outline` joins the two for one function; `statements` and `calls` put places
+//! in it; `select` and `resolve` do so for all that a pattern means, and `explain` says why that was nothing.
 
 mod abi;
 mod callees;
@@ -11,6 +15,8 @@ mod error;
 mod evaluate;
 mod explain;
 mod flow;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod info;
 mod libraries;
 mod lines;
@@ -47,6 +53,8 @@ pub use cfi::CfaRule;
 pub use die::Die;
 pub use error::Error;
 pub use flow::{Body, Flow};
+#[cfg(fuzzing)]
+pub use fuzz::fuzz;
 pub use loader::Loader;
 pub use locations::{Frame, Location};
 pub use module::{Module, Segment};

@@ -78,10 +78,9 @@ pub struct Segment {
 }
 
 impl Module {
-    pub(super) fn new(file: File, path: &Path, root: Root, shared: Arc<Shared>) -> Result<Module, Error> {
-        let elf = Elf::map(&file, path)?;
+    pub(super) fn new(file: File, elf: Elf, root: Root, shared: Arc<Shared>) -> Result<Module, Error> {
         if ![elf::ET_EXEC, elf::ET_DYN].contains(&elf.parsed.elf_header().e_type(LE)) {
-            return Err(Error::Foreign { path: path.into(), what: "an object file or a core dump".to_owned() });
+            return Err(Error::Foreign { path: elf.path, what: "an object file or a core dump".to_owned() });
         }
         let segments = segments(&elf);
         Ok(Module {

@@ -155,6 +155,7 @@ impl Selector {
         for rule in self.choose(process, module).rules {
             if is_expected || self.rules[rule].file().is_some() {
                 let places = self.apply(rule, module);
+                module.fetch_sources(&places);
                 self.ready.push(Prepared { module: module.clone(), rule, places });
             }
         }

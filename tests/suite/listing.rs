@@ -112,15 +112,17 @@ fn a_line_fires_once_each_time_control_enters_it() {
             let fired = events.iter().filter(|event| event["kind"] == "statement" && event["function"] == function);
             let fired: Vec<u64> = fired.map(|event| event["line"].as_u64().unwrap()).collect();
             assert!(!fired.is_empty());
-            assert_eq!(fired, lines_entered(&path, start..start + size, &rows), "{function} under {build}");
+            let loops = !["chosen", "dispatched"].contains(&function);
+            assert_eq!(fired, lines_entered(&path, start..start + size, &rows, loops), "{function} under {build}");
         }
     }
 }
 
-fn lines_entered(path: &[u64], function: std::ops::Range<u64>, rows: &[(u64, u64)]) -> Vec<u64> {
+/// In a function without loops, a backward jump only rejoins from a block that was moved out of line.
+fn lines_entered(path: &[u64], function: std::ops::Range<u64>, rows: &[(u64, u64)], loops: bool) -> Vec<u64> {
     let (mut entered, mut current) = (Vec::new(), None);
     for step in path.windows(2).filter(|step| function.contains(&step[1])) {
-        if !function.contains(&step[0]) || step[1] <= step[0] {
+        if !function.contains(&step[0]) || loops && step[1] <= step[0] {
             current = None;
         }
         for &(_, line) in rows.iter().filter(|&&(addr, _)| addr == step[1]) {
@@ -335,7 +337,7 @@ fn the_standard_library_is_left_out_unless_it_is_named() {
     for (build, source, header) in [
         ("g++ -O0", "places/names.cpp", "stl_vector.h"),
         ("g++ -O2", "places/names.cpp", "stl_vector.h"),
-        ("rustc", "places/names.rs", "*/library/alloc/*"),
+        ("rustc", "places/names.rs", "*/library/core/src/iter/range.rs"),
     ] {
         let scratch = built(build, source);
         let files = |flags: &[&str]| -> BTreeSet<String> {
