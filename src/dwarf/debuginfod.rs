@@ -192,6 +192,7 @@ fn receive(url: String) -> mpsc::Receiver<io::Result<Piece>> {
 }
 
 fn transfer(url: &str, send: impl Fn(Piece) -> io::Result<()>) -> io::Result<()> {
+    #[expect(deprecated, reason = "the successor, aws-lc, needs more than a C compiler to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let tls = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(provider).build();
     let agent = concat!("stepdiff/", env!("CARGO_PKG_VERSION"));
