@@ -46,6 +46,9 @@ pub struct Args {
     /// Change a limit, such as MAXACTION, MAXMAPENTRIES or MAXSTRINGLEN
     #[arg(short = 'D', value_name = "NAME=VALUE")]
     limits: Vec<String>,
+    /// Let handlers run for as long as they like
+    #[arg(long)]
+    suppress_time_limits: bool,
     /// Say which engine runs, and which handlers stop the target
     #[arg(short = 'v', action = clap::ArgAction::Count)]
     verbose: u8,
@@ -86,8 +89,7 @@ struct Ignored {
     ldd: bool,
     #[arg(long, hide = true)]
     all_modules: bool,
-    #[arg(long, hide = true)]
-    suppress_time_limits: bool,
+
     #[arg(short = 'g', hide = true)]
     guru: bool,
     #[arg(short = 'u', hide = true)]
@@ -125,7 +127,12 @@ impl Args {
             arguments: words.map(OsString::into_vec).collect(),
             folders: self.folders.clone(),
             globals: self.globals.clone(),
-            limits: self.limits.clone(),
+            limits: self
+                .limits
+                .iter()
+                .cloned()
+                .chain(self.suppress_time_limits.then(|| format!("MAXACTION={}", 1u64 << 60)))
+                .collect(),
             target: Target { root: self.root(), watch, everywhere, ..Target::default() },
             engine: self.engine,
         })
@@ -194,7 +201,10 @@ fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
     let mut session = Session::new(&script, loader, &sources, output, settings);
     let traced = match script.target.clone() {
         Some(target) => trace(args, target, loader, &mut session),
-        None => Ok(keep_time(&mut session)),
+        None => {
+            keep_time(&mut session);
+            Ok(())
+        }
     };
     match session.finish(traced.map_err(|error| fail(error, 1)).is_err()) {
         Ok(succeeded) => u8::from(!succeeded),

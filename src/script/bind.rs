@@ -10,7 +10,7 @@ use super::value::Value;
 use crate::code::Reg;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::matcher::{ProcessSpec, Trigger};
-use crate::vars::{self, Absence, Captured, Data, Expr, Machine, Planner, Types, Variable, Want, capture};
+use crate::vars::{self, Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want, capture};
 use crate::vars::{capture::MAX_CHUNK_BYTES, plan::Plan};
 use std::sync::Arc;
 
@@ -108,6 +108,8 @@ impl Binder {
 
     fn read(&mut self, read: &Read, at: At, plan: &mut Plan) -> Outcome<Bound> {
         let kind = at.map(|(_, place)| &place.kind);
+        let is_tail_call = matches!(kind, Some(PlaceKind::Return { tail_call: true }));
+        let lacks_result = is_tail_call && origin(&mut read.form.clone()).is_some_and(is_result);
         match (&read.form, at, kind) {
             (Form::Direct(capture), ..) => Ok(Bound::Direct(*capture, self.limits)),
             (Form::Group(group, depth), Some((module, place)), _) => {
@@ -119,10 +121,11 @@ impl Binder {
             }
             (Form::MarkProvider, _, Some(PlaceKind::Mark(mark))) => Ok(Bound::Const(mark.provider.as_str().into())),
             (Form::Group(..) | Form::MarkName | Form::MarkProvider, ..) => Err("only a `.mark` probe has this".into()),
+            (Form::Defined(_), ..) if lacks_result => Ok(Bound::Const(false.into())),
+            (Form::Number(_), ..) if lacks_result => Err(NO_RESULT.into()),
             (Form::Defined(expr), ..) => {
                 let mut try_as = |form| self.in_any_module(read, &form, at, &mut Plan::default()).is_ok();
-                let exists =
-                    try_as(Form::Number(expr.clone())) || try_as(Form::Pretty(expr.clone(), vars::Depth::Flat));
+                let exists = try_as(Form::Number(expr.clone())) || try_as(Form::Pretty(expr.clone(), Depth::Flat));
                 Ok(Bound::Const(exists.into()))
             }
             (form, ..) => self.in_any_module(read, form, at, plan),
@@ -138,8 +141,9 @@ impl Binder {
         };
         let mut failure = None;
         for types_from in modules {
-            let bound =
-                if read.live { self.live(form, at, types_from) } else { self.form(form, at, &types_from, plan) };
+            let bound = self.with_type(form, read.like.as_ref(), at, &types_from).and_then(|form| {
+                if read.live { self.live(&form, at, types_from) } else { self.form(&form, at, &types_from, plan) }
+            });
             match bound {
                 Ok(bound) => return Ok(bound),
                 Err(why) => failure = failure.or(Some(why)),
@@ -148,8 +152,24 @@ impl Binder {
         Err(failure.unwrap_or_else(|| NO_MODULE.into()))
     }
 
+    /// Fills in the type of a pointer that was kept in a local, which is that of `like`.
+    fn with_type(&mut self, form: &Form, like: Option<&Expr>, at: At, types_from: &Module) -> Outcome<Form> {
+        let mut form = form.clone();
+        if let (Some(like), Some(Expr::Cast { ty, .. })) = (like, origin(&mut form)) {
+            // Going through the pointee sees past a typedef of the pointer.
+            let pointee = Expr::Index(Box::new(like.clone()), Box::new(Expr::Const(0)));
+            let pointer = Form::Pretty(Expr::AddressOf(Box::new(pointee)), Depth::Flat);
+            if let Bound::Pretty(pointer) = self.form(&pointer, at, types_from, &mut Plan::default())? {
+                *ty = self.planner.types().name(pointer.ty).replace(" const", "").trim_end_matches('*').into();
+            }
+        }
+        Ok(form)
+    }
+
     fn live(&mut self, form: &Form, at: At, types_from: Arc<Module>) -> Outcome<Bound> {
-        let at = at.filter(|(module, _)| Arc::ptr_eq(module, &types_from) || !starts_at_global(form));
+        let at = at.filter(|(module, _)| {
+            Arc::ptr_eq(module, &types_from) || !matches!(origin(&mut form.clone()), Some(Expr::Global { .. }))
+        });
         let mut plan = Plan::default();
         let inner = Box::new(self.form(form, at, &types_from, &mut plan)?);
         Ok(Bound::Live { inner, plan, module: at.map_or(types_from, |(module, _)| module.clone()) })
@@ -188,17 +208,22 @@ impl Binder {
     }
 }
 
+const NO_RESULT: &str = "the function leaves by a jump that cannot be followed, so its result is not known; \
+    test `@defined($return)`, or build with -fno-optimize-sibling-calls";
 const NO_MODULE: &str = "this probe is in no module; name one, as in `@cast(p, \"type\", \"/path/to/program\")`";
 
-fn starts_at_global(form: &Form) -> bool {
-    let (Form::Number(expr) | Form::Pretty(expr, _)) = form else { return false };
-    fn inner(expr: &Expr) -> Option<&Expr> {
-        match expr {
-            Expr::Member(inner, _) | Expr::Index(inner, _) | Expr::AddressOf(inner) => Some(inner),
-            _ => None,
-        }
+/// What the chain of members and indices in a form starts at.
+fn origin(form: &mut Form) -> Option<&mut Expr> {
+    let (Form::Number(expr) | Form::Pretty(expr, _) | Form::Defined(expr)) = form else { return None };
+    let mut expr = expr;
+    while let Expr::Member(inner, _) | Expr::Index(inner, _) | Expr::AddressOf(inner) = expr {
+        expr = inner;
     }
-    matches!(std::iter::successors(Some(expr), |expr| inner(expr)).last(), Some(Expr::Global { .. }))
+    Some(expr)
+}
+
+fn is_result(expr: &mut Expr) -> bool {
+    *expr == Expr::Register(Reg::RAX) || matches!(expr, Expr::Variable(name) if name == "return")
 }
 
 /// What a bound read is answered from.

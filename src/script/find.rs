@@ -7,12 +7,14 @@ use crate::probe::{Root, Target};
 use std::path::Path;
 use std::sync::Arc;
 
+type Matches = Vec<(Arc<Module>, Vec<Place>)>;
+
 pub struct Found {
     pub point: ProbePoint,
     /// The programs or libraries that its `process` names. It is empty for any process, and for one yet to be seen.
     pub programs: Vec<Arc<Module>>,
     /// The places in each module that is known ahead.
-    pub matches: Vec<(Arc<Module>, Vec<Place>)>,
+    pub matches: Matches,
 }
 
 /// How a process is known.
@@ -130,11 +132,7 @@ impl Finder {
         }
     }
 
-    fn places(
-        &self,
-        found: &Found,
-        code: &CodePoint,
-    ) -> std::result::Result<Vec<(Arc<Module>, Vec<Place>)>, crate::dwarf::Error> {
+    fn places(&self, found: &Found, code: &CodePoint) -> std::result::Result<Matches, crate::dwarf::Error> {
         let (mut matches, mut failure) = (Vec::new(), None);
         for program in &found.programs {
             let modules = match &found.point.library {

@@ -31,7 +31,7 @@ pub use diagnostic::{Diagnostic, Sources};
 pub use library::read;
 pub use session::{Output, Session, Settings};
 
-use crate::dwarf::Loader;
+use crate::dwarf::{Loader, Module, Place, PlaceKind};
 use crate::probe::{Engine, Target};
 use bind::Binder;
 use diagnostic::Result;
@@ -104,7 +104,7 @@ impl Script {
                 Some((span, why)) => format!("stops the target: {why} ({})", sources.locate(span)),
                 None => "is planned, and runs without stopping the target".into(),
             };
-            Some(format!("{}: {places} places; the handler {how}", handler.point))
+            Some(format!("{}: {places} place{}; the handler {how}", handler.point, if places == 1 { "" } else { "s" }))
         };
         self.program.handlers.iter().filter_map(line).collect()
     }
@@ -119,6 +119,10 @@ fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
         let entries = if places.is_empty() { Vec::new() } else { entry_places(handler, found, module)? };
         for (routine, at_entry, places) in [(&handler.body, false, places), (&handler.entry, true, &entries)] {
             for place in places {
+                // Whether a tail call's result can be had is known only when it is made.
+                let is_return = matches!(place.kind, PlaceKind::Return { .. });
+                let kind = if is_return { PlaceKind::Return { tail_call: false } } else { place.kind.clone() };
+                let place = &Place { kind, ..place.clone() };
                 let at = || format!("at {}", place.pp(module, &found.point));
                 binder.check(routine, at_entry, Some((module, place))).map_err(|error| error.help(at()))?;
             }
@@ -128,7 +132,7 @@ fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
 }
 
 /// Where a `.return` handler saves what it needs from the call.
-fn entry_places(handler: &Handler, found: &Found, module: &crate::dwarf::Module) -> Result<Vec<crate::dwarf::Place>> {
+fn entry_places(handler: &Handler, found: &Found, module: &Module) -> Result<Vec<Place>> {
     let Some(entry) = found.entry_point().filter(|_| !handler.entry.roots.is_empty()) else { return Ok(Vec::new()) };
     module.places(&entry).map_err(|error| Diagnostic::semantic(handler.span, error.to_string()))
 }

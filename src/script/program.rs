@@ -264,6 +264,8 @@ pub enum Root {
 /// One thing that a routine takes from the target.
 pub struct Read {
     pub form: Form,
+    /// If it is set, the form starts at a cast that names no type, and means the type that this points to.
+    pub like: Option<vars::Expr>,
     /// The module whose types and globals it names, if not the probe's own.
     pub module: Option<Rc<str>>,
     /// It needs the thread itself, since it depends on the script's state.

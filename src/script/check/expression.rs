@@ -180,9 +180,24 @@ pub fn literal_text<'e>(expr: &'e Expr, what: &str) -> Result<&'e [u8]> {
     }
 }
 
+/// Between POSIX's brackets `[`, `&` and `~` stand for themselves, where the regex crate makes sets with them.
+fn literal_brackets(pattern: &str) -> String {
+    let bracket = regex::Regex::new(r"(?s)\\.|\[\^?(\]?(?:\[:\w+:\]|\\.|[^\]])*)\]").expect("it is well formed");
+    let special = regex::Regex::new(r"(\[:\w+:\]|\\.)|[\[&~]").expect("it is well formed");
+    let escape = |found: &regex::Captures| format!("{}{}", if found.get(1).is_some() { "" } else { "\\" }, &found[0]);
+    let rewrite = |found: &regex::Captures| match found.get(1) {
+        Some(inner) => {
+            format!("{}{}]", &found[0][..found[0].len() - inner.len() - 1], special.replace_all(inner.as_str(), escape))
+        }
+        None => found[0].to_owned(),
+    };
+    if pattern.contains('[') { bracket.replace_all(pattern, rewrite).into_owned() } else { pattern.to_owned() }
+}
+
 fn regex(pattern: &Expr) -> Result<Rc<regex::bytes::Regex>> {
     let text = String::from_utf8_lossy(literal_text(pattern, "a regular expression")?);
-    let built = regex::bytes::RegexBuilder::new(&text).unicode(false).dot_matches_new_line(true).build();
+    let built =
+        regex::bytes::RegexBuilder::new(&literal_brackets(&text)).unicode(false).dot_matches_new_line(true).build();
     built.map(Rc::new).map_err(|error| {
         let error = error.to_string();
         let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");

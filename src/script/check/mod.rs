@@ -16,9 +16,10 @@ mod types;
 use super::diagnostic::{Diagnostic, Result, Span};
 use super::find::Finder;
 use super::limits::Limits;
-use super::program::{Function, Global, Handler, Node, Op, Program};
+use super::program::{Function, Global, Handler, Node, Op, Program, When};
 use super::syntax::{ast, parse_number};
 use super::value::{Type, Value};
+use crate::matcher::{CodePoint, Suffix};
 use points::Leaf;
 use scope::{Body, Declarations, GlobalUse, Signature};
 use types::{TypeVar, Types};
@@ -80,6 +81,10 @@ struct Checker<'a> {
     warnings: &'a mut Vec<Diagnostic>,
 }
 
+fn is_plt_return(when: &When) -> bool {
+    matches!(when, When::Process(found) if matches!(found.code(), Some(CodePoint::Plt { suffix: Suffix::Return, .. })))
+}
+
 /// A function or a handler whose types may not all be known yet.
 struct Draft {
     locals: Vec<scope::Local>,
@@ -107,6 +112,9 @@ impl<'a> Checker<'a> {
         for &(file, statement) in leaf.prologues.iter().chain([&(file, statement)]).chain(&leaf.epilogues) {
             body.file = file;
             parts.push(body.statement(statement)?);
+        }
+        if leaf.whens.iter().all(is_plt_return) {
+            parts[0].operands.extend(body.implicit_retval()?);
         }
         Ok(Draft { locals: body.locals, body: Node::new(Op::Block, parts, leaf.span), result: None, successor: None })
     }

@@ -56,6 +56,17 @@ impl Body<'_, '_> {
         Ok(Node::new(Op::If, vec![test, Node::nothing(gate.span), leave], gate.span))
     }
 
+    /// A `.plt.return` has no `$return`, for want of a type. Scripts find its result in a local `retval`.
+    pub fn implicit_retval(&mut self) -> Result<Option<Node>> {
+        let Some(local) = self.locals.iter().find(|local| &*local.name == "retval" && !local.is_assigned) else {
+            return Ok(None);
+        };
+        let (name, span) = (Name { text: local.name.clone(), span: local.span }, local.span);
+        let result = self.call(&Name { text: "returnval".into(), span }, &[], span)?.0;
+        let store = Node::new(Op::Store(self.bind(&name, Type::Long)?, None), vec![result], span);
+        Ok(Some(Node::new(Op::Try { message: None }, vec![store, Node::nothing(span)], span)))
+    }
+
     fn loop_body(&mut self, body: &Statement) -> Result<Node> {
         self.open_loops += 1;
         let body = self.statement(body);

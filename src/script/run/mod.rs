@@ -227,6 +227,10 @@ impl Run<'_, '_> {
                 format!("MAXACTION exceeded: a handler may run {limit} statements, or in begin and end {}", limit * 10);
             return past_limit(span, message, "MAXACTION");
         }
+        // With the limit raised, a handler could otherwise hold out against Ctrl-C.
+        if self.actions_left.is_multiple_of(1 << 16) && self.runtime.world.must_give_up() {
+            return fail(span, "the handler was interrupted");
+        }
         self.actions_left -= 1;
         Ok(())
     }
@@ -244,9 +248,7 @@ impl Run<'_, '_> {
     /// Runs a loop's body once, and says whether the loop goes on.
     fn turn(&mut self, body: &Node, span: Span) -> Flow<bool> {
         self.act(span)?;
-        if self.actions_left % (1 << 16) == 0 && self.runtime.world.must_give_up() {
-            return fail(span, "the handler was interrupted");
-        }
+
         match self.eval(body) {
             Ok(_) | Err(Unwind::Continue) => Ok(true),
             Err(Unwind::Break) => Ok(false),

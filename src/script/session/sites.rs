@@ -3,7 +3,7 @@
 use crate::code::LinkAddr;
 use crate::dwarf::{Detail, Module, Place, PlaceKind};
 use crate::probe::{Armed, Catalog};
-use crate::script::bind::Binder;
+use crate::script::bind::{Binder, Bound};
 use crate::script::diagnostic::Diagnostic;
 use crate::script::event::Probe;
 use crate::script::find::{Found, Identity};
@@ -13,17 +13,31 @@ use crate::vars::plan::{Address, Op, Operand, Plan, Slot};
 use rustc_hash::FxHashMap;
 use std::{rc::Rc, sync::Arc};
 
-/// Which routine runs at a place.
-#[derive(Clone, Copy)]
+/// What happens at a place, and for which handler.
+#[derive(Clone)]
 pub struct Tag {
     pub handler: usize,
-    pub at_entry: bool,
+    pub role: Role,
+}
+
+#[derive(Clone)]
+pub enum Role {
+    Body,
+    /// The entry routine of a `.return` handler runs.
+    Entry,
+    /// The function leaves by a tail call, and its handler waits for the result.
+    Defer,
+    /// The function that was jumped to returns, and so does the one that left at this place.
+    Resume(Rc<Place>),
 }
 
 impl Tag {
-    pub fn routine(self, handlers: &[Handler]) -> &Routine {
-        let handler = &handlers[self.handler];
-        if self.at_entry { &handler.entry } else { &handler.body }
+    fn routine<'h>(&self, handlers: &'h [Handler]) -> Option<&'h Routine> {
+        match self.role {
+            Role::Body | Role::Resume(_) => Some(&handlers[self.handler].body),
+            Role::Entry => Some(&handlers[self.handler].entry),
+            Role::Defer => None,
+        }
     }
 }
 
@@ -40,6 +54,8 @@ pub struct Site {
 pub struct Firing {
     pub tag: Tag,
     pub probe: Probe,
+    /// The entry of the function that it speaks of.
+    pub function: LinkAddr,
     pub quiet_after: Vec<SiteId>,
     /// For `.callee`: the slot with the return address, and the place's `Detail` with those that count.
     pub caller: Option<(usize, Arc<Detail>)>,
@@ -76,16 +92,20 @@ impl<'p> Sites<'p> {
         }
         warnings.extend(module.take_warnings().into_iter().map(|text| Diagnostic::warning(None, text)));
         // What a `.return` handler saves is the last thing to happen at the call.
-        places.sort_by_key(|(place, tag)| (place.firing_order(), tag.at_entry));
+        places.sort_by_key(|(place, tag)| (place.firing_order(), matches!(tag.role, Role::Entry)));
         let handlers = self.handlers;
         let needs_entry = |place: &Place, tag: &Tag| {
             // Values that survive only in the registers of the call are joined from there.
-            matches!(place.kind, PlaceKind::Statement | PlaceKind::Inline) && !tag.routine(handlers).reads.is_empty()
+            matches!(place.kind, PlaceKind::Statement | PlaceKind::Inline)
+                && tag.routine(handlers).is_some_and(|it| !it.reads.is_empty())
         };
         let mut armed = self.catalog.add(module, places, needs_entry);
         for armed in &mut armed {
-            armed.stopping =
-                self.catalog.places(armed.site).iter().any(|(_, tag)| tag.routine(handlers).stops.is_some());
+            armed.stopping = self
+                .catalog
+                .places(armed.site)
+                .iter()
+                .any(|(_, tag)| tag.routine(handlers).is_some_and(|it| it.stops.is_some()));
         }
         self.bound.resize(self.bound.len() + armed.len(), None);
         self.armed.entry(key).or_insert(armed.into()).clone()
@@ -106,11 +126,20 @@ impl<'p> Sites<'p> {
                 places => places,
             },
         };
-        let entries = crate::script::entry_places(handler, found, module)?;
-        let tagged = |places: Vec<Place>, at_entry| {
-            places.into_iter().map(move |place| (place, Tag { handler: index, at_entry }))
-        };
-        Ok(tagged(places, false).chain(tagged(entries, true)).collect())
+        let mut tagged = Vec::new();
+        let mut add = |place, role| tagged.push((place, Tag { handler: index, role }));
+        for place in places {
+            let is_tail_call = matches!(place.kind, PlaceKind::Return { tail_call: true });
+            let ends = if is_tail_call { module.tail_callee_returns(&place) } else { Vec::new() };
+            let role = if ends.is_empty() { Role::Body } else { Role::Defer };
+            for end in ends {
+                let origin = Rc::new(Place { kind: end.kind.clone(), ..place.clone() });
+                add(end, Role::Resume(origin));
+            }
+            add(place, role);
+        }
+        crate::script::entry_places(handler, found, module)?.into_iter().for_each(|place| add(place, Role::Entry));
+        Ok(tagged)
     }
 
     /// `None` for an id that was never given out.
@@ -124,17 +153,18 @@ impl<'p> Sites<'p> {
         let (shape, module, addr) = (self.catalog.shape(id), self.catalog.module(id).clone(), self.catalog.addr(id));
         let mut plan = Plan::default();
         let mut firings = Vec::new();
-        for (place, tag) in self.catalog.places(id) {
-            let handler = &self.handlers[tag.handler];
-            let reads = self.binder.bind(tag.routine(self.handlers), tag.at_entry, Some((&module, place)), &mut plan);
-            let has_callers = |detail: &Arc<Detail>| matches!(&**detail, Detail::Callee { return_addresses, .. } if !return_addresses.is_empty());
-            let caller = place
-                .detail
-                .clone()
-                .filter(has_callers)
-                .map(|detail| (return_address(&module, addr, &mut plan), detail));
-            let quiet_after = self.catalog.quiet_after(id, place);
-            firings.push(Firing { tag: *tag, probe: describe(handler, &module, place, reads), quiet_after, caller });
+        for (here, tag) in self.catalog.places(id) {
+            let place = if let Role::Resume(origin) = &tag.role { origin } else { here };
+            let (at, at_entry) = (Some((&module, place)), matches!(tag.role, Role::Entry));
+            let reads = tag.routine(self.handlers).map(|routine| self.binder.bind(routine, at_entry, at, &mut plan));
+            let caller = here.detail.clone().filter(|detail| depends_on_caller(detail));
+            firings.push(Firing {
+                tag: tag.clone(),
+                probe: describe(&self.handlers[tag.handler], &module, place, reads.unwrap_or_default()),
+                function: place.function.as_ref().map_or(place.addr, |function| function.entry),
+                quiet_after: self.catalog.quiet_after(id, here),
+                caller: caller.map(|detail| (return_address(&module, addr, &mut plan), detail)),
+            });
         }
         let reads_anything = self.handlers.iter().any(|handler| !handler.body.reads.is_empty());
         let entry_slot =
@@ -144,7 +174,7 @@ impl<'p> Sites<'p> {
     }
 }
 
-fn describe(handler: &Handler, module: &Module, place: &Place, reads: Vec<crate::script::bind::Bound>) -> Probe {
+fn describe(handler: &Handler, module: &Module, place: &Place, reads: Vec<Bound>) -> Probe {
     let found = handler.found().expect("only a process probe has places");
     let program = found.programs.first().filter(|_| found.point.library.is_some()).map_or(module, |program| program);
     let pn = handler.alias.clone().unwrap_or_else(|| place.pn(program, module, &found.point));
@@ -162,6 +192,10 @@ fn describe(handler: &Handler, module: &Module, place: &Place, reads: Vec<crate:
         is_return: found.entry_point().is_some(),
         reads,
     }
+}
+
+fn depends_on_caller(detail: &Detail) -> bool {
+    matches!(detail, Detail::Callee { return_addresses, .. } if !return_addresses.is_empty())
 }
 
 /// Adds a slot for the word under the frame's address.

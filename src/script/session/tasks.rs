@@ -1,5 +1,6 @@
 //! What is known of the traced threads and processes, kept up from the engine's notes.
 
+use crate::code::LinkAddr;
 use crate::dwarf::Module;
 use crate::matcher::Trigger;
 use crate::script::diagnostic::Diagnostic;
@@ -16,7 +17,18 @@ use std::{rc::Rc, sync::Arc};
 pub struct FrameData {
     pub entry_slot: Option<Box<[u64]>>,
     /// For each `.return` handler, what its entry routine gave.
-    pub saved: Vec<(usize, Vec<Result<Value, Diagnostic>>)>,
+    pub saved: Vec<(usize, Saved)>,
+}
+
+pub type Saved = Vec<Result<Value, Diagnostic>>;
+
+/// A call that will return outside the frame that it began in: through a tail call, or a PLT stub.
+#[derive(Clone)]
+pub struct Away {
+    pub frame: u32,
+    pub handler: usize,
+    pub function: LinkAddr,
+    pub saved: Saved,
 }
 
 pub struct Task {
@@ -26,6 +38,8 @@ pub struct Task {
     /// The time of its latest stamp or note.
     pub nanos: u64,
     pub frames: Frames<FrameData>,
+    /// Innermost last.
+    pub away: Vec<Away>,
 }
 
 #[derive(Default)]
@@ -69,8 +83,11 @@ impl Tasks {
 
     pub fn note(&mut self, id: TaskId, nanos: u64, note: Note) {
         if let Note::Begin { pid, tid, parent, birth, name } = note {
-            let frames = self.inherit(pid, parent, birth).unwrap_or_default();
-            self.threads.insert(id, Task { pid, tid, name: name.as_bytes().into(), nanos, frames });
+            let (frames, away) = self
+                .inherit(pid, parent, birth)
+                .map(|forker| (forker.frames.clone(), forker.away.clone()))
+                .unwrap_or_default();
+            self.threads.insert(id, Task { pid, tid, name: name.as_bytes().into(), nanos, frames, away });
             return;
         }
         let Some(task) = self.threads.get_mut(&id) else { return };
@@ -82,6 +99,7 @@ impl Tasks {
                 (task.tid, task.name) = (task.pid, name.as_bytes().into());
                 process.context = Rc::from(context);
                 process.space.0.clear();
+                task.away.clear();
             }
             Note::Load { path, bias, start, end, .. } => {
                 process.space.0.push(Mapped {
@@ -102,14 +120,14 @@ impl Tasks {
         }
     }
 
-    /// Sets up the process of a new task, and returns the frames that the task starts in.
-    fn inherit(&mut self, pid: i32, parent: Option<TaskId>, birth: Birth) -> Option<Frames<FrameData>> {
+    /// Sets up the process of a new task, and returns the task whose calls it is in the middle of.
+    fn inherit(&mut self, pid: i32, parent: Option<TaskId>, birth: Birth) -> Option<&Task> {
         self.first.get_or_insert(pid);
         let forker = parent.filter(|_| birth == Birth::Fork).and_then(|parent| self.threads.get(&parent));
         if let Some((forker, original)) = forker.and_then(|forker| Some((forker, self.processes.get(&forker.pid)?))) {
             let copy = Process { pid, parent: Some(forker.pid), ..original.clone() };
             self.processes.insert(pid, copy);
-            return Some(forker.frames.clone());
+            return Some(forker);
         }
         if birth == Birth::Caught || !self.processes.contains_key(&pid) {
             self.processes.insert(pid, Process { pid, parent: parent_of(pid), ..Process::default() });

@@ -119,11 +119,13 @@ pub struct Path<'a> {
     /// Operands are taken as inputs even where they are known, constants aside.
     all_inputs: bool,
     pub has_inputs: bool,
+    /// For `Read::like`.
+    pub like: Option<Expr>,
 }
 
 impl<'a> Path<'a> {
     pub fn new(operands: &'a [Known], all_inputs: bool) -> Path<'a> {
-        Path { operands: operands.iter().enumerate(), all_inputs, has_inputs: false }
+        Path { operands: operands.iter().enumerate(), all_inputs, has_inputs: false, like: None }
     }
 
     /// The next operand, for use in an expression that names types in `module`.
@@ -171,7 +173,9 @@ impl<'a> Path<'a> {
                 if value.expr == like.expr {
                     return Some(value);
                 }
-                None
+                self.like = Some(like.expr.clone());
+                let module = like.module.clone().or(value.module.clone());
+                Some(Symbolic { module, ..value.wrap(|value| Expr::Cast { value, ty: String::new() }) })
             }
         }
     }

@@ -29,7 +29,7 @@ impl Splitter<'_> {
             self.stop(span, "where this reads is not known until the handler runs");
         }
         let (module, live) = (module.filter(|name| !name.is_empty()), live || !self.at_place());
-        let read = Read { form, module, live, reached: self.reached.clone(), span };
+        let read = Read { form, like: None, module, live, reached: self.reached.clone(), span };
         self.routine().reads.push(read);
         self.routine().reads.len() - 1
     }
@@ -133,8 +133,10 @@ impl Splitter<'_> {
             Some(depth) => Form::Pretty(followed.expr.clone(), depth),
             None => Form::Number(followed.expr.clone()),
         };
-        node.op = Op::Read(self.read(form, followed.module.clone(), live, node.span));
-        let value = (!live && access.pretty.is_none()).then_some(followed);
+        let read = self.read(form, followed.module.clone(), live, node.span);
+        let value = (!live && access.pretty.is_none() && path.like.is_none()).then_some(followed);
+        self.routine().reads[read].like = path.like;
+        node.op = Op::Read(read);
         Ok(Known { like: known::likeness(access, &operands), ..Known::of(value) })
     }
 
@@ -146,14 +148,15 @@ impl Splitter<'_> {
         self.reached.pop();
         self.forget(&asked);
         let read = if let Op::Read(index) = asked.op { Some(&self.routine().reads[index]) } else { None };
-        let Some(Read { form: Form::Number(expr) | Form::Pretty(expr, _), module, .. }) = read else {
+        let Some(Read { form: Form::Number(expr) | Form::Pretty(expr, _), module, like, .. }) = read else {
             // What is unavailable has become an empty block.
             let exists = !matches!(asked.op, Op::Block);
             *node = Node::constant(exists, node.span);
             return Ok(Known::constant(exists.into()));
         };
-        let (form, module) = (Form::Defined(expr.clone()), module.clone());
+        let (form, module, like) = (Form::Defined(expr.clone()), module.clone(), like.clone());
         let read = self.read(form, module, false, node.span);
+        self.routine().reads[read].like = like;
         node.op = Op::Read(read);
         Ok(Known::truth(Condition::Defined { read, at_entry: self.at_entry }))
     }
