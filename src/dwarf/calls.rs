@@ -114,12 +114,10 @@ impl Outline<'_> {
     }
 
     pub fn returns(&self) -> Vec<Place> {
-        for instruction in &self.graph().instructions {
-            if matches!(instruction.effect, Effect::Branch(target) if !self.graph().contains(target)) {
-                let name = &self.scopes[0].function.name;
-                self.module
-                    .warn(format_args!("{name:?} can leave by a conditional jump, and such returns are not seen"));
-            }
+        let leaves = |instruction: &Instruction| matches!(instruction.effect, Effect::Branch(target) if !self.graph().contains(target));
+        if self.graph().instructions.iter().any(leaves) {
+            self.module
+                .warn_about("returns by a conditional jump are not seen in", [self.scopes[0].function.name.clone()]);
         }
         self.exits().map(|(addr, tail_call)| self.place_within(addr, PlaceKind::Return { tail_call }, 0)).collect()
     }

@@ -9,7 +9,7 @@ use crate::matcher::Glob;
 use object::read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, elf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::{collections::BTreeSet, fs::File, ops::Range, path::Path};
+use std::{collections::BTreeMap, collections::BTreeSet, fs::File, ops::Range, path::Path};
 
 const PAGE: u64 = 4096;
 
@@ -64,7 +64,8 @@ pub struct Module {
 
 #[derive(Default)]
 struct Warnings {
-    fresh: BTreeSet<String>,
+    /// Each message, with the functions that it is about, if any.
+    fresh: BTreeMap<String, BTreeSet<String>>,
     taken: BTreeSet<String>,
 }
 
@@ -181,12 +182,20 @@ impl Module {
     pub fn take_warnings(&self) -> Vec<String> {
         let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
         let fresh = std::mem::take(&mut warnings.fresh);
-        fresh.into_iter().filter(|warning| warnings.taken.insert(warning.clone())).collect()
+        let worded = fresh
+            .into_iter()
+            .map(|(message, subjects)| format!("{}: {message}{}", self.path().display(), examples(subjects)));
+        worded.filter(|warning| warnings.taken.insert(warning.clone())).collect()
     }
 
     pub(super) fn warn(&self, message: impl std::fmt::Display) {
-        let warning = format!("{}: {message}", self.path().display());
-        self.warnings.lock().unwrap_or_else(PoisonError::into_inner).fresh.insert(warning);
+        self.warn_about(message, None);
+    }
+
+    /// Warnings with the same message are shown as one, with the first few of their subjects.
+    pub(super) fn warn_about(&self, message: impl std::fmt::Display, subjects: impl IntoIterator<Item = String>) {
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        warnings.fresh.entry(message.to_string()).or_default().extend(subjects);
     }
 
     pub(super) fn debug(&self) -> Result<&DebugInfo, &Error> {
@@ -238,6 +247,17 @@ impl Module {
 impl Image for Module {
     fn bytes_from(&self, addr: LinkAddr) -> &[u8] {
         self.loaded_from(addr)
+    }
+}
+
+fn examples(subjects: BTreeSet<String>) -> String {
+    const SHOWN: usize = 3;
+    let hidden = subjects.len().saturating_sub(SHOWN);
+    let shown = Vec::from_iter(subjects.into_iter().take(SHOWN)).join(", ");
+    match hidden {
+        _ if shown.is_empty() => shown,
+        0 => format!(": {shown}"),
+        _ => format!(": {shown} and {hidden} more"),
     }
 }
 

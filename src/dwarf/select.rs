@@ -138,7 +138,7 @@ impl Module {
     /// Identical functions can be folded into one, whose address then has the symbols of them all. An alias has a
     /// symbol too, but no definition of its own.
     fn warn_of_folding<'r>(&self, units: &[CodeUnit], probed: impl Iterator<Item = &'r Routine>) {
-        const EXAMPLES: usize = 5;
+        const EXAMPLES: usize = 3;
         let shared: Vec<&Routine> = probed.filter(|routine| self.aliases(routine.entry).len() > 1).collect();
         if shared.is_empty() {
             return;
@@ -162,12 +162,7 @@ impl Module {
         };
         let folded: Vec<String> = shared.iter().filter_map(describe).collect();
         if !folded.is_empty() {
-            let more =
-                folded.len().checked_sub(EXAMPLES + 1).map_or(String::new(), |more| format!(" and {} more", more + 1));
-            let examples = folded[..folded.len().min(EXAMPLES)].join(", ");
-            self.warn(format_args!(
-                "identical functions were folded, so one name reports the shared code: {examples}{more}"
-            ));
+            self.warn_about("identical functions were folded, so one name reports the shared code", folded);
         }
     }
 }

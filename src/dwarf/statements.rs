@@ -101,8 +101,10 @@ impl Outline<'_> {
                 steps.last_row[next] = Some(steps.rows.len() as u32);
                 steps.rows.push(*row);
             } else {
-                let name = &self.scopes[0].function.name;
-                self.module.warn(format_args!("passed over lines of {name:?} that start inside an instruction"));
+                self.module.warn_about(
+                    "passed over lines that start inside an instruction, in",
+                    [self.scopes[0].function.name.clone()],
+                );
             }
         }
         steps
