@@ -7,7 +7,7 @@ use super::find::Finder;
 use super::limits::Limits;
 use super::program::{Form, Handler, Read, Routine};
 use super::value::Value;
-use crate::code::Reg;
+use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::matcher::{ProcessSpec, Trigger};
 use crate::vars::{self, Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want, capture};
@@ -167,12 +167,25 @@ impl Binder {
     }
 
     fn live(&mut self, form: &Form, at: At, types_from: Arc<Module>) -> Outcome<Bound> {
-        let at = at.filter(|(module, _)| {
-            Arc::ptr_eq(module, &types_from) || !matches!(origin(&mut form.clone()), Some(Expr::Global { .. }))
-        });
+        // A global is planned from within its own module, though at no place there.
+        let is_global = matches!(origin(&mut form.clone()), Some(Expr::Global { .. }));
+        let is_foreign = is_global && at.is_none_or(|(module, _)| !Arc::ptr_eq(module, &types_from));
+        let nowhere = Place {
+            addr: LinkAddr(0),
+            kind: PlaceKind::Statement,
+            function: None,
+            file: None,
+            line: 0,
+            column: 0,
+            discriminator: 0,
+            view: 0,
+            guard: None,
+            detail: None,
+        };
+        let at = if is_foreign { Some((&types_from, &nowhere)) } else { at };
         let mut plan = Plan::default();
         let inner = Box::new(self.form(form, at, &types_from, &mut plan)?);
-        Ok(Bound::Live { inner, plan, module: at.map_or(types_from, |(module, _)| module.clone()) })
+        Ok(Bound::Live { inner, plan, module: at.map_or(&types_from, |(module, _)| module).clone() })
     }
 
     fn form(&mut self, form: &Form, at: At, types_from: &Module, plan: &mut Plan) -> Outcome<Bound> {

@@ -174,6 +174,20 @@ fn a_library_point_applies_to_the_programs_that_other_points_name() {
 }
 
 #[test]
+fn a_library_alone_is_probed_in_every_process_that_the_script_cares_for() {
+    require!(is_root(), "uprobes need root");
+    let scratch = Scratch::new();
+    scratch.write("lib.c", "int twice(int n) { return n + n; }\n");
+    scratch.write("main.c", "int twice(int);\nint main(int argc, char **argv) { return !twice(argc); }\n");
+    scratch.shell("gcc -g -shared -fPIC -o libtwice.so lib.c; gcc -o wanted main.c ./libtwice.so; cp wanted other");
+    let body = r#"{ if (execname() != "wanted") next; println(execname(), " ", $n, " ", $return) }"#;
+    let script = waiting(&scratch, &format!(r#"probe process("./libtwice.so").function("twice").return {body}"#));
+    scratch.shell("./wanted; ./other; ./wanted a b");
+    script.signal(Signal::SIGINT);
+    assert_eq!(script.finish().success().stdout, "wanted 1 2\nwanted 3 6\n");
+}
+
+#[test]
 fn a_guarded_mark_of_a_daemon_is_on_only_while_attached() {
     require!(installed("dtrace"), "dtrace, from systemtap-sdt-dev, is not installed");
     let scratch = Scratch::new();
