@@ -3,6 +3,7 @@
 mod clock;
 pub mod context;
 mod delivery;
+pub mod doctor;
 mod error;
 mod front;
 mod inject;
@@ -15,7 +16,7 @@ mod rewrite;
 mod run;
 mod stops;
 mod sys;
-pub mod uprobe;
+mod uprobe;
 pub mod wait;
 
 pub use error::Error;

@@ -60,6 +60,15 @@ pub fn choose(options: &Options, needs: Needs) -> Result<Option<Kernel>, Unavail
     }
 }
 
+/// Sets up all that a run would before it touches a target, and says what goes wrong.
+pub fn rehearse() -> Result<(), String> {
+    let kernel = available().map_err(|why| why.to_string())?;
+    let set_up = channel::Channel::new(kernel.layout).and_then(|channel| life::attach(&channel, false));
+    set_up
+        .map(drop)
+        .map_err(|error| format!("our BPF programs are refused ({error}); check memory limits and kernel lockdown"))
+}
+
 fn lacking(options: &Options, needs: Needs) -> Option<&'static str> {
     let wants = [
         (needs.stops, "keep a thread waiting while a handler reads from it or runs a command"),

@@ -19,6 +19,10 @@ use std::time::Duration;
 pub enum Obstacle {
     #[error("catching it for certain needs root, or CAP_SYS_ADMIN and CAP_SYS_PTRACE")]
     Privilege,
+    #[error(
+        "catching it for certain needs CAP_SYS_ADMIN and CAP_SYS_PTRACE, which root lacks here; grant them to the container"
+    )]
+    Confined,
     #[error("this kernel lacks fanotify's permission events for exec")]
     NoFanotify,
     #[error("this kernel cannot attach to a process that waits in exec, as Linux 6.8 can")]
@@ -30,6 +34,7 @@ pub enum Obstacle {
 impl From<Errno> for Obstacle {
     fn from(errno: Errno) -> Obstacle {
         match errno {
+            Errno::EPERM if nix::unistd::geteuid().is_root() => Obstacle::Confined,
             Errno::EPERM => Obstacle::Privilege,
             Errno::ENOSYS | Errno::EINVAL => Obstacle::NoFanotify,
             other => Obstacle::Failed(other.desc().to_owned()),

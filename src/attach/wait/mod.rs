@@ -14,12 +14,13 @@ mod holding;
 mod names;
 mod scan;
 
-pub use holding::{Obstacle, can_hold};
-pub use names::{Match, Names, running};
+pub use holding::can_hold;
+pub use names::{Names, running};
 
 use crate::probe::Target;
 use doorman::{Doorman, Report};
 use folders::{Folders, Lookout};
+use holding::Obstacle;
 use scan::Scanner;
 use std::collections::BTreeSet;
 use std::io;
@@ -27,7 +28,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-/// How often `/proc` is scanned, while the doorman works, for programs that start where he isn't looking.
+/// How often `/proc` is scanned, while the doorman works, for programs that start where it isn't looking.
 const STRAY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long `/proc` is scanned without a pause once an exec is known to be under way.
 const SPRINT: Duration = Duration::from_millis(20);
@@ -256,7 +257,7 @@ mod tests {
         while running(&watcher.names).is_empty() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        assert_eq!(watcher.names.matching(tid, None), [Match { index: 0, script: false }]);
+        assert_eq!(watcher.names.matching(tid, None), [names::Match { index: 0, script: false }]);
         assert!(watcher.candidates().is_empty());
         child.kill().unwrap();
         child.wait().unwrap();
