@@ -82,7 +82,6 @@ fn uprobes_give_the_events_and_values_that_ptrace_does() {
         // These have variables that are shown before they are set, or that hold random numbers.
         ("gcc -O2", "engines/control.c", false),
         ("g++ -O0", "engines/throws.cc", false),
-        ("gcc -O0", "engines/signals.c", false),
         ("gcc -O0", "engines/crash.c", false),
     ];
     for (compiler, source, with_values) in cases {
@@ -99,6 +98,31 @@ fn uprobes_give_the_events_and_values_that_ptrace_does() {
         }
         assert_eq!(found.2.len(), reference.2.len(), "{compiler} {source}");
     }
+}
+
+#[test]
+fn the_programs_own_trap_is_reported_as_skipped_and_reaches_its_handler() {
+    require!(has_uprobes(), NO_UPROBES);
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "engines/signals.c", "signals");
+    let ran = scratch.stepdiff(&["record", "-o", "trace", "--engine", "uprobe", "--", "./signals"]).success();
+    assert_eq!(ran.says("uprobes refuse traps").stdout, "undisturbed\n");
+}
+
+#[test]
+fn a_debugger_keeps_its_breakpoint() {
+    require!(has_uprobes() && installed("gdb"), NO_UPROBES);
+    let scratch = Scratch::new();
+    let breakpoint = format!("dprintf echo.c:{},\"gdb saw %d\\n\", visits", marked_line("uprobe/echo.c", "visit"));
+    let mut gdb = start_echo(&scratch, &["gdb", "-nx", "-batch", "-ex", &breakpoint, "-ex", "run", "--args"]);
+    let pid = only_child(gdb.pid()).to_string();
+    let tracer = scratch.stepdiff_ready(&["record", "-o", "trace", "--function", "visit", "--pid", &pid]);
+    std::io::Write::write_all(gdb.child.stdin.as_mut().unwrap(), b"vv").unwrap();
+    let said = hang_up(gdb);
+    assert!(said.contains("gdb saw 2") && said.contains("exited normally"), "{said}");
+    tracer.finish().success();
+    let line = marked_line("uprobe/echo.c", "visit") - 1;
+    assert_eq!(statements(&scratch, "trace").iter().filter(|event| event["line"] == line).count(), 2);
 }
 
 #[test]
@@ -291,7 +315,7 @@ fn a_library_alone_is_probed_in_every_process_that_has_the_name() {
 fn without_privileges_uprobes_are_refused_and_doctor_gives_the_remedy() {
     require!(support::is_root(), "only root can try both with and without privileges");
     let scratch = Scratch::new();
-    run(scratch.unprivileged().args(["record", "-o", "trace", "--engine", "uprobe", "--", "true"]))
+    run(scratch.unprivileged().args(["record", "-o", "trace", "--engine", "uprobe", "--allow-empty", "--", "true"]))
         .exits(125)
         .says("CAP_BPF");
     let report = run(scratch.unprivileged().arg("doctor")).success().stdout;

@@ -181,7 +181,7 @@ impl Holding<'_> {
 
     /// These requests fail only if the thread has been killed.
     fn resume(&self, tid: i32, how: Resume, signal: i32) {
-        if signal != 0 {
+        if how == Resume::Run {
             let _ = ptrace::registers(tid).and_then(|mut registers| hide_interruption(tid, &mut registers));
         }
         let how = if self.channel.is_followed(process_of(tid)) { how } else { Resume::Detach };

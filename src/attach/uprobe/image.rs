@@ -41,19 +41,20 @@ pub struct Workshop<'a> {
     pub audience: Audience<'a>,
     pub observer: &'a mut dyn Observer,
     pub tally: &'a mut Tally,
+    pub is_occupied: &'a dyn Fn(LinkAddr) -> bool,
 }
 
 impl Image {
     /// `number` is what its records will carry. Sites that get no trap are put on the tally.
     pub fn new(wish: Wish, number: usize, workshop: Workshop<'_>) -> io::Result<Image> {
-        let Workshop { channel, audience, observer, tally } = workshop;
+        let Workshop { channel, audience, observer, tally, is_occupied } = workshop;
         let module = &*wish.module;
         let site = |&armed: &Armed| {
             let frame = module.cfa_rule(armed.addr).unwrap_or(CfaRule { reg: Reg::RSP, offset: 0 });
             Stop::Site(Site { armed, plan: observer.plan(armed.site), frame })
         };
         let stops = wish.sites.iter().map(site).chain(wish.loader_hook.map(Stop::LoaderHook)).collect();
-        let placed = placement::place(module, stops, &trial::understands_vex);
+        let placed = placement::place(module, stops, is_occupied);
         placed.skipped.iter().for_each(|&(armed, reason)| tally.skip(&[armed], reason));
 
         let (mut bytecode, mut traps) = (Bytecode::default(), Vec::new());

@@ -29,6 +29,7 @@ pub use bpf::btf::fuzz;
 pub use reader::trace;
 pub use trial::{Kernel, Unavailable, available};
 
+use super::procfs::{self, Status};
 use super::{Options, front, wait};
 use crate::probe::{Engine, Needs, Root};
 
@@ -70,7 +71,12 @@ pub fn rehearse() -> Result<(), String> {
 }
 
 fn lacking(options: &Options, needs: Needs) -> Option<&'static str> {
+    let pids = if let Some(Root::Pids(pids)) = &options.target.root { &pids[..] } else { &[] };
+    // The kernel finds a link's process by way of its first thread.
+    let is_headless =
+        |&pid: &i32| Status::of(pid).is_some_and(|first| first.is_dead()) && procfs::threads(pid).len() > 1;
     let wants = [
+        (pids.iter().any(is_headless), "trace a process whose first thread has ended"),
         (needs.stops, "keep a thread waiting while a handler reads from it or runs a command"),
         (needs.syscalls, "probe system calls"),
         (needs.sample_every.is_some(), "sample running threads"),

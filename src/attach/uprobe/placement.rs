@@ -7,7 +7,7 @@
 //! Traps never overtake each other.
 
 use super::hazard::{self, Verdict};
-use super::interpreter::scratch;
+use super::{interpreter::scratch, trial};
 use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{CfaRule, Module};
 use crate::probe::Armed;
@@ -69,10 +69,10 @@ impl Trap {
     }
 }
 
-/// `understands_vex` is asked only if that matters.
-pub fn place(module: &Module, mut stops: Vec<Stop>, understands_vex: &dyn Fn() -> bool) -> Placed {
+/// `is_occupied` tells where another tracer has a breakpoint.
+pub fn place(module: &Module, mut stops: Vec<Stop>, is_occupied: &dyn Fn(LinkAddr) -> bool) -> Placed {
     let (traps, functions) = Default::default();
-    let mut placer = Placer { module, understands_vex, traps, functions, info: InstructionInfoFactory::new() };
+    let mut placer = Placer { module, is_occupied, traps, functions, info: InstructionInfoFactory::new() };
     let mut skipped = Vec::new();
     stops.sort_by_key(Stop::addr);
     for stop in stops.into_iter().rev() {
@@ -90,7 +90,7 @@ pub fn place(module: &Module, mut stops: Vec<Stop>, understands_vex: &dyn Fn() -
 
 struct Placer<'m> {
     module: &'m Module,
-    understands_vex: &'m dyn Fn() -> bool,
+    is_occupied: &'m dyn Fn(LinkAddr) -> bool,
     /// Those of the sites at higher addresses, with the most that each can emit.
     traps: BTreeMap<LinkAddr, (usize, Vec<Stop>)>,
     /// By entry.
@@ -131,13 +131,14 @@ impl<'m> Placer<'m> {
     fn fitness(&mut self, addr: LinkAddr) -> Result<bool, &'static str> {
         let (instruction, bytes) = self.decode(addr).ok_or("the site is outside the file's code")?;
         match hazard::judge(&instruction, bytes) {
+            Verdict::Unfit(reason) => Err(reason),
+            _ if (self.is_occupied)(addr) => Err("a uprobe would take over another tracer's breakpoint"),
             Verdict::Cheap => Ok(true),
             Verdict::Stepped => Ok(false),
             Verdict::NeedsStack if self.function(addr).calls => Ok(false),
             Verdict::NeedsStack => Err("a uprobe on a 5-byte no-op can overwrite a leaf function's variables"),
-            Verdict::NeedsVex if (self.understands_vex)() => Ok(false),
+            Verdict::NeedsVex if trial::understands_vex() => Ok(false),
             Verdict::NeedsVex => Err("this kernel's uprobes misread some AVX instructions"),
-            Verdict::Unfit(reason) => Err(reason),
         }
     }
 

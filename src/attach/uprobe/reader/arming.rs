@@ -5,7 +5,7 @@ use crate::attach::modules::{self, Mapped};
 use crate::attach::uprobe::channel::{Following, Shared};
 use crate::attach::uprobe::hit::Audience;
 use crate::attach::uprobe::image::{Image, Wish, Workshop};
-use crate::attach::{Error, front, procfs};
+use crate::attach::{Error, front, memory::Memory, procfs, rewrite::INT3};
 use crate::code::{LinkAddr, LoadBias};
 use crate::probe;
 use crate::trace::note::Note;
@@ -110,10 +110,17 @@ impl Reader<'_> {
     fn image_for(&mut self, about: &probe::Process, mapped: &Mapped, hooked: bool) -> Option<usize> {
         let sites = self.observer.sites(about, &mapped.module, mapped.bias);
         let loader_hook = hooked.then(|| loader_hook(about, mapped)).flatten();
-        self.image(Wish { module: mapped.module.clone(), sites, loader_hook })
+        let memory = (!hooked).then(|| Memory::open(about.pid).ok()).flatten();
+        let is_occupied = |addr: LinkAddr| {
+            let mut byte = [0];
+            memory
+                .as_ref()
+                .is_some_and(|memory| memory.read(addr.loaded_at(mapped.bias).0, &mut byte).is_ok() && byte == [INT3])
+        };
+        self.image(Wish { module: mapped.module.clone(), sites, loader_hook }, &is_occupied)
     }
 
-    fn image(&mut self, wish: Wish) -> Option<usize> {
+    fn image(&mut self, wish: Wish, is_occupied: &dyn Fn(LinkAddr) -> bool) -> Option<usize> {
         if wish.sites.is_empty() && wish.loader_hook.is_none() {
             return None;
         }
@@ -125,7 +132,8 @@ impl Reader<'_> {
             false => Audience::Followed,
         };
         let (path, sites) = (wish.module.path().to_owned(), wish.sites.clone());
-        let workshop = Workshop { channel: self.channel, audience, observer: self.observer, tally: &mut self.tally };
+        let workshop =
+            Workshop { channel: self.channel, audience, observer: self.observer, tally: &mut self.tally, is_occupied };
         match Image::new(wish, self.images.len(), workshop) {
             Ok(image) => {
                 if self.options.verbose && !sites.is_empty() {
@@ -202,7 +210,9 @@ impl Reader<'_> {
             let nobody = probe::Process { pid: 0, program: path.clone(), invoked_as: None, names: Vec::new() };
             let sites = self.observer.sites(&nobody, &module, LoadBias(0));
             let known = self.images.len();
-            if let Some(index) = self.image(Wish { module, sites, loader_hook: None }).filter(|&index| index == known) {
+            if let Some(index) =
+                self.image(Wish { module, sites, loader_hook: None }, &|_| false).filter(|&index| index == known)
+            {
                 self.system_links
                     .extend(self.images[index].link(None, 0, &mut self.tally).map_err(Error::system("plant uprobes"))?);
             }
