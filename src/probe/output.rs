@@ -2,10 +2,11 @@
 
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, SFlag, fstat};
+use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// The kernel's own limit.
@@ -13,48 +14,59 @@ const MAX_LINKS: usize = 40;
 
 /// Opens `path` for writing, empty. A regular file gets mode 0600, since traces and reports can hold secrets.
 ///
-/// It refuses a file that is a symbolic link or has a second name, and a file, pipe or linked folder that belongs to
-/// another user: any of those could have been planted. The system's links under `/dev` and `/proc` are followed.
+/// What is in the way could have been planted. So a file that has a second name or another owner is replaced, not
+/// written to; a symbolic link is refused, as are another user's pipe and another user's link among the folders. The
+/// system's links to our own descriptors are followed.
 pub fn create_output(path: &Path) -> io::Result<File> {
     if ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|system| path.starts_with(system)) {
         return File::options().append(true).open(path);
     }
     let name = path.file_name().ok_or(io::ErrorKind::IsADirectory)?;
     let folder = open_folder(path.parent().unwrap_or(path))?;
-    let look = openat(&folder, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty());
-    // Opening a pipe waits for a reader, so what is there is judged first, and again once it is open.
-    let flags = match look {
-        Ok(existing) => check_existing(&File::from(existing)).map(|()| OFlag::empty())?,
-        Err(_) => OFlag::O_CREAT | OFlag::O_EXCL,
+    let open = |flags| {
+        let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
+        openat(&folder, name, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
     };
-    let flags = flags | OFlag::O_WRONLY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
-    let file = File::from(openat(&folder, name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
-    if !flags.contains(OFlag::O_EXCL) {
-        check_existing(&file)?;
-        if file.metadata()?.is_file() {
-            file.set_permissions(Permissions::from_mode(0o600))?;
-            file.set_len(0)?;
+    // Opening a pipe waits for a reader, so what is there is judged first, and again once it is open.
+    if let Ok(existing) = open(OFlag::O_PATH) {
+        if is_ours(&existing)? {
+            let file = open(OFlag::O_WRONLY)?;
+            return if is_ours(&file)? { emptied(file) } else { Err(refusal("it was replaced just now")) };
         }
+        unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
+    }
+    Ok(open(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?)
+}
+
+/// Whether it may be written to; if not, it may be replaced.
+fn is_ours(file: &File) -> io::Result<bool> {
+    let found = file.metadata()?;
+    if found.is_symlink() {
+        Err(refusal("it is a symbolic link"))
+    } else if found.is_file() {
+        Ok(found.nlink() == 1 && found.uid() == geteuid().as_raw())
+    } else if found.file_type().is_fifo() && !is_trusted(found.uid()) {
+        Err(refusal("it is another user's pipe"))
+    } else {
+        Ok(true)
+    }
+}
+
+fn emptied(file: File) -> io::Result<File> {
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+        file.set_len(0)?;
     }
     Ok(file)
 }
 
-fn check_existing(file: &File) -> io::Result<()> {
-    let found = file.metadata()?;
-    let what = if found.is_symlink() {
-        "is a symbolic link"
-    } else if found.is_file() && found.nlink() > 1 {
-        "has other hard links"
-    } else if !found.is_dir() && !is_trusted(found.uid()) {
-        "belongs to another user"
-    } else {
-        return Ok(());
-    };
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("it {what}; remove it, or choose another name")))
+fn refusal(reason: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, format!("{reason}; remove it, or choose another name"))
 }
 
+/// Root, ourselves, or whoever ran us through sudo.
 fn is_trusted(owner: u32) -> bool {
-    owner == 0 || owner == nix::unistd::geteuid().as_raw()
+    owner == 0 || owner == geteuid().as_raw() || std::env::var("SUDO_UID").is_ok_and(|uid| uid.parse() == Ok(owner))
 }
 
 /// Walks the path one name at a time, so that each link on the way is seen.

@@ -56,6 +56,8 @@ pub enum Error {
     NotCode(String),
     #[error(transparent)]
     NoMatch(dwarf::Error),
+    #[error("{0}\nThe C and C++ runtimes are searched only on request, as with --lib libc.")]
+    NotInUsual(Box<Error>),
     #[error("{0}\nTo record only its context and inputs, add --allow-empty.")]
     NoDebugInfo(dwarf::Error),
     #[error("{flag} {pattern} names no file that the target maps; it has {}", seen.join(", "))]

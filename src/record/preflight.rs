@@ -63,7 +63,7 @@ fn judge(target: &Target, expected: &[Expected], selector: &Selector) -> Verdict
         expected.iter().any(|it| may_grow(&it.modules, !by_name)) || expected.len() < target.names.len().max(1);
     let is_settled = match error {
         // The name may come to mean another file, and `why` can use a trace without lines.
-        Error::NoDebugInfo(_) if by_name => false,
+        Error::NoDebugInfo(_) | Error::NotMapped { .. } if by_name => false,
         // The C library loads modules of its own, for names and character sets.
         _ if selector.awaits_module() => false,
         _ => !more_to_come || selector.names_failed_file(),

@@ -24,6 +24,12 @@ impl FileName {
         FileName { globs: [Glob::new(name), Glob::new(&format!("{name}.*"))], files }
     }
 
+    /// False for a full path that leads nowhere.
+    fn may_exist(&self) -> bool {
+        let [name, _] = &self.globs;
+        !(name.is_literal() && name.as_str().starts_with('/')) || Path::new(name.as_str()).exists()
+    }
+
     fn is_library(&self, module: &Module) -> bool {
         self.globs.iter().any(|glob| module.answers_to(glob)) || self.is_program(module.path())
     }
@@ -211,7 +217,13 @@ impl Selector {
             return None;
         }
         // What the user has named says more than the usual scope, which comes first.
-        self.rules.iter().rev().find_map(|rule| self.explain(rule))
+        let error = self.rules.iter().rev().find_map(|rule| self.explain(rule))?;
+        let leaves_out_runtimes = self.rules.iter().all(|rule| matches!(rule.scope, Scope::Usual));
+        Some(if leaves_out_runtimes && matches!(error, Error::NoMatch(_)) {
+            Error::NotInUsual(error.into())
+        } else {
+            error
+        })
     }
 
     /// The error of a `--probe` that matches nothing in the modules that it applies to.
@@ -231,9 +243,9 @@ impl Selector {
         self.rules.iter().filter_map(Rule::file).flat_map(|name| name.files.iter().cloned()).collect()
     }
 
-    /// Whether a `--lib` or `--probe` has yet to meet its module.
+    /// Whether a `--lib` or `--probe` has yet to meet its module, and could.
     pub fn awaits_module(&self) -> bool {
-        self.unmatched().any(|rule| rule.modules.is_empty())
+        self.unmatched().any(|rule| rule.modules.is_empty() && rule.file().is_none_or(FileName::may_exist))
     }
 
     /// What is wrong with each flag that has selected nothing.

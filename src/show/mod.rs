@@ -11,7 +11,7 @@ mod text;
 
 pub use filter::Filter;
 pub use highlight::{Painter, Rule};
-#[cfg(any(test, fuzzing))]
+#[cfg(fuzzing)]
 pub use log::fuzz;
 pub use pager::Pager;
 

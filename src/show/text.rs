@@ -94,7 +94,8 @@ impl<'t> Printer<'t, '_> {
             ProbeKind::Return { tail_call: false } => self.line.add(NOTE, "<- "),
             ProbeKind::Return { tail_call: true } => self.line.add(NOTE, "<- (tail call) "),
             ProbeKind::Mark { provider, name } => {
-                self.line.add(NOTE, format_args!("mark {}:{} ", escaped(provider), escaped(name)));
+                let space = if probe.function.is_empty() { "" } else { " " };
+                self.line.add(NOTE, format_args!("mark {}:{}{space}", escaped(provider), escaped(name)));
             }
         }
         self.line.add(FUNCTION, escaped(&probe.function));

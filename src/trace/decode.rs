@@ -79,6 +79,11 @@ impl Keys {
 pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
     let mut input = Input(bytes);
     let mut decoded = Decoded { ops: Vec::with_capacity(bytes.len()), ..Decoded::default() };
+    if !keys.numbers.is_empty() {
+        // About what real blocks come to. Growing to it would copy megabytes.
+        decoded.slots.reserve(bytes.len());
+        decoded.words.reserve(2 * bytes.len());
+    }
     let mut previous = vec![SlotRef::default(); keys.numbers.len()];
     let (mut site, mut frame) = (0u32, 0u32);
     while let Some(tag) = input.byte() {

@@ -24,16 +24,16 @@ mod synthetic;
 mod tests;
 mod writer;
 
-pub use block::{Block, Fact, Trailer};
+pub use block::{Block, Trailer};
 pub use encode::RawHit;
-pub use frames::{Frame, Frames, Shape, Step};
+pub use frames::{Frames, Shape, Step};
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz;
 pub use merge::Merged;
 pub use reader::{Error, Task, Trace};
 pub use site::*;
 pub use store::{Limit, Store, StoreError};
-pub use stream::{Hit, Item, Position, Stream};
+pub use stream::{Hit, Item, Stream};
 #[cfg(test)]
 pub use synthetic::Synthetic;
 pub use writer::{BlockSink, Writer};

@@ -95,7 +95,12 @@ impl<W: Write> Store<W> {
         for packed in std::mem::take(&mut self.held) {
             self.write(&packed)?;
         }
-        let packed = Block::from(trailer).pack(&mut self.compressor)?;
+        let mut packed = Block::from(trailer).pack(&mut self.compressor)?;
+        if packed.len() as u64 > self.limit.bytes().saturating_sub(self.written).max(TRAILER_BYTES) {
+            let mut brief = trailer.clone();
+            brief.service.warnings = vec!["there was no room for the warnings".into()];
+            packed = Block::from(&brief).pack(&mut self.compressor)?;
+        }
         self.write(&packed)?;
         self.out.flush()
     }

@@ -1,7 +1,7 @@
 //! One task's hits and notes, in order, with its stack.
 //!
-//! A stream holds one decoded block. Its place is two indices into that and its stack, so it is cheap to clone, and a
-//! `Position` without the block is small enough to keep many.
+//! A stream holds one decoded block. Its place is two indices into that and its stack, so a clone is a
+//! cheap way to look ahead.
 //!
 //! Blocks may be missing: dropped under `--last`, or past the point where the file was cut. The facts that they held
 //! still come out in order, with a `Note::Gap` wherever hits are missing between them.
@@ -44,9 +44,8 @@ pub(super) struct Stack {
     entry_words: Vec<u64>,
 }
 
-/// A place in a stream, to which `Stream::seek` returns.
 #[derive(Clone, Default)]
-pub struct Position {
+struct Position {
     /// How many of the task's stored blocks have been entered.
     blocks: usize,
     /// The serial that follows that of the last one entered or passed over.
@@ -135,19 +134,6 @@ impl<'t> Stream<'t> {
     /// The stack at the latest item.
     pub fn frames(&self) -> &Frames<EntrySlot> {
         &self.at.stack.frames
-    }
-
-    pub fn position(&self) -> Position {
-        self.at.clone()
-    }
-
-    /// Goes to a position of a stream of the same task. Within a block this costs no more than a copy of the stack.
-    pub fn seek(&mut self, position: &Position) {
-        let moves_on = position.blocks != self.at.blocks;
-        self.at.clone_from(position);
-        if moves_on {
-            self.reload();
-        }
     }
 
     pub(super) fn block_bytes(&self) -> usize {

@@ -35,7 +35,9 @@ fn story(trace: &Trace, task: TaskId) -> String {
 /// Lines 10 to 13 are one function, 20 to 23 the next, and so on; the id of a site is its line.
 fn with_lines(budget: u64) -> Synthetic {
     let mut trace = Synthetic::with_budget(budget);
-    (0..50).for_each(|line| drop(trace.site(Synthetic::statement("f", line / 10 * 10, line))));
+    for line in 0..50 {
+        trace.site(Synthetic::statement("f", line / 10 * 10, line));
+    }
     trace
 }
 
@@ -196,26 +198,26 @@ proptest! {
         }
         let trace = trace.finish();
         for (task, expected) in trace.tasks().iter().zip(expected) {
-            let (mut stream, mut positions, mut last) = (trace.stream(task), Vec::new(), std::collections::HashMap::new());
+            let (mut stream, mut clones, mut last) = (trace.stream(task), Vec::new(), std::collections::HashMap::new());
             stream.next();
             for (line, frame, slots) in &expected {
-                let hit = loop {
-                    let position = stream.position();
-                    if let Some(Item::Hit(_)) = stream.next() {
-                        stream.seek(&position);
-                        positions.push(position);
-                        let Some(Item::Hit(hit)) = stream.next() else { panic!("a position gave another item") };
-                        break hit;
+                let (id, step) = loop {
+                    let before = stream.clone();
+                    if let Item::Hit(hit) = stream.next().unwrap() {
+                        clones.push(before);
+                        break (hit.id, hit.step);
                     }
                 };
+                let hit = stream.hit_at(id, step);
                 prop_assert_eq!((hit.site.probes[0].line, hit.stack().last().unwrap().address), (*line, *frame));
                 for (index, words) in slots.iter().enumerate() {
                     prop_assert_eq!(hit.words(index), words);
                     prop_assert!(last.insert(hit.site.slots[index], words) == Some(words) || hit.changed(index));
                 }
             }
-            for (position, (line, ..)) in positions.iter().zip(&expected).rev().step_by(7) {
-                stream.seek(position);
+            for (mut stream, (line, ..)) in clones.into_iter().zip(&expected).step_by(7) {
+                stream.unload();
+                stream.reload();
                 prop_assert!(matches!(stream.next(), Some(Item::Hit(hit)) if hit.site.probes[0].line == *line));
             }
         }

@@ -101,6 +101,8 @@ fn a_hopeless_selection_runs_nothing() {
         ("--file step.c -- ./steps", "steps.c"),
         (r#"--probe process.function("sqare") -- ./steps"#, "square"),
         (r#"--probe process("./steps").function("sqare") -- sh -c ./steps"#, "square"),
+        ("--file getopt.c -- ./steps", "--lib"),
+        (r#"--probe process("/no/such.so").function("f") -- ./steps"#, "libc.so.6"),
         ("--probe process.begin -- ./steps", "script"),
         ("--probe process.function( -- ./steps", "--probe"),
         ("--function sqare --name ./steps", "square"),
@@ -239,7 +241,7 @@ fn planted_links_are_not_followed() {
     symlink(&victim, scratch.path("t")).unwrap();
     record(&scratch, "-- ./steps").exits(125).says("symbolic link");
     scratch.shell("rm t; ln victim t");
-    record(&scratch, "-- ./steps").exits(125).says("hard links");
+    record(&scratch, "-- ./steps").success();
     scratch.shell("mkdir real; ln -s real mine");
     scratch.stepdiff(&["record", "-o", "mine/t", "--", "./steps"]).success();
     if is_root() {
