@@ -99,7 +99,7 @@ def total(scores: list[Score]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("binary", type=Path)
+    parser.add_argument("binary", type=Path, help="the stepdiff to score")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
     arguments = parser.parse_args()
     cases = [Case(**fields) for fields in json.loads(Path(__file__).with_name("cases.json").read_text())]

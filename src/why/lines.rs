@@ -10,7 +10,7 @@ use super::survey::Program;
 use super::{Answer, Error, Options, Pair, Side, reproduce, suspect::suspect, target};
 use crate::attach::remark;
 use crate::diff::{self, Cause, ContextEntry, Report};
-use crate::trace::context::{Bytes, Difference};
+use crate::trace::context::{Bytes, Difference, Kind};
 use std::ffi::{OsStr, OsString};
 
 /// How many of a line's programs are tried as the target.
@@ -155,6 +155,13 @@ impl Inquiry {
     fn examine(&mut self, runner: &mut Runner, tracing: Option<Tracing>) -> Result<Option<Examined>, Error> {
         let launches = match &self.conclusion {
             Some(Conclusion::Proved(proved)) => &proved.pair,
+            // The bad side's variables are known to be innocent, so the good side gets them too.
+            Some(Conclusion::Elsewhere(unmoved)) if !unmoved.good.is_empty() => {
+                let mut variables = self.sides.swappable();
+                variables.retain(|difference| difference.kind == Kind::Env);
+                let good = self.sides.launch(Side::Good, &self.sides.hybrid(Side::Good, &variables), &mut runner.streams)?;
+                &Pair { good, bad: self.sides.launches.bad.clone() }
+            }
             _ => &self.sides.launches,
         };
         let (runs, is_our_choice) = (runner.options.runs, runner.options.selection.words().is_empty());

@@ -19,7 +19,7 @@ use super::{Answer, Error, Options, Pair, Side, reproduce, suspect::suspect, tar
 use crate::attach::{context::capture, remark};
 use crate::diff::{self, Finding};
 use crate::trace::Trace;
-use crate::trace::context::{Context, Descriptor, FileKind, Ids, Limit};
+use crate::trace::context::{Bytes, Context, Descriptor, FileKind, Ids, Limit};
 use crate::trace::note::Ending;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -131,9 +131,14 @@ fn ids_of_owner(ids: &Ids, owner: u32) -> Option<Ids> {
 
 fn announce(contexts: &Pair<Context>, paths: &Pair<PathBuf>, options: &Options) {
     for side in Side::turns(1) {
-        let line = reproduce::whole_line(&contexts[side], options.diff.show_secrets);
-        let user = contexts[side].ids.as_ref().map_or(0, |ids| ids.euid);
-        remark(format_args!("{} asks to run, as user {user}: {line}", paths[side].display()));
+        let context = &contexts[side];
+        let user = context.ids.as_ref().map_or(0, |ids| ids.euid);
+        // The loader's variables choose code to run, as the command does.
+        let is_shown = |entry: &Bytes| options.dry_run || options.verbose || entry.starts_with(b"LD_");
+        let (environment, unshown): (Vec<_>, Vec<_>) = context.environment.iter().cloned().partition(is_shown);
+        let line = reproduce::whole_line(&Context { environment, ..context.clone() }, unshown.is_empty(), options.diff.show_secrets);
+        let more = if unshown.is_empty() { String::new() } else { format!(" with {} variables (--dry-run lists them)", unshown.len()) };
+        remark(format_args!("{} asks to run, as user {user}{more}: {line}", paths[side].display()));
     }
     if !options.dry_run {
         let (runs, seconds) = (options.max_runs, options.max_time.as_secs_f64());
@@ -221,7 +226,7 @@ impl Replay<'_, '_> {
         let searched = Experiment { runner: &mut self.runner, sides, tracing, judge }.search(self.asked);
         let conclusion = self.proof.conclude(searched)?;
         if let Some(Conclusion::Proved(proved)) = &conclusion {
-            let whole = reproduce::whole_line(&sides.contexts.bad, self.runner.options.diff.show_secrets);
+            let whole = reproduce::whole_line(&sides.contexts.bad, true, self.runner.options.diff.show_secrets);
             self.proof.reproduce = reproduce::line(&mut self.runner, sides, proved, from_outside)?.or(Some(whole));
         }
         Ok(conclusion)

@@ -58,12 +58,12 @@ pub fn line(
     Ok(None)
 }
 
-/// The directory, all of the environment, and the command.
-pub fn whole_line(context: &Context, show_secrets: bool) -> String {
+/// The directory, the variables and the command. If `is_complete`, the line lets no other variables in.
+pub fn whole_line(context: &Context, is_complete: bool, show_secrets: bool) -> String {
     let mut stated = differences(&Context { directory: Some(Bytes::default()), ..Context::default() }, context);
     stated.retain(|difference| matches!(difference.kind, Kind::Cwd | Kind::Env));
     let mut line = Line::new(context, &stated, show_secrets);
-    line.env_options.push("-i".to_owned());
+    line.env_options.extend(is_complete.then(|| "-i".to_owned()));
     line.command[0] = quoted(&context.program);
     line.to_string()
 }

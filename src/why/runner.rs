@@ -100,6 +100,8 @@ pub struct Runner<'o> {
     started: Instant,
     /// The longest run that came to an end, for each way of tracing.
     longest: HashMap<Tracing, Duration>,
+    /// Once one run has hung, more will, and each is given less time.
+    has_hung: bool,
 }
 
 impl<'o> Runner<'o> {
@@ -112,7 +114,7 @@ impl<'o> Runner<'o> {
         let mut hash_seed = [0; 32];
         let drawn = File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut hash_seed));
         drawn.map_err(Error::io("read /dev/urandom"))?;
-        Ok(Runner { options, streams, hash_seed, runs: 0, folder, started: Instant::now(), longest: HashMap::new() })
+        Ok(Runner { options, streams, hash_seed, runs: 0, folder, started: Instant::now(), longest: HashMap::new(), has_hung: false })
     }
 
     pub fn run(&mut self, launch: &Launch, tracing: &Tracing) -> Result<Run, Error> {
@@ -133,6 +135,7 @@ impl<'o> Runner<'o> {
             let seconds = start.elapsed().as_secs_f64();
             attach::remark(format_args!("run {}, tracing {traced}: {status} after {seconds:.2} s", self.runs));
         }
+        self.has_hung |= status == Status::TimedOut;
         if status != Status::TimedOut {
             let longest = self.longest.entry(tracing.clone()).or_default();
             *longest = start.elapsed().max(*longest);
@@ -151,13 +154,14 @@ impl<'o> Runner<'o> {
     }
 
     pub fn timeout(&self, tracing: &Tracing) -> Duration {
-        let learnt = self.longest.get(tracing).map(|&longest| LEAST_TIMEOUT.max(10 * longest));
-        let outside = self.longest.get(&Tracing::Outside).map_or(Duration::ZERO, |&longest| 10 * longest);
-        match self.options.timeout {
-            Some(timeout) if *tracing == Tracing::Outside => timeout,
-            // Arming sites takes time that the user cannot know of.
-            Some(timeout) => learnt.unwrap_or(FIRST_TIMEOUT).max(timeout),
-            None => learnt.unwrap_or(FIRST_TIMEOUT.max(outside)),
+        let least = if self.has_hung { LEAST_TIMEOUT / 5 } else { LEAST_TIMEOUT };
+        let learnt = |tracing| self.longest.get(tracing).map(|&longest| least.max(10 * longest));
+        let outside = self.options.timeout.or(learnt(&Tracing::Outside)).unwrap_or(FIRST_TIMEOUT);
+        // Most of a traced run's time goes on arming its sites, which is the same on both sides.
+        match (tracing, self.longest.get(tracing)) {
+            (Tracing::Outside, _) => outside,
+            (_, Some(&longest)) if self.has_hung => outside + 2 * longest,
+            _ => outside.max(FIRST_TIMEOUT).max(learnt(tracing).unwrap_or_default()),
         }
     }
 

@@ -10,17 +10,25 @@ use std::path::Path;
 /// For each question, the inputs that answered it, without repeats.
 type Answers<'s> = IndexMap<(&'s str, &'s Bytes), Vec<&'s Input>>;
 
+/// What is compared of an answer.
+type Aspect = fn(&Input) -> String;
+
 /// Each side has at least one survey.
 pub fn suspect(surveys: &Pair<Vec<&Survey>>, contexts: &Pair<Context>) -> Option<Difference> {
     let mut others = differences(&contexts.good, &contexts.bad);
     others.retain(|difference| difference.kind == Kind::Other);
     let named = |name: &str| others.iter().find(|difference| difference.name == name).cloned();
     let first = Pair::of(|side| surveys[side][0]);
+    // Only repeated runs can show that a file's time is not simply that of the run.
+    let is_repeated = surveys.good.len() > 1;
     named("program")
         .or_else(|| rebuilt_module(&first))
         // A filter makes files seem to differ.
         .or_else(|| named("seccomp"))
-        .or_else(|| differing_input(surveys))
+        .or_else(|| differing_input(surveys, Input::outcome))
+        // A file that is mapped is never seen to be read.
+        .or_else(|| differing_input(surveys, |input| format!("{} bytes", input.size.unwrap_or(0))))
+        .or_else(|| differing_input(surveys, |input| format!("modified at {}", input.modified.unwrap_or(0))).filter(|_| is_repeated))
         .or_else(|| others.first().cloned())
 }
 
@@ -50,33 +58,33 @@ fn stem(path: &str) -> &str {
 }
 
 /// The first question about a file or stdin that has one answer in all good runs, and another in all bad ones.
-fn differing_input(surveys: &Pair<Vec<&Survey>>) -> Option<Difference> {
-    let answers = Pair::of(|side| surveys[side].iter().map(|survey| answers(survey)).collect::<Vec<_>>());
+fn differing_input(surveys: &Pair<Vec<&Survey>>, aspect: Aspect) -> Option<Difference> {
+    let answers = Pair::of(|side| surveys[side].iter().map(|survey| answers(survey, aspect)).collect::<Vec<_>>());
     answers.bad[0].keys().find_map(|question| {
         let steady = Pair::try_of(|side| {
-            let outcomes = |run: &Answers| Some(Vec::from_iter(run.get(question)?.iter().map(|input| input.outcome())));
+            let outcomes = |run: &Answers| Some(Vec::from_iter(run.get(question)?.iter().map(|input| aspect(input))));
             let is_steady = answers[side].iter().all(|run| outcomes(run) == outcomes(&answers[side][0]));
             answers[side][0].get(question).filter(|_| is_steady).ok_or(())
         });
         let Pair { good, bad } = steady.ok()?;
-        let (good, bad) = good.iter().zip(bad).find(|(good, bad)| good.outcome() != bad.outcome())?;
-        Some(name_input(&Pair { good: *good, bad: *bad }, &Pair::of(|side| surveys[side][0])))
+        let (good, bad) = good.iter().zip(bad).find(|(good, bad)| aspect(good) != aspect(bad))?;
+        Some(name_input(&Pair { good: *good, bad: *bad }, &Pair::of(|side| surveys[side][0]), aspect))
     })
 }
 
-fn answers(survey: &Survey) -> Answers<'_> {
+fn answers(survey: &Survey, aspect: Aspect) -> Answers<'_> {
     let mut answers = Answers::new();
     let is_stdin = |input: &Input| input.call == "read" && input.fd == Some(0);
     for input in survey.inputs().filter(|input| (input.is_about_file() || is_stdin(input)) && !input.is_volatile()) {
         let earlier = answers.entry((&input.call, &input.name)).or_default();
-        if earlier.last().is_none_or(|last| last.outcome() != input.outcome()) {
+        if earlier.last().is_none_or(|last| aspect(last) != aspect(input)) {
             earlier.push(input);
         }
     }
     answers
 }
 
-fn name_input(inputs: &Pair<&Input>, surveys: &Pair<&Survey>) -> Difference {
+fn name_input(inputs: &Pair<&Input>, surveys: &Pair<&Survey>, aspect: Aspect) -> Difference {
     if let Some(entry) = differing_entry(inputs, surveys) {
         return entry;
     }
@@ -89,7 +97,7 @@ fn name_input(inputs: &Pair<&Input>, surveys: &Pair<&Survey>) -> Difference {
         }
         _ => (Kind::File, name.to_string()),
     };
-    let outcome = |input: &Input| Some(format!("{}: {}", input.call, input.outcome()));
+    let outcome = |input: &Input| Some(format!("{}: {}", input.call, aspect(input)));
     Difference { kind, name, good: outcome(inputs.good), bad: outcome(inputs.bad) }
 }
 

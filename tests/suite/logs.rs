@@ -3,8 +3,8 @@
 use crate::require;
 use crate::support::{Ran, STEPDIFF, Scratch, installed, run};
 
-const GOOD: &str = "one two three\nfour five six\nseven Eight\nsame line\nend a b\n";
-const BAD: &str = "one  2 three\nfour six\nnew line here\n  and more seven eight\nsame line\nend\n";
+const GOOD: &str = "one two three\nfour five six\nseven Eight\nsame line x of y\nend a b\n";
+const BAD: &str = "one  2 three\nfour six\nnew line here\n  and more seven eight\nsame line of the of y\nend\n";
 
 fn diff(good: impl AsRef<[u8]>, bad: impl AsRef<[u8]>, flags: &[&str]) -> Ran {
     let scratch = Scratch::new();

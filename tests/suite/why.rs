@@ -153,6 +153,12 @@ fn runs_are_announced_and_bounded() {
 }
 
 #[test]
+fn a_hang_is_a_failure_like_any_other() {
+    let report = report(&picky(), "./picky hang", "GUILTY=1 ./picky hang", &["--name", "picky", "--runs", "1"]);
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+}
+
+#[test]
 fn mistakes_are_named() {
     let scratch = picky();
     why(&scratch, "./picky env", "./pikcy env", &["--name", "picky"]).exits(2).says("no process named picky");

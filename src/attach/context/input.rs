@@ -179,10 +179,11 @@ impl Answer {
             Answer::Success | Answer::Failure => return None,
             Answer::Number => input.result.to_string(),
             Answer::Mode => format!("{:04o}", input.result),
-            Answer::Stat(at) => file_summary(word(at, 24)? as u32, word(at, 40)?),
+            Answer::Stat(at) => describe_file(input, word(at, 24)? as u32, word(at, 40)?, word(at, 48)?, word(at, 88)?),
             Answer::Statx(at) => {
-                let device = word(at, 128)?;
-                file_summary(u32::from(word(at, 28)? as u16), libc::makedev(device as u32, (device >> 32) as u32))
+                let (mode, device) = (word(at, 28)? as u16, word(at, 128)?);
+                let device = libc::makedev(device as u32, (device >> 32) as u32);
+                describe_file(input, mode.into(), device, word(at, 40)?, word(at, 112)?)
             }
             Answer::Data(at) => return hash(input, &read(thread, arguments[at], len)?),
             Answer::Scattered(at) => return hash(input, &gather(thread, arguments[at], arguments[at + 1], len)?),
@@ -223,10 +224,14 @@ impl Answer {
     }
 }
 
-fn file_summary(mode: u32, device: u64) -> String {
-    match FileKind::of(mode, device) {
-        kind @ (FileKind::File | FileKind::Directory) => format!("{} {:04o}", kind.name(), mode & 0o7777),
-        kind => kind.name().to_owned(),
+fn describe_file(input: &mut Input, mode: u32, device: u64, size: u64, modified: u64) -> String {
+    let kind = FileKind::of(mode, device);
+    if kind == FileKind::File {
+        (input.size, input.modified) = (Some(size), Some(modified as i64));
+    }
+    match kind {
+        FileKind::File | FileKind::Directory => format!("{} {:04o}", kind.name(), mode & 0o7777),
+        _ => kind.name().to_owned(),
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The steps around each finding are shown. Further ones are folded, and past a budget only counted.
 
-use crate::diff::{self, Compared, Finding, Options, Position, Row};
+use crate::diff::{self, Compared, Finding, FindingKind, Options, Position, Row};
 use crate::trace::{Probe, Trace};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -11,9 +11,9 @@ use std::ops::ControlFlow;
 const BEFORE: u64 = 4;
 const AFTER: u64 = 6;
 /// Steps kept in the folds on either side of a finding.
-const NEAR: u64 = 60;
-/// Folded steps kept near findings, and as many again elsewhere.
-const BUDGET: usize = 1500;
+const NEAR: u64 = 40;
+/// Folded steps that are kept: far from any finding, and near one.
+const BUDGETS: [usize; 2] = [300, 700];
 const MAX_LANES: usize = 200;
 
 #[derive(Default)]
@@ -43,7 +43,6 @@ pub enum Presence {
 }
 
 pub struct Step {
-    pub position: Position,
     pub presence: Presence,
     /// On the good side and on the bad.
     pub probes: [Option<Probe>; 2],
@@ -58,7 +57,8 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
     for (index, finding) in findings.iter().enumerate().filter(|(_, finding)| finding.location.is_some()) {
         marked.entry(finding.position).or_default().push(index);
     }
-    let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), [BUDGET; 2]);
+    let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), BUDGETS);
+    let mut unplaced = vec![true; findings.len()];
     let labels = diff::walk(good, bad, options, &mut |row| {
         let Position { pair, row: number } = row.position;
         let is_marked =
@@ -70,7 +70,7 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
         let budget = &mut budgets[usize::from(is_marked(number.saturating_sub(NEAR), number + NEAR))];
         let is_kept = is_shown || *budget > 0;
         *budget = budget.saturating_sub(usize::from(!is_shown));
-        let step = is_kept.then(|| Step::new(row, marked.get(&row.position).cloned().unwrap_or_default()));
+        let step = is_kept.then(|| Step::new(row, claimed(row, findings, &marked, &mut unplaced)));
         lanes.entry(pair).or_default().push((!is_shown).then(|| presence(row)), step);
         ControlFlow::Continue(())
     });
@@ -79,6 +79,19 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
     }
     let labelled = |(pair, lane): (usize, Lane)| Lane { label: labels.get(pair).cloned().unwrap_or_default(), ..lane };
     lanes.into_iter().map(labelled).collect()
+}
+
+/// The findings to mark at a row. One about a branch or an input is seen at the row after its statement, but belongs
+/// on the statement.
+fn claimed(row: &Row, findings: &[Finding], marked: &BTreeMap<Position, Vec<usize>>, unplaced: &mut [bool]) -> Vec<usize> {
+    let at = |row_number| marked.get(&Position { row: row_number, ..row.position }).into_iter().flatten().copied();
+    let is_here = |&index: &usize| {
+        let place = findings[index].location.as_ref().zip(row.good);
+        findings[index].kind != FindingKind::Value
+            && place.is_some_and(|(place, step)| place.line == step.probe.line && *place.function == *step.probe.function)
+    };
+    let all = at(row.position.row).chain(at(row.position.row + 1).filter(is_here));
+    all.filter(|&index| std::mem::take(&mut unplaced[index])).collect()
 }
 
 fn presence(row: &Row) -> Presence {
@@ -93,7 +106,6 @@ fn presence(row: &Row) -> Presence {
 impl Step {
     fn new(row: &Row, findings: Vec<usize>) -> Step {
         Step {
-            position: row.position,
             presence: presence(row),
             probes: [row.good, row.bad].map(|step| step.map(|step| step.probe.clone())),
             depth: row.good.or(row.bad).map_or(0, |step| step.depth),

@@ -2,18 +2,14 @@
 
 use super::base_name;
 use super::excerpt::{Lane, Presence, Step, Stretch};
-use crate::diff::{Compared, Position, Verdict};
+use crate::diff::{Compared, Verdict};
 use crate::trace::{Probe, ProbeKind, context::Bytes};
 use maud::{Markup, html};
 
 /// Characters of a value.
-const MAX_VALUE: usize = 300;
-const MAX_VARIABLES: usize = 40;
+const MAX_VALUE: usize = 160;
+const MAX_VARIABLES: usize = 24;
 const MAX_INDENT: usize = 10;
-
-pub fn row_id(position: Position) -> String {
-    format!("row-{}-{}", position.pair, position.row)
-}
 
 pub fn render(lanes: &[Lane]) -> Markup {
     html! {
@@ -69,12 +65,12 @@ fn render_step(step: &Step, base_depth: usize) -> Markup {
     let indent = format!("--depth:{}", (step.depth - base_depth).min(MAX_INDENT));
     let is_alone = matches!(step.presence, Presence::OnlyGood | Presence::OnlyBad);
     html! {
-        div.row.step.alone[is_alone].found[!step.findings.is_empty()] #(row_id(step.position)) style=(indent) {
+        div.row.step.alone[is_alone].found[!step.findings.is_empty()] style=(indent) {
             @for (side, probe) in ["good", "bad"].into_iter().zip(&step.probes) {
                 @if let Some(probe) = probe {
                     div class=(side) {
                         div.place {
-                            @for index in step.findings.iter().filter(|_| side == "good" || is_alone) { span.number { (index + 1) } }
+                            @for index in step.findings.iter().filter(|_| side == "good" || is_alone) { span.number #(format!("at-finding-{}", index + 1)) { (index + 1) } }
                             (place(probe))
                         }
                         (variables(&step.variables, side))
@@ -108,7 +104,7 @@ fn place(probe: &Probe) -> Markup {
 /// Those that differ come first, since the line is cut off until it is clicked.
 fn variables(variables: &[Compared], side: &str) -> Markup {
     let mut ordered: Vec<&Compared> = variables.iter().collect();
-    ordered.sort_by_key(|variable| variable.verdict != Verdict::Differs);
+    ordered.sort_by_key(|variable| (variable.verdict != Verdict::Differs, variable.good.as_deref() == Some("?")));
     html! {
         div.variables {
             @for variable in ordered.iter().take(MAX_VARIABLES) {
@@ -131,9 +127,20 @@ fn shortened(value: &str) -> String {
     value.char_indices().nth(MAX_VALUE).map_or_else(|| value.to_owned(), |(cut, _)| format!("{}…", &value[..cut]))
 }
 
-/// Leaves out a long start that both values share.
+/// Of a structure, the members that differ in more than an address; of a long text, the part where it differs.
 fn around_difference(value: &str, other: &str) -> String {
     const LEAD: usize = 30;
+    fn members(text: &str) -> Option<Vec<&str>> {
+        Some(text.strip_prefix('{')?.strip_suffix('}')?.split(", ").collect())
+    }
+    if let Some((own, others)) = members(value).zip(members(other)).filter(|(own, others)| own.len() == others.len()) {
+        let is_address = |member: &str| member.rsplit_once("=0x").is_some_and(|(_, digits)| digits.len() > 6);
+        let differing = own.iter().zip(others).filter(|&(a, b)| *a != b && !(is_address(a) && is_address(b)));
+        let differing: Vec<&str> = differing.map(|(member, _)| *member).collect();
+        if (1..own.len()).contains(&differing.len()) {
+            return shortened(&format!("{{{}, …}}", differing.join(", ")));
+        }
+    }
     let shared = value.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
     match value.char_indices().nth(shared.saturating_sub(LEAD)) {
         Some((cut, _)) if value.len() > MAX_VALUE && cut > 0 => format!("…{}", shortened(&value[cut..])),

@@ -150,7 +150,7 @@ fn card(index: usize, finding: &Finding) -> Markup {
         Certainty::Confirmed => "confirmed",
     };
     html! {
-        li.card #(format!("finding-{}", index + 1)) tabindex="0" data-row=[finding.location.as_ref().map(|_| lanes::row_id(finding.position))] {
+        li.card #(format!("finding-{}", index + 1)) tabindex="0" {
             div.head {
                 span.number { (index + 1) }
                 @if let Some(at) = &finding.location {

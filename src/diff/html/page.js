@@ -9,7 +9,7 @@ function select(index) {
   document.querySelectorAll(".current").forEach(element => element.classList.remove("current"));
   cards[index].classList.add("current");
   cards[index].scrollIntoView({ block: "nearest" });
-  const row = document.getElementById(cards[index].dataset.row);
+  const row = document.getElementById("at-" + cards[index].id)?.closest(".step");
   row?.classList.add("current");
   row?.scrollIntoView({ block: "center" });
 }

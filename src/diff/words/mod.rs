@@ -59,7 +59,35 @@ pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Comparison<'a>
             _ => changes.push(change),
         }
     }
+    let changes = joined(changes, &good.keys, &bad.keys);
     Comparison { good, bad, changes, set_aside, is_coarse }
+}
+
+/// Words that repeat let an insertion or a deletion stand in several places. Like `wdiff`, we put it next to another
+/// change if it can get there: `[-x-] {+of the+} of`, and not `[-x-] of {+the of+}`.
+fn joined(changes: Vec<Change>, good: &[u64], bad: &[u64]) -> Vec<Change> {
+    // The keys and the words of a change that has words on one side only.
+    let one_sided = |change: &Change| match (change.good.is_empty(), change.bad.is_empty()) {
+        (true, _) => Some((bad, change.bad.clone())),
+        (_, true) => Some((good, change.good.clone())),
+        _ => None,
+    };
+    let mut joined = Vec::<Change>::new();
+    for change in changes {
+        let Some(last) = joined.last_mut() else {
+            joined.push(change);
+            continue;
+        };
+        let gap = change.good.start - last.good.end;
+        if one_sided(&change).is_some_and(|(keys, at)| keys[at.start - gap..at.start] == keys[at.end - gap..at.end]) {
+            (last.good.end, last.bad.end) = (change.good.end - gap, change.bad.end - gap);
+        } else if one_sided(last).is_some_and(|(keys, at)| keys[at.start..][..gap] == keys[at.end..][..gap]) {
+            *last = Change { good: last.good.start + gap..change.good.end, bad: last.bad.start + gap..change.bad.end };
+        } else {
+            joined.push(change);
+        }
+    }
+    joined
 }
 
 impl Comparison<'_> {

@@ -26,6 +26,12 @@ pub struct Input {
     /// Of the bytes that were read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hash: Option<u64>,
+    /// From a `stat` of a regular file. These are no part of `outcome`, since any log or output file changes them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
+    /// In seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modified: Option<i64>,
 }
 
 impl Input {
