@@ -32,8 +32,8 @@ impl Examination<'_, '_> {
         let selection = &self.runner.options.selection;
         let mut flags = selection.words();
         if flags.is_empty() {
-            let wide = self.compare(&self.everything(), 1)?;
-            flags = focus::choose(&Pair::of(|side| &wide.traces[side][0]), &wide.report);
+            let (wide, _) = self.record(&self.everything(), 1)?;
+            flags = focus::choose(&Pair::of(|side| &wide[side][0]), self.cause.as_ref(), || self.report(&wide));
             if flags.is_empty() {
                 return Ok(Tracing::Outside);
             }
@@ -58,26 +58,36 @@ impl Examination<'_, '_> {
         Tracing::Statements(flags.into_iter().chain(is_for_loader.then_some("--lib=ld-*")).map(String::from).collect())
     }
 
-    /// Further runs show what depends on addresses. With one run a side, addresses are kept from changing instead.
     pub fn compare(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<Examined, Error> {
-        let (mut traces, mut strays) = (Pair::<Vec<Trace>>::default(), None);
+        let (traces, stray) = self.record(tracing, runs_a_side)?;
+        let mut report = self.report(&traces);
+        if let Some(side) = stray.map(Side::name) {
+            report.caveats.push(format!("with its statements traced, the {side} run did not go as it does without"));
+        }
+        Ok(Examined { tracing: tracing.clone(), traces, report })
+    }
+
+    fn report(&self, Pair { good, bad }: &Pair<Vec<Trace>>) -> Report {
+        let options = diff::Options { cause: self.cause.clone(), ..self.runner.options.diff.clone() };
+        diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options)
+    }
+
+    /// Also returns a side whose first run did not go its way.
+    ///
+    /// Further runs show what depends on addresses. With one run a side, addresses are kept from changing instead.
+    fn record(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<(Pair<Vec<Trace>>, Option<Side>), Error> {
+        let (mut traces, mut stray) = (Pair::<Vec<Trace>>::default(), None);
         for side in Side::turns(runs_a_side) {
             let launch = Launch { fixed_addresses: runs_a_side == 1, ..self.launches[side].clone() };
             let (run, is_typical) = self.run(side, &launch, tracing)?;
             match (is_typical, traces[side].is_empty()) {
                 (false, false) => continue,
-                (false, true) => strays = Some(side),
+                (false, true) => stray = Some(side),
                 (true, _) => {}
             }
             traces[side].push(run.trace);
         }
-        let options = diff::Options { cause: self.cause.clone(), ..self.runner.options.diff.clone() };
-        let Pair { good, bad } = &traces;
-        let mut report = diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options);
-        if let Some(side) = strays.map(Side::name) {
-            report.caveats.push(format!("with its statements traced, the {side} run did not go as it does without"));
-        }
-        Ok(Examined { tracing: tracing.clone(), traces, report })
+        Ok((traces, stray))
     }
 
     fn run(&mut self, side: Side, launch: &Launch, tracing: &Tracing) -> Result<(Run, bool), Error> {

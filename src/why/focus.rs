@@ -13,9 +13,11 @@ use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxHashSet;
 
 /// Hits in a run.
-const BUDGET: u64 = 100_000;
+const BUDGET: u64 = 50_000;
+/// Comparing two runs with more hits than this takes seconds.
+const LONG_RUN: u64 = 3_000_000;
 /// Planning the capture of a function's variables takes longer than most runs do.
-const MAX_FUNCTIONS: usize = 120;
+const MAX_FUNCTIONS: usize = 80;
 const LEADING: usize = 4;
 const CALLERS: usize = 14;
 
@@ -52,31 +54,36 @@ struct Profile<'t> {
     askers: Vec<(Input, Vec<&'t str>)>,
 }
 
-/// Flags for `record`; none if no statement ran.
-pub fn choose(traces: &Pair<&Trace>, report: &Report) -> Vec<String> {
-    let profiles = Pair::of(|side| Profile::of(traces[side], report.cause.as_ref()));
+/// Flags for `record`; none if no statement ran. `compare` is spared where the traces are long and the inputs
+/// already show where the cause comes in.
+pub fn choose(traces: &Pair<&Trace>, cause: Option<&Cause>, compare: impl FnOnce() -> Report) -> Vec<String> {
+    let profiles = Pair::of(|side| Profile::of(traces[side], cause));
     let costs = costs(traces, &profiles);
-    let candidates = || costs.keys().copied().filter(|function| !function.is_plumbing());
+    let mut stacks: Vec<Vec<&str>> = askers(&profiles).collect();
+    let is_long = costs.values().sum::<u64>() > LONG_RUN;
+    let report = if is_long && cause.is_some() && !stacks.is_empty() { Report::default() } else { compare() };
     let leading = report.findings.iter().filter(|finding| finding.location.is_some()).take(LEADING);
-    let stacks = leading.map(|finding| finding.stack.iter().map(String::as_str).take(CALLERS).collect());
-    let names: IndexSet<&str> = askers(&profiles).chain(stacks).flatten().collect();
-    let running: Vec<_> = names.iter().flat_map(|&name| candidates().filter(move |found| found.name == name)).collect();
-    let neighbours = running.iter().filter(|function| !function.is_in_header()).flat_map(|running| {
+    stacks.extend(leading.map(|finding| finding.stack.iter().map(String::as_str).take(CALLERS).collect()));
+
+    let candidates = || costs.keys().copied().filter(|function| !function.is_plumbing());
+    let named = |name: &str| candidates().filter(|function| function.name == name).collect::<Vec<_>>();
+    let stacks: Vec<Vec<Function>> =
+        stacks.iter().map(|stack| stack.iter().flat_map(|name| named(name)).collect()).collect();
+    let first = stacks.iter().flatten().next().copied();
+    let innermost = stacks.iter().flat_map(|stack| stack.iter().filter(|function| !function.is_in_header()).take(2));
+    let neighbours = innermost.flat_map(|running| {
         candidates().filter(|function| (function.module, function.file) == (running.module, running.file))
     });
     let mut own: Vec<_> = candidates().filter(|function| !function.is_runtime()).collect();
-    if running.is_empty() {
-        own.sort_by_key(|function| (function.is_in_header(), costs[function]));
-    } else if own.len() > MAX_FUNCTIONS {
-        own.clear();
-    }
-    let mut wanted: IndexSet<Function> = running.iter().copied().chain(neighbours).chain(own).collect();
-    let (mut left, first) = (BUDGET, running.first());
+    let is_small = own.len() <= MAX_FUNCTIONS;
+    own.retain(|_| is_small || first.is_none());
+    own.sort_by_key(|function| costs[function]);
+    let mut wanted: IndexSet<Function> = stacks.iter().flatten().copied().chain(neighbours).chain(own).collect();
+    let mut left = BUDGET;
+    let mut fits = |function: &Function| left.checked_sub(costs[function]).map(|rest| left = rest).is_some();
     // The function in which the runs part is traced at any price.
-    wanted.retain(|function| {
-        Some(function) == first || left.checked_sub(costs[function]).map(|rest| left = rest).is_some()
-    });
-    wanted.truncate(if running.is_empty() { 10 * MAX_FUNCTIONS } else { MAX_FUNCTIONS });
+    wanted.retain(|function| Some(*function) == first || ((is_small || !function.is_in_header()) && fits(function)));
+    wanted.truncate(if first.is_none() { 10 * MAX_FUNCTIONS } else { MAX_FUNCTIONS });
     flags(&wanted)
 }
 
@@ -97,18 +104,24 @@ fn askers<'p>(profiles: &'p Pair<Profile>) -> impl Iterator<Item = Vec<&'p str>>
     })
 }
 
-/// For each function that ran, its hits in the run that had more.
+/// For each function that ran, its hits in the run that had more. Optimised code has stray lines of other files in a
+/// function, so its file is the one with most of its sites.
 fn costs<'t>(traces: &Pair<&'t Trace>, profiles: &Pair<Profile>) -> IndexMap<Function<'t>, u64> {
-    let mut hits = IndexMap::<Function, Pair<u64>>::new();
+    let mut seen = IndexMap::<(&str, &str), (Pair<u64>, IndexMap<&str, usize>)>::new();
     for side in Side::turns(1) {
         for (site, count) in traces[side].sites().iter().zip(&profiles[side].hits_by_site) {
             for probe in &site.probes {
-                hits.entry(Function { module: &site.module, file: &probe.file, name: &probe.function }).or_default()
-                    [side] += count;
+                let (hits, files) = seen.entry((&site.module, &probe.function)).or_default();
+                hits[side] += count;
+                *files.entry(&probe.file).or_default() += 1;
             }
         }
     }
-    hits.into_iter().map(|(function, hits)| (function, hits.good.max(hits.bad))).collect()
+    let costs = seen.into_iter().filter_map(|((module, name), (hits, files))| {
+        let (file, _) = files.into_iter().max_by_key(|&(_, sites)| sites)?;
+        Some((Function { module, file, name }, hits.good.max(hits.bad)))
+    });
+    costs.collect()
 }
 
 impl<'t> Profile<'t> {

@@ -13,6 +13,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 type Features = FxHashSet<u64>;
 
+/// Tries to tell the sides apart in one way.
+type Sign = fn(&Pair<Vec<Run>>) -> Outlook;
+
 pub enum Judge {
     Check,
     Status(Pair<BTreeSet<Status>>),
@@ -29,7 +32,7 @@ pub enum Outlook {
 
 impl Judge {
     pub fn learn(runs: &Pair<Vec<Run>>) -> Outlook {
-        let tries: &[fn(&Pair<Vec<Run>>) -> Outlook] = if runs.good.iter().any(|run| run.check.is_some()) {
+        let tries: &[Sign] = if runs.good.iter().any(|run| run.check.is_some()) {
             &[by_check]
         } else {
             &[by_status, by_output, by_files]

@@ -159,7 +159,8 @@ impl Inquiry {
             Some(Conclusion::Elsewhere(unmoved)) if !unmoved.good.is_empty() => {
                 let mut variables = self.sides.swappable();
                 variables.retain(|difference| difference.kind == Kind::Env);
-                let good = self.sides.launch(Side::Good, &self.sides.hybrid(Side::Good, &variables), &mut runner.streams)?;
+                let good =
+                    self.sides.launch(Side::Good, &self.sides.hybrid(Side::Good, &variables), &mut runner.streams)?;
                 &Pair { good, bad: self.sides.launches.bad.clone() }
             }
             _ => &self.sides.launches,

@@ -136,8 +136,16 @@ fn announce(contexts: &Pair<Context>, paths: &Pair<PathBuf>, options: &Options) 
         // The loader's variables choose code to run, as the command does.
         let is_shown = |entry: &Bytes| options.dry_run || options.verbose || entry.starts_with(b"LD_");
         let (environment, unshown): (Vec<_>, Vec<_>) = context.environment.iter().cloned().partition(is_shown);
-        let line = reproduce::whole_line(&Context { environment, ..context.clone() }, unshown.is_empty(), options.diff.show_secrets);
-        let more = if unshown.is_empty() { String::new() } else { format!(" with {} variables (--dry-run lists them)", unshown.len()) };
+        let line = reproduce::whole_line(
+            &Context { environment, ..context.clone() },
+            unshown.is_empty(),
+            options.diff.show_secrets,
+        );
+        let more = if unshown.is_empty() {
+            String::new()
+        } else {
+            format!(" with {} variables (--dry-run lists them)", unshown.len())
+        };
         remark(format_args!("{} asks to run, as user {user}{more}: {line}", paths[side].display()));
     }
     if !options.dry_run {

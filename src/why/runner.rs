@@ -114,7 +114,16 @@ impl<'o> Runner<'o> {
         let mut hash_seed = [0; 32];
         let drawn = File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut hash_seed));
         drawn.map_err(Error::io("read /dev/urandom"))?;
-        Ok(Runner { options, streams, hash_seed, runs: 0, folder, started: Instant::now(), longest: HashMap::new(), has_hung: false })
+        Ok(Runner {
+            options,
+            streams,
+            hash_seed,
+            runs: 0,
+            folder,
+            started: Instant::now(),
+            longest: HashMap::new(),
+            has_hung: false,
+        })
     }
 
     pub fn run(&mut self, launch: &Launch, tracing: &Tracing) -> Result<Run, Error> {

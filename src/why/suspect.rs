@@ -28,7 +28,10 @@ pub fn suspect(surveys: &Pair<Vec<&Survey>>, contexts: &Pair<Context>) -> Option
         .or_else(|| differing_input(surveys, Input::outcome))
         // A file that is mapped is never seen to be read.
         .or_else(|| differing_input(surveys, |input| format!("{} bytes", input.size.unwrap_or(0))))
-        .or_else(|| differing_input(surveys, |input| format!("modified at {}", input.modified.unwrap_or(0))).filter(|_| is_repeated))
+        .or_else(|| {
+            differing_input(surveys, |input| format!("modified at {}", input.modified.unwrap_or(0)))
+                .filter(|_| is_repeated)
+        })
         .or_else(|| others.first().cloned())
 }
 

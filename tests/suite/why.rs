@@ -233,7 +233,8 @@ fn nothing_from_a_users_trace_runs_as_root() {
 #[test]
 fn ls_is_explained_inside_libc_without_hints() {
     let scratch = Scratch::new();
-    let listed = scratch.stepdiff(&["-l", r#"process("libc.so.6").function("_getopt_internal_r")"#]);
+    let listed =
+        scratch.stepdiff(&["-l", r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#]);
     require!(listed.stdout.contains("getopt.c"), "libc6-dbg is not installed");
     scratch.write("d/.hidden", "");
     let report = why(&scratch, "ls d -A", "POSIXLY_CORRECT=1 ls d -A", &["--json"]).exits(1).json();

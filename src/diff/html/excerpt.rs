@@ -83,12 +83,18 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
 
 /// The findings to mark at a row. One about a branch or an input is seen at the row after its statement, but belongs
 /// on the statement.
-fn claimed(row: &Row, findings: &[Finding], marked: &BTreeMap<Position, Vec<usize>>, unplaced: &mut [bool]) -> Vec<usize> {
+fn claimed(
+    row: &Row,
+    findings: &[Finding],
+    marked: &BTreeMap<Position, Vec<usize>>,
+    unplaced: &mut [bool],
+) -> Vec<usize> {
     let at = |row_number| marked.get(&Position { row: row_number, ..row.position }).into_iter().flatten().copied();
     let is_here = |&index: &usize| {
         let place = findings[index].location.as_ref().zip(row.good);
         findings[index].kind != FindingKind::Value
-            && place.is_some_and(|(place, step)| place.line == step.probe.line && *place.function == *step.probe.function)
+            && place
+                .is_some_and(|(place, step)| place.line == step.probe.line && *place.function == *step.probe.function)
     };
     let all = at(row.position.row).chain(at(row.position.row + 1).filter(is_here));
     all.filter(|&index| std::mem::take(&mut unplaced[index])).collect()
