@@ -167,6 +167,10 @@ impl Patient for Injector<'_> {
         Ok(())
     }
 
+    fn signal_mask(&self) -> u64 {
+        self.mask
+    }
+
     fn set_signal_mask(&mut self, mask: u64) -> io::Result<()> {
         self.mask = mask;
         Ok(())

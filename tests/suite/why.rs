@@ -18,7 +18,7 @@ fn why(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Ran {
 }
 
 fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
-    why(scratch, good, bad, &[&["--json"], &OWN_CODE[..], flags].concat()).exits(1).json()
+    why(scratch, good, bad, &[&["--json", "--runs=2"], &OWN_CODE[..], flags].concat()).exits(1).json()
 }
 
 fn cause(kind: &str, name: &str, confirmed: bool) -> Value {
@@ -154,7 +154,7 @@ fn runs_are_announced_and_bounded() {
 
 #[test]
 fn a_hang_is_a_failure_like_any_other() {
-    let report = report(&picky(), "./picky hang", "GUILTY=1 ./picky hang", &["--name", "picky", "--runs", "1"]);
+    let report = report(&picky(), "./picky hang", "GUILTY=1 ./picky hang", &["--name", "picky"]);
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
 }
 

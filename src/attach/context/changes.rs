@@ -20,7 +20,8 @@ pub trait Patient {
     fn write(&mut self, addr: u64, bytes: &[u8]) -> io::Result<()>;
     fn stack_pointer(&self) -> io::Result<u64>;
     fn set_stack_pointer(&mut self, addr: u64) -> io::Result<()>;
-    /// Bit 0 is signal 1.
+    /// The mask with which it will go on, whatever is blocked while it runs our calls. Bit 0 is signal 1.
+    fn signal_mask(&self) -> u64;
     fn set_signal_mask(&mut self, mask: u64) -> io::Result<()>;
 }
 
@@ -96,11 +97,15 @@ pub fn apply(changes: &Changes, patient: &mut dyn Patient) -> Result<Context, Ch
     if let Some(mask) = changes.blocked_signals {
         patient.set_signal_mask(mask).map_err(failed("the signal mask"))?;
     }
-    let blocked_signals = changes.blocked_signals.unwrap_or(given.blocked_signals);
-    Ok(Context { arguments, environment, blocked_signals, ..capture(patient.pid()) })
+    Ok(Context { arguments, environment, blocked_signals: patient.signal_mask(), ..capture(patient.pid()) })
 }
 
 impl Changes {
+    /// Whether `apply` has anything to do.
+    pub fn affect_exec(&self) -> bool {
+        *self != Changes { hash_seed: self.hash_seed, ..Changes::default() }
+    }
+
     fn arguments_for(&self, given: &Context) -> Vec<Bytes> {
         match &self.arguments {
             Some((old, new)) if *old == given.arguments => new.clone(),

@@ -187,7 +187,7 @@ impl Supervisor<'_> {
         if is_caught {
             self.begin(task, None, Birth::Caught);
             self.count_catch();
-            if let Some(changes) = &self.options.changes {
+            if let Some(changes) = self.options.changes.as_ref().filter(|changes| changes.affect_exec()) {
                 match task.inject(&mut self.stops, |injector| Ok(context::apply(changes, injector)))? {
                     Ok(context) => given = Some(context),
                     Err(error) => {
