@@ -9,7 +9,7 @@ use super::term::{Class, Leaf, Operator, Part, Term};
 use super::types::{Scalar, Shape, TypeDie};
 use super::{Die, Reader, tls};
 use crate::code::{LinkAddr, Reg};
-use gimli::{Expression, Operation, Reader as _, UnitOffset};
+use gimli::{DieReference, Expression, Operation, Reader as _, UnitOffset};
 
 const MAX_STEPS: u32 = 1000;
 const MAX_BRANCHES: u32 = 12;
@@ -136,6 +136,14 @@ impl<'a> Evaluation<'a> {
                     let target = self.frame?.locate(self.die.unit.die_in_section(value)?);
                     let target = target.plus(u64::try_from(byte_offset).ok()?);
                     outcome = Some(Outcome::Other(Location::Pointee(Box::new(target))));
+                }
+                // gfortran calls a variable's location in place of naming the variable.
+                Operation::Call { offset: DieReference::UnitRef(offset) } => {
+                    match self.frame?.locate(self.die.unit.die(offset)) {
+                        Location::Memory(addr) => stack.push(Item::generic(addr)),
+                        location if cursor.rest.is_empty() => outcome = Some(Outcome::Other(location)),
+                        _ => return None,
+                    }
                 }
                 operation => {
                     self.step(operation, &mut stack)?;

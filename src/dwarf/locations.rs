@@ -208,14 +208,15 @@ fn stack_offset(addr: &Term) -> Option<i64> {
     (*base == Term::reg(Reg::RSP)).then_some(offset as i64)
 }
 
-/// Whether a function's first instruction is too soon to look here: in its own frame, or in a register it must save.
+/// Whether a function's first instruction is too soon to look here: in its own frame, or in a register
+/// that carries no argument.
 fn needs_prologue(location: &Location) -> bool {
-    let is_saved = |reg: Reg| reg == Reg::RBX || reg == Reg::RBP || (12..16).contains(&reg.0);
+    let is_spare = |reg: Reg| !Reg::ARGUMENTS.contains(&reg) && reg.vector_index().is_none_or(|index| index >= 8);
     match location {
         Location::Memory(addr) if stack_offset(addr).is_some_and(|offset| offset > 0) => false,
         Location::Memory(addr) => uses_register(addr),
         Location::Parts(parts) => parts.iter().filter_map(|part| part.1.as_ref()).any(|term| match term {
-            Term::Leaf(Leaf::Reg(reg)) => is_saved(Reg(*reg)),
+            Term::Leaf(Leaf::Reg(reg)) => is_spare(Reg(*reg)),
             _ => reads_frame(term),
         }),
         Location::Absent | Location::Pointee(_) => false,
@@ -296,7 +297,9 @@ fn view_pairs(die: Die) -> Option<Reader> {
         *section
     });
     let mut pairs = *sections.get(usize::from(unit.encoding().version >= 5))?;
-    pairs.skip(offset).ok()?;
+    // In a split object gcc counts from the end of the section's header, as it does for the lists themselves.
+    let base = if unit.dwarf.file_type == gimli::DwarfFileType::Dwo { unit.loclists_base.0 } else { 0 };
+    pairs.skip(offset.checked_add(base)?).ok()?;
     Some(pairs)
 }
 

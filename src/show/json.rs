@@ -28,6 +28,7 @@ struct Location<'a> {
 
 #[derive(Serialize)]
 struct Fired<'a> {
+    address: String,
     #[serde(flatten)]
     location: Location<'a>,
     depth: usize,
@@ -118,7 +119,15 @@ fn fired<'a>(hit: &Hit<'a>, probe: &'a Probe, vars: Option<Values<'a>>) -> Fired
     };
     let (depth, tail_call) =
         (hit.step.depth + probe.inlined_into.len(), probe.kind == ProbeKind::Return { tail_call: true });
-    Fired { location: location(hit.site, probe), depth, provider, name, tail_call, vars }
+    Fired {
+        address: format!("{:#x}", hit.site.addr.0),
+        location: location(hit.site, probe),
+        depth,
+        provider,
+        name,
+        tail_call,
+        vars,
+    }
 }
 
 fn asked<'a>(input: &'a Input, at: Option<Location<'a>>) -> Asked<'a> {

@@ -1,13 +1,17 @@
 //! Walks a type over a snapshot and gives the value. Whatever was not fetched is cut short.
 
 use super::snapshot::Snapshot;
-use super::types::{Collection, Floating, Kind, MAX_LISTED_BYTES, Member, Type, TypeId, Types, Variant};
+use super::types::{
+    Collection, Floating, Kind, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, Type, TypeId, Types, Variant,
+};
 use super::value::{Absence, Data, Rest, UNKNOWN_LEN, Value, write_code_point};
 use crate::dwarf::{Dimension, Extent};
 
 /// The types in a damaged trace can loop or fan out. Real values stay well within both bounds, as their plans do.
 const MAX_DEPTH: u32 = 64;
-const MAX_VALUES: u32 = 20_000;
+const MAX_VALUES: usize = 20_000;
+/// Text counts towards `MAX_VALUES` at this rate.
+const BYTES_PER_VALUE: usize = 64;
 /// Items that take no memory are never cut short by the capture.
 const MAX_EMPTY_ITEMS: u64 = 16;
 /// No container is larger than the address space; one that claims so is garbage.
@@ -19,7 +23,7 @@ pub(super) struct Decoder<'a> {
     types: &'a Types,
     memory: &'a Snapshot<'a>,
     depth: u32,
-    values: u32,
+    values: usize,
 }
 
 impl<'a> Decoder<'a> {
@@ -32,13 +36,14 @@ impl<'a> Decoder<'a> {
     }
 
     fn nested(&mut self, ty: TypeId, decode: impl FnOnce(&mut Self) -> Decoded) -> Value {
-        if self.depth == MAX_DEPTH || self.values == MAX_VALUES {
+        if self.depth == MAX_DEPTH || self.values >= MAX_VALUES {
             return Value { ty, data: Data::Absent(Absence::CutShort) };
         }
         self.values += 1;
         self.depth += 1;
         let data = decode(self).unwrap_or_else(Data::Absent);
         self.depth -= 1;
+        self.values += own_bytes(&data) / BYTES_PER_VALUE;
         Value { ty, data }
     }
 
@@ -61,6 +66,7 @@ impl<'a> Decoder<'a> {
             Kind::Array { of, len: Some(len) } => self.list(*of, addr, *len, self.types.get(*of).size),
             Kind::Run { of, terminated } => Ok(self.run(*of, addr, *terminated)),
             Kind::Sequence { of, extent } => self.sequence(id, *of, extent, addr),
+            Kind::Bits { of, data, len } => self.bits(*of, self.memory.word(data, addr)?, self.memory.word(len, addr)?),
             Kind::Collection(collection) => self.collection(collection, addr),
             Kind::Struct { members, is_union, cut } => {
                 if let Err(absence @ Absence::Unreadable { .. }) = self.memory.reach(addr)
@@ -225,6 +231,12 @@ impl<'a> Decoder<'a> {
         }
     }
 
+    fn bits(&self, ty: TypeId, addr: u64, len: u64) -> Decoded {
+        let bytes = self.memory.bytes(addr, len.min(MAX_LISTED_BITS).div_ceil(8))?;
+        let bits = bytes.into_iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+        Ok(list(bits.take(len as usize).map(|bit| Value { ty, data: Data::Bool(bit) }).collect(), len))
+    }
+
     fn text(&self, addr: u64, len: u64) -> Decoded {
         let bytes = self.memory.bytes(addr, len)?;
         let rest = ((bytes.len() as u64) < len).then(|| self.memory.digest(addr, len));
@@ -272,7 +284,7 @@ impl<'a> Decoder<'a> {
     fn fields(&mut self, members: &[Member], addr: u64) -> Vec<(String, Value)> {
         let mut fields = Vec::new();
         for Member { name, ty, at, bits } in members {
-            if self.values == MAX_VALUES {
+            if self.values >= MAX_VALUES {
                 fields.push(left_out(*ty));
                 break;
             }
@@ -298,6 +310,17 @@ fn left_out(ty: TypeId) -> (String, Value) {
 fn unfollowed(ty: TypeId, addr: u64, why: Absence) -> Data {
     let is_wild = addr != 0 && matches!(why, Absence::Unreadable { .. });
     Data::Pointer { addr, target: is_wild.then(|| Box::new(Value { ty, data: Data::Absent(why) })) }
+}
+
+fn own_bytes(data: &Data) -> usize {
+    match data {
+        Data::Text { bytes, .. } => bytes.len(),
+        Data::Enum { name: Some(name), .. } | Data::Function { name: Some(name), .. } => name.len(),
+        Data::Struct { name, fields, .. } => {
+            name.iter().chain(fields.iter().map(|(name, _)| name)).map(String::len).sum()
+        }
+        _ => 0,
+    }
 }
 
 /// Whether nothing at all of the value was fetched.

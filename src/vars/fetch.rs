@@ -4,7 +4,7 @@ use super::builder::{Builder, Spot};
 use super::capture::MAX_CHUNK_BYTES;
 use super::plan::{Address, Arithmetic, Comparison, Label, Op, Operand};
 use super::snapshot::FIRST_PAGE_END;
-use super::types::{Kind, MAX_LISTED_BYTES, Member, TypeId, Types, Variant};
+use super::types::{Kind, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, TypeId, Types, Variant};
 use super::variable::{Recipe, Source};
 use crate::dwarf::{Dimension, Extent, Leaf, Location, Part, Term};
 use std::{cell::Cell, ops::Range};
@@ -162,6 +162,7 @@ impl Fetch<'_> {
                 }
             }
             Kind::Sequence { extent, .. } => extent.terms().for_each(add_fields),
+            Kind::Bits { data, len, .. } => [data, len].into_iter().for_each(add_fields),
             Kind::Collection(collection) => add_fields(&collection.len),
             Kind::Struct { members, .. } => self.add_member_ranges(members, start, limits, ranges),
             Kind::Variants { tag, variants } => {
@@ -223,6 +224,12 @@ impl Fetch<'_> {
                 (Kind::Run { of, terminated: true }, _) => self.terminated(builder, *of, spot, limits, end)?,
                 (Kind::Array { of, len: Some(len) }, _) => self.follow_array(builder, *of, *len, spot, limits)?,
                 (Kind::Sequence { of, extent }, _) => self.sequence(builder, *of, extent, spot, limits, end)?,
+                // They are stored in whole words.
+                (Kind::Bits { data, .. }, _) => {
+                    let (data, max) = (builder.operand(data, spot)?, MAX_LISTED_BITS / 8);
+                    builder.jump_if(data, Comparison::Below, FIRST_PAGE_END, end);
+                    builder.push(Op::EmitBytes { from: Address::at(data), len: max.into(), max: max as u16 });
+                }
                 (Kind::Collection(collection), _) => self.collection(builder, collection, spot, limits, end)?,
                 (Kind::Struct { members, .. }, _) => self.follow_members(builder, members, spot, limits),
                 (Kind::Variants { tag, variants }, _) => {

@@ -12,6 +12,8 @@ mod decode;
 mod expression;
 mod fetch;
 mod float;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod interpret;
 mod lower;
 pub mod plan;
@@ -22,9 +24,11 @@ mod value;
 mod variable;
 mod walks;
 
-pub use expression::{Expr, ExprError, Want};
+pub use expression::{Expr, Want};
+#[cfg(any(test, fuzzing))]
+pub use fuzz::fuzz;
 pub use interpret::Machine;
 pub use planner::{Depth, Group, Planner};
-pub use types::{Type, TypeId, Types};
+pub use types::{Type, Types};
 pub use value::{Absence, Data, Rest, UNKNOWN_LEN, Value};
-pub use variable::{Captured, NoCapture, Role, Variable, join};
+pub use variable::{Captured, Role, Variable, join};

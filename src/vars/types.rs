@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 /// A sequence of more bytes than this is text, so that it keeps a digest of the whole.
 pub(super) const MAX_LISTED_BYTES: u64 = 32;
+pub(super) const MAX_LISTED_BITS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TypeId(pub u32);
@@ -73,6 +74,12 @@ pub(super) enum Kind {
     Sequence {
         of: Option<TypeId>,
         extent: Extent,
+    },
+    /// Booleans packed eight to a byte.
+    Bits {
+        of: TypeId,
+        data: Term,
+        len: Term,
     },
     Collection(Collection),
     /// `cut` is set if it has more members than these.
@@ -203,7 +210,7 @@ pub(super) struct Buckets {
 impl Type {
     /// Whether it makes sense only once it has been constructed.
     pub(super) fn is_container(&self) -> bool {
-        matches!(self.kind, Kind::Sequence { .. } | Kind::Collection(_) | Kind::Variants { .. })
+        matches!(self.kind, Kind::Sequence { .. } | Kind::Bits { .. } | Kind::Collection(_) | Kind::Variants { .. })
     }
 }
 

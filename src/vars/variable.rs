@@ -70,23 +70,6 @@ pub trait Captured {
     fn symbol(&self, addr: u64) -> Option<(&str, u64)>;
 }
 
-/// For reading a constant.
-pub struct NoCapture;
-
-impl Captured for NoCapture {
-    fn slot(&self, _: usize) -> &[u64] {
-        &[]
-    }
-
-    fn entry_slot(&self) -> Option<&[u64]> {
-        None
-    }
-
-    fn symbol(&self, _: u64) -> Option<(&str, u64)> {
-        None
-    }
-}
-
 impl Variable {
     pub fn value(&self, types: &Types, captured: &dyn Captured) -> Value {
         let Recipe { source, slot, leaves } = &self.recipe;

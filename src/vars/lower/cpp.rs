@@ -46,6 +46,13 @@ impl Lowering<'_> {
         Some(match stem(&name) {
             "basic_string" => self.characters(whole.find("_M_p")?, whole.find("_M_string_length")?, reach)?,
             "basic_string_view" => self.characters(either("_M_str", "__data")?, either("_M_len", "__size")?, reach)?,
+            "vector" if name.starts_with("vector<bool,") => {
+                let (data, finish) = (whole.find("_M_start")?.find("_M_p")?.word(), whole.find("_M_finish")?);
+                let bytes = finish.find("_M_p")?.word().word(Operator::Sub, data.clone());
+                let len =
+                    bytes.word(Operator::Mul, Term::Const(8)).word(Operator::Add, finish.find("_M_offset")?.number()?);
+                Kind::Bits { of: self.table.synthetic("bool", 1, Kind::Bool), data, len }
+            }
             "vector" => {
                 let (start, finish) = (either("_M_start", "__begin_")?, either("_M_finish", "__end_")?);
                 let len = |size| finish.word().word(Operator::Sub, start.word()).word(Operator::Div, Term::Const(size));

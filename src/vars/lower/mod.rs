@@ -157,7 +157,8 @@ impl<'a> Lowering<'a> {
     fn scalar(&self, scalar: Scalar, named: TypeDie, ty: TypeDie, size: u64) -> Kind {
         let is_wide_char = || ty.name() == "wchar_t" || named.aliases().iter().any(|alias| alias == "wchar_t");
         match scalar {
-            _ if size == 0 || size > 32 => Kind::Opaque,
+            _ if size == 0 => layout::named(ty.name().into_owned(), Vec::new()),
+            _ if size > 32 => Kind::Opaque,
             Scalar::Float => floating(ty, size).map_or(Kind::Opaque, Kind::Float),
             Scalar::Complex => floating(ty, size / 2).map_or(Kind::Opaque, Kind::Complex),
             Scalar::Char { .. } if size == 1 => Kind::Char,
