@@ -114,12 +114,16 @@ impl<'a, 't> Comparer<'a, 't> {
     /// Returns whether each ran signal handlers.
     fn align(&mut self, tasks: [&'t Task; 2], lane: Lane) -> [bool; 2] {
         self.lane = lane;
-        self.tracker.close_frames(0);
-        let mut aligner = Aligner::new([GOOD, BAD].map(|side| Walker::new(&self.keyed.sides[side], tasks[side], lane)));
-        aligner.run(self);
-        self.meet(&aligner.walkers);
-        self.clues.parting = None;
-        aligner.walkers.map(|walker| walker.ran_handlers)
+        self.tracker.begin_tasks();
+        std::thread::scope(|scope| {
+            let mut aligner =
+                Aligner::new([GOOD, BAD].map(|side| Walker::new(&self.keyed.sides[side], tasks[side], lane)));
+            aligner.walkers.iter_mut().for_each(|walker| walker.read_ahead(scope));
+            aligner.run(self);
+            self.meet(&aligner.walkers);
+            self.clues.parting = None;
+            aligner.walkers.map(|walker| walker.ran_handlers)
+        })
     }
 
     /// The descendants of a task without a counterpart are no further news.
@@ -175,7 +179,7 @@ impl<'a, 't> Comparer<'a, 't> {
     }
 
     /// Ends a row.
-    #[inline]
+    #[inline(always)]
     fn show(&mut self, walkers: [Option<&Walker<'t>>; 2], unknown: bool) {
         if let Some(watcher) = self.watcher.as_mut().filter(|_| !self.is_dismissed) {
             self.is_dismissed =
@@ -199,7 +203,7 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         let here = Here { walkers, events: [good, bad], runs: &self.runs };
         self.tracker.step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
         self.clues.parting = None;
-        self.show(walkers.each_ref().map(Some), false);
+        self.show([Some(&walkers[GOOD]), Some(&walkers[BAD])], false);
     }
 
     fn part(&mut self, walkers: &[Walker<'t>; 2], parting: Parting) {

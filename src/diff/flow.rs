@@ -33,6 +33,8 @@ struct Surplus {
     nesting: usize,
     turns: [u64; 2],
     has_left: bool,
+    /// The loop is one line, so its test cannot be told from its body, and only its events can be counted.
+    is_one_line: bool,
 }
 
 impl Apart {
@@ -87,7 +89,11 @@ impl Apart {
                 if let Filed::New(id) = filed {
                     ledger.latest = before;
                     let (reasons, walks_environment) = tracker.reasons(depth, decider, clues, ledger);
-                    ledger.describe(id, steps(), detail(parting), reasons);
+                    let is_indirect = is_indirect(walkers, depth);
+                    let indirect = is_indirect
+                        .then(|| "the choice was made in untraced code, or between two calls of this statement".into());
+                    ledger.describe(id, steps(), indirect.or(detail(parting)), reasons);
+                    ledger.entries[id].is_indirect = is_indirect;
                     ledger.entries[id].doubt = walks_environment.then_some(Noise::Environment);
                     ledger.touch(id);
                     (apart.first, apart.surplus) = (Some(id), Surplus::at(walkers, depth).filter(|_| !has_slipped));
@@ -150,6 +156,7 @@ impl Apart {
             finding.detail.get_or_insert(next);
             [finding.good, finding.bad] = surplus.turns.map(|turns| match turns {
                 0 => "never enters the loop".to_owned(),
+                2.. if surplus.is_one_line => format!("passes this line {turns} times in its loop"),
                 1 => "runs the loop once".to_owned(),
                 _ => format!("runs the loop {turns} times"),
             });
@@ -167,14 +174,24 @@ impl Surplus {
         };
         let stayer = if loops(GOOD) > loops(BAD) { GOOD } else { BAD };
         let (nesting, mut turns) = (loops(1 - stayer), [0; 2]);
-        turns[1 - stayer] = turns_so_far(&walkers[1 - stayer], depth, nesting).unwrap_or(0);
+        let last = walkers[stayer].callers(depth).next().map(|spot| spot.id);
+        let is_one_line =
+            walkers[stayer].event().is_some_and(|event| event.kept == event.depth && Some(event.spot.id) == last);
+        turns[1 - stayer] = turns_so_far(&walkers[1 - stayer], depth, nesting, is_one_line).unwrap_or(0);
         let leaves = walkers[1 - stayer].event().is_some();
-        (loops(stayer) > nesting && leaves).then_some(Surplus { stayer, depth, nesting, turns, has_left: false })
+        (loops(stayer) > nesting && leaves).then_some(Surplus {
+            stayer,
+            depth,
+            nesting,
+            turns,
+            has_left: false,
+            is_one_line,
+        })
     }
 
     fn count(&mut self, walker: &Walker, side: usize) {
         if side == self.stayer && !self.has_left {
-            match turns_so_far(walker, self.depth, self.nesting) {
+            match turns_so_far(walker, self.depth, self.nesting, self.is_one_line) {
                 Some(turns) => self.turns[side] = turns.max(self.turns[side]),
                 None => self.has_left = self.turns[side] > 0,
             }
@@ -183,9 +200,9 @@ impl Surplus {
 }
 
 /// A turn that has come no further than the loop's first statement, which is mostly its test, does not count.
-fn turns_so_far(walker: &Walker, depth: usize, nesting: usize) -> Option<u64> {
+fn turns_so_far(walker: &Walker, depth: usize, nesting: usize, is_one_line: bool) -> Option<u64> {
     let turns = walker.loops.iter().filter(|turns| turns.depth == depth).nth(nesting)?;
-    Some(turns.count + u64::from(walker.callers(depth).next()?.rank != turns.head))
+    Some(turns.count + u64::from(is_one_line || walker.callers(depth).next()?.rank != turns.head))
 }
 
 /// The depth of the frame whose statement sent the runs different ways; 0 if that was untraced code.
@@ -196,6 +213,12 @@ fn deciding_depth(walkers: &[Walker; 2]) -> usize {
     let depth = of_good(GOOD).max(of_good(BAD));
     // A run that ends where the other goes on did so at its last statement.
     if kept.contains(&None) && depth > 0 { walkers[GOOD].stack.len() } else { depth }
+}
+
+/// Whether both runs have come back from a call to the statement at this depth, and one of them calls again.
+fn is_indirect(walkers: &[Walker; 2], depth: usize) -> bool {
+    let calls = |walker: &Walker| walker.event().is_some_and(|event| event.kept == depth && event.depth > depth);
+    depth == 0 || walkers[GOOD].stack.len() > depth && walkers.iter().any(calls)
 }
 
 /// Hand-written string functions branch on how their arguments are aligned.

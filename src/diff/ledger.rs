@@ -41,6 +41,8 @@ pub struct Entry {
     /// It leads one run to code that the other never reaches, or the runs never meet again.
     pub lasting: bool,
     pub on_edited_line: bool,
+    /// The runs part somewhere under its statement, not surely at it.
+    pub is_indirect: bool,
     pub sharing: Sharing,
 }
 
@@ -164,6 +166,7 @@ impl<'o> Ledger<'o> {
             doubt: None,
             lasting: false,
             on_edited_line,
+            is_indirect: false,
             sharing: Sharing::default(),
         });
         self.by_subject.insert(key, id);

@@ -157,7 +157,7 @@ fn is_placed(entry: &Entry) -> bool {
 }
 
 fn is_branch(entry: &Entry) -> bool {
-    entry.finding.kind == FindingKind::Flow && entry.doubt.is_none()
+    entry.finding.kind == FindingKind::Flow && entry.doubt.is_none() && !entry.is_indirect
 }
 
 fn inverse(order: &[EntryId]) -> Vec<usize> {

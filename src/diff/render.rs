@@ -12,7 +12,7 @@ const MAX_CONTEXT_LINES: usize = 6;
 const MAX_NAMED: usize = 8;
 const MAX_STORY: usize = 5;
 const MAX_OTHERS: usize = 6;
-const MAX_CALLERS: usize = 6;
+const MAX_CALLERS: usize = 3;
 const MAX_WIDTH: usize = 100;
 
 /// Writes colours, so `out` should be an `anstream`.
@@ -103,9 +103,11 @@ impl<W: Write> Page<'_, W> {
         let callers: Vec<&str> = finding.stack.iter().skip(1).map(String::as_str).collect();
         let mut title = format!("{} {}", format!("#{}", index + 1).dimmed(), place(finding).cyan());
         if !callers.is_empty() {
-            let more = if callers.len() > MAX_CALLERS { " < ..." } else { "" };
-            title +=
-                &format!(" < {}{more}", callers[..callers.len().min(MAX_CALLERS)].join(" < ")).dimmed().to_string();
+            let fits =
+                |&count: &usize| MARGIN + place(finding).len() + callers[..count].join(" < ").len() + 12 <= MAX_WIDTH;
+            let count = (2..=callers.len().min(MAX_CALLERS)).rfind(fits).unwrap_or(1);
+            let more = if callers.len() > count { " < ..." } else { "" };
+            title += &format!(" < {}{more}", callers[..count].join(" < ")).dimmed().to_string();
         }
         if finding.position.pair > 0 {
             title += &format!(" [{}]", finding.task);
@@ -120,8 +122,10 @@ impl<W: Write> Page<'_, W> {
         let times = (finding.count > 1).then(|| format!("{} times", finding.count));
         let remarks: Vec<_> =
             [finding.detail.clone(), times, finding.follows.as_ref().map(link)].into_iter().flatten().collect();
-        if !remarks.is_empty() {
-            self.line("", remarks.join("; ").dimmed())?;
+        match remarks.join("; ") {
+            line if line.is_empty() => {}
+            line if MARGIN + line.len() <= MAX_WIDTH => self.line("", line.dimmed())?,
+            _ => remarks.iter().try_for_each(|remark| self.line("", remark.dimmed()))?,
         }
         writeln!(self.0)
     }

@@ -14,6 +14,8 @@ use super::reader::{Task, Trace};
 use super::site::{Probe, Site};
 use crate::vars::Captured;
 use rustc_hash::FxHashMap;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::thread::Scope;
 use std::{ops::Range, sync::Arc};
 
 /// Where a frame's entry slot lies among those of the stack. Empty if it has none.
@@ -69,6 +71,17 @@ pub struct Stream<'t> {
     at: Position,
     /// The last gap that the file only implies.
     gap: Option<Note>,
+    ahead: Ahead,
+}
+
+/// The task's blocks in order, from a thread that decodes them. A clone decodes its own.
+#[derive(Default)]
+struct Ahead(Option<Receiver<Option<Decoded>>>);
+
+impl Clone for Ahead {
+    fn clone(&self) -> Ahead {
+        Ahead(None)
+    }
 }
 
 pub enum Item<'a> {
@@ -106,7 +119,7 @@ impl Trace {
         }
         let inherited = forked_from(&task).and_then(|parent| parent.forks.get()?.get(&task.id).cloned());
         let at = Position { stack: inherited.unwrap_or_default(), ..Position::default() };
-        Stream { trace: self, task, block: Arc::default(), at, gap: None }
+        Stream { trace: self, task, block: Arc::default(), at, gap: None, ahead: Ahead::default() }
     }
 }
 
@@ -115,6 +128,26 @@ impl<'t> Stream<'t> {
     pub fn next(&mut self) -> Option<Item<'_>> {
         let found = self.advance()?;
         Some(self.item(found))
+    }
+
+    /// Takes the next item only if it is a hit of this block, outside any signal handler. `hit_at` gives the rest.
+    #[inline(always)]
+    pub fn next_plain_hit(&mut self) -> Option<(SiteId, Step)> {
+        let (site, frame) = self.block.ops.get(self.at.op)?.hit().ok().filter(|_| self.frames().handlers() == 0)?;
+        if let Found::Hit(id, step) = self.hit(site, frame) { Some((id, step)) } else { None }
+    }
+
+    /// Has another thread decode the blocks to come. The stream must be dropped before the scope ends.
+    pub fn read_ahead<'s>(&mut self, scope: &'s Scope<'s, '_>)
+    where
+        't: 's,
+    {
+        let (trace, blocks) = (self.trace, &self.task.blocks[self.at.blocks..]);
+        let (sender, receiver) = sync_channel(1);
+        let decode = move || blocks.iter().try_for_each(|stored| sender.send(trace.decode(stored)).ok());
+        if blocks.len() > 2 && std::thread::Builder::new().spawn_scoped(scope, decode).is_ok() {
+            self.ahead = Ahead(Some(receiver));
+        }
     }
 
     pub fn task(&self) -> &'t Task {
@@ -265,7 +298,8 @@ impl<'t> Stream<'t> {
         let (at, origin) = (&mut self.at, stored.header.origin);
         (at.blocks, at.op, at.slot) = (at.blocks + 1, 0, 0);
         (at.serial, at.hits, at.nanos) = (origin.serial.saturating_add(1), origin.hits, at.nanos.max(origin.nanos));
-        let decoded = self.trace.decode(stored);
+        let ready = self.ahead.0.as_ref().and_then(|blocks| blocks.recv().ok());
+        let decoded = ready.unwrap_or_else(|| self.trace.decode(stored));
         let damaged = decoded.is_none();
         self.block = Arc::new(decoded.unwrap_or_default());
         damaged.then(|| self.damaged())
@@ -336,6 +370,12 @@ impl<'a> Hit<'a> {
     #[inline]
     pub fn changed(&self, slot: usize) -> bool {
         self.slots.get(slot).is_some_and(|slot| slot.changed)
+    }
+
+    /// Slots of one stream that have the same version have the same words.
+    #[inline]
+    pub fn version(&self, slot: usize) -> u64 {
+        (self.stream.at.blocks as u64) << 32 | self.slots.get(slot).map_or(0, |slot| slot.range().start as u64 + 1)
     }
 
     /// The words of a slot, for as long as the hit lives.

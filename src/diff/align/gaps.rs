@@ -9,6 +9,9 @@ use super::walker::{At, Walker};
 use super::{BAD, GOOD};
 use rustc_hash::FxHashMap;
 
+/// Just after a gap a line may fire that would have stayed quiet, so the first events need not agree.
+const MAX_MISSES: u32 = 8;
+
 /// How many events and gaps each run must pass, or `None` if they never surely meet. `skew` is how many hits the good
 /// run had more than the bad when they were last in step.
 pub fn resume(walkers: &[Walker; 2], skew: Option<u64>) -> Option<[u64; 2]> {
@@ -16,17 +19,19 @@ pub fn resume(walkers: &[Walker; 2], skew: Option<u64>) -> Option<[u64; 2]> {
 }
 
 fn by_count(mut walkers: [Walker; 2], skew: u64) -> Option<[u64; 2]> {
-    let mut passed = [0; 2];
+    let (mut passed, mut misses) = ([0; 2], 0);
     loop {
         let lead = walkers[GOOD].hits().wrapping_sub(walkers[BAD].hits()).wrapping_sub(skew) as i64;
         let side = match (walkers[GOOD].at, walkers[BAD].at) {
             (At::Gap(0) | At::End, _) | (_, At::Gap(0) | At::End) => return None,
             (At::Gap(_), _) => GOOD,
             (_, At::Gap(_)) => BAD,
-            (At::Event(good), At::Event(bad)) if lead == 0 => return (good.spot.key == bad.spot.key).then_some(passed),
+            (At::Event(good), At::Event(bad)) if lead == 0 && good.spot.key == bad.spot.key => return Some(passed),
+            _ if misses == MAX_MISSES => return None,
             _ if lead < 0 => GOOD,
             _ => BAD,
         };
+        misses += u32::from(lead == 0 && walkers.iter().all(|walker| walker.event().is_some()));
         walkers[side].skip();
         passed[side] += 1;
     }

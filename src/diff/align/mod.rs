@@ -56,11 +56,19 @@ pub struct Aligner<'t> {
     search: Search,
     asked: Vec<Asked<'t>>,
     slip_failures: FxHashMap<Option<Key>, u32>,
+    /// Calls and returns were lost in it, so the two stacks need no longer move alike.
+    has_crossed_gap: bool,
 }
 
 impl<'t> Aligner<'t> {
     pub fn new(walkers: [Walker<'t>; 2]) -> Aligner<'t> {
-        Aligner { walkers, search: Search::default(), asked: Vec::new(), slip_failures: FxHashMap::default() }
+        Aligner {
+            walkers,
+            search: Search::default(),
+            asked: Vec::new(),
+            slip_failures: FxHashMap::default(),
+            has_crossed_gap: false,
+        }
     }
 
     pub fn run(&mut self, visitor: &mut impl Visitor<'t>) {
@@ -69,7 +77,8 @@ impl<'t> Aligner<'t> {
         let mut skew = Some(0);
         while !visitor.is_done() {
             let meets = in_step(&self.walkers)
-                || match self.walkers.each_ref().map(|walker| walker.at) {
+                || self.has_crossed_gap && at_same_statement(&self.walkers)
+                || match [self.walkers[GOOD].at, self.walkers[BAD].at] {
                     [At::End, At::End] => return,
                     [At::Gap(_), _] | [_, At::Gap(_)] => self.cross_gap(skew.take(), visitor),
                     _ => {
@@ -86,15 +95,21 @@ impl<'t> Aligner<'t> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, side: usize, visitor: &mut impl Visitor<'t>) {
         self.walkers[side].advance(Some(&mut self.asked));
         if !self.asked.is_empty() {
-            self.asked.drain(..).for_each(|asked| visitor.asked(side, asked));
+            self.hand_over(side, visitor);
         }
     }
 
+    #[cold]
+    fn hand_over(&mut self, side: usize, visitor: &mut impl Visitor<'t>) {
+        self.asked.drain(..).for_each(|asked| visitor.asked(side, asked));
+    }
+
     /// Returns whether the runs meet again.
+    #[inline(never)]
     fn part(&mut self, visitor: &mut impl Visitor<'t>) -> bool {
         let parting = self.slip().unwrap_or_else(|| self.search.rejoin(&self.walkers));
         visitor.part(&self.walkers, parting);
@@ -116,8 +131,10 @@ impl<'t> Aligner<'t> {
         found
     }
 
+    #[cold]
     fn cross_gap(&mut self, skew: Option<u64>, visitor: &mut impl Visitor<'t>) -> bool {
         visitor.gap(&self.walkers);
+        self.has_crossed_gap = true;
         let lengths = gaps::resume(&self.walkers, skew);
         self.pass(lengths.unwrap_or([u64::MAX; 2]), true, visitor);
         lengths.is_some()
@@ -145,4 +162,8 @@ fn in_step([good, bad]: &[Walker; 2]) -> bool {
     a.spot.key == b.spot.key
         && a.depth - a.kept == b.depth - b.kept
         && good.stack.len() - a.kept == bad.stack.len() - b.kept
+}
+
+fn at_same_statement([good, bad]: &[Walker; 2]) -> bool {
+    good.event().zip(bad.event()).is_some_and(|(good, bad)| good.spot.key == bad.spot.key)
 }

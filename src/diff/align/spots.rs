@@ -15,7 +15,11 @@ use std::ops::Range;
 pub type Key = u32;
 
 /// Where code lies in its function, such that only a loop leads to a lower rank.
-type Rank = (u32, LinkAddr);
+pub type Rank = u64;
+
+fn rank(site: &Site) -> Rank {
+    u64::from(site.order) << 32 | site.addr.0 & 0xffff_ffff
+}
 
 /// One probe of one site.
 pub struct Spot<'t> {
@@ -27,6 +31,9 @@ pub struct Spot<'t> {
     pub rank: Rank,
     /// The loops around it, outermost first, each known by the lowest rank within it.
     pub loops: Box<[Rank]>,
+    /// Equal for two spots of a function that lie in the same loops; 0 outside any.
+    pub nest: u64,
+    pub may_be_quiet: bool,
     /// Its line was changed or added between two builds.
     pub edited: bool,
 }
@@ -111,13 +118,16 @@ impl<'t> Keyed<'t> {
                             (Identity::Address(build, site.addr), probe.line, &*probe.function)
                         }
                     };
+                    let loops: Box<[Rank]> = site.loops.iter().map(|&head| heads[&(&*site.module, head)]).collect();
                     all.push(Spot {
                         id: all.len() as u32,
                         key: number(&mut keys, (identity, kind_of(probe))),
                         site,
                         probe,
-                        rank: (site.order, site.addr),
-                        loops: site.loops.iter().map(|&head| heads[&(&*site.module, head)]).collect(),
+                        rank: rank(site),
+                        nest: loops.last().map_or(0, |head| head.wrapping_mul(64).wrapping_add(loops.len() as u64)),
+                        loops,
+                        may_be_quiet: !probe.quiet_after.is_empty(),
                         edited: line.is_some_and(|line| line.edited),
                     });
                 }
@@ -147,7 +157,7 @@ fn kind_of(probe: &Probe) -> (u8, &str) {
 fn loop_ranks(trace: &Trace) -> FxHashMap<(&str, LinkAddr), Rank> {
     let mut ranks = FxHashMap::default();
     for site in trace.sites().iter().filter(|site| !site.probes.is_empty()) {
-        let rank = (site.order, site.addr);
+        let rank = rank(site);
         for &head in &site.loops {
             let lowest = ranks.entry((&*site.module, head)).or_insert(rank);
             *lowest = rank.min(*lowest);

@@ -1,11 +1,12 @@
 //! One task's events, with the statement and the loop turns that each of its frames has reached.
 
-use super::spots::{Spot, Spots};
-use crate::code::LinkAddr;
+use super::spots::{Rank, Spot, Spots};
+
 use crate::trace::context::Input;
 use crate::trace::note::{Ending, Note};
 use crate::trace::raw::SiteId;
 use crate::trace::{Hit, Item, Step, Stream, Task};
+use std::thread::Scope;
 
 /// How many callers a finding names.
 const MAX_CALLERS: usize = 48;
@@ -46,7 +47,7 @@ pub struct Asked<'t> {
 #[derive(Clone, Copy)]
 pub struct Turns {
     pub depth: usize,
-    pub head: (u32, LinkAddr),
+    pub head: Rank,
     /// How often it has gone back.
     pub count: u64,
 }
@@ -125,39 +126,72 @@ impl<'t> Walker<'t> {
         self.advance(None);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, asked: Option<&mut Vec<Asked<'t>>>) {
         if let At::Event(event) = self.at {
             self.leave(event);
         }
-        self.at = self.next(asked);
+        let mut kept = self.stack.len();
+        // The usual case is kept short enough to inline: one hit after another, with no handler running.
+        self.at = loop {
+            if let Some(event) = self.next_of_hit(kept) {
+                break At::Event(event);
+            }
+            match if self.lane == Lane::Main { self.stream.next_plain_hit() } else { None } {
+                Some((id, step)) => {
+                    kept = kept.min(step.kept());
+                    (self.hit, self.waiting) = ((id, step), self.spots.of(id));
+                }
+                None => break self.next(kept, asked),
+            }
+        };
     }
 
-    #[inline]
-    fn leave(&mut self, Event { spot, depth, kept }: Event<'t>) {
-        if kept < self.stack.len() || depth != self.stack.len() {
-            self.stack.truncate(kept);
-            self.stack.resize(depth, None);
-            while self.loops.last().is_some_and(|turns| turns.depth > kept) {
-                self.loops.pop();
+    pub fn read_ahead<'s>(&mut self, scope: &'s Scope<'s, '_>)
+    where
+        't: 's,
+    {
+        self.stream.read_ahead(scope);
+    }
+
+    #[inline(always)]
+    fn next_of_hit(&mut self, kept: usize) -> Option<Event<'t>> {
+        loop {
+            let spot = self.waiting.split_off_first()?;
+            if !spot.may_be_quiet || spot.probe.fires_after(self.hit.1.previous) {
+                let depth = self.hit.1.depth.saturating_sub(self.base.unwrap_or(0)).max(1);
+                return Some(Event { spot, depth, kept: kept.min(depth) });
             }
         }
-        let from = self.stack[depth - 1].replace(spot);
-        let goes_on = from.is_some_and(|from| from.loops.last() == spot.loops.last() && from.rank < spot.rank);
-        if !goes_on {
-            turn(&mut self.loops, from, spot, depth);
+    }
+
+    #[inline(always)]
+    fn leave(&mut self, Event { spot, depth, kept }: Event<'t>) {
+        if kept < self.stack.len() {
+            self.stack.truncate(kept);
+            while self.loops.pop_if(|turns| turns.depth > kept).is_some() {}
+        }
+        while self.stack.len() < depth {
+            self.stack.push(None);
+        }
+        match self.stack[depth - 1].replace(spot) {
+            None if spot.nest == 0 => {}
+            Some(from) if from.nest == spot.nest && (from.rank, from.id) < (spot.rank, spot.id) => {}
+            Some(from)
+                if from.nest == spot.nest
+                    && let Some(turns) = self.loops.last_mut().filter(|it| it.depth == depth) =>
+            {
+                turns.count += 1
+            }
+            from => turn(&mut self.loops, from, spot, depth),
         }
     }
 
-    #[inline]
-    fn next(&mut self, mut asked: Option<&mut Vec<Asked<'t>>>) -> At<'t> {
-        let mut kept = self.stack.len();
+    #[inline(never)]
+    fn next(&mut self, mut kept: usize, mut asked: Option<&mut Vec<Asked<'t>>>) -> At<'t> {
         loop {
-            while let Some(spot) = self.waiting.split_off_first() {
-                if spot.probe.fires_after(self.hit.1.previous) {
-                    let depth = self.hit.1.depth.saturating_sub(self.base.unwrap_or(0)).max(1);
-                    return At::Event(Event { spot, depth, kept: kept.min(depth) });
-                }
+            if let Some(event) = self.next_of_hit(kept) {
+                return At::Event(event);
             }
             let counted = self.stream.hits();
             match self.stream.next() {

@@ -19,6 +19,8 @@ use std::hash::BuildHasher;
 
 /// How many of the callers' variables are searched for the garbage that a pointer leads to.
 const MAX_SEARCHED: usize = 64;
+/// Links through globals are dear to find, so only this many findings get them.
+const MAX_TRACED_BACK: usize = 100;
 const MAX_REMEMBERED: usize = 1 << 16;
 
 /// What is known of the way in which values came about.
@@ -384,7 +386,24 @@ impl<'t> Tracker<'t> {
         ledger: &Ledger,
     ) -> (Vec<Reason>, bool) {
         let scope = Scope::at(&self.frames, &self.open, depth, statement);
-        (scope.reasons(clues, ledger), scope.walks_environment())
+        let mut reasons = scope.reasons(clues, ledger);
+        if ledger.entries.len() < MAX_TRACED_BACK {
+            reasons.extend(self.through_globals(&scope, depth));
+        }
+        (reasons, scope.walks_environment())
+    }
+
+    /// Globals are not captured. But an earlier line of the frame may have set one that the statement names, from a
+    /// variable that differs.
+    fn through_globals(&self, scope: &Scope, depth: usize) -> Option<Reason> {
+        let (frame, probe) = (self.frames.get(depth.checked_sub(1)?)?, scope.statement?.probe);
+        let is_global = |name: &&str| probe.variables.iter().all(|variable| variable.name != *name);
+        let globals: Vec<&str> =
+            source::names(probe.text.as_deref()?).map(|(name, _)| name).filter(is_global).collect();
+        let earlier = self.pairings.all.iter().filter(|it| it.last_frame == frame.serial).filter_map(|it| it.text);
+        let setters = earlier.filter(|line| source::assigned(line).any(|name| globals.contains(&name)));
+        let from = setters.flat_map(|line| scope.read_by(line)).filter_map(Known::entry).max()?;
+        Some(Reason { from, certainty: Certainty::Inferred, why: "the statement names what was set from it" })
     }
 
     /// Whether the statement reads a variable that further runs showed to be unstable, and none that is a finding.
@@ -435,7 +454,7 @@ impl<'a, 't> Scope<'a, 't> {
 
     fn reasons(&self, clues: &Clues, ledger: &Ledger) -> Vec<Reason> {
         let reason = |from, certainty, why| Reason { from, certainty, why };
-        let found = |part: &Known| if let Status::Found(id) = part.status { id } else { None };
+
         let mut reasons = Vec::new();
         let (row, latest) = ledger.latest;
         if row > self.since {
@@ -445,13 +464,13 @@ impl<'a, 't> Scope<'a, 't> {
             });
         }
         if let Some(line) = self.statement.and_then(|spot| spot.probe.text.as_deref()) {
-            let read = self.read_by(line).filter_map(found).take(4);
+            let read = self.read_by(line).filter_map(Known::entry).take(4);
             reasons.extend(read.map(|from| reason(from, Certainty::Observed, "the statement reads it")));
             let assigned = source::names(line).filter_map(|(name, _)| clues.assigned.get(name)).take(4);
             reasons.extend(
                 assigned.map(|&from| reason(from, Certainty::Inferred, "the statement names what was set there")),
             );
-        } else if let Some(from) = self.parts().filter_map(|(_, part)| found(part)).max() {
+        } else if let Some(from) = self.parts().filter_map(|(_, part)| part.entry()).max() {
             reasons.push(reason(from, Certainty::Inferred, "it differs in the same frame"));
         } else if row > self.began && reasons.is_empty() {
             reasons.push(reason(latest, Certainty::Inferred, "it came earlier in the same call"));

@@ -86,6 +86,8 @@ pub struct Tracker<'t> {
     open: Vec<Open<'t>>,
     /// By variable.
     histories: Vec<History>,
+    /// By variable, the versions of its slots when they were last found alike.
+    alike: Vec<[u64; 2]>,
     serial: u64,
     /// Changes of a value in which only addresses differed.
     pub addresses: u64,
@@ -99,6 +101,11 @@ pub struct Here<'a, 't> {
 }
 
 impl<'t> Tracker<'t> {
+    pub fn begin_tasks(&mut self) {
+        self.close_frames(0);
+        self.alike.clear();
+    }
+
     #[inline]
     pub fn close_frames(&mut self, kept: usize) {
         if let Some(frame) = self.frames.get(kept) {
@@ -114,24 +121,33 @@ impl<'t> Tracker<'t> {
             self.enter(event, ledger.position.row);
         }
         let frame = self.frames[event.depth - 1];
-        let index = self.pairings.index(here.events.map(|event| event.spot));
-        let hits = here.walkers.each_ref().map(Walker::hit);
+        let index = self.pairings.index([event.spot, here.events[BAD].spot]);
+        let (good, bad) = (here.walkers[GOOD].hit(), here.walkers[BAD].hit());
         for at in 0..self.pairings.all[index].variables.len() {
-            let paired = &self.pairings.all[index].variables[at];
-            let likeness = spaces.likeness(hits[GOOD].words(paired.slots[GOOD]), hits[BAD].words(paired.slots[BAD]));
-            let is_quiet =
-                likeness == Likeness::Equal || likeness == Likeness::Addresses && !ledger.options.looks_at_addresses();
-            self.addresses += u64::from(likeness == Likeness::Addresses && hits[GOOD].changed(paired.slots[GOOD]));
-            if !is_quiet || paired.always_decode {
-                self.examine((index, at), likeness, here, spaces, clues, ledger);
-            } else if self.open.len() > frame.open {
-                self.heal(paired.id, frame, ledger);
+            let Paired { id, slots, always_decode, .. } = self.pairings.all[index].variables[at];
+            let versions = [good.version(slots[GOOD]), bad.version(slots[BAD])];
+            if self.alike.get(id) != Some(&versions) {
+                let likeness = spaces.likeness(good.words(slots[GOOD]), bad.words(slots[BAD]));
+                self.addresses += u64::from(likeness == Likeness::Addresses);
+                let is_shown = likeness == Likeness::Addresses && ledger.options.looks_at_addresses();
+                if likeness == Likeness::Different || is_shown || always_decode {
+                    self.examine((index, at), likeness, here, spaces, clues, ledger);
+                    continue;
+                }
+                if self.alike.len() <= id {
+                    self.alike.resize(id + 1, [0; 2]);
+                }
+                self.alike[id] = versions;
+            }
+            if self.open.len() > frame.open {
+                self.heal(id, frame, ledger);
             }
         }
         self.pairings.all[index].last_frame = frame.serial;
         self.frames[event.depth - 1].since = ledger.position.row + 1;
     }
 
+    #[inline]
     fn enter(&mut self, event: Event, row: u64) {
         self.close_frames(event.kept);
         let Probe { line, function_line, inlined_into, .. } = event.spot.probe;
@@ -160,6 +176,7 @@ impl<'t> Tracker<'t> {
     }
 
     /// `variable` is the index of a pairing, and of a variable in it.
+    #[inline(never)]
     fn examine(
         &mut self,
         variable: (usize, usize),
@@ -222,8 +239,12 @@ impl<'t> Tracker<'t> {
 }
 
 impl Known {
+    fn entry(&self) -> Option<EntryId> {
+        if let Status::Found(id) = self.status { id } else { None }
+    }
+
     fn heal(&self, ledger: &mut Ledger) {
-        if let Status::Found(Some(id)) = self.status {
+        if let Some(id) = self.entry() {
             ledger.entries[id].sharing.healed += 1;
         }
     }

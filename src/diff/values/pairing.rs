@@ -20,6 +20,7 @@ pub struct Paired<'t> {
 
 pub struct Pairing<'t> {
     bad_spot: u32,
+    pub text: Option<&'t str>,
     pub variables: Box<[Paired<'t>]>,
     /// The serial of the last frame that came by.
     pub last_frame: u64,
@@ -85,7 +86,13 @@ impl<'t> Pairings<'t> {
                 paired.push(Paired { id, variables, slots, always_decode: is_constant });
             }
         }
-        self.all.push(Pairing { bad_spot: bad.id, variables: paired.into(), last_frame: 0, is_prologue });
+        self.all.push(Pairing {
+            bad_spot: bad.id,
+            text: good.probe.text.as_deref(),
+            variables: paired.into(),
+            last_frame: 0,
+            is_prologue,
+        });
     }
 
     /// Whether the variable has been in scope since the frame with this serial began.

@@ -148,9 +148,12 @@ impl<'t> Spaces<'t> {
         if words.iter().any(|word| word >> 32 == 0) {
             let in_heap = |side: usize| self.sides[side].is_in_low_heap(words[side]);
             // Heaps that overlap hold everyday numbers too, so there the addresses must also lie alike in their pages.
-            let is_telling = (words[GOOD] ^ words[BAD]) & 0xfff == 0 && (words[GOOD] | words[BAD]) & 0xfff != 0
-                || !good.is_in_low_heap(words[BAD]) && !bad.is_in_low_heap(words[GOOD]);
-            return in_heap(GOOD) && in_heap(BAD) && is_telling;
+            let lie_alike = words[GOOD] & 0xfff == words[BAD] & 0xfff && words[GOOD] & 0xfff != 0;
+            let lie_apart = || !good.is_in_low_heap(words[BAD]) && !bad.is_in_low_heap(words[GOOD]);
+            return in_heap(GOOD) && in_heap(BAD) && (lie_alike || lie_apart());
+        }
+        if words.iter().any(|word| word >> 47 != 0) {
+            return false;
         }
         if let (Some(good), Some(bad)) = (good.module(words[GOOD]), bad.module(words[BAD])) {
             return good.1 == bad.1;
