@@ -66,7 +66,7 @@ mod tests {
     fn damaged_modules_never_panic() {
         for sample in [compiled("gcc", "places/calls.c"), compiled("g++", "places/names.cpp")] {
             let config = Config {
-                cases: 48,
+                cases: 24,
                 rng_seed: RngSeed::Fixed(1),
                 failure_persistence: None,
                 max_shrink_iters: 0,

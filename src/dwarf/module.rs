@@ -284,7 +284,8 @@ fn text(elf: &Elf, segments: &[Segment]) -> Vec<Range<LinkAddr>> {
         );
     }
     spans.sort_unstable();
+    // Code is scanned, so it may not claim to be larger than its file.
     // No real address comes near the top of the range, and this keeps sums of addresses and sizes from overflowing.
-    let is_sane = |&(start, size): &(u64, u64)| size > 0 && (start | size) >> 56 == 0;
+    let is_sane = |&(start, size): &(u64, u64)| (1..=elf.data().len() as u64).contains(&size) && start >> 56 == 0;
     spans.into_iter().filter(is_sane).map(|(start, size)| LinkAddr(start)..LinkAddr(start + size)).collect()
 }

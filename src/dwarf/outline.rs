@@ -40,12 +40,12 @@ pub(super) struct Scope<'m> {
     pub entry: Option<(LinkAddr, u16)>,
 }
 
-/// A function in the source, by its file's key and its line.
+/// A function in the source, by its file's `name_key` and its line.
 type Start = (u64, u32);
 
 impl Scope<'_> {
     fn start(&self) -> Option<Start> {
-        Some((self.declaration.file?.key, self.declaration.line))
+        Some((self.declaration.file?.name_key, self.declaration.line))
     }
 
     fn distance(&self, addr: LinkAddr) -> u64 {
@@ -158,7 +158,7 @@ impl<'m> Outline<'m> {
     fn add_rows(&mut self, code: CodeUnit) {
         let own = self.scopes[0].start();
         let remoteness =
-            |row: &Row| own.map(|(file, line)| (file != row.file.key, row.line < line, row.line.abs_diff(line)));
+            |row: &Row| own.map(|(file, line)| (file != row.file.name_key, row.line < line, row.line.abs_diff(line)));
         let rows = self.routine.parts.iter().flat_map(|part| code.lines().rows_in(part, remoteness));
         self.rows = rows.map(|row| (*row, self.scope_at(row.addr))).collect();
         if self.scopes.len() == 1 {
@@ -197,9 +197,10 @@ impl<'m> Outline<'m> {
         let mut strays = Vec::new();
         for index in 0..self.rows.len() {
             let (row, covering) = self.rows[index];
-            let declared_before = functions.partition_point(|instances| instances[0].0 <= (row.file.key, row.line));
+            let declared_before =
+                functions.partition_point(|instances| instances[0].0 <= (row.file.name_key, row.line));
             let function =
-                declared_before.checked_sub(1).filter(|&function| functions[function][0].0.0 == row.file.key);
+                declared_before.checked_sub(1).filter(|&function| functions[function][0].0.0 == row.file.name_key);
             let Some(function) = function.filter(|_| row.line != 0) else { continue };
             match self.active_instance(&row, covering, functions[function][0].0, &entries) {
                 Some(scope) => (self.rows[index].1, last_lines[function]) = (scope, last_lines[function].max(row.line)),

@@ -21,6 +21,9 @@ pub struct SourceFile {
     pub(super) full_path: String,
     /// The same for one file in any unit, however each spells it.
     pub(super) key: u64,
+    /// The same for files of one name. gcc's LTO units escape `-ffile-prefix-map`, so their folders can differ from
+    /// those of the units that declare their functions.
+    pub(super) name_key: u64,
 }
 
 impl SourceFile {
@@ -32,7 +35,9 @@ impl SourceFile {
         // Folder 0 is the working directory itself.
         let base = compile_dir.as_deref().filter(|_| entry.directory_index() != 0).unwrap_or_default();
         let full_path = normalised(&join(base, &path));
-        Some(SourceFile { path, compile_dir, key: xxhash_rust::xxh3::xxh3_64(full_path.as_bytes()), full_path })
+        let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
+        let name_key = hash(path.rsplit('/').next().unwrap_or_default());
+        Some(SourceFile { path, compile_dir, key: hash(&full_path), name_key, full_path })
     }
 
     pub(super) fn matches(&self, pattern: &Glob) -> bool {

@@ -229,6 +229,19 @@ fn lines_that_share_an_address_fire_in_order_under_their_own_functions() {
     assert_eq!((plain.len(), &plain), (10, &optimised));
 }
 
+/// As in Debian's python3.11, the unit with the code has another working directory than the one that declares it.
+#[test]
+fn lines_keep_their_functions_when_only_some_units_have_mapped_paths() {
+    let scratch = Scratch::new();
+    let sources = fixture("places").display().to_string();
+    scratch.shell(&format!(
+        "mkdir src build; cp '{sources}'/{{calls.c,square.h}} src; cd build; \
+         gcc -g -O2 -flto -ffile-prefix-map=$PWD=./build -c ../src/calls.c; gcc -g -O2 -flto calls.o -o ../prog"
+    ));
+    let listed = list(&scratch, "statement(\"square@*:*\")");
+    assert!(listed.len() == 3 && listed.iter().all(|name| name.contains("square.h")), "{listed:?}");
+}
+
 #[test]
 fn lines_are_picked_by_list_range_offset_and_nearness() {
     let scratch = built("gcc -O0", LINES);
