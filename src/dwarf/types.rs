@@ -21,14 +21,17 @@ pub enum Language {
 impl Language {
     /// Under LTO a function's own unit is an artificial one, so the unit of its origin counts.
     pub fn of(die: Die) -> Language {
-        use gimli::*;
         match die.origins().filter_map(|die| die.unit.language()).last() {
-            Some(DW_LANG_C_plus_plus | DW_LANG_C_plus_plus_03 | DW_LANG_C_plus_plus_11) => Language::Cpp,
-            Some(DW_LANG_C_plus_plus_14 | DW_LANG_C_plus_plus_17 | DW_LANG_C_plus_plus_20) => Language::Cpp,
-            Some(DW_LANG_Rust) => Language::Rust,
-            Some(DW_LANG_Go) => Language::Go,
-            Some(DW_LANG_Fortran77 | DW_LANG_Fortran90 | DW_LANG_Fortran95) => Language::Fortran,
-            Some(DW_LANG_Fortran03 | DW_LANG_Fortran08 | DW_LANG_Fortran18) => Language::Fortran,
+            Some(gimli::DW_LANG_C_plus_plus | gimli::DW_LANG_C_plus_plus_03 | gimli::DW_LANG_C_plus_plus_11) => {
+                Language::Cpp
+            }
+            Some(gimli::DW_LANG_C_plus_plus_14 | gimli::DW_LANG_C_plus_plus_17 | gimli::DW_LANG_C_plus_plus_20) => {
+                Language::Cpp
+            }
+            Some(gimli::DW_LANG_Rust) => Language::Rust,
+            Some(gimli::DW_LANG_Go) => Language::Go,
+            Some(gimli::DW_LANG_Fortran77 | gimli::DW_LANG_Fortran90 | gimli::DW_LANG_Fortran95) => Language::Fortran,
+            Some(gimli::DW_LANG_Fortran03 | gimli::DW_LANG_Fortran08 | gimli::DW_LANG_Fortran18) => Language::Fortran,
             _ => Language::C,
         }
     }

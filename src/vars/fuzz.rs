@@ -80,7 +80,7 @@ impl Noise {
 
     fn word(seed: u64) -> u64 {
         let mixed = seed.wrapping_mul(capture::DIGEST_MULTIPLIER) >> 32;
-        if mixed % 3 == 0 { mixed % 5 } else { Noise::MAPPED.start + mixed % 0x2000 * 8 }
+        if mixed.is_multiple_of(3) { mixed % 5 } else { Noise::MAPPED.start + mixed % 0x2000 * 8 }
     }
 }
 
