@@ -67,7 +67,8 @@ def pack_root(stepdiff: str) -> None:
     shutil.copy(stepdiff, root / "bin/stepdiff")
     shutil.copy("/bin/busybox", root / "bin")
     source = shutil.copy(harness.HERE.parent / "tests/fixtures/waiting/brief.c", root / "work")
-    subprocess.run(["gcc", "-g", Path(source).name, "-o", "brief"], cwd=root / "work", check=True)
+    moved = f"-fdebug-prefix-map={root.resolve()}="
+    subprocess.run(["gcc", "-g", moved, Path(source).name, "-o", "brief"], cwd=root / "work", check=True)
     for name, text in [("init", INIT), ("work/script", "#!/bin/sh\n")]:
         (root / name).write_text(text)
         (root / name).chmod(0o755)

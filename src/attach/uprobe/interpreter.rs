@@ -60,6 +60,9 @@ struct Step<'s, 'a> {
     layout: Layout,
 }
 
+/// Writes the code for one opcode.
+type Case<S> = fn(&mut S);
+
 const SPARE: Place = (Fp, -8);
 
 impl Step<'_, '_> {
@@ -81,7 +84,7 @@ impl Step<'_, '_> {
     }
 
     fn dispatch(&mut self) {
-        let cases: [(Opcode, fn(&mut Self)); 13] = [
+        let cases: [(Opcode, Case<Self>); 13] = [
             (Opcode::Value, Self::value),
             (Opcode::Bytes, Self::bytes),
             (Opcode::Set, |step| step.assign(R8)),
