@@ -29,10 +29,7 @@ pub struct Row<'a> {
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
     pub probe: &'a Probe,
-    pub module: &'a str,
     pub depth: usize,
-    pub pid: i32,
-    pub tid: i32,
 }
 
 pub struct Compared {
@@ -71,16 +68,8 @@ impl<'a> Row<'a> {
         tracker: &'a Tracker<'a>,
         ledger: &'a Ledger<'a>,
     ) -> Row<'a> {
-        let [good, bad] = walkers.map(|walker| {
-            let (event, task) = (walker?.event()?, walker?.task());
-            Some(Step {
-                probe: event.spot.probe,
-                module: &event.spot.site.module,
-                depth: event.depth,
-                pid: task.pid,
-                tid: task.tid,
-            })
-        });
+        let [good, bad] =
+            walkers.map(|walker| walker?.event().map(|event| Step { probe: event.spot.probe, depth: event.depth }));
         Row { position: ledger.position, good, bad, unknown, walkers, runs, tracker, ledger }
     }
 

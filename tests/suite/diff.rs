@@ -144,6 +144,16 @@ fn the_origin_outranks_an_earlier_difference_that_leads_nowhere() {
 }
 
 #[test]
+fn a_cause_is_followed_through_a_global() {
+    let global = Subject::new("gcc -O0", "global.c", "");
+    global.record_command("good", "", "./program ab 1").record_command("bad", "", "./program abcd 2");
+    let report = global.diverges("good bad");
+    assert_eq!((&findings(&report)[0]["variable"], &report["cause"]["name"]), (&"mode".into(), &"2".into()));
+    let counts = ["passes this line 2 times in its loop", "passes this line 4 times in its loop"];
+    assert!(findings(&report).iter().any(|finding| values(finding) == counts), "{report:#}");
+}
+
+#[test]
 fn secrets_are_hidden_unless_asked_for() {
     let story = Subject::new("gcc -O0", "story.c", "");
     story.record("good", "API_TOKEN=hunter2").record("bad", "API_TOKEN=swordfish");

@@ -93,7 +93,7 @@ impl<'t> Space<'t> {
         let (addr, page) = (header.addr(), header.addr() >> 12);
         let next = data.first().map_or(1, |link| link ^ page);
         let is_near = if addr >> 32 == 0 { self.is_in_low_heap(next) } else { next.abs_diff(addr) < 1 << 30 };
-        page != 0 && (addr | next) % 16 == 0 && (next == 0 || is_near)
+        page != 0 && (addr | next).is_multiple_of(16) && (next == 0 || is_near)
     }
 
     fn is_in_low_heap(&self, addr: u64) -> bool {
