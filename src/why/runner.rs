@@ -155,6 +155,9 @@ impl<'o> Runner<'o> {
         if let Some(message) = record_failure(status, &output[1]) {
             return Err(Error::Record(message));
         }
+        if status == Status::TimedOut && trace.is_err() {
+            return Err(Error::Record("the time was up while debug info was still being read; raise --timeout".into()));
+        }
         let trace = trace?;
         let survey = Survey::of(&trace);
         let written = survey.written_files().iter().map(|path| fingerprint(path)).collect();
