@@ -1,0 +1,26 @@
+//! The way in for the fuzz targets. In any other build this library is empty: the crate exports no Rust API.
+#![cfg(fuzzing)]
+
+mod attach;
+mod cli;
+mod code;
+mod diff;
+mod dwarf;
+mod matcher;
+mod probe;
+mod record;
+mod script;
+mod show;
+mod trace;
+mod vars;
+mod why;
+
+pub use cli::run;
+pub use script::fuzz as script;
+pub use matcher::fuzz as probe_point;
+pub use trace::fuzz as trace;
+pub use show::fuzz as log;
+pub use diff::words::fuzz as words;
+pub use dwarf::fuzz as module;
+pub use vars::fuzz as values;
+pub use attach::uprobe::fuzz as btf;
