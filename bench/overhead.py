@@ -3,7 +3,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,13 +24,14 @@ print(results)
 GDB_SCRIPT = """
 class Line(gdb.Breakpoint):
     def stop(self):
-        gdb.write("hit\\n")
         gdb.execute("info locals")
         gdb.execute("info args")
         return False
+linked = int(gdb.parse_and_eval("(long)&main"))
 gdb.execute("starti")
-for address in {row.pc for row in gdb.lookup_global_symbol("main").symtab.linetable() if row.line}:
-    Line(f"*{address}", internal=True)
+bias = int(gdb.parse_and_eval("(long)&main")) - linked
+for address in ADDRESSES:
+    Line(f"*{bias + address}", internal=True)
 gdb.execute("continue")
 """
 
@@ -39,7 +40,6 @@ gdb.execute("continue")
 class Recording:
     run: Run
     events: int
-    hits: int
     size: int
 
 
@@ -48,7 +48,7 @@ def record(flags: Sequence[str], command: Sequence[str], times: int = 3) -> Reco
     summary = json.loads(run([binary(), "show", "--summary", "--json", "trace"]).output)
     assert summary["complete"] and summary["lost"] == 0, summary
     assert result.output == run(command).output, "the traced program printed something else"
-    return Recording(result, summary["events"], summary["hits"], Path("trace").stat().st_size)
+    return Recording(result, summary["events"], Path("trace").stat().st_size)
 
 
 def uftrace(*flags: str) -> float:
@@ -74,37 +74,46 @@ def whole_runs() -> None:
     rows = [
         row("`hot.c`, `--vars none`", lines, "`uftrace record`", uftrace()),
         row("the same", lines, "untraced", best(hot).seconds),
-        row("`hot.c`, all locals", record([], hot), "`uftrace record -a`", uftrace("-a")),
+        row("`hot.c`, all locals", record([], hot, times=2), "`uftrace record -a`", uftrace("-a")),
     ]
     for number in ("29", "34"):
         command = [*python, number]
         name = f"CPython, four threads and `fib({number})`, `--vars none`"
-        rows.append(row(name, record(no_values, command), "untraced", best(command).seconds))
+        rows.append(row(name, record(no_values, command, times=2), "untraced", best(command).seconds))
     table(["Workload", "Events", "Time", "Ratio", "Bytes an event", "Peak memory"], rows)
 
 
+def statements(rounds: int) -> list[dict[str, str]]:
+    record(["--engine", "ptrace", "--vars", "none"], ["./hot", str(rounds)], times=1)
+    events = map(json.loads, run([binary(), "show", "--json", "trace"]).output.splitlines())
+    return [event for event in events if event["kind"] == "statement"]
+
+
 def per_hit() -> None:
-    """The difference between a short run and a long one, so that start-up cancels out."""
+    """The difference between one round and many, so that start-up cancels out."""
 
-    def gdb(rounds: int) -> tuple[float, int]:
-        result = best(["gdb", "-q", "-nx", "-batch", "-x", "lines.py", "--args", "./hot", str(rounds)])
-        return result.seconds, result.output.count(b"hit\n")
+    def gdb(rounds: int) -> float:
+        return best(["gdb", "-q", "-nx", "-batch", "-x", "lines.py", "--args", "./hot", str(rounds)]).seconds
 
-    def engine(name: str, rounds: int) -> tuple[float, int]:
-        recording = record(["--engine", name], ["./hot", str(rounds)])
-        return recording.run.seconds, recording.hits
+    def engine(name: str) -> Callable[[int], float]:
+        return lambda rounds: record(["--engine", name], ["./hot", str(rounds)]).run.seconds
 
-    def nanos(short: tuple[float, int], long: tuple[float, int]) -> float:
-        return (long[0] - short[0]) / (long[1] - short[1]) * 1e9
+    def nanos(seconds: Callable[[int], float], rounds: int) -> float:
+        return (seconds(1 + rounds) - seconds(1)) / (rounds * hits_a_round) * 1e9
 
-    Path("lines.py").write_text(GDB_SCRIPT)
+    # Under ptrace each hit has a time of its own, which its events share.
+    one, two = statements(1), statements(2)
+    hits_a_round = len({event["time_ns"] for event in two}) - len({event["time_ns"] for event in one})
+    addresses = {int(event["address"], 16) for event in two}
+    Path("lines.py").write_text(GDB_SCRIPT.replace("ADDRESSES", str(addresses)))
     costs = {
-        "gdb, a Python breakpoint that prints locals": nanos(gdb(1), gdb(30)),
-        "ptrace engine, with locals": nanos(engine("ptrace", 1), engine("ptrace", 300)),
-        "rewrite engine, with locals": nanos(engine("rewrite", 1), engine("rewrite", 100_000)),
+        "gdb, a Python breakpoint that prints locals": nanos(gdb, 20),
+        "ptrace engine, with locals": nanos(engine("ptrace"), 200),
+        "rewrite engine, with locals": nanos(engine("rewrite"), 50_000),
     }
     slowest = max(costs.values())
-    table(["Tracer", "A hit", "Times as fast as gdb"], [[name, f"{cost:,.0f} ns", f"{slowest / cost:,.0f}"] for name, cost in costs.items()])
+    rows = [[name, f"{cost:,.0f} ns", f"{slowest / cost:,.0f}"] for name, cost in costs.items()]
+    table(["Tracer", "A hit", "Times as fast as gdb"], rows)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ mod trace;
 mod vars;
 mod why;
 
+pub use attach::fuzz as btf;
 pub use cli::run;
-pub use script::fuzz as script;
-pub use matcher::fuzz as probe_point;
-pub use trace::fuzz as trace;
-pub use show::fuzz as log;
 pub use diff::words::fuzz as words;
 pub use dwarf::fuzz as module;
+pub use matcher::fuzz as probe_point;
+pub use script::fuzz as script;
+pub use show::fuzz as log;
+pub use trace::fuzz as trace;
 pub use vars::fuzz as values;
-pub use attach::uprobe::fuzz as btf;

@@ -12,10 +12,12 @@ mod memory;
 mod modules;
 mod procfs;
 mod ptrace;
+mod restart;
 mod rewrite;
 mod run;
 mod stops;
 mod sys;
+mod tally;
 mod uprobe;
 pub mod wait;
 
@@ -23,6 +25,8 @@ pub use error::Error;
 pub use front::{in_back_process, remark, stop_requested};
 pub use run::{Options, Outcome};
 pub use sys::process::catch_interrupts;
+#[cfg(fuzzing)]
+pub use uprobe::fuzz;
 
 use crate::dwarf::Loader;
 use crate::probe::Observer;

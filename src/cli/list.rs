@@ -4,6 +4,7 @@ use super::common::{Common, fail};
 use crate::dwarf::{self, Loader, Module, Place};
 use crate::matcher::{CodePoint, PointError, ProbePoint, ProcessSpec, Trigger};
 use crate::probe::Root;
+use crate::trace::{escaped, escaped_lines};
 use crate::vars::Planner;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
@@ -44,7 +45,7 @@ pub fn run(args: Args, target: &super::script::Args, common: &Common) -> u8 {
     match listing.fill(&args.points.or(args.with_variables).unwrap_or_default()).and_then(|()| listing.print()) {
         Ok(()) => 0,
         Err(Error::Write(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
-        Err(error) => fail(printable(&error.to_string(), '\n'), 1),
+        Err(error) => fail(escaped_lines(&error.to_string()), 1),
     }
 }
 
@@ -78,7 +79,7 @@ impl Listing<'_> {
                 let places = if self.planner.is_some() { module.places(code)? } else { module.named_places(code)? };
                 self.add_places(&module, &places, |place| place.pn(&program, &module, point));
                 for warning in module.take_warnings() {
-                    fail(format_args!("warning: {}", printable(&warning, '\n')), 0);
+                    fail(format_args!("warning: {}", escaped_lines(&warning)), 0);
                 }
                 self.misses.extend(places.is_empty().then(|| (module, code.clone())));
             }
@@ -135,16 +136,7 @@ impl Listing<'_> {
         self.lines.sort_unstable();
         self.lines.dedup();
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-        self.lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line, ' ')))?;
+        self.lines.iter().try_for_each(|line| writeln!(out, "{}", escaped(line)))?;
         Ok(out.flush()?)
     }
-}
-
-/// Names come from the binary, and may hold what a terminal would obey. The character `kept` is let through.
-fn printable(text: &str, kept: char) -> std::borrow::Cow<'_, str> {
-    let is_unsafe = |c: char| c.is_control() && c != kept;
-    if !text.contains(is_unsafe) {
-        return text.into();
-    }
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

@@ -38,7 +38,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Args),
-    Why(why::Args),
+    Why(Box<why::Args>),
     Record(record::Args),
     Show(show::Args),
     Diff(diff::Args),
@@ -55,7 +55,7 @@ pub fn run() -> ExitCode {
     common.choose_colour();
     ExitCode::from(match cli.command {
         Some(Command::Demo(args)) => demo::run(args, common),
-        Some(Command::Why(args)) => why::run(args, common),
+        Some(Command::Why(args)) => why::run(*args, common),
         Some(Command::Record(args)) => record::run(args, common),
         Some(Command::Show(args)) => show::run(args, common),
         Some(Command::Diff(args)) => diff::run(args, common),

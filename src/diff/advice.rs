@@ -1,9 +1,10 @@
 //! What limits a comparison, and where to look when it finds nothing.
 
-use super::align::{BAD, GOOD, Keyed, base_name, escaped};
+use super::align::{BAD, GOOD, Keyed, base_name};
 use super::comparer::Comparer;
 use super::report::Report;
 use crate::trace::Trace;
+use crate::trace::escaped;
 use crate::trace::note::Note;
 use std::collections::BTreeSet;
 

@@ -1,10 +1,11 @@
 //! How the circumstances of two runs differ, and which of those differences a value or an input reveals.
 
-use super::align::{BAD, GOOD, Pair, base_name, escaped, execs};
+use super::align::{BAD, GOOD, Pair, base_name, execs};
 use super::report::ContextEntry;
 use super::values::{HIDDEN, Leaf, number, text};
 use crate::trace::Task;
 use crate::trace::context::{Bytes, Difference, Input, Kind, differences, looks_secret};
+use crate::trace::escaped;
 use crate::trace::note::Note;
 use crate::vars::Data;
 use rustc_hash::FxHashSet;

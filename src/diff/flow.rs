@@ -1,6 +1,6 @@
 //! Makes a finding of each stretch in which the runs are apart.
 
-use super::align::{At, BAD, Event, GOOD, Outcome, Parting, Spot, Walker, base_name, escaped};
+use super::align::{At, BAD, Event, GOOD, Outcome, Parting, Spot, Walker, base_name};
 use super::calibration::Kinds;
 use super::ledger::{EntryId, Filed, Ledger, Sighting};
 use super::report::{FindingKind, Noise};
@@ -8,6 +8,7 @@ use super::source;
 use super::values::{Clues, Status, Tracker, Writer};
 use crate::trace::Task;
 use crate::trace::context::signal_name;
+use crate::trace::escaped;
 use crate::trace::note::Ending;
 
 /// Of a stretch, this many statements are searched for assignments.

@@ -264,7 +264,7 @@ impl Sighting<'_> {
             good: String::new(),
             bad: String::new(),
             detail: None,
-            stack: self.stack.iter().flat_map(|spot| spot.functions()).map(super::align::escaped).collect(),
+            stack: self.stack.iter().flat_map(|spot| spot.functions()).map(crate::trace::escaped).collect(),
             task: task.to_owned(),
             count: 1,
             roles: Vec::new(),

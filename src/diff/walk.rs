@@ -1,13 +1,14 @@
 //! The two runs side by side, for views that show more than the findings.
 
 use super::Options;
-use super::align::{BAD, GOOD, Keyed, Walker, escaped, pair_tasks};
+use super::align::{BAD, GOOD, Keyed, Walker, pair_tasks};
 use super::calibration::Unstable;
 use super::comparer::Comparer;
 use super::ledger::{Ledger, hidden};
 use super::noise::Runs;
 use super::report::{Noise, Position};
 use super::values::{Status, Tracker};
+use crate::trace::escaped;
 use crate::trace::{Probe, Trace};
 use std::ops::ControlFlow;
 

@@ -148,7 +148,7 @@ impl Search<'_> {
         let by_alias = || {
             self.module.aliases(outline.routine.entry).iter().any(|symbol| naming::symbol_matches(symbol.name, pattern))
         };
-        (outline.routine.instances[scope].origin.matches(pattern) || scope == 0 && by_alias())
+        (outline.routine.instances[scope].origin.matches(std::slice::from_ref(pattern)) || scope == 0 && by_alias())
             && outline.is_declared_in(scope, self.callee)
     }
 }

@@ -69,16 +69,24 @@ impl Declaration {
 }
 
 /// A quick test that spares most entries the search for their scope. It errs only towards `true`.
-pub(super) fn may_match(die: Die, pattern: &Glob) -> bool {
-    pattern.matches_all()
-        || pattern.is_scoped()
-        || pattern.as_str().contains(['(', '{'])
-        || die.name().is_none_or(|bare| pattern.matches_function(&bare))
-        || linkage_name(die).is_some_and(|name| linkage_matches(&name, pattern))
+pub(super) fn may_match(die: Die, patterns: &[Glob]) -> bool {
+    let (Some(bare), linkage_name) = (die.name(), linkage_name(die)) else { return true };
+    patterns.iter().any(|pattern| {
+        let needs_scope = pattern.is_scoped() || pattern.as_str().contains(['(', '{']);
+        needs_scope && !pattern.rules_out(&bare)
+            || pattern.matches_function(&bare)
+            || linkage_name.as_ref().is_some_and(|name| linkage_matches(name, pattern))
+    })
 }
 
 /// Whether a pattern means the function that has this symbol, or of which this symbol is a clone.
 pub(super) fn symbol_matches(symbol: &str, pattern: &Glob) -> bool {
+    // Mangling spells out every name but those of the constructors and destructors of a few classes in `std`.
+    if pattern.rules_out(symbol)
+        && !["_ZNSs", "_ZNSa", "_ZNSb", "_ZNSi", "_ZNSo", "_ZNSd"].iter().any(|it| symbol.starts_with(it))
+    {
+        return false;
+    }
     let plain = if is_mangled(symbol) { Cow::Owned(demangle(symbol)) } else { symbol.into() };
     linkage_matches(symbol, pattern) || pattern.matches_function(without_clone_suffix(&plain))
 }

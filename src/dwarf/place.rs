@@ -106,7 +106,7 @@ pub struct Mark {
 }
 
 impl Place {
-    pub(super) fn bare(addr: LinkAddr, kind: PlaceKind, function: Option<Arc<Function>>) -> Place {
+    pub fn bare(addr: LinkAddr, kind: PlaceKind, function: Option<Arc<Function>>) -> Place {
         Place {
             addr,
             kind,

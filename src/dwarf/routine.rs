@@ -61,11 +61,13 @@ impl Origin {
         })
     }
 
-    pub fn matches(&self, pattern: &Glob) -> bool {
+    pub fn matches(&self, patterns: &[Glob]) -> bool {
         match self.source {
-            _ if pattern.matches_all() => true,
-            Source::Entry(die, _) => naming::may_match(die, pattern) && self.declaration().matches(pattern),
-            Source::Symbol(name) => naming::symbol_matches(name, pattern),
+            _ if patterns.iter().any(Glob::matches_all) => true,
+            Source::Entry(die, _) => {
+                naming::may_match(die, patterns) && patterns.iter().any(|pattern| self.declaration().matches(pattern))
+            }
+            Source::Symbol(name) => patterns.iter().any(|pattern| naming::symbol_matches(name, pattern)),
         }
     }
 }

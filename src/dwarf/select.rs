@@ -170,7 +170,7 @@ impl Module {
 fn candidates<'m>(code: CodeUnit<'m>, filter: Filter, by_symbol: &[RawSymbol]) -> Vec<Candidate<'m>> {
     let mut verdicts: FxHashMap<*const Origin, bool> = FxHashMap::default();
     let mut is_named = |origin: &Arc<Origin>| {
-        let judge = || filter.functions.iter().any(|pattern| origin.matches(pattern));
+        let judge = || origin.matches(filter.functions);
         filter.allows_all_functions() || *verdicts.entry(Arc::as_ptr(origin)).or_insert_with(judge)
     };
     let is_resolver = |routine: &Routine| {

@@ -9,6 +9,8 @@ pub struct Glob {
     text: String,
     /// The pattern, and the same behind `*/`. `None` if it has no wildcard, or cannot be read as a pattern.
     wild: Option<Box<[glob::Pattern; 2]>>,
+    /// Where its last component starts, if it is a literal that ends in a plain identifier.
+    identifier: Option<usize>,
 }
 
 /// The matcher recurses once for each `*`. A pattern with more than this is taken literally.
@@ -21,7 +23,16 @@ impl Glob {
             let whole = translate(pattern);
             Some(Box::new([glob::Pattern::new(&whole).ok()?, glob::Pattern::new(&format!("*/{whole}")).ok()?]))
         };
-        Glob { text: pattern.to_owned(), wild: is_wild.then(compile).flatten() }
+        let start = pattern.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_').len();
+        let is_component = start < pattern.len() && (start == 0 || pattern[..start].ends_with([':', '~']));
+        let identifier = (is_component && !is_wild && !pattern.contains("operator")).then_some(start);
+        Glob { text: pattern.to_owned(), wild: is_wild.then(compile).flatten(), identifier }
+    }
+
+    /// Whether a function's name, bare, scoped or mangled, lacks the identifier that any match would have. This is far
+    /// cheaper than demangling it or finding its scope.
+    pub fn rules_out(&self, name: &str) -> bool {
+        self.identifier.is_some_and(|start| !name.contains(&self.text[start..]))
     }
 
     pub fn as_str(&self) -> &str {
@@ -57,6 +68,9 @@ impl Glob {
     pub fn matches_function(&self, name: &str) -> bool {
         if self.matches_all() || !name.contains([':', '<']) {
             return self.matches(name);
+        }
+        if self.rules_out(name) {
+            return false;
         }
         let matches_tail = |name: &str| {
             let starts = component_starts(name);
@@ -156,5 +170,12 @@ mod tests {
         ] {
             assert_eq!(Glob::new(pattern).matches_function(name), expected, "{pattern} against {name}");
         }
+    }
+
+    #[test]
+    fn only_a_missing_plain_identifier_rules_a_name_out() {
+        let rules_out = |pattern| Glob::new(pattern).rules_out("_ZN2ns1K3getEi");
+        assert_eq!(["ns::K::put", "put", "K::~L"].map(rules_out), [true; 3]);
+        assert_eq!(["ns::K::get", "K::~K", "p*t", "K::operator new", "put(int)"].map(rules_out), [false; 5]);
     }
 }

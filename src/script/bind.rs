@@ -170,18 +170,7 @@ impl Binder {
         // A global is planned from within its own module, though at no place there.
         let is_global = matches!(origin(&mut form.clone()), Some(Expr::Global { .. }));
         let is_foreign = is_global && at.is_none_or(|(module, _)| !Arc::ptr_eq(module, &types_from));
-        let nowhere = Place {
-            addr: LinkAddr(0),
-            kind: PlaceKind::Statement,
-            function: None,
-            file: None,
-            line: 0,
-            column: 0,
-            discriminator: 0,
-            view: 0,
-            guard: None,
-            detail: None,
-        };
+        let nowhere = Place::bare(LinkAddr(0), PlaceKind::Statement, None);
         let at = if is_foreign { Some((&types_from, &nowhere)) } else { at };
         let mut plan = Plan::default();
         let inner = Box::new(self.form(form, at, &types_from, &mut plan)?);

@@ -95,11 +95,3 @@ fn progress(work: &'static str, len: Option<u64>) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
     bar.with_style(style).with_message(work).with_finish(ProgressFinish::AndClear)
 }
-
-/// Text from a trace or its target, made safe for a terminal.
-fn escaped(text: &str) -> std::borrow::Cow<'_, str> {
-    match text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-        true => text.into(),
-        false => trace::context::Bytes::from(text).to_string().into(),
-    }
-}

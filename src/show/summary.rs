@@ -1,6 +1,7 @@
 //! What a trace holds, in figures.
 
-use super::{escaped, filter::Sieve, progress};
+use super::{filter::Sieve, progress};
+use crate::trace::escaped;
 use crate::trace::note::{Ending, Note};
 use crate::trace::{Item, Task, Trace};
 use rayon::prelude::*;

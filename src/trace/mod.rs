@@ -7,6 +7,7 @@ mod block;
 pub mod context;
 mod decode;
 mod encode;
+mod escape;
 mod frames;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
@@ -26,6 +27,7 @@ mod writer;
 
 pub use block::{Block, Trailer};
 pub use encode::RawHit;
+pub use escape::{escaped, escaped_lines};
 pub use frames::{Frames, Shape, Step};
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz;

@@ -2,8 +2,8 @@
 //! ptrace's events, and nothing in them is changed.
 
 use super::Supervisor;
-use super::signals::hide_interruption;
 use crate::attach::procfs;
+use crate::attach::restart::hide_interruption;
 use crate::attach::stops::Stop;
 use crate::attach::sys::ptrace::{self, Resume};
 

@@ -27,13 +27,11 @@ mod syscalls;
 mod targets;
 mod task;
 
-pub(super) use arming::Tally;
-pub(super) use signals::hide_interruption;
-
 use super::delivery::Delivery;
 use super::launch::Launched;
 use super::stops::{Stop, Stops};
 use super::sys::{process, ptrace, ptrace::Resume};
+use super::tally::Tally;
 use super::wait::{Names, Watcher};
 use super::{Error, Options, Outcome, clock, front};
 use crate::dwarf::Loader;
@@ -65,7 +63,7 @@ struct Supervisor<'a> {
     command: Option<Command>,
     clocks: buffers::Clocks,
     surveys: promote::Surveys,
-    tally: arming::Tally,
+    tally: Tally,
     seeder: super::context::Seeder,
     leaving: bool,
     failure: Option<Error>,
@@ -112,7 +110,7 @@ pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) ->
         command: None,
         clocks: buffers::Clocks::default(),
         surveys: promote::Surveys::default(),
-        tally: arming::Tally::default(),
+        tally: Tally::default(),
         seeder: Default::default(),
         leaving: false,
         failure: None,

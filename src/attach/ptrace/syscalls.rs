@@ -1,12 +1,13 @@
 //! What a traced thread's system calls mean for us.
 
-use super::signals::{Action, hide_interruption, is_restarting};
+use super::signals::Action;
 use super::space::Purpose;
 use super::task::Task;
 use super::{Next, Supervisor};
 use crate::attach::clock;
 use crate::attach::context;
 use crate::attach::memory::Stopped;
+use crate::attach::restart::{hide_interruption, is_restarting};
 use crate::attach::rewrite::Area;
 use crate::attach::sys::ptrace::{self, Registers};
 use crate::probe::Syscall;

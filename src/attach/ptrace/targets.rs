@@ -2,13 +2,14 @@
 
 use super::follow::Followed;
 use super::lifecycle::shared;
-use super::signals::{Actions, hide_interruption};
+use super::signals::Actions;
 use super::space::Space;
 use super::task::Task;
 use super::{Command, Next, Supervisor};
 use crate::attach::inject::Injector;
 use crate::attach::launch::Launched;
 use crate::attach::procfs::{self, Status};
+use crate::attach::restart::hide_interruption;
 use crate::attach::stops::{OPTIONS, Stop};
 use crate::attach::sys::ptrace::{self, Resume};
 use crate::attach::wait::{self, Watcher};
@@ -68,8 +69,7 @@ impl Supervisor<'_> {
 
     /// Whether a process that is not traced yet may still be caught.
     pub(super) fn wants_more(&self) -> bool {
-        let target = &self.options.target;
-        target.names.is_empty() || target.count.is_none_or(|count| self.caught < count)
+        self.options.target.wants_more_than(self.caught)
     }
 
     pub(super) fn count_catch(&mut self) {

@@ -10,7 +10,7 @@
 
 use super::channel::{Channel, Shared};
 use crate::attach::procfs::{self, Status};
-use crate::attach::ptrace::hide_interruption;
+use crate::attach::restart::hide_interruption;
 use crate::attach::stops::Stop;
 use crate::attach::sys::helper;
 use crate::attach::sys::ptrace::{self, Resume};

@@ -6,7 +6,7 @@ use super::channel::Channel;
 use super::hit::{self, Audience, Hit};
 use super::placement::{self, Site, Stop};
 use super::trial;
-use crate::attach::ptrace::Tally;
+use crate::attach::tally::Tally;
 use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{CfaRule, Module};
 use crate::probe::{Armed, Observer};

@@ -20,7 +20,7 @@ mod walker;
 
 pub use builds::base_name;
 pub use rejoin::{Outcome, Parting};
-pub use spots::{Key, Keyed, Spot, escaped, number};
+pub use spots::{Key, Keyed, Spot, number};
 pub use tasks::{Pair, execs, is_thread, pair_tasks};
 pub use walker::{Asked, At, Event, Lane, Walker};
 

@@ -4,7 +4,7 @@ use super::builds::{Builds, base_name};
 use super::{BAD, GOOD};
 use crate::code::LinkAddr;
 use crate::diff::report::Location;
-use crate::trace::context::Bytes;
+use crate::trace::escaped;
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, Trace};
 use rustc_hash::FxHashMap;
@@ -62,10 +62,6 @@ impl Spot<'_> {
         functions.dedup();
         functions
     }
-}
-
-pub fn escaped(text: &str) -> String {
-    Bytes::from(text).to_string()
 }
 
 /// The spots of one trace.

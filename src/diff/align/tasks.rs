@@ -4,11 +4,12 @@
 //! order of their birth, so that one extra child does not shift the rest. Pids and timing play no part.
 
 use super::builds::base_name;
-use super::spots::{Key, Keyed, Spots, escaped};
+use super::spots::{Key, Keyed, Spots};
 use super::walker::{Lane, Walker};
 use super::{BAD, GOOD};
 use crate::trace::Task;
 use crate::trace::context::{Bytes, Context};
+use crate::trace::escaped;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::TaskId;
 use rustc_hash::FxHashMap;

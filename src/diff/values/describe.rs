@@ -1,9 +1,10 @@
 //! Puts a difference between two values into words.
 
 use super::leaves::{Leaf, common_prefix};
-use crate::diff::align::{BAD, GOOD, Walker, escaped};
+use crate::diff::align::{BAD, GOOD, Walker};
 use crate::diff::source::words;
 use crate::trace::context::looks_secret;
+use crate::trace::escaped;
 use crate::vars::{Captured, Data, Rest, Types, UNKNOWN_LEN};
 
 pub const HIDDEN: &str = "<hidden>";

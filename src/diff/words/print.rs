@@ -2,7 +2,7 @@
 
 use super::mask::Words;
 use super::{Change, Comparison, Flags};
-use crate::trace::context::Bytes;
+use crate::trace::escaped_lines;
 use owo_colors::{OwoColorize, Style};
 use std::io::{self, Write};
 use std::ops::Range;
@@ -83,7 +83,7 @@ impl Emphasis<'_> {
         if range.is_empty() {
             return Ok(());
         }
-        let mut text = escaped(words.stretch(range.clone()));
+        let mut text = escaped_lines(words.stretch(range.clone()));
         if self.each_line {
             text = text.replace('\n', &format!("{}\n{}", self.close, self.open));
         }
@@ -95,20 +95,7 @@ fn write_plain(out: &mut dyn Write, words: &Words, range: Range<usize>) -> io::R
     if range.is_empty() {
         return Ok(());
     }
-    write!(out, "{}{}", words.space_before(range.start), escaped(words.stretch(range)))
-}
-
-fn escaped(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for piece in text.split_inclusive(['\n', '\t']) {
-        let body = piece.trim_end_matches(['\n', '\t']);
-        if body.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            shown.push_str(piece);
-        } else {
-            shown.extend([&Bytes::from(body).to_string(), &piece[body.len()..]]);
-        }
-    }
-    shown
+    write!(out, "{}{}", words.space_before(range.start), escaped_lines(words.stretch(range)))
 }
 
 /// `changes` has, for each change, the number of words in this text and in the other.

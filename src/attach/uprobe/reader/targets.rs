@@ -51,8 +51,7 @@ impl Reader<'_> {
 
     /// Whether a process that is not traced yet may still be caught.
     pub(super) fn wants_more(&self) -> bool {
-        let target = &self.options.target;
-        target.names.is_empty() || target.count.is_none_or(|count| self.caught < count)
+        self.options.target.wants_more_than(self.caught)
     }
 
     pub(super) fn count_catch(&mut self) {
