@@ -133,6 +133,20 @@ def variables(frame: gdb.Frame) -> dict[str, Scalars]:
     return found
 
 
+def is_innermost(frame: gdb.Frame) -> bool:
+    """At the first address of inlined code, gdb pretends to be still in the caller, which may have the same name."""
+
+    def extent(block: gdb.Block) -> tuple[int, int]:
+        while block.function is None and block.superblock is not None:
+            block = block.superblock
+        return block.start, block.end
+
+    try:
+        return extent(frame.block()) == extent(gdb.block_for_pc(frame.pc()))
+    except RuntimeError:
+        return True
+
+
 class Site(gdb.Breakpoint):
     def __init__(self, address: int, bias: int, hits: int) -> None:
         super().__init__(f"*{address + bias:#x}", internal=True)
@@ -141,7 +155,8 @@ class Site(gdb.Breakpoint):
     def stop(self) -> bool:
         if self.left > 0:
             frame = gdb.newest_frame()
-            print(json.dumps([self.address, frame.name(), variables(frame)]), file=OUTPUT)
+            name = frame.name() if is_innermost(frame) else None
+            print(json.dumps([self.address, name, variables(frame)]), file=OUTPUT)
         self.left -= 1
         SPENT.extend([self] * (self.left == 0))
         # Breakpoints can only be removed while the program is stopped, and that is slow, so it is done in batches.

@@ -10,6 +10,7 @@ printed, and makes the exit status 1.
 """
 
 import argparse
+import bisect
 import json
 import os
 import random
@@ -115,11 +116,22 @@ def workloads() -> list[Workload]:
 def statement_addresses(module: Path) -> list[int]:
     build_id = re.search(rb"Build ID: (\w\w)(\w+)", run(["readelf", "-n", module]).output)
     debug = Path(f"/usr/lib/debug/.build-id/{build_id[1].decode()}/{build_id[2].decode()}.debug") if build_id else module
-    rows = run(["readelf", "--debug-dump=decodedline,no-follow-links", debug if debug.exists() else module]).output
-    code = re.search(rb"\.text +\w+ +(\w+) \w+ (\w+)", run(["readelf", "-SW", module]).output)
-    start, size = (int(number, 16) for number in code.groups()) if code else (0, 0)
+    described = debug if debug.exists() else module
+    rows = run(["readelf", "--debug-dump=decodedline,no-follow-links", described]).output
     found = {int(address, 16) for address in re.findall(rb" [1-9]\d* +0x(\w+) .*x$", rows, re.MULTILINE)}
-    return sorted(address for address in found if start <= address < start + size)
+    found -= {int(address, 16) for address in re.findall(rb"\.S +\d+ +0x(\w+)", rows)}
+    # gdb stops at each repetition of a string instruction.
+    repeated = re.findall(rb"^ *(\w+):\trep", run(["objdump", "-d", "--no-show-raw-insn", module]).output, re.MULTILINE)
+    found -= {int(address, 16) for address in repeated}
+    # Rows also stand in the padding between functions, and at 0 for those that the linker dropped.
+    symbols = re.findall(rb"^(\w+) (\w+) [tTwW] ", run(["nm", "-nS", described]).output, re.MULTILINE)
+    starts, sizes = ([int(symbol[column], 16) for symbol in symbols] for column in (0, 1))
+
+    def is_in_function(address: int) -> bool:
+        index = bisect.bisect_right(starts, address) - 1
+        return index >= 0 and address < starts[index] + sizes[index]
+
+    return sorted(filter(is_in_function, found))
 
 
 def scalars(text: str) -> dict[str, str]:
@@ -210,7 +222,6 @@ def check(stepdiff: str, workload: Workload, sample: int) -> Counter[str]:
     theirs, again = (ask_gdb(workload, module, sorted(ours), randomise) for randomise in (False, True))
     for address, events in ours.items():
         for hit, (event, (function, variables)) in enumerate(zip(events, theirs[address])):
-            # At the first address of inlined code, gdb pretends to be still in the caller.
             if event["function"].strip("_") not in (function or ""):
                 continue
             repeated = again[address][hit][1] if hit < len(again[address]) else {}

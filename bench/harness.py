@@ -48,7 +48,7 @@ def run(command: Sequence[Word], statuses: Sequence[int] = (0,)) -> Run:
         output.seek(0)
         errors.seek(0)
         if child.returncode not in statuses:
-            sys.exit(f"{command} exited with {child.returncode}:\n{errors.read().decode(errors='replace')}")
+            sys.exit(f"{str(command)[:500]} exited with {child.returncode}:\n{errors.read().decode(errors='replace')}")
         return Run(seconds, usage.ru_maxrss / 1024, output.read())
 
 

@@ -8,7 +8,7 @@
 use super::LinkAddr;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use rustc_hash::FxHashSet;
-use std::ops::Range;
+use std::{ops::Range, sync::OnceLock};
 
 /// In a function with more edges, an indirect jump to a lower address is taken to close a loop.
 const SEARCHED_EDGES: usize = 2000;
@@ -108,6 +108,8 @@ pub struct Graph {
     /// Sorted.
     pub(super) edges: Vec<Edge>,
     pub(super) entry: Option<usize>,
+    /// For each edge, what `is_backward` found: a search, which an interpreter's loop would repeat for every line.
+    backward: Vec<OnceLock<bool>>,
 }
 
 /// The marked instructions that can be the last one passed before control comes to some instruction.
@@ -127,7 +129,8 @@ impl Graph {
     /// `parts` must be in rising order.
     pub fn new(image: &dyn Image, parts: &[Range<LinkAddr>], entry: LinkAddr, handlers: &[Handler]) -> Graph {
         let instructions = parts.iter().flat_map(|part| sweep(image, part)).collect();
-        let mut graph = Graph { instructions, parts: parts.to_vec(), edges: Vec::new(), entry: None };
+        let mut graph =
+            Graph { instructions, parts: parts.to_vec(), edges: Vec::new(), entry: None, backward: Vec::new() };
         graph.entry = graph.index_of(entry);
         graph.link_jumps();
         handlers.iter().for_each(|handler| graph.link_handler(handler));
@@ -137,6 +140,7 @@ impl Graph {
         }
         graph.edges.sort_unstable();
         graph.edges.dedup();
+        graph.backward.resize_with(graph.edges.len(), OnceLock::new);
         graph
     }
 
@@ -151,8 +155,12 @@ impl Graph {
 
     /// The instructions that jump to this one.
     pub fn jumps_to(&self, to: usize) -> impl Iterator<Item = usize> {
+        self.edges_to(to).map(|(edge, _)| edge.from)
+    }
+
+    fn edges_to(&self, to: usize) -> impl Iterator<Item = (&Edge, &OnceLock<bool>)> {
         let first = self.edges.partition_point(|edge| edge.to < to);
-        self.edges[first..].iter().take_while(move |edge| edge.to == to).map(|edge| edge.from)
+        self.edges[first..].iter().zip(&self.backward[first..]).take_while(move |(edge, _)| edge.to == to)
     }
 
     /// Walks backwards from `at` until each path meets a marked instruction, or `at` itself.
@@ -173,7 +181,9 @@ impl Graph {
                     step(index - 1, backward);
                 }
                 if is_target {
-                    self.jumps_to(index).for_each(|from| step(from, backward || self.is_backward(from, index)));
+                    for (&Edge { from, .. }, known) in self.edges_to(index) {
+                        step(from, backward || *known.get_or_init(|| self.is_backward(from, index)));
+                    }
                 }
             }
             arrivals.from_entry |= self.entry == Some(index);

@@ -9,7 +9,7 @@ use super::ledger::{Entry, EntryId};
 use super::report::{Cause, Certainty, ContextEntry, Finding, FindingKind, Link, Role};
 use crate::trace::context::{Difference, Kind};
 
-/// After the origin, this many other functions that read its cause come before its consequences.
+/// After the origin come this many other functions that read its cause, then the turning point, then the rest.
 const OTHER_READERS: usize = 2;
 
 /// What follows from an entry, itself included.
@@ -135,6 +135,7 @@ impl<'a> Story<'a> {
             }
         }
         let follows = self.descendants(|id| id == origin);
+        readers.extend(self.turning_point(origin).filter(|&id| follows[id] && is_placed(&self.entries[id])));
         order.sort_by_key(|&id| match readers.iter().position(|&reader| reader == id) {
             Some(place) => (0, place),
             None if follows[id] && is_placed(&self.entries[id]) => (1, self.time[id]),
@@ -143,12 +144,15 @@ impl<'a> Story<'a> {
         order
     }
 
-    fn roles(&self, origin: EntryId) -> [(Role, Option<EntryId>); 3] {
+    fn turning_point(&self, origin: EntryId) -> Option<EntryId> {
         let follows = self.descendants(|id| id == origin);
         let later = self.by_time[self.time[origin]..].iter().copied().filter(|&id| is_branch(&self.entries[id]));
-        let turning_point = later.min_by_key(|&id| (!self.entries[id].lasting, !follows[id]));
+        later.min_by_key(|&id| (!self.entries[id].lasting, !follows[id]))
+    }
+
+    fn roles(&self, origin: EntryId) -> [(Role, Option<EntryId>); 3] {
         let symptom = self.symptom.filter(|&id| self.time[id] >= self.time[origin]);
-        [(Role::Origin, Some(origin)), (Role::TurningPoint, turning_point), (Role::Symptom, symptom)]
+        [(Role::Origin, Some(origin)), (Role::TurningPoint, self.turning_point(origin)), (Role::Symptom, symptom)]
     }
 }
 
@@ -168,8 +172,10 @@ fn inverse(order: &[EntryId]) -> Vec<usize> {
 
 pub fn is_part_of(difference: &Difference, cause: &Cause) -> bool {
     let is = |kind: Kind, name: &str| {
-        let is_same_file =
-            || kind == Kind::File && (name.ends_with(&difference.name) || difference.name.ends_with(name));
+        let is_same = |path: &str| path.ends_with(&difference.name) || difference.name.ends_with(path);
+        // A file that is there in one run only also shows in the listing of its folder.
+        let folder = name.rsplit_once('/').map(|(folder, _)| folder).filter(|folder| !folder.is_empty());
+        let is_same_file = || kind == Kind::File && (is_same(name) || folder.is_some_and(is_same));
         kind == difference.kind && (name == difference.name || is_same_file())
     };
     is(cause.kind, &cause.name) || cause.with.iter().any(|other| is(other.kind, &other.name))
@@ -218,4 +224,12 @@ impl Ranked {
             finding.follows.take_if(|link| link.finding.is_some_and(|index| index >= len));
         }
     }
+}
+
+#[test]
+fn the_listing_of_a_folder_shows_a_file_that_is_the_cause() {
+    let cause = Cause { kind: Kind::File, name: "lib/libz.so".into(), confirmed: false, with: Vec::new() };
+    let shows =
+        |name: &str| is_part_of(&Difference { kind: Kind::File, name: name.into(), good: None, bad: None }, &cause);
+    assert_eq!(["/opt/app/lib/libz.so", "/opt/app/lib", "/opt/app/etc"].map(shows), [true, true, false]);
 }

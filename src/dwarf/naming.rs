@@ -69,14 +69,16 @@ impl Declaration {
 }
 
 /// A quick test that spares most entries the search for their scope. It errs only towards `true`.
-pub(super) fn may_match(die: Die, patterns: &[Glob]) -> bool {
-    let (Some(bare), linkage_name) = (die.name(), linkage_name(die)) else { return true };
-    patterns.iter().any(|pattern| {
+pub(super) fn may_match(die: Die, language: Option<gimli::DwLang>, patterns: &[Glob]) -> bool {
+    let Some(bare) = die.name() else { return true };
+    let by_name = |pattern: &Glob| {
         let needs_scope = pattern.is_scoped() || pattern.as_str().contains(['(', '{']);
-        needs_scope && !pattern.rules_out(&bare)
-            || pattern.matches_function(&bare)
-            || linkage_name.as_ref().is_some_and(|name| linkage_matches(name, pattern))
-    })
+        needs_scope && !pattern.rules_out(&bare) || pattern.matches_function(&bare)
+    };
+    // Where there are scopes a linkage name is mangled, and only a pattern that is mangled too can match it.
+    let needs_linkage = !has_scopes(language) || patterns.iter().any(|pattern| is_mangled(pattern.as_str()));
+    let by_linkage = |name: Cow<str>| patterns.iter().any(|pattern| linkage_matches(&name, pattern));
+    patterns.iter().any(by_name) || needs_linkage && linkage_name(die).is_some_and(by_linkage)
 }
 
 /// Whether a pattern means the function that has this symbol, or of which this symbol is a clone.

@@ -64,8 +64,9 @@ impl Origin {
     pub fn matches(&self, patterns: &[Glob]) -> bool {
         match self.source {
             _ if patterns.iter().any(Glob::matches_all) => true,
-            Source::Entry(die, _) => {
-                naming::may_match(die, patterns) && patterns.iter().any(|pattern| self.declaration().matches(pattern))
+            Source::Entry(die, language) => {
+                naming::may_match(die, language, patterns)
+                    && patterns.iter().any(|pattern| self.declaration().matches(pattern))
             }
             Source::Symbol(name) => patterns.iter().any(|pattern| naming::symbol_matches(name, pattern)),
         }

@@ -6,9 +6,12 @@ use crate::diff::{self, Cause, Finding, Report};
 use crate::record::Vars;
 use crate::trace::Trace;
 use crate::trace::context::{Bytes, Kind};
+use std::time::{Duration, Instant};
 
 /// Tries at a run that goes its side's way, when the failure is flaky.
 const ATTEMPTS: usize = 6;
+/// If two traced runs a side take this long, the usual third teaches too little about noise to be worth the wait.
+const SLOW_RUNS: Duration = Duration::from_secs(8);
 
 pub struct Examination<'a, 'o> {
     pub runner: &'a mut Runner<'o>,
@@ -77,7 +80,11 @@ impl Examination<'_, '_> {
     /// Further runs show what depends on addresses. With one run a side, addresses are kept from changing instead.
     fn record(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<(Pair<Vec<Trace>>, Option<Side>), Error> {
         let (mut traces, mut stray) = (Pair::<Vec<Trace>>::default(), None);
-        for side in Side::turns(runs_a_side) {
+        let start = Instant::now();
+        for (turn, side) in Side::turns(runs_a_side).enumerate() {
+            if turn == 4 && runs_a_side == 3 && start.elapsed() > SLOW_RUNS {
+                break;
+            }
             let launch = Launch { fixed_addresses: runs_a_side == 1, ..self.launches[side].clone() };
             let (run, is_typical) = self.run(side, &launch, tracing)?;
             match (is_typical, traces[side].is_empty()) {

@@ -357,7 +357,7 @@ fn floating(ty: TypeDie, size: u64) -> Option<Floating> {
     }
 }
 
-/// It is one of flags if its enumerators are single bits, or unions of those, and do not just count up.
+/// It is one of flags if its enumerators are single bits, or fewer unions of those, and do not just count up.
 fn enumeration(ty: TypeDie, size: u64) -> Kind {
     let (signed, mut names) = ty.enumerators();
     let mask = u64::MAX >> (64 - size.clamp(1, 8) * 8);
@@ -366,6 +366,7 @@ fn enumeration(ty: TypeDie, size: u64) -> Kind {
     let bits = numbers().filter(|number| number.is_power_of_two()).fold(0, |all, bit| all | bit);
     let unions = numbers().filter(|number| number.count_ones() > 1).count();
     let counts_up = unions > 0 && numbers().max().is_some_and(|highest| highest <= names.len() as u64);
-    let flags = bits.count_ones() >= 2 && !counts_up && numbers().all(|number| number & !bits == 0);
+    let is_mostly_bits = bits.count_ones() as usize >= unions.max(2);
+    let flags = is_mostly_bits && !counts_up && numbers().all(|number| number & !bits == 0);
     Kind::Enum { signed, flags, names }
 }
