@@ -39,7 +39,7 @@ struct Cli {
 enum Command {
     Demo(demo::Args),
     Why(Box<why::Args>),
-    Record(record::Args),
+    Record(Box<record::Args>),
     Show(show::Args),
     Diff(diff::Args),
     Doctor(doctor::Args),
@@ -56,7 +56,7 @@ pub fn run() -> ExitCode {
     ExitCode::from(match cli.command {
         Some(Command::Demo(args)) => demo::run(args, common),
         Some(Command::Why(args)) => why::run(*args, common),
-        Some(Command::Record(args)) => record::run(args, common),
+        Some(Command::Record(args)) => record::run(*args, common),
         Some(Command::Show(args)) => show::run(args, common),
         Some(Command::Diff(args)) => diff::run(args, common),
         Some(Command::Doctor(args)) => doctor::run(args, common),

@@ -6,11 +6,11 @@ use std::fmt;
 /// and `*`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob {
-    text: String,
+    text: Box<str>,
     /// The pattern, and the same behind `*/`. `None` if it has no wildcard, or cannot be read as a pattern.
     wild: Option<Box<[glob::Pattern; 2]>>,
     /// Where its last component starts, if it is a literal that ends in a plain identifier.
-    identifier: Option<usize>,
+    identifier: Option<u32>,
 }
 
 /// The matcher recurses once for each `*`. A pattern with more than this is taken literally.
@@ -25,14 +25,14 @@ impl Glob {
         };
         let start = pattern.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_').len();
         let is_component = start < pattern.len() && (start == 0 || pattern[..start].ends_with([':', '~']));
-        let identifier = (is_component && !is_wild && !pattern.contains("operator")).then_some(start);
-        Glob { text: pattern.to_owned(), wild: is_wild.then(compile).flatten(), identifier }
+        let identifier = (is_component && !is_wild && !pattern.contains("operator")).then_some(start as u32);
+        Glob { text: pattern.into(), wild: is_wild.then(compile).flatten(), identifier }
     }
 
     /// Whether a function's name, bare, scoped or mangled, lacks the identifier that any match would have. This is far
     /// cheaper than demangling it or finding its scope.
     pub fn rules_out(&self, name: &str) -> bool {
-        self.identifier.is_some_and(|start| !name.contains(&self.text[start..]))
+        self.identifier.is_some_and(|start| !name.contains(&self.text[start as usize..]))
     }
 
     pub fn as_str(&self) -> &str {
@@ -44,7 +44,7 @@ impl Glob {
     }
 
     pub fn matches_all(&self) -> bool {
-        self.text == "*"
+        self.as_str() == "*"
     }
 
     /// Whether it speaks of a function's namespace or class too.
@@ -53,13 +53,13 @@ impl Glob {
     }
 
     pub fn matches(&self, text: &str) -> bool {
-        self.matches_all() || self.text == text || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
+        self.matches_all() || self.as_str() == text || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
     }
 
     /// Matches the whole path, or any part of it that follows a slash.
     pub fn matches_path(&self, path: &str) -> bool {
         self.matches(path)
-            || path.strip_suffix(&self.text).is_some_and(|folder| folder.ends_with('/'))
+            || path.strip_suffix(self.as_str()).is_some_and(|folder| folder.ends_with('/'))
             || self.wild.as_ref().is_some_and(|wild| wild[1].matches(path))
     }
 
