@@ -49,7 +49,8 @@ fn a_process_is_left_as_it_was_found_however_the_front_ends() {
     for engine in ENGINES {
         for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
             let tracer = attach(&scratch, engine, server.pid());
-            wait_until("events are written", || scratch.stepdiff(&["show", "trace"]).stdout.contains("sum += term"));
+            let first_event = format!("{STEPDIFF} show trace | grep -q 'sum += term'");
+            wait_until("events are written", || run(&mut scratch.command("sh", &["-c", &first_event])).status == 0);
             tracer.signal(signal);
             tracer.finish().exits(if signal == Signal::SIGKILL { 137 } else { 0 });
             assert!(snapshot(server.pid()) == before, "{engine}, {signal}");
@@ -64,7 +65,6 @@ fn a_process_is_left_as_it_was_found_however_the_front_ends() {
 #[test]
 fn job_control_works_under_the_tracer_and_a_stopped_process_stays_stopped() {
     let scratch = Scratch::new();
-    // A real stop would end its `epoll_wait`, so this one sleeps in a call that restarts.
     scratch.build("gcc -O0 -pthread", "engines/threads.c", "threads");
     for engine in ENGINES {
         let mut shell = scratch.command("sh", &["-c", "echo ready >&2; read line; ./threads"]);
