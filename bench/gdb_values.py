@@ -96,6 +96,8 @@ class Workload:
     module: Path
     command: list[str]
     source: str = ""
+    # Addresses to draw. An interpreter passes its few hot ones so often that more would take gdb hours.
+    sample: int = 800
 
 
 Scalars = dict[str, list[str] | None]
@@ -106,7 +108,7 @@ def workloads() -> list[Workload]:
     Path("work.py").write_text("repr((sorted({str(n): n / 3 for n in range(30)}.items()), f'{7 ** 40:,}'.split(',')))")
     libbfd = next(LIBRARIES.glob("libbfd-*-system.so"), Path("libbfd"))
     return [
-        Workload("glibc", LIBRARIES / "libc.so.6", ["./glibc"], LIBC_USER),
+        Workload("glibc", LIBRARIES / "libc.so.6", ["./glibc"], LIBC_USER, 16000),
         Workload("Lua", LIBRARIES / "liblua5.4.so.0", ["./Lua"], LUA_HOST),
         Workload("binutils", libbfd, ["/usr/bin/objdump", "-xTR", "-W", "/usr/bin/true"]),
         Workload("CPython", Path("/usr/bin/python3.11"), ["/usr/bin/python3.11", "-S", "work.py"]),
@@ -235,13 +237,13 @@ def check(stepdiff: str, workload: Workload, sample: int) -> Counter[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stepdiff", nargs="?", type=Path, default=HERE.parent / "target/release/stepdiff")
-    parser.add_argument("--sample", type=int, default=16000, help="addresses to draw from each module")
+    parser.add_argument("--sample", type=int, help="addresses to draw from each module")
     parser.add_argument("--only", help="glibc, Lua, binutils or CPython")
     options = parser.parse_args()
     stepdiff = str(options.stepdiff.resolve())
     with scratch():
         chosen = [workload for workload in workloads() if options.only in (None, workload.name)]
-        counts = {workload.name: check(stepdiff, workload, options.sample) for workload in chosen}
+        counts = {workload.name: check(stepdiff, workload, options.sample or workload.sample) for workload in chosen}
     total = counts["all"] = sum(counts.values(), Counter[str]())
     columns = {
         "variables": "Variables compared",
