@@ -6,14 +6,19 @@ use super::Error;
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
 use object::{CompressedData, CompressionFormat, LittleEndian as LE, Object, ObjectSection, elf};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs::File, io, path::Path, path::PathBuf};
 
-/// zlib cannot exceed 1,032 to 1, and real debug info stays below 20 to 1 under either method.
-const MAX_COMPRESSION_RATIO: u64 = 1100;
+/// A file's sections may unpack to this much, and to so many times its size besides. Real debug info stays below
+/// 20 to 1.
+const UNPACKED_ALLOWANCE: u64 = 256 << 20;
+const MAX_COMPRESSION_RATIO: u64 = 32;
 
 pub(super) struct Elf {
     pub path: PathBuf,
     pub parsed: ElfFile64<'static, LE>,
+    /// The size of the sections read so far. One bound holds for all, since any number can share their stored bytes.
+    unpacked: AtomicU64,
 }
 
 /// Refuses all but regular files, and does not wait on a pipe to do so.
@@ -41,7 +46,7 @@ impl Elf {
 
     pub fn parse(data: &'static [u8], path: &Path) -> Result<Elf, Error> {
         let damaged = |error: object::Error| Error::Damaged { path: path.into(), reason: error.to_string() };
-        Ok(Elf { path: path.into(), parsed: ElfFile64::parse(data).map_err(damaged)? })
+        Ok(Elf { path: path.into(), parsed: ElfFile64::parse(data).map_err(damaged)?, unpacked: AtomicU64::new(0) })
     }
 
     pub fn data(&self) -> &'static [u8] {
@@ -92,16 +97,23 @@ impl Elf {
         {
             return Err(Error::UnknownCompression { path: self.path.clone(), section: name, method: method.0 });
         }
-        decompress(section.compressed_data().map_err(|error| damaged(error.to_string()))?).map_err(damaged)
+        let stored = section.compressed_data().map_err(|error| damaged(error.to_string()))?;
+        let (size, limit) =
+            (stored.uncompressed_size, UNPACKED_ALLOWANCE + MAX_COMPRESSION_RATIO * self.data().len() as u64);
+        let with_it = |total: u64| total.checked_add(size).filter(|&total| total <= limit);
+        if self.unpacked.fetch_update(Ordering::Relaxed, Ordering::Relaxed, with_it).is_err() {
+            let len = stored.data.len();
+            return Err(damaged(format!(
+                "{len} bytes claim to unpack to {size}, and this file's limit is {limit} in all"
+            )));
+        }
+        decompress(stored).map_err(damaged)
     }
 }
 
 fn decompress(stored: CompressedData<'static>) -> Result<&'static [u8], String> {
     if stored.format == CompressionFormat::None {
         return Ok(stored.data);
-    }
-    if stored.uncompressed_size / MAX_COMPRESSION_RATIO > stored.data.len() as u64 {
-        return Err(format!("{} bytes claim to unpack to {}", stored.data.len(), stored.uncompressed_size));
     }
     if stored.format != CompressionFormat::Zstandard {
         return Ok(stored.decompress().map_err(|error| error.to_string())?.into_owned().leak());

@@ -65,12 +65,15 @@ struct Block {
 }
 
 impl Block {
-    fn read(die: Die, depth: u32) -> Block {
+    fn read(die: Die, depth: u32, too_deep: &dyn Fn()) -> Block {
         let (mut dies, mut blocks, mut origins) = (Vec::new(), Vec::new(), Vec::new());
         for child in members(die) {
             origins.extend(child.follow(gimli::DW_AT_abstract_origin));
             match child.tag() {
-                gimli::DW_TAG_lexical_block if depth < MAX_BLOCK_DEPTH => blocks.push(Block::read(child, depth + 1)),
+                gimli::DW_TAG_lexical_block if depth < MAX_BLOCK_DEPTH => {
+                    blocks.push(Block::read(child, depth + 1, too_deep))
+                }
+                gimli::DW_TAG_lexical_block => too_deep(),
                 _ if is_variable(child) => dies.push(child),
                 _ => {}
             }
@@ -143,7 +146,14 @@ impl Scopes {
     pub fn variables(&mut self, place: &Place, frame: &Frame) -> Vec<Arc<Declared>> {
         let Some(die) = place.function.as_ref().and_then(|function| function.die) else { return Vec::new() };
         let mut variables = Vec::new();
-        self.functions.entry(die).or_insert_with(|| Block::read(die, 0)).collect(place.addr.0, &mut variables);
+        let too_deep = || {
+            let message = format!("variables more than {MAX_BLOCK_DEPTH} blocks deep are left out in");
+            frame.module.warn_about(message, die.name().map(String::from));
+        };
+        self.functions
+            .entry(die)
+            .or_insert_with(|| Block::read(die, 0, &too_deep))
+            .collect(place.addr.0, &mut variables);
         if frame.at_entry && die.tag() == gimli::DW_TAG_subprogram {
             add_entry_locations(die, frame, &mut variables);
         }

@@ -5,10 +5,10 @@ use super::{Module, naming, parallel};
 use crate::code::LinkAddr;
 use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
-use std::{io::Write, sync::OnceLock};
+use std::{io::Read, sync::OnceLock};
 
 /// Fedora's largest is a few megabytes.
-const MAX_MINI_DEBUG_INFO: usize = 256 << 20;
+const MAX_MINI_DEBUG_INFO: u64 = 256 << 20;
 
 pub struct Symbol {
     pub name: String,
@@ -120,11 +120,14 @@ impl Module {
     }
 
     fn mini_debug_info(&self) -> Option<Elf> {
-        let (_, mut packed) = self.elf.plain_section(".gnu_debugdata")?;
-        let mut unpacked = Bounded(Vec::new());
-        let outcome = lzma_rs::xz_decompress(&mut packed, &mut unpacked).map_err(|error| error.to_string());
-        let parsed =
-            outcome.and_then(|()| Elf::parse(unpacked.0.leak(), self.path()).map_err(|error| error.to_string()));
+        let (_, packed) = self.elf.plain_section(".gnu_debugdata")?;
+        let mut unpacked = Vec::new();
+        let parsed = match lzma_rust2::XzReader::new(packed, false).take(MAX_MINI_DEBUG_INFO).read_to_end(&mut unpacked)
+        {
+            Ok(len) if len as u64 == MAX_MINI_DEBUG_INFO => Err(format!("it unpacks to {} MiB or more", len >> 20)),
+            Ok(_) => Elf::parse(unpacked.leak(), self.path()).map_err(|error| error.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
         parsed.inspect_err(|error| self.warn(format_args!("cannot read the symbols in .gnu_debugdata: {error}"))).ok()
     }
 
@@ -176,19 +179,4 @@ fn raw(table: &Table, symbol: &elf::Sym64<LE>) -> Option<RawSymbol> {
         kind,
         is_global: !symbol.is_local(),
     })
-}
-
-struct Bounded(Vec<u8>);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_MINI_DEBUG_INFO {
-            return Err(std::io::Error::other(format!("it unpacks to more than {MAX_MINI_DEBUG_INFO} bytes")));
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
 }

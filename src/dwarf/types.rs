@@ -312,6 +312,12 @@ impl TypeDie {
         self.peeled().map_or_else(Vec::new, |ty| ty.die.children().filter_map(field).collect())
     }
 
+    pub fn has_virtual_base(self) -> bool {
+        let is_virtual =
+            |base: Die| base.tag() == gimli::DW_TAG_inheritance && base.attr(gimli::DW_AT_virtuality).is_some();
+        self.peeled().is_some_and(|ty| ty.die.children().any(is_virtual))
+    }
+
     pub fn variants(self) -> Option<Variants> {
         let part = self.die.children().find(|child| child.tag() == gimli::DW_TAG_variant_part)?;
         let variants = part.children().filter(|child| child.tag() == gimli::DW_TAG_variant);

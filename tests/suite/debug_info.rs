@@ -237,12 +237,31 @@ fn patch(scratch: &Scratch, section: Option<&str>, at: usize, bytes: &[u8]) {
 #[test]
 fn bad_compression_headers_are_refused() {
     let scratch = story("gcc $S; objcopy --compress-debug-sections=zlib prog");
+    patch(&scratch, Some(".debug_info"), 8, &(300u64 << 20).to_le_bytes());
+    refusal(&scratch, "statement(\"*@*:*\")").says("this file's limit is");
     patch(&scratch, Some(".debug_info"), 8, &(1u64 << 40).to_le_bytes());
     refusal(&scratch, "statement(\"*@*:*\")").says("claim to unpack to 1099511627776");
     patch(&scratch, Some(".debug_info"), 0, &[9]);
     refusal(&scratch, "statement(\"*@*:*\")").says("unknown compression method (9)");
     let ran = scratch.stepdiff(&["-l", "process(\"./prog\").function(\"main\")"]).success().says("only its symbols");
     assert_eq!(shortened(&ran.stdout), ["function(\"main\")"]);
+}
+
+#[test]
+fn symbols_that_unpack_without_end_are_passed_over() {
+    let scratch =
+        story("gcc $S; truncate -s 260M zeros; xz -0 -T2 -k zeros; objcopy --add-section .gnu_debugdata=zeros.xz prog");
+    scratch.stepdiff(&["-l", "process(\"./prog\").function(\"main\")"]).success().says("unpacks to 256 MiB or more");
+}
+
+#[test]
+fn variables_that_lie_too_deep_are_left_out_with_a_warning() {
+    let scratch = Scratch::new();
+    let blocks: String = (0..410).map(|depth| format!("{{ volatile int v{depth} = {depth}; ")).collect();
+    scratch.write("deep.c", format!("int main(void) {blocks}\nreturn 0;\n{}", "}".repeat(410)));
+    scratch.shell("gcc -g deep.c -o prog");
+    scratch.stepdiff(&["record", "-o", "t", "--", "./prog"]).success().says("400 blocks deep are left out in: main");
+    assert!(scratch.events("t").iter().any(|event| event["line"] == 2 && event["vars"]["v400"] == "400"));
 }
 
 #[test]

@@ -291,7 +291,7 @@ impl<'a> Lowering<'a> {
         fields.retain(|field| !field.name.starts_with("_vptr") && !field.ty.name().starts_with("PhantomData<"));
         fields.sort_by_key(|field| field.is_base);
         self.nesting += 1;
-        let mut is_whole = self.nesting < MAX_NESTING && !ty.is_declaration();
+        let mut is_whole = self.nesting < MAX_NESTING && !ty.is_declaration() && !ty.has_virtual_base();
         for field in fields {
             if members.len() == MAX_MEMBERS || self.nesting >= MAX_NESTING {
                 is_whole = false;
