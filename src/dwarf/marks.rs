@@ -1,10 +1,9 @@
 //! Static probes, from the notes that `<sys/sdt.h>` leaves.
 
-use super::unit::reader;
 use super::{Mark, Module, Place, PlaceKind};
 use crate::code::{Effect, LinkAddr, sweep};
 use crate::matcher::Glob;
-use gimli::Reader;
+use gimli::{EndianSlice, LittleEndian, Reader};
 use object::read::elf::SectionHeader;
 use object::{LittleEndian as LE, Object, ObjectSection};
 use std::sync::Arc;
@@ -38,28 +37,14 @@ impl Module {
             .flatten()
             .map_while(Result::ok)
             .filter(|note| note.name() == b"stapsdt" && note.n_type(LE).0 == NT_STAPSDT);
+        let base = self.elf().section_by_name(".stapsdt.base").map(|section| section.address());
         let mut marks: Vec<_> = notes
-            .filter_map(|note| self.read_note(note.desc()))
+            .filter_map(|note| read_note(note.desc(), base))
             .filter_map(|(addr, mark)| self.checked(addr, mark))
             .collect();
         marks.sort_by(|(a, first), (b, second)| (a, &first.name).cmp(&(b, &second.name)));
         marks.dedup_by(|(a, first), (b, second)| (a, &first.name) == (b, &second.name));
         marks
-    }
-
-    fn read_note(&self, note: &'static [u8]) -> Option<(LinkAddr, Mark)> {
-        let mut input = reader(note);
-        let (addr, linked_base, semaphore) = (input.read_u64().ok()?, input.read_u64().ok()?, input.read_u64().ok()?);
-        let mut text = || Some(input.read_null_terminated_slice().ok()?.to_string_lossy().into_owned());
-        // Prelinking moves `.stapsdt.base` and the code but not the notes; section GC can leave either base 0.
-        let base = self.elf().section_by_name(".stapsdt.base").map(|section| section.address());
-        let shift = base.filter(|&base| base != 0 && linked_base != 0).map_or(0, |base| base.wrapping_sub(linked_base));
-        let shifted = |addr: u64| (addr != 0).then(|| LinkAddr(addr.wrapping_add(shift)));
-        let (provider, name) = (text()?, text()?);
-        Some((
-            shifted(addr)?,
-            Mark { provider, name, semaphore: shifted(semaphore), arguments: text().unwrap_or_default() },
-        ))
     }
 
     fn checked(&self, addr: LinkAddr, mut mark: Mark) -> Option<(LinkAddr, Mark)> {
@@ -81,5 +66,47 @@ impl Module {
             ));
         }
         Some((addr, mark))
+    }
+}
+
+/// `base` is the address of `.stapsdt.base`.
+fn read_note(note: &[u8], base: Option<u64>) -> Option<(LinkAddr, Mark)> {
+    let mut input = EndianSlice::new(note, LittleEndian);
+    let (addr, linked_base, semaphore) = (input.read_u64().ok()?, input.read_u64().ok()?, input.read_u64().ok()?);
+    let mut text = || Some(input.read_null_terminated_slice().ok()?.to_string_lossy().into_owned());
+    // Prelinking moves `.stapsdt.base` and the code but not the notes; section GC can leave either base 0.
+    let shift = base.filter(|&base| base != 0 && linked_base != 0).map_or(0, |base| base.wrapping_sub(linked_base));
+    let shifted = |addr: u64| (addr != 0).then(|| LinkAddr(addr.wrapping_add(shift)));
+    let (provider, name) = (text()?, text()?);
+    Some((
+        shifted(addr)?,
+        Mark { provider, name, semaphore: shifted(semaphore), arguments: text().unwrap_or_default() },
+    ))
+}
+
+/// Reads the body of one note, and its arguments.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(note: &[u8]) {
+    let Some((_, mark)) = read_note(note, Some(0x2000)) else { return };
+    let symbol = |name: &str| name.starts_with('t').then_some(LinkAddr(u64::MAX - 8));
+    assert_eq!(super::mark_arguments(&mark.arguments, &symbol).len(), mark.arguments.split_whitespace().count());
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
+    const NOTE: &[u8] =
+        b"address.base....counter.provider\0name\0-1@%sil 8f@%xmm1 -4@$-0x5 4@8+table(%rip) 2@-8(%rbp,%r9,4)\0";
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #[test]
+        fn a_damaged_note_never_panics(edits in vec(any::<(Index, Index)>(), 0..12), len in 0..2 * NOTE.len()) {
+            let mut note = NOTE.to_vec();
+            edits.into_iter().for_each(|(to, from)| note.insert(to.index(NOTE.len()), *from.get(NOTE)));
+            note.truncate(len);
+            super::fuzz(&note);
+        }
     }
 }

@@ -57,6 +57,8 @@ pub use flow::Body;
 pub use fuzz::fuzz;
 pub use loader::Loader;
 pub use locations::{Frame, Location};
+#[cfg(fuzzing)]
+pub use marks::fuzz as fuzz_mark;
 pub use module::Module;
 pub use names::Names;
 pub use operands::{MarkArgument, mark_arguments};

@@ -4,10 +4,14 @@ use super::block::{Block, HEADER_BYTES, Header};
 use super::{Item, Limit, Store, Trace};
 use std::path::Path;
 
-/// Checksums and zstd would stop nearly every mutation. So `data` is also taken as blocks that are not yet packed,
-/// each a header and `len` bytes.
 pub fn fuzz(data: &[u8]) {
     read(data);
+    read(&packed(data));
+}
+
+/// Checksums and zstd would stop nearly every mutation. So `data` is also taken as blocks that are not yet packed,
+/// each a header and `len` bytes.
+pub fn packed(data: &[u8]) -> Vec<u8> {
     let (mut file, mut rest) = (Vec::new(), data);
     let mut store = Store::new(&mut file, Limit::First(u64::MAX)).unwrap();
     while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
@@ -16,7 +20,7 @@ pub fn fuzz(data: &[u8]) {
         (bytes, rest) = after.split_at(after.len().min(len as usize));
         store.put(&Block { kind, origin, bytes: bytes.to_vec() }).unwrap();
     }
-    read(&file);
+    file
 }
 
 fn read(file: &[u8]) {
@@ -29,8 +33,7 @@ fn read(file: &[u8]) {
     }
 }
 
-/// A whole trace in the form that `fuzz` packs.
-#[cfg(test)]
+/// The inverse of `packed`, for a trace that is whole.
 pub fn unpacked(file: &[u8]) -> Vec<u8> {
     let (mut blocks, mut rest) = (Vec::new(), &file[super::block::SIGNATURE_BYTES..]);
     while let Some((head, after)) = rest.split_first_chunk::<HEADER_BYTES>() {

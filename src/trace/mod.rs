@@ -10,7 +10,7 @@ mod encode;
 mod escape;
 mod frames;
 #[cfg(any(test, fuzzing))]
-mod fuzz;
+pub mod fuzz;
 mod images;
 mod merge;
 pub mod note;
@@ -29,8 +29,6 @@ pub use block::{Block, Trailer};
 pub use encode::RawHit;
 pub use escape::{escaped, escaped_lines};
 pub use frames::{Frames, Shape, Step};
-#[cfg(any(test, fuzzing))]
-pub use fuzz::fuzz;
 pub use merge::Merged;
 pub use reader::{Error, Task, Trace};
 pub use site::*;

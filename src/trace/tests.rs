@@ -229,7 +229,7 @@ proptest! {
         for (at, byte) in edits {
             let at = at % bytes.len();
             bytes[at] = if bytes[at].is_ascii_digit() { b'0' + byte % 10 } else { byte };
-            super::fuzz(&bytes);
+            super::fuzz::fuzz(&bytes);
         }
     }
 }
