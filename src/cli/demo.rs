@@ -1,6 +1,7 @@
 //! `stepdiff demo`
 
 use super::common::{Common, fail};
+use super::report::TROUBLE;
 use crate::why::demo::{self, Error};
 use std::{io::ErrorKind, path::PathBuf};
 
@@ -23,6 +24,6 @@ pub fn run(args: Args, _common: &Common) -> u8 {
     match demo::run(&mut anstream::stdout(), args.keep.as_deref(), &["--color=always"]) {
         Ok(()) => 0,
         Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
-        Err(error) => fail(error, 2),
+        Err(error) => fail(error, TROUBLE),
     }
 }

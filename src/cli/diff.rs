@@ -1,6 +1,7 @@
 //! `stepdiff diff`
 
 use super::common::{self, Common};
+use super::report::{self, ReportArgs, TROUBLE};
 use crate::diff::words::{self, Log};
 use crate::diff::{self, Options, Report, html};
 use crate::trace::{self, Trace};
@@ -14,7 +15,7 @@ Examples:
   stepdiff diff --also-good good2.trace good.trace bad.trace --html report.html
   stepdiff diff -3 good.log bad.log";
 
-const TROUBLE: u8 = 2;
+const TRY_WHY: &str = "`stepdiff why GOOD BAD` re-runs the program to find which difference in context matters";
 
 /// Compare two traces, or two text logs; exits with 0 if they agree, 1 if they diverge, 2 on trouble
 #[derive(clap::Args)]
@@ -30,18 +31,8 @@ pub struct Args {
     /// Another run that fails, to learn what is noise; may be repeated
     #[arg(long, value_name = "TRACE")]
     also_bad: Vec<PathBuf>,
-    /// Print the report as one JSON object
-    #[arg(long)]
-    json: bool,
-    /// Also write a page that shows both runs side by side
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// List what was set aside as noise, and why
-    #[arg(long)]
-    show_noise: bool,
-    /// Show the values of variables that look like secrets
-    #[arg(long)]
-    show_secrets: bool,
+    #[command(flatten)]
+    report: ReportArgs,
     #[command(flatten)]
     words: words::Flags,
 }
@@ -54,14 +45,12 @@ enum Error {
     Mixed { trace: PathBuf, log: PathBuf },
     #[error("--also-good and --also-bad work only with traces; for text logs, add a --mask")]
     CalibratedLogs,
-    #[error("cannot write the report: {0}")]
-    Write(io::Error),
     #[error(transparent)]
     Trace(#[from] trace::Error),
     #[error(transparent)]
     Log(#[from] words::LogError),
     #[error(transparent)]
-    Page(#[from] html::WriteError),
+    Report(#[from] report::Error),
 }
 
 enum Operand {
@@ -70,12 +59,12 @@ enum Operand {
 }
 
 pub fn run(args: Args, _common: &Common) -> u8 {
-    args.compare().map_or_else(|error| common::fail(error, TROUBLE), u8::from)
+    args.compare().unwrap_or_else(|error| common::fail(error, TROUBLE))
 }
 
 impl Args {
-    /// Returns whether the runs diverge.
-    fn compare(&self) -> Result<bool, Error> {
+    /// Returns the exit status.
+    fn compare(&self) -> Result<u8, Error> {
         let (good, bad) = rayon::join(|| open(&self.good), || open(&self.bad));
         let mixed = |trace: &Path, log: &Path| Err(Error::Mixed { trace: trace.into(), log: log.into() });
         match (good?, bad?) {
@@ -88,22 +77,25 @@ impl Args {
     }
 
     fn options(&self) -> Options {
-        let Args { show_noise, show_secrets, .. } = *self;
-        Options { cause: None, show_noise, show_secrets, no_mask: self.words.no_mask }
+        Options { no_mask: self.words.no_mask, ..self.report.options() }
     }
 
-    fn compare_traces(&self, [good, bad]: [&Trace; 2]) -> Result<bool, Error> {
+    fn compare_traces(&self, [good, bad]: [&Trace; 2]) -> Result<u8, Error> {
         if self.words.is_given() {
             let names = [&self.good, &self.bad].map(|path| path.display().to_string());
             let logs = words::logs_of([(&names[0], good), (&names[1], bad)], &self.options(), &self.words)?;
             return self.compare_logs(&logs);
         }
         let open_all = |paths: &[PathBuf]| paths.iter().map(|path| Trace::open(path)).collect::<Result<Vec<_>, _>>();
-        let report = diff::compare(good, bad, &open_all(&self.also_good)?, &open_all(&self.also_bad)?, &self.options());
+        let (also_good, also_bad) = (open_all(&self.also_good)?, open_all(&self.also_bad)?);
+        let mut report = diff::compare(good, bad, &also_good, &also_bad, &self.options());
+        if !report.look_next.is_empty() && !report.context.is_empty() {
+            report.look_next.push(TRY_WHY.to_owned());
+        }
         self.deliver(&report, Some([good, bad]), |mut out| diff::render(&report, &mut out))
     }
 
-    fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<bool, Error> {
+    fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<u8, Error> {
         let comparison = words::compare(good, bad, &self.words);
         if let Some(caveat) = comparison.caveat() {
             common::fail(caveat, 0);
@@ -116,19 +108,9 @@ impl Args {
         report: &Report,
         traces: Option<[&Trace; 2]>,
         as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Result<bool, Error> {
-        if let Some(path) = &self.html {
-            html::Page { report, traces, options: &self.options(), proof: &[] }.save(path)?;
-        }
-        let mut out = io::BufWriter::new(anstream::stdout().lock());
-        let written = match self.json {
-            true => serde_json::to_writer(&mut out, report).map_err(io::Error::from).and_then(|()| writeln!(out)),
-            false => as_text(&mut out),
-        };
-        match written.and_then(|()| out.flush()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Write(error)),
-            _ => Ok(report.diverged),
-        }
+    ) -> Result<u8, Error> {
+        let page = html::Page { report, traces, options: &self.options(), proof: &[] };
+        Ok(self.report.deliver(&page, report, as_text)?)
     }
 }
 

@@ -7,6 +7,7 @@ mod doctor;
 mod generate;
 mod list;
 mod record;
+mod report;
 mod script;
 mod selection;
 mod show;

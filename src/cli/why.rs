@@ -1,8 +1,10 @@
 //! `stepdiff why`
 
 use super::common::{Common, fail};
+use super::report::{ReportArgs, TROUBLE};
 use super::selection::SelectionArgs;
-use crate::diff::{self, Report, html::Page};
+use crate::attach;
+use crate::diff::{self, Bound, Report, html::Page};
 use crate::why::{self, Answer, Options, Pair, Proof};
 use clap::ValueEnum;
 use owo_colors::OwoColorize;
@@ -14,8 +16,6 @@ Examples:
   stepdiff why --good 'ls d -A' --bad 'POSIXLY_CORRECT=1 ls d -A'
   stepdiff why by-hand.trace from-cron.trace
   stepdiff why --good ./job --bad 'env -i ./job' --check 'test -s out.csv' --html why.html";
-
-const TROUBLE: u8 = 2;
 
 /// Run a good and a bad command again and again, and prove what makes them differ
 #[derive(clap::Args)]
@@ -45,18 +45,8 @@ pub struct Args {
     /// Show what the traces ask to run, compare them, and run nothing
     #[arg(long, conflicts_with = "good")]
     dry_run: bool,
-    /// Print the report as one JSON object
-    #[arg(long)]
-    json: bool,
-    /// Also write the report as a web page
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// List the differences that were set aside, and why
-    #[arg(long)]
-    show_noise: bool,
-    /// Show the values of variables that look like secrets
-    #[arg(long)]
-    show_secrets: bool,
+    #[command(flatten)]
+    report: ReportArgs,
     /// Tell of each run, and of the code that was chosen for tracing
     #[arg(short, long)]
     verbose: bool,
@@ -72,12 +62,22 @@ pub struct Args {
     /// The most time in all
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds, help_heading = "Bounds")]
     max_time: Duration,
+    /// Stop tracing a run after about this many hits with values, or five times as many without
+    #[arg(long, value_name = "N", default_value_t = 10_000_000, help_heading = "Bounds")]
+    max_hits: u64,
     #[command(flatten)]
     selection: SelectionArgs,
 }
 
+#[derive(serde::Serialize)]
+struct Json<'a> {
+    #[serde(flatten)]
+    report: &'a Report,
+    proof: &'a Proof,
+}
+
 pub fn run(args: Args, common: &Common) -> u8 {
-    crate::attach::catch_interrupts();
+    attach::catch_interrupts();
     let options = args.options(common);
     let answer = match (args.good, args.bad, args.good_trace, args.bad_trace) {
         (Some(good), Some(bad), ..) => why::from_lines(&Pair { good, bad }, &options),
@@ -85,20 +85,14 @@ pub fn run(args: Args, common: &Common) -> u8 {
         _ => unreachable!("clap asks for two lines or two traces"),
     };
     let answer = match answer {
+        Ok(_) if attach::stop_requested() => return fail(why::Error::Interrupted, TROUBLE),
         Ok(answer) => answer,
         Err(error) => return fail(error, TROUBLE),
     };
-    let mut out = anstream::stdout().lock();
-    let printed = if args.json { print_json(&answer, &mut out) } else { print(&answer, &mut out) };
-    let traces = Some([&answer.traces.good, &answer.traces.bad]);
-    let page = Page { report: &answer.report, traces, options: &options.diff, proof: &answer.proof.rows() };
-    match (printed, args.html.map_or(Ok(()), |path| page.save(&path))) {
-        (Err(error), _) if error.kind() != io::ErrorKind::BrokenPipe => {
-            fail(format_args!("cannot write the report: {error}"), TROUBLE)
-        }
-        (_, Err(error)) => fail(error, TROUBLE),
-        _ => u8::from(answer.report.diverged),
-    }
+    let Answer { report, proof, traces } = &answer;
+    let page = Page { report, traces: Some([&traces.good, &traces.bad]), options: &options.diff, proof: &proof.rows() };
+    let delivered = args.report.deliver(&page, &Json { report, proof }, |mut out| print(&answer, &mut out));
+    delivered.unwrap_or_else(|error| fail(error, TROUBLE))
 }
 
 impl Args {
@@ -111,6 +105,7 @@ impl Args {
         for (old, new) in &common.source_map {
             record_flags.extend(["--source-map".into(), [old.as_os_str(), new.as_os_str()].join("=".as_ref())]);
         }
+        let bound = Bound { time: why::longest_step(self.max_time), is_interrupted: attach::stop_requested };
         Options {
             name: self.name.clone(),
             selection: self.selection.selection(),
@@ -120,31 +115,19 @@ impl Args {
             max_runs: self.max_runs,
             timeout: self.timeout,
             max_time: self.max_time,
+            max_hits: self.max_hits,
             dry_run: self.dry_run,
             verbose: self.verbose,
-            diff: diff::Options {
-                show_noise: self.show_noise,
-                show_secrets: self.show_secrets,
-                ..diff::Options::default()
-            },
+            diff: diff::Options { bound: Some(bound), ..self.report.options() },
         }
     }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    // Times are multiplied and added to the clock, which must not overflow.
+    let duration = duration.map(|duration| duration.min(Duration::from_secs(u32::MAX.into())));
     duration.filter(|duration| !duration.is_zero()).ok_or("write a number of seconds above 0, such as 2.5")
-}
-
-fn print_json(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
-    #[derive(serde::Serialize)]
-    struct Json<'a> {
-        #[serde(flatten)]
-        report: &'a Report,
-        proof: &'a Proof,
-    }
-    serde_json::to_writer(&mut *out, &Json { report: &answer.report, proof: &answer.proof })?;
-    writeln!(out)
 }
 
 fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
@@ -153,6 +136,7 @@ fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
         Some(cause) => format!("probably {} {}", cause.phrase().bold(), "(not proved)".yellow()),
         None if answer.proof.flaky => format!("unknown: the failure is {}", "flaky".yellow()),
         None if answer.report.diverged => "unknown".to_owned(),
+        None if answer.proof.bounded => "none: the runs do not diverge as far as they were compared".to_owned(),
         None => "none: the runs do not diverge".to_owned(),
     };
     for (label, text) in [("cause", verdict)].into_iter().chain(answer.proof.rows()) {

@@ -1,6 +1,7 @@
 //! What limits a comparison, and where to look when it finds nothing.
 
-use super::align::{BAD, GOOD, Keyed, base_name};
+use super::align::{BAD, GOOD, Keyed};
+use super::base_name;
 use super::comparer::Comparer;
 use super::report::Report;
 use crate::trace::Trace;
@@ -57,24 +58,17 @@ pub fn look_next(report: &Report, traces: [&Trace; 2]) -> Vec<String> {
         .iter()
         .any(|word| ["--file", "--function", "--probe"].iter().any(|flag| word.starts_with(flag)))
     {
-        advice.push("record again without --file, --function or --probe, to see the rest of the program".into());
+        advice.push("trace again without --file, --function or --probe, to see the rest of the program".into());
     }
     match recording.vars {
-        None => {
-            advice.push("record again with values (--vars flat): the runs may take one path with other data".into())
-        }
+        None => advice.push("trace again with values (--vars flat): the runs may take one path with other data".into()),
         Some(crate::vars::Depth::Deep) => {}
-        Some(_) => advice.push("record again with --vars deep, to compare what lies behind more pointers".into()),
+        Some(_) => advice.push("trace again with --vars deep, to compare what lies behind more pointers".into()),
     }
     let untraced = untraced_libraries(traces[BAD]);
     if let Some(first) = untraced.first() {
-        advice.push(format!(
-            "look in the libraries that were not traced: {} (record with --lib '{first}')",
-            untraced.join(", ")
-        ));
-    }
-    if !report.context.is_empty() {
-        advice.push("`stepdiff why GOOD BAD` re-runs the program to find which difference in context matters".into());
+        advice
+            .push(format!("look in the libraries that were not traced: {} (add --lib '{first}')", untraced.join(", ")));
     }
     advice
 }

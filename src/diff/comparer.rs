@@ -14,6 +14,11 @@ use super::values::{Clues, Here, Spaces, Tracker};
 use super::walk::{Row, Watcher};
 use crate::trace::Task;
 use crate::trace::context::Kind;
+use crate::trace::note::Ending;
+use std::time::Instant;
+
+/// Reading the clock at every row would double the cost of most.
+const ROWS_BETWEEN_LOOKS: u64 = 1024;
 
 pub struct Comparer<'a, 't> {
     keyed: &'t Keyed<'t>,
@@ -30,12 +35,14 @@ pub struct Comparer<'a, 't> {
     /// Both runs ran signal handlers in the current pair of tasks.
     both_handle: bool,
     pub events: [u64; 2],
-
     /// Events that a gap in the other run left without a counterpart.
     pub unknown: u64,
     watcher: Option<Watcher<'a>>,
     /// The watcher has seen enough of the current pair.
     is_dismissed: bool,
+    started: Instant,
+    /// The bound in the options was reached.
+    pub is_stopped: bool,
 }
 
 impl<'a, 't> Comparer<'a, 't> {
@@ -64,10 +71,11 @@ impl<'a, 't> Comparer<'a, 't> {
             lane: Lane::Main,
             both_handle: false,
             events: [0; 2],
-
             unknown: 0,
             watcher,
             is_dismissed: false,
+            started: Instant::now(),
+            is_stopped: false,
         };
         for (index, pair) in pairs.iter().enumerate() {
             (comparer.ledger.position, comparer.is_dismissed) = (Position { pair: index, row: 0 }, false);
@@ -75,8 +83,10 @@ impl<'a, 't> Comparer<'a, 't> {
             comparer.ledger.task.clone_from(&pair.label);
             match pair.tasks {
                 [Some(good), Some(bad)] => comparer.compare_tasks([good, bad]),
-                _ => comparer
-                    .unpaired(pair, pair.parent.is_some_and(|parent| pairs[parent].tasks.iter().any(Option::is_none))),
+                _ => comparer.unpaired(pair, pair.parent.map(|parent| &pairs[parent])),
+            }
+            if comparer.is_stopped {
+                break;
             }
         }
         if !options.no_mask {
@@ -127,17 +137,19 @@ impl<'a, 't> Comparer<'a, 't> {
     }
 
     /// The descendants of a task without a counterpart are no further news.
-    fn unpaired(&mut self, pair: &Pair<'t>, is_descendant: bool) {
+    fn unpaired(&mut self, pair: &Pair<'t>, parent: Option<&Pair>) {
         let side = if pair.tasks[GOOD].is_some() { GOOD } else { BAD };
         let task = pair.tasks[side].expect("a pair has a task");
         let mut walker = Walker::new(&self.keyed.sides[side], task, Lane::Main);
         walker.skip();
-        // The other run may have started it after its trace was cut.
-        let is_unknown = self.keyed.sides[1 - side].trace.cut().is_some();
+        // The other run may have started it after its trace was cut, or after it was let go.
+        let was_let_go = parent.and_then(|parent| parent.tasks[1 - side]?.ending()) == Some(Ending::Detached);
+        let is_unknown = was_let_go || self.keyed.sides[1 - side].trace.cut().is_some();
+        let is_descendant = parent.is_some_and(|parent| parent.tasks.iter().any(Option::is_none));
         if !is_descendant && !is_unknown {
             self.file_unpaired(&walker, side);
         }
-        while !matches!(walker.at, At::End) {
+        while !matches!(walker.at, At::End) && !self.is_stopped {
             if walker.event().is_some() {
                 self.show([GOOD, BAD].map(|it| (it == side).then_some(&walker)), is_unknown);
             }
@@ -187,6 +199,16 @@ impl<'a, 't> Comparer<'a, 't> {
         }
         (0..2).for_each(|side| self.events[side] += u64::from(walkers[side].is_some()));
         self.ledger.position.row += 1;
+        if self.ledger.position.row.is_multiple_of(ROWS_BETWEEN_LOOKS) {
+            self.look_at_bound();
+        }
+    }
+
+    #[inline(never)]
+    fn look_at_bound(&mut self) {
+        if let Some(bound) = self.ledger.options.bound {
+            self.is_stopped |= self.started.elapsed() >= bound.time || (bound.is_interrupted)();
+        }
     }
 }
 
@@ -200,6 +222,7 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         if self.inputs.has_failures() {
             self.inputs.file_failures(&mut self.ledger);
         }
+        self.inputs.is_in_gap = false;
         let here = Here { walkers, events: [good, bad], runs: &self.runs };
         self.tracker.step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
         self.clues.parting = None;
@@ -207,6 +230,8 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
     }
 
     fn part(&mut self, walkers: &[Walker<'t>; 2], parting: Parting) {
+        // Finding where the runs meet again may have read far ahead.
+        self.look_at_bound();
         self.inputs.file_failures(&mut self.ledger);
         self.clues.writers.clear();
         self.clues.writers.shrink_to(32);
@@ -236,6 +261,7 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         self.meet(walkers);
         self.clues.parting = None;
         self.tracker.close_frames(0);
+        self.inputs.is_in_gap = true;
     }
 
     fn asked(&mut self, side: usize, asked: Asked<'t>) {
@@ -253,6 +279,6 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
     }
 
     fn is_done(&self) -> bool {
-        self.is_dismissed
+        self.is_dismissed || self.is_stopped
     }
 }

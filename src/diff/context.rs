@@ -1,28 +1,26 @@
-//! How the circumstances of two runs differ, and which of those differences a value or an input reveals.
+//! How the contexts of two runs differ, and which of those differences a value or an input reveals.
 
-use super::align::{BAD, GOOD, Pair, base_name, execs};
+use super::align::{BAD, GOOD, Pair, execs};
+use super::library_name;
 use super::report::ContextEntry;
-use super::values::{HIDDEN, Leaf, number, text};
+use super::secrets::{HIDDEN, Secrets, TELLING_LEN, is_secret_name};
+use super::values::{Leaf, number, text};
 use crate::trace::Task;
-use crate::trace::context::{Bytes, Difference, Input, Kind, differences, looks_secret};
+use crate::trace::context::{Bytes, Difference, Input, Kind, differences};
 use crate::trace::escaped;
 use crate::trace::note::Note;
 use crate::vars::Data;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 
-/// Shorter text turns up inside other text by chance.
-const TELLING_LEN: usize = 4;
-
 pub struct Circumstances {
     pub entries: Vec<ContextEntry>,
-    /// The values of variables whose names look like those of secrets.
-    secrets: Vec<String>,
+    pub secrets: Secrets,
 }
 
 impl Circumstances {
     pub fn new(pairs: &[Pair]) -> Circumstances {
-        let (mut found, mut secrets) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
         for pair in pairs {
             let [Some(good), Some(bad)] = pair.tasks else { continue };
             for ((_, good), (_, bad)) in execs(good).zip(execs(bad)) {
@@ -30,20 +28,15 @@ impl Circumstances {
                 found.extend(
                     differences(good, bad).into_iter().filter(|it| it.kind != Kind::Arg || pair.parent.is_none()),
                 );
-                let variables = good.variables().into_iter().chain(bad.variables());
-                let secret = variables
-                    .filter(|(name, value)| value.len() >= TELLING_LEN && str::from_utf8(name).is_ok_and(looks_secret));
-                secrets.extend(secret.map(|(_, value)| Bytes::from(value).to_string()));
             }
             found.extend(library_differences([good, bad]));
         }
         let mut seen = FxHashSet::default();
         found.retain(|difference| seen.insert((difference.kind, difference.name.clone())));
-        secrets.sort();
-        secrets.dedup();
+        let tasks = pairs.iter().flat_map(|pair| pair.tasks).flatten();
         Circumstances {
             entries: found.into_iter().map(|difference| ContextEntry { difference, read: false }).collect(),
-            secrets,
+            secrets: Secrets::of(tasks.flat_map(execs).map(|(_, context)| context)),
         }
     }
 
@@ -81,23 +74,18 @@ impl Circumstances {
         })
     }
 
-    /// Whether text holds the value of a secret variable.
-    pub fn reveals_secret(&self, text: &str) -> bool {
-        self.secrets.iter().any(|secret| text.contains(secret))
-    }
-
     pub fn hide_secrets(&mut self) {
-        for index in 0..self.entries.len() {
-            let mut difference = self.entries[index].difference.clone();
-            for value in [&mut difference.good, &mut difference.bad].into_iter().flatten() {
-                let option = value.split_once('=').filter(|_| difference.kind == Kind::Arg).map(|(option, _)| option);
-                let name = option.unwrap_or(&difference.name).replace('-', "_");
-                if matches!(difference.kind, Kind::Env | Kind::Arg) && looks_secret(&name) || self.reveals_secret(value)
-                {
+        for ContextEntry { difference: Difference { kind, name, good, bad }, .. } in &mut self.entries {
+            for value in [good, bad].into_iter().flatten() {
+                let is_named = match kind {
+                    Kind::Env => is_secret_name(name.as_bytes()),
+                    Kind::Arg => value.split_once('=').is_some_and(|(option, _)| is_secret_name(option.as_bytes())),
+                    _ => false,
+                };
+                if is_named || self.secrets.are_in(value) {
                     *value = HIDDEN.into();
                 }
             }
-            self.entries[index].difference = difference;
         }
     }
 }
@@ -110,7 +98,7 @@ fn as_number(kind: Kind, given: &str) -> Option<i128> {
 fn library_differences(tasks: [&Task; 2]) -> Vec<Difference> {
     let [good, bad] = tasks.map(|task| {
         let loads = task.facts.iter().filter_map(|fact| match &fact.note {
-            Note::Load { path, build_id, .. } => Some((stem(path), (path, build_id))),
+            Note::Load { path, build_id, .. } => Some((library_name(path), (path, build_id))),
             _ => None,
         });
         loads.collect::<BTreeMap<_, _>>()
@@ -127,10 +115,4 @@ fn library_differences(tasks: [&Task; 2]) -> Vec<Difference> {
         bad: describe(bad),
     };
     pairs.map(difference).collect()
-}
-
-/// `libssl` for `/lib/libssl.so.3`.
-fn stem(path: &str) -> &str {
-    let name = base_name(path);
-    name.split_once(".so").map_or(name, |(stem, _)| stem)
 }

@@ -1,6 +1,7 @@
 //! Makes a finding of each stretch in which the runs are apart.
 
-use super::align::{At, BAD, Event, GOOD, Outcome, Parting, Spot, Walker, base_name};
+use super::align::{At, BAD, Event, GOOD, Outcome, Parting, Spot, Walker};
+use super::base_name;
 use super::calibration::Kinds;
 use super::ledger::{EntryId, Filed, Ledger, Sighting};
 use super::report::{FindingKind, Noise};
@@ -155,11 +156,17 @@ impl Apart {
             let finding = &mut ledger.entries[id].finding;
             let next = format!("here the good run {}, and the bad run {}", finding.good, finding.bad);
             finding.detail.get_or_insert(next);
-            [finding.good, finding.bad] = surplus.turns.map(|turns| match turns {
-                0 => "never enters the loop".to_owned(),
-                2.. if surplus.is_one_line => format!("passes this line {turns} times in its loop"),
-                1 => "runs the loop once".to_owned(),
-                _ => format!("runs the loop {turns} times"),
+            [finding.good, finding.bad] = [GOOD, BAD].map(|side| {
+                let goes_on = side == surplus.stayer && !surplus.has_left && matches!(walkers[side].at, At::Gap(_));
+                let at_least = if goes_on { "at least " } else { "" };
+                match surplus.turns[side] {
+                    0 => "never enters the loop".to_owned(),
+                    turns @ 2.. if surplus.is_one_line => {
+                        format!("passes this line {at_least}{turns} times in its loop")
+                    }
+                    1 => format!("runs the loop {at_least}once"),
+                    turns => format!("runs the loop {at_least}{turns} times"),
+                }
             });
         }
     }

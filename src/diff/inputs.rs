@@ -25,6 +25,8 @@ pub struct Inputs<'t> {
     count: usize,
     /// Calls that failed in one run since the runs were last at a common statement.
     failures: Vec<(usize, Asked<'t>)>,
+    /// Whether the other run failed alike is unknown for now.
+    pub is_in_gap: bool,
     pub overflowed: bool,
 }
 
@@ -39,6 +41,7 @@ impl<'t> Inputs<'t> {
             let is_twin = |(other, theirs): &(usize, Asked)| *other != side && theirs.input == *input;
             match self.failures.iter().position(is_twin) {
                 Some(twin) => drop(self.failures.remove(twin)),
+                None if self.is_in_gap => ledger.count(Noise::Unknown, 1),
                 None if self.failures.len() < MAX_FAILURES => self.failures.push((side, asked)),
                 None => self.overflowed = true,
             }
@@ -62,7 +65,7 @@ impl<'t> Inputs<'t> {
     pub fn finish(&mut self, ledger: &mut Ledger) {
         self.file_failures(ledger);
         self.waiting.clear();
-        self.count = 0;
+        (self.count, self.is_in_gap) = (0, false);
     }
 
     #[inline]
@@ -127,8 +130,6 @@ fn file(asked: &Asked, inputs: &[&Input], outcomes: [String; 2], nanos: u64, led
     let filed = ledger.file(sighting, nanos);
     if let Filed::New(id) = filed {
         ledger.describe(id, outcomes, None, Vec::new());
-        let telling = inputs.iter().find(|input| input.errno.is_some()).or(inputs.last());
-        ledger.entries[id].finding.input = telling.map(|&input| input.clone());
     }
     filed.id()
 }

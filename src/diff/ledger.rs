@@ -6,7 +6,8 @@ use super::calibration::{Kinds, Subject, Unstable};
 use super::context::Circumstances;
 use super::hindsight::{self, Races, Sharing};
 use super::report::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
-use super::values::{HIDDEN, names_secret};
+use super::secrets::HIDDEN;
+use super::values::names_secret;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 
@@ -192,7 +193,7 @@ impl<'o> Ledger<'o> {
 
     pub fn is_secret(&self, variable: Option<&str>, values: &[String]) -> bool {
         let holds_secret =
-            |value: &String| self.circumstances.reveals_secret(value) || value.contains('=') && names_secret(value);
+            |value: &String| self.circumstances.secrets.are_in(value) || value.contains('=') && names_secret(value);
         !self.options.show_secrets && variable.is_some_and(|name| names_secret(name) || values.iter().any(holds_secret))
     }
 
@@ -270,7 +271,6 @@ impl Sighting<'_> {
             roles: Vec::new(),
             follows: None,
             position,
-            input: None,
         }
     }
 }

@@ -16,23 +16,28 @@ pub mod html;
 mod inputs;
 mod ledger;
 mod noise;
+mod paths;
 mod rank;
 mod render;
 mod report;
+mod secrets;
 mod source;
 mod values;
 mod walk;
 pub mod words;
 
+pub use paths::{base_name, library_name};
 pub use render::render;
 pub use report::*;
+pub use secrets::{HIDDEN, Secrets};
 pub use walk::{Compared, Row, Step, Verdict, walk};
 
 use crate::trace::Trace;
-use align::{BAD, GOOD, Keyed, pair_tasks};
+use align::{BAD, GOOD, Keyed, Pair, pair_tasks};
 use calibration::Unstable;
 use comparer::Comparer;
 use rayon::prelude::*;
+use std::time::Duration;
 
 /// A report lists no more.
 const MAX_FINDINGS: usize = 1000;
@@ -45,6 +50,14 @@ pub struct Options {
     pub show_secrets: bool,
     /// Set nothing aside but locals that have no value yet.
     pub no_mask: bool,
+    pub bound: Option<Bound>,
+}
+
+/// When a pass over two traces stops short of their ends. Only with one does a report depend on the machine.
+#[derive(Clone, Copy, Debug)]
+pub struct Bound {
+    pub time: Duration,
+    pub is_interrupted: fn() -> bool,
 }
 
 impl Options {
@@ -56,22 +69,18 @@ impl Options {
 /// The further runs only teach what is noise.
 pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace], options: &Options) -> Report {
     let like_runs: Vec<_> = also_good.iter().map(|it| [good, it]).chain(also_bad.iter().map(|it| [bad, it])).collect();
+    let lessons: Vec<_> = like_runs.into_par_iter().map(|traces| unstable_between(traces, options.bound)).collect();
+    let lessons_are_unfinished = lessons.iter().any(|&(_, is_stopped)| is_stopped);
     let mut unstable = Unstable::default();
-    like_runs
-        .into_par_iter()
-        .flat_map(unstable_between)
-        .collect::<Vec<_>>()
-        .into_iter()
-        .for_each(|it| unstable.learn(it));
+    lessons.into_iter().flat_map(|(entries, _)| entries).for_each(|entry| unstable.learn(entry));
     let keyed = Keyed::new([good, bad]);
     let pairs = pair_tasks(&keyed);
     let comparer = Comparer::run(&keyed, &pairs, options, Some(&unstable), None);
     let mut caveats = advice::caveats(&keyed, &comparer);
-    let run = |side: usize| Run {
-        events: comparer.events[side],
-        ending: keyed.sides[side].trace.tasks().first().and_then(flow::ending),
-    };
-    let [good_run, bad_run] = [GOOD, BAD].map(run);
+    let endings = endings(&pairs);
+    let [good_run, bad_run] =
+        [GOOD, BAD].map(|side| Run { events: comparer.events[side], ending: endings[side].clone() });
+    let is_unfinished = comparer.is_stopped || lessons_are_unfinished;
     let mut ledger = comparer.ledger;
     let mut ranked = rank::rank(&ledger.entries, &ledger.circumstances.entries, options.cause.as_ref());
     if ranked.findings.len() > MAX_FINDINGS {
@@ -86,7 +95,6 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
     context.sort_by_key(|it| (!cause.as_ref().is_some_and(|cause| rank::is_part_of(&it.difference, cause)), !it.read));
     ledger.examples.sort_by_key(|example| example.rule);
     let mut report = Report {
-        diverged: !ranked.findings.is_empty(),
         cause,
         findings: ranked.findings,
         context,
@@ -95,14 +103,25 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
         good: good_run,
         bad: bad_run,
         caveats,
+        is_unfinished,
         ..Report::default()
     };
+    report.diverged = !report.findings.is_empty() || report.differing_endings().is_some();
     report.look_next = advice::look_next(&report, [good, bad]);
     report
 }
 
-fn unstable_between(traces: [&Trace; 2]) -> Vec<ledger::Entry> {
-    let (keyed, options) = (Keyed::new(traces), Options::default());
+/// Also returns whether the bound stopped it.
+fn unstable_between(traces: [&Trace; 2], bound: Option<Bound>) -> (Vec<ledger::Entry>, bool) {
+    let (keyed, options) = (Keyed::new(traces), Options { bound, ..Options::default() });
     let comparer = Comparer::run(&keyed, &pair_tasks(&keyed), &options, None, None);
-    comparer.ledger.entries
+    (comparer.ledger.entries, comparer.is_stopped)
+}
+
+/// Of the processes that no traced one started, the first that end differently, or else the first. How a child ended
+/// is its parent's input.
+fn endings(pairs: &[Pair]) -> [Option<String>; 2] {
+    let roots = pairs.iter().filter(|pair| pair.parent.is_none());
+    let endings = roots.map(|pair| pair.tasks.map(|task| task.and_then(flow::ending)));
+    endings.min_by_key(|[good, bad]| good.is_none() || bad.is_none() || good == bad).unwrap_or_default()
 }

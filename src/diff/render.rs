@@ -1,6 +1,6 @@
 //! The report for a terminal: what differed at the start, then the story in three findings, then the rest in brief.
 
-use super::align::base_name;
+use super::base_name;
 use super::report::*;
 use crate::trace::context::{Difference, Kind};
 use owo_colors::OwoColorize;
@@ -25,9 +25,7 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
     let story = story(&report.findings);
     story.iter().try_for_each(|&index| page.finding(index, &report.findings[index]))?;
     page.others(report, &story)?;
-    if let (Some(good), Some(bad)) = (&report.good.ending, &report.bad.ending)
-        && good != bad
-    {
+    if let Some((good, bad)) = report.differing_endings() {
         page.line("ending", format_args!("{} in the good run, {} in the bad", good.green(), bad.red()))?;
     }
     page.lines("next", &report.look_next)?;
@@ -194,11 +192,7 @@ fn statement(Location { file, line, function, .. }: &Location, bad_line: Option<
 }
 
 fn link(Link { finding, certainty, reason }: &Link) -> String {
-    let certainty = match certainty {
-        Certainty::Inferred => "inferred",
-        Certainty::Observed => "observed",
-        Certainty::Confirmed => "confirmed by re-runs",
-    };
+    let certainty = certainty.label();
     match finding {
         Some(index) => format!("follows from #{}: {reason} ({certainty})", index + 1),
         None => format!("{reason} ({certainty})"),

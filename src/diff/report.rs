@@ -1,6 +1,6 @@
 //! The result of a comparison. It serialises to the JSON that `diff --json` and `why --json` print.
 
-use crate::trace::context::{Difference, Input, Kind};
+use crate::trace::context::{Difference, Kind};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -9,6 +9,7 @@ pub const FORMAT: u32 = 1;
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     pub format: u32,
+    /// There is a finding, or the runs end differently.
     pub diverged: bool,
     pub cause: Option<Cause>,
     /// Likeliest origin first.
@@ -26,6 +27,9 @@ pub struct Report {
     pub caveats: Vec<String>,
     /// What to try, when the traced code does not explain the difference.
     pub look_next: Vec<String>,
+    /// `Options::bound` stopped the comparison.
+    #[serde(skip)]
+    pub is_unfinished: bool,
 }
 
 impl Default for Report {
@@ -42,7 +46,15 @@ impl Default for Report {
             bad: Run::default(),
             caveats: Vec::new(),
             look_next: Vec::new(),
+            is_unfinished: false,
         }
+    }
+}
+
+impl Report {
+    /// How the good run and the bad one ended, if they were seen to end differently.
+    pub fn differing_endings(&self) -> Option<(&str, &str)> {
+        self.good.ending.as_deref().zip(self.bad.ending.as_deref()).filter(|(good, bad)| good != bad)
     }
 }
 
@@ -114,6 +126,16 @@ pub enum Certainty {
     Confirmed,
 }
 
+impl Certainty {
+    pub fn label(self) -> &'static str {
+        match self {
+            Certainty::Inferred => "inferred",
+            Certainty::Observed => "observed",
+            Certainty::Confirmed => "confirmed by re-runs",
+        }
+    }
+}
+
 /// Why a finding is taken to follow from an earlier one, or from the cause.
 #[derive(Clone, Debug, Serialize)]
 pub struct Link {
@@ -167,9 +189,6 @@ pub struct Finding {
     pub follows: Option<Link>,
     #[serde(skip)]
     pub position: Position,
-    /// For an input: the answer that failed, or else that of the bad run.
-    #[serde(skip)]
-    pub input: Option<Input>,
 }
 
 /// The rule that set a difference aside.

@@ -1,7 +1,11 @@
 //! Traces the statements of two launches, and compares them.
+//!
+//! Values everywhere would cost minutes, so unless the user has named places there are two passes: all code without
+//! values, and then what `focus` picks from that, with them.
 
-use super::runner::{Launch, Run, Runner, Tracing};
-use super::{Error, Pair, Side, focus};
+use super::proof::Proof;
+use super::runner::{Launch, Run, Runner, Status, Tracing};
+use super::{Error, Pair, Side, focus, watch};
 use crate::diff::{self, Cause, Finding, Report};
 use crate::record::Vars;
 use crate::trace::Trace;
@@ -19,7 +23,7 @@ pub struct Examination<'a, 'o> {
     pub cause: Option<Cause>,
     /// Whether a run went as its side should.
     pub is_typical: &'a dyn Fn(&Run, Side) -> bool,
-    pub is_flaky: bool,
+    pub proof: &'a mut Proof,
 }
 
 pub struct Examined {
@@ -27,6 +31,7 @@ pub struct Examined {
     /// The first of each side is the one to which the findings refer.
     pub traces: Pair<Vec<Trace>>,
     pub report: Report,
+    bound: Option<diff::Bound>,
 }
 
 impl Examination<'_, '_> {
@@ -36,7 +41,8 @@ impl Examination<'_, '_> {
         let mut flags = selection.words();
         if flags.is_empty() {
             let (wide, _) = self.record(&self.everything(), 1)?;
-            flags = focus::choose(&Pair::of(|side| &wide[side][0]), self.cause.as_ref(), || self.report(&wide));
+            let cause = self.cause.clone();
+            flags = focus::choose(&Pair::of(|side| &wide[side][0]), cause.as_ref(), || self.report(&wide));
             if flags.is_empty() {
                 return Ok(Tracing::Outside);
             }
@@ -44,21 +50,17 @@ impl Examination<'_, '_> {
                 crate::attach::remark(format_args!("tracing with {}", Bytes::from(flags.join(" "))));
             }
         }
-        let vars = match selection.vars {
-            Vars::None => "--vars=none",
-            Vars::Flat => "--vars=flat",
-            Vars::Deep => "--vars=deep",
-        };
-        flags.extend([vars].into_iter().chain(selection.exact_time.then_some("--time=exact")).map(String::from));
-        Ok(Tracing::Statements(flags))
+        flags.extend(selection.exact_time.then(|| "--time=exact".to_owned()));
+        Ok(Tracing::Statements(flags, selection.vars))
     }
 
     /// The loader is left out unless the cause is its business: it runs long, and differs with any change of path.
     fn everything(&self) -> Tracing {
         let is_for_loader =
             self.cause.as_ref().is_some_and(|cause| cause.kind == Kind::Env && cause.name.starts_with("LD_"));
-        let flags = ["--lib=libc.so", "--lib=libstdc++.so", "--vars=none", "--allow-empty"];
-        Tracing::Statements(flags.into_iter().chain(is_for_loader.then_some("--lib=ld-*")).map(String::from).collect())
+        let flags = ["--lib=libc.so", "--lib=libstdc++.so", "--allow-empty"];
+        let flags = flags.into_iter().chain(is_for_loader.then_some("--lib=ld-*"));
+        Tracing::Statements(flags.map(String::from).collect(), Vars::None)
     }
 
     pub fn compare(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<Examined, Error> {
@@ -67,12 +69,14 @@ impl Examination<'_, '_> {
         if let Some(side) = stray.map(Side::name) {
             report.caveats.push(format!("with its statements traced, the {side} run did not go as it does without"));
         }
-        Ok(Examined { tracing: tracing.clone(), traces, report })
+        Ok(Examined { tracing: tracing.clone(), traces, report, bound: self.runner.options.diff.bound })
     }
 
-    fn report(&self, Pair { good, bad }: &Pair<Vec<Trace>>) -> Report {
+    fn report(&mut self, Pair { good, bad }: &Pair<Vec<Trace>>) -> Report {
         let options = diff::Options { cause: self.cause.clone(), ..self.runner.options.diff.clone() };
-        diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options)
+        let report = diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options);
+        self.proof.say_if_unfinished(&report);
+        report
     }
 
     /// Also returns a side whose first run did not go its way.
@@ -87,6 +91,9 @@ impl Examination<'_, '_> {
             }
             let launch = Launch { fixed_addresses: runs_a_side == 1, ..self.launches[side].clone() };
             let (run, is_typical) = self.run(side, &launch, tracing)?;
+            if run.status == Status::LetGo || run.trace.cut().is_some() {
+                self.proof.say_cut(side, watch::hits(&run.trace));
+            }
             match (is_typical, traces[side].is_empty()) {
                 (false, false) => continue,
                 (false, true) => stray = Some(side),
@@ -98,10 +105,10 @@ impl Examination<'_, '_> {
     }
 
     fn run(&mut self, side: Side, launch: &Launch, tracing: &Tracing) -> Result<(Run, bool), Error> {
-        let mut attempts_left = if self.is_flaky { ATTEMPTS } else { 1 };
+        let mut attempts_left = if self.proof.flaky { ATTEMPTS } else { 1 };
         loop {
             let run = self.runner.run(launch, tracing)?;
-            let is_typical = (self.is_typical)(&run, side);
+            let is_typical = run.status == Status::LetGo || (self.is_typical)(&run, side);
             attempts_left -= 1;
             if is_typical || attempts_left == 0 {
                 return Ok((run, is_typical));
@@ -112,10 +119,17 @@ impl Examination<'_, '_> {
 
 impl Examined {
     /// For runs that look alike from outside: a run is bad if it parts from the good ones as `finding` says.
-    pub fn side_of(&self, run: &Run, finding: &Finding) -> Side {
+    pub fn side_of(&self, run: &Run, finding: &Finding) -> Option<Side> {
         let good = &self.traces.good;
-        let report = diff::compare(&good[0], &run.trace, &good[1..], &[], &diff::Options::default());
-        if report.findings.iter().any(|found| is_same(found, finding)) { Side::Bad } else { Side::Good }
+        let report = diff::compare(
+            &good[0],
+            &run.trace,
+            &good[1..],
+            &[],
+            &diff::Options { bound: self.bound, ..Default::default() },
+        );
+        let parts = report.findings.iter().any(|found| is_same(found, finding));
+        if parts { Some(Side::Bad) } else { (!report.is_unfinished).then_some(Side::Good) }
     }
 
     pub fn into_parts(mut self) -> (Report, Pair<Trace>) {

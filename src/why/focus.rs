@@ -6,7 +6,7 @@
 //! since runs that take one path can still differ in their values.
 
 use super::{Pair, Side};
-use crate::diff::{Cause, Report};
+use crate::diff::{Cause, Report, base_name};
 use crate::trace::context::{Difference, Input};
 use crate::trace::{Item, Stream, Trace, note::Note};
 use indexmap::{IndexMap, IndexSet};
@@ -156,8 +156,4 @@ fn running_functions<'t>(trace: &'t Trace, stream: &Stream) -> Vec<&'t str> {
     let names =
         probes.flat_map(|probe| [&probe.function].into_iter().chain(probe.inlined_into.iter().map(|(name, _)| name)));
     names.take(CALLERS).map(|name| &**name).collect()
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }

@@ -5,7 +5,7 @@
 //! of one side have and no run of the other, which leaves out whatever is new in each run.
 
 use super::runner::{Run, Status};
-use super::{Pair, Side};
+use super::{Error, Pair, Side};
 use crate::trace::note::Ending;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
@@ -32,11 +32,7 @@ pub enum Outlook {
 
 impl Judge {
     pub fn learn(runs: &Pair<Vec<Run>>) -> Outlook {
-        let tries: &[Sign] = if runs.good.iter().any(|run| run.check.is_some()) {
-            &[by_check]
-        } else {
-            &[by_status, by_output, by_files]
-        };
+        let tries: [Sign; 4] = [by_check, by_status, by_output, by_files];
         tries.iter().map(|learn| learn(runs)).find(|found| !matches!(found, Outlook::Alike)).unwrap_or(Outlook::Alike)
     }
 
@@ -58,6 +54,19 @@ impl Judge {
             Judge::Files(_) => "files written",
         }
     }
+}
+
+/// Runs each side as often as it takes to learn a judge from them.
+pub fn sample(runs_a_side: usize, mut run: impl FnMut(Side) -> Result<Run, Error>) -> Result<Pair<Vec<Run>>, Error> {
+    let mut runs = Pair::<Vec<Run>>::default();
+    for side in Side::turns(runs_a_side) {
+        runs[side].push(run(side)?);
+    }
+    // Two bad runs in a row may print a time that no good run does, which would pass for a mark.
+    if runs_a_side == 2 && matches!(by_status(&runs), Outlook::Alike) {
+        runs.bad.push(run(Side::Bad)?);
+    }
+    Ok(runs)
 }
 
 fn by_check(runs: &Pair<Vec<Run>>) -> Outlook {

@@ -2,16 +2,18 @@
 
 use super::examine::{Examination, Examined};
 use super::hybrid::Sides;
-use super::judge::{Judge, Outlook};
-use super::proof::{BY_DIVERGENCE, Proof, cause};
+use super::judge::{Judge, Outlook, sample};
+use super::proof::{BY_DIVERGENCE, Proof, cause, secrets};
 use super::runner::{Launch, Run, Runner, Status, Tracing};
 use super::search::{Conclusion, Experiment};
 use super::survey::Program;
 use super::{Answer, Error, Options, Pair, Side, reproduce, suspect::suspect, target};
 use crate::attach::remark;
 use crate::diff::{self, Cause, ContextEntry, Report};
+use crate::trace::Trace;
 use crate::trace::context::{Bytes, Difference, Kind};
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 
 /// How many of a line's programs are tried as the target.
 const MAX_TARGETS: usize = 3;
@@ -34,7 +36,8 @@ pub fn from_lines(lines: &Pair<OsString>, options: &Options) -> Result<Answer, E
     let mut runner = Runner::new(options)?;
     let mut targets = targets(&mut runner, lines)?.into_iter();
     let mut inquiry = Inquiry::open(&mut runner, targets.next().expect("there is always a target"))?;
-    if matches!(inquiry.conclusion, Some(Conclusion::Elsewhere(_))) && inquiry.suspect().is_none() {
+    if matches!(inquiry.conclusion, Some(Conclusion::Elsewhere(_) | Conclusion::Unclear)) && inquiry.suspect().is_none()
+    {
         let mut others = targets.filter_map(|launches| Inquiry::open(&mut runner, launches).ok());
         inquiry = others.find(|other| matches!(other.conclusion, Some(Conclusion::Proved(_)))).unwrap_or(inquiry);
     }
@@ -63,11 +66,7 @@ fn is_our_shell(program: &Program, launches: &Pair<Launch>) -> bool {
 }
 
 fn run_plain(runner: &mut Runner, launches: &Pair<Launch>, side: Side) -> Result<Run, Error> {
-    let timeout = runner.timeout(&Tracing::Outside);
-    let run = runner.run(&launches[side], &Tracing::Outside)?;
-    if side == Side::Good && run.status == Status::TimedOut && runner.options.check.is_none() {
-        return Err(Error::GoodHangs(timeout));
-    }
+    let run = runner.run_plain(&launches[side], side)?;
     match &launches[side].name {
         Some(name) if run.survey.programs.is_empty() => Err(no_target(side, name, &run)),
         _ => Ok(run),
@@ -84,10 +83,7 @@ fn no_target(side: Side, name: &OsStr, run: &Run) -> Error {
 impl Inquiry {
     /// Runs both lines, and searches for the cause if they differ from outside.
     fn open(runner: &mut Runner, launches: Pair<Launch>) -> Result<Inquiry, Error> {
-        let mut runs = Pair::<Vec<Run>>::default();
-        for side in Side::turns(runner.options.runs) {
-            runs[side].push(run_plain(runner, &launches, side)?);
-        }
+        let runs = sample(runner.options.runs, |side| run_plain(runner, &launches, side))?;
         let sides = sides(launches, &runs);
         let mut proof = Proof::default();
         let judge = match Judge::learn(&runs) {
@@ -99,7 +95,7 @@ impl Inquiry {
             Outlook::Alike => None,
         };
         proof.describe(&runs, judge.as_ref(), runner.options.diff.show_secrets);
-        if judge.is_none() && runner.options.check.is_some() {
+        if !matches!(judge, Some(Judge::Check)) && runner.options.check.is_some() {
             proof.say("the check does not pass the good runs and fail the bad ones, so it was not used");
         }
         let mut conclusion = None;
@@ -112,7 +108,11 @@ impl Inquiry {
     }
 
     fn suspect(&self) -> Option<Difference> {
-        let Some(Conclusion::Elsewhere(unmoved)) = &self.conclusion else { return None };
+        let unmoved = match self.conclusion.as_ref()? {
+            Conclusion::Elsewhere(unmoved) => unmoved,
+            Conclusion::Unclear => &Pair::default(),
+            Conclusion::Proved(_) | Conclusion::Unsteady => return None,
+        };
         let surveys = Pair::of(|side| self.runs[side].iter().chain(&unmoved[side]).map(|run| &run.survey).collect());
         suspect(&surveys, &self.sides.contexts)
     }
@@ -125,33 +125,49 @@ impl Inquiry {
     }
 
     fn explain(mut self, runner: &mut Runner, bad_line: &OsStr) -> Result<Answer, Error> {
-        let mut examined = self.examine(runner, None)?;
-        if let Some(first) = &examined
-            && self.judge.is_none()
-            && self.search_by_divergence(runner, first)?
-        {
-            examined = self.examine(runner, Some(first.tracing.clone()))?.or(examined);
-        }
+        // Runs that look alike from outside must be traced before there can be a search.
+        let first = if self.judge.is_none() { self.examine(runner, None)? } else { None };
+        let has_news = match &first {
+            Some(first) => self.search_by_divergence(runner, first)?,
+            None => self.judge.is_some(),
+        };
         if let Some(Conclusion::Proved(proved)) = &self.conclusion {
-            let whole = Bytes::from(bad_line.to_owned()).to_string();
+            let whole = secrets(&self.runs, runner.options.diff.show_secrets).hide(bad_line.as_bytes()).to_string();
             self.proof.reproduce = reproduce::line(runner, &self.sides, proved, self.judge.as_ref())?.or(Some(whole));
+            remark(format_args!("the cause is {}; looking for the line", cause(&proved.differences, true).phrase()));
         }
+        let tracing = first.as_ref().map(|first| first.tracing.clone());
+        let examined = if has_news { self.examine(runner, tracing)?.or(first) } else { first };
         let (cause, suspect) = (self.cause(), self.suspect());
         let outside = self.compare_outside(runner.options, cause.clone());
         let (mut report, traces) = match examined {
             Some(examined) => examined.into_parts(),
             None => (outside.clone(), Pair::of(|side| self.runs[side].swap_remove(0).trace)),
         };
+        // The untraced runs were seen to their ends.
+        if report.findings.is_empty() && self.proof.bounded && self.judge.is_some() {
+            report.findings = outside.findings;
+        }
+        report.good.ending = report.good.ending.or(outside.good.ending);
+        report.bad.ending = report.bad.ending.or(outside.bad.ending);
         // The traced runs may have differed in the cause alone, but the user's did not.
         report.context = outside.context;
         add_to_context(&mut report, suspect);
         report.cause = cause;
         report.diverged |= self.judge.is_some();
+        if self.runs.bad.iter().any(|run| run.status == Status::TimedOut) {
+            report.caveats.push("the bad run did not end in time, so it was killed; --timeout gives it longer".into());
+        }
+        if self.proof.bounded {
+            report.look_next.clear();
+        } else if !report.look_next.is_empty() && runner.options.selection.words().is_empty() {
+            report.look_next = vec![advice(&traces.bad).to_owned()];
+        }
         self.proof.runs = runner.runs;
         Ok(Answer { report, proof: self.proof, traces })
     }
 
-    /// `None` if the runs or the time ran out, or if what we chose to trace could not be traced.
+    /// `None` if the runs or the time ran out, or if tracing failed through no mistake of the user's.
     fn examine(&mut self, runner: &mut Runner, tracing: Option<Tracing>) -> Result<Option<Examined>, Error> {
         let launches = match &self.conclusion {
             Some(Conclusion::Proved(proved)) => &proved.pair,
@@ -167,15 +183,20 @@ impl Inquiry {
         };
         let (runs, is_our_choice) = (runner.options.runs, runner.options.selection.words().is_empty());
         let is_typical = |run: &Run, side| self.judge.as_ref().is_none_or(|judge| judge.side_of(run) == Some(side));
-        let mut examination =
-            Examination { runner, launches, cause: self.cause(), is_typical: &is_typical, is_flaky: self.proof.flaky };
+        let cause = self.cause();
+        let mut examination = Examination { runner, launches, cause, is_typical: &is_typical, proof: &mut self.proof };
         match tracing.map_or_else(|| examination.choose(), Ok).and_then(|tracing| examination.compare(&tracing, runs)) {
             Ok(examined) => Ok(Some(examined)),
-            Err(error) if error.is_out_of_budget() || (is_our_choice && matches!(error, Error::Record(_))) => {
-                self.proof.say(format!("no statements were compared: {error}"));
+            Err(error @ Error::Interrupted) => Err(error),
+            Err(error @ Error::Record(_)) if !is_our_choice => Err(error),
+            Err(error) if error.is_out_of_budget() => {
+                self.proof.say_bound(format!("the tracing of statements was cut short: {error}"));
                 Ok(None)
             }
-            Err(error) => Err(error),
+            Err(error) => {
+                self.proof.say(format!("statements could not be traced: {error}"));
+                Ok(None)
+            }
         }
     }
 
@@ -183,7 +204,7 @@ impl Inquiry {
     fn search_by_divergence(&mut self, runner: &mut Runner, examined: &Examined) -> Result<bool, Error> {
         let Some(finding) = examined.report.findings.first() else { return Ok(false) };
         self.proof.judged_by = Some(BY_DIVERGENCE);
-        let judge = |run: &Run| Some(examined.side_of(run, finding));
+        let judge = |run: &Run| examined.side_of(run, finding);
         let mut experiment =
             Experiment { runner, sides: &self.sides, tracing: examined.tracing.clone(), judge: &judge };
         self.conclusion = self.proof.conclude(experiment.search(&self.runs.bad[0].survey))?;
@@ -193,6 +214,15 @@ impl Inquiry {
     fn compare_outside(&self, options: &Options, cause: Option<Cause>) -> Report {
         let (good, bad) = (&self.runs.good[0].trace, &self.runs.bad[0].trace);
         diff::compare(good, bad, &[], &[], &diff::Options { cause, ..options.diff.clone() })
+    }
+}
+
+/// The comparison's own advice is about the selection, which the user did not make.
+fn advice(trace: &Trace) -> &'static str {
+    if trace.sites().is_empty() {
+        "no statement was traced: build the program with -g, or install its debug package"
+    } else {
+        "the code that was chosen for tracing shows nothing; name other code with --lib, --file or --function"
     }
 }
 

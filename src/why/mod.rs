@@ -9,6 +9,9 @@
 //! The cause is proved before it is explained because the proof rests on nothing that the tracer infers, and because
 //! it takes every innocent difference out of the traces. Files and libraries cannot be swapped, so a cause among
 //! those is named from the program's inputs, and is not called confirmed (`suspect`).
+//!
+//! Only the last step grows with the length of a run, so it has bounds of its own (`watch`, `longest_step`). Reaching
+//! one leaves the explanation partial, and never costs the cause.
 
 pub mod demo;
 mod examine;
@@ -26,6 +29,7 @@ mod streams;
 mod survey;
 mod suspect;
 mod target;
+mod watch;
 
 pub use lines::from_lines;
 pub use proof::Proof;
@@ -55,6 +59,8 @@ pub enum Error {
     TooLong(Duration),
     #[error("the good command did not end within {} s; raise --timeout", .0.as_secs_f64())]
     GoodHangs(Duration),
+    #[error("a run's time was up while debug info was still being read; raise --timeout")]
+    SlowStart,
     #[error("interrupted")]
     Interrupted,
 }
@@ -65,7 +71,7 @@ impl Error {
     }
 
     fn is_out_of_budget(&self) -> bool {
-        matches!(self, Error::TooManyRuns(_) | Error::TooLong(_))
+        matches!(self, Error::TooManyRuns(_) | Error::TooLong(_) | Error::SlowStart)
     }
 }
 
@@ -84,10 +90,18 @@ pub struct Options {
     /// For one run. With none, it follows from how long the good side takes.
     pub timeout: Option<Duration>,
     pub max_time: Duration,
+    /// In one run that is traced with values.
+    pub max_hits: u64,
     /// Show what two traces would have run, and run nothing.
     pub dry_run: bool,
     pub verbose: bool,
     pub diff: diff::Options,
+}
+
+/// How long tracing may prolong one run, and how long one pass over two traces may take. An explanation has about ten
+/// such steps, and leaves the rest of the time to the proof.
+pub fn longest_step(max_time: Duration) -> Duration {
+    (max_time / 20).max(Duration::from_secs(5))
 }
 
 pub struct Answer {

@@ -4,13 +4,14 @@ use super::judge::Judge;
 use super::runner::Run;
 use super::search::{Conclusion, Proved};
 use super::{Error, Pair, Side};
-use crate::diff::{Cause, Suspect};
-use crate::trace::context::{Bytes, Difference, looks_secret};
+use crate::diff::{Cause, Report, Secrets, Suspect};
+use crate::trace::context::{Bytes, Difference};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// What `judged_by` says of runs that look alike from outside.
 pub const BY_DIVERGENCE: &str = "divergence";
+const NARROW: &str = "trace less with --file or --function";
 /// Characters of a line of output that are shown.
 const EXCERPT: usize = 100;
 
@@ -26,8 +27,15 @@ pub struct Proof {
     pub bad: Option<String>,
     /// What the experiments showed, in sentences.
     pub evidence: Vec<String>,
+    /// A bound was reached, so the report may lack something.
+    pub bounded: bool,
+    /// Which, and what to do about it.
+    pub bounds: Vec<String>,
     /// A shell line that goes wrong as the bad run did.
     pub reproduce: Option<String>,
+    /// The sides of which `bounds` says that they were traced in part.
+    #[serde(skip)]
+    cut: Pair<bool>,
 }
 
 impl Proof {
@@ -36,6 +44,7 @@ impl Proof {
         let evidence = self.evidence.iter().map(|sentence| ("proof", Some(sentence)));
         let rows = [("good", self.good.as_ref()), ("bad", self.bad.as_ref())].into_iter().chain(evidence);
         let rows = rows.chain([("repro", self.reproduce.as_ref())]);
+        let rows = rows.chain(self.bounds.iter().map(|sentence| ("bound", Some(sentence))));
         rows.filter_map(|(label, text)| Some((label, text?.clone()))).collect()
     }
 
@@ -64,16 +73,49 @@ impl Proof {
         self.say("none: runs with one and the same context went both ways, so the failure is flaky");
     }
 
+    pub(super) fn say_given_up(&mut self, error: &Error) {
+        if error.is_out_of_budget() {
+            self.say("none: the search was cut short");
+            self.say_bound(error.to_string());
+        } else {
+            self.say(format!("none: {error}"));
+        }
+    }
+
+    pub(super) fn say_bound(&mut self, sentence: String) {
+        self.bounded = true;
+        if !self.bounds.contains(&sentence) {
+            self.bounds.push(sentence);
+        }
+    }
+
+    pub(super) fn say_cut(&mut self, side: Side, hits: u64) {
+        if !std::mem::replace(&mut self.cut[side], true) {
+            let (side, hits) = (side.name(), indicatif::HumanCount(hits));
+            self.say_bound(format!(
+                "only the first {hits} hits of the {side} run were traced; {NARROW}, or raise --max-hits and --max-time"
+            ));
+        }
+    }
+
+    pub(super) fn say_if_unfinished(&mut self, report: &Report) {
+        if report.is_unfinished {
+            self.say_bound(format!("the traces were too long to compare to their ends; {NARROW}, or raise --max-time"));
+        }
+    }
+
     /// Says how a search ended. One that ran out of runs or time has not failed: it has found nothing.
     pub(super) fn conclude(&mut self, searched: Result<Conclusion, Error>) -> Result<Option<Conclusion>, Error> {
         match &searched {
             Ok(Conclusion::Proved(proved)) => self.say_proved(proved),
             Ok(Conclusion::Unsteady) => self.say_flaky(),
-            Ok(Conclusion::Elsewhere(_)) => {
-                self.say("none: the cause is in nothing that a re-run can swap, as it cannot files and libraries")
+            Ok(Conclusion::Unclear) => {
+                self.say("none: mixtures of the two contexts went neither way; say what a good run is with --check")
             }
+            Ok(Conclusion::Elsewhere(_)) => self
+                .say("none: the cause is not in the context, and a re-run cannot swap files, libraries or piped input"),
             Err(error) if error.is_out_of_budget() => {
-                self.say(format!("none: {error}"));
+                self.say_given_up(error);
                 return Ok(None);
             }
             Err(_) => {}
@@ -122,17 +164,16 @@ fn own_line(runs: &Pair<Vec<Run>>, side: Side, show_secrets: bool) -> Option<Str
         };
         lines(&runs[side][0], stream).find(is_own).map(|line| (stream, line))
     })?;
-    let mut text = Bytes::from(line).to_string();
-    let contexts = runs[side][0].survey.programs.iter().map(|program| &program.context).filter(|_| !show_secrets);
-    for (name, value) in contexts.flat_map(|context| context.variables()) {
-        if !value.is_empty() && looks_secret(&String::from_utf8_lossy(name)) {
-            text = text.replace(&Bytes::from(value).to_string(), "<hidden>");
-        }
-    }
+    let mut text = secrets(runs, show_secrets).hide(line).to_string();
     if let Some((cut, _)) = text.char_indices().nth(EXCERPT) {
         text.replace_range(cut.., "…");
     }
     Some(format!("{}: {text}", ["stdout", "stderr"][stream]))
+}
+
+pub fn secrets(runs: &Pair<Vec<Run>>, show_secrets: bool) -> Secrets {
+    let programs = runs.good.iter().chain(&runs.bad).flat_map(|run| &run.survey.programs);
+    Secrets::of(programs.map(|program| &program.context).filter(|_| !show_secrets))
 }
 
 fn lines(run: &Run, stream: usize) -> impl Iterator<Item = &[u8]> {

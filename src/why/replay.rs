@@ -9,15 +9,16 @@
 
 use super::examine::{Examination, is_same};
 use super::hybrid::Sides;
-use super::judge::{Judge, Outlook};
+use super::judge::{Judge, Outlook, sample};
 use super::lines::add_to_context;
 use super::proof::{BY_DIVERGENCE, Proof, cause};
-use super::runner::{Launch, Run, Runner, Status, Tracing};
+use super::runner::{Launch, Run, Runner, Tracing};
 use super::search::{Conclusion, Experiment};
 use super::survey::{Program, Survey};
 use super::{Answer, Error, Options, Pair, Side, reproduce, suspect::suspect, target};
 use crate::attach::{context::capture, remark};
 use crate::diff::{self, Finding};
+use crate::record::{Selection, Vars};
 use crate::trace::Trace;
 use crate::trace::context::{Bytes, Context, Descriptor, FileKind, Ids, Limit};
 use crate::trace::note::Ending;
@@ -44,8 +45,14 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &Options) -> Result<Answer, E
             let mut replay =
                 Replay { runner: Runner::new(options)?, programs: &programs, asked: &surveys.bad, proof: &mut proof };
             let tracing = tracing_of(&traces.bad);
-            conclusion = replay.search(contexts, report.findings.first(), tracing)?;
+            let searched = replay.search(contexts, report.findings.first(), tracing);
             proof.runs = replay.runner.runs;
+            // The comparison of the traces stands, whatever becomes of the re-runs.
+            match searched {
+                Ok(found) => conclusion = found,
+                Err(error @ Error::Interrupted) => return Err(error),
+                Err(error) => proof.say_given_up(&error),
+            }
         }
     }
 
@@ -61,6 +68,7 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &Options) -> Result<Answer, E
         }
         (None, _) => {}
     }
+    proof.say_if_unfinished(&report);
     report.diverged |= proof.judged_by.is_some();
     Ok(Answer { report, proof, traces })
 }
@@ -160,14 +168,10 @@ fn tracing_of(trace: &Trace) -> Tracing {
         return Tracing::Outside;
     }
     let recording = trace.recording();
-    let vars = match recording.vars {
-        None => "--vars=none",
-        Some(crate::vars::Depth::Deep) => "--vars=deep",
-        Some(_) => "--vars=flat",
-    };
+    let vars = [Vars::None, Vars::Deep].into_iter().find(|vars| vars.depth() == recording.vars).unwrap_or_default();
     // The words come from the file, so only those that select places are let through.
-    let selection = crate::record::Selection::default().with_words(&recording.selection);
-    Tracing::Statements([selection.words(), vec![vars.to_owned()]].concat())
+    let selection = Selection::default().with_words(&recording.selection);
+    Tracing::Statements(selection.words(), vars)
 }
 
 struct Replay<'a, 'o> {
@@ -208,20 +212,15 @@ impl Replay<'_, '_> {
         let Some(finding) = finding else { return Ok(None) };
         let launches = self.launches(&recorded)?;
         let runs = self.runner.options.runs;
-        let mut examination = Examination {
-            runner: &mut self.runner,
-            launches: &launches,
-            cause: None,
-            is_typical: &|_, _| true,
-            is_flaky: false,
-        };
+        let (runner, proof) = (&mut self.runner, &mut *self.proof);
+        let mut examination = Examination { runner, launches: &launches, cause: None, is_typical: &|_, _| true, proof };
         let examined = examination.compare(&tracing, runs)?;
         if !examined.report.findings.iter().any(|found| is_same(found, finding)) {
             self.proof.say("none: run again in their recorded contexts, the two do not part as they did");
             return Ok(Some(Conclusion::Elsewhere(Pair::default())));
         }
         self.proof.judged_by = Some(BY_DIVERGENCE);
-        self.experiment(&recorded, tracing, &|run| Some(examined.side_of(run, finding)), None)
+        self.experiment(&recorded, tracing, &|run| examined.side_of(run, finding), None)
     }
 
     fn experiment(
@@ -245,16 +244,8 @@ impl Replay<'_, '_> {
     }
 
     fn run_both(&mut self, sides: &Sides) -> Result<Pair<Vec<Run>>, Error> {
-        let (launches, mut runs) = (self.launches(sides)?, Pair::<Vec<Run>>::default());
-        for side in Side::turns(self.runner.options.runs) {
-            let timeout = self.runner.timeout(&Tracing::Outside);
-            let run = self.runner.run(&launches[side], &Tracing::Outside)?;
-            if side == Side::Good && run.status == Status::TimedOut && run.check.is_none() {
-                return Err(Error::GoodHangs(timeout));
-            }
-            runs[side].push(run);
-        }
-        Ok(runs)
+        let launches = self.launches(sides)?;
+        sample(self.runner.options.runs, |side| self.runner.run_plain(&launches[side], side))
     }
 
     /// If the recorded runs ended differently, so must the re-runs, or they show some other difference.

@@ -6,6 +6,7 @@ use super::runner::{Launch, Runner, Tracing};
 use super::search::Proved;
 use super::{Error, Side};
 use crate::attach::context::{Changes, capture};
+use crate::diff::{HIDDEN, Secrets};
 use crate::trace::context::{Bytes, Context, Descriptor, Difference, FileKind, Kind, differences, looks_secret};
 
 /// The options of `ulimit`, and the units in which it counts.
@@ -99,14 +100,16 @@ struct Line {
 impl Line {
     /// Runs the command of `context`, and sets those parts of it that are `stated`.
     fn new(context: &Context, stated: &[Difference], show_secrets: bool) -> Line {
-        let mut line = Line { command: context.arguments.iter().map(|word| quoted(word)).collect(), ..Line::default() };
+        let secrets = Secrets::of((!show_secrets).then_some(context));
+        let command = context.arguments.iter().map(|word| quoted(&secrets.hide(word))).collect();
+        let mut line = Line { command, ..Line::default() };
         let sets_path = stated.iter().any(|difference| difference.kind == Kind::Env && difference.name == "PATH");
         if line.command.is_empty() || sets_path || !leads_to_program(context) {
             line.command.splice(..line.command.len().min(1), [quoted(&context.program)]);
         }
         for Difference { kind, name, .. } in stated {
             match kind {
-                Kind::Env => line.set_variable(context, name, show_secrets),
+                Kind::Env => line.set_variable(context, name, (!show_secrets).then_some(&secrets)),
                 Kind::Cwd => line.steps.extend(context.directory.iter().map(|path| format!("cd {}", quoted(path)))),
                 Kind::Umask => line.steps.extend(context.umask.map(|umask| format!("umask {umask:04o}"))),
                 Kind::Rlimit => line.steps.extend(ulimit(context, name)),
@@ -128,18 +131,22 @@ impl Line {
         line
     }
 
-    fn set_variable(&mut self, context: &Context, shown_name: &str, show_secrets: bool) {
+    fn set_variable(&mut self, context: &Context, shown_name: &str, secrets: Option<&Secrets>) {
         let found = context.variables().into_iter().find(|(name, _)| Bytes::from(*name).to_string() == shown_name);
         let Some((name, value)) = found else {
             return self.env_options.push(format!("-u {}", quoted(shown_name.as_bytes())));
         };
-        let value = if looks_secret(shown_name) && !show_secrets { b"<hidden>" } else { value };
+        let value = match secrets {
+            Some(_) if looks_secret(shown_name) => HIDDEN.into(),
+            Some(secrets) => secrets.hide(value),
+            None => value.into(),
+        };
         let is_identifier = name.first().is_some_and(|first| !first.is_ascii_digit())
             && name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
         if !is_identifier && !self.env_options.iter().any(|option| option == "--") {
             self.env_options.push("--".to_owned());
         }
-        self.variables.push(format!("{}={}", quoted(name), quoted(value)));
+        self.variables.push(format!("{}={}", quoted(name), quoted(&value)));
     }
 
     fn set_signal(&mut self, context: &Context, name: &str) {

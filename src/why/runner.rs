@@ -4,13 +4,15 @@
 
 use super::streams::{Collector, Streams};
 use super::survey::Survey;
-use super::{Error, Options};
+use super::watch::Watch;
+use super::{Error, Options, Side, longest_step};
 use crate::attach::{self, context::Changes};
+use crate::record::Vars;
 use crate::trace::Trace;
+use clap::ValueEnum;
 use nix::sys::personality::{self, Persona};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
@@ -27,6 +29,8 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(5);
 /// For what a command leaves running, such as the `cat` of `> >(cat)`.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_TRACE: &str = "256M";
+/// A hit without values is about this much cheaper to record and to compare.
+const BARE_HITS: u64 = 5;
 /// `record`'s own failure.
 const RECORD_FAILED: i32 = 125;
 
@@ -51,12 +55,12 @@ impl Launch {
 }
 
 /// What is traced in a run.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Tracing {
     /// The context and the inputs.
     Outside,
-    /// Also the statements that these flags of `record` select.
-    Statements(Vec<String>),
+    /// Also the statements that these flags of `record` select, with these values.
+    Statements(Vec<String>, Vars),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +68,8 @@ pub enum Status {
     /// As a shell has it: 128 plus the signal, if it was killed.
     Exited(i32),
     TimedOut,
+    /// Enough was recorded, and it went on untraced to an end that we did not see.
+    LetGo,
 }
 
 impl std::fmt::Display for Status {
@@ -74,6 +80,7 @@ impl std::fmt::Display for Status {
             }
             Status::Exited(status) => write!(f, "exit status {status}"),
             Status::TimedOut => f.write_str("no end in time"),
+            Status::LetGo => f.write_str("let go"),
         }
     }
 }
@@ -98,8 +105,8 @@ pub struct Runner<'o> {
     hash_seed: [u8; 32],
     folder: TempDir,
     started: Instant,
-    /// The longest run that came to an end, for each way of tracing.
-    longest: HashMap<Tracing, Duration>,
+    /// How long each run took that came to an end.
+    times: Vec<(Tracing, Duration)>,
     /// Once one run has hung, more will, and each is given less time.
     has_hung: bool,
 }
@@ -121,7 +128,7 @@ impl<'o> Runner<'o> {
             runs: 0,
             folder,
             started: Instant::now(),
-            longest: HashMap::new(),
+            times: Vec::new(),
             has_hung: false,
         })
     }
@@ -136,8 +143,8 @@ impl<'o> Runner<'o> {
             Changes { hash_seed: (*tracing != Tracing::Outside).then_some(self.hash_seed), ..launch.changes.clone() };
         let changes = self.file(&serde_json::to_vec(&changes).expect("changes are plain data"))?;
         let (start, persona) = (Instant::now(), launch.fixed_addresses.then(FixedAddresses::begin));
-        let (status, output) =
-            self.execute(self.record(launch, tracing, &path, changes.path())?, self.timeout(tracing))?;
+        let command = self.record(launch, tracing, &path, changes.path())?;
+        let (status, output) = self.execute(command, self.timeout(tracing), self.watch(tracing, &path))?;
         drop(persona);
         if self.options.verbose {
             let traced = if *tracing == Tracing::Outside { "context and inputs" } else { "statements" };
@@ -145,9 +152,8 @@ impl<'o> Runner<'o> {
             attach::remark(format_args!("run {}, tracing {traced}: {status} after {seconds:.2} s", self.runs));
         }
         self.has_hung |= status == Status::TimedOut;
-        if status != Status::TimedOut {
-            let longest = self.longest.entry(tracing.clone()).or_default();
-            *longest = start.elapsed().max(*longest);
+        if let Status::Exited(_) = status {
+            self.times.push((tracing.clone(), start.elapsed()));
         }
         let trace = Trace::open(&path);
         // An open trace needs no name, and the next run must not write into it.
@@ -156,25 +162,45 @@ impl<'o> Runner<'o> {
             return Err(Error::Record(message));
         }
         if status == Status::TimedOut && trace.is_err() {
-            return Err(Error::Record("the time was up while debug info was still being read; raise --timeout".into()));
+            return Err(Error::SlowStart);
         }
         let trace = trace?;
         let survey = Survey::of(&trace);
         let written = survey.written_files().iter().map(|path| fingerprint(path)).collect();
-        let check = self.options.check.as_ref().map(|line| self.check(line, status, &output)).transpose()?;
+        let check = self.options.check.as_ref().filter(|_| status != Status::LetGo);
+        let check = check.map(|line| self.check(line, status, &output)).transpose()?;
         Ok(Run { trace, survey, status, output, check, written })
     }
 
-    pub fn timeout(&self, tracing: &Tracing) -> Duration {
+    /// A side as it stands, with no statement traced.
+    pub fn run_plain(&mut self, launch: &Launch, side: Side) -> Result<Run, Error> {
+        let timeout = self.timeout(&Tracing::Outside);
+        let run = self.run(launch, &Tracing::Outside)?;
+        let hangs = side == Side::Good && run.status == Status::TimedOut && run.check.is_none();
+        if hangs { Err(Error::GoodHangs(timeout)) } else { Ok(run) }
+    }
+
+    fn watch<'p>(&self, tracing: &Tracing, trace: &'p Path) -> Option<Watch<'p>> {
+        let Tracing::Statements(_, vars) = tracing else { return None };
+        let max_hits = self.options.max_hits.saturating_mul(if *vars == Vars::None { BARE_HITS } else { 1 });
+        let untraced = self.longest(&Tracing::Outside).unwrap_or_default();
+        Some(Watch::new(trace, max_hits, untraced + longest_step(self.options.max_time)))
+    }
+
+    fn timeout(&self, tracing: &Tracing) -> Duration {
         let least = if self.has_hung { LEAST_TIMEOUT / 5 } else { LEAST_TIMEOUT };
-        let learnt = |tracing| self.longest.get(tracing).map(|&longest| least.max(10 * longest));
+        let learnt = |tracing| self.longest(tracing).map(|longest| least.max(10 * longest));
         let outside = self.options.timeout.or(learnt(&Tracing::Outside)).unwrap_or(FIRST_TIMEOUT);
         // Most of a traced run's time goes on arming its sites, which is the same on both sides.
-        match (tracing, self.longest.get(tracing)) {
+        match (tracing, self.longest(tracing)) {
             (Tracing::Outside, _) => outside,
-            (_, Some(&longest)) if self.has_hung => outside + 2 * longest,
+            (_, Some(longest)) if self.has_hung => outside + 2 * longest,
             _ => outside.max(FIRST_TIMEOUT).max(learnt(tracing).unwrap_or_default()),
         }
+    }
+
+    fn longest(&self, tracing: &Tracing) -> Option<Duration> {
+        self.times.iter().filter(|(of, _)| of == tracing).map(|&(_, time)| time).max()
     }
 
     fn record(&self, launch: &Launch, tracing: &Tracing, trace: &Path, changes: &Path) -> Result<Command, Error> {
@@ -182,8 +208,13 @@ impl<'o> Runner<'o> {
         command.args(["record", "--quiet", "-o"]).arg(trace);
         match tracing {
             Tracing::Outside => command.arg("--no-sites"),
-            Tracing::Statements(flags) => {
-                command.args(flags).args(&self.options.record_flags).args(["--max-size", MAX_TRACE])
+            Tracing::Statements(flags, vars) => {
+                let vars = vars.to_possible_value().expect("no depth is hidden");
+                command
+                    .args(flags)
+                    .args(["--vars", vars.get_name()])
+                    .args(&self.options.record_flags)
+                    .args(["--max-size", MAX_TRACE])
             }
         };
         command.arg("--changes").arg(changes);
@@ -201,7 +232,7 @@ impl<'o> Runner<'o> {
         command.args(&words[1..]).stdin(stdout.reopen().map_err(Error::io("read a temporary file"))?);
         command.env("STEPDIFF_STDOUT", stdout.path()).env("STEPDIFF_STDERR", stderr.path());
         command.env("STEPDIFF_STATUS", if let Status::Exited(status) = status { status } else { 124 }.to_string());
-        Ok(self.execute(command, self.options.timeout.unwrap_or(FIRST_TIMEOUT))?.0)
+        Ok(self.execute(command, self.options.timeout.unwrap_or(FIRST_TIMEOUT), None)?.0)
     }
 
     fn file(&self, contents: &[u8]) -> Result<NamedTempFile, Error> {
@@ -209,7 +240,12 @@ impl<'o> Runner<'o> {
         file.and_then(|mut file| file.write_all(contents).map(|()| file)).map_err(Error::io("write a temporary file"))
     }
 
-    fn execute(&self, mut command: Command, timeout: Duration) -> Result<(Status, [Vec<u8>; 2]), Error> {
+    fn execute(
+        &self,
+        mut command: Command,
+        timeout: Duration,
+        watch: Option<Watch>,
+    ) -> Result<(Status, [Vec<u8>; 2]), Error> {
         let failed = Error::io("run the command");
         let left = self.options.max_time.saturating_sub(self.started.elapsed());
         if left.is_zero() {
@@ -219,7 +255,10 @@ impl<'o> Runner<'o> {
         let mut child = command.stdout(stdout).stderr(stderr).process_group(0).spawn().map_err(&failed)?;
         // It holds the writing ends, and would keep us from seeing the end of the output.
         drop(command);
-        let status = wait(&mut child, &mut collector, timeout.min(left)).map_err(&failed)?;
+        let status = wait(&mut child, &mut collector, timeout.min(left), watch);
+        let rest = if let Ok(Status::LetGo) = status { self.timeout(&Tracing::Outside) } else { Duration::ZERO };
+        let ended = end_group(&child, &mut collector, rest.min(left));
+        let status = ended.and(status).map_err(&failed)?;
         match status {
             _ if attach::stop_requested() => Err(Error::Interrupted),
             Status::TimedOut if left < timeout => Err(Error::TooLong(self.options.max_time)),
@@ -244,32 +283,56 @@ impl Drop for FixedAddresses {
     }
 }
 
-fn wait(child: &mut Child, collector: &mut Collector, timeout: Duration) -> io::Result<Status> {
-    let (start, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
-    let status = loop {
-        let is_open = collector.drain()?;
-        if let Some(status) = child.try_wait()? {
-            break Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
+fn wait(
+    child: &mut Child,
+    collector: &mut Collector,
+    timeout: Duration,
+    mut watch: Option<Watch>,
+) -> io::Result<Status> {
+    let (start, pid, mut is_let_go) = (Instant::now(), Pid::from_raw(child.id() as i32), false);
+    loop {
+        collector.read_or_pause()?;
+        match child.try_wait()? {
+            Some(_) if is_let_go => return Ok(Status::LetGo),
+            Some(status) => {
+                return Ok(Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))));
+            }
+            None => {}
         }
         if start.elapsed() >= timeout || attach::stop_requested() {
             // The tracing process is in a group of its own: it outlives this, and finishes the trace.
-            killpg(group, Signal::SIGKILL)?;
+            killpg(pid, Signal::SIGKILL)?;
             child.wait()?;
-            break Status::TimedOut;
+            return Ok(Status::TimedOut);
         }
-        if !is_open {
-            std::thread::sleep(Duration::from_millis(1));
+        if watch.take_if(|watch| watch.has_enough()).is_some() {
+            // `record` alone: killing the target could leave files behind that spoil its next run.
+            kill(pid, Signal::SIGTERM)?;
+            is_let_go = true;
         }
-    };
+    }
+}
+
+/// Gives the processes that outlive `child` so much time, and then reads the last of their output.
+fn end_group(child: &Child, collector: &mut Collector, time: Duration) -> io::Result<()> {
+    let (start, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
+    while start.elapsed() < time && killpg(group, None).is_ok() && !attach::stop_requested() {
+        collector.read_or_pause()?;
+    }
+    // The group may be gone by now.
+    let end = || killpg(group, Signal::SIGKILL).unwrap_or(());
+    if !time.is_zero() {
+        end();
+    }
     let ended = Instant::now();
     while collector.drain()? {
         if ended.elapsed() >= GRACE {
-            // What is left would write into the next run's output. It may have left the group by now.
-            let _ = killpg(group, Signal::SIGKILL);
+            // What is left would write into the next run's output.
+            end();
             break;
         }
     }
-    Ok(status)
+    Ok(())
 }
 
 /// The command may exit with the same status, but does not sign its messages with our name.

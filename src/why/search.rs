@@ -38,6 +38,8 @@ pub enum Conclusion {
     /// With all of the other side's context, neither side went the other's way. The runs are those that kept to
     /// their own.
     Elsewhere(Pair<Vec<Run>>),
+    /// With all of the other side's context, each side went a third way, or could not be started.
+    Unclear,
     /// A set was found, and then did not hold.
     Unsteady,
 }
@@ -67,6 +69,7 @@ impl Experiment<'_, '_> {
         Ok(match one_way {
             Some(proved) => Conclusion::Proved(proved),
             None if is_unsteady => Conclusion::Unsteady,
+            None if !suspects.is_empty() && unmoved.good.is_empty() && unmoved.bad.is_empty() => Conclusion::Unclear,
             None => Conclusion::Elsewhere(unmoved),
         })
     }

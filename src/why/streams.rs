@@ -119,6 +119,14 @@ impl Terminal {
 }
 
 impl Collector<'_> {
+    /// For a loop that waits for something else: closed pipes would let it spin.
+    pub fn read_or_pause(&mut self) -> io::Result<()> {
+        if !self.drain()? {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
     /// Reads what arrives within a moment, and returns whether anyone still has the pipes open.
     pub fn drain(&mut self) -> io::Result<bool> {
         let sources: Vec<&File> = self.pipes.iter().chain(self.terminal).collect();

@@ -2,6 +2,7 @@
 
 use super::Pair;
 use super::survey::Survey;
+use crate::diff::library_name;
 use crate::trace::context::{Bytes, Context, Difference, Input, Kind, differences};
 use indexmap::IndexMap;
 use std::collections::BTreeSet;
@@ -38,7 +39,7 @@ pub fn suspect(surveys: &Pair<Vec<&Survey>>, contexts: &Pair<Context>) -> Option
 /// A module of one name that is another build on each side.
 fn rebuilt_module(surveys: &Pair<&Survey>) -> Option<Difference> {
     surveys.bad.modules.iter().find_map(|(path, build_id)| {
-        let namesakes = surveys.good.modules.iter().filter(|(other, _)| stem(other) == stem(path));
+        let namesakes = surveys.good.modules.iter().filter(|(other, _)| library_name(other) == library_name(path));
         let builds: Vec<_> = namesakes.collect();
         let (good_path, good_id) = builds.first().filter(|_| builds.iter().all(|(_, other)| other != build_id))?;
         let describe = |path: &str, id: &Option<String>| {
@@ -52,12 +53,6 @@ fn rebuilt_module(surveys: &Pair<&Survey>) -> Option<Difference> {
             bad: Some(describe(path, build_id)),
         })
     })
-}
-
-/// `libssl` for `/lib/libssl.so.3`.
-fn stem(path: &str) -> &str {
-    let name = path.rsplit('/').next().unwrap_or(path);
-    name.split_once(".so").map_or(name, |(stem, _)| stem)
 }
 
 /// The first question about a file or stdin that has one answer in all good runs, and another in all bad ones.
@@ -95,7 +90,10 @@ fn name_input(inputs: &Pair<&Input>, surveys: &Pair<&Survey>, aspect: Aspect) ->
     let modules = surveys.good.modules.iter().chain(&surveys.bad.modules);
     let (kind, name) = match inputs.bad.fd {
         Some(fd) if !inputs.bad.is_about_file() => (Kind::Fd, fd.to_string()),
-        _ if modules.into_iter().any(|(path, _)| path.contains(".so") && stem(path) == stem(&name.to_string())) => {
+        _ if modules
+            .into_iter()
+            .any(|(path, _)| path.contains(".so") && library_name(path) == library_name(&name.to_string())) =>
+        {
             (Kind::Library, name.to_string())
         }
         _ => (Kind::File, name.to_string()),

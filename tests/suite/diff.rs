@@ -162,6 +162,10 @@ fn secrets_are_hidden_unless_asked_for() {
         assert!(!shown.contains("hunter2") && !shown.contains("swordfish"), "{shown}");
     }
     assert_eq!(values(about(&story.diverges("--show-secrets good bad"), "copy")), ["\"hunter2\"", "\"swordfish\""]);
+
+    let long = "hunter2".repeat(60);
+    story.record("good", &format!("API_TOKEN=a{long}")).record("bad", &format!("API_TOKEN=b{long}"));
+    assert!(!story.diverges("good bad").to_string().contains("hunter2"));
 }
 
 #[test]
@@ -174,6 +178,14 @@ fn when_the_traced_code_agrees_it_says_where_to_look() {
         assert!(shown.contains(text), "no {text:?} in:\n{shown}");
     }
     assert!(findings(&story.diverges("good bad")).iter().all(|finding| finding["function"].is_null()));
+}
+
+#[test]
+fn runs_that_end_differently_diverge_without_a_finding() {
+    let story = Subject::new("gcc -O0", "story.c", "--function banner_width --inputs off");
+    let report = story.record("good", "").record("bad", "STRICT=1").diverges("good bad");
+    assert_eq!((findings(&report).len(), &report["bad"]["ending"]), (0, &"exit status 2".into()));
+    story.scratch.stepdiff(&["why", "--dry-run", "good", "bad"]).exits(1);
 }
 
 #[test]

@@ -109,6 +109,14 @@ fn runs_are_judged_by_the_plainest_sign() {
 }
 
 #[test]
+fn a_clock_that_ticks_between_runs_is_no_sign() {
+    // It shows one time to the second and the third run, which are both bad ones.
+    let line = |setting| format!("echo >>runs; echo $(($(wc -l <runs) / 2)); {setting} ./picky print");
+    let report = report(&picky(), &line("A=1"), &line("GUILTY=1"), &["--name", "picky"]);
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+}
+
+#[test]
 fn a_file_is_named_but_not_called_proved() {
     let scratch = picky();
     for bad in ["rm -f setting; X=1 ./picky file", "echo 0 >setting; X=1 ./picky file"] {
@@ -147,9 +155,29 @@ fn runs_are_announced_and_bounded() {
     let report = why(&scratch, "echo >>runs; ./picky env", bad, &flags).exits(1).says("at most 7 runs").json();
     assert_eq!(std::fs::read(scratch.path("runs")).unwrap().len(), 7);
     assert_eq!(report["cause"], Value::Null);
-    assert!(report["proof"]["evidence"].to_string().contains("--max-runs"));
+    assert!(report["proof"]["bounded"] == true && report["proof"]["bounds"].to_string().contains("--max-runs"));
 
     why(&scratch, "GUILTY=1 ./picky hang", "true", &["--timeout", "0.3"]).exits(2).says("raise --timeout");
+}
+
+#[test]
+fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
+    let flags = ["--name=picky", "--runs=1", "--engine=ptrace", "--max-hits=100"];
+    let flags = [&OWN_CODE[..], &["--json"], &flags].concat();
+    let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags).exits(1).json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(report["findings"][0]["variable"], "getenv(\"GUILTY\")");
+    let bounds = report["proof"]["bounds"].to_string();
+    assert!(report["proof"]["bounded"] == true && bounds.contains("--max-hits"), "{report:#}");
+}
+
+#[test]
+fn a_check_that_passes_both_sides_gives_way_to_the_other_signs() {
+    let report = report(&picky(), "./picky env", "GUILTY=1 ./picky env", &["--check", "true"]);
+    assert_eq!(
+        (&report["proof"]["judged_by"], &report["cause"]),
+        (&json!("exit status"), &cause("env", "GUILTY", true))
+    );
 }
 
 #[test]
@@ -177,6 +205,15 @@ fn secrets_stay_out_of_reports_unless_asked_for() {
             .map(|text| text.contains("hunter22"))
     };
     assert_eq!([ask(&[]), ask(&["--json"]), ask(&["--show-secrets"])], [[false; 2], [false; 2], [true; 2]]);
+
+    let good = "./picky env --password=swordfish --api-token hunter22";
+    // The second good line cannot fail, so what reproduces the failure is the user's own bad line.
+    let bad = format!("GUILTY=1 {good}");
+    for good in [good.to_owned(), format!("{good} || true")] {
+        let shown = report(&scratch, &good, &bad, &["--name", "picky"]).to_string();
+        assert!(shown.contains("--password=<hidden>"), "{shown}");
+        assert!(!shown.contains("swordfish") && !shown.contains("hunter22"), "{shown}");
+    }
 }
 
 #[test]
@@ -194,6 +231,9 @@ fn two_traces_are_run_again_wherever_their_output_went() {
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["function"], "guilty");
     assert_eq!(std::fs::read(scratch.path("log")).unwrap(), log);
+
+    let report = scratch.stepdiff(&["why", "--json", "--max-runs=1", "good", "bad"]).exits(1).json();
+    assert_eq!((&report["proof"]["bounded"], &report["findings"][0]["function"]), (&json!(true), &json!("guilty")));
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //! are left pair as *edited* if they lie equally far from a neighbouring pair: the two arms of an `if` never do.
 
 use super::{BAD, GOOD};
+use crate::diff::base_name;
 use crate::trace::{Probe, Site, Trace};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -97,10 +98,6 @@ impl<'t> Builds<'t> {
 
 fn build_ids(trace: &Trace) -> FxHashSet<&str> {
     trace.sites().iter().filter_map(|site| site.build_id.as_deref()).collect()
-}
-
-pub fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 fn fingerprint(probe: &Probe, has_source: bool) -> u64 {

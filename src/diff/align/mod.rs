@@ -18,7 +18,6 @@ mod spots;
 mod tasks;
 mod walker;
 
-pub use builds::base_name;
 pub use rejoin::{Outcome, Parting};
 pub use spots::{Key, Keyed, Spot, number};
 pub use tasks::{Pair, execs, is_thread, pair_tasks};

@@ -1,9 +1,9 @@
 //! Numbers the probes of two traces, and gives the same key to those that stand for the same statement.
 
-use super::builds::{Builds, base_name};
+use super::builds::Builds;
 use super::{BAD, GOOD};
 use crate::code::LinkAddr;
-use crate::diff::report::Location;
+use crate::diff::{Location, base_name};
 use crate::trace::escaped;
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, Trace};

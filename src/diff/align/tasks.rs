@@ -3,10 +3,10 @@
 //! Tasks pair only if their parents do. Among the children of one pair, those that do the same pair first, in the
 //! order of their birth, so that one extra child does not shift the rest. Pids and timing play no part.
 
-use super::builds::base_name;
 use super::spots::{Key, Keyed, Spots};
 use super::walker::{Lane, Walker};
 use super::{BAD, GOOD};
+use crate::diff::base_name;
 use crate::trace::Task;
 use crate::trace::context::{Bytes, Context};
 use crate::trace::escaped;

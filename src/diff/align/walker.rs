@@ -1,7 +1,6 @@
 //! One task's events, with the statement and the loop turns that each of its frames has reached.
 
 use super::spots::{Rank, Spot, Spots};
-
 use crate::trace::context::Input;
 use crate::trace::note::{Ending, Note};
 use crate::trace::raw::SiteId;

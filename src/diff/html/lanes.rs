@@ -1,8 +1,7 @@
 //! The two runs side by side, in a lane for each pair of threads.
 
-use super::base_name;
 use super::excerpt::{Lane, Presence, Step, Stretch};
-use crate::diff::{Compared, Verdict};
+use crate::diff::{Compared, Verdict, base_name};
 use crate::trace::{Probe, ProbeKind, context::Bytes};
 use maud::{Markup, html};
 

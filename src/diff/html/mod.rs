@@ -6,7 +6,7 @@
 mod excerpt;
 mod lanes;
 
-use super::{Cause, Certainty, ContextEntry, Finding, FindingKind, Options, Report, Role};
+use super::{Cause, ContextEntry, Finding, FindingKind, Options, Report, Role, base_name};
 use crate::trace::Trace;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use std::io::{self, Write};
@@ -119,10 +119,6 @@ fn names(cause: &Cause, entry: &ContextEntry) -> bool {
     named == (cause.kind, &cause.name) || cause.with.iter().any(|other| named == (other.kind, &other.name))
 }
 
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 fn values(good: Option<&str>, bad: Option<&str>) -> Markup {
     html! {
         span.values {
@@ -144,11 +140,6 @@ fn card(index: usize, finding: &Finding) -> Markup {
         Role::TurningPoint => "turning point",
         Role::Symptom => "symptom",
     };
-    let certainty = |certainty| match certainty {
-        Certainty::Inferred => "inferred",
-        Certainty::Observed => "observed",
-        Certainty::Confirmed => "confirmed",
-    };
     html! {
         li.card #(format!("finding-{}", index + 1)) tabindex="0" {
             div.head {
@@ -166,7 +157,7 @@ fn card(index: usize, finding: &Finding) -> Markup {
             div.more {
                 @if let Some(source) = finding.location.as_ref().and_then(|at| at.source.as_ref()) { code.line { (source.trim()) } }
                 @if let Some(detail) = &finding.detail { div { (detail) } }
-                @if let Some(link) = &finding.follows { div { (link.reason) " (" (certainty(link.certainty)) ")" } }
+                @if let Some(link) = &finding.follows { div { (link.reason) " (" (link.certainty.label()) ")" } }
                 @if finding.stack.len() > 1 { div { (finding.stack.join(" ← ")) } }
             }
         }

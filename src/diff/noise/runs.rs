@@ -1,6 +1,7 @@
 //! The facts of two runs against which values are tested: their pids, their clocks and what they were given.
 
-use crate::diff::align::{BAD, GOOD, Pair, base_name, execs};
+use crate::diff::align::{BAD, GOOD, Pair, execs};
+use crate::diff::base_name;
 use crate::diff::report::Noise;
 use crate::diff::values::common_prefix;
 use crate::trace::Trace;

@@ -7,7 +7,6 @@ use crate::trace::context::looks_secret;
 use crate::trace::escaped;
 use crate::vars::{Captured, Data, Rest, Types, UNKNOWN_LEN};
 
-pub const HIDDEN: &str = "<hidden>";
 /// Values that are longer than this are shown around their first difference.
 const MAX_SHOWN: usize = 200;
 const LEAD: usize = 40;

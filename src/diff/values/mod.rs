@@ -14,7 +14,7 @@ mod leaves;
 mod pairing;
 mod space;
 
-pub use describe::{HIDDEN, names_secret};
+pub use describe::names_secret;
 pub use judge::{Clues, Writer};
 pub use leaves::{Leaf, Leaves, common_prefix, number, text};
 pub use space::Spaces;

@@ -3,7 +3,8 @@
 //! With address randomisation most captures differ, and nearly always in addresses alone. Looking at raw words also
 //! finds the addresses that no type reveals: in integers, in unions, and left over in memory that was never set.
 
-use crate::diff::align::{BAD, GOOD, base_name};
+use crate::diff::align::{BAD, GOOD};
+use crate::diff::base_name;
 use crate::trace::note::Note;
 use crate::trace::{Task, Trace};
 use crate::vars::capture::Header;

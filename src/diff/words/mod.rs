@@ -124,7 +124,6 @@ impl Comparison<'_> {
             count: 1,
             roles: Vec::new(),
             follows: None,
-            input: None,
             position: Position::default(),
         });
         let findings = findings.collect();
