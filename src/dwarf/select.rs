@@ -138,7 +138,6 @@ impl Module {
     /// Identical functions can be folded into one, whose address then has the symbols of them all. An alias has a
     /// symbol too, but no definition of its own.
     fn warn_of_folding<'r>(&self, units: &[CodeUnit], probed: impl Iterator<Item = &'r Routine>) {
-        const EXAMPLES: usize = 3;
         let shared: Vec<&Routine> = probed.filter(|routine| self.aliases(routine.entry).len() > 1).collect();
         if shared.is_empty() {
             return;
@@ -156,13 +155,14 @@ impl Module {
                 .iter()
                 .filter(|symbol| symbol.kind == Kind::Function && defined.contains(symbol.name));
             let own_symbol = symbol_name(routine.instances[0].die?)?;
-            let others = others.filter(|symbol| symbol.name != own_symbol).map(|symbol| naming::demangle(symbol.name));
-            let others: Vec<String> = others.filter(|other| other != own).take(EXAMPLES).collect();
-            (!others.is_empty()).then(|| format!("{own} (also {})", others.join(", ")))
+            let mut others =
+                others.filter(|symbol| symbol.name != own_symbol).map(|symbol| naming::demangle(symbol.name));
+            others.find(|other| other != own).map(|other| format!("{other} counts as {own}"))
         };
         let folded: Vec<String> = shared.iter().filter_map(describe).collect();
-        if !folded.is_empty() {
-            self.warn_about("identical functions were folded, so one name reports the shared code", folded);
+        if let Some(example) = folded.iter().min_by_key(|example| example.len()) {
+            let more = if folded.len() > 1 { format!(", and {} more", folded.len() - 1) } else { String::new() };
+            self.warn(format_args!("identical functions were folded: {example}{more}"));
         }
     }
 }
