@@ -4,8 +4,8 @@ use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, SFlag, fstat};
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 use std::fs::{File, Permissions};
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,9 @@ pub fn create_output(path: &Path) -> io::Result<File> {
     };
     // Opening a pipe waits for a reader, so what is there is judged first, and again once it is open.
     if let Ok(existing) = open(OFlag::O_PATH) {
+        if is_program(&existing) {
+            return Err(refusal("it is a program or a library"));
+        }
         if is_ours(&existing)? {
             let file = open(OFlag::O_WRONLY)?;
             return if is_ours(&file)? { emptied(file) } else { Err(refusal("it was replaced just now")) };
@@ -36,6 +39,16 @@ pub fn create_output(path: &Path) -> io::Result<File> {
         unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
     }
     Ok(open(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?)
+}
+
+/// As after `record -o prog -- ./prog`, a slip that would cost the user the very program to be traced.
+fn is_program(place: &File) -> bool {
+    let mut magic = [0; 4];
+    place.metadata().is_ok_and(|found| found.is_file())
+        && File::open(format!("/proc/self/fd/{}", place.as_raw_fd()))
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .is_ok()
+        && magic == object::elf::ELFMAG
 }
 
 /// Whether it may be written to; if not, it may be replaced.

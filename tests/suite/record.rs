@@ -235,6 +235,13 @@ fn a_trace_can_be_read_while_it_is_written_and_a_signal_finishes_it() {
 }
 
 #[test]
+fn a_trace_never_replaces_a_program() {
+    let scratch = with("steps");
+    scratch.stepdiff(&["record", "-o", "steps", "--", "./steps"]).exits(125).says("it is a program");
+    assert_eq!(scratch.shell("./steps").stdout, "5\n");
+}
+
+#[test]
 fn planted_links_are_not_followed() {
     let scratch = with("steps");
     let victim = scratch.write("victim", "precious");
