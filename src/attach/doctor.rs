@@ -24,7 +24,7 @@ pub fn examine() -> Vec<Check> {
     };
     let attaches = try_on_stranger().map_err(|error| ptrace_remedy(&error));
     let privileged =
-        Status::of(std::process::id() as i32).is_some_and(|status| status.signals("CapEff") >> CAP_SYS_PTRACE & 1 == 1);
+        Status::of(std::process::id() as i32).is_some_and(|status| status.bits("CapEff") >> CAP_SYS_PTRACE & 1 == 1);
     let others =
         attaches.clone().and_then(|()| privileged.then_some(()).ok_or("it needs root, or CAP_SYS_PTRACE".to_owned()));
     let check = |subject, outcome: Result<(), String>, remark| Check { subject, outcome: outcome.map(|()| remark) };

@@ -53,7 +53,7 @@ fn wait_for_back(back: i32) -> u8 {
 pub fn leave_terminal() {
     // It fails only if this was done before.
     let _ = setsid();
-    // We hold a descriptor for each traced process and module. The command has kept the limit that it was given.
+    // We hold a descriptor for each traced process, module and link. The command has kept the limit that it was given.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }
 

@@ -2,12 +2,11 @@
 //!
 //! The thread borrows a `syscall` instruction from the vDSO, with all signals blocked, and then gets its registers
 //! and mask back. It must be at a stop from which it would return to user code: not at the entry of a system call,
-//! nor at an event within one. A signal that it was about to receive is discarded.
+//! nor at an event within one. A signal that it was about to receive is discarded, unless `keep_signal` is called.
 //!
 //! A seccomp filter may answer a call that the program never makes by killing it. So a thread whose filters are not
 //! the ones that we run under is used only if the kernel lets us suspend them.
 
-use super::context::Patient;
 use super::memory::Memory;
 use super::procfs::{self, Status};
 use super::stops::{OPTIONS, Stop, Stops};
@@ -21,14 +20,16 @@ const RED_ZONE: u64 = 128;
 /// Dropping it puts the thread back as it was. Its next stop is then `Interrupted` or `Group`, on the way through
 /// which the kernel restarts a call that it was in, and takes up a group stop again.
 pub struct Injector<'a> {
-    tid: i32,
-    memory: &'a Memory,
+    pub tid: i32,
+    pub memory: &'a Memory,
     stops: &'a mut Stops,
     gadget: u64,
-    registers: Registers,
-    mask: u64,
+    /// What the thread will go on with. In the mask, bit 0 is signal 1.
+    pub registers: Registers,
+    pub mask: u64,
     suspended_seccomp: bool,
     swallowed_stop: bool,
+    kept_signal: i32,
 }
 
 /// The address of a `syscall` instruction in the process.
@@ -51,7 +52,38 @@ impl<'a> Injector<'a> {
             return Err(io::Error::other("a seccomp filter might kill it for a system call of ours; run as root"));
         }
         ptrace::set_signal_mask(tid, u64::MAX)?;
-        Ok(Injector { tid, memory, stops, gadget, registers, mask, suspended_seccomp, swallowed_stop: false })
+        Ok(Injector {
+            tid,
+            memory,
+            stops,
+            gadget,
+            registers,
+            mask,
+            suspended_seccomp,
+            swallowed_stop: false,
+            kept_signal: 0,
+        })
+    }
+
+    /// For a thread that has stopped for `signal`: our first call passes it on. It is blocked by then, so the kernel
+    /// queues it again with all its details.
+    pub fn keep_signal(&mut self, signal: i32) {
+        self.kept_signal = signal;
+    }
+
+    /// The result is the kernel's: a failure of the call itself is a negative errno, not an `Err`.
+    pub fn syscall(&mut self, number: i64, [rdi, rsi, rdx, r10, r8, r9]: [u64; 6]) -> io::Result<i64> {
+        if self.stops.has(self.tid) {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        }
+        let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
+        ptrace::set_registers(
+            self.tid,
+            &Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.registers },
+        )?;
+        self.run_to_syscall_stop()?;
+        self.run_to_syscall_stop()?;
+        Ok(ptrace::registers(self.tid)?.rax as i64)
     }
 
     /// Runs a call, and turns its failure into an error.
@@ -98,7 +130,7 @@ impl<'a> Injector<'a> {
 
     fn run_to_syscall_stop(&mut self) -> io::Result<()> {
         loop {
-            ptrace::resume(self.tid, Resume::ToSyscall, 0)?;
+            ptrace::resume(self.tid, Resume::ToSyscall, std::mem::take(&mut self.kept_signal))?;
             match self.stops.next_of(self.tid)? {
                 Stop::Syscall => return Ok(()),
                 Stop::Interrupted | Stop::Group => {}
@@ -128,52 +160,6 @@ impl Drop for Injector<'_> {
             let _ = ptrace::signal_thread(self.tid, libc::SIGSTOP);
         }
         let _ = ptrace::interrupt(self.tid);
-    }
-}
-
-impl Patient for Injector<'_> {
-    fn pid(&self) -> i32 {
-        self.tid
-    }
-
-    fn syscall(&mut self, number: i64, [rdi, rsi, rdx, r10, r8, r9]: [u64; 6]) -> io::Result<i64> {
-        if self.stops.has(self.tid) {
-            return Err(io::Error::from_raw_os_error(libc::ESRCH));
-        }
-        let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
-        ptrace::set_registers(
-            self.tid,
-            &Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.registers },
-        )?;
-        self.run_to_syscall_stop()?;
-        self.run_to_syscall_stop()?;
-        Ok(ptrace::registers(self.tid)?.rax as i64)
-    }
-
-    fn read(&self, addr: u64, into: &mut [u8]) -> io::Result<()> {
-        self.memory.read(addr, into)
-    }
-
-    fn write(&mut self, addr: u64, bytes: &[u8]) -> io::Result<()> {
-        self.memory.write(addr, bytes)
-    }
-
-    fn stack_pointer(&self) -> io::Result<u64> {
-        Ok(self.registers.rsp)
-    }
-
-    fn set_stack_pointer(&mut self, addr: u64) -> io::Result<()> {
-        self.registers.rsp = addr;
-        Ok(())
-    }
-
-    fn signal_mask(&self) -> u64 {
-        self.mask
-    }
-
-    fn set_signal_mask(&mut self, mask: u64) -> io::Result<()> {
-        self.mask = mask;
-        Ok(())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Finding processes, holding them, and getting their hits.
 
+mod catching;
 mod clock;
 pub mod context;
 mod delivery;
@@ -14,6 +15,7 @@ mod procfs;
 mod ptrace;
 mod restart;
 mod rewrite;
+mod rseq;
 mod run;
 mod stops;
 mod sys;

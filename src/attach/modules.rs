@@ -1,8 +1,8 @@
 //! The modules that a process has mapped, opened as that process sees them.
 
 use super::procfs::{self, Map};
-use crate::code::{FileOffset, LoadBias};
-use crate::dwarf::{Loader, Module};
+use crate::code::{FileOffset, LinkAddr, LoadBias, Reg};
+use crate::dwarf::{CfaRule, Loader, Module};
 use crate::trace::note::{Mapping, Note};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{fs::File, ops::Range, path::Path, sync::Arc};
@@ -81,6 +81,11 @@ fn open(tid: i32, map: &Map, loader: &Loader) -> Result<Option<Mapped>, String> 
     let module = loader.open_mapped(file, path, &root).map_err(|error| error.to_string())?;
     let Some(bias) = module.bias(map.range.start, FileOffset(map.offset)) else { return Ok(None) };
     Ok(Some(Mapped { inode: map.inode, ..Mapped::at(module, bias) }))
+}
+
+/// Where a function has no unwind table, the stack pointer stands in for the frame.
+pub fn frame_rule(module: &Module, addr: LinkAddr) -> CfaRule {
+    module.cfa_rule(addr).filter(|rule| rule.reg.is_general()).unwrap_or(CfaRule { reg: Reg::RSP, offset: 0 })
 }
 
 /// A note of all that the process has mapped, with room for its stack to grow.

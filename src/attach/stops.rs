@@ -27,9 +27,7 @@ pub enum Stop {
     /// We asked for this stop, or the thread is new, or a group stop has ended.
     Interrupted,
     /// It has made a thread or a child.
-    Spawned {
-        vfork: bool,
-    },
+    Spawned,
     Exec,
     /// It will run no more code.
     Exiting,
@@ -46,8 +44,7 @@ impl Stop {
         match (status >> 16, libc::WSTOPSIG(status)) {
             (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
             (0, signal) => Stop::Signal(signal),
-            (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK, _) => Stop::Spawned { vfork: false },
-            (libc::PTRACE_EVENT_VFORK, _) => Stop::Spawned { vfork: true },
+            (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => Stop::Spawned,
             (libc::PTRACE_EVENT_EXEC, _) => Stop::Exec,
             (libc::PTRACE_EVENT_EXIT, _) => Stop::Exiting,
             (_, libc::SIGTRAP) => Stop::Interrupted,

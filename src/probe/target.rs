@@ -21,12 +21,6 @@ pub struct Target {
     pub execnames: Vec<String>,
 }
 
-impl Target {
-    pub fn wants_more_than(&self, caught: usize) -> bool {
-        self.names.is_empty() || self.count.is_none_or(|count| caught < count)
-    }
-}
-
 #[derive(Clone, Debug)]
 pub enum Root {
     Command(Vec<OsString>),

@@ -2,6 +2,7 @@
 
 use crate::engines::ENGINES;
 use crate::require;
+use crate::safety::status_field;
 use crate::support::{self, Running, STEPDIFF, Scratch, run, unique_name, wait_until};
 use nix::sys::signal::Signal;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -15,11 +16,6 @@ fn start_server(scratch: &Scratch) -> Running {
 fn stop_server(mut server: Running) {
     drop(server.child.stdin.take());
     assert_eq!(server.finish().success().stdout, "served\n");
-}
-
-fn status_field(pid: i32, field: &str) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().to_owned()
 }
 
 /// Every executable or shared mapping, with its bytes, and the open descriptors.
@@ -54,7 +50,7 @@ fn a_process_is_left_as_it_was_found_however_the_front_ends() {
             tracer.signal(signal);
             tracer.finish().exits(if signal == Signal::SIGKILL { 137 } else { 0 });
             assert!(snapshot(server.pid()) == before, "{engine}, {signal}");
-            assert_eq!(status_field(server.pid(), "TracerPid:"), "0");
+            assert_eq!(status_field(server.pid(), "TracerPid:").unwrap(), "0");
             let summary = scratch.summary("trace");
             assert_eq!((&summary["complete"], &summary["threads"]), (&true.into(), &5.into()), "{engine}, {signal}");
         }
@@ -69,7 +65,7 @@ fn job_control_works_under_the_tracer_and_a_stopped_process_stays_stopped() {
     for engine in ENGINES {
         let mut shell = scratch.command("sh", &["-c", "echo ready >&2; read line; ./threads"]);
         let mut shell = Running::start(shell.stdin(Stdio::piped())).until_ready();
-        let is_stopped = |pid| status_field(pid, "State:").starts_with(['T', 't']);
+        let is_stopped = |pid| status_field(pid, "State:").unwrap().starts_with(['T', 't']);
         shell.signal(Signal::SIGSTOP);
         wait_until("it stops", || is_stopped(shell.pid()));
         let pid = shell.pid().to_string();
@@ -77,7 +73,7 @@ fn job_control_works_under_the_tracer_and_a_stopped_process_stays_stopped() {
         let tracer = scratch.stepdiff_ready(&arguments);
         tracer.signal(Signal::SIGINT);
         tracer.finish();
-        wait_until("it is stopped again", || status_field(shell.pid(), "State:").starts_with('T'));
+        wait_until("it is stopped again", || status_field(shell.pid(), "State:").unwrap().starts_with('T'));
 
         let tracer = scratch.stepdiff_ready(&arguments);
         drop(shell.child.stdin.take());
@@ -169,6 +165,17 @@ fn a_setuid_program_keeps_its_privileges() {
 }
 
 #[test]
+fn a_program_keeps_its_capabilities_and_an_unreadable_one_is_named() {
+    require!(support::is_root() && support::installed("setcap"), "it needs root and setcap");
+    let scratch = Scratch::new();
+    scratch.shell("cp /usr/bin/grep capable; setcap cap_net_raw=ep capable; install -m 711 /usr/bin/true hidden");
+    let line =
+        ["record", "-o", "trace", "--allow-empty", "--", "sh", "-c", "./hidden; ./capable CapEff /proc/self/status"];
+    let ran = run(scratch.unprivileged().args(line)).success().says("hidden is not traced");
+    assert_eq!(ran.says("would lose its privileges").stdout, "CapEff:\t0000000000002000\n");
+}
+
+#[test]
 fn leak_sanitizer_can_do_its_own_tracing() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0 -fsanitize=address", "../../bench/hot.c", "hot");
@@ -177,6 +184,28 @@ fn leak_sanitizer_can_do_its_own_tracing() {
         let ran = scratch.stepdiff(&["record", "-o", "trace", "--engine", engine, "--", "./hot"]).success();
         assert_eq!(ran.says("LeakSanitizer").stdout, untraced);
         assert!(scratch.events("trace").iter().any(|event| event["function"] == "next_token"));
+    }
+}
+
+#[test]
+fn paths_may_have_blanks_newlines_and_bytes_that_are_not_utf8() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "engines/host.c", "host");
+    scratch.build("gcc -O0 -shared -fPIC -DNUMBER=1", "engines/plugin.c", "plugin");
+    let mut tracers = vec![STEPDIFF.to_owned()];
+    if support::is_root() {
+        drop(scratch.unprivileged());
+        tracers.push("setpriv --reuid=65534 --regid=65534 --clear-groups ./stepdiff".to_owned());
+    }
+    for tracer in tracers {
+        scratch.shell(&format!(
+            r#"odd=$'a b\n\xff)'; mkdir -p "$odd"; cp host "$odd/$odd"; cp plugin "$odd/$odd.so"; rm -f "$odd.trace"
+               {tracer} record -o "$odd.trace" --name "$odd" -- "./$odd/$odd" "./$odd/$odd.so"; cp "$odd.trace" trace"#
+        ));
+        let events = scratch.events("trace");
+        for function in ["main", "answer"] {
+            assert!(events.iter().any(|event| event["function"] == function), "{tracer}: {function}");
+        }
     }
 }
 

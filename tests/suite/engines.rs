@@ -2,9 +2,15 @@
 
 use crate::require;
 use crate::support::{self, Ran, STEPDIFF, Scratch, installed, marked_line, run};
+use crate::uprobe::has_uprobes;
 use serde_json::Value;
 
 pub const ENGINES: [&str; 2] = ["ptrace", "rewrite"];
+
+/// With `uprobe`, where this machine allows it.
+fn all_engines() -> impl Iterator<Item = &'static str> {
+    ENGINES.into_iter().chain(has_uprobes().then_some("uprobe"))
+}
 
 fn record(scratch: &Scratch, engine: &str, flags: &[&str], command: &[&str]) -> Ran {
     scratch.stepdiff(&[&["record", "-o", engine, "--engine", engine], flags, &["--"], command].concat())
@@ -148,6 +154,80 @@ fn the_programs_own_traps_and_faults_reach_its_handlers() {
             let events = scratch.events(engine);
             assert_eq!(["own-trap", "fault"].map(|marker| at(&events, "signals.c", marker).len()), [1, 1], "{engine}");
         }
+    }
+}
+
+#[test]
+fn a_handler_is_there_though_other_threads_trap_with_its_signal_blocked() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0 -pthread", "engines/rivals.c", "rivals");
+    for engine in ENGINES {
+        let ran = record(&scratch, engine, &["--function", "look"], &["./rivals"]).success();
+        assert_eq!((&*ran.stdout, &*ran.stderr), ("400 200\n", ""), "{engine}");
+    }
+}
+
+#[test]
+fn a_restartable_sequence_runs_untouched_and_its_sites_are_reported() {
+    require!(installed("ld.lld"), "lld is not installed");
+    let scratch = Scratch::new();
+    for compiler in ["gcc -no-pie", "gcc -fuse-ld=lld"] {
+        scratch.build(compiler, "engines/sequence.c", "sequence");
+        require!(run(&mut scratch.command("./sequence", &[])).success().stdout == "counted\n", "there is no rseq");
+        for engine in all_engines() {
+            let ran = record(&scratch, engine, &[], &["./sequence"]).success().says("restartable sequence");
+            assert_eq!(ran.stdout, "counted\n", "{compiler}, {engine}");
+            assert_eq!(at(&scratch.events(engine), "sequence.c", "committed").len(), 20, "{compiler}, {engine}");
+        }
+    }
+}
+
+#[test]
+fn a_process_that_is_gone_at_once_leaves_its_values_and_their_names() {
+    let scratch = Scratch::new();
+    for engine in all_engines() {
+        scratch.build("gcc -O0 -pie -fPIE", "engines/fleeting.c", "fleeting");
+        record(&scratch, engine, &[], &["./fleeting"]).exits(42);
+        scratch.shell("rm fleeting");
+        let fetched = at(&scratch.events(engine), "fleeting.c", "fetched");
+        assert_eq!(values(&fetched, "value"), ["42"], "{engine}");
+        assert_eq!(values(&fetched, "caller"), ["<function>:main"], "{engine}");
+    }
+}
+
+#[test]
+fn a_daemon_is_followed_through_two_forks_and_the_closing_of_its_descriptors() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "engines/detaches.c", "detaches");
+    for engine in all_engines() {
+        record(&scratch, engine, &[], &["./detaches"]).exits(3);
+        assert_eq!(scratch.shell("cat alive; rm alive").stdout, "yes");
+        assert_eq!(values(&at(&scratch.events(engine), "detaches.c", "alive"), "first"), ["0"], "{engine}");
+    }
+}
+
+#[test]
+fn a_process_is_let_go_before_it_forks_a_child_that_is_closed_to_us() {
+    require!(support::is_root(), "only root can drop its privileges");
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "engines/detaches.c", "detaches");
+    for engine in ENGINES {
+        let words = ["record", "-o", engine, "--engine", engine, "--", "./detaches", "undumpable"];
+        run(scratch.unprivileged().args(words)).exits(3).says("undumpable");
+        assert_eq!(scratch.summary(engine)["gaps"], 1);
+        support::wait_until("it is alive", || std::fs::read(scratch.path("alive")).is_ok_and(|text| text == b"yes"));
+        scratch.shell("rm alive");
+    }
+}
+
+#[test]
+fn a_mark_argument_of_unknown_form_spoils_no_other() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O2", "engines/odd_mark.c", "odd");
+    for engine in all_engines() {
+        record(&scratch, engine, &["--inputs", "off", "--probe", "process.mark(\"odd\")"], &["./odd"]).success();
+        let marks = scratch.events(engine);
+        assert_eq!(["$arg1", "$arg2", "$arg3"].map(|name| values(&marks, name).concat()), ["7", "?", "9"], "{engine}");
     }
 }
 

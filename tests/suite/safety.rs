@@ -19,7 +19,7 @@ pub fn ask(process: &mut Running, bytes: &str) {
     });
 }
 
-fn status_field(pid: i32, field: &str) -> Option<String> {
+pub fn status_field(pid: i32, field: &str) -> Option<String> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     Some(status.lines().find_map(|line| line.strip_prefix(field))?.trim().to_owned())
 }

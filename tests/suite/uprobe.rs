@@ -243,6 +243,22 @@ fn the_kernel_counts_a_semaphore_down_even_if_we_are_killed() {
 }
 
 #[test]
+fn two_tracers_share_a_semaphore() {
+    require!(has_uprobes(), NO_UPROBES);
+    let scratch = Scratch::new();
+    let mut echo = start_echo(&scratch, &[]);
+    let (pid, script) = (echo.pid().to_string(), "probe process.mark(\"byte\") { println($arg1) }");
+    let tracers = [(); 2].map(|()| scratch.stepdiff_ready(&["--engine", "uprobe", "-x", &pid, "-e", script]));
+    for (tracer, (byte, seen)) in tracers.into_iter().zip([("a", "97\n"), ("b", "97\n98\n")]) {
+        ask(&mut echo, byte);
+        tracer.signal(Signal::SIGINT);
+        assert_eq!(tracer.finish().success().stdout, seen);
+    }
+    ask(&mut echo, "c");
+    assert!(hang_up(echo).ends_with("c 0\n"));
+}
+
+#[test]
 fn a_process_under_another_tracer_is_traced_with_its_gaps_marked() {
     require!(has_uprobes() && installed("strace"), NO_UPROBES);
     let scratch = Scratch::new();

@@ -1,9 +1,10 @@
 //! A process's context, as `/proc` shows it. What we may not read is left out.
 
+use crate::attach::procfs::{self, Stat, Status};
 use crate::trace::context::{Bytes, Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit};
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,47 +14,22 @@ const MAX_DESCRIPTORS: usize = 256;
 /// For a process that is stopped at its exec, or was found running.
 pub fn capture(pid: i32) -> Context {
     let proc = PathBuf::from(format!("/proc/{pid}"));
-    let status = Fields::read(&proc.join("status"));
+    let status = Status::of(pid).unwrap_or_default();
     Context {
         program: link(&proc.join("exe")).unwrap_or_default(),
-        invoked_as: invoked_as(&proc),
+        invoked_as: procfs::invoked_as(pid).map(Bytes::from),
         arguments: strings(&proc.join("cmdline")),
         environment: strings(&proc.join("environ")),
         directory: link(&proc.join("cwd")),
-        umask: status.number("Umask", 8).map(|umask| umask as u32),
+        umask: status.octal("Umask"),
         limits: limits(&proc),
         ids: ids(&status),
         descriptors: descriptors(pid),
-        ignored_signals: status.number("SigIgn", 16).unwrap_or(0),
-        blocked_signals: status.number("SigBlk", 16).unwrap_or(0),
-        other: other(&proc, &status),
+        ignored_signals: status.bits("SigIgn"),
+        blocked_signals: status.bits("SigBlk"),
+        other: other(pid, &status),
         wall_clock: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64),
     }
-}
-
-/// A file of `Name: value` lines.
-struct Fields(String);
-
-impl Fields {
-    fn read(path: &Path) -> Fields {
-        Fields(text(path))
-    }
-
-    fn get(&self, name: &str) -> Option<&str> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
-    }
-
-    fn number(&self, name: &str, radix: u32) -> Option<u64> {
-        u64::from_str_radix(self.get(name)?, radix).ok()
-    }
-
-    fn list(&self, name: &str) -> Option<Vec<u32>> {
-        self.get(name)?.split_whitespace().map(|word| word.parse().ok()).collect()
-    }
-}
-
-fn text(path: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 fn link(path: &Path) -> Option<Bytes> {
@@ -65,35 +41,29 @@ fn strings(path: &Path) -> Vec<Bytes> {
     bytes.split_inclusive(|&byte| byte == 0).map(|string| string.strip_suffix(&[0]).unwrap_or(string).into()).collect()
 }
 
-fn invoked_as(proc: &Path) -> Option<Bytes> {
-    let vector = fs::read(proc.join("auxv")).ok()?;
-    let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-    let [_, addr] = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN)?;
-    let mut path = [0; libc::PATH_MAX as usize];
-    let len = File::open(proc.join("mem")).ok()?.read_at(&mut path, *addr).ok()?;
-    Some(path[..memchr::memchr(0, &path[..len])?].into())
-}
-
 fn limits(proc: &Path) -> BTreeMap<String, Limit> {
     const LABEL_WIDTH: usize = 26;
     let parse = |(row, name): (&str, &str)| {
         let mut values = row.get(LABEL_WIDTH..)?.split_whitespace().map(|value| value.parse().ok());
         Some((name.to_owned(), Limit { soft: values.next()?, hard: values.next()? }))
     };
-    text(&proc.join("limits")).lines().skip(1).zip(LIMIT_NAMES).filter_map(parse).collect()
+    let table = fs::read_to_string(proc.join("limits")).unwrap_or_default();
+    table.lines().skip(1).zip(LIMIT_NAMES).filter_map(parse).collect()
 }
 
-fn ids(status: &Fields) -> Option<Ids> {
-    let [uid, euid] = *status.list("Uid")?.first_chunk()?;
-    let [gid, egid] = *status.list("Gid")?.first_chunk()?;
-    Some(Ids { uid, euid, gid, egid, groups: status.list("Groups")? })
+fn ids(status: &Status) -> Option<Ids> {
+    let list =
+        |name| status.field(name)?.split_whitespace().map(|word| word.parse().ok()).collect::<Option<Vec<u32>>>();
+    let [uid, euid] = *list("Uid")?.first_chunk()?;
+    let [gid, egid] = *list("Gid")?.first_chunk()?;
+    Some(Ids { uid, euid, gid, egid, groups: list("Groups")? })
 }
 
 fn descriptors(pid: i32) -> Vec<Descriptor> {
     let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).take(MAX_DESCRIPTORS);
     let with_flags = |number| {
-        let flags = Fields::read(format!("/proc/{pid}/fdinfo/{number}").as_ref()).number("flags", 8)?;
+        let flags = Status::read(pid, &format!("fdinfo/{number}"))?.octal("flags")?;
         Some(Descriptor { flags: flags as i32, ..descriptor(pid, number)? })
     };
     numbers.filter_map(with_flags).collect()
@@ -106,21 +76,20 @@ pub(super) fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
     Some(Descriptor { number, kind, path: link(&entry)?, flags: 0 })
 }
 
-fn other(proc: &Path, status: &Fields) -> BTreeMap<String, String> {
-    let stat = text(&proc.join("stat"));
-    // Numbered as in proc(5), where the name, which may hold anything, is the second.
-    let stat_field = |number: usize| stat.rsplit_once(')')?.1.split_whitespace().nth(number - 3);
+fn other(pid: i32, status: &Status) -> BTreeMap<String, String> {
+    let stat = Stat::of(pid);
+    let stat_field = |number| stat.as_ref()?.field(number);
     let seccomp = |mode| match mode {
         "0" => "off",
         "1" => "strict",
         _ => "filter",
     };
-    let root = link(&proc.join("root")).map(|root| root.to_string());
+    let root = link(&procfs::path(pid, "root")).map(|root| root.to_string());
     let facts = [
-        ("seccomp", status.get("Seccomp").map(seccomp)),
-        ("no_new_privs", status.get("NoNewPrivs")),
-        ("capabilities", status.get("CapEff")),
-        ("cpus", status.get("Cpus_allowed_list")),
+        ("seccomp", status.field("Seccomp").map(seccomp)),
+        ("no_new_privs", status.field("NoNewPrivs")),
+        ("capabilities", status.field("CapEff")),
+        ("cpus", status.field("Cpus_allowed_list")),
         ("controlling terminal", stat_field(7).map(|device| if device == "0" { "no" } else { "yes" })),
         ("nice", stat_field(19)),
         ("root directory", root.as_deref()),

@@ -7,6 +7,7 @@ mod seed;
 mod stack;
 
 pub use capture::capture;
-pub use changes::{ChangeError, Changes, Patient, Reopen, apply};
+pub(super) use changes::apply;
+pub use changes::{ChangeError, Changes, Reopen};
 pub use input::{input, wanted};
 pub use seed::Seeder;

@@ -5,7 +5,8 @@
 //! stays, since the auxiliary vector points into it. The loader has not run yet, so it too sees only the new block,
 //! and heeds `LD_LIBRARY_PATH` and its kin.
 
-use super::changes::{Patient, lend};
+use super::changes::lend;
+use crate::attach::inject::Injector;
 use crate::trace::context::Bytes;
 use std::io;
 
@@ -15,11 +16,11 @@ pub struct InitialStack {
 }
 
 impl InitialStack {
-    pub fn read(patient: &dyn Patient) -> io::Result<InitialStack> {
-        let mut addr = patient.stack_pointer()?;
+    pub fn read(injector: &Injector) -> io::Result<InitialStack> {
+        let mut addr = injector.registers.rsp;
         let mut next = || {
             let mut word = [0; 8];
-            patient.read(addr, &mut word)?;
+            injector.memory.read(addr, &mut word)?;
             addr += 8;
             io::Result::Ok(u64::from_le_bytes(word))
         };
@@ -37,11 +38,12 @@ impl InitialStack {
         }
     }
 
-    pub fn rebuild(&self, patient: &mut dyn Patient, arguments: &[Bytes], environment: &[Bytes]) -> io::Result<()> {
+    pub fn rebuild(&self, injector: &mut Injector, arguments: &[Bytes], environment: &[Bytes]) -> io::Result<()> {
         // The block's size does not depend on its address, so a first copy finds the address for the second.
-        let base = lend(patient, &self.block(0, arguments, environment))?;
-        patient.write(base, &self.block(base, arguments, environment))?;
-        patient.set_stack_pointer(base)
+        let base = lend(injector, &self.block(0, arguments, environment))?;
+        injector.memory.write(base, &self.block(base, arguments, environment))?;
+        injector.registers.rsp = base;
+        Ok(())
     }
 
     /// The strings lie back to back, as programs that set their title in `ps` expect.

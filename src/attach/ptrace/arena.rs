@@ -2,7 +2,6 @@
 //!
 //! It is never writable in the target, so it passes policies against writable code; we write through `/proc`.
 
-use crate::attach::context::Patient;
 use crate::attach::inject::Injector;
 use crate::attach::procfs::{self, Map};
 use crate::attach::rewrite::SLOT_BYTES;
@@ -63,7 +62,7 @@ fn map_near(injector: &mut Injector, module: &Range<u64>, bytes: u64) -> io::Res
     let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE) as u64;
     // Another thread may take the room between our look and our call.
     for _ in 0..8 {
-        let Some(addr) = find_room(&procfs::maps(injector.pid())?, module, bytes) else { break };
+        let Some(addr) = find_room(&procfs::maps(injector.tid)?, module, bytes) else { break };
         match injector.call(libc::SYS_mmap, &[addr, bytes, protection, flags, u64::MAX]) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             mapped => return mapped.map(|addr| addr..addr + bytes),

@@ -6,11 +6,12 @@ use super::space::{Loaded, add_to_semaphore};
 use super::task::Task;
 use crate::attach::modules::{self, Mapped};
 use crate::attach::rewrite::INT3;
+use crate::attach::rseq::{IN_SEQUENCE, Sequences};
 use crate::attach::{front, procfs};
 use crate::probe::{Armed, Engine};
 use crate::trace::note::Note;
 use std::collections::BTreeSet;
-use std::io;
+use std::{io, rc::Rc};
 
 impl Supervisor<'_> {
     pub(super) fn rewrites(&self) -> bool {
@@ -49,7 +50,11 @@ impl Supervisor<'_> {
         let mut sites =
             self.delivery.observer.sites(&task.process.borrow().about, &mapped.module, mapped.bias).to_vec();
         sites.sort_by_key(|site| site.addr);
-        let mut loaded = Loaded { mapped, sites: [].into(), semaphores: Vec::new(), arena: Arena::default() };
+        let sequences = Rc::new(Sequences::of(&mapped.module));
+        let forbidden = sites.extract_if(.., |site| sequences.forbid_trap_at(&mapped.module, site.addr));
+        self.tally.skip(&forbidden.collect::<Vec<_>>(), IN_SEQUENCE);
+        let mut loaded =
+            Loaded { mapped, sites: [].into(), semaphores: Vec::new(), arena: Arena::default(), sequences };
         let result = if sites.is_empty() { Ok(()) } else { self.plant(task, &mut loaded, sites) };
         task.space.borrow_mut().modules.push(loaded);
         result

@@ -16,7 +16,7 @@ pub struct Followed {
 impl Supervisor<'_> {
     /// Under a root, any descendant may start what we wait for. Otherwise a thread is seized for one exec.
     fn keeps_following(&self) -> bool {
-        !self.leaving && self.options.target.root.is_some() && self.wants_more()
+        !self.leaving && self.options.target.root.is_some() && self.catcher.wants_more()
     }
 
     pub(super) fn follow(&mut self, tid: i32, stop: Stop) {
@@ -29,7 +29,7 @@ impl Supervisor<'_> {
                 self.followed.insert(tid, Followed { exiting: true });
                 return drop(ptrace::resume(tid, Resume::Run, 0));
             }
-            Stop::Spawned { .. } => {
+            Stop::Spawned => {
                 // The child's first stop may have been handled already, and so may its end.
                 let child = ptrace::event_message(tid).map_or(0, |child| child as i32);
                 if !self.tasks.contains_key(&child) && procfs::is_our_tracee(child) {
@@ -54,10 +54,5 @@ impl Supervisor<'_> {
     /// For a stopped thread that is not to be traced.
     pub(super) fn follow_on(&mut self, tid: i32) {
         self.follow(tid, Stop::Interrupted);
-    }
-
-    /// Has each followed thread stop, at which it is let go unless we keep following.
-    pub(super) fn dismiss_followed(&mut self) {
-        self.followed.retain(|&tid, followed| followed.exiting || ptrace::interrupt(tid).is_ok());
     }
 }

@@ -9,6 +9,7 @@ use super::signals::has_pending_fault;
 use super::space::{Purpose, Space};
 use super::task::{Shared, Task};
 use super::{Next, Supervisor};
+use crate::attach::catching::Catching;
 use crate::attach::clock;
 use crate::attach::inject::Injector;
 use crate::attach::stops::{Stop, Stops};
@@ -20,7 +21,7 @@ impl Supervisor<'_> {
     /// Starts letting go of everything.
     pub(super) fn leave(&mut self) {
         self.leaving = true;
-        self.watcher = None;
+        self.catcher.watcher = None;
         self.dismiss_followed();
         let spaces: Vec<_> = self.tasks.values().map(|task| task.space.clone()).collect();
         spaces.iter().for_each(|space| self.gather(space, Purpose::Leave));

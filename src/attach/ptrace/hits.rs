@@ -4,21 +4,16 @@ use super::space::{Piece, Purpose, Trap};
 use super::task::Task;
 use super::{Next, Supervisor};
 use crate::attach::memory::Stopped;
+use crate::attach::modules::frame_rule;
 use crate::attach::rewrite::{self, Area, Position};
 use crate::attach::sys::ptrace::{self, Registers, SignalInfo};
 use crate::attach::{Error, clock};
-use crate::code::{LinkAddr, Reg};
-use crate::dwarf::{CfaRule, Module};
+use crate::code::LinkAddr;
 use crate::trace::raw::{Batch, STAMP};
 use crate::vars::Machine;
 use std::{io, rc::Rc};
 
 const LONGEST_INSTRUCTION: u64 = 15;
-
-/// Where a function has no unwind table, the stack pointer stands in for the frame.
-pub fn frame_rule(module: &Module, addr: LinkAddr) -> CfaRule {
-    module.cfa_rule(addr).filter(|rule| rule.reg.is_general()).unwrap_or(CfaRule { reg: Reg::RSP, offset: 0 })
-}
 
 impl Supervisor<'_> {
     /// The thread has run into an `int3` of ours, just before its pc.

@@ -6,12 +6,14 @@ use super::space::Space;
 use super::syscalls::clone_flags;
 use super::task::{Process, Shared, Task};
 use super::{Next, Supervisor};
+use crate::attach::catching::Catching;
 use crate::attach::context;
 use crate::attach::memory::Stopped;
 use crate::attach::procfs::{self, Status};
 use crate::attach::stops::Stop;
+use crate::attach::sys::process;
 use crate::attach::sys::ptrace::{self, Registers, Resume};
-use crate::probe::{self, Root};
+use crate::probe::Root;
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
 use crate::vars::Machine;
@@ -28,7 +30,7 @@ pub fn shared<T>(value: T) -> Shared<T> {
 }
 
 fn ignored_signals(tid: i32) -> u64 {
-    Status::of(tid).map_or(0, |status| status.signals("SigIgn"))
+    Status::of(tid).map_or(0, |status| status.bits("SigIgn"))
 }
 
 impl Supervisor<'_> {
@@ -42,17 +44,9 @@ impl Supervisor<'_> {
         self.note(task, Note::Begin { pid, tid, parent, birth, name: procfs::name(tid) });
     }
 
-    /// What the observer is told about a process, through one of its threads.
     pub(super) fn describe(&self, pid: i32, tid: i32) -> Process {
-        let invoked_as = procfs::invoked_as(tid);
-        let matches = self.names.matching(tid, invoked_as.as_deref());
-        let names = matches.iter().map(|found| found.index).collect();
-        Process {
-            about: probe::Process { pid, program: procfs::program(tid), invoked_as, names },
-            actions: Actions::default(),
-            follows_exec: matches.iter().any(|found| found.script),
-            program_break: None,
-        }
+        let (about, follows_exec) = self.catcher.describe(pid, tid);
+        Process { about, actions: Actions::default(), follows_exec, program_break: None }
     }
 
     pub(super) fn spawned(&mut self, parent: &mut Task, tid: i32) -> io::Result<Next> {
@@ -137,7 +131,7 @@ impl Supervisor<'_> {
                 match outcome {
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(error) => {
-                        self.tally.warn(format!("{} is not traced: {error}", procfs::program(pid).display()));
+                        self.tally.warn(untraced_warning(pid, &error));
                         self.follow_on(pid);
                     }
                     Ok(_) => self.follow_on(pid),
@@ -169,7 +163,7 @@ impl Supervisor<'_> {
             process.about.names = wrapper.about.names.clone();
         }
         let named = self.options.target.names.is_empty() || !process.about.names.is_empty();
-        if self.leaving || !named || (old.is_none() && !self.wants_more()) {
+        if self.leaving || !named || (old.is_none() && !self.catcher.wants_more()) {
             return Ok(None);
         }
         if registers.cs != USER_CS {
@@ -224,18 +218,30 @@ impl Supervisor<'_> {
     }
 }
 
-/// Whether the kernel withheld a program's set-user-id or set-group-id because we trace it without privileges.
+fn untraced_warning(pid: i32, error: &io::Error) -> String {
+    if error.kind() != io::ErrorKind::PermissionDenied {
+        return format!("{} is not traced: {error}", procfs::program(pid).display());
+    }
+    // Its path is hidden from us too, and so is the stack from which it could repeat its exec.
+    let reason = "we may not read it, and if it is setuid it runs without its privileges";
+    format!("{} is not traced: {reason}; run stepdiff as root, with CAP_SYS_PTRACE", procfs::name(pid))
+}
+
+/// Whether the kernel withheld a program's set-user-id, set-group-id or capabilities because we trace it without
+/// privileges.
 fn lost_privileges(pid: i32) -> bool {
+    let program = procfs::path(pid, "exe");
     let withheld = |file: std::fs::Metadata| {
         (file.mode() & libc::S_ISUID != 0 && file.uid() != geteuid().as_raw())
             || (file.mode() & libc::S_ISGID != 0 && file.gid() != getegid().as_raw())
+            || process::file_has_capabilities(&program)
     };
     // A script's interpreter gets nothing from the script's mode, and must not be given its arguments twice.
     let by_its_own_name = || {
         procfs::invoked_as(pid).is_some_and(|path| {
             let invoked = procfs::path(pid, "cwd").join(path).metadata().map(|file| file.ino());
-            invoked.ok() == procfs::path(pid, "exe").metadata().map(|file| file.ino()).ok()
+            invoked.ok() == program.metadata().map(|file| file.ino()).ok()
         })
     };
-    !geteuid().is_root() && procfs::path(pid, "exe").metadata().is_ok_and(withheld) && by_its_own_name()
+    !geteuid().is_root() && program.metadata().is_ok_and(withheld) && by_its_own_name()
 }

@@ -27,12 +27,13 @@ mod syscalls;
 mod targets;
 mod task;
 
+use super::catching::{Catcher, Catching};
 use super::delivery::Delivery;
 use super::launch::Launched;
 use super::stops::{Stop, Stops};
 use super::sys::{process, ptrace, ptrace::Resume};
 use super::tally::Tally;
-use super::wait::{Names, Watcher};
+use super::wait::Watcher;
 use super::{Error, Options, Outcome, clock, front};
 use crate::dwarf::Loader;
 use crate::probe::{Needs, Observer};
@@ -57,9 +58,7 @@ struct Supervisor<'a> {
     /// Threads that we hold on to only to see what they start.
     followed: FxHashMap<i32, follow::Followed>,
     tasks_begun: u32,
-    names: Names,
-    watcher: Option<Watcher>,
-    caught: usize,
+    catcher: Catcher<'a>,
     command: Option<Command>,
     clocks: buffers::Clocks,
     surveys: promote::Surveys,
@@ -104,9 +103,7 @@ pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) ->
         tasks: FxHashMap::default(),
         followed: FxHashMap::default(),
         tasks_begun: 0,
-        names: Names::new(&options.target.names).also_in(&options.target.watch),
-        watcher: None,
-        caught: 0,
+        catcher: Catcher::new(&options.target),
         command: None,
         clocks: buffers::Clocks::default(),
         surveys: promote::Surveys::default(),
@@ -170,7 +167,7 @@ impl Supervisor<'_> {
     }
 
     fn should_leave(&self) -> bool {
-        let all_caught_have_ended = self.tasks.is_empty() && !self.wants_more();
+        let all_caught_have_ended = self.tasks.is_empty() && !self.catcher.wants_more();
         front::stop_requested() || self.failure.is_some() || self.delivery.observer.is_done() || all_caught_have_ended
     }
 
@@ -179,7 +176,7 @@ impl Supervisor<'_> {
         self.tasks.is_empty()
             && self.stops.is_empty()
             && self.followed.values().all(|followed| followed.exiting)
-            && (self.leaving || (self.watcher.is_none() && !command_runs))
+            && (self.leaving || (self.catcher.watcher.is_none() && !command_runs))
     }
 
     /// What is done between stops. Returns the time by which it must be done again.
@@ -197,8 +194,8 @@ impl Supervisor<'_> {
         if !self.stops.collect().is_empty() || self.is_finished() {
             return false;
         }
-        let watcher = self.watcher.as_ref();
-        let limit = watcher.and_then(Watcher::interval).unwrap_or(longest).min(longest);
+        let watcher = self.catcher.watcher.as_ref();
+        let limit = watcher.map_or(longest, Watcher::interval).min(longest);
         let fds = [Some(children.as_fd()), watcher.map(Watcher::fd)].into_iter().flatten();
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interruption only shortens the sleep.
@@ -230,7 +227,7 @@ impl Supervisor<'_> {
             Stop::Signal(signal) => self.signal(task, signal),
             Stop::Group => self.interrupted(task).map(|_| Next::Listen),
             Stop::Interrupted => self.interrupted(task),
-            Stop::Spawned { .. } => self.spawned(task, ptrace::event_message(task.tid)? as i32),
+            Stop::Spawned => self.spawned(task, ptrace::event_message(task.tid)? as i32),
             Stop::Exiting => self.exiting(task),
             Stop::Ended(how) => Ok(self.end(task, how)),
             Stop::Exec => Ok(Next::Run(0)),
@@ -245,7 +242,9 @@ impl Supervisor<'_> {
             Ok(Ok(next)) => *next,
             Ok(Err(error)) if error.raw_os_error() == Some(libc::ESRCH) => Next::Run(0),
             Ok(Err(error)) => {
-                self.give_up_on(&task, format!("process {} was let go: {error}", task.pid));
+                let closed = error.kind() == io::ErrorKind::PermissionDenied;
+                let remedy = if closed { "; if it has made itself undumpable, run with CAP_SYS_PTRACE" } else { "" };
+                self.give_up_on(&task, format!("process {} was let go: {error}{remedy}", task.pid));
                 Next::Run(0)
             }
             Err(_) => Next::Run(0),

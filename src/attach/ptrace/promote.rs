@@ -1,9 +1,9 @@
 //! Replacing a function's traps with a rewritten copy, at its first hit.
 
 use super::Supervisor;
-use super::hits::frame_rule;
 use super::space::{Covered, Loaded, Piece};
 use super::task::Task;
+use crate::attach::modules::frame_rule;
 use crate::attach::rewrite::{Copied, Decoded, INT3, Patch, Position, Setting, SharedClock, Stubbed, Survey};
 use crate::attach::sys::ptrace::{self, Registers};
 use crate::code::LinkAddr;
@@ -70,6 +70,9 @@ impl Supervisor<'_> {
         }
         if sites.iter().any(|site| site.stopping) {
             return Err("a handler in the function must stop the thread".into());
+        }
+        if body.ranges.iter().any(|range| loaded.sequences.overlap(range)) {
+            return Err("the function holds a restartable sequence".into());
         }
         let decoded = self.decode(task, loaded, body)?;
         let how = Setting { bias: loaded.mapped.bias, clock: self.clock_of(task)?, exact_time: self.needs.exact_time };
@@ -140,6 +143,7 @@ impl Supervisor<'_> {
     }
 
     fn install(&mut self, task: &Task, function: Copied, patch: &Patch) -> io::Result<()> {
+        // No thread may run in text while it changes.
         self.pause_others(task)?;
         let (function, space) = (Rc::new(function), &mut *task.space.borrow_mut());
         space.memory.write(function.code.range.start, &patch.copy)?;
@@ -153,8 +157,9 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// No thread may run in text while it changes. Those in system calls are left alone: they stop on their way out.
-    fn pause_others(&mut self, task: &Task) -> io::Result<()> {
+    /// Keeps the space's other threads from running until their stops are handled. Those in system calls are left
+    /// alone: they stop on their way out.
+    pub(super) fn pause_others(&mut self, task: &Task) -> io::Result<()> {
         let others = self.tasks.values().filter(|other| other.is_in(&task.space) && other.may_be_running());
         let mut running: Vec<i32> = others.map(|other| other.tid).collect();
         running.retain(|&tid| !self.stops.collect().has(tid) && ptrace::interrupt(tid).is_ok());

@@ -2,7 +2,8 @@
 //!
 //! When an instruction raises a signal that is blocked or ignored, the kernel unblocks it and resets its handler
 //! before it tells us, even if we then swallow it. So we shadow the mask of each thread and the actions of the
-//! signals that our code raises, and put them back.
+//! signals that our code raises, and put them back. An action belongs to the whole process, so until then no other
+//! thread may be given that signal: see `is_contested`.
 //!
 //! A handler must see the program's own registers, so a thread is rolled back before delivery. When the handler
 //! returns, the thread goes on in our code again, past its site if that had fired.
@@ -14,7 +15,8 @@ use crate::attach::memory::Stopped;
 use crate::attach::procfs::Status;
 use crate::attach::restart::{hide_interruption, is_restarting};
 use crate::attach::rewrite::Position;
-use crate::attach::sys::ptrace::{self, Registers, SignalInfo};
+use crate::attach::stops::Stop;
+use crate::attach::sys::ptrace::{self, Registers, Resume, SignalInfo};
 use crate::code::LinkAddr;
 use crate::probe::Observer;
 use crate::trace::{note::Note, raw::TaskId};
@@ -42,6 +44,11 @@ pub struct Action(pub [[u8; 8]; 4]);
 impl Action {
     fn handler(&self) -> usize {
         usize::from_le_bytes(self.0[0])
+    }
+
+    fn install(mut self, injector: &mut Injector, signal: i32) -> io::Result<()> {
+        let set = |this: &mut Injector, addr| this.call(libc::SYS_rt_sigaction, &[signal as u64, addr, 0, 8]);
+        injector.with_bytes(self.0.as_flattened_mut(), set).map(drop)
     }
 
     fn resets_on_delivery(&self) -> bool {
@@ -82,8 +89,8 @@ pub fn has_pending_fault(tid: i32) -> bool {
 impl Supervisor<'_> {
     pub(super) fn signal(&mut self, task: &mut Task, signal: i32) -> io::Result<Next> {
         let (mut registers, info) = (ptrace::registers(task.tid)?, ptrace::signal_info(task.tid)?);
-        let stepped = std::mem::take(&mut task.stepping) && signal == SIGTRAP && info.code > 0;
-        if stepped && info.code != libc::SI_KERNEL {
+        let was_stepping = std::mem::take(&mut task.stepping);
+        if was_stepping && signal == SIGTRAP && info.code > 0 && info.code != libc::SI_KERNEL {
             return self.stepped(task, registers, &info);
         }
         // A trap while the program's own SIGTRAP was blocked and pending is reported as that one.
@@ -102,21 +109,57 @@ impl Supervisor<'_> {
             }
             return next;
         }
+        // A signal in place of a step's end means that no frame could be built, and then the reset is the kernel's own.
+        let contested = !was_stepping && self.is_contested(task, signal);
+        if contested {
+            self.pause_others(task)?;
+            if Status::of(task.tid).is_some_and(|status| status.bits("SigCgt") & bit(signal) == 0) {
+                return self.reinstall_handler(task, signal);
+            }
+        }
         self.catch_up(task, &mut registers)?;
         hide_interruption(task.tid, &mut registers)?;
-        self.deliver(task, registers, info)
+        let next = self.deliver(task, registers, info)?;
+        if contested && matches!(next, Next::Step(_)) {
+            self.focus = Some(task.tid);
+        }
+        Ok(next)
+    }
+
+    /// Whether the task expects a handler that another thread, which blocks the signal, resets whenever our code raises
+    /// it there. The others then wait until the task is in that handler.
+    fn is_contested(&self, task: &Task, signal: i32) -> bool {
+        let blocks = |task: &Task| task.mask & bit(signal) != 0;
+        task.process.borrow_mut().actions.of(signal).is_some_and(|action| action.handler() > libc::SIG_IGN)
+            && !blocks(task)
+            && self.tasks.values().any(|other| other.pid == task.pid && blocks(other))
+    }
+
+    /// The signal comes again as the task's next stop, before which no other thread runs.
+    fn reinstall_handler(&mut self, task: &Task, signal: i32) -> io::Result<Next> {
+        let action = task.process.borrow_mut().actions.of(signal).copied().unwrap_or_default();
+        task.inject(&mut self.stops, |injector| {
+            injector.keep_signal(signal);
+            action.install(injector, signal)
+        })?;
+        // The stop with which every injection ends.
+        ptrace::resume(task.tid, Resume::ToSyscall, 0)?;
+        match self.stops.next_of(task.tid)? {
+            Stop::Interrupted => self.focus = Some(task.tid),
+            stop => self.stops.put_back(task.tid, stop),
+        }
+        Ok(Next::Run(0))
     }
 
     /// Puts back what the kernel changed when our code raised `signal`.
     pub(super) fn repair_signal(&mut self, task: &Task, signal: i32) -> io::Result<()> {
-        let Some(mut action) = task.process.borrow_mut().actions.of(signal).copied() else { return Ok(()) };
+        let Some(action) = task.process.borrow_mut().actions.of(signal).copied() else { return Ok(()) };
         let blocked = task.mask & bit(signal) != 0;
         if blocked {
             ptrace::set_signal_mask(task.tid, task.mask)?;
         }
         if action.handler() == libc::SIG_IGN || (blocked && action.handler() != libc::SIG_DFL) {
-            let set = |this: &mut Injector, addr| this.call(libc::SYS_rt_sigaction, &[signal as u64, addr, 0, 8]);
-            task.inject(&mut self.stops, |injector| injector.with_bytes(action.0.as_flattened_mut(), set))?;
+            task.inject(&mut self.stops, |injector| action.install(injector, signal))?;
         }
         Ok(())
     }
@@ -124,8 +167,8 @@ impl Supervisor<'_> {
     fn deliver(&mut self, task: &mut Task, actual: Registers, mut info: SignalInfo) -> io::Result<Next> {
         let signal = info.number;
         let status = Status::of(task.tid).ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))?;
-        let handled = status.signals("SigCgt") & bit(signal) != 0;
-        let fatal = !handled && status.signals("SigIgn") & bit(signal) == 0 && !HARMLESS.contains(&signal);
+        let handled = status.bits("SigCgt") & bit(signal) != 0;
+        let fatal = !handled && status.bits("SigIgn") & bit(signal) == 0 && !HARMLESS.contains(&signal);
         let mut registers = actual;
         let position = task.space.borrow().roll_back(&mut registers, task.area.as_ref());
         if handled && signal == libc::SIGURG && position.fired && must_finish_first(task, position.pc) {

@@ -5,6 +5,7 @@ use crate::attach::inject::find_gadget;
 use crate::attach::memory::Memory;
 use crate::attach::modules::Mapped;
 use crate::attach::rewrite::{Area, Code, Copied, INT3, Position, SharedClock};
+use crate::attach::rseq::Sequences;
 use crate::attach::sys::ptrace::Registers;
 use crate::code::{LinkAddr, LoadBias, RuntimeAddr};
 use crate::dwarf::CfaRule;
@@ -26,6 +27,7 @@ pub struct Loaded {
     /// The addresses of the semaphores that we raised.
     pub semaphores: Vec<u64>,
     pub arena: Arena,
+    pub sequences: Rc<Sequences>,
 }
 
 /// A site that is served by its trap.

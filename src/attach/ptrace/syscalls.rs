@@ -1,12 +1,11 @@
 //! What a traced thread's system calls mean for us.
 
 use super::signals::Action;
-use super::space::Purpose;
 use super::task::Task;
 use super::{Next, Supervisor};
 use crate::attach::clock;
 use crate::attach::context;
-use crate::attach::memory::Stopped;
+use crate::attach::memory::{Memory, Stopped};
 use crate::attach::restart::{hide_interruption, is_restarting};
 use crate::attach::rewrite::Area;
 use crate::attach::sys::ptrace::{self, Registers};
@@ -75,6 +74,11 @@ impl Supervisor<'_> {
                 let reason = "it starts a thread that may not be traced, as LeakSanitizer does at exit";
                 self.give_up_on(task, format!("process {} was let go: {reason}; use --engine uprobe", task.pid));
             }
+            // The child would have our traps, and we could neither serve them nor take them out.
+            (_, Some(flags)) if flags & libc::CLONE_VM as u64 == 0 && Memory::open(task.tid).is_err() => {
+                let reason = "it forks after making itself undumpable, so its child is closed to us";
+                self.give_up_on(task, format!("process {} was let go: {reason}; run with CAP_SYS_PTRACE", task.pid));
+            }
             // The child's memory is copied now, so our books must not change until we have copied them too.
             (_, Some(_)) => self.focus = Some(task.tid),
             (libc::SYS_rt_sigaction, _) => {
@@ -107,8 +111,10 @@ impl Supervisor<'_> {
             _ if failed => {}
             (libc::SYS_arch_prctl, ARCH_SET_GS) if self.rewrites() => self.demote(task, "the program uses %gs"),
             (libc::SYS_arch_prctl, ARCH_SHSTK_ENABLE) => {
-                self.tally.warn(format!("process {} was let go: it has a shadow stack; use --engine uprobe", task.pid));
-                self.gather(&task.space, Purpose::Leave);
+                self.give_up_on(
+                    task,
+                    format!("process {} was let go: it has a shadow stack; use --engine uprobe", task.pid),
+                );
             }
             (libc::SYS_mmap | libc::SYS_mprotect | libc::SYS_mremap | libc::SYS_munmap | libc::SYS_brk, _) => {
                 return self.mapped(task, call, result);

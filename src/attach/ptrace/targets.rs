@@ -6,13 +6,13 @@ use super::signals::Actions;
 use super::space::Space;
 use super::task::Task;
 use super::{Command, Next, Supervisor};
+use crate::attach::catching::{Catcher, Catching};
 use crate::attach::inject::Injector;
 use crate::attach::launch::Launched;
 use crate::attach::procfs::{self, Status};
 use crate::attach::restart::hide_interruption;
 use crate::attach::stops::{OPTIONS, Stop};
 use crate::attach::sys::ptrace::{self, Resume};
-use crate::attach::wait::{self, Watcher};
 use crate::attach::{Error, context, front, modules};
 use crate::probe::Root;
 use crate::trace::note::{Birth, Ending, Note};
@@ -23,103 +23,16 @@ const ATTACH_OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEX
 /// How long a thread may take to stop, as in a read from a slow disk.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 
-impl Supervisor<'_> {
-    pub(super) fn start(&mut self) -> Result<(), Error> {
-        let target = &self.options.target;
-        match &target.root {
-            Some(Root::Command(words)) => {
-                let launched = Launched::hold(words, self.options.user.as_deref())?;
-                let pid = launched.pid;
-                front::leave_terminal();
-                self.announce(Some(pid));
-                ptrace::seize(pid, OPTIONS).map_err(|error| Error::of_seize(pid, error))?;
-                self.followed.insert(pid, Followed::default());
-                self.command.insert(Command { launched, ending: Ending::Detached }).launched.release();
-            }
-            Some(Root::Pids(pids)) => {
-                front::leave_terminal();
-                self.announce(pids.first().copied());
-                for &pid in pids {
-                    if target.names.is_empty() { self.attach(pid)? } else { self.follow_tree(pid)? }
-                }
-                let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(", ");
-                match target.names.is_empty() {
-                    true => front::remark(format_args!("ready: attached to process {pids}")),
-                    false => front::remark(format_args!("ready: waiting for {} under process {pids}", self.names)),
-                }
-            }
-            None if target.names.is_empty() => return Err(Error::NeedsUprobes),
-            None => {
-                front::leave_terminal();
-                let description = self.watcher.insert(Watcher::start(target)?).describe();
-                self.announce(None);
-                for pid in if target.running { wait::running(&self.names) } else { Vec::new() } {
-                    self.catch_running(pid);
-                }
-                front::remark(format_args!("ready: {description}"));
-            }
-        }
-        Ok(())
+impl<'a> Catching<'a> for Supervisor<'a> {
+    fn catcher(&mut self) -> &mut Catcher<'a> {
+        &mut self.catcher
     }
 
-    fn announce(&mut self, root: Option<i32>) {
-        let nanos = self.nanos();
-        self.delivery.observer.started(root, nanos);
+    fn has(&self, pid: i32) -> bool {
+        procfs::is_our_tracee(pid)
     }
 
-    /// Whether a process that is not traced yet may still be caught.
-    pub(super) fn wants_more(&self) -> bool {
-        self.options.target.wants_more_than(self.caught)
-    }
-
-    pub(super) fn count_catch(&mut self) {
-        self.caught += 1;
-        if !self.wants_more() {
-            self.watcher = None;
-            self.dismiss_followed();
-        }
-    }
-
-    pub(super) fn meet_candidates(&mut self) {
-        let Some(mut watcher) = self.watcher.take() else { return };
-        let mut started = Vec::new();
-        for candidate in watcher.candidates() {
-            let tid = candidate.tid;
-            if !candidate.is_held() {
-                started.push(tid);
-                continue;
-            }
-            let seized = ptrace::seize(tid, OPTIONS);
-            let in_time = watcher.release(candidate);
-            match seized {
-                Ok(()) => drop(self.followed.insert(tid, Followed::default())),
-                Err(error) => front::remark(Error::of_seize(tid, error)),
-            }
-            if !in_time {
-                front::remark(format_args!("process {tid} could not be held any longer, and may have been missed"));
-            }
-        }
-        watcher.near_misses().into_iter().for_each(front::remark);
-        self.watcher = Some(watcher);
-        started.into_iter().for_each(|pid| self.catch_running(pid));
-    }
-
-    fn catch_running(&mut self, pid: i32) {
-        if !self.wants_more() || procfs::is_our_tracee(pid) {
-            return;
-        }
-        let begun = self.tasks_begun;
-        match self.attach(pid) {
-            Ok(()) if self.tasks_begun > begun => self.count_catch(),
-            Ok(()) => {}
-            Err(Error::NoSuchProcess(_)) => {
-                front::remark(format_args!("process {pid} ended before it could be traced"))
-            }
-            Err(error) => front::remark(error),
-        }
-    }
-
-    /// Seizes a process and the descendants that it has, without stopping any.
+    /// None of them is stopped.
     fn follow_tree(&mut self, root: i32) -> Result<(), Error> {
         let ourselves = [std::process::id() as i32, nix::unistd::getppid().as_raw()];
         let mut processes = vec![root];
@@ -145,14 +58,14 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    fn attach(&mut self, thread: i32) -> Result<(), Error> {
+    fn attach(&mut self, thread: i32) -> Result<bool, Error> {
         let status = Status::of(thread).ok_or(Error::NoSuchProcess(thread))?;
         let pid = status.number("Tgid").unwrap_or(thread);
         if status.has_shadow_stack() {
             return Err(Error::NotPermitted { pid, reason: "it has a shadow stack; use --engine uprobe as root" });
         }
         self.prepare(pid);
-        let mut stopped = Vec::new();
+        let (mut stopped, begun) = (Vec::new(), self.tasks_begun);
         let attached = self.stop_all(pid, &mut stopped).and_then(|()| match stopped.is_empty() {
             true if self.followed.contains_key(&pid) => Ok(()),
             true => Err(Error::NoSuchProcess(pid)),
@@ -161,12 +74,53 @@ impl Supervisor<'_> {
         for (tid, _) in stopped.into_iter().filter(|(tid, _)| attached.is_err() && !self.tasks.contains_key(tid)) {
             let _ = ptrace::resume(tid, Resume::Detach, 0);
         }
-        attached
+        attached.map(|()| self.tasks_begun > begun)
+    }
+
+    fn follow_exec(&mut self, tid: i32) -> Result<(), Error> {
+        ptrace::seize(tid, OPTIONS).map_err(|error| Error::of_seize(tid, error))?;
+        self.followed.insert(tid, Followed::default());
+        Ok(())
+    }
+
+    /// Has each followed thread stop, at which it is let go unless we keep following.
+    fn dismiss_followed(&mut self) {
+        self.followed.retain(|&tid, followed| followed.exiting || ptrace::interrupt(tid).is_ok());
+    }
+}
+
+impl Supervisor<'_> {
+    pub(super) fn start(&mut self) -> Result<(), Error> {
+        let target = &self.options.target;
+        match &target.root {
+            Some(Root::Command(words)) => {
+                let launched = Launched::hold(words, self.options.user.as_deref())?;
+                let pid = launched.pid;
+                front::leave_terminal();
+                self.announce(Some(pid));
+                ptrace::seize(pid, OPTIONS).map_err(|error| Error::of_seize(pid, error))?;
+                self.followed.insert(pid, Followed::default());
+                self.command.insert(Command { launched, ending: Ending::Detached }).launched.release();
+                Ok(())
+            }
+            None if target.names.is_empty() => Err(Error::NeedsUprobes),
+            root => {
+                front::leave_terminal();
+                self.catcher.watch()?;
+                self.announce(if let Some(Root::Pids(pids)) = root { pids.first().copied() } else { None });
+                self.get_ready()
+            }
+        }
+    }
+
+    fn announce(&mut self, root: Option<i32>) {
+        let nanos = self.nanos();
+        self.delivery.observer.started(root, nanos);
     }
 
     /// Reads debug info while the process still runs.
     fn prepare(&mut self, pid: i32) {
-        let about = self.describe(pid, pid).about;
+        let about = self.catcher.describe(pid, pid).0;
         let maps = procfs::maps(pid).unwrap_or_default();
         for mapped in modules::discover(pid, &maps, &[], self.loader, &mut Vec::new()) {
             self.delivery.observer.sites(&about, &mapped.module, mapped.bias);

@@ -1,6 +1,6 @@
 //! Forking helpers that run no new program.
 
-use crate::attach::procfs::Status;
+use crate::attach::procfs;
 use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -19,7 +19,7 @@ impl Child {
     }
 
     pub fn has_ended(&self) -> bool {
-        Status::of(self.0.as_raw()).is_none_or(|status| status.is_dead())
+        !procfs::is_alive(self.0.as_raw())
     }
 }
 

@@ -4,11 +4,12 @@
 //! difference that a user is looking for, so a constructor notes them first, and a command gets them back.
 
 use super::check;
-use std::ffi::{CString, c_char};
+use nix::NixPath;
+use std::ffi::{CStr, CString, c_char};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::{io, mem, ptr};
+use std::{io, mem, path::Path, ptr};
 
 struct Inherited {
     /// Indexed by signal.
@@ -95,6 +96,14 @@ pub fn fork_single_threaded() -> io::Result<Option<i32>> {
     // SAFETY: there is no other thread whose locks the child could inherit.
     let pid = check(unsafe { libc::fork() })?;
     Ok((pid != 0).then_some(pid))
+}
+
+/// Whether running the file grants capabilities, as `ping` often does.
+pub fn file_has_capabilities(path: &Path) -> bool {
+    // SAFETY: both names end in a NUL, and with a size of 0 the kernel writes nothing.
+    let size =
+        |path: &CStr| unsafe { libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), ptr::null_mut(), 0) };
+    path.with_nix_path(size).is_ok_and(|size| size > 0)
 }
 
 pub struct Credentials {

@@ -9,7 +9,7 @@
 //! thread runs on once the ring has been read up to where it was when the thread stopped.
 
 use super::channel::{Channel, Shared};
-use crate::attach::procfs::{self, Status};
+use crate::attach::procfs::{self, process_of};
 use crate::attach::restart::hide_interruption;
 use crate::attach::stops::Stop;
 use crate::attach::sys::helper;
@@ -18,11 +18,13 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustc_hash::FxHashMap;
+use std::ffi::CStr;
 use std::io::{self, Read, Write};
 use std::os::{fd::AsFd, unix::net::UnixStream};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+const NAME: &CStr = c"stepdiff-hold";
 const OPTIONS: i32 =
     libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACEEXEC;
 /// While a thread is held, the reader's position is looked at this often at first, and ever more seldom.
@@ -40,7 +42,7 @@ impl Holder {
         let (socket, theirs) = UnixStream::pair()?;
         helper::detach(|| {
             helper::close_all_but(&[theirs.as_fd(), channel.bell.map.as_fd(), channel.followed.as_fd()]);
-            let _ = nix::sys::prctl::set_name(c"stepdiff-hold");
+            let _ = nix::sys::prctl::set_name(NAME);
             let (asked, held) = Default::default();
             let _ = Holding { channel, asked, held, progress: (0, Instant::now()) }.serve(&theirs);
         })?;
@@ -62,7 +64,7 @@ impl Holder {
     }
 
     pub fn is_alive(&self) -> bool {
-        Status::of(self.pid).is_some_and(|status| !status.is_dead())
+        procfs::is_alive(self.pid)
     }
 }
 
@@ -75,6 +77,11 @@ impl Drop for Holder {
             std::thread::sleep(GLANCE);
         }
     }
+}
+
+/// Whether a tracer is the holder of this run or of another, and so sets no breakpoints.
+pub fn is_holder(pid: i32) -> bool {
+    procfs::name(pid).as_bytes() == NAME.to_bytes()
 }
 
 fn send(mut socket: &UnixStream, number: i32) -> io::Result<()> {
@@ -189,10 +196,6 @@ impl Holding<'_> {
     }
 }
 
-fn process_of(tid: i32) -> i32 {
-    Status::of(tid).and_then(|status| status.number("Tgid")).unwrap_or(tid)
-}
-
 /// A seized thread's new threads are seized with it, so the list comes to an end.
 fn seize_threads(pid: i32) -> io::Result<()> {
     let mut tried = rustc_hash::FxHashSet::default();
@@ -202,7 +205,7 @@ fn seize_threads(pid: i32) -> io::Result<()> {
             return Ok(());
         }
         for tid in new {
-            let is_moot = || procfs::is_our_tracee(tid) || Status::of(tid).is_none_or(|status| status.is_dead());
+            let is_moot = || procfs::is_our_tracee(tid) || !procfs::is_alive(tid);
             ptrace::seize(tid, OPTIONS).or_else(|error| if is_moot() { Ok(()) } else { Err(error) })?;
         }
     }

@@ -6,9 +6,9 @@ use super::channel::Channel;
 use super::hit::{self, Audience, Hit};
 use super::placement::{self, Site, Stop};
 use super::trial;
-use crate::attach::tally::Tally;
-use crate::code::{LinkAddr, Reg};
-use crate::dwarf::{CfaRule, Module};
+use crate::attach::{modules::frame_rule, tally::Tally};
+use crate::code::LinkAddr;
+use crate::dwarf::Module;
 use crate::probe::{Armed, Observer};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -50,8 +50,7 @@ impl Image {
         let Workshop { channel, audience, observer, tally, is_occupied } = workshop;
         let module = &*wish.module;
         let site = |&armed: &Armed| {
-            let frame = module.cfa_rule(armed.addr).unwrap_or(CfaRule { reg: Reg::RSP, offset: 0 });
-            Stop::Site(Site { armed, plan: observer.plan(armed.site), frame })
+            Stop::Site(Site { armed, plan: observer.plan(armed.site), frame: frame_rule(module, armed.addr) })
         };
         let stops = wish.sites.iter().map(site).chain(wish.loader_hook.map(Stop::LoaderHook)).collect();
         let placed = placement::place(module, stops, is_occupied);

@@ -8,6 +8,7 @@
 
 use super::hazard::{self, Verdict};
 use super::{interpreter::scratch, trial};
+use crate::attach::rseq::{IN_SEQUENCE, Sequences};
 use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{CfaRule, Module};
 use crate::probe::Armed;
@@ -71,8 +72,8 @@ impl Trap {
 
 /// `is_occupied` tells where another tracer has a breakpoint.
 pub fn place(module: &Module, mut stops: Vec<Stop>, is_occupied: &dyn Fn(LinkAddr) -> bool) -> Placed {
-    let (traps, functions) = Default::default();
-    let mut placer = Placer { module, is_occupied, traps, functions, info: InstructionInfoFactory::new() };
+    let ((traps, functions), sequences) = (Default::default(), Sequences::of(module));
+    let mut placer = Placer { module, is_occupied, sequences, traps, functions, info: InstructionInfoFactory::new() };
     let mut skipped = Vec::new();
     stops.sort_by_key(Stop::addr);
     for stop in stops.into_iter().rev() {
@@ -91,6 +92,7 @@ pub fn place(module: &Module, mut stops: Vec<Stop>, is_occupied: &dyn Fn(LinkAdd
 struct Placer<'m> {
     module: &'m Module,
     is_occupied: &'m dyn Fn(LinkAddr) -> bool,
+    sequences: Sequences,
     /// Those of the sites at higher addresses, with the most that each can emit.
     traps: BTreeMap<LinkAddr, (usize, Vec<Stop>)>,
     /// By entry.
@@ -132,6 +134,7 @@ impl<'m> Placer<'m> {
         let (instruction, bytes) = self.decode(addr).ok_or("the site is outside the file's code")?;
         match hazard::judge(&instruction, bytes) {
             Verdict::Unfit(reason) => Err(reason),
+            _ if self.sequences.forbid_trap_at(self.module, addr) => Err(IN_SEQUENCE),
             _ if (self.is_occupied)(addr) => Err("a uprobe would take over another tracer's breakpoint"),
             Verdict::Cheap => Ok(true),
             Verdict::Stepped => Ok(false),

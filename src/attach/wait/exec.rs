@@ -1,5 +1,6 @@
 //! What a process runs, or is about to run, and by which path it asked for it.
 
+use crate::attach::procfs;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -9,7 +10,6 @@ use std::path::{Path, PathBuf};
 
 /// As much of a script's first line as the kernel reads.
 const SHEBANG_BYTES: usize = 256;
-const PATH_BYTES: usize = libc::PATH_MAX as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity(u64, u64);
@@ -37,9 +37,7 @@ impl Runnable {
     }
 
     fn behind(link: String, invoked_as: Option<PathBuf>) -> Option<Runnable> {
-        let path = fs::read_link(&link).ok()?;
-        let bytes = path.as_os_str().as_bytes();
-        let path = path_of(bytes.strip_suffix(b" (deleted)").unwrap_or(bytes));
+        let path = procfs::without_deleted(fs::read_link(&link).ok()?.as_os_str()).into();
         Some(Runnable { path, identity: Identity::of(&fs::metadata(link).ok()?), invoked_as })
     }
 }
@@ -54,7 +52,7 @@ pub struct Exec {
 impl Exec {
     pub fn of_process(pid: i32, invoked_as: Option<&Path>) -> Option<Exec> {
         let mut program = Runnable::behind(format!("/proc/{pid}/exe"), None)?;
-        let invoked_as = invoked_as.map(Path::to_owned).or_else(|| exec_path_of_process(pid));
+        let invoked_as = invoked_as.map(Path::to_owned).or_else(|| procfs::invoked_as(pid));
         let invoked_as = invoked_as.map(|path| absolute_for(pid, &path));
         let invoked_script = invoked_as.as_deref().and_then(|path| script_at(pid, path));
         if let Some((script, line)) = invoked_script {
@@ -114,14 +112,6 @@ fn absolute_for(tid: i32, path: &Path) -> PathBuf {
     Path::new("/").join(cwd.strip_prefix(link("root")).unwrap_or(&cwd)).join(path)
 }
 
-/// The path that the process last passed to exec, which the kernel left on its stack.
-fn exec_path_of_process(pid: i32) -> Option<PathBuf> {
-    let auxv = fs::read(format!("/proc/{pid}/auxv")).ok()?;
-    let words: Vec<u64> = auxv.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
-    let [_, addr] = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN)?;
-    string_in(pid, *addr)
-}
-
 /// The absolute path that a thread, which waits inside `execve`, has passed to it.
 pub fn exec_path_of_call(tid: i32) -> Option<PathBuf> {
     // The thread queues its event first and goes to sleep afterwards; until then it has no registers to show.
@@ -137,14 +127,7 @@ pub fn exec_path_of_call(tid: i32) -> Option<PathBuf> {
     let mut words = text.split_whitespace();
     words.next().filter(|number| number.parse() == Ok(libc::SYS_execve))?;
     let addr = u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
-    Some(absolute_for(tid, &string_in(tid, addr)?))
-}
-
-fn string_in(tid: i32, addr: u64) -> Option<PathBuf> {
-    let mut bytes = [0; PATH_BYTES];
-    let length = File::open(format!("/proc/{tid}/mem")).ok()?.read_at(&mut bytes, addr).ok()?;
-    let end = memchr::memchr(0, &bytes[..length]).filter(|&end| end > 0)?;
-    Some(path_of(&bytes[..end]))
+    Some(absolute_for(tid, &procfs::path_at(tid, addr)?))
 }
 
 pub fn path_of(bytes: &[u8]) -> PathBuf {

@@ -3,7 +3,7 @@
 //! Older kernels ask fanotify with the thread's credentials locked, and `PTRACE_SEIZE` needs that lock. Distributions
 //! move such changes between versions, so a child of ours runs a file in memory, and we try.
 
-use super::scan;
+use crate::attach::procfs::Stat;
 use crate::attach::sys::helper;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -78,7 +78,7 @@ fn try_seizing(pid: Pid, fanotify: Fanotify) -> Result<(), Obstacle> {
         // Time would tell nothing on a loaded machine, but the thread sleeps only if it waits for the lock.
         let asleep = || {
             let tid = seizer.load(Ordering::SeqCst);
-            scan::stat(tid).is_some_and(|(_, fields)| fields.starts_with('S')) && seizer.load(Ordering::SeqCst) == tid
+            Stat::of(tid).is_some_and(|stat| stat.field(3) == Some("S")) && seizer.load(Ordering::SeqCst) == tid
         };
         let mut blocks = false;
         while !blocks && !seizing.is_finished() {

@@ -17,6 +17,7 @@ mod scan;
 pub use holding::can_hold;
 pub use names::{Names, running};
 
+use super::procfs;
 use crate::probe::Target;
 use doorman::{Doorman, Report};
 use folders::{Folders, Lookout};
@@ -106,11 +107,11 @@ impl Watcher {
     }
 
     /// The longest that the caller should sleep before it asks for candidates again.
-    pub fn interval(&self) -> Option<Duration> {
-        Some(match self.way {
+    pub fn interval(&self) -> Duration {
+        match self.way {
             Way::Holding { .. } if self.unheld.is_empty() => STRAY_INTERVAL,
             _ => self.scanner.interval(),
-        })
+        }
     }
 
     /// Never blocks for long, and is cheap when there is nothing new. Each held candidate must be released.
@@ -173,13 +174,12 @@ impl Watcher {
     fn hear(&mut self, report: Report, found: &mut Vec<Candidate>) -> bool {
         match report {
             Report::Held { tid, ticket } => {
-                let (pid, ours) = scan::process_and_tracing(tid);
                 let candidate = Candidate { tid, ticket: Some(ticket) };
-                if ours {
+                if procfs::is_our_tracee(tid) {
                     // The supervisor will hear of this exec by itself.
                     self.release(candidate);
                 } else if ticket.is_valid() {
-                    self.scanner.pass_over(pid);
+                    self.scanner.pass_over(procfs::process_of(tid));
                     found.push(candidate);
                 } else {
                     self.release(candidate);
@@ -187,7 +187,7 @@ impl Watcher {
                 }
             }
             Report::Passed { tid } => {
-                let (pid, _) = scan::process_and_tracing(tid);
+                let pid = procfs::process_of(tid);
                 self.scanner.look_again(pid);
                 self.unheld.insert(pid);
                 return true;
@@ -212,7 +212,7 @@ impl Watcher {
                 continue;
             }
             let expected = self.unheld.remove(&pid) || matches!(self.way, Way::Scanning { .. });
-            if !self.scanner.pass_over(pid) || scan::process_and_tracing(pid).1 {
+            if !self.scanner.pass_over(pid) || procfs::is_our_tracee(pid) {
                 continue;
             }
             if expected {

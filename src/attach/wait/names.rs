@@ -6,6 +6,7 @@
 
 use super::exec::{Exec, Identity, Runnable};
 use super::scan;
+use crate::attach::procfs;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -145,7 +146,7 @@ pub fn running(names: &Names) -> Vec<i32> {
             !ourselves && !names.matches(&exec).is_empty()
         })
     };
-    scan::processes().into_iter().filter(wanted).collect()
+    procfs::processes().into_iter().filter(wanted).collect()
 }
 
 fn absolute(path: &Path) -> PathBuf {

@@ -1,7 +1,7 @@
 //! Finds, by reading `/proc`, the processes that have run an exec since the last look.
 
+use crate::attach::procfs::{self, Stat};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::fs;
 use std::time::{Duration, Instant};
 
 /// `PF_FORKNOEXEC`: the process has run no exec since it was forked.
@@ -47,7 +47,7 @@ impl Scanner {
     pub fn fresh_execs(&mut self) -> Vec<i32> {
         let start = cpu_time();
         let images: FxHashMap<i32, Image> =
-            processes().into_iter().filter_map(|pid| Some((pid, image(pid)?))).collect();
+            procfs::processes().into_iter().filter_map(|pid| Some((pid, image(pid)?))).collect();
         let fresh = images.iter().filter(|&(pid, now)| !now.forked && self.images.get(pid) != Some(now));
         let fresh = fresh.map(|(&pid, _)| pid).collect();
         self.images = images;
@@ -76,34 +76,13 @@ fn cpu_time() -> Duration {
     nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
-pub fn processes() -> Vec<i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-}
-
 pub fn is_fork(pid: i32) -> bool {
     image(pid).is_some_and(|image| image.forked)
 }
 
-/// The name in a task's `stat` file, and the fields after it, of which the first is its state.
-pub fn stat(tid: i32) -> Option<(Vec<u8>, String)> {
-    let mut text = fs::read(format!("/proc/{tid}/stat")).ok()?;
-    let fields = text.split_off(memchr::memrchr(b')', &text)? + 1);
-    Some((text, String::from_utf8(fields).ok()?.trim().to_owned()))
-}
-
 fn image(pid: i32) -> Option<Image> {
-    let (name, fields) = stat(pid)?;
-    let fields: Vec<&str> = fields.split(' ').collect();
-    // Numbered as in proc(5), where the state is the third.
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    Some(Image { name, forked: field(9)? & FORKED != 0, code: field(26)?, stack: field(28)?, environment: field(51)? })
-}
-
-/// The process of a thread, and whether we trace that thread.
-pub fn process_and_tracing(tid: i32) -> (i32, bool) {
-    let status = fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<i32>().ok());
-    (field("Tgid:").unwrap_or(tid), field("TracerPid:") == Some(nix::unistd::getpid().as_raw()))
+    let stat = Stat::of(pid)?;
+    let field = |number| stat.field(number)?.parse::<u64>().ok();
+    let (forked, code, stack, environment) = (field(9)? & FORKED != 0, field(26)?, field(28)?, field(51)?);
+    Some(Image { name: stat.head, forked, code, stack, environment })
 }

@@ -1,6 +1,6 @@
 //! Keeping each process's links in step with what it has mapped.
 
-use super::{Process, Reader};
+use super::{Process, Reader, targets::is_debugged};
 use crate::attach::modules::{self, Mapped};
 use crate::attach::uprobe::channel::{Following, Shared};
 use crate::attach::uprobe::hit::Audience;
@@ -26,16 +26,8 @@ pub enum Occasion {
 }
 
 impl Reader<'_> {
-    /// What the observer is told about a process, and whether it matched as a script.
     pub(super) fn describe(&self, pid: i32) -> (probe::Process, bool) {
-        let tid = live_thread(pid);
-        let invoked_as = procfs::invoked_as(tid);
-        let matches = self.names.matching(tid, invoked_as.as_deref());
-        let names = matches.iter().map(|found| found.index).collect();
-        (
-            probe::Process { pid, program: procfs::program(tid), invoked_as, names },
-            matches.iter().any(|found| found.script),
-        )
+        self.catcher.describe(pid, live_thread(pid))
     }
 
     /// Reads debug info and loads our programs while the process is still untouched.
@@ -45,7 +37,7 @@ impl Reader<'_> {
             io::ErrorKind::PermissionDenied => Error::of_seize(about.pid, io::Error::from_raw_os_error(libc::EPERM)),
             _ => Error::NoSuchProcess(about.pid),
         })?;
-        let hooked = self.debugger_of(about.pid).is_none();
+        let hooked = !is_debugged(about.pid);
         for mapped in modules::discover(tid, &maps, &[], self.loader, &mut Vec::new()) {
             self.image_for(about, &mapped, hooked);
         }
@@ -199,8 +191,8 @@ impl Reader<'_> {
         process.generation = 0;
     }
 
-    /// Returns what the `ready` line says.
-    pub(super) fn probe_everywhere(&mut self) -> Result<String, Error> {
+    /// Links the libraries in every process, and says `ready`.
+    pub(super) fn probe_everywhere(&mut self) -> Result<(), Error> {
         let target = &self.options.target;
         for path in &target.libraries {
             let module = self
@@ -223,7 +215,8 @@ impl Reader<'_> {
         } else {
             format!(" called {}", target.execnames.join(" or "))
         };
-        Ok(format!("probing {} with uprobes, in every process{whose}", paths.join(", ")))
+        front::remark(format_args!("ready: probing {} with uprobes, in every process{whose}", paths.join(", ")));
+        Ok(())
     }
 
     /// For a system-wide hit in a module that we haven't seen the process map: it is new, or the process is gone.
@@ -254,8 +247,7 @@ pub fn unarmed_gap() -> Note {
 
 /// `/proc` shows no memory for a first thread that has ended before the others.
 fn live_thread(pid: i32) -> i32 {
-    let is_alive = |&tid: &i32| procfs::Status::of(tid).is_some_and(|status| !status.is_dead());
-    Some(pid).filter(is_alive).or_else(|| procfs::threads(pid).into_iter().find(is_alive)).unwrap_or(pid)
+    if procfs::is_alive(pid) { pid } else { procfs::live_threads(pid).next().unwrap_or(pid) }
 }
 
 /// In the interpreter, or in a program that has none.

@@ -12,13 +12,14 @@ use super::channel::{Channel, Shared};
 use super::holder::Holder;
 use super::image::{Closer, Image};
 use super::{Kernel, life};
+use crate::attach::catching::{Catcher, Catching};
 use crate::attach::launch::Launched;
 use crate::attach::modules::Mapped;
-use crate::attach::procfs::{self, Status};
+use crate::attach::procfs;
 use crate::attach::stops::Stop;
 use crate::attach::sys::{process, ptrace};
 use crate::attach::tally::Tally;
-use crate::attach::wait::{Names, Watcher};
+use crate::attach::wait::Watcher;
 use crate::attach::{Error, Options, Outcome, front};
 use crate::dwarf::Loader;
 use crate::probe::{self, Observer, Root};
@@ -26,7 +27,6 @@ use crate::trace::note::{Ending, Note};
 use crate::trace::raw::{Batch, TaskId, Timebase};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -54,9 +54,7 @@ struct Reader<'a> {
     processes: BTreeMap<i32, Process>,
     generations: u32,
     tasks_begun: u32,
-    names: Names,
-    watcher: Option<Watcher>,
-    caught: usize,
+    catcher: Catcher<'a>,
     command: Option<(Launched, Ending)>,
     tally: Tally,
     timebase: Timebase,
@@ -97,8 +95,6 @@ pub fn trace(
         _ => None,
     };
     front::leave_terminal();
-    // Each link is a descriptor. If the limit stays, a link that fails says so.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     let channel = Channel::new(kernel.layout).map_err(Error::system("set up BPF maps"))?;
     let system_wide = target.root.is_none() && target.names.is_empty();
     let holder =
@@ -119,9 +115,7 @@ pub fn trace(
         processes: BTreeMap::new(),
         generations: 0,
         tasks_begun: 0,
-        names: Names::new(&target.names).also_in(&target.watch),
-        watcher: None,
-        caught: 0,
+        catcher: Catcher::new(target),
         command,
         tally: Tally::default(),
         timebase: Timebase { origin, nanos_per_tick: 1 << 32 },
@@ -188,9 +182,9 @@ impl Reader<'_> {
         let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(self.timebase.nanos(now()))));
         // All have ended, and the command is about to become ours to reap.
         let reaping = (self.processes.is_empty() && self.command.is_some()).then_some(Duration::from_micros(200));
-        let limits = [until_due, reaping, self.watcher.as_ref().and_then(Watcher::interval)];
+        let limits = [until_due, reaping, self.catcher.watcher.as_ref().map(Watcher::interval)];
         let limit = limits.into_iter().flatten().fold(LONGEST_SLEEP, Duration::min);
-        let fds = [Some(woken.0.as_fd()), self.watcher.as_ref().map(Watcher::fd)].into_iter().flatten();
+        let fds = [Some(woken.0.as_fd()), self.catcher.watcher.as_ref().map(Watcher::fd)].into_iter().flatten();
         // An interruption only shortens the sleep.
         let _ =
             ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), Some(limit.into()), None);
@@ -198,7 +192,7 @@ impl Reader<'_> {
     }
 
     fn is_finished(&self) -> bool {
-        if !self.wants_more() {
+        if !self.catcher.wants_more() {
             return self.processes.values().all(|process| process.about.is_none());
         }
         let command_runs = matches!(self.command, Some((_, Ending::Detached)));
@@ -206,7 +200,7 @@ impl Reader<'_> {
     }
 
     fn is_system_wide(&self) -> bool {
-        self.holder.is_none() && self.options.target.root.is_none() && self.options.target.names.is_empty()
+        self.options.target.root.is_none() && self.options.target.names.is_empty()
     }
 
     /// A command of ours may wait for ever, as it would for a full pipe. Anyone else's process has work to do.
@@ -231,8 +225,7 @@ impl Reader<'_> {
                 .warn("the helper that holds threads was killed, so events after a fork or exec may be missing".into());
             self.processes.values_mut().for_each(|process| process.held = false);
         }
-        let is_gone =
-            |pid: i32| procfs::threads(pid).into_iter().all(|tid| Status::of(tid).is_none_or(|it| it.is_dead()));
+        let is_gone = |pid: i32| procfs::live_threads(pid).next().is_none();
         let gone: Vec<i32> = self.processes.keys().copied().filter(|&pid| is_gone(pid)).collect();
         // Their ends are in the ring, unless they were under way when we attached.
         self.read_up_to(self.channel.ring.produced());
@@ -268,7 +261,7 @@ impl Reader<'_> {
     /// Frees the target. Nothing here involves the observer, which may be what failed.
     fn let_go(&mut self, reports: Vec<OwnedFd>) {
         self.channel.shared(Shared::Stopped).store(1, SeqCst);
-        (self.watcher, self.holder) = (None, None);
+        (self.catcher.watcher, self.holder) = (None, None);
         let links = self.processes.values_mut().flat_map(|process| process.links.values_mut().filter_map(Option::take));
         links.chain(self.system_links.drain(..)).chain(reports).for_each(|link| self.closer.close(link));
         self.closer.wait();

@@ -2,6 +2,7 @@
 
 use super::arming::{Occasion, unarmed_gap};
 use super::{Process, Reader};
+use crate::attach::catching::Catching;
 use crate::attach::stops::Stop;
 use crate::attach::uprobe::channel::{Kind, header};
 use crate::attach::{context, procfs};
@@ -185,7 +186,7 @@ impl Reader<'_> {
         }
         self.processes.insert(pid, process);
         let is_named = self.options.target.names.is_empty() || !about.names.is_empty();
-        if !is_named || (task.is_none() && !self.wants_more()) {
+        if !is_named || (task.is_none() && !self.catcher.wants_more()) {
             return self.pass_over(pid, task);
         }
         self.begin_process(about, is_script, Birth::Caught, name);
@@ -197,7 +198,7 @@ impl Reader<'_> {
 
     /// For a process that has just run a program that is not to be traced.
     fn pass_over(&mut self, pid: i32, task: Option<TaskId>) {
-        if self.options.target.root.is_none() || !self.wants_more() {
+        if self.options.target.root.is_none() || !self.catcher.wants_more() {
             return self.drop_process(pid);
         }
         task.into_iter().for_each(|task| self.note(task, Note::End { how: Ending::Detached, last: true }));

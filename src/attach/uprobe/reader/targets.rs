@@ -2,12 +2,21 @@
 
 use super::arming::Occasion;
 use super::{Process, Reader, now};
+use crate::attach::catching::{Catcher, Catching};
 use crate::attach::procfs::{self, Status};
-use crate::attach::uprobe::channel::Following;
-use crate::attach::wait::{self, Watcher};
+use crate::attach::uprobe::{channel::Following, holder};
 use crate::attach::{Error, front};
 use crate::probe::Root;
 use crate::trace::note::Birth;
+
+fn tracer_of(pid: i32) -> Option<i32> {
+    Status::of(pid)?.number("TracerPid").filter(|&tracer| tracer != 0)
+}
+
+/// Whether a trap in the process may be somebody's breakpoint. Another uprobe is no obstacle.
+pub fn is_debugged(pid: i32) -> bool {
+    tracer_of(pid).is_some_and(|tracer| !holder::is_holder(tracer))
+}
 
 impl Reader<'_> {
     pub(super) fn start(&mut self) -> Result<(), Error> {
@@ -16,30 +25,13 @@ impl Reader<'_> {
             Some(Root::Pids(pids)) => pids.first().copied(),
             _ => self.command.as_ref().map(|(launched, _)| launched.pid),
         };
+        self.catcher.watch()?;
         self.observer.started(root, self.timebase.nanos(now()));
-        let ready = match &target.root {
-            Some(Root::Command(_)) => return self.start_command(),
-            Some(Root::Pids(pids)) => {
-                for &pid in pids {
-                    if target.names.is_empty() { self.attach(pid)? } else { self.follow_tree(pid)? }
-                }
-                let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(", ");
-                match target.names.is_empty() {
-                    true => format!("attached to process {pids}"),
-                    false => format!("waiting for {} under process {pids}", self.names),
-                }
-            }
-            None if target.names.is_empty() => self.probe_everywhere()?,
-            None => {
-                let description = self.watcher.insert(Watcher::start(target)?).describe();
-                for pid in if target.running { wait::running(&self.names) } else { Vec::new() } {
-                    self.catch_running(pid);
-                }
-                description
-            }
-        };
-        front::remark(format_args!("ready: {ready}"));
-        Ok(())
+        match &target.root {
+            Some(Root::Command(_)) => self.start_command(),
+            None if target.names.is_empty() => self.probe_everywhere(),
+            _ => self.get_ready(),
+        }
     }
 
     fn start_command(&mut self) -> Result<(), Error> {
@@ -47,55 +39,6 @@ impl Reader<'_> {
         self.follow(pid)?;
         self.command.iter().for_each(|(launched, _)| launched.release());
         Ok(())
-    }
-
-    /// Whether a process that is not traced yet may still be caught.
-    pub(super) fn wants_more(&self) -> bool {
-        self.options.target.wants_more_than(self.caught)
-    }
-
-    pub(super) fn count_catch(&mut self) {
-        self.caught += 1;
-        if !self.wants_more() {
-            self.watcher = None;
-            let bystanders = self.processes.extract_if(.., |_, process| process.about.is_none());
-            bystanders.for_each(|(pid, _)| self.channel.unfollow(pid));
-        }
-    }
-
-    pub(super) fn meet_candidates(&mut self) {
-        let Some(mut watcher) = self.watcher.take() else { return };
-        let mut started = Vec::new();
-        for candidate in watcher.candidates() {
-            let Some(pid) = Status::of(candidate.tid).and_then(|status| status.number("Tgid")) else {
-                watcher.release(candidate);
-                continue;
-            };
-            if !candidate.is_held() {
-                started.push(pid);
-                continue;
-            }
-            let followed = if self.channel.is_followed(pid) { Ok(()) } else { self.follow(pid) };
-            if !watcher.release(candidate) {
-                front::remark(format_args!("process {pid} could not be held any longer, and may have been missed"));
-            }
-            followed.unwrap_or_else(front::remark);
-        }
-        watcher.near_misses().into_iter().for_each(front::remark);
-        self.watcher = Some(watcher);
-        started.into_iter().for_each(|pid| self.catch_running(pid));
-    }
-
-    fn catch_running(&mut self, pid: i32) {
-        if self.wants_more() && !self.channel.is_followed(pid) {
-            match self.attach(pid) {
-                Ok(()) => self.count_catch(),
-                Err(Error::NoSuchProcess(_)) => {
-                    front::remark(format_args!("process {pid} ended before it could be traced"))
-                }
-                Err(error) => front::remark(error),
-            }
-        }
     }
 
     /// From now on the kernel reports on the process, and if ptrace is to be had, the holder keeps it from running ahead.
@@ -107,26 +50,39 @@ impl Reader<'_> {
         };
         follow(false)?;
         let seized = self.holder.as_ref().map_or(Ok(()), |holder| holder.seize(pid));
-        let is_alive = |&tid: &i32| Status::of(tid).is_some_and(|status| !status.is_dead());
-        let threads = procfs::threads(pid).into_iter().filter(is_alive).map(|tid| (tid, None)).collect();
-        let process =
-            Process { threads, held: seized.is_ok(), debugged: self.debugger_of(pid).is_some(), ..Process::default() };
+        let threads = procfs::live_threads(pid).map(|tid| (tid, None)).collect();
+        let process = Process { threads, held: seized.is_ok(), debugged: is_debugged(pid), ..Process::default() };
         if process.threads.is_empty() {
             self.channel.unfollow(pid);
             return Err(Error::NoSuchProcess(pid));
         }
         follow(process.held)?;
         if let Err(error) = seized {
-            let why = self.debugger_of(pid).map_or(error.to_string(), |tracer| format!("process {tracer} traces it"));
+            let why = tracer_of(pid).map_or(error.to_string(), |tracer| format!("process {tracer} traces it"));
             front::remark(format_args!("process {pid} cannot be held ({why}), so its trace may have gaps"));
         }
         self.processes.insert(pid, process);
         Ok(())
     }
+}
 
-    pub(super) fn debugger_of(&self, pid: i32) -> Option<i32> {
-        let ours = self.holder.as_ref().map(|holder| holder.pid());
-        Status::of(pid)?.number("TracerPid").filter(|&tracer| tracer != 0 && Some(tracer) != ours)
+impl<'a> Catching<'a> for Reader<'a> {
+    fn catcher(&mut self) -> &mut Catcher<'a> {
+        &mut self.catcher
+    }
+
+    fn has(&self, pid: i32) -> bool {
+        self.channel.is_followed(pid)
+    }
+
+    fn follow_exec(&mut self, tid: i32) -> Result<(), Error> {
+        let pid = procfs::process_of(tid);
+        if self.has(pid) { Ok(()) } else { self.follow(pid) }
+    }
+
+    fn dismiss_followed(&mut self) {
+        let untraced = self.processes.extract_if(.., |_, process| process.about.is_none());
+        untraced.for_each(|(pid, _)| self.channel.unfollow(pid));
     }
 
     fn follow_tree(&mut self, root: i32) -> Result<(), Error> {
@@ -144,10 +100,10 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn attach(&mut self, thread: i32) -> Result<(), Error> {
+    fn attach(&mut self, thread: i32) -> Result<bool, Error> {
         let pid = Status::of(thread).and_then(|status| status.number("Tgid")).ok_or(Error::NoSuchProcess(thread))?;
         if self.processes.contains_key(&pid) {
-            return Ok(());
+            return Ok(false);
         }
         let (about, is_script) = self.describe(pid);
         self.prepare(&about)?;
@@ -155,6 +111,6 @@ impl Reader<'_> {
         self.ticks = self.ticks.max(now());
         self.begin_process(about, is_script, Birth::Attached, procfs::name(pid));
         self.update_modules(pid, Occasion::Attach);
-        Ok(())
+        Ok(true)
     }
 }
