@@ -1,8 +1,11 @@
 //! The flags that every command takes, and how failures are reported.
 
 use crate::dwarf::{Loader, Search};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use owo_colors::OwoColorize;
-use std::{fmt::Display, io::Write, path::PathBuf};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::{fmt::Display, os::unix::ffi::OsStrExt, path::PathBuf};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
@@ -17,7 +20,7 @@ pub struct Common {
     #[arg(long, global = true, value_name = "DIR")]
     pub source_dir: Vec<PathBuf>,
     /// Find sources that were compiled under OLD in NEW
-    #[arg(long, global = true, value_name = "OLD=NEW", value_parser = prefix_map)]
+    #[arg(long, global = true, value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(prefix_map))]
     pub source_map: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -41,9 +44,33 @@ impl Common {
     }
 }
 
-fn prefix_map(text: &str) -> Result<(PathBuf, PathBuf), &'static str> {
-    let (old, new) = text.split_once('=').ok_or("write it as OLD=NEW, such as /build/pkg=/usr/src/pkg")?;
-    Ok((old.into(), new.into()))
+fn prefix_map(text: OsString) -> Result<(PathBuf, PathBuf), &'static str> {
+    let bytes = text.as_bytes();
+    let at = memchr::memchr(b'=', bytes).ok_or("write it as OLD=NEW, such as /build/pkg=/usr/src/pkg")?;
+    Ok((OsStr::from_bytes(&bytes[..at]).into(), OsStr::from_bytes(&bytes[at + 1..]).into()))
+}
+
+/// For a pattern. Bytes that are not UTF-8 are replaced, as they are in the names that it is matched against.
+pub fn glob_parser() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(|text| text.to_string_lossy().into_owned())
+}
+
+/// For probe points. Bytes that are not UTF-8 become the escapes that stand for them.
+pub fn point_parser() -> impl TypedValueParser<Value = String> {
+    let escaped = |chunk: std::str::Utf8Chunk| {
+        chunk.invalid().iter().fold(chunk.valid().to_owned(), |text, byte| format!("{text}\\{byte:o}"))
+    };
+    OsStringValueParser::new().map(move |text| text.as_bytes().utf8_chunks().map(escaped).collect::<String>())
+}
+
+/// The status of a command whose only work was to print. A reader that has gone wants no more.
+pub fn printed(result: io::Result<()>, failure: u8) -> u8 {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            fail(format_args!("cannot write the output: {error}"), failure)
+        }
+        _ => 0,
+    }
 }
 
 /// Reports an error on stderr, and returns `status`.

@@ -1,23 +1,26 @@
 //! `stepdiff -l POINT` and `stepdiff -L POINT`
 
-use super::common::{Common, fail};
-use crate::dwarf::{self, Loader, Module, Place};
-use crate::matcher::{CodePoint, PointError, ProbePoint, ProcessSpec, Trigger};
-use crate::probe::Root;
+use super::common::{Common, fail, point_parser, printed};
+use crate::attach::remark;
+use crate::dwarf::{self, Module, Place};
+use crate::matcher::{CodePoint, PointError, ProbePoint, Trigger};
+use crate::probe::Target;
+use crate::script::{self, Finder, Listed, Sources};
 use crate::trace::{escaped, escaped_lines};
 use crate::vars::Planner;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 #[derive(clap::Args)]
 #[group(id = "list-flags", multiple = false)]
+#[command(next_help_heading = "Listing")]
 pub struct Args {
     /// List the probe points that match
-    #[arg(short = 'l', long = "list", value_name = "POINT")]
+    #[arg(short = 'l', long = "list", value_name = "POINT", value_parser = point_parser())]
     points: Option<String>,
     /// List them with the variables that can be read there
-    #[arg(short = 'L', long = "list-vars", value_name = "POINT")]
+    #[arg(short = 'L', long = "list-vars", value_name = "POINT", value_parser = point_parser())]
     with_variables: Option<String>,
 }
 
@@ -33,32 +36,32 @@ enum Error {
     Point(#[from] PointError),
     #[error(transparent)]
     Module(#[from] dwarf::Error),
-    #[error("a bare `process` means the target's program; give one with -c or -x, or write process(\"NAME\")")]
-    NoTarget,
-    #[error("cannot write the list: {0}")]
-    Write(#[from] io::Error),
+    #[error("{0}")]
+    Program(String),
 }
 
-pub fn run(args: Args, target: &super::script::Args, common: &Common) -> u8 {
+pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
     let planner = args.with_variables.is_some().then(Planner::default);
-    let mut listing = Listing { loader: common.loader(), target, planner, lines: Vec::new(), misses: Vec::new() };
-    match listing.fill(&args.points.or(args.with_variables).unwrap_or_default()).and_then(|()| listing.print()) {
-        Ok(()) => 0,
-        Err(Error::Write(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
-        Err(error) => fail(escaped_lines(&error.to_string()), 1),
+    let finder = Finder { loader: common.loader(), target: Target { root: flags.root(), ..Target::default() } };
+    let mut listing = Listing { finder, planner, lines: Vec::new(), misses: Vec::new() };
+    let text = args.points.or(args.with_variables).unwrap_or_default();
+    match listing.fill(&text) {
+        Ok(()) => {}
+        Err(Error::Point(PointError::NotProcess { .. })) => listing.fill_as_script(&text, &flags.folders),
+        Err(error) => return fail(escaped_lines(&error.to_string()), 1),
     }
+    if listing.lines.is_empty() { 1 } else { printed(listing.print(), 1) }
 }
 
-struct Listing<'a> {
-    loader: Loader,
-    target: &'a super::script::Args,
+struct Listing {
+    finder: Finder,
     /// Only for `-L`.
     planner: Option<Planner>,
     lines: Vec<String>,
     misses: Vec<(Arc<Module>, CodePoint)>,
 }
 
-impl Listing<'_> {
+impl Listing {
     fn fill(&mut self, text: &str) -> Result<(), Error> {
         let mut refusal = None;
         for point in ProbePoint::parse(text)? {
@@ -68,35 +71,33 @@ impl Listing<'_> {
         self.lines.is_empty().then(|| refusal.or_else(explain)).flatten().map_or(Ok(()), Err)
     }
 
+    /// Timers and aliases are known only to the script language.
+    fn fill_as_script(&mut self, text: &str, folders: &[PathBuf]) {
+        let (sources, mut warnings) = (Sources::default(), Vec::new());
+        let listed = script::list(text, folders, &mut self.finder, &sources, &mut warnings);
+        warnings.iter().chain(listed.as_ref().err()).for_each(|diagnostic| sources.report(diagnostic));
+        let line = |Listed { name, locals }| {
+            if self.planner.is_some() { [vec![name], locals].concat().join(" ") } else { name }
+        };
+        self.lines.extend(listed.into_iter().flatten().map(line));
+    }
+
     fn add_point(&mut self, point: &ProbePoint) -> Result<(), Error> {
-        for program in self.programs(&point.process)? {
+        for program in self.finder.programs(&point.process).map_err(Error::Program)? {
             let Trigger::Code(code) = &point.trigger else {
                 self.lines.push(format!("process(\"{}\").{}", program.path().display(), self.event(&point.trigger)));
                 continue;
             };
-            let libraries = point.library.as_ref().map(|pattern| self.loader.libraries(&program, pattern));
-            for module in libraries.transpose()?.unwrap_or_else(|| vec![program.clone()]) {
+            for module in self.finder.modules(&program, point)? {
                 let places = if self.planner.is_some() { module.places(code)? } else { module.named_places(code)? };
                 self.add_places(&module, &places, |place| place.pn(&program, &module, point));
                 for warning in module.take_warnings() {
-                    fail(format_args!("warning: {}", escaped_lines(&warning)), 0);
+                    remark(format_args!("warning: {}", escaped_lines(&warning)));
                 }
                 self.misses.extend(places.is_empty().then(|| (module, code.clone())));
             }
         }
         Ok(())
-    }
-
-    fn programs(&self, process: &ProcessSpec) -> Result<Vec<Arc<Module>>, Error> {
-        Ok(match (process, self.target.root()) {
-            (ProcessSpec::Name(name), _) => self.loader.find(name)?,
-            (ProcessSpec::Pid(pid), _) => vec![self.loader.open_process(*pid)?],
-            (ProcessSpec::Target, Some(Root::Pids(pids))) => vec![self.loader.open_process(pids[0])?],
-            (ProcessSpec::Target, Some(Root::Command(words))) => {
-                self.loader.find(&crate::script::command::program(&words))?
-            }
-            (ProcessSpec::Target, None) => return Err(Error::NoTarget),
-        })
     }
 
     /// A name that stands for several addresses lists the variables that can be read at all of them.
@@ -132,11 +133,11 @@ impl Listing<'_> {
         }
     }
 
-    fn print(&mut self) -> Result<(), Error> {
+    fn print(&mut self) -> io::Result<()> {
         self.lines.sort_unstable();
         self.lines.dedup();
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
         self.lines.iter().try_for_each(|line| writeln!(out, "{}", escaped(line)))?;
-        Ok(out.flush()?)
+        out.flush()
     }
 }

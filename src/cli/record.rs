@@ -6,6 +6,7 @@ use crate::attach::{self, context::Changes, remark};
 use crate::probe::Root;
 use crate::record::{self, Options, Recorded};
 use crate::trace::{Limit, note::Ending};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use indicatif::{HumanBytes, HumanCount};
 use std::{io::IsTerminal, path::PathBuf};
 
@@ -15,12 +16,17 @@ Examples:
   stepdiff record -o bad.trace --name smbstatus
   stepdiff record -o live.trace --pid 4711 --function 'handle_*' --last 64M";
 
+const USAGE: &str = "\
+stepdiff record [OPTIONS] -o <TRACE> -- <CMD>...
+       stepdiff record [OPTIONS] -o <TRACE> --pid <N>
+       stepdiff record [OPTIONS] -o <TRACE> --name <NAME> [--pid <N> | -- <CMD>...]";
+
 /// Room for a process's context, and some events.
 const SMALLEST_LIMIT: u64 = 4 << 10;
 
 /// Record one run: each line, with its variables
 #[derive(clap::Args)]
-#[command(before_help = EXAMPLES)]
+#[command(before_help = EXAMPLES, override_usage = USAGE)]
 pub struct Args {
     /// The trace to write; only you can read it
     #[arg(short, long, value_name = "TRACE")]
@@ -44,8 +50,8 @@ pub struct Args {
     #[arg(long, hide = true)]
     no_sites: bool,
     /// For `why`: change the target's context as this JSON file says
-    #[arg(long, hide = true, value_parser = changes)]
-    changes: Option<Changes>,
+    #[arg(long, hide = true, value_parser = PathBufValueParser::new().try_map(changes))]
+    change_context: Option<Changes>,
     /// For `why`: leave stderr to the target, except for a failure
     #[arg(long, hide = true)]
     quiet: bool,
@@ -60,7 +66,7 @@ pub fn run(args: Args, common: &Common) -> u8 {
     let is_running = matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
     let (engine, user, verbose) = (args.selection.engine, args.target.user, args.verbose);
     let options = Options {
-        attach: attach::Options { target, engine, user, verbose, changes: args.changes },
+        attach: attach::Options { target, engine, user, verbose, changes: args.change_context },
         selection: record::Selection { nothing: args.no_sites, ..args.selection.selection() },
         output: args.output,
         limit: args.last.map(Limit::Last).or(args.max_size.map(Limit::First)).unwrap_or(record::DEFAULT_LIMIT),
@@ -104,8 +110,8 @@ fn report(recorded: &Recorded, options: &Options) {
     }
 }
 
-fn changes(path: &str) -> std::io::Result<Changes> {
-    Ok(serde_json::from_slice(&std::fs::read(path)?)?)
+fn changes(path: PathBuf) -> std::io::Result<Changes> {
+    Ok(serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))?)
 }
 
 /// `4096`, `64K`, `1.5GiB`. All units are powers of 1024.

@@ -8,7 +8,7 @@ use crate::probe::{self, Engine, Observer, Root, Target};
 use crate::script::{self, Diagnostic, Output, Request, Script, Session, Settings, Sources};
 use crate::trace::note::Ending;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::{fd::AsFd, unix::ffi::OsStringExt};
 use std::{fs::File, path::PathBuf, time::Duration};
 
@@ -39,16 +39,19 @@ pub struct Args {
     duration: Option<Duration>,
     /// Set a global of the script
     #[arg(short = 'G', value_name = "NAME=VALUE")]
-    globals: Vec<String>,
+    globals: Vec<OsString>,
     /// Take functions, aliases and macros from the .stp and .stpm files here
     #[arg(short = 'I', value_name = "DIR")]
-    folders: Vec<PathBuf>,
+    pub folders: Vec<PathBuf>,
     /// Change a limit, such as MAXACTION, MAXMAPENTRIES or MAXSTRINGLEN
     #[arg(short = 'D', value_name = "NAME=VALUE")]
     limits: Vec<String>,
     /// Let handlers run for as long as they like
     #[arg(long)]
     suppress_time_limits: bool,
+    /// Go on after an error in a handler; report the first, and count the rest
+    #[arg(long)]
+    suppress_handler_errors: bool,
     /// Say which engine runs, and which handlers stop the target
     #[arg(short = 'v', action = clap::ArgAction::Count)]
     verbose: u8,
@@ -77,7 +80,7 @@ pub struct Args {
     _ignored: Ignored,
 }
 
-/// Flags that tell `stap` what to build into its kernel module. We need none of that, and command lines have them.
+/// Flags that tell `stap` how to build its kernel module. We need none of that, and command lines have them.
 #[derive(clap::Args)]
 #[group(skip)]
 struct Ignored {
@@ -94,6 +97,14 @@ struct Ignored {
     guru: bool,
     #[arg(short = 'u', hide = true)]
     unoptimised: bool,
+    #[arg(short = 'm', hide = true)]
+    module_name: Option<OsString>,
+    #[arg(short = 'P', hide = true)]
+    prologue_searching: bool,
+    #[arg(long, hide = true)]
+    dyninst: bool,
+    #[arg(long, hide = true)]
+    runtime: Option<String>,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -106,6 +117,13 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Args {
     pub fn is_given(&self) -> bool {
         self.text.is_some() || !self.words.is_empty()
+    }
+
+    /// Whether there is a script, even if the first word is taken for a command.
+    pub fn has_script(&self) -> bool {
+        let is_command =
+            |word| <super::Cli as clap::CommandFactory>::command().find_subcommand(word).is_some() || word == "help";
+        self.text.is_some() || self.words.first().is_some_and(|word| !is_command(word))
     }
 
     /// The process of `-c` or `-x`.
@@ -126,7 +144,7 @@ impl Args {
             text,
             arguments: words.map(OsString::into_vec).collect(),
             folders: self.folders.clone(),
-            globals: self.globals.clone(),
+            globals: self.globals.iter().cloned().map(OsString::into_vec).collect(),
             limits: self
                 .limits
                 .iter()
@@ -177,8 +195,7 @@ pub fn run(args: Args, common: &Common) -> u8 {
 
 fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
     let (sources, mut warnings) = (Sources::default(), Vec::new());
-    // There is nowhere to report a failure to print.
-    let report = |diagnostic: &Diagnostic| _ = writeln!(anstream::stderr(), "{}", sources.render(diagnostic));
+    let report = |diagnostic: &Diagnostic| sources.report(diagnostic);
     let compiled = Script::compile(request, loader, &sources, &mut warnings);
     warnings.iter().filter(|_| !args.no_warnings).for_each(report);
     let Ok(script) = compiled.inspect_err(report) else { return 1 };
@@ -196,6 +213,7 @@ fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
         duration: args.duration,
         exact_time: args.time == Time::Exact,
         show_warnings: !args.no_warnings,
+        suppress_errors: args.suppress_handler_errors,
         stop_requested: attach::stop_requested,
     };
     let mut session = Session::new(&script, loader, &sources, output, settings);
@@ -223,7 +241,7 @@ fn trace(args: &Args, target: Target, loader: &Loader, session: &mut Session) ->
     }
     match outcome.command {
         Some(Ending::Exited(status @ 1..)) => session.warn(format!("the command exited with status {status}")),
-        Some(Ending::Killed(signal)) => session.warn(format!("the command was killed by signal {signal}")),
+        Some(killed @ Ending::Killed(_)) => session.warn(format!("the command was {killed}")),
         _ => {}
     }
     if verbose {

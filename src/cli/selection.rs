@@ -1,5 +1,6 @@
 //! The flags that say which processes are traced, and what of them.
 
+use super::common::{glob_parser, point_parser};
 use crate::probe::{Engine, Root, Target};
 use crate::record::{Selection, Vars};
 use std::{ffi::OsString, path::PathBuf};
@@ -46,16 +47,16 @@ impl TargetArgs {
 #[command(next_help_heading = "Selection")]
 pub struct SelectionArgs {
     /// Also trace these libraries, the C and C++ runtimes included
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     lib: Vec<String>,
     /// Trace only these source files
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     file: Vec<String>,
     /// Trace only these functions
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     function: Vec<String>,
     /// Trace exactly these probe points; a bare `process` is the target's program
-    #[arg(long, value_name = "POINT")]
+    #[arg(long, value_name = "POINT", value_parser = point_parser())]
     probe: Vec<String>,
     /// Which values to record at each event
     #[arg(long, value_name = "DEPTH", default_value = "flat")]

@@ -1,6 +1,6 @@
 //! `stepdiff show`
 
-use super::common::{Common, fail};
+use super::common::{fail, glob_parser};
 use crate::attach::remark;
 use crate::matcher::Glob;
 use crate::show::{self, Error, Filter, Form, Options, Pager, Painter, Rule};
@@ -63,10 +63,10 @@ struct FilterArgs {
     #[arg(long, value_name = "TID", value_delimiter = ',')]
     thread: Vec<i32>,
     /// Only these functions
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     function: Vec<String>,
     /// Only these source files
-    #[arg(long, value_name = "GLOB")]
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     file: Vec<String>,
     /// Only from this time on: 1.5s or 20ms into a trace, or a timestamp of a log
     #[arg(long, value_name = "TIME")]
@@ -76,7 +76,7 @@ struct FilterArgs {
     until: Option<String>,
 }
 
-pub fn run(args: Args, _common: &Common) -> u8 {
+pub fn run(args: Args) -> u8 {
     match print(args) {
         Ok(said) => said.into_iter().for_each(remark),
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}

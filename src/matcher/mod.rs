@@ -10,6 +10,7 @@ pub use glob::Glob;
 pub use near::nearest_names;
 pub use point::*;
 pub use spec::{Lines, SourceSpec, Spec};
+pub use text::{MAX_COMPONENTS, MAX_POINTS};
 
 /// Parses the bytes as probe points, and uses each pattern that they hold.
 #[cfg(any(test, fuzzing))]

@@ -1,6 +1,8 @@
 //! Suggestions for a name that matched nothing.
 
 const SUGGESTIONS: usize = 5;
+/// Nobody types a longer name, and counting edits takes the square of its length.
+const MAX_TYPED_BYTES: usize = 256;
 
 /// The few names most like `wanted`, best first; none if nothing is close.
 pub fn nearest_names<S: AsRef<str>>(wanted: &str, names: impl IntoIterator<Item = S>) -> Vec<String> {
@@ -18,7 +20,8 @@ pub fn nearest_names<S: AsRef<str>>(wanted: &str, names: impl IntoIterator<Item 
 fn distance(wanted: &str, name: &str) -> Option<usize> {
     let limit = wanted.len() / 3 + 1;
     let last = name.rsplit([':', '/']).next().unwrap_or(name);
-    let comparable = [name, last].into_iter().filter(|form| form.len().abs_diff(wanted.len()) <= limit);
+    let is_comparable = |form: &&str| wanted.len() <= MAX_TYPED_BYTES && form.len().abs_diff(wanted.len()) <= limit;
+    let comparable = [name, last].into_iter().filter(is_comparable);
     let edits = comparable.map(|form| strsim::osa_distance(wanted, form)).min().filter(|&edits| edits <= limit);
     edits.or_else(|| (wanted.len() >= 3 && name.contains(wanted)).then(|| limit + name.len()))
 }

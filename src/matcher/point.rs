@@ -1,7 +1,7 @@
 //! Probe points: what `process("x").statement("f@a.c:*")` means.
 
 use super::{Glob, SourceSpec, Spec, nearest_names};
-use std::fmt;
+use std::{borrow::Cow, ffi::OsString, fmt};
 
 /// One dotted part of a probe point, as written: `statement("f@a.c:*")`.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,7 +12,7 @@ pub struct Component {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Argument {
-    Text(String),
+    Text(OsString),
     Number(i64),
 }
 
@@ -28,7 +28,7 @@ pub enum ProcessSpec {
     /// A bare `process`: the target's program.
     Target,
     /// A name or a path, of a program or a library.
-    Name(String),
+    Name(OsString),
     Pid(i32),
 }
 
@@ -93,6 +93,8 @@ pub enum PointError {
     Syntax { text: String, column: usize, expected: &'static str },
     #[error("the braces stand for more than {points} probe points or nest more than {nesting} deep; use wildcards")]
     TooLarge { points: usize, nesting: usize },
+    #[error("a probe point has at most {components} components")]
+    TooLong { components: usize },
     #[error("cannot read \"{text}\" as FUNCTION@FILE:LINE: {reason}")]
     Spec { text: String, reason: &'static str },
     #[error("`{found}` is not a point in a process; write one such as process(\"NAME\").function(\"main\")")]
@@ -254,7 +256,7 @@ fn code_point(form: &[&str], first: &Component, second: &Component) -> Result<Co
         ["statement", ..] => CodePoint::Statement { spec: first.spec()?, nearest: form.len() > 1 },
         [_, "label"] => CodePoint::Label { spec: first.spec()?, label: second.glob()? },
         [_, "callee", ..] => {
-            CodePoint::Callee { spec: first.spec()?, callee: SourceSpec::parse(second.text()?)?, depth: 1, suffix }
+            CodePoint::Callee { spec: first.spec()?, callee: SourceSpec::parse(&second.text()?)?, depth: 1, suffix }
         }
         [_, "callees", ..] => {
             CodePoint::Callee { spec: first.spec()?, callee: SourceSpec::parse("*")?, depth: second.depth()?, suffix }
@@ -268,32 +270,45 @@ fn code_point(form: &[&str], first: &Component, second: &Component) -> Result<Co
 }
 
 impl Component {
-    /// A wildcard never stands for `callees`, which would repeat the calls that the other suffixes give.
-    fn is(&self, name: &str) -> bool {
-        self.name == name || name != "callees" && Glob::new(&self.name).matches(name)
+    /// Whether its name, which may hold wildcards, is this one.
+    pub fn matches(&self, name: &str) -> bool {
+        self.name == name || self.name.contains('*') && Glob::new(&self.name).matches(name)
     }
 
-    fn text(&self) -> Result<&str, PointError> {
+    /// The memory that a copy takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Component>()
+            + self.name.len()
+            + if let Some(Argument::Text(text)) = &self.argument { text.len() } else { 0 }
+    }
+
+    /// A wildcard never stands for `callees`, which would repeat the calls that the other suffixes give.
+    fn is(&self, name: &str) -> bool {
+        self.name == name || name != "callees" && self.matches(name)
+    }
+
+    /// Names from debug info lose the bytes that are not UTF-8 in the same way.
+    fn text(&self) -> Result<Cow<'_, str>, PointError> {
         match &self.argument {
-            Some(Argument::Text(text)) => Ok(text),
+            Some(Argument::Text(text)) => Ok(text.to_string_lossy()),
             _ => Err(self.takes("a pattern in double quotes, such as (\"*\")")),
         }
     }
 
     fn glob(&self) -> Result<Glob, PointError> {
-        self.text().map(Glob::new)
+        Ok(Glob::new(&self.text()?))
     }
 
     /// DTrace writes `gc-start` for the note's `gc__start`.
     fn mark_name(&self) -> Result<Glob, PointError> {
         let name = self.text()?;
-        Ok(if name.contains('[') { Glob::new(name) } else { Glob::new(&name.replace('-', "__")) })
+        Ok(if name.contains('[') { Glob::new(&name) } else { Glob::new(&name.replace('-', "__")) })
     }
 
     fn spec(&self) -> Result<Spec, PointError> {
         match self.argument {
             Some(Argument::Number(address)) => Ok(Spec::Address(address as u64)),
-            _ => SourceSpec::parse(self.text()?).map(Spec::Source),
+            _ => SourceSpec::parse(&self.text()?).map(Spec::Source),
         }
     }
 
@@ -310,7 +325,7 @@ impl Component {
     }
 }
 
-fn dotted(components: &[Component]) -> String {
+pub fn dotted(components: &[Component]) -> String {
     components.iter().map(Component::to_string).collect::<Vec<_>>().join(".")
 }
 

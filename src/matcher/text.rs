@@ -1,9 +1,11 @@
 //! Probe points as they are typed on the command line, split into components.
 
 use super::{Argument, Component, PointError};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
 /// Braces multiply, so a short text can stand for very many points.
-const MAX_POINTS: usize = 4096;
+pub const MAX_POINTS: usize = 4096;
+pub const MAX_COMPONENTS: usize = 32;
 const MAX_NESTING: usize = 16;
 
 type Points = Vec<Vec<Component>>;
@@ -35,6 +37,9 @@ impl<'t> Parser<'t> {
             let tails = self.part(depth)?;
             check_size(points.len() * tails.len(), depth)?;
             points = points.iter().flat_map(|head| tails.iter().map(move |tail| [&head[..], tail].concat())).collect();
+            if points.iter().any(|point| point.len() > MAX_COMPONENTS) {
+                return Err(PointError::TooLong { components: MAX_COMPONENTS });
+            }
         }
         // Outside a script, a list of points is met if any of them matches, so every point is optional already.
         let _ = self.eat('?') || self.eat('!');
@@ -60,18 +65,23 @@ impl<'t> Parser<'t> {
         self.close(')', "`)`").map(|()| argument)
     }
 
-    fn string(&mut self) -> Result<String, PointError> {
-        let mut text = String::new();
-        let mut chars = self.rest.chars();
-        while let Some(c) = chars.next() {
-            match c {
-                '"' => {
-                    self.rest = chars.as_str();
-                    return Ok(text);
+    /// Any other backslash than those of `\"`, `\\` and `\200` to `\377` is left for the pattern.
+    fn string(&mut self) -> Result<OsString, PointError> {
+        let (mut text, mut rest) = (Vec::new(), self.rest.as_bytes());
+        while !rest.is_empty() {
+            let byte;
+            (byte, rest) = match rest {
+                [b'"', after @ ..] => {
+                    self.rest = &self.rest[self.rest.len() - after.len()..];
+                    return Ok(OsString::from_vec(text));
                 }
-                '\\' if chars.as_str().starts_with(['"', '\\']) => text.extend(chars.next()),
-                c => text.push(c),
-            }
+                [b'\\', high @ b'2'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..] => {
+                    ((high & 3) << 6 | (middle & 7) << 3 | low & 7, after)
+                }
+                [b'\\', escaped @ (b'"' | b'\\'), after @ ..] => (*escaped, after),
+                _ => (rest[0], &rest[1..]),
+            };
+            text.push(byte);
         }
         self.rest = "";
         Err(self.expected("a closing `\"`"))

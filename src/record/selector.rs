@@ -132,7 +132,7 @@ impl Selector {
                 let Trigger::Code(code) = point.trigger else { return Err(Error::NotCode(text.clone())) };
                 let owner = match point.process {
                     ProcessSpec::Target => Owner::Any,
-                    ProcessSpec::Name(name) => Owner::Named(FileName::new(&name, loader)),
+                    ProcessSpec::Name(name) => Owner::Named(FileName::new(&name.to_string_lossy(), loader)),
                     ProcessSpec::Pid(pid) => Owner::Pid(pid),
                 };
                 let library = point.library.map(|glob| FileName::new(glob.as_str(), loader));

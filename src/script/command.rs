@@ -17,14 +17,14 @@ pub fn words(line: &std::ffi::OsStr) -> Vec<OsString> {
 }
 
 /// The program that a bare `process` means: the first that the line names, and not the shell that we put around it.
-pub fn program(command: &[OsString]) -> String {
+pub fn program(command: &[OsString]) -> OsString {
     let first = match command {
         [shell, flag, line] if shell == SHELL && flag == "-c" => {
             split(line.as_bytes()).0.into_iter().find(|word| !is_assignment(word) && word != b"exec")
         }
         _ => None,
     };
-    first.map_or_else(|| command[0].to_string_lossy().into(), |word| String::from_utf8_lossy(&word).into())
+    first.map_or_else(|| command[0].clone(), OsString::from_vec)
 }
 
 fn is_assignment(word: &[u8]) -> bool {
@@ -74,7 +74,7 @@ mod tests {
     fn shell_syntax_gets_a_shell_and_keeps_its_program() {
         for line in ["./a > f", "./a|b", "X=1 ./a", "./a *.c", "./a \"$HOME\"", "exec ./a; b", "./a 'open"] {
             let command = words(line.as_ref());
-            assert_eq!((command[0].to_str(), &*program(&command)), (Some(SHELL), "./a"), "{line}");
+            assert_eq!((command[0].to_str(), program(&command)), (Some(SHELL), "./a".into()), "{line}");
         }
     }
 }

@@ -3,6 +3,7 @@
 use crate::matcher::nearest_names;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use std::cell::RefCell;
+use std::io::Write;
 use std::rc::Rc;
 
 /// The script, a library file, or an argument that is pasted into one of them.
@@ -49,6 +50,11 @@ impl Sources {
         let mut lines = source.text[..span.start as usize].split(|&byte| byte == b'\n');
         let column = lines.next_back().map_or(0, <[u8]>::len) + 1;
         format!("{}:{}:{column}", source.name, lines.count() + 1)
+    }
+
+    pub fn report(&self, diagnostic: &Diagnostic) {
+        // There is nowhere to report a failure to print.
+        let _ = writeln!(anstream::stderr(), "{}", self.render(diagnostic));
     }
 
     /// The message with its line and caret, in colour, for an `anstream` stream.

@@ -77,7 +77,8 @@ impl Space {
     }
 
     pub fn bias(&self, module: &Module) -> Option<LoadBias> {
-        self.0.iter().find(|mapped| module.path() == std::path::Path::new(&mapped.path)).map(|mapped| mapped.bias)
+        let path = module.path().to_string_lossy();
+        self.0.iter().find(|mapped| mapped.path == path).map(|mapped| mapped.bias)
     }
 }
 

@@ -4,6 +4,8 @@ use super::diagnostic::{Diagnostic, Result, Span};
 use crate::dwarf::{Loader, Module, Place};
 use crate::matcher::{CodePoint, ProbePoint, ProcessSpec, Suffix, Trigger};
 use crate::probe::{Root, Target};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -77,12 +79,15 @@ pub struct Finder {
 }
 
 impl Finder {
+    /// A name that is not UTF-8 is a path, and no pattern.
+    fn named(&self, name: &OsStr) -> std::result::Result<Vec<Arc<Module>>, crate::dwarf::Error> {
+        name.to_str().map_or_else(|| Ok(vec![self.loader.open(Path::new(name))?]), |name| self.loader.find(name))
+    }
+
     /// The program of `-c` or `-x`.
     pub fn target_program(&self) -> std::result::Result<Arc<Module>, String> {
         let found = match &self.target.root {
-            Some(Root::Command(words)) => {
-                self.loader.find(&super::command::program(words)).map(|mut found| found.remove(0))
-            }
+            Some(Root::Command(words)) => self.named(&super::command::program(words)).map(|mut found| found.remove(0)),
             Some(Root::Pids(pids)) => self.loader.open_process(pids[0]),
             None => return Err(NO_TARGET.into()),
         };
@@ -102,7 +107,10 @@ impl Finder {
     }
 
     pub fn find(&mut self, point: ProbePoint, span: Span) -> Result<Found> {
-        let programs = self.programs(&point).map_err(|why| Diagnostic::semantic(span, why))?;
+        let programs = match (&point.process, &point.trigger) {
+            (ProcessSpec::Target, trigger) if !matches!(trigger, Trigger::Code(_)) => Vec::new(),
+            (process, _) => self.programs(process).map_err(|why| Diagnostic::semantic(span, why))?,
+        };
         let mut found = Found { point, programs, matches: Vec::new() };
         if let Some(code) = found.code() {
             found.matches = self.places(&found, code).map_err(|error| Diagnostic::semantic(span, error.to_string()))?;
@@ -110,10 +118,9 @@ impl Finder {
         Ok(found)
     }
 
-    fn programs(&self, point: &ProbePoint) -> std::result::Result<Vec<Arc<Module>>, String> {
-        match &point.process {
-            ProcessSpec::Target if matches!(point.trigger, Trigger::Code(_)) => Ok(vec![self.target_program()?]),
-            ProcessSpec::Target => Ok(Vec::new()),
+    pub fn programs(&self, process: &ProcessSpec) -> std::result::Result<Vec<Arc<Module>>, String> {
+        match process {
+            ProcessSpec::Target => Ok(vec![self.target_program()?]),
             ProcessSpec::Pid(pid) => Ok(vec![self.loader.open_process(*pid).map_err(|error| error.to_string())?]),
             ProcessSpec::Name(name) => {
                 let is_namesake =
@@ -121,9 +128,9 @@ impl Finder {
                 if let Some(target) = self.target_program().ok().filter(is_namesake) {
                     return Ok(vec![target]);
                 }
-                self.loader.find(name).or_else(|error| {
+                self.named(name).or_else(|error| {
                     let mut watched = self.target.watch.iter().map(|folder| folder.join(name));
-                    let found = watched.find_map(|path| self.loader.find(&path.to_string_lossy()).ok());
+                    let found = watched.find_map(|path| self.named(path.as_os_str()).ok());
                     // Where we are told to watch for it, it may be installed later.
                     let may_appear = self.target.everywhere || !self.target.watch.is_empty();
                     found.or(may_appear.then(Vec::new)).ok_or(error.to_string())
@@ -132,16 +139,20 @@ impl Finder {
         }
     }
 
+    /// The libraries of `program` that the point names, or else the program itself.
+    pub fn modules(
+        &self,
+        program: &Arc<Module>,
+        point: &ProbePoint,
+    ) -> std::result::Result<Vec<Arc<Module>>, crate::dwarf::Error> {
+        let Some(pattern) = &point.library else { return Ok(vec![program.clone()]) };
+        self.loader.libraries(program, pattern).or_else(|error| self.mapped(point).ok_or(error))
+    }
+
     fn places(&self, found: &Found, code: &CodePoint) -> std::result::Result<Matches, crate::dwarf::Error> {
         let (mut matches, mut failure) = (Vec::new(), None);
         for program in &found.programs {
-            let modules = match &found.point.library {
-                Some(pattern) => {
-                    self.loader.libraries(program, pattern).or_else(|error| self.mapped(found).ok_or(error))?
-                }
-                None => vec![program.clone()],
-            };
-            for module in modules {
+            for module in self.modules(program, &found.point)? {
                 match module.places(code) {
                     Ok(places) => matches.push((module, places)),
                     Err(error) => failure = failure.or(Some(error)),
@@ -156,17 +167,17 @@ impl Finder {
     }
 
     /// The libraries of the point that a running target has loaded by itself.
-    fn mapped(&self, found: &Found) -> Option<Vec<Arc<Module>>> {
-        let pid = match (&found.point.process, &self.target.root) {
+    fn mapped(&self, point: &ProbePoint) -> Option<Vec<Arc<Module>>> {
+        let pid = match (&point.process, &self.target.root) {
             (ProcessSpec::Pid(pid), _) => *pid,
             (_, Some(Root::Pids(pids))) => pids[0],
             _ => return None,
         };
-        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
-        let paths =
-            maps.lines().filter(|line| line.contains(" r-xp ")).filter_map(|line| Some(&line[line.find('/')?..]));
+        let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
+        let code = maps.split(|&byte| byte == b'\n').filter(|line| memchr::memmem::find(line, b" r-xp ").is_some());
+        let paths = code.filter_map(|line| Some(OsStr::from_bytes(&line[memchr::memchr(b'/', line)?..])));
         let modules = paths.flat_map(|path| self.loader.open(Path::new(path)));
-        let pattern = found.point.library.as_ref()?;
+        let pattern = point.library.as_ref()?;
         let modules: Vec<_> = modules.filter(|module| module.is_library() && module.answers_to(pattern)).collect();
         (!modules.is_empty()).then_some(modules)
     }

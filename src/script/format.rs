@@ -59,12 +59,13 @@ fn count(rest: &mut &[u8]) -> Option<Count> {
     digits.reduce(|number, digit| (number * 10 + digit).min(MAX_WIDTH)).map(Count::Fixed)
 }
 
-/// `values` has what the pieces take, in number and type.
-pub fn write(pieces: &[Piece], values: &[Value], out: &mut Vec<u8>) {
+/// `values` has what the pieces take, in number and type. It stops early once `out` is longer than `most`.
+pub fn write(pieces: &[Piece], values: &[Value], most: usize, out: &mut Vec<u8>) {
     let mut values = values.iter();
     let mut next = || values.next().expect("the checker counted the values");
     for piece in pieces {
         match piece {
+            _ if out.len() > most => return,
             Piece::Literal(text) => out.extend_from_slice(text),
             Piece::Plain => next().print(out),
             Piece::Directive(directive) => {

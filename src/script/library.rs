@@ -6,14 +6,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
+/// So many of `argv_n` exist whether or not they were given.
+const ARGUMENT_GLOBALS: usize = 32;
 
 /// Reads a script or a library file, within a bound, since it may be a device.
 pub fn read(from: impl Read) -> std::io::Result<Vec<u8>> {
-    let mut text = Vec::new();
-    if from.take(MAX_SOURCE_BYTES + 1).read_to_end(&mut text)? as u64 > MAX_SOURCE_BYTES {
-        return Err(std::io::Error::other(format!("a script can have at most {} MiB", MAX_SOURCE_BYTES >> 20)));
-    }
-    Ok(text)
+    let too_long = || std::io::Error::other(format!("a script can have at most {} MiB", MAX_SOURCE_BYTES >> 20));
+    crate::trace::read_text(from, MAX_SOURCE_BYTES)?.ok_or_else(too_long)
 }
 
 /// The script comes first. Of two files that define a name, the earlier counts.
@@ -46,7 +45,8 @@ pub fn parse_all(
 
 /// The source of `argc`, `argv[n]` and `argv_n`.
 fn argument_globals(count: usize) -> String {
-    let scalars: String = (1..=count).map(|n| format!(", argv_{n} = @{n}")).collect();
+    let scalar = |n| if n <= count { format!(", argv_{n} = @{n}") } else { format!(", argv_{n} = \"\"") };
+    let scalars: String = (1..=count.max(ARGUMENT_GLOBALS)).map(scalar).collect();
     let filling: String = (1..=count).map(|n| format!("; argv[{n}] = argv_{n}")).collect();
     format!("global argc = $#, argv{scalars}\nprobe begin({}) {{ if (0) argv[0] = \"\"{filling} }}", i64::MIN)
 }

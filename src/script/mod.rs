@@ -27,7 +27,9 @@ mod session;
 mod syntax;
 mod value;
 
+pub use check::Listed;
 pub use diagnostic::{Diagnostic, Sources};
+pub use find::Finder;
 pub use library::read;
 pub use session::{Output, Session, Settings};
 
@@ -35,7 +37,7 @@ use crate::dwarf::{Loader, Module, Place, PlaceKind};
 use crate::probe::{Engine, Target};
 use bind::Binder;
 use diagnostic::Result;
-use find::{Finder, Found};
+use find::Found;
 use limits::Limits;
 use program::{Handler, Program, When};
 use std::path::PathBuf;
@@ -50,7 +52,7 @@ pub struct Request {
     /// `-I`
     pub folders: Vec<PathBuf>,
     /// `-G`
-    pub globals: Vec<String>,
+    pub globals: Vec<Vec<u8>>,
     /// `-D`
     pub limits: Vec<String>,
     /// `-c`, `-x`, and where to watch for names.
@@ -108,6 +110,18 @@ impl Script {
         };
         self.program.handlers.iter().filter_map(line).collect()
     }
+}
+
+/// For `-l` and `-L`: what points other than a process's stand for, such as timers and the aliases under `folders`.
+pub fn list(
+    points: &str,
+    folders: &[PathBuf],
+    finder: &mut Finder,
+    sources: &Sources,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<Listed>> {
+    let source = sources.add("<input>", format!("probe {points} {{}}").as_bytes());
+    check::list(&library::parse_all(sources, source, &[], folders, warnings)?, finder, warnings)
 }
 
 /// Whether the variables that a handler names exist at every place that is known ahead.

@@ -185,7 +185,7 @@ pub enum Op {
 
     /// statements
     Block,
-    /// test, then, otherwise; also for `?:`
+    /// a test and its branch for each `if` of a chain, then the `else`; also for `?:`
     If,
     /// test, body, step
     Loop,

@@ -7,7 +7,7 @@ use super::program::{Handler, Node, Op, Program};
 use super::value::Value;
 use crate::matcher::ProcessSpec;
 use crate::probe::{Root, Target};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 /// Adds what the probe points name to the target of the command line.
 pub fn target(program: &Program, mut target: Target, warnings: &mut Vec<Diagnostic>) -> Result<Option<Target>> {
@@ -59,10 +59,11 @@ fn extend<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
 }
 
 /// What to wait for: the name as it was written, unless that is a pattern or a build id.
-fn names(name: &str, found: &super::find::Found) -> Vec<OsString> {
+fn names(name: &OsStr, found: &super::find::Found) -> Vec<OsString> {
     let programs: Vec<_> = found.programs.iter().filter(|module| !module.is_library()).collect();
+    let text = name.to_string_lossy();
     let is_indirect =
-        name.contains(['*', '?', '[']) || name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        text.contains(['*', '?', '[']) || text.len() >= 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     if is_indirect || programs.len() < found.programs.len() {
         return programs.iter().map(|program| program.path().into()).collect();
     }
@@ -76,7 +77,7 @@ fn execnames(handler: &Handler) -> Option<Vec<String>> {
     let Node { op: Op::If, operands, .. } = statements.first()? else { return None };
     let (mut then, mut otherwise) = (Vec::new(), Vec::new());
     flatten(&operands[1], &mut then);
-    flatten(&operands[2], &mut otherwise);
+    operands[2..].iter().for_each(|rest| flatten(rest, &mut otherwise));
     match then[..] {
         [Node { op: Op::Next, .. }] => names_where(&operands[0], false),
         _ if statements.len() == 1 && otherwise.is_empty() => names_where(&operands[0], true),

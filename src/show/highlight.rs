@@ -2,11 +2,15 @@
 
 use super::Error;
 use owo_colors::{AnsiColors, DynColors, Style};
-use regex::bytes::Regex;
-use std::io::{self, Read, Write};
+use regex::bytes::{Regex, RegexBuilder};
+use std::io::{self, Write};
 use std::{ops::Range, path::Path, str::FromStr};
 
 const MAX_RULE_FILE_BYTES: u64 = 1 << 20;
+const MAX_RULES: usize = 1000;
+/// For one compiled pattern, and for those of a file, which get equal shares. A `\w` takes about 50 KiB.
+const MAX_PATTERN_BYTES: usize = 10 << 20;
+const MAX_FILE_PATTERN_BYTES: usize = 256 << 20;
 
 const NAMES: [(&str, AnsiColors, AnsiColors); 8] = [
     ("black", AnsiColors::Black, AnsiColors::BrightBlack),
@@ -30,6 +34,12 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Rule, String> {
+        Rule::parse(text, MAX_PATTERN_BYTES)
+    }
+}
+
+impl Rule {
+    fn parse(text: &str, pattern_bytes: usize) -> Result<Rule, String> {
         let (pattern, words) = text.rsplit_once('=').ok_or("write it as REGEX=COLOR, such as 'lock-\\w+=red'")?;
         let style = words.split(['+', ',']).try_fold(Style::new(), |style, word| {
             styled(style, &word.trim().to_ascii_lowercase()).ok_or_else(|| {
@@ -39,25 +49,34 @@ impl FromStr for Rule {
                 )
             })
         })?;
-        Ok(Rule { pattern: Regex::new(pattern).map_err(|error| error.to_string())?, style })
+        match RegexBuilder::new(pattern).size_limit(pattern_bytes).build() {
+            Ok(pattern) => Ok(Rule { pattern, style }),
+            Err(regex::Error::Syntax(reason)) => Err(reason),
+            Err(_) => Err("the pattern is too large; write + in place of a count, or start it with (?-u)".into()),
+        }
     }
-}
 
-impl Rule {
     /// One rule a line. Empty lines, and those that start with `#`, are passed over.
     pub fn read_all(path: &Path) -> Result<Vec<Rule>, Error> {
-        let mut bytes = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(MAX_RULE_FILE_BYTES).read_to_end(&mut bytes));
-        let fits = |len| {
-            if len as u64 == MAX_RULE_FILE_BYTES { Err(io::Error::other("rules must be under 1 MiB")) } else { Ok(()) }
-        };
-        read.and_then(fits).map_err(|source| Error::Read { path: path.into(), source })?;
-        let text = String::from_utf8_lossy(&bytes);
-        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
-        let rules = lines.filter(|(text, _)| !text.trim().is_empty() && !text.starts_with('#'));
-        rules
-            .map(|(text, line)| text.parse().map_err(|reason| Error::Rule { path: path.into(), line, reason }))
-            .collect()
+        let too_long =
+            || io::Error::other(format!("a file of rules can have at most {} MiB", MAX_RULE_FILE_BYTES >> 20));
+        let read = |file| crate::trace::read_text(file, MAX_RULE_FILE_BYTES)?.ok_or_else(too_long);
+        let bytes =
+            std::fs::File::open(path).and_then(read).map_err(|source| Error::Read { path: path.into(), source })?;
+        let lines = bytes.split(|&byte| byte == b'\n').zip(1..);
+        let rules: Vec<_> =
+            lines.filter(|(text, _)| !text.trim_ascii().is_empty() && !text.starts_with(b"#")).collect();
+        let refuse = |line, reason| Error::Rule { path: path.into(), line, reason };
+        if let Some(&(_, line)) = rules.get(MAX_RULES) {
+            return Err(refuse(
+                line,
+                format!("a file can have {MAX_RULES} rules; join the patterns of one colour with |"),
+            ));
+        }
+        let share = MAX_PATTERN_BYTES.min(MAX_FILE_PATTERN_BYTES / rules.len().max(1));
+        let parse =
+            |text| Rule::parse(str::from_utf8(text).map_err(|_| "this is not UTF-8; save the file as that")?, share);
+        rules.into_iter().map(|(text, line)| parse(text).map_err(|reason| refuse(line, reason))).collect()
     }
 }
 
@@ -102,15 +121,17 @@ impl Painter {
         if !self.colour {
             return out.write_all(text).and_then(|()| out.write_all(b"\n"));
         }
-        let matches =
-            self.rules.iter().rev().flat_map(|rule| rule.pattern.find_iter(text).map(|it| (it.range(), rule.style)));
-        let spans: Vec<(Range<usize>, Style)> = spans.iter().cloned().chain(matches).collect();
-        // For each byte, one more than the index of the last span over it.
-        let mut topmost = vec![0u32; text.len()];
-        spans.iter().zip(1..).for_each(|((range, _), number)| topmost[range.clone()].fill(number));
+        let styles = [Style::new()].into_iter().chain(spans.iter().map(|&(_, style)| style));
+        let styles: Vec<Style> = styles.chain(self.rules.iter().rev().map(|rule| rule.style)).collect();
+        // For each byte, the index of the last of those styles that lies over it.
+        let (mut topmost, mut indices) = (vec![0u32; text.len()], 1..);
+        spans.iter().zip(&mut indices).for_each(|((range, _), index)| topmost[range.clone()].fill(index));
+        for (rule, index) in self.rules.iter().rev().zip(indices) {
+            rule.pattern.find_iter(text).for_each(|found| topmost[found.range()].fill(index));
+        }
         let mut rest = text;
         for run in topmost.chunk_by(|a, b| a == b) {
-            let style = run[0].checked_sub(1).map_or(Style::new(), |index| spans[index as usize].1);
+            let style = styles[run[0] as usize];
             write!(out, "{}", style.prefix_formatter())?;
             out.write_all(rest.split_off(..run.len()).unwrap_or_default())?;
             write!(out, "{}", style.suffix_formatter())?;

@@ -18,7 +18,7 @@ pub use pager::Pager;
 use crate::trace::{self, Trace};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::io::{self, BufRead, BufReader, Write};
-use std::{fs::File, path::Path, path::PathBuf};
+use std::{fs::File, os::fd::AsFd, path::Path, path::PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -63,13 +63,16 @@ pub struct Options {
 /// Shows the file at `path`, or standard input for `-`. Returns a remark for the user, if one is due.
 pub fn show(path: &Path, options: &Options, out: &mut dyn Write) -> Result<Option<String>, Error> {
     let unreadable = |source| Error::Read { path: path.into(), source };
-    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).map_err(unreadable)?;
+    // Opening /dev/stdin fails for a socket, and for a pipe that another user made.
+    let file = if path == "-" { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+    let file = file.map_err(unreadable)?;
     let size = file.metadata().ok().filter(|about| about.is_file() && path != "-").map(|about| about.len());
     let mut input = BufReader::with_capacity(64 << 10, file);
     let start = input.fill_buf().map_err(unreadable)?;
     let claims_trace = Trace::has_signature(start) || path.extension().is_some_and(|extension| extension == "trace");
-    if matches!(options.form, Form::Text) && !claims_trace && log::is_text(start) {
-        return log::show(input, path, size, options, out).map(|()| None);
+    if matches!(options.form, Form::Text) && !claims_trace && (log::is_text(start) || trace::is_utf16(start)) {
+        let text = BufReader::with_capacity(input.capacity(), trace::unmarked(input).map_err(unreadable)?);
+        return log::show(text, path, size, options, out).map(|()| None);
     }
     let trace = if size.is_some() { Trace::open(path) } else { Trace::read(input, path) }?;
     let filter = options.filter.for_trace(&trace)?;

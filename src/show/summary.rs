@@ -2,7 +2,7 @@
 
 use super::{filter::Sieve, progress};
 use crate::trace::escaped;
-use crate::trace::note::{Ending, Note};
+use crate::trace::note::Note;
 use crate::trace::{Item, Task, Trace};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -116,11 +116,6 @@ fn rows(summary: &Summary, sieve: &Sieve) -> Vec<(&'static str, String)> {
 }
 
 fn process(task: &Task) -> String {
-    let ending = match task.ending() {
-        Some(Ending::Exited(status)) => format!("exited with status {status}"),
-        Some(Ending::Killed(signal)) => format!("killed by {}", crate::trace::context::signal_name(signal)),
-        Some(Ending::Detached) => "detached".into(),
-        None => "end unknown".into(),
-    };
+    let ending = task.ending().map_or("end unknown".into(), |ending| ending.to_string());
     format!("{} {}, {ending}", task.pid, task.last_name())
 }

@@ -169,9 +169,7 @@ impl<'t> Printer<'t, '_> {
             Note::Gap { lost: 0, reason } => (ALARM, format!("gap: {reason}")),
             Note::Gap { lost, reason } => (ALARM, format!("gap of {lost} hits: {reason}")),
             Note::End { last: false, .. } => (NOTE, "thread ended".into()),
-            Note::End { how: Ending::Exited(status), .. } => (NOTE, format!("exited with status {status}")),
-            &Note::End { how: Ending::Killed(signal), .. } => (ALARM, format!("killed by {}", signal_name(signal))),
-            Note::End { how: Ending::Detached, .. } => (NOTE, "detached".into()),
+            Note::End { how, .. } => (if matches!(how, Ending::Killed(_)) { ALARM } else { NOTE }, how.to_string()),
             _ => return None,
         })
     }

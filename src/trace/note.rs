@@ -1,6 +1,6 @@
 //! What happens to a task apart from its hits.
 
-use super::context::{Context, Input};
+use super::context::{Context, Input, signal_name};
 use super::raw::TaskId;
 use crate::code::LoadBias;
 use serde::{Deserialize, Serialize};
@@ -80,6 +80,16 @@ pub enum Ending {
     Killed(i32),
     /// It runs on, untraced.
     Detached,
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Ending::Exited(status) => write!(f, "exited with status {status}"),
+            Ending::Killed(signal) => write!(f, "killed by {}", signal_name(signal)),
+            Ending::Detached => f.write_str("detached"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -98,11 +98,13 @@ pub struct Trace {
     pub(super) images: Images,
 }
 
-/// What is remembered of the sites only while a trace is being opened.
+/// What is remembered only while a trace is being opened.
 #[derive(Default)]
 struct Seen {
     /// By the id that the recorder gave.
     numbers: FxHashMap<SiteId, SiteId>,
+    /// The first task of the latest process with each pid.
+    processes: FxHashMap<i32, TaskId>,
     texts: FxHashSet<Arc<str>>,
 }
 
@@ -236,15 +238,15 @@ impl Trace {
                 Definition::Symbols { path, build_id, symbols } => {
                     self.images.add_symbols(&path, build_id.as_deref(), symbols);
                 }
-                Definition::Fact(fact) => self.add_fact(fact)?,
+                Definition::Fact(fact) => self.add_fact(fact, seen)?,
             }
         }
         Some(())
     }
 
-    fn add_fact(&mut self, fact: Fact) -> Option<()> {
+    fn add_fact(&mut self, fact: Fact, seen: &mut Seen) -> Option<()> {
         if let Note::Begin { pid, tid, parent, birth, ref name } = fact.note {
-            self.add_task(fact.task, (pid, tid), parent, birth, name.clone())?;
+            self.add_task(fact.task, (pid, tid), parent, birth, name.clone(), seen)?;
         }
         let task = &mut self.tasks[*self.task_index.get(&fact.task)?];
         if let Some(image) = self.images.note(task.pid, fact.nanos, &fact.note) {
@@ -261,16 +263,16 @@ impl Trace {
         parent: Option<TaskId>,
         birth: Birth,
         name: String,
+        seen: &mut Seen,
     ) -> Option<()> {
         if self.task_index.contains_key(&id) {
             return None;
         }
         let parent = parent.and_then(|parent| self.task(parent));
-        let sibling = match birth {
-            Birth::Thread | Birth::Attached => self.tasks.iter().rev().find(|task| task.pid == pid),
-            Birth::Caught | Birth::Fork => None,
-        };
-        let process = sibling.map_or(id, |sibling| sibling.process);
+        if matches!(birth, Birth::Caught | Birth::Fork) {
+            seen.processes.remove(&pid);
+        }
+        let process = *seen.processes.entry(pid).or_insert(id);
         let (forked_from, parent) = (parent.filter(|_| birth == Birth::Fork).map(|it| it.pid), parent.map(|it| it.id));
         let images = vec![if process == id { self.images.begin(pid, forked_from) } else { self.images.of(pid) }];
         self.task_index.insert(id, self.tasks.len());

@@ -217,7 +217,7 @@ impl<'o> Runner<'o> {
                     .args(["--max-size", MAX_TRACE])
             }
         };
-        command.arg("--changes").arg(changes);
+        command.arg("--change-context").arg(changes);
         if let Some(name) = &launch.name {
             command.arg("--name").arg(name);
         }

@@ -1,6 +1,7 @@
 //! Tests of the real binary on real processes. One test program, so that it is linked once.
 
 mod attach;
+mod bad_input;
 mod debug_info;
 mod diff;
 mod engines;

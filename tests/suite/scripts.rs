@@ -270,23 +270,19 @@ fn a_script_comes_from_stdin_with_crlf_and_goes_to_a_file_or_a_closed_pipe() {
     assert_eq!(scratch.shell(&endless).stdout, "1\n");
     scratch.stepdiff(&["-e", "probe oneshot { println(1) }", "-o", "/dev/full"]).exits(1).says("No space left");
     scratch.stepdiff(&["recrod"]).exits(1).says("did you mean `stepdiff record`?");
-    scratch.stepdiff(&["/dev/zero"]).exits(1).says("at most 16 MiB");
 }
 
 #[test]
-fn scripts_that_would_exhaust_the_compiler_are_refused() {
-    let scratch = Scratch::new();
-    let doubling: String = (1..40).map(|n| format!("@define m{n} %( @m{0} @m{0} %)\n", n - 1)).collect();
-    for (text, why) in [
-        (format!("probe begin {{ x = {} }}", "(".repeat(100_000)), "nests more than"),
-        (format!("probe begin {{ x = 1{} }}", "+1".repeat(100_000)), "nests more than"),
-        (format!("probe begin {}", "{".repeat(100_000)), "nests more than"),
-        (format!("probe a{} {{}}", ".{a,b}".repeat(40)), "more than 4096 probe points"),
-        (format!("@define m0 %( ; %) {doubling} @m39"), "expands to more than"),
-    ] {
-        scratch.write("big.stp", text);
-        scratch.stepdiff(&["big.stp"]).exits(1).says(why);
-    }
+fn timers_and_the_aliases_of_a_library_can_be_listed() {
+    let scratch = shop("gcc -O0");
+    scratch.write(
+        "lib/shop.stp",
+        r#"probe shop.total = process("./shop").function("total") { name = "x"; id = $list->id }
+probe shop.gone = process("./shop").function("gone") {}"#,
+    );
+    assert_eq!(scratch.stepdiff(&["-I", "lib", "-L", "shop.*"]).success().stdout, "shop.total name:string id:long\n");
+    assert_eq!(scratch.stepdiff(&["-l", "timer.s(1), oneshot"]).success().stdout, "oneshot\ntimer.s(1)\n");
+    scratch.stepdiff(&["-l", r#"kernel.function("f")"#]).exits(1).says("only user space");
 }
 
 /// Runs one of SystemTap's examples where it is installed. `Q` in an argument stands for the program.

@@ -135,7 +135,8 @@ impl Comparison<'_> {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
     let (good, bad) = data.split_at(data.len() / 2);
-    let (good, bad, flags) = (Log::new("good", good), Log::new("bad", bad), Flags::default());
+    let [good, bad] = [good, bad].map(|bytes| Log::read("log", bytes).expect("it is short"));
+    let flags = Flags::default();
     assert!(!compare(&good, &good, &flags).differs());
     let (comparison, mut shown) = (compare(&good, &bad, &flags), Vec::new());
     comparison.write(&mut shown, &flags).expect("a vector takes any write");

@@ -23,10 +23,7 @@ pub fn logs_of(traces: [(&str, &Trace); 2], options: &Options, flags: &Flags) ->
         last_was_common = is_common;
         if good.len().max(bad.len()) as u64 > MAX_BYTES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
-    let log = |name: &str, text: String| match text.len() as u64 {
-        0..=MAX_BYTES => Ok(Log { name: name.to_owned(), text }),
-        _ => Err(LogError::TooManyEvents { name: name.to_owned() }),
-    };
+    let log = |name: &str, text| Log::new(name, text).ok_or_else(|| LogError::TooManyEvents { name: name.to_owned() });
     Ok([log(good_name, good)?, log(bad_name, bad)?])
 }
 

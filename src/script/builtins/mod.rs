@@ -3,6 +3,7 @@
 
 mod context;
 mod memory;
+mod numbers;
 mod output;
 #[cfg(test)]
 mod reference;
@@ -21,10 +22,11 @@ pub use registers::narrow;
 pub use world::World;
 
 /// The tables, under the headings of the reference page.
-static TABLES: [(&str, &[Builtin]); 8] = [
+static TABLES: [(&str, &[Builtin]); 9] = [
     ("The probe and the process", context::TABLE),
     ("Output and control", output::TABLE),
     ("Strings", strings::TABLE),
+    ("Numbers", numbers::TABLE),
     ("Time", time::TABLE),
     ("Strings and buffers in the target", memory::TABLE),
     ("Numbers in the target", memory::NUMBERS),

@@ -12,6 +12,7 @@ const ALL_THREADS: i32 = -1;
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
     builtin("log(message:string)", "Prints the message and a newline.", |call| call.print([call.text(0), b"\n"].concat())),
+    builtin("print_char(byte:long)", "Prints that byte.", |call| call.print([call.long(0) as u8])),
     builtin("warn(message:string)", "Writes `WARNING:` and the message to stderr.", |call| {
         call.world.warnings.push(Diagnostic::warning(None, message(call, 0)));
         Ok(Value::NOTHING)

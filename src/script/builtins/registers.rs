@@ -13,6 +13,7 @@ const fn narrow_by_position(signature: &'static str, doc: &'static str, run: fn(
     builtin(signature, doc, run).captures(Capture::Register(|arguments| Ok((argument(arguments)?.0, 4))))
 }
 
+const RESULT: Capture = Capture::Register(|_| Ok((Reg::RAX, 8)));
 const NAMED: Capture = Capture::Register(named as ChooseRegister);
 
 #[rustfmt::skip]
@@ -22,7 +23,9 @@ pub const TABLE: &[Builtin] = &[
     builtin("u_register:long(name:string)", "The same, without a sign.",
         |call| Ok(narrow(call.captured()?.long(), named(call.arguments)?.1, false).into())).captures(NAMED),
     builtin("returnval:long()", "In a `.return` probe, the register that holds the result.", whole)
-        .captures(Capture::Register(|_| Ok((Reg::RAX, 8)))),
+        .captures(RESULT),
+    builtin("returnstr:string(base:long)", "That result, as `return_str` writes it.",
+        |call| Ok(super::numbers::result(call.long(0), call.captured()?.long()).into())).captures(RESULT),
     by_position("long_arg:long(n:long)", "At a function's entry, its integer argument 1 to 6.", whole),
     by_position("ulong_arg:long(n:long)", "The same.", whole),
     by_position("longlong_arg:long(n:long)", "The same.", whole),

@@ -3,7 +3,6 @@
 use super::{Builtin, Call, Outcome, builtin};
 use crate::script::value::{escape, escaped, quoted};
 use memchr::memmem;
-use nix::errno::Errno;
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
@@ -38,13 +37,6 @@ pub const TABLE: &[Builtin] = &[
     builtin("matched_str:string()", "The whole match.", |call| group(call, 0)),
     builtin("ngroups:long()", "The number of groups, the whole match included.",
         |call| Ok(call.world.last_match.as_ref().ok_or(NO_MATCH)?.0.captures_len().into())),
-    builtin("errno_str:string(number:long)", "The name of an error number of either sign: `ENOENT`.", |call| {
-        let number = call.long(0).unsigned_abs();
-        Ok(match Errno::from_raw(number.try_into().unwrap_or(0)) {
-            Errno::UnknownErrno => format!("E#{number}"),
-            known => format!("{known:?}"),
-        }.into())
-    }),
 ];
 
 const NO_MATCH: &str = "the last `=~` in this handler did not match";

@@ -1,5 +1,6 @@
 //! Checking calls: of functions, built-ins, the `print` family, and the operators that start with `@`.
 
+use super::budget::BYTES_A_NODE;
 use super::expression::{Typed, literal_text};
 use super::scope::{Body, Usage};
 use crate::script::builtins;
@@ -30,7 +31,7 @@ impl Body<'_, '_> {
         if PRINTERS.contains(&&*name.text) {
             return self.print(name, arguments, span);
         }
-        if let Some(index) = self.checker.overloads(self.file, &name.text, arguments.len())? {
+        if let Some(index) = self.checker.overloads(self.file, name, arguments.len())? {
             let signature = &self.checker.signatures[index];
             let (parameters, result) = (signature.parameters.clone(), signature.result);
             let operands = arguments.iter().zip(parameters).map(|(given, ty)| self.like(given, ty));
@@ -133,7 +134,9 @@ impl Body<'_, '_> {
             ("printf", [format, values @ ..]) => self.formatted(format, values)?,
             ("printf", []) => return Err(usage(name, &format!("{}(\"format\", values...)", name.text))),
             ("printd" | "printdln", [between, values @ ..]) => {
-                self.plain(literal_text(between, "a delimiter")?, values)?
+                let delimiter = literal_text(between, "a delimiter")?;
+                self.checker.budget.spend(values.len() * delimiter.len() / BYTES_A_NODE, span)?;
+                self.plain(delimiter, values)?
             }
             ("printd" | "printdln", []) => return Err(usage(name, &format!("{}(\", \", values...)", name.text))),
             _ => self.plain(b"", arguments)?,
@@ -155,6 +158,7 @@ impl Body<'_, '_> {
 
     fn formatted(&mut self, format: &Expr, values: &[Expr]) -> Result<(Vec<Piece>, Vec<Node>)> {
         let text = literal_text(format, "a format").map_err(|error| error.help("`print(s)` prints any string"))?;
+        self.checker.budget.spend(text.len(), format.span)?;
         let mut pieces = format::parse(text).map_err(|why| {
             Diagnostic::semantic(format.span, why)
                 .help("there are %d %i %u %o %x %X %p %c %s %b %m %M, and %% for a `%`")

@@ -2,12 +2,16 @@
 
 use super::scope::{Body, Usage};
 use super::types::TypeVar;
+use super::{Checker, budget};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::operator::Binary;
 use crate::script::program::{Node, Op, Slot};
 use crate::script::syntax::ast::{Expr, ExprKind};
 use crate::script::value::{Type, Value};
 use std::rc::Rc;
+
+/// Room for some thousands of characters and classes, with repetitions written out.
+const MAX_REGEX_BYTES: usize = 256 << 10;
 
 pub type Typed = (Node, TypeVar);
 
@@ -44,6 +48,7 @@ impl Body<'_, '_> {
     /// `assigned` is how a variable is used if `expr` assigns to it.
     fn expression(&mut self, expr: &Expr, assigned: Usage) -> Result<Typed> {
         let span = expr.span;
+        self.checker.budget.spend(1, span)?;
         match &expr.kind {
             ExprKind::Literal(value) => {
                 Ok((Node::constant(value.clone(), span), self.checker.types.of_value(value, span)))
@@ -62,7 +67,8 @@ impl Body<'_, '_> {
             ExprKind::Choice(parts) => self.choice(parts, assigned, span),
             ExprKind::Matches { text, pattern, negated } => {
                 let operands = vec![self.typed(text, Type::Text)?];
-                self.giving(Type::Long, Op::Matches { pattern: regex(pattern)?, negated: *negated }, operands, span)
+                let pattern = self.checker.regex(pattern)?;
+                self.giving(Type::Long, Op::Matches { pattern, negated: *negated }, operands, span)
             }
             ExprKind::Contains { keys, array } => {
                 let global = self.global(&array.text, array.span, Usage::Read)?;
@@ -182,6 +188,9 @@ pub fn literal_text<'e>(expr: &'e Expr, what: &str) -> Result<&'e [u8]> {
 
 /// Between POSIX's brackets `[`, `&` and `~` stand for themselves, where the regex crate makes sets with them.
 fn literal_brackets(pattern: &str) -> String {
+    if !pattern.contains('[') {
+        return pattern.to_owned();
+    }
     let bracket = regex::Regex::new(r"(?s)\\.|\[\^?(\]?(?:\[:\w+:\]|\\.|[^\]])*)\]").expect("it is well formed");
     let special = regex::Regex::new(r"(\[:\w+:\]|\\.)|[\[&~]").expect("it is well formed");
     let escape = |found: &regex::Captures| format!("{}{}", if found.get(1).is_some() { "" } else { "\\" }, &found[0]);
@@ -191,17 +200,35 @@ fn literal_brackets(pattern: &str) -> String {
         }
         None => found[0].to_owned(),
     };
-    if pattern.contains('[') { bracket.replace_all(pattern, rewrite).into_owned() } else { pattern.to_owned() }
+    bracket.replace_all(pattern, rewrite).into_owned()
 }
 
-fn regex(pattern: &Expr) -> Result<Rc<regex::bytes::Regex>> {
-    let text = String::from_utf8_lossy(literal_text(pattern, "a regular expression")?);
-    let built =
-        regex::bytes::RegexBuilder::new(&literal_brackets(&text)).unicode(false).dot_matches_new_line(true).build();
-    built.map(Rc::new).map_err(|error| {
-        let error = error.to_string();
-        let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        Diagnostic::semantic(pattern.span, format!("a malformed regular expression: {reason}"))
-            .help("a special character stands for itself in brackets, as in `[(]`")
-    })
+impl Checker<'_> {
+    fn regex(&mut self, pattern: &Expr) -> Result<Rc<regex::bytes::Regex>> {
+        let text = literal_text(pattern, "a regular expression")?;
+        if let Some(known) = self.regexes.get(text) {
+            return Ok(known.clone());
+        }
+        self.budget.spend(budget::REGEX, pattern.span)?;
+        let mut builder = regex::bytes::RegexBuilder::new(&literal_brackets(&ascii(text)));
+        let built = builder.unicode(false).dot_matches_new_line(true).size_limit(MAX_REGEX_BYTES).build();
+        let built = built.map_err(|error| match error {
+            regex::Error::Syntax(error) => {
+                let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                Diagnostic::semantic(pattern.span, format!("a malformed regular expression: {reason}"))
+                    .help("a special character stands for itself in brackets, as in `[(]`")
+            }
+            _ => Diagnostic::semantic(pattern.span, "this regular expression is too large")
+                .help("write `*` or `+` in place of a large count"),
+        })?;
+        Ok(self.regexes.entry(text.into()).or_insert(built.into()).clone())
+    }
+}
+
+/// Strings are bytes, and so a pattern's bytes stand for themselves, UTF-8 or not.
+fn ascii(pattern: &[u8]) -> String {
+    pattern
+        .iter()
+        .map(|&byte| if byte.is_ascii() { char::from(byte).into() } else { format!("\\x{byte:02x}") })
+        .collect()
 }

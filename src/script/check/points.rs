@@ -1,16 +1,15 @@
 //! From probe points as written to what they match: aliases, `?` and `!`, timers, and the refusal of kernel probes.
 
-use super::Checker;
-use crate::matcher::{Argument, Component, Glob, ProbePoint};
+use super::{Checker, budget};
+use crate::matcher::{Argument, Component, ProbePoint, dotted};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::find::Finder;
 use crate::script::program::{JIFFY_NANOS, When};
-use crate::script::syntax::ast::{Alias, Expr, Point, Statement};
+use crate::script::syntax::ast::{Alias, Expr, File, Point, Statement};
 use std::rc::Rc;
 
 const MAX_ALIAS_DEPTH: usize = 32;
-/// Points looked at for one probe. Aliases that each name two others would double this at every level.
-const MAX_EXPANSIONS: usize = 1 << 14;
+
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 const ROOTS: [&str; 7] = ["begin", "end", "error", "never", "oneshot", "timer", "process"];
@@ -47,12 +46,20 @@ struct Expansion<'e, 'a> {
     leaves: Vec<Leaf<'a>>,
     /// The aliases that are being expanded.
     open: Vec<&'a Alias>,
-    work: usize,
+}
+
+/// Each name of each alias, with the index of its file.
+pub type Aliases<'a> = Vec<(usize, &'a Alias, &'a [Component])>;
+
+pub fn aliases_of(files: &[File]) -> Aliases<'_> {
+    let aliases =
+        files.iter().enumerate().flat_map(|(index, file)| file.aliases.iter().map(move |alias| (index, alias)));
+    aliases.flat_map(|(file, alias)| alias.names.iter().map(move |name| (file, alias, &name.components[..]))).collect()
 }
 
 impl<'a> Checker<'a> {
     pub fn expand(&mut self, file: usize, points: &[Point], finder: &mut Finder) -> Result<Vec<Leaf<'a>>> {
-        let mut expansion = Expansion { checker: self, finder, leaves: Vec::new(), open: Vec::new(), work: 0 };
+        let mut expansion = Expansion { checker: self, finder, leaves: Vec::new(), open: Vec::new() };
         expansion.list(file, points, &[], &Leaf::default())?;
         Ok(expansion.leaves)
     }
@@ -74,14 +81,18 @@ impl<'a> Expansion<'_, 'a> {
     }
 
     fn point(&mut self, components: &[Component], leaf: Leaf<'a>) -> Result<()> {
-        self.work += 1;
-        if self.open.len() > MAX_ALIAS_DEPTH || self.work > MAX_EXPANSIONS {
-            return Err(Diagnostic::semantic(leaf.span, "these aliases nest too deeply, or give too many points"));
+        if self.open.len() > MAX_ALIAS_DEPTH {
+            return Err(Diagnostic::semantic(leaf.span, format!("aliases nest more than {MAX_ALIAS_DEPTH} deep")));
         }
+        let bytes: usize = components.iter().map(Component::bytes).sum();
+        let searched = self.checker.aliases.len() / budget::ALIASES_A_NODE;
+        self.checker
+            .budget
+            .spend(budget::POINT + self.open.len() + bytes / budget::BYTES_A_NODE + searched, leaf.span)?;
         let aliases = self.aliases(components);
         if aliases.is_empty() {
-            match self.builtin(components, leaf.span) {
-                Ok(whens) => self.leaves.push(Leaf { whens, point: text(components), ..leaf }),
+            match self.builtin(components, leaf.span, leaf.optional) {
+                Ok(whens) => self.leaves.push(Leaf { whens, point: dotted(components), ..leaf }),
                 Err(_) if leaf.optional => {}
                 Err(error) => return Err(error),
             }
@@ -91,7 +102,7 @@ impl<'a> Expansion<'_, 'a> {
         let before = self.leaves.len();
         for (file, alias, name, suffix) in aliases {
             let mut inner = Leaf { optional: leaf.optional || wild, ..leaf.clone() };
-            inner.alias.get_or_insert_with(|| text(&[name, suffix].concat()));
+            inner.alias.get_or_insert_with(|| dotted(&[name, suffix].concat()));
             inner.prologues.splice(0..0, alias.prologue.iter().map(|prologue| (file, prologue)));
             inner.epilogues.extend(alias.epilogue.iter().map(|epilogue| (file, epilogue)));
             self.checker.use_file(file);
@@ -109,19 +120,17 @@ impl<'a> Expansion<'_, 'a> {
     /// names count, so that `a.return` is not also `a` with a suffix.
     fn aliases<'c>(&self, components: &'c [Component]) -> Vec<(usize, &'a Alias, &'a [Component], &'c [Component])> {
         let mut found = Vec::new();
-        for (index, file) in self.checker.files.iter().enumerate() {
-            for alias in file.aliases.iter().filter(|&alias| !self.open.iter().any(|&open| std::ptr::eq(open, alias))) {
-                for Point { components: name, .. } in &alias.names {
-                    found.extend(strip_name(components, name).map(|suffix| (index, alias, &name[..], suffix)));
-                }
-            }
+        for &(file, alias, name) in &self.checker.aliases {
+            let suffix =
+                strip_name(components, name).filter(|_| !self.open.iter().any(|&open| std::ptr::eq(open, alias)));
+            found.extend(suffix.map(|suffix| (file, alias, name, suffix)));
         }
         let shortest = found.iter().map(|(.., suffix)| suffix.len()).min();
         found.retain(|(.., suffix)| Some(suffix.len()) == shortest);
         found
     }
 
-    fn builtin(&mut self, components: &[Component], span: Span) -> Result<Vec<When>> {
+    fn builtin(&mut self, components: &[Component], span: Span, optional: bool) -> Result<Vec<When>> {
         let root = components[0].name.as_str();
         let order = number(&components[0]).or(components[0].argument.is_none().then_some(0));
         let when = match (root, order, &components[1..]) {
@@ -130,17 +139,19 @@ impl<'a> Expansion<'_, 'a> {
             ("error", Some(order), []) => When::Error(order),
             ("never", Some(0), []) => When::Never,
             ("timer", Some(0), rest) => timer(rest).ok_or_else(|| {
-                Diagnostic::semantic(span, format!("`{}` is no timer", text(components)))
+                Diagnostic::semantic(span, format!("`{}` is no timer", dotted(components)))
                     .help("write `timer.s(N)`, `.ms(N)`, `.us(N)`, `.ns(N)`, `.hz(N)`, `.jiffies(N)` or `.profile`")
             })?,
             ("process", ..) => return self.process(components, span),
+            // Finding the nearest name takes long, and nobody would read it.
+            _ if optional => return Err(Diagnostic::semantic(span, "unknown probe point")),
             _ => return Err(self.unknown(components, span)),
         };
         Ok(vec![when])
     }
 
     fn unknown(&self, components: &[Component], span: Span) -> Diagnostic {
-        let (root, written) = (&components[0].name, text(components));
+        let (root, written) = (&components[0].name, dotted(components));
         if KERNEL_ROOTS.split(' ').any(|known| known == root) {
             return Diagnostic::semantic(
                 span,
@@ -148,8 +159,7 @@ impl<'a> Expansion<'_, 'a> {
             )
             .help("probe `process(\"name\").function(..)`, or `process.syscall` for its system calls");
         }
-        let names = self.checker.files.iter().flat_map(|file| &file.aliases).flat_map(|alias| &alias.names);
-        let names: Vec<_> = names.map(|name| text(&name.components)).collect();
+        let names: Vec<_> = self.checker.aliases.iter().map(|(.., name)| dotted(name)).collect();
         Diagnostic::semantic(span, format!("unknown probe point `{written}`"))
             .help(format!("a probe point starts with {}, or is an alias", ROOTS.join(", ")))
             .suggest(root, ROOTS)
@@ -175,7 +185,7 @@ fn strip_name<'c>(pattern: &'c [Component], name: &[Component]) -> Option<&'c [C
     for (index, part) in name.iter().enumerate() {
         match pattern.get(index..)? {
             [last] if last.name == "**" => return Some(&[]),
-            [wanted, ..] if wanted.argument == part.argument && Glob::new(&wanted.name).matches(&part.name) => {}
+            [wanted, ..] if wanted.argument == part.argument && wanted.matches(&part.name) => {}
             _ => return None,
         }
     }
@@ -199,13 +209,4 @@ fn timer(components: &[Component]) -> Option<When> {
     }
     let (_, nanos) = UNITS.into_iter().find(|(name, _)| *name == unit.name)?;
     Some(When::Timer { period: count.saturating_mul(nanos), spread: spread.saturating_mul(nanos) })
-}
-
-fn text(components: &[Component]) -> String {
-    let one = |Component { name, argument }: &Component| match argument {
-        None => name.clone(),
-        Some(Argument::Number(number)) => format!("{name}({number})"),
-        Some(Argument::Text(text)) => format!("{name}({text:?})"),
-    };
-    components.iter().map(one).collect::<Vec<_>>().join(".")
 }

@@ -6,6 +6,7 @@ use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::program::{Shape, Slot};
 use crate::script::syntax::ast;
 use crate::script::value::Value;
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -60,8 +61,10 @@ pub struct Signature<'a> {
     pub successor: Option<usize>,
 }
 
+/// By name, in the order of their slots.
+pub type Locals = IndexMap<Rc<str>, Local>;
+
 pub struct Local {
-    pub name: Rc<str>,
     pub ty: TypeVar,
     /// Its first mention.
     pub span: Span,
@@ -89,7 +92,8 @@ impl<'a> Checker<'a> {
         // A library's locals must not turn into globals because a script happens to use their names.
         let shared = || namesakes.iter().find(|(owner, global)| !global.private && *owner != 0);
         let &(owner, declared) = own.or_else(shared)?;
-        if let Some(index) = self.globals.iter().position(|known| std::ptr::eq(known.declared, declared)) {
+        let index = *self.global_indices.entry(declared).or_insert(self.globals.len());
+        if index < self.globals.len() {
             return Some(index);
         }
         self.use_file(owner);
@@ -109,20 +113,22 @@ impl<'a> Checker<'a> {
             is_read: false,
             is_written: false,
         });
-        Some(self.globals.len() - 1)
+        Some(index)
     }
 
     /// The first of the overloads that a call in `file` runs. They share their types.
-    pub fn overloads(&mut self, file: usize, name: &str, arity: usize) -> Result<Option<usize>> {
-        let mut found = self.declarations.functions.get(name).cloned().unwrap_or_default();
+    pub fn overloads(&mut self, file: usize, name: &ast::Name, arity: usize) -> Result<Option<usize>> {
+        let mut found = self.declarations.functions.get(&*name.text).cloned().unwrap_or_default();
+        self.budget.spend(found.len(), name.span)?;
         found.retain(|(owner, function)| function.parameters.len() == arity && (!function.private || *owner == file));
         found.sort_by_key(|(owner, function)| (!function.private, function.priority.unwrap_or(i64::from(*owner != 0))));
         let Some(&(_, first)) = found.first() else { return Ok(None) };
-        if let Some(index) = self.signatures.iter().position(|known| std::ptr::eq(known.declared, first)) {
-            return Ok(Some(index));
+        let start = *self.signature_indices.entry(first).or_insert(self.signatures.len());
+        if start < self.signatures.len() {
+            return Ok(Some(start));
         }
         let parameters: Vec<_> = (0..arity).map(|_| self.types.unknown()).collect();
-        let (result, start) = (self.types.unknown(), self.signatures.len());
+        let result = self.types.unknown();
         for (index, &(owner, declared)) in found.iter().enumerate() {
             self.use_file(owner);
             let annotations = declared.parameters.iter().map(|(name, ty)| (name, *ty));
@@ -148,7 +154,7 @@ pub struct Body<'c, 'a> {
     pub checker: &'c mut Checker<'a>,
     /// The file whose private names are in sight.
     pub file: usize,
-    pub locals: Vec<Local>,
+    pub locals: Locals,
     /// What a function returns; `None` in a handler.
     pub result: Option<TypeVar>,
     pub open_loops: usize,
@@ -156,19 +162,12 @@ pub struct Body<'c, 'a> {
 
 impl<'c, 'a> Body<'c, 'a> {
     pub fn new(checker: &'c mut Checker<'a>, file: usize, result: Option<TypeVar>) -> Body<'c, 'a> {
-        Body { checker, file, locals: Vec::new(), result, open_loops: 0 }
-    }
-
-    fn local(&self, name: &str) -> Option<usize> {
-        self.locals.iter().position(|local| *local.name == *name)
+        Body { checker, file, locals: Locals::new(), result, open_loops: 0 }
     }
 
     pub fn declare_parameter(&mut self, name: &ast::Name, ty: TypeVar) -> Result<()> {
-        if self.local(&name.text).is_some() {
-            return Err(declared_twice(name));
-        }
-        self.locals.push(Local { name: name.text.clone(), ty, span: name.span, is_assigned: true });
-        Ok(())
+        let earlier = self.locals.insert(name.text.clone(), Local { ty, span: name.span, is_assigned: true });
+        earlier.map_or(Ok(()), |_| Err(declared_twice(name)))
     }
 
     /// A local, unless there is a global of that name and no parameter.
@@ -177,16 +176,15 @@ impl<'c, 'a> Body<'c, 'a> {
             self.key_types(global, 0, span)?;
             return Ok((Slot::Global(global), self.value_type(global, span)?));
         }
-        let index = self.local(name).unwrap_or_else(|| {
-            self.locals.push(Local { name: name.clone(), ty: self.checker.types.unknown(), span, is_assigned: false });
-            self.locals.len() - 1
-        });
-        self.locals[index].is_assigned |= usage != Usage::Read;
-        Ok((Slot::Local(index), self.locals[index].ty))
+        let entry = self.locals.entry(name.clone());
+        let index = entry.index();
+        let local = entry.or_insert_with(|| Local { ty: self.checker.types.unknown(), span, is_assigned: false });
+        local.is_assigned |= usage != Usage::Read;
+        Ok((Slot::Local(index), local.ty))
     }
 
     pub fn visible_global(&mut self, name: &str, usage: Usage) -> Option<usize> {
-        let index = if self.local(name).is_some() { None } else { self.checker.global(self.file, name) }?;
+        let index = if self.locals.contains_key(name) { None } else { self.checker.global(self.file, name) }?;
         let global = &mut self.checker.globals[index];
         global.is_read |= usage != Usage::Write;
         global.is_written |= usage != Usage::Read;

@@ -10,16 +10,20 @@ use std::rc::Rc;
 impl Body<'_, '_> {
     pub fn statement(&mut self, statement: &Statement) -> Result<Node> {
         let span = statement.span;
+        self.checker.budget.spend(1, span)?;
         let node = |op, operands| Ok(Node::new(op, operands, span));
         match &statement.kind {
             StatementKind::Expr(expr) => self.effect(expr),
             StatementKind::Block(statements) => {
                 node(Op::Block, statements.iter().map(|statement| self.statement(statement)).collect::<Result<_>>()?)
             }
-            StatementKind::If { test, then, otherwise } => {
-                let (test, then) = (self.typed(test, Type::Long)?, self.statement(then)?);
-                let otherwise = otherwise.as_ref().map_or(Ok(Node::nothing(span)), |it| self.statement(it))?;
-                node(Op::If, vec![test, then, otherwise])
+            StatementKind::If { arms, otherwise } => {
+                let mut operands = Vec::new();
+                for (test, then) in arms {
+                    operands.extend([self.typed(test, Type::Long)?, self.statement(then)?]);
+                }
+                operands.push(otherwise.as_ref().map_or(Ok(Node::nothing(span)), |it| self.statement(it))?);
+                node(Op::If, operands)
             }
             StatementKind::Loop { start, test, step, body } => {
                 let start = start.as_ref().map_or(Ok(Node::nothing(span)), |start| self.effect(start))?;
@@ -48,8 +52,8 @@ impl Body<'_, '_> {
     pub fn gate(&mut self, file: usize, gate: &Expr) -> Result<Node> {
         self.file = file;
         let test = self.typed(gate, Type::Long)?;
-        if let Some(local) = self.locals.first() {
-            let error = Diagnostic::semantic(local.span, format!("`{}` is not a global", local.name));
+        if let Some((name, local)) = self.locals.first() {
+            let error = Diagnostic::semantic(local.span, format!("`{name}` is not a global"));
             return Err(error.help("a probe's gate can use only globals"));
         }
         let leave = Node::new(Op::Next, Vec::new(), gate.span);
@@ -58,10 +62,10 @@ impl Body<'_, '_> {
 
     /// A `.plt.return` has no `$return`, for want of a type. Scripts find its result in a local `retval`.
     pub fn implicit_retval(&mut self) -> Result<Option<Node>> {
-        let Some(local) = self.locals.iter().find(|local| &*local.name == "retval" && !local.is_assigned) else {
+        let Some(local) = self.locals.get("retval").filter(|local| !local.is_assigned) else {
             return Ok(None);
         };
-        let (name, span) = (Name { text: local.name.clone(), span: local.span }, local.span);
+        let (name, span) = (Name { text: "retval".into(), span: local.span }, local.span);
         let result = self.call(&Name { text: "returnval".into(), span }, &[], span)?.0;
         let store = Node::new(Op::Store(self.bind(&name, Type::Long)?, None), vec![result], span);
         Ok(Some(Node::new(Op::Try { message: None }, vec![store, Node::nothing(span)], span)))

@@ -2,6 +2,7 @@
 //!
 //! Whether they exist differs from place to place, and is found out when a handler is bound to each.
 
+use super::budget;
 use super::call::usage;
 use super::expression::{Typed, literal_text};
 use super::scope::Body;
@@ -24,6 +25,7 @@ impl Body<'_, '_> {
         }
         let mut operands = Vec::new();
         let root = self.root(&target.root, &mut operands)?;
+        self.checker.budget.spend(budget::READ + target.steps.len(), span)?;
         let mut steps = Vec::new();
         for step in &target.steps {
             steps.push(match step {

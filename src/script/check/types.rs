@@ -8,7 +8,8 @@ pub struct TypeVar(usize);
 
 enum Entry {
     SameAs(TypeVar),
-    Unknown,
+    /// With the length of the longest chain that leads here.
+    Unknown(u8),
     Known(Type, Span),
 }
 
@@ -22,7 +23,7 @@ impl Types {
     }
 
     pub fn unknown(&mut self) -> TypeVar {
-        self.add(Entry::Unknown)
+        self.add(Entry::Unknown(0))
     }
 
     pub fn known(&mut self, ty: Type, span: Span) -> TypeVar {
@@ -58,11 +59,21 @@ impl Types {
         self.unify(found, wanted, span)
     }
 
+    /// The shorter chains are made longer, which keeps all of them short.
+    fn join(&mut self, one: TypeVar, other: TypeVar) {
+        let mut both = [one, other].map(|var| (if let Entry::Unknown(len) = self.0[var.0] { len } else { 0 }, var.0));
+        both.sort_unstable();
+        let [(short, joining), (long, root)] = both;
+        self.0[joining] = Entry::SameAs(TypeVar(root));
+        self.0[root] = Entry::Unknown(long.max(short + 1));
+    }
+
     /// `found` is the type of the expression at `span`.
     pub fn unify(&mut self, found: TypeVar, wanted: TypeVar, span: Span) -> Result<()> {
         let (found, wanted) = (self.root(found), self.root(wanted));
         match (self.origin(found), self.origin(wanted)) {
             _ if found == wanted => {}
+            (None, None) => self.join(found, wanted),
             (None, _) => self.0[found.0] = Entry::SameAs(wanted),
             (_, None) => self.0[wanted.0] = Entry::SameAs(found),
             (Some(found), Some(wanted)) if found.0 != wanted.0 => return Err(mismatch(found, wanted, span)),

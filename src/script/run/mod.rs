@@ -18,6 +18,11 @@ use array::Array;
 /// What nested calls may use of our own stack, whatever `MAXNESTING` allows. The main thread has 8 MiB as a rule.
 const MAX_STACK_BYTES: usize = 4 << 20;
 
+/// What one run of a handler may leave to be written, since that is done only once it is through.
+const MAX_OUTPUT_BYTES: usize = 256 << 20;
+/// What a warning or a command counts as.
+const MESSAGE_BYTES: usize = 4 << 10;
+
 /// All that lasts from one event to the next.
 pub struct Runtime<'p> {
     declared: &'p [Global],
@@ -82,6 +87,18 @@ fn past_limit<T>(span: Span, message: String, limit: &str) -> Flow<T> {
     ))
 }
 
+#[inline]
+fn check_room(world: &World, span: Span) -> Flow<()> {
+    if world.out.len() + MESSAGE_BYTES * (world.warnings.len() + world.commands.len()) <= MAX_OUTPUT_BYTES {
+        return Ok(());
+    }
+    let (mebibytes, messages) = (MAX_OUTPUT_BYTES >> 20, MAX_OUTPUT_BYTES / MESSAGE_BYTES);
+    fail(
+        span,
+        format!("one run of a handler may print {mebibytes} MiB, or {messages} warnings; spread it over a timer"),
+    )
+}
+
 struct Run<'a, 'p> {
     runtime: &'a mut Runtime<'p>,
     routine: &'a Routine,
@@ -144,17 +161,24 @@ impl Run<'_, '_> {
             Op::Call(function) => self.with(operands, |run, start| run.call(*function, start, span)),
             Op::Builtin { builtin, read } => self.with(operands, |run, start| {
                 let Runtime { stack, world, .. } = run.runtime;
+                check_room(world, span)?;
                 let mut call = Call { arguments: &stack[start..], event: run.event, world, read: *read, span };
                 (builtin.run)(&mut call).or_else(|message| fail(span, message))
             }),
             Op::Print { pieces, to_string } => {
-                self.with(operands, |run, start| Ok(run.print(pieces, *to_string, start, span)))
+                self.with(operands, |run, start| run.print(pieces, *to_string, start, span))
             }
 
             Op::Block => self.block(operands),
             Op::If => {
-                let branch = if self.long(&operands[0])? != 0 { 1 } else { 2 };
-                self.eval(&operands[branch])
+                let mut rest = operands;
+                while let [test, then, others @ ..] = rest {
+                    if self.long(test)? != 0 {
+                        return self.eval(then);
+                    }
+                    rest = others;
+                }
+                self.eval(&rest[0])
             }
             Op::Loop => self.repeat(node),
             Op::Foreach(foreach) => self.foreach(foreach, node),
@@ -208,15 +232,15 @@ impl Run<'_, '_> {
         result.map_or_else(|| fail(span, "division by 0"), |number| Ok(number.into()))
     }
 
-    fn print(&mut self, pieces: &[format::Piece], to_string: bool, start: usize, span: Span) -> Value {
+    fn print(&mut self, pieces: &[format::Piece], to_string: bool, start: usize, span: Span) -> Flow {
         let Runtime { stack, world, .. } = self.runtime;
         if !to_string {
-            format::write(pieces, &stack[start..], &mut world.out);
-            return Value::NOTHING;
+            format::write(pieces, &stack[start..], MAX_OUTPUT_BYTES, &mut world.out);
+            return check_room(world, span).map(|()| Value::NOTHING);
         }
         let mut text = Vec::new();
-        format::write(pieces, &stack[start..], &mut text);
-        world.string(&text, span)
+        format::write(pieces, &stack[start..], world.limits.string_len, &mut text);
+        Ok(world.string(&text, span))
     }
 
     #[inline]

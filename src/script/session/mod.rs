@@ -43,6 +43,7 @@ pub struct Settings {
     pub duration: Option<Duration>,
     pub exact_time: bool,
     pub show_warnings: bool,
+    pub suppress_errors: bool,
     pub stop_requested: fn() -> bool,
 }
 
@@ -85,7 +86,14 @@ impl<'p> Session<'p> {
         Session {
             script,
             handlers,
-            runner: Runner { runtime, output, sources, show_warnings: settings.show_warnings, errors: 0 },
+            runner: Runner {
+                runtime,
+                output,
+                sources,
+                show_warnings: settings.show_warnings,
+                errors: 0,
+                suppresses_errors: settings.suppress_errors,
+            },
             settings,
             sites: Sites::new(handlers, binder),
             tasks: Tasks::default(),
@@ -140,6 +148,9 @@ impl<'p> Session<'p> {
             self.runner.runtime.report_globals();
         }
         self.runner.flush();
+        if self.runner.suppresses_errors && self.runner.errors > 1 {
+            self.warn(format!("{} more errors of handlers were suppressed", self.runner.errors - 1));
+        }
         let succeeded = !failed && !self.runner.has_failed();
         self.runner.output.finish().map(|()| succeeded)
     }

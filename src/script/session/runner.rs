@@ -6,7 +6,7 @@ use crate::script::event::Event;
 use crate::script::program::{Handler, When};
 use crate::script::run::Runtime;
 use crate::script::value::Value;
-use std::io::Write;
+
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 
@@ -19,11 +19,13 @@ pub struct Runner<'p> {
     pub sources: &'p Sources,
     pub show_warnings: bool,
     pub errors: usize,
+    /// Only the first error is reported, and none ends the script.
+    pub suppresses_errors: bool,
 }
 
 impl Runner<'_> {
     pub fn has_failed(&self) -> bool {
-        self.errors > self.runtime.world.limits.errors
+        !self.suppresses_errors && self.errors > self.runtime.world.limits.errors
     }
 
     pub fn is_over(&self) -> bool {
@@ -41,7 +43,11 @@ impl Runner<'_> {
             self.flush();
         }
         if let Err(error) = result {
-            self.report(&error);
+            match self.errors {
+                0 if self.suppresses_errors => self.warn(error.into_warning()),
+                _ if self.suppresses_errors => {}
+                _ => self.sources.report(&error),
+            }
             self.errors += 1;
             self.runtime.world.exiting |= self.has_failed();
         }
@@ -76,12 +82,7 @@ impl Runner<'_> {
 
     pub fn warn(&self, warning: Diagnostic) {
         if self.show_warnings {
-            self.report(&warning);
+            self.sources.report(&warning);
         }
-    }
-
-    fn report(&self, diagnostic: &Diagnostic) {
-        // There is nowhere to report a failure to print.
-        let _ = writeln!(anstream::stderr(), "{}", self.sources.render(diagnostic));
     }
 }

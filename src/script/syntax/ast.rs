@@ -71,9 +71,9 @@ pub struct Statement {
 pub enum StatementKind {
     Expr(Expr),
     Block(Vec<Statement>),
+    /// A whole chain of `else if`, so that its length adds nothing to the height of the tree.
     If {
-        test: Expr,
-        then: Box<Statement>,
+        arms: Vec<(Expr, Statement)>,
         otherwise: Option<Box<Statement>>,
     },
     /// Both `for` and `while`.
@@ -122,6 +122,8 @@ pub enum SortKey {
 pub struct Expr {
     pub kind: ExprKind,
     pub span: Span,
+    /// The levels of its tree, itself included.
+    pub height: u16,
 }
 
 pub enum ExprKind {
@@ -166,6 +168,30 @@ pub enum ExprKind {
     Target(Box<Target>),
 }
 
+impl ExprKind {
+    /// That of its highest operand.
+    pub fn operand_height(&self) -> u16 {
+        fn highest<'e>(operands: impl IntoIterator<Item = &'e Expr>) -> u16 {
+            operands.into_iter().map(|operand| operand.height).max().unwrap_or(0)
+        }
+        use ExprKind::*;
+        match self {
+            Literal(_) | Variable(_) | Wildcard => 0,
+            Unary(_, operand) | Step { variable: operand, .. } => operand.height,
+            Binary(_, left, right)
+            | And(left, right)
+            | Or(left, right)
+            | Matches { text: left, pattern: right, .. }
+            | Assign { to: left, value: right, .. }
+            | Accumulate { into: left, value: right } => left.height.max(right.height),
+            Choice(parts) => highest(&**parts),
+            Index(base, keys) => highest(keys).max(base.height),
+            Contains { keys: operands, .. } | Call(_, operands) => highest(operands),
+            Target(target) => highest(target.steps.iter().filter_map(self::Step::index)).max(target.root.height),
+        }
+    }
+}
+
 /// Something in the traced process: `&$p->items[i]`, `$$parms$`.
 pub struct Target {
     /// A `Variable` whose name starts with `$`, a call of `@cast` or `@var`, or any expression that gives a pointer.
@@ -179,4 +205,10 @@ pub struct Target {
 pub enum Step {
     Member(String),
     Index(Expr),
+}
+
+impl Step {
+    fn index(&self) -> Option<&Expr> {
+        if let Step::Index(index) = self { Some(index) } else { None }
+    }
 }

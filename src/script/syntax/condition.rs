@@ -32,7 +32,10 @@ fn compare(opening: Span, tokens: &[Token]) -> Result<bool> {
     let order = match (&left.kind, &right.kind) {
         (Kind::Number(left), Kind::Number(right)) => left.cmp(right),
         (Kind::Text(left), Kind::Text(right)) => left.cmp(right),
-        (Kind::Word(name), Kind::Number(right)) if **name == *"guru_mode" => 0.cmp(right),
+        (Kind::Word(name), Kind::Number(right)) if **name == *"guru_mode" || name.starts_with("CONFIG_") => {
+            0.cmp(right)
+        }
+        (Kind::Word(one), Kind::Word(other)) => fact(one, left.span)?.cmp(&fact(other, right.span)?),
         (Kind::Word(name), Kind::Text(right)) => {
             let (known, right) = (fact(name, left.span)?, String::from_utf8_lossy(right));
             if Glob::new(&right).matches(&known) { Ordering::Equal } else { version(&known).cmp(&version(&right)) }

@@ -7,6 +7,10 @@ use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::operator::{Binary, Unary};
 use crate::vars::Depth;
 
+/// The parser's own depth does not bound this, since it reads a chain such as `a || b || c` in a loop. Every later
+/// pass recurses over the tree.
+const MAX_HEIGHT: u16 = 1024;
+
 /// Loosest first.
 const LEVELS: [&[&str]; 11] = [
     &["||"],
@@ -35,7 +39,13 @@ fn split_pretty(word: &str) -> (&str, Option<Depth>) {
 
 impl Parser<'_> {
     fn finish(&self, start: Span, kind: ExprKind) -> Result<Expr> {
-        Ok(Expr { kind, span: self.since(start) })
+        let height = kind.operand_height() + 1;
+        if height > MAX_HEIGHT {
+            let error =
+                Diagnostic::parse(self.peek().span, format!("this expression chains more than {MAX_HEIGHT} operators"));
+            return Err(error.help("split it into several statements, or look the values up in an array"));
+        }
+        Ok(Expr { kind, span: self.since(start), height })
     }
 
     pub(super) fn parenthesised(&mut self) -> Result<Expr> {
@@ -72,20 +82,17 @@ impl Parser<'_> {
 
     /// Operators of `LEVELS[loosest]` and tighter.
     fn binary(&mut self, loosest: usize) -> Result<Expr> {
-        let depth = self.depth;
         let mut left = self.unary()?;
         while let Some((level, symbol)) = infix(self.peek()).filter(|&(level, _)| level >= loosest) {
             self.advance();
-            self.descend()?;
             let start = left.span;
             let kind = if symbol == "in" {
                 ExprKind::Contains { keys: vec![left], array: self.name("an array")? }
             } else {
-                join(symbol, Box::new(left), Box::new(self.binary(level + 1)?))
+                join(symbol, Box::new(left), Box::new(self.nested(|parser| parser.binary(level + 1))?))
             };
             left = self.finish(start, kind)?;
         }
-        self.depth = depth;
         Ok(left)
     }
 
@@ -133,7 +140,7 @@ impl Parser<'_> {
                 return Err(self.expected("an expression"));
             }
             self.advance();
-            return self.target(Expr { kind: ExprKind::Variable(name.into()), span: start }, pretty);
+            return self.target(Expr { kind: ExprKind::Variable(name.into()), span: start, height: 1 }, pretty);
         }
         let mut base = self.primary()?;
         let called = if let ExprKind::Call(name, _) = &base.kind { &*name.text } else { "" };

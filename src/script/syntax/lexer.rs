@@ -4,6 +4,11 @@ use crate::script::diagnostic::{Diagnostic, Result, SourceId, Span};
 use crate::script::value::Text;
 use std::rc::Rc;
 
+/// Of one file, as it is written and as it is expanded. A few nested macros can ask for more than any machine has.
+pub const MAX_TOKENS: usize = 4 << 20;
+/// A long word or string counts as one more token for each so many bytes.
+pub const BYTES_A_TOKEN: usize = 32;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     /// A name or a keyword, with any `$` or `@` that it starts with.
@@ -36,6 +41,15 @@ impl Token {
         if let Kind::Word(word) = &self.kind { Some(word) } else { None }
     }
 
+    /// How many tokens it counts as.
+    pub fn weight(&self) -> usize {
+        match &self.kind {
+            Kind::Word(word) => 1 + word.len() / BYTES_A_TOKEN,
+            Kind::Text(text) => 1 + text.len() / BYTES_A_TOKEN,
+            _ => 1,
+        }
+    }
+
     pub fn describe(&self) -> String {
         match &self.kind {
             Kind::Word(word) => format!("`{word}`"),
@@ -59,6 +73,9 @@ pub fn tokens(source: SourceId, text: &[u8]) -> Result<Vec<Token>> {
     let mut lexer = Lexer { source, text, start: 0, at: 0 };
     let mut tokens = Vec::new();
     while lexer.skip_blanks()? {
+        if tokens.len() == MAX_TOKENS {
+            return Err(lexer.error(format!("the script has more than {MAX_TOKENS} tokens")));
+        }
         let kind = lexer.token()?;
         tokens.push(Token { kind, span: lexer.span() });
     }

@@ -2,16 +2,17 @@
 
 use super::ast::*;
 use super::lexer::{Kind, Token};
-use crate::matcher::{Argument, Component};
+use crate::matcher::{Argument, Component, MAX_COMPONENTS, MAX_POINTS};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::operator::Extractor;
 use crate::script::value::{Type, Value};
-use std::rc::Rc;
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, rc::Rc};
 
-/// The height of a syntax tree. Every later pass recurses over the tree, and relies on this bound.
+/// Statements, brackets and operands within each other.
 const MAX_DEPTH: usize = 256;
-/// What the braces of one probe point may multiply out to.
-const MAX_POINTS: usize = 4096;
+/// What all the braces of a file may multiply out to.
+const MAX_COPIED_BYTES: usize = 64 << 20;
+const MAX_LITERAL_BYTES: usize = 1 << 20;
 
 const KEYWORDS: [&str; 18] = [
     "probe", "global", "private", "function", "if", "else", "for", "foreach", "in", "limit", "while", "return",
@@ -25,13 +26,14 @@ pub fn parse(tokens: &[Token]) -> Result<File> {
         return Err(Diagnostic::parse(opening, "embedded C is not supported: scripts are interpreted, not compiled")
             .help("write it as a script function; `@cast` and `user_int` and its kin read the target's memory"));
     }
-    Parser { tokens, at: 0, depth: 0 }.file()
+    Parser { tokens, at: 0, depth: 0, copied_bytes: 0 }.file()
 }
 
 pub(super) struct Parser<'a> {
     tokens: &'a [Token],
     at: usize,
     pub(super) depth: usize,
+    copied_bytes: usize,
 }
 
 /// Moving through the tokens.
@@ -126,6 +128,10 @@ impl<'a> Parser<'a> {
             Kind::Text(_) if !negative => {
                 let mut joined = Vec::new();
                 while let Kind::Text(text) = &self.peek().kind {
+                    if joined.len() + text.len() > MAX_LITERAL_BYTES {
+                        let message = format!("a string literal can have at most {} MiB", MAX_LITERAL_BYTES >> 20);
+                        return Err(Diagnostic::parse(self.peek().span, message).help("print it in several parts"));
+                    }
                     joined.extend_from_slice(text);
                     self.advance();
                 }
@@ -225,6 +231,9 @@ impl Parser<'_> {
             vec![Point { components: Vec::new(), optional: false, sufficient: false, gate: None, span: start }];
         loop {
             self.extend_points(&mut points)?;
+            if points.iter().any(|point| point.components.len() > MAX_COMPONENTS) {
+                return Err(Diagnostic::parse(start, format!("a probe point has at most {MAX_COMPONENTS} components")));
+            }
             if !self.take(".") {
                 break;
             }
@@ -249,6 +258,7 @@ impl Parser<'_> {
         let opening = self.peek().span;
         if !self.take("{") {
             let component = self.component()?;
+            self.copy((points.len() - 1) * component.bytes(), opening)?;
             points.iter_mut().for_each(|point| point.components.push(component.clone()));
             return Ok(());
         }
@@ -260,12 +270,24 @@ impl Parser<'_> {
         if let Some(gate) = tails.iter().find_map(|tail| tail.gate.as_ref()) {
             return Err(Diagnostic::parse(gate.span, "a gate cannot be inside braces").help("put it after the `}`"));
         }
+        let bytes =
+            |points: &[Point]| points.iter().flat_map(|point| &point.components).map(Component::bytes).sum::<usize>();
+        self.copy(bytes(points) * tails.len() + bytes(&tails) * points.len(), opening)?;
         let join = |head: &Point, tail: &Point| Point {
             components: [&head.components[..], &tail.components].concat(),
             optional: head.optional || tail.optional,
             ..tail.clone()
         };
         *points = points.iter().flat_map(|head| tails.iter().map(|tail| join(head, tail))).collect();
+        Ok(())
+    }
+
+    fn copy(&mut self, bytes: usize, span: Span) -> Result<()> {
+        self.copied_bytes += bytes;
+        if self.copied_bytes > MAX_COPIED_BYTES {
+            let message = format!("the script's braces give more than {} MiB of probe points", MAX_COPIED_BYTES >> 20);
+            return Err(Diagnostic::parse(span, message).help("use wildcards"));
+        }
         Ok(())
     }
 
@@ -288,7 +310,7 @@ impl Parser<'_> {
         if self.take("(") {
             argument = Some(match self.literal()? {
                 Value::Long(number) => Argument::Number(number),
-                Value::Text(text) => Argument::Text(String::from_utf8_lossy(&text).into_owned()),
+                Value::Text(text) => Argument::Text(OsStr::from_bytes(&text).into()),
             });
             self.expect(")")?;
         }
@@ -357,13 +379,19 @@ impl Parser<'_> {
     }
 
     fn if_statement(&mut self) -> Result<StatementKind> {
-        let test = self.parenthesised()?;
-        let then = Box::new(self.statement()?);
-        if self.peek().is(";") && self.peek_at(1).is("else") {
-            self.advance();
+        let mut arms = Vec::new();
+        loop {
+            arms.push((self.parenthesised()?, self.statement()?));
+            if self.peek().is(";") && self.peek_at(1).is("else") {
+                self.advance();
+            }
+            if !self.take("else") {
+                return Ok(StatementKind::If { arms, otherwise: None });
+            }
+            if !self.take("if") {
+                return Ok(StatementKind::If { arms, otherwise: Some(Box::new(self.statement()?)) });
+            }
         }
-        let otherwise = self.take("else").then(|| self.statement()).transpose()?.map(Box::new);
-        Ok(StatementKind::If { test, then, otherwise })
     }
 
     fn while_loop(&mut self) -> Result<StatementKind> {

@@ -3,18 +3,17 @@
 //! Only the chosen branch of a conditional is expanded, so the other may name arguments that were not given.
 
 use super::condition;
-use super::lexer::{self, Kind, Token};
+use super::lexer::{self, BYTES_A_TOKEN, Kind, MAX_TOKENS, Token};
 use crate::script::diagnostic::{Diagnostic, Result, SourceId, Sources, Span};
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// Macros within macros, and conditionals within conditionals.
 const MAX_DEPTH: usize = 64;
-/// Tokens looked at for one file. A few nested macros can otherwise ask for more than any machine has.
-const MAX_WORK: usize = 4 << 20;
 
 struct Macro {
-    parameters: Vec<Rc<str>>,
+    parameters: IndexSet<Rc<str>>,
     body: Vec<Token>,
 }
 
@@ -47,7 +46,7 @@ impl<'a> Preprocessor<'a> {
     fn expand(&mut self, mut rest: &[Token], out: &mut Vec<Token>) -> Result<()> {
         let Some(first) = rest.first() else { return Ok(()) };
         self.depth += 1;
-        self.spend(rest.len(), first.span)?;
+        self.spend(rest.iter().map(Token::weight).sum(), first.span)?;
         while let Some(token) = rest.split_off_first() {
             match &token.kind {
                 Kind::Operator("%(") => self.conditional(token.span, &mut rest, out)?,
@@ -67,8 +66,8 @@ impl<'a> Preprocessor<'a> {
             let error = Diagnostic::parse(span, format!("macros and conditionals nest more than {MAX_DEPTH} deep"));
             return Err(error.help("a macro cannot use itself; a function can"));
         }
-        if self.work > MAX_WORK {
-            return Err(Diagnostic::parse(span, format!("the script expands to more than {MAX_WORK} tokens")));
+        if self.work > MAX_TOKENS {
+            return Err(Diagnostic::parse(span, format!("the script expands to more than {MAX_TOKENS} tokens")));
         }
         Ok(())
     }
@@ -107,7 +106,7 @@ impl<'a> Preprocessor<'a> {
         }
         let mut body = Vec::new();
         for token in &called.body {
-            let index = called.parameters.iter().position(|parameter| token.is(parameter));
+            let index = token.word().and_then(|word| called.parameters.get_index_of(word));
             let tokens = index.map_or(std::slice::from_ref(token), |index| given[index]);
             self.spend(tokens.len(), at)?;
             body.extend_from_slice(tokens);
@@ -124,6 +123,7 @@ impl<'a> Preprocessor<'a> {
             let message = format!("the script uses `{word}`, and was given {} argument(s)", self.arguments.len());
             Diagnostic::parse(span, message).help("put its arguments after it on the command line")
         })?;
+        self.spend(text.len() / BYTES_A_TOKEN, span)?;
         if sigil == "@" {
             out.push(Token { kind: Kind::Text(text.as_slice().into()), span });
             return Ok(());

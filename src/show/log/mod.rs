@@ -19,6 +19,7 @@ use std::{path::Path, sync::LazyLock};
 /// How much of a log is read to learn its layout.
 const SAMPLE_BYTES: u64 = 256 << 10;
 const MAX_LINE_BYTES: u64 = 64 << 20;
+/// Logs that were joined with `cat` have theirs in the middle.
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// Whether a file that starts so is text. A log may hold a few raw bytes.
@@ -100,8 +101,9 @@ fn write_line(line: &[u8], options: &Options, out: &mut dyn Write) -> io::Result
     if line.iter().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\t')) {
         return options.painter.line(out, line, &[]);
     }
-    let columns: Vec<String> = line.split(|&byte| byte == b'\t').map(|text| Bytes::from(text).to_string()).collect();
-    options.painter.line(out, columns.join("\t").as_bytes(), &[])
+    let mut shown = Vec::new();
+    line.split(|&byte| byte == b'\t').try_for_each(|column| write!(shown, "{}\t", Bytes::from(column)))?;
+    options.painter.line(out, &shown[..shown.len() - 1], &[])
 }
 
 impl Filter {

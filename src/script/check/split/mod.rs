@@ -17,6 +17,7 @@ mod known;
 mod reads;
 mod unused;
 
+use super::budget::{self, Budget};
 use crate::matcher::Trigger;
 use crate::script::diagnostic::Result;
 use crate::script::program::{Condition, Function, Global, Node, Op, Routine, Slot, When};
@@ -27,6 +28,8 @@ use rustc_hash::FxHashMap;
 /// Copies of functions that one handler gets, and how deep they go.
 const MAX_COPIES: usize = 256;
 const MAX_COPY_DEPTH: usize = 6;
+/// A call that lies under this many nodes gets no copy, whose own height would come on top of theirs on our stack.
+const MAX_COPY_HEIGHT: usize = 128;
 /// Conditions that are kept for one read. With fewer, it only counts as reached more often.
 const MAX_CONDITIONS: usize = 64;
 
@@ -37,12 +40,15 @@ pub fn split(
     when: &When,
     functions: &[Function],
     globals: &[Global],
+    budget: &mut Budget,
 ) -> Result<[Routine; 2]> {
     let mut root = root.clone();
     unused::drop_reads(&mut root.body, preamble);
     let mut splitter = Splitter {
         functions,
         globals,
+        budget,
+        height: 0,
         setting: Setting::of(when),
         routines: Default::default(),
         at_entry: false,
@@ -89,6 +95,9 @@ impl Setting {
 struct Splitter<'a> {
     functions: &'a [Function],
     globals: &'a [Global],
+    budget: &'a mut Budget,
+    /// The nodes that are being gone over, through all calls.
+    height: usize,
     setting: Setting,
     /// The body, and the entry routine.
     routines: [Routine; 2],
@@ -151,10 +160,15 @@ impl Splitter<'_> {
         copy
     }
 
-    fn call(&mut self, original: usize, arguments: Vec<Known>) -> Result<(usize, Known)> {
+    fn call(&mut self, original: usize, mut arguments: Vec<Known>) -> Result<(usize, Known)> {
         let recurses = self.frames.iter().any(|frame| frame.original == Some(original));
-        if recurses || self.frames.len() > MAX_COPY_DEPTH || self.routine().functions.len() > MAX_COPIES {
+        let is_deep = self.frames.len() > MAX_COPY_DEPTH || self.height > MAX_COPY_HEIGHT;
+        if recurses || is_deep || self.routine().functions.len() > MAX_COPIES {
             return Ok((self.shared_copy(original), Known::default()));
+        }
+        // A compound condition could be multiplied at each call.
+        for argument in arguments.iter_mut().filter(|it| matches!(it.truth, Condition::Not(_) | Condition::And(_))) {
+            argument.truth = Condition::Unknown;
         }
         let mut copy = self.functions[original].clone();
         let result = self.function(Some(original), &mut copy, arguments)?;
@@ -162,6 +176,15 @@ impl Splitter<'_> {
     }
 
     fn walk(&mut self, node: &mut Node) -> Result<Known> {
+        let may_read = matches!(node.op, Op::Unplanned(_) | Op::Builtin { .. });
+        self.budget.spend(if may_read { budget::READ } else { 1 }, node.span)?;
+        self.height += 1;
+        let known = self.walk_operation(node);
+        self.height -= 1;
+        known
+    }
+
+    fn walk_operation(&mut self, node: &mut Node) -> Result<Known> {
         let operands = &mut node.operands[..];
         match &node.op {
             Op::Block => {
@@ -188,7 +211,11 @@ impl Splitter<'_> {
     }
 
     fn walk_all(&mut self, nodes: &mut [Node]) -> Result<Vec<Known>> {
-        nodes.iter_mut().map(|node| self.walk(node)).collect()
+        let mut known = Vec::with_capacity(nodes.len());
+        for node in nodes {
+            known.push(self.walk(node)?);
+        }
+        Ok(known)
     }
 
     fn assume(&mut self, condition: Condition) {
@@ -225,17 +252,25 @@ impl Splitter<'_> {
     }
 
     fn branch(&mut self, operands: &mut [Node]) -> Result<Known> {
-        let [test, then, otherwise] = operands else { unreachable!("an `If` has three operands") };
-        let holds = self.walk(test)?.truth;
-        let first = self.maybe(then, holds.clone())?;
-        let second = self.maybe(otherwise, not(holds.clone()))?;
-        // These last to the end of the enclosing block.
-        if leaves(then) {
-            self.assume(not(holds));
-        } else if leaves(otherwise) {
-            self.assume(holds);
+        let (arms, [otherwise]) = operands.as_chunks_mut() else { unreachable!("an `If` ends with its `else`") };
+        let (conditions, mut first, mut like) = (self.reached.len(), None, None);
+        for [test, then] in &mut *arms {
+            let holds = self.walk(test)?.truth;
+            like = like.or(self.maybe(then, holds.clone())?.like);
+            self.assume(not(holds.clone()));
+            first.get_or_insert(holds);
         }
-        Ok(Known { like: first.like.or(second.like), ..Known::default() })
+        like = like.or(self.maybe(otherwise, Condition::Unknown)?.like);
+        self.reached.truncate(conditions);
+        arms[1..].iter().for_each(|[test, _]| self.forget(test));
+        // These last to the end of the enclosing block.
+        let first = first.unwrap_or_default();
+        if leaves(&arms[0][1]) {
+            self.assume(not(first));
+        } else if arms.len() == 1 && leaves(otherwise) {
+            self.assume(first);
+        }
+        Ok(Known { like, ..Known::default() })
     }
 
     fn short_circuit(&mut self, is_and: bool, operands: &mut [Node]) -> Result<Known> {

@@ -5,7 +5,7 @@ use super::{Setting, Splitter};
 use crate::script::builtins::{Builtin, Needs};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::program::{Access, Condition, Form, Function, Node, Op, Read, Root, Slot, SyscallField, Unplanned};
-use crate::script::value::Value;
+use crate::script::value::{Type, Value};
 use crate::vars::Group;
 use std::rc::Rc;
 
@@ -46,7 +46,7 @@ impl Splitter<'_> {
                 let direct = Planned { form: Form::Direct(capture), module: None, result: Known::default() };
                 let Planned { form, module, result } = planned.unwrap_or(direct);
                 node.op = Op::Builtin { builtin, read: Some(self.read(form, module, live, node.span)) };
-                return result;
+                return if builtin.result() == Type::Long { result } else { Known::default() };
             }
         }
         Known::default()

@@ -1,0 +1,69 @@
+//! Numbers as text, and in the network's byte order.
+
+use super::{Builtin, Call, Outcome, builtin};
+use crate::trace::context::signal_name;
+use nix::errno::Errno;
+use std::net::Ipv4Addr;
+
+#[rustfmt::skip]
+pub const TABLE: &[Builtin] = &[
+    builtin("errno_str:string(number:long)", "The name of an error number of either sign: `ENOENT`.", |call| {
+        let number = call.long(0).unsigned_abs();
+        Ok(errno_name(number).unwrap_or_else(|| format!("E#{number}")).into())
+    }),
+    builtin("return_str:string(base:long, result:long)",
+        "A result in decimal, hex or octal, for a `base` of 1, 2 or 3. A failure is written `-2 (ENOENT)`.",
+        |call| Ok(result(call.long(0), call.long(1)).into())),
+    builtin("signal_str:string(number:long)", "The name of a signal, less its `SIG`: `TERM`. With no name, the number.",
+        |call| Ok(call.long(0).try_into().map_or_else(|_| call.long(0).to_string(), signal_name).trim_start_matches("SIG").into())),
+    builtin("msecs_to_string:string(milliseconds:long)", "As minutes and seconds: `1m2.003s`.", duration::<3>),
+    builtin("usecs_to_string:string(microseconds:long)", "The same, with six digits after the point.", duration::<6>),
+    builtin("nsecs_to_string:string(nanoseconds:long)", "The same, with nine.", duration::<9>),
+    builtin("bytes_to_string:string(bytes:long)", "In five columns: ` 1023`, `1.50K`, `12.0M`, ` 300G`.",
+        |call| Ok(size(call.long(0)).into())),
+    builtin("htons:long(n:long)", "The low 2 bytes in the network's order.", swapped::<2>),
+    builtin("htonl:long(n:long)", "The low 4.", swapped::<4>),
+    builtin("htonll:long(n:long)", "All 8.", swapped::<8>),
+    builtin("ntohs:long(n:long)", "The inverse of `htons`.", swapped::<2>),
+    builtin("ntohl:long(n:long)", "The inverse of `htonl`.", swapped::<4>),
+    builtin("ntohll:long(n:long)", "The inverse of `htonll`.", swapped::<8>),
+    builtin("ip_ntop:string(address:long)", "An IPv4 address in the network's order, with dots.",
+        |call| Ok(Ipv4Addr::from((call.long(0) as u32).to_le_bytes()).to_string().into())),
+];
+
+fn errno_name(number: u64) -> Option<String> {
+    let errno = Errno::from_raw(number.try_into().ok()?);
+    (errno != Errno::UnknownErrno).then(|| format!("{errno:?}"))
+}
+
+pub fn result(base: i64, number: i64) -> String {
+    match (errno_name(number.unsigned_abs()).filter(|_| number < 0), base) {
+        (Some(name), _) => format!("{number} ({name})"),
+        (None, 2) => format!("{number:#x}"),
+        (None, 3) if number != 0 => format!("0{number:o}"),
+        (None, _) => number.to_string(),
+    }
+}
+
+fn duration<const DIGITS: usize>(call: &mut Call) -> Outcome {
+    let (sign, count) = (if call.long(0) < 0 { "-" } else { "" }, call.long(0).unsigned_abs());
+    let second = 10u64.pow(DIGITS as u32);
+    Ok(format!("{sign}{}m{}.{:0DIGITS$}s", count / second / 60, count / second % 60, count % second).into())
+}
+
+fn size(bytes: i64) -> String {
+    let units = [(30, 'G'), (20, 'M'), (10, 'K')];
+    let Some((shift, unit)) = units.into_iter().find(|(shift, _)| bytes >> shift > 0) else {
+        return format!("{bytes:5}");
+    };
+    let (whole, hundredths) = (bytes >> shift, (bytes % (1 << shift) * 100) >> shift);
+    match whole {
+        ..10 => format!("{whole}.{hundredths:02}{unit}"),
+        10..100 => format!("{whole}.{}{unit}", hundredths / 10),
+        _ => format!("{whole:4}{unit}"),
+    }
+}
+
+fn swapped<const BYTES: u32>(call: &mut Call) -> Outcome {
+    Ok(((call.long(0) as u64).swap_bytes() >> (64 - 8 * BYTES)).into())
+}

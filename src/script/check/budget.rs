@@ -1,0 +1,33 @@
+//! A bound on the size of a checked script.
+//!
+//! A handler is checked once for each of its points, and gets a copy of a function for each call, so a short text can
+//! stand for more than any machine holds. The unit is one node of a `Program`.
+
+use crate::script::diagnostic::{Diagnostic, Result, Span};
+
+const MAX_NODES: usize = 8 << 20;
+
+/// What other things cost, by their memory or by the time to make them.
+pub const POINT: usize = 16;
+pub const READ: usize = 16;
+pub const REGEX: usize = 8192;
+pub const BYTES_A_NODE: usize = 16;
+pub const ALIASES_A_NODE: usize = 32;
+
+#[derive(Default)]
+pub struct Budget {
+    spent: usize,
+}
+
+impl Budget {
+    pub fn spend(&mut self, nodes: usize, span: Span) -> Result<()> {
+        self.spent += nodes;
+        if self.spent > MAX_NODES {
+            let error = Diagnostic::semantic(span, format!("the script comes to more than {MAX_NODES} operations"));
+            return Err(error.help(
+                "a handler counts once for each point that it lists, and a function for each call; use wildcards",
+            ));
+        }
+        Ok(())
+    }
+}
