@@ -1,9 +1,12 @@
 //! Which modules a process had mapped, to name the addresses in its values.
+//!
+//! An image is a chain of loads, newest first, and a forked child goes on from its parent's. So a server with many
+//! libraries and many children costs their sum, and not their product.
 
 use super::note::Note;
 use crate::code::{LoadBias, RuntimeAddr};
 use rustc_hash::FxHashMap;
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range};
 
 /// One process from one exec, or from its start, to the next.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +19,10 @@ struct Loaded {
     unloaded_nanos: u64,
     bias: LoadBias,
     table: usize,
+    /// The next link of the chain.
+    earlier: Option<usize>,
+    /// Links are shared, so an unload adds a copy that takes the place of this earlier one.
+    replaces: Option<usize>,
 }
 
 struct Symbol {
@@ -26,8 +33,9 @@ struct Symbol {
 
 #[derive(Default)]
 pub struct Images {
-    /// A forked child shares its parent's list until one of them loads more.
-    images: Vec<Arc<Vec<Loaded>>>,
+    /// The newest link of each.
+    images: Vec<Option<usize>>,
+    links: Vec<Loaded>,
     /// By pid, while the trace is being opened.
     current: FxHashMap<i32, ImageId>,
     tables: Vec<Vec<Symbol>>,
@@ -36,9 +44,9 @@ pub struct Images {
 
 impl Images {
     pub fn begin(&mut self, pid: i32, forked_from: Option<i32>) -> ImageId {
-        let inherited = forked_from.map(|parent| self.images[self.of(parent).0].clone());
+        let inherited = forked_from.and_then(|parent| self.images[self.of(parent).0]);
         let image = ImageId(self.images.len());
-        self.images.push(inherited.unwrap_or_default());
+        self.images.push(inherited);
         self.current.insert(pid, image);
         image
     }
@@ -50,23 +58,28 @@ impl Images {
 
     /// Returns the new image, if the note starts one.
     pub fn note(&mut self, pid: i32, nanos: u64, note: &Note) -> Option<ImageId> {
-        let image = self.of(pid).0;
-        match *note {
+        let image = self.of(pid);
+        let earlier = self.images[image.0];
+        let link = match *note {
             Note::Exec { .. } => return Some(self.begin(pid, None)),
             Note::Load { ref path, ref build_id, bias, start, end } => {
                 let table = self.table(path, build_id.as_deref());
-                let loaded = Loaded { addresses: start..end, unloaded_nanos: u64::MAX, bias, table };
-                Arc::make_mut(&mut self.images[image]).push(loaded);
+                Loaded { addresses: start..end, unloaded_nanos: u64::MAX, bias, table, earlier, replaces: None }
             }
             Note::Unload { start } => {
-                let modules = Arc::make_mut(&mut self.images[image]);
-                if let Some(loaded) = modules.iter_mut().rfind(|loaded| loaded.addresses.start == start) {
-                    loaded.unloaded_nanos = nanos;
-                }
+                let (index, loaded) = self.chain(image).find(|(_, loaded)| loaded.addresses.start == start)?;
+                Loaded { unloaded_nanos: nanos, earlier, replaces: Some(index), ..loaded.clone() }
             }
-            _ => {}
-        }
+            _ => return None,
+        };
+        self.images[image.0] = Some(self.links.len());
+        self.links.push(link);
         None
+    }
+
+    fn chain(&self, image: ImageId) -> impl Iterator<Item = (usize, &Loaded)> {
+        let newest = self.images.get(image.0).copied().flatten();
+        std::iter::successors(newest, |&index| self.links[index].earlier).map(|index| (index, &self.links[index]))
     }
 
     pub fn add_symbols(&mut self, path: &str, build_id: Option<&str>, symbols: Vec<(u64, u64, Cow<str>)>) {
@@ -86,13 +99,38 @@ impl Images {
     }
 
     pub fn symbol(&self, image: ImageId, nanos: u64, addr: u64) -> Option<(&str, u64)> {
-        let mut around = self.images.get(image.0)?.iter().filter(|loaded| loaded.addresses.contains(&addr));
-        // Another thread's coarse clock may lag behind the load, so the module is the first not yet unloaded.
-        let loaded = around.find(|loaded| nanos <= loaded.unloaded_nanos)?;
+        let mut replaced = None;
+        let around = self.chain(image).filter(|(_, loaded)| loaded.addresses.contains(&addr));
+        let current =
+            around.filter(|(index, loaded)| std::mem::replace(&mut replaced, loaded.replaces) != Some(*index));
+        // Another thread's coarse clock may lag behind the load, so the module is the oldest not yet unloaded.
+        let (_, loaded) = current.filter(|(_, loaded)| nanos <= loaded.unloaded_nanos).last()?;
         let addr = RuntimeAddr(addr).linked(loaded.bias).0;
         let table = &self.tables[loaded.table];
         let symbol = table[..table.partition_point(|symbol| symbol.addr <= addr)].last()?;
         let offset = addr.checked_sub(symbol.addr)?;
         (offset < symbol.size.max(1)).then_some((&symbol.name, offset))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_shares_its_parents_loads_and_keeps_its_own_unloads() {
+        let load = |path: &str| Note::Load { path: path.into(), build_id: None, bias: LoadBias(0), start: 0, end: 9 };
+        let mut images = Images::default();
+        for path in ["old", "new"] {
+            images.add_symbols(path, None, vec![(0, 9, path.into())]);
+        }
+        let parent = images.begin(1, None);
+        images.note(1, 10, &load("old"));
+        let child = images.begin(2, Some(1));
+        images.note(2, 20, &Note::Unload { start: 0 });
+        images.note(2, 30, &load("new"));
+        let names = [(parent, 40), (child, 15), (child, 25)].map(|(image, nanos)| images.symbol(image, nanos, 4));
+        assert_eq!(names, [Some(("old", 4)), Some(("old", 4)), Some(("new", 4))]);
+        assert_eq!(images.links.len(), 3);
     }
 }

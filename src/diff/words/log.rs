@@ -6,7 +6,8 @@ use std::borrow::Cow;
 use std::io::{self, Read};
 use std::sync::LazyLock;
 
-/// Both logs are held in memory, with about 30 bytes for each word while they are compared.
+/// Both logs are held in memory, with 17 bytes for each word, and about 200 more for each distinct one while `similar`
+/// compares them.
 pub(super) const MAX_BYTES: u64 = 256 << 20;
 const MAX_WORDS: usize = 16 << 20;
 /// The masks of a line are held together.

@@ -31,7 +31,7 @@ use crate::vars::{Machine, plan::Plan};
 use nix::unistd::{getegid, geteuid, getgid, getuid};
 use runner::Runner;
 use sites::Sites;
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BinaryHeap, rc::Rc, sync::Arc, time::Duration};
 use tasks::Tasks;
 
 /// Shorter periods would leave no time for anything but the timer.
@@ -57,7 +57,7 @@ pub struct Session<'p> {
     /// The handlers that fire at no site.
     placeless: Vec<(&'p Handler, Probe)>,
     /// For each timer, when it is due and its index in `placeless`.
-    timers: Vec<(u64, usize)>,
+    timers: BinaryHeap<Reverse<(u64, usize)>>,
     /// When `-T` is up.
     deadline: u64,
     /// The earliest of all those.
@@ -98,7 +98,7 @@ impl<'p> Session<'p> {
             sites: Sites::new(handlers, binder),
             tasks: Tasks::default(),
             placeless,
-            timers: Vec::new(),
+            timers: BinaryHeap::new(),
             deadline: u64::MAX,
             alarm: u64::MAX,
             own: (own_process(), b"stepdiff"[..].into()),
@@ -216,12 +216,13 @@ impl<'p> Session<'p> {
 
     fn ring(&mut self, nanos: u64) {
         while nanos >= self.alarm && !self.runner.is_over() {
-            match self.timers.iter().position(|&(due, _)| due == self.alarm) {
-                Some(position) => {
-                    let (due, index) = self.timers[position];
+            match self.timers.peek().copied().filter(|&Reverse((due, _))| due == self.alarm) {
+                Some(Reverse((due, index))) => {
+                    self.timers.pop();
                     self.fire_alone(index, due);
                     // A timer that has fallen far behind skips its missed turns, as the kernel's do.
-                    self.timers[position].0 = self.next_due(index, due.max(nanos.saturating_sub(MAX_LAG_NANOS)));
+                    let next = self.next_due(index, due.max(nanos.saturating_sub(MAX_LAG_NANOS)));
+                    self.timers.push(Reverse((next, index)));
                     self.set_alarm();
                 }
                 None => self.world().exiting = true,
@@ -230,7 +231,7 @@ impl<'p> Session<'p> {
     }
 
     fn set_alarm(&mut self) {
-        self.alarm = self.timers.iter().map(|&(due, _)| due).fold(self.deadline, u64::min);
+        self.alarm = self.timers.peek().map_or(self.deadline, |&Reverse((due, _))| due.min(self.deadline));
     }
 
     fn next_due(&mut self, index: usize, after: u64) -> u64 {
@@ -286,7 +287,7 @@ impl Observer for Session<'_> {
 
         let now = self.now();
         let timers = (0..self.placeless.len()).map(|index| (self.next_due(index, now), index));
-        self.timers = timers.filter(|&(due, _)| due != u64::MAX).collect();
+        self.timers = timers.filter(|&(due, _)| due != u64::MAX).map(Reverse).collect();
         self.deadline =
             self.settings.duration.map_or(u64::MAX, |duration| now.saturating_add(duration.as_nanos() as u64));
         self.set_alarm();
