@@ -1,9 +1,12 @@
 //! Pairs what two tasks asked for: the first `open("a")` with the first, the second with the second.
 //!
+//! A descriptor's number may stand for one file and then for another, so requests by number pair only if one statement
+//! makes them.
+//!
 //! A request that only one run makes is a consequence of something else, and no finding. The exception is a call that
 //! is recorded only when it fails, since the other run may well have made it with success.
 
-use super::align::{Asked, BAD, GOOD};
+use super::align::{Asked, BAD, GOOD, Key};
 use super::calibration::Kinds;
 use super::ledger::{EntryId, Filed, Ledger, Sighting};
 use super::noise::Runs;
@@ -18,10 +21,13 @@ const MAX_FAILURES: usize = 1_000;
 const RECORDED_ON_FAILURE: [&str; 10] =
     ["exec", "write", "flock", "connect", "bind", "socket", "pipe", "dup", "mmap", "clone"];
 
+/// The call, what it asks about, and for a descriptor the statement.
+type Request = (String, Bytes, Option<Key>);
+
 #[derive(Default)]
 pub struct Inputs<'t> {
     /// Those of one request are all of one run.
-    waiting: FxHashMap<(String, Bytes), VecDeque<(usize, Asked<'t>)>>,
+    waiting: FxHashMap<Request, VecDeque<(usize, Asked<'t>)>>,
     count: usize,
     /// Calls that failed in one run since the runs were last at a common statement.
     failures: Vec<(usize, Asked<'t>)>,
@@ -47,7 +53,8 @@ impl<'t> Inputs<'t> {
             }
             return None;
         }
-        let queue = self.waiting.entry((input.call.clone(), input.name.clone())).or_default();
+        let statement = asked.stack.first().filter(|_| input.name.starts_with(b"fd ")).map(|spot| spot.key);
+        let queue = self.waiting.entry((input.call.clone(), input.name.clone(), statement)).or_default();
         if let Some((_, other)) = queue.pop_front_if(|(other, ..)| *other != side) {
             self.count -= 1;
             return compare(if side == GOOD { [asked, other] } else { [other, asked] }, runs, ledger);

@@ -125,3 +125,46 @@ fn endings(pairs: &[Pair]) -> [Option<String>; 2] {
     let endings = roots.map(|pair| pair.tasks.map(|task| task.and_then(flow::ending)));
     endings.min_by_key(|[good, bad]| good.is_none() || bad.is_none() || good == bad).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::note::{Birth, Ending, Note};
+    use crate::trace::{Synthetic, context::Input};
+
+    fn looping(turns: u32, finish: impl FnOnce(&mut Synthetic)) -> Trace {
+        let mut run = Synthetic::new();
+        let site = run.site(Synthetic::statement("main", 1, 2));
+        (0..turns).for_each(|_| run.hit(Synthetic::MAIN, site, 1, &[]));
+        finish(&mut run);
+        run.finish()
+    }
+
+    #[test]
+    fn time_or_an_interrupt_stops_a_comparison_and_it_says_so() {
+        let trace = looping(5000, |run| run.exit(Synthetic::MAIN, 0));
+        let bounds = [
+            Some(Bound { time: Duration::ZERO, is_interrupted: || false }),
+            Some(Bound { time: Duration::MAX, is_interrupted: || true }),
+            None,
+        ];
+        for bound in bounds {
+            let report = compare(&trace, &trace, &[], &[], &Options { bound, ..Options::default() });
+            assert_eq!([report.is_unfinished, report.good.events < 5000], [bound.is_some(); 2]);
+        }
+    }
+
+    #[test]
+    fn what_one_run_does_after_the_other_was_let_go_is_no_finding() {
+        let good = looping(10, |run| run.note(Synthetic::MAIN, Note::End { how: Ending::Detached, last: true }));
+        let bad = looping(20, |run| {
+            let refused = Input { call: "connect".into(), errno: Some(libc::ECONNREFUSED), ..Input::default() };
+            run.note(Synthetic::MAIN, Note::Input(refused));
+            let child = run.begin(Some(Synthetic::MAIN), Birth::Fork, 2);
+            run.exit(child, 0);
+            run.exit(Synthetic::MAIN, 0);
+        });
+        let report = compare(&good, &bad, &[], &[], &Options::default());
+        assert!(!report.diverged, "{report:#?}");
+    }
+}

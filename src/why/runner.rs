@@ -4,7 +4,7 @@
 
 use super::streams::{Collector, Streams};
 use super::survey::Survey;
-use super::watch::Watch;
+use super::watch::{Enough, Reason, Watch};
 use super::{Error, Options, Side, longest_step};
 use crate::attach::{self, context::Changes};
 use crate::record::Vars;
@@ -144,7 +144,8 @@ impl<'o> Runner<'o> {
         let changes = self.file(&serde_json::to_vec(&changes).expect("changes are plain data"))?;
         let (start, persona) = (Instant::now(), launch.fixed_addresses.then(FixedAddresses::begin));
         let command = self.record(launch, tracing, &path, changes.path())?;
-        let (status, output) = self.execute(command, self.timeout(tracing), self.watch(tracing, &path))?;
+        let (status, output) =
+            self.execute(command, self.timeout(tracing), Some(Watch::new(&path, self.enough(tracing))))?;
         drop(persona);
         if self.options.verbose {
             let traced = if *tracing == Tracing::Outside { "context and inputs" } else { "statements" };
@@ -180,11 +181,12 @@ impl<'o> Runner<'o> {
         if hangs { Err(Error::GoodHangs(timeout)) } else { Ok(run) }
     }
 
-    fn watch<'p>(&self, tracing: &Tracing, trace: &'p Path) -> Option<Watch<'p>> {
+    fn enough(&self, tracing: &Tracing) -> Option<Enough> {
         let Tracing::Statements(_, vars) = tracing else { return None };
-        let max_hits = self.options.max_hits.saturating_mul(if *vars == Vars::None { BARE_HITS } else { 1 });
-        let untraced = self.longest(&Tracing::Outside).unwrap_or_default();
-        Some(Watch::new(trace, max_hits, untraced + longest_step(self.options.max_time)))
+        Some(Enough {
+            hits: self.options.max_hits.saturating_mul(if *vars == Vars::None { BARE_HITS } else { 1 }),
+            time: self.longest(&Tracing::Outside).unwrap_or_default() + longest_step(self.options.max_time),
+        })
     }
 
     fn timeout(&self, tracing: &Tracing) -> Duration {
@@ -289,11 +291,11 @@ fn wait(
     timeout: Duration,
     mut watch: Option<Watch>,
 ) -> io::Result<Status> {
-    let (start, pid, mut is_let_go) = (Instant::now(), Pid::from_raw(child.id() as i32), false);
+    let (start, pid, mut reason) = (Instant::now(), Pid::from_raw(child.id() as i32), None);
     loop {
         collector.read_or_pause()?;
         match child.try_wait()? {
-            Some(_) if is_let_go => return Ok(Status::LetGo),
+            Some(_) if reason == Some(Reason::Enough) => return Ok(Status::LetGo),
             Some(status) => {
                 return Ok(Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))));
             }
@@ -305,10 +307,10 @@ fn wait(
             child.wait()?;
             return Ok(Status::TimedOut);
         }
-        if watch.take_if(|watch| watch.has_enough()).is_some() {
+        if let Some(found) = watch.as_mut().and_then(|watch| watch.reason_to_stop(child.id())) {
             // `record` alone: killing the target could leave files behind that spoil its next run.
             kill(pid, Signal::SIGTERM)?;
-            is_let_go = true;
+            (reason, watch) = (Some(found), None);
         }
     }
 }

@@ -1,7 +1,10 @@
-//! Tells when enough of a run has been recorded.
+//! Tells when `record` should stop before it would by itself.
 //!
-//! All that follows a recording takes time in proportion to its hits, and the size of a trace says nothing of those: a
-//! hot loop packs a billion into a few megabytes. So the trace is opened as it grows, which reads no events.
+//! **A long run.** All that follows a recording takes time in proportion to its hits, and the size of a trace says
+//! nothing of those: a hot loop packs a billion into a few megabytes. So the trace is opened as it grows, which reads
+//! no events.
+//!
+//! **A daemon.** `record` follows a command's descendants to their ends, but a run is over when its command is.
 
 use crate::trace::{Task, Trace};
 use std::path::Path;
@@ -9,34 +12,70 @@ use std::time::{Duration, Instant};
 
 /// Most runs are over before the first look.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
-/// Looking takes no more than one part in this many of the time.
-const PAUSE_TO_LOOK: u32 = 10;
+/// A pause is at least this many times as long as the last look. What is recorded in one overshoots the bound.
+const PAUSE_TO_LOOK: u32 = 4;
+/// For what a command has left running to finish its work.
+const LINGER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reason {
+    Enough,
+    CommandEnded,
+}
+
+/// How much of a run's statements is enough.
+pub struct Enough {
+    pub hits: u64,
+    pub time: Duration,
+}
 
 pub struct Watch<'p> {
     trace: &'p Path,
-    max_hits: u64,
-    deadline: Instant,
+    enough: Option<Enough>,
+    start: Instant,
     next_look: Instant,
+    /// When the command was first seen to have ended.
+    ended: Option<Instant>,
 }
 
 impl Watch<'_> {
-    pub fn new(trace: &Path, max_hits: u64, max_time: Duration) -> Watch<'_> {
-        let now = Instant::now();
-        Watch { trace, max_hits, deadline: now + max_time, next_look: now + LEAST_PAUSE }
+    pub fn new(trace: &Path, enough: Option<Enough>) -> Watch<'_> {
+        let start = Instant::now();
+        Watch { trace, enough, start, next_look: start + LEAST_PAUSE, ended: None }
     }
 
-    pub fn has_enough(&mut self) -> bool {
+    /// `record` is the pid of its front process.
+    pub fn reason_to_stop(&mut self, record: u32) -> Option<Reason> {
         let now = Instant::now();
         if now < self.next_look {
-            return false;
+            return None;
         }
-        // Until the sites are armed there may be no file.
-        let hits = Trace::open(self.trace).map_or(0, |trace| hits(&trace));
+        let reason = self.look(record);
         self.next_look = Instant::now() + LEAST_PAUSE.max(PAUSE_TO_LOOK * now.elapsed());
-        hits > self.max_hits || hits > 0 && now >= self.deadline
+        reason
+    }
+
+    fn look(&mut self, record: u32) -> Option<Reason> {
+        let has_no_command = has_no_command(record);
+        if !has_no_command && self.enough.is_none() {
+            return None;
+        }
+        // Until the command has started there is no file, or no task in it.
+        let trace = Trace::open(self.trace).ok()?;
+        if has_no_command && trace.tasks().iter().any(|task| task.ending().is_none()) {
+            return (self.ended.get_or_insert_with(Instant::now).elapsed() >= LINGER).then_some(Reason::CommandEnded);
+        }
+        let (enough, hits) = (self.enough.as_ref().filter(|_| !has_no_command)?, hits(&trace));
+        (hits > enough.hits || hits > 0 && self.start.elapsed() >= enough.time).then_some(Reason::Enough)
     }
 }
 
 pub fn hits(trace: &Trace) -> u64 {
     trace.tasks().iter().map(Task::known_hits).sum()
+}
+
+/// The command is the child of the back process. Some kernels do not list children, and there this is never true.
+fn has_no_command(front: u32) -> bool {
+    let children = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok();
+    children(&front.to_string()).and_then(|back| children(back.trim())).is_some_and(|list| list.is_empty())
 }

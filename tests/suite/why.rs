@@ -187,6 +187,22 @@ fn a_hang_is_a_failure_like_any_other() {
 }
 
 #[test]
+fn a_run_is_over_when_its_command_is() {
+    let flags = ["--json", "--name=picky", "--runs=1", "--max-runs=2"];
+    let proof = &why(&picky(), "./picky daemon", "GUILTY=1 ./picky daemon", &flags).exits(1).json()["proof"];
+    assert_eq!((&proof["good"], &proof["bad"]), (&json!("exit status 0"), &json!("exit status 1")));
+}
+
+#[test]
+fn a_closed_descriptor_is_not_taken_for_the_file_that_had_its_number() {
+    let scratch = picky();
+    record(&scratch, "good", "./picky status");
+    record(&scratch, "bad", "./picky status <&-");
+    let origin = &scratch.stepdiff(&["diff", "--json", "good", "bad"]).exits(1).json()["findings"][0];
+    assert_eq!((&origin["variable"], &origin["bad"]), (&json!("stat(fd 0)"), &json!("EBADF")));
+}
+
+#[test]
 fn mistakes_are_named() {
     let scratch = picky();
     why(&scratch, "./picky env", "./pikcy env", &["--name", "picky"]).exits(2).says("no process named picky");
