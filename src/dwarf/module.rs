@@ -51,7 +51,7 @@ pub struct Module {
     pub(super) shared: Arc<Shared>,
     file: File,
     segments: Vec<Segment>,
-    /// Executable sections, in rising order. Segments are too coarse to expose the addresses of discarded functions.
+    /// Executable sections, rising and apart. Segments are too coarse to expose the addresses of discarded functions.
     text: Vec<Range<LinkAddr>>,
     pub(super) debug_file: OnceLock<Result<Option<Elf>, Error>>,
     pub(super) debug_info: OnceLock<Result<DebugInfo, Error>>,
@@ -84,8 +84,12 @@ impl Module {
             return Err(Error::Foreign { path: elf.path, what: "an object file or a core dump".to_owned() });
         }
         let segments = segments(&elf);
-        Ok(Module {
-            text: text(&elf, &segments),
+        let mut text = text(&elf, &segments);
+        let claimed = text.len();
+        text.dedup_by(|later, earlier| later.start < earlier.end);
+        let overlaps = text.len() < claimed;
+        let module = Module {
+            text,
             elf,
             root,
             shared,
@@ -98,7 +102,11 @@ impl Module {
             flows: Default::default(),
             stubs: Default::default(),
             warnings: Mutex::default(),
-        })
+        };
+        if overlaps {
+            module.warn("its sections of code overlap, so only the first of them is probed; rebuild or reinstall it");
+        }
+        Ok(module)
     }
 
     pub fn path(&self) -> &Path {

@@ -248,6 +248,26 @@ fn bad_compression_headers_are_refused() {
 }
 
 #[test]
+fn a_section_of_code_within_another_hides_none_of_it() {
+    let scratch = story("gcc $S");
+    let functions = list(&scratch, "function(\"options_*\")");
+    let mut file = std::fs::read(scratch.path("prog")).unwrap();
+    let header = |name: &str| {
+        let index =
+            scratch.shell(&format!("readelf -SW prog | sed -n 's/.*\\[ *\\([0-9]*\\)] {name} .*/\\1/p'")).stdout;
+        usize::from_le_bytes(file[0x28..0x30].try_into().unwrap()) + 64 * index.trim().parse::<usize>().unwrap()
+    };
+    let (text, others) = (header(".text"), [".init", ".plt", ".fini"].map(header));
+    for other in others {
+        file.copy_within(text + 16..text + 24, other + 16);
+        file[other + 16] += 1;
+    }
+    scratch.write("prog", file);
+    let ran = scratch.stepdiff(&["-l", "process(\"./prog\").function(\"options_*\")"]).success().says("overlap");
+    assert_eq!(shortened(&ran.stdout), functions);
+}
+
+#[test]
 fn symbols_that_unpack_without_end_are_passed_over() {
     let scratch =
         story("gcc $S; truncate -s 260M zeros; xz -0 -T2 -k zeros; objcopy --add-section .gnu_debugdata=zeros.xz prog");
