@@ -40,8 +40,7 @@ impl Loader {
             self.dependencies(program).into_iter().partition(|library| library.answers_to(pattern));
         if matching.is_empty() {
             let folders = environment_folders(program).into_iter().chain([PathBuf::new()]);
-            let mut found = folders
-                .flat_map(|folder| self.find(&Path::new(".").join(folder).join(pattern.as_str()).to_string_lossy()));
+            let mut found = folders.flat_map(|folder| self.find(Path::new(".").join(folder).join(pattern.as_str())));
             matching = found.next().unwrap_or_default();
             matching.retain(|module| module.is_library());
         }

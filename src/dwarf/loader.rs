@@ -2,7 +2,7 @@
 
 use super::debuginfod::Debuginfod;
 use super::elf::{Elf, open_file};
-use super::search::{Root, Search};
+use super::search::{Root, Search, relative};
 use super::{Error, Module};
 use crate::matcher::nearest_names;
 use rustc_hash::FxHashMap;
@@ -84,9 +84,30 @@ impl Loader {
         self.open_mapped(file, &path, &link.with_file_name("root"))
     }
 
+    /// Each file whose code a process has mapped, its program included.
+    pub fn open_code_of(&self, pid: i32) -> Result<Vec<Result<Arc<Module>, Error>>, Error> {
+        let (maps, root) = (format!("/proc/{pid}/maps"), PathBuf::from(format!("/proc/{pid}/root")));
+        let maps = fs::read(&maps).map_err(|source| Error::open(&maps, source))?;
+        let is_code = |line: &&[u8]| line.split(|&byte| byte == b' ').nth(1) == Some(b"r-xp");
+        let code = maps.split(|&byte| byte == b'\n').filter(is_code);
+        let mut paths: Vec<&Path> =
+            code.filter_map(|line| Some(OsStr::from_bytes(&line[memchr::memchr(b'/', line)?..]).as_ref())).collect();
+        paths.dedup();
+        let program = self.open_process(pid)?;
+        let open = |path: &Path| {
+            if without_deleted(path) == program.path() {
+                return Ok(program.clone());
+            }
+            let file = open_file(&root.join(relative(path))).map_err(|source| Error::open(path, source))?;
+            self.open_mapped(file, path, &root)
+        };
+        Ok(paths.into_iter().map(open).collect())
+    }
+
     /// The files that `process("name")` means: globs, `PATH`, symlinks and `#!` lines resolved.
-    pub fn find(&self, name: &str) -> Result<Vec<Arc<Module>>, Error> {
-        if let Some(path) = locate(name.as_ref()).or_else(|| self.by_build_id(name)) {
+    pub fn find(&self, name: impl AsRef<OsStr>) -> Result<Vec<Arc<Module>>, Error> {
+        let (exact, name) = (name.as_ref(), &*name.as_ref().to_string_lossy());
+        if let Some(path) = locate(exact).or_else(|| self.by_build_id(name)) {
             return Ok(vec![self.open_program(path)?]);
         }
         let mut modules: Vec<Arc<Module>> = Vec::new();

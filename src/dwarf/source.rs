@@ -5,7 +5,9 @@ use super::unit::{Reader, Unit};
 use super::{Module, Place};
 use crate::matcher::Glob;
 use rustc_hash::FxHashSet;
+use std::ffi::OsStr;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +21,8 @@ pub struct SourceFile {
     pub compile_dir: Option<String>,
     /// `path` from the compiler's working directory, normalised.
     pub(super) full_path: String,
+    /// Where it was compiled, byte for byte, if that is not UTF-8.
+    exact: Option<PathBuf>,
     /// The same for one file in any unit, however each spells it.
     pub(super) key: u64,
     /// The same for files of one name. gcc's LTO units escape `-ffile-prefix-map`, so their folders can differ from
@@ -37,7 +41,13 @@ impl SourceFile {
         let full_path = normalised(&join(base, &path));
         let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
         let name_key = hash(path.rsplit('/').next().unwrap_or_default());
-        Some(SourceFile { path, compile_dir, key: hash(&full_path), name_key, full_path })
+        let exact = full_path.contains(char::REPLACEMENT_CHARACTER).then(|| {
+            let parts =
+                entry.directory(header).filter(|_| entry.directory_index() != 0).into_iter().chain([entry.path_name()]);
+            let parts = unit.raw.comp_dir.into_iter().chain(parts.flat_map(|part| unit.gimli().attr_string(part)));
+            parts.map(|part| OsStr::from_bytes(part.slice())).collect()
+        });
+        Some(SourceFile { path, compile_dir, exact, key: hash(&full_path), name_key, full_path })
     }
 
     pub(super) fn matches(&self, pattern: &Glob) -> bool {
@@ -127,7 +137,7 @@ impl Module {
         let moved = tails(full).flat_map(|tail| search.source_dirs.iter().map(move |folder| folder.join(tail)));
         // `..` after a symbolic link leads elsewhere than the normalised path does.
         let original = [Path::new(file.compile_dir.as_deref().unwrap_or_default()).join(spelled), full.to_owned()];
-        paths.into_iter().chain(moved).chain(original).collect()
+        paths.into_iter().chain(moved).chain(original).chain(file.exact.clone()).collect()
     }
 }
 

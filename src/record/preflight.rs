@@ -8,7 +8,7 @@ use crate::dwarf::{Loader, Module};
 use crate::probe::{Process, Root, Target};
 use object::{Object, ObjectSymbol};
 use std::os::unix::ffi::OsStrExt;
-use std::{ffi::OsStr, fs, path::Path, path::PathBuf, sync::Arc};
+use std::{ffi::OsStr, path::Path, path::PathBuf, sync::Arc};
 
 const LOADS_CODE: [&str; 2] = ["dlopen", "dlmopen"];
 const RUNS_PROGRAMS: [&str; 13] = [
@@ -87,10 +87,7 @@ fn expect(target: &Target, loader: &Loader) -> Vec<Expected> {
 
 /// A name that leads nowhere, or to no executable, is left for the engine to report.
 fn by_name(name: &OsStr, loader: &Loader) -> Option<Expected> {
-    let program = match name.to_str() {
-        Some(name) => loader.find(name).ok()?.into_iter().next()?,
-        None => loader.open(Path::new(name)).ok()?,
-    };
+    let program = loader.find(name).ok()?.into_iter().next()?;
     let named = if name.as_bytes().contains(&b'/') { Path::new(name) } else { program.path() };
     nix::unistd::access(named, nix::unistd::AccessFlags::X_OK).ok()?;
     let process = Process { pid: 0, program: program.path().into(), invoked_as: Some(name.into()), names: Vec::new() };
@@ -99,19 +96,12 @@ fn by_name(name: &OsStr, loader: &Loader) -> Option<Expected> {
 }
 
 fn running(pid: i32, loader: &Loader) -> Option<Expected> {
-    let folder = PathBuf::from(format!("/proc/{pid}"));
-    let (root, mut modules) = (folder.join("root"), vec![loader.open_process(pid).ok()?]);
-    let program = modules[0].path().to_owned();
-    let maps = fs::read(folder.join("maps")).ok()?;
-    let is_code = |line: &&[u8]| line.split(|&byte| byte == b' ').nth(1) == Some(b"r-xp");
-    for line in maps.split(|&byte| byte == b'\n').filter(is_code) {
-        let Some(slash) = memchr::memchr(b'/', line) else { continue };
-        let (path, within_root) = (Path::new(OsStr::from_bytes(&line[slash..])), OsStr::from_bytes(&line[slash + 1..]));
-        if modules.iter().all(|module| module.path() != path) {
-            // With a library that cannot be read from here, nothing can be said of the process.
-            modules.push(loader.open_mapped(fs::File::open(root.join(within_root)).ok()?, path, &root).ok()?);
-        }
-    }
+    let own = loader.open_process(pid).ok()?;
+    // With a library that cannot be read from here, nothing can be said of the process.
+    let mut modules = loader.open_code_of(pid).ok()?.into_iter().collect::<Result<Vec<_>, _>>().ok()?;
+    modules.retain(|module| !Arc::ptr_eq(module, &own));
+    let program = own.path().to_owned();
+    modules.insert(0, own);
     Some(Expected { process: Process { pid, program, invoked_as: None, names: Vec::new() }, modules })
 }
 

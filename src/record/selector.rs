@@ -5,6 +5,8 @@ use crate::dwarf::{Loader, Module, Place, PlaceKind};
 use crate::matcher::{CodePoint, Glob, ProbePoint, ProcessSpec, Trigger};
 use crate::probe::Process;
 use indexmap::IndexMap;
+use rustc_hash::FxHashSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,17 +19,17 @@ struct FileName {
 }
 
 impl FileName {
-    fn new(name: &str, loader: &Loader) -> FileName {
-        let found = loader.find(name).unwrap_or_default();
+    fn new(exact: impl AsRef<OsStr>, loader: &Loader) -> FileName {
+        let (found, name) = (loader.find(&exact).unwrap_or_default(), &*exact.as_ref().to_string_lossy());
         let found = found.iter().filter_map(|module| module.path().canonicalize().ok());
-        let files = found.chain(std::path::absolute(name).ok().filter(|_| name.contains('/'))).collect();
+        let files = found.chain(std::path::absolute(exact.as_ref()).ok().filter(|_| name.contains('/'))).collect();
         FileName { globs: [Glob::new(name), Glob::new(&format!("{name}.*"))], files }
     }
 
     /// False for a full path that leads nowhere.
     fn may_exist(&self) -> bool {
         let [name, _] = &self.globs;
-        !(name.is_literal() && name.as_str().starts_with('/')) || Path::new(name.as_str()).exists()
+        !(name.is_literal() && name.as_str().starts_with('/')) || self.files.iter().any(|file| file.exists())
     }
 
     fn is_library(&self, module: &Module) -> bool {
@@ -118,6 +120,10 @@ pub struct Selector {
     modules: IndexMap<usize, (Arc<Module>, bool)>,
     /// Places that were looked up before the target started.
     ready: Vec<Prepared>,
+    /// The patterns of `--function` and `--file` that a selected place has matched. Asking of any other whether it
+    /// matches at all takes a search of its own.
+    used_functions: FxHashSet<String>,
+    used_files: FxHashSet<String>,
     warnings: Vec<String>,
 }
 
@@ -132,7 +138,7 @@ impl Selector {
                 let Trigger::Code(code) = point.trigger else { return Err(Error::NotCode(text.clone())) };
                 let owner = match point.process {
                     ProcessSpec::Target => Owner::Any,
-                    ProcessSpec::Name(name) => Owner::Named(FileName::new(&name.to_string_lossy(), loader)),
+                    ProcessSpec::Name(name) => Owner::Named(FileName::new(name, loader)),
                     ProcessSpec::Pid(pid) => Owner::Pid(pid),
                 };
                 let library = point.library.map(|glob| FileName::new(glob.as_str(), loader));
@@ -144,7 +150,8 @@ impl Selector {
         );
         let globs = |patterns: &[String]| patterns.iter().map(|text| Glob::new(text)).collect();
         let (files, functions) = (globs(&selection.files), globs(&selection.functions));
-        Ok(Selector { rules, files, functions, modules: IndexMap::new(), ready: Vec::new(), warnings: Vec::new() })
+        let (modules, ready, used_functions, used_files, warnings) = Default::default();
+        Ok(Selector { rules, files, functions, modules, ready, used_functions, used_files, warnings })
     }
 
     pub fn choose(&mut self, process: &Process, module: &Arc<Module>) -> Choice {
@@ -193,9 +200,21 @@ impl Selector {
         let trouble = found.as_ref().err().filter(|_| module.require_lines().is_ok());
         self.warnings.extend(trouble.map(ToString::to_string));
         let places = found.unwrap_or_default();
+        self.note_used(&places);
         self.rules[rule].matched |= !places.is_empty();
         self.rules[rule].modules.push(module.clone());
         places
+    }
+
+    fn note_used(&mut self, places: &[Place]) {
+        for glob in &self.functions {
+            let mut functions = places.iter().filter_map(|place| place.function.as_ref());
+            self.used_functions.extend(functions.any(|it| glob.matches_function(&it.name)).then(|| glob.to_string()));
+        }
+        for glob in &self.files {
+            let mut files = places.iter().filter_map(|place| place.file.as_ref());
+            self.used_files.extend(files.any(|it| glob.matches_path(&it.path)).then(|| glob.to_string()));
+        }
     }
 
     fn look_up(&self, module: &Module, point: Option<&CodePoint>) -> Result<Vec<Place>, crate::dwarf::Error> {
@@ -264,9 +283,8 @@ impl Selector {
                 errors.extend(module.and_then(|module| explain_filter(module, function, file)));
             }
         };
-        // A lone pattern has matched, since something has.
-        self.functions.iter().filter(|_| self.functions.len() > 1).for_each(|function| check(Some(function), None));
-        self.files.iter().filter(|_| self.files.len() > 1).for_each(|file| check(None, Some(file)));
+        doubted(&self.functions, &self.used_functions).for_each(|function| check(Some(function), None));
+        doubted(&self.files, &self.used_files).for_each(|file| check(None, Some(file)));
         errors
     }
 
@@ -279,6 +297,8 @@ impl Selector {
     pub fn restart(&mut self) {
         self.warnings = self.warnings();
         self.modules.clear();
+        self.used_functions.clear();
+        self.used_files.clear();
         for rule in &mut self.rules {
             (rule.matched, rule.modules) = (false, Vec::new());
         }
@@ -310,6 +330,11 @@ impl Selector {
             (_, Ok(())) => explain_filter(module, self.functions.first(), self.files.first()),
         }
     }
+}
+
+/// The patterns that may match nothing. A lone one has matched, since something has.
+fn doubted<'g>(patterns: &'g [Glob], used: &FxHashSet<String>) -> impl Iterator<Item = &'g Glob> {
+    patterns.iter().filter(|pattern| patterns.len() > 1 && !used.contains(pattern.as_str()))
 }
 
 /// Has the module explain the probe point that says the same as `--function` and `--file`.

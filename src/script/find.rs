@@ -4,8 +4,6 @@ use super::diagnostic::{Diagnostic, Result, Span};
 use crate::dwarf::{Loader, Module, Place};
 use crate::matcher::{CodePoint, ProbePoint, ProcessSpec, Suffix, Trigger};
 use crate::probe::{Root, Target};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -79,15 +77,12 @@ pub struct Finder {
 }
 
 impl Finder {
-    /// A name that is not UTF-8 is a path, and no pattern.
-    fn named(&self, name: &OsStr) -> std::result::Result<Vec<Arc<Module>>, crate::dwarf::Error> {
-        name.to_str().map_or_else(|| Ok(vec![self.loader.open(Path::new(name))?]), |name| self.loader.find(name))
-    }
-
     /// The program of `-c` or `-x`.
     pub fn target_program(&self) -> std::result::Result<Arc<Module>, String> {
         let found = match &self.target.root {
-            Some(Root::Command(words)) => self.named(&super::command::program(words)).map(|mut found| found.remove(0)),
+            Some(Root::Command(words)) => {
+                self.loader.find(super::command::program(words)).map(|mut found| found.remove(0))
+            }
             Some(Root::Pids(pids)) => self.loader.open_process(pids[0]),
             None => return Err(NO_TARGET.into()),
         };
@@ -128,9 +123,9 @@ impl Finder {
                 if let Some(target) = self.target_program().ok().filter(is_namesake) {
                     return Ok(vec![target]);
                 }
-                self.named(name).or_else(|error| {
+                self.loader.find(name).or_else(|error| {
                     let mut watched = self.target.watch.iter().map(|folder| folder.join(name));
-                    let found = watched.find_map(|path| self.named(path.as_os_str()).ok());
+                    let found = watched.find_map(|path| self.loader.find(path).ok());
                     // Where we are told to watch for it, it may be installed later.
                     let may_appear = self.target.everywhere || !self.target.watch.is_empty();
                     found.or(may_appear.then(Vec::new)).ok_or(error.to_string())
@@ -173,10 +168,7 @@ impl Finder {
             (_, Some(Root::Pids(pids))) => pids[0],
             _ => return None,
         };
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
-        let code = maps.split(|&byte| byte == b'\n').filter(|line| memchr::memmem::find(line, b" r-xp ").is_some());
-        let paths = code.filter_map(|line| Some(OsStr::from_bytes(&line[memchr::memchr(b'/', line)?..])));
-        let modules = paths.flat_map(|path| self.loader.open(Path::new(path)));
+        let modules = self.loader.open_code_of(pid).ok()?.into_iter().flatten();
         let pattern = point.library.as_ref()?;
         let modules: Vec<_> = modules.filter(|module| module.is_library() && module.answers_to(pattern)).collect();
         (!modules.is_empty()).then_some(modules)

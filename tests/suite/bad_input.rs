@@ -110,13 +110,14 @@ fn paths_and_arguments_may_hold_spaces_and_any_bytes() {
         $S "$P.stp" "$D" -G "g=$D" -I "$D" -o "$P.out" -c "'$P'" --debug-dir "$D" --source-map "$D=$D"; cat "$P.out"
         $S -e "probe process(\"$P\").function(\"twice\") { println(\$n) }" -c "'$P'"
         $S -l "process(\"$P\").function(\"*@$D.c\")" | wc -l
-        $S record -o "$P.trace" --file "$D.c" --source-dir "$D" -- "$P"
-        $S record -o "$P.again" --probe "process(\"$P\").statement(\"*@$D.c:*\")" -- "$P"
+        $S record -o "$P.trace" --file "$D.c" -- "$P"
+        $S record -o "$P.again" --source-dir "$D" --probe "process(\"$P\").statement(\"*@$D.c:*\")" -- "$P"
         $S show --file "$D.c" --headers-only "$P.trace" | grep -om1 twice
+        $S show "$P.trace" | grep -om1 'n + n'
         $S show --perfetto "$P.json" "$P.trace"
         $S diff --html "$P.html" "$P.trace" "$P.again" > /dev/null
         $S why --json --runs 1 --good "'$P'" --bad "'$P' '$D'" | grep -o '"confirmed":true'"#;
-    assert_eq!(bash(&scratch, lines).success().stdout, "a \\351a \\35111\n1\n2\ntwice\n\"confirmed\":true\n");
+    assert_eq!(bash(&scratch, lines).success().stdout, "a \\351a \\35111\n1\n2\ntwice\nn + n\n\"confirmed\":true\n");
 }
 
 #[test]
