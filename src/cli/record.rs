@@ -52,6 +52,9 @@ pub struct Args {
     /// For `why`: change the target's context as this JSON file says
     #[arg(long, hide = true, value_parser = PathBufValueParser::new().try_map(changes))]
     change_context: Option<Changes>,
+    /// For `why`: let the target go after about this many hits
+    #[arg(long, hide = true, default_value_t = u64::MAX)]
+    max_hits: u64,
     /// For `why`: leave stderr to the target, except for a failure
     #[arg(long, hide = true)]
     quiet: bool,
@@ -70,6 +73,7 @@ pub fn run(args: Args, common: &Common) -> u8 {
         selection: record::Selection { nothing: args.no_sites, ..args.selection.selection() },
         output: args.output,
         limit: args.last.map(Limit::Last).or(args.max_size.map(Limit::First)).unwrap_or(record::DEFAULT_LIMIT),
+        max_hits: args.max_hits,
         inputs: args.inputs.unwrap_or(!is_running),
         allow_empty: args.allow_empty || args.no_sites,
         progress: true,
@@ -98,7 +102,8 @@ fn report(recorded: &Recorded, options: &Options) {
     let (path, service) = (options.output.display(), &recorded.outcome.service);
     service.warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
     for (reason, count) in &service.skipped {
-        remark(format_args!("warning: {count} sites were not probed: {reason}"));
+        let sites = if *count == 1 { "site was" } else { "sites were" };
+        remark(format_args!("warning: {count} {sites} not probed: {reason}"));
     }
     if let Some(cut) = &recorded.cut {
         remark(format_args!("recording stopped early and the target was let go: {cut}; {path} has what came before"));

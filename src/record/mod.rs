@@ -27,6 +27,8 @@ pub struct Options {
     pub selection: Selection,
     pub output: PathBuf,
     pub limit: Limit,
+    /// The target is let go once there are more.
+    pub max_hits: u64,
     /// Record `getenv` and system calls.
     pub inputs: bool,
     /// A selection that matches nothing is no error: context and inputs are recorded all the same.

@@ -273,6 +273,6 @@ impl Observer for Recorder<'_> {
     }
 
     fn is_done(&self) -> bool {
-        self.writer.sink.is_closed()
+        self.writer.sink.is_closed() || self.writer.hits() > self.options.max_hits
     }
 }

@@ -4,7 +4,7 @@
 
 use super::streams::{Collector, Streams};
 use super::survey::Survey;
-use super::watch::{Enough, Reason, Watch};
+use super::watch::{self, Reason, Watch};
 use super::{Error, Options, Side, longest_step};
 use crate::attach::{self, context::Changes};
 use crate::record::Vars;
@@ -144,9 +144,12 @@ impl<'o> Runner<'o> {
         let changes = self.file(&serde_json::to_vec(&changes).expect("changes are plain data"))?;
         let (start, persona) = (Instant::now(), launch.fixed_addresses.then(FixedAddresses::begin));
         let command = self.record(launch, tracing, &path, changes.path())?;
-        let (status, output) =
-            self.execute(command, self.timeout(tracing), Some(Watch::new(&path, self.enough(tracing))))?;
+        let watch = Watch::new(&path, self.patience(tracing));
+        let (status, output) = self.execute(command, self.timeout(tracing), Some(watch))?;
         drop(persona);
+        let trace = Trace::open(&path);
+        let is_cut = trace.as_ref().is_ok_and(|trace| watch::hits(trace) > self.max_hits(tracing));
+        let status = if is_cut && record_failure(status, &output[1]).is_none() { Status::LetGo } else { status };
         if self.options.verbose {
             let traced = if *tracing == Tracing::Outside { "context and inputs" } else { "statements" };
             let seconds = start.elapsed().as_secs_f64();
@@ -156,7 +159,6 @@ impl<'o> Runner<'o> {
         if let Status::Exited(_) = status {
             self.times.push((tracing.clone(), start.elapsed()));
         }
-        let trace = Trace::open(&path);
         // An open trace needs no name, and the next run must not write into it.
         let _ = std::fs::remove_file(&path);
         if let Some(message) = record_failure(status, &output[1]) {
@@ -181,12 +183,19 @@ impl<'o> Runner<'o> {
         if hangs { Err(Error::GoodHangs(timeout)) } else { Ok(run) }
     }
 
-    fn enough(&self, tracing: &Tracing) -> Option<Enough> {
-        let Tracing::Statements(_, vars) = tracing else { return None };
-        Some(Enough {
-            hits: self.options.max_hits.saturating_mul(if *vars == Vars::None { BARE_HITS } else { 1 }),
-            time: self.longest(&Tracing::Outside).unwrap_or_default() + longest_step(self.options.max_time),
-        })
+    /// All that follows a recording takes time in proportion to its hits, and the size of a trace says nothing of
+    /// those: a hot loop packs a billion into a few megabytes.
+    fn max_hits(&self, tracing: &Tracing) -> u64 {
+        match tracing {
+            Tracing::Outside => u64::MAX,
+            Tracing::Statements(_, Vars::None) => self.options.max_hits.saturating_mul(BARE_HITS),
+            Tracing::Statements(..) => self.options.max_hits,
+        }
+    }
+
+    fn patience(&self, tracing: &Tracing) -> Option<Duration> {
+        let untraced = self.longest(&Tracing::Outside).unwrap_or_default();
+        (*tracing != Tracing::Outside).then(|| untraced + longest_step(self.options.max_time))
     }
 
     fn timeout(&self, tracing: &Tracing) -> Duration {
@@ -212,11 +221,12 @@ impl<'o> Runner<'o> {
             Tracing::Outside => command.arg("--no-sites"),
             Tracing::Statements(flags, vars) => {
                 let vars = vars.to_possible_value().expect("no depth is hidden");
-                command
-                    .args(flags)
-                    .args(["--vars", vars.get_name()])
-                    .args(&self.options.record_flags)
-                    .args(["--max-size", MAX_TRACE])
+                command.args(flags).args(["--vars", vars.get_name()]).args(&self.options.record_flags).args([
+                    "--max-size",
+                    MAX_TRACE,
+                    "--max-hits",
+                    &self.max_hits(tracing).to_string(),
+                ])
             }
         };
         command.arg("--change-context").arg(changes);
@@ -295,7 +305,7 @@ fn wait(
     loop {
         collector.read_or_pause()?;
         match child.try_wait()? {
-            Some(_) if reason == Some(Reason::Enough) => return Ok(Status::LetGo),
+            Some(_) if reason == Some(Reason::Slow) => return Ok(Status::LetGo),
             Some(status) => {
                 return Ok(Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))));
             }

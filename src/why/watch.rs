@@ -1,8 +1,7 @@
 //! Tells when `record` should stop before it would by itself.
 //!
-//! **A long run.** All that follows a recording takes time in proportion to its hits, and the size of a trace says
-//! nothing of those: a hot loop packs a billion into a few megabytes. So the trace is opened as it grows, which reads
-//! no events.
+//! **A slow run.** `record` bounds its own hits, but under traps even those can take too long. The time that it needs
+//! to read debug info is no reason to stop, so a run goes on at least until its trace has a hit.
 //!
 //! **A daemon.** `record` follows a command's descendants to their ends, but a run is over when its command is.
 
@@ -12,26 +11,21 @@ use std::time::{Duration, Instant};
 
 /// Most runs are over before the first look.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
-/// A pause is at least this many times as long as the last look. What is recorded in one overshoots the bound.
+/// A pause is at least this many times as long as the last look.
 const PAUSE_TO_LOOK: u32 = 4;
 /// For what a command has left running to finish its work.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reason {
-    Enough,
+    Slow,
     CommandEnded,
-}
-
-/// How much of a run's statements is enough.
-pub struct Enough {
-    pub hits: u64,
-    pub time: Duration,
 }
 
 pub struct Watch<'p> {
     trace: &'p Path,
-    enough: Option<Enough>,
+    /// How long statements may be traced.
+    patience: Option<Duration>,
     start: Instant,
     next_look: Instant,
     /// When the command was first seen to have ended.
@@ -39,9 +33,9 @@ pub struct Watch<'p> {
 }
 
 impl Watch<'_> {
-    pub fn new(trace: &Path, enough: Option<Enough>) -> Watch<'_> {
+    pub fn new(trace: &Path, patience: Option<Duration>) -> Watch<'_> {
         let start = Instant::now();
-        Watch { trace, enough, start, next_look: start + LEAST_PAUSE, ended: None }
+        Watch { trace, patience, start, next_look: start + LEAST_PAUSE, ended: None }
     }
 
     /// `record` is the pid of its front process.
@@ -57,7 +51,7 @@ impl Watch<'_> {
 
     fn look(&mut self, record: u32) -> Option<Reason> {
         let has_no_command = has_no_command(record);
-        if !has_no_command && self.enough.is_none() {
+        if !has_no_command && self.patience.is_none_or(|patience| self.start.elapsed() < patience) {
             return None;
         }
         // Until the command has started there is no file, or no task in it.
@@ -65,8 +59,7 @@ impl Watch<'_> {
         if has_no_command && trace.tasks().iter().any(|task| task.ending().is_none()) {
             return (self.ended.get_or_insert_with(Instant::now).elapsed() >= LINGER).then_some(Reason::CommandEnded);
         }
-        let (enough, hits) = (self.enough.as_ref().filter(|_| !has_no_command)?, hits(&trace));
-        (hits > enough.hits || hits > 0 && self.start.elapsed() >= enough.time).then_some(Reason::Enough)
+        (!has_no_command && hits(&trace) > 0).then_some(Reason::Slow)
     }
 }
 
