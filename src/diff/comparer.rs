@@ -109,9 +109,8 @@ impl<'a, 't> Comparer<'a, 't> {
     }
 
     fn compare_tasks(&mut self, tasks: [&'t Task; 2]) {
-        self.spaces = Spaces::new(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
-        let mut threads =
-            self.keyed.sides[GOOD].trace.tasks().iter().filter(|task| task.process == tasks[GOOD].process);
+        self.spaces.enter(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
+        let mut threads = self.keyed.sides[GOOD].trace.process_of(tasks[GOOD]);
         self.ledger.has_threads = threads.nth(1).is_some();
         let handlers = self.align(tasks, Lane::Main);
         if handlers.contains(&true) {

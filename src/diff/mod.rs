@@ -130,7 +130,7 @@ fn endings(pairs: &[Pair]) -> [Option<String>; 2] {
 mod tests {
     use super::*;
     use crate::trace::note::{Birth, Ending, Note};
-    use crate::trace::{Synthetic, context::Input};
+    use crate::trace::{Site, Synthetic, context::Input};
 
     fn looping(turns: u32, finish: impl FnOnce(&mut Synthetic)) -> Trace {
         let mut run = Synthetic::new();
@@ -166,5 +166,19 @@ mod tests {
         });
         let report = compare(&good, &bad, &[], &[], &Options::default());
         assert!(!report.diverged, "{report:#?}");
+    }
+
+    #[test]
+    fn the_last_of_a_long_line_of_forks_is_compared() {
+        let [good, bad] = [1, 2].map(|branch| {
+            let mut trace = Synthetic::new();
+            let last = (200..5000).fold(Synthetic::MAIN, |parent, pid| trace.begin(Some(parent), Birth::Fork, pid));
+            let sites = [2, 3, 4]
+                .map(|line| trace.site(Site { build_id: Some("one".into()), ..Synthetic::statement("main", 1, line) }));
+            [0, branch].into_iter().for_each(|at| trace.hit(last, sites[at], 1, &[]));
+            trace.exit(last, 0);
+            trace.finish()
+        });
+        assert!(compare(&good, &bad, &[], &[], &Options::default()).diverged);
     }
 }

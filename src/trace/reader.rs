@@ -47,6 +47,8 @@ pub struct Task {
     pub process: TaskId,
     /// Its notes, but for inputs, signals and gaps, which only its stream is sure to have. The first is its `Begin`.
     pub facts: Vec<Fact>,
+    /// In the first task of a process: the indexes of all its tasks.
+    members: Vec<usize>,
     pub(super) blocks: Vec<Stored>,
     /// The modules that it begins with, and has after each exec.
     pub(super) images: Vec<ImageId>,
@@ -276,8 +278,9 @@ impl Trace {
         let (forked_from, parent) = (parent.filter(|_| birth == Birth::Fork).map(|it| it.pid), parent.map(|it| it.id));
         let images = vec![if process == id { self.images.begin(pid, forked_from) } else { self.images.of(pid) }];
         self.task_index.insert(id, self.tasks.len());
-        let (facts, blocks, forks) = Default::default();
-        self.tasks.push(Task { id, pid, tid, parent, birth, name, process, facts, blocks, images, forks });
+        let (facts, members, blocks, forks) = Default::default();
+        self.tasks.push(Task { id, pid, tid, parent, birth, name, process, facts, members, blocks, images, forks });
+        self.tasks[self.task_index[&process]].members.push(self.task_index[&id]);
         Some(())
     }
 
@@ -323,6 +326,11 @@ impl Trace {
 
     pub fn task(&self, id: TaskId) -> Option<&Task> {
         self.task_index.get(&id).map(|&index| &self.tasks[index])
+    }
+
+    /// All the tasks of a task's process, the first one first.
+    pub fn process_of(&self, task: &Task) -> impl Iterator<Item = &Task> + Clone {
+        self.tasks[self.task_index[&task.process]].members.iter().map(|&index| &self.tasks[index])
     }
 }
 

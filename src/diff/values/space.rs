@@ -6,6 +6,7 @@
 use crate::diff::align::{BAD, GOOD};
 use crate::diff::base_name;
 use crate::trace::note::Note;
+use crate::trace::raw::TaskId;
 use crate::trace::{Task, Trace};
 use crate::vars::capture::Header;
 use std::ops::Range;
@@ -16,6 +17,9 @@ const RANDOMISED: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
 const FAR: u64 = 1 << 20;
 /// How far the heap of a program at a fixed address may have grown, if system calls were not watched.
 const HEAP_GROWTH: u64 = 64 << 20;
+/// A process inherits from all its ancestors, but a daemon that forks anew for each turn has them without end. Without
+/// the older ones an address is still known by its range.
+const MAX_GENERATIONS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Likeness {
@@ -37,6 +41,7 @@ struct Space<'t> {
 
 #[derive(Default)]
 pub struct Spaces<'t> {
+    processes: Option<[TaskId; 2]>,
     sides: [Space<'t>; 2],
     /// The distances between the two runs' regions that were seen last.
     shifts: [u64; 4],
@@ -57,11 +62,11 @@ pub struct Words {
 
 impl<'t> Space<'t> {
     fn new(trace: &'t Trace, task: &'t Task) -> Space<'t> {
-        let lineage: Vec<_> =
-            std::iter::successors(Some(task), |task| trace.task(task.parent?)).map(|it| it.process).collect();
+        let parent = |task: &&Task| trace.task(trace.task(task.process)?.parent?);
+        let lineage: Vec<_> = std::iter::successors(Some(task), parent).take(MAX_GENERATIONS).collect();
         let mut space = Space::default();
         let growth = if trace.service().inputs { 0 } else { HEAP_GROWTH };
-        let relatives = trace.tasks().iter().filter(|other| lineage.contains(&other.process));
+        let relatives = lineage.into_iter().rev().flat_map(|task| trace.process_of(task));
         for fact in relatives.flat_map(|task| &task.facts) {
             match &fact.note {
                 Note::Load { path, start, end, .. } => space.modules.push((*start..*end, base_name(path))),
@@ -103,8 +108,13 @@ impl<'t> Space<'t> {
 }
 
 impl<'t> Spaces<'t> {
-    pub fn new(traces: [&'t Trace; 2], tasks: [&'t Task; 2]) -> Spaces<'t> {
-        Spaces { sides: [GOOD, BAD].map(|side| Space::new(traces[side], tasks[side])), shifts: [0; 4], next_shift: 0 }
+    /// Turns to the processes of these tasks.
+    pub fn enter(&mut self, traces: [&'t Trace; 2], tasks: [&'t Task; 2]) {
+        let processes = Some(tasks.map(|task| task.process));
+        if self.processes != processes {
+            let sides = [GOOD, BAD].map(|side| Space::new(traces[side], tasks[side]));
+            *self = Spaces { processes, sides, ..Spaces::default() };
+        }
     }
 
     #[inline]
