@@ -96,7 +96,7 @@ impl Args {
     }
 
     fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<u8, Error> {
-        let comparison = words::compare(good, bad, &self.words);
+        let comparison = words::compare(good, bad, &self.words)?;
         if let Some(caveat) = comparison.caveat() {
             common::fail(caveat, 0);
         }

@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 /// compares them.
 pub(super) const MAX_BYTES: u64 = 256 << 20;
 const MAX_WORDS: usize = 16 << 20;
+pub(super) const MAX_DISTINCT_WORDS: usize = 3 << 20;
 /// The masks of a line are held together.
 const MAX_LINE_BYTES: usize = 64 << 20;
 
@@ -31,6 +32,11 @@ pub enum LogError {
     LongLine { name: String },
     #[error("{name} makes over {} MiB or {MAX_WORDS} words; give -3, or record fewer functions", MAX_BYTES >> 20)]
     TooManyEvents { name: String },
+    #[error(
+        "{} and {} have over {MAX_DISTINCT_WORDS} distinct words, the most that the word view takes; hide counters and \
+         times with --mask, or cut the logs with head or grep", names[0], names[1]
+    )]
+    TooVaried { names: [String; 2] },
 }
 
 pub struct Log {

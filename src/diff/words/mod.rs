@@ -15,6 +15,7 @@ pub use traces::logs_of;
 
 use super::report::{Finding, FindingKind, Location, Noise, Position, Report};
 use mask::{Masks, Words};
+use rustc_hash::FxHashSet;
 use similar::{Algorithm, DiffTag};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -38,9 +39,12 @@ pub struct Comparison<'a> {
     is_coarse: bool,
 }
 
-pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Comparison<'a> {
+pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Result<Comparison<'a>, LogError> {
     let masks = Masks::learn([good, bad], flags);
     let (good, bad) = rayon::join(|| masks.split(good), || masks.split(bad));
+    if has_more_distinct(good.keys.iter().chain(&bad.keys), log::MAX_DISTINCT_WORDS) {
+        return Err(LogError::TooVaried { names: [&good, &bad].map(|words| words.log.name.clone()) });
+    }
     let deadline = Instant::now() + DEADLINE;
     let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &good.keys, &bad.keys, Some(deadline));
     let is_coarse = Instant::now() >= deadline;
@@ -60,7 +64,12 @@ pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Comparison<'a>
         }
     }
     let changes = joined(changes, &good.keys, &bad.keys);
-    Comparison { good, bad, changes, set_aside, is_coarse }
+    Ok(Comparison { good, bad, changes, set_aside, is_coarse })
+}
+
+fn has_more_distinct<'k>(keys: impl Iterator<Item = &'k u64>, limit: usize) -> bool {
+    let mut seen = FxHashSet::default();
+    keys.filter(|&&key| seen.insert(key)).nth(limit).is_some()
 }
 
 /// Words that repeat let an insertion or a deletion stand in several places. Like `wdiff`, we put it next to another
@@ -137,8 +146,8 @@ pub fn fuzz(data: &[u8]) {
     let (good, bad) = data.split_at(data.len() / 2);
     let [good, bad] = [good, bad].map(|bytes| Log::read("log", bytes).expect("it is short"));
     let flags = Flags::default();
-    assert!(!compare(&good, &good, &flags).differs());
-    let (comparison, mut shown) = (compare(&good, &bad, &flags), Vec::new());
+    assert!(!compare(&good, &good, &flags).expect("it is short").differs());
+    let (comparison, mut shown) = (compare(&good, &bad, &flags).expect("it is short"), Vec::new());
     comparison.write(&mut shown, &flags).expect("a vector takes any write");
     assert_eq!(comparison.report().findings.is_empty(), !comparison.differs());
 }
@@ -163,6 +172,11 @@ mod tests {
             b"\xc3",
         ];
         prop_oneof![prop::sample::select(known).prop_map(<[u8]>::to_vec), prop::collection::vec(any::<u8>(), 0..4)]
+    }
+
+    #[test]
+    fn a_word_that_repeats_counts_once_towards_the_limit() {
+        assert_eq!([2, 3].map(|limit| super::has_more_distinct([1, 2, 1, 3, 2].iter(), limit)), [true, false]);
     }
 
     proptest! {
