@@ -28,7 +28,9 @@ pub enum Error {
     Build(String),
     #[error("`{command}` failed; `stepdiff doctor` tells what this machine allows\n{said}")]
     Step { command: String, said: String },
-    #[error(transparent)]
+    #[error("cannot run stepdiff's own file: {0}")]
+    Run(io::Error),
+    #[error("cannot write to standard output: {0}")]
     Io(#[from] io::Error),
 }
 
@@ -83,10 +85,16 @@ impl Demo<'_> {
         let command = format!("stepdiff {}", words.join(" ").replace(&*self.folder.to_string_lossy(), "$PWD"));
         writeln!(self.out, "{}", format_args!("$ {command}").bold())?;
         self.out.flush()?;
-        let mut stepdiff = Command::new(std::env::current_exe()?);
+        let mut stepdiff = Command::new(std::env::current_exe().map_err(Error::Run)?);
         // A short environment keeps the user's own out of the report.
         stepdiff.env_clear().env("HOME", self.folder).env("PATH", "/usr/bin:/bin").env("TMPDIR", std::env::temp_dir());
-        let ran = stepdiff.args(words).args(unshown).current_dir(self.folder).stdin(Stdio::null()).output()?;
+        let ran = stepdiff
+            .args(words)
+            .args(unshown)
+            .current_dir(self.folder)
+            .stdin(Stdio::null())
+            .output()
+            .map_err(Error::Run)?;
         if ran.status.code() != Some(expected) {
             return Err(Error::Step { command, said: String::from_utf8_lossy(&ran.stderr).trim_end().into() });
         }
