@@ -285,9 +285,11 @@ probe shop.gone = process("./shop").function("gone") {}"#,
     scratch.stepdiff(&["-l", r#"kernel.function("f")"#]).exits(1).says("only user space");
 }
 
-/// Runs one of SystemTap's examples where it is installed. `Q` in an argument stands for the program.
+/// Runs one of SystemTap's examples where it is installed. `Q` at the start of an argument stands for the program.
 fn example(scratch: &Scratch, name: &str, arguments: &[&str]) -> String {
-    let arguments = arguments.iter().map(|argument| argument.replace('Q', "process(\"./shop\")"));
+    let arguments = arguments.iter().map(|argument| {
+        argument.strip_prefix('Q').map_or(argument.to_string(), |rest| format!("process(\"./shop\"){rest}"))
+    });
     run(scratch.command(STEPDIFF, &[&format!("{EXAMPLES}/{name}.stp")]).args(arguments)).success().stdout
 }
 
