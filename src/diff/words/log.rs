@@ -33,7 +33,7 @@ pub enum LogError {
     #[error("{name} makes over {} MiB or {MAX_WORDS} words; give -3, or record fewer functions", MAX_BYTES >> 20)]
     TooManyEvents { name: String },
     #[error(
-        "{} and {} have over {MAX_DISTINCT_WORDS} distinct words, the most that the word view takes; hide counters and \
+        "{} and {} share over {MAX_DISTINCT_WORDS} distinct words, the most that the word view takes; hide counters and \
          times with --mask, or cut the logs with head or grep", names[0], names[1]
     )]
     TooVaried { names: [String; 2] },

@@ -101,11 +101,14 @@ impl<'a> Masks<'a> {
         if flags.no_mask {
             return masks;
         }
-        for line in logs.iter().flat_map(|log| log.text.lines()) {
-            masks.pids.extend(named_pids(line).filter_map(|span| line[span].parse::<u64>().ok()));
-        }
+        let survey = |log: &Log| {
+            let named = log.text.lines().flat_map(|line| named_pids(line).filter_map(|span| line[span].parse().ok()));
+            (named.collect::<FxHashSet<u64>>(), pid_column(log))
+        };
+        let (good, bad) = rayon::join(|| survey(logs[0]), || survey(logs[1]));
+        masks.pids.extend(good.0.into_iter().chain(bad.0));
         // A column of status codes or line numbers would have some number in both logs.
-        if let [Some(good), Some(bad)] = logs.map(pid_column)
+        if let (Some(good), Some(bad)) = (good.1, bad.1)
             && good.is_disjoint(&bad)
         {
             masks.first_column_is_pid = true;
@@ -210,7 +213,9 @@ fn tokens(line: &str) -> impl Iterator<Item = Range<usize>> {
 }
 
 fn named_pids(line: &str) -> impl Iterator<Item = Range<usize>> {
-    let groups = NAMED_PID.captures_iter(line).filter_map(|found| found.iter().skip(1).flatten().next());
+    // Most lines name none, and asking that alone allocates nothing.
+    let matches = NAMED_PID.is_match(line).then(|| NAMED_PID.captures_iter(line));
+    let groups = matches.into_iter().flatten().filter_map(|found| found.iter().skip(1).flatten().next());
     groups.filter(|group| group.as_str().parse().is_ok_and(|pid| PIDS.contains(&pid))).map(|group| group.range())
 }
 

@@ -8,6 +8,7 @@ mod log;
 mod mask;
 mod print;
 mod traces;
+mod variety;
 
 pub use flags::Flags;
 pub use log::{Log, LogError};
@@ -15,7 +16,6 @@ pub use traces::logs_of;
 
 use super::report::{Finding, FindingKind, Location, Noise, Position, Report};
 use mask::{Masks, Words};
-use rustc_hash::FxHashSet;
 use similar::{Algorithm, DiffTag};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -41,8 +41,8 @@ pub struct Comparison<'a> {
 
 pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Result<Comparison<'a>, LogError> {
     let masks = Masks::learn([good, bad], flags);
-    let (good, bad) = rayon::join(|| masks.split(good), || masks.split(bad));
-    if has_more_distinct(good.keys.iter().chain(&bad.keys), log::MAX_DISTINCT_WORDS) {
+    let (mut good, mut bad) = rayon::join(|| masks.split(good), || masks.split(bad));
+    if !variety::reduce([&mut good.keys, &mut bad.keys], log::MAX_DISTINCT_WORDS) {
         return Err(LogError::TooVaried { names: [&good, &bad].map(|words| words.log.name.clone()) });
     }
     let deadline = Instant::now() + DEADLINE;
@@ -65,11 +65,6 @@ pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Result<Compari
     }
     let changes = joined(changes, &good.keys, &bad.keys);
     Ok(Comparison { good, bad, changes, set_aside, is_coarse })
-}
-
-fn has_more_distinct<'k>(keys: impl Iterator<Item = &'k u64>, limit: usize) -> bool {
-    let mut seen = FxHashSet::default();
-    keys.filter(|&&key| seen.insert(key)).nth(limit).is_some()
 }
 
 /// Words that repeat let an insertion or a deletion stand in several places. Like `wdiff`, we put it next to another
@@ -172,11 +167,6 @@ mod tests {
             b"\xc3",
         ];
         prop_oneof![prop::sample::select(known).prop_map(<[u8]>::to_vec), prop::collection::vec(any::<u8>(), 0..4)]
-    }
-
-    #[test]
-    fn a_word_that_repeats_counts_once_towards_the_limit() {
-        assert_eq!([2, 3].map(|limit| super::has_more_distinct([1, 2, 1, 3, 2].iter(), limit)), [true, false]);
     }
 
     proptest! {
