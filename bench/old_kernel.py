@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Boots Debian 12's Linux 6.1 under qemu, without KVM or a network, and checks that stepdiff falls back cleanly.
 
 That kernel has no uprobe_multi, and blocks PTRACE_SEIZE while fanotify holds an exec. Its package is downloaded and

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Attaches to live daemons and leaves them, over and over, and checks that they come to no harm. Needs root.
 
     bench/soak.py [STEPDIFF [ROUNDS [PART...]]]

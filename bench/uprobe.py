@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """What the uprobe engine costs: attaching and leaving 10,000 sites, and a hit against an empty uprobe. Needs root."""
 
 import ctypes
