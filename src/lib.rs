@@ -32,15 +32,38 @@ pub fn trace(data: &[u8]) {
     trace::fuzz::fuzz(data);
     let mut file = tempfile::NamedTempFile::with_suffix(".trace").unwrap();
     file.write_all(&trace::fuzz::packed(data)).unwrap();
-    let Ok(damaged) = trace::Trace::open(file.path()) else { return };
-    for form in [show::Form::Text, show::Form::Json, show::Form::Summary { json: false }] {
-        let (filter, painter) = (show::Filter::default(), show::Painter { rules: Vec::new(), colour: true });
-        let options =
-            show::Options { form, filter, painter, headers_only: false, changes: false, sort: false, stamp: None };
+    let Ok(damaged) = trace::Trace::open(file.path()) else {
+        return;
+    };
+    for form in [
+        show::Form::Text,
+        show::Form::Json,
+        show::Form::Summary { json: false },
+    ] {
+        let (filter, painter) = (
+            show::Filter::default(),
+            show::Painter {
+                rules: Vec::new(),
+                colour: true,
+            },
+        );
+        let options = show::Options {
+            form,
+            filter,
+            painter,
+            headers_only: false,
+            changes: false,
+            sort: false,
+            stamp: None,
+        };
         let _ = show::show(file.path(), &options, &mut io::sink());
     }
     let sample = trace::Trace::read(SAMPLE_TRACE, file.path()).unwrap();
     for (good, bad) in [(&sample, &damaged), (&damaged, &sample)] {
-        diff::render(&diff::compare(good, bad, &[], &[], &diff::Options::default()), &mut io::sink()).unwrap();
+        diff::render(
+            &diff::compare(good, bad, &[], &[], &diff::Options::default()),
+            &mut io::sink(),
+        )
+        .unwrap();
     }
 }

@@ -16,7 +16,12 @@ pub struct Catcher<'a> {
 
 impl<'a> Catcher<'a> {
     pub fn new(target: &'a Target) -> Catcher<'a> {
-        Catcher { target, names: Names::new(&target.names).also_in(&target.watch), watcher: None, caught: 0 }
+        Catcher {
+            target,
+            names: Names::new(&target.names).also_in(&target.watch),
+            watcher: None,
+            caught: 0,
+        }
     }
 
     /// From now on no start of a name alone is missed.
@@ -37,7 +42,15 @@ impl<'a> Catcher<'a> {
         let invoked_as = procfs::invoked_as(tid);
         let matches = self.names.matching(tid, invoked_as.as_deref());
         let names = matches.iter().map(|found| found.index).collect();
-        (Process { pid, program: procfs::program(tid), invoked_as, names }, matches.iter().any(|found| found.script))
+        (
+            Process {
+                pid,
+                program: procfs::program(tid),
+                invoked_as,
+                names,
+            },
+            matches.iter().any(|found| found.script),
+        )
     }
 }
 
@@ -63,18 +76,33 @@ pub trait Catching<'a> {
     fn get_ready(&mut self) -> Result<(), Error> {
         let target = self.catcher().target;
         let ready = if let Some(Root::Pids(pids)) = &target.root {
-            let listed = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(", ");
+            let listed = pids
+                .iter()
+                .map(i32::to_string)
+                .collect::<Vec<_>>()
+                .join(", ");
             if target.names.is_empty() {
-                pids.iter().try_for_each(|&pid| self.attach(pid).map(drop))?;
+                pids.iter()
+                    .try_for_each(|&pid| self.attach(pid).map(drop))?;
                 format!("attached to process {listed}")
             } else {
                 pids.iter().try_for_each(|&pid| self.follow_tree(pid))?;
-                format!("waiting for {} under process {listed}", self.catcher().names)
+                format!(
+                    "waiting for {} under process {listed}",
+                    self.catcher().names
+                )
             }
         } else {
-            let description = self.catcher().watcher.as_ref().map(Watcher::describe).unwrap_or_default();
+            let description = self
+                .catcher()
+                .watcher
+                .as_ref()
+                .map(Watcher::describe)
+                .unwrap_or_default();
             if target.running {
-                wait::running(&self.catcher().names).into_iter().for_each(|pid| self.catch_running(pid));
+                wait::running(&self.catcher().names)
+                    .into_iter()
+                    .for_each(|pid| self.catch_running(pid));
             }
             description
         };
@@ -92,7 +120,9 @@ pub trait Catching<'a> {
     }
 
     fn meet_candidates(&mut self) {
-        let Some(mut watcher) = self.catcher().watcher.take() else { return };
+        let Some(mut watcher) = self.catcher().watcher.take() else {
+            return;
+        };
         let mut started = Vec::new();
         for candidate in watcher.candidates() {
             let tid = candidate.tid;
@@ -104,7 +134,9 @@ pub trait Catching<'a> {
             let in_time = watcher.release(candidate);
             followed.unwrap_or_else(front::remark);
             if !in_time {
-                front::remark(format_args!("process {tid} could not be held any longer, and may have been missed"));
+                front::remark(format_args!(
+                    "process {tid} could not be held any longer, and may have been missed"
+                ));
             }
         }
         watcher.near_misses().into_iter().for_each(front::remark);
@@ -119,9 +151,9 @@ pub trait Catching<'a> {
         match self.attach(pid) {
             Ok(true) => self.count_catch(),
             Ok(false) => {}
-            Err(Error::NoSuchProcess(_)) => {
-                front::remark(format_args!("process {pid} ended before it could be traced"))
-            }
+            Err(Error::NoSuchProcess(_)) => front::remark(format_args!(
+                "process {pid} ended before it could be traced"
+            )),
             Err(error) => front::remark(error),
         }
     }

@@ -14,8 +14,12 @@ pub fn calibrate() -> Timebase {
     let (origin, start) = paired_reading();
     std::thread::sleep(CALIBRATION);
     let (ticks, end) = paired_reading();
-    let nanos_per_tick = ((end - start).as_nanos() << 32) / u128::from(ticks.saturating_sub(origin).max(1));
-    Timebase { origin, nanos_per_tick: nanos_per_tick as u64 }
+    let nanos_per_tick =
+        ((end - start).as_nanos() << 32) / u128::from(ticks.saturating_sub(origin).max(1));
+    Timebase {
+        origin,
+        nanos_per_tick: nanos_per_tick as u64,
+    }
 }
 
 /// Both clocks at one moment: the least disturbed of a few tries.

@@ -37,7 +37,13 @@ enum Item {
 impl<'o> Delivery<'o> {
     pub fn new(observer: &'o mut dyn Observer, timebase: Timebase) -> Delivery<'o> {
         let ordered = observer.needs().ordered;
-        Delivery { observer, timebase, ordered, live: 0, queues: BTreeMap::new() }
+        Delivery {
+            observer,
+            timebase,
+            ordered,
+            live: 0,
+            queues: BTreeMap::new(),
+        }
     }
 
     /// After a panic the observer may be broken, and must not keep us from letting the target go.
@@ -53,18 +59,38 @@ impl<'o> Delivery<'o> {
     /// `words` are whole records.
     pub fn hits(&mut self, task: TaskId, words: &[u64]) {
         if self.is_merging() {
-            self.queues.entry(task).or_default().items.push_back(Item::Hits { words: words.to_vec(), sent: 0 });
+            self.queues
+                .entry(task)
+                .or_default()
+                .items
+                .push_back(Item::Hits {
+                    words: words.to_vec(),
+                    sent: 0,
+                });
         } else {
-            self.observer.hits(task, Batch { words, timebase: self.timebase });
+            self.observer.hits(
+                task,
+                Batch {
+                    words,
+                    timebase: self.timebase,
+                },
+            );
         }
     }
 
     pub fn note(&mut self, task: TaskId, ticks: u64, note: Note) {
         let nanos = self.timebase.nanos(ticks);
-        let (begins, ends) = (matches!(note, Note::Begin { .. }), matches!(note, Note::End { .. }));
+        let (begins, ends) = (
+            matches!(note, Note::Begin { .. }),
+            matches!(note, Note::End { .. }),
+        );
         self.live += usize::from(begins);
         if self.is_merging() {
-            self.queues.entry(task).or_default().items.push_back(Item::Note(nanos, note));
+            self.queues
+                .entry(task)
+                .or_default()
+                .items
+                .push_back(Item::Note(nanos, note));
         } else {
             self.observer.note(task, nanos, note);
         }
@@ -75,9 +101,16 @@ impl<'o> Delivery<'o> {
     pub fn release(&mut self, ticks: u64) {
         let (timebase, watermark) = (self.timebase, self.timebase.nanos(ticks));
         let head = |task: TaskId, queue: &Queue| {
-            queue.next_nanos(timebase).filter(|&nanos| nanos <= watermark).map(|nanos| Reverse((nanos, task)))
+            queue
+                .next_nanos(timebase)
+                .filter(|&nanos| nanos <= watermark)
+                .map(|nanos| Reverse((nanos, task)))
         };
-        let mut heads: BinaryHeap<_> = self.queues.iter().filter_map(|(&task, queue)| head(task, queue)).collect();
+        let mut heads: BinaryHeap<_> = self
+            .queues
+            .iter()
+            .filter_map(|(&task, queue)| head(task, queue))
+            .collect();
         while let Some(Reverse((_, task))) = heads.pop() {
             let limit = heads.peek().map_or(watermark, |Reverse((nanos, _))| *nanos);
             if let Some(queue) = self.queues.get_mut(&task) {
@@ -121,7 +154,12 @@ impl Queue {
     fn next_nanos(&self, timebase: Timebase) -> Option<u64> {
         Some(match self.items.front()? {
             Item::Note(nanos, _) => *nanos,
-            Item::Hits { words, sent } => match (Batch { words: &words[*sent..], timebase }).next() {
+            Item::Hits { words, sent } => match (Batch {
+                words: &words[*sent..],
+                timebase,
+            })
+            .next()
+            {
                 Some(Record::Stamp { nanos }) => nanos,
                 _ => self.nanos,
             },
@@ -129,7 +167,13 @@ impl Queue {
     }
 
     /// Sends one note, or the hits up to the first stamp later than `limit`.
-    fn send_next(&mut self, task: TaskId, limit: u64, timebase: Timebase, observer: &mut dyn Observer) {
+    fn send_next(
+        &mut self,
+        task: TaskId,
+        limit: u64,
+        timebase: Timebase,
+        observer: &mut dyn Observer,
+    ) {
         match self.items.pop_front() {
             None => {}
             Some(Item::Note(nanos, note)) => {
@@ -137,7 +181,10 @@ impl Queue {
                 observer.note(task, nanos, note);
             }
             Some(Item::Hits { words, sent }) => {
-                let mut rest = Batch { words: &words[sent..], timebase };
+                let mut rest = Batch {
+                    words: &words[sent..],
+                    timebase,
+                };
                 let end = loop {
                     let position = words.len() - rest.words.len();
                     match rest.next() {
@@ -147,7 +194,13 @@ impl Queue {
                         None => break words.len(),
                     }
                 };
-                observer.hits(task, Batch { words: &words[sent..end], timebase });
+                observer.hits(
+                    task,
+                    Batch {
+                        words: &words[sent..end],
+                        timebase,
+                    },
+                );
                 if end < words.len() {
                     self.items.push_front(Item::Hits { words, sent: end });
                 }

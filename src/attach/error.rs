@@ -6,18 +6,27 @@ use std::{ffi::OsString, io};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot run {}: {source}; check the name, PATH and the file's mode", command.display())]
-    Launch { command: OsString, source: io::Error },
+    Launch {
+        command: OsString,
+        source: io::Error,
+    },
     #[error("there is no user {0:?}; give --user a name or a number from the password database")]
     NoSuchUser(String),
     #[error("only root can run a command as {0:?}; use sudo, or leave out --user")]
     UserNeedsRoot(String),
     #[error("there is no process {0}; check the pid, or use --name to wait for one")]
     NoSuchProcess(i32),
-    #[error("process {pid} is already traced by process {tracer}; detach that, or use --engine uprobe as root")]
+    #[error(
+        "process {pid} is already traced by process {tracer}; detach that, or use --engine uprobe as root"
+    )]
     AlreadyTraced { pid: i32, tracer: i32 },
-    #[error("no permission to trace process {pid}: {reason}; `stepdiff doctor` lists what this machine allows")]
+    #[error(
+        "no permission to trace process {pid}: {reason}; `stepdiff doctor` lists what this machine allows"
+    )]
     NotPermitted { pid: i32, reason: &'static str },
-    #[error("a library alone names no process; use --engine uprobe as root, or give -c CMD or -x PID")]
+    #[error(
+        "a library alone names no process; use --engine uprobe as root, or give -c CMD or -x PID"
+    )]
     NeedsUprobes,
     #[error(transparent)]
     Uprobe(#[from] super::uprobe::Unavailable),
@@ -26,15 +35,23 @@ pub enum Error {
     #[error(transparent)]
     Wait(#[from] super::wait::Error),
     #[error("cannot {action}: {source}")]
-    System { action: &'static str, source: io::Error },
-    #[error("an internal error ended the trace, and the target was let go; please report the message above")]
+    System {
+        action: &'static str,
+        source: io::Error,
+    },
+    #[error(
+        "an internal error ended the trace, and the target was let go; please report the message above"
+    )]
     Panicked,
 }
 
 impl Error {
     /// For `map_err`.
     pub fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
-        move |source| Error::System { action, source: source.into() }
+        move |source| Error::System {
+            action,
+            source: source.into(),
+        }
     }
 
     /// Finds the real reason behind a refusal to seize `pid`, for which the kernel has a single errno.
@@ -43,20 +60,30 @@ impl Error {
             return Error::NoSuchProcess(pid);
         };
         if source.raw_os_error() != Some(libc::EPERM) {
-            return Error::System { action: "attach with ptrace", source };
+            return Error::System {
+                action: "attach with ptrace",
+                source,
+            };
         }
         if let Some(tracer) = status.number("TracerPid").filter(|&tracer| tracer != 0) {
             return Error::AlreadyTraced { pid, tracer };
         }
         let me = nix::unistd::geteuid();
-        let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        let yama =
+            std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
         let reason = match yama.trim() {
-            "3" => "kernel.yama.ptrace_scope is 3, which forbids ptrace; use --engine uprobe as root",
-            _ if me.is_root() => "root lacks CAP_SYS_PTRACE here, or a filter forbids ptrace; grant the capability",
+            "3" => {
+                "kernel.yama.ptrace_scope is 3, which forbids ptrace; use --engine uprobe as root"
+            }
+            _ if me.is_root() => {
+                "root lacks CAP_SYS_PTRACE here, or a filter forbids ptrace; grant the capability"
+            }
             _ if status.number("Uid") != Some(me.as_raw() as i32) => {
                 "it belongs to another user; run as that user, as root, or with CAP_SYS_PTRACE"
             }
-            "1" => "kernel.yama.ptrace_scope is 1; start it with `-- CMD`, run as root, or set that to 0",
+            "1" => {
+                "kernel.yama.ptrace_scope is 1; start it with `-- CMD`, run as root, or set that to 0"
+            }
             "2" => "kernel.yama.ptrace_scope is 2; run as root, or with CAP_SYS_PTRACE",
             _ => "it is setuid or has made itself undumpable; run as root, or with CAP_SYS_PTRACE",
         };

@@ -42,7 +42,9 @@ fn wait_for_back(back: i32) -> u8 {
     match ptrace::wait(back, true) {
         Ok(Some((_, status))) if libc::WIFEXITED(status) => libc::WEXITSTATUS(status) as u8,
         _ => {
-            remark(format_args!("the tracing process {back} was killed; restart the target, which may hold traps"));
+            remark(format_args!(
+                "the tracing process {back} was killed; restart the target, which may hold traps"
+            ));
             OUR_FAILURE
         }
     }
@@ -54,7 +56,8 @@ pub fn leave_terminal() {
     // It fails only if this was done before.
     let _ = setsid();
     // We hold a descriptor for each traced process, module and link. The command has kept the limit that it was given.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }
 
 /// Whether SIGINT or SIGTERM has come, or the front process has died.

@@ -38,18 +38,31 @@ pub fn find_gadget(tid: i32, memory: &Memory) -> io::Result<u64> {
     maps.retain(|map| map.executable);
     maps.sort_by_key(|map| map.name != "[vdso]");
     let search = |map: &procfs::Map| {
-        let code = memory.bytes(map.range.start..map.range.end.min(map.range.start + (4 << 20))).ok()?;
+        let code = memory
+            .bytes(map.range.start..map.range.end.min(map.range.start + (4 << 20)))
+            .ok()?;
         Some(map.range.start + memchr::memmem::find(&code, &[0x0f, 0x05])? as u64)
     };
-    maps.iter().find_map(search).ok_or_else(|| io::Error::other("its code has no system call to borrow"))
+    maps.iter()
+        .find_map(search)
+        .ok_or_else(|| io::Error::other("its code has no system call to borrow"))
 }
 
 impl<'a> Injector<'a> {
-    pub fn new(tid: i32, memory: &'a Memory, gadget: u64, stops: &'a mut Stops) -> io::Result<Injector<'a>> {
+    pub fn new(
+        tid: i32,
+        memory: &'a Memory,
+        gadget: u64,
+        stops: &'a mut Stops,
+    ) -> io::Result<Injector<'a>> {
         let (registers, mask) = (ptrace::registers(tid)?, ptrace::signal_mask(tid)?);
         let suspended_seccomp = has_own_filter(tid);
-        if suspended_seccomp && ptrace::set_options(tid, OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP).is_err() {
-            return Err(io::Error::other("a seccomp filter might kill it for a system call of ours; run as root"));
+        if suspended_seccomp
+            && ptrace::set_options(tid, OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP).is_err()
+        {
+            return Err(io::Error::other(
+                "a seccomp filter might kill it for a system call of ours; run as root",
+            ));
         }
         ptrace::set_signal_mask(tid, u64::MAX)?;
         Ok(Injector {
@@ -72,14 +85,29 @@ impl<'a> Injector<'a> {
     }
 
     /// The result is the kernel's: a failure of the call itself is a negative errno, not an `Err`.
-    pub fn syscall(&mut self, number: i64, [rdi, rsi, rdx, r10, r8, r9]: [u64; 6]) -> io::Result<i64> {
+    pub fn syscall(
+        &mut self,
+        number: i64,
+        [rdi, rsi, rdx, r10, r8, r9]: [u64; 6],
+    ) -> io::Result<i64> {
         if self.stops.has(self.tid) {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
         let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
         ptrace::set_registers(
             self.tid,
-            &Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..self.registers },
+            &Registers {
+                rip,
+                rax,
+                orig_rax,
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                r8,
+                r9,
+                ..self.registers
+            },
         )?;
         self.run_to_syscall_stop()?;
         self.run_to_syscall_stop()?;
@@ -102,8 +130,14 @@ impl<'a> Injector<'a> {
         bytes: &mut [u8],
         work: impl FnOnce(&mut Self, u64) -> io::Result<T>,
     ) -> io::Result<T> {
-        let addr = self.registers.rsp.wrapping_sub(RED_ZONE + bytes.len() as u64) & !15;
-        let old = self.memory.bytes(addr..addr.saturating_add(bytes.len() as u64))?;
+        let addr = self
+            .registers
+            .rsp
+            .wrapping_sub(RED_ZONE + bytes.len() as u64)
+            & !15;
+        let old = self
+            .memory
+            .bytes(addr..addr.saturating_add(bytes.len() as u64))?;
         self.memory.write(addr, bytes)?;
         let result = work(self, addr);
         self.memory.read(addr, bytes)?;
@@ -114,14 +148,25 @@ impl<'a> Injector<'a> {
     /// Maps new memory into both the thread's process and ours, leaving no descriptor behind. Returns its address
     /// in the target.
     pub fn share(&mut self, bytes: usize) -> io::Result<(u64, Shared)> {
-        let create = |this: &mut Self, name| this.call(libc::SYS_memfd_create, &[name, libc::MFD_CLOEXEC.into()]);
+        let create = |this: &mut Self, name| {
+            this.call(libc::SYS_memfd_create, &[name, libc::MFD_CLOEXEC.into()])
+        };
         let fd = self.with_bytes(&mut b"stepdiff\0".to_owned(), create)?;
         let mut map = || {
-            let file = File::options().read(true).write(true).open(procfs::path(self.tid, &format!("fd/{fd}")))?;
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .open(procfs::path(self.tid, &format!("fd/{fd}")))?;
             file.set_len(bytes as u64)?;
             let ours = Shared::map(&file, bytes)?;
             let protection = (libc::PROT_READ | libc::PROT_WRITE) as u64;
-            Ok((self.call(libc::SYS_mmap, &[0, bytes as u64, protection, libc::MAP_SHARED as u64, fd])?, ours))
+            Ok((
+                self.call(
+                    libc::SYS_mmap,
+                    &[0, bytes as u64, protection, libc::MAP_SHARED as u64, fd],
+                )?,
+                ours,
+            ))
         };
         let mapped = map();
         self.call(libc::SYS_close, &[fd])?;
@@ -130,12 +175,20 @@ impl<'a> Injector<'a> {
 
     fn run_to_syscall_stop(&mut self) -> io::Result<()> {
         loop {
-            ptrace::resume(self.tid, Resume::ToSyscall, std::mem::take(&mut self.kept_signal))?;
+            ptrace::resume(
+                self.tid,
+                Resume::ToSyscall,
+                std::mem::take(&mut self.kept_signal),
+            )?;
             match self.stops.next_of(self.tid)? {
                 Stop::Syscall => return Ok(()),
                 Stop::Interrupted | Stop::Group => {}
                 Stop::Signal(libc::SIGSTOP) => self.swallowed_stop = true,
-                Stop::Signal(signal) => return Err(io::Error::other(format!("a call of ours raised signal {signal}"))),
+                Stop::Signal(signal) => {
+                    return Err(io::Error::other(format!(
+                        "a call of ours raised signal {signal}"
+                    )));
+                }
                 stop => {
                     self.stops.put_back(self.tid, stop);
                     return Err(io::Error::from_raw_os_error(libc::ESRCH));
@@ -164,7 +217,9 @@ impl Drop for Injector<'_> {
 }
 
 fn has_own_filter(tid: i32) -> bool {
-    let filters = |tid| Status::of(tid).map(|status| (status.number("Seccomp"), status.number("Seccomp_filters")));
+    let filters = |tid| {
+        Status::of(tid).map(|status| (status.number("Seccomp"), status.number("Seccomp_filters")))
+    };
     match filters(tid) {
         Some((Some(1..), _)) => filters(tid) != filters(std::process::id() as i32),
         _ => false,

@@ -15,7 +15,11 @@ pub struct Memory(File);
 
 impl Memory {
     pub fn open(tid: i32) -> io::Result<Memory> {
-        File::options().read(true).write(true).open(procfs::path(tid, "mem")).map(Memory)
+        File::options()
+            .read(true)
+            .write(true)
+            .open(procfs::path(tid, "mem"))
+            .map(Memory)
     }
 
     pub fn read(&self, addr: u64, into: &mut [u8]) -> io::Result<()> {
@@ -44,12 +48,24 @@ pub struct Stopped<'r> {
 
 impl Stopped<'_> {
     pub fn new(tid: i32, registers: &Registers) -> Stopped<'_> {
-        Stopped { tid, registers, lines: RefCell::default() }
+        Stopped {
+            tid,
+            registers,
+            lines: RefCell::default(),
+        }
     }
 
     fn read_directly(&self, addr: u64, into: &mut [u8]) -> Option<()> {
-        let remote = [RemoteIoVec { base: addr as usize, len: into.len() }];
-        let read = process_vm_readv(Pid::from_raw(self.tid), &mut [io::IoSliceMut::new(into)], &remote).ok()?;
+        let remote = [RemoteIoVec {
+            base: addr as usize,
+            len: into.len(),
+        }];
+        let read = process_vm_readv(
+            Pid::from_raw(self.tid),
+            &mut [io::IoSliceMut::new(into)],
+            &remote,
+        )
+        .ok()?;
         (read == remote[0].len).then_some(())
     }
 }
@@ -58,8 +74,8 @@ impl Machine for Stopped<'_> {
     fn register(&self, reg: Reg) -> u64 {
         let r = self.registers;
         let by_number = [
-            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
-            r.r15,
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11,
+            r.r12, r.r13, r.r14, r.r15,
         ];
         by_number.get(usize::from(reg.0)).copied().unwrap_or(r.rip)
     }
@@ -81,11 +97,14 @@ impl Machine for Stopped<'_> {
             return self.read_directly(addr, into);
         }
         let mut lines = self.lines.borrow_mut();
-        let index = lines.iter().position(|(known, _)| *known == start).unwrap_or_else(|| {
-            let mut line = [0; LINE];
-            lines.push((start, self.read_directly(start, &mut line).map(|()| line)));
-            lines.len() - 1
-        });
+        let index = lines
+            .iter()
+            .position(|(known, _)| *known == start)
+            .unwrap_or_else(|| {
+                let mut line = [0; LINE];
+                lines.push((start, self.read_directly(start, &mut line).map(|()| line)));
+                lines.len() - 1
+            });
         into.copy_from_slice(&lines[index].1.as_ref()?[offset..offset + into.len()]);
         Some(())
     }

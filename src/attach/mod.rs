@@ -35,7 +35,11 @@ use crate::probe::Observer;
 
 /// Traces until the target has ended, the observer is done, or a stop is requested. Says `ready` when armed.
 /// Must run under `in_back_process`.
-pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
+pub fn trace(
+    options: &Options,
+    loader: &Loader,
+    observer: &mut dyn Observer,
+) -> Result<Outcome, Error> {
     match uprobe::choose(options, observer.needs())? {
         Some(kernel) => uprobe::trace(kernel, options, loader, observer),
         None => ptrace::trace(options, loader, observer),

@@ -18,11 +18,16 @@ impl Status {
     }
 
     pub fn read(tid: i32, entry: &str) -> Option<Status> {
-        fs::read(path(tid, entry)).ok().map(|bytes| Status(String::from_utf8_lossy(&bytes).into_owned()))
+        fs::read(path(tid, entry))
+            .ok()
+            .map(|bytes| Status(String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     pub fn field(&self, name: &str) -> Option<&str> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+            .map(str::trim)
     }
 
     /// The first word of a field.
@@ -40,7 +45,9 @@ impl Status {
 
     /// A set of capabilities, or of signals, of which bit 0 is signal 1.
     pub fn bits(&self, field: &str) -> u64 {
-        self.word(field).and_then(|word| u64::from_str_radix(word, 16).ok()).unwrap_or(0)
+        self.word(field)
+            .and_then(|word| u64::from_str_radix(word, 16).ok())
+            .unwrap_or(0)
     }
 
     pub fn is_dead(&self) -> bool {
@@ -63,7 +70,10 @@ impl Stat {
     pub fn of(tid: i32) -> Option<Stat> {
         let mut head = fs::read(path(tid, "stat")).ok()?;
         let rest = head.split_off(memchr::memrchr(b')', &head)? + 1);
-        Some(Stat { head, rest: String::from_utf8(rest).ok()? })
+        Some(Stat {
+            head,
+            rest: String::from_utf8(rest).ok()?,
+        })
     }
 
     /// Numbered as in proc(5), where the first after the name is 3.
@@ -78,7 +88,9 @@ pub fn is_alive(tid: i32) -> bool {
 
 /// A thread that has gone stands for itself.
 pub fn process_of(tid: i32) -> i32 {
-    Status::of(tid).and_then(|status| status.number("Tgid")).unwrap_or(tid)
+    Status::of(tid)
+        .and_then(|status| status.number("Tgid"))
+        .unwrap_or(tid)
 }
 
 /// What the kernel calls the thread.
@@ -88,16 +100,25 @@ pub fn name(tid: i32) -> String {
 }
 
 pub fn program(tid: i32) -> PathBuf {
-    without_deleted(fs::read_link(path(tid, "exe")).unwrap_or_default().as_os_str()).into()
+    without_deleted(
+        fs::read_link(path(tid, "exe"))
+            .unwrap_or_default()
+            .as_os_str(),
+    )
+    .into()
 }
 
 pub fn without_deleted(name: &OsStr) -> &OsStr {
-    name.as_bytes().strip_suffix(b" (deleted)").map_or(name, OsStr::from_bytes)
+    name.as_bytes()
+        .strip_suffix(b" (deleted)")
+        .map_or(name, OsStr::from_bytes)
 }
 
 fn numbered_entries(folder: PathBuf) -> Vec<i32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 pub fn is_our_tracee(tid: i32) -> bool {
@@ -112,7 +133,10 @@ pub fn invoked_as(tid: i32) -> Option<PathBuf> {
 /// The path at an address in the thread's memory, unless it is empty.
 pub fn path_at(tid: i32, addr: u64) -> Option<PathBuf> {
     let mut bytes = [0; libc::PATH_MAX as usize];
-    let read = fs::File::open(path(tid, "mem")).ok()?.read_at(&mut bytes, addr).ok()?;
+    let read = fs::File::open(path(tid, "mem"))
+        .ok()?
+        .read_at(&mut bytes, addr)
+        .ok()?;
     let end = memchr::memchr(0, &bytes[..read]).filter(|&end| end > 0)?;
     Some(OsStr::from_bytes(&bytes[..end]).into())
 }
@@ -130,7 +154,8 @@ pub fn processes() -> Vec<i32> {
 }
 
 pub fn children(pid: i32) -> Vec<i32> {
-    let is_child = |other: &i32| Status::of(*other).and_then(|status| status.number("PPid")) == Some(pid);
+    let is_child =
+        |other: &i32| Status::of(*other).and_then(|status| status.number("PPid")) == Some(pid);
     processes().into_iter().filter(is_child).collect()
 }
 
@@ -138,7 +163,11 @@ pub fn children(pid: i32) -> Vec<i32> {
 pub fn auxiliary(tid: i32, key: u64) -> Option<u64> {
     let bytes = fs::read(path(tid, "auxv")).ok()?;
     let (words, _) = bytes.as_chunks::<8>();
-    let pair = words.as_chunks::<2>().0.iter().find(|[name, _]| u64::from_le_bytes(*name) == key)?;
+    let pair = words
+        .as_chunks::<2>()
+        .0
+        .iter()
+        .find(|[name, _]| u64::from_le_bytes(*name) == key)?;
     Some(u64::from_le_bytes(pair[1]))
 }
 
@@ -154,7 +183,10 @@ pub struct Map {
 }
 
 pub fn maps(tid: i32) -> io::Result<Vec<Map>> {
-    Ok(fs::read(path(tid, "maps"))?.split(|&byte| byte == b'\n').filter_map(parse_map).collect())
+    Ok(fs::read(path(tid, "maps"))?
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse_map)
+        .collect())
 }
 
 fn parse_map(line: &[u8]) -> Option<Map> {
@@ -163,7 +195,11 @@ fn parse_map(line: &[u8]) -> Option<Map> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (range, mode, offset, _device, inode) = (next()?, next()?, next()?, next()?, next()?);
     let (start, end) = range.split_once('-')?;
-    let mut name = fields.next().unwrap_or_default().trim_ascii_start().to_vec();
+    let mut name = fields
+        .next()
+        .unwrap_or_default()
+        .trim_ascii_start()
+        .to_vec();
     // The one byte that the kernel escapes here.
     while let Some(at) = memchr::memmem::find(&name, br"\012") {
         name.splice(at..at + 4, [b'\n']);
@@ -180,7 +216,11 @@ fn parse_map(line: &[u8]) -> Option<Map> {
 
 #[test]
 fn a_mapped_name_keeps_its_spaces_and_bytes() {
-    let map = parse_map(b"7f00-7f80 r-xp 00002000 fe:00 42        /opt/my app/\xff.so (deleted)").unwrap();
-    assert_eq!((map.range, map.executable, map.offset, map.inode), (0x7f00..0x7f80, true, 0x2000, 42));
+    let map = parse_map(b"7f00-7f80 r-xp 00002000 fe:00 42        /opt/my app/\xff.so (deleted)")
+        .unwrap();
+    assert_eq!(
+        (map.range, map.executable, map.offset, map.inode),
+        (0x7f00..0x7f80, true, 0x2000, 42)
+    );
     assert_eq!(map.name.as_bytes(), b"/opt/my app/\xff.so");
 }

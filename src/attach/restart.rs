@@ -31,8 +31,8 @@ pub fn hide_interruption(tid: i32, registers: &mut Registers) -> io::Result<bool
         libc::SYS_sendmsg,
         libc::SYS_sendmmsg,
     ];
-    let interrupted =
-        registers.rax as i64 == -i64::from(libc::EINTR) && AFFECTED.contains(&(registers.orig_rax as i64));
+    let interrupted = registers.rax as i64 == -i64::from(libc::EINTR)
+        && AFFECTED.contains(&(registers.orig_rax as i64));
     if interrupted {
         registers.rax = -ERESTARTNOHAND as u64;
         ptrace::set_registers(tid, registers)?;

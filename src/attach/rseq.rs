@@ -23,9 +23,16 @@ pub struct Sequences(Vec<Range<u64>>);
 
 impl Sequences {
     pub fn of(module: &Module) -> Sequences {
-        let Some(section) = module.elf().section_by_name("__rseq_cs") else { return Sequences::default() };
+        let Some(section) = module.elf().section_by_name("__rseq_cs") else {
+            return Sequences::default();
+        };
         let bytes = section.data().unwrap_or_default();
-        let mut words: Vec<u64> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+        let mut words: Vec<u64> = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| u64::from_le_bytes(*word))
+            .collect();
         // Some linkers leave an address to the loader, and write only its relocation.
         for (addr, relocation) in module.elf().dynamic_relocations().into_iter().flatten() {
             if let Some(word) = words.get_mut((addr.wrapping_sub(section.address()) / 8) as usize)
@@ -36,17 +43,25 @@ impl Sequences {
             }
         }
         let spans = |&[_flags, start, len, abort]: &[u64; 4]| {
-            [start.saturating_sub(1)..start.saturating_add(len), abort.saturating_sub(SIGNATURE_BYTES)..abort]
+            [
+                start.saturating_sub(1)..start.saturating_add(len),
+                abort.saturating_sub(SIGNATURE_BYTES)..abort,
+            ]
         };
         Sequences(words.as_chunks().0.iter().flat_map(spans).collect())
     }
 
     pub fn overlap(&self, code: &Range<LinkAddr>) -> bool {
-        self.0.iter().any(|span| span.start < code.end.0 && code.start.0 < span.end)
+        self.0
+            .iter()
+            .any(|span| span.start < code.end.0 && code.start.0 < span.end)
     }
 
     pub fn forbid_trap_at(&self, module: &Module, addr: LinkAddr) -> bool {
         let reach = addr..LinkAddr(addr.0.saturating_add(LONGEST_INSTRUCTION));
-        self.overlap(&reach) && sweep(module, &reach).next().is_none_or(|first| self.overlap(&(addr..first.end())))
+        self.overlap(&reach)
+            && sweep(module, &reach)
+                .next()
+                .is_none_or(|first| self.overlap(&(addr..first.end())))
     }
 }

@@ -28,9 +28,13 @@ pub struct Outcome {
 impl Outcome {
     /// Waits for a command that was let go before its end, unless a stop is requested.
     pub fn await_command(&mut self) {
-        while let (Some(Ending::Detached), Some(pid), None) = (self.command, self.command_pid, self.interrupted) {
+        while let (Some(Ending::Detached), Some(pid), None) =
+            (self.command, self.command_pid, self.interrupted)
+        {
             // Any child: the parent of a tracee that was exiting when we let go can reap it only after us.
-            match ptrace::wait(-1, false).map(|status| status.map(|(tid, status)| (tid, Stop::decode(status)))) {
+            match ptrace::wait(-1, false)
+                .map(|status| status.map(|(tid, status)| (tid, Stop::decode(status))))
+            {
                 Ok(Some((tid, Stop::Ended(how)))) if tid == pid => self.command = Some(how),
                 Ok(Some(_)) => {}
                 Ok(None) => std::thread::sleep(Duration::from_millis(2)),

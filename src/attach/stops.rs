@@ -44,7 +44,9 @@ impl Stop {
         match (status >> 16, libc::WSTOPSIG(status)) {
             (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
             (0, signal) => Stop::Signal(signal),
-            (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => Stop::Spawned,
+            (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => {
+                Stop::Spawned
+            }
             (libc::PTRACE_EVENT_EXEC, _) => Stop::Exec,
             (libc::PTRACE_EVENT_EXIT, _) => Stop::Exiting,
             (_, libc::SIGTRAP) => Stop::Interrupted,
@@ -62,7 +64,11 @@ impl Stops {
     /// are stopped now take their turn before any is asked about again.
     pub fn poll(&mut self, fairly: bool) -> Option<(i32, Stop)> {
         match (self.0.is_empty(), fairly) {
-            (true, false) => return ptrace::wait(-1, false).ok()?.map(|(tid, status)| (tid, Stop::decode(status))),
+            (true, false) => {
+                return ptrace::wait(-1, false)
+                    .ok()?
+                    .map(|(tid, status)| (tid, Stop::decode(status)));
+            }
             (true, true) => _ = self.collect(),
             (false, _) => {}
         }
@@ -76,7 +82,8 @@ impl Stops {
             if let Some((_, stop)) = self.position(tid).and_then(|index| self.0.remove(index)) {
                 return Ok(stop);
             }
-            self.0.extend(ptrace::wait(-1, true)?.map(|(tid, status)| (tid, Stop::decode(status))));
+            self.0
+                .extend(ptrace::wait(-1, true)?.map(|(tid, status)| (tid, Stop::decode(status))));
         }
     }
 

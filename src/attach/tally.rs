@@ -30,7 +30,10 @@ impl Tally {
 
     pub fn into_service(self, inputs: bool) -> Service {
         let sizes = |by_reason: BTreeMap<String, BTreeSet<SiteId>>| {
-            by_reason.into_iter().map(|(reason, sites)| (reason, sites.len() as u64)).collect()
+            by_reason
+                .into_iter()
+                .map(|(reason, sites)| (reason, sites.len() as u64))
+                .collect()
         };
         Service {
             engines: self.engine.into_iter().map(String::from).collect(),
@@ -43,7 +46,11 @@ impl Tally {
 }
 
 fn count(by_reason: &mut BTreeMap<String, BTreeSet<SiteId>>, sites: &[Armed], reason: &str) {
-    let mut ids = sites.iter().filter(|site| !site.internal).map(|site| site.site).peekable();
+    let mut ids = sites
+        .iter()
+        .filter(|site| !site.internal)
+        .map(|site| site.site)
+        .peekable();
     if ids.peek().is_some() {
         by_reason.entry(reason.to_owned()).or_default().extend(ids);
     }

@@ -46,8 +46,12 @@ impl Common {
 
 fn prefix_map(text: OsString) -> Result<(PathBuf, PathBuf), &'static str> {
     let bytes = text.as_bytes();
-    let at = memchr::memchr(b'=', bytes).ok_or("write it as OLD=NEW, such as /build/pkg=/usr/src/pkg")?;
-    Ok((OsStr::from_bytes(&bytes[..at]).into(), OsStr::from_bytes(&bytes[at + 1..]).into()))
+    let at = memchr::memchr(b'=', bytes)
+        .ok_or("write it as OLD=NEW, such as /build/pkg=/usr/src/pkg")?;
+    Ok((
+        OsStr::from_bytes(&bytes[..at]).into(),
+        OsStr::from_bytes(&bytes[at + 1..]).into(),
+    ))
 }
 
 /// For a pattern. Bytes that are not UTF-8 are replaced, as they are in the names that it is matched against.
@@ -58,9 +62,19 @@ pub fn glob_parser() -> impl TypedValueParser<Value = String> {
 /// For probe points. Bytes that are not UTF-8 become the escapes that stand for them.
 pub fn point_parser() -> impl TypedValueParser<Value = String> {
     let escaped = |chunk: std::str::Utf8Chunk| {
-        chunk.invalid().iter().fold(chunk.valid().to_owned(), |text, byte| format!("{text}\\{byte:o}"))
+        chunk
+            .invalid()
+            .iter()
+            .fold(chunk.valid().to_owned(), |text, byte| {
+                format!("{text}\\{byte:o}")
+            })
     };
-    OsStringValueParser::new().map(move |text| text.as_bytes().utf8_chunks().map(escaped).collect::<String>())
+    OsStringValueParser::new().map(move |text| {
+        text.as_bytes()
+            .utf8_chunks()
+            .map(escaped)
+            .collect::<String>()
+    })
 }
 
 /// The status of a command whose only work was to print. A reader that has gone wants no more.

@@ -21,7 +21,11 @@ pub struct Args {
 
 pub fn run(args: Args, _common: &Common) -> u8 {
     // Our own stream takes the colours out again where they are not wanted.
-    match demo::run(&mut anstream::stdout(), args.keep.as_deref(), &["--color=always"]) {
+    match demo::run(
+        &mut anstream::stdout(),
+        args.keep.as_deref(),
+        &["--color=always"],
+    ) {
         Ok(()) => 0,
         Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
         Err(error) => fail(error, TROUBLE),

@@ -15,7 +15,8 @@ Examples:
   stepdiff diff --also-good good2.trace good.trace bad.trace --html report.html
   stepdiff diff -3 good.log bad.log";
 
-const TRY_WHY: &str = "`stepdiff why GOOD BAD` re-runs the program to find which difference in context matters";
+const TRY_WHY: &str =
+    "`stepdiff why GOOD BAD` re-runs the program to find which difference in context matters";
 
 /// Compare two traces, or two text logs; exits with 0 if they agree, 1 if they diverge, 2 on trouble
 #[derive(clap::Args)]
@@ -59,40 +60,62 @@ enum Operand {
 }
 
 pub fn run(args: Args, _common: &Common) -> u8 {
-    args.compare().unwrap_or_else(|error| common::fail(error, TROUBLE))
+    args.compare()
+        .unwrap_or_else(|error| common::fail(error, TROUBLE))
 }
 
 impl Args {
     /// Returns the exit status.
     fn compare(&self) -> Result<u8, Error> {
         let (good, bad) = rayon::join(|| open(&self.good), || open(&self.bad));
-        let mixed = |trace: &Path, log: &Path| Err(Error::Mixed { trace: trace.into(), log: log.into() });
+        let mixed = |trace: &Path, log: &Path| {
+            Err(Error::Mixed {
+                trace: trace.into(),
+                log: log.into(),
+            })
+        };
         match (good?, bad?) {
             (Operand::Trace(good), Operand::Trace(bad)) => self.compare_traces([&good, &bad]),
             (Operand::Trace(_), Operand::Log(_)) => mixed(&self.good, &self.bad),
             (Operand::Log(_), Operand::Trace(_)) => mixed(&self.bad, &self.good),
-            _ if !self.also_good.is_empty() || !self.also_bad.is_empty() => Err(Error::CalibratedLogs),
+            _ if !self.also_good.is_empty() || !self.also_bad.is_empty() => {
+                Err(Error::CalibratedLogs)
+            }
             (Operand::Log(good), Operand::Log(bad)) => self.compare_logs(&[good, bad]),
         }
     }
 
     fn options(&self) -> Options {
-        Options { no_mask: self.words.no_mask, ..self.report.options() }
+        Options {
+            no_mask: self.words.no_mask,
+            ..self.report.options()
+        }
     }
 
     fn compare_traces(&self, [good, bad]: [&Trace; 2]) -> Result<u8, Error> {
         if self.words.is_given() {
             let names = [&self.good, &self.bad].map(|path| path.display().to_string());
-            let logs = words::logs_of([(&names[0], good), (&names[1], bad)], &self.options(), &self.words)?;
+            let logs = words::logs_of(
+                [(&names[0], good), (&names[1], bad)],
+                &self.options(),
+                &self.words,
+            )?;
             return self.compare_logs(&logs);
         }
-        let open_all = |paths: &[PathBuf]| paths.iter().map(|path| Trace::open(path)).collect::<Result<Vec<_>, _>>();
+        let open_all = |paths: &[PathBuf]| {
+            paths
+                .iter()
+                .map(|path| Trace::open(path))
+                .collect::<Result<Vec<_>, _>>()
+        };
         let (also_good, also_bad) = (open_all(&self.also_good)?, open_all(&self.also_bad)?);
         let mut report = diff::compare(good, bad, &also_good, &also_bad, &self.options());
         if !report.look_next.is_empty() && !report.context.is_empty() {
             report.look_next.push(TRY_WHY.to_owned());
         }
-        self.deliver(&report, Some([good, bad]), |mut out| diff::render(&report, &mut out))
+        self.deliver(&report, Some([good, bad]), |mut out| {
+            diff::render(&report, &mut out)
+        })
     }
 
     fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<u8, Error> {
@@ -100,7 +123,9 @@ impl Args {
         if let Some(caveat) = comparison.caveat() {
             common::fail(caveat, 0);
         }
-        self.deliver(&comparison.report(), None, |out| comparison.write(out, &self.words))
+        self.deliver(&comparison.report(), None, |out| {
+            comparison.write(out, &self.words)
+        })
     }
 
     fn deliver(
@@ -109,19 +134,34 @@ impl Args {
         traces: Option<[&Trace; 2]>,
         as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<u8, Error> {
-        let page = html::Page { report, traces, options: &self.options(), proof: &[] };
+        let page = html::Page {
+            report,
+            traces,
+            options: &self.options(),
+            proof: &[],
+        };
         Ok(self.report.deliver(&page, report, as_text)?)
     }
 }
 
 /// A pipe can be read only once, so its first bytes are handed on with the rest.
 fn open(path: &Path) -> Result<Operand, Error> {
-    let failed = |source| Error::Read { path: path.into(), source };
+    let failed = |source| Error::Read {
+        path: path.into(),
+        source,
+    };
     let is_stdin = path == Path::new("-");
-    let mut source: Box<dyn Read> =
-        if is_stdin { Box::new(io::stdin()) } else { Box::new(File::open(path).map_err(failed)?) };
+    let mut source: Box<dyn Read> = if is_stdin {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path).map_err(failed)?)
+    };
     let mut start = Vec::new();
-    source.by_ref().take(16).read_to_end(&mut start).map_err(failed)?;
+    source
+        .by_ref()
+        .take(16)
+        .read_to_end(&mut start)
+        .map_err(failed)?;
     let (is_trace, whole) = (Trace::has_signature(&start), start.chain(source));
     Ok(match is_trace {
         true if !is_stdin && path.is_file() => Operand::Trace(Trace::open(path)?.into()),

@@ -12,7 +12,11 @@ pub struct Args {}
 
 pub fn run(_args: Args) -> u8 {
     let checks = examine();
-    let width = checks.iter().map(|check| check.subject.len()).max().unwrap_or(0);
+    let width = checks
+        .iter()
+        .map(|check| check.subject.len())
+        .max()
+        .unwrap_or(0);
     let mut out = anstream::stdout().lock();
     let line = |Check { subject, outcome }| match outcome {
         Ok(remark) => writeln!(out, "{subject:width$}  {}: {remark}", "available".green()),

@@ -17,9 +17,13 @@ pub struct Args {
 pub fn run(args: Args, command: clap::Command) -> u8 {
     match write_all(&args.share, command) {
         Ok(()) => 0,
-        Err(error) => {
-            fail(format_args!("cannot write under {}: {error}; name a folder of yours", args.share.display()), 2)
-        }
+        Err(error) => fail(
+            format_args!(
+                "cannot write under {}: {error}; name a folder of yours",
+                args.share.display()
+            ),
+            2,
+        ),
     }
 }
 

@@ -42,15 +42,32 @@ enum Error {
 
 pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
     let planner = args.with_variables.is_some().then(Planner::default);
-    let finder = Finder { loader: common.loader(), target: Target { root: flags.root(), ..Target::default() } };
-    let mut listing = Listing { finder, planner, lines: Vec::new(), misses: Vec::new() };
+    let finder = Finder {
+        loader: common.loader(),
+        target: Target {
+            root: flags.root(),
+            ..Target::default()
+        },
+    };
+    let mut listing = Listing {
+        finder,
+        planner,
+        lines: Vec::new(),
+        misses: Vec::new(),
+    };
     let text = args.points.or(args.with_variables).unwrap_or_default();
     match listing.fill(&text) {
         Ok(()) => {}
-        Err(Error::Point(PointError::NotProcess { .. })) => listing.fill_as_script(&text, &flags.folders),
+        Err(Error::Point(PointError::NotProcess { .. })) => {
+            listing.fill_as_script(&text, &flags.folders)
+        }
         Err(error) => return fail(escaped_lines(&error.to_string()), 1),
     }
-    if listing.lines.is_empty() { 1 } else { printed(listing.print(), 1) }
+    if listing.lines.is_empty() {
+        1
+    } else {
+        printed(listing.print(), 1)
+    }
 }
 
 struct Listing {
@@ -67,34 +84,62 @@ impl Listing {
         for point in ProbePoint::parse(text)? {
             refusal = refusal.or(self.add_point(&point).err());
         }
-        let explain = || self.misses.first().map(|(module, code)| module.explain_no_match(code).into());
-        self.lines.is_empty().then(|| refusal.or_else(explain)).flatten().map_or(Ok(()), Err)
+        let explain = || {
+            self.misses
+                .first()
+                .map(|(module, code)| module.explain_no_match(code).into())
+        };
+        self.lines
+            .is_empty()
+            .then(|| refusal.or_else(explain))
+            .flatten()
+            .map_or(Ok(()), Err)
     }
 
     /// Timers and aliases are known only to the script language.
     fn fill_as_script(&mut self, text: &str, folders: &[PathBuf]) {
         let (sources, mut warnings) = (Sources::default(), Vec::new());
         let listed = script::list(text, folders, &mut self.finder, &sources, &mut warnings);
-        warnings.iter().chain(listed.as_ref().err()).for_each(|diagnostic| sources.report(diagnostic));
+        warnings
+            .iter()
+            .chain(listed.as_ref().err())
+            .for_each(|diagnostic| sources.report(diagnostic));
         let line = |Listed { name, locals }| {
-            if self.planner.is_some() { [vec![name], locals].concat().join(" ") } else { name }
+            if self.planner.is_some() {
+                [vec![name], locals].concat().join(" ")
+            } else {
+                name
+            }
         };
         self.lines.extend(listed.into_iter().flatten().map(line));
     }
 
     fn add_point(&mut self, point: &ProbePoint) -> Result<(), Error> {
-        for program in self.finder.programs(&point.process).map_err(Error::Program)? {
+        for program in self
+            .finder
+            .programs(&point.process)
+            .map_err(Error::Program)?
+        {
             let Trigger::Code(code) = &point.trigger else {
-                self.lines.push(format!("process(\"{}\").{}", program.path().display(), self.event(&point.trigger)));
+                self.lines.push(format!(
+                    "process(\"{}\").{}",
+                    program.path().display(),
+                    self.event(&point.trigger)
+                ));
                 continue;
             };
             for module in self.finder.modules(&program, point)? {
-                let places = if self.planner.is_some() { module.places(code)? } else { module.named_places(code)? };
+                let places = if self.planner.is_some() {
+                    module.places(code)?
+                } else {
+                    module.named_places(code)?
+                };
                 self.add_places(&module, &places, |place| place.pn(&program, &module, point));
                 for warning in module.take_warnings() {
                     remark(format_args!("warning: {}", escaped_lines(&warning)));
                 }
-                self.misses.extend(places.is_empty().then(|| (module, code.clone())));
+                self.misses
+                    .extend(places.is_empty().then(|| (module, code.clone())));
             }
         }
         Ok(())
@@ -102,7 +147,9 @@ impl Listing {
 
     /// A name that stands for several addresses lists the variables that can be read at all of them.
     fn add_places(&mut self, module: &Module, places: &[Place], name: impl Fn(&Place) -> String) {
-        let Some(planner) = &mut self.planner else { return self.lines.extend(places.iter().map(name)) };
+        let Some(planner) = &mut self.planner else {
+            return self.lines.extend(places.iter().map(name));
+        };
         let mut readable: BTreeMap<String, Vec<(String, String)>> = BTreeMap::new();
         for place in places {
             let here = planner.listing(module, place);
@@ -112,7 +159,9 @@ impl Listing {
                 .or_insert(here);
         }
         let line = |(name, variables): (String, Vec<_>)| {
-            variables.iter().fold(name, |line, (name, ty)| format!("{line} ${name}:{ty}"))
+            variables
+                .iter()
+                .fold(name, |line, (name, ty)| format!("{line} ${name}:{ty}"))
         };
         self.lines.extend(readable.into_iter().map(line));
     }
@@ -137,7 +186,9 @@ impl Listing {
         self.lines.sort_unstable();
         self.lines.dedup();
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-        self.lines.iter().try_for_each(|line| writeln!(out, "{}", escaped(line)))?;
+        self.lines
+            .iter()
+            .try_for_each(|line| writeln!(out, "{}", escaped(line)))?;
         out.flush()
     }
 }

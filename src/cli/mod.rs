@@ -13,7 +13,9 @@ mod selection;
 mod show;
 mod why;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource};
+use clap::{
+    CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource,
+};
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
@@ -69,13 +71,18 @@ pub fn run() -> ExitCode {
         Some(Command::Generate(args)) => generate::run(args, Cli::command()),
         None if cli.list.is_given() => list::run(cli.list, &cli.script, common),
         None if cli.script.is_given() => script::run(cli.script, common),
-        None => common::fail("there is no script to run; name a .stp file, or give its text with -e", 1),
+        None => common::fail(
+            "there is no script to run; name a .stp file, or give its text with -e",
+            1,
+        ),
     })
 }
 
 /// A command's name is only a word where it follows a script.
 fn parse() -> Result<Cli, clap::Error> {
-    let without_commands = Cli::command().args_conflicts_with_subcommands(true).try_get_matches();
+    let without_commands = Cli::command()
+        .args_conflicts_with_subcommands(true)
+        .try_get_matches();
     if let Ok(cli) = without_commands.and_then(|matches| Cli::from_arg_matches(&matches))
         && (cli.command.is_some() || cli.script.has_script())
     {
@@ -83,9 +90,14 @@ fn parse() -> Result<Cli, clap::Error> {
     }
     let mut definition = Cli::command();
     let matches = definition.try_get_matches_from_mut(std::env::args_os())?;
-    let is_given = |flag: &&clap::Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
-    let misplaced =
-        definition.get_arguments().filter(|flag| !flag.is_global_set()).find(is_given).map(ToString::to_string);
+    let is_given = |flag: &&clap::Arg| {
+        matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    let misplaced = definition
+        .get_arguments()
+        .filter(|flag| !flag.is_global_set())
+        .find(is_given)
+        .map(ToString::to_string);
     match matches.subcommand_name().zip(misplaced) {
         Some((command, flag)) => Err(definition.error(
             ErrorKind::ArgumentConflict,
@@ -102,7 +114,10 @@ fn usage_status(error: &clap::Error) -> u8 {
         return common::printed(printed, 2);
     }
     let partial = Cli::command().ignore_errors(true).try_get_matches().ok();
-    match partial.as_ref().and_then(|matches| matches.subcommand_name()) {
+    match partial
+        .as_ref()
+        .and_then(|matches| matches.subcommand_name())
+    {
         Some("record") => 125,
         Some(_) => 2,
         None => 1,

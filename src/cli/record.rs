@@ -69,10 +69,23 @@ pub fn run(args: Args, common: &Common) -> u8 {
     let is_running = matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
     let (engine, user, verbose) = (args.selection.engine, args.target.user, args.verbose);
     let options = Options {
-        attach: attach::Options { target, engine, user, verbose, changes: args.change_context },
-        selection: record::Selection { nothing: args.no_sites, ..args.selection.selection() },
+        attach: attach::Options {
+            target,
+            engine,
+            user,
+            verbose,
+            changes: args.change_context,
+        },
+        selection: record::Selection {
+            nothing: args.no_sites,
+            ..args.selection.selection()
+        },
         output: args.output,
-        limit: args.last.map(Limit::Last).or(args.max_size.map(Limit::First)).unwrap_or(record::DEFAULT_LIMIT),
+        limit: args
+            .last
+            .map(Limit::Last)
+            .or(args.max_size.map(Limit::First))
+            .unwrap_or(record::DEFAULT_LIMIT),
         max_hits: args.max_hits,
         inputs: args.inputs.unwrap_or(!is_running),
         allow_empty: args.allow_empty || args.no_sites,
@@ -88,46 +101,83 @@ fn conclude(mut recorded: Recorded, options: &Options, quiet: bool) -> u8 {
     if !quiet {
         report(&recorded, options);
     }
-    let failed = recorded.failure.map(|error| fail(&error, error.exit_status()));
+    let failed = recorded
+        .failure
+        .map(|error| fail(&error, error.exit_status()));
     recorded.outcome.await_command();
     failed.unwrap_or(match recorded.outcome.command {
         Some(Ending::Exited(status)) => status as u8,
         Some(Ending::Killed(signal)) => 128 + signal as u8,
-        Some(Ending::Detached) => recorded.outcome.interrupted.map_or(0, |signal| 128 + signal as u8),
+        Some(Ending::Detached) => recorded
+            .outcome
+            .interrupted
+            .map_or(0, |signal| 128 + signal as u8),
         None => 0,
     })
 }
 
 fn report(recorded: &Recorded, options: &Options) {
     let (path, service) = (options.output.display(), &recorded.outcome.service);
-    service.warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+    service
+        .warnings
+        .iter()
+        .for_each(|warning| remark(format_args!("warning: {warning}")));
     for (reason, count) in &service.skipped {
-        let sites = if *count == 1 { "site was" } else { "sites were" };
-        remark(format_args!("warning: {count} {sites} not probed: {reason}"));
+        let sites = if *count == 1 {
+            "site was"
+        } else {
+            "sites were"
+        };
+        remark(format_args!(
+            "warning: {count} {sites} not probed: {reason}"
+        ));
     }
     if let Some(cut) = &recorded.cut {
-        remark(format_args!("recording stopped early and the target was let go: {cut}; {path} has what came before"));
+        remark(format_args!(
+            "recording stopped early and the target was let go: {cut}; {path} has what came before"
+        ));
     }
     if recorded.processes == 0 {
         remark(format_args!("no process was caught, so {path} is empty"));
-    } else if recorded.failure.is_none() && (options.attach.verbose || std::io::stderr().is_terminal()) {
-        remark(format_args!("wrote {path}: {} hits, {}", HumanCount(recorded.hits), HumanBytes(recorded.bytes)));
+    } else if recorded.failure.is_none()
+        && (options.attach.verbose || std::io::stderr().is_terminal())
+    {
+        remark(format_args!(
+            "wrote {path}: {} hits, {}",
+            HumanCount(recorded.hits),
+            HumanBytes(recorded.bytes)
+        ));
     }
 }
 
 fn changes(path: PathBuf) -> std::io::Result<Changes> {
-    Ok(serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))?)
+    Ok(serde_json::from_reader(std::io::BufReader::new(
+        std::fs::File::open(path)?,
+    ))?)
 }
 
 /// `4096`, `64K`, `1.5GiB`. All units are powers of 1024.
 fn size(text: &str) -> Result<u64, &'static str> {
-    const FORM: &str = "write a number of bytes, with K, M, G or T after it if you like, such as 64M";
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    const FORM: &str =
+        "write a number of bytes, with K, M, G or T after it if you like, such as 64M";
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
-    let unit = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(&unit);
-    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == unit).ok_or(FORM)?;
-    let bytes = (number.trim().parse::<f64>().map_err(|_| FORM)? * 1024f64.powi(power as i32)) as u64;
-    if bytes < SMALLEST_LIMIT { Err("a trace needs at least 4K") } else { Ok(bytes) }
+    let unit = unit
+        .strip_suffix("IB")
+        .or(unit.strip_suffix('B'))
+        .unwrap_or(&unit);
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|&known| known == unit)
+        .ok_or(FORM)?;
+    let bytes =
+        (number.trim().parse::<f64>().map_err(|_| FORM)? * 1024f64.powi(power as i32)) as u64;
+    if bytes < SMALLEST_LIMIT {
+        Err("a trace needs at least 4K")
+    } else {
+        Ok(bytes)
+    }
 }
 
 #[cfg(test)]
@@ -138,6 +188,10 @@ mod tests {
     fn sizes_take_binary_units() {
         assert_eq!(["8192", "8k", "8KB", "8 KiB"].map(size), [Ok(8192); 4]);
         assert_eq!(size("1.5G"), Ok(3 << 29));
-        assert!(["", "M", "-1M", "12Q", "nan", "100"].iter().all(|text| size(text).is_err()));
+        assert!(
+            ["", "M", "-1M", "12Q", "nan", "100"]
+                .iter()
+                .all(|text| size(text).is_err())
+        );
     }
 }

@@ -33,7 +33,11 @@ pub enum Error {
 
 impl ReportArgs {
     pub fn options(&self) -> Options {
-        Options { show_noise: self.show_noise, show_secrets: self.show_secrets, ..Options::default() }
+        Options {
+            show_noise: self.show_noise,
+            show_secrets: self.show_secrets,
+            ..Options::default()
+        }
     }
 
     /// Prints the report and saves the page; a failure of one does not lose the other. Returns the exit status.
@@ -45,7 +49,9 @@ impl ReportArgs {
     ) -> Result<u8, Error> {
         let mut out = io::BufWriter::new(anstream::stdout().lock());
         let written = match self.json {
-            true => serde_json::to_writer(&mut out, as_json).map_err(io::Error::from).and_then(|()| writeln!(out)),
+            true => serde_json::to_writer(&mut out, as_json)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(out)),
             false => as_text(&mut out),
         };
         let written = written.and_then(|()| out.flush());

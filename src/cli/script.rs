@@ -108,7 +108,10 @@ struct Ignored {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration
         .filter(|duration| duration.as_secs() <= u32::MAX.into())
         .ok_or("write a number of seconds, such as 5 or 0.5")
@@ -121,14 +124,21 @@ impl Args {
 
     /// Whether there is a script, even if the first word is taken for a command.
     pub fn has_script(&self) -> bool {
-        let is_command =
-            |word| <super::Cli as clap::CommandFactory>::command().find_subcommand(word).is_some() || word == "help";
+        let is_command = |word| {
+            <super::Cli as clap::CommandFactory>::command()
+                .find_subcommand(word)
+                .is_some()
+                || word == "help"
+        };
         self.text.is_some() || self.words.first().is_some_and(|word| !is_command(word))
     }
 
     /// The process of `-c` or `-x`.
     pub fn root(&self) -> Option<Root> {
-        let command = self.command.as_ref().map(|line| Root::Command(script::command::words(line)));
+        let command = self
+            .command
+            .as_ref()
+            .map(|line| Root::Command(script::command::words(line)));
         command.or(self.pid.map(|pid| Root::Pids(vec![pid])))
     }
 
@@ -144,26 +154,40 @@ impl Args {
             text,
             arguments: words.map(OsString::into_vec).collect(),
             folders: self.folders.clone(),
-            globals: self.globals.iter().cloned().map(OsString::into_vec).collect(),
+            globals: self
+                .globals
+                .iter()
+                .cloned()
+                .map(OsString::into_vec)
+                .collect(),
             limits: self
                 .limits
                 .iter()
                 .cloned()
-                .chain(self.suppress_time_limits.then(|| format!("MAXACTION={}", 1u64 << 60)))
+                .chain(
+                    self.suppress_time_limits
+                        .then(|| format!("MAXACTION={}", 1u64 << 60)),
+                )
                 .collect(),
-            target: Target { root: self.root(), watch, everywhere, ..Target::default() },
+            target: Target {
+                root: self.root(),
+                watch,
+                everywhere,
+                ..Target::default()
+            },
             engine: self.engine,
         })
     }
 
     fn output(&self) -> Result<Output, String> {
         let file = match &self.output {
-            Some(path) => {
-                probe::create_output(path).map_err(|error| format!("cannot write {}: {error}", path.display()))
-            }
-            None => {
-                io::stdout().as_fd().try_clone_to_owned().map(File::from).map_err(|error| format!("no stdout: {error}"))
-            }
+            Some(path) => probe::create_output(path)
+                .map_err(|error| format!("cannot write {}: {error}", path.display())),
+            None => io::stdout()
+                .as_fd()
+                .try_clone_to_owned()
+                .map(File::from)
+                .map_err(|error| format!("no stdout: {error}")),
         };
         file.map(Output::new)
     }
@@ -172,15 +196,29 @@ impl Args {
 /// The name and the text of the script.
 fn load(path: PathBuf) -> Result<(String, Vec<u8>), String> {
     let is_stdin = path.as_os_str() == "-";
-    let name = if is_stdin { "<stdin>".into() } else { path.to_string_lossy().into_owned() };
-    let text = if is_stdin { script::read(io::stdin()) } else { File::open(&path).and_then(script::read) };
+    let name = if is_stdin {
+        "<stdin>".into()
+    } else {
+        path.to_string_lossy().into_owned()
+    };
+    let text = if is_stdin {
+        script::read(io::stdin())
+    } else {
+        File::open(&path).and_then(script::read)
+    };
     let text = text.map_err(|error| {
         let commands = <super::Cli as clap::CommandFactory>::command();
-        let advice =
-            match crate::matcher::nearest_names(&name, commands.get_subcommands().map(|it| it.get_name())).first() {
-                Some(command) if !name.contains(['/', '.']) => format!("did you mean `stepdiff {command}`?"),
-                _ => "name a .stp file, give its text with -e, or see `stepdiff --help`".into(),
-            };
+        let advice = match crate::matcher::nearest_names(
+            &name,
+            commands.get_subcommands().map(|it| it.get_name()),
+        )
+        .first()
+        {
+            Some(command) if !name.contains(['/', '.']) => {
+                format!("did you mean `stepdiff {command}`?")
+            }
+            _ => "name a .stp file, give its text with -e, or see `stepdiff --help`".into(),
+        };
         format!("cannot read the script {name}: {error}; {advice}")
     })?;
     Ok((name, text))
@@ -188,7 +226,9 @@ fn load(path: PathBuf) -> Result<(String, Vec<u8>), String> {
 
 pub fn run(args: Args, common: &Common) -> u8 {
     match args.request() {
-        Ok(request) => attach::in_back_process(|| compile_and_run(&args, request, &common.loader())),
+        Ok(request) => {
+            attach::in_back_process(|| compile_and_run(&args, request, &common.loader()))
+        }
         Err(error) => fail(error, 1),
     }
 }
@@ -197,8 +237,13 @@ fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
     let (sources, mut warnings) = (Sources::default(), Vec::new());
     let report = |diagnostic: &Diagnostic| sources.report(diagnostic);
     let compiled = Script::compile(request, loader, &sources, &mut warnings);
-    warnings.iter().filter(|_| !args.no_warnings).for_each(report);
-    let Ok(script) = compiled.inspect_err(report) else { return 1 };
+    warnings
+        .iter()
+        .filter(|_| !args.no_warnings)
+        .for_each(report);
+    let Ok(script) = compiled.inspect_err(report) else {
+        return 1;
+    };
     if args.verbose > 0 {
         script.explain(&sources).into_iter().for_each(remark);
     }
@@ -230,22 +275,45 @@ fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
     }
 }
 
-fn trace(args: &Args, target: Target, loader: &Loader, session: &mut Session) -> Result<(), attach::Error> {
+fn trace(
+    args: &Args,
+    target: Target,
+    loader: &Loader,
+    session: &mut Session,
+) -> Result<(), attach::Error> {
     let (engine, user, verbose) = (args.engine, args.user.clone(), args.verbose > 0);
     loader.go_offline();
-    let outcome =
-        attach::trace(&attach::Options { target, engine, user, verbose, ..Default::default() }, loader, session)?;
-    outcome.service.warnings.iter().for_each(|warning| session.warn(warning));
+    let outcome = attach::trace(
+        &attach::Options {
+            target,
+            engine,
+            user,
+            verbose,
+            ..Default::default()
+        },
+        loader,
+        session,
+    )?;
+    outcome
+        .service
+        .warnings
+        .iter()
+        .for_each(|warning| session.warn(warning));
     for (reason, count) in &outcome.service.skipped {
         session.warn(format!("{count} sites were not probed: {reason}"));
     }
     match outcome.command {
-        Some(Ending::Exited(status @ 1..)) => session.warn(format!("the command exited with status {status}")),
+        Some(Ending::Exited(status @ 1..)) => {
+            session.warn(format!("the command exited with status {status}"))
+        }
         Some(killed @ Ending::Killed(_)) => session.warn(format!("the command was {killed}")),
         _ => {}
     }
     if verbose {
-        remark(format_args!("engines: {}", outcome.service.engines.join(", ")));
+        remark(format_args!(
+            "engines: {}",
+            outcome.service.engines.join(", ")
+        ));
         outcome
             .service
             .fallbacks
@@ -266,6 +334,8 @@ fn keep_time(session: &mut Session) {
         if session.is_done() {
             break;
         }
-        std::thread::sleep(due.map_or(POLL, |due| Duration::from_nanos(due.saturating_sub(session.now())).min(POLL)));
+        std::thread::sleep(due.map_or(POLL, |due| {
+            Duration::from_nanos(due.saturating_sub(session.now())).min(POLL)
+        }));
     }
 }

@@ -36,10 +36,20 @@ pub struct TargetArgs {
 impl TargetArgs {
     pub fn target(&self) -> Target {
         let command = (!self.command.is_empty()).then(|| Root::Command(self.command.clone()));
-        let count = self.count.or(command.is_none().then_some(1)).filter(|&count| count != 0 && !self.name.is_empty());
+        let count = self
+            .count
+            .or(command.is_none().then_some(1))
+            .filter(|&count| count != 0 && !self.name.is_empty());
         let root = command.or_else(|| (!self.pid.is_empty()).then(|| Root::Pids(self.pid.clone())));
         let (names, watch) = (self.name.clone(), self.watch.clone());
-        Target { root, names, count, watch, everywhere: self.everywhere, ..Target::default() }
+        Target {
+            root,
+            names,
+            count,
+            watch,
+            everywhere: self.everywhere,
+            ..Target::default()
+        }
     }
 }
 

@@ -96,13 +96,28 @@ fn print(args: Args) -> Result<Option<String>, Error> {
         None if args.json => Form::Json,
         None => Form::Text,
     };
-    let FilterArgs { pid: pids, thread: threads, function, file, since, until } = args.filter;
-    let [functions, files] = [function, file].map(|patterns| patterns.iter().map(|text| Glob::new(text)).collect());
+    let FilterArgs {
+        pid: pids,
+        thread: threads,
+        function,
+        file,
+        since,
+        until,
+    } = args.filter;
+    let [functions, files] =
+        [function, file].map(|patterns| patterns.iter().map(|text| Glob::new(text)).collect());
     // The pager's pipe is no terminal, so the choice is made for the stream behind it.
     let colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let options = Options {
         form,
-        filter: Filter { pids, threads, functions, files, since, until },
+        filter: Filter {
+            pids,
+            threads,
+            functions,
+            files,
+            since,
+            until,
+        },
         painter: Painter { rules, colour },
         headers_only: args.headers_only,
         changes: args.changes,

@@ -63,7 +63,12 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds, help_heading = "Bounds")]
     max_time: Duration,
     /// Stop tracing a run after about this many hits with values, or five times as many without
-    #[arg(long, value_name = "N", default_value_t = 10_000_000, help_heading = "Bounds")]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 10_000_000,
+        help_heading = "Bounds"
+    )]
     max_hits: u64,
     #[command(flatten)]
     selection: SelectionArgs,
@@ -89,23 +94,53 @@ pub fn run(args: Args, common: &Common) -> u8 {
         Ok(answer) => answer,
         Err(error) => return fail(error, TROUBLE),
     };
-    let Answer { report, proof, traces } = &answer;
-    let page = Page { report, traces: Some([&traces.good, &traces.bad]), options: &options.diff, proof: &proof.rows() };
-    let delivered = args.report.deliver(&page, &Json { report, proof }, |mut out| print(&answer, &mut out));
+    let Answer {
+        report,
+        proof,
+        traces,
+    } = &answer;
+    let page = Page {
+        report,
+        traces: Some([&traces.good, &traces.bad]),
+        options: &options.diff,
+        proof: &proof.rows(),
+    };
+    let delivered = args
+        .report
+        .deliver(&page, &Json { report, proof }, |mut out| {
+            print(&answer, &mut out)
+        });
     delivered.unwrap_or_else(|error| fail(error, TROUBLE))
 }
 
 impl Args {
     fn options(&self, common: &Common) -> Options {
-        let engine = self.selection.engine.to_possible_value().expect("no engine is hidden");
+        let engine = self
+            .selection
+            .engine
+            .to_possible_value()
+            .expect("no engine is hidden");
         let mut record_flags = vec![format!("--engine={}", engine.get_name()).into()];
-        for (flag, folders) in [("--debug-dir", &common.debug_dir), ("--source-dir", &common.source_dir)] {
-            record_flags.extend(folders.iter().flat_map(|folder| [flag.into(), folder.into()]));
+        for (flag, folders) in [
+            ("--debug-dir", &common.debug_dir),
+            ("--source-dir", &common.source_dir),
+        ] {
+            record_flags.extend(
+                folders
+                    .iter()
+                    .flat_map(|folder| [flag.into(), folder.into()]),
+            );
         }
         for (old, new) in &common.source_map {
-            record_flags.extend(["--source-map".into(), [old.as_os_str(), new.as_os_str()].join("=".as_ref())]);
+            record_flags.extend([
+                "--source-map".into(),
+                [old.as_os_str(), new.as_os_str()].join("=".as_ref()),
+            ]);
         }
-        let bound = Bound { time: why::longest_step(self.max_time), is_interrupted: attach::stop_requested };
+        let bound = Bound {
+            time: why::longest_step(self.max_time),
+            is_interrupted: attach::stop_requested,
+        };
         Options {
             name: self.name.clone(),
             selection: self.selection.selection(),
@@ -118,25 +153,43 @@ impl Args {
             max_hits: self.max_hits,
             dry_run: self.dry_run,
             verbose: self.verbose,
-            diff: diff::Options { bound: Some(bound), ..self.report.options() },
+            diff: diff::Options {
+                bound: Some(bound),
+                ..self.report.options()
+            },
         }
     }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     // Times are multiplied and added to the clock, which must not overflow.
     let duration = duration.map(|duration| duration.min(Duration::from_secs(u32::MAX.into())));
-    duration.filter(|duration| !duration.is_zero()).ok_or("write a number of seconds above 0, such as 2.5")
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or("write a number of seconds above 0, such as 2.5")
 }
 
 fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
     let verdict = match &answer.report.cause {
-        Some(cause) if cause.confirmed => format!("{} {}", cause.phrase().bold(), "(confirmed by re-runs)".green()),
-        Some(cause) => format!("probably {} {}", cause.phrase().bold(), "(not proved)".yellow()),
+        Some(cause) if cause.confirmed => format!(
+            "{} {}",
+            cause.phrase().bold(),
+            "(confirmed by re-runs)".green()
+        ),
+        Some(cause) => format!(
+            "probably {} {}",
+            cause.phrase().bold(),
+            "(not proved)".yellow()
+        ),
         None if answer.proof.flaky => format!("unknown: the failure is {}", "flaky".yellow()),
         None if answer.report.diverged => "unknown".to_owned(),
-        None if answer.proof.bounded => "none: the runs do not diverge as far as they were compared".to_owned(),
+        None if answer.proof.bounded => {
+            "none: the runs do not diverge as far as they were compared".to_owned()
+        }
         None => "none: the runs do not diverge".to_owned(),
     };
     for (label, text) in [("cause", verdict)].into_iter().chain(answer.proof.rows()) {

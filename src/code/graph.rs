@@ -63,12 +63,17 @@ impl Instruction {
 /// Decodes `range` from its start, as far as the image has it.
 pub(super) fn decode<'i>(image: &'i dyn Image, range: &Range<LinkAddr>) -> Decoder<'i> {
     let bytes = image.bytes_from(range.start);
-    let len = bytes.len().min(range.end.0.saturating_sub(range.start.0) as usize);
+    let len = bytes
+        .len()
+        .min(range.end.0.saturating_sub(range.start.0) as usize);
     Decoder::with_ip(64, &bytes[..len], range.start.0, DecoderOptions::NONE)
 }
 
 /// The instructions of `range`, without building a graph.
-pub fn sweep<'i>(image: &'i dyn Image, range: &Range<LinkAddr>) -> impl Iterator<Item = Instruction> + use<'i> {
+pub fn sweep<'i>(
+    image: &'i dyn Image,
+    range: &Range<LinkAddr>,
+) -> impl Iterator<Item = Instruction> + use<'i> {
     decode(image, range).into_iter().map(|decoded| Instruction {
         addr: LinkAddr(decoded.ip()),
         effect: effect(&decoded),
@@ -87,7 +92,9 @@ fn effect(decoded: &iced_x86::Instruction) -> Effect {
         FlowControl::IndirectCall => Effect::Call(None),
         FlowControl::UnconditionalBranch => Effect::Jump(target()),
         FlowControl::ConditionalBranch => Effect::Branch(target()),
-        FlowControl::XbeginXabortXend if decoded.mnemonic() == Mnemonic::Xbegin => Effect::Branch(target()),
+        FlowControl::XbeginXabortXend if decoded.mnemonic() == Mnemonic::Xbegin => {
+            Effect::Branch(target())
+        }
         FlowControl::IndirectBranch => Effect::Computed { dispatch: false },
         FlowControl::Return => Effect::Return,
         FlowControl::Exception => Effect::Stop,
@@ -127,13 +134,25 @@ pub struct Arrivals {
 
 impl Graph {
     /// `parts` must be in rising order.
-    pub fn new(image: &dyn Image, parts: &[Range<LinkAddr>], entry: LinkAddr, handlers: &[Handler]) -> Graph {
+    pub fn new(
+        image: &dyn Image,
+        parts: &[Range<LinkAddr>],
+        entry: LinkAddr,
+        handlers: &[Handler],
+    ) -> Graph {
         let instructions = parts.iter().flat_map(|part| sweep(image, part)).collect();
-        let mut graph =
-            Graph { instructions, parts: parts.to_vec(), edges: Vec::new(), entry: None, backward: Vec::new() };
+        let mut graph = Graph {
+            instructions,
+            parts: parts.to_vec(),
+            edges: Vec::new(),
+            entry: None,
+            backward: Vec::new(),
+        };
         graph.entry = graph.index_of(entry);
         graph.link_jumps();
-        handlers.iter().for_each(|handler| graph.link_handler(handler));
+        handlers
+            .iter()
+            .for_each(|handler| graph.link_handler(handler));
         graph.link_neighbours();
         if graph.link_computed_jumps(image) {
             graph.link_neighbours();
@@ -146,7 +165,9 @@ impl Graph {
 
     /// `None` unless an instruction starts exactly there.
     pub fn index_of(&self, addr: LinkAddr) -> Option<usize> {
-        self.instructions.binary_search_by_key(&addr, |instruction| instruction.addr).ok()
+        self.instructions
+            .binary_search_by_key(&addr, |instruction| instruction.addr)
+            .ok()
     }
 
     pub fn contains(&self, addr: LinkAddr) -> bool {
@@ -160,7 +181,10 @@ impl Graph {
 
     fn edges_to(&self, to: usize) -> impl Iterator<Item = (&Edge, &OnceLock<bool>)> {
         let first = self.edges.partition_point(|edge| edge.to < to);
-        self.edges[first..].iter().zip(&self.backward[first..]).take_while(move |(edge, _)| edge.to == to)
+        self.edges[first..]
+            .iter()
+            .zip(&self.backward[first..])
+            .take_while(move |(edge, _)| edge.to == to)
     }
 
     /// Walks backwards from `at` until each path meets a marked instruction, or `at` itself.
@@ -170,19 +194,25 @@ impl Graph {
         let mut pending = Vec::new();
         let mut next = Some((at, false));
         while let Some((index, backward)) = next {
-            let Instruction { follows, is_target, .. } = self.instructions[index];
-            let mut step = |from: usize, backward: bool| match (from == at || is_marked(from), backward) {
-                (true, false) => arrivals.forwards.push(from),
-                (true, true) => arrivals.backwards.push(from),
-                (false, _) => pending.push((from, backward)),
-            };
+            let Instruction {
+                follows, is_target, ..
+            } = self.instructions[index];
+            let mut step =
+                |from: usize, backward: bool| match (from == at || is_marked(from), backward) {
+                    (true, false) => arrivals.forwards.push(from),
+                    (true, true) => arrivals.backwards.push(from),
+                    (false, _) => pending.push((from, backward)),
+                };
             if !is_target || seen.insert((index, backward)) {
                 if follows {
                     step(index - 1, backward);
                 }
                 if is_target {
                     for (&Edge { from, .. }, known) in self.edges_to(index) {
-                        step(from, backward || *known.get_or_init(|| self.is_backward(from, index)));
+                        step(
+                            from,
+                            backward || *known.get_or_init(|| self.is_backward(from, index)),
+                        );
                     }
                 }
             }
@@ -194,7 +224,9 @@ impl Graph {
             list.sort_unstable();
             list.dedup();
         }
-        arrivals.backwards.retain(|index| arrivals.forwards.binary_search(index).is_err());
+        arrivals
+            .backwards
+            .retain(|index| arrivals.forwards.binary_search(index).is_err());
         arrivals
     }
 
@@ -222,8 +254,14 @@ impl Graph {
     }
 
     pub(super) fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
-        let Instruction { follows, is_target, .. } = self.instructions[index];
-        is_target.then(|| self.jumps_to(index)).into_iter().flatten().chain(follows.then(|| index - 1))
+        let Instruction {
+            follows, is_target, ..
+        } = self.instructions[index];
+        is_target
+            .then(|| self.jumps_to(index))
+            .into_iter()
+            .flatten()
+            .chain(follows.then(|| index - 1))
     }
 
     fn part_of(&self, addr: LinkAddr) -> Option<usize> {
@@ -252,8 +290,13 @@ impl Graph {
     }
 
     fn link_handler(&mut self, handler: &Handler) {
-        let Some(pad) = self.index_of(handler.pad) else { return };
-        let index = |addr| self.instructions.partition_point(|instruction| instruction.end() <= addr);
+        let Some(pad) = self.index_of(handler.pad) else {
+            return;
+        };
+        let index = |addr| {
+            self.instructions
+                .partition_point(|instruction| instruction.end() <= addr)
+        };
         for from in index(handler.covers.start)..index(handler.covers.end) {
             if matches!(self.instructions[from].effect, Effect::Call(_)) {
                 self.link(from, pad);
@@ -269,7 +312,8 @@ impl Graph {
                 Effect::Nothing => !self.is_orphan(index - 1),
                 Effect::Jump(_) | Effect::Computed { .. } | Effect::Return | Effect::Stop => false,
             };
-            let is_adjacent = before.end() == self.instructions[index].addr && self.entry != Some(index);
+            let is_adjacent =
+                before.end() == self.instructions[index].addr && self.entry != Some(index);
             self.instructions[index].follows = goes_on && is_adjacent;
         }
     }
@@ -287,19 +331,32 @@ pub(super) mod tests {
     }
 
     pub fn graph(code: &[u8], len: u64) -> Graph {
-        Graph::new(&code.to_vec(), &[LinkAddr(0)..LinkAddr(len)], LinkAddr(0), &[])
+        Graph::new(
+            &code.to_vec(),
+            &[LinkAddr(0)..LinkAddr(len)],
+            LinkAddr(0),
+            &[],
+        )
     }
 
     /// `xor eax,eax; jmp test; nop; body: inc eax; test: cmp eax,edi; jl body; ret`
-    pub const ROTATED_LOOP: &[u8] = &[0x31, 0xc0, 0xeb, 3, 0x90, 0xff, 0xc0, 0x39, 0xf8, 0x7c, 0xfa, 0xc3];
+    pub const ROTATED_LOOP: &[u8] = &[
+        0x31, 0xc0, 0xeb, 3, 0x90, 0xff, 0xc0, 0x39, 0xf8, 0x7c, 0xfa, 0xc3,
+    ];
 
     #[test]
     fn arrivals_tell_backward_jumps_from_forward_ones_and_ignore_padding() {
         let graph = graph(ROTATED_LOOP, 12);
         let is_marked = |index| [0, 3, 4].contains(&index);
         let body = graph.arrivals(3, is_marked);
-        assert_eq!((body.forwards, body.backwards, body.from_unknown), (vec![], vec![4], false));
+        assert_eq!(
+            (body.forwards, body.backwards, body.from_unknown),
+            (vec![], vec![4], false)
+        );
         let test = graph.arrivals(4, is_marked);
-        assert_eq!((test.forwards, test.backwards, test.from_entry), (vec![0, 3], vec![], false));
+        assert_eq!(
+            (test.forwards, test.backwards, test.from_entry),
+            (vec![0, 3], vec![], false)
+        );
     }
 }

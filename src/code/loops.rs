@@ -26,12 +26,19 @@ impl Graph {
     /// One for each instruction.
     pub fn positions(&self) -> Vec<Position> {
         let search = self.search();
-        let mut positions: Vec<_> =
-            search.order.iter().map(|&order| Position { order, ..Position::default() }).collect();
+        let mut positions: Vec<_> = search
+            .order
+            .iter()
+            .map(|&order| Position {
+                order,
+                ..Position::default()
+            })
+            .collect();
         // Union-find: the head of the outermost loop found so far around each instruction.
         let mut merged: Vec<usize> = (0..self.instructions.len()).collect();
         for &head in search.preorder.iter().rev() {
-            let is_below = |&index: &usize| search.subtrees[head].contains(&search.subtrees[index].start);
+            let is_below =
+                |&index: &usize| search.subtrees[head].contains(&search.subtrees[index].start);
             let mut pending: Vec<usize> = self.predecessors(head).filter(is_below).collect();
             positions[head].is_head = !pending.is_empty();
             while let Some(index) = pending.pop() {
@@ -48,10 +55,19 @@ impl Graph {
 
     fn search(&self) -> Search {
         let count = self.instructions.len();
-        let mut successors: Vec<(usize, usize)> = self.edges.iter().map(|edge| (edge.from, edge.to)).collect();
-        successors.extend((1..count).filter(|&index| self.instructions[index].follows).map(|index| (index - 1, index)));
+        let mut successors: Vec<(usize, usize)> =
+            self.edges.iter().map(|edge| (edge.from, edge.to)).collect();
+        successors.extend(
+            (1..count)
+                .filter(|&index| self.instructions[index].follows)
+                .map(|index| (index - 1, index)),
+        );
         successors.sort();
-        let mut search = Search { preorder: Vec::new(), subtrees: vec![0..0; count], order: vec![0; count] };
+        let mut search = Search {
+            preorder: Vec::new(),
+            subtrees: vec![0..0; count],
+            order: vec![0; count],
+        };
         let mut next_order = 0;
         for root in self.entry.into_iter().chain(0..count) {
             let mut postorder = Vec::new();
@@ -66,7 +82,11 @@ impl Graph {
                     stack.push((index, true));
                     // The highest successor is searched first, so that reverse postorder follows the addresses.
                     let own = &successors[successors.partition_point(|&(from, _)| from < index)..];
-                    stack.extend(own.iter().take_while(|&&(from, _)| from == index).map(|&(_, to)| (to, false)));
+                    stack.extend(
+                        own.iter()
+                            .take_while(|&&(from, _)| from == index)
+                            .map(|&(_, to)| (to, false)),
+                    );
                 }
             }
             for index in postorder.into_iter().rev() {
@@ -101,7 +121,13 @@ mod tests {
     #[test]
     fn an_inner_loop_keeps_its_own_head() {
         // outer: inc eax; inner: dec ecx; jnz inner; dec edx; jnz outer; ret
-        let positions = graph(&[0xff, 0xc0, 0xff, 0xc9, 0x75, 0xfc, 0xff, 0xca, 0x75, 0xf6, 0xc3], 11).positions();
+        let positions = graph(
+            &[
+                0xff, 0xc0, 0xff, 0xc9, 0x75, 0xfc, 0xff, 0xca, 0x75, 0xf6, 0xc3,
+            ],
+            11,
+        )
+        .positions();
         let heads: Vec<_> = positions.iter().map(|position| position.within).collect();
         assert_eq!(heads, [None, Some(0), Some(1), Some(0), Some(0), None]);
         assert!(positions[0].is_head && positions[1].is_head && !positions[2].is_head);

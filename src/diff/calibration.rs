@@ -57,8 +57,17 @@ pub struct Unstable {
 }
 
 impl Unstable {
-    pub fn learn(&mut self, Entry { finding, subject, kinds, .. }: Entry) {
-        self.files.extend(finding.location.map(|location| location.file));
+    pub fn learn(
+        &mut self,
+        Entry {
+            finding,
+            subject,
+            kinds,
+            ..
+        }: Entry,
+    ) {
+        self.files
+            .extend(finding.location.map(|location| location.file));
         for subject in [subject.anywhere(), subject] {
             let known = self.subjects.entry(subject).or_default();
             *known = known.with(kinds);
@@ -70,16 +79,30 @@ impl Unstable {
             return false;
         }
         // A number that varies may well be small now and then.
-        let here =
-            self.subjects.get(subject).is_some_and(|known| known.with(Kinds::SMALL).with(Kinds::OTHER).covers(kinds));
+        let here = self
+            .subjects
+            .get(subject)
+            .is_some_and(|known| known.with(Kinds::SMALL).with(Kinds::OTHER).covers(kinds));
         let extends = subject.kind != FindingKind::Flow && kinds == Kinds::OTHER;
-        here || extends && self.subjects.get(&subject.anywhere()).is_some_and(|known| known.covers(kinds))
+        here || extends
+            && self
+                .subjects
+                .get(&subject.anywhere())
+                .is_some_and(|known| known.covers(kinds))
     }
 }
 
 impl Subject {
     fn anywhere(&self) -> Subject {
-        let function = if self.kind == FindingKind::Input { String::new() } else { self.function.clone() };
-        Subject { function, line: 0, ..self.clone() }
+        let function = if self.kind == FindingKind::Input {
+            String::new()
+        } else {
+            self.function.clone()
+        };
+        Subject {
+            function,
+            line: 0,
+            ..self.clone()
+        }
     }
 }

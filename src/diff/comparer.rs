@@ -1,7 +1,9 @@
 //! One pass over two traces: each pair of tasks is aligned, and what differs goes into the ledger.
 
 use super::Options;
-use super::align::{Aligner, Asked, At, BAD, GOOD, Keyed, Lane, Outcome, Pair, Parting, Visitor, Walker, is_thread};
+use super::align::{
+    Aligner, Asked, At, BAD, GOOD, Keyed, Lane, Outcome, Pair, Parting, Visitor, Walker, is_thread,
+};
 use super::calibration::{Kinds, Unstable};
 use super::context::Circumstances;
 use super::flow::Apart;
@@ -55,7 +57,10 @@ impl<'a, 't> Comparer<'a, 't> {
     ) -> Comparer<'a, 't> {
         let reached = keyed.sides.each_ref().map(|spots| {
             let mut reached = vec![false; keyed.keys];
-            spots.all().iter().for_each(|spot| reached[spot.key as usize] = true);
+            spots
+                .all()
+                .iter()
+                .for_each(|spot| reached[spot.key as usize] = true);
             reached
         });
         let mut comparer = Comparer {
@@ -78,7 +83,13 @@ impl<'a, 't> Comparer<'a, 't> {
             is_stopped: false,
         };
         for (index, pair) in pairs.iter().enumerate() {
-            (comparer.ledger.position, comparer.is_dismissed) = (Position { pair: index, row: 0 }, false);
+            (comparer.ledger.position, comparer.is_dismissed) = (
+                Position {
+                    pair: index,
+                    row: 0,
+                },
+                false,
+            );
             (comparer.ledger.latest, comparer.clues.random) = ((0, 0), None);
             comparer.ledger.task.clone_from(&pair.label);
             match pair.tasks {
@@ -90,7 +101,9 @@ impl<'a, 't> Comparer<'a, 't> {
             }
         }
         if !options.no_mask {
-            comparer.ledger.count(Noise::Pointer, comparer.tracker.addresses);
+            comparer
+                .ledger
+                .count(Noise::Pointer, comparer.tracker.addresses);
             if unstable.is_some() {
                 comparer.ledger.review(comparer.are_twins(pairs));
             }
@@ -100,16 +113,31 @@ impl<'a, 't> Comparer<'a, 't> {
 
     /// Whether nothing that the runs were given or told differs, and they end alike.
     fn are_twins(&self, pairs: &[Pair]) -> bool {
-        let Ledger { circumstances, entries, .. } = &self.ledger;
-        self.keyed.sides.iter().all(|spots| spots.trace.service().inputs)
+        let Ledger {
+            circumstances,
+            entries,
+            ..
+        } = &self.ledger;
+        self.keyed
+            .sides
+            .iter()
+            .all(|spots| spots.trace.service().inputs)
             && self.keyed.builds.are_same()
-            && circumstances.entries.iter().all(|entry| entry.difference.kind == Kind::Fd && !entry.read)
-            && entries.iter().all(|entry| entry.finding.kind != FindingKind::Input)
-            && pairs.iter().all(|pair| pair.tasks[GOOD].map(Task::ending) == pair.tasks[BAD].map(Task::ending))
+            && circumstances
+                .entries
+                .iter()
+                .all(|entry| entry.difference.kind == Kind::Fd && !entry.read)
+            && entries
+                .iter()
+                .all(|entry| entry.finding.kind != FindingKind::Input)
+            && pairs
+                .iter()
+                .all(|pair| pair.tasks[GOOD].map(Task::ending) == pair.tasks[BAD].map(Task::ending))
     }
 
     fn compare_tasks(&mut self, tasks: [&'t Task; 2]) {
-        self.spaces.enter(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
+        self.spaces
+            .enter(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
         let mut threads = self.keyed.sides[GOOD].trace.process_of(tasks[GOOD]);
         self.ledger.has_threads = threads.nth(1).is_some();
         let handlers = self.align(tasks, Lane::Main);
@@ -125,9 +153,13 @@ impl<'a, 't> Comparer<'a, 't> {
         self.lane = lane;
         self.tracker.begin_tasks();
         std::thread::scope(|scope| {
-            let mut aligner =
-                Aligner::new([GOOD, BAD].map(|side| Walker::new(&self.keyed.sides[side], tasks[side], lane)));
-            aligner.walkers.iter_mut().for_each(|walker| walker.read_ahead(scope));
+            let mut aligner = Aligner::new(
+                [GOOD, BAD].map(|side| Walker::new(&self.keyed.sides[side], tasks[side], lane)),
+            );
+            aligner
+                .walkers
+                .iter_mut()
+                .for_each(|walker| walker.read_ahead(scope));
             aligner.run(self);
             self.meet(&aligner.walkers);
             self.clues.parting = None;
@@ -137,12 +169,17 @@ impl<'a, 't> Comparer<'a, 't> {
 
     /// The descendants of a task without a counterpart are no further news.
     fn unpaired(&mut self, pair: &Pair<'t>, parent: Option<&Pair>) {
-        let side = if pair.tasks[GOOD].is_some() { GOOD } else { BAD };
+        let side = if pair.tasks[GOOD].is_some() {
+            GOOD
+        } else {
+            BAD
+        };
         let task = pair.tasks[side].expect("a pair has a task");
         let mut walker = Walker::new(&self.keyed.sides[side], task, Lane::Main);
         walker.skip();
         // The other run may have started it after its trace was cut, or after it was let go.
-        let was_let_go = parent.and_then(|parent| parent.tasks[1 - side]?.ending()) == Some(Ending::Detached);
+        let was_let_go =
+            parent.and_then(|parent| parent.tasks[1 - side]?.ending()) == Some(Ending::Detached);
         let is_unknown = was_let_go || self.keyed.sides[1 - side].trace.cut().is_some();
         let is_descendant = parent.is_some_and(|parent| parent.tasks.iter().any(Option::is_none));
         if !is_descendant && !is_unknown {
@@ -150,14 +187,21 @@ impl<'a, 't> Comparer<'a, 't> {
         }
         while !matches!(walker.at, At::End) && !self.is_stopped {
             if walker.event().is_some() {
-                self.show([GOOD, BAD].map(|it| (it == side).then_some(&walker)), is_unknown);
+                self.show(
+                    [GOOD, BAD].map(|it| (it == side).then_some(&walker)),
+                    is_unknown,
+                );
             }
             walker.skip();
         }
     }
 
     fn file_unpaired(&mut self, walker: &Walker<'t>, side: usize) {
-        let noun = if is_thread(walker.task()) { "thread" } else { "process" };
+        let noun = if is_thread(walker.task()) {
+            "thread"
+        } else {
+            "process"
+        };
         let mut steps = [(); 2].map(|()| format!("has no such {noun}"));
         steps[side] = format!("starts this {noun}");
         let first = walker.event().map(|event| event.spot);
@@ -176,7 +220,9 @@ impl<'a, 't> Comparer<'a, 't> {
                 self.ledger.describe(id, steps, None, Vec::new());
                 self.ledger.entries[id].lasting = true;
             }
-            Filed::Unstable => self.ledger.put_aside(Noise::Unstable, first, None, || steps),
+            Filed::Unstable => self
+                .ledger
+                .put_aside(Noise::Unstable, first, None, || steps),
             Filed::Again(_) | Filed::Dropped => {}
         }
     }
@@ -193,8 +239,14 @@ impl<'a, 't> Comparer<'a, 't> {
     #[inline(always)]
     fn show(&mut self, walkers: [Option<&Walker<'t>>; 2], unknown: bool) {
         if let Some(watcher) = self.watcher.as_mut().filter(|_| !self.is_dismissed) {
-            self.is_dismissed =
-                watcher(&Row::new(walkers, unknown, &self.runs, &self.tracker, &self.ledger)).is_break();
+            self.is_dismissed = watcher(&Row::new(
+                walkers,
+                unknown,
+                &self.runs,
+                &self.tracker,
+                &self.ledger,
+            ))
+            .is_break();
         }
         (0..2).for_each(|side| self.events[side] += u64::from(walkers[side].is_some()));
         self.ledger.position.row += 1;
@@ -214,7 +266,9 @@ impl<'a, 't> Comparer<'a, 't> {
 impl<'t> Visitor<'t> for Comparer<'_, 't> {
     #[inline]
     fn both(&mut self, walkers: &[Walker<'t>; 2]) {
-        let (Some(good), Some(bad)) = (walkers[GOOD].event(), walkers[BAD].event()) else { return };
+        let (Some(good), Some(bad)) = (walkers[GOOD].event(), walkers[BAD].event()) else {
+            return;
+        };
         if self.apart.is_some() {
             self.meet(walkers);
         }
@@ -222,8 +276,13 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
             self.inputs.file_failures(&mut self.ledger);
         }
         self.inputs.is_in_gap = false;
-        let here = Here { walkers, events: [good, bad], runs: &self.runs };
-        self.tracker.step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
+        let here = Here {
+            walkers,
+            events: [good, bad],
+            runs: &self.runs,
+        };
+        self.tracker
+            .step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
         self.clues.parting = None;
         self.show([Some(&walkers[GOOD]), Some(&walkers[BAD])], false);
     }
@@ -234,26 +293,45 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
         self.inputs.file_failures(&mut self.ledger);
         self.clues.writers.clear();
         self.clues.writers.shrink_to(32);
-        let starts_handler = walkers.iter().all(|walker| walker.event().is_none_or(|event| event.kept == 0));
+        let starts_handler = walkers
+            .iter()
+            .all(|walker| walker.event().is_none_or(|event| event.kept == 0));
         let is_surplus = parting.outcome == Outcome::Apart && parting.lengths.contains(&0);
         if self.lane == Lane::Handlers && self.both_handle && starts_handler && is_surplus {
             return self.ledger.count(Noise::Scheduling, 1);
         }
-        self.apart = Some(Apart::begin(walkers, parting, &self.tracker, &self.clues, &mut self.ledger));
+        self.apart = Some(Apart::begin(
+            walkers,
+            parting,
+            &self.tracker,
+            &self.clues,
+            &mut self.ledger,
+        ));
     }
 
     fn alone(&mut self, walkers: &[Walker<'t>; 2], side: usize, unknown: bool) {
-        let Some(event) = walkers[side].event() else { return };
+        let Some(event) = walkers[side].event() else {
+            return;
+        };
         if let Some(apart) = &mut self.apart {
             let is_unique = !self.reached[1 - side][event.spot.key as usize];
-            apart.pass(&walkers[side], side, is_unique, &mut self.clues, &mut self.ledger);
+            apart.pass(
+                &walkers[side],
+                side,
+                is_unique,
+                &mut self.clues,
+                &mut self.ledger,
+            );
         }
         // After extra turns of a loop the run is back in frames that stand for those it left.
         if side == GOOD && !self.apart.as_ref().is_some_and(|apart| apart.has_slipped) {
             self.tracker.close_frames(event.kept);
         }
         self.unknown += u64::from(unknown);
-        self.show([GOOD, BAD].map(|it| (it == side).then_some(&walkers[side])), unknown);
+        self.show(
+            [GOOD, BAD].map(|it| (it == side).then_some(&walkers[side])),
+            unknown,
+        );
     }
 
     fn gap(&mut self, walkers: &[Walker<'t>; 2]) {
@@ -265,15 +343,24 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
 
     fn asked(&mut self, side: usize, asked: Asked<'t>) {
         if asked.input.call == "getrandom"
-            || asked.input.call == "read" && asked.input.is_volatile() && asked.input.name.ends_with(b"random")
+            || asked.input.call == "read"
+                && asked.input.is_volatile()
+                && asked.input.name.ends_with(b"random")
         {
             // `malloc` asks for eight bytes the first time that it is called.
             let is_plain = asked.input.call == "read" || asked.input.result != 8;
             self.clues.random = Some((self.ledger.position.row, asked.depth, is_plain));
         }
-        let line = asked.stack.first().and_then(|spot| spot.probe.text.as_deref());
+        let line = asked
+            .stack
+            .first()
+            .and_then(|spot| spot.probe.text.as_deref());
         if let Some(id) = self.inputs.add(side, asked, &self.runs, &mut self.ledger) {
-            self.clues.assigned.extend(line.into_iter().flat_map(source::assigned).map(|name| (name, id)));
+            self.clues.assigned.extend(
+                line.into_iter()
+                    .flat_map(source::assigned)
+                    .map(|name| (name, id)),
+            );
         }
     }
 

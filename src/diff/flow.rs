@@ -52,26 +52,39 @@ impl Apart {
         let mut stack: Vec<&Spot> = walkers[GOOD].callers(depth).collect();
         let decider = stack.first().copied();
         if stack.is_empty() {
-            let alone = [BAD, GOOD].into_iter().filter(|&side| parting.lengths[side] > 0).find_map(|side| events[side]);
+            let alone = [BAD, GOOD]
+                .into_iter()
+                .filter(|&side| parting.lengths[side] > 0)
+                .find_map(|side| events[side]);
             stack.extend(alone.map(|event| event.spot));
         }
         let sighting = Sighting {
             kind: FindingKind::Flow,
             stack: &stack,
-            bad_line: walkers[BAD].callers(depth).next().map(|spot| spot.probe.line),
+            bad_line: walkers[BAD]
+                .callers(depth)
+                .next()
+                .map(|spot| spot.probe.line),
             variable: None,
             name: String::new(),
             kinds: Kinds::OTHER,
             reveals: None,
         };
-        let steps = || [GOOD, BAD].map(|side| next_step(&walkers[side], depth, decider, parting.lengths[side]));
+        let steps = || {
+            [GOOD, BAD].map(|side| next_step(&walkers[side], depth, decider, parting.lengths[side]))
+        };
         let filed = match decider {
-            Some(spot) if is_assembly(spot) && parting.outcome == Outcome::Meet => Err(Noise::Pointer),
+            Some(spot) if is_assembly(spot) && parting.outcome == Outcome::Meet => {
+                Err(Noise::Pointer)
+            }
             Some(spot) if spot.is_in_getenv() && !ledger.options.no_mask => Err(Noise::Environment),
             Some(spot) if tracker.reads_unstable(depth, spot) => Err(Noise::Unstable),
             _ => {
                 let before = ledger.latest;
-                match ledger.file(sighting, walkers[GOOD].nanos().saturating_add(walkers[BAD].nanos())) {
+                match ledger.file(
+                    sighting,
+                    walkers[GOOD].nanos().saturating_add(walkers[BAD].nanos()),
+                ) {
                     Filed::Unstable => Err(Noise::Unstable),
                     filed => Ok((filed, before)),
                 }
@@ -79,8 +92,14 @@ impl Apart {
         };
         let shared = walkers.each_ref().map(|walker| walker.stack.len());
         let has_slipped = parting.outcome == Outcome::Slip;
-        let mut apart =
-            Apart { status: Status::Found(None), first: None, shared, passed: 0, has_slipped, surplus: None };
+        let mut apart = Apart {
+            status: Status::Found(None),
+            first: None,
+            shared,
+            passed: 0,
+            has_slipped,
+            surplus: None,
+        };
         match filed {
             Err(noise) => {
                 ledger.put_aside(noise, stack.first().copied(), None, steps);
@@ -90,7 +109,8 @@ impl Apart {
                 apart.status = Status::Found(filed.id());
                 if let Filed::New(id) = filed {
                     ledger.latest = before;
-                    let (reasons, walks_environment) = tracker.reasons(depth, decider, clues, ledger);
+                    let (reasons, walks_environment) =
+                        tracker.reasons(depth, decider, clues, ledger);
                     let is_indirect = is_indirect(walkers, depth);
                     let indirect = is_indirect
                         .then(|| "the choice was made in untraced code, or between two calls of this statement".into());
@@ -98,7 +118,10 @@ impl Apart {
                     ledger.entries[id].is_indirect = is_indirect;
                     ledger.entries[id].doubt = walks_environment.then_some(Noise::Environment);
                     ledger.touch(id);
-                    (apart.first, apart.surplus) = (Some(id), Surplus::at(walkers, depth).filter(|_| !has_slipped));
+                    (apart.first, apart.surplus) = (
+                        Some(id),
+                        Surplus::at(walkers, depth).filter(|_| !has_slipped),
+                    );
                 }
                 if let Some(id) = filed.id() {
                     ledger.entries[id].lasting |= parting.outcome == Outcome::Apart;
@@ -126,10 +149,25 @@ impl Apart {
             ledger.entries[id].lasting |= is_unique;
         }
         self.passed += 1;
-        if let Some((id, line)) = self.first.zip(event.spot.probe.text.as_deref()).filter(|_| self.passed <= MAX_READ) {
+        if let Some((id, line)) = self
+            .first
+            .zip(event.spot.probe.text.as_deref())
+            .filter(|_| self.passed <= MAX_READ)
+        {
             ledger.entries[id].on_edited_line |= event.spot.edited;
-            let is_local = |name: &&str| event.spot.probe.variables.iter().any(|variable| variable.name == *name);
-            clues.assigned.extend(source::assigned(line).filter(|name| !is_local(name)).map(|name| (name, id)));
+            let is_local = |name: &&str| {
+                event
+                    .spot
+                    .probe
+                    .variables
+                    .iter()
+                    .any(|variable| variable.name == *name)
+            };
+            clues.assigned.extend(
+                source::assigned(line)
+                    .filter(|name| !is_local(name))
+                    .map(|name| (name, id)),
+            );
         }
     }
 
@@ -141,8 +179,15 @@ impl Apart {
             && let Some(spot) = walker.callers(event.depth).next()
         {
             let hit = walker.hit();
-            let changed = hit.site.slots.iter().enumerate().filter(|&(slot, _)| hit.changed(slot));
-            clues.writers.extend(changed.map(|(_, &key)| (key, Writer { side, spot })));
+            let changed = hit
+                .site
+                .slots
+                .iter()
+                .enumerate()
+                .filter(|&(slot, _)| hit.changed(slot));
+            clues
+                .writers
+                .extend(changed.map(|(_, &key)| (key, Writer { side, spot })));
         }
     }
 
@@ -150,14 +195,21 @@ impl Apart {
         if let Status::Found(Some(id)) = self.status {
             ledger.touch(id);
         }
-        let (Some(id), Some(surplus)) = (self.first, &mut self.surplus) else { return };
+        let (Some(id), Some(surplus)) = (self.first, &mut self.surplus) else {
+            return;
+        };
         surplus.count(&walkers[surplus.stayer], surplus.stayer);
         if surplus.turns[GOOD] != surplus.turns[BAD] {
             let finding = &mut ledger.entries[id].finding;
-            let next = format!("here the good run {}, and the bad run {}", finding.good, finding.bad);
+            let next = format!(
+                "here the good run {}, and the bad run {}",
+                finding.good, finding.bad
+            );
             finding.detail.get_or_insert(next);
             [finding.good, finding.bad] = [GOOD, BAD].map(|side| {
-                let goes_on = side == surplus.stayer && !surplus.has_left && matches!(walkers[side].at, At::Gap(_));
+                let goes_on = side == surplus.stayer
+                    && !surplus.has_left
+                    && matches!(walkers[side].at, At::Gap(_));
                 let at_least = if goes_on { "at least " } else { "" };
                 match surplus.turns[side] {
                     0 => "never enters the loop".to_owned(),
@@ -177,15 +229,20 @@ impl Surplus {
         // A run that calls from a statement is still in that statement's loops.
         let loops = |side: usize| match walkers[side].event().filter(|event| event.kept >= depth) {
             Some(event) if event.depth == depth => event.spot.loops.len(),
-            Some(_) => walkers[side].callers(depth).next().map_or(0, |spot| spot.loops.len()),
+            Some(_) => walkers[side]
+                .callers(depth)
+                .next()
+                .map_or(0, |spot| spot.loops.len()),
             None => 0,
         };
         let stayer = if loops(GOOD) > loops(BAD) { GOOD } else { BAD };
         let (nesting, mut turns) = (loops(1 - stayer), [0; 2]);
         let last = walkers[stayer].callers(depth).next().map(|spot| spot.id);
-        let is_one_line =
-            walkers[stayer].event().is_some_and(|event| event.kept == event.depth && Some(event.spot.id) == last);
-        turns[1 - stayer] = turns_so_far(&walkers[1 - stayer], depth, nesting, is_one_line).unwrap_or(0);
+        let is_one_line = walkers[stayer]
+            .event()
+            .is_some_and(|event| event.kept == event.depth && Some(event.spot.id) == last);
+        turns[1 - stayer] =
+            turns_so_far(&walkers[1 - stayer], depth, nesting, is_one_line).unwrap_or(0);
         let leaves = walkers[1 - stayer].event().is_some();
         (loops(stayer) > nesting && leaves).then_some(Surplus {
             stayer,
@@ -209,23 +266,39 @@ impl Surplus {
 
 /// A turn that has come no further than the loop's first statement, which is mostly its test, does not count.
 fn turns_so_far(walker: &Walker, depth: usize, nesting: usize, is_one_line: bool) -> Option<u64> {
-    let turns = walker.loops.iter().filter(|turns| turns.depth == depth).nth(nesting)?;
+    let turns = walker
+        .loops
+        .iter()
+        .filter(|turns| turns.depth == depth)
+        .nth(nesting)?;
     Some(turns.count + u64::from(is_one_line || walker.callers(depth).next()?.rank != turns.head))
 }
 
 /// The depth of the frame whose statement sent the runs different ways; 0 if that was untraced code.
 fn deciding_depth(walkers: &[Walker; 2]) -> usize {
-    let kept = walkers.each_ref().map(|walker| walker.event().map(|event| event.kept));
-    let of_good =
-        |side: usize| (kept[side].unwrap_or(0) + walkers[GOOD].stack.len()).saturating_sub(walkers[side].stack.len());
+    let kept = walkers
+        .each_ref()
+        .map(|walker| walker.event().map(|event| event.kept));
+    let of_good = |side: usize| {
+        (kept[side].unwrap_or(0) + walkers[GOOD].stack.len())
+            .saturating_sub(walkers[side].stack.len())
+    };
     let depth = of_good(GOOD).max(of_good(BAD));
     // A run that ends where the other goes on did so at its last statement.
-    if kept.contains(&None) && depth > 0 { walkers[GOOD].stack.len() } else { depth }
+    if kept.contains(&None) && depth > 0 {
+        walkers[GOOD].stack.len()
+    } else {
+        depth
+    }
 }
 
 /// Whether both runs have come back from a call to the statement at this depth, and one of them calls again.
 fn is_indirect(walkers: &[Walker; 2], depth: usize) -> bool {
-    let calls = |walker: &Walker| walker.event().is_some_and(|event| event.kept == depth && event.depth > depth);
+    let calls = |walker: &Walker| {
+        walker
+            .event()
+            .is_some_and(|event| event.kept == depth && event.depth > depth)
+    };
     depth == 0 || walkers[GOOD].stack.len() > depth && walkers.iter().any(calls)
 }
 
@@ -235,18 +308,29 @@ fn is_assembly(spot: &Spot) -> bool {
 }
 
 fn next_step(walker: &Walker, depth: usize, decider: Option<&Spot>, length: u64) -> String {
-    let At::Event(Event { spot, kept, depth: own }) = walker.at else {
-        return ending(walker.task()).map_or_else(|| "ends".to_owned(), |ending| format!("ends: {ending}"));
+    let At::Event(Event {
+        spot,
+        kept,
+        depth: own,
+    }) = walker.at
+    else {
+        return ending(walker.task())
+            .map_or_else(|| "ends".to_owned(), |ending| format!("ends: {ending}"));
     };
     let (function, line) = (escaped(&spot.probe.function), spot.probe.line);
     match decider {
         None if length == 0 => "does not come here".to_owned(),
         None => format!("enters {function} from untraced code"),
-        Some(decider) if kept < depth => format!("returns from {}", escaped(&decider.probe.function)),
+        Some(decider) if kept < depth => {
+            format!("returns from {}", escaped(&decider.probe.function))
+        }
         Some(decider) if own == kept && decider.probe.function == spot.probe.function => {
             format!("goes on to line {line}")
         }
-        _ if own == kept => format!("goes on to {}:{line} in {function}", escaped(base_name(&spot.probe.file))),
+        _ if own == kept => format!(
+            "goes on to {}:{line} in {function}",
+            escaped(base_name(&spot.probe.file))
+        ),
         _ => format!("calls {function}"),
     }
 }
@@ -255,9 +339,13 @@ fn detail(parting: Parting) -> Option<String> {
     let [good, bad] = parting.lengths;
     match parting.outcome {
         Outcome::Meet => None,
-        Outcome::Slip if good > 0 => Some("the good run has turns of a loop that the bad run lacks".into()),
+        Outcome::Slip if good > 0 => {
+            Some("the good run has turns of a loop that the bad run lacks".into())
+        }
         Outcome::Slip => Some("the bad run has turns of a loop that the good run lacks".into()),
-        Outcome::Apart => Some(format!("they never meet again ({good} more events against {bad})")),
+        Outcome::Apart => Some(format!(
+            "they never meet again ({good} more events against {bad})"
+        )),
         Outcome::Unknown => Some("a gap hides whether they meet again".into()),
     }
 }

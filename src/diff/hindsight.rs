@@ -44,32 +44,62 @@ impl Races {
     }
 
     fn explain(&self, entry: &Entry) -> bool {
-        let Sharing { cell, changed_unasked, healed } = &entry.sharing;
-        let is_shared = cell.as_ref().and_then(|cell| self.cells.get(cell)).is_some_and(|&(.., is_racy)| is_racy);
+        let Sharing {
+            cell,
+            changed_unasked,
+            healed,
+        } = &entry.sharing;
+        let is_shared = cell
+            .as_ref()
+            .and_then(|cell| self.cells.get(cell))
+            .is_some_and(|&(.., is_racy)| is_racy);
         is_shared || *changed_unasked && *healed >= entry.finding.count
     }
 }
 
 /// Removes the entries that are noise, and those that are seen to follow from them alone. `twins` is what further
 /// runs taught, if the runs are twins.
-pub fn remove_noise(entries: &mut Vec<Entry>, races: &Races, twins: Option<&Unstable>) -> Vec<(Entry, Noise)> {
+pub fn remove_noise(
+    entries: &mut Vec<Entry>,
+    races: &Races,
+    twins: Option<&Unstable>,
+) -> Vec<(Entry, Noise)> {
     let (mut removed, mut places) = (Vec::new(), Vec::<Result<EntryId, Noise>>::new());
     for mut entry in std::mem::take(entries) {
         let of_twins = twins.and_then(|unstable| {
-            let is_in_unstable_file =
-                entry.finding.location.as_ref().is_some_and(|it| unstable.files.contains(&it.file));
-            entry.doubt.or(is_in_unstable_file.then_some(Noise::Unstable))
+            let is_in_unstable_file = entry
+                .finding
+                .location
+                .as_ref()
+                .is_some_and(|it| unstable.files.contains(&it.file));
+            entry
+                .doubt
+                .or(is_in_unstable_file.then_some(Noise::Unstable))
         });
-        let observed = entry.reasons.iter().filter(|reason| reason.certainty == Certainty::Observed);
-        let inherited = observed.map(|reason| places[reason.from].err()).reduce(Option::and).flatten();
-        let noise = races.explain(&entry).then_some(Noise::Scheduling).or(of_twins).or(inherited);
+        let observed = entry
+            .reasons
+            .iter()
+            .filter(|reason| reason.certainty == Certainty::Observed);
+        let inherited = observed
+            .map(|reason| places[reason.from].err())
+            .reduce(Option::and)
+            .flatten();
+        let noise = races
+            .explain(&entry)
+            .then_some(Noise::Scheduling)
+            .or(of_twins)
+            .or(inherited);
         match noise.filter(|_| entry.reveals.is_none()) {
             Some(noise) => {
                 places.push(Err(noise));
                 removed.push((entry, noise));
             }
             None => {
-                entry.reasons.retain_mut(|reason| places[reason.from].inspect(|&place| reason.from = place).is_ok());
+                entry.reasons.retain_mut(|reason| {
+                    places[reason.from]
+                        .inspect(|&place| reason.from = place)
+                        .is_ok()
+                });
                 places.push(Ok(entries.len()));
                 entries.push(entry);
             }

@@ -93,12 +93,20 @@ pub enum Filed {
 
 impl Filed {
     pub fn id(self) -> Option<EntryId> {
-        if let Filed::New(id) | Filed::Again(id) = self { Some(id) } else { None }
+        if let Filed::New(id) | Filed::Again(id) = self {
+            Some(id)
+        } else {
+            None
+        }
     }
 }
 
 impl<'o> Ledger<'o> {
-    pub fn new(options: &'o Options, unstable: Option<&'o Unstable>, circumstances: Circumstances) -> Ledger<'o> {
+    pub fn new(
+        options: &'o Options,
+        unstable: Option<&'o Unstable>,
+        circumstances: Circumstances,
+    ) -> Ledger<'o> {
         Ledger {
             options,
             unstable,
@@ -122,14 +130,17 @@ impl<'o> Ledger<'o> {
     }
 
     pub fn is_unstable(&self, sighting: &Sighting) -> bool {
-        let Some(unstable) =
-            self.unstable.filter(|_| sighting.reveals.is_none() || sighting.kind == FindingKind::Input)
+        let Some(unstable) = self
+            .unstable
+            .filter(|_| sighting.reveals.is_none() || sighting.kind == FindingKind::Input)
         else {
             return false;
         };
         let subject = sighting.subject();
         unstable.covers(&subject, sighting.kinds)
-            || sighting.bad_line.is_some_and(|line| unstable.covers(&Subject { line, ..subject }, sighting.kinds))
+            || sighting
+                .bad_line
+                .is_some_and(|line| unstable.covers(&Subject { line, ..subject }, sighting.kinds))
     }
 
     pub fn file(&mut self, sighting: Sighting, nanos: u64) -> Filed {
@@ -152,11 +163,18 @@ impl<'o> Ledger<'o> {
             self.circumstances.entries[index].read = true;
         }
         // Within a task, the order of filing is the order of events, whatever the two clocks say.
-        let last = self.entries.last().filter(|last| last.finding.position.pair == self.position.pair);
+        let last = self
+            .entries
+            .last()
+            .filter(|last| last.finding.position.pair == self.position.pair);
         let nanos = last.map_or(nanos, |last| nanos.max(last.nanos));
         let (kinds, reveals) = (sighting.kinds, sighting.reveals);
         let on_edited_line = sighting.stack.first().is_some_and(|spot| spot.edited);
-        let (finding, subject, reasons) = (sighting.into_finding(self.position, &self.task), key.0.clone(), Vec::new());
+        let (finding, subject, reasons) = (
+            sighting.into_finding(self.position, &self.task),
+            key.0.clone(),
+            Vec::new(),
+        );
         self.entries.push(Entry {
             finding,
             subject,
@@ -181,10 +199,20 @@ impl<'o> Ledger<'o> {
     }
 
     /// Completes a new entry.
-    pub fn describe(&mut self, id: EntryId, values: [String; 2], detail: Option<String>, mut reasons: Vec<Reason>) {
+    pub fn describe(
+        &mut self,
+        id: EntryId,
+        values: [String; 2],
+        detail: Option<String>,
+        mut reasons: Vec<Reason>,
+    ) {
         let is_secret = self.is_secret(self.entries[id].finding.variable.as_deref(), &values);
         let entry = &mut self.entries[id];
-        [entry.finding.good, entry.finding.bad] = if is_secret { values.map(hidden) } else { values };
+        [entry.finding.good, entry.finding.bad] = if is_secret {
+            values.map(hidden)
+        } else {
+            values
+        };
         entry.finding.detail = detail.filter(|_| !is_secret);
         reasons.retain(|reason| reason.from < id);
         reasons.sort_by_key(|reason| std::cmp::Reverse(reason.certainty));
@@ -192,18 +220,35 @@ impl<'o> Ledger<'o> {
     }
 
     pub fn is_secret(&self, variable: Option<&str>, values: &[String]) -> bool {
-        let holds_secret =
-            |value: &String| self.circumstances.secrets.are_in(value) || value.contains('=') && names_secret(value);
-        !self.options.show_secrets && variable.is_some_and(|name| names_secret(name) || values.iter().any(holds_secret))
+        let holds_secret = |value: &String| {
+            self.circumstances.secrets.are_in(value) || value.contains('=') && names_secret(value)
+        };
+        !self.options.show_secrets
+            && variable.is_some_and(|name| names_secret(name) || values.iter().any(holds_secret))
     }
 
     /// Once all tasks have been read.
     pub fn review(&mut self, are_twins: bool) {
         let twins = self.unstable.filter(|_| are_twins);
-        for (Entry { finding, .. }, rule) in hindsight::remove_noise(&mut self.entries, &self.races, twins) {
+        for (Entry { finding, .. }, rule) in
+            hindsight::remove_noise(&mut self.entries, &self.races, twins)
+        {
             self.count(rule, finding.count);
-            let Finding { location, variable, good, bad, .. } = finding;
-            self.examples.extend(self.options.show_noise.then_some(SetAside { rule, location, variable, good, bad }));
+            let Finding {
+                location,
+                variable,
+                good,
+                bad,
+                ..
+            } = finding;
+            self.examples
+                .extend(self.options.show_noise.then_some(SetAside {
+                    rule,
+                    location,
+                    variable,
+                    good,
+                    bad,
+                }));
         }
     }
 
@@ -234,38 +279,74 @@ impl<'o> Ledger<'o> {
         if !self.options.show_noise || self.examples.len() == MAX_EXAMPLES {
             return;
         }
-        let array = variable.and_then(|name| name.split('[').next()).map(str::to_owned);
+        let array = variable
+            .and_then(|name| name.split('[').next())
+            .map(str::to_owned);
         let variable = variable.map(str::to_owned);
-        if self.exemplified.insert((rule, at.map_or(u32::MAX, |spot| spot.key), array)) {
+        if self
+            .exemplified
+            .insert((rule, at.map_or(u32::MAX, |spot| spot.key), array))
+        {
             let values = values();
-            let [good, bad] = if self.is_secret(variable.as_deref(), &values) { values.map(hidden) } else { values };
-            self.examples.push(SetAside { rule, location: at.map(Spot::location), variable, good, bad });
+            let [good, bad] = if self.is_secret(variable.as_deref(), &values) {
+                values.map(hidden)
+            } else {
+                values
+            };
+            self.examples.push(SetAside {
+                rule,
+                location: at.map(Spot::location),
+                variable,
+                good,
+                bad,
+            });
         }
     }
 }
 
 /// That a secret is missing is no secret, and may be the cause.
 pub fn hidden(value: String) -> String {
-    if ["0x0", "NULL", "\"\""].contains(&&*value) { value } else { HIDDEN.into() }
+    if ["0x0", "NULL", "\"\""].contains(&&*value) {
+        value
+    } else {
+        HIDDEN.into()
+    }
 }
 
 impl Sighting<'_> {
     fn subject(&self) -> Subject {
-        let (function, line) = self.stack.first().map_or(("", 0), |spot| (&spot.probe.function, spot.probe.line));
-        Subject { kind: self.kind, function: function.to_owned(), line, name: self.name.clone() }
+        let (function, line) = self
+            .stack
+            .first()
+            .map_or(("", 0), |spot| (&spot.probe.function, spot.probe.line));
+        Subject {
+            kind: self.kind,
+            function: function.to_owned(),
+            line,
+            name: self.name.clone(),
+        }
     }
 
     fn into_finding(self, position: Position, task: &str) -> Finding {
         let location = self.stack.first().map(|spot| spot.location());
         Finding {
             kind: self.kind,
-            bad_line: self.bad_line.filter(|&line| location.as_ref().is_some_and(|location| location.line != line)),
+            bad_line: self.bad_line.filter(|&line| {
+                location
+                    .as_ref()
+                    .is_some_and(|location| location.line != line)
+            }),
             location,
             variable: self.variable,
             good: String::new(),
             bad: String::new(),
             detail: None,
-            stack: self.stack.iter().flat_map(|spot| spot.functions()).map(crate::trace::escaped).collect(),
+            stack: self
+                .stack
+                .iter()
+                .flat_map(|spot| spot.functions())
+                .map(crate::trace::escaped)
+                .collect(),
             task: task.to_owned(),
             count: 1,
             roles: Vec::new(),

@@ -67,24 +67,49 @@ impl Options {
 }
 
 /// The further runs only teach what is noise.
-pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace], options: &Options) -> Report {
-    let like_runs: Vec<_> = also_good.iter().map(|it| [good, it]).chain(also_bad.iter().map(|it| [bad, it])).collect();
-    let lessons: Vec<_> = like_runs.into_par_iter().map(|traces| unstable_between(traces, options.bound)).collect();
+pub fn compare(
+    good: &Trace,
+    bad: &Trace,
+    also_good: &[Trace],
+    also_bad: &[Trace],
+    options: &Options,
+) -> Report {
+    let like_runs: Vec<_> = also_good
+        .iter()
+        .map(|it| [good, it])
+        .chain(also_bad.iter().map(|it| [bad, it]))
+        .collect();
+    let lessons: Vec<_> = like_runs
+        .into_par_iter()
+        .map(|traces| unstable_between(traces, options.bound))
+        .collect();
     let lessons_are_unfinished = lessons.iter().any(|&(_, is_stopped)| is_stopped);
     let mut unstable = Unstable::default();
-    lessons.into_iter().flat_map(|(entries, _)| entries).for_each(|entry| unstable.learn(entry));
+    lessons
+        .into_iter()
+        .flat_map(|(entries, _)| entries)
+        .for_each(|entry| unstable.learn(entry));
     let keyed = Keyed::new([good, bad]);
     let pairs = pair_tasks(&keyed);
     let comparer = Comparer::run(&keyed, &pairs, options, Some(&unstable), None);
     let mut caveats = advice::caveats(&keyed, &comparer);
     let endings = endings(&pairs);
-    let [good_run, bad_run] =
-        [GOOD, BAD].map(|side| Run { events: comparer.events[side], ending: endings[side].clone() });
+    let [good_run, bad_run] = [GOOD, BAD].map(|side| Run {
+        events: comparer.events[side],
+        ending: endings[side].clone(),
+    });
     let is_unfinished = comparer.is_stopped || lessons_are_unfinished;
     let mut ledger = comparer.ledger;
-    let mut ranked = rank::rank(&ledger.entries, &ledger.circumstances.entries, options.cause.as_ref());
+    let mut ranked = rank::rank(
+        &ledger.entries,
+        &ledger.circumstances.entries,
+        options.cause.as_ref(),
+    );
     if ranked.findings.len() > MAX_FINDINGS {
-        caveats.push(format!("only the first {MAX_FINDINGS} of {} findings are listed", ranked.findings.len()));
+        caveats.push(format!(
+            "only the first {MAX_FINDINGS} of {} findings are listed",
+            ranked.findings.len()
+        ));
         ranked.truncate(MAX_FINDINGS);
     }
     if !options.show_secrets {
@@ -92,7 +117,14 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
     }
     let mut context = ledger.circumstances.entries;
     let cause = ranked.cause;
-    context.sort_by_key(|it| (!cause.as_ref().is_some_and(|cause| rank::is_part_of(&it.difference, cause)), !it.read));
+    context.sort_by_key(|it| {
+        (
+            !cause
+                .as_ref()
+                .is_some_and(|cause| rank::is_part_of(&it.difference, cause)),
+            !it.read,
+        )
+    });
     ledger.examples.sort_by_key(|example| example.rule);
     let mut report = Report {
         cause,
@@ -113,7 +145,13 @@ pub fn compare(good: &Trace, bad: &Trace, also_good: &[Trace], also_bad: &[Trace
 
 /// Also returns whether the bound stopped it.
 fn unstable_between(traces: [&Trace; 2], bound: Option<Bound>) -> (Vec<ledger::Entry>, bool) {
-    let (keyed, options) = (Keyed::new(traces), Options { bound, ..Options::default() });
+    let (keyed, options) = (
+        Keyed::new(traces),
+        Options {
+            bound,
+            ..Options::default()
+        },
+    );
     let comparer = Comparer::run(&keyed, &pair_tasks(&keyed), &options, None, None);
     (comparer.ledger.entries, comparer.is_stopped)
 }
@@ -123,7 +161,9 @@ fn unstable_between(traces: [&Trace; 2], bound: Option<Bound>) -> (Vec<ledger::E
 fn endings(pairs: &[Pair]) -> [Option<String>; 2] {
     let roots = pairs.iter().filter(|pair| pair.parent.is_none());
     let endings = roots.map(|pair| pair.tasks.map(|task| task.and_then(flow::ending)));
-    endings.min_by_key(|[good, bad]| good.is_none() || bad.is_none() || good == bad).unwrap_or_default()
+    endings
+        .min_by_key(|[good, bad]| good.is_none() || bad.is_none() || good == bad)
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -144,21 +184,51 @@ mod tests {
     fn time_or_an_interrupt_stops_a_comparison_and_it_says_so() {
         let trace = looping(5000, |run| run.exit(Synthetic::MAIN, 0));
         let bounds = [
-            Some(Bound { time: Duration::ZERO, is_interrupted: || false }),
-            Some(Bound { time: Duration::MAX, is_interrupted: || true }),
+            Some(Bound {
+                time: Duration::ZERO,
+                is_interrupted: || false,
+            }),
+            Some(Bound {
+                time: Duration::MAX,
+                is_interrupted: || true,
+            }),
             None,
         ];
         for bound in bounds {
-            let report = compare(&trace, &trace, &[], &[], &Options { bound, ..Options::default() });
-            assert_eq!([report.is_unfinished, report.good.events < 5000], [bound.is_some(); 2]);
+            let report = compare(
+                &trace,
+                &trace,
+                &[],
+                &[],
+                &Options {
+                    bound,
+                    ..Options::default()
+                },
+            );
+            assert_eq!(
+                [report.is_unfinished, report.good.events < 5000],
+                [bound.is_some(); 2]
+            );
         }
     }
 
     #[test]
     fn what_one_run_does_after_the_other_was_let_go_is_no_finding() {
-        let good = looping(10, |run| run.note(Synthetic::MAIN, Note::End { how: Ending::Detached, last: true }));
+        let good = looping(10, |run| {
+            run.note(
+                Synthetic::MAIN,
+                Note::End {
+                    how: Ending::Detached,
+                    last: true,
+                },
+            )
+        });
         let bad = looping(20, |run| {
-            let refused = Input { call: "connect".into(), errno: Some(libc::ECONNREFUSED), ..Input::default() };
+            let refused = Input {
+                call: "connect".into(),
+                errno: Some(libc::ECONNREFUSED),
+                ..Input::default()
+            };
             run.note(Synthetic::MAIN, Note::Input(refused));
             let child = run.begin(Some(Synthetic::MAIN), Birth::Fork, 2);
             run.exit(child, 0);
@@ -172,10 +242,18 @@ mod tests {
     fn the_last_of_a_long_line_of_forks_is_compared() {
         let [good, bad] = [1, 2].map(|branch| {
             let mut trace = Synthetic::new();
-            let last = (200..5000).fold(Synthetic::MAIN, |parent, pid| trace.begin(Some(parent), Birth::Fork, pid));
-            let sites = [2, 3, 4]
-                .map(|line| trace.site(Site { build_id: Some("one".into()), ..Synthetic::statement("main", 1, line) }));
-            [0, branch].into_iter().for_each(|at| trace.hit(last, sites[at], 1, &[]));
+            let last = (200..5000).fold(Synthetic::MAIN, |parent, pid| {
+                trace.begin(Some(parent), Birth::Fork, pid)
+            });
+            let sites = [2, 3, 4].map(|line| {
+                trace.site(Site {
+                    build_id: Some("one".into()),
+                    ..Synthetic::statement("main", 1, line)
+                })
+            });
+            [0, branch]
+                .into_iter()
+                .for_each(|at| trace.hit(last, sites[at], 1, &[]));
             trace.exit(last, 0);
             trace.finish()
         });

@@ -54,7 +54,11 @@ impl Default for Report {
 impl Report {
     /// How the good run and the bad one ended, if they were seen to end differently.
     pub fn differing_endings(&self) -> Option<(&str, &str)> {
-        self.good.ending.as_deref().zip(self.bad.ending.as_deref()).filter(|(good, bad)| good != bad)
+        self.good
+            .ending
+            .as_deref()
+            .zip(self.bad.ending.as_deref())
+            .filter(|(good, bad)| good != bad)
     }
 }
 
@@ -78,7 +82,10 @@ pub struct Cause {
 impl Cause {
     /// Completes "the cause is …".
     pub fn phrase(&self) -> String {
-        let others = self.with.iter().map(|other| format!(", together with {}", other.kind.phrase(&other.name)));
+        let others = self
+            .with
+            .iter()
+            .map(|other| format!(", together with {}", other.kind.phrase(&other.name)));
         self.kind.phrase(&self.name) + &others.collect::<String>()
     }
 }

@@ -22,12 +22,18 @@ pub struct Secrets {
 impl Secrets {
     pub fn of<'c>(contexts: impl IntoIterator<Item = &'c Context>) -> Secrets {
         let given = contexts.into_iter().flat_map(named_values);
-        let secret = given.filter(|(name, value)| value.len() >= TELLING_LEN && is_secret_name(name));
+        let secret =
+            given.filter(|(name, value)| value.len() >= TELLING_LEN && is_secret_name(name));
         let mut values: Vec<Bytes> = secret.map(|(_, value)| value.into()).collect();
         values.sort_by_cached_key(|value| (Reverse(value.len()), value.clone()));
         values.dedup();
-        let pieces = values.iter().flat_map(|value| value.chunks_exact(PIECE_LEN.min(value.len())));
-        Secrets { pieces: pieces.map(|piece| Bytes::from(piece).to_string()).collect(), values }
+        let pieces = values
+            .iter()
+            .flat_map(|value| value.chunks_exact(PIECE_LEN.min(value.len())));
+        Secrets {
+            pieces: pieces.map(|piece| Bytes::from(piece).to_string()).collect(),
+            values,
+        }
     }
 
     pub fn are_in(&self, shown: &str) -> bool {
@@ -38,7 +44,10 @@ impl Secrets {
         let mut text = text.to_vec();
         for value in &self.values {
             let starts: Vec<usize> = memchr::memmem::find_iter(&text, &value[..]).collect();
-            starts.into_iter().rev().for_each(|start| drop(text.splice(start..start + value.len(), HIDDEN.bytes())));
+            starts
+                .into_iter()
+                .rev()
+                .for_each(|start| drop(text.splice(start..start + value.len(), HIDDEN.bytes())));
         }
         Bytes(text)
     }
@@ -46,14 +55,25 @@ impl Secrets {
 
 /// Of a variable, or of an option such as `--api-token`.
 pub(super) fn is_secret_name(name: &[u8]) -> bool {
-    str::from_utf8(name).is_ok_and(|name| !name.contains(' ') && looks_secret(&name.replace('-', "_")))
+    str::from_utf8(name)
+        .is_ok_and(|name| !name.contains(' ') && looks_secret(&name.replace('-', "_")))
 }
 
 /// `NAME=value` in the environment or the arguments, and `--name value`.
 fn named_values(context: &Context) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let joined = context.environment.iter().chain(&context.arguments).map(Bytes::split_variable);
-    let takes_value = |word: &[u8]| word.starts_with(b"-") && !word.starts_with(b"--no-") && !word.contains(&b'=');
-    let pairs = context.arguments.iter().zip(context.arguments.iter().skip(1));
-    let apart = pairs.filter(move |(option, value)| takes_value(option) && !value.starts_with(b"-"));
+    let joined = context
+        .environment
+        .iter()
+        .chain(&context.arguments)
+        .map(Bytes::split_variable);
+    let takes_value = |word: &[u8]| {
+        word.starts_with(b"-") && !word.starts_with(b"--no-") && !word.contains(&b'=')
+    };
+    let pairs = context
+        .arguments
+        .iter()
+        .zip(context.arguments.iter().skip(1));
+    let apart =
+        pairs.filter(move |(option, value)| takes_value(option) && !value.starts_with(b"-"));
     joined.chain(apart.map(|(option, value)| (&option[..], &value[..])))
 }

@@ -29,22 +29,31 @@ pub fn names(line: &str) -> impl Iterator<Item = (&str, &str)> {
 
 fn is_assignment(after: &str) -> bool {
     let operand = after.trim_start_matches(['+', '-', '*', '/', '%', '|', '&', '^', ':']);
-    after.starts_with("++") || after.starts_with("--") || operand.starts_with('=') && !operand.starts_with("==")
+    after.starts_with("++")
+        || after.starts_with("--")
+        || operand.starts_with('=') && !operand.starts_with("==")
 }
 
 pub fn assigned(line: &str) -> impl Iterator<Item = &str> {
-    names(line).filter(|(_, after)| is_assignment(after)).map(|(name, _)| name)
+    names(line)
+        .filter(|(_, after)| is_assignment(after))
+        .map(|(name, _)| name)
 }
 
 pub fn called(line: &str) -> impl Iterator<Item = &str> {
-    names(line).filter(|(_, after)| after.starts_with('(')).map(|(name, _)| name)
+    names(line)
+        .filter(|(_, after)| after.starts_with('('))
+        .map(|(name, _)| name)
 }
 
 /// Whether the line may read the part `field` of a variable: it names the field, or uses the variable whole.
 pub fn reads(line: &str, variable: &str, field: &str) -> bool {
     let is_read = |after: &str| !after.starts_with('=') || after.starts_with("==");
-    let is_whole = |after: &str| variable == field || !after.starts_with("->") && !after.starts_with('.');
-    names(line).any(|(name, after)| is_read(after) && (name == variable && is_whole(after) || name == field))
+    let is_whole =
+        |after: &str| variable == field || !after.starts_with("->") && !after.starts_with('.');
+    names(line).any(|(name, after)| {
+        is_read(after) && (name == variable && is_whole(after) || name == field)
+    })
 }
 
 /// The words of a name in snake case or camel case, in lower case.
@@ -58,7 +67,9 @@ pub fn words(name: &str) -> impl Iterator<Item = String> {
         spaced.extend(c.to_lowercase());
         previous = c;
     }
-    let words = spaced.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
+    let words = spaced
+        .split(|c: char| !c.is_alphabetic())
+        .filter(|word| !word.is_empty());
     words.map(str::to_owned).collect::<Vec<_>>().into_iter()
 }
 
@@ -83,6 +94,9 @@ mod tests {
 
     #[test]
     fn names_split_into_words() {
-        assert_eq!(words("__hashSeed_k0").collect::<Vec<_>>(), ["hash", "seed", "k"]);
+        assert_eq!(
+            words("__hashSeed_k0").collect::<Vec<_>>(),
+            ["hash", "seed", "k"]
+        );
     }
 }

@@ -57,7 +57,13 @@ pub fn walk(
 ) -> Vec<String> {
     let keyed = Keyed::new([good, bad]);
     let pairs = pair_tasks(&keyed);
-    Comparer::run(&keyed, &pairs, options, Some(&Unstable::default()), Some(visit));
+    Comparer::run(
+        &keyed,
+        &pairs,
+        options,
+        Some(&Unstable::default()),
+        Some(visit),
+    );
     pairs.into_iter().map(|pair| pair.label).collect()
 }
 
@@ -69,9 +75,22 @@ impl<'a> Row<'a> {
         tracker: &'a Tracker<'a>,
         ledger: &'a Ledger<'a>,
     ) -> Row<'a> {
-        let [good, bad] =
-            walkers.map(|walker| walker?.event().map(|event| Step { probe: event.spot.probe, depth: event.depth }));
-        Row { position: ledger.position, good, bad, unknown, walkers, runs, tracker, ledger }
+        let [good, bad] = walkers.map(|walker| {
+            walker?.event().map(|event| Step {
+                probe: event.spot.probe,
+                depth: event.depth,
+            })
+        });
+        Row {
+            position: ledger.position,
+            good,
+            bad,
+            unknown,
+            walkers,
+            runs,
+            tracker,
+            ledger,
+        }
     }
 
     /// Decodes them, so it is dear.
@@ -79,33 +98,65 @@ impl<'a> Row<'a> {
         let [good, mut bad] = [GOOD, BAD].map(|side| self.values(side));
         let mut all = Vec::new();
         for (name, good) in good {
-            let partner = bad.iter().position(|(other, _)| *other == name).map(|at| bad.remove(at).1);
+            let partner = bad
+                .iter()
+                .position(|(other, _)| *other == name)
+                .map(|at| bad.remove(at).1);
             all.push(self.compared(name, [Some(good), partner]));
         }
-        all.extend(bad.into_iter().map(|(name, bad)| self.compared(name, [None, Some(bad)])));
+        all.extend(
+            bad.into_iter()
+                .map(|(name, bad)| self.compared(name, [None, Some(bad)])),
+        );
         all
     }
 
     fn values(&self, side: usize) -> Vec<(&'a str, String)> {
-        let Some((walker, step)) = self.walkers[side].zip([self.good, self.bad][side]) else { return Vec::new() };
+        let Some((walker, step)) = self.walkers[side].zip([self.good, self.bad][side]) else {
+            return Vec::new();
+        };
         let hit = walker.hit();
-        step.probe.variables.iter().map(|it| (&*it.name, it.value(self.runs.types[side], &hit).to_string())).collect()
+        step.probe
+            .variables
+            .iter()
+            .map(|it| (&*it.name, it.value(self.runs.types[side], &hit).to_string()))
+            .collect()
     }
 
     fn compared(&self, name: &str, values: [Option<String>; 2]) -> Compared {
-        let is_prologue = || self.walkers[GOOD].and_then(Walker::event).is_some_and(|event| event.spot.site.entry);
+        let is_prologue = || {
+            self.walkers[GOOD]
+                .and_then(Walker::event)
+                .is_some_and(|event| event.spot.site.entry)
+        };
         let verdict = match (&values, self.tracker.status(name)) {
             ([None, _] | [_, None], _) => Verdict::Same,
             ([good, bad], _) if good == bad => Verdict::Same,
             (_, Some(Status::Found(_))) => Verdict::Differs,
             (_, Some(Status::Noise(noise))) => Verdict::Noise(noise),
-            (_, None) => Verdict::Noise(if is_prologue() { Noise::Unset } else { Noise::Pointer }),
+            (_, None) => Verdict::Noise(if is_prologue() {
+                Noise::Unset
+            } else {
+                Noise::Pointer
+            }),
         };
         let shown: Vec<String> = values.iter().flatten().cloned().collect();
-        let [good, bad] =
-            if self.ledger.is_secret(Some(name), &shown) { values.map(|it| it.map(hidden)) } else { values };
+        let [good, bad] = if self.ledger.is_secret(Some(name), &shown) {
+            values.map(|it| it.map(hidden))
+        } else {
+            values
+        };
         // Two secrets that differ must not look the same.
-        let bad = if verdict == Verdict::Differs && good == bad { Some("<hidden,another>".to_owned()) } else { bad };
-        Compared { name: escaped(name), good, bad, verdict }
+        let bad = if verdict == Verdict::Differs && good == bad {
+            Some("<hidden,another>".to_owned())
+        } else {
+            bad
+        };
+        Compared {
+            name: escaped(name),
+            good,
+            bad,
+            verdict,
+        }
     }
 }

@@ -3,7 +3,9 @@
 use super::Module;
 use super::unit::{Reader, reader};
 use crate::code::{LinkAddr, Reg};
-use gimli::{BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, UnwindContext, UnwindSection};
+use gimli::{
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, UnwindContext, UnwindSection,
+};
 use object::read::elf::ProgramHeader;
 use object::{LittleEndian as LE, elf};
 use std::ops::Range;
@@ -21,7 +23,10 @@ pub struct CfaRule {
 
 impl CfaRule {
     /// Only the return address is on the stack, as at an entry, a `ret` or a tail call.
-    const NO_FRAME: CfaRule = CfaRule { reg: Reg::RSP, offset: 8 };
+    const NO_FRAME: CfaRule = CfaRule {
+        reg: Reg::RSP,
+        offset: 8,
+    };
 }
 
 #[derive(Default)]
@@ -49,7 +54,9 @@ impl<Section: UnwindSection<Reader>> Table<Section> {
             }
             None => {
                 let starts = self.starts.get_or_init(|| self.read_starts());
-                starts[..starts.partition_point(|&(start, _)| start <= addr.0)].last()?.1
+                starts[..starts.partition_point(|&(start, _)| start <= addr.0)]
+                    .last()?
+                    .1
             }
         };
         self.section
@@ -84,16 +91,22 @@ impl<Section: UnwindSection<Reader>> Table<Section> {
 }
 
 /// Fetches the bytes of an expression that a row refers to.
-pub(super) type Expressions<'e> = dyn Fn(gimli::UnwindExpression<usize>) -> Option<gimli::Expression<Reader>> + 'e;
+pub(super) type Expressions<'e> =
+    dyn Fn(gimli::UnwindExpression<usize>) -> Option<gimli::Expression<Reader>> + 'e;
 type RowVisitor<'v> = dyn FnMut(&Fde, &UnwindRow, &Expressions) + 'v;
 
 impl Module {
     pub fn cfa_rule(&self, addr: LinkAddr) -> Option<CfaRule> {
         let find = |rules: &[(Range<u64>, Option<CfaRule>)]| {
-            let (range, rule) = rules.get(rules.partition_point(|(range, _)| range.end <= addr.0))?;
+            let (range, rule) =
+                rules.get(rules.partition_point(|(range, _)| range.end <= addr.0))?;
             range.contains(&addr.0).then_some(*rule)
         };
-        let mut recent = self.frames.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recent = self
+            .frames
+            .recent
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let rule = find(&recent).or_else(|| {
             recent.clear();
             self.visit_unwind_rows(addr, &mut |_, row, _| {
@@ -102,18 +115,25 @@ impl Module {
             find(&recent)
         });
         // Linkers describe the PLT with an expression or not at all, but at the start of a stub the answer is plain.
-        rule.flatten().or_else(|| self.is_stub(addr).then_some(CfaRule::NO_FRAME))
+        rule.flatten()
+            .or_else(|| self.is_stub(addr).then_some(CfaRule::NO_FRAME))
     }
 
     /// Whether the function is known to have more than its return address on the stack.
     pub(super) fn has_frame_at(&self, addr: LinkAddr) -> bool {
-        self.cfa_rule(addr).is_some_and(|rule| rule != CfaRule::NO_FRAME)
+        self.cfa_rule(addr)
+            .is_some_and(|rule| rule != CfaRule::NO_FRAME)
     }
 
     /// Visits the rows of the function around `addr`.
     pub(super) fn visit_unwind_rows(&self, addr: LinkAddr, visit: &mut RowVisitor) {
-        if self.eh_frame().and_then(|table| table.visit_rows(addr, visit)).is_none() {
-            self.debug_frame().and_then(|table| table.visit_rows(addr, visit));
+        if self
+            .eh_frame()
+            .and_then(|table| table.visit_rows(addr, visit))
+            .is_none()
+        {
+            self.debug_frame()
+                .and_then(|table| table.visit_rows(addr, visit));
         }
     }
 
@@ -125,20 +145,38 @@ impl Module {
     /// The code that one entry of `.eh_frame` describes: a function, or its `.cold` part.
     pub(super) fn unwind_range(&self, addr: LinkAddr) -> Option<Range<LinkAddr>> {
         let (fde, text) = (self.fde(addr)?, self.text_at(addr)?);
-        Some(text.start.max(LinkAddr(fde.initial_address()))..text.end.min(LinkAddr(fde.end_address())))
+        Some(
+            text.start.max(LinkAddr(fde.initial_address()))
+                ..text.end.min(LinkAddr(fde.end_address())),
+        )
     }
 
     fn eh_frame(&self) -> Option<&Table<EhFrame<Reader>>> {
         let read = || {
-            let segment =
-                self.elf().elf_program_headers().iter().find(|header| header.p_type(LE) == elf::PT_GNU_EH_FRAME);
+            let segment = self
+                .elf()
+                .elf_program_headers()
+                .iter()
+                .find(|header| header.p_type(LE) == elf::PT_GNU_EH_FRAME);
             let header_addr = segment.map(|segment| segment.p_vaddr(LE));
             let bases = BaseAddresses::default().set_eh_frame_hdr(header_addr.unwrap_or(0));
-            let header = header_addr
-                .and_then(|addr| EhFrameHdr::from(reader(self.loaded_from(LinkAddr(addr)))).parse(&bases, 8).ok());
-            let through_header =
-                || header.as_ref()?.eh_frame_ptr().direct().ok().map(|addr| (addr, self.loaded_from(LinkAddr(addr))));
-            let (addr, bytes) = self.elf.plain_section(".eh_frame").or_else(through_header)?;
+            let header = header_addr.and_then(|addr| {
+                EhFrameHdr::from(reader(self.loaded_from(LinkAddr(addr))))
+                    .parse(&bases, 8)
+                    .ok()
+            });
+            let through_header = || {
+                header
+                    .as_ref()?
+                    .eh_frame_ptr()
+                    .direct()
+                    .ok()
+                    .map(|addr| (addr, self.loaded_from(LinkAddr(addr))))
+            };
+            let (addr, bytes) = self
+                .elf
+                .plain_section(".eh_frame")
+                .or_else(through_header)?;
             Some(Table {
                 section: EhFrame::from(reader(bytes)),
                 bases: bases.set_eh_frame(addr),
@@ -151,8 +189,18 @@ impl Module {
 
     fn debug_frame(&self) -> Option<&Table<DebugFrame<Reader>>> {
         let read = || {
-            let section = DebugFrame::from(reader(self.debug_elf().unwrap_or(&self.elf).section(".debug_frame").ok()?));
-            Some(Table { section, bases: BaseAddresses::default(), header: None, starts: OnceLock::new() })
+            let section = DebugFrame::from(reader(
+                self.debug_elf()
+                    .unwrap_or(&self.elf)
+                    .section(".debug_frame")
+                    .ok()?,
+            ));
+            Some(Table {
+                section,
+                bases: BaseAddresses::default(),
+                header: None,
+                starts: OnceLock::new(),
+            })
         };
         self.frames.debug_frame.get_or_init(read).as_ref()
     }
@@ -160,9 +208,11 @@ impl Module {
 
 fn simple_rule(row: &UnwindRow) -> Option<CfaRule> {
     match *row.cfa() {
-        gimli::CfaRule::RegisterAndOffset { register, offset } => {
-            Some(CfaRule { reg: Reg(register.0), offset }).filter(|rule| rule.reg.is_general())
-        }
+        gimli::CfaRule::RegisterAndOffset { register, offset } => Some(CfaRule {
+            reg: Reg(register.0),
+            offset,
+        })
+        .filter(|rule| rule.reg.is_general()),
         gimli::CfaRule::Expression(_) => None,
     }
 }

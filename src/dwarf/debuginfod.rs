@@ -43,16 +43,37 @@ enum Piece {
 impl Debuginfod {
     pub fn from_environment() -> Debuginfod {
         let setting = |name| env::var_os(name).filter(|value| !value.is_empty());
-        let number = |name| env::var(name).ok()?.parse::<u64>().ok().filter(|&number| number > 0);
+        let number = |name| {
+            env::var(name)
+                .ok()?
+                .parse::<u64>()
+                .ok()
+                .filter(|&number| number > 0)
+        };
         let home = || Some(Path::new(&setting("HOME")?).join(".cache"));
-        let standard = || Some(setting("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("debuginfod_client"));
+        let standard = || {
+            Some(
+                setting("XDG_CACHE_HOME")
+                    .map(PathBuf::from)
+                    .or_else(home)?
+                    .join("debuginfod_client"),
+            )
+        };
         let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
         // elfutils lets the list hold settings such as `ima:enforcing` too.
-        let urls = urls.split_whitespace().filter(|url| !url.starts_with("ima:"));
+        let urls = urls
+            .split_whitespace()
+            .filter(|url| !url.starts_with("ima:"));
         Debuginfod {
             servers: urls.map(Server::new).collect(),
-            cache: setting("DEBUGINFOD_CACHE_PATH").map(PathBuf::from).or_else(standard),
-            timeout: Duration::from_secs(number("DEBUGINFOD_TIMEOUT").unwrap_or(DEFAULT_TIMEOUT).min(u32::MAX.into())),
+            cache: setting("DEBUGINFOD_CACHE_PATH")
+                .map(PathBuf::from)
+                .or_else(standard),
+            timeout: Duration::from_secs(
+                number("DEBUGINFOD_TIMEOUT")
+                    .unwrap_or(DEFAULT_TIMEOUT)
+                    .min(u32::MAX.into()),
+            ),
             max_size: number("DEBUGINFOD_MAXSIZE").unwrap_or(DEFAULT_MAX_SIZE),
             offline: AtomicBool::new(false),
         }
@@ -73,8 +94,13 @@ impl Debuginfod {
         is_right: &dyn Fn(&File) -> bool,
         tried: &mut Vec<Attempt>,
     ) -> Option<PathBuf> {
-        let request =
-            Request { module, build_id, resource: "debuginfo".to_owned(), cached_as: "debuginfo".to_owned(), is_right };
+        let request = Request {
+            module,
+            build_id,
+            resource: "debuginfo".to_owned(),
+            cached_as: "debuginfo".to_owned(),
+            is_right,
+        };
         self.fetch(&request, tried)
     }
 
@@ -83,13 +109,23 @@ impl Debuginfod {
         let cached_as = format!("source{}", path.replace('#', "#_").replace('/', "##"));
         let resource = format!("source{}", percent_encoded(path));
         self.fetch(
-            &Request { module, build_id: module.build_id()?, resource, cached_as, is_right: &|_| true },
+            &Request {
+                module,
+                build_id: module.build_id()?,
+                resource,
+                cached_as,
+                is_right: &|_| true,
+            },
             &mut Vec::new(),
         )
     }
 
     fn fetch(&self, request: &Request, tried: &mut Vec<Attempt>) -> Option<PathBuf> {
-        let folder = self.cache.clone().filter(|_| self.is_enabled())?.join(hex(request.build_id));
+        let folder = self
+            .cache
+            .clone()
+            .filter(|_| self.is_enabled())?
+            .join(hex(request.build_id));
         let path = folder.join(&request.cached_as);
         // elfutils remembers a miss as an empty file.
         if path.metadata().is_ok_and(|status| status.len() > 0) {
@@ -98,30 +134,50 @@ impl Debuginfod {
         for server in &self.servers {
             let outcome = match server.failure.get() {
                 Some(failure) => failure.clone(),
-                None if self.offline.load(Ordering::Relaxed) => "not asked while a process is being traced".to_owned(),
+                None if self.offline.load(Ordering::Relaxed) => {
+                    "not asked while a process is being traced".to_owned()
+                }
                 None => match self.download(server, request, &folder) {
                     Ok(()) => return Some(path),
                     Err(error) if error.kind() == io::ErrorKind::NotFound => error.to_string(),
                     Err(error) => {
-                        request.module.warn(format_args!("gave up on the debuginfod server {}: {error}", server.url));
+                        request.module.warn(format_args!(
+                            "gave up on the debuginfod server {}: {error}",
+                            server.url
+                        ));
                         server.failure.get_or_init(|| error.to_string()).clone()
                     }
                 },
             };
-            tried.push(Attempt { place: format!("debuginfod at {}", server.url), outcome });
+            tried.push(Attempt {
+                place: format!("debuginfod at {}", server.url),
+                outcome,
+            });
         }
         None
     }
 
     /// `NotFound` means that the server works, but has nothing of use.
     fn download(&self, server: &Server, request: &Request, folder: &Path) -> io::Result<()> {
-        let in_cache = |error| io::Error::other(format!("cannot write to {}: {error}", folder.display()));
+        let in_cache =
+            |error| io::Error::other(format!("cannot write to {}: {error}", folder.display()));
         let top = folder.parent().unwrap_or(folder);
-        let mut file = fs::create_dir_all(top).and_then(|()| tempfile::NamedTempFile::new_in(top)).map_err(in_cache)?;
+        let mut file = fs::create_dir_all(top)
+            .and_then(|()| tempfile::NamedTempFile::new_in(top))
+            .map_err(in_cache)?;
         let bar = progress_bar(request);
-        let pieces = receive(format!("{}/buildid/{}/{}", server.url, hex(request.build_id), request.resource));
-        let silence =
-            |_| io::Error::other(format!("no answer in {} s (see DEBUGINFOD_TIMEOUT)", self.timeout.as_secs()));
+        let pieces = receive(format!(
+            "{}/buildid/{}/{}",
+            server.url,
+            hex(request.build_id),
+            request.resource
+        ));
+        let silence = |_| {
+            io::Error::other(format!(
+                "no answer in {} s (see DEBUGINFOD_TIMEOUT)",
+                self.timeout.as_secs()
+            ))
+        };
         loop {
             match pieces.recv_timeout(self.timeout).map_err(silence)?? {
                 Piece::Length(length) => bar.set_length(length),
@@ -132,14 +188,21 @@ impl Debuginfod {
                 Piece::End => break,
             }
             if bar.position().max(bar.length().unwrap_or(0)) > self.max_size {
-                return Err(unusable(format!("larger than {} bytes (see DEBUGINFOD_MAXSIZE)", self.max_size)));
+                return Err(unusable(format!(
+                    "larger than {} bytes (see DEBUGINFOD_MAXSIZE)",
+                    self.max_size
+                )));
             }
         }
         if !(request.is_right)(file.as_file()) {
-            return Err(unusable("what it sent has not the build-id that was asked for".to_owned()));
+            return Err(unusable(
+                "what it sent has not the build-id that was asked for".to_owned(),
+            ));
         }
         fs::create_dir_all(folder).map_err(in_cache)?;
-        file.persist(folder.join(&request.cached_as)).map(drop).map_err(|error| unusable(error.to_string()))
+        file.persist(folder.join(&request.cached_as))
+            .map(drop)
+            .map_err(|error| unusable(error.to_string()))
     }
 }
 
@@ -147,7 +210,11 @@ impl Server {
     fn new(url: &str) -> Server {
         let url = url.trim_end_matches('/').trim_end_matches("/buildid");
         Server {
-            url: if url.contains("://") { url.to_owned() } else { format!("http://{url}") },
+            url: if url.contains("://") {
+                url.to_owned()
+            } else {
+                format!("http://{url}")
+            },
             failure: OnceLock::new(),
         }
     }
@@ -169,10 +236,19 @@ fn unusable(reason: String) -> io::Error {
 /// Shown only on a terminal.
 fn progress_bar(request: &Request) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}");
-    let name = request.module.path().file_name().unwrap_or_default().to_string_lossy();
+    let name = request
+        .module
+        .path()
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
     let bar = ProgressBar::no_length().with_finish(indicatif::ProgressFinish::AndClear);
     bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    bar.set_message(format!("downloading {} for {}", request.resource, name.escape_debug()));
+    bar.set_message(format!(
+        "downloading {} for {}",
+        request.resource,
+        name.escape_debug()
+    ));
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
 }
@@ -184,7 +260,9 @@ fn receive(url: String) -> mpsc::Receiver<io::Result<Piece>> {
     std::thread::spawn(move || {
         // A stalled transfer outlives the call, and must not take signals that are meant for the supervisor.
         let _ = nix::sys::signal::SigSet::all().thread_block();
-        let outcome = transfer(&url, |piece| sender.send(Ok(piece)).map_err(io::Error::other));
+        let outcome = transfer(&url, |piece| {
+            sender.send(Ok(piece)).map_err(io::Error::other)
+        });
         // Nobody listens after a time-out.
         let _ = sender.send(outcome.map(|()| Piece::End));
     });
@@ -192,17 +270,31 @@ fn receive(url: String) -> mpsc::Receiver<io::Result<Piece>> {
 }
 
 fn transfer(url: &str, send: impl Fn(Piece) -> io::Result<()>) -> io::Result<()> {
-    #[expect(deprecated, reason = "the successor, aws-lc, needs more than a C compiler to build")]
+    #[expect(
+        deprecated,
+        reason = "the successor, aws-lc, needs more than a C compiler to build"
+    )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(provider).build();
+    let tls = ureq::tls::TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(provider)
+        .build();
     let agent = concat!("stepdiff/", env!("CARGO_PKG_VERSION"));
-    let body = match ureq::Agent::config_builder().tls_config(tls).user_agent(agent).build().new_agent().get(url).call()
+    let body = match ureq::Agent::config_builder()
+        .tls_config(tls)
+        .user_agent(agent)
+        .build()
+        .new_agent()
+        .get(url)
+        .call()
     {
         Ok(response) => response.into_body(),
         Err(ureq::Error::StatusCode(404)) => return Err(unusable("not there".to_owned())),
         Err(error) => return Err(io::Error::other(error)),
     };
-    body.content_length().map(Piece::Length).map(&send).transpose()?;
+    body.content_length()
+        .map(Piece::Length)
+        .map(&send)
+        .transpose()?;
     let mut reader = body.into_reader();
     loop {
         let mut data = Vec::new();

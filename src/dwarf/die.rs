@@ -19,7 +19,9 @@ pub struct Die {
 impl Die {
     /// `DW_TAG_null` if it cannot be read.
     pub fn tag(self) -> DwTag {
-        let abbreviation = self.entries().and_then(|mut entries| entries.read_abbreviation().ok()?);
+        let abbreviation = self
+            .entries()
+            .and_then(|mut entries| entries.read_abbreviation().ok()?);
         abbreviation.map_or(gimli::DW_TAG_null, gimli::Abbreviation::tag)
     }
 
@@ -45,7 +47,13 @@ impl Die {
     }
 
     pub fn string(self, name: DwAt) -> Option<Cow<'static, str>> {
-        Some(self.unit.gimli().attr_string(self.value(name)?).ok()?.to_string_lossy())
+        Some(
+            self.unit
+                .gimli()
+                .attr_string(self.value(name)?)
+                .ok()?
+                .to_string_lossy(),
+        )
     }
 
     /// The entry that an attribute of this very entry refers to.
@@ -67,8 +75,10 @@ impl Die {
 
     /// This entry, and then those that it completes, through `DW_AT_abstract_origin` and `DW_AT_specification`.
     pub fn origins(self) -> impl Iterator<Item = Die> {
-        let next =
-            |die: &Die| die.follow(gimli::DW_AT_abstract_origin).or_else(|| die.follow(gimli::DW_AT_specification));
+        let next = |die: &Die| {
+            die.follow(gimli::DW_AT_abstract_origin)
+                .or_else(|| die.follow(gimli::DW_AT_specification))
+        };
         std::iter::successors(Some(self), next).take(MAX_ORIGINS)
     }
 
@@ -86,7 +96,8 @@ impl Die {
         let mut cursor = self.unit.raw.entries_at_offset(self.offset).ok();
         let first = cursor.as_mut().and_then(|cursor| {
             let has_children = cursor.next_dfs().ok()??.has_children();
-            (has_children && cursor.next_entry().ok()?).then(|| cursor.current().map(|entry| entry.offset()))?
+            (has_children && cursor.next_entry().ok()?)
+                .then(|| cursor.current().map(|entry| entry.offset()))?
         });
         let sibling = move |_: &UnitOffset| Some(cursor.as_mut()?.next_sibling().ok()??.offset());
         std::iter::successors(first, sibling).map(move |offset| self.unit.die(offset))
@@ -100,7 +111,10 @@ impl Die {
     /// The code that it covers, as far as that can be read.
     pub fn ranges(self) -> impl Iterator<Item = gimli::Range> {
         let entry = self.unit.raw.entry(self.offset);
-        entry.and_then(|entry| self.unit.gimli().die_ranges(&entry)).unwrap_or_default().map_while(Result::ok)
+        entry
+            .and_then(|entry| self.unit.gimli().die_ranges(&entry))
+            .unwrap_or_default()
+            .map_while(Result::ok)
     }
 
     fn entries(self) -> Option<gimli::EntriesRaw<'static, Reader>> {
@@ -125,6 +139,10 @@ impl Hash for Die {
 
 impl std::fmt::Debug for Die {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "<{:#x}>", self.unit.raw.header.offset().0.wrapping_add(self.offset.0))
+        write!(
+            f,
+            "<{:#x}>",
+            self.unit.raw.header.offset().0.wrapping_add(self.offset.0)
+        )
     }
 }

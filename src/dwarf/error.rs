@@ -6,8 +6,14 @@ use std::{io, path::PathBuf, sync::Arc};
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}: {source}{}", path.display(), access_advice(source))]
-    Open { path: PathBuf, source: Arc<io::Error> },
-    #[error("found no program \"{name}\" in PATH or the working directory; give its path{}", suggest(near))]
+    Open {
+        path: PathBuf,
+        source: Arc<io::Error>,
+    },
+    #[error(
+        "found no program \"{name}\" in PATH or the working directory; give its path{}",
+        suggest(near)
+    )]
     NoProgram { name: String, near: Vec<String> },
     #[error("{} is not an ELF program or library, nor a script with a #! line", path.display())]
     NotElf { path: PathBuf },
@@ -20,7 +26,11 @@ pub enum Error {
          so try `objcopy --decompress-debug-sections`",
         path.display()
     )]
-    UnknownCompression { path: PathBuf, section: &'static str, method: u32 },
+    UnknownCompression {
+        path: PathBuf,
+        section: &'static str,
+        method: u32,
+    },
     #[error("{} has no debug info; {}{}", path.display(), packages::remedy(path), attempts(tried))]
     NoDebugInfo { path: PathBuf, tried: Vec<Attempt> },
     #[error(
@@ -28,31 +38,71 @@ pub enum Error {
          with --debug-dir{}",
         path.display(), alternate.display(), attempts(tried)
     )]
-    NoAlternate { path: PathBuf, alternate: PathBuf, tried: Vec<Attempt> },
+    NoAlternate {
+        path: PathBuf,
+        alternate: PathBuf,
+        tried: Vec<Attempt>,
+    },
     #[error(
         "{} loads no library that matches \"{pattern}\"; give the path of one that it opens later{}",
         path.display(), listing("it loads", loaded)
     )]
-    NoLibrary { path: PathBuf, pattern: String, loaded: Vec<String> },
+    NoLibrary {
+        path: PathBuf,
+        pattern: String,
+        loaded: Vec<String>,
+    },
     #[error("no {what} in {} matches \"{pattern}\"{}", path.display(), suggest(near))]
-    NoName { path: PathBuf, what: &'static str, pattern: String, near: Vec<String> },
+    NoName {
+        path: PathBuf,
+        what: &'static str,
+        pattern: String,
+        near: Vec<String>,
+    },
     #[error("\"{function}\" in {} has no code in \"{file}\"{}", path.display(), listing("it is in", files))]
-    OtherFile { path: PathBuf, function: String, file: String, files: Vec<String> },
+    OtherFile {
+        path: PathBuf,
+        function: String,
+        file: String,
+        files: Vec<String>,
+    },
     #[error("no statement of \"{function}\" in {} is at {file}:{line}{}", path.display(), nearest_lines(near))]
-    NoLine { path: PathBuf, function: String, file: String, line: u32, near: Vec<u32> },
+    NoLine {
+        path: PathBuf,
+        function: String,
+        file: String,
+        line: u32,
+        near: Vec<u32>,
+    },
     #[error("\"{function}\" in {} {reason}", path.display())]
-    NotApplicable { path: PathBuf, function: String, reason: &'static str },
+    NotApplicable {
+        path: PathBuf,
+        function: String,
+        reason: &'static str,
+    },
     #[error("{} has no {what}{advice}", path.display())]
-    Lacks { path: PathBuf, what: &'static str, advice: &'static str },
+    Lacks {
+        path: PathBuf,
+        what: &'static str,
+        advice: &'static str,
+    },
     #[error("{addr:#x} is in no function of {}; give an address as `objdump -d` shows it", path.display())]
     NoCode { path: PathBuf, addr: u64 },
     #[error("{addr:#x} in {} is inside an instruction; try {start:#x} or {end:#x}", path.display())]
-    MidInstruction { path: PathBuf, addr: u64, start: u64, end: u64 },
+    MidInstruction {
+        path: PathBuf,
+        addr: u64,
+        start: u64,
+        end: u64,
+    },
 }
 
 impl Error {
     pub(super) fn open(path: impl Into<PathBuf>, source: io::Error) -> Error {
-        Error::Open { path: path.into(), source: Arc::new(source) }
+        Error::Open {
+            path: path.into(),
+            source: Arc::new(source),
+        }
     }
 }
 
@@ -64,7 +114,10 @@ pub struct Attempt {
 }
 
 fn attempts(tried: &[Attempt]) -> String {
-    tried.iter().map(|Attempt { place, outcome }| format!("\n  tried {place}: {outcome}")).collect()
+    tried
+        .iter()
+        .map(|Attempt { place, outcome }| format!("\n  tried {place}: {outcome}"))
+        .collect()
 }
 
 fn access_advice(source: &io::Error) -> &'static str {
@@ -79,10 +132,18 @@ fn suggest(near: &[String]) -> String {
 }
 
 fn listing(heading: &str, names: &[String]) -> String {
-    if names.is_empty() { String::new() } else { format!("; {heading}: {}", names.join(", ")) }
+    if names.is_empty() {
+        String::new()
+    } else {
+        format!("; {heading}: {}", names.join(", "))
+    }
 }
 
 fn nearest_lines(near: &[u32]) -> String {
     let lines: Vec<String> = near.iter().map(|line| format!(":{line}")).collect();
-    if lines.is_empty() { String::new() } else { format!(" (try {})", lines.join(" or ")) }
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!(" (try {})", lines.join(" or "))
+    }
 }

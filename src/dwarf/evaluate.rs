@@ -64,33 +64,48 @@ struct Cursor {
 impl Cursor {
     fn jumped(self, distance: i16) -> Option<Cursor> {
         let mut rest = self.all;
-        rest.skip((self.all.len() - self.rest.len()).checked_add_signed(distance.into())?).ok()?;
+        rest.skip((self.all.len() - self.rest.len()).checked_add_signed(distance.into())?)
+            .ok()?;
         Some(Cursor { rest, ..self })
     }
 }
 
 impl<'a> Evaluation<'a> {
     pub fn new(die: Die, frame: Option<&'a Frame<'a>>) -> Evaluation<'a> {
-        Evaluation { die, frame, steps: 0, branches: 0 }
+        Evaluation {
+            die,
+            frame,
+            steps: 0,
+            branches: 0,
+        }
     }
 
     pub fn number(mut self, expression: Expression<Reader>, pushed: Option<Term>) -> Option<Term> {
-        match self
-            .run(Cursor { all: expression.0, rest: expression.0 }, pushed.map(Item::generic).into_iter().collect())?
-        {
+        match self.run(
+            Cursor {
+                all: expression.0,
+                rest: expression.0,
+            },
+            pushed.map(Item::generic).into_iter().collect(),
+        )? {
             Outcome::Address(term) | Outcome::Value(Item { term, .. }) => Some(term),
             Outcome::Other(location) => location.read(0, 64),
         }
     }
 
     pub fn location(mut self, expression: Expression<Reader>) -> Location {
-        let mut cursor = Cursor { all: expression.0, rest: expression.0 };
+        let mut cursor = Cursor {
+            all: expression.0,
+            rest: expression.0,
+        };
         let mut parts: Vec<Part> = Vec::new();
         while !cursor.rest.is_empty() && self.steps < MAX_STEPS {
             // A piece that cannot be expressed spoils only itself.
             let location = match self.run(cursor, Vec::new()) {
                 Some(Outcome::Address(addr)) => Location::Memory(addr),
-                Some(Outcome::Value(item)) => Location::value(item.term.clone(), item.class().bytes().min(16)),
+                Some(Outcome::Value(item)) => {
+                    Location::value(item.term.clone(), item.class().bytes().min(16))
+                }
                 Some(Outcome::Other(location)) => location,
                 None => Location::Absent,
             };
@@ -100,12 +115,20 @@ impl<'a> Evaluation<'a> {
                 None => break,
             }
         }
-        if parts.iter().any(|part| part.1.is_some()) { Location::Parts(parts) } else { Location::Absent }
+        if parts.iter().any(|part| part.1.is_some()) {
+            Location::Parts(parts)
+        } else {
+            Location::Absent
+        }
     }
 
     fn next_piece(&self, cursor: &mut Cursor) -> Option<(u64, u64)> {
         loop {
-            if let Operation::Piece { size_in_bits, bit_offset } = self.next(cursor)? {
+            if let Operation::Piece {
+                size_in_bits,
+                bit_offset,
+            } = self.next(cursor)?
+            {
                 return Some((bit_offset.unwrap_or(0), size_in_bits));
             }
         }
@@ -131,41 +154,55 @@ impl<'a> Evaluation<'a> {
                     self.register(register.0)?;
                     outcome = Some(Outcome::Other(Location::register(Reg(register.0))));
                 }
-                Operation::ImplicitValue { data } => outcome = Some(Outcome::Other(Location::constant(data.slice()))),
+                Operation::ImplicitValue { data } => {
+                    outcome = Some(Outcome::Other(Location::constant(data.slice())))
+                }
                 Operation::ImplicitPointer { value, byte_offset } => {
                     let target = self.frame?.locate(self.die.unit.die_in_section(value)?);
                     let target = target.plus(u64::try_from(byte_offset).ok()?);
                     outcome = Some(Outcome::Other(Location::Pointee(Box::new(target))));
                 }
                 // gfortran calls a variable's location in place of naming the variable.
-                Operation::Call { offset: DieReference::UnitRef(offset) } => {
-                    match self.frame?.locate(self.die.unit.die(offset)) {
-                        Location::Memory(addr) => stack.push(Item::generic(addr)),
-                        location if cursor.rest.is_empty() => outcome = Some(Outcome::Other(location)),
-                        _ => return None,
-                    }
-                }
+                Operation::Call {
+                    offset: DieReference::UnitRef(offset),
+                } => match self.frame?.locate(self.die.unit.die(offset)) {
+                    Location::Memory(addr) => stack.push(Item::generic(addr)),
+                    location if cursor.rest.is_empty() => outcome = Some(Outcome::Other(location)),
+                    _ => return None,
+                },
                 operation => {
                     self.step(operation, &mut stack)?;
-                    stack.last().map_or(Some(()), |top| within_bounds(&top.term))?;
+                    stack
+                        .last()
+                        .map_or(Some(()), |top| within_bounds(&top.term))?;
                 }
             }
         }
         outcome.or_else(|| Some(Outcome::Address(stack.pop()?.term)))
     }
 
-    fn branch(&mut self, condition: Item, [taken, passed]: [Cursor; 2], stack: Vec<Item>) -> Option<Outcome> {
+    fn branch(
+        &mut self,
+        condition: Item,
+        [taken, passed]: [Cursor; 2],
+        stack: Vec<Item>,
+    ) -> Option<Outcome> {
         self.branches += 1;
         if self.branches > MAX_BRANCHES {
             return None;
         }
-        let select =
-            |then, otherwise| Some(condition.term.select(then, otherwise)).filter(|term| within_bounds(term).is_some());
+        let select = |then, otherwise| {
+            Some(condition.term.select(then, otherwise))
+                .filter(|term| within_bounds(term).is_some())
+        };
         match (self.run(taken, stack.clone())?, self.run(passed, stack)?) {
-            (Outcome::Address(then), Outcome::Address(otherwise)) => Some(Outcome::Address(select(then, otherwise)?)),
-            (Outcome::Value(then), Outcome::Value(otherwise)) => {
-                Some(Outcome::Value(Item { term: select(then.term, otherwise.term)?, class: then.class }))
+            (Outcome::Address(then), Outcome::Address(otherwise)) => {
+                Some(Outcome::Address(select(then, otherwise)?))
             }
+            (Outcome::Value(then), Outcome::Value(otherwise)) => Some(Outcome::Value(Item {
+                term: select(then.term, otherwise.term)?,
+                class: then.class,
+            })),
             _ => None,
         }
     }
@@ -201,8 +238,14 @@ impl<'a> Evaluation<'a> {
             Operation::FrameOffset { offset } => self.frame?.base.clone()?.plus(offset as u64),
             Operation::CallFrameCFA => self.frame?.cfa.clone()?,
             Operation::PushObjectAddress => Term::Object,
-            Operation::VariableValue { offset } => self.frame?.value_of(self.die.unit.die_in_section(offset)?)?,
-            Operation::RegisterOffset { register, offset, base_type } => {
+            Operation::VariableValue { offset } => self
+                .frame?
+                .value_of(self.die.unit.die_in_section(offset)?)?,
+            Operation::RegisterOffset {
+                register,
+                offset,
+                base_type,
+            } => {
                 return Some(Item {
                     term: self.register(register.0)?.plus(offset as u64),
                     class: self.class(base_type)?,
@@ -210,7 +253,10 @@ impl<'a> Evaluation<'a> {
             }
             Operation::EntryValue { expression } => {
                 let (reg, base_type) = entry_register(self.die, expression)?;
-                return Some(Item { term: Term::Leaf(Leaf::Entry(reg.0)), class: self.class(base_type)? });
+                return Some(Item {
+                    term: Term::Leaf(Leaf::Entry(reg.0)),
+                    class: self.class(base_type)?,
+                });
             }
             Operation::TypedLiteral { base_type, value } => {
                 let (class, bytes) = (self.class(base_type)?, Location::constant(value.slice()));
@@ -230,30 +276,53 @@ impl<'a> Evaluation<'a> {
         let (class, signed) = (top.class(), top.signed_class());
         let negated = |term: Term| Term::Const(0).binary(Operator::Sub, class, term);
         let term = match *operation {
-            Operation::Deref { base_type, size, space: false } if size <= 16 => {
-                return Some(Item { term: top.term.load(size), class: self.class(base_type)? });
+            Operation::Deref {
+                base_type,
+                size,
+                space: false,
+            } if size <= 16 => {
+                return Some(Item {
+                    term: top.term.load(size),
+                    class: self.class(base_type)?,
+                });
             }
             Operation::Convert { base_type } => {
                 let to = self.class(base_type)?;
-                return Some(Item { term: top.term.convert(class, to.unwrap_or(Class::WORD)), class: to });
+                return Some(Item {
+                    term: top.term.convert(class, to.unwrap_or(Class::WORD)),
+                    class: to,
+                });
             }
-            Operation::Reinterpret { base_type } => return Some(Item { class: self.class(base_type)?, ..top }),
+            Operation::Reinterpret { base_type } => {
+                return Some(Item {
+                    class: self.class(base_type)?,
+                    ..top
+                });
+            }
             Operation::TLS => match top.term {
                 Term::Const(offset) | Term::Leaf(Leaf::Module(LinkAddr(offset))) => {
                     tls::address(self.frame?.module, offset)?
                 }
                 _ => return None,
             },
-            Operation::PlusConstant { value } => top.term.binary(Operator::Add, class, Term::Const(value)),
+            Operation::PlusConstant { value } => {
+                top.term.binary(Operator::Add, class, Term::Const(value))
+            }
             Operation::Neg => negated(top.term),
             Operation::Not => negated(top.term).binary(Operator::Sub, class, Term::Const(1)),
             Operation::Abs => {
-                let is_negative = top.term.clone().binary(Operator::Lt, signed, Term::Const(0));
+                let is_negative = top
+                    .term
+                    .clone()
+                    .binary(Operator::Lt, signed, Term::Const(0));
                 is_negative.select(negated(top.term.clone()), top.term)
             }
             _ => return binary(operation, stack.pop()?, top),
         };
-        Some(Item { term, class: top.class })
+        Some(Item {
+            term,
+            class: top.class,
+        })
     }
 
     fn register(&self, number: u16) -> Option<Term> {
@@ -269,10 +338,14 @@ impl<'a> Evaluation<'a> {
             return Some(None);
         }
         let ty = TypeDie::new(self.die.unit.die(base_type));
-        let size = u8::try_from(ty.size()?).ok().filter(|size| (1..=16).contains(size))?;
+        let size = u8::try_from(ty.size()?)
+            .ok()
+            .filter(|size| (1..=16).contains(size))?;
         Some(Some(match ty.shape() {
             Shape::Scalar(Scalar::Float) => Class::Float(size),
-            Shape::Scalar(Scalar::Integer { signed: true } | Scalar::Char { signed: true }) => Class::Signed(size),
+            Shape::Scalar(Scalar::Integer { signed: true } | Scalar::Char { signed: true }) => {
+                Class::Signed(size)
+            }
             _ => Class::Unsigned(size),
         }))
     }
@@ -280,8 +353,11 @@ impl<'a> Evaluation<'a> {
 
 fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item> {
     let (class, signed) = (left.class(), left.signed_class());
-    let compare =
-        |operator, left: Item, right: Item| Some(Item::generic(left.term.binary(operator, signed, right.term)));
+    let compare = |operator, left: Item, right: Item| {
+        Some(Item::generic(
+            left.term.binary(operator, signed, right.term),
+        ))
+    };
     let (operator, class) = match operation {
         Operation::Plus => (Operator::Add, class),
         Operation::Minus => (Operator::Sub, class),
@@ -302,7 +378,10 @@ fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item
         Operation::Ge => return compare(Operator::Le, right, left),
         _ => return None,
     };
-    Some(Item { term: left.term.binary(operator, class, right.term), class: left.class })
+    Some(Item {
+        term: left.term.binary(operator, class, right.term),
+        class: left.class,
+    })
 }
 
 /// Linkers write 0 or -1 for the address of what they discarded.
@@ -312,17 +391,28 @@ fn static_address(address: u64) -> Option<Term> {
 
 /// The register whose value at the function's entry the operand of `DW_OP_entry_value` asks for, and its type.
 fn entry_register(die: Die, mut operand: Reader) -> Option<(Reg, UnitOffset)> {
-    match Operation::parse(&mut operand, die.unit.gimli().encoding()).ok().filter(|_| operand.is_empty())? {
+    match Operation::parse(&mut operand, die.unit.gimli().encoding())
+        .ok()
+        .filter(|_| operand.is_empty())?
+    {
         Operation::Register { register } => Some((Reg(register.0), UnitOffset(0))),
-        Operation::RegisterOffset { register, offset: 0, base_type } => Some((Reg(register.0), base_type)),
+        Operation::RegisterOffset {
+            register,
+            offset: 0,
+            base_type,
+        } => Some((Reg(register.0), base_type)),
         _ => None,
     }
 }
 
 /// The registers whose entry values the expression uses.
-pub(super) fn entry_registers(die: Die, expression: Expression<Reader>) -> impl Iterator<Item = Reg> {
+pub(super) fn entry_registers(
+    die: Die,
+    expression: Expression<Reader>,
+) -> impl Iterator<Item = Reg> {
     let mut operations = expression.operations(die.unit.gimli().encoding());
-    std::iter::from_fn(move || operations.next().ok()?).filter_map(move |operation| match operation {
+    std::iter::from_fn(move || operations.next().ok()?).filter_map(move |operation| match operation
+    {
         Operation::EntryValue { expression } => Some(entry_register(die, expression)?.0),
         _ => None,
     })

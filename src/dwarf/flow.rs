@@ -54,18 +54,34 @@ impl Module {
             pads.dedup();
             pads
         });
-        Some(Body { entry, ranges, landing_pads, compiled })
+        Some(Body {
+            entry,
+            ranges,
+            landing_pads,
+            compiled,
+        })
     }
 
     /// What must be known of an address to follow control through it.
     pub fn flow_at(&self, addr: LinkAddr) -> Flow {
-        let Some((entry, parts, _)) = self.extent_at(addr) else { return Flow::default() };
+        let Some((entry, parts, _)) = self.extent_at(addr) else {
+            return Flow::default();
+        };
         let mut known = self.flows.0.lock().unwrap_or_else(PoisonError::into_inner);
-        known.entry(entry).or_insert_with(|| Flows::new(&self.graph(&parts, entry), entry)).at(addr).unwrap_or_default()
+        known
+            .entry(entry)
+            .or_insert_with(|| Flows::new(&self.graph(&parts, entry), entry))
+            .at(addr)
+            .unwrap_or_default()
     }
 
     pub(super) fn graph(&self, parts: &[Range<LinkAddr>], entry: LinkAddr) -> Graph {
-        Graph::new(self, parts, entry, &self.handlers(parts).unwrap_or_default())
+        Graph::new(
+            self,
+            parts,
+            entry,
+            &self.handlers(parts).unwrap_or_default(),
+        )
     }
 
     fn extent_at(&self, addr: LinkAddr) -> Option<Extent> {
@@ -73,7 +89,8 @@ impl Module {
             && let Some((code, routine)) = debug.routine_at(self, addr)
         {
             let is_described = routine.instances[0].die.is_some() || code.unit.raw.dwo_id.is_some();
-            let compiled = is_described && code.unit.language() != Some(gimli::DW_LANG_Mips_Assembler);
+            let compiled =
+                is_described && code.unit.language() != Some(gimli::DW_LANG_Mips_Assembler);
             return Some((routine.entry, routine.parts.clone(), compiled));
         }
         if let Some(stub) = self.stub_at(addr) {
@@ -87,16 +104,28 @@ impl Module {
     /// The symbols can cost a search for the debug file, which `.eh_frame` nearly always spares.
     pub(super) fn part_at(&self, addr: LinkAddr) -> Option<Range<LinkAddr>> {
         let by_symbol = || {
-            self.function_symbol_at(addr).map(|symbol| symbol.addr..LinkAddr(symbol.addr.0.saturating_add(symbol.size)))
+            self.function_symbol_at(addr)
+                .map(|symbol| symbol.addr..LinkAddr(symbol.addr.0.saturating_add(symbol.size)))
         };
         self.text_at(addr)?;
-        self.symbols_are_read().then(by_symbol).flatten().or_else(|| self.unwind_range(addr)).or_else(by_symbol)
+        self.symbols_are_read()
+            .then(by_symbol)
+            .flatten()
+            .or_else(|| self.unwind_range(addr))
+            .or_else(by_symbol)
     }
 
     fn owner_of_cold(&self, part: &Range<LinkAddr>) -> Option<Range<LinkAddr>> {
-        let cold = self.symbols_are_read().then(|| self.aliases(part.start))?.iter().find(|symbol| symbol.is_cold())?;
+        let cold = self
+            .symbols_are_read()
+            .then(|| self.aliases(part.start))?
+            .iter()
+            .find(|symbol| symbol.is_cold())?;
         let (name, _) = cold.name.rsplit_once(".cold")?;
-        let namesakes = self.raw_symbols().iter().filter(|symbol| symbol.name == name);
+        let namesakes = self
+            .raw_symbols()
+            .iter()
+            .filter(|symbol| symbol.name == name);
         namesakes
             .filter_map(|symbol| self.part_at(symbol.addr))
             .find(|main| self.parts_from(main.clone()).contains(part))
@@ -109,7 +138,9 @@ impl Module {
             if let Effect::Jump(target) | Effect::Branch(target) = instruction.effect
                 && !parts.iter().any(|part| part.contains(&target))
                 && let Some(part) = self.part_at(target).filter(|part| self.is_cold(part))
-                && parts.iter().all(|known| known.end <= part.start || part.end <= known.start)
+                && parts
+                    .iter()
+                    .all(|known| known.end <= part.start || part.end <= known.start)
             {
                 parts.push(part);
             }
@@ -135,18 +166,31 @@ impl Flows {
                 .map(|instruction| instruction.addr)
                 .zip(graph.positions())
                 .collect(),
-            entry: graph.index_of(entry).filter(|&index| graph.jumps_to(index).next().is_none()).map(|_| entry),
+            entry: graph
+                .index_of(entry)
+                .filter(|&index| graph.jumps_to(index).next().is_none())
+                .map(|_| entry),
         }
     }
 
     fn at(&self, addr: LinkAddr) -> Option<Flow> {
-        let own = &self.instructions[self.instructions.binary_search_by_key(&addr, |&(addr, _)| addr).ok()?];
-        let outwards =
-            std::iter::successors(Some(own), |(_, position)| self.instructions.get(position.within? as usize));
-        let mut loops: Vec<LinkAddr> =
-            outwards.filter(|(_, position)| position.is_head).map(|&(head, _)| head).collect();
+        let own = &self.instructions[self
+            .instructions
+            .binary_search_by_key(&addr, |&(addr, _)| addr)
+            .ok()?];
+        let outwards = std::iter::successors(Some(own), |(_, position)| {
+            self.instructions.get(position.within? as usize)
+        });
+        let mut loops: Vec<LinkAddr> = outwards
+            .filter(|(_, position)| position.is_head)
+            .map(|&(head, _)| head)
+            .collect();
         loops.reverse();
         loops.truncate(MAX_LOOP_DEPTH);
-        Some(Flow { entry: self.entry == Some(addr), order: own.1.order, loops })
+        Some(Flow {
+            entry: self.entry == Some(addr),
+            order: own.1.order,
+            loops,
+        })
     }
 }

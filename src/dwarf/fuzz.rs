@@ -11,24 +11,30 @@ const POINTS: &str = r#"process.{statement("*@*:*"), statement("m*@*.c*:9").near
 
 /// Modules are never freed, so a fuzzer must be told not to look for leaks.
 pub fn fuzz(data: &[u8]) {
-    let Ok((elf, file)) =
-        Elf::parse(data.to_vec().leak(), Path::new("/nonexistent/fuzz")).map(|elf| (elf, File::open("/dev/null")))
+    let Ok((elf, file)) = Elf::parse(data.to_vec().leak(), Path::new("/nonexistent/fuzz"))
+        .map(|elf| (elf, File::open("/dev/null")))
     else {
         return;
     };
-    let Some(module) =
-        file.ok().and_then(|file| Module::new(file, elf, Root::hold(Path::new("/")), Arc::default()).ok())
+    let Some(module) = file
+        .ok()
+        .and_then(|file| Module::new(file, elf, Root::hold(Path::new("/")), Arc::default()).ok())
     else {
         return;
     };
     for point in ProbePoint::parse(POINTS).expect("the points are well formed") {
-        let Trigger::Code(code) = &point.trigger else { continue };
+        let Trigger::Code(code) = &point.trigger else {
+            continue;
+        };
         let places = module.places(code).unwrap_or_default();
         if places.is_empty() {
             module.explain_no_match(code);
         }
         for place in places.iter().step_by(8) {
-            assert!(module.text_at(place.addr).is_some(), "a place lies outside the code");
+            assert!(
+                module.text_at(place.addr).is_some(),
+                "a place lies outside the code"
+            );
             place.pn(&module, &module, &point);
             module.tail_callee_returns(place);
             let addr = place.addr;
@@ -41,7 +47,11 @@ pub fn fuzz(data: &[u8]) {
             ));
         }
     }
-    drop((module.statements(&[], &[]), module.is_runtime(), module.units()));
+    drop((
+        module.statements(&[], &[]),
+        module.is_runtime(),
+        module.units(),
+    ));
 }
 
 #[cfg(test)]
@@ -55,16 +65,34 @@ mod tests {
         let output = folder.path().join("prog");
         let mut command = std::process::Command::new(compiler);
         // Without padding between segments, nearly every byte is one that is parsed.
-        command.args(["-g", "-O2", "-fexceptions", "-Wl,-z,noseparate-code,-z,norelro", "-o"]).arg(&output);
+        command
+            .args([
+                "-g",
+                "-O2",
+                "-fexceptions",
+                "-Wl,-z,noseparate-code,-z,norelro",
+                "-o",
+            ])
+            .arg(&output);
         assert!(
-            command.arg(format!("{}/tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR"))).status().unwrap().success()
+            command
+                .arg(format!(
+                    "{}/tests/fixtures/{fixture}",
+                    env!("CARGO_MANIFEST_DIR")
+                ))
+                .status()
+                .unwrap()
+                .success()
         );
         std::fs::read(output).unwrap()
     }
 
     #[test]
     fn damaged_modules_never_panic() {
-        for sample in [compiled("gcc", "places/calls.c"), compiled("g++", "places/names.cpp")] {
+        for sample in [
+            compiled("gcc", "places/calls.c"),
+            compiled("g++", "places/names.cpp"),
+        ] {
             let config = Config {
                 cases: 24,
                 rng_seed: RngSeed::Fixed(1),
@@ -73,13 +101,21 @@ mod tests {
                 ..Config::default()
             };
             let edits = prop::collection::vec(
-                (any::<Index>(), prop_oneof![Just(0), Just(0xff), any::<u8>()], 1..9usize),
+                (
+                    any::<Index>(),
+                    prop_oneof![Just(0), Just(0xff), any::<u8>()],
+                    1..9usize,
+                ),
                 1..24,
             );
             let outcome = TestRunner::new(config).run(&edits, |edits| {
                 let mut bytes = sample.clone();
                 for (at, byte, len) in edits {
-                    bytes.iter_mut().skip(at.index(sample.len())).take(len).for_each(|old| *old = byte);
+                    bytes
+                        .iter_mut()
+                        .skip(at.index(sample.len()))
+                        .take(len)
+                        .for_each(|old| *old = byte);
                 }
                 super::fuzz(&bytes);
                 Ok(())

@@ -67,7 +67,11 @@ pub(super) fn read_sections(
     let read = |&id: &SectionId| name(id).map_or(Ok(&[][..]), |name| elf.section(name));
     let sections = parallel::map(&SECTIONS, if is_large { 0 } else { usize::MAX }, read);
     gimli::Dwarf::load(|id| {
-        SECTIONS.iter().position(|&known| known == id).map_or(Ok(&[][..]), |at| sections[at].clone()).map(reader)
+        SECTIONS
+            .iter()
+            .position(|&known| known == id)
+            .map_or(Ok(&[][..]), |at| sections[at].clone())
+            .map(reader)
     })
 }
 
@@ -85,9 +89,15 @@ impl DebugInfo {
         let store = Store::new(Arc::new(dwarf), links);
         match store.cut_short {
             Some(error) if store.len() == 0 => {
-                return Err(Error::Damaged { path: elf.path.clone(), reason: format!(".debug_info: {error}") });
+                return Err(Error::Damaged {
+                    path: elf.path.clone(),
+                    reason: format!(".debug_info: {error}"),
+                });
             }
-            Some(error) => module.warn(format_args!("cannot read the debug info past unit {}: {error}", store.len())),
+            Some(error) => module.warn(format_args!(
+                "cannot read the debug info past unit {}: {error}",
+                store.len()
+            )),
             None => {}
         }
         Ok(DebugInfo {
@@ -106,33 +116,52 @@ impl DebugInfo {
     }
 
     /// What `work` makes of each unit that can have code.
-    pub fn map_units<'m, U: Send>(&'m self, module: &'m Module, work: impl Fn(CodeUnit<'m>) -> U + Sync) -> Vec<U> {
+    pub fn map_units<'m, U: Send>(
+        &'m self,
+        module: &'m Module,
+        work: impl Fn(CodeUnit<'m>) -> U + Sync,
+    ) -> Vec<U> {
         let indexes: Vec<usize> = (0..self.store.len()).collect();
-        self.spread(&indexes, |&index| self.code_unit(module, index).map(&work)).into_iter().flatten().collect()
+        self.spread(&indexes, |&index| self.code_unit(module, index).map(&work))
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn all_units(&self, module: &Module) -> Vec<&'static Unit> {
-        let splits =
-            self.map_units(module, |code| Some(code.entries().store).filter(|store| store.links.skeleton.is_some()));
-        let stores = [Some(self.store), self.store.links.alternate].into_iter().chain(splits).flatten();
+        let splits = self.map_units(module, |code| {
+            Some(code.entries().store).filter(|store| store.links.skeleton.is_some())
+        });
+        let stores = [Some(self.store), self.store.links.alternate]
+            .into_iter()
+            .chain(splits)
+            .flatten();
         stores.flat_map(Store::units).collect()
     }
 
     /// The function around an address. Only its own unit's entries are read.
-    pub fn routine_at<'m>(&'m self, module: &'m Module, addr: LinkAddr) -> Option<(CodeUnit<'m>, &'m Routine)> {
+    pub fn routine_at<'m>(
+        &'m self,
+        module: &'m Module,
+        addr: LinkAddr,
+    ) -> Option<(CodeUnit<'m>, &'m Routine)> {
         let spans = self.by_address.get_or_init(|| self.spans(module));
         let before = &spans[..spans.partition_point(|(range, _)| range.start <= addr)];
         // Linkers point the units that lost a shared template at the copy that won, so ranges can repeat.
         let first = before.partition_point(|(range, _)| range.end <= addr);
-        let mut units = before[first..].iter().filter_map(|&(_, index)| self.code_unit(module, index));
+        let mut units = before[first..]
+            .iter()
+            .filter_map(|&(_, index)| self.code_unit(module, index));
         units.find_map(|code| Some((code, code.routines().at(addr)?)))
     }
 
     /// Sorted by start, with each end raised to the greatest so far, so that both can be searched.
     fn spans(&self, module: &Module) -> Vec<(Range<LinkAddr>, usize)> {
-        let units = (0..self.store.len()).filter_map(|index| Some((self.code_unit(module, index)?, index)));
-        let mut spans: Vec<_> =
-            units.flat_map(|(code, index)| code.ranges().into_iter().map(move |range| (range, index))).collect();
+        let units =
+            (0..self.store.len()).filter_map(|index| Some((self.code_unit(module, index)?, index)));
+        let mut spans: Vec<_> = units
+            .flat_map(|(code, index)| code.ranges().into_iter().map(move |range| (range, index)))
+            .collect();
         spans.sort_by_key(|(range, _)| range.start);
         let mut furthest = LinkAddr(0);
         for (range, _) in &mut spans {
@@ -143,19 +172,35 @@ impl DebugInfo {
     }
 
     fn code_unit<'m>(&'m self, module: &'m Module, index: usize) -> Option<CodeUnit<'m>> {
-        let warn =
-            |error: &gimli::Error| module.warn(format_args!("cannot read unit {index} of the debug info: {error}"));
+        let warn = |error: &gimli::Error| {
+            module.warn(format_args!(
+                "cannot read unit {index} of the debug info: {error}"
+            ))
+        };
         let unit = self.store.unit(index).inspect_err(warn).ok()?;
         let root = unit.root();
-        let has_code = root.attr(gimli::DW_AT_low_pc).or(root.attr(gimli::DW_AT_ranges)).is_some();
-        has_code.then_some(CodeUnit { module, unit, debug: self, cache: &self.units[index] })
+        let has_code = root
+            .attr(gimli::DW_AT_low_pc)
+            .or(root.attr(gimli::DW_AT_ranges))
+            .is_some();
+        has_code.then_some(CodeUnit {
+            module,
+            unit,
+            debug: self,
+            cache: &self.units[index],
+        })
     }
 }
 
 impl<'m> CodeUnit<'m> {
     /// The unit that has the entries: the split one, if there is one and it can be found.
     pub fn entries(self) -> &'static Unit {
-        self.cache.entries.get_or_init(|| self.debug.splits.find(self.module, self.unit).unwrap_or(self.unit))
+        self.cache.entries.get_or_init(|| {
+            self.debug
+                .splits
+                .find(self.module, self.unit)
+                .unwrap_or(self.unit)
+        })
     }
 
     pub fn routines(self) -> &'m Routines {
@@ -163,7 +208,9 @@ impl<'m> CodeUnit<'m> {
     }
 
     pub fn lines(self) -> &'m LineTable {
-        self.cache.lines.get_or_init(|| LineTable::read(self.module, self.unit))
+        self.cache
+            .lines
+            .get_or_init(|| LineTable::read(self.module, self.unit))
     }
 
     pub fn ranges(self) -> Vec<Range<LinkAddr>> {

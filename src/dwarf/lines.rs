@@ -41,8 +41,14 @@ impl LineTable {
         if let Some(program) = unit.raw.line_program.clone()
             && let Err(error) = table.run(module, unit, program)
         {
-            let name = unit.raw.name.map(|name| name.to_string_lossy()).unwrap_or_default();
-            module.warn(format_args!("cannot read all of the line table of {name:?}: {error}"));
+            let name = unit
+                .raw
+                .name
+                .map(|name| name.to_string_lossy())
+                .unwrap_or_default();
+            module.warn(format_args!(
+                "cannot read all of the line table of {name:?}: {error}"
+            ));
         }
         table.sequences.sort_by_key(|sequence| sequence.code.start);
         table.rows.shrink_to_fit();
@@ -75,10 +81,14 @@ impl LineTable {
                 self.end_sequence(first, addr);
                 (first, is_live) = (self.rows.len(), false);
             } else if is_live {
-                let view =
-                    previous.filter(|&(last, _)| last == addr).map_or(0, |(_, view): (_, u16)| view.saturating_add(1));
+                let view = previous
+                    .filter(|&(last, _)| last == addr)
+                    .map_or(0, |(_, view): (_, u16)| view.saturating_add(1));
                 previous = Some((addr, view));
-                self.rows.extend(unit.file(state.file_index()).map(|file| Row::new(&state, file, view)));
+                self.rows.extend(
+                    unit.file(state.file_index())
+                        .map(|file| Row::new(&state, file, view)),
+                );
             }
             state.reset(program.header());
         }
@@ -87,17 +97,34 @@ impl LineTable {
 
     fn end_sequence(&mut self, first: usize, end: LinkAddr) {
         if let Some(row) = self.rows.get(first) {
-            self.sequences.push(Sequence { code: row.addr..end, rows: first..self.rows.len() });
+            self.sequences.push(Sequence {
+                code: row.addr..end,
+                rows: first..self.rows.len(),
+            });
         }
     }
 
     /// The rows of one part of a function, in table order. Functions that the linker folded into one each keep a
     /// sequence; `preference` picks among those by their first rows, least first.
-    pub fn rows_in<K: Ord>(&self, part: &Range<LinkAddr>, preference: impl Fn(&Row) -> K) -> &[Row] {
-        let before = &self.sequences[..self.sequences.partition_point(|sequence| sequence.code.start < part.end)];
-        let first = before.iter().rposition(|sequence| sequence.code.end <= part.start).map_or(0, |at| at + 1);
-        let candidates = before[first..].iter().map(|sequence| within(&self.rows[sequence.rows.clone()], part));
-        candidates.filter(|rows| !rows.is_empty()).min_by_key(|rows| preference(&rows[0])).unwrap_or_default()
+    pub fn rows_in<K: Ord>(
+        &self,
+        part: &Range<LinkAddr>,
+        preference: impl Fn(&Row) -> K,
+    ) -> &[Row] {
+        let before = &self.sequences[..self
+            .sequences
+            .partition_point(|sequence| sequence.code.start < part.end)];
+        let first = before
+            .iter()
+            .rposition(|sequence| sequence.code.end <= part.start)
+            .map_or(0, |at| at + 1);
+        let candidates = before[first..]
+            .iter()
+            .map(|sequence| within(&self.rows[sequence.rows.clone()], part));
+        candidates
+            .filter(|rows| !rows.is_empty())
+            .min_by_key(|rows| preference(&rows[0]))
+            .unwrap_or_default()
     }
 }
 
@@ -105,13 +132,21 @@ fn within<'r>(rows: &'r [Row], part: &Range<LinkAddr>) -> &'r [Row] {
     let rows = &rows[rows.partition_point(|row| row.addr < part.start)..];
     let rows = &rows[..rows.partition_point(|row| row.addr < part.end)];
     // Rows with no code can trail from the function before; gcc starts the views anew after them.
-    let own = rows.iter().take_while(|row| row.addr == part.start).enumerate().filter(|(_, row)| row.view == 0).last();
+    let own = rows
+        .iter()
+        .take_while(|row| row.addr == part.start)
+        .enumerate()
+        .filter(|(_, row)| row.view == 0)
+        .last();
     &rows[own.map_or(0, |(at, _)| at)..]
 }
 
 impl Row {
     fn new(state: &gimli::LineRow, file: &'static Arc<SourceFile>, view: u16) -> Row {
-        let line = state.line().and_then(|line| u32::try_from(line.get()).ok()).unwrap_or(0);
+        let line = state
+            .line()
+            .and_then(|line| u32::try_from(line.get()).ok())
+            .unwrap_or(0);
         Row {
             addr: LinkAddr(state.address()),
             file,

@@ -13,10 +13,19 @@ impl Module {
         for part in parts {
             let mut addr = part.start;
             while let Some(fde) = self.fde(addr).filter(|_| addr < part.end) {
-                if let Some(table) =
-                    fde.lsda().map(|pointer| pointer.direct()).transpose().ok()?.filter(|&table| table != 0)
+                if let Some(table) = fde
+                    .lsda()
+                    .map(|pointer| pointer.direct())
+                    .transpose()
+                    .ok()?
+                    .filter(|&table| table != 0)
                 {
-                    read_table(self.loaded_from(LinkAddr(table)), table, fde.initial_address(), &mut handlers)?;
+                    read_table(
+                        self.loaded_from(LinkAddr(table)),
+                        table,
+                        fde.initial_address(),
+                        &mut handlers,
+                    )?;
                 }
                 addr = LinkAddr(fde.end_address());
             }
@@ -26,14 +35,21 @@ impl Module {
 }
 
 /// `bytes` lie at `addr`, and speak of the code at `function`.
-fn read_table(bytes: &'static [u8], addr: u64, function: u64, handlers: &mut Vec<Handler>) -> Option<()> {
+fn read_table(
+    bytes: &'static [u8],
+    addr: u64,
+    function: u64,
+    handlers: &mut Vec<Handler>,
+) -> Option<()> {
     let mut input = reader(bytes);
     let pads_from = match encoding(&mut input)? {
         gimli::DW_EH_PE_omit => function,
         stated if stated.is_indirect() => return None,
         stated => match stated.application() {
             gimli::DW_EH_PE_absptr => number(&mut input, stated)?,
-            gimli::DW_EH_PE_pcrel => addr.wrapping_add(1).wrapping_add(number(&mut input, stated)?),
+            gimli::DW_EH_PE_pcrel => addr
+                .wrapping_add(1)
+                .wrapping_add(number(&mut input, stated)?),
             _ => return None,
         },
     };
@@ -49,8 +65,10 @@ fn read_table(bytes: &'static [u8], addr: u64, function: u64, handlers: &mut Vec
         let pad = number(&mut sites, format)?;
         let _action = sites.read_uleb128().ok()?;
         if pad != 0 {
-            handlers
-                .push(Handler { covers: LinkAddr(start)..LinkAddr(end), pad: LinkAddr(pads_from.wrapping_add(pad)) });
+            handlers.push(Handler {
+                covers: LinkAddr(start)..LinkAddr(end),
+                pad: LinkAddr(pads_from.wrapping_add(pad)),
+            });
         }
     }
     Some(())
@@ -68,7 +86,9 @@ fn number(input: &mut Reader, encoding: DwEhPe) -> Option<u64> {
         gimli::DW_EH_PE_sdata2 => input.read_i16().map(|number| number as u64),
         gimli::DW_EH_PE_udata4 => input.read_u32().map(u64::from),
         gimli::DW_EH_PE_sdata4 => input.read_i32().map(|number| number as u64),
-        gimli::DW_EH_PE_absptr | gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => input.read_u64(),
+        gimli::DW_EH_PE_absptr | gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => {
+            input.read_u64()
+        }
         _ => return None,
     }
     .ok()

@@ -14,30 +14,52 @@ impl Module {
     pub(super) fn mark_places(&self, provider: Option<&Glob>, name: &Glob) -> Vec<Place> {
         let in_source = |place: Place| {
             let Place { addr, kind, .. } = place.clone();
-            self.visit_function_at(addr, |outline| outline.place_within(addr, kind, outline.scope_at(addr)))
-                .unwrap_or(place)
+            self.visit_function_at(addr, |outline| {
+                outline.place_within(addr, kind, outline.scope_at(addr))
+            })
+            .unwrap_or(place)
         };
-        self.bare_mark_places(provider, name).into_iter().map(in_source).collect()
+        self.bare_mark_places(provider, name)
+            .into_iter()
+            .map(in_source)
+            .collect()
     }
 
     /// With no function or line, and so with no need of debug info.
     pub(super) fn bare_mark_places(&self, provider: Option<&Glob>, name: &Glob) -> Vec<Place> {
-        let is_wanted =
-            |mark: &Mark| name.matches(&mark.name) && provider.is_none_or(|pattern| pattern.matches(&mark.provider));
-        let place = |(addr, mark)| Place { view: u32::MAX, ..Place::bare(addr, PlaceKind::Mark(Arc::new(mark)), None) };
-        self.marks().into_iter().filter(|(_, mark)| is_wanted(mark)).map(place).collect()
+        let is_wanted = |mark: &Mark| {
+            name.matches(&mark.name)
+                && provider.is_none_or(|pattern| pattern.matches(&mark.provider))
+        };
+        let place = |(addr, mark)| Place {
+            view: u32::MAX,
+            ..Place::bare(addr, PlaceKind::Mark(Arc::new(mark)), None)
+        };
+        self.marks()
+            .into_iter()
+            .filter(|(_, mark)| is_wanted(mark))
+            .map(place)
+            .collect()
     }
 
     /// In rising order. Notes outlive code that the linker discards, and repeat for code that it merges.
     pub(super) fn marks(&self) -> Vec<(LinkAddr, Mark)> {
         let section = self.elf().section_by_name(".note.stapsdt");
-        let notes = section.and_then(|section| section.elf_section_header().notes(LE, self.elf.data()).ok()?);
+        let notes = section.and_then(|section| {
+            section
+                .elf_section_header()
+                .notes(LE, self.elf.data())
+                .ok()?
+        });
         let notes = notes
             .into_iter()
             .flatten()
             .map_while(Result::ok)
             .filter(|note| note.name() == b"stapsdt" && note.n_type(LE).0 == NT_STAPSDT);
-        let base = self.elf().section_by_name(".stapsdt.base").map(|section| section.address());
+        let base = self
+            .elf()
+            .section_by_name(".stapsdt.base")
+            .map(|section| section.address());
         let mut marks: Vec<_> = notes
             .filter_map(|note| read_note(note.desc(), base))
             .filter_map(|(addr, mark)| self.checked(addr, mark))
@@ -50,16 +72,26 @@ impl Module {
     fn checked(&self, addr: LinkAddr, mut mark: Mark) -> Option<(LinkAddr, Mark)> {
         let text = self.text_at(addr)?;
         if sweep(self, &(addr..text.end)).next()?.effect != Effect::Nothing {
-            self.warn(format_args!("passed over the mark {:?} at {:#x}, where there is no no-op", mark.name, addr.0));
+            self.warn(format_args!(
+                "passed over the mark {:?} at {:#x}, where there is no no-op",
+                mark.name, addr.0
+            ));
             return None;
         }
         let is_writable = |counter: LinkAddr| {
             let mut segments = self.segments().iter().filter(|segment| segment.writable);
             segments.any(|segment| {
-                counter.0.checked_sub(segment.addr.0).is_some_and(|at| at < segment.memory_size.saturating_sub(1))
+                counter
+                    .0
+                    .checked_sub(segment.addr.0)
+                    .is_some_and(|at| at < segment.memory_size.saturating_sub(1))
             })
         };
-        if mark.semaphore.take_if(|counter| !is_writable(*counter)).is_some() {
+        if mark
+            .semaphore
+            .take_if(|counter| !is_writable(*counter))
+            .is_some()
+        {
             self.warn(format_args!(
                 "the semaphore of the mark {:?} is not in writable data, and is left alone",
                 mark.name
@@ -72,24 +104,48 @@ impl Module {
 /// `base` is the address of `.stapsdt.base`.
 fn read_note(note: &[u8], base: Option<u64>) -> Option<(LinkAddr, Mark)> {
     let mut input = EndianSlice::new(note, LittleEndian);
-    let (addr, linked_base, semaphore) = (input.read_u64().ok()?, input.read_u64().ok()?, input.read_u64().ok()?);
-    let mut text = || Some(input.read_null_terminated_slice().ok()?.to_string_lossy().into_owned());
+    let (addr, linked_base, semaphore) = (
+        input.read_u64().ok()?,
+        input.read_u64().ok()?,
+        input.read_u64().ok()?,
+    );
+    let mut text = || {
+        Some(
+            input
+                .read_null_terminated_slice()
+                .ok()?
+                .to_string_lossy()
+                .into_owned(),
+        )
+    };
     // Prelinking moves `.stapsdt.base` and the code but not the notes; section GC can leave either base 0.
-    let shift = base.filter(|&base| base != 0 && linked_base != 0).map_or(0, |base| base.wrapping_sub(linked_base));
+    let shift = base
+        .filter(|&base| base != 0 && linked_base != 0)
+        .map_or(0, |base| base.wrapping_sub(linked_base));
     let shifted = |addr: u64| (addr != 0).then(|| LinkAddr(addr.wrapping_add(shift)));
     let (provider, name) = (text()?, text()?);
     Some((
         shifted(addr)?,
-        Mark { provider, name, semaphore: shifted(semaphore), arguments: text().unwrap_or_default() },
+        Mark {
+            provider,
+            name,
+            semaphore: shifted(semaphore),
+            arguments: text().unwrap_or_default(),
+        },
     ))
 }
 
 /// Reads the body of one note, and its arguments.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(note: &[u8]) {
-    let Some((_, mark)) = read_note(note, Some(0x2000)) else { return };
+    let Some((_, mark)) = read_note(note, Some(0x2000)) else {
+        return;
+    };
     let symbol = |name: &str| name.starts_with('t').then_some(LinkAddr(u64::MAX - 8));
-    assert_eq!(super::mark_arguments(&mark.arguments, &symbol).len(), mark.arguments.split_whitespace().count());
+    assert_eq!(
+        super::mark_arguments(&mark.arguments, &symbol).len(),
+        mark.arguments.split_whitespace().count()
+    );
 }
 
 #[cfg(test)]

@@ -79,9 +79,17 @@ pub struct Segment {
 }
 
 impl Module {
-    pub(super) fn new(file: File, elf: Elf, root: Root, shared: Arc<Shared>) -> Result<Module, Error> {
+    pub(super) fn new(
+        file: File,
+        elf: Elf,
+        root: Root,
+        shared: Arc<Shared>,
+    ) -> Result<Module, Error> {
         if ![elf::ET_EXEC, elf::ET_DYN].contains(&elf.parsed.elf_header().e_type(LE)) {
-            return Err(Error::Foreign { path: elf.path, what: "an object file or a core dump".to_owned() });
+            return Err(Error::Foreign {
+                path: elf.path,
+                what: "an object file or a core dump".to_owned(),
+            });
         }
         let segments = segments(&elf);
         let mut text = text(&elf, &segments);
@@ -128,25 +136,34 @@ impl Module {
     }
 
     pub fn is_library(&self) -> bool {
-        let is_pie = self.dynamic(elf::DT_FLAGS_1).any(|flags| flags & elf::DF_1_PIE.0 != 0);
+        let is_pie = self
+            .dynamic(elf::DT_FLAGS_1)
+            .any(|flags| flags & elf::DF_1_PIE.0 != 0);
         let is_shared = self.elf().elf_header().e_type(LE) == elf::ET_DYN;
         is_shared && !is_pie && (self.soname().is_some() || self.interpreter().is_none())
     }
 
     /// The dynamic loader and the C, C++ and Fortran runtimes, which are traced only on request.
     pub fn is_runtime(&self) -> bool {
-        let file_name = self.path().file_name().unwrap_or_default().to_string_lossy();
+        let file_name = self
+            .path()
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
         let is_listed = |name: &str| RUNTIMES.iter().any(|start| name.starts_with(start));
         self.is_library() && (is_listed(&file_name) || self.soname().is_some_and(is_listed))
     }
 
     pub fn is_go(&self) -> bool {
-        [".go.buildinfo", ".note.go.buildid", ".gopclntab"].iter().any(|name| self.elf.has_section(name))
+        [".go.buildinfo", ".note.go.buildid", ".gopclntab"]
+            .iter()
+            .any(|name| self.elf.has_section(name))
     }
 
     /// Whether `.library(pattern)` means this file: by its path, by the name that programs ask for, or through a link.
     pub fn answers_to(&self, pattern: &Glob) -> bool {
-        let is_link_to_it = || std::fs::canonicalize(pattern.as_str()).is_ok_and(|real| real == self.path());
+        let is_link_to_it =
+            || std::fs::canonicalize(pattern.as_str()).is_ok_and(|real| real == self.path());
         pattern.matches_path(&self.path().to_string_lossy())
             || self.soname().is_some_and(|name| pattern.matches(name))
             || pattern.is_literal() && is_link_to_it()
@@ -157,7 +174,8 @@ impl Module {
     }
 
     pub fn bytes(&self, range: Range<LinkAddr>) -> Option<&[u8]> {
-        self.loaded_from(range.start).get(..range.end.0.checked_sub(range.start.0)? as usize)
+        self.loaded_from(range.start)
+            .get(..range.end.0.checked_sub(range.start.0)? as usize)
     }
 
     pub fn file_offset(&self, addr: LinkAddr) -> Option<FileOffset> {
@@ -167,12 +185,20 @@ impl Module {
 
     /// The bias that follows from the executable mapping of `offset` at `start`.
     pub fn bias(&self, start: u64, offset: FileOffset) -> Option<LoadBias> {
-        let pages =
-            |segment: &Segment| segment.offset.0 & !(PAGE - 1)..segment.offset.0.saturating_add(segment.file_size);
+        let pages = |segment: &Segment| {
+            segment.offset.0 & !(PAGE - 1)..segment.offset.0.saturating_add(segment.file_size)
+        };
         // lld lets segments share a page of the file, so the offset alone does not tell which one was mapped.
-        let mapped = self.segments.iter().filter(|segment| pages(segment).contains(&offset.0));
+        let mapped = self
+            .segments
+            .iter()
+            .filter(|segment| pages(segment).contains(&offset.0));
         let segment = mapped.min_by_key(|segment| !segment.executable)?;
-        let linked = segment.addr.0.wrapping_add(offset.0).wrapping_sub(segment.offset.0);
+        let linked = segment
+            .addr
+            .0
+            .wrapping_add(offset.0)
+            .wrapping_sub(segment.offset.0);
         Some(LoadBias(start.wrapping_sub(linked)))
     }
 
@@ -183,17 +209,21 @@ impl Module {
 
     /// Every unit that can be read: the module's own, their split units, and those of dwz's alternate file.
     pub fn units(&self) -> Vec<&'static Unit> {
-        self.debug().map(|debug| debug.all_units(self)).unwrap_or_default()
+        self.debug()
+            .map(|debug| debug.all_units(self))
+            .unwrap_or_default()
     }
 
     /// Units that could not be read, sites that were passed over and the like, since the last call.
     pub fn take_warnings(&self) -> Vec<String> {
         let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
         let fresh = std::mem::take(&mut warnings.fresh);
-        let worded = fresh
-            .into_iter()
-            .map(|(message, subjects)| format!("{}: {message}{}", self.path().display(), examples(subjects)));
-        worded.filter(|warning| warnings.taken.insert(warning.clone())).collect()
+        let worded = fresh.into_iter().map(|(message, subjects)| {
+            format!("{}: {message}{}", self.path().display(), examples(subjects))
+        });
+        worded
+            .filter(|warning| warnings.taken.insert(warning.clone()))
+            .collect()
     }
 
     pub(super) fn warn(&self, message: impl std::fmt::Display) {
@@ -201,13 +231,23 @@ impl Module {
     }
 
     /// Warnings with the same message are shown as one, with the first few of their subjects.
-    pub(super) fn warn_about(&self, message: impl std::fmt::Display, subjects: impl IntoIterator<Item = String>) {
+    pub(super) fn warn_about(
+        &self,
+        message: impl std::fmt::Display,
+        subjects: impl IntoIterator<Item = String>,
+    ) {
         let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
-        warnings.fresh.entry(message.to_string()).or_default().extend(subjects);
+        warnings
+            .fresh
+            .entry(message.to_string())
+            .or_default()
+            .extend(subjects);
     }
 
     pub(super) fn debug(&self) -> Result<&DebugInfo, &Error> {
-        self.debug_info.get_or_init(|| DebugInfo::load(self)).as_ref()
+        self.debug_info
+            .get_or_init(|| DebugInfo::load(self))
+            .as_ref()
     }
 
     pub(super) fn text(&self) -> &[Range<LinkAddr>] {
@@ -216,7 +256,9 @@ impl Module {
 
     /// The executable section around an address.
     pub(super) fn text_at(&self, addr: LinkAddr) -> Option<&Range<LinkAddr>> {
-        self.text.get(self.text.partition_point(|range| range.end <= addr)).filter(|range| range.contains(&addr))
+        self.text
+            .get(self.text.partition_point(|range| range.end <= addr))
+            .filter(|range| range.contains(&addr))
     }
 
     pub(super) fn loaded_from(&self, addr: LinkAddr) -> &'static [u8] {
@@ -228,27 +270,54 @@ impl Module {
     }
 
     fn segment_at(&self, addr: LinkAddr) -> Option<(&Segment, u64)> {
-        let within = |segment: &Segment| addr.0.checked_sub(segment.addr.0).filter(|&at| at < segment.file_size);
-        self.segments.iter().find_map(|segment| Some((segment, within(segment)?)))
+        let within = |segment: &Segment| {
+            addr.0
+                .checked_sub(segment.addr.0)
+                .filter(|&at| at < segment.file_size)
+        };
+        self.segments
+            .iter()
+            .find_map(|segment| Some((segment, within(segment)?)))
     }
 
     pub(super) fn interpreter(&self) -> Option<&'static [u8]> {
-        self.elf().elf_program_headers().iter().find_map(|header| header.interpreter(LE, self.elf.data()).ok()?)
+        self.elf()
+            .elf_program_headers()
+            .iter()
+            .find_map(|header| header.interpreter(LE, self.elf.data()).ok()?)
     }
 
     pub(super) fn soname(&self) -> Option<&'static str> {
         str::from_utf8(self.dynamic_strings(elf::DT_SONAME).next()?).ok()
     }
 
-    pub(super) fn dynamic_strings(&self, tag: elf::DynamicTag) -> impl Iterator<Item = &'static [u8]> {
-        let table = self.dynamic(elf::DT_STRTAB).next().map(|addr| self.loaded_from(LinkAddr(addr)));
-        self.dynamic(tag).filter_map(move |offset| table?.get(offset as usize..)?.split(|&byte| byte == 0).next())
+    pub(super) fn dynamic_strings(
+        &self,
+        tag: elf::DynamicTag,
+    ) -> impl Iterator<Item = &'static [u8]> {
+        let table = self
+            .dynamic(elf::DT_STRTAB)
+            .next()
+            .map(|addr| self.loaded_from(LinkAddr(addr)));
+        self.dynamic(tag).filter_map(move |offset| {
+            table?
+                .get(offset as usize..)?
+                .split(|&byte| byte == 0)
+                .next()
+        })
     }
 
     fn dynamic(&self, tag: elf::DynamicTag) -> impl Iterator<Item = u64> {
-        let table =
-            self.elf().elf_program_headers().iter().find_map(|header| header.dynamic(LE, self.elf.data()).ok()?);
-        table.into_iter().flatten().filter(move |entry| entry.d_tag(LE) == tag).map(|entry| entry.d_val(LE))
+        let table = self
+            .elf()
+            .elf_program_headers()
+            .iter()
+            .find_map(|header| header.dynamic(LE, self.elf.data()).ok()?);
+        table
+            .into_iter()
+            .flatten()
+            .filter(move |entry| entry.d_tag(LE) == tag)
+            .map(|entry| entry.d_val(LE))
     }
 }
 
@@ -270,7 +339,11 @@ fn examples(subjects: BTreeSet<String>) -> String {
 }
 
 fn segments(elf: &Elf) -> Vec<Segment> {
-    let loaded = elf.parsed.elf_program_headers().iter().filter(|header| header.p_type(LE) == elf::PT_LOAD);
+    let loaded = elf
+        .parsed
+        .elf_program_headers()
+        .iter()
+        .filter(|header| header.p_type(LE) == elf::PT_LOAD);
     let segment = |header: &elf::ProgramHeader64<LE>| Segment {
         addr: LinkAddr(header.p_vaddr(LE)),
         memory_size: header.p_memsz(LE),
@@ -283,17 +356,31 @@ fn segments(elf: &Elf) -> Vec<Segment> {
 }
 
 fn text(elf: &Elf, segments: &[Segment]) -> Vec<Range<LinkAddr>> {
-    let sections =
-        elf.parsed.elf_section_table().iter().filter(|header| header.sh_flags(LE).contains(elf::SHF_EXECINSTR));
-    let mut spans: Vec<(u64, u64)> = sections.map(|header| (header.sh_addr(LE), header.sh_size(LE))).collect();
+    let sections = elf
+        .parsed
+        .elf_section_table()
+        .iter()
+        .filter(|header| header.sh_flags(LE).contains(elf::SHF_EXECINSTR));
+    let mut spans: Vec<(u64, u64)> = sections
+        .map(|header| (header.sh_addr(LE), header.sh_size(LE)))
+        .collect();
     if spans.is_empty() {
         spans.extend(
-            segments.iter().filter(|segment| segment.executable).map(|segment| (segment.addr.0, segment.file_size)),
+            segments
+                .iter()
+                .filter(|segment| segment.executable)
+                .map(|segment| (segment.addr.0, segment.file_size)),
         );
     }
     spans.sort_unstable();
     // Code is scanned, so it may not claim to be larger than its file.
     // No real address comes near the top of the range, and this keeps sums of addresses and sizes from overflowing.
-    let is_sane = |&(start, size): &(u64, u64)| (1..=elf.data().len() as u64).contains(&size) && start >> 56 == 0;
-    spans.into_iter().filter(is_sane).map(|(start, size)| LinkAddr(start)..LinkAddr(start + size)).collect()
+    let is_sane = |&(start, size): &(u64, u64)| {
+        (1..=elf.data().len() as u64).contains(&size) && start >> 56 == 0
+    };
+    spans
+        .into_iter()
+        .filter(is_sane)
+        .map(|(start, size)| LinkAddr(start)..LinkAddr(start + size))
+        .collect()
 }

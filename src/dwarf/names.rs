@@ -41,7 +41,8 @@ impl Index {
 }
 
 fn is_type(die: Die) -> bool {
-    keyword(die.tag()).is_some() || matches!(die.tag(), gimli::DW_TAG_typedef | gimli::DW_TAG_base_type)
+    keyword(die.tag()).is_some()
+        || matches!(die.tag(), gimli::DW_TAG_typedef | gimli::DW_TAG_base_type)
 }
 
 #[derive(Default)]
@@ -62,23 +63,41 @@ impl Names {
             return Some(known);
         }
         let scope = ty.scope();
-        let defines =
-            |die: Die| keyword(die.tag()).is_some() && !TypeDie::new(die).is_declaration() && scope_of(die) == scope;
-        let found = self.find(module, Some(ty.die), &ty.name(), defines).map_or(ty, TypeDie::new);
+        let defines = |die: Die| {
+            keyword(die.tag()).is_some()
+                && !TypeDie::new(die).is_declaration()
+                && scope_of(die) == scope
+        };
+        let found = self
+            .find(module, Some(ty.die), &ty.name(), defines)
+            .map_or(ty, TypeDie::new);
         self.definitions.insert(ty, found);
         Some(found)
     }
 
     /// `text` is as in the source: `struct stat`, `size_t`, `ns::Thing`, `unsigned long`.
-    pub fn type_named(&mut self, module: &Module, near: Option<Die>, text: &str) -> Option<TypeDie> {
-        let tagged =
-            text.trim().split_once(' ').filter(|(word, _)| ["struct", "class", "union", "enum"].contains(word));
+    pub fn type_named(
+        &mut self,
+        module: &Module,
+        near: Option<Die>,
+        text: &str,
+    ) -> Option<TypeDie> {
+        let tagged = text
+            .trim()
+            .split_once(' ')
+            .filter(|(word, _)| ["struct", "class", "union", "enum"].contains(word));
         let (scope, name) = split_scope(tagged.map_or(text, |(_, name)| name).trim());
         let fits = |die: Die| {
-            let is_right_kind = if tagged.is_some() { keyword(die.tag()).is_some() } else { is_type(die) };
+            let is_right_kind = if tagged.is_some() {
+                keyword(die.tag()).is_some()
+            } else {
+                is_type(die)
+            };
             is_right_kind && !TypeDie::new(die).is_declaration() && is_in(die, scope)
         };
-        let found = spellings(name).into_iter().find_map(|name| self.find(module, near, &name, fits));
+        let found = spellings(name)
+            .into_iter()
+            .find_map(|name| self.find(module, near, &name, fits));
         found.map(TypeDie::new)
     }
 
@@ -93,25 +112,53 @@ impl Names {
         let ((scope, name), file) = (split_scope(text), file.map(Glob::new));
         let fits = |die: Die| {
             let in_file = |file: &Glob| die.origins().any(|die| file.matches_path(&unit_path(die)));
-            die.tag() == gimli::DW_TAG_variable && is_in(die, scope) && file.as_ref().is_none_or(in_file)
+            die.tag() == gimli::DW_TAG_variable
+                && is_in(die, scope)
+                && file.as_ref().is_none_or(in_file)
         };
-        let locate = |die| Declared::new(die).map(|variable| (variable.ty, variable.location(frame)));
-        let is_located = |die| locate(die).is_some_and(|(_, location)| location != Location::Absent);
-        if let Some(defined) = self.find(frame.module, near, name, |die| fits(die) && is_located(die)) {
+        let locate =
+            |die| Declared::new(die).map(|variable| (variable.ty, variable.location(frame)));
+        let is_located =
+            |die| locate(die).is_some_and(|(_, location)| location != Location::Absent);
+        if let Some(defined) =
+            self.find(frame.module, near, name, |die| fits(die) && is_located(die))
+        {
             return locate(defined);
         }
         // A library's variable that the program uses, such as `optind`, is copied into the program.
         let declared = self.find(frame.module, near, name, fits)?;
-        let symbol = frame.module.symbol_named(name).filter(|symbol| !symbol.is_function && symbol.addr.0 != 0);
+        let symbol = frame
+            .module
+            .symbol_named(name)
+            .filter(|symbol| !symbol.is_function && symbol.addr.0 != 0);
         Some((
             TypeDie::of(declared)?,
-            symbol.map_or(Location::Absent, |symbol| Location::Memory(Term::module(symbol.addr))),
+            symbol.map_or(Location::Absent, |symbol| {
+                Location::Memory(Term::module(symbol.addr))
+            }),
         ))
     }
 
-    fn find(&mut self, module: &Module, near: Option<Die>, name: &str, fits: impl Fn(Die) -> bool) -> Option<Die> {
-        let first_in = |index: &Index| index.named.get(name)?.iter().copied().find(|&die| fits(die));
-        let mut nearby: Vec<Die> = near.iter().flat_map(|die| die.origins()).map(|die| die.unit.root()).collect();
+    fn find(
+        &mut self,
+        module: &Module,
+        near: Option<Die>,
+        name: &str,
+        fits: impl Fn(Die) -> bool,
+    ) -> Option<Die> {
+        let first_in = |index: &Index| {
+            index
+                .named
+                .get(name)?
+                .iter()
+                .copied()
+                .find(|&die| fits(die))
+        };
+        let mut nearby: Vec<Die> = near
+            .iter()
+            .flat_map(|die| die.origins())
+            .map(|die| die.unit.root())
+            .collect();
         let mut seen = FxHashSet::default();
         while let Some(root) = nearby.pop() {
             let index = self.units.entry(root).or_insert_with(|| Index::read(root));
@@ -121,8 +168,13 @@ impl Names {
             nearby.extend(index.imports.iter().filter(|&&import| seen.insert(import)));
         }
         let roots: Vec<Die> = module.units().into_iter().map(|unit| unit.root()).collect();
-        let unread: Vec<Die> = roots.iter().copied().filter(|root| !self.units.contains_key(root)).collect();
-        self.units.extend(parallel::map(&unread, 8, |&root| (root, Index::read(root))));
+        let unread: Vec<Die> = roots
+            .iter()
+            .copied()
+            .filter(|root| !self.units.contains_key(root))
+            .collect();
+        self.units
+            .extend(parallel::map(&unread, 8, |&root| (root, Index::read(root))));
         roots.iter().find_map(|root| first_in(&self.units[root]))
     }
 }
@@ -138,7 +190,9 @@ fn split_scope(text: &str) -> (Option<&str>, &str) {
 /// Whole components of the scope must match, from the inside out.
 fn is_in(die: Die, scope: Option<&str>) -> bool {
     scope.is_none_or(|scope| {
-        scope_of(die).strip_suffix(scope).is_some_and(|outer| outer.is_empty() || outer.ends_with("::"))
+        scope_of(die)
+            .strip_suffix(scope)
+            .is_some_and(|outer| outer.is_empty() || outer.ends_with("::"))
     })
 }
 
@@ -154,7 +208,11 @@ fn unit_path(die: Die) -> String {
 /// gcc calls an `unsigned long` a `long unsigned int`.
 fn spellings(name: &str) -> Vec<String> {
     let mut words: Vec<&str> = name.split_whitespace().collect();
-    if words.is_empty() || !words.iter().all(|word| ["unsigned", "long", "short"].contains(word)) {
+    if words.is_empty()
+        || !words
+            .iter()
+            .all(|word| ["unsigned", "long", "short"].contains(word))
+    {
         return vec![name.to_owned()];
     }
     words.sort_by_key(|&word| word == "unsigned");

@@ -27,13 +27,24 @@ impl Declaration {
     pub fn of_die(die: Die, language: Option<gimli::DwLang>) -> Declaration {
         let linkage_name = linkage_name(die);
         let declared = die.origins().last().unwrap_or(die);
-        let (scope, is_nested) = if has_scopes(language) { scope_of(declared) } else { Default::default() };
+        let (scope, is_nested) = if has_scopes(language) {
+            scope_of(declared)
+        } else {
+            Default::default()
+        };
         let demangled = || linkage_name.as_deref().map(demangle);
         let name = match die.name() {
             // Rust's entries say `{impl#3}` where its symbols name the type.
-            Some(bare) if language == Some(gimli::DW_LANG_Rust) => demangled().unwrap_or_else(|| scope + &bare),
+            Some(bare) if language == Some(gimli::DW_LANG_Rust) => {
+                demangled().unwrap_or_else(|| scope + &bare)
+            }
             // With line tables alone, clang leaves out the scopes.
-            Some(bare) if scope.is_empty() && linkage_name.as_ref().is_some_and(|name| name.starts_with("_ZN")) => {
+            Some(bare)
+                if scope.is_empty()
+                    && linkage_name
+                        .as_ref()
+                        .is_some_and(|name| name.starts_with("_ZN")) =>
+            {
                 demangled().unwrap_or(bare.into_owned())
             }
             Some(bare) => scope + &bare,
@@ -45,8 +56,15 @@ impl Declaration {
         } else {
             die
         };
-        let number = |name| placed.origins().find_map(|origin| origin.number(name)).unwrap_or(0) as u32;
-        let file = placed.origins().find_map(|origin| file_of(origin, gimli::DW_AT_decl_file));
+        let number = |name| {
+            placed
+                .origins()
+                .find_map(|origin| origin.number(name))
+                .unwrap_or(0) as u32
+        };
+        let file = placed
+            .origins()
+            .find_map(|origin| file_of(origin, gimli::DW_AT_decl_file));
         Declaration {
             name,
             linkage_name,
@@ -59,12 +77,22 @@ impl Declaration {
 
     pub fn of_symbol(symbol: &'static str) -> Declaration {
         let linkage_name = is_mangled(symbol).then_some(symbol.into());
-        Declaration { name: demangle(symbol), linkage_name, file: None, line: 0, column: 0, is_nested: false }
+        Declaration {
+            name: demangle(symbol),
+            linkage_name,
+            file: None,
+            line: 0,
+            column: 0,
+            is_nested: false,
+        }
     }
 
     pub fn matches(&self, pattern: &Glob) -> bool {
         pattern.matches_function(&self.name)
-            || self.linkage_name.as_ref().is_some_and(|name| linkage_matches(name, pattern))
+            || self
+                .linkage_name
+                .as_ref()
+                .is_some_and(|name| linkage_matches(name, pattern))
     }
 }
 
@@ -76,8 +104,13 @@ pub(super) fn may_match(die: Die, language: Option<gimli::DwLang>, patterns: &[G
         needs_scope && !pattern.rules_out(&bare) || pattern.matches_function(&bare)
     };
     // Where there are scopes a linkage name is mangled, and only a pattern that is mangled too can match it.
-    let needs_linkage = !has_scopes(language) || patterns.iter().any(|pattern| is_mangled(pattern.as_str()));
-    let by_linkage = |name: Cow<str>| patterns.iter().any(|pattern| linkage_matches(&name, pattern));
+    let needs_linkage =
+        !has_scopes(language) || patterns.iter().any(|pattern| is_mangled(pattern.as_str()));
+    let by_linkage = |name: Cow<str>| {
+        patterns
+            .iter()
+            .any(|pattern| linkage_matches(&name, pattern))
+    };
     patterns.iter().any(by_name) || needs_linkage && linkage_name(die).is_some_and(by_linkage)
 }
 
@@ -85,11 +118,17 @@ pub(super) fn may_match(die: Die, language: Option<gimli::DwLang>, patterns: &[G
 pub(super) fn symbol_matches(symbol: &str, pattern: &Glob) -> bool {
     // Mangling spells out every name but those of the constructors and destructors of a few classes in `std`.
     if pattern.rules_out(symbol)
-        && !["_ZNSs", "_ZNSa", "_ZNSb", "_ZNSi", "_ZNSo", "_ZNSd"].iter().any(|it| symbol.starts_with(it))
+        && !["_ZNSs", "_ZNSa", "_ZNSb", "_ZNSi", "_ZNSo", "_ZNSd"]
+            .iter()
+            .any(|it| symbol.starts_with(it))
     {
         return false;
     }
-    let plain = if is_mangled(symbol) { Cow::Owned(demangle(symbol)) } else { symbol.into() };
+    let plain = if is_mangled(symbol) {
+        Cow::Owned(demangle(symbol))
+    } else {
+        symbol.into()
+    };
     linkage_matches(symbol, pattern) || pattern.matches_function(without_clone_suffix(&plain))
 }
 
@@ -98,7 +137,10 @@ pub(super) fn symbol_matches(symbol: &str, pattern: &Glob) -> bool {
 fn linkage_matches(name: &str, pattern: &Glob) -> bool {
     let without_spaces = |text: &str| text.replace(' ', "");
     let is_signature = || {
-        let signature = without_spaces(&demangle_cpp(name, cpp_demangle::DemangleOptions::new().no_return_type())?);
+        let signature = without_spaces(&demangle_cpp(
+            name,
+            cpp_demangle::DemangleOptions::new().no_return_type(),
+        )?);
         Some(
             signature
                 .strip_suffix(&without_spaces(pattern.as_str()))
@@ -110,8 +152,20 @@ fn linkage_matches(name: &str, pattern: &Glob) -> bool {
 }
 
 pub(super) fn without_clone_suffix(name: &str) -> &str {
-    let suffixes = [".constprop", ".isra", ".part", ".cold", ".lto_priv", ".llvm", ".localalias"];
-    &name[..suffixes.iter().filter_map(|suffix| name.find(suffix)).min().unwrap_or(name.len())]
+    let suffixes = [
+        ".constprop",
+        ".isra",
+        ".part",
+        ".cold",
+        ".lto_priv",
+        ".llvm",
+        ".localalias",
+    ];
+    &name[..suffixes
+        .iter()
+        .filter_map(|suffix| name.find(suffix))
+        .min()
+        .unwrap_or(name.len())]
 }
 
 fn is_mangled(name: &str) -> bool {
@@ -124,10 +178,16 @@ pub(super) fn demangle(symbol: &str) -> String {
         return symbol.to_owned();
     }
     let (base, suffix) = symbol.split_at(without_clone_suffix(symbol).len());
-    let rust = rustc_demangle::try_demangle(base).ok().map(|name| format!("{name:#}"));
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    rust.or_else(|| demangle_cpp(base, options))
-        .map_or_else(|| symbol.to_owned(), |name| name.replace("(anonymous namespace)::", "") + suffix)
+    let rust = rustc_demangle::try_demangle(base)
+        .ok()
+        .map(|name| format!("{name:#}"));
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
+    rust.or_else(|| demangle_cpp(base, options)).map_or_else(
+        || symbol.to_owned(),
+        |name| name.replace("(anonymous namespace)::", "") + suffix,
+    )
 }
 
 fn demangle_cpp(symbol: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
@@ -135,28 +195,50 @@ fn demangle_cpp(symbol: &str, options: cpp_demangle::DemangleOptions) -> Option<
     impl std::fmt::Write for Bounded {
         fn write_str(&mut self, text: &str) -> std::fmt::Result {
             self.0.push_str(text);
-            if self.0.len() > MAX_DEMANGLED { Err(std::fmt::Error) } else { Ok(()) }
+            if self.0.len() > MAX_DEMANGLED {
+                Err(std::fmt::Error)
+            } else {
+                Ok(())
+            }
         }
     }
     let mut name = Bounded(String::new());
-    cpp_demangle::Symbol::new(symbol).ok()?.structured_demangle(&mut name, &options).ok()?;
+    cpp_demangle::Symbol::new(symbol)
+        .ok()?
+        .structured_demangle(&mut name, &options)
+        .ok()?;
     Some(name.0)
 }
 
 pub(super) fn linkage_name(die: Die) -> Option<Cow<'static, str>> {
-    die.origins()
-        .find_map(|die| die.string(gimli::DW_AT_linkage_name).or_else(|| die.string(gimli::DW_AT_MIPS_linkage_name)))
+    die.origins().find_map(|die| {
+        die.string(gimli::DW_AT_linkage_name)
+            .or_else(|| die.string(gimli::DW_AT_MIPS_linkage_name))
+    })
 }
 
 pub(super) fn file_of(die: Die, attribute: DwAt) -> Option<&'static Arc<SourceFile>> {
-    let AttributeValue::FileIndex(index) = die.value(attribute)? else { return None };
+    let AttributeValue::FileIndex(index) = die.value(attribute)? else {
+        return None;
+    };
     die.unit.file(index)
 }
 
 /// Under LTO, gcc labels a unit of mixed languages with the richest of them.
 fn has_scopes(language: Option<gimli::DwLang>) -> bool {
-    use gimli::{DW_LANG_C, DW_LANG_C11, DW_LANG_C17, DW_LANG_C89, DW_LANG_C99, DW_LANG_Go, DW_LANG_Mips_Assembler};
-    let flat = [DW_LANG_C, DW_LANG_C89, DW_LANG_C99, DW_LANG_C11, DW_LANG_C17, DW_LANG_Go, DW_LANG_Mips_Assembler];
+    use gimli::{
+        DW_LANG_C, DW_LANG_C11, DW_LANG_C17, DW_LANG_C89, DW_LANG_C99, DW_LANG_Go,
+        DW_LANG_Mips_Assembler,
+    };
+    let flat = [
+        DW_LANG_C,
+        DW_LANG_C89,
+        DW_LANG_C99,
+        DW_LANG_C11,
+        DW_LANG_C17,
+        DW_LANG_Go,
+        DW_LANG_Mips_Assembler,
+    ];
     language.is_none_or(|language| !flat.contains(&language))
 }
 
@@ -166,15 +248,22 @@ fn scope_of(declared: Die) -> (String, bool) {
     let (mut scope, mut is_nested) = (String::new(), false);
     let parent = |die: &Die| die.origins().last()?.parent();
     for outer in std::iter::successors(declared.parent(), parent).take(MAX_SCOPES) {
-        let name = || outer.name().or_else(|| outer.follow(gimli::DW_AT_signature)?.name());
+        let name = || {
+            outer
+                .name()
+                .or_else(|| outer.follow(gimli::DW_AT_signature)?.name())
+        };
         let name = match outer.tag() {
             gimli::DW_TAG_namespace | gimli::DW_TAG_module => name(),
             gimli::DW_TAG_structure_type
             | gimli::DW_TAG_class_type
             | gimli::DW_TAG_union_type
-            | gimli::DW_TAG_enumeration_type => {
-                name().or_else(|| declared.name()?.starts_with("operator()").then_some("{lambda}".into()))
-            }
+            | gimli::DW_TAG_enumeration_type => name().or_else(|| {
+                declared
+                    .name()?
+                    .starts_with("operator()")
+                    .then_some("{lambda}".into())
+            }),
             gimli::DW_TAG_subprogram => {
                 is_nested = true;
                 name()
@@ -195,7 +284,10 @@ mod tests {
     #[test]
     fn symbols_lose_parameters_and_hashes_but_keep_clone_suffixes() {
         assert_eq!(demangle("_ZN2ns1K3getEi.cold"), "ns::K::get.cold");
-        assert_eq!(demangle("_ZN4prog5parse17h0123456789abcdefE"), "prog::parse");
+        assert_eq!(
+            demangle("_ZN4prog5parse17h0123456789abcdefE"),
+            "prog::parse"
+        );
         assert_eq!(demangle("_Zjunk"), "_Zjunk");
     }
 

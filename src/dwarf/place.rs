@@ -23,7 +23,15 @@ pub struct Function {
 impl Function {
     /// One that no debug info describes.
     pub(super) fn named(name: String, entry: LinkAddr) -> Arc<Function> {
-        Arc::new(Function { name, linkage_name: None, file: None, line: 0, entry, inlined_into: None, die: None })
+        Arc::new(Function {
+            name,
+            linkage_name: None,
+            file: None,
+            line: 0,
+            entry,
+            inlined_into: None,
+            die: None,
+        })
     }
 
     /// The real function that this is inlined into, or else itself.
@@ -130,21 +138,42 @@ impl Place {
             PlaceKind::Mark(_) => 2,
             PlaceKind::Return { .. } => 3,
         };
-        (self.addr, stage, self.view, matches!(self.kind, PlaceKind::Statement))
+        (
+            self.addr,
+            stage,
+            self.view,
+            matches!(self.kind, PlaceKind::Statement),
+        )
     }
 
     /// SystemTap's `pp()` for this place, found in `module` by `point`.
     pub fn pp(&self, module: &Module, point: &ProbePoint) -> String {
         let tail = match &point.trigger {
-            Trigger::Code(CodePoint::Statement { spec: Spec::Source(_), .. }) => {
+            Trigger::Code(CodePoint::Statement {
+                spec: Spec::Source(_),
+                ..
+            }) => {
                 format!("statement(\"{}\")", self.at(self.line))
             }
-            Trigger::Code(CodePoint::Label { .. }) => format!("function(\"{}\")", self.at(self.line)),
-            Trigger::Code(CodePoint::Function { suffix, .. } | CodePoint::Callee { suffix, .. }) => {
+            Trigger::Code(CodePoint::Label { .. }) => {
+                format!("function(\"{}\")", self.at(self.line))
+            }
+            Trigger::Code(
+                CodePoint::Function { suffix, .. } | CodePoint::Callee { suffix, .. },
+            ) => {
                 format!("function(\"{}\"){suffix}", self.declared())
             }
-            Trigger::Code(CodePoint::Plt { suffix: Suffix::Return, .. }) => {
-                format!("statement({:#x}).return", self.function.as_ref().map_or(self.addr, |stub| stub.entry).0)
+            Trigger::Code(CodePoint::Plt {
+                suffix: Suffix::Return,
+                ..
+            }) => {
+                format!(
+                    "statement({:#x}).return",
+                    self.function
+                        .as_ref()
+                        .map_or(self.addr, |stub| stub.entry)
+                        .0
+                )
             }
             _ => format!("statement({:#x})", self.addr.0),
         };
@@ -153,38 +182,73 @@ impl Place {
 
     /// SystemTap's `pn()`, which `-l` prints. `program` differs from `module` under `.library()`.
     pub fn pn(&self, program: &Module, module: &Module, point: &ProbePoint) -> String {
-        let Trigger::Code(code) = &point.trigger else { return self.pp(module, point) };
+        let Trigger::Code(code) = &point.trigger else {
+            return self.pp(module, point);
+        };
         let tail = match (code, self.detail.as_deref(), &self.kind) {
-            (_, Some(Detail::Nearest(asked)), _) => format!("statement(\"{}\").nearest", self.at(*asked)),
-            (_, Some(Detail::Label(label)), _) => format!("function(\"{}\").label(\"{label}\")", self.at(self.line)),
-            (CodePoint::Callee { suffix, .. }, Some(Detail::Callee { caller, .. }), _) => {
-                format!("function(\"{}\").callee(\"{}\"){suffix}", caller.declared(), self.declared())
+            (_, Some(Detail::Nearest(asked)), _) => {
+                format!("statement(\"{}\").nearest", self.at(*asked))
             }
-            (CodePoint::Mark { provider: Some(_), .. }, _, PlaceKind::Mark(mark)) => {
+            (_, Some(Detail::Label(label)), _) => {
+                format!("function(\"{}\").label(\"{label}\")", self.at(self.line))
+            }
+            (CodePoint::Callee { suffix, .. }, Some(Detail::Callee { caller, .. }), _) => {
+                format!(
+                    "function(\"{}\").callee(\"{}\"){suffix}",
+                    caller.declared(),
+                    self.declared()
+                )
+            }
+            (
+                CodePoint::Mark {
+                    provider: Some(_), ..
+                },
+                _,
+                PlaceKind::Mark(mark),
+            ) => {
                 format!("provider(\"{}\").mark(\"{}\")", mark.provider, mark.name)
             }
             (.., PlaceKind::Mark(mark)) => format!("mark(\"{}\")", mark.name),
             (CodePoint::Plt { suffix, .. }, ..) => format!("plt(\"{}\"){suffix}", self.declared()),
-            (CodePoint::Function { suffix, .. }, ..) => format!("function(\"{}\"){suffix}", self.declared()),
-            (CodePoint::Statement { spec: Spec::Source(_), .. }, ..) => {
+            (CodePoint::Function { suffix, .. }, ..) => {
+                format!("function(\"{}\"){suffix}", self.declared())
+            }
+            (
+                CodePoint::Statement {
+                    spec: Spec::Source(_),
+                    ..
+                },
+                ..,
+            ) => {
                 format!("statement(\"{}\")", self.at(self.line))
             }
             _ => format!("statement({:#x})", self.addr.0),
         };
         match point.library {
             Some(_) => {
-                format!("process(\"{}\").library(\"{}\").{tail}", program.path().display(), module.path().display())
+                format!(
+                    "process(\"{}\").library(\"{}\").{tail}",
+                    program.path().display(),
+                    module.path().display()
+                )
             }
             None => format!("process(\"{}\").{tail}", module.path().display()),
         }
     }
 
     fn at(&self, line: u32) -> String {
-        spec(self.function.as_ref().map_or("", |function| &function.name), self.file.as_deref(), line)
+        spec(
+            self.function.as_ref().map_or("", |function| &function.name),
+            self.file.as_deref(),
+            line,
+        )
     }
 
     fn declared(&self) -> String {
-        self.function.as_deref().map(Function::declared).unwrap_or_default()
+        self.function
+            .as_deref()
+            .map(Function::declared)
+            .unwrap_or_default()
     }
 }
 

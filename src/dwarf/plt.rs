@@ -27,21 +27,40 @@ pub(super) struct Stub {
 
 impl Module {
     pub(super) fn plt_calls(&self, name: &Glob) -> Vec<Place> {
-        self.named_stubs(name).map(|stub| Place::bare(stub.entry, PlaceKind::Call, Some(stub))).collect()
+        self.named_stubs(name)
+            .map(|stub| Place::bare(stub.entry, PlaceKind::Call, Some(stub)))
+            .collect()
     }
 
     /// The instruction after each call of a stub. A function that ends by jumping to one has the return at that jump.
     pub(super) fn plt_returns(&self, name: &Glob) -> Vec<Place> {
-        let stubs: FxHashMap<LinkAddr, Arc<Function>> = self.named_stubs(name).map(|stub| (stub.entry, stub)).collect();
+        let stubs: FxHashMap<LinkAddr, Arc<Function>> = self
+            .named_stubs(name)
+            .map(|stub| (stub.entry, stub))
+            .collect();
         let place = |(transfer, stub): (Instruction, LinkAddr)| {
             let function = Some(stubs[&stub].clone());
             if matches!(transfer.effect, Effect::Jump(_)) {
-                return Some(Place::bare(transfer.addr, PlaceKind::Return { tail_call: true }, function));
+                return Some(Place::bare(
+                    transfer.addr,
+                    PlaceKind::Return { tail_call: true },
+                    function,
+                ));
             }
             let guard = self.only_after(transfer)?;
-            Some(Place { guard, ..Place::bare(transfer.end(), PlaceKind::Return { tail_call: false }, function) })
+            Some(Place {
+                guard,
+                ..Place::bare(
+                    transfer.end(),
+                    PlaceKind::Return { tail_call: false },
+                    function,
+                )
+            })
         };
-        self.transfers_to(|target| stubs.contains_key(&target)).into_iter().filter_map(place).collect()
+        self.transfers_to(|target| stubs.contains_key(&target))
+            .into_iter()
+            .filter_map(place)
+            .collect()
     }
 
     /// The guard, if it needs one, of a place that is to fire only as `call` returns. `None` if that ends its function.
@@ -49,14 +68,27 @@ impl Module {
         let body = self.body_at(call.addr)?;
         let graph = self.graph(&body.ranges, body.entry);
         let jumps = graph.jumps_to(graph.index_of(call.end())?);
-        let quiet_after: Vec<LinkAddr> = jumps.map(|index| graph.instructions[index].addr).collect();
-        Some((!quiet_after.is_empty()).then(|| Arc::new(Guard { quiet_after, fires_after: vec![call.addr] })))
+        let quiet_after: Vec<LinkAddr> =
+            jumps.map(|index| graph.instructions[index].addr).collect();
+        Some((!quiet_after.is_empty()).then(|| {
+            Arc::new(Guard {
+                quiet_after,
+                fires_after: vec![call.addr],
+            })
+        }))
     }
 
     /// Every direct call and jump in the module to a wanted target, with that target.
-    pub(super) fn transfers_to(&self, is_wanted: impl Fn(LinkAddr) -> bool) -> Vec<(Instruction, LinkAddr)> {
+    pub(super) fn transfers_to(
+        &self,
+        is_wanted: impl Fn(LinkAddr) -> bool,
+    ) -> Vec<(Instruction, LinkAddr)> {
         let mut found = Vec::new();
-        for text in self.text().iter().filter(|text| !self.is_in_plt(text.start)) {
+        for text in self
+            .text()
+            .iter()
+            .filter(|text| !self.is_in_plt(text.start))
+        {
             let mut addr = text.start;
             // Padding can throw a sweep off its step, so each function is decoded from its own start.
             while addr < text.end {
@@ -64,14 +96,18 @@ impl Module {
                     addr.0 += 1;
                     continue;
                 };
-                found.extend(sweep(self, &part).filter(|instruction| instruction.addr >= addr).filter_map(
-                    |instruction| match instruction.effect {
-                        Effect::Call(Some(target)) | Effect::Jump(target) if is_wanted(target) => {
-                            Some((instruction, target))
-                        }
-                        _ => None,
-                    },
-                ));
+                found.extend(
+                    sweep(self, &part)
+                        .filter(|instruction| instruction.addr >= addr)
+                        .filter_map(|instruction| match instruction.effect {
+                            Effect::Call(Some(target)) | Effect::Jump(target)
+                                if is_wanted(target) =>
+                            {
+                                Some((instruction, target))
+                            }
+                            _ => None,
+                        }),
+                );
                 addr = part.end.max(LinkAddr(addr.0 + 1));
             }
         }
@@ -79,12 +115,15 @@ impl Module {
     }
 
     pub(super) fn is_stub(&self, addr: LinkAddr) -> bool {
-        self.stub_at(addr).is_some_and(|stub| stub.code.start == addr)
+        self.stub_at(addr)
+            .is_some_and(|stub| stub.code.start == addr)
     }
 
     pub(super) fn stub_at(&self, addr: LinkAddr) -> Option<&Stub> {
         let stubs = self.is_in_plt(addr).then(|| self.stubs())?;
-        stubs.get(stubs.partition_point(|stub| stub.code.end <= addr)).filter(|stub| stub.code.contains(&addr))
+        stubs
+            .get(stubs.partition_point(|stub| stub.code.end <= addr))
+            .filter(|stub| stub.code.contains(&addr))
     }
 
     pub(super) fn is_in_plt(&self, addr: LinkAddr) -> bool {
@@ -92,7 +131,10 @@ impl Module {
     }
 
     fn named_stubs(&self, name: &Glob) -> impl Iterator<Item = Arc<Function>> {
-        let named = self.stubs().iter().filter(|stub| naming::symbol_matches(stub.symbol, name));
+        let named = self
+            .stubs()
+            .iter()
+            .filter(|stub| naming::symbol_matches(stub.symbol, name));
         named.map(|stub| Function::named(naming::demangle(stub.symbol), stub.code.start))
     }
 
@@ -102,10 +144,15 @@ impl Module {
             let slots = self.named_slots();
             let mut stubs = Vec::new();
             for (code, size) in self.plt_sections() {
-                stubs.extend(transfers_through_slots(self, &code).into_iter().filter_map(|(jump, slot)| {
-                    let start = jump.0 - (jump.0 - code.start.0) % size;
-                    Some(Stub { code: LinkAddr(start)..LinkAddr(start + size), symbol: slots.get(&slot)? })
-                }));
+                stubs.extend(transfers_through_slots(self, &code).into_iter().filter_map(
+                    |(jump, slot)| {
+                        let start = jump.0 - (jump.0 - code.start.0) % size;
+                        Some(Stub {
+                            code: LinkAddr(start)..LinkAddr(start + size),
+                            symbol: slots.get(&slot)?,
+                        })
+                    },
+                ));
             }
             stubs.sort_by_key(|stub| stub.code.start);
             stubs
@@ -114,24 +161,39 @@ impl Module {
 
     /// Each with the size of its stubs. Only bfd's `.plt.got` has short ones, and it says so.
     fn plt_sections(&self) -> impl Iterator<Item = (Range<LinkAddr>, u64)> {
-        SECTIONS.iter().filter_map(|name| self.elf().section_by_name(name)).filter_map(|section| {
-            let size =
-                if section.elf_section_header().sh_entsize(LE) == SHORT_STUB { SHORT_STUB } else { 2 * SHORT_STUB };
-            Some((self.text_at(LinkAddr(section.address()))?.clone(), size))
-        })
+        SECTIONS
+            .iter()
+            .filter_map(|name| self.elf().section_by_name(name))
+            .filter_map(|section| {
+                let size = if section.elf_section_header().sh_entsize(LE) == SHORT_STUB {
+                    SHORT_STUB
+                } else {
+                    2 * SHORT_STUB
+                };
+                Some((self.text_at(LinkAddr(section.address()))?.clone(), size))
+            })
     }
 
     fn named_slots(&self) -> FxHashMap<LinkAddr, &'static str> {
         let symbols = self.elf().elf_dynamic_symbol_table();
-        let tables =
-            self.elf().elf_section_table().iter().filter_map(|section| section.rela(LE, self.elf.data()).ok()?);
-        let relocations =
-            tables.filter(|(_, link)| *link == symbols.section()).flat_map(|(relocations, _)| relocations);
+        let tables = self
+            .elf()
+            .elf_section_table()
+            .iter()
+            .filter_map(|section| section.rela(LE, self.elf.data()).ok()?);
+        let relocations = tables
+            .filter(|(_, link)| *link == symbols.section())
+            .flat_map(|(relocations, _)| relocations);
         let named = relocations.filter_map(|relocation| {
             let symbol = symbols
-                .symbol(SymbolIndex(Some(relocation.r_sym(LE, false)).filter(|&index| index != 0)? as usize))
+                .symbol(SymbolIndex(
+                    Some(relocation.r_sym(LE, false)).filter(|&index| index != 0)? as usize,
+                ))
                 .ok()?;
-            Some((LinkAddr(relocation.r_offset(LE)), str::from_utf8(symbols.symbol_name(LE, symbol).ok()?).ok()?))
+            Some((
+                LinkAddr(relocation.r_offset(LE)),
+                str::from_utf8(symbols.symbol_name(LE, symbol).ok()?).ok()?,
+            ))
         });
         named.collect()
     }

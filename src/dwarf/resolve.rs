@@ -31,7 +31,9 @@ impl Module {
     /// Like `places`, for when only their names matter: a line has one place, whose address is not to be probed.
     pub fn named_places(&self, point: &CodePoint) -> Result<Vec<Place>, Error> {
         match point {
-            CodePoint::Mark { provider, name } => Ok(self.bare_mark_places(provider.as_ref(), name)),
+            CodePoint::Mark { provider, name } => {
+                Ok(self.bare_mark_places(provider.as_ref(), name))
+            }
             _ => self.resolve(point, ONE_A_LINE),
         }
     }
@@ -59,11 +61,21 @@ impl Module {
 
     /// The entry and the returns of a function found by `symbol_named`, without debug info.
     pub fn symbol_places(&self, symbol: &Symbol) -> Vec<Place> {
-        let raw = RawSymbol { name: "", addr: symbol.addr, size: symbol.size, kind: Kind::Function, is_global: true };
+        let raw = RawSymbol {
+            name: "",
+            addr: symbol.addr,
+            size: symbol.size,
+            kind: Kind::Function,
+            is_global: true,
+        };
         let routine = Routine::of_symbol(self, &raw);
         let mut outline = Outline::new(self, None, &routine);
         outline.scopes[0].function = Function::named(symbol.name.clone(), symbol.addr);
-        let mut places: Vec<Place> = outline.entry_place(0).into_iter().chain(outline.returns()).collect();
+        let mut places: Vec<Place> = outline
+            .entry_place(0)
+            .into_iter()
+            .chain(outline.returns())
+            .collect();
         places.sort_by_key(Place::firing_order);
         places
     }
@@ -109,22 +121,33 @@ impl Module {
     ) -> Vec<T> {
         let spec = match spec {
             Spec::Address(addr) => {
-                return self.visit_function_at(LinkAddr(*addr), |outline| visit(outline, &[0])).unwrap_or_default();
+                return self
+                    .visit_function_at(LinkAddr(*addr), |outline| visit(outline, &[0]))
+                    .unwrap_or_default();
             }
             Spec::Source(spec) => spec,
         };
         if !spec.function.is_literal() && spec.lines.as_ref().is_some_and(|lines| !lines.is_all()) {
-            self.warn("a line number does not narrow .function(); to probe a line, use .statement()");
+            self.warn(
+                "a line number does not narrow .function(); to probe a line, use .statement()",
+            );
         }
         self.visit_functions(Filter::of(spec), |outline, named| {
-            let scopes: Vec<usize> =
-                (0..named.len()).filter(|&scope| named[scope] && outline.is_declared_in(scope, spec)).collect();
-            if scopes.is_empty() { Vec::new() } else { visit(outline, &scopes) }
+            let scopes: Vec<usize> = (0..named.len())
+                .filter(|&scope| named[scope] && outline.is_declared_in(scope, spec))
+                .collect();
+            if scopes.is_empty() {
+                Vec::new()
+            } else {
+                visit(outline, &scopes)
+            }
         })
     }
 
     fn statements_on(&self, spec: &SourceSpec, lines: &Lines, placer: Placer) -> Vec<Place> {
-        self.statements_where(spec, placer, |_, line, function| lines.contains(line, function.line))
+        self.statements_where(spec, placer, |_, line, function| {
+            lines.contains(line, function.line)
+        })
     }
 
     /// One place for each line of the functions and files of `spec`, whichever lines it asks for.
@@ -142,9 +165,17 @@ impl Module {
         self.visit_functions(filter, |outline, named| {
             let is_allowed = remembering(|file| filter.allows_file(file));
             let is_wanted = |row: &super::lines::Row, scope: usize| {
-                named[scope] && is_on(row.file, row.line, &outline.scopes[scope].function) && is_allowed(row.file)
+                named[scope]
+                    && is_on(row.file, row.line, &outline.scopes[scope].function)
+                    && is_allowed(row.file)
             };
-            placer(outline, &Choice { is_hidden: &|_| false, is_wanted: &is_wanted })
+            placer(
+                outline,
+                &Choice {
+                    is_hidden: &|_| false,
+                    is_wanted: &is_wanted,
+                },
+            )
         })
     }
 
@@ -152,23 +183,36 @@ impl Module {
     fn nearest_statements(&self, spec: &SourceSpec, lines: &Lines, placer: Placer) -> Vec<Place> {
         let mut nearest: FxHashMap<(u64, u32), u32> = FxHashMap::default();
         for place in self.all_lines(spec) {
-            let (Some(file), Some(function)) = (&place.file, &place.function) else { continue };
-            let singles =
-                lines.ranges(function.line).filter(|range| range.start() == range.end()).map(|range| *range.start());
+            let (Some(file), Some(function)) = (&place.file, &place.function) else {
+                continue;
+            };
+            let singles = lines
+                .ranges(function.line)
+                .filter(|range| range.start() == range.end())
+                .map(|range| *range.start());
             for asked in singles.filter(|asked| asked.abs_diff(place.line) <= NEAREST_REACH) {
                 let best = nearest.entry((file.key, asked)).or_insert(place.line);
-                *best = std::cmp::min_by_key(*best, place.line, |&line| (asked.abs_diff(line), line < asked));
+                *best = std::cmp::min_by_key(*best, place.line, |&line| {
+                    (asked.abs_diff(line), line < asked)
+                });
             }
         }
-        let asked_for: FxHashMap<(u64, u32), u32> =
-            nearest.into_iter().map(|((file, asked), found)| ((file, found), asked)).collect();
+        let asked_for: FxHashMap<(u64, u32), u32> = nearest
+            .into_iter()
+            .map(|((file, asked), found)| ((file, found), asked))
+            .collect();
         let is_on = |file: &SourceFile, line, function: &Function| {
             lines.contains(line, function.line) || asked_for.contains_key(&(file.key, line))
         };
         let mut places = self.statements_where(spec, placer, is_on);
         for place in &mut places {
-            let asked = place.file.as_ref().and_then(|file| asked_for.get(&(file.key, place.line)));
-            place.detail = Some(Arc::new(Detail::Nearest(asked.copied().unwrap_or(place.line))));
+            let asked = place
+                .file
+                .as_ref()
+                .and_then(|file| asked_for.get(&(file.key, place.line)));
+            place.detail = Some(Arc::new(Detail::Nearest(
+                asked.copied().unwrap_or(place.line),
+            )));
         }
         places
     }
@@ -182,20 +226,35 @@ impl Module {
                 .iter()
                 .find(|instruction| (instruction.addr..instruction.end()).contains(&addr))?;
             Some(match around.addr == addr {
-                true => Ok(outline.place_within(addr, PlaceKind::Statement, outline.scope_at(addr))),
-                false => {
-                    Err(Error::MidInstruction { path: path(), addr: addr.0, start: around.addr.0, end: around.end().0 })
+                true => {
+                    Ok(outline.place_within(addr, PlaceKind::Statement, outline.scope_at(addr)))
                 }
+                false => Err(Error::MidInstruction {
+                    path: path(),
+                    addr: addr.0,
+                    start: around.addr.0,
+                    end: around.end().0,
+                }),
             })
         });
-        place.flatten().unwrap_or_else(|| Err(Error::NoCode { path: path(), addr: addr.0 }))
+        place.flatten().unwrap_or_else(|| {
+            Err(Error::NoCode {
+                path: path(),
+                addr: addr.0,
+            })
+        })
     }
 }
 
 impl Outline<'_> {
     pub(super) fn is_declared_in(&self, scope: usize, spec: &SourceSpec) -> bool {
-        let declared = self.scopes[scope].declaration.file.or_else(|| Some(self.rows.first()?.0.file));
-        spec.file.as_ref().is_none_or(|pattern| declared.is_some_and(|file| file.matches(pattern)))
+        let declared = self.scopes[scope]
+            .declaration
+            .file
+            .or_else(|| Some(self.rows.first()?.0.file));
+        spec.file
+            .as_ref()
+            .is_none_or(|pattern| declared.is_some_and(|file| file.matches(pattern)))
     }
 
     pub(super) fn function_places(&self, scopes: &[usize], suffix: Suffix) -> Vec<Place> {
@@ -211,7 +270,9 @@ impl Outline<'_> {
         let mut wanted = scopes.iter().filter(is_wanted);
         match suffix {
             Suffix::Return => wanted.next().map(|_| self.returns()).unwrap_or_default(),
-            _ => wanted.filter_map(|&scope| self.entry_place(scope)).collect(),
+            _ => wanted
+                .filter_map(|&scope| self.entry_place(scope))
+                .collect(),
         }
     }
 }
@@ -220,8 +281,10 @@ impl Outline<'_> {
 fn remembering(judge: impl Fn(&SourceFile) -> bool) -> impl Fn(&SourceFile) -> bool {
     let last = Cell::new(None);
     move |file| {
-        let verdict =
-            last.get().filter(|&(key, _)| key == file.key).map_or_else(|| judge(file), |(_, verdict)| verdict);
+        let verdict = last
+            .get()
+            .filter(|&(key, _)| key == file.key)
+            .map_or_else(|| judge(file), |(_, verdict)| verdict);
         last.set(Some((file.key, verdict)));
         verdict
     }

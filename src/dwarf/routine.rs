@@ -51,7 +51,10 @@ enum Source {
 
 impl Origin {
     fn new(source: Source) -> Arc<Origin> {
-        Arc::new(Origin { source, declaration: OnceLock::new() })
+        Arc::new(Origin {
+            source,
+            declaration: OnceLock::new(),
+        })
     }
 
     pub fn declaration(&self) -> &Declaration {
@@ -66,25 +69,51 @@ impl Origin {
             _ if patterns.iter().any(Glob::matches_all) => true,
             Source::Entry(die, language) => {
                 naming::may_match(die, language, patterns)
-                    && patterns.iter().any(|pattern| self.declaration().matches(pattern))
+                    && patterns
+                        .iter()
+                        .any(|pattern| self.declaration().matches(pattern))
             }
-            Source::Symbol(name) => patterns.iter().any(|pattern| naming::symbol_matches(name, pattern)),
+            Source::Symbol(name) => patterns
+                .iter()
+                .any(|pattern| naming::symbol_matches(name, pattern)),
         }
     }
 }
 
 impl Routine {
-    fn new(entry: LinkAddr, mut parts: Vec<Range<LinkAddr>>, die: Option<Die>, origin: Arc<Origin>) -> Routine {
+    fn new(
+        entry: LinkAddr,
+        mut parts: Vec<Range<LinkAddr>>,
+        die: Option<Die>,
+        origin: Arc<Origin>,
+    ) -> Routine {
         parts.sort_by_key(|part| part.start);
         parts.dedup_by(|later, earlier| later.start < earlier.end);
-        let instances = vec![Instance { die, origin, parent: None }];
-        Routine { entry, parts, instances, labels: Vec::new(), has_location_lists: false, has_stored_parameters: false }
+        let instances = vec![Instance {
+            die,
+            origin,
+            parent: None,
+        }];
+        Routine {
+            entry,
+            parts,
+            instances,
+            labels: Vec::new(),
+            has_location_lists: false,
+            has_stored_parameters: false,
+        }
     }
 
     /// For a function that has no entry in the DWARF.
     pub fn of_symbol(module: &Module, symbol: &RawSymbol) -> Routine {
-        let parts = module.parts_from(symbol.addr..LinkAddr(symbol.addr.0.saturating_add(symbol.size)));
-        Routine::new(symbol.addr, parts, None, Origin::new(Source::Symbol(symbol.name)))
+        let parts =
+            module.parts_from(symbol.addr..LinkAddr(symbol.addr.0.saturating_add(symbol.size)));
+        Routine::new(
+            symbol.addr,
+            parts,
+            None,
+            Origin::new(Source::Symbol(symbol.name)),
+        )
     }
 }
 
@@ -102,29 +131,38 @@ pub(super) struct Routines {
 impl Routines {
     pub fn read(code: CodeUnit) -> Routines {
         let unit = code.entries();
-        let mut skim = Skim { module: code.module, unit, found: Routines::default(), origins: FxHashMap::default() };
+        let mut skim = Skim {
+            module: code.module,
+            unit,
+            found: Routines::default(),
+            origins: FxHashMap::default(),
+        };
         if let Err(error) = skim.run() {
             let name = unit.root().name().unwrap_or_default();
-            code.module.warn(format_args!("cannot read all of the debug info of {name:?}: {error}"));
+            code.module.warn(format_args!(
+                "cannot read all of the debug info of {name:?}: {error}"
+            ));
         }
         let mut routines = skim.found;
-        routines.is_from_gcc = unit.root().string(gimli::DW_AT_producer).is_some_and(|name| name.starts_with("GNU "));
+        routines.is_from_gcc = unit
+            .root()
+            .string(gimli::DW_AT_producer)
+            .is_some_and(|name| name.starts_with("GNU "));
         routines.index();
         routines.add_symbols(code);
         routines
     }
 
     pub fn at(&self, addr: LinkAddr) -> Option<&Routine> {
-        let (part, index) = self.parts[..self.parts.partition_point(|(part, _)| part.start <= addr)].last()?;
+        let (part, index) =
+            self.parts[..self.parts.partition_point(|(part, _)| part.start <= addr)].last()?;
         part.contains(&addr).then(|| &self.all[*index])
     }
 
     fn index(&mut self) {
-        let parts = self
-            .all
-            .iter()
-            .enumerate()
-            .flat_map(|(index, routine)| routine.parts.iter().map(move |part| (part.clone(), index)));
+        let parts = self.all.iter().enumerate().flat_map(|(index, routine)| {
+            routine.parts.iter().map(move |part| (part.clone(), index))
+        });
         self.parts = parts.collect();
         self.parts.sort_by_key(|(part, _)| part.start);
         self.parts.dedup_by_key(|(part, _)| part.start);
@@ -137,9 +175,12 @@ impl Routines {
         for range in code.ranges() {
             let rest = &symbols[symbols.partition_point(|symbol| symbol.addr < range.start)..];
             let inside = &rest[..rest.partition_point(|symbol| symbol.addr < range.end)];
-            let best = inside.chunk_by(|a, b| a.addr == b.addr).map(|aliases| &aliases[0]);
-            let missing =
-                best.filter(|symbol| symbol.kind != Kind::Data && !symbol.is_cold() && self.at(symbol.addr).is_none());
+            let best = inside
+                .chunk_by(|a, b| a.addr == b.addr)
+                .map(|aliases| &aliases[0]);
+            let missing = best.filter(|symbol| {
+                symbol.kind != Kind::Data && !symbol.is_cold() && self.at(symbol.addr).is_none()
+            });
             added.extend(missing.map(|symbol| Routine::of_symbol(code.module, symbol)));
         }
         if !added.is_empty() {
@@ -184,20 +225,33 @@ impl Skim<'_> {
     }
 
     /// Returns the instance that the entry's children lie in.
-    fn visit(&mut self, die: Die, abbreviation: &Abbreviation, within: Option<Within>) -> Option<Within> {
-        let has = |name: DwAt| abbreviation.attributes().iter().any(|spec| spec.name() == name);
+    fn visit(
+        &mut self,
+        die: Die,
+        abbreviation: &Abbreviation,
+        within: Option<Within>,
+    ) -> Option<Within> {
+        let has = |name: DwAt| {
+            abbreviation
+                .attributes()
+                .iter()
+                .any(|spec| spec.name() == name)
+        };
         match abbreviation.tag() {
             gimli::DW_TAG_subprogram
-                if has(gimli::DW_AT_declaration) || has(gimli::DW_AT_inline) && !has(gimli::DW_AT_low_pc) =>
+                if has(gimli::DW_AT_declaration)
+                    || has(gimli::DW_AT_inline) && !has(gimli::DW_AT_low_pc) =>
             {
                 return None;
             }
             gimli::DW_TAG_subprogram => return self.subprogram(die),
             gimli::DW_TAG_inlined_subroutine => return Some(self.inlined(die, within?)),
-            gimli::DW_TAG_label if has(gimli::DW_AT_low_pc) => {
-                self.found.all[within?.routine].labels.push((die, within?.instance))
+            gimli::DW_TAG_label if has(gimli::DW_AT_low_pc) => self.found.all[within?.routine]
+                .labels
+                .push((die, within?.instance)),
+            gimli::DW_TAG_formal_parameter | gimli::DW_TAG_variable => {
+                self.variable(die, abbreviation, within?)
             }
-            gimli::DW_TAG_formal_parameter | gimli::DW_TAG_variable => self.variable(die, abbreviation, within?),
             _ => {}
         }
         within
@@ -210,10 +264,20 @@ impl Skim<'_> {
             return None;
         };
         // Compilers list the part with the entry first, wherever the linker puts a `.cold` one.
-        let entry = address(die, gimli::DW_AT_entry_pc).filter(|entry| parts.iter().any(|part| part.contains(entry)));
+        let entry = address(die, gimli::DW_AT_entry_pc)
+            .filter(|entry| parts.iter().any(|part| part.contains(entry)));
         let origin = Origin::new(Source::Entry(die, self.unit.language()));
-        self.found.all.push(Routine::new(entry.unwrap_or(first.start), parts, Some(die), origin));
-        Some(Within { routine: self.found.all.len() - 1, instance: 0, depth: 0 })
+        self.found.all.push(Routine::new(
+            entry.unwrap_or(first.start),
+            parts,
+            Some(die),
+            origin,
+        ));
+        Some(Within {
+            routine: self.found.all.len() - 1,
+            instance: 0,
+            depth: 0,
+        })
     }
 
     fn inlined(&mut self, die: Die, within: Within) -> Within {
@@ -221,21 +285,38 @@ impl Skim<'_> {
             return within;
         }
         let source = die.follow(gimli::DW_AT_abstract_origin).unwrap_or(die);
-        let origin =
-            self.origins.entry(source).or_insert_with(|| Origin::new(Source::Entry(source, self.unit.language())));
+        let origin = self
+            .origins
+            .entry(source)
+            .or_insert_with(|| Origin::new(Source::Entry(source, self.unit.language())));
         let instances = &mut self.found.all[within.routine].instances;
-        instances.push(Instance { die: Some(die), origin: origin.clone(), parent: Some(within.instance) });
-        Within { instance: instances.len() - 1, depth: within.depth + 1, ..within }
+        instances.push(Instance {
+            die: Some(die),
+            origin: origin.clone(),
+            parent: Some(within.instance),
+        });
+        Within {
+            instance: instances.len() - 1,
+            depth: within.depth + 1,
+            ..within
+        }
     }
 
     fn variable(&mut self, die: Die, abbreviation: &Abbreviation, within: Within) {
-        let Some(location) = abbreviation.attributes().iter().find(|spec| spec.name() == gimli::DW_AT_location) else {
+        let Some(location) = abbreviation
+            .attributes()
+            .iter()
+            .find(|spec| spec.name() == gimli::DW_AT_location)
+        else {
             return;
         };
         let routine = &mut self.found.all[within.routine];
         if matches!(
             location.form(),
-            gimli::DW_FORM_sec_offset | gimli::DW_FORM_loclistx | gimli::DW_FORM_data4 | gimli::DW_FORM_data8
+            gimli::DW_FORM_sec_offset
+                | gimli::DW_FORM_loclistx
+                | gimli::DW_FORM_data4
+                | gimli::DW_FORM_data8
         ) {
             self.found.is_optimised = true;
             routine.has_location_lists = true;
@@ -243,10 +324,12 @@ impl Skim<'_> {
             && abbreviation.tag() == gimli::DW_TAG_formal_parameter
             && !routine.has_stored_parameters
         {
-            let first =
-                die.attr(gimli::DW_AT_location).and_then(|location| location.exprloc_value()?.0.first().copied());
+            let first = die
+                .attr(gimli::DW_AT_location)
+                .and_then(|location| location.exprloc_value()?.0.first().copied());
             let in_frame = [gimli::DW_OP_fbreg, gimli::DW_OP_breg6, gimli::DW_OP_breg7];
-            routine.has_stored_parameters = first.is_some_and(|operation| in_frame.contains(&gimli::DwOp(operation)));
+            routine.has_stored_parameters =
+                first.is_some_and(|operation| in_frame.contains(&gimli::DwOp(operation)));
         }
     }
 }
@@ -261,7 +344,8 @@ impl Module {
     pub(super) fn code_ranges(&self, die: Die) -> Vec<Range<LinkAddr>> {
         let live = |range: gimli::Range| {
             let text = self.text_at(LinkAddr(range.begin))?;
-            (range.begin < range.end).then(|| LinkAddr(range.begin)..text.end.min(LinkAddr(range.end)))
+            (range.begin < range.end)
+                .then(|| LinkAddr(range.begin)..text.end.min(LinkAddr(range.end)))
         };
         die.ranges().filter_map(live).collect()
     }

@@ -31,23 +31,50 @@ pub struct SourceFile {
 }
 
 impl SourceFile {
-    fn read(unit: &Unit, header: &gimli::LineProgramHeader<Reader>, index: u64) -> Option<SourceFile> {
+    fn read(
+        unit: &Unit,
+        header: &gimli::LineProgramHeader<Reader>,
+        index: u64,
+    ) -> Option<SourceFile> {
         let text = |value| Some(unit.gimli().attr_string(value).ok()?.to_string_lossy());
         let entry = header.file(index)?;
-        let path = join(&entry.directory(header).and_then(text).unwrap_or_default(), &text(entry.path_name())?);
-        let compile_dir = unit.raw.comp_dir.map(|folder| folder.to_string_lossy().into_owned());
+        let path = join(
+            &entry.directory(header).and_then(text).unwrap_or_default(),
+            &text(entry.path_name())?,
+        );
+        let compile_dir = unit
+            .raw
+            .comp_dir
+            .map(|folder| folder.to_string_lossy().into_owned());
         // Folder 0 is the working directory itself.
-        let base = compile_dir.as_deref().filter(|_| entry.directory_index() != 0).unwrap_or_default();
+        let base = compile_dir
+            .as_deref()
+            .filter(|_| entry.directory_index() != 0)
+            .unwrap_or_default();
         let full_path = normalised(&join(base, &path));
         let hash = |text: &str| xxhash_rust::xxh3::xxh3_64(text.as_bytes());
         let name_key = hash(path.rsplit('/').next().unwrap_or_default());
         let exact = full_path.contains(char::REPLACEMENT_CHARACTER).then(|| {
-            let parts =
-                entry.directory(header).filter(|_| entry.directory_index() != 0).into_iter().chain([entry.path_name()]);
-            let parts = unit.raw.comp_dir.into_iter().chain(parts.flat_map(|part| unit.gimli().attr_string(part)));
+            let parts = entry
+                .directory(header)
+                .filter(|_| entry.directory_index() != 0)
+                .into_iter()
+                .chain([entry.path_name()]);
+            let parts = unit
+                .raw
+                .comp_dir
+                .into_iter()
+                .chain(parts.flat_map(|part| unit.gimli().attr_string(part)));
             parts.map(|part| OsStr::from_bytes(part.slice())).collect()
         });
-        Some(SourceFile { path, compile_dir, exact, key: hash(&full_path), name_key, full_path })
+        Some(SourceFile {
+            path,
+            compile_dir,
+            exact,
+            key: hash(&full_path),
+            name_key,
+            full_path,
+        })
     }
 
     pub(super) fn matches(&self, pattern: &Glob) -> bool {
@@ -84,13 +111,24 @@ impl Unit {
     pub(super) fn file(&'static self, index: u64) -> Option<&'static Arc<SourceFile>> {
         let unit = self.with_lines();
         let header = unit.raw.line_program.as_ref()?.header();
-        let files = unit.files.get_or_init(|| (0..=header.file_names().len()).map(|_| OnceLock::new()).collect());
-        files.get(index as usize)?.get_or_init(|| SourceFile::read(unit, header, index).map(Arc::new)).as_ref()
+        let files = unit.files.get_or_init(|| {
+            (0..=header.file_names().len())
+                .map(|_| OnceLock::new())
+                .collect()
+        });
+        files
+            .get(index as usize)?
+            .get_or_init(|| SourceFile::read(unit, header, index).map(Arc::new))
+            .as_ref()
     }
 
     pub(super) fn files(&'static self) -> impl Iterator<Item = &'static Arc<SourceFile>> {
-        let count =
-            self.with_lines().raw.line_program.as_ref().map_or(0, |program| program.header().file_names().len());
+        let count = self
+            .with_lines()
+            .raw
+            .line_program
+            .as_ref()
+            .map_or(0, |program| program.header().file_names().len());
         (0..=count as u64).filter_map(|index| self.file(index))
     }
 
@@ -105,12 +143,25 @@ impl Module {
     pub fn source(&self, file: &SourceFile) -> Option<Arc<[u8]>> {
         let read = |path: PathBuf| {
             let mut text = Vec::new();
-            self.root.open_each(&path).flatten().next()?.take(MAX_SOURCE_BYTES).read_to_end(&mut text).ok()?;
+            self.root
+                .open_each(&path)
+                .flatten()
+                .next()?
+                .take(MAX_SOURCE_BYTES)
+                .read_to_end(&mut text)
+                .ok()?;
             Some(text.into())
         };
-        let download =
-            || self.shared.debuginfod.source(self, Some(&file.full_path).filter(|path| path.starts_with('/'))?);
-        self.source_candidates(file).into_iter().find_map(read).or_else(|| read(download()?))
+        let download = || {
+            self.shared.debuginfod.source(
+                self,
+                Some(&file.full_path).filter(|path| path.starts_with('/'))?,
+            )
+        };
+        self.source_candidates(file)
+            .into_iter()
+            .find_map(read)
+            .or_else(|| read(download()?))
     }
 
     /// Downloads what debuginfod has of these places' sources, so that `source` has them after `Loader::go_offline`.
@@ -118,7 +169,9 @@ impl Module {
         if self.shared.debuginfod.is_enabled() {
             let mut seen = FxHashSet::default();
             let files = places.into_iter().filter_map(|place| place.file.as_deref());
-            files.filter(|file| seen.insert(file.key)).for_each(|file| drop(self.source(file)));
+            files
+                .filter(|file| seen.insert(file.key))
+                .for_each(|file| drop(self.source(file)));
         }
     }
 
@@ -128,16 +181,39 @@ impl Module {
         let mut paths = Vec::new();
         for (old, new) in &search.prefix_maps {
             // A relative path is under `.`, which is what `-ffile-prefix-map=$PWD=.` leaves.
-            let forms = [full.to_owned(), spelled.to_owned(), Path::new(".").join(full)];
-            paths.extend(forms.iter().filter_map(|form| Some(new.join(form.strip_prefix(old).ok()?))));
+            let forms = [
+                full.to_owned(),
+                spelled.to_owned(),
+                Path::new(".").join(full),
+            ];
+            paths.extend(
+                forms
+                    .iter()
+                    .filter_map(|form| Some(new.join(form.strip_prefix(old).ok()?))),
+            );
         }
         let tails = |path| {
-            std::iter::successors(Some(relative(path)), |tail: &&Path| tail.strip_prefix(tail.iter().next()?).ok())
+            std::iter::successors(Some(relative(path)), |tail: &&Path| {
+                tail.strip_prefix(tail.iter().next()?).ok()
+            })
         };
-        let moved = tails(full).flat_map(|tail| search.source_dirs.iter().map(move |folder| folder.join(tail)));
+        let moved = tails(full).flat_map(|tail| {
+            search
+                .source_dirs
+                .iter()
+                .map(move |folder| folder.join(tail))
+        });
         // `..` after a symbolic link leads elsewhere than the normalised path does.
-        let original = [Path::new(file.compile_dir.as_deref().unwrap_or_default()).join(spelled), full.to_owned()];
-        paths.into_iter().chain(moved).chain(original).chain(file.exact.clone()).collect()
+        let original = [
+            Path::new(file.compile_dir.as_deref().unwrap_or_default()).join(spelled),
+            full.to_owned(),
+        ];
+        paths
+            .into_iter()
+            .chain(moved)
+            .chain(original)
+            .chain(file.exact.clone())
+            .collect()
     }
 }
 

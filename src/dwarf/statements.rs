@@ -57,12 +57,19 @@ impl Outline<'_> {
     /// One place for each line, at its first row, with no look at the code.
     pub fn lines(&self, choice: &Choice) -> Vec<Place> {
         let mut seen = FxHashSet::default();
-        let rows = self.statement_rows(choice.is_hidden).filter(|(row, scope)| (choice.is_wanted)(row, *scope));
-        rows.filter(|row| seen.insert(line_of(row))).map(|row| self.statement(row, None)).collect()
+        let rows = self
+            .statement_rows(choice.is_hidden)
+            .filter(|(row, scope)| (choice.is_wanted)(row, *scope));
+        rows.filter(|row| seen.insert(line_of(row)))
+            .map(|row| self.statement(row, None))
+            .collect()
     }
 
     pub fn statements(&self, choice: &Choice) -> Vec<Place> {
-        if !self.statement_rows(choice.is_hidden).any(|(row, scope)| (choice.is_wanted)(row, *scope)) {
+        if !self
+            .statement_rows(choice.is_hidden)
+            .any(|(row, scope)| (choice.is_wanted)(row, *scope))
+        {
             return Vec::new();
         }
         let steps = self.steps(choice.is_hidden);
@@ -76,9 +83,16 @@ impl Outline<'_> {
         }
         let mut places = Vec::new();
         for group in groups() {
-            for (index, row) in group.iter().enumerate().filter(|(_, (row, scope))| (choice.is_wanted)(row, *scope)) {
-                let ends_elsewhere =
-                    || first_ending.get(&line_of(row)).is_some_and(|&ending| ending != (row.0.addr, true));
+            for (index, row) in group
+                .iter()
+                .enumerate()
+                .filter(|(_, (row, scope))| (choice.is_wanted)(row, *scope))
+            {
+                let ends_elsewhere = || {
+                    first_ending
+                        .get(&line_of(row))
+                        .is_some_and(|&ending| ending != (row.0.addr, true))
+                };
                 match index.checked_sub(1) {
                     Some(before) if line_of(&group[before]) == line_of(row) => {}
                     None if ends_elsewhere() => places.extend(self.first_in_group(row, &steps)),
@@ -92,12 +106,24 @@ impl Outline<'_> {
 
     pub fn steps(&self, is_hidden: &dyn Fn(&SourceFile) -> bool) -> Steps {
         let instructions = &self.graph().instructions;
-        let mut steps = Steps { rows: Vec::new(), last_row: vec![None; instructions.len()] };
+        let mut steps = Steps {
+            rows: Vec::new(),
+            last_row: vec![None; instructions.len()],
+        };
         let skipped = self.stack_growth();
         let mut next = 0;
-        for row in self.statement_rows(is_hidden).filter(|(row, _)| !skipped.contains(&row.addr)) {
-            next += instructions[next..].iter().take_while(|instruction| instruction.addr < row.0.addr).count();
-            if instructions.get(next).is_some_and(|instruction| instruction.addr == row.0.addr) {
+        for row in self
+            .statement_rows(is_hidden)
+            .filter(|(row, _)| !skipped.contains(&row.addr))
+        {
+            next += instructions[next..]
+                .iter()
+                .take_while(|instruction| instruction.addr < row.0.addr)
+                .count();
+            if instructions
+                .get(next)
+                .is_some_and(|instruction| instruction.addr == row.0.addr)
+            {
                 steps.last_row[next] = Some(steps.rows.len() as u32);
                 steps.rows.push(*row);
             } else {
@@ -110,15 +136,22 @@ impl Outline<'_> {
         steps
     }
 
-    fn statement_rows(&self, is_hidden: &dyn Fn(&SourceFile) -> bool) -> impl Iterator<Item = &(Row, usize)> {
-        self.rows.iter().filter(move |(row, _)| row.is_statement && !is_hidden(row.file))
+    fn statement_rows(
+        &self,
+        is_hidden: &dyn Fn(&SourceFile) -> bool,
+    ) -> impl Iterator<Item = &(Row, usize)> {
+        self.rows
+            .iter()
+            .filter(move |(row, _)| row.is_statement && !is_hidden(row.file))
     }
 
     fn first_in_group(&self, row: &(Row, usize), steps: &Steps) -> Option<Place> {
         let graph = self.graph();
         let arrivals = graph.arrivals(graph.index_of(row.0.addr)?, |index| steps.is_step(index));
-        let (quiet, mut firing): (Vec<_>, Vec<_>) =
-            arrivals.forwards.iter().partition(|&&from| steps.last_line(from) == Some(line_of(row)));
+        let (quiet, mut firing): (Vec<_>, Vec<_>) = arrivals
+            .forwards
+            .iter()
+            .partition(|&&from| steps.last_line(from) == Some(line_of(row)));
         firing.extend(&arrivals.backwards);
         if quiet.is_empty() {
             return Some(self.statement(row, None));
@@ -126,9 +159,21 @@ impl Outline<'_> {
         if firing.is_empty() && !arrivals.from_entry && !arrivals.from_unknown {
             return None;
         }
-        let addresses = |indexes: Vec<usize>| indexes.into_iter().map(|index| graph.instructions[index].addr);
-        let fires_after = addresses(firing).chain(arrivals.from_entry.then_some(self.routine.entry)).collect();
-        Some(self.statement(row, Some(Arc::new(Guard { quiet_after: addresses(quiet).collect(), fires_after }))))
+        let addresses = |indexes: Vec<usize>| {
+            indexes
+                .into_iter()
+                .map(|index| graph.instructions[index].addr)
+        };
+        let fires_after = addresses(firing)
+            .chain(arrivals.from_entry.then_some(self.routine.entry))
+            .collect();
+        Some(self.statement(
+            row,
+            Some(Arc::new(Guard {
+                quiet_after: addresses(quiet).collect(),
+                fires_after,
+            })),
+        ))
     }
 
     /// A function's opening line is reported where its call is, so that it shows parameters rather than what was in
@@ -158,7 +203,11 @@ impl Outline<'_> {
             discriminator: row.discriminator,
             view: row.view.into(),
             guard,
-            ..Place::bare(row.addr, PlaceKind::Statement, Some(self.scopes[*scope].function.clone()))
+            ..Place::bare(
+                row.addr,
+                PlaceKind::Statement,
+                Some(self.scopes[*scope].function.clone()),
+            )
         }
     }
 }

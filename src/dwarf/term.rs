@@ -87,7 +87,9 @@ impl Term {
     pub fn plus(self, offset: u64) -> Term {
         match self.split_offset() {
             (&Term::Const(base), _) => Term::Const(base.wrapping_add(offset)),
-            (&Term::Leaf(Leaf::Module(base)), _) => Term::module(LinkAddr(base.0.wrapping_add(offset))),
+            (&Term::Leaf(Leaf::Module(base)), _) => {
+                Term::module(LinkAddr(base.0.wrapping_add(offset)))
+            }
             (base, known) if known.wrapping_add(offset) == 0 => base.clone(),
             (base, known) => {
                 let terms = [base.clone(), Term::Const(known.wrapping_add(offset))];
@@ -114,7 +116,9 @@ impl Term {
 
     pub fn binary(self, operator: Operator, class: Class, right: Term) -> Term {
         if let (&Term::Const(left), &Term::Const(right)) = (&self, &right)
-            && let Some(Ok(folded)) = operator.apply(class, left.into(), right.into()).map(u64::try_from)
+            && let Some(Ok(folded)) = operator
+                .apply(class, left.into(), right.into())
+                .map(u64::try_from)
         {
             return Term::Const(folded);
         }
@@ -221,7 +225,11 @@ impl Operator {
         let signed = matches!(class, Class::Signed(_));
         let (left, right) = (class.truncate(left), class.truncate(right));
         let (signed_left, signed_right) = (class.extend(left), class.extend(right));
-        let order = if signed { signed_left.cmp(&signed_right) } else { left.cmp(&right) };
+        let order = if signed {
+            signed_left.cmp(&signed_right)
+        } else {
+            left.cmp(&right)
+        };
         let shift = u32::try_from(right).unwrap_or(u32::MAX);
         Some(class.truncate(match self {
             Operator::Add => left.wrapping_add(right),
@@ -289,11 +297,21 @@ pub struct Dimension {
 
 impl Extent {
     pub fn contiguous(data: Term, len: Term, stride: u64) -> Extent {
-        Extent { present: None, data, dimensions: vec![Dimension { len, stride: Term::Const(stride) }] }
+        Extent {
+            present: None,
+            data,
+            dimensions: vec![Dimension {
+                len,
+                stride: Term::Const(stride),
+            }],
+        }
     }
 
     pub fn terms(&self) -> impl Iterator<Item = &Term> {
-        let dimensions = self.dimensions.iter().flat_map(|dimension| [&dimension.len, &dimension.stride]);
+        let dimensions = self
+            .dimensions
+            .iter()
+            .flat_map(|dimension| [&dimension.len, &dimension.stride]);
         self.present.iter().chain([&self.data]).chain(dimensions)
     }
 }

@@ -50,7 +50,10 @@ impl Store {
     pub fn new(dwarf: Arc<gimli::Dwarf<Reader>>, links: Links) -> &'static Store {
         let mut cut_short = None;
         let mut slot = |header: gimli::Result<_>| match header {
-            Ok(header) => Some(Slot { header, unit: OnceLock::new() }),
+            Ok(header) => Some(Slot {
+                header,
+                unit: OnceLock::new(),
+            }),
             Err(error) => {
                 cut_short = Some(error);
                 None
@@ -59,15 +62,32 @@ impl Store {
         let mut slots: Vec<Slot> = dwarf.units().map_while(&mut slot).collect();
         let in_debug_info = slots.len();
         slots.extend(dwarf.type_units().map_while(&mut slot));
-        let signatures = slots.iter().enumerate().filter_map(|(index, slot)| match slot.header.type_() {
-            UnitType::Type { type_signature, type_offset } | UnitType::SplitType { type_signature, type_offset } => {
-                Some((type_signature, (index, type_offset)))
-            }
-            _ => None,
-        });
+        let signatures =
+            slots
+                .iter()
+                .enumerate()
+                .filter_map(|(index, slot)| match slot.header.type_() {
+                    UnitType::Type {
+                        type_signature,
+                        type_offset,
+                    }
+                    | UnitType::SplitType {
+                        type_signature,
+                        type_offset,
+                    } => Some((type_signature, (index, type_offset))),
+                    _ => None,
+                });
         let signatures = signatures.collect();
         let packaged_types = Mutex::default();
-        Box::leak(Box::new(Store { dwarf, links, slots, in_debug_info, signatures, packaged_types, cut_short }))
+        Box::leak(Box::new(Store {
+            dwarf,
+            links,
+            slots,
+            in_debug_info,
+            signatures,
+            packaged_types,
+            cut_short,
+        }))
     }
 
     pub fn len(&self) -> usize {
@@ -76,7 +96,10 @@ impl Store {
 
     pub fn unit(&'static self, index: usize) -> gimli::Result<&'static Unit> {
         let slot = &self.slots[index];
-        slot.unit.get_or_init(|| Unit::parse(self, slot.header).map(Box::new)).as_deref().map_err(|error| *error)
+        slot.unit
+            .get_or_init(|| Unit::parse(self, slot.header).map(Box::new))
+            .as_deref()
+            .map_err(|error| *error)
     }
 
     /// The units that can be read.
@@ -85,7 +108,9 @@ impl Store {
     }
 
     pub fn index_of(&self, offset: DebugInfoOffset) -> Option<usize> {
-        self.slots[..self.in_debug_info].partition_point(|slot| slot.header.offset().0 <= offset.0).checked_sub(1)
+        self.slots[..self.in_debug_info]
+            .partition_point(|slot| slot.header.offset().0 <= offset.0)
+            .checked_sub(1)
     }
 
     pub fn die_at(&'static self, offset: DebugInfoOffset) -> Option<Die> {
@@ -94,7 +119,11 @@ impl Store {
     }
 
     pub fn type_with(&'static self, signature: DebugTypeSignature) -> Option<Die> {
-        let store = if self.signatures.contains_key(&signature) { self } else { self.packaged_type(signature)? };
+        let store = if self.signatures.contains_key(&signature) {
+            self
+        } else {
+            self.packaged_type(signature)?
+        };
         let &(index, offset) = store.signatures.get(&signature)?;
         Some(store.unit(index).ok()?.die(offset))
     }
@@ -105,7 +134,10 @@ impl Store {
         if let Some(store) = known.get(&signature) {
             return Some(store);
         }
-        let store = Store::new(Arc::new(package.find_tu(signature, &main.dwarf).ok()??), self.links);
+        let store = Store::new(
+            Arc::new(package.find_tu(signature, &main.dwarf).ok()??),
+            self.links,
+        );
         known.insert(signature, store);
         Some(store)
     }
@@ -133,11 +165,20 @@ impl Unit {
         if let Some(skeleton) = store.links.skeleton {
             raw.copy_relocated_attributes(&skeleton.raw);
         }
-        let language = match raw.entry(raw.header.root_offset())?.attr_value(gimli::DW_AT_language) {
+        let language = match raw
+            .entry(raw.header.root_offset())?
+            .attr_value(gimli::DW_AT_language)
+        {
             Some(AttributeValue::Language(language)) => Some(language),
             _ => None,
         };
-        Ok(Unit { store, raw, language, parents: OnceLock::new(), files: OnceLock::new() })
+        Ok(Unit {
+            store,
+            raw,
+            language,
+            parents: OnceLock::new(),
+            files: OnceLock::new(),
+        })
     }
 
     /// For all that gimli reads through a unit: strings, addresses, range and location lists.
@@ -170,7 +211,9 @@ impl Unit {
             let _ = self.read_parents(&mut parents);
             parents
         });
-        let mut candidate = &parents[parents.partition_point(|parent| parent.start < offset).checked_sub(1)?];
+        let mut candidate = &parents[parents
+            .partition_point(|parent| parent.start < offset)
+            .checked_sub(1)?];
         while candidate.end <= offset {
             candidate = &parents[candidate.parent? as usize];
         }
@@ -185,7 +228,11 @@ impl Unit {
             if let Some(abbreviation) = entries.read_abbreviation()? {
                 entries.skip_attributes(abbreviation.attributes())?;
                 if abbreviation.has_children() {
-                    parents.push(Parent { start, end: UnitOffset(usize::MAX), parent: open });
+                    parents.push(Parent {
+                        start,
+                        end: UnitOffset(usize::MAX),
+                        parent: open,
+                    });
                     open = Some(parents.len() as u32 - 1);
                 }
             } else if let Some(index) = open {

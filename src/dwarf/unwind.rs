@@ -22,10 +22,16 @@ type Registers = [Option<u64>; 17];
 
 /// The pc, and then each return address, as far as they can be found and up to `limit` in all.
 pub fn backtrace(stack: &dyn Stack, limit: usize) -> Vec<RuntimeAddr> {
-    let innermost =
-        Frame { registers: std::array::from_fn(|index| stack.register(Reg(index as u16))), was_calling: false };
+    let innermost = Frame {
+        registers: std::array::from_fn(|index| stack.register(Reg(index as u16))),
+        was_calling: false,
+    };
     let frames = std::iter::successors(Some(innermost), |frame| frame.caller(stack));
-    frames.map_while(|frame| frame.get(Reg::PC).filter(|&pc| pc != 0)).take(limit).map(RuntimeAddr).collect()
+    frames
+        .map_while(|frame| frame.get(Reg::PC).filter(|&pc| pc != 0))
+        .take(limit)
+        .map(RuntimeAddr)
+        .collect()
 }
 
 struct Frame {
@@ -46,11 +52,20 @@ impl Frame {
         let mut caller = None;
         module.visit_unwind_rows(addr, &mut |fde, row, expressions| {
             if row.contains(addr.0) {
-                let step = Step { frame: self, stack, expressions, encoding: fde.cie().encoding() };
-                caller = step.apply(row).map(|registers| Frame { registers, was_calling: !fde.is_signal_trampoline() });
+                let step = Step {
+                    frame: self,
+                    stack,
+                    expressions,
+                    encoding: fde.cie().encoding(),
+                };
+                caller = step.apply(row).map(|registers| Frame {
+                    registers,
+                    was_calling: !fde.is_signal_trampoline(),
+                });
             }
         });
-        let caller = caller.or_else(|| module.is_stub(addr).then(|| self.leave_frameless(stack))?)?;
+        let caller =
+            caller.or_else(|| module.is_stub(addr).then(|| self.leave_frameless(stack))?)?;
         (caller.registers != self.registers).then_some(caller)
     }
 
@@ -58,7 +73,10 @@ impl Frame {
         let (mut registers, top) = (self.registers, self.get(Reg::RSP)?);
         registers[usize::from(Reg::PC.0)] = stack.word(top);
         registers[usize::from(Reg::RSP.0)] = top.checked_add(8);
-        Some(Frame { registers, was_calling: true })
+        Some(Frame {
+            registers,
+            was_calling: true,
+        })
     }
 }
 
@@ -83,28 +101,42 @@ impl Step<'_> {
                 None if reg == Reg::RSP => Some(cfa),
                 None if reg == Reg::PC => None,
                 None | Some(RegisterRule::SameValue) => self.frame.get(reg),
-                Some(RegisterRule::Offset(offset)) => self.stack.word(cfa.wrapping_add_signed(offset)),
+                Some(RegisterRule::Offset(offset)) => {
+                    self.stack.word(cfa.wrapping_add_signed(offset))
+                }
                 Some(RegisterRule::ValOffset(offset)) => Some(cfa.wrapping_add_signed(offset)),
                 Some(RegisterRule::Register(other)) => self.frame.get(Reg(other.0)),
-                Some(RegisterRule::Expression(expression)) => self.stack.word(self.evaluate(expression, Some(cfa))?),
-                Some(RegisterRule::ValExpression(expression)) => self.evaluate(expression, Some(cfa)),
+                Some(RegisterRule::Expression(expression)) => {
+                    self.stack.word(self.evaluate(expression, Some(cfa))?)
+                }
+                Some(RegisterRule::ValExpression(expression)) => {
+                    self.evaluate(expression, Some(cfa))
+                }
                 Some(_) => None,
             }
         }))
     }
 
-    fn evaluate(&self, expression: gimli::UnwindExpression<usize>, cfa: Option<u64>) -> Option<u64> {
+    fn evaluate(
+        &self,
+        expression: gimli::UnwindExpression<usize>,
+        cfa: Option<u64>,
+    ) -> Option<u64> {
         let mut evaluation = (self.expressions)(expression)?.evaluation(self.encoding);
         evaluation.set_max_iterations(MAX_OPERATIONS);
-        cfa.into_iter().for_each(|cfa| evaluation.set_initial_value(cfa));
+        cfa.into_iter()
+            .for_each(|cfa| evaluation.set_initial_value(cfa));
         let mut state = evaluation.evaluate();
         loop {
             state = match state.ok()? {
-                EvaluationResult::Complete => return evaluation.value_result()?.to_u64(u64::MAX).ok(),
-                EvaluationResult::RequiresRegister { register, .. } => {
-                    evaluation.resume_with_register(gimli::Value::Generic(self.frame.get(Reg(register.0))?))
+                EvaluationResult::Complete => {
+                    return evaluation.value_result()?.to_u64(u64::MAX).ok();
                 }
-                EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                EvaluationResult::RequiresRegister { register, .. } => evaluation
+                    .resume_with_register(gimli::Value::Generic(self.frame.get(Reg(register.0))?)),
+                EvaluationResult::RequiresMemory {
+                    address, size: 8, ..
+                } => {
                     evaluation.resume_with_memory(gimli::Value::Generic(self.stack.word(address)?))
                 }
                 _ => return None,
@@ -127,23 +159,35 @@ impl Module {
     pub fn inline_chain(&self, addr: LinkAddr) -> Vec<SourceFrame> {
         let mut chain = Vec::new();
         self.debug().ok().and_then(|debug| {
-            let start = || addr2line::Context::from_arc_dwarf(debug.store.dwarf.clone()).ok().map(Mutex::new);
+            let start = || {
+                addr2line::Context::from_arc_dwarf(debug.store.dwarf.clone())
+                    .ok()
+                    .map(Mutex::new)
+            };
             let context = debug.frames.get_or_init(start).as_ref()?.lock().ok()?;
             let code = debug.routine_at(self, addr)?.0;
             let mut frames = match context.find_frames(addr.0) {
                 addr2line::LookupResult::Output(frames) => frames,
                 addr2line::LookupResult::Load { continuation, .. } => {
-                    let split = Some(code.entries().store).filter(|store| store.links.skeleton.is_some());
-                    addr2line::LookupContinuation::resume(continuation, split.map(|store| store.dwarf.clone()))
-                        .skip_all_loads()
+                    let split =
+                        Some(code.entries().store).filter(|store| store.links.skeleton.is_some());
+                    addr2line::LookupContinuation::resume(
+                        continuation,
+                        split.map(|store| store.dwarf.clone()),
+                    )
+                    .skip_all_loads()
                 }
             }
             .ok()?;
             while let Some(frame) = frames.next().ok()? {
                 let location = frame.location.as_ref();
                 chain.push(SourceFrame {
-                    function: frame.function.and_then(|name| Some(super::naming::demangle(&name.raw_name().ok()?))),
-                    file: location.and_then(|location| location.file).map(str::to_owned),
+                    function: frame
+                        .function
+                        .and_then(|name| Some(super::naming::demangle(&name.raw_name().ok()?))),
+                    file: location
+                        .and_then(|location| location.file)
+                        .map(str::to_owned),
                     line: location.and_then(|location| location.line).unwrap_or(0),
                 });
             }

@@ -18,21 +18,34 @@ const MAX_STARS: usize = 64;
 
 impl Glob {
     pub fn new(pattern: &str) -> Glob {
-        let is_wild = pattern.contains(['*', '?', '[', '\\']) && pattern.matches('*').count() <= MAX_STARS;
+        let is_wild =
+            pattern.contains(['*', '?', '[', '\\']) && pattern.matches('*').count() <= MAX_STARS;
         let compile = || {
             let whole = translate(pattern);
-            Some(Box::new([glob::Pattern::new(&whole).ok()?, glob::Pattern::new(&format!("*/{whole}")).ok()?]))
+            Some(Box::new([
+                glob::Pattern::new(&whole).ok()?,
+                glob::Pattern::new(&format!("*/{whole}")).ok()?,
+            ]))
         };
-        let start = pattern.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_').len();
-        let is_component = start < pattern.len() && (start == 0 || pattern[..start].ends_with([':', '~']));
-        let identifier = (is_component && !is_wild && !pattern.contains("operator")).then_some(start as u32);
-        Glob { text: pattern.into(), wild: is_wild.then(compile).flatten(), identifier }
+        let start = pattern
+            .trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            .len();
+        let is_component =
+            start < pattern.len() && (start == 0 || pattern[..start].ends_with([':', '~']));
+        let identifier =
+            (is_component && !is_wild && !pattern.contains("operator")).then_some(start as u32);
+        Glob {
+            text: pattern.into(),
+            wild: is_wild.then(compile).flatten(),
+            identifier,
+        }
     }
 
     /// Whether a function's name, bare, scoped or mangled, lacks the identifier that any match would have. This is far
     /// cheaper than demangling it or finding its scope.
     pub fn rules_out(&self, name: &str) -> bool {
-        self.identifier.is_some_and(|start| !name.contains(&self.text[start as usize..]))
+        self.identifier
+            .is_some_and(|start| !name.contains(&self.text[start as usize..]))
     }
 
     pub fn as_str(&self) -> &str {
@@ -53,13 +66,17 @@ impl Glob {
     }
 
     pub fn matches(&self, text: &str) -> bool {
-        self.matches_all() || self.as_str() == text || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
+        self.matches_all()
+            || self.as_str() == text
+            || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
     }
 
     /// Matches the whole path, or any part of it that follows a slash.
     pub fn matches_path(&self, path: &str) -> bool {
         self.matches(path)
-            || path.strip_suffix(self.as_str()).is_some_and(|folder| folder.ends_with('/'))
+            || path
+                .strip_suffix(self.as_str())
+                .is_some_and(|folder| folder.ends_with('/'))
             || self.wild.as_ref().is_some_and(|wild| wild[1].matches(path))
     }
 
@@ -74,8 +91,14 @@ impl Glob {
         }
         let matches_tail = |name: &str| {
             let starts = component_starts(name);
-            let first = if self.is_scoped() { 0 } else { starts.len() - 1 };
-            starts[first..].iter().any(|&start| self.matches(&name[start..]))
+            let first = if self.is_scoped() {
+                0
+            } else {
+                starts.len() - 1
+            };
+            starts[first..]
+                .iter()
+                .any(|&start| self.matches(&name[start..]))
         };
         matches_tail(name) || matches_tail(&without_arguments(name))
     }
@@ -106,7 +129,8 @@ fn translate(pattern: &str) -> String {
 fn nesting(name: &str) -> impl Iterator<Item = (usize, char, bool)> {
     let (mut depth, mut in_operator, mut previous) = (0usize, false, ' ');
     name.char_indices().map(move |(at, c)| {
-        in_operator = matches!(c, '<' | '>' | '=' | '-') && (in_operator || name[..at].ends_with("operator"));
+        in_operator =
+            matches!(c, '<' | '>' | '=' | '-') && (in_operator || name[..at].ends_with("operator"));
         let before = depth;
         match c {
             '<' if !in_operator => depth += 1,
@@ -119,12 +143,18 @@ fn nesting(name: &str) -> impl Iterator<Item = (usize, char, bool)> {
 }
 
 fn component_starts(name: &str) -> Vec<usize> {
-    let separators = nesting(name).filter(|&(at, _, nested)| !nested && name[at..].starts_with("::"));
-    std::iter::once(0).chain(separators.map(|(at, ..)| at + 2)).collect()
+    let separators =
+        nesting(name).filter(|&(at, _, nested)| !nested && name[at..].starts_with("::"));
+    std::iter::once(0)
+        .chain(separators.map(|(at, ..)| at + 2))
+        .collect()
 }
 
 fn without_arguments(name: &str) -> String {
-    let kept: String = nesting(name).filter(|&(.., nested)| !nested).map(|(_, c, _)| c).collect();
+    let kept: String = nesting(name)
+        .filter(|&(.., nested)| !nested)
+        .map(|(_, c, _)| c)
+        .collect();
     // Rust's `f::<T>` leaves its separator behind, and C++'s `operator< <T>` a space.
     kept.trim_end_matches([':', ' ']).to_owned()
 }
@@ -145,7 +175,11 @@ mod tests {
             (r"a\*", "ab", false),
             ("operator[]", "operator[]", true),
         ] {
-            assert_eq!(Glob::new(pattern).matches(text), expected, "{pattern} against {text}");
+            assert_eq!(
+                Glob::new(pattern).matches(text),
+                expected,
+                "{pattern} against {text}"
+            );
         }
     }
 
@@ -168,7 +202,11 @@ mod tests {
             ("operator<<", "ns::operator<< <int>", true),
             ("K::operator->", "ns::K<int>::operator->", true),
         ] {
-            assert_eq!(Glob::new(pattern).matches_function(name), expected, "{pattern} against {name}");
+            assert_eq!(
+                Glob::new(pattern).matches_function(name),
+                expected,
+                "{pattern} against {name}"
+            );
         }
     }
 
@@ -176,6 +214,9 @@ mod tests {
     fn only_a_missing_plain_identifier_rules_a_name_out() {
         let rules_out = |pattern| Glob::new(pattern).rules_out("_ZN2ns1K3getEi");
         assert_eq!(["ns::K::put", "put", "K::~L"].map(rules_out), [true; 3]);
-        assert_eq!(["ns::K::get", "K::~K", "p*t", "K::operator new", "put(int)"].map(rules_out), [false; 5]);
+        assert_eq!(
+            ["ns::K::get", "K::~K", "p*t", "K::operator new", "put(int)"].map(rules_out),
+            [false; 5]
+        );
     }
 }

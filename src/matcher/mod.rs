@@ -21,8 +21,12 @@ pub fn fuzz(data: &[u8]) {
             && let Some(Spec::Source(spec)) = code.spec()
         {
             spec.function.matches_function(&text);
-            spec.file.iter().for_each(|file| _ = file.matches_path(&text));
-            spec.lines.iter().for_each(|lines| _ = lines.contains(u32::MAX, 1));
+            spec.file
+                .iter()
+                .for_each(|file| _ = file.matches_path(&text));
+            spec.lines
+                .iter()
+                .for_each(|lines| _ = lines.contains(u32::MAX, 1));
         }
     }
 }
@@ -32,8 +36,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    const SAMPLE: &str =
-        r#"process("a\"b").{library("l*"),}.statement("n::f<[a-c]>@x.c:1,3-4").nearest?, process(7).function(0x10).*"#;
+    const SAMPLE: &str = r#"process("a\"b").{library("l*"),}.statement("n::f<[a-c]>@x.c:1,3-4").nearest?, process(7).function(0x10).*"#;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]

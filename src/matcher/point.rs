@@ -90,21 +90,39 @@ pub enum Suffix {
 #[derive(Debug, thiserror::Error)]
 pub enum PointError {
     #[error("cannot read the probe point `{text}`: expected {expected} at column {column}")]
-    Syntax { text: String, column: usize, expected: &'static str },
-    #[error("the braces stand for more than {points} probe points or nest more than {nesting} deep; use wildcards")]
+    Syntax {
+        text: String,
+        column: usize,
+        expected: &'static str,
+    },
+    #[error(
+        "the braces stand for more than {points} probe points or nest more than {nesting} deep; use wildcards"
+    )]
     TooLarge { points: usize, nesting: usize },
     #[error("a probe point has at most {components} components")]
     TooLong { components: usize },
     #[error("cannot read \"{text}\" as FUNCTION@FILE:LINE: {reason}")]
     Spec { text: String, reason: &'static str },
-    #[error("`{found}` is not a point in a process; write one such as process(\"NAME\").function(\"main\")")]
+    #[error(
+        "`{found}` is not a point in a process; write one such as process(\"NAME\").function(\"main\")"
+    )]
     NotProcess { found: String },
     #[error("`{component}` takes {wanted}")]
-    Argument { component: String, wanted: &'static str },
+    Argument {
+        component: String,
+        wanted: &'static str,
+    },
     #[error("`.{found}` cannot follow `{after}`; {}", advice(found, choices))]
-    Unknown { after: String, found: String, choices: Vec<&'static str> },
+    Unknown {
+        after: String,
+        found: String,
+        choices: Vec<&'static str>,
+    },
     #[error("`{point}` is not a whole probe point; add one of .{}", choices.join(", ."))]
-    Incomplete { point: String, choices: Vec<&'static str> },
+    Incomplete {
+        point: String,
+        choices: Vec<&'static str>,
+    },
 }
 
 fn advice(found: &str, choices: &[&str]) -> String {
@@ -156,21 +174,32 @@ impl ProbePoint {
 
     /// The points that components starting with `process` stand for.
     pub fn from_components(components: &[Component]) -> Result<Vec<ProbePoint>, PointError> {
-        let Some((first, rest)) = components.split_first().filter(|(first, _)| first.name == "process") else {
-            return Err(PointError::NotProcess { found: dotted(components) });
+        let Some((first, rest)) = components
+            .split_first()
+            .filter(|(first, _)| first.name == "process")
+        else {
+            return Err(PointError::NotProcess {
+                found: dotted(components),
+            });
         };
         let process = process_spec(first)?;
         let (library, rest, forms) = match rest {
-            [library, rest @ ..] if library.name == "library" => {
-                (Some(library.glob()?), rest, &FORMS[..FORMS.len() - FORMS_OF_PROCESS_ONLY])
-            }
+            [library, rest @ ..] if library.name == "library" => (
+                Some(library.glob()?),
+                rest,
+                &FORMS[..FORMS.len() - FORMS_OF_PROCESS_ONLY],
+            ),
             _ => (None, rest, FORMS),
         };
         let mut points = Vec::new();
         let mut refusal = None;
         for form in forms.iter().filter(|form| fits(rest, form)) {
             match trigger(form, rest) {
-                Ok(trigger) => points.push(ProbePoint { process: process.clone(), library: library.clone(), trigger }),
+                Ok(trigger) => points.push(ProbePoint {
+                    process: process.clone(),
+                    library: library.clone(),
+                    trigger,
+                }),
                 Err(error) => refusal = refusal.or(Some(error)),
             }
         }
@@ -198,7 +227,10 @@ fn process_spec(component: &Component) -> Result<ProcessSpec, PointError> {
     match &component.argument {
         None => Some(ProcessSpec::Target),
         Some(Argument::Text(name)) => (!name.is_empty()).then(|| ProcessSpec::Name(name.clone())),
-        Some(Argument::Number(pid)) => i32::try_from(*pid).ok().filter(|&pid| pid > 0).map(ProcessSpec::Pid),
+        Some(Argument::Number(pid)) => i32::try_from(*pid)
+            .ok()
+            .filter(|&pid| pid > 0)
+            .map(ProcessSpec::Pid),
     }
     .ok_or_else(|| component.takes("a name, a path or a pid"))
 }
@@ -207,12 +239,20 @@ fn process_spec(component: &Component) -> Result<ProcessSpec, PointError> {
 fn fits(components: &[Component], form: &[&str]) -> bool {
     let is_open = components.last().is_some_and(|last| last.name == "**");
     (form.len() == components.len() || is_open && form.len() > components.len())
-        && form.iter().enumerate().all(|(at, name)| components[at.min(components.len() - 1)].is(name))
+        && form
+            .iter()
+            .enumerate()
+            .all(|(at, name)| components[at.min(components.len() - 1)].is(name))
 }
 
 /// Explains the first component at which every form fails.
 fn misfit(all: &[Component], rest: &[Component], forms: &[&[&'static str]]) -> PointError {
-    let agreed = |form: &[&str]| rest.iter().zip(form).take_while(|(component, name)| component.is(name)).count();
+    let agreed = |form: &[&str]| {
+        rest.iter()
+            .zip(form)
+            .take_while(|(component, name)| component.is(name))
+            .count()
+    };
     let known = forms.iter().map(|form| agreed(form)).max().unwrap_or(0);
     let best = forms.iter().filter(|form| agreed(form) == known);
     let mut choices: Vec<_> = best.filter_map(|form| form.get(known).copied()).collect();
@@ -222,15 +262,30 @@ fn misfit(all: &[Component], rest: &[Component], forms: &[&[&'static str]]) -> P
     }
     let point = dotted(&all[..all.len() - rest.len() + known]);
     match rest.get(known) {
-        Some(found) => PointError::Unknown { after: point, found: found.name.clone(), choices },
+        Some(found) => PointError::Unknown {
+            after: point,
+            found: found.name.clone(),
+            choices,
+        },
         None => PointError::Incomplete { point, choices },
     }
 }
 
 fn trigger(form: &[&str], components: &[Component]) -> Result<Trigger, PointError> {
-    const WITH_ARGUMENT: [&str; 8] = ["statement", "function", "label", "callee", "callees", "provider", "mark", "plt"];
+    const WITH_ARGUMENT: [&str; 8] = [
+        "statement",
+        "function",
+        "label",
+        "callee",
+        "callees",
+        "provider",
+        "mark",
+        "plt",
+    ];
     let mut named = components.iter().zip(form);
-    if let Some((extra, _)) = named.find(|(given, name)| given.argument.is_some() && !WITH_ARGUMENT.contains(name)) {
+    if let Some((extra, _)) =
+        named.find(|(given, name)| given.argument.is_some() && !WITH_ARGUMENT.contains(name))
+    {
         return Err(extra.takes("no argument"));
     }
     Ok(match form {
@@ -240,11 +295,19 @@ fn trigger(form: &[&str], components: &[Component]) -> Result<Trigger, PointErro
         ["thread", "end"] => Trigger::ThreadEnd,
         ["syscall"] => Trigger::Syscall,
         ["syscall", "return"] => Trigger::SyscallReturn,
-        _ => Trigger::Code(code_point(form, &components[0], &components[1.min(components.len() - 1)])?),
+        _ => Trigger::Code(code_point(
+            form,
+            &components[0],
+            &components[1.min(components.len() - 1)],
+        )?),
     })
 }
 
-fn code_point(form: &[&str], first: &Component, second: &Component) -> Result<CodePoint, PointError> {
+fn code_point(
+    form: &[&str],
+    first: &Component,
+    second: &Component,
+) -> Result<CodePoint, PointError> {
     let suffix = match form.last() {
         Some(&"call") => Suffix::Call,
         Some(&"exported") => Suffix::Exported,
@@ -253,19 +316,46 @@ fn code_point(form: &[&str], first: &Component, second: &Component) -> Result<Co
         _ => Suffix::None,
     };
     Ok(match form {
-        ["statement", ..] => CodePoint::Statement { spec: first.spec()?, nearest: form.len() > 1 },
-        [_, "label"] => CodePoint::Label { spec: first.spec()?, label: second.glob()? },
-        [_, "callee", ..] => {
-            CodePoint::Callee { spec: first.spec()?, callee: SourceSpec::parse(&second.text()?)?, depth: 1, suffix }
-        }
-        [_, "callees", ..] => {
-            CodePoint::Callee { spec: first.spec()?, callee: SourceSpec::parse("*")?, depth: second.depth()?, suffix }
-        }
-        ["mark"] => CodePoint::Mark { provider: None, name: first.mark_name()? },
-        ["provider", _] => CodePoint::Mark { provider: Some(first.glob()?), name: second.mark_name()? },
-        ["plt", ..] if first.argument.is_none() => CodePoint::Plt { name: Glob::new("*"), suffix },
-        ["plt", ..] => CodePoint::Plt { name: first.glob()?, suffix },
-        _ => CodePoint::Function { spec: first.spec()?, suffix },
+        ["statement", ..] => CodePoint::Statement {
+            spec: first.spec()?,
+            nearest: form.len() > 1,
+        },
+        [_, "label"] => CodePoint::Label {
+            spec: first.spec()?,
+            label: second.glob()?,
+        },
+        [_, "callee", ..] => CodePoint::Callee {
+            spec: first.spec()?,
+            callee: SourceSpec::parse(&second.text()?)?,
+            depth: 1,
+            suffix,
+        },
+        [_, "callees", ..] => CodePoint::Callee {
+            spec: first.spec()?,
+            callee: SourceSpec::parse("*")?,
+            depth: second.depth()?,
+            suffix,
+        },
+        ["mark"] => CodePoint::Mark {
+            provider: None,
+            name: first.mark_name()?,
+        },
+        ["provider", _] => CodePoint::Mark {
+            provider: Some(first.glob()?),
+            name: second.mark_name()?,
+        },
+        ["plt", ..] if first.argument.is_none() => CodePoint::Plt {
+            name: Glob::new("*"),
+            suffix,
+        },
+        ["plt", ..] => CodePoint::Plt {
+            name: first.glob()?,
+            suffix,
+        },
+        _ => CodePoint::Function {
+            spec: first.spec()?,
+            suffix,
+        },
     })
 }
 
@@ -279,7 +369,11 @@ impl Component {
     pub fn bytes(&self) -> usize {
         size_of::<Component>()
             + self.name.len()
-            + if let Some(Argument::Text(text)) = &self.argument { text.len() } else { 0 }
+            + if let Some(Argument::Text(text)) = &self.argument {
+                text.len()
+            } else {
+                0
+            }
     }
 
     /// A wildcard never stands for `callees`, which would repeat the calls that the other suffixes give.
@@ -302,7 +396,11 @@ impl Component {
     /// DTrace writes `gc-start` for the note's `gc__start`.
     fn mark_name(&self) -> Result<Glob, PointError> {
         let name = self.text()?;
-        Ok(if name.contains('[') { Glob::new(&name) } else { Glob::new(&name.replace('-', "__")) })
+        Ok(if name.contains('[') {
+            Glob::new(&name)
+        } else {
+            Glob::new(&name.replace('-', "__"))
+        })
     }
 
     fn spec(&self) -> Result<Spec, PointError> {
@@ -321,12 +419,19 @@ impl Component {
     }
 
     fn takes(&self, wanted: &'static str) -> PointError {
-        PointError::Argument { component: self.name.clone(), wanted }
+        PointError::Argument {
+            component: self.name.clone(),
+            wanted,
+        }
     }
 }
 
 pub fn dotted(components: &[Component]) -> String {
-    components.iter().map(Component::to_string).collect::<Vec<_>>().join(".")
+    components
+        .iter()
+        .map(Component::to_string)
+        .collect::<Vec<_>>()
+        .join(".")
 }
 
 impl fmt::Display for Component {
@@ -371,9 +476,14 @@ mod tests {
 
     #[test]
     fn braces_and_commas_multiply() {
-        let points = ProbePoint::parse(r#"{process(7), process}.{begin,thread.{begin,end}}, process.plt?"#).unwrap();
+        let points =
+            ProbePoint::parse(r#"{process(7), process}.{begin,thread.{begin,end}}, process.plt?"#)
+                .unwrap();
         assert_eq!(points.len(), 7);
-        assert_eq!((&points[2].process, &points[2].trigger), (&ProcessSpec::Pid(7), &Trigger::ThreadEnd));
+        assert_eq!(
+            (&points[2].process, &points[2].trigger),
+            (&ProcessSpec::Pid(7), &Trigger::ThreadEnd)
+        );
     }
 
     #[test]

@@ -25,25 +25,43 @@ pub struct Lines {
 
 impl SourceSpec {
     pub(super) fn parse(text: &str) -> Result<SourceSpec, PointError> {
-        let bad = |reason| PointError::Spec { text: text.to_owned(), reason };
-        let (function, place) = text.split_once('@').map_or((text, None), |(name, place)| (name, Some(place)));
+        let bad = |reason| PointError::Spec {
+            text: text.to_owned(),
+            reason,
+        };
+        let (function, place) = text
+            .split_once('@')
+            .map_or((text, None), |(name, place)| (name, Some(place)));
         if function.is_empty() {
             return Err(bad("the function is missing; `*` stands for any"));
         }
         let function = Glob::new(function);
-        let Some(place) = place else { return Ok(SourceSpec { function, file: None, lines: None }) };
-        let (file, lines) =
-            split_lines(place).ok_or(bad("lines are written `:12`, `:12-20`, `:3,7-9`, `:*` or `+2`"))?;
+        let Some(place) = place else {
+            return Ok(SourceSpec {
+                function,
+                file: None,
+                lines: None,
+            });
+        };
+        let (file, lines) = split_lines(place).ok_or(bad(
+            "lines are written `:12`, `:12-20`, `:3,7-9`, `:*` or `+2`",
+        ))?;
         if file.is_empty() {
             return Err(bad("the file is missing; `*` stands for any"));
         }
-        Ok(SourceSpec { function, file: Some(Glob::new(file)), lines })
+        Ok(SourceSpec {
+            function,
+            file: Some(Glob::new(file)),
+            lines,
+        })
     }
 }
 
 /// A `+` or `:` can also be part of the file's name, as in `c++/12/vector`.
 fn split_lines(place: &str) -> Option<(&str, Option<Lines>)> {
-    let Some(at) = place.rfind([':', '+']) else { return Some((place, None)) };
+    let Some(at) = place.rfind([':', '+']) else {
+        return Some((place, None));
+    };
     let (relative, rest) = (place[at..].starts_with('+'), &place[at + 1..]);
     match Lines::parse(rest, relative) {
         Some(lines) => Some((&place[..at], Some(lines))),
@@ -56,7 +74,8 @@ impl Lines {
     fn parse(text: &str, relative: bool) -> Option<Lines> {
         let range = |text: &str| {
             let (first, last) = text.split_once('-').unwrap_or((text, text));
-            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+                .filter(|range| !range.is_empty())
         };
         let ranges = if text == "*" && !relative {
             vec![0..=u32::MAX]
@@ -78,7 +97,9 @@ impl Lines {
     /// As absolute lines, in a function declared at `declared`.
     pub fn ranges(&self, declared: u32) -> impl Iterator<Item = RangeInclusive<u32>> {
         let base = if self.relative { declared } else { 0 };
-        self.ranges.iter().map(move |range| range.start().saturating_add(base)..=range.end().saturating_add(base))
+        self.ranges
+            .iter()
+            .map(move |range| range.start().saturating_add(base)..=range.end().saturating_add(base))
     }
 }
 
@@ -90,7 +111,9 @@ mod tests {
     fn lines_come_as_lists_ranges_and_offsets() {
         let chosen = |text| {
             let lines = SourceSpec::parse(text).unwrap().lines.unwrap();
-            (1..=14).filter(|&line| lines.contains(line, 10)).collect::<Vec<_>>()
+            (1..=14)
+                .filter(|&line| lines.contains(line, 10))
+                .collect::<Vec<_>>()
         };
         assert_eq!(chosen("f@a.c:3,7-9"), [3, 7, 8, 9]);
         assert_eq!(chosen("ns::f@a.c+2"), [12]);
@@ -100,12 +123,24 @@ mod tests {
     #[test]
     fn a_plus_can_belong_to_the_file() {
         let spec = SourceSpec::parse("f@c++/vector").unwrap();
-        assert_eq!((spec.file.unwrap().as_str(), spec.lines), ("c++/vector", None));
+        assert_eq!(
+            (spec.file.unwrap().as_str(), spec.lines),
+            ("c++/vector", None)
+        );
     }
 
     #[test]
     fn malformed_parts_are_refused() {
-        for text in ["", "@a.c", "f@", "f@:3", "f@a.c:", "f@a.c:x", "f@a.c:9-3", "f@a.c:99999999999"] {
+        for text in [
+            "",
+            "@a.c",
+            "f@",
+            "f@:3",
+            "f@a.c:",
+            "f@a.c:x",
+            "f@a.c:9-3",
+            "f@a.c:99999999999",
+        ] {
             assert!(SourceSpec::parse(text).is_err(), "{text}");
         }
     }

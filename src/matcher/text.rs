@@ -13,7 +13,11 @@ type Points = Vec<Vec<Component>>;
 pub(super) fn components(text: &str) -> Result<Points, PointError> {
     let mut parser = Parser { text, rest: text };
     let points = parser.list(0)?;
-    if parser.rest.trim().is_empty() { Ok(points) } else { Err(parser.expected("`.`, `,` or the end")) }
+    if parser.rest.trim().is_empty() {
+        Ok(points)
+    } else {
+        Err(parser.expected("`.`, `,` or the end"))
+    }
 }
 
 struct Parser<'t> {
@@ -36,9 +40,14 @@ impl<'t> Parser<'t> {
         while self.eat('.') {
             let tails = self.part(depth)?;
             check_size(points.len() * tails.len(), depth)?;
-            points = points.iter().flat_map(|head| tails.iter().map(move |tail| [&head[..], tail].concat())).collect();
+            points = points
+                .iter()
+                .flat_map(|head| tails.iter().map(move |tail| [&head[..], tail].concat()))
+                .collect();
             if points.iter().any(|point| point.len() > MAX_COMPONENTS) {
-                return Err(PointError::TooLong { components: MAX_COMPONENTS });
+                return Err(PointError::TooLong {
+                    components: MAX_COMPONENTS,
+                });
             }
         }
         // Outside a script, a list of points is met if any of them matches, so every point is optional already.
@@ -52,7 +61,9 @@ impl<'t> Parser<'t> {
             let points = self.list(depth + 1)?;
             return self.close('}', "`}`").map(|()| points);
         }
-        let name = self.word(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '*')).to_owned();
+        let name = self
+            .word(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '*'))
+            .to_owned();
         if name.is_empty() {
             return Err(self.expected("a name such as `process` or `function`"));
         }
@@ -61,7 +72,11 @@ impl<'t> Parser<'t> {
     }
 
     fn argument(&mut self) -> Result<Argument, PointError> {
-        let argument = if self.eat('"') { Argument::Text(self.string()?) } else { Argument::Number(self.number()?) };
+        let argument = if self.eat('"') {
+            Argument::Text(self.string()?)
+        } else {
+            Argument::Number(self.number()?)
+        };
         self.close(')', "`)`").map(|()| argument)
     }
 
@@ -75,9 +90,13 @@ impl<'t> Parser<'t> {
                     self.rest = &self.rest[self.rest.len() - after.len()..];
                     return Ok(OsString::from_vec(text));
                 }
-                [b'\\', high @ b'2'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..] => {
-                    ((high & 3) << 6 | (middle & 7) << 3 | low & 7, after)
-                }
+                [
+                    b'\\',
+                    high @ b'2'..=b'3',
+                    middle @ b'0'..=b'7',
+                    low @ b'0'..=b'7',
+                    after @ ..,
+                ] => ((high & 3) << 6 | (middle & 7) << 3 | low & 7, after),
                 [b'\\', escaped @ (b'"' | b'\\'), after @ ..] => (*escaped, after),
                 _ => (rest[0], &rest[1..]),
             };
@@ -88,9 +107,12 @@ impl<'t> Parser<'t> {
     }
 
     fn number(&mut self) -> Result<i64, PointError> {
-        let error = self.expected("a number, or text in double quotes (put the whole point in single quotes)");
+        let error = self
+            .expected("a number, or text in double quotes (put the whole point in single quotes)");
         let word = self.word(|c| c.is_ascii_alphanumeric());
-        word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| i64::from_str_radix(hex, 16)).or(Err(error))
+        word.strip_prefix("0x")
+            .map_or_else(|| word.parse(), |hex| i64::from_str_radix(hex, 16))
+            .or(Err(error))
     }
 
     fn word(&mut self, belongs: impl Fn(char) -> bool) -> &'t str {
@@ -101,22 +123,40 @@ impl<'t> Parser<'t> {
     }
 
     fn eat(&mut self, c: char) -> bool {
-        self.rest.trim_start().strip_prefix(c).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .trim_start()
+            .strip_prefix(c)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn close(&mut self, c: char, what: &'static str) -> Result<(), PointError> {
-        if self.eat(c) { Ok(()) } else { Err(self.expected(what)) }
+        if self.eat(c) {
+            Ok(())
+        } else {
+            Err(self.expected(what))
+        }
     }
 
     fn expected(&self, expected: &'static str) -> PointError {
-        let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
-        PointError::Syntax { text: self.text.to_owned(), column, expected }
+        let column = self.text[..self.text.len() - self.rest.len()]
+            .chars()
+            .count()
+            + 1;
+        PointError::Syntax {
+            text: self.text.to_owned(),
+            column,
+            expected,
+        }
     }
 }
 
 fn check_size(points: usize, depth: usize) -> Result<(), PointError> {
     if points > MAX_POINTS || depth > MAX_NESTING {
-        return Err(PointError::TooLarge { points: MAX_POINTS, nesting: MAX_NESTING });
+        return Err(PointError::TooLarge {
+            points: MAX_POINTS,
+            nesting: MAX_NESTING,
+        });
     }
     Ok(())
 }

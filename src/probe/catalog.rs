@@ -40,7 +40,11 @@ pub struct Catalog<T> {
 
 impl<T> Default for Catalog<T> {
     fn default() -> Catalog<T> {
-        Catalog { shelves: Vec::new(), entries: Vec::new(), sources: Sources::default() }
+        Catalog {
+            shelves: Vec::new(),
+            entries: Vec::new(),
+            sources: Sources::default(),
+        }
     }
 }
 
@@ -55,11 +59,20 @@ impl<T> Catalog<T> {
         needs_entry: impl Fn(&Place, &T) -> bool,
     ) -> Vec<Armed> {
         places.sort_by_key(|(place, _)| place.addr);
-        let guards = places.iter().filter_map(|(place, _)| place.guard.as_deref());
-        let guarding = sorted(guards.flat_map(|guard| guard.quiet_after.iter().chain(&guard.fires_after)).copied());
+        let guards = places
+            .iter()
+            .filter_map(|(place, _)| place.guard.as_deref());
+        let guarding = sorted(
+            guards
+                .flat_map(|guard| guard.quiet_after.iter().chain(&guard.fires_after))
+                .copied(),
+        );
         let entries = places.iter().filter(|(place, tag)| needs_entry(place, tag));
         let entries = sorted(entries.map(|(place, _)| body(module, place)));
-        let addresses = places.iter().map(|(place, _)| place.addr).chain(guarding.iter().chain(&entries).copied());
+        let addresses = places
+            .iter()
+            .map(|(place, _)| place.addr)
+            .chain(guarding.iter().chain(&entries).copied());
 
         let (first, shelf) = (self.entries.len(), self.shelves.len() as u32);
         let (mut guarding, mut entries) = (guarding.iter().peekable(), entries.iter().peekable());
@@ -67,14 +80,29 @@ impl<T> Catalog<T> {
         let mut armed = Vec::new();
         for addr in sorted(addresses) {
             let start = next_place;
-            next_place += places[start..].iter().take_while(|(place, _)| place.addr == addr).count();
-            let semaphore = places[start..next_place].iter().find_map(|(place, _)| match &place.kind {
-                PlaceKind::Mark(mark) => mark.semaphore,
-                _ => None,
-            });
+            next_place += places[start..]
+                .iter()
+                .take_while(|(place, _)| place.addr == addr)
+                .count();
+            let semaphore =
+                places[start..next_place]
+                    .iter()
+                    .find_map(|(place, _)| match &place.kind {
+                        PlaceKind::Mark(mark) => mark.semaphore,
+                        _ => None,
+                    });
             let site = SiteId(self.entries.len() as u32);
-            armed.push(Armed { site, addr, semaphore, stopping: false, internal: start == next_place });
-            let (guarding, framing) = (guarding.next_if_eq(&&addr).is_some(), entries.next_if_eq(&&addr).is_some());
+            armed.push(Armed {
+                site,
+                addr,
+                semaphore,
+                stopping: false,
+                internal: start == next_place,
+            });
+            let (guarding, framing) = (
+                guarding.next_if_eq(&&addr).is_some(),
+                entries.next_if_eq(&&addr).is_some(),
+            );
             self.entries.push(Entry {
                 addr,
                 shelf,
@@ -84,8 +112,17 @@ impl<T> Catalog<T> {
                 shape: None,
             });
         }
-        let (path, build_id) = (module.path().to_string_lossy().into(), build_id(module).map(Arc::from));
-        self.shelves.push(Shelf { module: module.clone(), path, build_id, places, sites: first..self.entries.len() });
+        let (path, build_id) = (
+            module.path().to_string_lossy().into(),
+            build_id(module).map(Arc::from),
+        );
+        self.shelves.push(Shelf {
+            module: module.clone(),
+            path,
+            build_id,
+            places,
+            sites: first..self.entries.len(),
+        });
         armed
     }
 
@@ -118,22 +155,40 @@ impl<T> Catalog<T> {
     /// For `Frames::step`. Where it has `entry`, the plan wants `Planner::entry_slot`.
     #[inline]
     pub fn shape(&mut self, site: SiteId) -> Shape {
-        self.entries[site.0 as usize].shape.unwrap_or_else(|| self.find_shape(site))
+        self.entries[site.0 as usize]
+            .shape
+            .unwrap_or_else(|| self.find_shape(site))
     }
 
     /// A place of `site` stays quiet if `Step::previous` is one of these.
     pub fn quiet_after(&self, site: SiteId, place: &Place) -> Vec<SiteId> {
         let sites = self.shelf(site).sites.clone();
-        let find = |addr| self.entries[sites.clone()].binary_search_by_key(addr, |entry| entry.addr).ok();
+        let find = |addr| {
+            self.entries[sites.clone()]
+                .binary_search_by_key(addr, |entry| entry.addr)
+                .ok()
+        };
         let addresses = place.guard.iter().flat_map(|guard| &guard.quiet_after);
-        addresses.filter_map(find).map(|index| SiteId((sites.start + index) as u32)).collect()
+        addresses
+            .filter_map(find)
+            .map(|index| SiteId((sites.start + index) as u32))
+            .collect()
     }
 
     /// With a probe for each place, and as yet no variables or slots.
     pub fn describe(&mut self, site: SiteId) -> Site {
-        let Shape { body, entry, watched, returns } = self.shape(site);
+        let Shape {
+            body,
+            entry,
+            watched,
+            returns,
+        } = self.shape(site);
         let mut sources = std::mem::take(&mut self.sources);
-        let probes = self.places(site).iter().map(|(place, _)| self.probe(site, place, &mut sources)).collect();
+        let probes = self
+            .places(site)
+            .iter()
+            .map(|(place, _)| self.probe(site, place, &mut sources))
+            .collect();
         self.sources = sources;
         let (shelf, addr) = (self.shelf(site), self.addr(site));
         let flow = shelf.module.flow_at(addr);
@@ -161,34 +216,59 @@ impl<T> Catalog<T> {
     fn find_shape(&mut self, site: SiteId) -> Shape {
         let (module, addr) = (self.module(site), self.addr(site));
         let places = || self.places(site).iter().map(|(place, _)| place);
-        let body = body_around(module, places().find_map(|place| place.function.as_deref()), addr);
+        let body = body_around(
+            module,
+            places().find_map(|place| place.function.as_deref()),
+            addr,
+        );
         let entry = addr == body && module.flow_at(addr).entry;
-        let is_row = places().any(|place| matches!(place.kind, PlaceKind::Statement) || place.guard.is_some());
+        let is_row = places()
+            .any(|place| matches!(place.kind, PlaceKind::Statement) || place.guard.is_some());
         let watched = entry || is_row || self.entries[site.0 as usize].guarding;
         let returns = places().any(|place| matches!(place.kind, PlaceKind::Return { .. }));
-        *self.entries[site.0 as usize].shape.insert(Shape { body, entry, watched, returns })
+        *self.entries[site.0 as usize].shape.insert(Shape {
+            body,
+            entry,
+            watched,
+            returns,
+        })
     }
 
     fn probe(&self, site: SiteId, place: &Place, sources: &mut Sources) -> Probe {
         let (module, function) = (self.module(site), place.function.as_deref());
         let symbol = || module.symbol_at(place.addr).map(|symbol| &*symbol.name);
-        let callers = std::iter::successors(function.and_then(caller), |(function, _)| caller(function));
+        let callers =
+            std::iter::successors(function.and_then(caller), |(function, _)| caller(function));
         Probe {
             kind: match &place.kind {
                 PlaceKind::Statement => ProbeKind::Statement,
                 PlaceKind::Call | PlaceKind::Inline => ProbeKind::Call,
                 &PlaceKind::Return { tail_call } => ProbeKind::Return { tail_call },
-                PlaceKind::Mark(mark) => ProbeKind::Mark { provider: mark.provider.clone(), name: mark.name.clone() },
+                PlaceKind::Mark(mark) => ProbeKind::Mark {
+                    provider: mark.provider.clone(),
+                    name: mark.name.clone(),
+                },
             },
-            function: function.map(|function| &*function.name).or_else(symbol).unwrap_or_default().into(),
-            linkage_name: function.and_then(|function| function.linkage_name.as_deref()).map(Arc::from),
+            function: function
+                .map(|function| &*function.name)
+                .or_else(symbol)
+                .unwrap_or_default()
+                .into(),
+            linkage_name: function
+                .and_then(|function| function.linkage_name.as_deref())
+                .map(Arc::from),
             function_line: function.map_or(0, |function| function.line),
-            inlined_into: callers.map(|(function, line)| (function.name.as_str().into(), line)).collect(),
+            inlined_into: callers
+                .map(|(function, line)| (function.name.as_str().into(), line))
+                .collect(),
             file: place.file.as_ref().map_or("", |file| &file.path).into(),
             line: place.line,
             column: place.column,
             discriminator: place.discriminator,
-            text: place.file.as_ref().and_then(|file| sources.line(module, file, place.line)),
+            text: place
+                .file
+                .as_ref()
+                .and_then(|file| sources.line(module, file, place.line)),
             quiet_after: self.quiet_after(site, place),
             variables: Vec::new(),
         }
@@ -201,11 +281,16 @@ pub fn build_id(module: &Module) -> Option<String> {
         let _ = write!(text, "{byte:02x}");
         text
     };
-    module.build_id().map(|id| id.iter().fold(String::new(), digits))
+    module
+        .build_id()
+        .map(|id| id.iter().fold(String::new(), digits))
 }
 
 fn caller(function: &Function) -> Option<(&Function, u32)> {
-    function.inlined_into.as_ref().map(|(caller, line)| (&**caller, *line))
+    function
+        .inlined_into
+        .as_ref()
+        .map(|(caller, line)| (&**caller, *line))
 }
 
 /// The entry of the machine function that holds a place.
@@ -215,7 +300,10 @@ pub fn body(module: &Module, place: &Place) -> LinkAddr {
 
 fn body_around(module: &Module, function: Option<&Function>, addr: LinkAddr) -> LinkAddr {
     let outermost = std::iter::successors(function, |function| Some(caller(function)?.0)).last();
-    outermost.map(|function| function.entry).or_else(|| Some(module.body_at(addr)?.entry)).unwrap_or(addr)
+    outermost
+        .map(|function| function.entry)
+        .or_else(|| Some(module.body_at(addr)?.entry))
+        .unwrap_or(addr)
 }
 
 fn sorted(addresses: impl Iterator<Item = LinkAddr>) -> Vec<LinkAddr> {

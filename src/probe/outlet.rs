@@ -29,7 +29,10 @@ impl Patience {
     /// A command of ours may wait while its user reads; somebody else's process should not.
     pub fn with(target: &Target, stop_requested: fn() -> bool) -> Patience {
         let ours = matches!(target.root, Some(Root::Command(_)));
-        Patience { limit: Duration::from_secs(if ours { 60 } else { 5 }), stop_requested }
+        Patience {
+            limit: Duration::from_secs(if ours { 60 } else { 5 }),
+            stop_requested,
+        }
     }
 }
 
@@ -60,7 +63,11 @@ impl<M> Iterator for Inbox<M> {
 
     fn next(&mut self) -> Option<M> {
         let waiting = |queue: &mut Queue<M>| queue.messages.is_empty() && !queue.closed;
-        let mut queue = self.0.changed.wait_while(self.0.lock(), waiting).unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self
+            .0
+            .changed
+            .wait_while(self.0.lock(), waiting)
+            .unwrap_or_else(PoisonError::into_inner);
         queue.taken += 1;
         self.0.changed.notify_all();
         queue.messages.pop_front()
@@ -89,20 +96,39 @@ pub struct Relay<M, R> {
 }
 
 impl<M: Send + 'static, R: Send + 'static> Relay<M, R> {
-    pub fn spawn(patience: Patience, work: impl FnOnce(&mut Inbox<M>) -> R + Send + 'static) -> io::Result<Self> {
-        let queue = Queue { messages: VecDeque::new(), taken: 0, closed: false, ended: false };
-        let shared = Arc::new(Shared { queue: Mutex::new(queue), changed: Condvar::new() });
+    pub fn spawn(
+        patience: Patience,
+        work: impl FnOnce(&mut Inbox<M>) -> R + Send + 'static,
+    ) -> io::Result<Self> {
+        let queue = Queue {
+            messages: VecDeque::new(),
+            taken: 0,
+            closed: false,
+            ended: false,
+        };
+        let shared = Arc::new(Shared {
+            queue: Mutex::new(queue),
+            changed: Condvar::new(),
+        });
         let mut inbox = Inbox(shared.clone());
         // Signals are for the thread that supervises the target.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let thread = thread::Builder::new().name("output".into()).spawn(move || work(&mut inbox));
+        let thread = thread::Builder::new()
+            .name("output".into())
+            .spawn(move || work(&mut inbox));
         mask.thread_set_mask()?;
-        Ok(Relay { shared, thread: thread?, patience })
+        Ok(Relay {
+            shared,
+            thread: thread?,
+            patience,
+        })
     }
 
     /// Waits for room in the queue. A message that is refused is dropped.
     pub fn send(&self, message: M) -> Result<(), Refusal> {
-        let mut queue = self.wait(self.patience.limit, |queue| queue.messages.len() < QUEUE_LEN)?;
+        let mut queue = self.wait(self.patience.limit, |queue| {
+            queue.messages.len() < QUEUE_LEN
+        })?;
         queue.messages.push_back(message);
         self.shared.changed.notify_all();
         Ok(())
@@ -121,10 +147,18 @@ impl<M: Send + 'static, R: Send + 'static> Relay<M, R> {
         drop(queue);
         self.shared.changed.notify_all();
         let ended = self.wait(Duration::MAX, |_| false).err() == Some(Refusal::Ended);
-        ended.then(|| self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        ended.then(|| {
+            self.thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
-    fn wait(&self, limit: Duration, ready: impl Fn(&Queue<M>) -> bool) -> Result<MutexGuard<'_, Queue<M>>, Refusal> {
+    fn wait(
+        &self,
+        limit: Duration,
+        ready: impl Fn(&Queue<M>) -> bool,
+    ) -> Result<MutexGuard<'_, Queue<M>>, Refusal> {
         let mut queue = self.shared.lock();
         let mut progress = (queue.taken, Instant::now());
         loop {
@@ -141,7 +175,12 @@ impl<M: Send + 'static, R: Send + 'static> Relay<M, R> {
             if idle >= limit || idle >= GRACE && (self.patience.stop_requested)() {
                 return Err(Refusal::Stalled);
             }
-            queue = self.shared.changed.wait_timeout(queue, POLL).unwrap_or_else(PoisonError::into_inner).0;
+            queue = self
+                .shared
+                .changed
+                .wait_timeout(queue, POLL)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
     }
 }
@@ -160,7 +199,11 @@ impl Outlet {
         let relay = Relay::spawn(patience, move |chunks: &mut Inbox<Vec<u8>>| {
             chunks.try_for_each(|chunk| out.write_all(&chunk).and_then(|()| out.flush()))
         })?;
-        Ok(Outlet { relay, buffer: Vec::new(), refusal: None })
+        Ok(Outlet {
+            relay,
+            buffer: Vec::new(),
+            refusal: None,
+        })
     }
 
     /// The reader has gone or stalled, or a write has failed.
@@ -171,7 +214,9 @@ impl Outlet {
     /// Waits until all is written. The error is that of the write that failed, such as `BrokenPipe`, or `TimedOut`
     /// if output was dropped because the reader stalled.
     pub fn finish(self) -> io::Result<()> {
-        self.relay.finish(self.buffer).unwrap_or_else(|| Err(Refusal::Stalled.into()))?;
+        self.relay
+            .finish(self.buffer)
+            .unwrap_or_else(|| Err(Refusal::Stalled.into()))?;
         self.refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 }
@@ -189,7 +234,10 @@ impl Write for Outlet {
     fn flush(&mut self) -> io::Result<()> {
         if self.refusal.is_none() && !self.buffer.is_empty() {
             let next = Vec::with_capacity(self.buffer.len());
-            self.refusal = self.relay.send(std::mem::replace(&mut self.buffer, next)).err();
+            self.refusal = self
+                .relay
+                .send(std::mem::replace(&mut self.buffer, next))
+                .err();
         }
         self.refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
@@ -199,9 +247,10 @@ impl From<Refusal> for io::Error {
     fn from(refusal: Refusal) -> io::Error {
         match refusal {
             Refusal::Ended => io::Error::other("the output has failed"),
-            Refusal::Stalled => {
-                io::Error::new(io::ErrorKind::TimedOut, "the output was not being read, so tracing stopped")
-            }
+            Refusal::Stalled => io::Error::new(
+                io::ErrorKind::TimedOut,
+                "the output was not being read, so tracing stopped",
+            ),
         }
     }
 }
@@ -211,11 +260,19 @@ mod tests {
     use super::*;
     use std::io::Read;
 
-    const SHORT: Patience = Patience { limit: Duration::from_millis(100), stop_requested: || false };
-    const ENDLESS: Patience = Patience { limit: Duration::MAX, ..SHORT };
+    const SHORT: Patience = Patience {
+        limit: Duration::from_millis(100),
+        stop_requested: || false,
+    };
+    const ENDLESS: Patience = Patience {
+        limit: Duration::MAX,
+        ..SHORT
+    };
 
     fn fill(outlet: &mut Outlet) -> io::Error {
-        std::iter::repeat_with(|| outlet.write_all(&[7; 4096])).find_map(Result::err).unwrap()
+        std::iter::repeat_with(|| outlet.write_all(&[7; 4096]))
+            .find_map(Result::err)
+            .unwrap()
     }
 
     #[test]
@@ -225,7 +282,14 @@ mod tests {
         let mut outlet = Outlet::new(writer, ENDLESS).unwrap();
         (0..300_000).for_each(|number| writeln!(outlet, "{number}").unwrap());
         outlet.finish().unwrap();
-        assert!(reading.join().unwrap().lines().map(|line| line.parse::<u32>().unwrap()).eq(0..300_000));
+        assert!(
+            reading
+                .join()
+                .unwrap()
+                .lines()
+                .map(|line| line.parse::<u32>().unwrap())
+                .eq(0..300_000)
+        );
     }
 
     #[test]
@@ -241,7 +305,14 @@ mod tests {
     #[test]
     fn a_stop_request_ends_any_wait() {
         let (_reader, writer) = io::pipe().unwrap();
-        let mut outlet = Outlet::new(writer, Patience { stop_requested: || true, ..ENDLESS }).unwrap();
+        let mut outlet = Outlet::new(
+            writer,
+            Patience {
+                stop_requested: || true,
+                ..ENDLESS
+            },
+        )
+        .unwrap();
         fill(&mut outlet);
         assert_eq!(outlet.finish().unwrap_err().kind(), io::ErrorKind::TimedOut);
     }
@@ -250,6 +321,9 @@ mod tests {
     fn a_closed_pipe_is_reported_as_such() {
         let mut outlet = Outlet::new(io::pipe().unwrap().1, ENDLESS).unwrap();
         fill(&mut outlet);
-        assert_eq!(outlet.finish().unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        assert_eq!(
+            outlet.finish().unwrap_err().kind(),
+            io::ErrorKind::BrokenPipe
+        );
     }
 }

@@ -18,7 +18,10 @@ const MAX_LINKS: usize = 40;
 /// written to; a symbolic link is refused, as are another user's pipe and another user's link among the folders. The
 /// system's links to our own descriptors are followed.
 pub fn create_output(path: &Path) -> io::Result<File> {
-    if ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|system| path.starts_with(system)) {
+    if ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"]
+        .iter()
+        .any(|system| path.starts_with(system))
+    {
         return File::options().append(true).open(path);
     }
     let name = path.file_name().ok_or(io::ErrorKind::IsADirectory)?;
@@ -34,7 +37,11 @@ pub fn create_output(path: &Path) -> io::Result<File> {
         }
         if is_ours(&existing)? {
             let file = open(OFlag::O_WRONLY)?;
-            return if is_ours(&file)? { emptied(file) } else { Err(refusal("it was replaced just now")) };
+            return if is_ours(&file)? {
+                emptied(file)
+            } else {
+                Err(refusal("it was replaced just now"))
+            };
         }
         unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
     }
@@ -74,12 +81,17 @@ fn emptied(file: File) -> io::Result<File> {
 }
 
 fn refusal(reason: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, format!("{reason}; remove it, or choose another name"))
+    io::Error::new(
+        io::ErrorKind::PermissionDenied,
+        format!("{reason}; remove it, or choose another name"),
+    )
 }
 
 /// Root, ourselves, or whoever ran us through sudo.
 fn is_trusted(owner: u32) -> bool {
-    owner == 0 || owner == geteuid().as_raw() || std::env::var("SUDO_UID").is_ok_and(|uid| uid.parse() == Ok(owner))
+    owner == 0
+        || owner == geteuid().as_raw()
+        || std::env::var("SUDO_UID").is_ok_and(|uid| uid.parse() == Ok(owner))
 }
 
 /// Walks the path one name at a time, so that each link on the way is seen.
@@ -96,14 +108,22 @@ fn open_folder(path: &Path) -> io::Result<OwnedFd> {
             continue;
         }
         if !is_trusted(found.st_uid) {
-            let message = format!("{} is another user's symbolic link; name the real folder", name.display());
+            let message = format!(
+                "{} is another user's symbolic link; name the real folder",
+                name.display()
+            );
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
         }
         links += 1;
         if links > MAX_LINKS {
             return Err(nix::errno::Errno::ELOOP.into());
         }
-        names.extend(PathBuf::from(readlinkat(&next, "")?).iter().rev().map(PathBuf::from));
+        names.extend(
+            PathBuf::from(readlinkat(&next, "")?)
+                .iter()
+                .rev()
+                .map(PathBuf::from),
+        );
     }
     Ok(folder)
 }

@@ -22,14 +22,20 @@ pub enum Moment {
 }
 
 pub fn places(module: &Module) -> Vec<(Place, Moment)> {
-    let symbols = FUNCTIONS.iter().filter_map(|name| module.symbol_named(name)).filter(|symbol| symbol.is_function);
+    let symbols = FUNCTIONS
+        .iter()
+        .filter_map(|name| module.symbol_named(name))
+        .filter(|symbol| symbol.is_function);
     let moment = |place: Place| match place.kind {
         PlaceKind::Call => Some((place, Moment::Entry)),
         // After a tail call the result is yet to come: one of the functions ends by calling the other.
         PlaceKind::Return { tail_call: false } => Some((place, Moment::Return)),
         _ => None,
     };
-    symbols.flat_map(|symbol| module.symbol_places(&symbol)).filter_map(moment).collect()
+    symbols
+        .flat_map(|symbol| module.symbol_places(&symbol))
+        .filter_map(moment)
+        .collect()
 }
 
 impl Moment {
@@ -39,7 +45,16 @@ impl Moment {
             Moment::Entry => (Reg::RDI, MAX_NAME_BYTES),
             Moment::Return => (Reg::RAX, MAX_VALUE_BYTES),
         };
-        Slot { key: 0, ops: vec![Op::EmitString { from: Address { base: Operand::Reg(register), offset: 0 }, max }] }
+        Slot {
+            key: 0,
+            ops: vec![Op::EmitString {
+                from: Address {
+                    base: Operand::Reg(register),
+                    offset: 0,
+                },
+                max,
+            }],
+        }
     }
 }
 
@@ -52,15 +67,21 @@ impl Calls {
     pub fn hit(&mut self, task: TaskId, moment: Moment, capture: &[u64]) -> Option<Input> {
         let slot = capture::slots(capture).last()?;
         let (header, data) = (Header(slot[0]), &slot[1..]);
-        let bytes = data.iter().flat_map(|word| word.to_le_bytes()).take(header.data_bytes());
-        let text =
-            (header.kind() == ChunkKind::Memory).then(|| bytes.take_while(|&byte| byte != 0).collect::<Vec<u8>>());
+        let bytes = data
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .take(header.data_bytes());
+        let text = (header.kind() == ChunkKind::Memory)
+            .then(|| bytes.take_while(|&byte| byte != 0).collect::<Vec<u8>>());
         if moment == Moment::Entry {
             self.0.insert(task, text?);
             return None;
         }
         // A value too long for its chunk is followed by a digest: a header, the length and the hash.
         let hash = data.get(header.data_words() + 2).copied();
-        Some(Input { hash, ..Input::getenv(&self.0.remove(&task)?, text.as_deref()) })
+        Some(Input {
+            hash,
+            ..Input::getenv(&self.0.remove(&task)?, text.as_deref())
+        })
     }
 }

@@ -53,8 +53,13 @@ pub struct Recorded {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("--probe {text}: {source}")]
-    Point { text: String, source: matcher::PointError },
-    #[error("--probe {0}: record takes statements, functions and marks; run other probe points in a script, with -e")]
+    Point {
+        text: String,
+        source: matcher::PointError,
+    },
+    #[error(
+        "--probe {0}: record takes statements, functions and marks; run other probe points in a script, with -e"
+    )]
     NotCode(String),
     #[error(transparent)]
     NoMatch(dwarf::Error),
@@ -63,7 +68,11 @@ pub enum Error {
     #[error("{0}\nTo record only its context and inputs, add --allow-empty.")]
     NoDebugInfo(dwarf::Error),
     #[error("{flag} {pattern} names no file that the target maps; it has {}", seen.join(", "))]
-    NotMapped { flag: &'static str, pattern: String, seen: Vec<String> },
+    NotMapped {
+        flag: &'static str,
+        pattern: String,
+        seen: Vec<String>,
+    },
     #[error("cannot write {}: {source}", path.display())]
     Output { path: PathBuf, source: io::Error },
     #[error(transparent)]
@@ -81,7 +90,10 @@ impl Error {
 
 /// Must run under `attach::in_back_process`. Warnings are in the outcome's `service`.
 pub fn record(options: &Options, loader: &Loader) -> Result<Recorded, Error> {
-    let unwritable = |source| Error::Output { path: options.output.clone(), source };
+    let unwritable = |source| Error::Output {
+        path: options.output.clone(),
+        source,
+    };
     let mut selector = Selector::new(&options.selection, loader)?;
     match preflight::check(&options.attach.target, &mut selector, loader) {
         _ if options.allow_empty => {}
@@ -93,15 +105,29 @@ pub fn record(options: &Options, loader: &Loader) -> Result<Recorded, Error> {
 
     let file = probe::create_output(&options.output).map_err(unwritable)?;
     let patience = Patience::with(&options.attach.target, attach::stop_requested);
-    let spool = Spool::start(file, options.limit, patience, options.progress).map_err(unwritable)?;
+    let spool =
+        Spool::start(file, options.limit, patience, options.progress).map_err(unwritable)?;
     let mut recorder = Recorder::new(options, selector, spool);
     let traced = attach::trace(&options.attach, loader, &mut recorder);
-    let recorder::Parts { spool, selector, hits, processes } = recorder.finish();
+    let recorder::Parts {
+        spool,
+        selector,
+        hits,
+        processes,
+    } = recorder.finish();
     let mut outcome = match traced {
         Ok(outcome) => outcome,
         Err(error) => {
-            drop(spool.finish(Trailer { cut: Some(error.to_string()), ..Trailer::default() }));
-            if processes == 0 && options.output.symlink_metadata().is_ok_and(|file| file.is_file()) {
+            drop(spool.finish(Trailer {
+                cut: Some(error.to_string()),
+                ..Trailer::default()
+            }));
+            if processes == 0
+                && options
+                    .output
+                    .symlink_metadata()
+                    .is_ok_and(|file| file.is_file())
+            {
                 // The error that matters is the first.
                 let _ = std::fs::remove_file(&options.output);
             }
@@ -112,14 +138,28 @@ pub fn record(options: &Options, loader: &Loader) -> Result<Recorded, Error> {
     let mut failure = selector.verdict().filter(|_| !options.allow_empty);
     let warnings = &mut outcome.service.warnings;
     // A run that was caught may not come again, and its context and inputs are enough for `why`.
-    if let Some(Error::NoDebugInfo(error)) = failure.take_if(|error| matches!(error, Error::NoDebugInfo(_))) {
-        warnings.push(format!("the trace has context and inputs, but no lines: {error}"));
+    if let Some(Error::NoDebugInfo(error)) =
+        failure.take_if(|error| matches!(error, Error::NoDebugInfo(_)))
+    {
+        warnings.push(format!(
+            "the trace has context and inputs, but no lines: {error}"
+        ));
     }
     if failure.is_none() && !options.allow_empty {
         warnings.extend(selector.unused().iter().map(Error::to_string));
     }
     warnings.extend(selector.warnings());
-    let written = spool.finish(Trailer { service: outcome.service.clone(), cut: None });
+    let written = spool.finish(Trailer {
+        service: outcome.service.clone(),
+        cut: None,
+    });
     let failure = written.error.map(unwritable).or(failure);
-    Ok(Recorded { outcome, hits, bytes: written.bytes, processes, cut: written.cut, failure })
+    Ok(Recorded {
+        outcome,
+        hits,
+        bytes: written.bytes,
+        processes,
+        cut: written.cut,
+        failure,
+    })
 }

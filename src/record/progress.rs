@@ -20,15 +20,21 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(wanted: bool) -> Progress {
-        let capable = io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-        Progress { due: (wanted && capable).then(|| Instant::now() + FIRST), shown: false }
+        let capable = io::stderr().is_terminal()
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        Progress {
+            due: (wanted && capable).then(|| Instant::now() + FIRST),
+            shown: false,
+        }
     }
 
     pub fn show(&mut self, bytes: u64) {
         if self.due.is_some_and(|due| due <= Instant::now()) {
             self.due = Some(Instant::now() + EVERY);
             // Without line editing, a program has the whole screen, or a shell has its prompt there.
-            if tcgetattr(io::stderr()).is_ok_and(|modes| modes.local_flags.contains(LocalFlags::ICANON)) {
+            if tcgetattr(io::stderr())
+                .is_ok_and(|modes| modes.local_flags.contains(LocalFlags::ICANON))
+            {
                 self.shown = true;
                 draw(&format!("stepdiff: recording, {}", HumanBytes(bytes)));
             }
@@ -46,5 +52,6 @@ impl Drop for Progress {
 
 fn draw(text: &str) {
     // Progress that cannot be shown is no loss.
-    let _ = io::stderr().write_all(format!("\x1b7\x1b[999C\x1b[{WIDTH}D{text:>WIDTH$}\x1b8").as_bytes());
+    let _ = io::stderr()
+        .write_all(format!("\x1b7\x1b[999C\x1b[{WIDTH}D{text:>WIDTH$}\x1b8").as_bytes());
 }

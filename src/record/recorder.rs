@@ -77,7 +77,9 @@ impl<'o> Recorder<'o> {
     pub fn new(options: &'o Options, selector: Selector, spool: Spool) -> Recorder<'o> {
         let recording = Recording {
             stepdiff: env!("CARGO_PKG_VERSION").into(),
-            unix_nanos: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64),
+            unix_nanos: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |since| since.as_nanos() as u64),
             monotonic_nanos: clock_gettime(ClockId::CLOCK_MONOTONIC)
                 .map_or(0, |now| Duration::from(now).as_nanos() as u64),
             vars: options.selection.vars.depth(),
@@ -94,7 +96,12 @@ impl<'o> Recorder<'o> {
             empty_plan: Arc::default(),
             writer: Writer::new(spool, recording, options.limit.bytes()),
             getenv: getenv::Calls::default(),
-            symbols: Symbols { wanted: false, waiting: Vec::new(), seen: FxHashSet::default(), allowance },
+            symbols: Symbols {
+                wanted: false,
+                waiting: Vec::new(),
+                seen: FxHashSet::default(),
+                allowance,
+            },
             next_flush: 0,
             pids: FxHashSet::default(),
         }
@@ -102,25 +109,47 @@ impl<'o> Recorder<'o> {
 
     pub fn finish(mut self) -> Parts {
         self.flush();
-        Parts { hits: self.writer.hits(), spool: self.writer.sink, selector: self.selector, processes: self.pids.len() }
+        Parts {
+            hits: self.writer.hits(),
+            spool: self.writer.sink,
+            selector: self.selector,
+            processes: self.pids.len(),
+        }
     }
 
     fn arm(&mut self, module: &Arc<Module>, choice: &Choice) -> Arc<[Armed]> {
         let selected = self.selector.places(choice);
-        let exits = if self.options.selection.is_narrow() { exits(module, &selected) } else { Vec::new() };
-        let mut places: Vec<(Place, Purpose)> = selected.into_iter().map(|place| (place, Purpose::Events)).collect();
+        let exits = if self.options.selection.is_narrow() {
+            exits(module, &selected)
+        } else {
+            Vec::new()
+        };
+        let mut places: Vec<(Place, Purpose)> = selected
+            .into_iter()
+            .map(|place| (place, Purpose::Events))
+            .collect();
         places.extend(exits.into_iter().map(|place| (place, Purpose::Exit)));
         if self.options.inputs {
-            places.extend(getenv::places(module).into_iter().map(|(place, moment)| (place, Purpose::Getenv(moment))));
+            places.extend(
+                getenv::places(module)
+                    .into_iter()
+                    .map(|(place, moment)| (place, Purpose::Getenv(moment))),
+            );
         }
-        let needs_entry = |place: &Place, purpose: &Purpose| *purpose == Purpose::Events && needs_frame(place);
+        let needs_entry =
+            |place: &Place, purpose: &Purpose| *purpose == Purpose::Events && needs_frame(place);
         let mut armed = self.catalog.add(module, places, needs_entry);
-        armed.iter_mut().for_each(|armed| armed.internal = !self.has_events(armed.site));
+        armed
+            .iter_mut()
+            .for_each(|armed| armed.internal = !self.has_events(armed.site));
         armed.into()
     }
 
     fn has_events(&self, site: SiteId) -> bool {
-        self.catalog.places(site).iter().any(|(_, purpose)| *purpose == Purpose::Events)
+        self.catalog
+            .places(site)
+            .iter()
+            .any(|(_, purpose)| *purpose == Purpose::Events)
     }
 
     fn is_stored(&self, site: SiteId) -> bool {
@@ -129,40 +158,77 @@ impl<'o> Recorder<'o> {
     }
 
     fn moment(&self, site: SiteId) -> Option<Moment> {
-        self.catalog.places(site).iter().find_map(|&(_, purpose)| match purpose {
-            Purpose::Getenv(moment) => Some(moment),
-            _ => None,
-        })
+        self.catalog
+            .places(site)
+            .iter()
+            .find_map(|&(_, purpose)| match purpose {
+                Purpose::Getenv(moment) => Some(moment),
+                _ => None,
+            })
     }
 
     fn planned(&mut self, site: SiteId) -> Planned {
         let (mut plan, mut variables, mut entry_slot) = (Plan::default(), Vec::new(), None);
-        if let Some(depth) = self.options.selection.vars.depth().filter(|_| self.is_stored(site)) {
+        if let Some(depth) = self
+            .options
+            .selection
+            .vars
+            .depth()
+            .filter(|_| self.is_stored(site))
+        {
             let is_entry = self.catalog.shape(site).entry;
             let module = self.catalog.module(site);
             if is_entry {
-                entry_slot = self.planner.entry_slot(module, self.catalog.addr(site), &mut plan);
+                entry_slot = self
+                    .planner
+                    .entry_slot(module, self.catalog.addr(site), &mut plan);
             }
-            for (place, _) in self.catalog.places(site).iter().filter(|(_, purpose)| *purpose == Purpose::Events) {
-                variables.push(self.planner.variables(module, place, group_at(place), depth, &mut plan));
+            for (place, _) in self
+                .catalog
+                .places(site)
+                .iter()
+                .filter(|(_, purpose)| *purpose == Purpose::Events)
+            {
+                variables.push(self.planner.variables(
+                    module,
+                    place,
+                    group_at(place),
+                    depth,
+                    &mut plan,
+                ));
             }
         }
         let stored = plan.slots.len();
         plan.slots.extend(self.moment(site).map(Moment::slot));
-        Planned { plan, variables, entry_slot, stored }
+        Planned {
+            plan,
+            variables,
+            entry_slot,
+            stored,
+        }
     }
 
     fn define(&mut self, id: SiteId) {
-        let Planned { plan, variables, entry_slot, stored } = self.planned(id);
+        let Planned {
+            plan,
+            variables,
+            entry_slot,
+            stored,
+        } = self.planned(id);
         let mut site = self.catalog.describe(id);
         let mut purposes = self.catalog.places(id).iter().map(|(_, purpose)| purpose);
-        site.probes.retain(|_| purposes.next() == Some(&Purpose::Events));
-        site.probes.iter_mut().zip(variables).for_each(|(probe, variables)| probe.variables = variables);
+        site.probes
+            .retain(|_| purposes.next() == Some(&Purpose::Events));
+        site.probes
+            .iter_mut()
+            .zip(variables)
+            .for_each(|(probe, variables)| probe.variables = variables);
         site.slots = plan.slots[..stored].iter().map(|slot| slot.key).collect();
         site.entry_slot = entry_slot;
         self.symbols.wanted |= stored > 0;
         self.store_symbols();
-        self.writer.define_site(id, &site, self.planner.types(), self.moment(id).is_some());
+        self.writer
+            .define_site(id, &site, self.planner.types(), self.moment(id).is_some());
     }
 
     /// A site's first hit, or any hit in `getenv`.
@@ -174,7 +240,10 @@ impl<'o> Recorder<'o> {
             }
             self.writer.hit(task, hit);
         }
-        if let Some(input) = self.moment(hit.site).and_then(|moment| self.getenv.hit(task, moment, hit.capture)) {
+        if let Some(input) = self
+            .moment(hit.site)
+            .and_then(|moment| self.getenv.hit(task, moment, hit.capture))
+        {
             self.writer.note(task, 0, Note::Input(input));
         }
     }
@@ -185,10 +254,15 @@ impl<'o> Recorder<'o> {
         }
         for module in self.symbols.waiting.drain(..) {
             let symbols = module.symbols();
-            if let Some(left) = self.symbols.allowance.checked_sub(symbols.len() as u64 * SYMBOL_BYTES) {
+            if let Some(left) = self
+                .symbols
+                .allowance
+                .checked_sub(symbols.len() as u64 * SYMBOL_BYTES)
+            {
                 self.symbols.allowance = left;
                 let (path, build_id) = (module.path().to_string_lossy(), probe::build_id(&module));
-                self.writer.define_symbols(&path, build_id.as_deref(), symbols);
+                self.writer
+                    .define_symbols(&path, build_id.as_deref(), symbols);
             }
         }
     }
@@ -206,11 +280,16 @@ fn needs_frame(place: &Place) -> bool {
 
 /// The returns of the functions that hold `places`.
 fn exits(module: &Module, places: &[Place]) -> Vec<Place> {
-    let bodies: BTreeSet<_> =
-        places.iter().filter(|place| needs_frame(place)).map(|place| probe::body(module, place)).collect();
+    let bodies: BTreeSet<_> = places
+        .iter()
+        .filter(|place| needs_frame(place))
+        .map(|place| probe::body(module, place))
+        .collect();
     let symbols = bodies.into_iter().filter_map(|body| module.symbol_at(body));
     let places = symbols.flat_map(|symbol| module.symbol_places(symbol));
-    places.filter(|place| matches!(place.kind, PlaceKind::Return { .. })).collect()
+    places
+        .filter(|place| matches!(place.kind, PlaceKind::Return { .. }))
+        .collect()
 }
 
 fn group_at(place: &Place) -> Group {
@@ -223,7 +302,11 @@ fn group_at(place: &Place) -> Group {
 
 impl Observer for Recorder<'_> {
     fn needs(&self) -> Needs {
-        Needs { exact_time: self.options.selection.exact_time, inputs: self.options.inputs, ..Needs::default() }
+        Needs {
+            exact_time: self.options.selection.exact_time,
+            inputs: self.options.inputs,
+            ..Needs::default()
+        }
     }
 
     fn sites(&mut self, process: &Process, module: &Arc<Module>, _bias: LoadBias) -> Arc<[Armed]> {
@@ -241,18 +324,36 @@ impl Observer for Recorder<'_> {
 
     fn plan(&mut self, site: SiteId) -> Arc<Plan> {
         let plan = self.planned(site).plan;
-        if plan.slots.is_empty() { self.empty_plan.clone() } else { Arc::new(plan) }
+        if plan.slots.is_empty() {
+            self.empty_plan.clone()
+        } else {
+            Arc::new(plan)
+        }
     }
 
     fn hits(&mut self, task: TaskId, mut batch: Batch<'_>) {
         while let Some(hit) = self.writer.append(task, &mut batch) {
             if !self.catalog.contains(hit.site) {
-                return self.writer.note(task, 0, Note::Gap { lost: 0, reason: OVERWRITTEN.into() });
+                return self.writer.note(
+                    task,
+                    0,
+                    Note::Gap {
+                        lost: 0,
+                        reason: OVERWRITTEN.into(),
+                    },
+                );
             }
             self.unusual_hit(task, hit);
         }
         if !batch.words.is_empty() {
-            self.writer.note(task, 0, Note::Gap { lost: 0, reason: OVERWRITTEN.into() });
+            self.writer.note(
+                task,
+                0,
+                Note::Gap {
+                    lost: 0,
+                    reason: OVERWRITTEN.into(),
+                },
+            );
         }
     }
 

@@ -51,16 +51,30 @@ impl Selection {
             ("--function", &self.functions),
             ("--probe", &self.probes),
         ];
-        let pairs = flags.into_iter().flat_map(|(flag, values)| values.iter().map(move |value| [flag, value]));
+        let pairs = flags
+            .into_iter()
+            .flat_map(|(flag, values)| values.iter().map(move |value| [flag, value]));
         pairs.flatten().map(String::from).collect()
     }
 
     /// The same values and times, at the sites that a trace's `Recording::selection` names.
     pub fn with_words(&self, words: &[String]) -> Selection {
         let values = |flag| {
-            words.as_chunks().0.iter().filter(|[name, _]| name == flag).map(|[_, value]| value.clone()).collect()
+            words
+                .as_chunks()
+                .0
+                .iter()
+                .filter(|[name, _]| name == flag)
+                .map(|[_, value]| value.clone())
+                .collect()
         };
         let (libraries, files) = (values("--lib"), values("--file"));
-        Selection { libraries, files, functions: values("--function"), probes: values("--probe"), ..*self }
+        Selection {
+            libraries,
+            files,
+            functions: values("--function"),
+            probes: values("--probe"),
+            ..*self
+        }
     }
 }

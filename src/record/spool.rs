@@ -28,12 +28,21 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn start(file: File, limit: Limit, patience: Patience, progress: bool) -> io::Result<Spool> {
+    pub fn start(
+        file: File,
+        limit: Limit,
+        patience: Patience,
+        progress: bool,
+    ) -> io::Result<Spool> {
         let store = Store::new(file, limit)?;
         let closed = Arc::new(AtomicBool::new(false));
         let (flag, progress) = (closed.clone(), Progress::new(progress));
         let relay = Relay::spawn(patience, move |inbox| write(inbox, store, &flag, progress))?;
-        Ok(Spool { relay, closed, stalled: false })
+        Ok(Spool {
+            relay,
+            closed,
+            stalled: false,
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -47,7 +56,10 @@ impl Spool {
         }
         self.relay
             .finish(Message::End(trailer))
-            .unwrap_or_else(|| Written { error: Some(stall()), ..Written::default() })
+            .unwrap_or_else(|| Written {
+                error: Some(stall()),
+                ..Written::default()
+            })
     }
 }
 
@@ -62,7 +74,12 @@ impl BlockSink for Spool {
     }
 }
 
-fn write(inbox: &mut Inbox<Message>, mut store: Store<File>, closed: &AtomicBool, mut progress: Progress) -> Written {
+fn write(
+    inbox: &mut Inbox<Message>,
+    mut store: Store<File>,
+    closed: &AtomicBool,
+    mut progress: Progress,
+) -> Written {
     let mut written = Written::default();
     let mut trailer = loop {
         match inbox.next() {
@@ -73,7 +90,11 @@ fn write(inbox: &mut Inbox<Message>, mut store: Store<File>, closed: &AtomicBool
                     written.cut = Some(error.to_string());
                     if let StoreError::Io(error) = error {
                         // A trailer after part of a block would never be found.
-                        return Written { error: Some(error), bytes: store.bytes(), ..written };
+                        return Written {
+                            error: Some(error),
+                            bytes: store.bytes(),
+                            ..written
+                        };
                     }
                 }
                 progress.show(store.bytes());
@@ -84,5 +105,9 @@ fn write(inbox: &mut Inbox<Message>, mut store: Store<File>, closed: &AtomicBool
     };
     trailer.cut = written.cut.or(trailer.cut);
     let error = store.finish(&trailer).err();
-    Written { bytes: store.bytes(), cut: trailer.cut, error }
+    Written {
+        bytes: store.bytes(),
+        cut: trailer.cut,
+        error,
+    }
 }

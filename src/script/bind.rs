@@ -10,7 +10,9 @@ use super::value::Value;
 use crate::code::{LinkAddr, Reg};
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::matcher::{ProcessSpec, Trigger};
-use crate::vars::{self, Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want, capture};
+use crate::vars::{
+    self, Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want, capture,
+};
 use crate::vars::{capture::MAX_CHUNK_BYTES, plan::Plan};
 use std::sync::Arc;
 
@@ -54,16 +56,25 @@ impl Binder {
     pub fn new(finder: Finder, limits: Limits) -> Binder {
         let mut planner = Planner::default();
         planner.use_loader(finder.loader.clone());
-        Binder { planner, finder, limits }
+        Binder {
+            planner,
+            finder,
+            limits,
+        }
     }
 
     /// A handler that fires at no site.
     pub fn placeless(&mut self, handler: &Handler) -> Probe {
         let mut point = handler.point.clone();
-        if let Some((found, [program])) = handler.found().map(|found| (found, &found.programs[..])) {
+        if let Some((found, [program])) = handler.found().map(|found| (found, &found.programs[..]))
+        {
             let suffix = point.rsplit_once(')').map_or("", |(_, suffix)| suffix);
             let is_named = matches!(found.point.process, ProcessSpec::Name(_));
-            point = if is_named { format!("process(\"{}\"){suffix}", program.path().display()) } else { point };
+            point = if is_named {
+                format!("process(\"{}\"){suffix}", program.path().display())
+            } else {
+                point
+            };
         }
         Probe {
             pp: point.as_bytes().into(),
@@ -75,14 +86,23 @@ impl Binder {
     }
 
     /// `at_entry` says which of its handler's routines this is. What is captured as the thread passes joins `plan`.
-    pub fn bind(&mut self, routine: &Routine, at_entry: bool, at: At, plan: &mut Plan) -> Vec<Bound> {
+    pub fn bind(
+        &mut self,
+        routine: &Routine,
+        at_entry: bool,
+        at: At,
+        plan: &mut Plan,
+    ) -> Vec<Bound> {
         let mut bound: Vec<Bound> = Vec::new();
         for read in &routine.reads {
             let defined = |index: usize, of_entry: bool| match bound.get(index) {
                 Some(Bound::Const(answer)) if of_entry == at_entry => Some(answer.long() != 0),
                 _ => None,
             };
-            let is_reached = read.reached.iter().all(|condition| condition.decide(&defined) != Some(false));
+            let is_reached = read
+                .reached
+                .iter()
+                .all(|condition| condition.decide(&defined) != Some(false));
             bound.push(if is_reached {
                 self.read(read, at, plan).unwrap_or_else(Bound::Failed)
             } else {
@@ -94,7 +114,11 @@ impl Binder {
 
     /// Fails if a read that the routine can reach has no meaning at the place.
     pub fn check(&mut self, routine: &Routine, at_entry: bool, at: At) -> Result<()> {
-        if routine.reads.iter().all(|read| matches!(read.form, Form::Group(..) | Form::Direct(_))) {
+        if routine
+            .reads
+            .iter()
+            .all(|read| matches!(read.form, Form::Group(..) | Form::Direct(_)))
+        {
             return Ok(());
         }
         let bound = self.bind(routine, at_entry, at, &mut Plan::default());
@@ -112,20 +136,38 @@ impl Binder {
         let lacks_result = is_tail_call && origin(&mut read.form.clone()).is_some_and(is_result);
         match (&read.form, at, kind) {
             (Form::Direct(capture), ..) => Ok(Bound::Direct(*capture, self.limits)),
-            (Form::Group(group, depth), Some((module, place)), _) => {
-                Ok(Bound::Group(self.planner.variables(module, place, *group, *depth, plan)))
+            (Form::Group(group, depth), Some((module, place)), _) => Ok(Bound::Group(
+                self.planner.variables(module, place, *group, *depth, plan),
+            )),
+            (Form::MarkName, _, Some(PlaceKind::Mark(mark))) => {
+                Ok(Bound::Const(mark.name.as_str().into()))
             }
-            (Form::MarkName, _, Some(PlaceKind::Mark(mark))) => Ok(Bound::Const(mark.name.as_str().into())),
-            (Form::MarkName, Some((_, Place { function: Some(function), .. })), _) => {
-                Ok(Bound::Const(function.name.as_str().into()))
+            (
+                Form::MarkName,
+                Some((
+                    _,
+                    Place {
+                        function: Some(function),
+                        ..
+                    },
+                )),
+                _,
+            ) => Ok(Bound::Const(function.name.as_str().into())),
+            (Form::MarkProvider, _, Some(PlaceKind::Mark(mark))) => {
+                Ok(Bound::Const(mark.provider.as_str().into()))
             }
-            (Form::MarkProvider, _, Some(PlaceKind::Mark(mark))) => Ok(Bound::Const(mark.provider.as_str().into())),
-            (Form::Group(..) | Form::MarkName | Form::MarkProvider, ..) => Err("only a `.mark` probe has this".into()),
+            (Form::Group(..) | Form::MarkName | Form::MarkProvider, ..) => {
+                Err("only a `.mark` probe has this".into())
+            }
             (Form::Defined(_), ..) if lacks_result => Ok(Bound::Const(false.into())),
             (Form::Number(_), ..) if lacks_result => Err(NO_RESULT.into()),
             (Form::Defined(expr), ..) => {
-                let mut try_as = |form| self.in_any_module(read, &form, at, &mut Plan::default()).is_ok();
-                let exists = try_as(Form::Number(expr.clone())) || try_as(Form::Pretty(expr.clone(), Depth::Flat));
+                let mut try_as = |form| {
+                    self.in_any_module(read, &form, at, &mut Plan::default())
+                        .is_ok()
+                };
+                let exists = try_as(Form::Number(expr.clone()))
+                    || try_as(Form::Pretty(expr.clone(), Depth::Flat));
                 Ok(Bound::Const(exists.into()))
             }
             (form, ..) => self.in_any_module(read, form, at, plan),
@@ -133,7 +175,13 @@ impl Binder {
     }
 
     /// Tries each module that the read names, and reports the first failure.
-    fn in_any_module(&mut self, read: &Read, form: &Form, at: At, plan: &mut Plan) -> Outcome<Bound> {
+    fn in_any_module(
+        &mut self,
+        read: &Read,
+        form: &Form,
+        at: At,
+        plan: &mut Plan,
+    ) -> Outcome<Bound> {
         let modules = match (&read.module, at) {
             (Some(names), _) => self.finder.named_modules(names)?,
             (None, Some((module, _))) => vec![module.clone()],
@@ -141,9 +189,15 @@ impl Binder {
         };
         let mut failure = None;
         for types_from in modules {
-            let bound = self.with_type(form, read.like.as_ref(), at, &types_from).and_then(|form| {
-                if read.live { self.live(&form, at, types_from) } else { self.form(&form, at, &types_from, plan) }
-            });
+            let bound = self
+                .with_type(form, read.like.as_ref(), at, &types_from)
+                .and_then(|form| {
+                    if read.live {
+                        self.live(&form, at, types_from)
+                    } else {
+                        self.form(&form, at, &types_from, plan)
+                    }
+                });
             match bound {
                 Ok(bound) => return Ok(bound),
                 Err(why) => failure = failure.or(Some(why)),
@@ -153,14 +207,28 @@ impl Binder {
     }
 
     /// Fills in the type of a pointer that was kept in a local, which is that of `like`.
-    fn with_type(&mut self, form: &Form, like: Option<&Expr>, at: At, types_from: &Module) -> Outcome<Form> {
+    fn with_type(
+        &mut self,
+        form: &Form,
+        like: Option<&Expr>,
+        at: At,
+        types_from: &Module,
+    ) -> Outcome<Form> {
         let mut form = form.clone();
         if let (Some(like), Some(Expr::Cast { ty, .. })) = (like, origin(&mut form)) {
             // Going through the pointee sees past a typedef of the pointer.
             let pointee = Expr::Index(Box::new(like.clone()), Box::new(Expr::Const(0)));
             let pointer = Form::Pretty(Expr::AddressOf(Box::new(pointee)), Depth::Flat);
-            if let Bound::Pretty(pointer) = self.form(&pointer, at, types_from, &mut Plan::default())? {
-                *ty = self.planner.types().name(pointer.ty).replace(" const", "").trim_end_matches('*').into();
+            if let Bound::Pretty(pointer) =
+                self.form(&pointer, at, types_from, &mut Plan::default())?
+            {
+                *ty = self
+                    .planner
+                    .types()
+                    .name(pointer.ty)
+                    .replace(" const", "")
+                    .trim_end_matches('*')
+                    .into();
             }
         }
         Ok(form)
@@ -169,19 +237,38 @@ impl Binder {
     fn live(&mut self, form: &Form, at: At, types_from: Arc<Module>) -> Outcome<Bound> {
         // A global is planned from within its own module, though at no place there.
         let is_global = matches!(origin(&mut form.clone()), Some(Expr::Global { .. }));
-        let is_foreign = is_global && at.is_none_or(|(module, _)| !Arc::ptr_eq(module, &types_from));
+        let is_foreign =
+            is_global && at.is_none_or(|(module, _)| !Arc::ptr_eq(module, &types_from));
         let nowhere = Place::bare(LinkAddr(0), PlaceKind::Statement, None);
-        let at = if is_foreign { Some((&types_from, &nowhere)) } else { at };
+        let at = if is_foreign {
+            Some((&types_from, &nowhere))
+        } else {
+            at
+        };
         let mut plan = Plan::default();
         let inner = Box::new(self.form(form, at, &types_from, &mut plan)?);
-        Ok(Bound::Live { inner, plan, module: at.map_or(&types_from, |(module, _)| module).clone() })
+        Ok(Bound::Live {
+            inner,
+            plan,
+            module: at.map_or(&types_from, |(module, _)| module).clone(),
+        })
     }
 
-    fn form(&mut self, form: &Form, at: At, types_from: &Module, plan: &mut Plan) -> Outcome<Bound> {
-        let Binder { planner, limits, .. } = self;
+    fn form(
+        &mut self,
+        form: &Form,
+        at: At,
+        types_from: &Module,
+        plan: &mut Plan,
+    ) -> Outcome<Bound> {
+        let Binder {
+            planner, limits, ..
+        } = self;
         let mut variable = |expr: &Expr, want: Want| {
             let planned = match at {
-                Some((module, place)) => planner.expression(module, place, types_from, expr, &want, plan),
+                Some((module, place)) => {
+                    planner.expression(module, place, types_from, expr, &want, plan)
+                }
                 None => planner.free_expression(types_from, expr, &want, plan),
             };
             planned.map_err(|error| error.to_string())
@@ -193,17 +280,43 @@ impl Binder {
         Ok(match form {
             Form::Number(expr) => Bound::Number(variable(expr, Want::Number)?),
             Form::Pretty(expr, depth) => Bound::Pretty(variable(expr, Want::Value(*depth))?),
-            Form::Text { address, bounded, limit } => {
+            Form::Text {
+                address,
+                bounded,
+                limit,
+            } => {
                 let most = limits.string_len.min(usize::from(MAX_CHUNK_BYTES));
                 let most = limit.as_ref().map_or(most, |limit| at_most(limit, most));
-                let whole =
-                    limit.clone().map(|len| variable(address, Want::Bytes { len, max: most as u32 })).transpose()?;
-                let string = variable(address, Want::String { max: most.max(1).next_multiple_of(8) as u16 })?;
-                Bound::Text { string, whole, bounded: *bounded }
+                let whole = limit
+                    .clone()
+                    .map(|len| {
+                        variable(
+                            address,
+                            Want::Bytes {
+                                len,
+                                max: most as u32,
+                            },
+                        )
+                    })
+                    .transpose()?;
+                let string = variable(
+                    address,
+                    Want::String {
+                        max: most.max(1).next_multiple_of(8) as u16,
+                    },
+                )?;
+                Bound::Text {
+                    string,
+                    whole,
+                    bounded: *bounded,
+                }
             }
             Form::Bytes { address, len } => Bound::Bytes(variable(
                 address,
-                Want::Bytes { len: len.clone(), max: at_most(len, limits.dump) as u32 },
+                Want::Bytes {
+                    len: len.clone(),
+                    max: at_most(len, limits.dump) as u32,
+                },
             )?),
             _ => unreachable!("the other forms name no types"),
         })
@@ -212,11 +325,14 @@ impl Binder {
 
 const NO_RESULT: &str = "the function leaves by a jump that cannot be followed, so its result is not known; \
     test `@defined($return)`, or build with -fno-optimize-sibling-calls";
-const NO_MODULE: &str = "this probe is in no module; name one, as in `@cast(p, \"type\", \"/path/to/program\")`";
+const NO_MODULE: &str =
+    "this probe is in no module; name one, as in `@cast(p, \"type\", \"/path/to/program\")`";
 
 /// What the chain of members and indices in a form starts at.
 fn origin(form: &mut Form) -> Option<&mut Expr> {
-    let (Form::Number(expr) | Form::Pretty(expr, _) | Form::Defined(expr)) = form else { return None };
+    let (Form::Number(expr) | Form::Pretty(expr, _) | Form::Defined(expr)) = form else {
+        return None;
+    };
     let mut expr = expr;
     while let Expr::Member(inner, _) | Expr::Index(inner, _) | Expr::AddressOf(inner) = expr {
         expr = inner;
@@ -243,14 +359,25 @@ impl Bound {
         match self {
             Bound::Const(value) => Ok(value.clone()),
             Bound::Failed(why) => Err(why.clone()),
-            Bound::Unreached => Err("this was taken to be unreachable, and so was not captured".into()),
+            Bound::Unreached => {
+                Err("this was taken to be unreachable, and so was not captured".into())
+            }
             Bound::Number(variable) => match data(variable) {
                 Data::Signed(number) => Ok(Value::Long(number as i64)),
                 other => Err(absence(&other)),
             },
-            Bound::Pretty(variable) => Ok(variable.value(scene.types, scene.captured).to_string().into()),
-            Bound::Group(variables) => Ok(vars::join(variables, scene.types, scene.captured).into()),
-            Bound::Text { string, whole, bounded } => {
+            Bound::Pretty(variable) => Ok(variable
+                .value(scene.types, scene.captured)
+                .to_string()
+                .into()),
+            Bound::Group(variables) => {
+                Ok(vars::join(variables, scene.types, scene.captured).into())
+            }
+            Bound::Text {
+                string,
+                whole,
+                bounded,
+            } => {
                 let limit = text_limit(*bounded, inputs);
                 let text = match (bytes(data(string)), whole) {
                     (Err(_), _) if limit == 0 => Vec::new(),
@@ -260,8 +387,14 @@ impl Bound {
                 Ok(text[..memchr::memchr(0, &text).unwrap_or(text.len()).min(limit)].into())
             }
             Bound::Bytes(variable) => bytes(data(variable)).map(Value::from),
-            Bound::Direct(capture, limits) => direct(*capture, limits, scene.thread.ok_or(NO_THREAD)?, inputs),
-            Bound::Live { inner, plan, module } => {
+            Bound::Direct(capture, limits) => {
+                direct(*capture, limits, scene.thread.ok_or(NO_THREAD)?, inputs)
+            }
+            Bound::Live {
+                inner,
+                plan,
+                module,
+            } => {
                 let inputs: Vec<u64> = inputs.iter().map(|input| input.long() as u64).collect();
                 let mut words = Vec::new();
                 plan.run(
@@ -270,18 +403,38 @@ impl Bound {
                     &inputs,
                     &mut words,
                 );
-                let captured = Fresh { words: &words, outer: scene.captured };
-                let result = inner.read(&Scene { captured: &captured, ..*scene }, &[]);
-                result.map_err(|why| if scene.thread.is_some() { why } else { NO_THREAD.into() })
+                let captured = Fresh {
+                    words: &words,
+                    outer: scene.captured,
+                };
+                let result = inner.read(
+                    &Scene {
+                        captured: &captured,
+                        ..*scene
+                    },
+                    &[],
+                );
+                result.map_err(|why| {
+                    if scene.thread.is_some() {
+                        why
+                    } else {
+                        NO_THREAD.into()
+                    }
+                })
             }
         }
     }
 }
 
-pub const NO_THREAD: &str = "no thread of the target is at hand in this probe, so nothing can be read from it";
+pub const NO_THREAD: &str =
+    "no thread of the target is at hand in this probe, so nothing can be read from it";
 
 fn text_limit(bounded: bool, arguments: &[Value]) -> usize {
-    if bounded { arguments[1].long().max(0) as usize } else { usize::MAX }
+    if bounded {
+        arguments[1].long().max(0) as usize
+    } else {
+        usize::MAX
+    }
 }
 
 fn fault(addr: u64) -> String {
@@ -300,14 +453,27 @@ fn absence(data: &Data) -> String {
 }
 
 fn bytes(data: Data) -> Outcome<Vec<u8>> {
-    if let Data::Text { bytes, .. } = data { Ok(bytes) } else { Err(absence(&data)) }
+    if let Data::Text { bytes, .. } = data {
+        Ok(bytes)
+    } else {
+        Err(absence(&data))
+    }
 }
 
-fn direct(capture: Capture, limits: &Limits, thread: &dyn Machine, arguments: &[Value]) -> Outcome<Value> {
+fn direct(
+    capture: Capture,
+    limits: &Limits,
+    thread: &dyn Machine,
+    arguments: &[Value],
+) -> Outcome<Value> {
     let addr = || arguments[0].long() as u64;
     let read = |len: usize| {
         let mut bytes = vec![0; len];
-        if len == 0 || thread.read(addr(), &mut bytes).is_some() { Ok(bytes) } else { Err(fault(addr())) }
+        if len == 0 || thread.read(addr(), &mut bytes).is_some() {
+            Ok(bytes)
+        } else {
+            Err(fault(addr()))
+        }
     };
     match capture {
         Capture::Number { size, signed } => {
@@ -315,7 +481,10 @@ fn direct(capture: Capture, limits: &Limits, thread: &dyn Machine, arguments: &[
             Ok(super::builtins::narrow(word as i64, size, signed).into())
         }
         Capture::Text { bounded } => {
-            let text = thread.read_string(addr(), text_limit(bounded, arguments).min(limits.string_len));
+            let text = thread.read_string(
+                addr(),
+                text_limit(bounded, arguments).min(limits.string_len),
+            );
             text.map(Value::from).ok_or_else(|| fault(addr()))
         }
         Capture::Bytes => read(text_limit(true, arguments).min(limits.dump)).map(Value::from),

@@ -19,16 +19,20 @@ pub fn words(line: &std::ffi::OsStr) -> Vec<OsString> {
 /// The program that a bare `process` means: the first that the line names, and not the shell that we put around it.
 pub fn program(command: &[OsString]) -> OsString {
     let first = match command {
-        [shell, flag, line] if shell == SHELL && flag == "-c" => {
-            split(line.as_bytes()).0.into_iter().find(|word| !is_assignment(word) && word != b"exec")
-        }
+        [shell, flag, line] if shell == SHELL && flag == "-c" => split(line.as_bytes())
+            .0
+            .into_iter()
+            .find(|word| !is_assignment(word) && word != b"exec"),
         _ => None,
     };
     first.map_or_else(|| command[0].clone(), OsString::from_vec)
 }
 
 fn is_assignment(word: &[u8]) -> bool {
-    let name = word.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || byte == b'_').count();
+    let name = word
+        .iter()
+        .take_while(|&&byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        .count();
     name > 0 && word.get(name) == Some(&b'=')
 }
 
@@ -41,7 +45,9 @@ fn split(line: &[u8]) -> (Vec<Vec<u8>>, bool) {
             (Some(open), _) if byte == open => quote.take().and(None),
             (None, b'\'' | b'"') => quote.replace(byte),
             (None, b'\\') => bytes.next(),
-            (Some(b'"'), b'\\') => bytes.next_if(|next| b"\"\\$`".contains(next)).or(Some(byte)),
+            (Some(b'"'), b'\\') => bytes
+                .next_if(|next| b"\"\\$`".contains(next))
+                .or(Some(byte)),
             (None, _) if byte == b' ' || byte == b'\t' || SYNTAX.contains(&byte) => {
                 is_plain &= !SYNTAX.contains(&byte);
                 words.extend(word.take());
@@ -72,9 +78,21 @@ mod tests {
 
     #[test]
     fn shell_syntax_gets_a_shell_and_keeps_its_program() {
-        for line in ["./a > f", "./a|b", "X=1 ./a", "./a *.c", "./a \"$HOME\"", "exec ./a; b", "./a 'open"] {
+        for line in [
+            "./a > f",
+            "./a|b",
+            "X=1 ./a",
+            "./a *.c",
+            "./a \"$HOME\"",
+            "exec ./a; b",
+            "./a 'open",
+        ] {
             let command = words(line.as_ref());
-            assert_eq!((command[0].to_str(), program(&command)), (Some(SHELL), "./a".into()), "{line}");
+            assert_eq!(
+                (command[0].to_str(), program(&command)),
+                (Some(SHELL), "./a".into()),
+                "{line}"
+            );
         }
     }
 }

@@ -21,7 +21,14 @@ pub struct Span {
 impl Span {
     /// From here to the end of `last`; or just this, where a macro or an argument has taken `last` elsewhere.
     pub fn to(self, last: Span) -> Span {
-        if last.source == self.source && last.end >= self.end { Span { end: last.end, ..self } } else { self }
+        if last.source == self.source && last.end >= self.end {
+            Span {
+                end: last.end,
+                ..self
+            }
+        } else {
+            self
+        }
     }
 }
 
@@ -36,7 +43,10 @@ pub struct Sources(RefCell<Vec<Source>>);
 impl Sources {
     pub fn add(&self, name: impl Into<String>, text: &[u8]) -> SourceId {
         let mut sources = self.0.borrow_mut();
-        sources.push(Source { name: name.into(), text: text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).into() });
+        sources.push(Source {
+            name: name.into(),
+            text: text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).into(),
+        });
         SourceId(sources.len() as u32 - 1)
     }
 
@@ -59,36 +69,57 @@ impl Sources {
 
     /// The message with its line and caret, in colour, for an `anstream` stream.
     pub fn render(&self, diagnostic: &Diagnostic) -> String {
-        let Details { kind, message, span, related, help } = &*diagnostic.0;
+        let Details {
+            kind,
+            message,
+            span,
+            related,
+            help,
+        } = &*diagnostic.0;
         let level = match kind {
             Kind::Parse => Level::ERROR.with_name("parse error"),
             Kind::Semantic => Level::ERROR.with_name("semantic error"),
             Kind::Runtime => Level::ERROR.with_name("ERROR"),
             Kind::Warning => Level::WARNING.with_name("WARNING"),
         };
-        let mut marks: Vec<_> = span.iter().map(|&span| (span, AnnotationKind::Primary, None)).collect();
-        marks.extend(related.iter().map(|(span, label)| (*span, AnnotationKind::Context, Some(label.as_str()))));
+        let mut marks: Vec<_> = span
+            .iter()
+            .map(|&span| (span, AnnotationKind::Primary, None))
+            .collect();
+        marks.extend(
+            related
+                .iter()
+                .map(|(span, label)| (*span, AnnotationKind::Context, Some(label.as_str()))),
+        );
         let sources = self.0.borrow();
-        let snippets = marks.chunk_by(|left, right| left.0.source == right.0.source).map(|marks| {
-            let source = &sources[marks[0].0.source.0 as usize];
-            let text = same_length_text(&source.text);
-            let annotations: Vec<_> = (marks.iter())
-                .map(|&(span, kind, label)| {
-                    let range =
-                        text.floor_char_boundary(span.start as usize)..text.ceil_char_boundary(span.end as usize);
-                    kind.span(range).label(label)
-                })
-                .collect();
-            Snippet::source(text).path(source.name.as_str()).annotations(annotations)
-        });
+        let snippets = marks
+            .chunk_by(|left, right| left.0.source == right.0.source)
+            .map(|marks| {
+                let source = &sources[marks[0].0.source.0 as usize];
+                let text = same_length_text(&source.text);
+                let annotations: Vec<_> = (marks.iter())
+                    .map(|&(span, kind, label)| {
+                        let range = text.floor_char_boundary(span.start as usize)
+                            ..text.ceil_char_boundary(span.end as usize);
+                        kind.span(range).label(label)
+                    })
+                    .collect();
+                Snippet::source(text)
+                    .path(source.name.as_str())
+                    .annotations(annotations)
+            });
         let group = level.primary_title(message).elements(snippets);
-        Renderer::styled().render(&[group.elements(help.iter().map(|help| Level::HELP.message(help)))])
+        Renderer::styled()
+            .render(&[group.elements(help.iter().map(|help| Level::HELP.message(help)))])
     }
 }
 
 /// Replaces bytes that are not UTF-8 one for one, so that spans stay right.
 fn same_length_text(bytes: &[u8]) -> String {
-    bytes.utf8_chunks().map(|chunk| chunk.valid().to_owned() + &"?".repeat(chunk.invalid().len())).collect()
+    bytes
+        .utf8_chunks()
+        .map(|chunk| chunk.valid().to_owned() + &"?".repeat(chunk.invalid().len()))
+        .collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -116,7 +147,13 @@ pub type Result<T> = std::result::Result<T, Diagnostic>;
 
 impl Diagnostic {
     fn new(kind: Kind, span: Option<Span>, message: String) -> Diagnostic {
-        Diagnostic(Box::new(Details { kind, message, span, related: None, help: None }))
+        Diagnostic(Box::new(Details {
+            kind,
+            message,
+            span,
+            related: None,
+            help: None,
+        }))
     }
 
     pub fn parse(span: Span, message: impl Into<String>) -> Diagnostic {

@@ -73,12 +73,18 @@ impl Space {
 
     pub fn locate(&self, addr: u64) -> Option<(&Module, LinkAddr)> {
         let mapped = self.at(addr)?;
-        Some((mapped.module.as_deref()?, RuntimeAddr(addr).linked(mapped.bias)))
+        Some((
+            mapped.module.as_deref()?,
+            RuntimeAddr(addr).linked(mapped.bias),
+        ))
     }
 
     pub fn bias(&self, module: &Module) -> Option<LoadBias> {
         let path = module.path().to_string_lossy();
-        self.0.iter().find(|mapped| mapped.path == path).map(|mapped| mapped.bias)
+        self.0
+            .iter()
+            .find(|mapped| mapped.path == path)
+            .map(|mapped| mapped.bias)
     }
 }
 
@@ -111,12 +117,19 @@ impl<'a> Event<'a> {
 
     /// `inputs` are the operands of the node that reads.
     pub fn read(&self, index: usize, inputs: &[Value]) -> Result<Value, String> {
-        let scene = Scene { captured: self, types: self.types, thread: self.thread, space: self.space };
+        let scene = Scene {
+            captured: self,
+            types: self.types,
+            thread: self.thread,
+            space: self.space,
+        };
         self.probe.reads[index].read(&scene, inputs)
     }
 
     pub fn syscall_field(&self, field: SyscallField) -> u64 {
-        let call = self.syscall.expect("only a system call's handler has its fields");
+        let call = self
+            .syscall
+            .expect("only a system call's handler has its fields");
         match field {
             SyscallField::Number => call.number,
             SyscallField::Argument(index) => call.arguments[index],
@@ -145,7 +158,9 @@ impl Stack for Waiting<'_> {
     }
 
     fn module(&self, addr: RuntimeAddr) -> Option<(Arc<Module>, LoadBias)> {
-        self.1.at(addr.0).and_then(|mapped| Some((mapped.module.clone()?, mapped.bias)))
+        self.1
+            .at(addr.0)
+            .and_then(|mapped| Some((mapped.module.clone()?, mapped.bias)))
     }
 }
 
@@ -160,6 +175,8 @@ impl Captured for Event<'_> {
 
     fn symbol(&self, addr: u64) -> Option<(&str, u64)> {
         let (module, addr) = self.space.locate(addr)?;
-        module.symbol_at(addr).map(|symbol| (symbol.name.as_str(), addr.0 - symbol.addr.0))
+        module
+            .symbol_at(addr)
+            .map(|symbol| (symbol.name.as_str(), addr.0 - symbol.addr.0))
     }
 }

@@ -55,8 +55,11 @@ fn count(rest: &mut &[u8]) -> Option<Count> {
     if take(rest, b"*").is_some() {
         return Some(Count::Given);
     }
-    let digits = std::iter::from_fn(|| take(rest, b"0123456789")).map(|digit| usize::from(digit - b'0'));
-    digits.reduce(|number, digit| (number * 10 + digit).min(MAX_WIDTH)).map(Count::Fixed)
+    let digits =
+        std::iter::from_fn(|| take(rest, b"0123456789")).map(|digit| usize::from(digit - b'0'));
+    digits
+        .reduce(|number, digit| (number * 10 + digit).min(MAX_WIDTH))
+        .map(Count::Fixed)
 }
 
 /// `values` has what the pieces take, in number and type. It stops early once `out` is longer than `most`.
@@ -74,8 +77,13 @@ pub fn write(pieces: &[Piece], values: &[Value], most: usize, out: &mut Vec<u8>)
                     Count::Given => next().long().clamp(-(MAX_WIDTH as i64), MAX_WIDTH as i64),
                 };
                 let width = directive.width.map_or(0, &mut resolve);
-                let precision = directive.precision.and_then(|count| usize::try_from(resolve(count)).ok());
-                let directive = Directive { left: directive.left || width < 0, ..*directive };
+                let precision = directive
+                    .precision
+                    .and_then(|count| usize::try_from(resolve(count)).ok());
+                let directive = Directive {
+                    left: directive.left || width < 0,
+                    ..*directive
+                };
                 directive.write(next(), width.unsigned_abs() as usize, precision, out);
             }
         }
@@ -104,7 +112,11 @@ impl Directive {
     }
 
     pub fn takes(self) -> Type {
-        if self.conversion == b's' { Type::Text } else { Type::Long }
+        if self.conversion == b's' {
+            Type::Text
+        } else {
+            Type::Long
+        }
     }
 
     /// `%m` and `%M`. The checker turns their address and precision into the bytes that are there.
@@ -116,11 +128,18 @@ impl Directive {
         let start = out.len();
         match self.conversion {
             b's' | b'm' => out.extend(value.text().iter().take(precision.unwrap_or(usize::MAX))),
-            b'M' => out.extend(value.text().iter().flat_map(|byte| format!("{byte:02x}").into_bytes())),
+            b'M' => out.extend(
+                value
+                    .text()
+                    .iter()
+                    .flat_map(|byte| format!("{byte:02x}").into_bytes()),
+            ),
             b'c' if self.alternate => escape(value.long() as u8, b'\'', out),
             b'c' => out.push(value.long() as u8),
             b'b' => {
-                let size = Some(precision.unwrap_or(width)).filter(|size| matches!(size, 1 | 2 | 4)).unwrap_or(8);
+                let size = Some(precision.unwrap_or(width))
+                    .filter(|size| matches!(size, 1 | 2 | 4))
+                    .unwrap_or(8);
                 return out.extend(&value.long().to_le_bytes()[..size]);
             }
             _ => self.number(value.long(), width, precision, out),
@@ -136,14 +155,24 @@ impl Directive {
         let (prefix, digits) = match self.conversion {
             b'd' | b'i' => (sign.as_slice(), number.unsigned_abs().to_string()),
             b'u' => (&b""[..], (number as u64).to_string()),
-            b'o' => (marked(if number == 0 { b"" } else { b"0" }), format!("{number:o}")),
+            b'o' => (
+                marked(if number == 0 { b"" } else { b"0" }),
+                format!("{number:o}"),
+            ),
             b'x' => (marked(b"0x"), format!("{number:x}")),
             b'X' => (marked(b"0X"), format!("{number:X}")),
             _ => (&b"0x"[..], format!("{number:x}")),
         };
-        let filled = if self.zeros && !self.left { width.saturating_sub(prefix.len()) } else { 0 };
+        let filled = if self.zeros && !self.left {
+            width.saturating_sub(prefix.len())
+        } else {
+            0
+        };
         out.extend_from_slice(prefix);
-        out.extend(std::iter::repeat_n(b'0', precision.unwrap_or(filled).saturating_sub(digits.len())));
+        out.extend(std::iter::repeat_n(
+            b'0',
+            precision.unwrap_or(filled).saturating_sub(digits.len()),
+        ));
         out.extend_from_slice(digits.as_bytes());
     }
 }

@@ -19,12 +19,27 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { actions: 1000, map_entries: 2048, string_len: 512, nesting: 64, backtrace: 64, errors: 0, dump: 4096 }
+        Limits {
+            actions: 1000,
+            map_entries: 2048,
+            string_len: 512,
+            nesting: 64,
+            backtrace: 64,
+            errors: 0,
+            dump: 4096,
+        }
     }
 }
 
 /// Limits of SystemTap's kernel runtime, which command lines often set and which mean nothing here.
-const IGNORED: [&str; 6] = ["STP_", "MAXSKIPPED", "MAXTRYLOCK", "TRYLOCKDELAY", "MAXUPROBES", "MINSTACKSPACE"];
+const IGNORED: [&str; 6] = [
+    "STP_",
+    "MAXSKIPPED",
+    "MAXTRYLOCK",
+    "TRYLOCKDELAY",
+    "MAXUPROBES",
+    "MINSTACKSPACE",
+];
 
 impl Limits {
     /// Each limit with its name, and the least and the most that it can be.
@@ -47,17 +62,38 @@ impl Limits {
             return Ok(());
         }
         let names = self.by_name().map(|(name, ..)| name);
-        let wanted = if name == "MAXACTION_INTERRUPTIBLE" { "MAXACTION" } else { name };
-        let Some((_, limit, least, most)) = self.by_name().into_iter().find(|(known, ..)| *known == wanted) else {
-            let error = Diagnostic::semantic(None, format!("-D {name} names no limit"));
-            return Err(error.help(format!("the limits are {}", names.join(", "))).suggest(name, names));
+        let wanted = if name == "MAXACTION_INTERRUPTIBLE" {
+            "MAXACTION"
+        } else {
+            name
         };
-        *limit = (value.parse().ok().filter(|value| (least..=most).contains(value)))
-            .ok_or_else(|| Diagnostic::semantic(None, format!("-D {name} needs a number from {least} to {most}")))?;
+        let Some((_, limit, least, most)) = self
+            .by_name()
+            .into_iter()
+            .find(|(known, ..)| *known == wanted)
+        else {
+            let error = Diagnostic::semantic(None, format!("-D {name} names no limit"));
+            return Err(error
+                .help(format!("the limits are {}", names.join(", ")))
+                .suggest(name, names));
+        };
+        *limit = (value
+            .parse()
+            .ok()
+            .filter(|value| (least..=most).contains(value)))
+        .ok_or_else(|| {
+            Diagnostic::semantic(
+                None,
+                format!("-D {name} needs a number from {least} to {most}"),
+            )
+        })?;
         Ok(())
     }
 
     pub fn get(mut self, name: &str) -> Option<usize> {
-        self.by_name().into_iter().find(|(known, ..)| *known == name).map(|(_, limit, ..)| *limit)
+        self.by_name()
+            .into_iter()
+            .find(|(known, ..)| *known == name)
+            .map(|(_, limit, ..)| *limit)
     }
 }

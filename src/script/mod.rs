@@ -79,10 +79,22 @@ impl Script {
         warnings: &mut Vec<Diagnostic>,
     ) -> Result<Script> {
         let mut limits = Limits::default();
-        request.limits.iter().try_for_each(|definition| limits.define(definition))?;
+        request
+            .limits
+            .iter()
+            .try_for_each(|definition| limits.define(definition))?;
         let source = sources.add(request.name, &request.text);
-        let files = library::parse_all(sources, source, &request.arguments, &request.folders, warnings)?;
-        let mut finder = Finder { loader: loader.clone(), target: request.target.clone() };
+        let files = library::parse_all(
+            sources,
+            source,
+            &request.arguments,
+            &request.folders,
+            warnings,
+        )?;
+        let mut finder = Finder {
+            loader: loader.clone(),
+            target: request.target.clone(),
+        };
         let program = check::check(&files, &request.globals, limits, &mut finder, warnings)?;
         let mut binder = Binder::new(finder, limits);
         for handler in &program.handlers {
@@ -90,11 +102,18 @@ impl Script {
             check_engine(handler, request.engine)?;
             let modules = handler.found().into_iter().flat_map(|found| &found.matches);
             warnings.extend(
-                modules.flat_map(|(module, _)| module.take_warnings()).map(|text| Diagnostic::warning(None, text)),
+                modules
+                    .flat_map(|(module, _)| module.take_warnings())
+                    .map(|text| Diagnostic::warning(None, text)),
             );
         }
         let target = scope::target(&program, request.target.clone(), warnings)?;
-        Ok(Script { program, limits, given: request.target, target })
+        Ok(Script {
+            program,
+            limits,
+            given: request.target,
+            target,
+        })
     }
 
     /// For `-v`: a line for each probe of the target's code, with how it is served.
@@ -106,7 +125,11 @@ impl Script {
                 Some((span, why)) => format!("stops the target: {why} ({})", sources.locate(span)),
                 None => "is planned, and runs without stopping the target".into(),
             };
-            Some(format!("{}: {places} place{}; the handler {how}", handler.point, if places == 1 { "" } else { "s" }))
+            Some(format!(
+                "{}: {places} place{}; the handler {how}",
+                handler.point,
+                if places == 1 { "" } else { "s" }
+            ))
         };
         self.program.handlers.iter().filter_map(line).collect()
     }
@@ -121,24 +144,48 @@ pub fn list(
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Listed>> {
     let source = sources.add("<input>", format!("probe {points} {{}}").as_bytes());
-    check::list(&library::parse_all(sources, source, &[], folders, warnings)?, finder, warnings)
+    check::list(
+        &library::parse_all(sources, source, &[], folders, warnings)?,
+        finder,
+        warnings,
+    )
 }
 
 /// Whether the variables that a handler names exist at every place that is known ahead.
 fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
     let Some(found) = handler.found().filter(|found| found.code().is_some()) else {
-        return if matches!(handler.when, When::Never) { Ok(()) } else { binder.check(&handler.body, false, None) };
+        return if matches!(handler.when, When::Never) {
+            Ok(())
+        } else {
+            binder.check(&handler.body, false, None)
+        };
     };
     for (module, places) in &found.matches {
-        let entries = if places.is_empty() { Vec::new() } else { entry_places(handler, found, module)? };
-        for (routine, at_entry, places) in [(&handler.body, false, places), (&handler.entry, true, &entries)] {
+        let entries = if places.is_empty() {
+            Vec::new()
+        } else {
+            entry_places(handler, found, module)?
+        };
+        for (routine, at_entry, places) in [
+            (&handler.body, false, places),
+            (&handler.entry, true, &entries),
+        ] {
             for place in places {
                 // Whether a tail call's result can be had is known only when it is made.
                 let is_return = matches!(place.kind, PlaceKind::Return { .. });
-                let kind = if is_return { PlaceKind::Return { tail_call: false } } else { place.kind.clone() };
-                let place = &Place { kind, ..place.clone() };
+                let kind = if is_return {
+                    PlaceKind::Return { tail_call: false }
+                } else {
+                    place.kind.clone()
+                };
+                let place = &Place {
+                    kind,
+                    ..place.clone()
+                };
                 let at = || format!("at {}", place.pp(module, &found.point));
-                binder.check(routine, at_entry, Some((module, place))).map_err(|error| error.help(at()))?;
+                binder
+                    .check(routine, at_entry, Some((module, place)))
+                    .map_err(|error| error.help(at()))?;
             }
         }
     }
@@ -147,12 +194,21 @@ fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
 
 /// Where a `.return` handler saves what it needs from the call.
 fn entry_places(handler: &Handler, found: &Found, module: &Module) -> Result<Vec<Place>> {
-    let Some(entry) = found.entry_point().filter(|_| !handler.entry.roots.is_empty()) else { return Ok(Vec::new()) };
-    module.places(&entry).map_err(|error| Diagnostic::semantic(handler.span, error.to_string()))
+    let Some(entry) = found
+        .entry_point()
+        .filter(|_| !handler.entry.roots.is_empty())
+    else {
+        return Ok(Vec::new());
+    };
+    module
+        .places(&entry)
+        .map_err(|error| Diagnostic::semantic(handler.span, error.to_string()))
 }
 
 fn check_engine(handler: &Handler, engine: Engine) -> Result<()> {
-    let waits = handler.waits_everywhere().then_some((handler.span, "this kind of probe is served by ptrace"));
+    let waits = handler
+        .waits_everywhere()
+        .then_some((handler.span, "this kind of probe is served by ptrace"));
     match handler.stops().or(waits) {
         Some((span, why)) if engine == Engine::Uprobe => Err(Diagnostic::semantic(
             span,
@@ -166,21 +222,45 @@ fn check_engine(handler: &Handler, engine: Engine) -> Result<()> {
 /// Compiles the bytes as a script, and runs its `begin` and `end` probes if that is all that it does.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    let (sources, loader) = (Sources::default(), Loader::new(crate::dwarf::Search::default()));
+    let (sources, loader) = (
+        Sources::default(),
+        Loader::new(crate::dwarf::Search::default()),
+    );
     let arguments = vec![b"7".into(), b"begin".into()];
-    let request = Request { text: data.into(), arguments, ..Request::default() };
+    let request = Request {
+        text: data.into(),
+        arguments,
+        ..Request::default()
+    };
     let script = match Script::compile(request, &loader, &sources, &mut Vec::new()) {
         Ok(script) => script,
         Err(error) => return drop(sources.render(&error)),
     };
     // The commands of `system()` are carried out by a session, so none is run here.
-    let mut runtime = run::Runtime::new(&script.program.globals, builtins::World::new(script.limits));
-    let mut binder = Binder::new(Finder { loader, target: Target::default() }, script.limits);
+    let mut runtime =
+        run::Runtime::new(&script.program.globals, builtins::World::new(script.limits));
+    let mut binder = Binder::new(
+        Finder {
+            loader,
+            target: Target::default(),
+        },
+        script.limits,
+    );
     let (process, execname) = (event::Process::default(), value::Text::default());
-    for handler in script.program.handlers.iter().filter(|handler| handler.found().is_none()) {
+    for handler in script
+        .program
+        .handlers
+        .iter()
+        .filter(|handler| handler.found().is_none())
+    {
         let probe = binder.placeless(handler);
         let event = event::Event::new(0, (0, &execname), &process, &probe, binder.planner.types());
-        if let Err(error) = runtime.run(&handler.body, handler.body.roots[0], &event, script.limits.actions) {
+        if let Err(error) = runtime.run(
+            &handler.body,
+            handler.body.roots[0],
+            &event,
+            script.limits.actions,
+        ) {
             sources.render(&error);
         }
     }
@@ -199,9 +279,15 @@ mod tests {
         let texts = glob::glob(&format!("{folder}/*/*.stp"))
             .unwrap()
             .map(|path| std::fs::read_to_string(path.unwrap()).unwrap());
-        let pieces =
-            |text: String| text.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
-        texts.filter(|text| !text.contains("process")).map(pieces).collect()
+        let pieces = |text: String| {
+            text.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_')
+                .map(String::from)
+                .collect()
+        };
+        texts
+            .filter(|text| !text.contains("process"))
+            .map(pieces)
+            .collect()
     });
 
     proptest! {

@@ -69,7 +69,10 @@ impl Binary {
 
     pub fn is_comparison(self) -> bool {
         use Binary::*;
-        matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
+        matches!(
+            self,
+            Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual
+        )
     }
 
     /// Wraps on overflow, and takes shift counts modulo 64. `None` for a division by zero.
@@ -121,6 +124,9 @@ impl Extractor {
     ];
 
     pub fn named(name: &str) -> Option<Extractor> {
-        Extractor::ALL.iter().find(|(known, _)| *known == name).map(|&(_, extractor)| extractor)
+        Extractor::ALL
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map(|&(_, extractor)| extractor)
     }
 }

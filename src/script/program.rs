@@ -57,7 +57,11 @@ pub struct Handler {
 
 impl Handler {
     pub fn found(&self) -> Option<&Found> {
-        if let When::Process(found) = &self.when { Some(found) } else { None }
+        if let When::Process(found) = &self.when {
+            Some(found)
+        } else {
+            None
+        }
     }
 
     pub fn trigger(&self) -> Option<&Trigger> {
@@ -71,7 +75,11 @@ impl Handler {
 
     /// It runs on a waiting thread, and at no site.
     pub fn waits_everywhere(&self) -> bool {
-        matches!(self.when, When::Profile) || matches!(self.trigger(), Some(Trigger::Syscall | Trigger::SyscallReturn))
+        matches!(self.when, When::Profile)
+            || matches!(
+                self.trigger(),
+                Some(Trigger::Syscall | Trigger::SyscallReturn)
+            )
     }
 }
 

@@ -23,7 +23,11 @@ pub enum Type {
 impl Type {
     /// The value of a variable that was never assigned.
     pub fn zero(self) -> Value {
-        if self == Type::Text { Value::Text(Text::default()) } else { Value::NOTHING }
+        if self == Type::Text {
+            Value::Text(Text::default())
+        } else {
+            Value::NOTHING
+        }
     }
 
     pub fn noun(self) -> &'static str {
@@ -57,7 +61,12 @@ impl Value {
 
     /// Makes it 0 or "".
     pub fn clear(&mut self) {
-        *self = if matches!(self, Value::Long(_)) { Type::Long } else { Type::Text }.zero();
+        *self = if matches!(self, Value::Long(_)) {
+            Type::Long
+        } else {
+            Type::Text
+        }
+        .zero();
     }
 
     /// Appends it as `print` shows it.
@@ -101,7 +110,12 @@ pub fn escape(byte: u8, quote: u8, out: &mut Vec<u8>) {
         7..=13 => out.extend([b'\\', b"abtnvfr"[usize::from(byte - 7)]]),
         _ if byte == quote || byte == b'\\' => out.extend([b'\\', byte]),
         b' '..=b'~' => out.push(byte),
-        _ => out.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]),
+        _ => out.extend([
+            b'\\',
+            b'0' + (byte >> 6),
+            b'0' + (byte >> 3 & 7),
+            b'0' + (byte & 7),
+        ]),
     }
 }
 

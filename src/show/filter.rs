@@ -30,11 +30,24 @@ pub struct Sieve<'t> {
 impl Filter {
     pub(super) fn for_trace<'t>(&self, trace: &'t Trace) -> Result<Sieve<'t>, Error> {
         let among = |ids: &[i32], id| ids.is_empty() || ids.contains(&id);
-        let tasks = trace.tasks().iter().filter(|task| among(&self.pids, task.pid) && among(&self.threads, task.tid));
-        let by_site =
-            || trace.sites().iter().map(|site| site.probes.iter().map(|it| self.takes(it)).collect()).collect();
+        let tasks = trace
+            .tasks()
+            .iter()
+            .filter(|task| among(&self.pids, task.pid) && among(&self.threads, task.tid));
+        let by_site = || {
+            trace
+                .sites()
+                .iter()
+                .map(|site| site.probes.iter().map(|it| self.takes(it)).collect())
+                .collect()
+        };
         let probes = (!self.functions.is_empty() || !self.files.is_empty()).then(by_site);
-        Ok(Sieve { tasks: tasks.collect(), trace, nanos: self.period(duration, u64::MAX)?, probes })
+        Ok(Sieve {
+            tasks: tasks.collect(),
+            trace,
+            nanos: self.period(duration, u64::MAX)?,
+            probes,
+        })
     }
 
     pub(super) fn period<T: Default>(
@@ -43,14 +56,21 @@ impl Filter {
         end: T,
     ) -> Result<RangeInclusive<T>, Error> {
         let bound = |text: &Option<String>| {
-            text.as_ref().map(|it| parse(it).ok_or_else(|| Error::Time(it.clone()))).transpose()
+            text.as_ref()
+                .map(|it| parse(it).ok_or_else(|| Error::Time(it.clone())))
+                .transpose()
         };
         Ok(bound(&self.since)?.unwrap_or_default()..=bound(&self.until)?.unwrap_or(end))
     }
 
     fn takes(&self, probe: &Probe) -> bool {
-        (self.functions.is_empty() || self.functions.iter().any(|glob| glob.matches_function(&probe.function)))
-            && (self.files.is_empty() || self.files.iter().any(|glob| glob.matches_path(&probe.file)))
+        (self.functions.is_empty()
+            || self
+                .functions
+                .iter()
+                .any(|glob| glob.matches_function(&probe.function)))
+            && (self.files.is_empty()
+                || self.files.iter().any(|glob| glob.matches_path(&probe.file)))
     }
 }
 
@@ -71,23 +91,39 @@ impl<'t> Sieve<'t> {
     #[inline]
     pub fn probes<'h>(&self, hit: &Hit<'h>) -> impl Iterator<Item = (usize, &'h Probe)> {
         let site = hit.id;
-        hit.probes().filter(move |&(index, _)| self.takes(site, index))
+        hit.probes()
+            .filter(move |&(index, _)| self.takes(site, index))
     }
 
     #[inline]
     pub fn takes(&self, site: SiteId, probe: usize) -> bool {
-        self.probes.as_ref().is_none_or(|probes| probes[site.0 as usize][probe])
+        self.probes
+            .as_ref()
+            .is_none_or(|probes| probes[site.0 as usize][probe])
     }
 
     /// An input passes if the statement that asked for it does.
     pub fn takes_input(&self, stream: &Stream) -> bool {
-        self.probes.is_none() || self.asker(stream).is_some_and(|(site, probe)| self.takes(site, probe))
+        self.probes.is_none()
+            || self
+                .asker(stream)
+                .is_some_and(|(site, probe)| self.takes(site, probe))
     }
 
     /// The innermost traced statement that is running: its site, and its index there.
     pub fn asker(&self, stream: &Stream) -> Option<(SiteId, usize)> {
-        let mut running = stream.frames().stack().iter().rev().filter(|frame| !frame.returned);
-        running.find_map(|frame| Some((frame.site, self.trace.site(frame.site).probes.len().checked_sub(1)?)))
+        let mut running = stream
+            .frames()
+            .stack()
+            .iter()
+            .rev()
+            .filter(|frame| !frame.returned);
+        running.find_map(|frame| {
+            Some((
+                frame.site,
+                self.trace.site(frame.site).probes.len().checked_sub(1)?,
+            ))
+        })
     }
 }
 
@@ -101,5 +137,10 @@ fn duration(text: &str) -> Option<u64> {
         "ns" => 1.0,
         _ => return None,
     };
-    number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0).map(|number| (number * scale).round() as u64)
+    number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|&number| number >= 0.0)
+        .map(|number| (number * scale).round() as u64)
 }

@@ -66,24 +66,40 @@ struct Values<'a> {
     probe: &'a Probe,
 }
 
-pub fn write(trace: &Trace, sieve: &Sieve, headers_only: bool, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    trace: &Trace,
+    sieve: &Sieve,
+    headers_only: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let (mut merged, mut lines) = (sieve.merged(), Vec::new());
     while let Some((stream, item)) = merged.next().filter(|(stream, _)| !sieve.is_past(stream)) {
         match item {
             _ if !sieve.is_in_time(stream) => {}
             Item::Hit(hit) => {
                 for (_, probe) in sieve.probes(&hit) {
-                    let vars = (!headers_only).then_some(Values { trace, hit: &hit, probe });
-                    event(&mut lines, kind_name(&probe.kind), stream, fired(&hit, probe, vars))?;
+                    let vars = (!headers_only).then_some(Values {
+                        trace,
+                        hit: &hit,
+                        probe,
+                    });
+                    event(
+                        &mut lines,
+                        kind_name(&probe.kind),
+                        stream,
+                        fired(&hit, probe, vars),
+                    )?;
                 }
             }
             Item::Note(Note::Input(input)) if sieve.takes_input(stream) => {
-                let at = sieve
-                    .asker(stream)
-                    .map(|(site, probe)| location(trace.site(site), &trace.site(site).probes[probe]));
+                let at = sieve.asker(stream).map(|(site, probe)| {
+                    location(trace.site(site), &trace.site(site).probes[probe])
+                });
                 event(&mut lines, "input", stream, asked(input, at))?;
             }
-            Item::Note(&Note::Gap { lost, ref reason }) => event(&mut lines, "gap", stream, Missing { lost, reason })?,
+            Item::Note(&Note::Gap { lost, ref reason }) => {
+                event(&mut lines, "gap", stream, Missing { lost, reason })?
+            }
             Item::Note(_) => {}
         }
         out.write_all(&lines)?;
@@ -92,9 +108,23 @@ pub fn write(trace: &Trace, sieve: &Sieve, headers_only: bool, out: &mut dyn Wri
     Ok(())
 }
 
-fn event(lines: &mut Vec<u8>, kind: &'static str, stream: &Stream, rest: impl Serialize) -> io::Result<()> {
+fn event(
+    lines: &mut Vec<u8>,
+    kind: &'static str,
+    stream: &Stream,
+    rest: impl Serialize,
+) -> io::Result<()> {
     let task = stream.task();
-    serde_json::to_writer(&mut *lines, &Event { kind, pid: task.pid, tid: task.tid, time_ns: stream.nanos(), rest })?;
+    serde_json::to_writer(
+        &mut *lines,
+        &Event {
+            kind,
+            pid: task.pid,
+            tid: task.tid,
+            time_ns: stream.nanos(),
+            rest,
+        },
+    )?;
     lines.push(b'\n');
     Ok(())
 }
@@ -109,7 +139,12 @@ fn kind_name(kind: &ProbeKind) -> &'static str {
 }
 
 fn location<'a>(site: &'a Site, probe: &'a Probe) -> Location<'a> {
-    Location { module: &site.module, function: &probe.function, file: &probe.file, line: probe.line }
+    Location {
+        module: &site.module,
+        function: &probe.function,
+        file: &probe.file,
+        line: probe.line,
+    }
 }
 
 fn fired<'a>(hit: &Hit<'a>, probe: &'a Probe, vars: Option<Values<'a>>) -> Fired<'a> {
@@ -117,8 +152,10 @@ fn fired<'a>(hit: &Hit<'a>, probe: &'a Probe, vars: Option<Values<'a>>) -> Fired
         ProbeKind::Mark { provider, name } => (Some(provider.as_str()), Some(name.as_str())),
         _ => (None, None),
     };
-    let (depth, tail_call) =
-        (hit.step.depth + probe.inlined_into.len(), probe.kind == ProbeKind::Return { tail_call: true });
+    let (depth, tail_call) = (
+        hit.step.depth + probe.inlined_into.len(),
+        probe.kind == ProbeKind::Return { tail_call: true },
+    );
     Fired {
         address: format!("{:#x}", hit.site.addr.0),
         location: location(hit.site, probe),
@@ -148,7 +185,11 @@ impl Serialize for Values<'_> {
         let variables = &self.probe.variables;
         let mut map = serializer.serialize_map(Some(variables.len()))?;
         for (index, variable) in variables.iter().enumerate() {
-            match variables[..index].iter().filter(|earlier| earlier.name == variable.name).count() {
+            match variables[..index]
+                .iter()
+                .filter(|earlier| earlier.name == variable.name)
+                .count()
+            {
                 0 => map.serialize_key(&variable.name)?,
                 shadows => map.serialize_key(&format_args!("{}#{}", variable.name, shadows + 1))?,
             }

@@ -30,13 +30,21 @@ pub enum Error {
     Export { path: PathBuf, source: io::Error },
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
-    #[error("cannot use a temporary file to sort: {0}; set TMPDIR to a folder with room for the log")]
+    #[error(
+        "cannot use a temporary file to sort: {0}; set TMPDIR to a folder with room for the log"
+    )]
     Scratch(io::Error),
     #[error("{}:{line}: {reason}", path.display())]
-    Rule { path: PathBuf, line: usize, reason: String },
+    Rule {
+        path: PathBuf,
+        line: usize,
+        reason: String,
+    },
     #[error("{} has no timestamps of a known form; say where they are with --stamp REGEX", path.display())]
     NoStamps { path: PathBuf },
-    #[error("{0:?} is not a time; for a trace write the likes of 1.5s or 20ms, and for a log what its lines have")]
+    #[error(
+        "{0:?} is not a time; for a trace write the likes of 1.5s or 20ms, and for a log what its lines have"
+    )]
     Time(String),
 }
 
@@ -62,31 +70,64 @@ pub struct Options {
 
 /// Shows the file at `path`, or standard input for `-`. Returns a remark for the user, if one is due.
 pub fn show(path: &Path, options: &Options, out: &mut dyn Write) -> Result<Option<String>, Error> {
-    let unreadable = |source| Error::Read { path: path.into(), source };
+    let unreadable = |source| Error::Read {
+        path: path.into(),
+        source,
+    };
     // Opening /dev/stdin fails for a socket, and for a pipe that another user made.
-    let file = if path == "-" { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+    let file = if path == "-" {
+        io::stdin().as_fd().try_clone_to_owned().map(File::from)
+    } else {
+        File::open(path)
+    };
     let file = file.map_err(unreadable)?;
-    let size = file.metadata().ok().filter(|about| about.is_file() && path != "-").map(|about| about.len());
+    let size = file
+        .metadata()
+        .ok()
+        .filter(|about| about.is_file() && path != "-")
+        .map(|about| about.len());
     let mut input = BufReader::with_capacity(64 << 10, file);
     let start = input.fill_buf().map_err(unreadable)?;
-    let claims_trace = Trace::has_signature(start) || path.extension().is_some_and(|extension| extension == "trace");
-    if matches!(options.form, Form::Text) && !claims_trace && (log::is_text(start) || trace::is_utf16(start)) {
-        let text = BufReader::with_capacity(input.capacity(), trace::unmarked(input).map_err(unreadable)?);
+    let claims_trace = Trace::has_signature(start)
+        || path
+            .extension()
+            .is_some_and(|extension| extension == "trace");
+    if matches!(options.form, Form::Text)
+        && !claims_trace
+        && (log::is_text(start) || trace::is_utf16(start))
+    {
+        let text = BufReader::with_capacity(
+            input.capacity(),
+            trace::unmarked(input).map_err(unreadable)?,
+        );
         return log::show(text, path, size, options, out).map(|()| None);
     }
-    let trace = if size.is_some() { Trace::open(path) } else { Trace::read(input, path) }?;
+    let trace = if size.is_some() {
+        Trace::open(path)
+    } else {
+        Trace::read(input, path)
+    }?;
     let filter = options.filter.for_trace(&trace)?;
     match &options.form {
         Form::Text => text::write(&trace, &filter, options, out)?,
         Form::Json => json::write(&trace, &filter, options.headers_only, out)?,
-        &Form::Summary { json } => return Ok(summary::write(&trace, &filter, json, out).map(|()| None)?),
+        &Form::Summary { json } => {
+            return Ok(summary::write(&trace, &filter, json, out).map(|()| None)?);
+        }
         Form::Perfetto(path) => {
-            perfetto::export(&trace, &filter, path).map_err(|source| Error::Export { path: path.clone(), source })?;
+            perfetto::export(&trace, &filter, path).map_err(|source| Error::Export {
+                path: path.clone(),
+                source,
+            })?;
         }
     }
     let is_coarse = matches!(options.form, Form::Perfetto(_)) && !trace.recording().exact_time;
-    let coarse = is_coarse.then(|| "for the true length of each call, record with --time exact".into());
-    Ok(trace.cut().map(|why| format!("{} was cut short: {why}", path.display())).or(coarse))
+    let coarse =
+        is_coarse.then(|| "for the true length of each call, record with --time exact".into());
+    Ok(trace
+        .cut()
+        .map(|why| format!("{} was cut short: {why}", path.display()))
+        .or(coarse))
 }
 
 /// A bar on a terminal's stderr, which goes when it is dropped.
@@ -96,5 +137,7 @@ fn progress(work: &'static str, len: Option<u64>) -> ProgressBar {
         None => (ProgressBar::no_length(), "{msg} {bytes}"),
     };
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
-    bar.with_style(style).with_message(work).with_finish(ProgressFinish::AndClear)
+    bar.with_style(style)
+        .with_message(work)
+        .with_finish(ProgressFinish::AndClear)
 }

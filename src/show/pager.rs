@@ -12,7 +12,10 @@ pub struct Pager {
 
 impl Pager {
     pub fn new(allowed: bool) -> Pager {
-        Pager { wanted: allowed && io::stdout().is_terminal(), child: None }
+        Pager {
+            wanted: allowed && io::stdout().is_terminal(),
+            child: None,
+        }
     }
 
     fn start() -> Option<Child> {
@@ -28,7 +31,11 @@ impl Pager {
         // Colours must pass whatever else the user has set; with nothing set, a short text is just printed.
         let mut less = std::env::var_os("LESS").unwrap_or("-FX".into());
         less.push(" -R");
-        let child = command.env("LESS", less).stdin(Stdio::piped()).spawn().ok()?;
+        let child = command
+            .env("LESS", less)
+            .stdin(Stdio::piped())
+            .spawn()
+            .ok()?;
         // Ctrl-C is for the pager. If we died of it, the shell and the pager would share the terminal.
         let _ = SigSet::from(Signal::SIGINT).thread_block();
         Some(child)

@@ -50,15 +50,39 @@ struct Exporter<'t> {
 
 pub fn export(trace: &Trace, sieve: &Sieve, path: &Path) -> io::Result<()> {
     let out = BufWriter::new(create_output(path)?);
-    let is_json = path.extension().is_some_and(|extension| extension == "json");
-    let timeline: Box<dyn Timeline> =
-        if is_json { Box::new(Json { out, started: false }) } else { Box::new(Protobuf(out)) };
-    let mut exporter =
-        Exporter { trace, sieve, timeline, names: function_names(trace, sieve), open: FxHashMap::default() };
-    sieve.tasks.iter().try_for_each(|task| exporter.timeline.track(task))?;
+    let is_json = path
+        .extension()
+        .is_some_and(|extension| extension == "json");
+    let timeline: Box<dyn Timeline> = if is_json {
+        Box::new(Json {
+            out,
+            started: false,
+        })
+    } else {
+        Box::new(Protobuf(out))
+    };
+    let mut exporter = Exporter {
+        trace,
+        sieve,
+        timeline,
+        names: function_names(trace, sieve),
+        open: FxHashMap::default(),
+    };
+    sieve
+        .tasks
+        .iter()
+        .try_for_each(|task| exporter.timeline.track(task))?;
 
-    let bar =
-        progress("exporting", Some(sieve.tasks.iter().map(|task| task.known_hits()).fold(0, u64::saturating_add)));
+    let bar = progress(
+        "exporting",
+        Some(
+            sieve
+                .tasks
+                .iter()
+                .map(|task| task.known_hits())
+                .fold(0, u64::saturating_add),
+        ),
+    );
     let (mut merged, mut nanos, mut items) = (sieve.merged(), 0, 0u64);
     while let Some((stream, item)) = merged.next().filter(|(stream, _)| !sieve.is_past(stream)) {
         nanos = stream.nanos();
@@ -73,7 +97,10 @@ pub fn export(trace: &Trace, sieve: &Sieve, path: &Path) -> io::Result<()> {
             bar.set_position(items);
         }
     }
-    sieve.tasks.iter().try_for_each(|task| exporter.close(task, 0, nanos))?;
+    sieve
+        .tasks
+        .iter()
+        .try_for_each(|task| exporter.close(task, 0, nanos))?;
     exporter.timeline.finish()
 }
 
@@ -82,7 +109,10 @@ fn function_names<'t>(trace: &'t Trace, sieve: &Sieve) -> FxHashMap<(&'t str, Li
     for (site, id) in trace.sites().iter().zip(0..) {
         for (index, probe) in site.probes.iter().enumerate() {
             if sieve.takes(SiteId(id), index) && !matches!(probe.kind, ProbeKind::Mark { .. }) {
-                let outermost = probe.inlined_into.last().map_or(&probe.function, |(name, _)| name);
+                let outermost = probe
+                    .inlined_into
+                    .last()
+                    .map_or(&probe.function, |(name, _)| name);
                 names.insert((&*site.module, site.body), &**outermost);
             }
         }
@@ -92,7 +122,11 @@ fn function_names<'t>(trace: &'t Trace, sieve: &Sieve) -> FxHashMap<(&'t str, Li
 
 impl<'t> Exporter<'t> {
     fn hit(&mut self, hit: &Hit) -> io::Result<()> {
-        let (task, nanos, site) = (hit.stream().task(), hit.stream().nanos(), self.trace.site(hit.id));
+        let (task, nanos, site) = (
+            hit.stream().task(),
+            hit.stream().nanos(),
+            self.trace.site(hit.id),
+        );
         self.close(task, hit.step.kept(), nanos)?;
         let name = self.names.get(&(&*site.module, site.body)).copied();
         let open = self.open.entry(task.id).or_default();
@@ -102,46 +136,98 @@ impl<'t> Exporter<'t> {
         // A slice waits for the first event of its frame, which has the parameters.
         if let Some(name) = name.filter(|_| fired().next().is_some() && !open[hit.step.depth - 1]) {
             open[hit.step.depth - 1] = true;
-            let arguments =
-                own().take(1).flat_map(|probe| values(self.trace, hit, probe, Some(Role::Parameter))).collect();
-            self.timeline.event(Event { task, nanos, phase: Phase::Begin, name, arguments })?;
+            let arguments = own()
+                .take(1)
+                .flat_map(|probe| values(self.trace, hit, probe, Some(Role::Parameter)))
+                .collect();
+            self.timeline.event(Event {
+                task,
+                nanos,
+                phase: Phase::Begin,
+                name,
+                arguments,
+            })?;
         }
         for probe in fired() {
             let name = match &probe.kind {
                 ProbeKind::Mark { provider, name } => &format!("{provider}:{name}"),
-                ProbeKind::Call if !probe.inlined_into.is_empty() => &format!("{} (inlined)", probe.function),
+                ProbeKind::Call if !probe.inlined_into.is_empty() => {
+                    &format!("{} (inlined)", probe.function)
+                }
                 _ => continue,
             };
             let arguments = values(self.trace, hit, probe, None);
-            self.timeline.event(Event { task, nanos, phase: Phase::Instant, name, arguments })?;
+            self.timeline.event(Event {
+                task,
+                nanos,
+                phase: Phase::Instant,
+                name,
+                arguments,
+            })?;
         }
         if site.shape().returns && open.pop() == Some(true) {
-            let arguments = own().flat_map(|probe| values(self.trace, hit, probe, Some(Role::Return))).collect();
-            self.timeline.event(Event { task, nanos, phase: Phase::End, name: "", arguments })?;
+            let arguments = own()
+                .flat_map(|probe| values(self.trace, hit, probe, Some(Role::Return)))
+                .collect();
+            self.timeline.event(Event {
+                task,
+                nanos,
+                phase: Phase::End,
+                name: "",
+                arguments,
+            })?;
         }
         Ok(())
     }
 
     /// Ends the slices of all frames but the outermost `kept`.
     fn close(&mut self, task: &Task, kept: usize, nanos: u64) -> io::Result<()> {
-        let Some(open) = self.open.get_mut(&task.id) else { return Ok(()) };
-        let mut slices = open.drain(kept.min(open.len())..).filter(|&is_open| is_open);
+        let Some(open) = self.open.get_mut(&task.id) else {
+            return Ok(());
+        };
+        let mut slices = open
+            .drain(kept.min(open.len())..)
+            .filter(|&is_open| is_open);
         slices.try_for_each(|_| {
-            self.timeline.event(Event { task, nanos, phase: Phase::End, name: "", arguments: Vec::new() })
+            self.timeline.event(Event {
+                task,
+                nanos,
+                phase: Phase::End,
+                name: "",
+                arguments: Vec::new(),
+            })
         })
     }
 }
 
 /// A timeline is for handing on, so what looks like a secret stays out of it.
-fn values<'t>(trace: &Trace, hit: &Hit, probe: &'t Probe, role: Option<Role>) -> Vec<(&'t str, String)> {
-    let variables = probe.variables.iter().filter(|variable| role.is_none_or(|role| role == variable.role));
+fn values<'t>(
+    trace: &Trace,
+    hit: &Hit,
+    probe: &'t Probe,
+    role: Option<Role>,
+) -> Vec<(&'t str, String)> {
+    let variables = probe
+        .variables
+        .iter()
+        .filter(|variable| role.is_none_or(|role| role == variable.role));
     let text = |variable: &crate::vars::Variable| {
         let text = variable.value(trace.types(), hit).to_string();
-        let mut fields =
-            text.split('=').rev().skip(1).filter_map(|before| before.rsplit_once('.')).map(|(_, name)| name);
-        if looks_secret(&variable.name) || fields.any(looks_secret) { "<hidden>".into() } else { text }
+        let mut fields = text
+            .split('=')
+            .rev()
+            .skip(1)
+            .filter_map(|before| before.rsplit_once('.'))
+            .map(|(_, name)| name);
+        if looks_secret(&variable.name) || fields.any(looks_secret) {
+            "<hidden>".into()
+        } else {
+            text
+        }
     };
-    variables.map(|variable| (variable.name.as_str(), text(variable))).collect()
+    variables
+        .map(|variable| (variable.name.as_str(), text(variable)))
+        .collect()
 }
 
 struct Protobuf<W>(W);
@@ -165,7 +251,9 @@ impl Message {
     }
 
     fn bytes(mut self, field: u64, bytes: impl AsRef<[u8]>) -> Message {
-        self = self.varint(field << 3 | 2).varint(bytes.as_ref().len() as u64);
+        self = self
+            .varint(field << 3 | 2)
+            .varint(bytes.as_ref().len() as u64);
         self.0.extend(bytes.as_ref());
         self
     }
@@ -174,7 +262,11 @@ impl Message {
 impl<W: Write> Protobuf<W> {
     fn packet(&mut self, packet: Message) -> io::Result<()> {
         let (packet_field, sequence_id) = (1, 10);
-        self.0.write_all(&Message::default().bytes(packet_field, packet.number(sequence_id, 1).0).0)
+        self.0.write_all(
+            &Message::default()
+                .bytes(packet_field, packet.number(sequence_id, 1).0)
+                .0,
+        )
     }
 }
 
@@ -188,29 +280,53 @@ impl<W: Write> Timeline for Protobuf<W> {
         let (pid, tid, thread_name, process_name) = (1, 2, 5, 6);
         let new = Message::default;
         if task.process == task.id {
-            let about = new().number(pid, task.pid as u64).bytes(process_name, task.last_name());
+            let about = new()
+                .number(pid, task.pid as u64)
+                .bytes(process_name, task.last_name());
             self.packet(
-                new().bytes(track_descriptor, new().number(uuid, track_id(task) + 1).bytes(process, about.0).0),
+                new().bytes(
+                    track_descriptor,
+                    new()
+                        .number(uuid, track_id(task) + 1)
+                        .bytes(process, about.0)
+                        .0,
+                ),
             )?;
         }
-        let about =
-            new().number(pid, task.pid as u64).number(tid, task.tid as u64).bytes(thread_name, task.last_name());
-        self.packet(new().bytes(track_descriptor, new().number(uuid, track_id(task)).bytes(thread, about.0).0))
+        let about = new()
+            .number(pid, task.pid as u64)
+            .number(tid, task.tid as u64)
+            .bytes(thread_name, task.last_name());
+        self.packet(new().bytes(
+            track_descriptor,
+            new().number(uuid, track_id(task)).bytes(thread, about.0).0,
+        ))
     }
 
     fn event(&mut self, event: Event) -> io::Result<()> {
         let (timestamp, track_event) = (8, 11);
         let (annotations, kind, track_uuid, name) = (4, 9, 11, 23);
         let (string_value, annotation_name) = (6, 10);
-        let mut message = Message::default().number(kind, event.phase as u64).number(track_uuid, track_id(event.task));
+        let mut message = Message::default()
+            .number(kind, event.phase as u64)
+            .number(track_uuid, track_id(event.task));
         if !event.name.is_empty() {
             message = message.bytes(name, event.name);
         }
         for (name, value) in event.arguments {
-            message = message
-                .bytes(annotations, Message::default().bytes(annotation_name, name).bytes(string_value, value).0);
+            message = message.bytes(
+                annotations,
+                Message::default()
+                    .bytes(annotation_name, name)
+                    .bytes(string_value, value)
+                    .0,
+            );
         }
-        self.packet(Message::default().number(timestamp, event.nanos).bytes(track_event, message.0))
+        self.packet(
+            Message::default()
+                .number(timestamp, event.nanos)
+                .bytes(track_event, message.0),
+        )
     }
 
     fn finish(&mut self) -> io::Result<()> {
@@ -225,32 +341,59 @@ struct Json<W> {
 
 impl<W: Write> Json<W> {
     fn entry(&mut self, entry: serde_json::Value) -> io::Result<()> {
-        let before = if std::mem::replace(&mut self.started, true) { "," } else { "{\"traceEvents\":[" };
+        let before = if std::mem::replace(&mut self.started, true) {
+            ","
+        } else {
+            "{\"traceEvents\":["
+        };
         write!(self.out, "{before}\n{entry}")
     }
 }
 
 impl<W: Write> Timeline for Json<W> {
     fn track(&mut self, task: &Task) -> io::Result<()> {
-        let name = if task.process == task.id { "process_name" } else { "thread_name" };
+        let name = if task.process == task.id {
+            "process_name"
+        } else {
+            "thread_name"
+        };
         self.entry(
             json!({"ph": "M", "name": name, "pid": task.pid, "tid": task.tid, "args": {"name": task.last_name()}}),
         )
     }
 
-    fn event(&mut self, Event { task, nanos, phase, name, arguments }: Event) -> io::Result<()> {
+    fn event(
+        &mut self,
+        Event {
+            task,
+            nanos,
+            phase,
+            name,
+            arguments,
+        }: Event,
+    ) -> io::Result<()> {
         let phase = match phase {
             Phase::Begin => "B",
             Phase::End => "E",
             Phase::Instant => "i",
         };
-        let args: serde_json::Map<_, _> =
-            arguments.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let args: serde_json::Map<_, _> = arguments
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
         self.entry(json!({"ph": phase, "name": name, "pid": task.pid, "tid": task.tid, "ts": nanos as f64 / 1e3, "args": args}))
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        writeln!(self.out, "{}", if self.started { "\n]}" } else { "{\"traceEvents\":[]}" })?;
+        writeln!(
+            self.out,
+            "{}",
+            if self.started {
+                "\n]}"
+            } else {
+                "{\"traceEvents\":[]}"
+            }
+        )?;
         self.out.flush()
     }
 }

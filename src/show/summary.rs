@@ -42,7 +42,12 @@ pub fn write(trace: &Trace, sieve: &Sieve, json: bool, out: &mut dyn Write) -> i
     let probed = || trace.sites().iter().filter(|site| !site.probes.is_empty());
     let summary = Summary {
         counts: count_all(trace, sieve),
-        processes: sieve.tasks.iter().map(|task| task.process).collect::<BTreeSet<_>>().len(),
+        processes: sieve
+            .tasks
+            .iter()
+            .map(|task| task.process)
+            .collect::<BTreeSet<_>>()
+            .len(),
         threads: sieve.tasks.len(),
         engines: &service.engines,
         complete: trace.cut().is_none(),
@@ -56,20 +61,30 @@ pub fn write(trace: &Trace, sieve: &Sieve, json: bool, out: &mut dyn Write) -> i
     if json {
         return writeln!(out, "{}", serde_json::to_string(&summary)?);
     }
-    rows(&summary, sieve).iter().try_for_each(|(label, text)| writeln!(out, "{label:10} {}", escaped(text)))
+    rows(&summary, sieve)
+        .iter()
+        .try_for_each(|(label, text)| writeln!(out, "{label:10} {}", escaped(text)))
 }
 
 fn count_all(trace: &Trace, sieve: &Sieve) -> Counts {
-    let total = sieve.tasks.iter().map(|task| task.known_hits()).fold(0, u64::saturating_add);
+    let total = sieve
+        .tasks
+        .iter()
+        .map(|task| task.known_hits())
+        .fold(0, u64::saturating_add);
     let bar = (total > 8 * STRIDE).then(|| progress("counting", Some(total)));
     let step = || bar.iter().for_each(|bar| bar.inc(STRIDE));
-    sieve.tasks.par_iter().map(|task| count(trace, task, sieve, step)).reduce(Counts::default, |a, b| Counts {
-        events: a.events + b.events,
-        inputs: a.inputs + b.inputs,
-        gaps: a.gaps + b.gaps,
-        lost: a.lost.saturating_add(b.lost),
-        duration_ns: a.duration_ns.max(b.duration_ns),
-    })
+    sieve
+        .tasks
+        .par_iter()
+        .map(|task| count(trace, task, sieve, step))
+        .reduce(Counts::default, |a, b| Counts {
+            events: a.events + b.events,
+            inputs: a.inputs + b.inputs,
+            gaps: a.gaps + b.gaps,
+            lost: a.lost.saturating_add(b.lost),
+            duration_ns: a.duration_ns.max(b.duration_ns),
+        })
 }
 
 fn count(trace: &Trace, task: &Task, sieve: &Sieve, step: impl Fn()) -> Counts {
@@ -90,32 +105,78 @@ fn count(trace: &Trace, task: &Task, sieve: &Sieve, step: impl Fn()) -> Counts {
             step();
         }
     }
-    Counts { duration_ns: stream.nanos(), ..counts }
+    Counts {
+        duration_ns: stream.nanos(),
+        ..counts
+    }
 }
 
 fn rows(summary: &Summary, sieve: &Sieve) -> Vec<(&'static str, String)> {
-    let Counts { events, inputs, gaps, lost, duration_ns } = summary.counts;
+    let Counts {
+        events,
+        inputs,
+        gaps,
+        lost,
+        duration_ns,
+    } = summary.counts;
     let mut rows = vec![
         ("events", events.to_string()),
         ("inputs", inputs.to_string()),
-        ("lost", if gaps == 0 { "0".into() } else { format!("{lost} or more, in {gaps} gaps") }),
+        (
+            "lost",
+            if gaps == 0 {
+                "0".into()
+            } else {
+                format!("{lost} or more, in {gaps} gaps")
+            },
+        ),
         ("processes", summary.processes.to_string()),
         ("threads", summary.threads.to_string()),
         ("duration", format!("{:.6} s", duration_ns as f64 / 1e9)),
         ("engines", summary.engines.join(", ")),
-        ("complete", summary.cut.map_or("yes".into(), |why| format!("no, it was cut short: {why}"))),
+        (
+            "complete",
+            summary
+                .cut
+                .map_or("yes".into(), |why| format!("no, it was cut short: {why}")),
+        ),
         ("sites hit", summary.sites.to_string()),
     ];
-    rows.extend(summary.modules.iter().map(|&module| ("module", module.into())));
-    for (label, reasons) in [("on traps", summary.fallbacks), ("not probed", summary.skipped)] {
-        rows.extend(reasons.iter().map(|(reason, count)| (label, format!("{count} sites: {reason}"))));
+    rows.extend(
+        summary
+            .modules
+            .iter()
+            .map(|&module| ("module", module.into())),
+    );
+    for (label, reasons) in [
+        ("on traps", summary.fallbacks),
+        ("not probed", summary.skipped),
+    ] {
+        rows.extend(
+            reasons
+                .iter()
+                .map(|(reason, count)| (label, format!("{count} sites: {reason}"))),
+        );
     }
-    rows.extend(summary.warnings.iter().map(|warning| ("warning", warning.replace('\n', " "))));
-    rows.extend(sieve.tasks.iter().filter(|task| task.process == task.id).map(|task| ("process", process(task))));
+    rows.extend(
+        summary
+            .warnings
+            .iter()
+            .map(|warning| ("warning", warning.replace('\n', " "))),
+    );
+    rows.extend(
+        sieve
+            .tasks
+            .iter()
+            .filter(|task| task.process == task.id)
+            .map(|task| ("process", process(task))),
+    );
     rows
 }
 
 fn process(task: &Task) -> String {
-    let ending = task.ending().map_or("end unknown".into(), |ending| ending.to_string());
+    let ending = task
+        .ending()
+        .map_or("end unknown".into(), |ending| ending.to_string());
     format!("{} {}, {ending}", task.pid, task.last_name())
 }

@@ -51,10 +51,23 @@ pub struct Header {
 
 impl Header {
     pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Header {
-        let half = |at: usize| u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
+        let half = |at: usize| {
+            u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
+        };
         let word = |at: usize| u64::from(half(at)) | u64::from(half(at + 4)) << 32;
-        let origin = Origin { task: half(16), serial: half(20), hits: word(24), nanos: word(32) };
-        Header { checksum: half(0), kind: half(4), packed_len: half(8), len: half(12), origin }
+        let origin = Origin {
+            task: half(16),
+            serial: half(20),
+            hits: word(24),
+            nanos: word(32),
+        };
+        Header {
+            checksum: half(0),
+            kind: half(4),
+            packed_len: half(8),
+            len: half(12),
+            origin,
+        }
     }
 }
 
@@ -69,9 +82,21 @@ impl Block {
     /// The block as it is in a file.
     pub(super) fn pack(&self, compressor: &mut zstd::bulk::Compressor) -> std::io::Result<Vec<u8>> {
         let packed = compressor.compress(&self.bytes)?;
-        let Origin { task, serial, hits, nanos } = self.origin;
+        let Origin {
+            task,
+            serial,
+            hits,
+            nanos,
+        } = self.origin;
         let mut bytes = Vec::with_capacity(HEADER_BYTES + packed.len());
-        let halves = [0, self.kind, packed.len() as u32, self.bytes.len() as u32, task, serial];
+        let halves = [
+            0,
+            self.kind,
+            packed.len() as u32,
+            self.bytes.len() as u32,
+            task,
+            serial,
+        ];
         bytes.extend(halves.into_iter().flat_map(u32::to_le_bytes));
         bytes.extend([hits, nanos].into_iter().flat_map(u64::to_le_bytes));
         let sum = checksum(&bytes, &packed);
@@ -82,7 +107,9 @@ impl Block {
 }
 
 pub fn unpack(header: &Header, packed: &[u8]) -> Option<Vec<u8>> {
-    zstd::bulk::decompress(packed, header.len as usize).ok().filter(|bytes| bytes.len() == header.len as usize)
+    zstd::bulk::decompress(packed, header.len as usize)
+        .ok()
+        .filter(|bytes| bytes.len() == header.len as usize)
 }
 
 /// One line of JSON in a block of definitions.

@@ -30,7 +30,11 @@ impl Op {
     /// The site and the frame of a hit, or else the index of the record among the others.
     #[inline]
     pub fn hit(self) -> Result<(SiteId, u32), usize> {
-        if self.site == Op::NO_SITE { Err(self.frame as usize) } else { Ok((SiteId(self.site), self.frame)) }
+        if self.site == Op::NO_SITE {
+            Err(self.frame as usize)
+        } else {
+            Ok((SiteId(self.site), self.frame))
+        }
     }
 }
 
@@ -78,7 +82,10 @@ impl Keys {
 /// `None` if the bytes are not a block of this trace.
 pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
     let mut input = Input(bytes);
-    let mut decoded = Decoded { ops: Vec::with_capacity(bytes.len()), ..Decoded::default() };
+    let mut decoded = Decoded {
+        ops: Vec::with_capacity(bytes.len()),
+        ..Decoded::default()
+    };
     if !keys.numbers.is_empty() {
         // About what real blocks come to. Growing to it would copy megabytes.
         decoded.slots.reserve(bytes.len());
@@ -94,9 +101,17 @@ pub fn decode(bytes: &[u8], mut nanos: u64, keys: &Keys) -> Option<Decoded> {
                 site = u32::from_le_bytes([a, b, c, 0]);
                 frame = frame.wrapping_add_signed(i16::from_le_bytes([low, high]).into());
             }
-            FAR => (site, frame) = (u32::from_le_bytes(input.array()?), u32::from_le_bytes(input.array()?)),
+            FAR => {
+                (site, frame) = (
+                    u32::from_le_bytes(input.array()?),
+                    u32::from_le_bytes(input.array()?),
+                )
+            }
             _ => {
-                decoded.ops.push(Op { site: Op::NO_SITE, frame: decoded.others.len() as u32 });
+                decoded.ops.push(Op {
+                    site: Op::NO_SITE,
+                    frame: decoded.others.len() as u32,
+                });
                 decoded.others.push(other(tag, &mut input, &mut nanos)?);
                 continue;
             }
@@ -118,8 +133,13 @@ fn other(tag: u8, input: &mut Input, nanos: &mut u64) -> Option<Other> {
         }
         NOTE => {
             let len = input.varint()?;
-            let unknown = |_| Note::Gap { lost: 0, reason: "a note that this release cannot read".into() };
-            Some(Other::Note(Box::new(serde_json::from_slice(input.take(len as usize)?).unwrap_or_else(unknown))))
+            let unknown = |_| Note::Gap {
+                lost: 0,
+                reason: "a note that this release cannot read".into(),
+            };
+            Some(Other::Note(Box::new(
+                serde_json::from_slice(input.take(len as usize)?).unwrap_or_else(unknown),
+            )))
         }
         FACT => Some(Other::Fact),
         _ => None,
@@ -142,7 +162,10 @@ impl Decoded {
                 if changed {
                     *previous = self.slot(input, *previous)?;
                 }
-                self.slots.push(SlotRef { changed, ..*previous });
+                self.slots.push(SlotRef {
+                    changed,
+                    ..*previous
+                });
             }
         }
         (self.slots.len() <= MAX_SLOTS).then_some(())
@@ -158,7 +181,9 @@ impl Decoded {
         match previous.range() {
             _ if fresh => {}
             // A number in a register, which is not worth a call to `memcpy`.
-            range if range.len() == 2 => self.words.extend([self.words[range.start], self.words[range.start + 1]]),
+            range if range.len() == 2 => self
+                .words
+                .extend([self.words[range.start], self.words[range.start + 1]]),
             range => self.words.extend_from_within(range),
         }
         if self.words.len() != start + len {
@@ -167,7 +192,13 @@ impl Decoded {
         let mut at = start;
         loop {
             match input.byte()? {
-                EDITS_END => return Some(SlotRef { start: start as u32, len: len as u16, changed: true }),
+                EDITS_END => {
+                    return Some(SlotRef {
+                        start: start as u32,
+                        len: len as u16,
+                        changed: true,
+                    });
+                }
                 EDITS_SKIP => at += EDIT_SPAN,
                 edit => {
                     at += usize::from(edit >> 3);
@@ -201,9 +232,17 @@ impl<'a> Input<'a> {
 
     #[inline]
     fn number(&mut self, len: usize) -> Option<u64> {
-        let whole = self.0.first_chunk().map(|&word| u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * len));
+        let whole = self
+            .0
+            .first_chunk()
+            .map(|&word| u64::from_le_bytes(word) & u64::MAX >> (64 - 8 * len));
         let bytes = self.take(len)?;
-        Some(whole.unwrap_or_else(|| bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))))
+        Some(whole.unwrap_or_else(|| {
+            bytes
+                .iter()
+                .rev()
+                .fold(0, |number, &byte| number << 8 | u64::from(byte))
+        }))
     }
 
     #[inline]

@@ -67,7 +67,11 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(identity: u64, nanos: u64) -> Draft {
-        Draft { identity, nanos, ..Draft::default() }
+        Draft {
+            identity,
+            nanos,
+            ..Draft::default()
+        }
     }
 
     pub fn is_full(&self, limit: usize) -> bool {
@@ -84,7 +88,10 @@ impl Draft {
 
     pub fn tagged(&mut self, tag: u8, number: u64) {
         let mut bytes = [0; 11];
-        let mut out = Out { bytes: &mut bytes, len: 0 };
+        let mut out = Out {
+            bytes: &mut bytes,
+            len: 0,
+        };
         out.byte(tag);
         out.varint(number);
         let len = out.len;
@@ -109,7 +116,11 @@ impl Previous {
             ([a, b], [c, d]) => u64::from(a != c) | u64::from(b != d) << 1,
             (new, old) if new == old => return Some(0),
             _ if self.headers == 0 => return None,
-            (new, old) => new.iter().zip(old).rev().fold(0, |bits, (new, old)| 2 * bits + u64::from(new != old)),
+            (new, old) => new
+                .iter()
+                .zip(old)
+                .rev()
+                .fold(0, |bits, (new, old)| 2 * bits + u64::from(new != old)),
         };
         (differing & self.headers == 0).then_some(differing)
     }
@@ -117,7 +128,11 @@ impl Previous {
     fn find_headers(&mut self) {
         let next = |&at: &usize| Some(at + 1 + Header(*self.words.get(at)?).data_words());
         let places = std::iter::successors(Some(0), next).take_while(|&at| at < self.words.len());
-        self.headers = if self.words.len() <= 64 { places.map(|at| 1 << at).sum() } else { 0 };
+        self.headers = if self.words.len() <= 64 {
+            places.map(|at| 1 << at).sum()
+        } else {
+            0
+        };
     }
 }
 
@@ -134,7 +149,13 @@ pub struct Encoder {
 impl Encoder {
     pub fn new() -> Encoder {
         let scratch = vec![0; BLOCK_BYTES + MAX_HIT_BYTES].into();
-        Encoder { routes: Vec::new(), slots: Vec::new(), keys: FxHashMap::default(), previous: Vec::new(), scratch }
+        Encoder {
+            routes: Vec::new(),
+            slots: Vec::new(),
+            keys: FxHashMap::default(),
+            previous: Vec::new(),
+            scratch,
+        }
     }
 
     /// Gives a site the next number. The hits of a `diverted` one are handed back by `run`, as if it had none.
@@ -143,24 +164,36 @@ impl Encoder {
         if self.routes.len() <= index {
             self.routes.resize(index + 1, UNDEFINED);
         }
-        let flags = if keys.is_empty() { 0 } else { HAS_SLOTS } | if diverted { DIVERTED } else { 0 };
+        let flags =
+            if keys.is_empty() { 0 } else { HAS_SLOTS } | if diverted { DIVERTED } else { 0 };
         self.routes[index] = self.slots.len() as u32 | flags;
         let slots = keys.iter().take(MAX_CAPTURE_WORDS).map(|&key| {
             let next = self.keys.len() as u32;
             *self.keys.entry(key).or_insert(next)
         });
         self.slots.push(slots.collect());
-        self.previous.resize_with(self.keys.len(), Previous::default);
+        self.previous
+            .resize_with(self.keys.len(), Previous::default);
     }
 
     pub fn is_defined(&self, site: SiteId) -> bool {
-        self.routes.get(site.0 as usize).is_some_and(|&route| route != UNDEFINED)
+        self.routes
+            .get(site.0 as usize)
+            .is_some_and(|&route| route != UNDEFINED)
     }
 
     /// Encodes records until the batch ends, the block is full, or a hit is not for the encoder to judge.
-    pub fn run<'a>(&mut self, draft: &mut Draft, limit: usize, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
+    pub fn run<'a>(
+        &mut self,
+        draft: &mut Draft,
+        limit: usize,
+        batch: &mut Batch<'a>,
+    ) -> Option<RawHit<'a>> {
         let room = limit.saturating_sub(draft.bytes.len());
-        let mut out = Out { bytes: &mut self.scratch, len: 0 };
+        let mut out = Out {
+            bytes: &mut self.scratch,
+            len: 0,
+        };
         let (mut records, mut hits, mut last) = (*batch, 0, (draft.site, draft.frame));
         let mut refused = None;
         loop {
@@ -169,10 +202,22 @@ impl Encoder {
                 break;
             }
             match records.next() {
-                Some(Record::Hit { site, frame, capture }) => {
-                    let route = self.routes.get(site.0 as usize).copied().unwrap_or(UNDEFINED);
+                Some(Record::Hit {
+                    site,
+                    frame,
+                    capture,
+                }) => {
+                    let route = self
+                        .routes
+                        .get(site.0 as usize)
+                        .copied()
+                        .unwrap_or(UNDEFINED);
                     if route & DIVERTED != 0 {
-                        refused = Some(RawHit { site, frame, capture });
+                        refused = Some(RawHit {
+                            site,
+                            frame,
+                            capture,
+                        });
                         break;
                     }
                     let number = route & !HAS_SLOTS;
@@ -181,7 +226,8 @@ impl Encoder {
                     hits += 1;
                     if route & HAS_SLOTS != 0 {
                         let slots = &self.slots[number as usize];
-                        draft.words += out.capture(slots, &mut self.previous, draft.identity, capture);
+                        draft.words +=
+                            out.capture(slots, &mut self.previous, draft.identity, capture);
                         if draft.words >= BLOCK_WORDS {
                             break;
                         }
@@ -206,9 +252,17 @@ impl Encoder {
     /// Encodes one hit of a defined site, diverted or not.
     pub fn one(&mut self, draft: &mut Draft, hit: RawHit) {
         let number = self.routes[hit.site.0 as usize] & !(HAS_SLOTS | DIVERTED);
-        let mut out = Out { bytes: &mut self.scratch, len: 0 };
+        let mut out = Out {
+            bytes: &mut self.scratch,
+            len: 0,
+        };
         out.hit((draft.site, draft.frame), number, hit.frame);
-        draft.words += out.capture(&self.slots[number as usize], &mut self.previous, draft.identity, hit.capture);
+        draft.words += out.capture(
+            &self.slots[number as usize],
+            &mut self.previous,
+            draft.identity,
+            hit.capture,
+        );
         draft.bytes.extend_from_slice(&out.bytes[..out.len]);
         (draft.site, draft.frame) = (number, hit.frame);
         draft.hits += 1;
@@ -250,7 +304,10 @@ impl Out<'_> {
         if shift == 0 && step < u32::from(NEAR_LIMIT) {
             self.byte(step as u8);
         } else if site >> 24 == 0 && shift.wrapping_add(0x8000) <= 0xffff {
-            self.low_bytes(u64::from(MOVE) | u64::from(site) << 8 | u64::from(shift) << 32, 6);
+            self.low_bytes(
+                u64::from(MOVE) | u64::from(site) << 8 | u64::from(shift) << 32,
+                6,
+            );
         } else {
             self.byte(FAR);
             self.low_bytes(u64::from(site) | u64::from(frame) << 32, 8);
@@ -260,7 +317,13 @@ impl Out<'_> {
     /// Writes the hits at the start of `words` that have no capture, and returns their number. Most of a trace without
     /// values passes through here, in a loop small enough to keep its state in registers.
     #[inline(always)]
-    fn plain_hits(&mut self, words: &mut &[u64], routes: &[u32], last: &mut (u32, u32), room: usize) -> u64 {
+    fn plain_hits(
+        &mut self,
+        words: &mut &[u64],
+        routes: &[u32],
+        last: &mut (u32, u32),
+        room: usize,
+    ) -> u64 {
         if words.first().is_none_or(|word| word & 1 == 1) {
             return 0;
         }
@@ -274,7 +337,13 @@ impl Out<'_> {
     /// Writes a bit for each slot, eight to a byte, each byte followed by those of its slots that have changed.
     /// Returns the words in the changed slots.
     #[inline(always)]
-    fn capture(&mut self, slots: &[u32], previous: &mut [Previous], block: u64, capture: &[u64]) -> usize {
+    fn capture(
+        &mut self,
+        slots: &[u32],
+        previous: &mut [Previous],
+        block: u64,
+        capture: &[u64],
+    ) -> usize {
         let mut rest = &capture[..capture.len().min(MAX_CAPTURE_WORDS)];
         let (mut words, mut mask_at) = (0, 0);
         for (position, &index) in slots.iter().enumerate() {
@@ -284,10 +353,14 @@ impl Out<'_> {
             }
             let previous = &mut previous[index as usize];
             // A slot nearly always has the chunks that it had before, which spares a walk from header to header.
-            let alike = rest.split_at_checked(previous.words.len()).filter(|(slot, after)| {
-                previous.block == block
-                    && after.first().is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
-            });
+            let alike = rest
+                .split_at_checked(previous.words.len())
+                .filter(|(slot, after)| {
+                    previous.block == block
+                        && after
+                            .first()
+                            .is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
+                });
             match alike.and_then(|(slot, after)| Some((previous.compare(slot)?, slot, after))) {
                 Some((0, _, after)) => {
                     rest = after;
@@ -337,14 +410,23 @@ impl Out<'_> {
 
 /// Returns how many hits it wrote, and how many bytes.
 #[inline(never)]
-fn plain_run(words: &[u64], routes: &[u32], last: &mut (u32, u32), bytes: &mut [u8]) -> (usize, usize) {
+fn plain_run(
+    words: &[u64],
+    routes: &[u32],
+    last: &mut (u32, u32),
+    bytes: &mut [u8],
+) -> (usize, usize) {
     let (mut out, mut latest) = (Out { bytes, len: 0 }, *last);
     let other = words.iter().position(|&word| {
         // An odd tag becomes an index beyond any table.
         match routes.get((word as u32).rotate_right(1) as usize) {
             Some(&number) if number < DIVERTED => {
                 let frame = (word >> 32) as u32;
-                out.hit(std::mem::replace(&mut latest, (number, frame)), number, frame);
+                out.hit(
+                    std::mem::replace(&mut latest, (number, frame)),
+                    number,
+                    frame,
+                );
                 false
             }
             _ => true,
@@ -365,7 +447,13 @@ fn reshape(previous: &mut Previous, block: u64, capture: &[u64], bytes: &mut [u8
     previous.words.resize(slot.len(), 0);
     let (mut out, mut next) = (Out { bytes, len: 0 }, 0);
     out.varint((slot.len() as u64) << 1 | u64::from(fresh));
-    for (at, (old, &new)) in previous.words.iter_mut().zip(slot).enumerate().filter(|(_, (old, new))| **old != **new) {
+    for (at, (old, &new)) in previous
+        .words
+        .iter_mut()
+        .zip(slot)
+        .enumerate()
+        .filter(|(_, (old, new))| **old != **new)
+    {
         out.edit(at - next, old, new);
         next = at + 1;
     }

@@ -5,7 +5,11 @@ use super::context::Bytes;
 /// For a name or a value, which must stay on one line.
 pub fn escaped(text: &str) -> String {
     let is_plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-    if is_plain { text.to_owned() } else { Bytes::from(text).to_string() }
+    if is_plain {
+        text.to_owned()
+    } else {
+        Bytes::from(text).to_string()
+    }
 }
 
 /// For running text, which keeps its newlines and tabs.

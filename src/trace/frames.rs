@@ -76,7 +76,10 @@ pub struct Frames<T> {
 impl<T: Default> Frames<T> {
     #[inline]
     pub fn step(&mut self, site: SiteId, shape: Shape, address: u32) -> Step {
-        let stays = self.stack.last().is_some_and(|top| top.holds(shape, address))
+        let stays = self
+            .stack
+            .last()
+            .is_some_and(|top| top.holds(shape, address))
             && self.floors.last() != Some(&self.stack.len());
         let opened = !stays && self.find_frame(site, shape, address);
         let depth = self.stack.len();
@@ -87,7 +90,11 @@ impl<T: Default> Frames<T> {
         if shape.watched {
             top.watched = Some(site);
         }
-        Step { depth, opened, previous }
+        Step {
+            depth,
+            opened,
+            previous,
+        }
     }
 
     /// Brings the hit's frame to the top, and says whether it is new.
@@ -104,7 +111,9 @@ impl<T: Default> Frames<T> {
             self.stack.pop();
         }
         if !shape.entry
-            && let Some(resumed) = self.stack[..floor].iter().rposition(|frame| frame.holds(shape, address))
+            && let Some(resumed) = self.stack[..floor]
+                .iter()
+                .rposition(|frame| frame.holds(shape, address))
         {
             self.stack.truncate(resumed + 1);
             self.floors.retain(|&floor| floor <= resumed);
@@ -113,7 +122,14 @@ impl<T: Default> Frames<T> {
         if self.stack.len() == MAX_DEPTH {
             self.clear();
         }
-        self.stack.push(Frame { address, body: shape.body, site, returned: false, watched: None, data: T::default() });
+        self.stack.push(Frame {
+            address,
+            body: shape.body,
+            site,
+            returned: false,
+            watched: None,
+            data: T::default(),
+        });
         true
     }
 

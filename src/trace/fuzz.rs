@@ -15,20 +15,32 @@ pub fn packed(data: &[u8]) -> Vec<u8> {
     let (mut file, mut rest) = (Vec::new(), data);
     let mut store = Store::new(&mut file, Limit::First(u64::MAX)).unwrap();
     while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
-        let Header { kind, origin, len, .. } = Header::parse(header);
+        let Header {
+            kind, origin, len, ..
+        } = Header::parse(header);
         let bytes;
         (bytes, rest) = after.split_at(after.len().min(len as usize));
-        store.put(&Block { kind, origin, bytes: bytes.to_vec() }).unwrap();
+        store
+            .put(&Block {
+                kind,
+                origin,
+                bytes: bytes.to_vec(),
+            })
+            .unwrap();
     }
     file
 }
 
 fn read(file: &[u8]) {
-    let Ok(trace) = Trace::read(file, Path::new("fuzz")) else { return };
+    let Ok(trace) = Trace::read(file, Path::new("fuzz")) else {
+        return;
+    };
     let mut merged = trace.merged(trace.tasks());
     while let Some((_, item)) = merged.next() {
         if let Item::Hit(hit) = item {
-            hit.probes().for_each(|(_, probe)| drop(crate::vars::join(&probe.variables, trace.types(), &hit)));
+            hit.probes().for_each(|(_, probe)| {
+                drop(crate::vars::join(&probe.variables, trace.types(), &hit))
+            });
         }
     }
 }

@@ -62,13 +62,33 @@ impl Images {
         let earlier = self.images[image.0];
         let link = match *note {
             Note::Exec { .. } => return Some(self.begin(pid, None)),
-            Note::Load { ref path, ref build_id, bias, start, end } => {
+            Note::Load {
+                ref path,
+                ref build_id,
+                bias,
+                start,
+                end,
+            } => {
                 let table = self.table(path, build_id.as_deref());
-                Loaded { addresses: start..end, unloaded_nanos: u64::MAX, bias, table, earlier, replaces: None }
+                Loaded {
+                    addresses: start..end,
+                    unloaded_nanos: u64::MAX,
+                    bias,
+                    table,
+                    earlier,
+                    replaces: None,
+                }
             }
             Note::Unload { start } => {
-                let (index, loaded) = self.chain(image).find(|(_, loaded)| loaded.addresses.start == start)?;
-                Loaded { unloaded_nanos: nanos, earlier, replaces: Some(index), ..loaded.clone() }
+                let (index, loaded) = self
+                    .chain(image)
+                    .find(|(_, loaded)| loaded.addresses.start == start)?;
+                Loaded {
+                    unloaded_nanos: nanos,
+                    earlier,
+                    replaces: Some(index),
+                    ..loaded.clone()
+                }
             }
             _ => return None,
         };
@@ -79,10 +99,16 @@ impl Images {
 
     fn chain(&self, image: ImageId) -> impl Iterator<Item = (usize, &Loaded)> {
         let newest = self.images.get(image.0).copied().flatten();
-        std::iter::successors(newest, |&index| self.links[index].earlier).map(|index| (index, &self.links[index]))
+        std::iter::successors(newest, |&index| self.links[index].earlier)
+            .map(|index| (index, &self.links[index]))
     }
 
-    pub fn add_symbols(&mut self, path: &str, build_id: Option<&str>, symbols: Vec<(u64, u64, Cow<str>)>) {
+    pub fn add_symbols(
+        &mut self,
+        path: &str,
+        build_id: Option<&str>,
+        symbols: Vec<(u64, u64, Cow<str>)>,
+    ) {
         let table = self.table(path, build_id);
         self.tables[table].extend(symbols.into_iter().map(|(addr, size, name)| Symbol {
             addr,
@@ -92,19 +118,27 @@ impl Images {
     }
 
     fn table(&mut self, path: &str, build_id: Option<&str>) -> usize {
-        *self.table_index.entry(build_id.unwrap_or(path).into()).or_insert_with(|| {
-            self.tables.push(Vec::new());
-            self.tables.len() - 1
-        })
+        *self
+            .table_index
+            .entry(build_id.unwrap_or(path).into())
+            .or_insert_with(|| {
+                self.tables.push(Vec::new());
+                self.tables.len() - 1
+            })
     }
 
     pub fn symbol(&self, image: ImageId, nanos: u64, addr: u64) -> Option<(&str, u64)> {
         let mut replaced = None;
-        let around = self.chain(image).filter(|(_, loaded)| loaded.addresses.contains(&addr));
-        let current =
-            around.filter(|(index, loaded)| std::mem::replace(&mut replaced, loaded.replaces) != Some(*index));
+        let around = self
+            .chain(image)
+            .filter(|(_, loaded)| loaded.addresses.contains(&addr));
+        let current = around.filter(|(index, loaded)| {
+            std::mem::replace(&mut replaced, loaded.replaces) != Some(*index)
+        });
         // Another thread's coarse clock may lag behind the load, so the module is the oldest not yet unloaded.
-        let (_, loaded) = current.filter(|(_, loaded)| nanos <= loaded.unloaded_nanos).last()?;
+        let (_, loaded) = current
+            .filter(|(_, loaded)| nanos <= loaded.unloaded_nanos)
+            .last()?;
         let addr = RuntimeAddr(addr).linked(loaded.bias).0;
         let table = &self.tables[loaded.table];
         let symbol = table[..table.partition_point(|symbol| symbol.addr <= addr)].last()?;
@@ -119,7 +153,13 @@ mod tests {
 
     #[test]
     fn a_child_shares_its_parents_loads_and_keeps_its_own_unloads() {
-        let load = |path: &str| Note::Load { path: path.into(), build_id: None, bias: LoadBias(0), start: 0, end: 9 };
+        let load = |path: &str| Note::Load {
+            path: path.into(),
+            build_id: None,
+            bias: LoadBias(0),
+            start: 0,
+            end: 9,
+        };
         let mut images = Images::default();
         for path in ["old", "new"] {
             images.add_symbols(path, None, vec![(0, 9, path.into())]);
@@ -129,8 +169,12 @@ mod tests {
         let child = images.begin(2, Some(1));
         images.note(2, 20, &Note::Unload { start: 0 });
         images.note(2, 30, &load("new"));
-        let names = [(parent, 40), (child, 15), (child, 25)].map(|(image, nanos)| images.symbol(image, nanos, 4));
-        assert_eq!(names, [Some(("old", 4)), Some(("old", 4)), Some(("new", 4))]);
+        let names = [(parent, 40), (child, 15), (child, 25)]
+            .map(|(image, nanos)| images.symbol(image, nanos, 4));
+        assert_eq!(
+            names,
+            [Some(("old", 4)), Some(("old", 4)), Some(("new", 4))]
+        );
         assert_eq!(images.links.len(), 3);
     }
 }

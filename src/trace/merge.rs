@@ -31,7 +31,9 @@ pub struct Merged<'t> {
 impl Trace {
     pub fn merged<'t>(&'t self, tasks: impl IntoIterator<Item = &'t Task>) -> Merged<'t> {
         let tasks: Vec<&Task> = tasks.into_iter().collect();
-        let starts = tasks.iter().map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
+        let starts = tasks
+            .iter()
+            .map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
         let waiting = starts.zip(0..).map(Reverse).collect();
         Merged {
             trace: self,
@@ -57,7 +59,11 @@ impl<'t> Merged<'t> {
         if let Some(index) = self.current.take()
             && let Some(nanos) = self.advance(index)
         {
-            if self.waiting.peek().is_none_or(|&Reverse(other)| (nanos, index) < other) {
+            if self
+                .waiting
+                .peek()
+                .is_none_or(|&Reverse(other)| (nanos, index) < other)
+            {
                 return Some(index);
             }
             self.waiting.push(Reverse((nanos, index)));
@@ -80,8 +86,14 @@ impl<'t> Merged<'t> {
                 }
             } else {
                 let mut stream = self.trace.stream(self.tasks[index]);
-                let Some(found) = stream.advance() else { continue };
-                self.lanes[index] = Some(Box::new(Lane { stream, found, is_unloaded: false }));
+                let Some(found) = stream.advance() else {
+                    continue;
+                };
+                self.lanes[index] = Some(Box::new(Lane {
+                    stream,
+                    found,
+                    is_unloaded: false,
+                }));
             }
             return Some(index);
         }

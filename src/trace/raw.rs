@@ -38,14 +38,21 @@ pub struct Timebase {
 impl Timebase {
     #[inline]
     pub fn nanos(self, ticks: u64) -> u64 {
-        ((u128::from(ticks.saturating_sub(self.origin)) * u128::from(self.nanos_per_tick)) >> 32) as u64
+        ((u128::from(ticks.saturating_sub(self.origin)) * u128::from(self.nanos_per_tick)) >> 32)
+            as u64
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record<'a> {
-    Hit { site: SiteId, frame: u32, capture: &'a [u64] },
-    Stamp { nanos: u64 },
+    Hit {
+        site: SiteId,
+        frame: u32,
+        capture: &'a [u64],
+    },
+    Stamp {
+        nanos: u64,
+    },
 }
 
 /// Consecutive records of one task. Hits before the first stamp have the time of the task's previous stamp or note.
@@ -65,15 +72,25 @@ impl<'a> Iterator for Batch<'a> {
         let (tag, frame) = (first as u32, (first >> 32) as u32);
         if tag & 1 == 0 {
             self.words = rest;
-            return Some(Record::Hit { site: SiteId(tag / 2), frame, capture: &[] });
+            return Some(Record::Hit {
+                site: SiteId(tag / 2),
+                frame,
+                capture: &[],
+            });
         }
         let (&second, rest) = rest.split_first()?;
         if tag == STAMP {
             self.words = rest;
-            return Some(Record::Stamp { nanos: self.timebase.nanos(second) });
+            return Some(Record::Stamp {
+                nanos: self.timebase.nanos(second),
+            });
         }
         let (capture, rest) = rest.split_at_checked((second / 8) as usize)?;
         self.words = rest;
-        Some(Record::Hit { site: SiteId(tag / 2), frame, capture })
+        Some(Record::Hit {
+            site: SiteId(tag / 2),
+            frame,
+            capture,
+        })
     }
 }

@@ -69,7 +69,11 @@ impl Task {
     /// How many hits it had, as far as is known without reading them.
     pub fn known_hits(&self) -> u64 {
         let in_blocks = self.blocks.last().map(|stored| stored.header.origin.hits);
-        self.facts.last().map(|fact| fact.hits).max(in_blocks).unwrap_or(0)
+        self.facts
+            .last()
+            .map(|fact| fact.hits)
+            .max(in_blocks)
+            .unwrap_or(0)
     }
 
     /// `None` if the trace was cut short before the task ended.
@@ -113,8 +117,14 @@ struct Seen {
 impl Seen {
     /// Thousands of sites name the same module, file and function.
     fn share_texts(&mut self, site: &mut Site) {
-        let of_probes = site.probes.iter_mut().flat_map(|probe| [&mut probe.file, &mut probe.function]);
-        for text in of_probes.chain([&mut site.module]).chain(&mut site.build_id) {
+        let of_probes = site
+            .probes
+            .iter_mut()
+            .flat_map(|probe| [&mut probe.file, &mut probe.function]);
+        for text in of_probes
+            .chain([&mut site.module])
+            .chain(&mut site.build_id)
+        {
             match self.texts.get(text) {
                 Some(shared) => *text = shared.clone(),
                 None => drop(self.texts.insert(text.clone())),
@@ -126,26 +136,43 @@ impl Seen {
 impl Trace {
     /// Whether a file that starts with these bytes claims to be a trace. Sixteen are enough.
     pub fn has_signature(start: &[u8]) -> bool {
-        !start.is_empty() && (start.starts_with(block::MAGIC) || start.len() > 1 && block::MAGIC.starts_with(start))
+        !start.is_empty()
+            && (start.starts_with(block::MAGIC)
+                || start.len() > 1 && block::MAGIC.starts_with(start))
     }
 
     pub fn open(path: &Path) -> Result<Trace, Error> {
-        let failed = |source| Error::Io { path: path.into(), source };
+        let failed = |source| Error::Io {
+            path: path.into(),
+            source,
+        };
         let file = File::open(path).map_err(failed)?;
-        if file.metadata().map_err(failed)?.is_file() { Trace::load(file, path) } else { Trace::read(file, path) }
+        if file.metadata().map_err(failed)?.is_file() {
+            Trace::load(file, path)
+        } else {
+            Trace::read(file, path)
+        }
     }
 
     /// For a pipe: copies it to a temporary file first. `path` is for messages.
     pub fn read(mut input: impl Read, path: &Path) -> Result<Trace, Error> {
-        let failed = |source| Error::Io { path: path.into(), source };
+        let failed = |source| Error::Io {
+            path: path.into(),
+            source,
+        };
         let start = read_signature(&mut input, path)?;
         let mut file = tempfile::tempfile().map_err(failed)?;
-        io::copy(&mut start.chain(input), &mut file).and_then(|_| file.rewind()).map_err(failed)?;
+        io::copy(&mut start.chain(input), &mut file)
+            .and_then(|_| file.rewind())
+            .map_err(failed)?;
         Trace::load(file, path)
     }
 
     fn load(file: File, path: &Path) -> Result<Trace, Error> {
-        let failed = |source| Error::Io { path: path.into(), source };
+        let failed = |source| Error::Io {
+            path: path.into(),
+            source,
+        };
         let mut input = BufReader::with_capacity(1 << 18, file.try_clone().map_err(failed)?);
         read_signature(&mut input, path)?;
         let mut trace = Trace {
@@ -165,7 +192,11 @@ impl Trace {
             trace.trailer.cut = Some(cut);
         }
         for probe in trace.sites.iter_mut().flat_map(|site| &mut site.probes) {
-            probe.quiet_after = probe.quiet_after.iter().filter_map(|id| seen.numbers.get(id).copied()).collect();
+            probe.quiet_after = probe
+                .quiet_after
+                .iter()
+                .filter_map(|id| seen.numbers.get(id).copied())
+                .collect();
         }
         Ok(trace)
     }
@@ -182,7 +213,9 @@ impl Trace {
             };
             let damaged = move || Ok(Some(format!("the file is damaged at byte {offset}")));
             read_up_to(input, block::HEADER_BYTES, &mut head)?;
-            let Ok(header) = head[..].try_into().map(Header::parse) else { return short() };
+            let Ok(header) = head[..].try_into().map(Header::parse) else {
+                return short();
+            };
             if header.packed_len.max(header.len) as usize > block::MAX_BLOCK_BYTES {
                 return damaged();
             }
@@ -193,7 +226,10 @@ impl Trace {
             if block::checksum(&head, &packed) != header.checksum {
                 return damaged();
             }
-            let stored = Stored { header, offset: offset + block::HEADER_BYTES as u64 };
+            let stored = Stored {
+                header,
+                offset: offset + block::HEADER_BYTES as u64,
+            };
             offset = stored.offset + packed.len() as u64;
             let understood = match header.kind {
                 block::EVENTS => self.add_events(stored),
@@ -204,8 +240,11 @@ impl Trace {
                     lines.and_then(|lines| self.add_definitions(&lines, seen))
                 }
                 block::TRAILER => {
-                    let trailer = block::unpack(&header, &packed).and_then(|json| serde_json::from_slice(&json).ok());
-                    let Some(trailer) = trailer else { return damaged() };
+                    let trailer = block::unpack(&header, &packed)
+                        .and_then(|json| serde_json::from_slice(&json).ok());
+                    let Some(trailer) = trailer else {
+                        return damaged();
+                    };
                     self.trailer = trailer;
                     return Ok(None);
                 }
@@ -220,8 +259,12 @@ impl Trace {
     fn add_events(&mut self, stored: Stored) -> Option<()> {
         let origin = stored.header.origin;
         let task = &mut self.tasks[*self.task_index.get(&TaskId(origin.task))?];
-        let in_order = task.blocks.last().is_none_or(|last| last.header.origin.serial < origin.serial);
-        (in_order && stored.header.len as usize <= decode::MAX_EVENT_BYTES).then(|| task.blocks.push(stored))
+        let in_order = task
+            .blocks
+            .last()
+            .is_none_or(|last| last.header.origin.serial < origin.serial);
+        (in_order && stored.header.len as usize <= decode::MAX_EVENT_BYTES)
+            .then(|| task.blocks.push(stored))
     }
 
     fn add_definitions(&mut self, lines: &[u8], seen: &mut Seen) -> Option<()> {
@@ -237,7 +280,11 @@ impl Trace {
                     self.sites.push(site);
                 }
                 Definition::Type(ty) => drop(self.types.push(ty.into_owned())),
-                Definition::Symbols { path, build_id, symbols } => {
+                Definition::Symbols {
+                    path,
+                    build_id,
+                    symbols,
+                } => {
                     self.images.add_symbols(&path, build_id.as_deref(), symbols);
                 }
                 Definition::Fact(fact) => self.add_fact(fact, seen)?,
@@ -247,7 +294,14 @@ impl Trace {
     }
 
     fn add_fact(&mut self, fact: Fact, seen: &mut Seen) -> Option<()> {
-        if let Note::Begin { pid, tid, parent, birth, ref name } = fact.note {
+        if let Note::Begin {
+            pid,
+            tid,
+            parent,
+            birth,
+            ref name,
+        } = fact.note
+        {
             self.add_task(fact.task, (pid, tid), parent, birth, name.clone(), seen)?;
         }
         let task = &mut self.tasks[*self.task_index.get(&fact.task)?];
@@ -275,12 +329,34 @@ impl Trace {
             seen.processes.remove(&pid);
         }
         let process = *seen.processes.entry(pid).or_insert(id);
-        let (forked_from, parent) = (parent.filter(|_| birth == Birth::Fork).map(|it| it.pid), parent.map(|it| it.id));
-        let images = vec![if process == id { self.images.begin(pid, forked_from) } else { self.images.of(pid) }];
+        let (forked_from, parent) = (
+            parent.filter(|_| birth == Birth::Fork).map(|it| it.pid),
+            parent.map(|it| it.id),
+        );
+        let images = vec![if process == id {
+            self.images.begin(pid, forked_from)
+        } else {
+            self.images.of(pid)
+        }];
         self.task_index.insert(id, self.tasks.len());
         let (facts, members, blocks, forks) = Default::default();
-        self.tasks.push(Task { id, pid, tid, parent, birth, name, process, facts, members, blocks, images, forks });
-        self.tasks[self.task_index[&process]].members.push(self.task_index[&id]);
+        self.tasks.push(Task {
+            id,
+            pid,
+            tid,
+            parent,
+            birth,
+            name,
+            process,
+            facts,
+            members,
+            blocks,
+            images,
+            forks,
+        });
+        self.tasks[self.task_index[&process]]
+            .members
+            .push(self.task_index[&id]);
         Some(())
     }
 
@@ -288,7 +364,11 @@ impl Trace {
     pub(super) fn decode(&self, stored: &Stored) -> Option<Decoded> {
         let mut packed = vec![0; stored.header.packed_len as usize];
         self.file.read_exact_at(&mut packed, stored.offset).ok()?;
-        decode::decode(&block::unpack(&stored.header, &packed)?, stored.header.origin.nanos, &self.keys)
+        decode::decode(
+            &block::unpack(&stored.header, &packed)?,
+            stored.header.origin.nanos,
+            &self.keys,
+        )
     }
 
     pub fn recording(&self) -> &Recording {
@@ -330,16 +410,29 @@ impl Trace {
 
     /// All the tasks of a task's process, the first one first.
     pub fn process_of(&self, task: &Task) -> impl Iterator<Item = &Task> + Clone {
-        self.tasks[self.task_index[&task.process]].members.iter().map(|&index| &self.tasks[index])
+        self.tasks[self.task_index[&task.process]]
+            .members
+            .iter()
+            .map(|&index| &self.tasks[index])
     }
 }
 
 fn read_signature(input: &mut impl Read, path: &Path) -> Result<io::Cursor<Vec<u8>>, Error> {
     let mut start = Vec::new();
-    read_up_to(input, block::SIGNATURE_BYTES, &mut start).map_err(|source| Error::Io { path: path.into(), source })?;
-    match start.strip_prefix(block::MAGIC).and_then(|rest| rest.try_into().ok()).map(u32::from_le_bytes) {
+    read_up_to(input, block::SIGNATURE_BYTES, &mut start).map_err(|source| Error::Io {
+        path: path.into(),
+        source,
+    })?;
+    match start
+        .strip_prefix(block::MAGIC)
+        .and_then(|rest| rest.try_into().ok())
+        .map(u32::from_le_bytes)
+    {
         Some(block::VERSION) => Ok(io::Cursor::new(start)),
-        Some(version) => Err(Error::Version { path: path.into(), version }),
+        Some(version) => Err(Error::Version {
+            path: path.into(),
+            version,
+        }),
         None => Err(Error::NotATrace { path: path.into() }),
     }
 }

@@ -24,7 +24,12 @@ pub fn unmarked<'r>(mut input: impl BufRead + 'r) -> io::Result<Box<dyn Read + '
     let start = input.fill_buf()?;
     if let Some(unit) = utf16_unit(start) {
         input.consume(2);
-        return Ok(Box::new(Utf16 { input, unit, undecoded: Vec::new(), decoded: VecDeque::new() }));
+        return Ok(Box::new(Utf16 {
+            input,
+            unit,
+            undecoded: Vec::new(),
+            decoded: VecDeque::new(),
+        }));
     }
     if start.starts_with(UTF8_MARK) {
         input.consume(UTF8_MARK.len());
@@ -35,7 +40,9 @@ pub fn unmarked<'r>(mut input: impl BufRead + 'r) -> io::Result<Box<dyn Read + '
 /// All of an `unmarked` text, or `None` if it has more than `most` bytes, as a device may.
 pub fn read_text(input: impl Read, most: u64) -> io::Result<Option<Vec<u8>>> {
     let mut text = Vec::new();
-    let len = unmarked(BufReader::new(input))?.take(most + 1).read_to_end(&mut text)?;
+    let len = unmarked(BufReader::new(input))?
+        .take(most + 1)
+        .read_to_end(&mut text)?;
     text.shrink_to_fit();
     Ok((len as u64 <= most).then_some(text))
 }
@@ -59,12 +66,21 @@ impl<R: BufRead> Read for Utf16<R> {
                 self.decoded.extend(self.undecoded.drain(..));
                 break;
             }
-            let mut units: Vec<u16> = self.undecoded.as_chunks().0.iter().copied().map(self.unit).collect();
+            let mut units: Vec<u16> = self
+                .undecoded
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(self.unit)
+                .collect();
             units.pop_if(|last| (0xd800..0xdc00).contains(last));
             self.undecoded.drain(..2 * units.len());
             for character in char::decode_utf16(units) {
                 match character {
-                    Ok(character) => self.decoded.extend(character.encode_utf8(&mut [0; 4]).as_bytes()),
+                    Ok(character) => self
+                        .decoded
+                        .extend(character.encode_utf8(&mut [0; 4]).as_bytes()),
                     Err(error) => write!(self.decoded, "\\u{{{:x}}}", error.unpaired_surrogate())?,
                 }
             }
@@ -79,9 +95,15 @@ mod tests {
 
     #[test]
     fn a_character_may_be_split_between_reads() {
-        let wide: Vec<u8> = "\u{feff}é\u{1f600}\n".encode_utf16().chain([0xdc00]).flat_map(u16::to_be_bytes).collect();
+        let wide: Vec<u8> = "\u{feff}é\u{1f600}\n"
+            .encode_utf16()
+            .chain([0xdc00])
+            .flat_map(u16::to_be_bytes)
+            .collect();
         for capacity in 2..8 {
-            let text = io::read_to_string(unmarked(BufReader::with_capacity(capacity, &wide[..])).unwrap());
+            let text = io::read_to_string(
+                unmarked(BufReader::with_capacity(capacity, &wide[..])).unwrap(),
+            );
             assert_eq!(text.unwrap(), "é\u{1f600}\n\\u{dc00}");
         }
     }

@@ -43,8 +43,17 @@ pub struct Site {
 
 impl Site {
     pub fn shape(&self) -> Shape {
-        let returns = self.exit || self.probes.iter().any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
-        Shape { body: self.body, entry: self.entry, watched: self.watched, returns }
+        let returns = self.exit
+            || self
+                .probes
+                .iter()
+                .any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
+        Shape {
+            body: self.body,
+            entry: self.entry,
+            watched: self.watched,
+            returns,
+        }
     }
 }
 

@@ -66,12 +66,18 @@ impl<W: Write> Store<W> {
     /// After a failure no more blocks may be put, as they could depend on this one.
     pub fn put(&mut self, block: &Block) -> Result<(), StoreError> {
         let is_bulk = block.kind == block::EVENTS && self.packed_bytes >= BULK_BYTES;
-        self.compressor.set_compression_level(if is_bulk { BULK_ZSTD_LEVEL } else { ZSTD_LEVEL })?;
+        self.compressor.set_compression_level(if is_bulk {
+            BULK_ZSTD_LEVEL
+        } else {
+            ZSTD_LEVEL
+        })?;
         let packed = block.pack(&mut self.compressor)?;
         self.packed_bytes += packed.len() as u64;
         let room = self.limit.bytes().saturating_sub(TRAILER_BYTES);
         match self.limit {
-            Limit::First(_) if self.written + packed.len() as u64 > room => return Err(StoreError::Full),
+            Limit::First(_) if self.written + packed.len() as u64 > room => {
+                return Err(StoreError::Full);
+            }
             Limit::Last(_) if block.kind == block::EVENTS => {
                 self.held_bytes += packed.len() as u64;
                 self.held.push_back(packed);
@@ -79,8 +85,13 @@ impl<W: Write> Store<W> {
             _ => self.write(&packed)?,
         }
         // Definitions are never dropped. However large they grow, events keep half of the room.
-        while self.held_bytes > room.saturating_sub(self.written).max(room / 2) && self.held.len() > 1 {
-            self.held_bytes -= self.held.pop_front().map_or(0, |oldest| oldest.len() as u64);
+        while self.held_bytes > room.saturating_sub(self.written).max(room / 2)
+            && self.held.len() > 1
+        {
+            self.held_bytes -= self
+                .held
+                .pop_front()
+                .map_or(0, |oldest| oldest.len() as u64);
         }
         Ok(())
     }
@@ -96,7 +107,13 @@ impl<W: Write> Store<W> {
             self.write(&packed)?;
         }
         let mut packed = Block::from(trailer).pack(&mut self.compressor)?;
-        if packed.len() as u64 > self.limit.bytes().saturating_sub(self.written).max(TRAILER_BYTES) {
+        if packed.len() as u64
+            > self
+                .limit
+                .bytes()
+                .saturating_sub(self.written)
+                .max(TRAILER_BYTES)
+        {
             let mut brief = trailer.clone();
             brief.service.warnings = vec!["there was no room for the warnings".into()];
             packed = Block::from(&brief).pack(&mut self.compressor)?;

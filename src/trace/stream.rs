@@ -35,8 +35,15 @@ pub(super) struct Brief {
 
 impl Brief {
     pub fn of(site: &Site) -> Brief {
-        let entry_slot = site.entry_slot.filter(|&index| index < site.slots.len()).map(|index| index as u32);
-        Brief { shape: site.shape(), slots: site.slots.len() as u32, entry_slot }
+        let entry_slot = site
+            .entry_slot
+            .filter(|&index| index < site.slots.len())
+            .map(|index| index as u32);
+        Brief {
+            shape: site.shape(),
+            slots: site.slots.len() as u32,
+            entry_slot,
+        }
     }
 }
 
@@ -111,15 +118,31 @@ pub(super) enum Found {
 impl Trace {
     /// A forked child's stream starts with its parent's frames. The first such stream of a parent reads that parent.
     pub fn stream<'t>(&'t self, task: &'t Task) -> Stream<'t> {
-        let forked_from = |child: &&Task| self.task(child.parent.filter(|_| child.birth == Birth::Fork)?);
+        let forked_from =
+            |child: &&Task| self.task(child.parent.filter(|_| child.birth == Birth::Fork)?);
         let ancestors = std::iter::successors(forked_from(&task), forked_from);
-        let unread: Vec<&Task> = ancestors.take_while(|ancestor| ancestor.forks.get().is_none()).collect();
+        let unread: Vec<&Task> = ancestors
+            .take_while(|ancestor| ancestor.forks.get().is_none())
+            .collect();
         for ancestor in unread.into_iter().rev() {
-            ancestor.forks.get_or_init(|| self.stream(ancestor).stacks_at_forks());
+            ancestor
+                .forks
+                .get_or_init(|| self.stream(ancestor).stacks_at_forks());
         }
-        let inherited = forked_from(&task).and_then(|parent| parent.forks.get()?.get(&task.id).cloned());
-        let at = Position { stack: inherited.unwrap_or_default(), ..Position::default() };
-        Stream { trace: self, task, block: Arc::default(), at, gap: None, ahead: Ahead::default() }
+        let inherited =
+            forked_from(&task).and_then(|parent| parent.forks.get()?.get(&task.id).cloned());
+        let at = Position {
+            stack: inherited.unwrap_or_default(),
+            ..Position::default()
+        };
+        Stream {
+            trace: self,
+            task,
+            block: Arc::default(),
+            at,
+            gap: None,
+            ahead: Ahead::default(),
+        }
     }
 }
 
@@ -133,8 +156,18 @@ impl<'t> Stream<'t> {
     /// Takes the next item only if it is a hit of this block, outside any signal handler. `hit_at` gives the rest.
     #[inline(always)]
     pub fn next_plain_hit(&mut self) -> Option<(SiteId, Step)> {
-        let (site, frame) = self.block.ops.get(self.at.op)?.hit().ok().filter(|_| self.frames().handlers() == 0)?;
-        if let Found::Hit(id, step) = self.hit(site, frame) { Some((id, step)) } else { None }
+        let (site, frame) = self
+            .block
+            .ops
+            .get(self.at.op)?
+            .hit()
+            .ok()
+            .filter(|_| self.frames().handlers() == 0)?;
+        if let Found::Hit(id, step) = self.hit(site, frame) {
+            Some((id, step))
+        } else {
+            None
+        }
     }
 
     /// Has another thread decode the blocks to come. The stream must be dropped before the scope ends.
@@ -144,8 +177,16 @@ impl<'t> Stream<'t> {
     {
         let (trace, blocks) = (self.trace, &self.task.blocks[self.at.blocks..]);
         let (sender, receiver) = sync_channel(1);
-        let decode = move || blocks.iter().try_for_each(|stored| sender.send(trace.decode(stored)).ok());
-        if blocks.len() > 2 && std::thread::Builder::new().spawn_scoped(scope, decode).is_ok() {
+        let decode = move || {
+            blocks
+                .iter()
+                .try_for_each(|stored| sender.send(trace.decode(stored)).ok())
+        };
+        if blocks.len() > 2
+            && std::thread::Builder::new()
+                .spawn_scoped(scope, decode)
+                .is_ok()
+        {
             self.ahead = Ahead(Some(receiver));
         }
     }
@@ -179,13 +220,23 @@ impl<'t> Stream<'t> {
     }
 
     pub(super) fn reload(&mut self) {
-        let stored = self.at.blocks.checked_sub(1).and_then(|index| self.task.blocks.get(index));
-        self.block = Arc::new(stored.and_then(|stored| self.trace.decode(stored)).unwrap_or_default());
+        let stored = self
+            .at
+            .blocks
+            .checked_sub(1)
+            .and_then(|index| self.task.blocks.get(index));
+        self.block = Arc::new(
+            stored
+                .and_then(|stored| self.trace.decode(stored))
+                .unwrap_or_default(),
+        );
     }
 
     /// The symbol around an address of the process, and the offset into it.
     pub fn symbol(&self, addr: u64) -> Option<(&'t str, u64)> {
-        self.trace.images.symbol(*self.task.images.get(self.at.execs)?, self.at.nanos, addr)
+        self.trace
+            .images
+            .symbol(*self.task.images.get(self.at.execs)?, self.at.nanos, addr)
     }
 
     #[inline]
@@ -201,7 +252,13 @@ impl<'t> Stream<'t> {
     pub fn hit_at(&self, id: SiteId, step: Step) -> Hit<'_> {
         let site = self.trace.site(id);
         let slots = &self.block.slots[self.at.slot - site.slots.len()..self.at.slot];
-        Hit { id, site, step, slots, stream: self }
+        Hit {
+            id,
+            site,
+            step,
+            slots,
+            stream: self,
+        }
     }
 
     #[inline]
@@ -213,7 +270,11 @@ impl<'t> Stream<'t> {
                 _ => unreachable!("the record was a note when it was found"),
             },
             Found::Fact(index) => Item::Note(&self.task.facts[index].note),
-            Found::Gap => Item::Note(self.gap.as_ref().expect("a gap is stored before it is found")),
+            Found::Gap => Item::Note(
+                self.gap
+                    .as_ref()
+                    .expect("a gap is stored before it is found"),
+            ),
         }
     }
 
@@ -222,9 +283,11 @@ impl<'t> Stream<'t> {
         let (site, at) = (&self.trace.briefs[id.0 as usize], &mut self.at);
         let step = at.stack.frames.step(id, site.shape, frame);
         if step.opened {
-            let words =
-                site.entry_slot.map(|index| &self.block.words[self.block.slots[at.slot + index as usize].range()]);
-            at.stack.keep_entry_slot(words.filter(|words| words.len() <= MAX_ENTRY_WORDS));
+            let words = site
+                .entry_slot
+                .map(|index| &self.block.words[self.block.slots[at.slot + index as usize].range()]);
+            at.stack
+                .keep_entry_slot(words.filter(|words| words.len() <= MAX_ENTRY_WORDS));
         }
         at.op += 1;
         at.slot += site.slots as usize;
@@ -239,7 +302,9 @@ impl<'t> Stream<'t> {
                 Some(Ok((site, frame))) => Some(self.hit(site, frame)),
                 Some(Err(index)) => self.other(index),
                 None => match self.between_blocks() {
-                    None if self.at.blocks == self.task.blocks.len() => return self.after_last_block(),
+                    None if self.at.blocks == self.task.blocks.len() => {
+                        return self.after_last_block();
+                    }
                     None => self.enter_block(),
                     found => found,
                 },
@@ -278,8 +343,16 @@ impl<'t> Stream<'t> {
 
     /// What the missing blocks before the next stored one leave behind: their facts, and gaps.
     fn between_blocks(&mut self) -> Option<Found> {
-        let next = self.task.blocks.get(self.at.blocks).map(|stored| stored.header.origin);
-        let fact = self.task.facts.get(self.at.facts).filter(|fact| next.is_none_or(|next| fact.block < next.serial));
+        let next = self
+            .task
+            .blocks
+            .get(self.at.blocks)
+            .map(|stored| stored.header.origin);
+        let fact = self
+            .task
+            .facts
+            .get(self.at.facts)
+            .filter(|fact| next.is_none_or(|next| fact.block < next.serial));
         let (hits, serial) = match (fact, next) {
             (Some(fact), _) if fact.hits <= self.at.hits => return Some(self.fact()),
             (Some(fact), _) => (fact.hits, self.at.serial),
@@ -297,7 +370,11 @@ impl<'t> Stream<'t> {
         let stored = &self.task.blocks[self.at.blocks];
         let (at, origin) = (&mut self.at, stored.header.origin);
         (at.blocks, at.op, at.slot) = (at.blocks + 1, 0, 0);
-        (at.serial, at.hits, at.nanos) = (origin.serial.saturating_add(1), origin.hits, at.nanos.max(origin.nanos));
+        (at.serial, at.hits, at.nanos) = (
+            origin.serial.saturating_add(1),
+            origin.hits,
+            at.nanos.max(origin.nanos),
+        );
         let ready = self.ahead.0.as_ref().and_then(|blocks| blocks.recv().ok());
         let decoded = ready.unwrap_or_else(|| self.trace.decode(stored));
         let damaged = decoded.is_none();
@@ -310,12 +387,18 @@ impl<'t> Stream<'t> {
     }
 
     fn after_last_block(&mut self) -> Option<Found> {
-        let cut = self.trace.cut().filter(|_| self.task.ending().is_none() && !self.at.in_gap)?;
+        let cut = self
+            .trace
+            .cut()
+            .filter(|_| self.task.ending().is_none() && !self.at.in_gap)?;
         Some(self.imply_gap(0, cut))
     }
 
     fn imply_gap(&mut self, lost: u64, reason: &str) -> Found {
-        self.at.stack.frames.note(self.gap.insert(Note::Gap { lost, reason: reason.into() }));
+        self.at.stack.frames.note(self.gap.insert(Note::Gap {
+            lost,
+            reason: reason.into(),
+        }));
         self.at.in_gap = true;
         Found::Gap
     }
@@ -323,10 +406,18 @@ impl<'t> Stream<'t> {
     fn stacks_at_forks(mut self) -> FxHashMap<TaskId, Stack> {
         let trace = self.trace;
         let forked = |note: &Note| match *note {
-            Note::Spawn { child } => trace.task(child).filter(|child| child.birth == Birth::Fork).map(|child| child.id),
+            Note::Spawn { child } => trace
+                .task(child)
+                .filter(|child| child.birth == Birth::Fork)
+                .map(|child| child.id),
             _ => None,
         };
-        let mut remaining = self.task.facts.iter().filter_map(|fact| forked(&fact.note)).count();
+        let mut remaining = self
+            .task
+            .facts
+            .iter()
+            .filter_map(|fact| forked(&fact.note))
+            .count();
         let mut stacks = FxHashMap::default();
         while remaining > 0
             && let Some(found) = self.advance()
@@ -346,7 +437,12 @@ impl Stack {
     /// For the frame that has just been opened.
     #[inline]
     fn keep_entry_slot(&mut self, words: Option<&[u64]>) {
-        let start = self.frames.stack().iter().nth_back(1).map_or(0, |caller| caller.data.0.end);
+        let start = self
+            .frames
+            .stack()
+            .iter()
+            .nth_back(1)
+            .map_or(0, |caller| caller.data.0.end);
         if let Some(words) = words {
             self.entry_words.truncate(start as usize);
             self.entry_words.extend_from_slice(words);
@@ -362,7 +458,11 @@ impl<'a> Hit<'a> {
     #[inline]
     pub fn probes(&self) -> impl Iterator<Item = (usize, &'a Probe)> + use<'a> {
         let previous = self.step.previous;
-        self.site.probes.iter().enumerate().filter(move |(_, probe)| probe.fires_after(previous))
+        self.site
+            .probes
+            .iter()
+            .enumerate()
+            .filter(move |(_, probe)| probe.fires_after(previous))
     }
 
     /// False only if the slot equals the last one in this stream with the same key. It is also true, now and then,
@@ -375,13 +475,19 @@ impl<'a> Hit<'a> {
     /// Slots of one stream that have the same version have the same words.
     #[inline]
     pub fn version(&self, slot: usize) -> u64 {
-        (self.stream.at.blocks as u64) << 32 | self.slots.get(slot).map_or(0, |slot| slot.range().start as u64 + 1)
+        (self.stream.at.blocks as u64) << 32
+            | self
+                .slots
+                .get(slot)
+                .map_or(0, |slot| slot.range().start as u64 + 1)
     }
 
     /// The words of a slot, for as long as the hit lives.
     #[inline]
     pub fn words(&self, slot: usize) -> &'a [u64] {
-        self.slots.get(slot).map_or(&[], |slot| &self.stream.block.words[slot.range()])
+        self.slots
+            .get(slot)
+            .map_or(&[], |slot| &self.stream.block.words[slot.range()])
     }
 
     /// Outermost first; the last is the frame of the hit.
@@ -402,7 +508,12 @@ impl Captured for Hit<'_> {
 
     fn entry_slot(&self) -> Option<&[u64]> {
         let Range { start, end } = self.stack().last()?.data.0;
-        self.stream.at.stack.entry_words.get(start as usize..end as usize).filter(|words| !words.is_empty())
+        self.stream
+            .at
+            .stack
+            .entry_words
+            .get(start as usize..end as usize)
+            .filter(|words| !words.is_empty())
     }
 
     fn symbol(&self, addr: u64) -> Option<(&str, u64)> {

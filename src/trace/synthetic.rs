@@ -26,7 +26,13 @@ impl Synthetic {
     /// A small budget makes small blocks.
     pub fn with_budget(budget: u64) -> Synthetic {
         let writer = Writer::new(Vec::new(), Recording::default(), budget);
-        let mut trace = Synthetic { types: Types::default(), writer, sites: Vec::new(), tasks: 0, nanos: 0 };
+        let mut trace = Synthetic {
+            types: Types::default(),
+            writer,
+            sites: Vec::new(),
+            tasks: 0,
+            nanos: 0,
+        };
         trace.begin(None, Birth::Caught, 100);
         trace
     }
@@ -73,9 +79,17 @@ impl Synthetic {
     /// A hit `depth` frames down the stack.
     pub fn hit(&mut self, task: TaskId, site: SiteId, depth: u32, capture: &[u64]) {
         if !self.writer.is_defined(site) {
-            self.writer.define_site(site, &self.sites[site.0 as usize], &self.types, false);
+            self.writer
+                .define_site(site, &self.sites[site.0 as usize], &self.types, false);
         }
-        self.writer.hit(task, RawHit { site, frame: 0x1000u32.wrapping_sub(depth * 64), capture });
+        self.writer.hit(
+            task,
+            RawHit {
+                site,
+                frame: 0x1000u32.wrapping_sub(depth * 64),
+                capture,
+            },
+        );
     }
 
     /// Each note is a microsecond after the last.
@@ -91,25 +105,59 @@ impl Synthetic {
         if let Some(parent) = parent {
             self.note(parent, Note::Spawn { child });
         }
-        let tid = if birth == Birth::Thread { pid + child.0 as i32 } else { pid };
-        self.note(child, Note::Begin { pid, tid, parent, birth, name: "main".into() });
+        let tid = if birth == Birth::Thread {
+            pid + child.0 as i32
+        } else {
+            pid
+        };
+        self.note(
+            child,
+            Note::Begin {
+                pid,
+                tid,
+                parent,
+                birth,
+                name: "main".into(),
+            },
+        );
         child
     }
 
     pub fn exit(&mut self, task: TaskId, status: i32) {
-        self.note(task, Note::End { how: Ending::Exited(status), last: true });
+        self.note(
+            task,
+            Note::End {
+                how: Ending::Exited(status),
+                last: true,
+            },
+        );
     }
 
     pub fn into_bytes(mut self, limit: Limit) -> Vec<u8> {
         self.writer.flush();
         let mut bytes = Vec::new();
         let mut store = Store::new(&mut bytes, limit).unwrap();
-        let cut = self.writer.sink.iter().try_for_each(|block| store.put(block)).err().map(|error| error.to_string());
-        store.finish(&Trailer { cut, ..Trailer::default() }).unwrap();
+        let cut = self
+            .writer
+            .sink
+            .iter()
+            .try_for_each(|block| store.put(block))
+            .err()
+            .map(|error| error.to_string());
+        store
+            .finish(&Trailer {
+                cut,
+                ..Trailer::default()
+            })
+            .unwrap();
         bytes
     }
 
     pub fn finish(self) -> Trace {
-        Trace::read(&self.into_bytes(Limit::First(u64::MAX))[..], Path::new("synthetic")).unwrap()
+        Trace::read(
+            &self.into_bytes(Limit::First(u64::MAX))[..],
+            Path::new("synthetic"),
+        )
+        .unwrap()
     }
 }

@@ -12,7 +12,11 @@ use std::path::Path;
 const MAIN: TaskId = Synthetic::MAIN;
 
 fn slot(words: &[u64]) -> Vec<u64> {
-    [&[Header::new(ChunkKind::Memory, 0x1000, 8 * words.len() as u16, true).0], words].concat()
+    [
+        &[Header::new(ChunkKind::Memory, 0x1000, 8 * words.len() as u16, true).0],
+        words,
+    ]
+    .concat()
 }
 
 fn read(bytes: &[u8]) -> Trace {
@@ -24,7 +28,10 @@ fn story(trace: &Trace, task: TaskId) -> String {
     let (mut stream, mut words) = (trace.stream(trace.task(task).unwrap()), Vec::new());
     while let Some(item) = stream.next() {
         match item {
-            Item::Hit(hit) => words.extend(hit.probes().map(|(_, probe)| format!("{}@{}", probe.line, hit.step.depth))),
+            Item::Hit(hit) => words.extend(
+                hit.probes()
+                    .map(|(_, probe)| format!("{}@{}", probe.line, hit.step.depth)),
+            ),
             Item::Note(Note::Gap { lost, .. }) => words.push(format!("gap:{lost}")),
             Item::Note(_) => {}
         }
@@ -42,19 +49,43 @@ fn with_lines(budget: u64) -> Synthetic {
 }
 
 fn walk(trace: &mut Synthetic, task: TaskId, steps: &[(u32, u32)]) {
-    steps.iter().for_each(|&(line, depth)| trace.hit(task, SiteId(line), depth, &[]));
+    steps
+        .iter()
+        .for_each(|&(line, depth)| trace.hit(task, SiteId(line), depth, &[]));
 }
 
 fn signal() -> Note {
-    Note::Signal { number: 10, pc: 0, fault_addr: None, handled: true }
+    Note::Signal {
+        number: 10,
+        pc: 0,
+        fault_addr: None,
+        handled: true,
+    }
 }
 
 #[test]
 fn calls_recursion_tail_calls_and_jumps_give_their_depths() {
     let mut trace = with_lines(u64::MAX);
     // The addresses of the deepest frames wrap below zero.
-    walk(&mut trace, MAIN, &[(10, 1), (20, 2), (20, 60), (20, 70), (31, 70), (21, 60), (11, 1), (20, 2), (20, 2)]);
-    assert_eq!(story(&trace.finish(), MAIN), "10@1 20@2 20@3 20@4 31@4 21@3 11@1 20@2 20@2");
+    walk(
+        &mut trace,
+        MAIN,
+        &[
+            (10, 1),
+            (20, 2),
+            (20, 60),
+            (20, 70),
+            (31, 70),
+            (21, 60),
+            (11, 1),
+            (20, 2),
+            (20, 2),
+        ],
+    );
+    assert_eq!(
+        story(&trace.finish(), MAIN),
+        "10@1 20@2 20@3 20@4 31@4 21@3 11@1 20@2 20@2"
+    );
 }
 
 #[test]
@@ -67,13 +98,20 @@ fn a_handler_on_a_higher_stack_closes_nothing_until_it_jumps_out() {
     walk(&mut trace, MAIN, &[(21, 6)]);
     trace.note(MAIN, signal());
     walk(&mut trace, MAIN, &[(30, 0), (11, 5), (40, 5)]);
-    assert_eq!(story(&trace.finish(), MAIN), "10@1 20@2 30@3 40@4 21@2 30@3 11@1 40@1");
+    assert_eq!(
+        story(&trace.finish(), MAIN),
+        "10@1 20@2 30@3 40@4 21@2 30@3 11@1 40@1"
+    );
 }
 
 #[test]
 fn a_frame_that_has_returned_holds_no_later_call() {
     let mut trace = with_lines(u64::MAX);
-    let exit = trace.site(Site { exit: true, probes: Vec::new(), ..Synthetic::statement("f", 10, 12) });
+    let exit = trace.site(Site {
+        exit: true,
+        probes: Vec::new(),
+        ..Synthetic::statement("f", 10, 12)
+    });
     walk(&mut trace, MAIN, &[(10, 1), (exit.0, 1), (20, 4)]);
     assert_eq!(story(&trace.finish(), MAIN), "10@1 20@1");
 }
@@ -89,17 +127,28 @@ fn a_guard_looks_at_its_own_frame_even_across_a_fork() {
     walk(&mut trace, MAIN, &[(12, 1), (guarded, 1)]);
     walk(&mut trace, child, &[(21, 2), (guarded, 1), (12, 1)]);
     let trace = trace.finish();
-    assert_eq!([story(&trace, MAIN), story(&trace, child)], ["10@1 11@1 20@2 12@1 11@1", "21@2 12@1"]);
+    assert_eq!(
+        [story(&trace, MAIN), story(&trace, child)],
+        ["10@1 11@1 20@2 12@1 11@1", "21@2 12@1"]
+    );
 }
 
 #[test]
 fn each_frame_keeps_its_own_entry_values() {
     let mut trace = Synthetic::new();
-    let entry = trace.site(Site { slots: vec![1], entry_slot: Some(0), ..Synthetic::statement("f", 10, 10) });
+    let entry = trace.site(Site {
+        slots: vec![1],
+        entry_slot: Some(0),
+        ..Synthetic::statement("f", 10, 10)
+    });
     let later = trace.site(Synthetic::statement("f", 10, 11));
     trace.hit(MAIN, entry, 1, &slot(&[7]));
     trace.hit(MAIN, entry, 2, &slot(&[8]));
-    walk(&mut trace, MAIN, &[(later.0, 2), (later.0, 1), (later.0, 0)]);
+    walk(
+        &mut trace,
+        MAIN,
+        &[(later.0, 2), (later.0, 1), (later.0, 0)],
+    );
     let trace = trace.finish();
     let (mut stream, mut seen) = (trace.stream(&trace.tasks()[0]), Vec::new());
     while let Some(item) = stream.next() {
@@ -115,10 +164,29 @@ fn tasks_merge_by_their_stamps() {
     let mut trace = with_lines(u64::MAX);
     let thread = trace.begin(Some(MAIN), Birth::Thread, 100);
     walk(&mut trace, MAIN, &[(1, 1), (2, 1), (3, 1), (4, 1)]);
-    for (task, stamps) in [(MAIN, [(5000, 1), (8000, 4)]), (thread, [(6000, 2), (7000, 3)])] {
-        let words = stamps.map(|(nanos, line)| [STAMP.into(), nanos, SiteId(line).tag(false).into()]).concat();
-        let timebase = Timebase { origin: 0, nanos_per_tick: 1 << 32 };
-        assert!(trace.writer.append(task, &mut Batch { words: &words, timebase }).is_none());
+    for (task, stamps) in [
+        (MAIN, [(5000, 1), (8000, 4)]),
+        (thread, [(6000, 2), (7000, 3)]),
+    ] {
+        let words = stamps
+            .map(|(nanos, line)| [STAMP.into(), nanos, SiteId(line).tag(false).into()])
+            .concat();
+        let timebase = Timebase {
+            origin: 0,
+            nanos_per_tick: 1 << 32,
+        };
+        assert!(
+            trace
+                .writer
+                .append(
+                    task,
+                    &mut Batch {
+                        words: &words,
+                        timebase
+                    }
+                )
+                .is_none()
+        );
     }
     let trace = trace.finish();
     let (mut merged, mut order) = (trace.merged(trace.tasks()), Vec::new());
@@ -133,11 +201,20 @@ fn tasks_merge_by_their_stamps() {
 /// Two tasks, and values that do not compress.
 fn long_run() -> Synthetic {
     let mut trace = Synthetic::with_budget(4096);
-    let site = trace.site(Site { slots: vec![1], ..Synthetic::statement("f", 10, 11) });
+    let site = trace.site(Site {
+        slots: vec![1],
+        ..Synthetic::statement("f", 10, 11)
+    });
     let thread = trace.begin(Some(MAIN), Birth::Thread, 100);
     for (task, turns) in [(thread, 100), (MAIN, 1000u64)] {
-        (0..turns)
-            .for_each(|turn| trace.hit(task, site, 1, &slot(&[turn, turn.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15)])));
+        (0..turns).for_each(|turn| {
+            trace.hit(
+                task,
+                site,
+                1,
+                &slot(&[turn, turn.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15)]),
+            )
+        });
         trace.note(task, signal());
         trace.exit(task, 0);
     }
@@ -151,7 +228,10 @@ fn dropped_blocks_are_counted_and_their_facts_kept() {
     assert!(bytes.len() <= 4096 && trace.cut().is_none());
     assert_eq!(story(&trace, TaskId(1)), "gap:100");
     let main = story(&trace, MAIN);
-    assert_eq!(main.split(' ').next(), Some(&*format!("gap:{}", 1000 - main.matches("11@1").count())));
+    assert_eq!(
+        main.split(' ').next(),
+        Some(&*format!("gap:{}", 1000 - main.matches("11@1").count()))
+    );
     assert!(trace.tasks().iter().all(|task| task.ending().is_some()));
 }
 
@@ -164,7 +244,10 @@ fn a_file_cut_anywhere_gives_a_start_of_the_run_and_a_gap() {
         assert!(trace.cut().is_some());
         if trace.task(MAIN).is_some() {
             let main = story(&trace, MAIN);
-            assert!(main.matches("11@1").count() >= longest && main.matches("gap").count() == 1, "{main}");
+            assert!(
+                main.matches("11@1").count() >= longest && main.matches("gap").count() == 1,
+                "{main}"
+            );
             longest = main.matches("11@1").count();
         }
     }
@@ -172,7 +255,12 @@ fn a_file_cut_anywhere_gives_a_start_of_the_run_and_a_gap() {
 }
 
 fn seeded() -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 100, ..ProptestConfig::default() }
+    ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 100,
+        ..ProptestConfig::default()
+    }
 }
 
 proptest! {

@@ -55,7 +55,8 @@ impl<S: BlockSink> Writer<S> {
             encoder: Encoder::new(),
             lanes: FxHashMap::default(),
             definitions: Vec::new(),
-            block_bytes: (budget / 8).clamp(SMALLEST_BLOCK_BYTES as u64, encode::BLOCK_BYTES as u64) as usize,
+            block_bytes: (budget / 8).clamp(SMALLEST_BLOCK_BYTES as u64, encode::BLOCK_BYTES as u64)
+                as usize,
             drafts: 0,
             types: 0,
             hits: 0,
@@ -72,7 +73,10 @@ impl<S: BlockSink> Writer<S> {
         }
         self.types = types.all().len();
         self.encoder.define(id, &site.slots, diverted);
-        self.define(&Definition::Site { id, site: Cow::Borrowed(site) });
+        self.define(&Definition::Site {
+            id,
+            site: Cow::Borrowed(site),
+        });
     }
 
     pub fn is_defined(&self, site: SiteId) -> bool {
@@ -82,8 +86,15 @@ impl<S: BlockSink> Writer<S> {
     /// `path` and `build_id` are those of the module's `Note::Load`.
     pub fn define_symbols(&mut self, path: &str, build_id: Option<&str>, symbols: &[Symbol]) {
         for part in symbols.chunks(SYMBOLS_A_LINE) {
-            let symbols = part.iter().map(|symbol| (symbol.addr.0, symbol.size, Cow::from(&symbol.name))).collect();
-            self.define(&Definition::Symbols { path: path.into(), build_id: build_id.map(Cow::from), symbols });
+            let symbols = part
+                .iter()
+                .map(|symbol| (symbol.addr.0, symbol.size, Cow::from(&symbol.name)))
+                .collect();
+            self.define(&Definition::Symbols {
+                path: path.into(),
+                build_id: build_id.map(Cow::from),
+                symbols,
+            });
         }
     }
 
@@ -101,7 +112,10 @@ impl<S: BlockSink> Writer<S> {
     }
 
     pub fn hit(&mut self, task: TaskId, hit: RawHit) {
-        self.encoder.one(&mut Self::lane(&mut self.lanes, &mut self.drafts, task).draft, hit);
+        self.encoder.one(
+            &mut Self::lane(&mut self.lanes, &mut self.drafts, task).draft,
+            hit,
+        );
         self.close_if_full(task);
     }
 
@@ -110,14 +124,26 @@ impl<S: BlockSink> Writer<S> {
         let Lane { origin, draft } = Self::lane(&mut self.lanes, &mut self.drafts, task);
         draft.stamp(nanos);
         let ends = matches!(note, Note::End { .. });
-        let is_passing = matches!(note, Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. });
+        let is_passing = matches!(
+            note,
+            Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. }
+        );
         // One that no block of events could hold, such as the listing of a huge folder, is stored as a fact.
-        if let Some(json) = is_passing.then(|| to_json(&note)).filter(|json| json.len() <= encode::BLOCK_BYTES) {
+        if let Some(json) = is_passing
+            .then(|| to_json(&note))
+            .filter(|json| json.len() <= encode::BLOCK_BYTES)
+        {
             draft.tagged(encode::NOTE, json.len() as u64);
             draft.bytes.extend(json);
         } else {
             draft.bytes.push(encode::FACT);
-            let fact = Fact { task, nanos: draft.nanos, hits: origin.hits + draft.hits, block: origin.serial, note };
+            let fact = Fact {
+                task,
+                nanos: draft.nanos,
+                hits: origin.hits + draft.hits,
+                block: origin.serial,
+                note,
+            };
             self.define(&Definition::Fact(fact));
         }
         if ends {
@@ -141,10 +167,20 @@ impl<S: BlockSink> Writer<S> {
         tasks.into_iter().for_each(|task| self.close(task));
     }
 
-    fn lane<'l>(lanes: &'l mut FxHashMap<TaskId, Lane>, drafts: &mut u64, task: TaskId) -> &'l mut Lane {
+    fn lane<'l>(
+        lanes: &'l mut FxHashMap<TaskId, Lane>,
+        drafts: &mut u64,
+        task: TaskId,
+    ) -> &'l mut Lane {
         lanes.entry(task).or_insert_with(|| {
             *drafts += 1;
-            Lane { origin: Origin { task: task.0, ..Origin::default() }, draft: Draft::new(*drafts, 0) }
+            Lane {
+                origin: Origin {
+                    task: task.0,
+                    ..Origin::default()
+                },
+                draft: Draft::new(*drafts, 0),
+            }
         })
     }
 
@@ -154,7 +190,10 @@ impl<S: BlockSink> Writer<S> {
     }
 
     fn close_if_full(&mut self, task: TaskId) -> bool {
-        let full = self.lanes.get(&task).is_some_and(|lane| lane.draft.is_full(self.limit()));
+        let full = self
+            .lanes
+            .get(&task)
+            .is_some_and(|lane| lane.draft.is_full(self.limit()));
         if full {
             self.close(task);
         }
@@ -162,14 +201,30 @@ impl<S: BlockSink> Writer<S> {
     }
 
     fn close(&mut self, task: TaskId) {
-        let Some(lane) = self.lanes.get_mut(&task).filter(|lane| !lane.draft.bytes.is_empty()) else { return };
+        let Some(lane) = self
+            .lanes
+            .get_mut(&task)
+            .filter(|lane| !lane.draft.bytes.is_empty())
+        else {
+            return;
+        };
         self.drafts += 1;
         let (origin, nanos) = (lane.origin, lane.draft.nanos);
-        let Draft { bytes, hits, .. } = std::mem::replace(&mut lane.draft, Draft::new(self.drafts, nanos));
-        lane.origin = Origin { serial: origin.serial + 1, hits: origin.hits + hits, nanos, ..origin };
+        let Draft { bytes, hits, .. } =
+            std::mem::replace(&mut lane.draft, Draft::new(self.drafts, nanos));
+        lane.origin = Origin {
+            serial: origin.serial + 1,
+            hits: origin.hits + hits,
+            nanos,
+            ..origin
+        };
         self.hits += hits;
         self.flush_definitions();
-        self.sink.put(Block { kind: block::EVENTS, origin, bytes });
+        self.sink.put(Block {
+            kind: block::EVENTS,
+            origin,
+            bytes,
+        });
     }
 
     fn define(&mut self, definition: &Definition) {
@@ -183,14 +238,22 @@ impl<S: BlockSink> Writer<S> {
     fn flush_definitions(&mut self) {
         if !self.definitions.is_empty() {
             let bytes = std::mem::take(&mut self.definitions);
-            self.sink.put(Block { kind: block::DEFINITIONS, origin: Origin::default(), bytes });
+            self.sink.put(Block {
+                kind: block::DEFINITIONS,
+                origin: Origin::default(),
+                bytes,
+            });
         }
     }
 }
 
 impl From<&Trailer> for Block {
     fn from(trailer: &Trailer) -> Block {
-        Block { kind: block::TRAILER, origin: Origin::default(), bytes: to_json(trailer) }
+        Block {
+            kind: block::TRAILER,
+            origin: Origin::default(),
+            bytes: to_json(trailer),
+        }
     }
 }
 

@@ -29,11 +29,17 @@ impl<'a> Spot<'a> {
 
 impl Address {
     pub(super) fn at(base: impl Into<Operand>) -> Address {
-        Address { base: base.into(), offset: 0 }
+        Address {
+            base: base.into(),
+            offset: 0,
+        }
     }
 
     pub(super) fn plus(self, bytes: u64) -> Option<Address> {
-        Some(Address { offset: self.offset.checked_add(i32::try_from(bytes as i64).ok()?)?, ..self })
+        Some(Address {
+            offset: self.offset.checked_add(i32::try_from(bytes as i64).ok()?)?,
+            ..self
+        })
     }
 }
 
@@ -62,9 +68,16 @@ pub(super) struct Builder {
 impl Builder {
     /// The ops, and the leaves that they emit first.
     pub fn finish(self) -> (Vec<Op>, Vec<Leaf>) {
-        let mut ops: Vec<Op> = self.leaves.iter().flat_map(|&leaf| emit_leaf(leaf)).flatten().collect();
-        let first_effect =
-            self.ops.iter().find(|op| op.max_bytes() > 0 || matches!(op, Op::JumpIf { .. } | Op::Repeat { .. }));
+        let mut ops: Vec<Op> = self
+            .leaves
+            .iter()
+            .flat_map(|&leaf| emit_leaf(leaf))
+            .flatten()
+            .collect();
+        let first_effect = self
+            .ops
+            .iter()
+            .find(|op| op.max_bytes() > 0 || matches!(op, Op::JumpIf { .. } | Op::Repeat { .. }));
         if ops.is_empty() && first_effect.is_none() {
             return (Vec::new(), Vec::new());
         }
@@ -107,7 +120,11 @@ impl Builder {
         self.bind(end);
     }
 
-    pub fn repeat(&mut self, times: u16, body: impl FnOnce(&mut Builder) -> Option<()>) -> Option<()> {
+    pub fn repeat(
+        &mut self,
+        times: u16,
+        body: impl FnOnce(&mut Builder) -> Option<()>,
+    ) -> Option<()> {
         if self.loops == MAX_NESTING || times == 0 {
             return None;
         }
@@ -133,8 +150,19 @@ impl Builder {
         self.push(Op::Jump { to });
     }
 
-    pub fn jump_if(&mut self, left: impl Into<Operand>, when: Comparison, right: impl Into<Operand>, to: Label) {
-        self.push(Op::JumpIf { when, left: left.into(), right: right.into(), to });
+    pub fn jump_if(
+        &mut self,
+        left: impl Into<Operand>,
+        when: Comparison,
+        right: impl Into<Operand>,
+        to: Label,
+    ) {
+        self.push(Op::JumpIf {
+            when,
+            left: left.into(),
+            right: right.into(),
+            to,
+        });
     }
 
     pub fn temp(&mut self) -> Option<Temp> {
@@ -145,11 +173,25 @@ impl Builder {
     }
 
     pub fn set(&mut self, to: Temp, value: impl Into<Operand>) {
-        self.push(Op::Set { to, value: value.into() });
+        self.push(Op::Set {
+            to,
+            value: value.into(),
+        });
     }
 
-    pub fn compute(&mut self, to: Temp, left: impl Into<Operand>, op: Arithmetic, right: impl Into<Operand>) {
-        self.push(Op::Compute { to, op, left: left.into(), right: right.into() });
+    pub fn compute(
+        &mut self,
+        to: Temp,
+        left: impl Into<Operand>,
+        op: Arithmetic,
+        right: impl Into<Operand>,
+    ) {
+        self.push(Op::Compute {
+            to,
+            op,
+            left: left.into(),
+            right: right.into(),
+        });
     }
 
     pub fn add(&mut self, to: Temp, amount: impl Into<Operand>) {
@@ -161,7 +203,12 @@ impl Builder {
     }
 
     pub fn load(&mut self, to: Temp, base: Temp, offset: u64, size: u8) -> Option<()> {
-        self.push(Op::Load { to, from: Address::at(base).plus(offset)?, size, fault: None });
+        self.push(Op::Load {
+            to,
+            from: Address::at(base).plus(offset)?,
+            size,
+            fault: None,
+        });
         Some(())
     }
 
@@ -172,7 +219,11 @@ impl Builder {
             Term::Leaf(leaf) if !self.leaves.contains(leaf) => self.leaves.push(*leaf),
             &Term::Load(ref addr, size) => self.attempt(|builder, _| {
                 let from = builder.address(addr, object)?;
-                builder.push(Op::EmitBytes { from, len: u64::from(size).into(), max: size.into() });
+                builder.push(Op::EmitBytes {
+                    from,
+                    len: u64::from(size).into(),
+                    max: size.into(),
+                });
                 Some(())
             }),
             _ => {}
@@ -183,7 +234,10 @@ impl Builder {
         let (base, offset) = term.split_offset();
         match (base, object, i32::try_from(offset as i64)) {
             (Term::Object, Spot::Memory(address), _) => address.plus(offset),
-            (_, _, Ok(offset)) => Some(Address { base: self.operand(base, object)?, offset }),
+            (_, _, Ok(offset)) => Some(Address {
+                base: self.operand(base, object)?,
+                offset,
+            }),
             (_, _, Err(_)) => Some(Address::at(self.operand(term, object)?)),
         }
     }
@@ -213,19 +267,31 @@ impl Builder {
         let free = self.temps;
         match (term, object) {
             (&Term::Const(value), _) => Some(value.into()),
-            (&Term::Leaf(Leaf::Reg(reg)), _) => Reg(reg).is_general().then_some(Operand::Reg(Reg(reg))),
+            (&Term::Leaf(Leaf::Reg(reg)), _) => {
+                Reg(reg).is_general().then_some(Operand::Reg(Reg(reg)))
+            }
             (&Term::Leaf(Leaf::Module(addr)), _) => Some(Operand::Module(addr)),
             (&Term::Leaf(Leaf::Input(index)), _) => Some(Operand::Input(index)),
-            (Term::Leaf(Leaf::ThreadPointer), _) => self.result(free, |to| Op::ThreadPointer { to }),
+            (Term::Leaf(Leaf::ThreadPointer), _) => {
+                self.result(free, |to| Op::ThreadPointer { to })
+            }
             (Term::Leaf(Leaf::Entry(_)), _) | (Term::Object, Spot::Within(..)) => None,
             (Term::Object, Spot::Memory(Address { base, offset: 0 })) => Some(base),
-            (Term::Object, Spot::Memory(Address { base, offset })) => {
-                self.apply(free, base, Arithmetic::Add, (i64::from(offset) as u64).into())
+            (Term::Object, Spot::Memory(Address { base, offset })) => self.apply(
+                free,
+                base,
+                Arithmetic::Add,
+                (i64::from(offset) as u64).into(),
+            ),
+            (&Term::Field(at, size), Spot::Memory(address)) => {
+                self.loaded(free, address.plus(at)?, size)
             }
-            (&Term::Field(at, size), Spot::Memory(address)) => self.loaded(free, address.plus(at)?, size),
-            (&Term::Field(at, size), Spot::Within(location, offset)) => {
-                self.operand(&location.plus(offset.checked_add(at)?).read(0, size.checked_mul(8)?)?, Spot::NOWHERE)
-            }
+            (&Term::Field(at, size), Spot::Within(location, offset)) => self.operand(
+                &location
+                    .plus(offset.checked_add(at)?)
+                    .read(0, size.checked_mul(8)?)?,
+                Spot::NOWHERE,
+            ),
             (Term::Load(addr, size), _) => {
                 let from = self.address(addr, object)?;
                 self.loaded(free, from, *size)
@@ -251,18 +317,38 @@ impl Builder {
         Some(to.into())
     }
 
-    fn apply(&mut self, free: u8, left: Operand, op: Arithmetic, right: Operand) -> Option<Operand> {
-        self.result(free, |to| Op::Compute { to, op, left, right })
+    fn apply(
+        &mut self,
+        free: u8,
+        left: Operand,
+        op: Arithmetic,
+        right: Operand,
+    ) -> Option<Operand> {
+        self.result(free, |to| Op::Compute {
+            to,
+            op,
+            left,
+            right,
+        })
     }
 
     fn loaded(&mut self, free: u8, from: Address, size: u8) -> Option<Operand> {
-        [1, 2, 4, 8].contains(&size).then(|| self.result(free, |to| Op::Load { to, from, size, fault: None }))?
+        [1, 2, 4, 8].contains(&size).then(|| {
+            self.result(free, |to| Op::Load {
+                to,
+                from,
+                size,
+                fault: None,
+            })
+        })?
     }
 
     fn widened(&mut self, term: &Term, class: Class, object: Spot) -> Option<Operand> {
         let free = self.temps;
         let value = self.operand(term, object)?;
-        let Class::Signed(bytes @ 1..8) = class else { return self.narrowed(free, value, class) };
+        let Class::Signed(bytes @ 1..8) = class else {
+            return self.narrowed(free, value, class);
+        };
         let spare = (64 - 8 * u64::from(bytes)).into();
         let raised = self.apply(free, value, Arithmetic::ShiftLeft, spare)?;
         self.apply(free, raised, Arithmetic::ShiftRightSigned, spare)
@@ -271,14 +357,23 @@ impl Builder {
     fn narrowed(&mut self, free: u8, value: Operand, class: Class) -> Option<Operand> {
         match class {
             Class::WORD | Class::SIGNED_WORD => Some(value),
-            Class::Unsigned(bytes @ 1..8) | Class::Signed(bytes @ 1..8) => {
-                self.apply(free, value, Arithmetic::And, ((1u64 << (8 * bytes)) - 1).into())
-            }
+            Class::Unsigned(bytes @ 1..8) | Class::Signed(bytes @ 1..8) => self.apply(
+                free,
+                value,
+                Arithmetic::And,
+                ((1u64 << (8 * bytes)) - 1).into(),
+            ),
             _ => None,
         }
     }
 
-    fn binary(&mut self, free: u8, operator: Operator, class: Class, [left, right]: [Operand; 2]) -> Option<Operand> {
+    fn binary(
+        &mut self,
+        free: u8,
+        operator: Operator,
+        class: Class,
+        [left, right]: [Operand; 2],
+    ) -> Option<Operand> {
         let signed = matches!(class, Class::Signed(_));
         let (below, not_below) = match signed {
             true => (Comparison::LessSigned, Comparison::GreaterOrEqualSigned),
@@ -305,16 +400,29 @@ impl Builder {
         self.apply(free, left, op, right)
     }
 
-    fn truth(&mut self, free: u8, left: Operand, when: Comparison, right: Operand) -> Option<Operand> {
+    fn truth(
+        &mut self,
+        free: u8,
+        left: Operand,
+        when: Comparison,
+        right: Operand,
+    ) -> Option<Operand> {
         let (truth, end) = (self.temp()?, self.label());
         self.set(truth, 1);
         self.jump_if(left, when, right, end);
         self.set(truth, 0);
         self.bind(end);
-        self.result(free, |to| Op::Set { to, value: truth.into() })
+        self.result(free, |to| Op::Set {
+            to,
+            value: truth.into(),
+        })
     }
 
-    fn select(&mut self, [condition, then, otherwise]: &[Term; 3], object: Spot) -> Option<Operand> {
+    fn select(
+        &mut self,
+        [condition, then, otherwise]: &[Term; 3],
+        object: Spot,
+    ) -> Option<Operand> {
         let (result, second, end) = (self.temp()?, self.label(), self.label());
         let condition = self.operand(condition, object)?;
         self.jump_if(condition, Comparison::Equal, 0, second);
@@ -331,7 +439,8 @@ impl Builder {
 }
 
 pub(super) fn emit_register(reg: Reg) -> Op {
-    reg.vector_index().map_or(Op::EmitValue(Operand::Reg(reg)), Op::EmitVector)
+    reg.vector_index()
+        .map_or(Op::EmitValue(Operand::Reg(reg)), Op::EmitVector)
 }
 
 fn emit_leaf(leaf: Leaf) -> [Option<Op>; 2] {
@@ -340,6 +449,9 @@ fn emit_leaf(leaf: Leaf) -> [Option<Op>; 2] {
         Leaf::Reg(reg) | Leaf::Entry(reg) => [None, Some(emit_register(Reg(reg)))],
         Leaf::Module(addr) => value(Operand::Module(addr)),
         Leaf::Input(index) => value(Operand::Input(index)),
-        Leaf::ThreadPointer => [Some(Op::ThreadPointer { to: Temp(0) }), Some(Op::EmitValue(Temp(0).into()))],
+        Leaf::ThreadPointer => [
+            Some(Op::ThreadPointer { to: Temp(0) }),
+            Some(Op::EmitValue(Temp(0).into())),
+        ],
     }
 }

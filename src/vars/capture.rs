@@ -28,7 +28,12 @@ pub struct Header(pub u64);
 
 impl Header {
     pub fn new(kind: ChunkKind, addr: u64, len: u16, opens_slot: bool) -> Header {
-        Header(addr & ADDRESS_MASK | u64::from(len) << 48 | (kind as u64) << 61 | u64::from(opens_slot) << 63)
+        Header(
+            addr & ADDRESS_MASK
+                | u64::from(len) << 48
+                | (kind as u64) << 61
+                | u64::from(opens_slot) << 63,
+        )
     }
 
     pub fn addr(self) -> u64 {
@@ -59,7 +64,11 @@ impl Header {
 
 /// The hash of a digest: from 0, one step for each word of the data, the last padded with zeros.
 pub fn digest(bytes: &[u8]) -> u64 {
-    words_of(bytes).fold(0, |hash, word| (hash ^ word).wrapping_mul(DIGEST_MULTIPLIER).rotate_left(DIGEST_ROTATION))
+    words_of(bytes).fold(0, |hash, word| {
+        (hash ^ word)
+            .wrapping_mul(DIGEST_MULTIPLIER)
+            .rotate_left(DIGEST_ROTATION)
+    })
 }
 
 pub fn words_of(bytes: &[u8]) -> impl Iterator<Item = u64> {

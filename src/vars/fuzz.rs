@@ -39,7 +39,9 @@ fn capture_everything(elf: &[u8]) -> Option<Stored> {
         let slots: Vec<_> = capture::slots(&words).collect();
         assert_eq!(slots.len(), plan.slots.len());
         assert!(words.len() * 8 <= plan.max_bytes() && plan.max_bytes() <= MAX_CAPTURE_BYTES);
-        plan.slots.iter().for_each(|slot| assert_opens_unconditionally(&slot.ops));
+        plan.slots
+            .iter()
+            .for_each(|slot| assert_opens_unconditionally(&slot.ops));
         join(&variables, planner.types(), &Slots(slots));
         if words.len() > largest.1.len() {
             largest = (variables, words);
@@ -49,7 +51,10 @@ fn capture_everything(elf: &[u8]) -> Option<Stored> {
 }
 
 fn assert_opens_unconditionally(ops: &[Op]) {
-    let first = ops.iter().position(|op| op.max_bytes() > 0).expect("every slot emits");
+    let first = ops
+        .iter()
+        .position(|op| op.max_bytes() > 0)
+        .expect("every slot emits");
     for op in &ops[..first] {
         let passes = matches!(op, Op::Jump { to } | Op::JumpIf { to, .. } if to.0 as usize > first);
         assert!(!passes && !matches!(op, Op::Repeat { .. }), "{ops:?}");
@@ -80,7 +85,11 @@ impl Noise {
 
     fn word(seed: u64) -> u64 {
         let mixed = seed.wrapping_mul(capture::DIGEST_MULTIPLIER) >> 32;
-        if mixed.is_multiple_of(3) { mixed % 5 } else { Noise::MAPPED.start + mixed % 0x2000 * 8 }
+        if mixed.is_multiple_of(3) {
+            mixed % 5
+        } else {
+            Noise::MAPPED.start + mixed % 0x2000 * 8
+        }
     }
 }
 
@@ -98,9 +107,12 @@ impl Machine for Noise {
     }
 
     fn read(&self, addr: u64, into: &mut [u8]) -> Option<()> {
-        (addr >= Noise::MAPPED.start && addr.checked_add(into.len() as u64)? <= Noise::MAPPED.end).then(|| {
-            into.iter_mut().zip(addr..).for_each(|(byte, at)| *byte = (Noise::word(at / 8) >> (at % 8 * 8)) as u8);
-        })
+        (addr >= Noise::MAPPED.start && addr.checked_add(into.len() as u64)? <= Noise::MAPPED.end)
+            .then(|| {
+                into.iter_mut()
+                    .zip(addr..)
+                    .for_each(|(byte, at)| *byte = (Noise::word(at / 8) >> (at % 8 * 8)) as u8);
+            })
     }
 }
 
@@ -115,12 +127,19 @@ mod tests {
 
     fn runner(cases: u32) -> TestRunner {
         let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
-        TestRunner::new(Config { cases, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() })
+        TestRunner::new(Config {
+            cases,
+            rng_seed: RngSeed::Fixed(6),
+            failure_persistence: None,
+            ..Config::default()
+        })
     }
 
     fn built(compiler: &str, flag: &str, source: &str) -> Vec<u8> {
-        let (folder, fixtures) =
-            (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/values"));
+        let (folder, fixtures) = (
+            tempfile::tempdir().unwrap(),
+            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/values"),
+        );
         let output = folder.path().join("program");
         let mut command = std::process::Command::new(compiler);
         assert!(
@@ -137,13 +156,17 @@ mod tests {
 
     #[test]
     fn damaged_debug_info_gives_sound_plans() {
-        for elf in [built("gcc", "-O0", "types.c"), built("gcc", "-O2", "optimised.c")] {
+        for elf in [
+            built("gcc", "-O0", "types.c"),
+            built("gcc", "-O2", "optimised.c"),
+        ] {
             let file = object::File::parse(&*elf).unwrap();
             let sections = [".debug_info", ".debug_loclists"]
                 .into_iter()
                 .filter_map(|name| file.section_by_name(name)?.file_range());
-            let offsets: Vec<usize> =
-                sections.flat_map(|(start, len)| start as usize..(start + len) as usize).collect();
+            let offsets: Vec<usize> = sections
+                .flat_map(|(start, len)| start as usize..(start + len) as usize)
+                .collect();
             let edits = proptest::collection::vec((select(offsets), any::<u8>()), 1..6);
             let survives = |edits: Vec<(usize, u8)>| {
                 let mut damaged = elf.clone();
@@ -166,19 +189,30 @@ mod tests {
             .captures_iter(&text)
             .map(|found| found.get(1).unwrap().range())
             .collect();
-        let number =
-            prop_oneof![0..types.len() as u64, Just(255), Just(u64::from(u32::MAX)), Just(u64::MAX), any::<u64>()];
+        let number = prop_oneof![
+            0..types.len() as u64,
+            Just(255),
+            Just(u64::from(u32::MAX)),
+            Just(u64::MAX),
+            any::<u64>()
+        ];
         let survives = |edits: Vec<(Index, u64)>| {
-            let edits: std::collections::BTreeMap<_, _> =
-                edits.into_iter().map(|(at, number)| (at.index(numbers.len()), number)).collect();
-            let mut damaged = text.clone();
-            edits
+            let edits: std::collections::BTreeMap<_, _> = edits
                 .into_iter()
-                .rev()
-                .for_each(|(at, number)| damaged.replace_range(numbers[at].clone(), &number.to_string()));
+                .map(|(at, number)| (at.index(numbers.len()), number))
+                .collect();
+            let mut damaged = text.clone();
+            edits.into_iter().rev().for_each(|(at, number)| {
+                damaged.replace_range(numbers[at].clone(), &number.to_string())
+            });
             fuzz(damaged.as_bytes());
             Ok(())
         };
-        runner(300).run(&proptest::collection::vec((any::<Index>(), number), 1..6), survives).unwrap();
+        runner(300)
+            .run(
+                &proptest::collection::vec((any::<Index>(), number), 1..6),
+                survives,
+            )
+            .unwrap();
     }
 }

@@ -1,7 +1,9 @@
 //! Runs a plan against a stopped thread. This is the reference for the engines that compile plans.
 
 use super::capture::{self, ChunkKind, DIGEST_INCOMPLETE, Header};
-use super::plan::{Address, Arithmetic, Comparison, MAX_SCAN_BYTES, Op, Operand, Plan, Slot, TEMPS};
+use super::plan::{
+    Address, Arithmetic, Comparison, MAX_SCAN_BYTES, Op, Operand, Plan, Slot, TEMPS,
+};
 use crate::code::{LoadBias, Reg};
 
 const PAGE: u64 = 4096;
@@ -27,7 +29,9 @@ pub trait Machine {
         while text.len() < max {
             let start = text.len();
             let at = addr.wrapping_add(start as u64);
-            let step = ((PAGE - at % PAGE) as usize).min(max - start).min(start.max(256));
+            let step = ((PAGE - at % PAGE) as usize)
+                .min(max - start)
+                .min(start.max(256));
             text.resize(start + step, 0);
             self.read(at, &mut text[start..])?;
             if let Some(nul) = memchr::memchr(0, &text[start..]) {
@@ -44,7 +48,15 @@ impl Plan {
     pub fn run(&self, machine: &dyn Machine, bias: LoadBias, inputs: &[u64], out: &mut Vec<u64>) {
         for slot in &self.slots {
             let start = out.len();
-            Run { machine, bias, inputs, temps: [0; TEMPS as usize], start, out }.slot(slot);
+            Run {
+                machine,
+                bias,
+                inputs,
+                temps: [0; TEMPS as usize],
+                start,
+                out,
+            }
+            .slot(slot);
         }
     }
 }
@@ -103,7 +115,10 @@ impl Run<'_> {
             at += 1;
             match *op {
                 Op::Repeat { times } => {
-                    loops.push(OpenLoop { body: at..=slot.end_of_loop(at - 1), turns_left: times });
+                    loops.push(OpenLoop {
+                        body: at..=slot.end_of_loop(at - 1),
+                        turns_left: times,
+                    });
                 }
                 Op::EndRepeat => match loops.last_mut() {
                     Some(open) if open.turns_left > 1 => {
@@ -126,25 +141,54 @@ impl Run<'_> {
     fn op(&mut self, op: &Op) -> Option<usize> {
         match *op {
             Op::Set { to, value } => self.temps[usize::from(to.0)] = self.value(value),
-            Op::Compute { to, op, left, right } => {
+            Op::Compute {
+                to,
+                op,
+                left,
+                right,
+            } => {
                 self.temps[usize::from(to.0)] = op.apply(self.value(left), self.value(right));
             }
-            Op::Load { to, from, size, fault } => {
+            Op::Load {
+                to,
+                from,
+                size,
+                fault,
+            } => {
                 let mut bytes = [0; 8];
-                let read = self.machine.read(self.address(from), &mut bytes[..usize::from(size)]);
+                let read = self
+                    .machine
+                    .read(self.address(from), &mut bytes[..usize::from(size)]);
                 self.temps[usize::from(to.0)] = read.map_or(0, |()| u64::from_le_bytes(bytes));
-                return fault.filter(|_| read.is_none()).map(|label| label.0 as usize);
+                return fault
+                    .filter(|_| read.is_none())
+                    .map(|label| label.0 as usize);
             }
-            Op::ThreadPointer { to } => self.temps[usize::from(to.0)] = self.machine.thread_pointer(),
+            Op::ThreadPointer { to } => {
+                self.temps[usize::from(to.0)] = self.machine.thread_pointer()
+            }
             Op::Jump { to } => return Some(to.0 as usize),
-            Op::JumpIf { when, left, right, to } => {
-                return when.holds(self.value(left), self.value(right)).then_some(to.0 as usize);
+            Op::JumpIf {
+                when,
+                left,
+                right,
+                to,
+            } => {
+                return when
+                    .holds(self.value(left), self.value(right))
+                    .then_some(to.0 as usize);
             }
             Op::Repeat { .. } | Op::EndRepeat => {}
-            Op::EmitValue(value) => self.emit(ChunkKind::Value, 0, &self.value(value).to_le_bytes()),
+            Op::EmitValue(value) => {
+                self.emit(ChunkKind::Value, 0, &self.value(value).to_le_bytes())
+            }
             Op::EmitVector(index) => {
                 let bytes = self.machine.vector(index);
-                self.emit(ChunkKind::Value, 0, bytes.as_ref().map_or(&[], |bytes| &bytes[..]));
+                self.emit(
+                    ChunkKind::Value,
+                    0,
+                    bytes.as_ref().map_or(&[], |bytes| &bytes[..]),
+                );
             }
             Op::EmitBytes { from, len, max } => {
                 let addr = self.address(from);
@@ -156,7 +200,11 @@ impl Run<'_> {
             Op::EmitString { from, max } => self.string(self.address(from), usize::from(max)),
             Op::EmitDigest { from, len } => {
                 let (addr, len) = (self.address(from), self.value(len));
-                let whole = if len <= MAX_SCAN_BYTES { self.bytes(addr, len) } else { None };
+                let whole = if len <= MAX_SCAN_BYTES {
+                    self.bytes(addr, len)
+                } else {
+                    None
+                };
                 self.digest(addr, whole);
             }
         }
@@ -174,7 +222,8 @@ impl Run<'_> {
     }
 
     fn address(&self, address: Address) -> u64 {
-        self.value(address.base).wrapping_add_signed(i64::from(address.offset))
+        self.value(address.base)
+            .wrapping_add_signed(i64::from(address.offset))
     }
 
     fn bytes(&self, addr: u64, len: u64) -> Option<Vec<u8>> {
@@ -195,18 +244,30 @@ impl Run<'_> {
             Some(head) => {
                 self.emit(ChunkKind::Memory, addr, &head);
                 let bound = MAX_SCAN_BYTES as usize;
-                self.digest(addr, self.machine.read_string(addr, bound).filter(|whole| whole.len() < bound));
+                self.digest(
+                    addr,
+                    self.machine
+                        .read_string(addr, bound)
+                        .filter(|whole| whole.len() < bound),
+                );
             }
         }
     }
 
     fn digest(&mut self, addr: u64, whole: Option<Vec<u8>>) {
-        let words = whole.map_or([DIGEST_INCOMPLETE, 0], |bytes| [bytes.len() as u64, capture::digest(&bytes)]);
-        self.emit(ChunkKind::Digest, addr, words.map(u64::to_le_bytes).as_flattened());
+        let words = whole.map_or([DIGEST_INCOMPLETE, 0], |bytes| {
+            [bytes.len() as u64, capture::digest(&bytes)]
+        });
+        self.emit(
+            ChunkKind::Digest,
+            addr,
+            words.map(u64::to_le_bytes).as_flattened(),
+        );
     }
 
     fn emit(&mut self, kind: ChunkKind, addr: u64, data: &[u8]) {
-        self.out.push(Header::new(kind, addr, data.len() as u16, self.out.len() == self.start).0);
+        self.out
+            .push(Header::new(kind, addr, data.len() as u16, self.out.len() == self.start).0);
         self.out.extend(capture::words_of(data));
     }
 }
@@ -216,9 +277,13 @@ impl Slot {
     pub fn end_of_loop(&self, start: usize) -> usize {
         let mut depth = 0;
         let closes = |op: &Op| {
-            depth += i32::from(matches!(op, Op::Repeat { .. })) - i32::from(matches!(op, Op::EndRepeat));
+            depth +=
+                i32::from(matches!(op, Op::Repeat { .. })) - i32::from(matches!(op, Op::EndRepeat));
             depth == 0
         };
-        self.ops[start..].iter().position(closes).map_or(self.ops.len(), |offset| start + offset)
+        self.ops[start..]
+            .iter()
+            .position(closes)
+            .map_or(self.ops.len(), |offset| start + offset)
     }
 }

@@ -182,13 +182,19 @@ impl Slot {
 impl Plan {
     /// Adds a slot unless an equal one is there, and returns its index.
     pub fn add(&mut self, slot: Slot) -> usize {
-        self.slots.iter().position(|known| *known == slot).unwrap_or_else(|| {
-            self.slots.push(slot);
-            self.slots.len() - 1
-        })
+        self.slots
+            .iter()
+            .position(|known| *known == slot)
+            .unwrap_or_else(|| {
+                self.slots.push(slot);
+                self.slots.len() - 1
+            })
     }
 
     pub fn max_bytes(&self) -> usize {
-        self.slots.iter().map(Slot::max_bytes).fold(0, usize::saturating_add)
+        self.slots
+            .iter()
+            .map(Slot::max_bytes)
+            .fold(0, usize::saturating_add)
     }
 }

@@ -8,7 +8,9 @@ use super::snapshot::ENTRY_REGISTERS;
 use super::types::{Floating, Kind, TypeId, Types};
 use super::variable::{Recipe, Role, Source, Variable};
 use crate::code::Reg;
-use crate::dwarf::{self, Class, Declared, Frame, Language, Loader, Location, MarkArgument, Module, Names};
+use crate::dwarf::{
+    self, Class, Declared, Frame, Language, Loader, Location, MarkArgument, Module, Names,
+};
 use crate::dwarf::{Place, PlaceKind, Scopes, Shape, TypeDie};
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
@@ -44,8 +46,20 @@ pub(super) struct Allowance {
 impl Depth {
     pub(super) fn allowance(self) -> Allowance {
         match self {
-            Depth::Raw | Depth::Flat => Allowance { limits: Limits { text: 256, items: 16 }, bytes: 16 << 10 },
-            Depth::Deep => Allowance { limits: Limits { text: 512, items: 64 }, bytes: 48 << 10 },
+            Depth::Raw | Depth::Flat => Allowance {
+                limits: Limits {
+                    text: 256,
+                    items: 16,
+                },
+                bytes: 16 << 10,
+            },
+            Depth::Deep => Allowance {
+                limits: Limits {
+                    text: 512,
+                    items: 64,
+                },
+                bytes: 48 << 10,
+            },
         }
     }
 }
@@ -69,8 +83,16 @@ pub(super) struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub fn new(module: &'a Module, place: &Place) -> Context<'a> {
-        let language = place.function.as_ref().and_then(|function| function.die).map_or(Language::C, Language::of);
-        Context { module, frame: Frame::new(module, place), language }
+        let language = place
+            .function
+            .as_ref()
+            .and_then(|function| function.die)
+            .map_or(Language::C, Language::of);
+        Context {
+            module,
+            frame: Frame::new(module, place),
+            language,
+        }
     }
 }
 
@@ -96,19 +118,43 @@ impl Planner {
     ) -> Vec<Variable> {
         let context = Context::new(module, place);
         if group == Group::Return {
-            return self.result(&context, place, depth, plan).into_iter().collect();
+            return self
+                .result(&context, place, depth, plan)
+                .into_iter()
+                .collect();
         }
         if matches!(place.kind, PlaceKind::Mark(_)) && group != Group::Locals {
             let argument = |(index, argument): (usize, MarkArgument)| {
                 let (ty, location) = self.shown_number(argument.class, argument.location, depth);
-                let recipe = self.fetch(ty, &location, depth.allowance(), key((place.addr, index)), plan);
-                Variable { name: format!("$arg{}", index + 1), ty, role: Role::Parameter, line: 0, recipe }
+                let recipe = self.fetch(
+                    ty,
+                    &location,
+                    depth.allowance(),
+                    key((place.addr, index)),
+                    plan,
+                );
+                Variable {
+                    name: format!("$arg{}", index + 1),
+                    ty,
+                    role: Role::Parameter,
+                    line: 0,
+                    recipe,
+                }
             };
-            return mark_arguments(module, place).into_iter().enumerate().map(argument).collect();
+            return mark_arguments(module, place)
+                .into_iter()
+                .enumerate()
+                .map(argument)
+                .collect();
         }
         let mut declared = self.scopes.variables(place, &context.frame);
-        declared.retain(|variable| group == Group::Vars || variable.is_parameter == (group == Group::Parms));
-        declared.iter().map(|variable| self.variable(&context, place, variable, depth, plan)).collect()
+        declared.retain(|variable| {
+            group == Group::Vars || variable.is_parameter == (group == Group::Parms)
+        });
+        declared
+            .iter()
+            .map(|variable| self.variable(&context, place, variable, depth, plan))
+            .collect()
     }
 
     fn variable(
@@ -130,9 +176,14 @@ impl Planner {
         // Before its declaration has run a local holds garbage, which is shown but not followed. Rust's scopes open
         // only after that, and the head of a loop both declares its variable and is passed again.
         let in_own_file = place.function.as_ref().is_some_and(|function| {
-            function.file.as_ref().map(|file| &file.path) == place.file.as_ref().map(|file| &file.path)
+            function.file.as_ref().map(|file| &file.path)
+                == place.file.as_ref().map(|file| &file.path)
         });
-        if role == Role::Local && variable.is_always_there() && context.language != Language::Rust && in_own_file {
+        if role == Role::Local
+            && variable.is_always_there()
+            && context.language != Language::Rust
+            && in_own_file
+        {
             let is_container = self.types().get(ty).is_container();
             if is_container && variable.line >= place.line {
                 location = Location::Absent;
@@ -141,21 +192,51 @@ impl Planner {
             }
         }
         let recipe = self.fetch(ty, &location, allowance, key((variable.die, depth)), plan);
-        Variable { name: variable.name.clone(), ty, role, line: variable.line, recipe }
+        Variable {
+            name: variable.name.clone(),
+            ty,
+            role,
+            line: variable.line,
+            recipe,
+        }
     }
 
-    fn result(&mut self, context: &Context, place: &Place, depth: Depth, plan: &mut Plan) -> Option<Variable> {
+    fn result(
+        &mut self,
+        context: &Context,
+        place: &Place,
+        depth: Depth,
+        plan: &mut Plan,
+    ) -> Option<Variable> {
         let (declared, location) = dwarf::result(place)?;
         if depth == Depth::Raw && matches!(declared.shape(), Shape::Record { .. }) {
             return None;
         }
         let (ty, location) = self.shown(context, declared, location, "", depth);
-        let recipe = self.fetch(ty, &location, depth.allowance(), key((declared, depth)), plan);
-        Some(Variable { name: "return".into(), ty, role: Role::Return, line: 0, recipe })
+        let recipe = self.fetch(
+            ty,
+            &location,
+            depth.allowance(),
+            key((declared, depth)),
+            plan,
+        );
+        Some(Variable {
+            name: "return".into(),
+            ty,
+            role: Role::Return,
+            line: 0,
+            recipe,
+        })
     }
 
     pub(super) fn lowering<'a>(&'a mut self, context: &'a Context) -> Lowering<'a> {
-        Lowering::new(&mut self.table, &mut self.names, context.module, &context.frame, context.language)
+        Lowering::new(
+            &mut self.table,
+            &mut self.names,
+            context.module,
+            &context.frame,
+            context.language,
+        )
     }
 
     /// The stored type for an object at this depth, and the location that goes with that type.
@@ -174,7 +255,9 @@ impl Planner {
         match (location, &self.types().get(id).kind) {
             (Location::Pointee(target), &Kind::Pointer { to, at: 0, skip: 0 }) => (to, *target),
             // Its bounds are not known here.
-            (_, Kind::Opaque) if matches!(ty.shape(), Shape::Dynamic { .. }) => (id, Location::Absent),
+            (_, Kind::Opaque) if matches!(ty.shape(), Shape::Dynamic { .. }) => {
+                (id, Location::Absent)
+            }
             (location, _) => (id, location),
         }
     }
@@ -184,21 +267,43 @@ impl Planner {
         match ty.shape() {
             Shape::Record { .. } => (opaque, location),
             Shape::Array { .. } | Shape::Dynamic { .. } => {
-                let array = self.table.synthetic("", 0, Kind::Array { of: opaque, len: None });
-                (array, if location == Location::Absent { location } else { Location::value(dwarf::Term::Const(0), 1) })
+                let array = self.table.synthetic(
+                    "",
+                    0,
+                    Kind::Array {
+                        of: opaque,
+                        len: None,
+                    },
+                );
+                (
+                    array,
+                    if location == Location::Absent {
+                        location
+                    } else {
+                        Location::value(dwarf::Term::Const(0), 1)
+                    },
+                )
             }
             _ => self.shown_number(
                 Class::WORD,
-                location.number(ty, None).map_or(Location::Absent, |term| Location::value(term, 8)),
+                location
+                    .number(ty, None)
+                    .map_or(Location::Absent, |term| Location::value(term, 8)),
                 Depth::Raw,
             ),
         }
     }
 
     /// The same for a number that has no type in the source.
-    pub(super) fn shown_number(&mut self, class: Class, location: Location, depth: Depth) -> (TypeId, Location) {
+    pub(super) fn shown_number(
+        &mut self,
+        class: Class,
+        location: Location,
+        depth: Depth,
+    ) -> (TypeId, Location) {
         if depth == Depth::Raw {
-            let word = widened(class, &location).map_or(Location::Absent, |term| Location::value(term, 8));
+            let word =
+                widened(class, &location).map_or(Location::Absent, |term| Location::value(term, 8));
             return (self.table.synthetic("long", 8, Kind::Address), word);
         }
         let (name, kind) = match class {
@@ -208,7 +313,10 @@ impl Planner {
             Class::Float(8) => ("double", Kind::Float(Floating::DOUBLE)),
             Class::Float(_) => ("long double", Kind::Float(Floating::X87)),
         };
-        (self.table.synthetic(name, class.bytes().into(), kind), location)
+        (
+            self.table.synthetic(name, class.bytes().into(), kind),
+            location,
+        )
     }
 
     /// Adds the reads for one object to the plan, as many as there is room for.
@@ -221,21 +329,38 @@ impl Planner {
         plan: &mut Plan,
     ) -> Recipe {
         let Allowance { limits, bytes } = allowance;
-        let lower = Limits { items: (limits.items / 2).max(2), ..limits };
+        let lower = Limits {
+            items: (limits.items / 2).max(2),
+            ..limits
+        };
         let mut room = None;
-        for limits in [limits, lower, lower.halved(), lower.halved().halved(), Limits::NO_FOLLOWING] {
+        for limits in [
+            limits,
+            lower,
+            lower.halved(),
+            lower.halved().halved(),
+            Limits::NO_FOLLOWING,
+        ] {
             let (ops, recipe) = fetch::plan(self.types(), ty, location, limits);
             let slot = Slot { key, ops };
             if slot.ops.is_empty() {
                 return recipe;
             }
             if let Some(shared) = plan.slots.iter().position(|known| known.ops == slot.ops) {
-                return Recipe { slot: Some(shared), ..recipe };
+                return Recipe {
+                    slot: Some(shared),
+                    ..recipe
+                };
             }
             if slot.max_bytes()
-                <= *room.get_or_insert_with(|| bytes.min(MAX_CAPTURE_BYTES.saturating_sub(plan.max_bytes())))
+                <= *room.get_or_insert_with(|| {
+                    bytes.min(MAX_CAPTURE_BYTES.saturating_sub(plan.max_bytes()))
+                })
             {
-                return Recipe { slot: Some(plan.add(slot)), ..recipe };
+                return Recipe {
+                    slot: Some(plan.add(slot)),
+                    ..recipe
+                };
             }
         }
         Source::CutShort.into()
@@ -243,11 +368,24 @@ impl Planner {
 
     /// For the plan at a function's entry: if later places may ask for entry values, adds the slot that has them
     /// and returns its index.
-    pub fn entry_slot(&mut self, module: &Module, entry: crate::code::LinkAddr, plan: &mut Plan) -> Option<usize> {
+    pub fn entry_slot(
+        &mut self,
+        module: &Module,
+        entry: crate::code::LinkAddr,
+        plan: &mut Plan,
+    ) -> Option<usize> {
         let wanted = module.entry_values(entry);
-        let last = ENTRY_REGISTERS.iter().rposition(|&reg| wanted.contains(&Reg(reg)))?;
-        let ops = ENTRY_REGISTERS[..=last].iter().map(|&reg| emit_register(Reg(reg))).collect();
-        let slot = Slot { key: key(entry), ops };
+        let last = ENTRY_REGISTERS
+            .iter()
+            .rposition(|&reg| wanted.contains(&Reg(reg)))?;
+        let ops = ENTRY_REGISTERS[..=last]
+            .iter()
+            .map(|&reg| emit_register(Reg(reg)))
+            .collect();
+        let slot = Slot {
+            key: key(entry),
+            ops,
+        };
         (plan.max_bytes() + slot.max_bytes() <= MAX_CAPTURE_BYTES).then(|| plan.add(slot))
     }
 
@@ -255,15 +393,24 @@ impl Planner {
     pub fn listing(&mut self, module: &Module, place: &Place) -> Vec<(String, String)> {
         if matches!(place.kind, PlaceKind::Mark(_)) {
             let numbers = 1..=mark_arguments(module, place).len();
-            return numbers.map(|number| (format!("arg{number}"), "long".to_owned())).collect();
+            return numbers
+                .map(|number| (format!("arg{number}"), "long".to_owned()))
+                .collect();
         }
-        let Context { frame, language, .. } = Context::new(module, place);
-        let result = dwarf::result(place).map(|(ty, _)| ("return".to_owned(), ty.spelling(language)));
+        let Context {
+            frame, language, ..
+        } = Context::new(module, place);
+        let result =
+            dwarf::result(place).map(|(ty, _)| ("return".to_owned(), ty.spelling(language)));
         let mut variables = self.scopes.variables(place, &frame);
         variables.retain(|variable| variable.has_location(&frame));
         result
             .into_iter()
-            .chain(variables.iter().map(|variable| (variable.name.clone(), variable.ty.spelling(language))))
+            .chain(
+                variables
+                    .iter()
+                    .map(|variable| (variable.name.clone(), variable.ty.spelling(language))),
+            )
             .collect()
     }
 }
@@ -283,10 +430,16 @@ pub(super) fn widened(class: Class, location: &Location) -> Option<dwarf::Term> 
 }
 
 pub(super) fn mark_arguments(module: &Module, place: &Place) -> Vec<MarkArgument> {
-    let PlaceKind::Mark(mark) = &place.kind else { return Vec::new() };
+    let PlaceKind::Mark(mark) = &place.kind else {
+        return Vec::new();
+    };
     dwarf::mark_arguments(&mark.arguments, &|name| {
         // Two files can each have a static of one name, and the note does not say which it means.
-        let mut same = module.symbols().iter().filter(|symbol| symbol.name == name).map(|symbol| symbol.addr);
+        let mut same = module
+            .symbols()
+            .iter()
+            .filter(|symbol| symbol.name == name)
+            .map(|symbol| symbol.addr);
         match same.next() {
             Some(addr) => same.all(|other| other == addr).then_some(addr),
             None => module.symbol_named(name).map(|symbol| symbol.addr),

@@ -57,7 +57,10 @@ fn chunks(mut words: &[u64]) -> impl Iterator<Item = Chunk<'_>> + Clone {
         let (&header, rest) = words.split_first()?;
         let (data, rest) = rest.split_at_checked(Header(header).data_words())?;
         words = rest;
-        Some(Chunk { header: Header(header), data })
+        Some(Chunk {
+            header: Header(header),
+            data,
+        })
     })
 }
 
@@ -73,28 +76,48 @@ pub(super) struct Snapshot<'a> {
 
 impl<'a> Snapshot<'a> {
     pub fn new(words: &'a [u64], leaves: &'a [Leaf], captured: &'a dyn Captured) -> Snapshot<'a> {
-        Snapshot { words, recent: Cell::new(words), leaves, captured, local: Vec::new() }
+        Snapshot {
+            words,
+            recent: Cell::new(words),
+            leaves,
+            captured,
+            local: Vec::new(),
+        }
     }
 
     pub fn take_register(&mut self) -> Result<u64, Absence> {
         let chunk = chunks(self.words).next().ok_or(Absence::NotCaptured)?;
-        self.local.push((0..chunk.data.len() as u64 * 64, Ok(chunk.number()?)));
+        self.local
+            .push((0..chunk.data.len() as u64 * 64, Ok(chunk.number()?)));
         Ok(LOCAL)
     }
 
     pub fn first_address(&self) -> Result<u64, Absence> {
-        Ok(chunks(self.words).nth(self.leaves.len()).ok_or(Absence::NotCaptured)?.header.addr())
+        Ok(chunks(self.words)
+            .nth(self.leaves.len())
+            .ok_or(Absence::NotCaptured)?
+            .header
+            .addr())
     }
 
     pub fn assemble(&mut self, parts: &[Part]) -> Result<u64, Absence> {
         let mut start = 0;
         for Part(bits, term) in parts {
             let end = (start + u64::from(*bits)).min(MAX_LOCAL_BITS);
-            let value = term.as_ref().filter(|_| *bits <= 128).ok_or(Absence::OptimisedOut);
-            self.local.push((start..end, value.and_then(|term| self.evaluate(term, 0))));
+            let value = term
+                .as_ref()
+                .filter(|_| *bits <= 128)
+                .ok_or(Absence::OptimisedOut);
+            self.local
+                .push((start..end, value.and_then(|term| self.evaluate(term, 0))));
             start = end;
         }
-        match self.local.iter().find(|(_, value)| value.is_ok()).or(self.local.first()) {
+        match self
+            .local
+            .iter()
+            .find(|(_, value)| value.is_ok())
+            .or(self.local.first())
+        {
             Some((_, value)) => value.map(|_| LOCAL),
             None => Err(Absence::OptimisedOut),
         }
@@ -109,15 +132,25 @@ impl<'a> Snapshot<'a> {
             Term::Field(offset, size) => self.number(object.wrapping_add(*offset), (*size).into()),
             Term::Load(addr, size) => self.number(self.word(addr, object)?, (*size).into()),
             Term::Binary(operator, class, terms) => {
-                let (left, right) = (self.evaluate(&terms[0], object)?, self.evaluate(&terms[1], object)?);
-                operator.apply(*class, left, right).ok_or(Absence::OptimisedOut)
+                let (left, right) = (
+                    self.evaluate(&terms[0], object)?,
+                    self.evaluate(&terms[1], object)?,
+                );
+                operator
+                    .apply(*class, left, right)
+                    .ok_or(Absence::OptimisedOut)
             }
-            Term::Convert(from, to, term) => {
-                from.convert(self.evaluate(term, object)?, *to).ok_or(Absence::OptimisedOut)
-            }
-            Term::Select(terms) => {
-                self.evaluate(&terms[if self.word(&terms[0], object)? != 0 { 1 } else { 2 }], object)
-            }
+            Term::Convert(from, to, term) => from
+                .convert(self.evaluate(term, object)?, *to)
+                .ok_or(Absence::OptimisedOut),
+            Term::Select(terms) => self.evaluate(
+                &terms[if self.word(&terms[0], object)? != 0 {
+                    1
+                } else {
+                    2
+                }],
+                object,
+            ),
         }
     }
 
@@ -132,7 +165,10 @@ impl<'a> Snapshot<'a> {
             return chunk.ok_or(Absence::OptimisedOut)?.number();
         }
         let index = self.leaves.iter().position(|&known| known == leaf);
-        index.and_then(|index| chunks(self.words).nth(index)).ok_or(Absence::NotCaptured)?.number()
+        index
+            .and_then(|index| chunks(self.words).nth(index))
+            .ok_or(Absence::NotCaptured)?
+            .number()
     }
 
     /// An unsigned number of up to 16 bytes.
@@ -153,9 +189,12 @@ impl<'a> Snapshot<'a> {
         }
         let (addr, skip) = (addr.wrapping_add(u64::from(skip / 8)), skip % 8);
         let size = ((skip + count).div_ceil(8) as usize).min(16);
-        let (chunk, span) = self.find(addr, |_, span| span.len() >= size).ok_or_else(|| self.why_missing(addr))?;
-        let bytes =
-            (span.start..span.start + size).rev().fold(0, |sum, index| sum << 8 | u128::from(chunk.byte(index)));
+        let (chunk, span) = self
+            .find(addr, |_, span| span.len() >= size)
+            .ok_or_else(|| self.why_missing(addr))?;
+        let bytes = (span.start..span.start + size)
+            .rev()
+            .fold(0, |sum, index| sum << 8 | u128::from(chunk.byte(index)));
         Ok(bytes >> skip & mask)
     }
 
@@ -164,25 +203,36 @@ impl<'a> Snapshot<'a> {
         for (range, value) in &self.local {
             if range.contains(&reached) && reached < wanted.end {
                 let end = range.end.min(wanted.end);
-                let part = (*value)? >> (reached - range.start) & u128::MAX >> (128 - (end - reached));
+                let part =
+                    (*value)? >> (reached - range.start) & u128::MAX >> (128 - (end - reached));
                 bits |= part << (reached - wanted.start);
                 reached = end;
             }
         }
-        if reached == wanted.end { Ok(bits) } else { Err(Absence::OptimisedOut) }
+        if reached == wanted.end {
+            Ok(bits)
+        } else {
+            Err(Absence::OptimisedOut)
+        }
     }
 
-    fn find(&self, addr: u64, fits: impl Fn(Chunk, &Range<usize>) -> bool) -> Option<(Chunk<'a>, Range<usize>)> {
-        [self.recent.get(), self.words].into_iter().find_map(|mut words| {
-            for chunk in chunks(words) {
-                if let Some(span) = chunk.span(addr).filter(|span| fits(chunk, span)) {
-                    self.recent.set(words);
-                    return Some((chunk, span));
+    fn find(
+        &self,
+        addr: u64,
+        fits: impl Fn(Chunk, &Range<usize>) -> bool,
+    ) -> Option<(Chunk<'a>, Range<usize>)> {
+        [self.recent.get(), self.words]
+            .into_iter()
+            .find_map(|mut words| {
+                for chunk in chunks(words) {
+                    if let Some(span) = chunk.span(addr).filter(|span| fits(chunk, span)) {
+                        self.recent.set(words);
+                        return Some((chunk, span));
+                    }
+                    words = &words[1 + chunk.data.len()..];
                 }
-                words = &words[1 + chunk.data.len()..];
-            }
-            None
-        })
+                None
+            })
     }
 
     fn why_missing(&self, addr: u64) -> Absence {
@@ -196,7 +246,11 @@ impl<'a> Snapshot<'a> {
 
     /// Whether the object at this address can be read, as far as its first byte tells.
     pub fn reach(&self, addr: u64) -> Result<(), Absence> {
-        if local_offset(addr).is_some() { Ok(()) } else { self.number(addr, 1).map(drop) }
+        if local_offset(addr).is_some() {
+            Ok(())
+        } else {
+            self.number(addr, 1).map(drop)
+        }
     }
 
     /// As many of `len` bytes as were fetched, and at least one if `len` is not 0.
@@ -205,7 +259,10 @@ impl<'a> Snapshot<'a> {
         while (bytes.len() as u64) < len {
             let at = addr.wrapping_add(bytes.len() as u64);
             if let Some((chunk, span)) = self.find(at, |_, _| true) {
-                bytes.extend(span.take((len - bytes.len() as u64) as usize).map(|index| chunk.byte(index)));
+                bytes.extend(
+                    span.take((len - bytes.len() as u64) as usize)
+                        .map(|index| chunk.byte(index)),
+                );
                 continue;
             }
             match self.number(at, 1) {
@@ -219,8 +276,12 @@ impl<'a> Snapshot<'a> {
 
     /// What is known of the rest of the `len` bytes at `addr`.
     pub fn digest(&self, addr: u64, len: u64) -> Rest {
-        let mut digests = chunks(self.words).filter(|chunk| chunk.is(ChunkKind::Digest, addr)).map(rest);
-        digests.find(|rest| matches!(rest, Rest::Digest { len: known, .. } if *known == len)).unwrap_or(Rest::Unknown)
+        let mut digests = chunks(self.words)
+            .filter(|chunk| chunk.is(ChunkKind::Digest, addr))
+            .map(rest);
+        digests
+            .find(|rest| matches!(rest, Rest::Digest { len: known, .. } if *known == len))
+            .unwrap_or(Rest::Unknown)
     }
 
     /// The string that `EmitString` fetched from this address.
@@ -235,8 +296,14 @@ impl<'a> Snapshot<'a> {
             if text.len() < chunk.header.data_bytes() {
                 return Ok((text, None));
             }
-            match all.peek().filter(|next| next.is(ChunkKind::Digest, addr)).map(|&next| rest(next)) {
-                Some(Rest::Digest { len, .. }) if len == text.len() as u64 => return Ok((text, None)),
+            match all
+                .peek()
+                .filter(|next| next.is(ChunkKind::Digest, addr))
+                .map(|&next| rest(next))
+            {
+                Some(Rest::Digest { len, .. }) if len == text.len() as u64 => {
+                    return Ok((text, None));
+                }
                 Some(rest) => return Ok((text, Some(rest))),
                 None => {}
             }
@@ -248,13 +315,17 @@ impl<'a> Snapshot<'a> {
     /// paths gives them twice.
     pub fn items(&self, owner: u64) -> impl Iterator<Item = u64> {
         let all = chunks(self.words).skip(self.leaves.len());
-        let marked = all.clone().zip(all.skip(1)).filter(move |(mark, _)| mark.number() == Ok(owner.into()));
+        let marked = all
+            .clone()
+            .zip(all.skip(1))
+            .filter(move |(mark, _)| mark.number() == Ok(owner.into()));
         marked.map(|(_, item)| item.header.addr())
     }
 }
 
 fn local_offset(addr: u64) -> Option<u64> {
-    addr.checked_sub(LOCAL).filter(|&offset| offset < MAX_LOCAL_BITS / 8)
+    addr.checked_sub(LOCAL)
+        .filter(|&offset| offset < MAX_LOCAL_BITS / 8)
 }
 
 fn rest(digest: Chunk) -> Rest {

@@ -210,7 +210,10 @@ pub(super) struct Buckets {
 impl Type {
     /// Whether it makes sense only once it has been constructed.
     pub(super) fn is_container(&self) -> bool {
-        matches!(self.kind, Kind::Sequence { .. } | Kind::Bits { .. } | Kind::Collection(_) | Kind::Variants { .. })
+        matches!(
+            self.kind,
+            Kind::Sequence { .. } | Kind::Bits { .. } | Kind::Collection(_) | Kind::Variants { .. }
+        )
     }
 }
 
@@ -249,12 +252,24 @@ impl Types {
 
     /// An id from a damaged trace gives an opaque type.
     pub(super) fn get(&self, id: TypeId) -> &Type {
-        static UNKNOWN: Type = Type { name: String::new(), aliases: Vec::new(), size: 0, kind: Kind::Opaque };
+        static UNKNOWN: Type = Type {
+            name: String::new(),
+            aliases: Vec::new(),
+            size: 0,
+            kind: Kind::Opaque,
+        };
         self.0.get(id.0 as usize).unwrap_or(&UNKNOWN)
     }
 
     /// Whether a long sequence of this type is shown as text.
     pub(super) fn is_byte(&self, id: TypeId) -> bool {
-        matches!(self.get(id), Type { size: 1, kind: Kind::Char | Kind::Unsigned, .. })
+        matches!(
+            self.get(id),
+            Type {
+                size: 1,
+                kind: Kind::Char | Kind::Unsigned,
+                ..
+            }
+        )
     }
 }

@@ -93,19 +93,37 @@ impl Display for Value {
             Data::Bool(truth) => write!(f, "{truth}"),
             Data::Char(code) => write_char(f, *code),
             Data::Float(number) => write_float(f, *number),
-            Data::Literal(text) | Data::Enum { name: Some(text), .. } => write_name(f, text),
+            Data::Literal(text)
+            | Data::Enum {
+                name: Some(text), ..
+            } => write_name(f, text),
             Data::Pointer { addr, target: None } => write!(f, "{addr:#x}"),
-            Data::Pointer { addr, target: Some(target) } => match target.data {
+            Data::Pointer {
+                addr,
+                target: Some(target),
+            } => match target.data {
                 Data::Absent(Absence::Unreadable { .. }) => write!(f, "{addr:#x}{target}"),
                 _ => target.fmt(f),
             },
             Data::Function { addr: 0, .. } => f.write_str("0x0"),
             Data::Function { addr, name: None } => write!(f, "<function>:{addr:#x}"),
-            Data::Function { name: Some(name), .. } => f.write_str("<function>:").and_then(|()| write_name(f, name)),
+            Data::Function {
+                name: Some(name), ..
+            } => f
+                .write_str("<function>:")
+                .and_then(|()| write_name(f, name)),
             Data::Text { bytes, rest, .. } => write_text(f, bytes, *rest),
-            Data::Struct { name, is_union, fields } => write_struct(f, name.as_deref(), *is_union, fields),
-            Data::List { items, len } => write_items(f, ['[', ']'], items, *len, |f, item| item.fmt(f)),
-            Data::Map { entries, len, .. } => write_items(f, ['{', '}'], entries, *len, write_entry),
+            Data::Struct {
+                name,
+                is_union,
+                fields,
+            } => write_struct(f, name.as_deref(), *is_union, fields),
+            Data::List { items, len } => {
+                write_items(f, ['[', ']'], items, *len, |f, item| item.fmt(f))
+            }
+            Data::Map { entries, len, .. } => {
+                write_items(f, ['{', '}'], entries, *len, write_entry)
+            }
         }
     }
 }
@@ -134,12 +152,19 @@ fn write_items<T>(
 
 fn write_entry(f: &mut Formatter<'_>, (key, value): &(Value, Value)) -> fmt::Result {
     match &value.data {
-        Data::Struct { name: None, fields, .. } if fields.is_empty() => key.fmt(f),
+        Data::Struct {
+            name: None, fields, ..
+        } if fields.is_empty() => key.fmt(f),
         _ => write!(f, "[{key}]={value}"),
     }
 }
 
-fn write_struct(f: &mut Formatter<'_>, name: Option<&str>, is_union: bool, fields: &[(String, Value)]) -> fmt::Result {
+fn write_struct(
+    f: &mut Formatter<'_>,
+    name: Option<&str>,
+    is_union: bool,
+    fields: &[(String, Value)],
+) -> fmt::Result {
     if let Some(name) = name {
         write_name(f, name)?;
         if fields.is_empty() {
@@ -149,13 +174,15 @@ fn write_struct(f: &mut Formatter<'_>, name: Option<&str>, is_union: bool, field
     if !is_union && fields.first().is_some_and(|(name, _)| name == "0") {
         return write_items(f, ['(', ')'], fields, 0, |f, (_, value)| value.fmt(f));
     }
-    write_items(f, ['{', '}'], fields, 0, |f, (name, value)| match (name.as_str(), &value.data) {
-        ("", Data::Absent(Absence::CutShort)) => value.fmt(f),
-        ("", _) => write!(f, "<union>={value}"),
-        _ => {
-            f.write_char('.')?;
-            write_name(f, name)?;
-            write!(f, "={value}")
+    write_items(f, ['{', '}'], fields, 0, |f, (name, value)| {
+        match (name.as_str(), &value.data) {
+            ("", Data::Absent(Absence::CutShort)) => value.fmt(f),
+            ("", _) => write!(f, "<union>={value}"),
+            _ => {
+                f.write_char('.')?;
+                write_name(f, name)?;
+                write!(f, "={value}")
+            }
         }
     })
 }
@@ -165,12 +192,22 @@ fn write_name(f: &mut Formatter<'_>, name: &str) -> fmt::Result {
     if !name.contains(char::is_control) {
         return f.write_str(name);
     }
-    name.chars().try_for_each(|c| if c.is_control() { write_escaped(f, c, '"') } else { f.write_char(c) })
+    name.chars().try_for_each(|c| {
+        if c.is_control() {
+            write_escaped(f, c, '"')
+        } else {
+            f.write_char(c)
+        }
+    })
 }
 
 fn write_float(f: &mut Formatter<'_>, number: f64) -> fmt::Result {
     if number.is_nan() {
-        f.write_str(if number.is_sign_negative() { "-nan" } else { "nan" })
+        f.write_str(if number.is_sign_negative() {
+            "-nan"
+        } else {
+            "nan"
+        })
     } else if number == 0.0 || (1e-5..1e17).contains(&number.abs()) {
         write!(f, "{number}")
     } else {
@@ -192,13 +229,19 @@ fn write_text(f: &mut Formatter<'_>, bytes: &[u8], rest: Option<Rest>) -> fmt::R
     f.write_char('"')?;
     for chunk in bytes.utf8_chunks() {
         let mut text = chunk.valid();
-        while let Some((at, c)) = text.char_indices().find(|&(_, c)| !matches!(c, ' '..='~') || c == '"' || c == '\\') {
+        while let Some((at, c)) = text
+            .char_indices()
+            .find(|&(_, c)| !matches!(c, ' '..='~') || c == '"' || c == '\\')
+        {
             f.write_str(&text[..at])?;
             write_escaped(f, c, '"')?;
             text = &text[at + c.len_utf8()..];
         }
         f.write_str(text)?;
-        chunk.invalid().iter().try_for_each(|byte| write!(f, "\\{byte:03o}"))?;
+        chunk
+            .invalid()
+            .iter()
+            .try_for_each(|byte| write!(f, "\\{byte:03o}"))?;
     }
     f.write_char('"')?;
     match rest {
@@ -219,7 +262,11 @@ fn write_escaped(f: &mut Formatter<'_>, c: char, quote: char) -> fmt::Result {
 }
 
 pub(super) fn write_code_point(out: &mut impl Write, code: u32) -> fmt::Result {
-    if code <= 0xffff { write!(out, "\\u{code:04X}") } else { write!(out, "\\U{code:08X}") }
+    if code <= 0xffff {
+        write!(out, "\\u{code:04X}")
+    } else {
+        write!(out, "\\U{code:08X}")
+    }
 }
 
 #[cfg(test)]
@@ -227,19 +274,40 @@ mod tests {
     use super::*;
 
     fn shown(data: Data) -> String {
-        Value { ty: TypeId(0), data }.to_string()
+        Value {
+            ty: TypeId(0),
+            data,
+        }
+        .to_string()
     }
 
     #[test]
     fn characters_are_escaped_as_systemtap_does() {
-        let all = [b'A', b'\n', 7, b'\'', b'"', b'\\', 0, 0o310].map(|byte| shown(Data::Char(byte.into())));
-        assert_eq!(all.join(" "), r#"'A' '\n' '\a' '\'' '"' '\\' '\000' '\310'"#);
+        let all = [b'A', b'\n', 7, b'\'', b'"', b'\\', 0, 0o310]
+            .map(|byte| shown(Data::Char(byte.into())));
+        assert_eq!(
+            all.join(" "),
+            r#"'A' '\n' '\a' '\'' '"' '\\' '\000' '\310'"#
+        );
     }
 
     #[test]
     fn text_cannot_reach_a_terminal_raw() {
         let bytes = b"a\"\\\t\x1b[0m\xc3\xa9\xff\xf0\x9f\x98\x80".to_vec();
-        assert_eq!(shown(Data::Text { addr: None, bytes, rest: None }), r#""a\"\\\t\033[0m\u00E9\377\U0001F600""#);
-        assert_eq!(shown(Data::Enum { number: 1, name: Some("A\x1b".into()) }), r"A\033");
+        assert_eq!(
+            shown(Data::Text {
+                addr: None,
+                bytes,
+                rest: None
+            }),
+            r#""a\"\\\t\033[0m\u00E9\377\U0001F600""#
+        );
+        assert_eq!(
+            shown(Data::Enum {
+                number: 1,
+                name: Some("A\x1b".into())
+            }),
+            r"A\033"
+        );
     }
 }

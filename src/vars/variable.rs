@@ -56,7 +56,11 @@ pub(super) enum Source {
 
 impl From<Source> for Recipe {
     fn from(source: Source) -> Recipe {
-        Recipe { source, slot: None, leaves: Vec::new() }
+        Recipe {
+            source,
+            slot: None,
+            leaves: Vec::new(),
+        }
     }
 }
 
@@ -72,8 +76,16 @@ pub trait Captured {
 
 impl Variable {
     pub fn value(&self, types: &Types, captured: &dyn Captured) -> Value {
-        let Recipe { source, slot, leaves } = &self.recipe;
-        let mut snapshot = Snapshot::new(slot.map_or(&[], |slot| captured.slot(slot)), leaves, captured);
+        let Recipe {
+            source,
+            slot,
+            leaves,
+        } = &self.recipe;
+        let mut snapshot = Snapshot::new(
+            slot.map_or(&[], |slot| captured.slot(slot)),
+            leaves,
+            captured,
+        );
         let addr = match source {
             Source::OptimisedOut => Err(Absence::OptimisedOut),
             Source::CutShort => Err(Absence::CutShort),
@@ -84,7 +96,10 @@ impl Variable {
         };
         match addr {
             Ok(addr) => Decoder::new(types, &snapshot).value(self.ty, addr),
-            Err(absence) => Value { ty: self.ty, data: Data::Absent(absence) },
+            Err(absence) => Value {
+                ty: self.ty,
+                data: Data::Absent(absence),
+            },
         }
     }
 
@@ -109,7 +124,12 @@ pub fn join(variables: &[Variable], types: &Types, captured: &dyn Captured) -> S
     for variable in variables {
         let separator = if text.is_empty() { "" } else { " " };
         // Writing to a string cannot fail.
-        let _ = write!(text, "{separator}{}={}", variable.name, variable.value(types, captured));
+        let _ = write!(
+            text,
+            "{separator}{}={}",
+            variable.name,
+            variable.value(types, captured)
+        );
     }
     text
 }

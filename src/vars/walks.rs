@@ -45,17 +45,47 @@ impl Fetch<'_> {
     ) -> Option<()> {
         let left = builder.variable(&collection.len, spot)?;
         builder.jump_if(left, Equal, 0, end);
-        let walker = Walker { fetch: self, collection, spot, limits, owner: builder.identity(spot)?, left, end };
+        let walker = Walker {
+            fetch: self,
+            collection,
+            spot,
+            limits,
+            owner: builder.identity(spot)?,
+            left,
+            end,
+        };
         match collection.walk.as_ref()? {
-            Walk::Chain { first, next, key, value } => walker.chain(builder, first, *next, [*key, *value]),
-            Walk::Tree { first, parent, left, right, key, value } => {
-                walker.tree(builder, first, [*parent, *left, *right], [*key, *value])
-            }
-            Walk::Swiss { control, mask, bucket, key, value } => {
-                walker.swiss(builder, control, mask, *bucket, [*key, *value])
-            }
-            Walk::Ring { data, head, capacity } => walker.ring(builder, data, head, capacity),
-            Walk::Blocks { blocks, skip, per_block } => walker.blocks(builder, blocks, skip, *per_block),
+            Walk::Chain {
+                first,
+                next,
+                key,
+                value,
+            } => walker.chain(builder, first, *next, [*key, *value]),
+            Walk::Tree {
+                first,
+                parent,
+                left,
+                right,
+                key,
+                value,
+            } => walker.tree(builder, first, [*parent, *left, *right], [*key, *value]),
+            Walk::Swiss {
+                control,
+                mask,
+                bucket,
+                key,
+                value,
+            } => walker.swiss(builder, control, mask, *bucket, [*key, *value]),
+            Walk::Ring {
+                data,
+                head,
+                capacity,
+            } => walker.ring(builder, data, head, capacity),
+            Walk::Blocks {
+                blocks,
+                skip,
+                per_block,
+            } => walker.blocks(builder, blocks, skip, *per_block),
             Walk::BTree(tree) => walker.btree(builder, tree),
             Walk::Buckets(buckets) => walker.buckets(builder, buckets),
         }
@@ -64,14 +94,20 @@ impl Fetch<'_> {
 
 impl Walker<'_> {
     fn sizes(&self) -> [u64; 2] {
-        [Some(self.collection.key), self.collection.value].map(|ty| ty.map_or(0, |ty| self.fetch.types.get(ty).size))
+        [Some(self.collection.key), self.collection.value]
+            .map(|ty| ty.map_or(0, |ty| self.fetch.types.get(ty).size))
     }
 
     /// Emits the key (0) or the value (1) of an item, which lies `offset` bytes from `base`.
     fn emit(&self, builder: &mut Builder, part: usize, base: Temp, offset: u64) -> Option<()> {
         if let Some(ty) = [Some(self.collection.key), self.collection.value][part] {
             builder.push(Op::EmitValue(self.owner));
-            self.fetch.object(builder, ty, Address::at(base).plus(offset)?, self.limits.halved());
+            self.fetch.object(
+                builder,
+                ty,
+                Address::at(base).plus(offset)?,
+                self.limits.halved(),
+            );
         }
         Some(())
     }
@@ -130,11 +166,22 @@ impl Walker<'_> {
         })
     }
 
-    fn tree(&self, builder: &mut Builder, first: &Term, [parent, left, right]: [u64; 3], item: [u64; 2]) -> Option<()> {
+    fn tree(
+        &self,
+        builder: &mut Builder,
+        first: &Term,
+        [parent, left, right]: [u64; 3],
+        item: [u64; 2],
+    ) -> Option<()> {
         let node = builder.variable(first, self.spot)?;
         builder.repeat(self.limits.items, |builder| {
             self.item(builder, node, item)?;
-            let (next, child, climb, done) = (builder.temp()?, builder.temp()?, builder.label(), builder.label());
+            let (next, child, climb, done) = (
+                builder.temp()?,
+                builder.temp()?,
+                builder.label(),
+                builder.label(),
+            );
             builder.load(next, node, right, 8)?;
             builder.jump_if(next, Equal, 0, climb);
             self.search(builder, MAX_TREE_STEPS, |builder, arrived| {
@@ -157,9 +204,22 @@ impl Walker<'_> {
         })
     }
 
-    fn swiss(&self, builder: &mut Builder, control: &Term, mask: &Term, bucket: u64, item: [u64; 2]) -> Option<()> {
-        let (control, mask) = (builder.operand(control, self.spot)?, builder.operand(mask, self.spot)?);
-        let (index, scratch) = (builder.variable(&Term::Const(0), self.spot)?, builder.temp()?);
+    fn swiss(
+        &self,
+        builder: &mut Builder,
+        control: &Term,
+        mask: &Term,
+        bucket: u64,
+        item: [u64; 2],
+    ) -> Option<()> {
+        let (control, mask) = (
+            builder.operand(control, self.spot)?,
+            builder.operand(mask, self.spot)?,
+        );
+        let (index, scratch) = (
+            builder.variable(&Term::Const(0), self.spot)?,
+            builder.temp()?,
+        );
         builder.jump_if(control, Below, FIRST_PAGE_END, self.end);
         builder.repeat(self.limits.items, |builder| {
             self.search(builder, MAX_EMPTY_BUCKETS, |builder, arrived| {
@@ -177,7 +237,10 @@ impl Walker<'_> {
     }
 
     fn ring(&self, builder: &mut Builder, data: &Term, head: &Term, capacity: &Term) -> Option<()> {
-        let (data, capacity) = (builder.operand(data, self.spot)?, builder.operand(capacity, self.spot)?);
+        let (data, capacity) = (
+            builder.operand(data, self.spot)?,
+            builder.operand(capacity, self.spot)?,
+        );
         let (index, item) = (builder.variable(head, self.spot)?, builder.temp()?);
         builder.repeat(self.limits.items, |builder| {
             builder.compute(item, index, RemUnsigned, capacity);
@@ -188,8 +251,17 @@ impl Walker<'_> {
         })
     }
 
-    fn blocks(&self, builder: &mut Builder, blocks: &Term, skip: &Term, per_block: u64) -> Option<()> {
-        let (blocks, index) = (builder.operand(blocks, self.spot)?, builder.variable(skip, self.spot)?);
+    fn blocks(
+        &self,
+        builder: &mut Builder,
+        blocks: &Term,
+        skip: &Term,
+        per_block: u64,
+    ) -> Option<()> {
+        let (blocks, index) = (
+            builder.operand(blocks, self.spot)?,
+            builder.variable(skip, self.spot)?,
+        );
         let (item, within) = (builder.temp()?, builder.temp()?);
         builder.repeat(self.limits.items, |builder| {
             builder.compute(item, index, DivUnsigned, per_block);
@@ -206,8 +278,14 @@ impl Walker<'_> {
 
     /// `index` is an edge of `node`. Go down along it to a leaf, and then up to the first node that has a key left.
     fn btree(&self, builder: &mut Builder, tree: &BTree) -> Option<()> {
-        let (node, height) = (builder.variable(&tree.root, self.spot)?, builder.variable(&tree.height, self.spot)?);
-        let (index, scratch) = (builder.variable(&Term::Const(0), self.spot)?, builder.temp()?);
+        let (node, height) = (
+            builder.variable(&tree.root, self.spot)?,
+            builder.variable(&tree.height, self.spot)?,
+        );
+        let (index, scratch) = (
+            builder.variable(&Term::Const(0), self.spot)?,
+            builder.temp()?,
+        );
         builder.repeat(self.limits.items, |builder| {
             self.search(builder, MAX_BTREE_HEIGHT, |builder, arrived| {
                 builder.jump_if(height, Equal, 0, arrived);
@@ -232,8 +310,10 @@ impl Walker<'_> {
 
     /// While the table grows, the entries that have not moved yet are not found.
     fn buckets(&self, builder: &mut Builder, table: &Buckets) -> Option<()> {
-        let (head, heads_left) =
-            (builder.variable(&table.first, self.spot)?, builder.variable(&table.log_count, self.spot)?);
+        let (head, heads_left) = (
+            builder.variable(&table.first, self.spot)?,
+            builder.variable(&table.log_count, self.spot)?,
+        );
         let (bucket, index, scratch) = (builder.temp()?, builder.temp()?, builder.temp()?);
         builder.jump_if(head, Below, FIRST_PAGE_END, self.end);
         builder.compute(heads_left, 1, ShiftLeft, heads_left);

@@ -42,12 +42,17 @@ impl Examination<'_, '_> {
         if flags.is_empty() {
             let (wide, _) = self.record(&self.everything(), 1)?;
             let cause = self.cause.clone();
-            flags = focus::choose(&Pair::of(|side| &wide[side][0]), cause.as_ref(), || self.report(&wide));
+            flags = focus::choose(&Pair::of(|side| &wide[side][0]), cause.as_ref(), || {
+                self.report(&wide)
+            });
             if flags.is_empty() {
                 return Ok(Tracing::Outside);
             }
             if self.runner.options.verbose {
-                crate::attach::remark(format_args!("tracing with {}", Bytes::from(flags.join(" "))));
+                crate::attach::remark(format_args!(
+                    "tracing with {}",
+                    Bytes::from(flags.join(" "))
+                ));
             }
         }
         flags.extend(selection.exact_time.then(|| "--time=exact".to_owned()));
@@ -56,10 +61,14 @@ impl Examination<'_, '_> {
 
     /// The loader is left out unless the cause is its business: it runs long, and differs with any change of path.
     fn everything(&self) -> Tracing {
-        let is_for_loader =
-            self.cause.as_ref().is_some_and(|cause| cause.kind == Kind::Env && cause.name.starts_with("LD_"));
+        let is_for_loader = self
+            .cause
+            .as_ref()
+            .is_some_and(|cause| cause.kind == Kind::Env && cause.name.starts_with("LD_"));
         let flags = ["--lib=libc.so", "--lib=libstdc++.so", "--allow-empty"];
-        let flags = flags.into_iter().chain(is_for_loader.then_some("--lib=ld-*"));
+        let flags = flags
+            .into_iter()
+            .chain(is_for_loader.then_some("--lib=ld-*"));
         Tracing::Statements(flags.map(String::from).collect(), Vars::None)
     }
 
@@ -67,13 +76,23 @@ impl Examination<'_, '_> {
         let (traces, stray) = self.record(tracing, runs_a_side)?;
         let mut report = self.report(&traces);
         if let Some(side) = stray.map(Side::name) {
-            report.caveats.push(format!("with its statements traced, the {side} run did not go as it does without"));
+            report.caveats.push(format!(
+                "with its statements traced, the {side} run did not go as it does without"
+            ));
         }
-        Ok(Examined { tracing: tracing.clone(), traces, report, bound: self.runner.options.diff.bound })
+        Ok(Examined {
+            tracing: tracing.clone(),
+            traces,
+            report,
+            bound: self.runner.options.diff.bound,
+        })
     }
 
     fn report(&mut self, Pair { good, bad }: &Pair<Vec<Trace>>) -> Report {
-        let options = diff::Options { cause: self.cause.clone(), ..self.runner.options.diff.clone() };
+        let options = diff::Options {
+            cause: self.cause.clone(),
+            ..self.runner.options.diff.clone()
+        };
         let report = diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options);
         self.proof.say_if_unfinished(&report);
         report
@@ -82,14 +101,21 @@ impl Examination<'_, '_> {
     /// Also returns a side whose first run did not go its way.
     ///
     /// Further runs show what depends on addresses. With one run a side, addresses are kept from changing instead.
-    fn record(&mut self, tracing: &Tracing, runs_a_side: usize) -> Result<(Pair<Vec<Trace>>, Option<Side>), Error> {
+    fn record(
+        &mut self,
+        tracing: &Tracing,
+        runs_a_side: usize,
+    ) -> Result<(Pair<Vec<Trace>>, Option<Side>), Error> {
         let (mut traces, mut stray) = (Pair::<Vec<Trace>>::default(), None);
         let start = Instant::now();
         for (turn, side) in Side::turns(runs_a_side).enumerate() {
             if turn == 4 && runs_a_side == 3 && start.elapsed() > SLOW_RUNS {
                 break;
             }
-            let launch = Launch { fixed_addresses: runs_a_side == 1, ..self.launches[side].clone() };
+            let launch = Launch {
+                fixed_addresses: runs_a_side == 1,
+                ..self.launches[side].clone()
+            };
             let (run, is_typical) = self.run(side, &launch, tracing)?;
             if run.status == Status::LetGo || run.trace.cut().is_some() {
                 self.proof.say_cut(side, watch::hits(&run.trace));
@@ -104,7 +130,12 @@ impl Examination<'_, '_> {
         Ok((traces, stray))
     }
 
-    fn run(&mut self, side: Side, launch: &Launch, tracing: &Tracing) -> Result<(Run, bool), Error> {
+    fn run(
+        &mut self,
+        side: Side,
+        launch: &Launch,
+        tracing: &Tracing,
+    ) -> Result<(Run, bool), Error> {
         let mut attempts_left = if self.proof.flaky { ATTEMPTS } else { 1 };
         loop {
             let run = self.runner.run(launch, tracing)?;
@@ -126,18 +157,33 @@ impl Examined {
             &run.trace,
             &good[1..],
             &[],
-            &diff::Options { bound: self.bound, ..Default::default() },
+            &diff::Options {
+                bound: self.bound,
+                ..Default::default()
+            },
         );
         let parts = report.findings.iter().any(|found| is_same(found, finding));
-        if parts { Some(Side::Bad) } else { (!report.is_unfinished).then_some(Side::Good) }
+        if parts {
+            Some(Side::Bad)
+        } else {
+            (!report.is_unfinished).then_some(Side::Good)
+        }
     }
 
     pub fn into_parts(mut self) -> (Report, Pair<Trace>) {
-        (self.report, Pair::of(|side| self.traces[side].swap_remove(0)))
+        (
+            self.report,
+            Pair::of(|side| self.traces[side].swap_remove(0)),
+        )
     }
 }
 
 pub fn is_same(a: &Finding, b: &Finding) -> bool {
-    let place = |finding: &Finding| finding.location.as_ref().map(|at| (at.function.clone(), at.line));
+    let place = |finding: &Finding| {
+        finding
+            .location
+            .as_ref()
+            .map(|at| (at.function.clone(), at.line))
+    };
     a.kind == b.kind && a.variable == b.variable && place(a) == place(b)
 }

@@ -4,7 +4,9 @@ use super::runner::Launch;
 use super::streams::Streams;
 use super::{Error, Pair, Side};
 use crate::attach::context::Changes;
-use crate::trace::context::{Bytes, Context, Difference, Ids, Kind, differences, paired_arguments, signal_name};
+use crate::trace::context::{
+    Bytes, Context, Difference, Ids, Kind, differences, paired_arguments, signal_name,
+};
 
 pub struct Sides {
     pub launches: Pair<Launch>,
@@ -39,32 +41,61 @@ impl Sides {
     /// of two recorded contexts never runs as root unless both did.
     fn lesser_ids(&self) -> Option<&Ids> {
         let Pair { good, bad } = Pair::of(|side| self.contexts[side].ids.as_ref());
-        if bad.is_some_and(|ids| ids.uid == 0 || ids.euid == 0) { good } else { bad }
+        if bad.is_some_and(|ids| ids.uid == 0 || ids.euid == 0) {
+            good
+        } else {
+            bad
+        }
     }
 
     fn arguments(&self, base: Side, swapped: &[Difference]) -> Vec<Bytes> {
         let lists = Pair::of(|side| &self.contexts[side].arguments);
         let choose = |(good, bad): (Option<usize>, Option<usize>)| {
-            let words = Pair { good: good.map(|at| &lists.good[at]), bad: bad.map(|at| &lists.bad[at]) };
+            let words = Pair {
+                good: good.map(|at| &lists.good[at]),
+                bad: bad.map(|at| &lists.bad[at]),
+            };
             let is_this = |difference: &Difference| {
                 difference.kind == Kind::Arg
-                    && Some(&difference.name) == bad.or(good).map(|index| index.to_string()).as_ref()
+                    && Some(&difference.name)
+                        == bad.or(good).map(|index| index.to_string()).as_ref()
                     && (&difference.good, &difference.bad)
-                        == (&words.good.map(Bytes::to_string), &words.bad.map(Bytes::to_string))
+                        == (
+                            &words.good.map(Bytes::to_string),
+                            &words.bad.map(Bytes::to_string),
+                        )
             };
-            words[if swapped.iter().any(is_this) { base.other() } else { base }].cloned()
+            words[if swapped.iter().any(is_this) {
+                base.other()
+            } else {
+                base
+            }]
+            .cloned()
         };
-        paired_arguments(lists.good, lists.bad).into_iter().filter_map(choose).collect()
+        paired_arguments(lists.good, lists.bad)
+            .into_iter()
+            .filter_map(choose)
+            .collect()
     }
 
     /// Starts `base` in such a way that its target has the context `wanted`.
-    pub fn launch(&self, base: Side, wanted: &Context, streams: &mut Streams) -> Result<Launch, Error> {
+    pub fn launch(
+        &self,
+        base: Side,
+        wanted: &Context,
+        streams: &mut Streams,
+    ) -> Result<Launch, Error> {
         let launch = &self.launches[base];
         let changes = if self.recorded {
             let arguments = launch.command.iter().cloned().map(Bytes::from).collect();
             // It starts as a child of ours.
             let ours = crate::attach::context::capture(std::process::id() as i32);
-            let given = Context { arguments, descriptors: ours.descriptors, limits: ours.limits, ..Context::default() };
+            let given = Context {
+                arguments,
+                descriptors: ours.descriptors,
+                limits: ours.limits,
+                ..Context::default()
+            };
             Changes {
                 clear_environment: true,
                 ignored_signals: Some(wanted.ignored_signals),
@@ -74,7 +105,10 @@ impl Sides {
         } else {
             changes_between(&self.contexts[base], wanted, streams)?
         };
-        Ok(Launch { changes, ..launch.clone() })
+        Ok(Launch {
+            changes,
+            ..launch.clone()
+        })
     }
 }
 
@@ -82,19 +116,37 @@ fn swap(context: &mut Context, other: &Context, difference: &Difference) {
     let name = &difference.name;
     match difference.kind {
         Kind::Env => {
-            let is_named = |entry: &Bytes| Bytes::from(entry.split_variable().0).to_string() == *name;
+            let is_named =
+                |entry: &Bytes| Bytes::from(entry.split_variable().0).to_string() == *name;
             context.environment.retain(|entry| !is_named(entry));
-            context.environment.extend(other.environment.iter().find(|entry| is_named(entry)).cloned());
+            context.environment.extend(
+                other
+                    .environment
+                    .iter()
+                    .find(|entry| is_named(entry))
+                    .cloned(),
+            );
         }
         Kind::Cwd => context.directory.clone_from(&other.directory),
         Kind::Umask => context.umask = other.umask,
-        Kind::Rlimit => context.limits.extend(other.limits.get(name).map(|limit| (name.clone(), *limit))),
+        Kind::Rlimit => context
+            .limits
+            .extend(other.limits.get(name).map(|limit| (name.clone(), *limit))),
         Kind::Fd => {
-            context.descriptors.retain(|descriptor| descriptor.number.to_string() != *name);
-            context.descriptors.extend(name.parse().ok().and_then(|number| other.descriptor(number)).cloned());
+            context
+                .descriptors
+                .retain(|descriptor| descriptor.number.to_string() != *name);
+            context.descriptors.extend(
+                name.parse()
+                    .ok()
+                    .and_then(|number| other.descriptor(number))
+                    .cloned(),
+            );
         }
         Kind::Signal => {
-            let bit = (1..=64).find(|&signal| signal_name(signal) == *name).map_or(0, |signal| 1 << (signal - 1));
+            let bit = (1..=64)
+                .find(|&signal| signal_name(signal) == *name)
+                .map_or(0, |signal| 1 << (signal - 1));
             context.ignored_signals ^= (context.ignored_signals ^ other.ignored_signals) & bit;
             context.blocked_signals ^= (context.blocked_signals ^ other.blocked_signals) & bit;
         }
@@ -108,24 +160,44 @@ fn swap(context: &mut Context, other: &Context, difference: &Difference) {
     }
 }
 
-fn changes_between(given: &Context, wanted: &Context, streams: &mut Streams) -> Result<Changes, Error> {
+fn changes_between(
+    given: &Context,
+    wanted: &Context,
+    streams: &mut Streams,
+) -> Result<Changes, Error> {
     fn changed<T: PartialEq + Clone>(given: &T, wanted: &T) -> Option<T> {
         (given != wanted).then(|| wanted.clone())
     }
     let (old, new) = (given.variables(), wanted.variables());
-    let removed = old.keys().filter(|&name| !new.contains_key(name)).map(|&name| (name.into(), None));
+    let removed = old
+        .keys()
+        .filter(|&name| !new.contains_key(name))
+        .map(|&name| (name.into(), None));
     let entries = wanted.environment.iter().map(Bytes::split_variable);
-    let set = entries.filter(|(name, value)| new.get(name) == Some(value) && old.get(name) != Some(value));
+    let set = entries
+        .filter(|(name, value)| new.get(name) == Some(value) && old.get(name) != Some(value));
     let mut descriptors = Vec::new();
-    for descriptor in wanted.descriptors.iter().filter(|&wanted| !given.descriptors.contains(wanted)) {
-        let file = streams.stand_in(descriptor, wanted.ids.as_ref()).map_err(Error::io("stand in for a descriptor"))?;
+    for descriptor in wanted
+        .descriptors
+        .iter()
+        .filter(|&wanted| !given.descriptors.contains(wanted))
+    {
+        let file = streams
+            .stand_in(descriptor, wanted.ids.as_ref())
+            .map_err(Error::io("stand in for a descriptor"))?;
         descriptors.push((descriptor.number, Some(file)));
     }
-    let closed = given.descriptors.iter().filter(|given| wanted.descriptor(given.number).is_none());
+    let closed = given
+        .descriptors
+        .iter()
+        .filter(|given| wanted.descriptor(given.number).is_none());
     descriptors.extend(closed.map(|given| (given.number, None)));
     Ok(Changes {
-        arguments: changed(&given.arguments, &wanted.arguments).map(|new| (given.arguments.clone(), new)),
-        variables: removed.chain(set.map(|(name, value)| (name.into(), Some(value.into())))).collect(),
+        arguments: changed(&given.arguments, &wanted.arguments)
+            .map(|new| (given.arguments.clone(), new)),
+        variables: removed
+            .chain(set.map(|(name, value)| (name.into(), Some(value.into()))))
+            .collect(),
         clear_environment: false,
         directory: changed(&given.directory, &wanted.directory).flatten(),
         umask: changed(&given.umask, &wanted.umask).flatten(),
@@ -148,12 +220,19 @@ fn changes_between(given: &Context, wanted: &Context, streams: &mut Streams) -> 
 /// Any variable lengthens each search of the environment and moves the stack. With the placebo, what is left between
 /// the two runs is the variable's meaning.
 pub fn add_placebos(context: &mut Context, other: &Context) {
-    let lacking = other.environment.iter().filter(|entry| !context.variables().contains_key(entry.split_variable().0));
+    let lacking = other
+        .environment
+        .iter()
+        .filter(|entry| !context.variables().contains_key(entry.split_variable().0));
     let placebo = |(index, entry): (usize, &Bytes)| {
         let (name, value) = entry.split_variable();
         let stem = format!("{}_PLACEBO", char::from(b'Q' + (index % 10) as u8));
         let name = stem.bytes().chain(std::iter::repeat(b'_')).take(name.len());
-        Bytes(name.chain([b'=']).chain(value.iter().map(|_| b'0')).collect())
+        Bytes(
+            name.chain([b'='])
+                .chain(value.iter().map(|_| b'0'))
+                .collect(),
+        )
     };
     let placebos: Vec<Bytes> = lacking.enumerate().map(placebo).collect();
     context.environment.extend(placebos);

@@ -33,14 +33,24 @@ pub enum Outlook {
 impl Judge {
     pub fn learn(runs: &Pair<Vec<Run>>) -> Outlook {
         let tries: [Sign; 4] = [by_check, by_status, by_output, by_files];
-        tries.iter().map(|learn| learn(runs)).find(|found| !matches!(found, Outlook::Alike)).unwrap_or(Outlook::Alike)
+        tries
+            .iter()
+            .map(|learn| learn(runs))
+            .find(|found| !matches!(found, Outlook::Alike))
+            .unwrap_or(Outlook::Alike)
     }
 
     /// `None` if it went a third way.
     pub fn side_of(&self, run: &Run) -> Option<Side> {
         match self {
-            Judge::Check => Some(if run.check == Some(Status::Exited(0)) { Side::Good } else { Side::Bad }),
-            Judge::Status(known) => [Side::Good, Side::Bad].into_iter().find(|&side| known[side].contains(&run.status)),
+            Judge::Check => Some(if run.check == Some(Status::Exited(0)) {
+                Side::Good
+            } else {
+                Side::Bad
+            }),
+            Judge::Status(known) => [Side::Good, Side::Bad]
+                .into_iter()
+                .find(|&side| known[side].contains(&run.status)),
             Judge::Output(marks) => marks.side_of(&output_features(run)),
             Judge::Files(marks) => marks.side_of(&file_features(run)),
         }
@@ -57,7 +67,10 @@ impl Judge {
 }
 
 /// Runs each side as often as it takes to learn a judge from them.
-pub fn sample(runs_a_side: usize, mut run: impl FnMut(Side) -> Result<Run, Error>) -> Result<Pair<Vec<Run>>, Error> {
+pub fn sample(
+    runs_a_side: usize,
+    mut run: impl FnMut(Side) -> Result<Run, Error>,
+) -> Result<Pair<Vec<Run>>, Error> {
     let mut runs = Pair::<Vec<Run>>::default();
     for side in Side::turns(runs_a_side) {
         runs[side].push(run(side)?);
@@ -72,7 +85,10 @@ pub fn sample(runs_a_side: usize, mut run: impl FnMut(Side) -> Result<Run, Error
 fn by_check(runs: &Pair<Vec<Run>>) -> Outlook {
     let passes = |run: &Run| Judge::Check.side_of(run) == Some(Side::Good);
     let seen = Pair::of(|side| runs[side].iter().map(passes).collect::<BTreeSet<_>>());
-    match (seen.good.len() + seen.bad.len() > 2, seen.good.contains(&true) && seen.bad.contains(&false)) {
+    match (
+        seen.good.len() + seen.bad.len() > 2,
+        seen.good.contains(&true) && seen.bad.contains(&false),
+    ) {
         (true, _) => Outlook::Flaky(Judge::Check),
         (false, true) => Outlook::Differs(Judge::Check),
         (false, false) => Outlook::Alike,
@@ -80,13 +96,24 @@ fn by_check(runs: &Pair<Vec<Run>>) -> Outlook {
 }
 
 fn by_status(runs: &Pair<Vec<Run>>) -> Outlook {
-    let seen = Pair::of(|side| runs[side].iter().map(|run| run.status).collect::<BTreeSet<_>>());
+    let seen = Pair::of(|side| {
+        runs[side]
+            .iter()
+            .map(|run| run.status)
+            .collect::<BTreeSet<_>>()
+    });
     if seen.good.is_disjoint(&seen.bad) {
         return Outlook::Differs(Judge::Status(seen));
     }
-    let (good, bad): (BTreeSet<_>, _) =
-        seen.good.union(&seen.bad).partition(|&status| seen.good.first() == Some(status));
-    if bad.is_empty() { Outlook::Alike } else { Outlook::Flaky(Judge::Status(Pair { good, bad })) }
+    let (good, bad): (BTreeSet<_>, _) = seen
+        .good
+        .union(&seen.bad)
+        .partition(|&status| seen.good.first() == Some(status));
+    if bad.is_empty() {
+        Outlook::Alike
+    } else {
+        Outlook::Flaky(Judge::Status(Pair { good, bad }))
+    }
 }
 
 fn by_output(runs: &Pair<Vec<Run>>) -> Outlook {
@@ -96,19 +123,41 @@ fn by_output(runs: &Pair<Vec<Run>>) -> Outlook {
     }
     // Output that varies is mostly a time or a pid. But then no two runs would be the same.
     let usual = &features.good[0];
-    let odd: Vec<Features> = features.bad.iter().filter(|&run| run != usual).cloned().collect();
+    let odd: Vec<Features> = features
+        .bad
+        .iter()
+        .filter(|&run| run != usual)
+        .cloned()
+        .collect();
     // A clock that ticks during the last run changes only digits.
-    let letters = |run: &Run| run.output.concat().into_iter().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>();
-    let is_flaky = runs.bad.iter().any(|run| letters(run) != letters(&runs.good[0]))
+    let letters = |run: &Run| {
+        run.output
+            .concat()
+            .into_iter()
+            .filter(|byte| !byte.is_ascii_digit())
+            .collect::<Vec<_>>()
+    };
+    let is_flaky = runs
+        .bad
+        .iter()
+        .any(|run| letters(run) != letters(&runs.good[0]))
         && features.good.iter().all(|run| run == usual)
         && (1..features.bad.len()).contains(&odd.len());
-    let marks = Marks::learn(&Pair { good: vec![usual.clone()], bad: odd }).filter(|_| is_flaky);
+    let marks = Marks::learn(&Pair {
+        good: vec![usual.clone()],
+        bad: odd,
+    })
+    .filter(|_| is_flaky);
     marks.map_or(Outlook::Alike, |marks| Outlook::Flaky(Judge::Output(marks)))
 }
 
 fn by_files(runs: &Pair<Vec<Run>>) -> Outlook {
-    let marks = Marks::learn(&Pair::of(|side| runs[side].iter().map(file_features).collect()));
-    marks.map_or(Outlook::Alike, |marks| Outlook::Differs(Judge::Files(marks)))
+    let marks = Marks::learn(&Pair::of(|side| {
+        runs[side].iter().map(file_features).collect()
+    }));
+    marks.map_or(Outlook::Alike, |marks| {
+        Outlook::Differs(Judge::Files(marks))
+    })
 }
 
 /// The features that all runs of a side have, and no run of the other.
@@ -121,7 +170,13 @@ impl Marks {
                 runs[side].iter().all(|run| run.contains(feature))
                     && !runs[side.other()].iter().any(|run| run.contains(feature))
             };
-            runs[side].first().into_iter().flatten().copied().filter(is_mark).collect::<Features>()
+            runs[side]
+                .first()
+                .into_iter()
+                .flatten()
+                .copied()
+                .filter(is_mark)
+                .collect::<Features>()
         });
         (!only.good.is_empty() || !only.bad.is_empty()).then_some(Marks(only))
     }
@@ -129,7 +184,10 @@ impl Marks {
     /// Two thirds of the marks decide, so that a variable which is merely echoed does not become part of the cause.
     fn side_of(&self, run: &Features) -> Option<Side> {
         let Pair { good, bad } = &self.0;
-        let (as_bad, all) = (bad.intersection(run).count() + good.difference(run).count(), good.len() + bad.len());
+        let (as_bad, all) = (
+            bad.intersection(run).count() + good.difference(run).count(),
+            good.len() + bad.len(),
+        );
         match 3 * as_bad {
             share if share > 2 * all => Some(Side::Bad),
             share if share < all => Some(Side::Good),
@@ -150,8 +208,11 @@ fn output_features(run: &Run) -> Features {
             previous = piece;
         }
     }
-    let failures =
-        run.survey.programs.iter().filter(|program| !program.is_wrapper && program.ending != Some(Ending::Exited(0)));
+    let failures = run
+        .survey
+        .programs
+        .iter()
+        .filter(|program| !program.is_wrapper && program.ending != Some(Ending::Exited(0)));
     failures.for_each(|program| counter.add(format!("{:?}", program.ending)));
     counter.features
 }

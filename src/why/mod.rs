@@ -43,14 +43,21 @@ use std::{ffi::OsString, io, path::PathBuf, time::Duration};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action}: {source}")]
-    Io { action: &'static str, source: io::Error },
+    Io {
+        action: &'static str,
+        source: io::Error,
+    },
     #[error(transparent)]
     Trace(#[from] trace::Error),
     /// What `record` said.
     #[error("{0}")]
     Record(String),
     #[error("the {side} command started no process named {name}; {hint}")]
-    NoTarget { side: &'static str, name: String, hint: String },
+    NoTarget {
+        side: &'static str,
+        name: String,
+        hint: String,
+    },
     #[error("{} does not say how its process was started; record it again, or use `stepdiff diff`", path.display())]
     NoContext { path: PathBuf },
     #[error("the limit of {0} runs was reached; raise --max-runs")]
@@ -71,7 +78,10 @@ impl Error {
     }
 
     fn is_out_of_budget(&self) -> bool {
-        matches!(self, Error::TooManyRuns(_) | Error::TooLong(_) | Error::SlowStart)
+        matches!(
+            self,
+            Error::TooManyRuns(_) | Error::TooLong(_) | Error::SlowStart
+        )
     }
 }
 
@@ -119,7 +129,11 @@ pub enum Side {
 
 impl Side {
     fn other(self) -> Side {
-        if self == Side::Good { Side::Bad } else { Side::Good }
+        if self == Side::Good {
+            Side::Bad
+        } else {
+            Side::Good
+        }
     }
 
     fn name(self) -> &'static str {
@@ -128,7 +142,10 @@ impl Side {
 
     /// Good, bad, bad, good, good, bad… Neither a clock nor a fault that comes every other run can follow that.
     fn turns(runs_a_side: usize) -> impl Iterator<Item = Side> {
-        [Side::Good, Side::Bad, Side::Bad, Side::Good].into_iter().cycle().take(2 * runs_a_side)
+        [Side::Good, Side::Bad, Side::Bad, Side::Good]
+            .into_iter()
+            .cycle()
+            .take(2 * runs_a_side)
     }
 }
 
@@ -141,11 +158,17 @@ pub struct Pair<T> {
 
 impl<T> Pair<T> {
     fn of(mut make: impl FnMut(Side) -> T) -> Pair<T> {
-        Pair { good: make(Side::Good), bad: make(Side::Bad) }
+        Pair {
+            good: make(Side::Good),
+            bad: make(Side::Bad),
+        }
     }
 
     fn try_of<E>(mut make: impl FnMut(Side) -> Result<T, E>) -> Result<Pair<T>, E> {
-        Ok(Pair { good: make(Side::Good)?, bad: make(Side::Bad)? })
+        Ok(Pair {
+            good: make(Side::Good)?,
+            bad: make(Side::Bad)?,
+        })
     }
 }
 
@@ -153,12 +176,20 @@ impl<T> std::ops::Index<Side> for Pair<T> {
     type Output = T;
 
     fn index(&self, side: Side) -> &T {
-        if side == Side::Good { &self.good } else { &self.bad }
+        if side == Side::Good {
+            &self.good
+        } else {
+            &self.bad
+        }
     }
 }
 
 impl<T> std::ops::IndexMut<Side> for Pair<T> {
     fn index_mut(&mut self, side: Side) -> &mut T {
-        if side == Side::Good { &mut self.good } else { &mut self.bad }
+        if side == Side::Good {
+            &mut self.good
+        } else {
+            &mut self.bad
+        }
     }
 }

@@ -41,23 +41,44 @@ pub struct Proof {
 impl Proof {
     /// Labels, each with one line of text.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
-        let evidence = self.evidence.iter().map(|sentence| ("proof", Some(sentence)));
-        let rows = [("good", self.good.as_ref()), ("bad", self.bad.as_ref())].into_iter().chain(evidence);
+        let evidence = self
+            .evidence
+            .iter()
+            .map(|sentence| ("proof", Some(sentence)));
+        let rows = [("good", self.good.as_ref()), ("bad", self.bad.as_ref())]
+            .into_iter()
+            .chain(evidence);
         let rows = rows.chain([("repro", self.reproduce.as_ref())]);
         let rows = rows.chain(self.bounds.iter().map(|sentence| ("bound", Some(sentence))));
-        rows.filter_map(|(label, text)| Some((label, text?.clone()))).collect()
+        rows.filter_map(|(label, text)| Some((label, text?.clone())))
+            .collect()
     }
 
-    pub(super) fn describe(&mut self, runs: &Pair<Vec<Run>>, judge: Option<&Judge>, show_secrets: bool) {
+    pub(super) fn describe(
+        &mut self,
+        runs: &Pair<Vec<Run>>,
+        judge: Option<&Judge>,
+        show_secrets: bool,
+    ) {
         self.judged_by = judge.map(Judge::name);
         let Pair { good, bad } = Pair::of(|side| {
             let mut counts = BTreeMap::<String, usize>::new();
-            runs[side].iter().for_each(|run| *counts.entry(outcome(run, judge, self.flaky)).or_default() += 1);
+            runs[side]
+                .iter()
+                .for_each(|run| *counts.entry(outcome(run, judge, self.flaky)).or_default() += 1);
             let all = runs[side].len();
-            let counted = |(text, count)| if count == all { text } else { format!("{text} in {count} of {all}") };
+            let counted = |(text, count)| {
+                if count == all {
+                    text
+                } else {
+                    format!("{text} in {count} of {all}")
+                }
+            };
             let mut parts: Vec<String> = counts.into_iter().map(counted).collect();
             if judge.is_some() && !self.flaky {
-                parts.extend(own_line(runs, side, show_secrets).or_else(|| own_file(runs, side, judge)));
+                parts.extend(
+                    own_line(runs, side, show_secrets).or_else(|| own_file(runs, side, judge)),
+                );
             }
             parts.join("; ")
         });
@@ -70,7 +91,9 @@ impl Proof {
 
     pub(super) fn say_flaky(&mut self) {
         self.flaky = true;
-        self.say("none: runs with one and the same context went both ways, so the failure is flaky");
+        self.say(
+            "none: runs with one and the same context went both ways, so the failure is flaky",
+        );
     }
 
     pub(super) fn say_given_up(&mut self, error: &Error) {
@@ -100,12 +123,17 @@ impl Proof {
 
     pub(super) fn say_if_unfinished(&mut self, report: &Report) {
         if report.is_unfinished {
-            self.say_bound(format!("the traces were too long to compare to their ends; {NARROW}, or raise --max-time"));
+            self.say_bound(format!(
+                "the traces were too long to compare to their ends; {NARROW}, or raise --max-time"
+            ));
         }
     }
 
     /// Says how a search ended. One that ran out of runs or time has not failed: it has found nothing.
-    pub(super) fn conclude(&mut self, searched: Result<Conclusion, Error>) -> Result<Option<Conclusion>, Error> {
+    pub(super) fn conclude(
+        &mut self,
+        searched: Result<Conclusion, Error>,
+    ) -> Result<Option<Conclusion>, Error> {
         match &searched {
             Ok(Conclusion::Proved(proved)) => self.say_proved(proved),
             Ok(Conclusion::Unsteady) => self.say_flaky(),
@@ -124,32 +152,59 @@ impl Proof {
     }
 
     fn say_proved(&mut self, proved: &Proved) {
-        let what = if proved.differences.len() == 1 { "this alone" } else { "these together" };
+        let what = if proved.differences.len() == 1 {
+            "this alone"
+        } else {
+            "these together"
+        };
         let judge = self.judged_by.unwrap_or(BY_DIVERGENCE);
         self.say(match (proved.base, proved.both_ways) {
-            (_, true) => format!("given {what}, the good run goes bad; without, the bad run comes good (by {judge})"),
+            (_, true) => format!(
+                "given {what}, the good run goes bad; without, the bad run comes good (by {judge})"
+            ),
             (Side::Good, false) => format!("given {what}, the good run goes bad (by {judge})"),
             (Side::Bad, false) => format!("without {what}, the bad run comes good (by {judge})"),
         });
         match (proved.base, proved.both_ways) {
             (_, true) => {}
-            (Side::Good, false) => self.say("undoing it in the bad run was not possible, or not enough"),
-            (Side::Bad, false) => self.say("giving it to the good run was not possible, or not enough"),
+            (Side::Good, false) => {
+                self.say("undoing it in the bad run was not possible, or not enough")
+            }
+            (Side::Bad, false) => {
+                self.say("giving it to the good run was not possible, or not enough")
+            }
         }
     }
 }
 
 /// `differences` is not empty.
 pub fn cause(differences: &[Difference], confirmed: bool) -> Cause {
-    let with = differences[1..].iter().map(|other| Suspect { kind: other.kind, name: other.name.clone() }).collect();
-    Cause { kind: differences[0].kind, name: differences[0].name.clone(), confirmed, with }
+    let with = differences[1..]
+        .iter()
+        .map(|other| Suspect {
+            kind: other.kind,
+            name: other.name.clone(),
+        })
+        .collect();
+    Cause {
+        kind: differences[0].kind,
+        name: differences[0].name.clone(),
+        confirmed,
+        with,
+    }
 }
 
 fn outcome(run: &Run, judge: Option<&Judge>, is_flaky: bool) -> String {
     let went_well = judge.is_some_and(|judge| judge.side_of(run) == Some(Side::Good));
     match judge {
-        Some(Judge::Check) => format!("{}, and the check {}", run.status, if went_well { "passes" } else { "fails" }),
-        Some(Judge::Output(_)) if is_flaky && !went_well => format!("{} with other output", run.status),
+        Some(Judge::Check) => format!(
+            "{}, and the check {}",
+            run.status,
+            if went_well { "passes" } else { "fails" }
+        ),
+        Some(Judge::Output(_)) if is_flaky && !went_well => {
+            format!("{} with other output", run.status)
+        }
         _ => run.status.to_string(),
     }
 }
@@ -157,12 +212,17 @@ fn outcome(run: &Run, judge: Option<&Judge>, is_flaky: bool) -> String {
 /// The first line of output that all runs of this side have, and none of the other. Errors come first.
 fn own_line(runs: &Pair<Vec<Run>>, side: Side, show_secrets: bool) -> Option<String> {
     let (stream, line) = [1, 0].into_iter().find_map(|stream| {
-        let sets = Pair::of(|side| Vec::from_iter(runs[side].iter().map(|run| lines(run, stream).collect())));
+        let sets = Pair::of(|side| {
+            Vec::from_iter(runs[side].iter().map(|run| lines(run, stream).collect()))
+        });
         let has = |set: &rustc_hash::FxHashSet<&[u8]>, line: &[u8]| set.contains(line);
         let is_own = |line: &&[u8]| {
-            sets[side].iter().all(|set| has(set, line)) && !sets[side.other()].iter().any(|set| has(set, line))
+            sets[side].iter().all(|set| has(set, line))
+                && !sets[side.other()].iter().any(|set| has(set, line))
         };
-        lines(&runs[side][0], stream).find(is_own).map(|line| (stream, line))
+        lines(&runs[side][0], stream)
+            .find(is_own)
+            .map(|line| (stream, line))
     })?;
     let mut text = secrets(runs, show_secrets).hide(line).to_string();
     if let Some((cut, _)) = text.char_indices().nth(EXCERPT) {
@@ -172,20 +232,39 @@ fn own_line(runs: &Pair<Vec<Run>>, side: Side, show_secrets: bool) -> Option<Str
 }
 
 pub fn secrets(runs: &Pair<Vec<Run>>, show_secrets: bool) -> Secrets {
-    let programs = runs.good.iter().chain(&runs.bad).flat_map(|run| &run.survey.programs);
-    Secrets::of(programs.map(|program| &program.context).filter(|_| !show_secrets))
+    let programs = runs
+        .good
+        .iter()
+        .chain(&runs.bad)
+        .flat_map(|run| &run.survey.programs);
+    Secrets::of(
+        programs
+            .map(|program| &program.context)
+            .filter(|_| !show_secrets),
+    )
 }
 
 fn lines(run: &Run, stream: usize) -> impl Iterator<Item = &[u8]> {
-    run.output[stream].split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty())
+    run.output[stream]
+        .split(|&byte| byte == b'\n')
+        .filter(|line| !line.trim_ascii().is_empty())
 }
 
 /// The first file that this side leaves otherwise than the other.
 fn own_file(runs: &Pair<Vec<Run>>, side: Side, judge: Option<&Judge>) -> Option<String> {
     let (ours, theirs) = (&runs[side][0], &runs[side.other()][0]);
-    let paths = ours.survey.written_files().into_iter().filter(|_| matches!(judge, Some(Judge::Files(_))));
+    let paths = ours
+        .survey
+        .written_files()
+        .into_iter()
+        .filter(|_| matches!(judge, Some(Judge::Files(_))));
     let files = paths.zip(&ours.written).enumerate();
     let mut differing = files.filter(|(index, (_, file))| theirs.written.get(*index) != Some(file));
     let (path, (mode, hash)) = differing.find_map(|(_, (path, file))| Some((path, (*file)?)))?;
-    Some(format!("leaves {} with mode {:04o}, hash {:08x}", Bytes::from(path), mode & 0o7777, hash >> 32))
+    Some(format!(
+        "leaves {} with mode {:04o}, hash {:08x}",
+        Bytes::from(path),
+        mode & 0o7777,
+        hash >> 32
+    ))
 }

@@ -50,7 +50,10 @@ impl Launch {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let has_bash = std::env::split_paths(&path).any(|folder| folder.join("bash").is_file());
         let shell = if has_bash { "bash" } else { "/bin/sh" };
-        Launch { command: vec![shell.into(), "-c".into(), line.into()], ..Launch::default() }
+        Launch {
+            command: vec![shell.into(), "-c".into(), line.into()],
+            ..Launch::default()
+        }
     }
 }
 
@@ -76,7 +79,11 @@ impl std::fmt::Display for Status {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Status::Exited(status @ 129..=159) => {
-                write!(f, "exit status {status} ({})", crate::trace::context::signal_name(status - 128))
+                write!(
+                    f,
+                    "exit status {status} ({})",
+                    crate::trace::context::signal_name(status - 128)
+                )
             }
             Status::Exited(status) => write!(f, "exit status {status}"),
             Status::TimedOut => f.write_str("no end in time"),
@@ -114,12 +121,16 @@ pub struct Runner<'o> {
 impl<'o> Runner<'o> {
     pub fn new(options: &'o Options) -> Result<Runner<'o>, Error> {
         // A target that runs as another user must reach the stand-ins that are handed to it.
-        let folder =
-            tempfile::Builder::new().prefix("stepdiff-why").permissions(Permissions::from_mode(0o711)).tempdir();
+        let folder = tempfile::Builder::new()
+            .prefix("stepdiff-why")
+            .permissions(Permissions::from_mode(0o711))
+            .tempdir();
         let folder = folder.map_err(Error::io("make a temporary folder"))?;
-        let streams = Streams::new(folder.path()).map_err(Error::io("make pipes in the temporary folder"))?;
+        let streams =
+            Streams::new(folder.path()).map_err(Error::io("make pipes in the temporary folder"))?;
         let mut hash_seed = [0; 32];
-        let drawn = File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut hash_seed));
+        let drawn =
+            File::open("/dev/urandom").and_then(|mut random| random.read_exact(&mut hash_seed));
         drawn.map_err(Error::io("read /dev/urandom"))?;
         Ok(Runner {
             options,
@@ -139,21 +150,39 @@ impl<'o> Runner<'o> {
         }
         self.runs += 1;
         let path = self.folder.path().join("trace");
-        let changes =
-            Changes { hash_seed: (*tracing != Tracing::Outside).then_some(self.hash_seed), ..launch.changes.clone() };
+        let changes = Changes {
+            hash_seed: (*tracing != Tracing::Outside).then_some(self.hash_seed),
+            ..launch.changes.clone()
+        };
         let changes = self.file(&serde_json::to_vec(&changes).expect("changes are plain data"))?;
-        let (start, persona) = (Instant::now(), launch.fixed_addresses.then(FixedAddresses::begin));
+        let (start, persona) = (
+            Instant::now(),
+            launch.fixed_addresses.then(FixedAddresses::begin),
+        );
         let command = self.record(launch, tracing, &path, changes.path())?;
         let watch = Watch::new(&path, self.patience(tracing));
         let (status, output) = self.execute(command, self.timeout(tracing), Some(watch))?;
         drop(persona);
         let trace = Trace::open(&path);
-        let is_cut = trace.as_ref().is_ok_and(|trace| watch::hits(trace) > self.max_hits(tracing));
-        let status = if is_cut && record_failure(status, &output[1]).is_none() { Status::LetGo } else { status };
+        let is_cut = trace
+            .as_ref()
+            .is_ok_and(|trace| watch::hits(trace) > self.max_hits(tracing));
+        let status = if is_cut && record_failure(status, &output[1]).is_none() {
+            Status::LetGo
+        } else {
+            status
+        };
         if self.options.verbose {
-            let traced = if *tracing == Tracing::Outside { "context and inputs" } else { "statements" };
+            let traced = if *tracing == Tracing::Outside {
+                "context and inputs"
+            } else {
+                "statements"
+            };
             let seconds = start.elapsed().as_secs_f64();
-            attach::remark(format_args!("run {}, tracing {traced}: {status} after {seconds:.2} s", self.runs));
+            attach::remark(format_args!(
+                "run {}, tracing {traced}: {status} after {seconds:.2} s",
+                self.runs
+            ));
         }
         self.has_hung |= status == Status::TimedOut;
         if let Status::Exited(_) = status {
@@ -169,10 +198,27 @@ impl<'o> Runner<'o> {
         }
         let trace = trace?;
         let survey = Survey::of(&trace);
-        let written = survey.written_files().iter().map(|path| fingerprint(path)).collect();
-        let check = self.options.check.as_ref().filter(|_| status != Status::LetGo);
-        let check = check.map(|line| self.check(line, status, &output)).transpose()?;
-        Ok(Run { trace, survey, status, output, check, written })
+        let written = survey
+            .written_files()
+            .iter()
+            .map(|path| fingerprint(path))
+            .collect();
+        let check = self
+            .options
+            .check
+            .as_ref()
+            .filter(|_| status != Status::LetGo);
+        let check = check
+            .map(|line| self.check(line, status, &output))
+            .transpose()?;
+        Ok(Run {
+            trace,
+            survey,
+            status,
+            output,
+            check,
+            written,
+        })
     }
 
     /// A side as it stands, with no statement traced.
@@ -180,7 +226,11 @@ impl<'o> Runner<'o> {
         let timeout = self.timeout(&Tracing::Outside);
         let run = self.run(launch, &Tracing::Outside)?;
         let hangs = side == Side::Good && run.status == Status::TimedOut && run.check.is_none();
-        if hangs { Err(Error::GoodHangs(timeout)) } else { Ok(run) }
+        if hangs {
+            Err(Error::GoodHangs(timeout))
+        } else {
+            Ok(run)
+        }
     }
 
     /// All that follows a recording takes time in proportion to its hits, and the size of a trace says nothing of
@@ -199,34 +249,59 @@ impl<'o> Runner<'o> {
     }
 
     fn timeout(&self, tracing: &Tracing) -> Duration {
-        let least = if self.has_hung { LEAST_TIMEOUT / 5 } else { LEAST_TIMEOUT };
+        let least = if self.has_hung {
+            LEAST_TIMEOUT / 5
+        } else {
+            LEAST_TIMEOUT
+        };
         let learnt = |tracing| self.longest(tracing).map(|longest| least.max(10 * longest));
-        let outside = self.options.timeout.or(learnt(&Tracing::Outside)).unwrap_or(FIRST_TIMEOUT);
+        let outside = self
+            .options
+            .timeout
+            .or(learnt(&Tracing::Outside))
+            .unwrap_or(FIRST_TIMEOUT);
         // Most of a traced run's time goes on arming its sites, which is the same on both sides.
         match (tracing, self.longest(tracing)) {
             (Tracing::Outside, _) => outside,
             (_, Some(longest)) if self.has_hung => outside + 2 * longest,
-            _ => outside.max(FIRST_TIMEOUT).max(learnt(tracing).unwrap_or_default()),
+            _ => outside
+                .max(FIRST_TIMEOUT)
+                .max(learnt(tracing).unwrap_or_default()),
         }
     }
 
     fn longest(&self, tracing: &Tracing) -> Option<Duration> {
-        self.times.iter().filter(|(of, _)| of == tracing).map(|&(_, time)| time).max()
+        self.times
+            .iter()
+            .filter(|(of, _)| of == tracing)
+            .map(|&(_, time)| time)
+            .max()
     }
 
-    fn record(&self, launch: &Launch, tracing: &Tracing, trace: &Path, changes: &Path) -> Result<Command, Error> {
-        let mut command = Command::new(std::env::current_exe().map_err(Error::io("find stepdiff's own file"))?);
+    fn record(
+        &self,
+        launch: &Launch,
+        tracing: &Tracing,
+        trace: &Path,
+        changes: &Path,
+    ) -> Result<Command, Error> {
+        let mut command =
+            Command::new(std::env::current_exe().map_err(Error::io("find stepdiff's own file"))?);
         command.args(["record", "--quiet", "-o"]).arg(trace);
         match tracing {
             Tracing::Outside => command.arg("--no-sites"),
             Tracing::Statements(flags, vars) => {
                 let vars = vars.to_possible_value().expect("no depth is hidden");
-                command.args(flags).args(["--vars", vars.get_name()]).args(&self.options.record_flags).args([
-                    "--max-size",
-                    MAX_TRACE,
-                    "--max-hits",
-                    &self.max_hits(tracing).to_string(),
-                ])
+                command
+                    .args(flags)
+                    .args(["--vars", vars.get_name()])
+                    .args(&self.options.record_flags)
+                    .args([
+                        "--max-size",
+                        MAX_TRACE,
+                        "--max-hits",
+                        &self.max_hits(tracing).to_string(),
+                    ])
             }
         };
         command.arg("--change-context").arg(changes);
@@ -241,15 +316,32 @@ impl<'o> Runner<'o> {
         let (stdout, stderr) = (self.file(&output[0])?, self.file(&output[1])?);
         let words = Launch::shell(line).command;
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).stdin(stdout.reopen().map_err(Error::io("read a temporary file"))?);
-        command.env("STEPDIFF_STDOUT", stdout.path()).env("STEPDIFF_STDERR", stderr.path());
-        command.env("STEPDIFF_STATUS", if let Status::Exited(status) = status { status } else { 124 }.to_string());
-        Ok(self.execute(command, self.options.timeout.unwrap_or(FIRST_TIMEOUT), None)?.0)
+        command.args(&words[1..]).stdin(
+            stdout
+                .reopen()
+                .map_err(Error::io("read a temporary file"))?,
+        );
+        command
+            .env("STEPDIFF_STDOUT", stdout.path())
+            .env("STEPDIFF_STDERR", stderr.path());
+        command.env(
+            "STEPDIFF_STATUS",
+            if let Status::Exited(status) = status {
+                status
+            } else {
+                124
+            }
+            .to_string(),
+        );
+        Ok(self
+            .execute(command, self.options.timeout.unwrap_or(FIRST_TIMEOUT), None)?
+            .0)
     }
 
     fn file(&self, contents: &[u8]) -> Result<NamedTempFile, Error> {
         let file = NamedTempFile::new_in(self.folder.path());
-        file.and_then(|mut file| file.write_all(contents).map(|()| file)).map_err(Error::io("write a temporary file"))
+        file.and_then(|mut file| file.write_all(contents).map(|()| file))
+            .map_err(Error::io("write a temporary file"))
     }
 
     fn execute(
@@ -264,11 +356,20 @@ impl<'o> Runner<'o> {
             return Err(Error::TooLong(self.options.max_time));
         }
         let (mut collector, [stdout, stderr]) = self.streams.collect().map_err(&failed)?;
-        let mut child = command.stdout(stdout).stderr(stderr).process_group(0).spawn().map_err(&failed)?;
+        let mut child = command
+            .stdout(stdout)
+            .stderr(stderr)
+            .process_group(0)
+            .spawn()
+            .map_err(&failed)?;
         // It holds the writing ends, and would keep us from seeing the end of the output.
         drop(command);
         let status = wait(&mut child, &mut collector, timeout.min(left), watch);
-        let rest = if let Ok(Status::LetGo) = status { self.timeout(&Tracing::Outside) } else { Duration::ZERO };
+        let rest = if let Ok(Status::LetGo) = status {
+            self.timeout(&Tracing::Outside)
+        } else {
+            Duration::ZERO
+        };
         let ended = end_group(&child, &mut collector, rest.min(left));
         let status = ended.and(status).map_err(&failed)?;
         match status {
@@ -285,7 +386,9 @@ struct FixedAddresses(nix::Result<Persona>);
 
 impl FixedAddresses {
     fn begin() -> FixedAddresses {
-        FixedAddresses(personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)))
+        FixedAddresses(
+            personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)),
+        )
     }
 }
 
@@ -307,7 +410,11 @@ fn wait(
         match child.try_wait()? {
             Some(_) if reason == Some(Reason::Slow) => return Ok(Status::LetGo),
             Some(status) => {
-                return Ok(Status::Exited(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))));
+                return Ok(Status::Exited(
+                    status
+                        .code()
+                        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)),
+                ));
             }
             None => {}
         }
@@ -317,7 +424,10 @@ fn wait(
             child.wait()?;
             return Ok(Status::TimedOut);
         }
-        if let Some(found) = watch.as_mut().and_then(|watch| watch.reason_to_stop(child.id())) {
+        if let Some(found) = watch
+            .as_mut()
+            .and_then(|watch| watch.reason_to_stop(child.id()))
+        {
             // `record` alone: killing the target could leave files behind that spoil its next run.
             kill(pid, Signal::SIGTERM)?;
             (reason, watch) = (Some(found), None);
@@ -350,7 +460,9 @@ fn end_group(child: &Child, collector: &mut Collector, time: Duration) -> io::Re
 /// The command may exit with the same status, but does not sign its messages with our name.
 fn record_failure(status: Status, stderr: &[u8]) -> Option<String> {
     let stderr = String::from_utf8_lossy(stderr);
-    let (_, message) = stderr.rsplit_once("stepdiff: ").filter(|_| status == Status::Exited(RECORD_FAILED))?;
+    let (_, message) = stderr
+        .rsplit_once("stepdiff: ")
+        .filter(|_| status == Status::Exited(RECORD_FAILED))?;
     Some(message.trim_end().to_owned())
 }
 
@@ -362,5 +474,8 @@ fn fingerprint(path: &Path) -> Option<(u32, u64)> {
         // A file that we may not read still has its mode.
         let _ = File::open(path).and_then(|file| file.take(MAX_HASHED).read_to_end(&mut contents));
     }
-    Some((file.permissions().mode(), xxhash_rust::xxh3::xxh3_64(&contents)))
+    Some((
+        file.permissions().mode(),
+        xxhash_rust::xxh3::xxh3_64(&contents),
+    ))
 }

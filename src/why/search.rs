@@ -48,8 +48,12 @@ impl Experiment<'_, '_> {
     /// `asked` is of a bad run.
     pub fn search(&mut self, asked: &Survey) -> Result<Conclusion, Error> {
         let suspects = by_suspicion(self.sides.swappable(), asked);
-        let (mut unmoved, mut one_way, mut is_unsteady) = (Pair::<Vec<Run>>::default(), None, false);
-        for base in [Side::Good, Side::Bad].into_iter().filter(|_| !suspects.is_empty()) {
+        let (mut unmoved, mut one_way, mut is_unsteady) =
+            (Pair::<Vec<Run>>::default(), None, false);
+        for base in [Side::Good, Side::Bad]
+            .into_iter()
+            .filter(|_| !suspects.is_empty())
+        {
             match self.run_hybrid(base, &suspects)? {
                 Some((Some(side), _)) if side != base => {}
                 Some((Some(_), run)) => {
@@ -69,13 +73,22 @@ impl Experiment<'_, '_> {
         Ok(match one_way {
             Some(proved) => Conclusion::Proved(proved),
             None if is_unsteady => Conclusion::Unsteady,
-            None if !suspects.is_empty() && unmoved.good.is_empty() && unmoved.bad.is_empty() => Conclusion::Unclear,
+            None if !suspects.is_empty() && unmoved.good.is_empty() && unmoved.bad.is_empty() => {
+                Conclusion::Unclear
+            }
             None => Conclusion::Elsewhere(unmoved),
         })
     }
 
-    fn confirm(&mut self, base: Side, differences: Vec<Difference>) -> Result<Option<Box<Proved>>, Error> {
-        let plain = Pair::of(|side| self.sides.hybrid(base, if side == base { &[] } else { &differences }));
+    fn confirm(
+        &mut self,
+        base: Side,
+        differences: Vec<Difference>,
+    ) -> Result<Option<Box<Proved>>, Error> {
+        let plain = Pair::of(|side| {
+            self.sides
+                .hybrid(base, if side == base { &[] } else { &differences })
+        });
         let pair = Pair::try_of(|side| {
             let mut context = plain[side].clone();
             add_placebos(&mut context, &plain[side.other()]);
@@ -87,15 +100,30 @@ impl Experiment<'_, '_> {
             }
         }
         let both_ways = self.turns(base.other(), &differences)?;
-        Ok(Some(Box::new(Proved { differences, base, both_ways, pair })))
+        Ok(Some(Box::new(Proved {
+            differences,
+            base,
+            both_ways,
+            pair,
+        })))
     }
 
     fn turns(&mut self, base: Side, swapped: &[Difference]) -> Result<bool, Error> {
-        Ok(self.run_hybrid(base, swapped)?.is_some_and(|(went, _)| went == Some(base.other())))
+        Ok(self
+            .run_hybrid(base, swapped)?
+            .is_some_and(|(went, _)| went == Some(base.other())))
     }
 
-    fn run_hybrid(&mut self, base: Side, swapped: &[Difference]) -> Result<Option<(Option<Side>, Run)>, Error> {
-        let launch = self.sides.launch(base, &self.sides.hybrid(base, swapped), &mut self.runner.streams)?;
+    fn run_hybrid(
+        &mut self,
+        base: Side,
+        swapped: &[Difference],
+    ) -> Result<Option<(Option<Side>, Run)>, Error> {
+        let launch = self.sides.launch(
+            base,
+            &self.sides.hybrid(base, swapped),
+            &mut self.runner.streams,
+        )?;
         self.run(&launch)
     }
 
@@ -115,7 +143,11 @@ fn by_suspicion(mut differences: Vec<Difference>, asked: &Survey) -> Vec<Differe
     differences.sort_by_cached_key(|difference| match difference.kind {
         Kind::Id => (0, difference.name != "uid"),
         kind => (
-            if asked.inputs().any(|input| input.reads(difference)) { 1 } else { 2 + u8::from(kind == Kind::Env) },
+            if asked.inputs().any(|input| input.reads(difference)) {
+                1
+            } else {
+                2 + u8::from(kind == Kind::Env)
+            },
             false,
         ),
     });

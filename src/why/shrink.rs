@@ -4,7 +4,10 @@
 //! `k` among `n`, and of several sets that would do it finds the one that lies earliest, so likely suspects go first.
 
 /// `suffices` must hold for all of `items`, and not for none.
-pub fn shrink<T: Clone, E>(items: &[T], suffices: &mut impl FnMut(&[T]) -> Result<bool, E>) -> Result<Vec<T>, E> {
+pub fn shrink<T: Clone, E>(
+    items: &[T],
+    suffices: &mut impl FnMut(&[T]) -> Result<bool, E>,
+) -> Result<Vec<T>, E> {
     needed(&[], items, suffices)
 }
 
@@ -24,7 +27,11 @@ fn needed<T: Clone, E>(
     }
     let from_late = needed(&with_early, late, suffices)?;
     let with_late = [kept, &from_late].concat();
-    let from_early = if suffices(&with_late)? { Vec::new() } else { needed(&with_late, early, suffices)? };
+    let from_early = if suffices(&with_late)? {
+        Vec::new()
+    } else {
+        needed(&with_late, early, suffices)?
+    };
     Ok([from_early, from_late].concat())
 }
 
@@ -48,14 +55,21 @@ mod tests {
             let (found, trials) = search(|items| items.contains(&first));
             assert!(found == [first] && trials <= 12, "{found:?} in {trials}");
             for second in first + 1..60 {
-                let (found, trials) = search(|items| items.contains(&first) && items.contains(&second));
-                assert!(found == [first, second] && trials <= 22, "{found:?} in {trials}");
+                let (found, trials) =
+                    search(|items| items.contains(&first) && items.contains(&second));
+                assert!(
+                    found == [first, second] && trials <= 22,
+                    "{found:?} in {trials}"
+                );
             }
         }
     }
 
     #[test]
     fn of_two_that_each_suffice_the_earlier_is_found() {
-        assert_eq!(search(|items| items.contains(&41) || items.contains(&17)).0, [17]);
+        assert_eq!(
+            search(|items| items.contains(&41) || items.contains(&17)).0,
+            [17]
+        );
     }
 }

@@ -27,7 +27,11 @@ pub struct Program {
 impl Program {
     /// What `--name` would catch it by.
     pub fn name(&self) -> &OsStr {
-        let path = self.context.invoked_as.as_ref().unwrap_or(&self.context.program);
+        let path = self
+            .context
+            .invoked_as
+            .as_ref()
+            .unwrap_or(&self.context.program);
         path.as_path().file_name().unwrap_or_default()
     }
 
@@ -55,9 +59,18 @@ impl Survey {
         let mut running = FxHashMap::default();
         let mut items = trace.merged(trace.tasks());
         while let Some((stream, item)) = items.next() {
-            let (task, Item::Note(note)) = (stream.task(), item) else { continue };
+            let (task, Item::Note(note)) = (stream.task(), item) else {
+                continue;
+            };
             match (note, running.get(&task.id).copied()) {
-                (Note::Begin { parent: Some(parent), birth, .. }, _) => {
+                (
+                    Note::Begin {
+                        parent: Some(parent),
+                        birth,
+                        ..
+                    },
+                    _,
+                ) => {
                     if let Some(&(program, is_own)) = running.get(parent) {
                         running.insert(task.id, (program, is_own && *birth == Birth::Thread));
                     }
@@ -93,13 +106,23 @@ impl Survey {
 
     /// The files that it created or was given for its output, in the order in which it came to them.
     pub fn written_files(&self) -> Vec<PathBuf> {
-        let descriptors = self.programs.iter().flat_map(|program| &program.context.descriptors);
-        let given = descriptors.filter(|given| given.kind == FileKind::File && given.flags & libc::O_ACCMODE != 0);
-        let mut paths: IndexSet<PathBuf> = given.map(|given| given.path.as_path().to_owned()).collect();
+        let descriptors = self
+            .programs
+            .iter()
+            .flat_map(|program| &program.context.descriptors);
+        let given = descriptors
+            .filter(|given| given.kind == FileKind::File && given.flags & libc::O_ACCMODE != 0);
+        let mut paths: IndexSet<PathBuf> =
+            given.map(|given| given.path.as_path().to_owned()).collect();
         for (program, input) in &self.inputs {
-            if input.errno.is_none() && matches!(input.call.as_str(), "create" | "mkdir" | "rename") {
+            if input.errno.is_none() && matches!(input.call.as_str(), "create" | "mkdir" | "rename")
+            {
                 let directory = self.programs[*program].context.directory.as_ref();
-                paths.insert(directory.map_or(Path::new(""), |path| path.as_path()).join(input.name.as_path()));
+                paths.insert(
+                    directory
+                        .map_or(Path::new(""), |path| path.as_path())
+                        .join(input.name.as_path()),
+                );
             }
         }
         paths.into_iter().take(MAX_WRITTEN).collect()

@@ -35,7 +35,13 @@ pub struct Watch<'p> {
 impl Watch<'_> {
     pub fn new(trace: &Path, patience: Option<Duration>) -> Watch<'_> {
         let start = Instant::now();
-        Watch { trace, patience, start, next_look: start + LEAST_PAUSE, ended: None }
+        Watch {
+            trace,
+            patience,
+            start,
+            next_look: start + LEAST_PAUSE,
+            ended: None,
+        }
     }
 
     /// `record` is the pid of its front process.
@@ -51,13 +57,18 @@ impl Watch<'_> {
 
     fn look(&mut self, record: u32) -> Option<Reason> {
         let has_no_command = has_no_command(record);
-        if !has_no_command && self.patience.is_none_or(|patience| self.start.elapsed() < patience) {
+        if !has_no_command
+            && self
+                .patience
+                .is_none_or(|patience| self.start.elapsed() < patience)
+        {
             return None;
         }
         // Until the command has started there is no file, or no task in it.
         let trace = Trace::open(self.trace).ok()?;
         if has_no_command && trace.tasks().iter().any(|task| task.ending().is_none()) {
-            return (self.ended.get_or_insert_with(Instant::now).elapsed() >= LINGER).then_some(Reason::CommandEnded);
+            return (self.ended.get_or_insert_with(Instant::now).elapsed() >= LINGER)
+                .then_some(Reason::CommandEnded);
         }
         (!has_no_command && hits(&trace) > 0).then_some(Reason::Slow)
     }
@@ -69,6 +80,9 @@ pub fn hits(trace: &Trace) -> u64 {
 
 /// The command is the child of the back process. Some kernels do not list children, and there this is never true.
 fn has_no_command(front: u32) -> bool {
-    let children = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok();
-    children(&front.to_string()).and_then(|back| children(back.trim())).is_some_and(|list| list.is_empty())
+    let children =
+        |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok();
+    children(&front.to_string())
+        .and_then(|back| children(back.trim()))
+        .is_some_and(|list| list.is_empty())
 }

@@ -31,13 +31,25 @@ fn story(build: &str) -> Scratch {
 fn solves(build: &str, flags: &[&str]) {
     let scratch = story(build);
     for (trace, status) in [("good", 0), ("bad", 1)] {
-        let mut command =
-            scratch.command(STEPDIFF, &[&["record", "-o", trace], flags, &["--", "./prog", "share", "-v"]].concat());
-        command.env_remove("POSIXLY_CORRECT").envs((trace == "bad").then_some(("POSIXLY_CORRECT", "1")));
+        let mut command = scratch.command(
+            STEPDIFF,
+            &[
+                &["record", "-o", trace],
+                flags,
+                &["--", "./prog", "share", "-v"],
+            ]
+            .concat(),
+        );
+        command
+            .env_remove("POSIXLY_CORRECT")
+            .envs((trace == "bad").then_some(("POSIXLY_CORRECT", "1")));
         let ran = run(&mut command).exits(status);
         assert!(!ran.stderr.contains("warning"), "{build}: {}", ran.stderr);
     }
-    let report = scratch.stepdiff(&["diff", "--json", "good", "bad"]).exits(1).json();
+    let report = scratch
+        .stepdiff(&["diff", "--json", "good", "bad"])
+        .exits(1)
+        .json();
     let first = &report["findings"][0];
     let origin = marked_line(OPTIONS, "asks")..=marked_line(OPTIONS, "named") + 1;
     assert!(
@@ -47,16 +59,20 @@ fn solves(build: &str, flags: &[&str]) {
     let events = scratch.events("bad");
     // Link-time optimisation can leave the structure with no location at all.
     let shows = |name: &str, text: &str| {
-        events.iter().any(|event| event["vars"][name].as_str().is_some_and(|value| value.contains(text)))
+        events.iter().any(|event| {
+            event["vars"][name]
+                .as_str()
+                .is_some_and(|value| value.contains(text))
+        })
     };
     assert!(
-        shows("options", ".flags=") && shows("count", "3") || shows("found", "0") && build.contains("-flto"),
+        shows("options", ".flags=") && shows("count", "3")
+            || shows("found", "0") && build.contains("-flto"),
         "{build}: {events:?}"
     );
     assert!(
-        events
-            .iter()
-            .any(|event| event["function"] == "is_option" && event["file"].as_str().unwrap().ends_with("options.h")),
+        events.iter().any(|event| event["function"] == "is_option"
+            && event["file"].as_str().unwrap().ends_with("options.h")),
         "{build}"
     );
 }
@@ -64,9 +80,12 @@ fn solves(build: &str, flags: &[&str]) {
 #[test]
 fn the_story_is_solved_under_each_compiler_and_version() {
     for compiler in ["gcc", "clang"] {
-        for flags in
-            ["-O0 -gdwarf-4", "-O0 -gdwarf-5 -no-pie", "-O2 -gdwarf-4 -fdebug-types-section", "-O3 -gdwarf-5 -gdwarf64"]
-        {
+        for flags in [
+            "-O0 -gdwarf-4",
+            "-O0 -gdwarf-5 -no-pie",
+            "-O2 -gdwarf-4 -fdebug-types-section",
+            "-O3 -gdwarf-5 -gdwarf64",
+        ] {
             solves(&format!("{compiler} {flags} $S"), &[]);
         }
     }
@@ -75,7 +94,10 @@ fn the_story_is_solved_under_each_compiler_and_version() {
 #[test]
 fn the_story_is_solved_with_compressed_sections() {
     for method in ["zlib", "zlib-gnu", "zstd"] {
-        solves(&format!("gcc -O2 $S; objcopy --compress-debug-sections={method} prog"), &[]);
+        solves(
+            &format!("gcc -O2 $S; objcopy --compress-debug-sections={method} prog"),
+            &[],
+        );
     }
 }
 
@@ -89,9 +111,19 @@ fn the_story_is_solved_after_link_time_optimisation() {
 #[test]
 fn the_story_is_solved_under_each_linker_and_statically() {
     for linker in ["gold", "lld", "mold"] {
-        solves(&format!("gcc -O2 -ffunction-sections -fuse-ld={linker} -Wl,--gc-sections,--icf=all $S"), &[]);
+        solves(
+            &format!(
+                "gcc -O2 -ffunction-sections -fuse-ld={linker} -Wl,--gc-sections,--icf=all $S"
+            ),
+            &[],
+        );
     }
-    for build in ["gcc -O2 -static $S", "gcc -O2 -static-pie $S", "musl-gcc -O2 $S", "musl-gcc -O2 -static $S"] {
+    for build in [
+        "gcc -O2 -static $S",
+        "gcc -O2 -static-pie $S",
+        "musl-gcc -O2 $S",
+        "musl-gcc -O2 -static $S",
+    ] {
         solves(build, &[]);
     }
 }
@@ -99,9 +131,18 @@ fn the_story_is_solved_under_each_linker_and_statically() {
 #[test]
 fn the_story_is_solved_with_split_dwarf() {
     solves("gcc -O2 -gsplit-dwarf $S", &[]);
-    solves("clang -O2 -gsplit-dwarf -g -c status.c options.c; clang status.o options.o -o prog", &[]);
-    solves("gcc -O0 -gsplit-dwarf -fdebug-types-section $S; mkdir moved; mv *.dwo moved", &["--debug-dir", "moved"]);
-    solves("gcc -O2 -gdwarf-4 -gsplit-dwarf -fdebug-types-section $S; dwp -e prog; rm *.dwo", &[]);
+    solves(
+        "clang -O2 -gsplit-dwarf -g -c status.c options.c; clang status.o options.o -o prog",
+        &[],
+    );
+    solves(
+        "gcc -O0 -gsplit-dwarf -fdebug-types-section $S; mkdir moved; mv *.dwo moved",
+        &["--debug-dir", "moved"],
+    );
+    solves(
+        "gcc -O2 -gdwarf-4 -gsplit-dwarf -fdebug-types-section $S; dwp -e prog; rm *.dwo",
+        &[],
+    );
     solves(
         "clang -O2 -gsplit-dwarf -g -c status.c options.c; clang status.o options.o -o prog; llvm-dwp -e prog -o prog.dwp; rm *.dwo",
         &[],
@@ -114,15 +155,26 @@ fn a_missing_split_unit_is_named_and_its_lines_remain() {
     let whole = scratch.stepdiff(&["-l", EVERY_LINE]).success().stdout;
     scratch.shell("rm prog-options.dwo; mv prog-status.dwo old; gcc -g -O1 -gsplit-dwarf -c status.c; mv status.dwo prog-status.dwo");
     let ran = scratch.stepdiff(&["-l", EVERY_LINE]).success();
-    assert_eq!(ran.says("prog-options.dwo is missing").says("stale").stdout, whole);
+    assert_eq!(
+        ran.says("prog-options.dwo is missing").says("stale").stdout,
+        whole
+    );
 }
 
 #[test]
 fn rusts_split_debug_info_is_read_packed_and_unpacked() {
     for form in ["packed", "unpacked"] {
-        let scratch = built(&format!("rustc -Csplit-debuginfo={form}"), "places/names.rs");
-        let ran = scratch.stepdiff(&["-L", "process(\"./prog\").function(\"Counter::bump\")"]).success();
-        assert!(ran.stdout.contains("$by:u32") && ran.stderr.is_empty(), "{form}: {ran:?}");
+        let scratch = built(
+            &format!("rustc -Csplit-debuginfo={form}"),
+            "places/names.rs",
+        );
+        let ran = scratch
+            .stepdiff(&["-L", "process(\"./prog\").function(\"Counter::bump\")"])
+            .success();
+        assert!(
+            ran.stdout.contains("$by:u32") && ran.stderr.is_empty(),
+            "{form}: {ran:?}"
+        );
     }
 }
 
@@ -133,8 +185,13 @@ fn the_story_is_solved_after_dwz() {
     solves(&format!("{two}; dwz -m shared.debug prog other"), &[]);
     solves(&format!("{two}; dwz -5 -m shared.debug prog other"), &[]);
     let by_id = "id=$(readelf -n shared.debug | sed -n 's/.*Build ID: //p'); mkdir -p d/.build-id/${id:0:2}; mv shared.debug d/.build-id/${id:0:2}/${id:2}.debug";
-    solves(&format!("{two}; dwz -m shared.debug prog other; {by_id}"), &["--debug-dir", "d"]);
-    let scratch = story(&format!("{two}; dwz -m shared.debug prog other; rm shared.debug"));
+    solves(
+        &format!("{two}; dwz -m shared.debug prog other; {by_id}"),
+        &["--debug-dir", "d"],
+    );
+    let scratch = story(&format!(
+        "{two}; dwz -m shared.debug prog other; rm shared.debug"
+    ));
     refusal(&scratch, "statement(\"*@*:*\")").says("shared dwz file shared.debug");
 }
 
@@ -142,10 +199,21 @@ fn the_story_is_solved_after_dwz() {
 fn the_story_is_solved_with_a_separate_debug_file() {
     let link = "objcopy --add-gnu-debuglink=prog.debug prog";
     solves(&format!("gcc -O2 $S; {SPLIT_OFF}; {link}"), &[]);
-    solves(&format!("gcc -O2 -Wl,--build-id=none $S; {SPLIT_OFF}; {link}; mkdir .debug; mv prog.debug .debug"), &[]);
+    solves(
+        &format!(
+            "gcc -O2 -Wl,--build-id=none $S; {SPLIT_OFF}; {link}; mkdir .debug; mv prog.debug .debug"
+        ),
+        &[],
+    );
     let file = "mkdir -p d/.build-id/${id:0:2}; mv prog.debug d/.build-id/${id:0:2}/${id:2}.debug";
-    solves(&format!("gcc -O2 $S; {SPLIT_OFF}; {BUILD_ID}; {file}"), &["--debug-dir", "d"]);
-    solves("gcc -O2 $S; mkdir d; cp prog d; strip prog", &["--debug-dir", "d"]);
+    solves(
+        &format!("gcc -O2 $S; {SPLIT_OFF}; {BUILD_ID}; {file}"),
+        &["--debug-dir", "d"],
+    );
+    solves(
+        "gcc -O2 $S; mkdir d; cp prog d; strip prog",
+        &["--debug-dir", "d"],
+    );
 }
 
 #[test]
@@ -174,9 +242,25 @@ fn symbols_alone_give_function_probes() {
             ["function(\"options_count\")", "function(\"options_open\")"]
         );
         scratch
-            .stepdiff(&["record", "-o", "t", "--probe", "process.function(\"options_open\").*", "--", "./prog", "-v"])
+            .stepdiff(&[
+                "record",
+                "-o",
+                "t",
+                "--probe",
+                "process.function(\"options_open\").*",
+                "--",
+                "./prog",
+                "-v",
+            ])
             .success();
-        assert_eq!(scratch.events("t").iter().filter(|event| event["kind"] == "return").count(), 1);
+        assert_eq!(
+            scratch
+                .events("t")
+                .iter()
+                .filter(|event| event["kind"] == "return")
+                .count(),
+            1
+        );
         refusal(&scratch, "statement(\"*@*:*\")").says("rebuild it with -g");
     }
 }
@@ -185,19 +269,33 @@ fn symbols_alone_give_function_probes() {
 fn a_packaged_program_names_its_debug_package() {
     require!(installed("dpkg"), "the packages are not Debian's");
     let ran = Scratch::new().stepdiff(&["-l", "process(\"/usr/bin/xz\").statement(\"*@*:*\")"]);
-    ran.exits(1).says("install xz-utils-dbgsym").says("tried /usr/lib/debug/.build-id/");
+    ran.exits(1)
+        .says("install xz-utils-dbgsym")
+        .says("tried /usr/lib/debug/.build-id/");
 }
 
 #[test]
 fn discarded_functions_leave_no_places() {
     for build in ["gcc", "gcc -gdwarf-4", "clang"] {
-        let scratch = built(&format!("{build} -c -ffunction-sections"), "places/linked.c");
+        let scratch = built(
+            &format!("{build} -c -ffunction-sections"),
+            "places/linked.c",
+        );
         scratch.shell("mv prog linked.o");
         for linker in ["bfd", "gold", "lld", "mold"] {
-            scratch.shell(&format!("gcc -fuse-ld={linker} -Wl,--gc-sections linked.o -o prog"));
+            scratch.shell(&format!(
+                "gcc -fuse-ld={linker} -Wl,--gc-sections linked.o -o prog"
+            ));
             let listed = list(&scratch, "statement(\"*@*:*\")");
-            let has = |marker| listed.concat().contains(&format!(":{}\"", marked_line("places/linked.c", marker)));
-            assert!(has("left") && has("kept") && !has("unused") && listed.len() <= 9, "{build}, {linker}: {listed:?}");
+            let has = |marker| {
+                listed
+                    .concat()
+                    .contains(&format!(":{}\"", marked_line("places/linked.c", marker)))
+            };
+            assert!(
+                has("left") && has("kept") && !has("unused") && listed.len() <= 9,
+                "{build}, {linker}: {listed:?}"
+            );
             refusal(&scratch, "function(\"unused\")").says("no function");
         }
     }
@@ -206,18 +304,37 @@ fn discarded_functions_leave_no_places() {
 #[test]
 fn folded_functions_share_one_site_and_say_so() {
     for linker in ["gold", "lld", "mold"] {
-        let scratch =
-            built(&format!("clang -O2 -ffunction-sections -fuse-ld={linker} -Wl,--icf=all"), "places/linked.c");
+        let scratch = built(
+            &format!("clang -O2 -ffunction-sections -fuse-ld={linker} -Wl,--icf=all"),
+            "places/linked.c",
+        );
         for function in ["left", "right"] {
             let point = format!("process.function(\"{function}\").call");
-            let ran = scratch.stepdiff(&["record", "-o", "t", "--probe", &point, "--", "./prog"]).success();
+            let ran = scratch
+                .stepdiff(&["record", "-o", "t", "--probe", &point, "--", "./prog"])
+                .success();
             ran.says("folded").says("left").says("right");
-            assert_eq!(scratch.events("t").iter().filter(|event| event["kind"] == "call").count(), 2, "{linker}");
+            assert_eq!(
+                scratch
+                    .events("t")
+                    .iter()
+                    .filter(|event| event["kind"] == "call")
+                    .count(),
+                2,
+                "{linker}"
+            );
         }
         let bodies = list(&scratch, "statement(\"*t@*:*\")");
-        let line =
-            |function: &str| format!("statement(\"{function}@linked.c:{}\")", marked_line("places/linked.c", function));
-        assert!(bodies.contains(&line("left")) != bodies.contains(&line("right")), "{linker}: {bodies:?}");
+        let line = |function: &str| {
+            format!(
+                "statement(\"{function}@linked.c:{}\")",
+                marked_line("places/linked.c", function)
+            )
+        };
+        assert!(
+            bodies.contains(&line("left")) != bodies.contains(&line("right")),
+            "{linker}: {bodies:?}"
+        );
     }
 }
 
@@ -237,13 +354,26 @@ fn patch(scratch: &Scratch, section: Option<&str>, at: usize, bytes: &[u8]) {
 #[test]
 fn bad_compression_headers_are_refused() {
     let scratch = story("gcc $S; objcopy --compress-debug-sections=zlib prog");
-    patch(&scratch, Some(".debug_info"), 8, &(300u64 << 20).to_le_bytes());
+    patch(
+        &scratch,
+        Some(".debug_info"),
+        8,
+        &(300u64 << 20).to_le_bytes(),
+    );
     refusal(&scratch, "statement(\"*@*:*\")").says("this file's limit is");
-    patch(&scratch, Some(".debug_info"), 8, &(1u64 << 40).to_le_bytes());
+    patch(
+        &scratch,
+        Some(".debug_info"),
+        8,
+        &(1u64 << 40).to_le_bytes(),
+    );
     refusal(&scratch, "statement(\"*@*:*\")").says("claim to unpack to 1099511627776");
     patch(&scratch, Some(".debug_info"), 0, &[9]);
     refusal(&scratch, "statement(\"*@*:*\")").says("unknown compression method (9)");
-    let ran = scratch.stepdiff(&["-l", "process(\"./prog\").function(\"main\")"]).success().says("only its symbols");
+    let ran = scratch
+        .stepdiff(&["-l", "process(\"./prog\").function(\"main\")"])
+        .success()
+        .says("only its symbols");
     assert_eq!(shortened(&ran.stdout), ["function(\"main\")"]);
 }
 
@@ -253,9 +383,13 @@ fn a_section_of_code_within_another_hides_none_of_it() {
     let functions = list(&scratch, "function(\"options_*\")");
     let mut file = std::fs::read(scratch.path("prog")).unwrap();
     let header = |name: &str| {
-        let index =
-            scratch.shell(&format!("readelf -SW prog | sed -n 's/.*\\[ *\\([0-9]*\\)] {name} .*/\\1/p'")).stdout;
-        usize::from_le_bytes(file[0x28..0x30].try_into().unwrap()) + 64 * index.trim().parse::<usize>().unwrap()
+        let index = scratch
+            .shell(&format!(
+                "readelf -SW prog | sed -n 's/.*\\[ *\\([0-9]*\\)] {name} .*/\\1/p'"
+            ))
+            .stdout;
+        usize::from_le_bytes(file[0x28..0x30].try_into().unwrap())
+            + 64 * index.trim().parse::<usize>().unwrap()
     };
     let (text, others) = (header(".text"), [".init", ".plt", ".fini"].map(header));
     for other in others {
@@ -263,25 +397,45 @@ fn a_section_of_code_within_another_hides_none_of_it() {
         file[other + 16] += 1;
     }
     scratch.write("prog", file);
-    let ran = scratch.stepdiff(&["-l", "process(\"./prog\").function(\"options_*\")"]).success().says("overlap");
+    let ran = scratch
+        .stepdiff(&["-l", "process(\"./prog\").function(\"options_*\")"])
+        .success()
+        .says("overlap");
     assert_eq!(shortened(&ran.stdout), functions);
 }
 
 #[test]
 fn symbols_that_unpack_without_end_are_passed_over() {
-    let scratch =
-        story("gcc $S; truncate -s 260M zeros; xz -0 -T2 -k zeros; objcopy --add-section .gnu_debugdata=zeros.xz prog");
-    scratch.stepdiff(&["-l", "process(\"./prog\").function(\"main\")"]).success().says("unpacks to 256 MiB or more");
+    let scratch = story(
+        "gcc $S; truncate -s 260M zeros; xz -0 -T2 -k zeros; objcopy --add-section .gnu_debugdata=zeros.xz prog",
+    );
+    scratch
+        .stepdiff(&["-l", "process(\"./prog\").function(\"main\")"])
+        .success()
+        .says("unpacks to 256 MiB or more");
 }
 
 #[test]
 fn variables_that_lie_too_deep_are_left_out_with_a_warning() {
     let scratch = Scratch::new();
-    let blocks: String = (0..410).map(|depth| format!("{{ volatile int v{depth} = {depth}; ")).collect();
-    scratch.write("deep.c", format!("int main(void) {blocks}\nreturn 0;\n{}", "}".repeat(410)));
+    let blocks: String = (0..410)
+        .map(|depth| format!("{{ volatile int v{depth} = {depth}; "))
+        .collect();
+    scratch.write(
+        "deep.c",
+        format!("int main(void) {blocks}\nreturn 0;\n{}", "}".repeat(410)),
+    );
     scratch.shell("gcc -g deep.c -o prog");
-    scratch.stepdiff(&["record", "-o", "t", "--", "./prog"]).success().says("400 blocks deep are left out in: main");
-    assert!(scratch.events("t").iter().any(|event| event["line"] == 2 && event["vars"]["v400"] == "400"));
+    scratch
+        .stepdiff(&["record", "-o", "t", "--", "./prog"])
+        .success()
+        .says("400 blocks deep are left out in: main");
+    assert!(
+        scratch
+            .events("t")
+            .iter()
+            .any(|event| event["line"] == 2 && event["vars"]["v400"] == "400")
+    );
 }
 
 #[test]
@@ -290,9 +444,15 @@ fn other_kinds_of_file_are_refused() {
     patch(&scratch, None, 18, &[183]);
     refusal(&scratch, "function(\"*\")").says("AArch64");
     for (make, reason) in [
-        ("echo 'void _start(void) {}' | gcc -m32 -nostdlib -x c - -o prog", "32-bit"),
+        (
+            "echo 'void _start(void) {}' | gcc -m32 -nostdlib -x c - -o prog",
+            "32-bit",
+        ),
         ("gcc -c status.c -o prog", "an object file"),
-        ("gcc status.c options.c -o prog; truncate -s 500 prog", "damaged"),
+        (
+            "gcc status.c options.c -o prog; truncate -s 500 prog",
+            "damaged",
+        ),
         ("echo text > prog", "not an ELF"),
         (": > prog", "not an ELF"),
         ("rm prog; mkfifo prog", "not a regular file"),
@@ -305,18 +465,32 @@ fn other_kinds_of_file_are_refused() {
 /// A program that waits for a file named `go`, and then runs the story.
 fn waiting_story() -> Scratch {
     let wait = "echo '__attribute__((constructor)) void w(void) { creat(\"up\", 0600); while (access(\"go\", 0)) usleep(1000); }' > wait.c";
-    story(&format!("{wait}; gcc -w -include unistd.h -include fcntl.h -c wait.c; gcc wait.o $S"))
+    story(&format!(
+        "{wait}; gcc -w -include unistd.h -include fcntl.h -c wait.c; gcc wait.o $S"
+    ))
 }
 
 /// Attaches to a `waiting_story`, and checks that its own lines and variables are seen.
 fn traces_the_mapped_file(scratch: &Scratch, target: Running) {
-    let recorder =
-        scratch.stepdiff_ready(&["record", "-o", "t", "--engine", "ptrace", "--pid", &target.pid().to_string()]);
+    let recorder = scratch.stepdiff_ready(&[
+        "record",
+        "-o",
+        "t",
+        "--engine",
+        "ptrace",
+        "--pid",
+        &target.pid().to_string(),
+    ]);
     scratch.write("go", "");
     target.finish().success();
     recorder.finish().success();
     let line = marked_line(OPTIONS, "named");
-    assert!(scratch.events("t").iter().any(|event| event["line"] == line && event["vars"]["count"] == "2"));
+    assert!(
+        scratch
+            .events("t")
+            .iter()
+            .any(|event| event["line"] == line && event["vars"]["count"] == "2")
+    );
 }
 
 #[test]
@@ -343,29 +517,48 @@ fn files_are_found_in_the_targets_own_mount_namespace() {
 
 /// Whether a trace made with these flags and this environment holds the text of the story's lines.
 fn has_source(scratch: &Scratch, flags: &[&str], environment: &[(&str, &str)]) -> bool {
-    let mut command = scratch.command(STEPDIFF, &[&["record", "-o", "t"], flags, &["--", "./prog", "-v"]].concat());
+    let mut command = scratch.command(
+        STEPDIFF,
+        &[&["record", "-o", "t"], flags, &["--", "./prog", "-v"]].concat(),
+    );
     run(command.envs(environment.iter().copied())).success();
-    scratch.stepdiff(&["show", "t"]).success().stdout.contains("options->words = words;")
+    scratch
+        .stepdiff(&["show", "t"])
+        .success()
+        .stdout
+        .contains("options->words = words;")
 }
 
 #[test]
 fn moved_sources_are_found_by_folder_and_by_prefix() {
-    let scratch = story("gcc -ffile-prefix-map=$PWD=/build/pkg $S; mkdir -p new/pkg; mv *.[ch] new/pkg");
+    let scratch =
+        story("gcc -ffile-prefix-map=$PWD=/build/pkg $S; mkdir -p new/pkg; mv *.[ch] new/pkg");
     assert!(!has_source(&scratch, &[], &[]));
-    for flags in [["--source-dir", "new"], ["--source-dir", "new/pkg"], ["--source-map", "/build=new"]] {
+    for flags in [
+        ["--source-dir", "new"],
+        ["--source-dir", "new/pkg"],
+        ["--source-map", "/build=new"],
+    ] {
         assert!(has_source(&scratch, &flags, &[]), "{flags:?}");
     }
 }
 
 fn list_through(scratch: &Scratch, urls: &str, point: &str) -> Ran {
-    let environment = [("DEBUGINFOD_URLS", urls), ("DEBUGINFOD_CACHE_PATH", "cache"), ("DEBUGINFOD_TIMEOUT", "1")];
+    let environment = [
+        ("DEBUGINFOD_URLS", urls),
+        ("DEBUGINFOD_CACHE_PATH", "cache"),
+        ("DEBUGINFOD_TIMEOUT", "1"),
+    ];
     run(scratch.command(STEPDIFF, &["-l", point]).envs(environment))
 }
 
 #[test]
 fn debuginfod_gives_debug_info_and_source_and_shares_its_cache() {
     require!(installed("debuginfod"), "debuginfod is not installed");
-    require!(is_root() && installed("ip"), "a private network needs root and iproute2");
+    require!(
+        is_root() && installed("ip"),
+        "a private network needs root and iproute2"
+    );
     let scratch = story("gcc -O2 $S; mkdir served; cp prog served; strip prog");
     // debuginfod listens on every interface, so it gets a network of its own, with loopback alone.
     let line = "ip link set lo up; touch up; exec debuginfod -d :memory: -p 8002 -c 1 -F served 2> server.log";
@@ -378,11 +571,17 @@ fn debuginfod_gives_debug_info_and_source_and_shares_its_cache() {
     wait_until("the server has scanned its folder", || {
         run(&mut scratch.command("bash", &["-c", &listing])).status == 0
     });
-    scratch.shell(&format!("{inside} debuginfod-find source ./prog $PWD/options.c; rm options.c"));
+    scratch.shell(&format!(
+        "{inside} debuginfod-find source ./prog $PWD/options.c; rm options.c"
+    ));
     drop(server);
     let find = format!("{settings} debuginfod-find");
     scratch.shell(&format!("cmp served/prog $({find} debuginfo ./prog)"));
-    assert!(has_source(&scratch, &[], &[("DEBUGINFOD_URLS", url), ("DEBUGINFOD_CACHE_PATH", "cache")]));
+    assert!(has_source(
+        &scratch,
+        &[],
+        &[("DEBUGINFOD_URLS", url), ("DEBUGINFOD_CACHE_PATH", "cache")]
+    ));
     refusal(&scratch, "statement(\"*@*:*\")").says("DEBUGINFOD_URLS");
 }
 
@@ -390,7 +589,10 @@ fn debuginfod_gives_debug_info_and_source_and_shares_its_cache() {
 /// requests.
 fn mock(reply: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, requests) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
+    let (url, requests) = (
+        format!("http://{}", listener.local_addr().unwrap()),
+        Arc::new(AtomicUsize::new(0)),
+    );
     let counter = requests.clone();
     std::thread::spawn(move || {
         let mut held = Vec::new();
@@ -398,7 +600,11 @@ fn mock(reply: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> (String, Ar
             counter.fetch_add(1, Ordering::SeqCst);
             let mut request = [0; 4096];
             let len = stream.read(&mut request).unwrap_or(0);
-            if let Some(bytes) = String::from_utf8_lossy(&request[..len]).split(' ').nth(1).and_then(&reply) {
+            if let Some(bytes) = String::from_utf8_lossy(&request[..len])
+                .split(' ')
+                .nth(1)
+                .and_then(&reply)
+            {
                 let _ = stream.write_all(&bytes);
             }
             held.push(stream);
@@ -408,15 +614,28 @@ fn mock(reply: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> (String, Ar
 }
 
 fn response(status: u32, body: &[u8]) -> Option<Vec<u8>> {
-    Some([format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat())
+    Some(
+        [
+            format!(
+                "HTTP/1.1 {status} X\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            )
+            .as_bytes(),
+            body,
+        ]
+        .concat(),
+    )
 }
 
 #[test]
 fn a_server_that_stalls_costs_one_time_out() {
     let scratch = story("gcc $S -s; gcc $S -O2 -s -o prog2");
-    let stalls_midway = || mock(|_| Some(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nhalf".to_vec()));
+    let stalls_midway =
+        || mock(|_| Some(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nhalf".to_vec()));
     for (url, requests) in [mock(|_| None), stalls_midway()] {
-        list_through(&scratch, &url, "process(\"./prog*\").statement(\"*@*:*\")").exits(1).says("no answer in 1 s");
+        list_through(&scratch, &url, "process(\"./prog*\").statement(\"*@*:*\")")
+            .exits(1)
+            .says("no answer in 1 s");
         assert!(requests.load(Ordering::SeqCst) <= 1);
     }
     assert_eq!(scratch.shell("find cache -type f").stdout, "");
@@ -424,17 +643,27 @@ fn a_server_that_stalls_costs_one_time_out() {
 
 #[test]
 fn a_wrong_download_is_dropped_and_the_next_server_gives_debug_info_and_source() {
-    let scratch = story("gcc -O2 $S -o other; gcc $S; cp prog whole; strip prog; mkdir gone; mv *.[ch] gone");
+    let scratch =
+        story("gcc -O2 $S -o other; gcc $S; cp prog whole; strip prog; mkdir gone; mv *.[ch] gone");
     let read = |name: &str| std::fs::read(scratch.path(name)).unwrap();
     let (other, whole, source) = (read("other"), read("whole"), read("gone/options.c"));
     let id = scratch.shell(&format!("{BUILD_ID}; echo -n $id")).stdout;
-    let (wrong, _) =
-        mock(move |path| if path.ends_with("/debuginfo") { response(200, &other) } else { response(404, b"") });
-    let (right, _) = mock(move |path| match path.strip_prefix(&format!("/buildid/{id}/")) {
-        Some("debuginfo") => response(200, &whole),
-        Some(path) if path.starts_with("source/") && path.ends_with("/options.c") => response(200, &source),
-        _ => response(404, b""),
+    let (wrong, _) = mock(move |path| {
+        if path.ends_with("/debuginfo") {
+            response(200, &other)
+        } else {
+            response(404, b"")
+        }
     });
+    let (right, _) = mock(
+        move |path| match path.strip_prefix(&format!("/buildid/{id}/")) {
+            Some("debuginfo") => response(200, &whole),
+            Some(path) if path.starts_with("source/") && path.ends_with("/options.c") => {
+                response(200, &source)
+            }
+            _ => response(404, b""),
+        },
+    );
     let environment = [
         ("DEBUGINFOD_URLS", &*format!("{wrong} {right}/")),
         ("DEBUGINFOD_CACHE_PATH", "cache"),

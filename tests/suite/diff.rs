@@ -32,7 +32,8 @@ impl Subject {
     }
 
     fn diff(&self, args: &str) -> Ran {
-        self.scratch.stepdiff(&format!("diff {args}").split(' ').collect::<Vec<_>>())
+        self.scratch
+            .stepdiff(&format!("diff {args}").split(' ').collect::<Vec<_>>())
     }
 
     #[track_caller]
@@ -44,7 +45,10 @@ impl Subject {
     fn agrees(&self, args: &str) -> Value {
         self.diff(args).exits(0);
         let report = self.diff(&format!("--json {args}")).exits(0).json();
-        assert_eq!((&report["diverged"], findings(&report).len()), (&Value::Bool(false), 0));
+        assert_eq!(
+            (&report["diverged"], findings(&report).len()),
+            (&Value::Bool(false), 0)
+        );
         report
     }
 }
@@ -55,7 +59,9 @@ fn findings(report: &Value) -> &[Value] {
 
 #[track_caller]
 fn about<'a>(report: &'a Value, variable: &str) -> &'a Value {
-    let found = findings(report).iter().find(|finding| finding["variable"] == variable);
+    let found = findings(report)
+        .iter()
+        .find(|finding| finding["variable"] == variable);
     found.unwrap_or_else(|| panic!("no finding is about {variable}: {report:#}"))
 }
 
@@ -65,28 +71,55 @@ fn values(finding: &Value) -> [&str; 2] {
 
 #[test]
 fn ls_parts_in_getopt_and_two_good_runs_agree() {
-    require!(Path::new("/usr/share/doc/libc6-dbg").exists(), "libc6-dbg is not installed");
-    let selection = r#"--probe 'process("/usr/lib/x86_64-linux-gnu/libc.so.6").statement("*@getopt*.c:*")'"#;
-    let ls = Subject { scratch: Scratch::new(), selection };
+    require!(
+        Path::new("/usr/share/doc/libc6-dbg").exists(),
+        "libc6-dbg is not installed"
+    );
+    let selection =
+        r#"--probe 'process("/usr/lib/x86_64-linux-gnu/libc.so.6").statement("*@getopt*.c:*")'"#;
+    let ls = Subject {
+        scratch: Scratch::new(),
+        selection,
+    };
     ls.scratch.write("d/.hidden", "");
     for (trace, variables) in [("good", ""), ("bad", "POSIXLY_CORRECT=1"), ("again", "")] {
         ls.record_command(trace, variables, "/bin/ls d -A");
     }
     let report = ls.diverges("good bad");
     assert_eq!(findings(&report)[0]["function"], "_getopt_initialize");
-    assert_eq!(values(about(&report, "d->__ordering")), ["PERMUTE", "REQUIRE_ORDER"]);
+    assert_eq!(
+        values(about(&report, "d->__ordering")),
+        ["PERMUTE", "REQUIRE_ORDER"]
+    );
     ls.agrees("good again");
 }
 
 #[test]
 fn noise_is_set_aside_and_counted() {
-    for compiler in ["gcc -O0", "gcc -O2", "clang -O0", "clang -O2", "gcc -O0 -no-pie"] {
+    for compiler in [
+        "gcc -O0",
+        "gcc -O2",
+        "clang -O0",
+        "clang -O2",
+        "gcc -O0 -no-pie",
+    ] {
         let noisy = Subject::new(compiler, "noisy.c", "");
-        let report = noisy.record("good", "").record("again", "").agrees("good again");
+        let report = noisy
+            .record("good", "")
+            .record("again", "")
+            .agrees("good again");
         for rule in ["pointer", "pid", "clock", "random"] {
-            assert!(report["set_aside"][rule].as_u64() > Some(0), "{compiler}: no {rule} in {report:#}");
+            assert!(
+                report["set_aside"][rule].as_u64() > Some(0),
+                "{compiler}: no {rule} in {report:#}"
+            );
         }
-        assert!(noisy.diff("--show-noise good again").stdout.contains("(process and thread ids)"));
+        assert!(
+            noisy
+                .diff("--show-noise good again")
+                .stdout
+                .contains("(process and thread ids)")
+        );
         noisy.diff("--no-mask good again").exits(1);
     }
 }
@@ -112,9 +145,14 @@ fn no_real_difference_passes_for_noise() {
         ("date", "1261443600", ""),
     ];
     for (variable, value, detail) in expected {
-        let report = noisy.record("bad", &format!("{variable}=1")).diverges("good bad");
+        let report = noisy
+            .record("bad", &format!("{variable}=1"))
+            .diverges("good bad");
         let finding = about(&report, variable);
-        assert_eq!((values(finding)[1], finding["detail"].as_str().unwrap_or("")), (value, detail));
+        assert_eq!(
+            (values(finding)[1], finding["detail"].as_str().unwrap_or("")),
+            (value, detail)
+        );
         assert_eq!(findings(&report).len(), 1, "{report:#}");
     }
 }
@@ -122,94 +160,190 @@ fn no_real_difference_passes_for_noise() {
 #[test]
 fn the_origin_outranks_an_earlier_difference_that_leads_nowhere() {
     let story = Subject::new("gcc -O0", "story.c", "");
-    let unread: String = (0..58).map(|number| format!("UNREAD_{number}=1 ")).collect();
-    story.record("good", "THEME=dark").record("bad", &format!("{unread} THEME=light STRICT=1"));
+    let unread: String = (0..58)
+        .map(|number| format!("UNREAD_{number}=1 "))
+        .collect();
+    story
+        .record("good", "THEME=dark")
+        .record("bad", &format!("{unread} THEME=light STRICT=1"));
     let report = story.diverges("good bad");
     let origin = &findings(&report)[0];
-    assert_eq!((&origin["kind"], &origin["variable"]), (&"input".into(), &"getenv(\"STRICT\")".into()));
+    assert_eq!(
+        (&origin["kind"], &origin["variable"]),
+        (&"input".into(), &"getenv(\"STRICT\")".into())
+    );
     assert_eq!(origin["line"], marked_line("diff/story.c", "asks"));
     assert_eq!(origin["stack"], serde_json::json!(["open_context", "main"]));
-    assert_eq!(about(&report, "con->flags")["line"], marked_line("diff/story.c", "sets"));
-    assert_eq!(report["cause"], serde_json::json!({"kind": "env", "name": "STRICT", "confirmed": false, "with": []}));
-    assert_eq!(report["context"].as_array().unwrap().iter().filter(|entry| entry["kind"] == "env").count(), 60);
+    assert_eq!(
+        about(&report, "con->flags")["line"],
+        marked_line("diff/story.c", "sets")
+    );
+    assert_eq!(
+        report["cause"],
+        serde_json::json!({"kind": "env", "name": "STRICT", "confirmed": false, "with": []})
+    );
+    assert_eq!(
+        report["context"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|entry| entry["kind"] == "env")
+            .count(),
+        60
+    );
 
     let shown = story.diff("good bad").exits(1).stdout;
     let first_screen = shown.lines().take(24).collect::<Vec<_>>().join("\n");
-    for text in
-        ["60 variables differ; the program read 2 of them", "con->flags |= 4;", "con->flags = 2", "con->flags = 6"]
-    {
-        assert!(first_screen.contains(text), "no {text:?} in:\n{first_screen}");
+    for text in [
+        "60 variables differ; the program read 2 of them",
+        "con->flags |= 4;",
+        "con->flags = 2",
+        "con->flags = 6",
+    ] {
+        assert!(
+            first_screen.contains(text),
+            "no {text:?} in:\n{first_screen}"
+        );
     }
-    assert!(!shown.contains('\x1b') && story.diff("--color always good bad").stdout.contains('\x1b'));
+    assert!(
+        !shown.contains('\x1b')
+            && story
+                .diff("--color always good bad")
+                .stdout
+                .contains('\x1b')
+    );
 }
 
 #[test]
 fn a_cause_is_followed_through_a_global() {
     let global = Subject::new("gcc -O0", "global.c", "");
-    global.record_command("good", "", "./program ab 1").record_command("bad", "", "./program abcd 2");
+    global
+        .record_command("good", "", "./program ab 1")
+        .record_command("bad", "", "./program abcd 2");
     let report = global.diverges("good bad");
-    assert_eq!((&findings(&report)[0]["variable"], &report["cause"]["name"]), (&"mode".into(), &"2".into()));
-    let counts = ["passes this line 2 times in its loop", "passes this line 4 times in its loop"];
-    assert!(findings(&report).iter().any(|finding| values(finding) == counts), "{report:#}");
+    assert_eq!(
+        (&findings(&report)[0]["variable"], &report["cause"]["name"]),
+        (&"mode".into(), &"2".into())
+    );
+    let counts = [
+        "passes this line 2 times in its loop",
+        "passes this line 4 times in its loop",
+    ];
+    assert!(
+        findings(&report)
+            .iter()
+            .any(|finding| values(finding) == counts),
+        "{report:#}"
+    );
 }
 
 #[test]
 fn secrets_are_hidden_unless_asked_for() {
     let story = Subject::new("gcc -O0", "story.c", "");
-    story.record("good", "API_TOKEN=hunter2").record("bad", "API_TOKEN=swordfish");
+    story
+        .record("good", "API_TOKEN=hunter2")
+        .record("bad", "API_TOKEN=swordfish");
     for flags in ["--show-noise", "--json", "--words"] {
         let shown = story.diff(&format!("{flags} good bad")).exits(1).stdout;
-        assert!(!shown.contains("hunter2") && !shown.contains("swordfish"), "{shown}");
+        assert!(
+            !shown.contains("hunter2") && !shown.contains("swordfish"),
+            "{shown}"
+        );
     }
-    assert_eq!(values(about(&story.diverges("--show-secrets good bad"), "copy")), ["\"hunter2\"", "\"swordfish\""]);
+    assert_eq!(
+        values(about(&story.diverges("--show-secrets good bad"), "copy")),
+        ["\"hunter2\"", "\"swordfish\""]
+    );
 
     let long = "hunter2".repeat(60);
-    story.record("good", &format!("API_TOKEN=a{long}")).record("bad", &format!("API_TOKEN=b{long}"));
+    story
+        .record("good", &format!("API_TOKEN=a{long}"))
+        .record("bad", &format!("API_TOKEN=b{long}"));
     assert!(!story.diverges("good bad").to_string().contains("hunter2"));
 }
 
 #[test]
 fn when_the_traced_code_agrees_it_says_where_to_look() {
     let story = Subject::new("gcc -O0", "story.c", "--function banner_width");
-    let shown = story.record("good", "").record("bad", "STRICT=1").diff("good bad").stdout;
-    for text in
-        ["nothing differs in the traced code", "getenv(\"STRICT\")", "exit status 2", "without --file, --function"]
-    {
+    let shown = story
+        .record("good", "")
+        .record("bad", "STRICT=1")
+        .diff("good bad")
+        .stdout;
+    for text in [
+        "nothing differs in the traced code",
+        "getenv(\"STRICT\")",
+        "exit status 2",
+        "without --file, --function",
+    ] {
         assert!(shown.contains(text), "no {text:?} in:\n{shown}");
     }
-    assert!(findings(&story.diverges("good bad")).iter().all(|finding| finding["function"].is_null()));
+    assert!(
+        findings(&story.diverges("good bad"))
+            .iter()
+            .all(|finding| finding["function"].is_null())
+    );
 }
 
 #[test]
 fn runs_that_end_differently_diverge_without_a_finding() {
     let story = Subject::new("gcc -O0", "story.c", "--function banner_width --inputs off");
-    let report = story.record("good", "").record("bad", "STRICT=1").diverges("good bad");
-    assert_eq!((findings(&report).len(), &report["bad"]["ending"]), (0, &"exit status 2".into()));
-    story.scratch.stepdiff(&["why", "--dry-run", "good", "bad"]).exits(1);
+    let report = story
+        .record("good", "")
+        .record("bad", "STRICT=1")
+        .diverges("good bad");
+    assert_eq!(
+        (findings(&report).len(), &report["bad"]["ending"]),
+        (0, &"exit status 2".into())
+    );
+    story
+        .scratch
+        .stepdiff(&["why", "--dry-run", "good", "bad"])
+        .exits(1);
 }
 
 #[test]
 fn the_runs_meet_again_after_loops_and_recursion() {
     let loops = Subject::new("gcc -O0", "loops.c", "");
-    loops.record("good", "LIMIT=1024 DEPTH=3000 LAST=0").record("bad", "LIMIT=20000 DEPTH=3001 LAST=1");
+    loops
+        .record("good", "LIMIT=1024 DEPTH=3000 LAST=0")
+        .record("bad", "LIMIT=20000 DEPTH=3001 LAST=1");
     let report = loops.diverges("good bad");
     let flow_at = |marker| {
         let line = marked_line("diff/loops.c", marker);
-        findings(&report).iter().find(|finding| finding["kind"] == "flow" && finding["line"] == line).unwrap()
+        findings(&report)
+            .iter()
+            .find(|finding| finding["kind"] == "flow" && finding["line"] == line)
+            .unwrap()
     };
-    assert_eq!(values(flow_at("counts")), ["runs the loop 1024 times", "runs the loop 20000 times"]);
+    assert_eq!(
+        values(flow_at("counts")),
+        ["runs the loop 1024 times", "runs the loop 20000 times"]
+    );
     assert_eq!(flow_at("bottom")["count"], 1);
-    assert_eq!(about(&report, "last")["line"], marked_line("diff/loops.c", "last"));
+    assert_eq!(
+        about(&report, "last")["line"],
+        marked_line("diff/loops.c", "last")
+    );
     assert!(findings(&report).len() < 16, "{report:#}");
 }
 
 #[test]
 fn an_inserted_record_is_one_difference_in_flow() {
     let loops = Subject::new("gcc -O0", "loops.c", "");
-    loops.record("good", "RECORDS=3141572653507732374626433").record("bad", "RECORDS=31415672653507732374626433");
+    loops
+        .record("good", "RECORDS=3141572653507732374626433")
+        .record("bad", "RECORDS=31415672653507732374626433");
     let report = loops.diverges("good bad");
-    let flows: Vec<_> = findings(&report).iter().filter(|finding| finding["kind"] == "flow").collect();
-    assert_eq!((flows.len(), &flows[0]["count"]), (1, &1.into()), "{report:#}");
+    let flows: Vec<_> = findings(&report)
+        .iter()
+        .filter(|finding| finding["kind"] == "flow")
+        .collect();
+    assert_eq!(
+        (flows.len(), &flows[0]["count"]),
+        (1, &1.into()),
+        "{report:#}"
+    );
 }
 
 #[test]
@@ -219,7 +353,12 @@ fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
     let whole = std::fs::read(loops.scratch.path("whole")).unwrap();
     for kept in [whole.len() / 2, whole.len() * 9 / 10] {
         loops.scratch.write("cut", &whole[..kept]);
-        assert!(loops.agrees("whole cut")["caveats"][0].as_str().unwrap().contains("the bad trace is incomplete"));
+        assert!(
+            loops.agrees("whole cut")["caveats"][0]
+                .as_str()
+                .unwrap()
+                .contains("the bad trace is incomplete")
+        );
         loops.agrees("cut whole");
     }
 }
@@ -227,11 +366,22 @@ fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
 #[test]
 fn tasks_pair_by_ancestry_whatever_their_order() {
     let tasks = Subject::new("gcc -O0 -pthread", "tasks.c", "--function 'task_*'");
-    tasks.record("good", "").record_command("backwards", "", "./program backwards").agrees("good backwards");
-    for (variable, function, task) in [("THREAD", "task_thread", "thread 3"), ("CHILD", "task_child", "process 3")] {
-        let report = tasks.record_command("bad", &format!("{variable}=1"), "./program backwards").diverges("good bad");
+    tasks
+        .record("good", "")
+        .record_command("backwards", "", "./program backwards")
+        .agrees("good backwards");
+    for (variable, function, task) in [
+        ("THREAD", "task_thread", "thread 3"),
+        ("CHILD", "task_child", "process 3"),
+    ] {
+        let report = tasks
+            .record_command("bad", &format!("{variable}=1"), "./program backwards")
+            .diverges("good bad");
         let share = about(&report, "share");
-        assert_eq!((&share["function"], &share["task"]), (&function.into(), &format!("program > {task}").into()));
+        assert_eq!(
+            (&share["function"], &share["task"]),
+            (&function.into(), &format!("program > {task}").into())
+        );
         assert_eq!(findings(&report)[0]["task"], share["task"]);
     }
 }
@@ -239,26 +389,46 @@ fn tasks_pair_by_ancestry_whatever_their_order() {
 #[test]
 fn further_runs_teach_what_no_rule_knows() {
     let coin = Subject::new("gcc -O0", "coin.c", "");
-    for (trace, variables, side) in [("good", "", "a"), ("again", "", "b"), ("third", "", "d"), ("bad", "LEVEL=1", "f")]
-    {
+    for (trace, variables, side) in [
+        ("good", "", "a"),
+        ("again", "", "b"),
+        ("third", "", "d"),
+        ("bad", "LEVEL=1", "f"),
+    ] {
         coin.record_command(trace, variables, &format!("./program 3< <(echo {side})"));
     }
     coin.diverges("good third");
-    assert!(coin.agrees("--also-good again good third")["set_aside"]["unstable"].as_u64() > Some(0));
+    assert!(
+        coin.agrees("--also-good again good third")["set_aside"]["unstable"].as_u64() > Some(0)
+    );
     let report = coin.diverges("--also-good again good bad");
-    let variables: Vec<_> = findings(&report).iter().map(|finding| finding["variable"].as_str().unwrap()).collect();
+    let variables: Vec<_> = findings(&report)
+        .iter()
+        .map(|finding| finding["variable"].as_str().unwrap())
+        .collect();
     assert_eq!(variables, ["getenv(\"LEVEL\")", "level"]);
-    assert_eq!(findings(&coin.diverges("--also-bad again bad good")).len(), 2);
+    assert_eq!(
+        findings(&coin.diverges("--also-bad again bad good")).len(),
+        2
+    );
 }
 
 #[test]
 fn two_builds_pair_by_their_lines_though_these_have_moved() {
     let old = Subject::new("gcc -O0", "story.c", "");
     let source = std::fs::read_to_string(fixture("diff/story.c")).unwrap();
-    let moved =
-        format!("\n\n\n{}", source.replace("    con->flags = 2;", "    /* The default. */\n\n    con->flags = 2;"));
+    let moved = format!(
+        "\n\n\n{}",
+        source.replace(
+            "    con->flags = 2;",
+            "    /* The default. */\n\n    con->flags = 2;"
+        )
+    );
     old.scratch.write("moved.c", &moved);
-    old.scratch.write("edited.c", moved.replace("con->flags = 2;", "con->flags = 7;"));
+    old.scratch.write(
+        "edited.c",
+        moved.replace("con->flags = 2;", "con->flags = 7;"),
+    );
     old.scratch.shell(
         "gcc -g -o moved moved.c; gcc -g -o edited edited.c; cp moved.c gone.c; gcc -g -o gone gone.c; rm gone.c",
     );
@@ -267,34 +437,59 @@ fn two_builds_pair_by_their_lines_though_these_have_moved() {
         old.record_command(&format!("{build}.trace"), "", &format!("./{build}"));
     }
     old.agrees("old moved.trace");
-    assert!(old.agrees("old gone.trace")["caveats"][0].as_str().unwrap().contains("approximate"));
+    assert!(
+        old.agrees("old gone.trace")["caveats"][0]
+            .as_str()
+            .unwrap()
+            .contains("approximate")
+    );
     let report = old.diverges("old edited.trace");
     let origin = &findings(&report)[0];
     let line = marked_line("diff/story.c", "asks") - 1;
-    assert_eq!((&origin["line"], &origin["bad_line"], values(origin)), (&line.into(), &(line + 5).into(), ["2", "7"]));
+    assert_eq!(
+        (&origin["line"], &origin["bad_line"], values(origin)),
+        (&line.into(), &(line + 5).into(), ["2", "7"])
+    );
 }
 
 #[test]
 fn long_text_is_compared_whole_and_shown_short_and_escaped() {
     let long = Subject::new("gcc -O0", "long.c", "");
-    let report = long.record("good", "LAST=a").record("bad", "LAST=b").diverges("good bad");
+    let report = long
+        .record("good", "LAST=a")
+        .record("bad", "LAST=b")
+        .diverges("good bad");
     let [good, bad] = values(about(&report, "text"));
     assert!(good != bad && good.len() < 300, "{good} {bad}");
-    assert_eq!(values(about(&report, "title")), [r#""\033]0;a\a""#, r#""\033]0;b\a""#]);
+    assert_eq!(
+        values(about(&report, "title")),
+        [r#""\033]0;a\a""#, r#""\033]0;b\a""#]
+    );
 }
 
 #[test]
 fn containers_are_compared_by_structure() {
     let cxx = Subject::new("g++ -O0 -std=c++17", "containers.cc", "--function traced");
-    let report = cxx.record("good", "").record("bad", "ITEM=1").diverges("good bad");
+    let report = cxx
+        .record("good", "")
+        .record("bad", "ITEM=1")
+        .diverges("good bad");
     for variable in ["numbers[2]", "ages[\"bob\"]", "*owned", "maybe"] {
         assert_eq!(values(about(&report, variable)), ["3", "4"]);
     }
     assert!(values(about(&report, "name"))[1].ends_with("place 4\""));
-    assert!(findings(&cxx.record("order", "ORDER=1").diverges("good order")).iter().all(|it| it["kind"] == "input"));
+    assert!(
+        findings(&cxx.record("order", "ORDER=1").diverges("good order"))
+            .iter()
+            .all(|it| it["kind"] == "input")
+    );
 
     let rust = Subject::new("rustc", "containers.rs", "--function '*traced'");
-    let report = rust.record("good", "").record("again", "").record("bad", "ITEM=1").diverges("good bad");
+    let report = rust
+        .record("good", "")
+        .record("again", "")
+        .record("bad", "ITEM=1")
+        .diverges("good bad");
     for variable in ["numbers[2]", "table[2]"] {
         assert_eq!(values(about(&report, variable)), ["3", "4"]);
     }
@@ -306,8 +501,19 @@ fn containers_are_compared_by_structure() {
 fn trouble_has_status_2_and_names_the_file() {
     let story = Subject::new("gcc -O0", "story.c", "");
     story.record("good", "").scratch.write("notes", "text\n");
-    story.diff("good missing").exits(2).says("cannot read missing");
-    story.diff("good notes").exits(2).says("notes is not a stepdiff trace");
-    story.diff("--also-good notes good good").exits(2).says("notes is not a stepdiff trace");
-    story.scratch.shell(&format!("cat good | {STEPDIFF} diff - <(cat good)"));
+    story
+        .diff("good missing")
+        .exits(2)
+        .says("cannot read missing");
+    story
+        .diff("good notes")
+        .exits(2)
+        .says("notes is not a stepdiff trace");
+    story
+        .diff("--also-good notes good good")
+        .exits(2)
+        .says("notes is not a stepdiff trace");
+    story
+        .scratch
+        .shell(&format!("cat good | {STEPDIFF} diff - <(cat good)"));
 }

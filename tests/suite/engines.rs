@@ -13,43 +13,86 @@ fn all_engines() -> impl Iterator<Item = &'static str> {
 }
 
 fn record(scratch: &Scratch, engine: &str, flags: &[&str], command: &[&str]) -> Ran {
-    scratch.stepdiff(&[&["record", "-o", engine, "--engine", engine], flags, &["--"], command].concat())
+    scratch.stepdiff(
+        &[
+            &["record", "-o", engine, "--engine", engine],
+            flags,
+            &["--"],
+            command,
+        ]
+        .concat(),
+    )
 }
 
 fn only_line(source: &str, marker: &str) -> String {
-    format!("process.statement(\"*@{source}:{}\")", marked_line(&format!("engines/{source}"), marker))
+    format!(
+        "process.statement(\"*@{source}:{}\")",
+        marked_line(&format!("engines/{source}"), marker)
+    )
 }
 
 /// The statements at a fixture's marked line.
 fn at(events: &[Value], source: &str, marker: &str) -> Vec<Value> {
     let line = marked_line(&format!("engines/{source}"), marker);
-    let is_there = |event: &&Value| event["line"] == line && event["file"].as_str().unwrap().ends_with(source);
-    events.iter().filter(|event| event["kind"] == "statement").filter(is_there).cloned().collect()
+    let is_there =
+        |event: &&Value| event["line"] == line && event["file"].as_str().unwrap().ends_with(source);
+    events
+        .iter()
+        .filter(|event| event["kind"] == "statement")
+        .filter(is_there)
+        .cloned()
+        .collect()
 }
 
 fn values(events: &[Value], name: &str) -> Vec<String> {
-    events.iter().map(|event| event["vars"][name].as_str().unwrap().to_owned()).collect()
+    events
+        .iter()
+        .map(|event| event["vars"][name].as_str().unwrap().to_owned())
+        .collect()
 }
 
 /// Runs a program untraced and under both engines, which must all agree. Addresses are the same in every run.
 fn same_everywhere(scratch: &Scratch, program: &str) -> Vec<Value> {
     let untraced = run(&mut scratch.command(program, &[])).success();
-    let probes = ["process.statement(\"*@*:*\")", "process.function(\"*\").call", "process.function(\"*\").return"];
+    let probes = [
+        "process.statement(\"*@*:*\")",
+        "process.function(\"*\").call",
+        "process.function(\"*\").return",
+    ];
     let [by_traps, by_copies] = ENGINES.map(|engine| {
-        let mut command = scratch.command("setarch", &["-R", STEPDIFF, "record", "-o", "trace", "--engine", engine]);
-        command.args(probes.iter().flat_map(|probe| ["--probe", probe])).args(["--", program]);
-        assert_eq!(run(&mut command).success().stdout, untraced.stdout, "under {engine}");
+        let mut command = scratch.command(
+            "setarch",
+            &["-R", STEPDIFF, "record", "-o", "trace", "--engine", engine],
+        );
+        command
+            .args(probes.iter().flat_map(|probe| ["--probe", probe]))
+            .args(["--", program]);
+        assert_eq!(
+            run(&mut command).success().stdout,
+            untraced.stdout,
+            "under {engine}"
+        );
         let mut events = scratch.events("trace");
         events.retain(|event| event["kind"] != "input");
         for event in &mut events {
-            event.as_object_mut().unwrap().retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
+            event
+                .as_object_mut()
+                .unwrap()
+                .retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
         }
         events
     });
     assert!(by_traps.len() > 20);
     let place = |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
-    assert_eq!(by_traps.iter().map(place).collect::<Vec<_>>(), by_copies.iter().map(place).collect::<Vec<_>>());
-    by_traps.into_iter().zip(by_copies).map(|(a, b)| Value::Array(vec![a, b])).collect()
+    assert_eq!(
+        by_traps.iter().map(place).collect::<Vec<_>>(),
+        by_copies.iter().map(place).collect::<Vec<_>>()
+    );
+    by_traps
+        .into_iter()
+        .zip(by_copies)
+        .map(|(a, b)| Value::Array(vec![a, b]))
+        .collect()
 }
 
 #[test]
@@ -57,11 +100,23 @@ fn eight_threads_lose_no_hit() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0 -pthread", "engines/threads.c", "threads");
     for engine in ENGINES {
-        let ran = record(&scratch, engine, &["--probe", &only_line("threads.c", "counted")], &["./threads"]).success();
+        let ran = record(
+            &scratch,
+            engine,
+            &["--probe", &only_line("threads.c", "counted")],
+            &["./threads"],
+        )
+        .success();
         assert_eq!(ran.stdout, "40000\n");
-        assert_eq!(at(&scratch.events(engine), "threads.c", "counted").len(), 40_000);
+        assert_eq!(
+            at(&scratch.events(engine), "threads.c", "counted").len(),
+            40_000
+        );
         let summary = scratch.summary(engine);
-        assert_eq!((&summary["threads"], &summary["lost"]), (&9.into(), &0.into()));
+        assert_eq!(
+            (&summary["threads"], &summary["lost"]),
+            (&9.into(), &0.into())
+        );
         assert_eq!(summary["engines"], serde_json::json!([engine]));
     }
 }
@@ -72,7 +127,10 @@ fn both_engines_capture_the_same_values() {
     let scratch = Scratch::new();
     for compiler in ["gcc -O2", "clang -O2 -no-pie", "gcc -O3 -static"] {
         scratch.build(compiler, "../../bench/hot.c", "hot");
-        for pair in same_everywhere(&scratch, "./hot").iter().filter(|pair| pair[0]["function"] != "main") {
+        for pair in same_everywhere(&scratch, "./hot")
+            .iter()
+            .filter(|pair| pair[0]["function"] != "main")
+        {
             assert_eq!(pair[0], pair[1], "{compiler}");
         }
     }
@@ -82,7 +140,13 @@ fn both_engines_capture_the_same_values() {
 fn jumps_coroutines_backtraces_and_live_flags_survive() {
     require!(installed("clang"), "clang is not installed");
     let scratch = Scratch::new();
-    for compiler in ["gcc -O0", "gcc -O2", "gcc -Os -no-pie -fno-pie", "clang -O2", "gcc -O2 -fcf-protection"] {
+    for compiler in [
+        "gcc -O0",
+        "gcc -O2",
+        "gcc -Os -no-pie -fno-pie",
+        "clang -O2",
+        "gcc -O2 -fcf-protection",
+    ] {
         scratch.build(compiler, "engines/control.c", "control");
         same_everywhere(&scratch, "./control");
     }
@@ -95,7 +159,11 @@ fn exceptions_unwind_through_traced_frames() {
     for compiler in ["g++ -O0", "g++ -O2", "clang++ -O0", "clang++ -O2"] {
         scratch.build(compiler, "engines/throws.cc", "throws");
         same_everywhere(&scratch, "./throws");
-        assert_eq!(at(&scratch.events("trace"), "throws.cc", "caught").len(), 3, "{compiler}");
+        assert_eq!(
+            at(&scratch.events("trace"), "throws.cc", "caught").len(),
+            3,
+            "{compiler}"
+        );
     }
 }
 
@@ -124,7 +192,11 @@ fn children_of_every_kind_are_followed() {
     for engine in ENGINES {
         record(&scratch, engine, &[], &["./family"]).exits(7);
         let visits = at(&scratch.events(engine), "family.c", "visit");
-        assert_eq!(values(&visits, "number"), ["1", "2", "3", "4", "4", "4", "4", "5", "6"], "{engine}");
+        assert_eq!(
+            values(&visits, "number"),
+            ["1", "2", "3", "4", "4", "4", "4", "5", "6"],
+            "{engine}"
+        );
         assert_eq!(scratch.summary(engine)["processes"], 7);
     }
 }
@@ -133,14 +205,31 @@ fn children_of_every_kind_are_followed() {
 fn libraries_are_armed_before_their_constructors_and_forgotten_when_unloaded() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/host.c", "host");
-    scratch.build("gcc -O0 -shared -fPIC -DNUMBER=1", "engines/plugin.c", "one.so");
-    scratch.build("gcc -O1 -shared -fPIC -DNUMBER=2", "engines/plugin.c", "two.so");
+    scratch.build(
+        "gcc -O0 -shared -fPIC -DNUMBER=1",
+        "engines/plugin.c",
+        "one.so",
+    );
+    scratch.build(
+        "gcc -O1 -shared -fPIC -DNUMBER=2",
+        "engines/plugin.c",
+        "two.so",
+    );
     for engine in ENGINES {
-        let ran = record(&scratch, engine, &[], &["./host", "./one.so", "./two.so", "./one.so"]).success();
+        let ran = record(
+            &scratch,
+            engine,
+            &[],
+            &["./host", "./one.so", "./two.so", "./one.so"],
+        )
+        .success();
         assert_eq!(ran.stdout, "1\n2\n1\n");
         let events = scratch.events(engine);
         assert_eq!(at(&events, "plugin.c", "constructor").len(), 3);
-        assert_eq!(values(&at(&events, "plugin.c", "answer"), "number"), ["1", "2", "1"]);
+        assert_eq!(
+            values(&at(&events, "plugin.c", "answer"), "number"),
+            ["1", "2", "1"]
+        );
     }
 }
 
@@ -150,9 +239,18 @@ fn the_programs_own_traps_and_faults_reach_its_handlers() {
     for compiler in ["gcc -O0", "gcc -O2"] {
         scratch.build(compiler, "engines/signals.c", "signals");
         for engine in ENGINES {
-            assert_eq!(record(&scratch, engine, &[], &["./signals"]).success().stdout, "undisturbed\n");
+            assert_eq!(
+                record(&scratch, engine, &[], &["./signals"])
+                    .success()
+                    .stdout,
+                "undisturbed\n"
+            );
             let events = scratch.events(engine);
-            assert_eq!(["own-trap", "fault"].map(|marker| at(&events, "signals.c", marker).len()), [1, 1], "{engine}");
+            assert_eq!(
+                ["own-trap", "fault"].map(|marker| at(&events, "signals.c", marker).len()),
+                [1, 1],
+                "{engine}"
+            );
         }
     }
 }
@@ -173,11 +271,23 @@ fn a_restartable_sequence_runs_untouched_and_its_sites_are_reported() {
     let scratch = Scratch::new();
     for compiler in ["gcc -no-pie", "gcc -fuse-ld=lld"] {
         scratch.build(compiler, "engines/sequence.c", "sequence");
-        require!(run(&mut scratch.command("./sequence", &[])).success().stdout == "counted\n", "there is no rseq");
+        require!(
+            run(&mut scratch.command("./sequence", &[]))
+                .success()
+                .stdout
+                == "counted\n",
+            "there is no rseq"
+        );
         for engine in all_engines() {
-            let ran = record(&scratch, engine, &[], &["./sequence"]).success().says("restartable sequence");
+            let ran = record(&scratch, engine, &[], &["./sequence"])
+                .success()
+                .says("restartable sequence");
             assert_eq!(ran.stdout, "counted\n", "{compiler}, {engine}");
-            assert_eq!(at(&scratch.events(engine), "sequence.c", "committed").len(), 20, "{compiler}, {engine}");
+            assert_eq!(
+                at(&scratch.events(engine), "sequence.c", "committed").len(),
+                20,
+                "{compiler}, {engine}"
+            );
         }
     }
 }
@@ -202,7 +312,11 @@ fn a_daemon_is_followed_through_two_forks_and_the_closing_of_its_descriptors() {
     for engine in all_engines() {
         record(&scratch, engine, &[], &["./detaches"]).exits(3);
         assert_eq!(scratch.shell("cat alive; rm alive").stdout, "yes");
-        assert_eq!(values(&at(&scratch.events(engine), "detaches.c", "alive"), "first"), ["0"], "{engine}");
+        assert_eq!(
+            values(&at(&scratch.events(engine), "detaches.c", "alive"), "first"),
+            ["0"],
+            "{engine}"
+        );
     }
 }
 
@@ -212,10 +326,23 @@ fn a_process_is_let_go_before_it_forks_a_child_that_is_closed_to_us() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/detaches.c", "detaches");
     for engine in ENGINES {
-        let words = ["record", "-o", engine, "--engine", engine, "--", "./detaches", "undumpable"];
-        run(scratch.unprivileged().args(words)).exits(3).says("undumpable");
+        let words = [
+            "record",
+            "-o",
+            engine,
+            "--engine",
+            engine,
+            "--",
+            "./detaches",
+            "undumpable",
+        ];
+        run(scratch.unprivileged().args(words))
+            .exits(3)
+            .says("undumpable");
         assert_eq!(scratch.summary(engine)["gaps"], 1);
-        support::wait_until("it is alive", || std::fs::read(scratch.path("alive")).is_ok_and(|text| text == b"yes"));
+        support::wait_until("it is alive", || {
+            std::fs::read(scratch.path("alive")).is_ok_and(|text| text == b"yes")
+        });
         scratch.shell("rm alive");
     }
 }
@@ -225,9 +352,19 @@ fn a_mark_argument_of_unknown_form_spoils_no_other() {
     let scratch = Scratch::new();
     scratch.build("gcc -O2", "engines/odd_mark.c", "odd");
     for engine in all_engines() {
-        record(&scratch, engine, &["--inputs", "off", "--probe", "process.mark(\"odd\")"], &["./odd"]).success();
+        record(
+            &scratch,
+            engine,
+            &["--inputs", "off", "--probe", "process.mark(\"odd\")"],
+            &["./odd"],
+        )
+        .success();
         let marks = scratch.events(engine);
-        assert_eq!(["$arg1", "$arg2", "$arg3"].map(|name| values(&marks, name).concat()), ["7", "?", "9"], "{engine}");
+        assert_eq!(
+            ["$arg1", "$arg2", "$arg3"].map(|name| values(&marks, name).concat()),
+            ["7", "?", "9"],
+            "{engine}"
+        );
     }
 }
 
@@ -238,15 +375,29 @@ fn signals_at_any_address_neither_lose_nor_repeat_a_hit() {
     for (engine, turns) in [("ptrace", 300), ("rewrite", 30_000)] {
         let command = ["./storm", &turns.to_string()];
         let untraced = run(&mut scratch.command(command[0], &command[1..])).success();
-        let ran =
-            record(&scratch, engine, &["--time", "exact", "--function", "mix", "--function", "on_timer"], &command);
+        let ran = record(
+            &scratch,
+            engine,
+            &[
+                "--time",
+                "exact",
+                "--function",
+                "mix",
+                "--function",
+                "on_timer",
+            ],
+            &command,
+        );
         assert_eq!(ran.stdout, untraced.stdout, "{}", ran.stderr);
         let events = scratch.events(engine);
         assert_eq!(
             values(&at(&events, "storm.c", "turn"), "turn"),
             (0..turns).map(|n| n.to_string()).collect::<Vec<_>>()
         );
-        ran.says(&format!("handled {}\n", at(&events, "storm.c", "handled").len()));
+        ran.says(&format!(
+            "handled {}\n",
+            at(&events, "storm.c", "handled").len()
+        ));
     }
 }
 
@@ -255,13 +406,29 @@ fn the_last_events_before_a_crash_or_a_kill_are_kept() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/crash.c", "crash");
     for engine in ENGINES {
-        for (command, status, marker) in [(&["./crash"][..], 139, "crash"), (&["./crash", "kill"], 137, "killed")] {
+        for (command, status, marker) in [
+            (&["./crash"][..], 139, "crash"),
+            (&["./crash", "kill"], 137, "killed"),
+        ] {
             let ran = record(&scratch, engine, &[], command).exits(status);
-            let statements: Vec<_> = scratch.events(engine).into_iter().filter(|e| e["kind"] == "statement").collect();
-            assert_eq!(values(&at(&statements[statements.len() - 1..], "crash.c", marker), "last"), ["42"]);
+            let statements: Vec<_> = scratch
+                .events(engine)
+                .into_iter()
+                .filter(|e| e["kind"] == "statement")
+                .collect();
+            assert_eq!(
+                values(
+                    &at(&statements[statements.len() - 1..], "crash.c", marker),
+                    "last"
+                ),
+                ["42"]
+            );
             let address = format!("SIGSEGV at {},", ran.stdout.trim());
             let shown = scratch.stepdiff(&["show", engine]).success().stdout;
-            assert!(marker == "killed" || shown.contains(&address), "no {address} in\n{shown}");
+            assert!(
+                marker == "killed" || shown.contains(&address),
+                "no {address} in\n{shown}"
+            );
         }
     }
 }
@@ -271,10 +438,24 @@ fn events_come_out_in_the_order_of_their_synchronisation() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0 -pthread", "engines/relay.c", "relay");
     let probe = only_line("relay.c", "turn");
-    for (engine, time) in [("ptrace", "coarse"), ("rewrite", "coarse"), ("rewrite", "exact")] {
-        record(&scratch, engine, &["--probe", &probe, "--time", time], &["./relay"]).success();
+    for (engine, time) in [
+        ("ptrace", "coarse"),
+        ("rewrite", "coarse"),
+        ("rewrite", "exact"),
+    ] {
+        record(
+            &scratch,
+            engine,
+            &["--probe", &probe, "--time", time],
+            &["./relay"],
+        )
+        .success();
         let turns = values(&at(&scratch.events(engine), "relay.c", "turn"), "turn");
-        assert_eq!(turns, (0..800).map(|turn| turn.to_string()).collect::<Vec<_>>(), "{engine}, {time}");
+        assert_eq!(
+            turns,
+            (0..800).map(|turn| turn.to_string()).collect::<Vec<_>>(),
+            "{engine}, {time}"
+        );
     }
 }
 
@@ -295,20 +476,49 @@ fn a_full_buffer_loses_nothing() {
 fn a_function_that_cannot_be_moved_keeps_its_traps_and_says_so() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/unmovable.c", "unmovable");
-    assert_eq!(record(&scratch, "rewrite", &[], &["./unmovable"]).success().stdout, "90909090\n");
-    assert_eq!(at(&scratch.events("rewrite"), "unmovable.c", "returned").len(), 1);
-    let summary = scratch.stepdiff(&["show", "--summary", "rewrite"]).success().stdout;
-    assert!(summary.contains("reads or writes its own code"), "{summary}");
-    assert_eq!(scratch.summary("rewrite")["engines"], serde_json::json!(["rewrite"]));
+    assert_eq!(
+        record(&scratch, "rewrite", &[], &["./unmovable"])
+            .success()
+            .stdout,
+        "90909090\n"
+    );
+    assert_eq!(
+        at(&scratch.events("rewrite"), "unmovable.c", "returned").len(),
+        1
+    );
+    let summary = scratch
+        .stepdiff(&["show", "--summary", "rewrite"])
+        .success()
+        .stdout;
+    assert!(
+        summary.contains("reads or writes its own code"),
+        "{summary}"
+    );
+    assert_eq!(
+        scratch.summary("rewrite")["engines"],
+        serde_json::json!(["rewrite"])
+    );
 }
 
 #[test]
 fn a_seccomp_filter_never_sees_our_calls() {
-    require!(support::is_root(), "only root can try both with and without privileges");
+    require!(
+        support::is_root(),
+        "only root can try both with and without privileges"
+    );
     let scratch = Scratch::new();
     scratch.build("gcc -O0 -pthread", "engines/guarded.c", "guarded");
     for mut command in [scratch.command(STEPDIFF, &[]), scratch.unprivileged()] {
-        let ran = run(command.args(["record", "-o", "trace", "--engine", "rewrite", "--", "./guarded"])).success();
+        let ran = run(command.args([
+            "record",
+            "-o",
+            "trace",
+            "--engine",
+            "rewrite",
+            "--",
+            "./guarded",
+        ]))
+        .success();
         assert_eq!(ran.stdout, "14850\n");
         assert_eq!(at(&scratch.events("trace"), "guarded.c", "turn").len(), 300);
         std::fs::remove_file(scratch.path("trace")).unwrap();
@@ -317,16 +527,29 @@ fn a_seccomp_filter_never_sees_our_calls() {
 
 #[test]
 fn all_of_the_c_library_can_be_rewritten() {
-    require!(std::path::Path::new("/usr/share/doc/libc6-dbg").exists(), "libc6-dbg is not installed");
+    require!(
+        std::path::Path::new("/usr/share/doc/libc6-dbg").exists(),
+        "libc6-dbg is not installed"
+    );
     let scratch = Scratch::new();
     scratch.build("gcc -O2 -pthread", "engines/family.c", "family");
     scratch.build("gcc -O2", "engines/control.c", "control");
     let flags = ["--lib", "libc.so*", "--vars", "none"];
     record(&scratch, "rewrite", &flags, &["./family"]).exits(7);
     let untraced = run(&mut scratch.command("./control", &[])).stdout;
-    assert_eq!(record(&scratch, "rewrite", &flags, &["./control"]).success().stdout, untraced);
-    assert_eq!(scratch.summary("rewrite")["fallbacks"], serde_json::json!({}));
-    assert!(
-        scratch.events("rewrite").iter().any(|event| event["function"].as_str().is_some_and(|f| f.contains("qsort")))
+    assert_eq!(
+        record(&scratch, "rewrite", &flags, &["./control"])
+            .success()
+            .stdout,
+        untraced
     );
+    assert_eq!(
+        scratch.summary("rewrite")["fallbacks"],
+        serde_json::json!({})
+    );
+    assert!(scratch.events("rewrite").iter().any(|event| {
+        event["function"]
+            .as_str()
+            .is_some_and(|f| f.contains("qsort"))
+    }));
 }

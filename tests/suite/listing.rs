@@ -18,7 +18,12 @@ pub fn built(compiler: &str, source: &str) -> Scratch {
 
 /// What `-l` prints for a point in `./prog`, without the `process(..).` and the fixtures' folder.
 pub fn list(scratch: &Scratch, point: &str) -> Vec<String> {
-    shortened(&scratch.stepdiff(&["-l", &format!("process(\"./prog\").{point}")]).success().stdout)
+    shortened(
+        &scratch
+            .stepdiff(&["-l", &format!("process(\"./prog\").{point}")])
+            .success()
+            .stdout,
+    )
 }
 
 pub fn shortened(listing: &str) -> Vec<String> {
@@ -26,22 +31,34 @@ pub fn shortened(listing: &str) -> Vec<String> {
         let line = line.split_once("\").").unwrap().1;
         ["places/", "forms/"]
             .iter()
-            .fold(line.to_owned(), |line, area| line.replace(fixture(area).to_str().unwrap(), ""))
+            .fold(line.to_owned(), |line, area| {
+                line.replace(fixture(area).to_str().unwrap(), "")
+            })
     };
     listing.lines().map(short).collect()
 }
 
 pub fn refusal(scratch: &Scratch, point: &str) -> Ran {
-    let ran = scratch.stepdiff(&["-l", &format!("process(\"./prog\").{point}")]).exits(1);
+    let ran = scratch
+        .stepdiff(&["-l", &format!("process(\"./prog\").{point}")])
+        .exits(1);
     assert_eq!(ran.stdout, "");
     ran
 }
 
 /// The events of one run of `./prog`, with these flags of `record`.
 fn record(scratch: &Scratch, flags: &[&str]) -> Vec<Value> {
-    scratch.stepdiff(&[&["record", "-o", "trace"], flags, &["--", "./prog"]].concat()).success();
-    let is_probe = |event: &Value| ["statement", "call", "return", "mark"].contains(&event["kind"].as_str().unwrap());
-    scratch.events("trace").into_iter().filter(is_probe).collect()
+    scratch
+        .stepdiff(&[&["record", "-o", "trace"], flags, &["--", "./prog"]].concat())
+        .success();
+    let is_probe = |event: &Value| {
+        ["statement", "call", "return", "mark"].contains(&event["kind"].as_str().unwrap())
+    };
+    scratch
+        .events("trace")
+        .into_iter()
+        .filter(is_probe)
+        .collect()
 }
 
 fn probe(scratch: &Scratch, point: &str) -> Vec<Value> {
@@ -49,25 +66,39 @@ fn probe(scratch: &Scratch, point: &str) -> Vec<Value> {
 }
 
 fn count(events: &[Value], kind: &str, function: &str) -> usize {
-    events.iter().filter(|event| event["kind"] == kind && event["function"] == function).count()
+    events
+        .iter()
+        .filter(|event| event["kind"] == kind && event["function"] == function)
+        .count()
 }
 
 fn on_line(events: &[Value], source: &str, marker: &str) -> usize {
     let line = marked_line(source, marker);
-    events.iter().filter(|event| event["line"] == line && event["file"].as_str().unwrap().ends_with(source)).count()
+    events
+        .iter()
+        .filter(|event| event["line"] == line && event["file"].as_str().unwrap().ends_with(source))
+        .count()
 }
 
 fn script(scratch: &Scratch, text: &str) -> String {
-    scratch.stepdiff(&["-e", text, "-c", "./prog"]).success().stdout
+    scratch
+        .stepdiff(&["-e", text, "-c", "./prog"])
+        .success()
+        .stdout
 }
 
 /// readelf's statement rows in the file with this name, as address and line, in table order.
 fn statement_rows(scratch: &Scratch, file: &str) -> Vec<(u64, u64)> {
-    let table = scratch.shell("readelf -W --debug-dump=decodedline prog").stdout;
+    let table = scratch
+        .shell("readelf -W --debug-dump=decodedline prog")
+        .stdout;
     let row = |text: &str| {
         let words: Vec<&str> = text.split_whitespace().collect();
         (words.first()?.ends_with(file) && words.last() == Some(&"x")).then_some(())?;
-        Some((hex(words[2]), words[1].parse().ok().filter(|&line| line != 0)?))
+        Some((
+            hex(words[2]),
+            words[1].parse().ok().filter(|&line| line != 0)?,
+        ))
     };
     table.lines().filter_map(row).collect()
 }
@@ -77,17 +108,40 @@ fn hex(text: &str) -> u64 {
 }
 
 fn line_numbers(listing: &[String]) -> BTreeSet<u64> {
-    listing.iter().map(|name| name.trim_end_matches("\")").rsplit(':').next().unwrap().parse().unwrap()).collect()
+    listing
+        .iter()
+        .map(|name| {
+            name.trim_end_matches("\")")
+                .rsplit(':')
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
+        })
+        .collect()
 }
 
 #[test]
 fn the_listed_lines_are_readelfs_statement_rows() {
-    for build in ["gcc -O0 -gdwarf-4", "gcc -O1", "gcc -O3 -no-pie", "clang -O0", "clang -O3 -gdwarf-4"] {
+    for build in [
+        "gcc -O0 -gdwarf-4",
+        "gcc -O1",
+        "gcc -O3 -no-pie",
+        "clang -O0",
+        "clang -O3 -gdwarf-4",
+    ] {
         let scratch = built(build, CALLS);
         for file in ["calls.c", "square.h"] {
-            let expected: BTreeSet<u64> = statement_rows(&scratch, file).into_iter().map(|(_, line)| line).collect();
+            let expected: BTreeSet<u64> = statement_rows(&scratch, file)
+                .into_iter()
+                .map(|(_, line)| line)
+                .collect();
             assert!(!expected.is_empty());
-            assert_eq!(line_numbers(&list(&scratch, &format!("statement(\"*@{file}:*\")"))), expected, "{build}");
+            assert_eq!(
+                line_numbers(&list(&scratch, &format!("statement(\"*@{file}:*\")"))),
+                expected,
+                "{build}"
+            );
         }
     }
 }
@@ -102,24 +156,51 @@ fn a_line_fires_once_each_time_control_enters_it() {
             "steps",
             "break *main\nrun\nset $top = $sp\nwhile $sp <= $top\nprintf \"pc %lx\\n\", $pc\nstepi\nend\n",
         );
-        let stepped = scratch.shell("gdb -nx -batch -iex 'set debug-file-directory /nonexistent' -x steps prog").stdout;
-        let path: Vec<u64> = stepped.lines().filter_map(|line| line.strip_prefix("pc ")).map(hex).collect();
+        let stepped = scratch
+            .shell("gdb -nx -batch -iex 'set debug-file-directory /nonexistent' -x steps prog")
+            .stdout;
+        let path: Vec<u64> = stepped
+            .lines()
+            .filter_map(|line| line.strip_prefix("pc "))
+            .map(hex)
+            .collect();
         let rows = statement_rows(&scratch, "lines.c");
         let events = record(&scratch, &["--vars", "none"]);
-        for function in ["counted", "one_line", "tested_first", "chosen", "dispatched", "nested", "headed"] {
-            let symbol = scratch.shell(&format!("nm -S prog | grep -E ' {function}$'")).stdout;
+        for function in [
+            "counted",
+            "one_line",
+            "tested_first",
+            "chosen",
+            "dispatched",
+            "nested",
+            "headed",
+        ] {
+            let symbol = scratch
+                .shell(&format!("nm -S prog | grep -E ' {function}$'"))
+                .stdout;
             let [start, size] = [0, 1].map(|index| hex(symbol.split(' ').nth(index).unwrap()));
-            let fired = events.iter().filter(|event| event["kind"] == "statement" && event["function"] == function);
+            let fired = events
+                .iter()
+                .filter(|event| event["kind"] == "statement" && event["function"] == function);
             let fired: Vec<u64> = fired.map(|event| event["line"].as_u64().unwrap()).collect();
             assert!(!fired.is_empty());
             let loops = !["chosen", "dispatched"].contains(&function);
-            assert_eq!(fired, lines_entered(&path, start..start + size, &rows, loops), "{function} under {build}");
+            assert_eq!(
+                fired,
+                lines_entered(&path, start..start + size, &rows, loops),
+                "{function} under {build}"
+            );
         }
     }
 }
 
 /// In a function without loops, a backward jump only rejoins from a block that was moved out of line.
-fn lines_entered(path: &[u64], function: std::ops::Range<u64>, rows: &[(u64, u64)], loops: bool) -> Vec<u64> {
+fn lines_entered(
+    path: &[u64],
+    function: std::ops::Range<u64>,
+    rows: &[(u64, u64)],
+    loops: bool,
+) -> Vec<u64> {
     let (mut entered, mut current) = (Vec::new(), None);
     for step in path.windows(2).filter(|step| function.contains(&step[1])) {
         if !function.contains(&step[0]) || loops && step[1] <= step[0] {
@@ -135,7 +216,14 @@ fn lines_entered(path: &[u64], function: std::ops::Range<u64>, rows: &[(u64, u64
 #[test]
 fn a_line_fires_as_often_when_it_is_probed_alone() {
     let scratch = built("gcc -O0", LINES);
-    for (marker, times) in [("header", 4), ("body", 3), ("one_line", 4), ("while", 4), ("choice", 7), ("turn", 6)] {
+    for (marker, times) in [
+        ("header", 4),
+        ("body", 3),
+        ("one_line", 4),
+        ("while", 4),
+        ("choice", 7),
+        ("turn", 6),
+    ] {
         let point = format!("statement(\"*@lines.c:{}\")", marked_line(LINES, marker));
         assert_eq!(probe(&scratch, &point).len(), times, "{marker}");
     }
@@ -144,33 +232,64 @@ fn a_line_fires_as_often_when_it_is_probed_alone() {
 #[test]
 fn a_call_fires_once_even_where_a_loop_starts_the_function() {
     for build in BUILDS {
-        assert_eq!(probe(&built(build, LINES), "function(\"headed\").call").len(), 2, "{build}");
+        assert_eq!(
+            probe(&built(build, LINES), "function(\"headed\").call").len(),
+            2,
+            "{build}"
+        );
     }
-    assert_eq!(probe(&built("gcc -O2 -g0", LINES), "function(\"headed\").call").len(), 2);
+    assert_eq!(
+        probe(&built("gcc -O2 -g0", LINES), "function(\"headed\").call").len(),
+        2
+    );
 }
 
 #[test]
 fn parameters_are_read_after_the_prologue() {
-    for build in ["gcc -O0", "gcc -O0 -fomit-frame-pointer -fstack-protector-all", "clang -O0", "clang -O2"] {
+    for build in [
+        "gcc -O0",
+        "gcc -O0 -fomit-frame-pointer -fstack-protector-all",
+        "clang -O0",
+        "clang -O2",
+    ] {
         let scratch = built(build, CALLS);
         let opening = format!("statement(\"add@calls.c:{}\")", marked_line(CALLS, "add"));
         for point in ["function(\"add\")", "function(\"a?d@*.c\").call", &opening] {
             let vars = &probe(&scratch, point)[0]["vars"];
-            assert_eq!((&vars["a"], &vars["b"]), (&"40".into(), &"2".into()), "{point} under {build}");
+            assert_eq!(
+                (&vars["a"], &vars["b"]),
+                (&"40".into(), &"2".into()),
+                "{point} under {build}"
+            );
         }
     }
 }
 
 #[test]
 fn every_call_that_returns_has_one_return() {
-    for build in ["gcc -O0", "gcc -O2", "gcc -O2 -fno-pie -no-pie", "gcc -O2 -g0", "clang -O2"] {
+    for build in [
+        "gcc -O0",
+        "gcc -O2",
+        "gcc -O2 -fno-pie -no-pie",
+        "gcc -O2 -g0",
+        "clang -O2",
+    ] {
         let events = probe(&built(build, CALLS), "function(\"*\").{call,return}");
-        for (function, calls) in [("add", 2), ("forwards", 1), ("through_pointer", 1), ("dispatch", 6), ("checked", 2)]
-        {
+        for (function, calls) in [
+            ("add", 2),
+            ("forwards", 1),
+            ("through_pointer", 1),
+            ("dispatch", 6),
+            ("checked", 2),
+        ] {
             let counts = ["call", "return"].map(|kind| count(&events, kind, function));
             assert_eq!(counts, [calls, calls], "{function} under {build}");
         }
-        assert_eq!(["call", "return"].map(|kind| count(&events, kind, "leaves")), [1, 0], "{build}");
+        assert_eq!(
+            ["call", "return"].map(|kind| count(&events, kind, "leaves")),
+            [1, 0],
+            "{build}"
+        );
     }
 }
 
@@ -178,20 +297,42 @@ fn every_call_that_returns_has_one_return() {
 fn exceptions_and_panics_pass_through_return_probes() {
     for build in ["g++ -O0", "clang++ -O2"] {
         let scratch = built(build, "places/names.cpp");
-        let events = probe(&scratch, "{function(\"risky\").{call,return}, statement(\"main@*:*\")}");
-        assert_eq!(["call", "return"].map(|kind| count(&events, kind, "risky")), [3, 2], "{build}");
+        let events = probe(
+            &scratch,
+            "{function(\"risky\").{call,return}, statement(\"main@*:*\")}",
+        );
+        assert_eq!(
+            ["call", "return"].map(|kind| count(&events, kind, "risky")),
+            [3, 2],
+            "{build}"
+        );
         assert_eq!(on_line(&events, "places/names.cpp", "caught"), 1, "{build}");
     }
-    let events = probe(&built("rustc", "places/names.rs"), "function(\"Counter::bump\").{call,return}");
-    assert_eq!(["call", "return"].map(|kind| count(&events, kind, "names::Counter::bump")), [3, 2]);
+    let events = probe(
+        &built("rustc", "places/names.rs"),
+        "function(\"Counter::bump\").{call,return}",
+    );
+    assert_eq!(
+        ["call", "return"].map(|kind| count(&events, kind, "names::Counter::bump")),
+        [3, 2]
+    );
 }
 
 #[test]
 fn a_cold_part_belongs_to_its_function_and_is_no_call() {
     let scratch = built("gcc -O2", CALLS);
     scratch.shell("nm prog | grep checked.cold");
-    let events = probe(&scratch, "{function(\"checked*\"), statement(\"checked@*:*\")}");
-    assert_eq!((count(&events, "call", "checked"), on_line(&events, CALLS, "unlikely")), (2, 1));
+    let events = probe(
+        &scratch,
+        "{function(\"checked*\"), statement(\"checked@*:*\")}",
+    );
+    assert_eq!(
+        (
+            count(&events, "call", "checked"),
+            on_line(&events, CALLS, "unlikely")
+        ),
+        (2, 1)
+    );
     assert!(events.iter().all(|event| event["function"] == "checked"));
 }
 
@@ -199,20 +340,38 @@ fn a_cold_part_belongs_to_its_function_and_is_no_call() {
 fn every_instance_of_an_inline_function_is_probed() {
     for build in BUILDS {
         let scratch = built(build, CALLS);
-        let events = probe(&scratch, "{function(\"square\"), statement(\"square@square.h:*\")}");
+        let events = probe(
+            &scratch,
+            "{function(\"square\"), statement(\"square@square.h:*\")}",
+        );
         assert_eq!(count(&events, "call", "square"), 4, "{build}");
         assert_eq!(on_line(&events, "places/square.h", "product"), 4, "{build}");
     }
-    let name = format!("function(\"square@square.h:{}\")", marked_line("places/square.h", "square"));
+    let name = format!(
+        "function(\"square@square.h:{}\")",
+        marked_line("places/square.h", "square")
+    );
     let expected = [".call", ".inline", ".return"].map(|suffix| format!("{name}{suffix}"));
-    assert_eq!(list(&built("gcc -O2", CALLS), "function(\"square\").*"), expected);
+    assert_eq!(
+        list(&built("gcc -O2", CALLS), "function(\"square\").*"),
+        expected
+    );
 }
 
 #[test]
 fn lines_that_share_an_address_fire_in_order_under_their_own_functions() {
     let path = |build| {
-        let events =
-            record(&built(build, CALLS), &["--function", "squares", "--function", "square", "--function", "twice"]);
+        let events = record(
+            &built(build, CALLS),
+            &[
+                "--function",
+                "squares",
+                "--function",
+                "square",
+                "--function",
+                "twice",
+            ],
+        );
         let from_squares = events
             .iter()
             .filter(|event| event["kind"] == "statement")
@@ -239,21 +398,32 @@ fn lines_keep_their_functions_when_only_some_units_have_mapped_paths() {
          gcc -g -O2 -flto -ffile-prefix-map=$PWD=./build -c ../src/calls.c; gcc -g -O2 -flto calls.o -o ../prog"
     ));
     let listed = list(&scratch, "statement(\"square@*:*\")");
-    assert!(listed.len() == 3 && listed.iter().all(|name| name.contains("square.h")), "{listed:?}");
+    assert!(
+        listed.len() == 3 && listed.iter().all(|name| name.contains("square.h")),
+        "{listed:?}"
+    );
 }
 
 #[test]
 fn lines_are_picked_by_list_range_offset_and_nearness() {
     let scratch = built("gcc -O0", LINES);
-    let [header, body, after] = ["header", "body", "after_gap"].map(|marker| marked_line(LINES, marker));
-    let lines =
-        |spec: String| Vec::from_iter(line_numbers(&list(&scratch, &format!("statement(\"counted@lines.c{spec}\")"))));
+    let [header, body, after] =
+        ["header", "body", "after_gap"].map(|marker| marked_line(LINES, marker));
+    let lines = |spec: String| {
+        Vec::from_iter(line_numbers(&list(
+            &scratch,
+            &format!("statement(\"counted@lines.c{spec}\")"),
+        )))
+    };
     assert_eq!(lines(format!(":{header}-{after}")), [header, body, after]);
     assert_eq!(lines(format!(":{header},{after}")), [header, after]);
     assert_eq!(lines("+2".to_owned()), [header]);
     let gap = format!("statement(\"counted@lines.c:{}\")", body + 1);
     refusal(&scratch, &gap).says(&format!("(try :{body} or :{after})"));
-    assert_eq!(list(&scratch, &format!("{gap}.nearest")), [format!("{gap}.nearest")]);
+    assert_eq!(
+        list(&scratch, &format!("{gap}.nearest")),
+        [format!("{gap}.nearest")]
+    );
     assert_eq!(probe(&scratch, &format!("{gap}.nearest"))[0]["line"], after);
 }
 
@@ -268,7 +438,10 @@ fn an_address_must_start_an_instruction() {
         entry + 4
     ));
     refusal(&scratch, "statement(1)").says("in no function");
-    assert_eq!(list(&scratch, &format!("function({:#x})", entry + 2)), list(&scratch, "function(\"add\")"));
+    assert_eq!(
+        list(&scratch, &format!("function({:#x})", entry + 2)),
+        list(&scratch, "function(\"add\")")
+    );
 }
 
 #[test]
@@ -278,46 +451,79 @@ fn labels_callees_and_stubs_fire_where_they_should() {
         probe process.function("forwards").callee("add") { println("callee ", $b) }
         probe process.plt("memcmp") { println("plt") }
         probe process.plt("memcmp").return { println("back") }"#;
-    for build in
-        ["gcc -O0", "gcc -O2", "gcc -O2 -fcf-protection -Wl,-z,ibtplt", "gcc -O2 -fuse-ld=lld", "gcc -O2 -fuse-ld=mold"]
-    {
-        assert_eq!(script(&built(build, CALLS), text), "callee 1\nlabel\nplt\nback\n", "{build}");
+    for build in [
+        "gcc -O0",
+        "gcc -O2",
+        "gcc -O2 -fcf-protection -Wl,-z,ibtplt",
+        "gcc -O2 -fuse-ld=lld",
+        "gcc -O2 -fuse-ld=mold",
+    ] {
+        assert_eq!(
+            script(&built(build, CALLS), text),
+            "callee 1\nlabel\nplt\nback\n",
+            "{build}"
+        );
     }
 }
 
 #[test]
 fn callees_go_as_deep_as_asked() {
     let scratch = built("gcc -O2", CALLS);
-    let reaches =
-        |depth, callee: &str| list(&scratch, &format!("function(\"main\").callees({depth})")).concat().contains(callee);
-    assert!(reaches(1, "callee(\"squares@") && !reaches(1, "callee(\"twice@") && !reaches(1, "callee(\"complain@"));
+    let reaches = |depth, callee: &str| {
+        list(&scratch, &format!("function(\"main\").callees({depth})"))
+            .concat()
+            .contains(callee)
+    };
+    assert!(
+        reaches(1, "callee(\"squares@")
+            && !reaches(1, "callee(\"twice@")
+            && !reaches(1, "callee(\"complain@")
+    );
     assert!(reaches(2, "callee(\"twice@") && reaches(2, "callee(\"complain@"));
 }
 
 #[test]
 fn an_ifunc_is_probed_in_the_implementation_that_runs() {
     let scratch = built("gcc -O0 -fno-builtin", CALLS);
-    let text =
-        r#"probe process.library("libc.so.6").function("memcmp") { if (register("rdx") == 7) println(ppfunc()) }"#;
+    let text = r#"probe process.library("libc.so.6").function("memcmp") { if (register("rdx") == 7) println(ppfunc()) }"#;
     let said = script(&scratch, text);
-    assert!(said.starts_with("__memcmp_") && said.lines().count() == 1, "{said}");
+    assert!(
+        said.starts_with("__memcmp_") && said.lines().count() == 1,
+        "{said}"
+    );
 }
 
 #[test]
 fn marks_survive_merging_and_garbage_collection_under_every_linker() {
     let scratch = Scratch::new();
-    scratch.build("g++ -O2 -c -ffunction-sections", "places/marks.cpp", "first.o");
-    scratch.build("g++ -O2 -c -ffunction-sections -DSECOND", "places/marks.cpp", "second.o");
+    scratch.build(
+        "g++ -O2 -c -ffunction-sections",
+        "places/marks.cpp",
+        "first.o",
+    );
+    scratch.build(
+        "g++ -O2 -c -ffunction-sections -DSECOND",
+        "places/marks.cpp",
+        "second.o",
+    );
     for linker in ["bfd", "gold", "lld", "mold"] {
         // gold refuses to link a note whose code it has discarded.
-        let collect = if linker == "gold" { "" } else { "-Wl,--gc-sections" };
-        scratch.shell(&format!("g++ -fuse-ld={linker} {collect} first.o second.o -o prog; strip -g prog"));
+        let collect = if linker == "gold" {
+            ""
+        } else {
+            "-Wl,--gc-sections"
+        };
+        scratch.shell(&format!(
+            "g++ -fuse-ld={linker} {collect} first.o second.o -o prog; strip -g prog"
+        ));
         assert_eq!(
             list(&scratch, "provider(\"sh*\").mark(\"item-sold\")"),
             ["provider(\"shop\").mark(\"item__sold\")"]
         );
-        let said =
-            script(&scratch, "global sum probe process.mark(\"item*\") { sum += $arg1 } probe end { println(sum) }");
+        let said = script(
+            &scratch,
+            "global sum probe process.mark(\"item*\") { sum += $arg1 } probe end { println(sum) }",
+        );
         assert_eq!(said, "enabled 2\n3\n", "{linker}");
     }
     assert_eq!(list(&scratch, "mark(\"*\")"), ["mark(\"item__sold\")"]);
@@ -330,20 +536,34 @@ fn cpp_names_match_by_scope_and_are_shown_with_it() {
         let scratch = built(build, "places/names.cpp");
         let names = |pattern: &str| -> Vec<String> {
             let listed = list(&scratch, &format!("function(\"{pattern}@names.cpp\")"));
-            listed.iter().map(|name| name["function(\"".len()..name.find('@').unwrap()].to_owned()).collect()
+            listed
+                .iter()
+                .map(|name| name["function(\"".len()..name.find('@').unwrap()].to_owned())
+                .collect()
         };
         assert_eq!(names("add"), ["shop::Basket::add"; 2], "{build}");
         assert_eq!(names("Basket::add(int)"), ["shop::Basket::add"]);
         assert_eq!(names("_ZN4shop6Basket3addEi"), ["shop::Basket::add"]);
         assert_eq!(names("operator[]"), ["shop::Basket::operator[]"]);
         assert_eq!(names("shop::hidden"), ["shop::hidden"]);
-        assert_eq!(names("shop::same"), ["shop::same<double>", "shop::same<int>"]);
+        assert_eq!(
+            names("shop::same"),
+            ["shop::same<double>", "shop::same<int>"]
+        );
         refusal(&scratch, "function(\"asket::add\")").says("shop::Basket::add");
         let owner = |marker| {
-            list(&scratch, &format!("statement(\"*@names.cpp:{}\")", marked_line("places/names.cpp", marker))).concat()
+            list(
+                &scratch,
+                &format!(
+                    "statement(\"*@names.cpp:{}\")",
+                    marked_line("places/names.cpp", marker)
+                ),
+            )
+            .concat()
         };
         assert!(
-            owner("in_lambda").contains("main::{lambda}::operator()@") && !owner("after_lambda").contains("lambda"),
+            owner("in_lambda").contains("main::{lambda}::operator()@")
+                && !owner("after_lambda").contains("lambda"),
             "{build}"
         );
     }
@@ -354,16 +574,30 @@ fn the_standard_library_is_left_out_unless_it_is_named() {
     for (build, source, header) in [
         ("g++ -O0", "places/names.cpp", "stl_vector.h"),
         ("g++ -O2", "places/names.cpp", "stl_vector.h"),
-        ("rustc", "places/names.rs", "*/library/core/src/iter/range.rs"),
+        (
+            "rustc",
+            "places/names.rs",
+            "*/library/core/src/iter/range.rs",
+        ),
     ] {
         let scratch = built(build, source);
         let files = |flags: &[&str]| -> BTreeSet<String> {
             let events = record(&scratch, &[&["--vars", "none"], flags].concat());
-            events.iter().map(|event| event["file"].as_str().unwrap().to_owned()).collect()
+            events
+                .iter()
+                .map(|event| event["file"].as_str().unwrap().to_owned())
+                .collect()
         };
         let own = BTreeSet::from([fixture(source).to_str().unwrap().to_owned()]);
         assert_eq!(files(&[]), own, "{build}");
-        assert_eq!(files(&["--file", &format!("*.{}", source.rsplit('.').next().unwrap())]), own, "{build}");
+        assert_eq!(
+            files(&[
+                "--file",
+                &format!("*.{}", source.rsplit('.').next().unwrap())
+            ]),
+            own,
+            "{build}"
+        );
         assert!(!files(&["--file", header]).is_empty(), "{build}");
     }
 }
@@ -373,26 +607,48 @@ fn a_go_function_is_entered_once_however_its_stack_grows() {
     require!(installed("go"), "go is not installed");
     let scratch = Scratch::new();
     let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("go");
-    run(scratch.command("go", &["build", "-o", "prog"]).arg(fixture("places/deep.go")).env("GOCACHE", cache)).success();
+    run(scratch
+        .command("go", &["build", "-o", "prog"])
+        .arg(fixture("places/deep.go"))
+        .env("GOCACHE", cache))
+    .success();
     let events = probe(&scratch, "function(\"main.descend\").{call,return}");
     let depths = events
         .iter()
         .filter(|event| event["kind"] == "call")
-        .map(|event| event["vars"]["depth"].as_str().unwrap().parse::<i32>().unwrap());
+        .map(|event| {
+            event["vars"]["depth"]
+                .as_str()
+                .unwrap()
+                .parse::<i32>()
+                .unwrap()
+        });
     assert!(depths.eq((0..100).rev()));
     assert_eq!(count(&events, "return", "main.descend"), 100);
     let events = record(&scratch, &["--vars", "none"]);
     assert_eq!(on_line(&events, "places/deep.go", "descend"), 100);
-    assert!(events.iter().all(|event| event["file"].as_str().unwrap().ends_with("deep.go")));
+    assert!(
+        events
+            .iter()
+            .all(|event| event["file"].as_str().unwrap().ends_with("deep.go"))
+    );
 }
 
 /// `stap`, with the stubs that stand in for a kernel's build tree.
 fn stap(scratch: &Scratch, point: &str) -> BTreeSet<String> {
     scratch.write("kernel/Module.symvers", "");
-    scratch.write("kernel/.config", "CONFIG_UPROBES=y\nCONFIG_ARCH_SUPPORTS_UPROBES=y\nCONFIG_TRACEPOINTS=y\n");
+    scratch.write(
+        "kernel/.config",
+        "CONFIG_UPROBES=y\nCONFIG_ARCH_SUPPORTS_UPROBES=y\nCONFIG_TRACEPOINTS=y\n",
+    );
     scratch.write("kernel/include/config/kernel.release", "6.1.0\n");
-    scratch.write("kernel/System.map", "0 T arch_uretprobe_hijack_return_addr\n");
-    let ran = run(scratch.command("stap", &["-l", point, "-r"]).arg(scratch.path("kernel")));
+    scratch.write(
+        "kernel/System.map",
+        "0 T arch_uretprobe_hijack_return_addr\n",
+    );
+    let ran = run(scratch
+        .command("stap", &["-l", point, "-r"])
+        .arg(scratch.path("kernel")));
     ran.success().stdout.lines().map(str::to_owned).collect()
 }
 
@@ -409,8 +665,13 @@ fn names_are_those_of_stap() {
         "library(\"libc.so*\").function(\"getenv\")",
     ];
     for point in points.map(|point| format!("process(\"./prog\").{point}")) {
-        let ours: BTreeSet<String> =
-            scratch.stepdiff(&["-l", &point]).success().stdout.lines().map(str::to_owned).collect();
+        let ours: BTreeSet<String> = scratch
+            .stepdiff(&["-l", &point])
+            .success()
+            .stdout
+            .lines()
+            .map(str::to_owned)
+            .collect();
         assert_eq!(ours, stap(&scratch, &point), "{point}");
     }
 }
@@ -420,19 +681,39 @@ fn each_line_of_glibcs_getopt_is_in_the_function_declared_last_before_it() {
     let scratch = Scratch::new();
     let listed = |point: &str| scratch.stepdiff(&["-l", &format!("process(\"{LIBC}\").{point}")]);
     let functions = listed("function(\"*@getopt.c\")");
-    require!(!functions.stderr.contains("libc6-dbg"), "libc6-dbg is not installed");
+    require!(
+        !functions.stderr.contains("libc6-dbg"),
+        "libc6-dbg is not installed"
+    );
     let by_line = |ran: Ran| -> Vec<(u64, String)> {
-        let name = |line: &String| line[line.find('"').unwrap()..line.find('@').unwrap()].to_owned();
+        let name =
+            |line: &String| line[line.find('"').unwrap()..line.find('@').unwrap()].to_owned();
         shortened(&ran.success().stdout)
             .iter()
-            .map(|line| (line_numbers(std::slice::from_ref(line)).pop_first().unwrap(), name(line)))
+            .map(|line| {
+                (
+                    line_numbers(std::slice::from_ref(line))
+                        .pop_first()
+                        .unwrap(),
+                    name(line),
+                )
+            })
             .collect()
     };
     let declared: BTreeMap<u64, String> = by_line(functions).into_iter().collect();
     let statements = by_line(listed("statement(\"*@getopt.c:*\")"));
-    assert!(statements.len() > 150 && declared.values().any(|name| name.contains("_getopt_initialize")));
+    assert!(
+        statements.len() > 150
+            && declared
+                .values()
+                .any(|name| name.contains("_getopt_initialize"))
+    );
     for (line, function) in statements {
-        assert_eq!(declared.range(..=line).next_back().unwrap().1, &function, "line {line}");
+        assert_eq!(
+            declared.range(..=line).next_back().unwrap().1,
+            &function,
+            "line {line}"
+        );
     }
 }
 
@@ -440,10 +721,24 @@ fn each_line_of_glibcs_getopt_is_in_the_function_declared_last_before_it() {
 fn capital_l_adds_the_variables() {
     let scratch = built("gcc -O0", CALLS);
     let listed = shortened(
-        &scratch.stepdiff(&["-L", "process.function(\"add\").{call,return}", "-c", "./prog -x"]).success().stdout,
+        &scratch
+            .stepdiff(&[
+                "-L",
+                "process.function(\"add\").{call,return}",
+                "-c",
+                "./prog -x",
+            ])
+            .success()
+            .stdout,
     );
     let name = format!("function(\"add@calls.c:{}\")", marked_line(CALLS, "add"));
-    assert_eq!(listed, [format!("{name}.call $a:int $b:int"), format!("{name}.return $return:int $a:int $b:int")]);
+    assert_eq!(
+        listed,
+        [
+            format!("{name}.call $a:int $b:int"),
+            format!("{name}.return $return:int $a:int $b:int")
+        ]
+    );
 }
 
 #[test]
@@ -454,27 +749,62 @@ fn a_program_is_found_by_path_link_script_glob_and_pid() {
     );
     let listed = |name: &str| {
         let mut command = scratch.command(STEPDIFF, &["-l", &format!("process({name}).begin")]);
-        run(command.env("PATH", scratch.path("bin"))).success().stdout
+        run(command.env("PATH", scratch.path("bin")))
+            .success()
+            .stdout
     };
-    let real = |path: &std::path::Path| format!("process(\"{}\").begin\n", path.canonicalize().unwrap().display());
+    let real = |path: &std::path::Path| {
+        format!(
+            "process(\"{}\").begin\n",
+            path.canonicalize().unwrap().display()
+        )
+    };
     for name in ["prog", "link", "script", "bin/script", "./p*g", "*/li?k"] {
-        assert_eq!(listed(&format!("{name:?}")), real(&scratch.path("prog")), "{name}");
+        assert_eq!(
+            listed(&format!("{name:?}")),
+            real(&scratch.path("prog")),
+            "{name}"
+        );
     }
-    assert_eq!(listed(&std::process::id().to_string()), real(&std::env::current_exe().unwrap()));
-    scratch.stepdiff(&["-l", "process(\"prgo\").begin"]).exits(1).says("nearest: prog");
+    assert_eq!(
+        listed(&std::process::id().to_string()),
+        real(&std::env::current_exe().unwrap())
+    );
+    scratch
+        .stepdiff(&["-l", "process(\"prgo\").begin"])
+        .exits(1)
+        .says("nearest: prog");
 }
 
 #[test]
 fn a_library_is_found_as_the_loader_finds_it() {
     let scratch = Scratch::new();
     scratch.shell("mkdir lib");
-    scratch.build("gcc -shared -fPIC -Wl,-soname,libopt.so.1", "forms/options.c", "lib/real-file");
+    scratch.build(
+        "gcc -shared -fPIC -Wl,-soname,libopt.so.1",
+        "forms/options.c",
+        "lib/real-file",
+    );
     scratch.shell("ln -s real-file lib/libopt.so.1");
-    scratch.build("gcc lib/libopt.so.1 -Wl,-rpath,$ORIGIN/lib", "forms/status.c", "prog");
-    for library in ["libopt.so.1", "libopt*", "lib/libopt.so.1", "real-file", "*"] {
-        let listed = list(&scratch, &format!("library(\"{library}\").function(\"options_open\")"));
+    scratch.build(
+        "gcc lib/libopt.so.1 -Wl,-rpath,$ORIGIN/lib",
+        "forms/status.c",
+        "prog",
+    );
+    for library in [
+        "libopt.so.1",
+        "libopt*",
+        "lib/libopt.so.1",
+        "real-file",
+        "*",
+    ] {
+        let listed = list(
+            &scratch,
+            &format!("library(\"{library}\").function(\"options_open\")"),
+        );
         assert!(
-            listed.len() == 1 && listed[0].contains("/lib/real-file\").function(\"options_open@options.c"),
+            listed.len() == 1
+                && listed[0].contains("/lib/real-file\").function(\"options_open@options.c"),
             "{listed:?}"
         );
     }
@@ -503,7 +833,10 @@ fn a_point_that_matches_nothing_is_told_why() {
     ] {
         refusal(&scratch, point).says(advice);
     }
-    scratch.stepdiff(&["-l", "process.function(\"main\")"]).exits(1).says("-c or -x");
+    scratch
+        .stepdiff(&["-l", "process.function(\"main\")"])
+        .exits(1)
+        .says("-c or -x");
 }
 
 #[test]
@@ -511,7 +844,13 @@ fn a_closed_pipe_ends_the_list_quietly() {
     let scratch = built("gcc -O0", CALLS);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let output =
-        scratch.command(STEPDIFF, &["-l", "process(\"./prog\").function(\"*\")"]).stdout(writer).output().unwrap();
-    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+    let output = scratch
+        .command(STEPDIFF, &["-l", "process(\"./prog\").function(\"*\")"])
+        .stdout(writer)
+        .output()
+        .unwrap();
+    assert_eq!(
+        (output.status.code(), &output.stderr[..]),
+        (Some(0), &b""[..])
+    );
 }

@@ -4,7 +4,8 @@ use crate::require;
 use crate::support::{Ran, STEPDIFF, Scratch, installed, run};
 
 const GOOD: &str = "one two three\nfour five six\nseven Eight\nsame line x of y\nend a b\n";
-const BAD: &str = "one  2 three\nfour six\nnew line here\n  and more seven eight\nsame line of the of y\nend\n";
+const BAD: &str =
+    "one  2 three\nfour six\nnew line here\n  and more seven eight\nsame line of the of y\nend\n";
 
 fn diff(good: impl AsRef<[u8]>, bad: impl AsRef<[u8]>, flags: &[&str]) -> Ran {
     let scratch = Scratch::new();
@@ -20,13 +21,37 @@ fn output_and_status_are_wdiffs_under_each_flag() {
     for (name, text) in [("good", GOOD), ("bad", BAD), ("empty", "")] {
         scratch.write(name, text);
     }
-    let flags = ["", "-1", "-2", "-3", "-12", "-13", "-23", "-123 -s", "-s", "-i", "-n", "-3n", "-w < -x > -y -( -z )"];
-    for files in ["good bad", "bad good", "good good", "empty bad", "good empty"] {
+    let flags = [
+        "",
+        "-1",
+        "-2",
+        "-3",
+        "-12",
+        "-13",
+        "-23",
+        "-123 -s",
+        "-s",
+        "-i",
+        "-n",
+        "-3n",
+        "-w < -x > -y -( -z )",
+    ];
+    for files in [
+        "good bad",
+        "bad good",
+        "good good",
+        "empty bad",
+        "good empty",
+    ] {
         for flags in flags {
             let args: Vec<&str> = flags.split_whitespace().chain(files.split(' ')).collect();
             let oracle = run(&mut scratch.command("wdiff", &args));
             let ours = scratch.stepdiff(&[&["diff", "--no-mask"], &args[..]].concat());
-            assert_eq!((ours.status, ours.stdout), (oracle.status, oracle.stdout), "{args:?}");
+            assert_eq!(
+                (ours.status, ours.stdout),
+                (oracle.status, oracle.stdout),
+                "{args:?}"
+            );
         }
     }
 }
@@ -34,7 +59,11 @@ fn output_and_status_are_wdiffs_under_each_flag() {
 #[test]
 fn pids_and_addresses_are_masked() {
     let log = |pid: u32, page: u64| {
-        let (heap, stack, low) = (0x55d0_0000_02a0 + page, 0x7ffc_0000_0f10 + page, 0x1ab_72a0 + page);
+        let (heap, stack, low) = (
+            0x55d0_0000_02a0 + page,
+            0x7ffc_0000_0f10 + page,
+            0x1ab_72a0 + page,
+        );
         format!(
             "{pid} process(\"/bin/x\").statement(\"f@x.c:3\") p={heap:#x} s={{.next={stack:#x}}} low={low:#x}\n\
              host x[{pid}]: wrote /tmp/x.{pid} for pid={} at {stack:x} or {stack}\n",
@@ -43,7 +72,12 @@ fn pids_and_addresses_are_masked() {
     };
     diff(log(4711, 0), log(31337, 0x35000), &[]).exits(0);
     diff(log(4711, 0), log(31337, 0x35000), &["--no-mask"]).exits(1);
-    diff("5120 enter x=1\n5120 leave\n", "77013 enter x=1\n77013 leave\n", &[]).exits(0);
+    diff(
+        "5120 enter x=1\n5120 leave\n",
+        "77013 enter x=1\n77013 leave\n",
+        &[],
+    )
+    .exits(0);
 }
 
 #[test]
@@ -75,13 +109,18 @@ fn a_mask_of_ones_own_may_span_words() {
     diff("May  9 23:59:01 up\n", "May 10 00:00:07 up\n", &mask).exits(0);
     let changed = diff("May  9 23:59:01 up\n", "May 10 00:00:07 down\n", &mask).exits(1);
     assert_eq!(changed.stdout, "May 10 00:00:07 [-up-] {+down+}\n");
-    diff("", "", &["--mask", "("]).exits(2).says("unclosed group");
+    diff("", "", &["--mask", "("])
+        .exits(2)
+        .says("unclosed group");
 }
 
 #[test]
 fn however_a_log_was_saved_it_compares_as_a_clean_one() {
     let (clean, other) = ("café open\nx=1\n", "café open\nx=2\n");
-    let utf16: Vec<u8> = "\u{feff}café open\r\nx=1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = "\u{feff}café open\r\nx=1\r\n"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let saved: [&[u8]; 6] = [
         "café open\r\nx=1\r\n".as_bytes(),
         "\u{feff}café open\nx=1\n".as_bytes(),
@@ -92,7 +131,10 @@ fn however_a_log_was_saved_it_compares_as_a_clean_one() {
     ];
     for log in saved {
         diff(log, clean, &[]).exits(0);
-        assert_eq!(diff(other, log, &[]).exits(1).stdout, "café open\n[-x=2-]\n{+x=1+}\n");
+        assert_eq!(
+            diff(other, log, &[]).exits(1).stdout,
+            "café open\n[-x=2-]\n{+x=1+}\n"
+        );
     }
 }
 
@@ -107,12 +149,19 @@ fn raw_bytes_are_compared_and_shown_escaped() {
 #[test]
 fn logs_may_be_pipes() {
     let line = format!("'{STEPDIFF}' diff <(echo a b) <(echo a c)");
-    assert_eq!(run(&mut Scratch::new().command("bash", &["-c", &line])).exits(1).stdout, "a [-b-] {+c+}\n");
+    assert_eq!(
+        run(&mut Scratch::new().command("bash", &["-c", &line]))
+            .exits(1)
+            .stdout,
+        "a [-b-] {+c+}\n"
+    );
 }
 
 #[test]
 fn json_gives_each_change_with_its_line() {
-    let report = diff("pid=4711\nx 1\n", "pid=4712\nnew\nx 2\n", &["--json"]).exits(1).json();
+    let report = diff("pid=4711\nx 1\n", "pid=4712\nnew\nx 2\n", &["--json"])
+        .exits(1)
+        .json();
     let last = &report["findings"][1];
     assert_eq!((&last["line"], &last["bad_line"]), (&2.into(), &3.into()));
     assert_eq!((&last["good"], &last["bad"]), (&"1".into(), &"2".into()));
@@ -124,9 +173,25 @@ fn two_traces_have_a_word_view_without_their_noise() {
     let scratch = Scratch::new();
     scratch.build("gcc", "why/picky.c", "picky");
     for (trace, setting) in [("good", "A=1"), ("again", "A=1"), ("bad", "GUILTY=1")] {
-        scratch.stepdiff(&["record", "-o", trace, "--", "env", setting, "./picky", "quiet"]).success();
+        scratch
+            .stepdiff(&[
+                "record", "-o", trace, "--", "env", setting, "./picky", "quiet",
+            ])
+            .success();
     }
-    assert!(scratch.stepdiff(&["diff", "--words", "good", "again"]).exits(0).stdout.contains("level=1"));
-    let shown = scratch.stepdiff(&["diff", "-3", "good", "bad"]).exits(1).stdout;
-    assert!(shown.contains("[-level=1-] {+level=2+}") && !shown.contains("argv"), "{shown}");
+    assert!(
+        scratch
+            .stepdiff(&["diff", "--words", "good", "again"])
+            .exits(0)
+            .stdout
+            .contains("level=1")
+    );
+    let shown = scratch
+        .stepdiff(&["diff", "-3", "good", "bad"])
+        .exits(1)
+        .stdout;
+    assert!(
+        shown.contains("[-level=1-] {+level=2+}") && !shown.contains("argv"),
+        "{shown}"
+    );
 }

@@ -12,7 +12,13 @@ use std::time::Duration;
 /// Writes the bytes to a process that answers each with a line, and waits for those.
 pub fn ask(process: &mut Running, bytes: &str) {
     let wanted = process.stdout_so_far().lines().count() + bytes.len();
-    process.child.stdin.as_mut().unwrap().write_all(bytes.as_bytes()).unwrap();
+    process
+        .child
+        .stdin
+        .as_mut()
+        .unwrap()
+        .write_all(bytes.as_bytes())
+        .unwrap();
     wait_until("it answers", || {
         assert_eq!(process.child.try_wait().unwrap(), None, "it has died");
         process.stdout_so_far().lines().count() == wanted
@@ -21,14 +27,24 @@ pub fn ask(process: &mut Running, bytes: &str) {
 
 pub fn status_field(pid: i32, field: &str) -> Option<String> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    Some(status.lines().find_map(|line| line.strip_prefix(field))?.trim().to_owned())
+    Some(
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field))?
+            .trim()
+            .to_owned(),
+    )
 }
 
 /// A process's one child.
 pub fn back_of(front: i32) -> Pid {
-    let pids =
-        std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let children: Vec<i32> = pids.filter(|&pid| status_field(pid, "PPid:") == Some(front.to_string())).collect();
+    let pids = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let children: Vec<i32> = pids
+        .filter(|&pid| status_field(pid, "PPid:") == Some(front.to_string()))
+        .collect();
     assert_eq!(children.len(), 1);
     Pid::from_raw(children[0])
 }
@@ -39,17 +55,31 @@ fn start_daemon(scratch: &Scratch) -> Running {
 }
 
 fn attach(scratch: &Scratch, engine: &str, daemon: &Running) -> Running {
-    scratch.stepdiff_ready(&["record", "-o", "trace", "--engine", engine, "--pid", &daemon.pid().to_string()])
+    scratch.stepdiff_ready(&[
+        "record",
+        "-o",
+        "trace",
+        "--engine",
+        engine,
+        "--pid",
+        &daemon.pid().to_string(),
+    ])
 }
 
 fn soak(engine: &str) {
     let scratch = Scratch::new();
     let mut daemon = start_daemon(&scratch);
-    for (round, signal) in (0..6).zip([Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL].into_iter().cycle()) {
+    for (round, signal) in (0..6).zip(
+        [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL]
+            .into_iter()
+            .cycle(),
+    ) {
         let tracer = attach(&scratch, engine, &daemon);
         std::thread::sleep(Duration::from_millis(7 * round));
         tracer.signal(signal);
-        tracer.finish().exits(if signal == Signal::SIGKILL { 137 } else { 0 });
+        tracer
+            .finish()
+            .exits(if signal == Signal::SIGKILL { 137 } else { 0 });
         assert_eq!(status_field(daemon.pid(), "TracerPid:").unwrap(), "0");
         ask(&mut daemon, "?");
     }
@@ -80,7 +110,12 @@ fn under_uprobes_a_daemon_outlives_every_process_of_ours() {
     let mut daemon = start_daemon(&scratch);
     for round in 0..4 {
         let tracer = attach(&scratch, "uprobe", &daemon);
-        let holder = Pid::from_raw(status_field(daemon.pid(), "TracerPid:").unwrap().parse().unwrap());
+        let holder = Pid::from_raw(
+            status_field(daemon.pid(), "TracerPid:")
+                .unwrap()
+                .parse()
+                .unwrap(),
+        );
         assert!(holder.as_raw() > 0);
         let back = back_of(tracer.pid());
         if round == 0 {
@@ -89,7 +124,9 @@ fn under_uprobes_a_daemon_outlives_every_process_of_ours() {
             ask(&mut daemon, "???");
         }
         std::thread::sleep(Duration::from_millis(11 * round));
-        [holder, back].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL).unwrap());
+        [holder, back]
+            .into_iter()
+            .for_each(|pid| kill(pid, Signal::SIGKILL).unwrap());
         tracer.finish();
         ask(&mut daemon, "?");
     }
@@ -101,7 +138,11 @@ fn under_uprobes_a_stopped_process_stays_stopped() {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "waiting/brief.c", "brief");
     let process = Running::start(scratch.command("./brief", &["-1"]).stdin(Stdio::piped()));
-    let is_stopped = || status_field(process.pid(), "State:").unwrap().starts_with('T');
+    let is_stopped = || {
+        status_field(process.pid(), "State:")
+            .unwrap()
+            .starts_with('T')
+    };
     process.signal(Signal::SIGSTOP);
     wait_until("it stops", is_stopped);
     let tracer = attach(&scratch, "uprobe", &process);

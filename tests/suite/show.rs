@@ -8,16 +8,29 @@ use serde_json::{Value, json};
 fn recorded(source: &str, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", &format!("record/{source}.c"), "prog");
-    scratch.stepdiff(&[&["record", "-o", "t"], flags, &["--", "./prog"]].concat()).success();
+    scratch
+        .stepdiff(&[&["record", "-o", "t"], flags, &["--", "./prog"]].concat())
+        .success();
     scratch
 }
 
 fn show(scratch: &Scratch, line: &str) -> String {
-    scratch.stepdiff(&["show"].into_iter().chain(line.split(' ')).collect::<Vec<_>>()).success().stdout
+    scratch
+        .stepdiff(
+            &["show"]
+                .into_iter()
+                .chain(line.split(' '))
+                .collect::<Vec<_>>(),
+        )
+        .success()
+        .stdout
 }
 
 fn events(scratch: &Scratch, line: &str) -> Vec<Value> {
-    show(scratch, &format!("--json {line}")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    show(scratch, &format!("--json {line}"))
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 const DTRACE_LOG: &str = "\
@@ -38,7 +51,11 @@ fn the_sample_of_format_1_still_reads() {
     assert_eq!(events.len(), expected.lines().count());
     for (event, line) in events.iter().zip(expected.lines()) {
         // Keys may be added, but none may go or change.
-        for (key, value) in serde_json::from_str::<Value>(line).unwrap().as_object().unwrap() {
+        for (key, value) in serde_json::from_str::<Value>(line)
+            .unwrap()
+            .as_object()
+            .unwrap()
+        {
             assert_eq!(&event[key], value, "{key} of {line}");
         }
     }
@@ -48,14 +65,24 @@ fn the_sample_of_format_1_still_reads() {
 fn what_changed_stands_out() {
     let scratch = recorded("steps", &[]);
     let coloured = show(&scratch, "t --color always");
-    let printed = coloured.lines().skip_while(|line| !line.contains("@print")).nth(1).unwrap();
-    assert!(printed.contains(" count=3 ") && printed.contains(" sum=5"), "{printed:?}");
+    let printed = coloured
+        .lines()
+        .skip_while(|line| !line.contains("@print"))
+        .nth(1)
+        .unwrap();
+    assert!(
+        printed.contains(" count=3 ") && printed.contains(" sum=5"),
+        "{printed:?}"
+    );
     assert_eq!(coloured.matches("\x1b[33;1msum=5\x1b[0m").count(), 1);
     assert!(!show(&scratch, "t").contains('\x1b'));
     assert_eq!(show(&scratch, "t --changes").matches("count=3").count(), 1);
     let headers = show(&scratch, "t --headers-only --sort");
     assert!(headers.contains("@print") && !headers.contains("count=3"));
-    assert!(show(&scratch, "t --color always --highlight squ.re=#010203").contains("\x1b[38;2;1;2;3msquare\x1b[0m"));
+    assert!(
+        show(&scratch, "t --color always --highlight squ.re=#010203")
+            .contains("\x1b[38;2;1;2;3msquare\x1b[0m")
+    );
 }
 
 #[test]
@@ -65,12 +92,25 @@ fn filters_pick_threads_functions_files_and_times() {
     let check = |flags: String, keep: &dyn Fn(&Value) -> bool| {
         let expected: Vec<Value> = all.iter().filter(|event| keep(event)).cloned().collect();
         assert_eq!(events(&scratch, &format!("t {flags}")), expected, "{flags}");
-        assert_eq!(events(&scratch, &format!("t --summary {flags}"))[0]["events"], expected.len(), "{flags}");
+        assert_eq!(
+            events(&scratch, &format!("t --summary {flags}"))[0]["events"],
+            expected.len(),
+            "{flags}"
+        );
     };
-    let worker = &all.iter().find(|event| event["function"] == "worker").unwrap()["tid"];
-    check(format!("--thread {worker}"), &|event| &event["tid"] == worker);
-    check(format!("--pid {}", all[0]["pid"]), &|event| event["pid"] == all[0]["pid"]);
-    check("--function le*f --file family.c".into(), &|event| event["function"] == "leaf");
+    let worker = &all
+        .iter()
+        .find(|event| event["function"] == "worker")
+        .unwrap()["tid"];
+    check(format!("--thread {worker}"), &|event| {
+        &event["tid"] == worker
+    });
+    check(format!("--pid {}", all[0]["pid"]), &|event| {
+        event["pid"] == all[0]["pid"]
+    });
+    check("--function le*f --file family.c".into(), &|event| {
+        event["function"] == "leaf"
+    });
     check("--file other.c".into(), &|_| false);
     let [since, until] = [5, 20].map(|index| all[index]["time_ns"].as_u64().unwrap());
     check(format!("--since {since}ns --until {until}ns"), &|it| {
@@ -83,10 +123,18 @@ fn a_trace_that_was_cut_short_opens_and_says_so() {
     let scratch = recorded("steps", &[]);
     let whole = scratch.events("t");
     scratch.shell("head -c -20 t > cut");
-    scratch.stepdiff(&["show", "cut"]).success().says("cut short");
+    scratch
+        .stepdiff(&["show", "cut"])
+        .success()
+        .says("cut short");
     assert_eq!(scratch.summary("cut")["complete"], false);
     assert_eq!(scratch.events("cut"), whole);
-    assert_eq!(scratch.shell(&format!("cat t | {STEPDIFF} show --json -")).stdout, show(&scratch, "--json t"));
+    assert_eq!(
+        scratch
+            .shell(&format!("cat t | {STEPDIFF} show --json -"))
+            .stdout,
+        show(&scratch, "--json t")
+    );
 }
 
 #[test]
@@ -95,54 +143,136 @@ fn what_is_no_trace_is_refused() {
     scratch.write("notes", "some text\n");
     scratch.write("empty.trace", "");
     scratch.write("future", b"\x89stepdiff\r\n\0\x09\0\0\0");
-    scratch.stepdiff(&["show", "/bin/sh"]).exits(2).says("not a stepdiff trace");
-    scratch.stepdiff(&["show", "--json", "notes"]).exits(2).says("stepdiff record");
-    scratch.stepdiff(&["show", "empty.trace"]).exits(2).says("not a stepdiff trace");
-    scratch.stepdiff(&["show", "future"]).exits(2).says("format 9");
-    scratch.stepdiff(&["show", "missing"]).exits(2).says("missing");
-    scratch.stepdiff(&["show", "--sort", "notes"]).exits(2).says("--stamp");
+    scratch
+        .stepdiff(&["show", "/bin/sh"])
+        .exits(2)
+        .says("not a stepdiff trace");
+    scratch
+        .stepdiff(&["show", "--json", "notes"])
+        .exits(2)
+        .says("stepdiff record");
+    scratch
+        .stepdiff(&["show", "empty.trace"])
+        .exits(2)
+        .says("not a stepdiff trace");
+    scratch
+        .stepdiff(&["show", "future"])
+        .exits(2)
+        .says("format 9");
+    scratch
+        .stepdiff(&["show", "missing"])
+        .exits(2)
+        .says("missing");
+    scratch
+        .stepdiff(&["show", "--sort", "notes"])
+        .exits(2)
+        .says("--stamp");
 }
 
 #[test]
 fn a_timeline_has_a_slice_for_each_call() {
-    let scratch = recorded("steps", &["--time", "exact", "--probe", r#"process.function("square").*"#]);
+    let scratch = recorded(
+        "steps",
+        &[
+            "--time",
+            "exact",
+            "--probe",
+            r#"process.function("square").*"#,
+        ],
+    );
     show(&scratch, "t --perfetto line.json");
-    let timeline: Value = serde_json::from_slice(&std::fs::read(scratch.path("line.json")).unwrap()).unwrap();
-    let slices = timeline["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] != "M");
-    let slices: Vec<Value> = slices.map(|event| json!([event["ph"], event["args"]])).collect();
-    assert_eq!((slices.len(), &slices[4..]), (6, &[json!(["B", {"side": "2"}]), json!(["E", {"return": "4"}])][..]));
+    let timeline: Value =
+        serde_json::from_slice(&std::fs::read(scratch.path("line.json")).unwrap()).unwrap();
+    let slices = timeline["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["ph"] != "M");
+    let slices: Vec<Value> = slices
+        .map(|event| json!([event["ph"], event["args"]]))
+        .collect();
+    assert_eq!(
+        (slices.len(), &slices[4..]),
+        (
+            6,
+            &[json!(["B", {"side": "2"}]), json!(["E", {"return": "4"}])][..]
+        )
+    );
 
     show(&scratch, "t --perfetto line.pftrace");
     let bytes = std::fs::read(scratch.path("line.pftrace")).unwrap();
     // `TrackEvent.name` is field 23, and `TrackEvent.type` is field 9.
-    let count = |field: &[u8]| bytes.windows(field.len()).filter(|window| *window == field).count();
-    assert_eq!([count(b"\xba\x01\x06square"), count(b"\x48\x01\x58"), count(b"\x48\x02\x58")], [3; 3]);
+    let count = |field: &[u8]| {
+        bytes
+            .windows(field.len())
+            .filter(|window| *window == field)
+            .count()
+    };
+    assert_eq!(
+        [
+            count(b"\xba\x01\x06square"),
+            count(b"\x48\x01\x58"),
+            count(b"\x48\x02\x58")
+        ],
+        [3; 3]
+    );
 }
 
 #[test]
 fn a_log_is_sorted_with_each_dump_under_its_header() {
     let scratch = Scratch::new();
-    scratch.write("log", format!("\u{feff}{}", DTRACE_LOG.replace('\n', "\r\n").trim_end()));
+    scratch.write(
+        "log",
+        format!("\u{feff}{}", DTRACE_LOG.replace('\n', "\r\n").trim_end()),
+    );
     let lines: Vec<&str> = DTRACE_LOG.split_inclusive('\n').collect();
-    let picked = |indices: &[usize]| indices.iter().map(|&index| lines[index]).collect::<String>();
+    let picked = |indices: &[usize]| {
+        indices
+            .iter()
+            .map(|&index| lines[index])
+            .collect::<String>()
+    };
     assert_eq!(show(&scratch, "log"), DTRACE_LOG);
     assert_eq!(show(&scratch, "log --sort"), picked(&[0, 5, 6, 1, 2, 3, 4]));
-    assert_eq!(show(&scratch, "log --sort --headers-only"), picked(&[0, 5, 1]));
+    assert_eq!(
+        show(&scratch, "log --sort --headers-only"),
+        picked(&[0, 5, 1])
+    );
     for filter in ["--thread 11", "--function re*", "--until 8812345678901"] {
-        assert_eq!(show(&scratch, &format!("log {filter}")), picked(&[0, 5, 6]), "{filter}");
+        assert_eq!(
+            show(&scratch, &format!("log {filter}")),
+            picked(&[0, 5, 6]),
+            "{filter}"
+        );
     }
-    assert_eq!(show(&scratch, r"log --sort --headers-only --stamp tid\s(\d+)"), picked(&[0, 5, 1]));
+    assert_eq!(
+        show(&scratch, r"log --sort --headers-only --stamp tid\s(\d+)"),
+        picked(&[0, 5, 1])
+    );
 }
 
 #[test]
 fn rules_come_from_flags_and_files() {
     let scratch = Scratch::new();
     scratch.write("log", b"lock a\nunlock \x1b]0;x\x07 caf\xe9\n");
-    scratch.write("rules", "\u{feff}# locks\r\n\r\n^lock=red\r\nun\\w+=bold+on-blue\r\n");
-    let shown = show(&scratch, "log --color always --highlight-file rules --highlight a$=0f0").replace('\x1b', "^");
-    assert_eq!(shown, "^[31mlock^[0m ^[38;2;0;255;0ma^[0m\n^[44;1munlock^[0m \\x1b]0;x\\x07 caf\\xe9\n");
+    scratch.write(
+        "rules",
+        "\u{feff}# locks\r\n\r\n^lock=red\r\nun\\w+=bold+on-blue\r\n",
+    );
+    let shown = show(
+        &scratch,
+        "log --color always --highlight-file rules --highlight a$=0f0",
+    )
+    .replace('\x1b', "^");
+    assert_eq!(
+        shown,
+        "^[31mlock^[0m ^[38;2;0;255;0ma^[0m\n^[44;1munlock^[0m \\x1b]0;x\\x07 caf\\xe9\n"
+    );
     scratch.write("rules", "a=red\nb=reed\n");
-    scratch.stepdiff(&["show", "log", "--highlight-file", "rules"]).exits(2).says("rules:2");
+    scratch
+        .stepdiff(&["show", "log", "--highlight-file", "rules"])
+        .exits(2)
+        .says("rules:2");
 }
 
 #[test]
@@ -159,6 +289,13 @@ fn a_terminal_gets_a_pager_and_colour() {
     let scratch = Scratch::new();
     scratch.write("log", "lock\n");
     let line = format!("PAGER='cat >paged' {STEPDIFF} show log --highlight lock=red");
-    run(scratch.command("script", &["-qec", &line, "/dev/null"]).env("TERM", "xterm").env_remove("NO_COLOR")).success();
-    assert_eq!(std::fs::read_to_string(scratch.path("paged")).unwrap(), "\x1b[31mlock\x1b[0m\n");
+    run(scratch
+        .command("script", &["-qec", &line, "/dev/null"])
+        .env("TERM", "xterm")
+        .env_remove("NO_COLOR"))
+    .success();
+    assert_eq!(
+        std::fs::read_to_string(scratch.path("paged")).unwrap(),
+        "\x1b[31mlock\x1b[0m\n"
+    );
 }

@@ -24,9 +24,15 @@ macro_rules! require {
 
 pub fn skip(reason: &str) {
     use std::io::Write;
-    assert!(std::env::var_os("CI").is_none(), "a test may not be skipped in CI: {reason}");
+    assert!(
+        std::env::var_os("CI").is_none(),
+        "a test may not be skipped in CI: {reason}"
+    );
     // Written past the harness's capture, which would hide it.
-    let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap_or(""));
+    let line = format!(
+        "skipped {}: {reason}\n",
+        std::thread::current().name().unwrap_or("")
+    );
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
@@ -40,21 +46,29 @@ pub fn installed(program: &str) -> bool {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
 }
 
 /// The number of the fixture's line that ends with `/* @marker */` or `// @marker`.
 pub fn marked_line(name: &str, marker: &str) -> u64 {
     let source = std::fs::read_to_string(fixture(name)).unwrap();
     let endings = [format!("/* @{marker} */"), format!("// @{marker}")];
-    let index = source.lines().position(|line| endings.iter().any(|ending| line.ends_with(ending)));
+    let index = source
+        .lines()
+        .position(|line| endings.iter().any(|ending| line.ends_with(ending)));
     index.unwrap_or_else(|| panic!("{name} has no line marked @{marker}")) as u64 + 1
 }
 
 /// A process name that nothing else on the machine has.
 pub fn unique_name(stem: &str) -> String {
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    format!("{stem}{}x{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
+    format!(
+        "{stem}{}x{}",
+        std::process::id(),
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    )
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -70,7 +84,12 @@ pub struct Scratch(tempfile::TempDir);
 
 impl Scratch {
     pub fn new() -> Scratch {
-        Scratch(tempfile::Builder::new().prefix("stepdiff-test").tempdir().unwrap())
+        Scratch(
+            tempfile::Builder::new()
+                .prefix("stepdiff-test")
+                .tempdir()
+                .unwrap(),
+        )
     }
 
     pub fn dir(&self) -> &Path {
@@ -124,7 +143,10 @@ impl Scratch {
             run(self.command("cp", &[STEPDIFF]).arg(&copy)).success();
             std::os::unix::fs::chown(self.dir(), Some(65534), Some(65534)).unwrap();
         }
-        let mut command = self.command("setpriv", &["--reuid=65534", "--regid=65534", "--clear-groups"]);
+        let mut command = self.command(
+            "setpriv",
+            &["--reuid=65534", "--regid=65534", "--clear-groups"],
+        );
         command.arg(copy);
         command
     }
@@ -137,11 +159,17 @@ impl Scratch {
     /// The events of a trace, from `show --json`.
     pub fn events(&self, trace: &str) -> Vec<Value> {
         let shown = self.stepdiff(&["show", "--json", trace]).success();
-        shown.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        shown
+            .stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     pub fn summary(&self, trace: &str) -> Value {
-        self.stepdiff(&["show", "--summary", "--json", trace]).success().json()
+        self.stepdiff(&["show", "--summary", "--json", trace])
+            .success()
+            .json()
     }
 }
 
@@ -165,13 +193,21 @@ impl Ran {
 
     #[track_caller]
     pub fn exits(self, status: i32) -> Ran {
-        assert_eq!(self.status, status, "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        assert_eq!(
+            self.status, status,
+            "stdout:\n{}\nstderr:\n{}",
+            self.stdout, self.stderr
+        );
         self
     }
 
     #[track_caller]
     pub fn says(self, text: &str) -> Ran {
-        assert!(self.stderr.contains(text), "no {text:?} in stderr:\n{}", self.stderr);
+        assert!(
+            self.stderr.contains(text),
+            "no {text:?} in stderr:\n{}",
+            self.stderr
+        );
         self
     }
 
@@ -192,16 +228,33 @@ pub struct Running {
 impl Running {
     pub fn start(command: &mut Command) -> Running {
         let stdout = tempfile::NamedTempFile::new().unwrap();
-        command.stdout(stdout.reopen().unwrap()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        command
+            .stdout(stdout.reopen().unwrap())
+            .stderr(Stdio::piped());
+        let mut child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let stderr = child.stderr.take().map(BufReader::new);
-        Running { child, stdout, stderr, said: String::new() }
+        Running {
+            child,
+            stdout,
+            stderr,
+            said: String::new(),
+        }
     }
 
     /// Reads stderr up to a line that contains `ready`.
     pub fn until_ready(mut self) -> Running {
-        while !self.said.lines().any(|line| line.split(|c: char| !c.is_alphabetic()).any(|word| word == "ready")) {
-            let read = self.stderr.as_mut().unwrap().read_line(&mut self.said).unwrap();
+        while !self.said.lines().any(|line| {
+            line.split(|c: char| !c.is_alphabetic())
+                .any(|word| word == "ready")
+        }) {
+            let read = self
+                .stderr
+                .as_mut()
+                .unwrap()
+                .read_line(&mut self.said)
+                .unwrap();
             assert!(read > 0, "it ended before it was ready:\n{}", self.said);
         }
         self
@@ -229,10 +282,14 @@ impl Running {
             stderr.read_to_end(&mut rest).unwrap();
             let _ = send.send(rest);
         });
-        let rest = receive.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("it hangs:\n{}", self.stdout_so_far()));
+        let rest = receive
+            .recv_timeout(PATIENCE)
+            .unwrap_or_else(|_| panic!("it hangs:\n{}", self.stdout_so_far()));
         let status = self.child.wait().unwrap();
         Ran {
-            status: status.code().unwrap_or_else(|| 128 + status.signal().unwrap()),
+            status: status
+                .code()
+                .unwrap_or_else(|| 128 + status.signal().unwrap()),
             stdout: self.stdout_so_far(),
             stderr: self.said.clone() + &String::from_utf8_lossy(&rest),
         }

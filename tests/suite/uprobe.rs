@@ -2,7 +2,9 @@
 
 use crate::require;
 use crate::safety::{ask, back_of};
-use crate::support::{self, Running, STEPDIFF, Scratch, installed, marked_line, run, unique_name, wait_until};
+use crate::support::{
+    self, Running, STEPDIFF, Scratch, installed, marked_line, run, unique_name, wait_until,
+};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use std::process::Stdio;
@@ -13,7 +15,11 @@ pub const NO_UPROBES: &str = "the uprobe engine needs root and a recent kernel";
 pub fn allowed(subject: &str) -> bool {
     static REPORT: std::sync::OnceLock<String> = std::sync::OnceLock::new();
     let report = REPORT.get_or_init(|| Scratch::new().stepdiff(&["doctor"]).success().stdout);
-    !report.lines().find(|line| line.starts_with(subject)).unwrap().contains("not available")
+    !report
+        .lines()
+        .find(|line| line.starts_with(subject))
+        .unwrap()
+        .contains("not available")
 }
 
 pub fn has_uprobes() -> bool {
@@ -21,15 +27,26 @@ pub fn has_uprobes() -> bool {
 }
 
 fn point(source: &str, marker: &str) -> String {
-    format!("process.statement(\"*@{}:{}\")", source.rsplit('/').next().unwrap(), marked_line(source, marker))
+    format!(
+        "process.statement(\"*@{}:{}\")",
+        source.rsplit('/').next().unwrap(),
+        marked_line(source, marker)
+    )
 }
 
 fn statements(scratch: &Scratch, trace: &str) -> Vec<Value> {
-    scratch.events(trace).into_iter().filter(|event| event["kind"] == "statement").collect()
+    scratch
+        .events(trace)
+        .into_iter()
+        .filter(|event| event["kind"] == "statement")
+        .collect()
 }
 
 fn column(events: &[Value], name: &str) -> Vec<String> {
-    events.iter().map(|event| event["vars"][name].as_str().unwrap().to_owned()).collect()
+    events
+        .iter()
+        .map(|event| event["vars"][name].as_str().unwrap().to_owned())
+        .collect()
 }
 
 fn start_echo(scratch: &Scratch, under: &[&str]) -> Running {
@@ -54,17 +71,37 @@ fn only_child(pid: i32) -> i32 {
 
 /// The events of a run, without what differs from one run to the next. Addresses stay the same.
 fn comparable(scratch: &Scratch, engine: &str, command: &[&str]) -> (i32, String, Vec<Value>) {
-    let probes = ["process.statement(\"*@*:*\")", "process.function(\"*\").call", "process.function(\"*\").return"];
-    let mut record = scratch.command("setarch", &["-R", STEPDIFF, "record", "-o", "trace", "--engine", engine]);
-    let ran = run(record.args(probes.iter().flat_map(|probe| ["--probe", probe])).arg("--").args(command));
+    let probes = [
+        "process.statement(\"*@*:*\")",
+        "process.function(\"*\").call",
+        "process.function(\"*\").return",
+    ];
+    let mut record = scratch.command(
+        "setarch",
+        &["-R", STEPDIFF, "record", "-o", "trace", "--engine", engine],
+    );
+    let ran = run(record
+        .args(probes.iter().flat_map(|probe| ["--probe", probe]))
+        .arg("--")
+        .args(command));
     let mut events = scratch.events("trace");
     events.retain(|event| event["kind"] != "input");
     for event in &mut events {
-        event.as_object_mut().unwrap().retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
+        event
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
         // Vector registers are beyond uprobes.
-        event["vars"].as_object_mut().into_iter().for_each(|vars| drop(vars.remove("real")));
+        event["vars"]
+            .as_object_mut()
+            .into_iter()
+            .for_each(|vars| drop(vars.remove("real")));
     }
-    assert_eq!(scratch.summary("trace")["skipped"], json!({}), "{engine}, {command:?}");
+    assert_eq!(
+        scratch.summary("trace")["skipped"],
+        json!({}),
+        "{engine}, {command:?}"
+    );
     (ran.status, ran.stdout, events)
 }
 
@@ -86,11 +123,17 @@ fn uprobes_give_the_events_and_values_that_ptrace_does() {
     ];
     for (compiler, source, with_values) in cases {
         scratch.build(compiler, source, "program");
-        let [reference, found] = ["ptrace", "uprobe"].map(|engine| comparable(&scratch, engine, &["./program"]));
-        assert_eq!((found.0, &found.1), (reference.0, &reference.1), "{compiler} {source}");
+        let [reference, found] =
+            ["ptrace", "uprobe"].map(|engine| comparable(&scratch, engine, &["./program"]));
+        assert_eq!(
+            (found.0, &found.1),
+            (reference.0, &reference.1),
+            "{compiler} {source}"
+        );
         assert!(reference.2.len() > 3);
         for (found, reference) in found.2.iter().zip(&reference.2) {
-            let place = |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
+            let place =
+                |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
             assert_eq!(place(found), place(reference), "{compiler} {source}");
             if with_values && reference["function"] != "main" {
                 assert_eq!(found, reference, "{compiler} {source}");
@@ -105,7 +148,17 @@ fn the_programs_own_trap_is_reported_as_skipped_and_reaches_its_handler() {
     require!(has_uprobes(), NO_UPROBES);
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/signals.c", "signals");
-    let ran = scratch.stepdiff(&["record", "-o", "trace", "--engine", "uprobe", "--", "./signals"]).success();
+    let ran = scratch
+        .stepdiff(&[
+            "record",
+            "-o",
+            "trace",
+            "--engine",
+            "uprobe",
+            "--",
+            "./signals",
+        ])
+        .success();
     assert_eq!(ran.says("uprobes refuse traps").stdout, "undisturbed\n");
 }
 
@@ -113,16 +166,48 @@ fn the_programs_own_trap_is_reported_as_skipped_and_reaches_its_handler() {
 fn a_debugger_keeps_its_breakpoint() {
     require!(has_uprobes() && installed("gdb"), NO_UPROBES);
     let scratch = Scratch::new();
-    let breakpoint = format!("dprintf echo.c:{},\"gdb saw %d\\n\", visits", marked_line("uprobe/echo.c", "visit"));
-    let mut gdb = start_echo(&scratch, &["gdb", "-nx", "-batch", "-ex", &breakpoint, "-ex", "run", "--args"]);
+    let breakpoint = format!(
+        "dprintf echo.c:{},\"gdb saw %d\\n\", visits",
+        marked_line("uprobe/echo.c", "visit")
+    );
+    let mut gdb = start_echo(
+        &scratch,
+        &[
+            "gdb",
+            "-nx",
+            "-batch",
+            "-ex",
+            &breakpoint,
+            "-ex",
+            "run",
+            "--args",
+        ],
+    );
     let pid = only_child(gdb.pid()).to_string();
-    let tracer = scratch.stepdiff_ready(&["record", "-o", "trace", "--function", "visit", "--pid", &pid]);
+    let tracer = scratch.stepdiff_ready(&[
+        "record",
+        "-o",
+        "trace",
+        "--function",
+        "visit",
+        "--pid",
+        &pid,
+    ]);
     std::io::Write::write_all(gdb.child.stdin.as_mut().unwrap(), b"vv").unwrap();
     let said = hang_up(gdb);
-    assert!(said.contains("gdb saw 2") && said.contains("exited normally"), "{said}");
+    assert!(
+        said.contains("gdb saw 2") && said.contains("exited normally"),
+        "{said}"
+    );
     tracer.finish().success();
     let line = marked_line("uprobe/echo.c", "visit") - 1;
-    assert_eq!(statements(&scratch, "trace").iter().filter(|event| event["line"] == line).count(), 2);
+    assert_eq!(
+        statements(&scratch, "trace")
+            .iter()
+            .filter(|event| event["line"] == line)
+            .count(),
+        2
+    );
 }
 
 #[test]
@@ -143,7 +228,11 @@ fn a_vector_register_is_not_guessed() {
             "./wild",
         ])
         .success();
-    assert!(column(&statements(&scratch, "trace"), "real").iter().all(|value| value.parse::<f64>().is_err()));
+    assert!(
+        column(&statements(&scratch, "trace"), "real")
+            .iter()
+            .all(|value| value.parse::<f64>().is_err())
+    );
 }
 
 #[test]
@@ -170,12 +259,37 @@ fn awkward_instructions_are_served_or_reported_and_never_harm() {
             ]);
             assert_eq!(ran.stdout, untraced, "{marker}: {}", ran.stderr);
             let is_skipped = scratch.summary("trace")["skipped"] != json!({});
-            assert_eq!(statements(&scratch, "trace").len(), if is_skipped { 0 } else { 20 }, "{marker}, {vars}");
-            assert!(!is_skipped || ran.stderr.contains("uprobe"), "{}", ran.stderr);
-            assert!(!is_skipped || marker == "pushf", "{marker}, {vars}: {}", ran.stderr);
+            assert_eq!(
+                statements(&scratch, "trace").len(),
+                if is_skipped { 0 } else { 20 },
+                "{marker}, {vars}"
+            );
+            assert!(
+                !is_skipped || ran.stderr.contains("uprobe"),
+                "{}",
+                ran.stderr
+            );
+            assert!(
+                !is_skipped || marker == "pushf",
+                "{marker}, {vars}: {}",
+                ran.stderr
+            );
         }
     }
-    assert_eq!(scratch.stepdiff(&["record", "-o", "trace", "--engine", "uprobe", "--", "./awkward"]).stdout, untraced);
+    assert_eq!(
+        scratch
+            .stepdiff(&[
+                "record",
+                "-o",
+                "trace",
+                "--engine",
+                "uprobe",
+                "--",
+                "./awkward"
+            ])
+            .stdout,
+        untraced
+    );
 }
 
 #[test]
@@ -183,26 +297,59 @@ fn threads_children_and_libraries_are_followed_also_in_pid_namespaces() {
     require!(has_uprobes(), NO_UPROBES);
     let scratch = Scratch::new();
     scratch.build("gcc -O1 -pthread", "engines/family.c", "family");
-    let record = [STEPDIFF, "record", "-o", "trace", "--engine", "uprobe", "--function", "visit", "--"];
+    let record = [
+        STEPDIFF,
+        "record",
+        "-o",
+        "trace",
+        "--engine",
+        "uprobe",
+        "--function",
+        "visit",
+        "--",
+    ];
     let unshare = ["unshare", "--pid", "--fork", "--mount-proc"];
-    for words in [record.to_vec(), [&record[..], &unshare].concat(), [&unshare[..], &record, &unshare].concat()] {
+    for words in [
+        record.to_vec(),
+        [&record[..], &unshare].concat(),
+        [&unshare[..], &record, &unshare].concat(),
+    ] {
         run(scratch.command(words[0], &words[1..]).arg("./family")).exits(7);
         let mut visits = statements(&scratch, "trace");
         visits.retain(|event| event["line"] == marked_line("engines/family.c", "visit"));
-        assert_eq!(column(&visits, "number"), ["1", "2", "3", "4", "4", "4", "4", "5", "6"], "{words:?}");
+        assert_eq!(
+            column(&visits, "number"),
+            ["1", "2", "3", "4", "4", "4", "4", "5", "6"],
+            "{words:?}"
+        );
         assert_eq!(scratch.summary("trace")["gaps"], 0);
     }
 
     scratch.build("gcc -O0", "engines/host.c", "host");
-    scratch.build("gcc -O0 -shared -fPIC -DNUMBER=1", "engines/plugin.c", "one.so");
-    scratch.build("gcc -O1 -shared -fPIC -DNUMBER=2", "engines/plugin.c", "two.so");
+    scratch.build(
+        "gcc -O0 -shared -fPIC -DNUMBER=1",
+        "engines/plugin.c",
+        "one.so",
+    );
+    scratch.build(
+        "gcc -O1 -shared -fPIC -DNUMBER=2",
+        "engines/plugin.c",
+        "two.so",
+    );
     scratch
-        .stepdiff(&["record", "-o", "trace", "--engine", "uprobe", "--", "./host", "./one.so", "./two.so", "./one.so"])
+        .stepdiff(&[
+            "record", "-o", "trace", "--engine", "uprobe", "--", "./host", "./one.so", "./two.so",
+            "./one.so",
+        ])
         .success();
     let at = |marker| {
-        let is_there =
-            |event: &Value| event["function"] != "main" && event["line"] == marked_line("engines/plugin.c", marker);
-        statements(&scratch, "trace").into_iter().filter(is_there).collect::<Vec<_>>()
+        let is_there = |event: &Value| {
+            event["function"] != "main" && event["line"] == marked_line("engines/plugin.c", marker)
+        };
+        statements(&scratch, "trace")
+            .into_iter()
+            .filter(is_there)
+            .collect::<Vec<_>>()
     };
     assert_eq!(at("constructor").len(), 3);
     assert_eq!(column(&at("answer"), "number"), ["1", "2", "1"]);
@@ -219,10 +366,17 @@ fn auto_takes_uprobes_for_a_running_process_and_says_so() {
     tracer.finish().success().says("using uprobes");
     let visits = statements(&scratch, "trace");
     assert_eq!(column(&visits, "visits"), ["1", "2", "1", "3"]);
-    assert_eq!(column(&visits, "untouched")[0], "\"from a page that nothing has read\"");
+    assert_eq!(
+        column(&visits, "untouched")[0],
+        "\"from a page that nothing has read\""
+    );
     let summary = scratch.summary("trace");
     assert_eq!(
-        [&summary["engines"], &summary["processes"], &summary["threads"]],
+        [
+            &summary["engines"],
+            &summary["processes"],
+            &summary["threads"]
+        ],
         [&json!(["uprobe"]), &json!(2), &json!(3)]
     );
 }
@@ -233,7 +387,14 @@ fn the_kernel_counts_a_semaphore_down_even_if_we_are_killed() {
     let scratch = Scratch::new();
     let mut echo = start_echo(&scratch, &[]);
     let script = "probe process.mark(\"byte\") { println($arg1) }";
-    let tracer = scratch.stepdiff_ready(&["--engine", "uprobe", "-x", &echo.pid().to_string(), "-e", script]);
+    let tracer = scratch.stepdiff_ready(&[
+        "--engine",
+        "uprobe",
+        "-x",
+        &echo.pid().to_string(),
+        "-e",
+        script,
+    ]);
     ask(&mut echo, "a");
     wait_until("the mark fires", || tracer.stdout_so_far() == "97\n");
     kill(back_of(tracer.pid()), Signal::SIGKILL).unwrap();
@@ -247,8 +408,12 @@ fn two_tracers_share_a_semaphore() {
     require!(has_uprobes(), NO_UPROBES);
     let scratch = Scratch::new();
     let mut echo = start_echo(&scratch, &[]);
-    let (pid, script) = (echo.pid().to_string(), "probe process.mark(\"byte\") { println($arg1) }");
-    let tracers = [(); 2].map(|()| scratch.stepdiff_ready(&["--engine", "uprobe", "-x", &pid, "-e", script]));
+    let (pid, script) = (
+        echo.pid().to_string(),
+        "probe process.mark(\"byte\") { println($arg1) }",
+    );
+    let tracers =
+        [(); 2].map(|()| scratch.stepdiff_ready(&["--engine", "uprobe", "-x", &pid, "-e", script]));
     for (tracer, (byte, seen)) in tracers.into_iter().zip([("a", "97\n"), ("b", "97\n98\n")]) {
         ask(&mut echo, byte);
         tracer.signal(Signal::SIGINT);
@@ -267,7 +432,10 @@ fn a_process_under_another_tracer_is_traced_with_its_gaps_marked() {
     ask(&mut strace, "vtf");
     hang_up(strace);
     tracer.finish().success().says("cannot be held");
-    assert_eq!(column(&statements(&scratch, "trace"), "visits")[..2], ["1", "1"]);
+    assert_eq!(
+        column(&statements(&scratch, "trace"), "visits")[..2],
+        ["1", "1"]
+    );
     assert_eq!(scratch.summary("trace")["gaps"], 1);
 }
 
@@ -285,11 +453,24 @@ fn a_stalled_reader_loses_nothing_of_a_command_and_counts_what_it_loses_of_a_ser
     let summary = scratch.summary("trace");
     let [events, lost] = ["events", "lost"].map(|key| summary[key].as_u64().unwrap());
     // The recorder also watches the function's entry and return, and those count among the lost hits.
-    assert!(events < 30_000 && (30_000..=90_000).contains(&(events + lost)), "{summary}");
+    assert!(
+        events < 30_000 && (30_000..=90_000).contains(&(events + lost)),
+        "{summary}"
+    );
 
-    let words =
-        ["record", "-o", "trace", "--engine", "uprobe", "--probe", &point("uprobe/echo.c", "haul"), "--", "./echo"];
-    let mut tracer = Running::start(scratch.command(STEPDIFF, &words).stdin(Stdio::piped())).until_ready();
+    let words = [
+        "record",
+        "-o",
+        "trace",
+        "--engine",
+        "uprobe",
+        "--probe",
+        &point("uprobe/echo.c", "haul"),
+        "--",
+        "./echo",
+    ];
+    let mut tracer =
+        Running::start(scratch.command(STEPDIFF, &words).stdin(Stdio::piped())).until_ready();
     let back = back_of(tracer.pid());
     kill(back, Signal::SIGSTOP).unwrap();
     std::io::Write::write_all(tracer.child.stdin.as_mut().unwrap(), b"m").unwrap();
@@ -297,7 +478,14 @@ fn a_stalled_reader_loses_nothing_of_a_command_and_counts_what_it_loses_of_a_ser
     let is_held = |task: &std::fs::DirEntry| {
         std::fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| stat.contains(") t "))
     };
-    wait_until("both threads are held", || std::fs::read_dir(&tasks).unwrap().flatten().filter(is_held).count() == 2);
+    wait_until("both threads are held", || {
+        std::fs::read_dir(&tasks)
+            .unwrap()
+            .flatten()
+            .filter(is_held)
+            .count()
+            == 2
+    });
     kill(back, Signal::SIGCONT).unwrap();
     hang_up(tracer);
     let summary = scratch.summary("trace");
@@ -308,38 +496,81 @@ fn a_stalled_reader_loses_nothing_of_a_command_and_counts_what_it_loses_of_a_ser
 fn a_library_alone_is_probed_in_every_process_that_has_the_name() {
     require!(has_uprobes(), NO_UPROBES);
     let scratch = Scratch::new();
-    let library = scratch.build("gcc -O0 -shared -fPIC -DNUMBER=4", "engines/plugin.c", "private.so");
+    let library = scratch.build(
+        "gcc -O0 -shared -fPIC -DNUMBER=4",
+        "engines/plugin.c",
+        "private.so",
+    );
     let names = [unique_name("a"), unique_name("b")];
-    names.iter().for_each(|name| drop(scratch.build("gcc", "engines/host.c", name)));
+    names
+        .iter()
+        .for_each(|name| drop(scratch.build("gcc", "engines/host.c", name)));
     let point = format!(
         "process(\"{}\").statement(\"answer@*:{}\")",
         library.display(),
         marked_line("engines/plugin.c", "answer")
     );
-    for (guard, seen) in [(String::new(), &names[..]), (format!("if (execname() == \"{}\")", names[1]), &names[1..])] {
+    for (guard, seen) in [
+        (String::new(), &names[..]),
+        (format!("if (execname() == \"{}\")", names[1]), &names[1..]),
+    ] {
         let script = format!("probe {point} {{ {guard} println(execname(), \" \", $number) }}");
         let tracer = scratch.stepdiff_ready(&["-e", &script]);
-        names.iter().for_each(|name| drop(scratch.shell(&format!("./{name} ./private.so"))));
+        names
+            .iter()
+            .for_each(|name| drop(scratch.shell(&format!("./{name} ./private.so"))));
         tracer.signal(Signal::SIGINT);
         let ran = tracer.finish().success();
-        assert_eq!(ran.stdout, seen.iter().map(|name| format!("{name} 4\n")).collect::<String>());
-        assert_eq!(ran.stderr.contains("in every process called"), !guard.is_empty());
+        assert_eq!(
+            ran.stdout,
+            seen.iter()
+                .map(|name| format!("{name} 4\n"))
+                .collect::<String>()
+        );
+        assert_eq!(
+            ran.stderr.contains("in every process called"),
+            !guard.is_empty()
+        );
     }
 }
 
 #[test]
 fn without_privileges_uprobes_are_refused_and_doctor_gives_the_remedy() {
-    require!(support::is_root(), "only root can try both with and without privileges");
+    require!(
+        support::is_root(),
+        "only root can try both with and without privileges"
+    );
     let scratch = Scratch::new();
-    run(scratch.unprivileged().args(["record", "-o", "trace", "--engine", "uprobe", "--allow-empty", "--", "true"]))
-        .exits(125)
-        .says("CAP_BPF");
+    run(scratch.unprivileged().args([
+        "record",
+        "-o",
+        "trace",
+        "--engine",
+        "uprobe",
+        "--allow-empty",
+        "--",
+        "true",
+    ]))
+    .exits(125)
+    .says("CAP_BPF");
     let report = run(scratch.unprivileged().arg("doctor")).success().stdout;
-    let line = |subject| report.lines().find(|line| line.starts_with(subject)).unwrap();
+    let line = |subject| {
+        report
+            .lines()
+            .find(|line| line.starts_with(subject))
+            .unwrap()
+    };
     assert!(
-        line("engine ptrace").contains("  available") && line("engine rewrite").contains("  available"),
+        line("engine ptrace").contains("  available")
+            && line("engine rewrite").contains("  available"),
         "{report}"
     );
-    assert!(line("engine uprobe").contains("not available: uprobes need root, or CAP_BPF"), "{report}");
-    assert!(line("wait by name, with fanotify").contains("CAP_SYS_ADMIN"), "{report}");
+    assert!(
+        line("engine uprobe").contains("not available: uprobes need root, or CAP_BPF"),
+        "{report}"
+    );
+    assert!(
+        line("wait by name, with fanotify").contains("CAP_SYS_ADMIN"),
+        "{report}"
+    );
 }

@@ -15,7 +15,13 @@ fn can_hold() -> bool {
 }
 
 fn wait_with(mut command: Command, scratch: &Scratch, flags: &[&str]) -> Running {
-    Running::start(command.env("PATH", scratch.dir()).args(["record", "-o", "trace"]).args(flags)).until_ready()
+    Running::start(
+        command
+            .env("PATH", scratch.dir())
+            .args(["record", "-o", "trace"])
+            .args(flags),
+    )
+    .until_ready()
 }
 
 fn wait(scratch: &Scratch, flags: &[&str]) -> Running {
@@ -24,7 +30,11 @@ fn wait(scratch: &Scratch, flags: &[&str]) -> Running {
 
 fn passes(scratch: &Scratch, marker: &str) -> Vec<serde_json::Value> {
     let line = marked_line("waiting/brief.c", marker);
-    scratch.events("trace").into_iter().filter(|event| event["kind"] == "statement" && event["line"] == line).collect()
+    scratch
+        .events("trace")
+        .into_iter()
+        .filter(|event| event["kind"] == "statement" && event["line"] == line)
+        .collect()
 }
 
 /// Waits, runs the shell line, and returns the arguments of the processes that were caught from their start.
@@ -32,8 +42,14 @@ fn caught(scratch: &Scratch, flags: &[&str], line: &str) -> Vec<String> {
     let tracer = wait(scratch, flags);
     scratch.shell(line);
     tracer.finish().success();
-    assert_eq!(passes(scratch, "early").len(), passes(scratch, "main").len());
-    passes(scratch, "main").iter().map(|event| event["vars"]["number"].as_str().unwrap().to_owned()).collect()
+    assert_eq!(
+        passes(scratch, "early").len(),
+        passes(scratch, "main").len()
+    );
+    passes(scratch, "main")
+        .iter()
+        .map(|event| event["vars"]["number"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 #[test]
@@ -43,7 +59,12 @@ fn two_hundred_brief_processes_are_all_caught_before_main_unnoticed() {
     scratch.build("gcc -O0", "waiting/brief.c", &name);
     scratch.build("gcc -pthread", "waiting/starter.c", "starter");
     let count = |flags: &[&str], rounds| {
-        caught(&scratch, &[&["--name", &name], flags].concat(), &format!("./starter ./{name} {rounds}")).len()
+        caught(
+            &scratch,
+            &[&["--name", &name], flags].concat(),
+            &format!("./starter ./{name} {rounds}"),
+        )
+        .len()
     };
     assert_eq!(count(&["--count", "200"], 20), 200);
     assert_eq!(count(&["--count", "3"], 1), 3);
@@ -67,15 +88,32 @@ fn names_match_as_people_mean_them() {
     );
     assert_eq!(long, ["2"]);
     assert_eq!(
-        caught(&scratch, &["--name", "link", "--count", "2"], "./applet 1; ./link 2; elsewhere/real 3"),
+        caught(
+            &scratch,
+            &["--name", "link", "--count", "2"],
+            "./applet 1; ./link 2; elsewhere/real 3"
+        ),
         ["2", "3"]
     );
-    assert_eq!(caught(&scratch, &["--name", "elsewhere/real"], "./applet 4"), ["4"]);
-    assert_eq!(caught(&scratch, &["--name", "real", "--watch", "elsewhere"], "elsewhere/real 5"), ["5"]);
+    assert_eq!(
+        caught(&scratch, &["--name", "elsewhere/real"], "./applet 4"),
+        ["4"]
+    );
+    assert_eq!(
+        caught(
+            &scratch,
+            &["--name", "real", "--watch", "elsewhere"],
+            "elsewhere/real 5"
+        ),
+        ["5"]
+    );
 
     let interpreter = scratch.path("elsewhere/real");
     scratch.write("direct", format!("#!{} 6\n", interpreter.display()));
-    scratch.write("wrapper", format!("#!/bin/sh\nexec {} 7\n", interpreter.display()));
+    scratch.write(
+        "wrapper",
+        format!("#!/bin/sh\nexec {} 7\n", interpreter.display()),
+    );
     scratch.shell("chmod +x direct wrapper");
     assert_eq!(caught(&scratch, &["--name", "direct"], "./direct"), ["6"]);
     assert_eq!(caught(&scratch, &["--name", "link"], "./direct"), ["6"]);
@@ -87,8 +125,18 @@ fn a_program_may_be_installed_or_rebuilt_while_we_wait() {
     require!(can_hold(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "waiting/brief.c", "built");
-    assert_eq!(caught(&scratch, &["--name", "fresh"], "cp built fresh; ./fresh 1"), ["1"]);
-    assert_eq!(caught(&scratch, &["--name", "./fresh"], "cp built next; mv next fresh; ./fresh 2"), ["2"]);
+    assert_eq!(
+        caught(&scratch, &["--name", "fresh"], "cp built fresh; ./fresh 1"),
+        ["1"]
+    );
+    assert_eq!(
+        caught(
+            &scratch,
+            &["--name", "./fresh"],
+            "cp built next; mv next fresh; ./fresh 2"
+        ),
+        ["2"]
+    );
 
     // A folder is marked a moment after it appears.
     let mut tracer = wait(&scratch, &["--name", "out/bin/fresh"]);
@@ -108,7 +156,10 @@ fn a_program_in_a_container_is_caught() {
     scratch.build("gcc -O0 -static", "waiting/brief.c", "root/bin/inside");
     scratch.shell("ln -s /bin/inside root/bin/alias");
     let line = "unshare --mount --pid --fork --root root /bin/alias 1";
-    assert_eq!(caught(&scratch, &["--name", "inside", "--watch", "root/bin"], line), ["1"]);
+    assert_eq!(
+        caught(&scratch, &["--name", "inside", "--watch", "root/bin"], line),
+        ["1"]
+    );
 }
 
 #[test]
@@ -140,10 +191,24 @@ fn it_says_where_it_looks_and_what_nearly_matched() {
     tracer
         .finish()
         .success()
-        .says(&format!("waiting for smbstats9 in {}", scratch.dir().display()))
+        .says(&format!(
+            "waiting for smbstats9 in {}",
+            scratch.dir().display()
+        ))
         .says("smbstatus9\", though its name is close");
     run(scratch
-        .command(STEPDIFF, &["record", "-o", "trace", "--name", "x", "--watch", "smbstats9"])
+        .command(
+            STEPDIFF,
+            &[
+                "record",
+                "-o",
+                "trace",
+                "--name",
+                "x",
+                "--watch",
+                "smbstats9",
+            ],
+        )
         .env("PATH", scratch.dir()))
     .exits(125)
     .says("not a folder");
@@ -167,18 +232,32 @@ fn a_suspended_tracer_holds_up_no_exec_for_long() {
 #[test]
 fn without_privileges_it_does_its_best_and_says_so() {
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-    require!(support::is_root() && !yama.is_ok_and(|scope| scope != "0\n"), "it needs root, and Yama off");
+    require!(
+        support::is_root() && !yama.is_ok_and(|scope| scope != "0\n"),
+        "it needs root, and Yama off"
+    );
     let (scratch, name) = (Scratch::new(), unique_name("brief"));
     scratch.build("gcc -O0", "waiting/brief.c", &name);
     drop(scratch.unprivileged());
     let as_nobody = |program: &str| {
-        scratch.command("/usr/bin/setpriv", &["--reuid=65534", "--regid=65534", "--clear-groups", program])
+        scratch.command(
+            "/usr/bin/setpriv",
+            &["--reuid=65534", "--regid=65534", "--clear-groups", program],
+        )
     };
     let tracer = wait_with(as_nobody("./stepdiff"), &scratch, &["--name", &name]);
-    let mut process = Running::start(as_nobody(&format!("./{name}")).arg("-1").stdin(Stdio::piped()));
+    let mut process = Running::start(
+        as_nobody(&format!("./{name}"))
+            .arg("-1")
+            .stdin(Stdio::piped()),
+    );
     let mut input = process.child.stdin.take().unwrap();
     wait_until("it is traced", || {
-        input.write_all(b"x").is_ok() && scratch.stepdiff(&["show", "trace"]).stdout.contains("seen = byte")
+        input.write_all(b"x").is_ok()
+            && scratch
+                .stepdiff(&["show", "trace"])
+                .stdout
+                .contains("seen = byte")
     });
     drop(input);
     process.finish().success();

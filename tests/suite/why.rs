@@ -18,7 +18,14 @@ fn why(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Ran {
 }
 
 fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
-    why(scratch, good, bad, &[&["--json", "--runs=2"], &OWN_CODE[..], flags].concat()).exits(1).json()
+    why(
+        scratch,
+        good,
+        bad,
+        &[&["--json", "--runs=2"], &OWN_CODE[..], flags].concat(),
+    )
+    .exits(1)
+    .json()
 }
 
 fn cause(kind: &str, name: &str, confirmed: bool) -> Value {
@@ -27,11 +34,15 @@ fn cause(kind: &str, name: &str, confirmed: bool) -> Value {
 
 /// `NAME1=x NAME2=x …`
 fn innocents(stem: &str, count: usize) -> String {
-    (0..count).map(|index| format!("{stem}{index}=x ")).collect()
+    (0..count)
+        .map(|index| format!("{stem}{index}=x "))
+        .collect()
 }
 
 fn record(scratch: &Scratch, trace: &str, line: &str) {
-    scratch.stepdiff(&["record", "-o", trace, "--name", "picky", "--", "bash", "-c", line]);
+    scratch.stepdiff(&[
+        "record", "-o", trace, "--name", "picky", "--", "bash", "-c", line,
+    ]);
 }
 
 #[test]
@@ -40,17 +51,42 @@ fn each_kind_of_cause_is_proved_and_its_line_reproduces_the_failure() {
     scratch.write("here/setting", "1");
     let cases = [
         ("./picky env", "GUILTY='a b' ./picky env", "env", "GUILTY"),
-        ("HOME=/ ./picky home", "env -u HOME ./picky home", "env", "HOME"),
+        (
+            "HOME=/ ./picky home",
+            "env -u HOME ./picky home",
+            "env",
+            "HOME",
+        ),
         ("./picky arg x right", "./picky arg -v x wrong", "arg", "4"),
         ("cd here; ../picky file", "./picky file", "cwd", "cwd"),
-        ("./picky limit", "ulimit -n 20; ./picky limit", "rlimit", "RLIMIT_NOFILE"),
+        (
+            "./picky limit",
+            "ulimit -n 20; ./picky limit",
+            "rlimit",
+            "RLIMIT_NOFILE",
+        ),
         ("./picky stdin", "./picky stdin <&-", "fd", "0"),
         ("./picky terminal >/dev/ptmx", "./picky terminal", "fd", "1"),
-        ("./picky signal", "trap '' USR1 HUP; ./picky signal", "signal", "SIGUSR1"),
-        ("./picky signal", "env --block-signal=USR2 ./picky signal", "signal", "SIGUSR2"),
+        (
+            "./picky signal",
+            "trap '' USR1 HUP; ./picky signal",
+            "signal",
+            "SIGUSR1",
+        ),
+        (
+            "./picky signal",
+            "env --block-signal=USR2 ./picky signal",
+            "signal",
+            "SIGUSR2",
+        ),
     ];
     for (good, bad, kind, name) in cases {
-        let report = report(&scratch, &format!("export DESK=1; {good}"), &format!("export JOB=2; umask 7; {bad}"), &[]);
+        let report = report(
+            &scratch,
+            &format!("export DESK=1; {good}"),
+            &format!("export JOB=2; umask 7; {bad}"),
+            &[],
+        );
         assert_eq!(report["cause"], cause(kind, name, true), "{bad}");
         let line = report["proof"]["reproduce"].as_str().unwrap();
         assert!(!line.contains("JOB") && !line.contains("DESK"), "{line}");
@@ -61,28 +97,40 @@ fn each_kind_of_cause_is_proved_and_its_line_reproduces_the_failure() {
 #[test]
 fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
     let scratch = picky();
-    let (good, bad) = (innocents("A", 30) + "./picky env", innocents("Z", 29) + "GUILTY=1 ./picky env");
+    let (good, bad) = (
+        innocents("A", 30) + "./picky env",
+        innocents("Z", 29) + "GUILTY=1 ./picky env",
+    );
     let report = why(&scratch, &good, &bad, &["--json"]).exits(1).json();
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["function"], "guilty");
     assert_eq!(report["context"].as_array().unwrap().len(), 60);
 
     scratch.shell("strip picky");
-    assert_eq!(why(&scratch, &good, &bad, &["--json"]).exits(1).json()["cause"], cause("env", "GUILTY", true));
+    assert_eq!(
+        why(&scratch, &good, &bad, &["--json"]).exits(1).json()["cause"],
+        cause("env", "GUILTY", true)
+    );
 }
 
 #[test]
 fn two_things_that_are_needed_together_are_both_named() {
     let bad = innocents("M", 9) + "FIRST=1 SECOND=1 ./picky both";
     let cause = &report(&picky(), "./picky both", &bad, &[])["cause"];
-    assert_eq!((&cause["name"], &cause["with"]), (&json!("FIRST"), &json!([{"kind": "env", "name": "SECOND"}])));
+    assert_eq!(
+        (&cause["name"], &cause["with"]),
+        (&json!("FIRST"), &json!([{"kind": "env", "name": "SECOND"}]))
+    );
     assert_eq!(cause["confirmed"], true);
 }
 
 #[test]
 fn the_target_is_found_among_the_programs_of_a_line() {
     let line = |setting| format!("mkdir -p d; timeout 100 env {setting} ./picky print | cat; ls d");
-    assert_eq!(report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])["cause"], cause("env", "GUILTY", true));
+    assert_eq!(
+        report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])["cause"],
+        cause("env", "GUILTY", true)
+    );
 }
 
 #[test]
@@ -90,8 +138,20 @@ fn runs_are_judged_by_the_plainest_sign() {
     let scratch = picky();
     let check = ["--check", "grep -q yes && test $STEPDIFF_STATUS = 0"];
     let cases: [(&str, &str, &[&str], &str, &str); 4] = [
-        ("./picky print", "X=1 GUILTY=1 ./picky print", &[], "output", "GUILTY"),
-        ("./picky print", "X=1 GUILTY=1 ./picky print", &check, "check", "GUILTY"),
+        (
+            "./picky print",
+            "X=1 GUILTY=1 ./picky print",
+            &[],
+            "output",
+            "GUILTY",
+        ),
+        (
+            "./picky print",
+            "X=1 GUILTY=1 ./picky print",
+            &check,
+            "check",
+            "GUILTY",
+        ),
         (
             "rm -f made; umask 22; ./picky create",
             "rm -f made; umask 77; X=1 ./picky create",
@@ -99,11 +159,20 @@ fn runs_are_judged_by_the_plainest_sign() {
             "files written",
             "umask",
         ),
-        ("./picky quiet", "X=1 GUILTY=1 ./picky quiet", &[], "divergence", "GUILTY"),
+        (
+            "./picky quiet",
+            "X=1 GUILTY=1 ./picky quiet",
+            &[],
+            "divergence",
+            "GUILTY",
+        ),
     ];
     for (good, bad, flags, judge, name) in cases {
         let report = report(&scratch, good, bad, flags);
-        assert_eq!((&report["proof"]["judged_by"], &report["cause"]["name"]), (&json!(judge), &json!(name)));
+        assert_eq!(
+            (&report["proof"]["judged_by"], &report["cause"]["name"]),
+            (&json!(judge), &json!(name))
+        );
         assert_eq!(report["cause"]["confirmed"], true);
     }
 }
@@ -111,18 +180,33 @@ fn runs_are_judged_by_the_plainest_sign() {
 #[test]
 fn a_clock_that_ticks_between_runs_is_no_sign() {
     // It shows one time to the second and the third run, which are both bad ones.
-    let line = |setting| format!("echo >>runs; echo $(($(wc -l <runs) / 2)); {setting} ./picky print");
-    let report = report(&picky(), &line("A=1"), &line("GUILTY=1"), &["--name", "picky"]);
+    let line =
+        |setting| format!("echo >>runs; echo $(($(wc -l <runs) / 2)); {setting} ./picky print");
+    let report = report(
+        &picky(),
+        &line("A=1"),
+        &line("GUILTY=1"),
+        &["--name", "picky"],
+    );
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
 }
 
 #[test]
 fn a_file_is_named_but_not_called_proved() {
     let scratch = picky();
-    for bad in ["rm -f setting; X=1 ./picky file", "echo 0 >setting; X=1 ./picky file"] {
+    for bad in [
+        "rm -f setting; X=1 ./picky file",
+        "echo 0 >setting; X=1 ./picky file",
+    ] {
         let cause = &report(&scratch, "echo 1 >setting; ./picky file", bad, &[])["cause"];
-        assert_eq!((&cause["kind"], &cause["confirmed"]), (&json!("file"), &json!(false)));
-        assert!(cause["name"].as_str().unwrap().ends_with("setting"), "{cause}");
+        assert_eq!(
+            (&cause["kind"], &cause["confirmed"]),
+            (&json!("file"), &json!(false))
+        );
+        assert!(
+            cause["name"].as_str().unwrap().ends_with("setting"),
+            "{cause}"
+        );
     }
 }
 
@@ -132,19 +216,35 @@ fn another_user_is_proved() {
     let scratch = picky();
     scratch.shell("chmod 755 .");
     let bad = "X=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky root";
-    assert_eq!(report(&scratch, "./picky root", bad, &[])["cause"], cause("id", "uid", true));
+    assert_eq!(
+        report(&scratch, "./picky root", bad, &[])["cause"],
+        cause("id", "uid", true)
+    );
 }
 
 #[test]
 fn like_runs_do_not_diverge() {
-    let report = why(&picky(), "A=1 ./picky print", "B=2 ./picky print", &["--json"]).exits(0).json();
-    assert_eq!((&report["cause"], &report["findings"]), (&Value::Null, &json!([])));
+    let report = why(
+        &picky(),
+        "A=1 ./picky print",
+        "B=2 ./picky print",
+        &["--json"],
+    )
+    .exits(0)
+    .json();
+    assert_eq!(
+        (&report["cause"], &report["findings"]),
+        (&Value::Null, &json!([]))
+    );
 }
 
 #[test]
 fn a_flaky_failure_is_called_flaky_and_blamed_on_nothing() {
     let report = report(&picky(), "./picky flaky", "X=1 ./picky flaky", &[]);
-    assert_eq!((&report["proof"]["flaky"], &report["cause"]), (&json!(true), &Value::Null));
+    assert_eq!(
+        (&report["proof"]["flaky"], &report["cause"]),
+        (&json!(true), &Value::Null)
+    );
 }
 
 #[test]
@@ -152,28 +252,56 @@ fn runs_are_announced_and_bounded() {
     let scratch = picky();
     let bad = "echo >>runs; X=1 GUILTY=1 ./picky env";
     let flags = ["--json", "--name", "picky", "--max-runs", "7"];
-    let report = why(&scratch, "echo >>runs; ./picky env", bad, &flags).exits(1).says("at most 7 runs").json();
+    let report = why(&scratch, "echo >>runs; ./picky env", bad, &flags)
+        .exits(1)
+        .says("at most 7 runs")
+        .json();
     assert_eq!(std::fs::read(scratch.path("runs")).unwrap().len(), 7);
     assert_eq!(report["cause"], Value::Null);
-    assert!(report["proof"]["bounded"] == true && report["proof"]["bounds"].to_string().contains("--max-runs"));
+    assert!(
+        report["proof"]["bounded"] == true
+            && report["proof"]["bounds"].to_string().contains("--max-runs")
+    );
 
-    why(&scratch, "GUILTY=1 ./picky hang", "true", &["--timeout", "0.3"]).exits(2).says("raise --timeout");
+    why(
+        &scratch,
+        "GUILTY=1 ./picky hang",
+        "true",
+        &["--timeout", "0.3"],
+    )
+    .exits(2)
+    .says("raise --timeout");
 }
 
 #[test]
 fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
-    let flags = ["--name=picky", "--runs=1", "--engine=ptrace", "--max-hits=100"];
+    let flags = [
+        "--name=picky",
+        "--runs=1",
+        "--engine=ptrace",
+        "--max-hits=100",
+    ];
     let flags = [&OWN_CODE[..], &["--json"], &flags].concat();
-    let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags).exits(1).json();
+    let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags)
+        .exits(1)
+        .json();
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["variable"], "getenv(\"GUILTY\")");
     let bounds = report["proof"]["bounds"].to_string();
-    assert!(report["proof"]["bounded"] == true && bounds.contains("--max-hits"), "{report:#}");
+    assert!(
+        report["proof"]["bounded"] == true && bounds.contains("--max-hits"),
+        "{report:#}"
+    );
 }
 
 #[test]
 fn a_check_that_passes_both_sides_gives_way_to_the_other_signs() {
-    let report = report(&picky(), "./picky env", "GUILTY=1 ./picky env", &["--check", "true"]);
+    let report = report(
+        &picky(),
+        "./picky env",
+        "GUILTY=1 ./picky env",
+        &["--check", "true"],
+    );
     assert_eq!(
         (&report["proof"]["judged_by"], &report["cause"]),
         (&json!("exit status"), &cause("env", "GUILTY", true))
@@ -182,15 +310,30 @@ fn a_check_that_passes_both_sides_gives_way_to_the_other_signs() {
 
 #[test]
 fn a_hang_is_a_failure_like_any_other() {
-    let report = report(&picky(), "./picky hang", "GUILTY=1 ./picky hang", &["--name", "picky"]);
+    let report = report(
+        &picky(),
+        "./picky hang",
+        "GUILTY=1 ./picky hang",
+        &["--name", "picky"],
+    );
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
 }
 
 #[test]
 fn a_run_is_over_when_its_command_is() {
     let flags = ["--json", "--name=picky", "--runs=1", "--max-runs=2"];
-    let proof = &why(&picky(), "./picky daemon", "GUILTY=1 ./picky daemon", &flags).exits(1).json()["proof"];
-    assert_eq!((&proof["good"], &proof["bad"]), (&json!("exit status 0"), &json!("exit status 1")));
+    let proof = &why(
+        &picky(),
+        "./picky daemon",
+        "GUILTY=1 ./picky daemon",
+        &flags,
+    )
+    .exits(1)
+    .json()["proof"];
+    assert_eq!(
+        (&proof["good"], &proof["bad"]),
+        (&json!("exit status 0"), &json!("exit status 1"))
+    );
 }
 
 #[test]
@@ -198,17 +341,38 @@ fn a_closed_descriptor_is_not_taken_for_the_file_that_had_its_number() {
     let scratch = picky();
     record(&scratch, "good", "./picky status");
     record(&scratch, "bad", "./picky status <&-");
-    let origin = &scratch.stepdiff(&["diff", "--json", "good", "bad"]).exits(1).json()["findings"][0];
-    assert_eq!((&origin["variable"], &origin["bad"]), (&json!("stat(fd 0)"), &json!("EBADF")));
+    let origin = &scratch
+        .stepdiff(&["diff", "--json", "good", "bad"])
+        .exits(1)
+        .json()["findings"][0];
+    assert_eq!(
+        (&origin["variable"], &origin["bad"]),
+        (&json!("stat(fd 0)"), &json!("EBADF"))
+    );
 }
 
 #[test]
 fn mistakes_are_named() {
     let scratch = picky();
-    why(&scratch, "./picky env", "./pikcy env", &["--name", "picky"]).exits(2).says("no process named picky");
-    why(&scratch, "./picky env", "GUILTY=1 ./picky env", &["--probe", "process.nonsense"]).exits(2).says("nonsense");
-    scratch.stepdiff(&["why", "--good", "true"]).exits(2).says("--bad");
-    scratch.stepdiff(&["why", "picky", "picky"]).exits(2).says("not a stepdiff trace");
+    why(&scratch, "./picky env", "./pikcy env", &["--name", "picky"])
+        .exits(2)
+        .says("no process named picky");
+    why(
+        &scratch,
+        "./picky env",
+        "GUILTY=1 ./picky env",
+        &["--probe", "process.nonsense"],
+    )
+    .exits(2)
+    .says("nonsense");
+    scratch
+        .stepdiff(&["why", "--good", "true"])
+        .exits(2)
+        .says("--bad");
+    scratch
+        .stepdiff(&["why", "picky", "picky"])
+        .exits(2)
+        .says("not a stepdiff trace");
 }
 
 #[test]
@@ -216,11 +380,23 @@ fn secrets_stay_out_of_reports_unless_asked_for() {
     let scratch = picky();
     let ask = |flags: &[&str]| {
         let flags = [&OWN_CODE[..], &["--html", "page"], flags].concat();
-        let ran = why(&scratch, "./picky secret", "API_TOKEN=hunter22 ./picky secret", &flags).exits(1);
-        [ran.stdout + &ran.stderr, std::fs::read_to_string(scratch.path("page")).unwrap()]
-            .map(|text| text.contains("hunter22"))
+        let ran = why(
+            &scratch,
+            "./picky secret",
+            "API_TOKEN=hunter22 ./picky secret",
+            &flags,
+        )
+        .exits(1);
+        [
+            ran.stdout + &ran.stderr,
+            std::fs::read_to_string(scratch.path("page")).unwrap(),
+        ]
+        .map(|text| text.contains("hunter22"))
     };
-    assert_eq!([ask(&[]), ask(&["--json"]), ask(&["--show-secrets"])], [[false; 2], [false; 2], [true; 2]]);
+    assert_eq!(
+        [ask(&[]), ask(&["--json"]), ask(&["--show-secrets"])],
+        [[false; 2], [false; 2], [true; 2]]
+    );
 
     let good = "./picky env --password=swordfish --api-token hunter22";
     // The second good line cannot fail, so what reproduces the failure is the user's own bad line.
@@ -228,7 +404,10 @@ fn secrets_stay_out_of_reports_unless_asked_for() {
     for good in [good.to_owned(), format!("{good} || true")] {
         let shown = report(&scratch, &good, &bad, &["--name", "picky"]).to_string();
         assert!(shown.contains("--password=<hidden>"), "{shown}");
-        assert!(!shown.contains("swordfish") && !shown.contains("hunter22"), "{shown}");
+        assert!(
+            !shown.contains("swordfish") && !shown.contains("hunter22"),
+            "{shown}"
+        );
     }
 }
 
@@ -240,30 +419,65 @@ fn two_traces_are_run_again_wherever_their_output_went() {
     record(
         &scratch,
         "bad",
-        &format!("cd /; env -i {} GUILTY=$'\\xff' ~-/picky print >/dev/null <&-", innocents("V", 20)),
+        &format!(
+            "cd /; env -i {} GUILTY=$'\\xff' ~-/picky print >/dev/null <&-",
+            innocents("V", 20)
+        ),
     );
     let log = std::fs::read(scratch.path("log")).unwrap();
-    let report = scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).says("picky print").json();
+    let report = scratch
+        .stepdiff(&["why", "--json", "good", "bad"])
+        .exits(1)
+        .says("picky print")
+        .json();
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["function"], "guilty");
     assert_eq!(std::fs::read(scratch.path("log")).unwrap(), log);
 
-    let report = scratch.stepdiff(&["why", "--json", "--max-runs=1", "good", "bad"]).exits(1).json();
-    assert_eq!((&report["proof"]["bounded"], &report["findings"][0]["function"]), (&json!(true), &json!("guilty")));
+    let report = scratch
+        .stepdiff(&["why", "--json", "--max-runs=1", "good", "bad"])
+        .exits(1)
+        .json();
+    assert_eq!(
+        (
+            &report["proof"]["bounded"],
+            &report["findings"][0]["function"]
+        ),
+        (&json!(true), &json!("guilty"))
+    );
 }
 
 #[test]
 fn traces_that_differ_in_a_descriptor_or_only_inside_are_proved_too() {
     let scratch = picky();
     let cases = [
-        ("./picky terminal >/dev/ptmx", "X=1 ./picky terminal | cat", cause("fd", "1", true)),
-        ("./picky quiet", "X=1 GUILTY=1 ./picky quiet >/dev/null", cause("env", "GUILTY", true)),
-        ("echo 1 >setting; ./picky file", "rm setting; X=1 ./picky file", cause("file", "setting", false)),
+        (
+            "./picky terminal >/dev/ptmx",
+            "X=1 ./picky terminal | cat",
+            cause("fd", "1", true),
+        ),
+        (
+            "./picky quiet",
+            "X=1 GUILTY=1 ./picky quiet >/dev/null",
+            cause("env", "GUILTY", true),
+        ),
+        (
+            "echo 1 >setting; ./picky file",
+            "rm setting; X=1 ./picky file",
+            cause("file", "setting", false),
+        ),
     ];
     for (good, bad, cause) in cases {
         record(&scratch, "good", good);
         record(&scratch, "bad", bad);
-        assert_eq!(scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).json()["cause"], cause, "{bad}");
+        assert_eq!(
+            scratch
+                .stepdiff(&["why", "--json", "good", "bad"])
+                .exits(1)
+                .json()["cause"],
+            cause,
+            "{bad}"
+        );
     }
 }
 
@@ -273,49 +487,108 @@ fn nothing_from_a_users_trace_runs_as_root() {
     let scratch = picky();
     scratch.shell("chmod 755 .; touch ids; chmod 666 ids");
     record(&scratch, "good", "./picky witness");
-    record(&scratch, "bad", "GUILTY=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky witness");
+    record(
+        &scratch,
+        "bad",
+        "GUILTY=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky witness",
+    );
     let witnessed = || std::fs::read_to_string(scratch.path("ids")).unwrap();
-    let report = scratch.stepdiff(&["why", "--json", "good", "bad"]).exits(1).says("as user 65534").json();
+    let report = scratch
+        .stepdiff(&["why", "--json", "good", "bad"])
+        .exits(1)
+        .says("as user 65534")
+        .json();
     assert_eq!(report["cause"], cause("env", "GUILTY", true));
-    assert!(witnessed().lines().all(|line| line != "0 1"), "{}", witnessed());
+    assert!(
+        witnessed().lines().all(|line| line != "0 1"),
+        "{}",
+        witnessed()
+    );
 
     let before = witnessed();
-    scratch.stepdiff(&["why", "--dry-run", "good", "bad"]).exits(1).says("GUILTY=1");
+    scratch
+        .stepdiff(&["why", "--dry-run", "good", "bad"])
+        .exits(1)
+        .says("GUILTY=1");
     scratch.shell("chown 65534 good");
-    assert!(scratch.stepdiff(&["why", "good", "bad"]).exits(1).stdout.contains("belongs to user 65534"));
+    assert!(
+        scratch
+            .stepdiff(&["why", "good", "bad"])
+            .exits(1)
+            .stdout
+            .contains("belongs to user 65534")
+    );
     assert_eq!(witnessed(), before);
 }
 
 #[test]
 fn ls_is_explained_inside_libc_without_hints() {
     let scratch = Scratch::new();
-    let listed =
-        scratch.stepdiff(&["-l", r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#]);
-    require!(listed.stdout.contains("getopt.c"), "libc6-dbg is not installed");
+    let listed = scratch.stepdiff(&[
+        "-l",
+        r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#,
+    ]);
+    require!(
+        listed.stdout.contains("getopt.c"),
+        "libc6-dbg is not installed"
+    );
     scratch.write("d/.hidden", "");
-    let report = why(&scratch, "ls d -A", "POSIXLY_CORRECT=1 ls d -A", &["--json"]).exits(1).json();
+    let report = why(
+        &scratch,
+        "ls d -A",
+        "POSIXLY_CORRECT=1 ls d -A",
+        &["--json"],
+    )
+    .exits(1)
+    .json();
     assert_eq!(report["cause"], cause("env", "POSIXLY_CORRECT", true));
-    assert!(report["findings"][0]["function"].as_str().unwrap().starts_with("_getopt_"), "{}", report["findings"][0]);
+    assert!(
+        report["findings"][0]["function"]
+            .as_str()
+            .unwrap()
+            .starts_with("_getopt_"),
+        "{}",
+        report["findings"][0]
+    );
     assert_eq!(report["proof"]["reproduce"], "POSIXLY_CORRECT=1 ls d -A");
 }
 
 #[test]
 fn the_cause_in_the_real_smbstatus_is_proved() {
-    require!(is_root() && installed("smbstatus"), "it needs root and Samba");
+    require!(
+        is_root() && installed("smbstatus"),
+        "it needs root and Samba"
+    );
     // It writes under these folders.
     let private = "for d in /run /var/log /var/lib/samba /var/cache; do mount -t tmpfs none $d; done; mkdir /run/samba";
     let bad = innocents("V", 20) + "POSIXLY_CORRECT=1 smbstatus --version";
-    let line = format!("{private}; exec \"$0\" why --json --good 'smbstatus --version' --bad '{bad}'");
-    let ran = run(&mut Scratch::new().command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
-    assert_eq!(ran.exits(1).json()["cause"], cause("env", "POSIXLY_CORRECT", true));
+    let line =
+        format!("{private}; exec \"$0\" why --json --good 'smbstatus --version' --bad '{bad}'");
+    let ran =
+        run(&mut Scratch::new().command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
+    assert_eq!(
+        ran.exits(1).json()["cause"],
+        cause("env", "POSIXLY_CORRECT", true)
+    );
 }
 
 #[test]
 fn the_demo_ends_with_the_proved_cause() {
     let shown = Scratch::new().stepdiff(&["demo"]).success().stdout;
     let (_, verdict) = shown.split_once("$ stepdiff why").unwrap();
-    assert!(verdict.contains("opt.c:") && verdict.contains("the good run goes bad"), "{shown}");
-    assert!(verdict.trim_end().lines().last().unwrap().contains("POSIXLY_CORRECT"), "{shown}");
+    assert!(
+        verdict.contains("opt.c:") && verdict.contains("the good run goes bad"),
+        "{shown}"
+    );
+    assert!(
+        verdict
+            .trim_end()
+            .lines()
+            .last()
+            .unwrap()
+            .contains("POSIXLY_CORRECT"),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -324,11 +597,18 @@ fn the_page_works_in_a_browser_and_text_stays_text() {
     let scratch = picky();
     record(&scratch, "good", "./picky env");
     record(&scratch, "bad", "GUILTY='</script><img src=x>' ./picky env");
-    scratch.stepdiff(&["diff", "--html", "page.html", "good", "bad"]).exits(1);
+    scratch
+        .stepdiff(&["diff", "--html", "page.html", "good", "bad"])
+        .exits(1);
     let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
-    assert!(page.contains("&lt;img src=x&gt;") && !page.contains("http:") && !page.contains("https:"));
+    assert!(
+        page.contains("&lt;img src=x&gt;") && !page.contains("http:") && !page.contains("https:")
+    );
 
-    let probed = scratch.write("probed.html", page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap());
+    let probed = scratch.write(
+        "probed.html",
+        page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap(),
+    );
     let flags = [
         "--headless",
         "--no-sandbox",
@@ -336,9 +616,17 @@ fn the_page_works_in_a_browser_and_text_stays_text() {
         "--user-data-dir=profile",
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ];
-    let dumped = run(scratch.command("chromium", &flags).arg("--dump-dom").arg(probed)).success().stdout;
+    let dumped = run(scratch
+        .command("chromium", &flags)
+        .arg("--dump-dom")
+        .arg(probed))
+    .success()
+    .stdout;
     let seen: Value = serde_json::from_str(dumped.split("SEEN").nth(1).unwrap()).unwrap();
-    assert_eq!(seen["cards"], json!(["finding-1", "finding-2", "finding-1"]));
+    assert_eq!(
+        seen["cards"],
+        json!(["finding-1", "finding-2", "finding-1"])
+    );
     assert_ne!(seen["backgrounds"][0], seen["backgrounds"][1]);
     assert!(seen["row"].as_str().unwrap().contains("guilty"), "{seen}");
     assert_eq!(seen["injected"], 0);

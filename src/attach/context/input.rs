@@ -66,7 +66,9 @@ fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
         libc::SYS_readlink => ("readlink", S::Path, A::Text(1)),
         libc::SYS_readlinkat => ("readlink", S::PathAt, A::Text(2)),
         libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => ("read", S::Source, A::Data(1)),
-        libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2 => ("read", S::Source, A::Scattered(1)),
+        libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2 => {
+            ("read", S::Source, A::Scattered(1))
+        }
         libc::SYS_getdents64 => ("readdir", S::Source, A::Entries(1)),
         libc::SYS_wait4 => ("wait", S::Nothing, A::WaitStatus(1)),
         libc::SYS_waitid => ("wait", S::Nothing, A::WaitInfo(2)),
@@ -96,7 +98,9 @@ fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
         libc::SYS_pipe | libc::SYS_pipe2 => ("pipe", S::Nothing, A::Failure),
         libc::SYS_dup | libc::SYS_dup2 | libc::SYS_dup3 => ("dup", S::Descriptor, A::Failure),
         libc::SYS_mmap | libc::SYS_mremap => ("mmap", S::Nothing, A::Failure),
-        libc::SYS_clone | libc::SYS_clone3 | libc::SYS_fork | libc::SYS_vfork => ("clone", S::Nothing, A::Failure),
+        libc::SYS_clone | libc::SYS_clone3 | libc::SYS_fork | libc::SYS_vfork => {
+            ("clone", S::Nothing, A::Failure)
+        }
         _ => return None,
     })
 }
@@ -114,7 +118,11 @@ pub fn input(pid: i32, call: &Syscall, thread: &dyn Machine) -> Option<Input> {
     if matches!(answer, Answer::Failure) && !failed {
         return None;
     }
-    let mut input = Input { call: refine(name, call)?.to_owned(), result, ..Input::default() };
+    let mut input = Input {
+        call: refine(name, call)?.to_owned(),
+        result,
+        ..Input::default()
+    };
     (input.name, input.fd) = subject.name(pid, &call.arguments, thread);
     if failed {
         (input.result, input.errno) = (-1, Some(-result as i32));
@@ -143,13 +151,21 @@ fn refine(name: &'static str, call: &Syscall) -> Option<&'static str> {
 
 impl Subject {
     fn name(self, pid: i32, arguments: &[u64; 6], thread: &dyn Machine) -> (Bytes, Option<i32>) {
-        let path = |index: usize| thread.read_string(arguments[index], libc::PATH_MAX as usize).unwrap_or_default();
+        let path = |index: usize| {
+            thread
+                .read_string(arguments[index], libc::PATH_MAX as usize)
+                .unwrap_or_default()
+        };
         let fd = arguments[0] as i32;
         let by_number = || Bytes::from(format!("fd {fd}"));
         // The standard streams go by number, so that one question can be seen to have had two answers.
         let by_file = || {
-            let named = descriptor(pid, fd)
-                .filter(|file| matches!(file.kind, FileKind::File | FileKind::Directory | FileKind::Device) && fd > 2);
+            let named = descriptor(pid, fd).filter(|file| {
+                matches!(
+                    file.kind,
+                    FileKind::File | FileKind::Directory | FileKind::Device
+                ) && fd > 2
+            });
             named.map_or_else(by_number, |file| file.path)
         };
         match self {
@@ -164,9 +180,14 @@ impl Subject {
             Subject::Signal => (signal_name(arguments[0] as i32).into(), None),
             Subject::Descriptor => (by_number(), Some(fd)),
             Subject::Source => (by_file(), Some(fd)),
-            Subject::Limit(index) => {
-                (LIMIT_NAMES.get(arguments[index] as u32 as usize).copied().unwrap_or_default().into(), None)
-            }
+            Subject::Limit(index) => (
+                LIMIT_NAMES
+                    .get(arguments[index] as u32 as usize)
+                    .copied()
+                    .unwrap_or_default()
+                    .into(),
+                None,
+            ),
         }
     }
 }
@@ -174,19 +195,31 @@ impl Subject {
 impl Answer {
     fn fill(self, input: &mut Input, arguments: &[u64; 6], thread: &dyn Machine) -> Option<()> {
         let len = (input.result as usize).min(MAX_HASHED);
-        let word = |index: usize, offset: u64| thread.read_word(arguments[index].wrapping_add(offset));
+        let word =
+            |index: usize, offset: u64| thread.read_word(arguments[index].wrapping_add(offset));
         let text = match self {
             Answer::Success | Answer::Failure => return None,
             Answer::Number => input.result.to_string(),
             Answer::Mode => format!("{:04o}", input.result),
-            Answer::Stat(at) => describe_file(input, word(at, 24)? as u32, word(at, 40)?, word(at, 48)?, word(at, 88)?),
+            Answer::Stat(at) => describe_file(
+                input,
+                word(at, 24)? as u32,
+                word(at, 40)?,
+                word(at, 48)?,
+                word(at, 88)?,
+            ),
             Answer::Statx(at) => {
                 let (mode, device) = (word(at, 28)? as u16, word(at, 128)?);
                 let device = libc::makedev(device as u32, (device >> 32) as u32);
                 describe_file(input, mode.into(), device, word(at, 40)?, word(at, 112)?)
             }
             Answer::Data(at) => return hash(input, &read(thread, arguments[at], len)?),
-            Answer::Scattered(at) => return hash(input, &gather(thread, arguments[at], arguments[at + 1], len)?),
+            Answer::Scattered(at) => {
+                return hash(
+                    input,
+                    &gather(thread, arguments[at], arguments[at + 1], len)?,
+                );
+            }
             Answer::Text(at) => {
                 input.value = thread.read_string(arguments[at], len).map(Bytes);
                 return Some(());
@@ -215,8 +248,14 @@ impl Answer {
                 _ => "handled".to_owned(),
             },
             Answer::Limit(at) => {
-                let limit = |offset| word(at, offset).map(|limit| (limit != libc::RLIM_INFINITY).then_some(limit));
-                Limit { soft: limit(0)?, hard: limit(8)? }.to_string()
+                let limit = |offset| {
+                    word(at, offset).map(|limit| (limit != libc::RLIM_INFINITY).then_some(limit))
+                };
+                Limit {
+                    soft: limit(0)?,
+                    hard: limit(8)?,
+                }
+                .to_string()
             }
         };
         input.value = Some(text.into());
@@ -250,7 +289,9 @@ fn read(thread: &dyn Machine, addr: u64, len: usize) -> Option<Vec<u8>> {
 
 fn gather(thread: &dyn Machine, vectors: u64, count: u64, len: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    for vector in (0..count.min(libc::UIO_MAXIOV as u64)).map(|index| vectors.wrapping_add(16 * index)) {
+    for vector in
+        (0..count.min(libc::UIO_MAXIOV as u64)).map(|index| vectors.wrapping_add(16 * index))
+    {
         let size = (thread.read_word(vector.wrapping_add(8))? as usize).min(len - bytes.len());
         bytes.extend(read(thread, thread.read_word(vector)?, size)?);
     }
@@ -263,8 +304,14 @@ fn entry_names(mut entries: &[u8]) -> Vec<u8> {
     let mut names = Vec::new();
     while let Some(header) = entries.first_chunk::<NAME_OFFSET>() {
         let len = usize::from(u16::from_le_bytes([header[16], header[17]]));
-        let Some(name) = entries.get(NAME_OFFSET..len) else { break };
-        names.extend(name.split(|&byte| byte == 0).next().filter(|name| !matches!(*name, b"." | b"..")));
+        let Some(name) = entries.get(NAME_OFFSET..len) else {
+            break;
+        };
+        names.extend(
+            name.split(|&byte| byte == 0)
+                .next()
+                .filter(|name| !matches!(*name, b"." | b"..")),
+        );
         entries = &entries[len..];
     }
     names.sort_unstable();

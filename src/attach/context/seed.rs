@@ -20,9 +20,12 @@ impl Seeder {
     pub fn overrule(&mut self, changes: &Changes, pid: i32, call: &Syscall) -> io::Result<()> {
         let [addr, len, flags, ..] = call.arguments;
         let never_blocks = flags as u32 & (libc::GRND_NONBLOCK | libc::GRND_INSECURE) != 0;
-        let is_for_table = call.number == libc::SYS_getrandom as u64 && never_blocks && (16..=32).contains(&len);
+        let is_for_table =
+            call.number == libc::SYS_getrandom as u64 && never_blocks && (16..=32).contains(&len);
         match changes.hash_seed {
-            Some(seed) if is_for_table && call.result == Some(len as i64) && self.seeded.insert(pid) => {
+            Some(seed)
+                if is_for_table && call.result == Some(len as i64) && self.seeded.insert(pid) =>
+            {
                 Memory::open(pid)?.write(addr, &seed[..len as usize])
             }
             _ => Ok(()),

@@ -38,10 +38,17 @@ impl InitialStack {
         }
     }
 
-    pub fn rebuild(&self, injector: &mut Injector, arguments: &[Bytes], environment: &[Bytes]) -> io::Result<()> {
+    pub fn rebuild(
+        &self,
+        injector: &mut Injector,
+        arguments: &[Bytes],
+        environment: &[Bytes],
+    ) -> io::Result<()> {
         // The block's size does not depend on its address, so a first copy finds the address for the second.
         let base = lend(injector, &self.block(0, arguments, environment))?;
-        injector.memory.write(base, &self.block(base, arguments, environment))?;
+        injector
+            .memory
+            .write(base, &self.block(base, arguments, environment))?;
         injector.registers.rsp = base;
         Ok(())
     }
@@ -59,6 +66,10 @@ impl InitialStack {
             words.push(0);
         }
         words.extend(&self.auxiliary);
-        words.into_iter().flat_map(u64::to_le_bytes).chain(strings).collect()
+        words
+            .into_iter()
+            .flat_map(u64::to_le_bytes)
+            .chain(strings)
+            .collect()
     }
 }

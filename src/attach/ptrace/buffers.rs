@@ -34,12 +34,19 @@ impl Clocks {
 
     fn set_always(&mut self) {
         self.always = true;
-        self.all.iter().filter_map(Weak::upgrade).for_each(|clock| clock.stamp_always());
+        self.all
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|clock| clock.stamp_always());
     }
 
     /// Hits from now on are stamped later than `ticks`.
     pub fn advance(&self, ticks: u64) {
-        self.all.iter().filter(|_| !self.always).filter_map(Weak::upgrade).for_each(|clock| clock.advance(ticks));
+        self.all
+            .iter()
+            .filter(|_| !self.always)
+            .filter_map(Weak::upgrade)
+            .for_each(|clock| clock.advance(ticks));
     }
 
     /// Chooses between the shared word and the processor's counter. Programs that share no clock may still share
@@ -68,7 +75,10 @@ impl Supervisor<'_> {
     pub(super) fn drain(&mut self, task: &mut Task) {
         drain(task, &mut self.delivery);
         if task.area.as_mut().is_some_and(|area| area.take().is_none()) {
-            let gap = Note::Gap { lost: 0, reason: "the program wrote over its trace buffer".to_owned() };
+            let gap = Note::Gap {
+                lost: 0,
+                reason: "the program wrote over its trace buffer".to_owned(),
+            };
             self.delivery.note(task.id, clock::now(), gap);
             self.demote(task, "the program wrote over its trace buffer");
         }
@@ -76,7 +86,11 @@ impl Supervisor<'_> {
 
     /// Returns whether the target is busy filling its buffers.
     pub(super) fn drain_all(&mut self) -> bool {
-        let words: usize = self.tasks.values_mut().map(|task| drain(task, &mut self.delivery)).sum();
+        let words: usize = self
+            .tasks
+            .values_mut()
+            .map(|task| drain(task, &mut self.delivery))
+            .sum();
         words >= BUSY_WORDS
     }
 
@@ -86,7 +100,11 @@ impl Supervisor<'_> {
             let stamps = task.area.as_ref().map_or(0, |area| area.stamps());
             stamps.wrapping_sub(std::mem::replace(&mut task.stamps_seen, stamps))
         };
-        let stamps = self.tasks.values_mut().map(new_stamps).fold(0, u64::saturating_add);
+        let stamps = self
+            .tasks
+            .values_mut()
+            .map(new_stamps)
+            .fold(0, u64::saturating_add);
         let ticks = clock::now();
         let nanos = self.delivery.timebase.nanos(ticks);
         self.clocks.review(nanos, stamps, self.needs.exact_time);

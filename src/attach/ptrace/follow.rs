@@ -42,7 +42,8 @@ impl Supervisor<'_> {
             Stop::Interrupted | Stop::Syscall | Stop::Exec => (Resume::Run, 0),
         };
         // These requests fail only if the thread has been killed, and then it stays on the books until we hear so.
-        let _ = ptrace::registers(tid).and_then(|mut registers| hide_interruption(tid, &mut registers));
+        let _ =
+            ptrace::registers(tid).and_then(|mut registers| hide_interruption(tid, &mut registers));
         if !self.keeps_following() && ptrace::resume(tid, Resume::Detach, signal).is_ok() {
             self.followed.remove(&tid);
         } else {

@@ -17,7 +17,11 @@ const LONGEST_INSTRUCTION: u64 = 15;
 
 impl Supervisor<'_> {
     /// The thread has run into an `int3` of ours, just before its pc.
-    pub(super) fn trapped(&mut self, task: &mut Task, mut registers: Registers) -> io::Result<Next> {
+    pub(super) fn trapped(
+        &mut self,
+        task: &mut Task,
+        mut registers: Registers,
+    ) -> io::Result<Next> {
         registers.rip -= 1;
         let pc = registers.rip;
         let known = task.space.borrow().traps.get(&pc).cloned();
@@ -31,19 +35,28 @@ impl Supervisor<'_> {
                     }
                     Ok(trap.slot)
                 }
-                None => Ok(task.space.borrow().continuation(Position { pc, fired: false })),
+                None => Ok(task
+                    .space
+                    .borrow()
+                    .continuation(Position { pc, fired: false })),
             }
         }));
         task.epoch = task.space.borrow().epoch;
         ptrace::set_pc(task.tid, if let Ok(Ok(addr)) = served { addr } else { pc })?;
-        served.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|_: u64| Next::Run(0))
+        served
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .map(|_: u64| Next::Run(0))
     }
 
     /// Decides how a site is served. `None` means that the thread goes on in its function's copy.
     fn first_hit(&mut self, task: &mut Task, pc: u64) -> io::Result<Option<Rc<Trap>>> {
         let covered = task.space.borrow().covered_at(pc).cloned();
         if let Some(covered) = covered {
-            if covered.function.continuation(Position { pc, fired: false }).is_none() {
+            if covered
+                .function
+                .continuation(Position { pc, fired: false })
+                .is_none()
+            {
                 self.demote(task, "the program jumps into the middle of an instruction");
             }
             return Ok(None);
@@ -63,17 +76,31 @@ impl Supervisor<'_> {
         let unknown = || io::Error::other(format!("the trap at {pc:#x} has no site"));
         let index = space.module_at(pc).ok_or_else(unknown)?;
         let loaded = &mut space.modules[index];
-        let (armed, slot) = loaded.site_at(pc).zip(loaded.arena.take_slot()).ok_or_else(unknown)?;
+        let (armed, slot) = loaded
+            .site_at(pc)
+            .zip(loaded.arena.take_slot())
+            .ok_or_else(unknown)?;
         let (module, bias) = (&loaded.mapped.module, loaded.mapped.bias);
         let mut lengths = (1..=LONGEST_INSTRUCTION).rev();
-        let bytes =
-            lengths.find_map(|len| module.bytes(armed.addr..LinkAddr(armed.addr.0 + len))).ok_or_else(unknown)?;
+        let bytes = lengths
+            .find_map(|len| module.bytes(armed.addr..LinkAddr(armed.addr.0 + len)))
+            .ok_or_else(unknown)?;
         let (bytes, code) = rewrite::slot(bytes, pc, slot).map_err(|error| {
-            io::Error::other(format!("at {:#x} in {}, {error}", armed.addr.0, module.path().display()))
+            io::Error::other(format!(
+                "at {:#x} in {}, {error}",
+                armed.addr.0,
+                module.path().display()
+            ))
         })?;
         space.memory.write(slot, &bytes)?;
         let plan = self.delivery.observer.plan(armed.site);
-        let trap = Rc::new(Trap { armed, plan, cfa: frame_rule(module, armed.addr), bias, slot });
+        let trap = Rc::new(Trap {
+            armed,
+            plan,
+            cfa: frame_rule(module, armed.addr),
+            bias,
+            slot,
+        });
         space.pieces.insert(slot, Piece::Slot(Rc::new(code)));
         space.traps.insert(pc, trap.clone());
         Ok(trap)
@@ -82,11 +109,17 @@ impl Supervisor<'_> {
     fn serve(&mut self, task: &mut Task, trap: &Trap, registers: &Registers) {
         self.drain(task);
         let (thread, ticks) = (Stopped::new(task.tid, registers), clock::now());
-        let frame = thread.register(trap.cfa.reg).wrapping_add_signed(trap.cfa.offset);
+        let frame = thread
+            .register(trap.cfa.reg)
+            .wrapping_add_signed(trap.cfa.offset);
         let captures = !trap.plan.slots.is_empty();
         let mut record = std::mem::take(&mut self.record);
         record.clear();
-        record.extend([STAMP.into(), ticks, u64::from(trap.armed.site.tag(captures)) | frame << 32]);
+        record.extend([
+            STAMP.into(),
+            ticks,
+            u64::from(trap.armed.site.tag(captures)) | frame << 32,
+        ]);
         if captures {
             record.push(0);
             trap.plan.run(&thread, trap.bias, &[], &mut record);
@@ -94,7 +127,10 @@ impl Supervisor<'_> {
         }
         if trap.armed.stopping {
             self.flush();
-            let batch = Batch { words: &record, timebase: self.delivery.timebase };
+            let batch = Batch {
+                words: &record,
+                timebase: self.delivery.timebase,
+            };
             self.delivery.observer.stopped(task.id, batch, &thread);
         } else {
             self.delivery.hits(task.id, &record);
@@ -104,9 +140,18 @@ impl Supervisor<'_> {
     }
 
     /// A stub has faulted: it has no area yet, its buffer is full, or a plan met a wild pointer.
-    pub(super) fn faulted(&mut self, task: &mut Task, mut registers: Registers, info: &SignalInfo) -> io::Result<Next> {
+    pub(super) fn faulted(
+        &mut self,
+        task: &mut Task,
+        mut registers: Registers,
+        info: &SignalInfo,
+    ) -> io::Result<Next> {
         self.repair_signal(task, info.number)?;
-        let recovery = task.space.borrow().code_at(registers.rip).and_then(|code| code.recovery(registers.rip));
+        let recovery = task
+            .space
+            .borrow()
+            .code_at(registers.rip)
+            .and_then(|code| code.recovery(registers.rip));
         match (&mut task.area, recovery) {
             (Some(area), Some(recovery)) => {
                 // Only a page fault tells the address.
@@ -122,13 +167,17 @@ impl Supervisor<'_> {
                 registers.rip = space.continuation(position);
                 task.area.iter_mut().for_each(Area::rewind);
             }
-            (Some(_), None) => self.demote(task, "the program forbids an instruction that stubs use"),
+            (Some(_), None) => {
+                self.demote(task, "the program forbids an instruction that stubs use")
+            }
             (None, _) => match self.find_area(task) {
                 Ok(area) => {
                     (registers.gs_base, task.stamps_seen) = (area.base, area.stamps());
                     task.area = Some(area);
                 }
-                Err(error) => self.demote(task, &format!("a thread cannot be given a buffer: {error}")),
+                Err(error) => {
+                    self.demote(task, &format!("a thread cannot be given a buffer: {error}"))
+                }
             },
         }
         ptrace::set_registers(task.tid, &registers)?;
@@ -145,7 +194,10 @@ impl Supervisor<'_> {
 
     /// Has the task's whole space go back to traps.
     pub(super) fn demote(&mut self, task: &Task, reason: &str) {
-        task.space.borrow_mut().traps_only.get_or_insert_with(|| reason.to_owned());
+        task.space
+            .borrow_mut()
+            .traps_only
+            .get_or_insert_with(|| reason.to_owned());
         self.gather(&task.space, Purpose::Demote);
     }
 }

@@ -34,30 +34,57 @@ fn ignored_signals(tid: i32) -> u64 {
 }
 
 impl Supervisor<'_> {
-    pub(super) fn new_task(&mut self, tid: i32, process: Shared<Process>, space: Shared<Space>, mask: u64) -> Task {
+    pub(super) fn new_task(
+        &mut self,
+        tid: i32,
+        process: Shared<Process>,
+        space: Shared<Space>,
+        mask: u64,
+    ) -> Task {
         self.tasks_begun += 1;
         Task::new(TaskId(self.tasks_begun - 1), tid, process, space, mask)
     }
 
     pub(super) fn begin(&mut self, task: &mut Task, parent: Option<TaskId>, birth: Birth) {
         let (pid, tid) = (task.pid, task.tid);
-        self.note(task, Note::Begin { pid, tid, parent, birth, name: procfs::name(tid) });
+        self.note(
+            task,
+            Note::Begin {
+                pid,
+                tid,
+                parent,
+                birth,
+                name: procfs::name(tid),
+            },
+        );
     }
 
     pub(super) fn describe(&self, pid: i32, tid: i32) -> Process {
         let (about, follows_exec) = self.catcher.describe(pid, tid);
-        Process { about, actions: Actions::default(), follows_exec, program_break: None }
+        Process {
+            about,
+            actions: Actions::default(),
+            follows_exec,
+            program_break: None,
+        }
     }
 
     pub(super) fn spawned(&mut self, parent: &mut Task, tid: i32) -> io::Result<Next> {
-        let flags = parent.syscall.and_then(|call| clone_flags(parent, &call)).unwrap_or(0);
+        let flags = parent
+            .syscall
+            .and_then(|call| clone_flags(parent, &call))
+            .unwrap_or(0);
         let has = |flag: i32| flags & flag as u64 != 0;
         let first_stop = self.stops.next_of(tid)?;
         self.stops.put_back(tid, first_stop);
         if matches!(first_stop, Stop::Ended(_) | Stop::Exiting) {
             return Ok(Next::Run(0));
         }
-        let space = if has(libc::CLONE_VM) { parent.space.clone() } else { shared(parent.space.borrow().forked(tid)?) };
+        let space = if has(libc::CLONE_VM) {
+            parent.space.clone()
+        } else {
+            shared(parent.space.borrow().forked(tid)?)
+        };
         let process = if has(libc::CLONE_THREAD) {
             parent.process.clone()
         } else {
@@ -70,12 +97,21 @@ impl Supervisor<'_> {
         };
         // It has inherited its parent's area, and must fault to get its own. That fails only if it was killed.
         if parent.area.is_some() {
-            let _ = ptrace::registers(tid).and_then(|old| ptrace::set_registers(tid, &Registers { gs_base: 0, ..old }));
+            let _ = ptrace::registers(tid)
+                .and_then(|old| ptrace::set_registers(tid, &Registers { gs_base: 0, ..old }));
         }
         let mut child = self.new_task(tid, process, space, parent.mask);
         child.vforked = has(libc::CLONE_VFORK) && has(libc::CLONE_VM);
         self.note(parent, Note::Spawn { child: child.id });
-        self.begin(&mut child, Some(parent.id), if has(libc::CLONE_THREAD) { Birth::Thread } else { Birth::Fork });
+        self.begin(
+            &mut child,
+            Some(parent.id),
+            if has(libc::CLONE_THREAD) {
+                Birth::Thread
+            } else {
+                Birth::Fork
+            },
+        );
         self.tasks.insert(tid, child);
         Ok(Next::Run(0))
     }
@@ -83,7 +119,9 @@ impl Supervisor<'_> {
     pub(super) fn exiting(&mut self, task: &mut Task) -> io::Result<Next> {
         // Killed between making a child and telling us. The child has our traps, and lives on.
         let child = ptrace::registers(task.tid)?.rax as i32;
-        let was_cloning = task.syscall.is_some_and(|call| clone_flags(task, &call).is_some());
+        let was_cloning = task
+            .syscall
+            .is_some_and(|call| clone_flags(task, &call).is_some());
         if was_cloning
             && child > 0
             && !self.tasks.contains_key(&child)
@@ -92,7 +130,9 @@ impl Supervisor<'_> {
         {
             self.spawned(task, child)?;
         }
-        let Stop::Ended(how) = Stop::decode(ptrace::event_message(task.tid)? as i32) else { return Ok(Next::Run(0)) };
+        let Stop::Ended(how) = Stop::decode(ptrace::event_message(task.tid)? as i32) else {
+            return Ok(Next::Run(0));
+        };
         self.end(task, how);
         self.follow(task.tid, Stop::Exiting);
         Ok(Next::Gone)
@@ -112,7 +152,13 @@ impl Supervisor<'_> {
         self.followed.remove(&pid);
         let mut old = self.tasks.remove(&former);
         if let Some(mut leader) = self.tasks.remove(&pid) {
-            self.note(&mut leader, Note::End { how: Ending::Exited(0), last: old.is_none() });
+            self.note(
+                &mut leader,
+                Note::End {
+                    how: Ending::Exited(0),
+                    last: old.is_none(),
+                },
+            );
         }
         let old_space = old.as_mut().map(|old| {
             self.drain(old);
@@ -121,9 +167,9 @@ impl Supervisor<'_> {
         });
         let outcome = self.enter_program(pid, old.as_ref());
         match (outcome, old) {
-            (Ok(Some(task)), old) => {
-                self.with_task(task, Stop::Syscall, |this, task| this.start_program(task, old.is_none()))
-            }
+            (Ok(Some(task)), old) => self.with_task(task, Stop::Syscall, |this, task| {
+                this.start_program(task, old.is_none())
+            }),
             (outcome, old) => {
                 if let Some(mut old) = old {
                     self.end(&mut old, Ending::Detached);
@@ -139,7 +185,9 @@ impl Supervisor<'_> {
             }
         }
         // A vforked child has left its parent's space.
-        old_space.iter().for_each(|space| self.proceed_if_gathered(space));
+        old_space
+            .iter()
+            .for_each(|space| self.proceed_if_gathered(space));
     }
 
     /// Makes the task for a process that is at its exec, if it is to be traced.
@@ -158,7 +206,9 @@ impl Supervisor<'_> {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
         let mut process = self.describe(pid, pid);
-        let wrapped = old.map(|old| old.process.borrow()).filter(|old| old.follows_exec);
+        let wrapped = old
+            .map(|old| old.process.borrow())
+            .filter(|old| old.follows_exec);
         if let (Some(wrapper), true) = (&wrapped, process.about.names.is_empty()) {
             process.about.names = wrapper.about.names.clone();
         }
@@ -167,7 +217,9 @@ impl Supervisor<'_> {
             return Ok(None);
         }
         if registers.cs != USER_CS {
-            return Err(io::Error::other("it is a 32-bit program, and stepdiff traces x86-64 only"));
+            return Err(io::Error::other(
+                "it is a 32-bit program, and stepdiff traces x86-64 only",
+            ));
         }
         let (process, space) = (shared(process), shared(Space::new(pid)?));
         Ok(Some(match old {
@@ -181,8 +233,15 @@ impl Supervisor<'_> {
         if is_caught {
             self.begin(task, None, Birth::Caught);
             self.count_catch();
-            if let Some(changes) = self.options.changes.as_ref().filter(|changes| changes.affect_exec()) {
-                match task.inject(&mut self.stops, |injector| Ok(context::apply(changes, injector)))? {
+            if let Some(changes) = self
+                .options
+                .changes
+                .as_ref()
+                .filter(|changes| changes.affect_exec())
+            {
+                match task.inject(&mut self.stops, |injector| {
+                    Ok(context::apply(changes, injector))
+                })? {
                     Ok(context) => given = Some(context),
                     Err(error) => {
                         self.failure = Some(error.into());
@@ -194,7 +253,13 @@ impl Supervisor<'_> {
         task.mask = ptrace::signal_mask(task.tid)?;
         task.process.borrow_mut().actions = Actions::without_handlers(ignored_signals(task.tid));
         let context = Box::new(given.unwrap_or_else(|| context::capture(task.pid)));
-        self.note(task, Note::Exec { name: procfs::name(task.tid), context });
+        self.note(
+            task,
+            Note::Exec {
+                name: procfs::name(task.tid),
+                context,
+            },
+        );
         let mappings = self.arm_modules(task)?;
         self.note(task, mappings);
         Ok(Next::Run(0))
@@ -204,8 +269,15 @@ impl Supervisor<'_> {
     fn exec_again_untraced(&mut self, pid: i32, registers: &Registers) -> io::Result<()> {
         let program = procfs::program(pid);
         let is_command = matches!(self.options.target.root, Some(Root::Command(_)));
-        let remedy = if is_command { "run stepdiff as root, with --user" } else { "run stepdiff as root" };
-        self.tally.warn(format!("{} is not traced, or it would lose its privileges; {remedy}", program.display()));
+        let remedy = if is_command {
+            "run stepdiff as root, with --user"
+        } else {
+            "run stepdiff as root"
+        };
+        self.tally.warn(format!(
+            "{} is not traced, or it would lose its privileges; {remedy}",
+            program.display()
+        ));
         let space = Space::new(pid)?;
         let arguments = Stopped::new(pid, registers).read_word(registers.rsp);
         let (Some(count), Some(path)) = (arguments, procfs::auxiliary(pid, libc::AT_EXECFN)) else {
@@ -213,7 +285,17 @@ impl Supervisor<'_> {
         };
         let (rip, rax) = (space.gadget, libc::SYS_execve as u64);
         let (rsi, rdx) = (registers.rsp + 8, registers.rsp + 16 + 8 * count);
-        ptrace::set_registers(pid, &Registers { rip, rax, rdi: path, rsi, rdx, ..*registers })?;
+        ptrace::set_registers(
+            pid,
+            &Registers {
+                rip,
+                rax,
+                rdi: path,
+                rsi,
+                rdx,
+                ..*registers
+            },
+        )?;
         ptrace::resume(pid, Resume::Detach, 0)
     }
 }
@@ -224,7 +306,10 @@ fn untraced_warning(pid: i32, error: &io::Error) -> String {
     }
     // Its path is hidden from us too, and so is the stack from which it could repeat its exec.
     let reason = "we may not read it, and if it is setuid it runs without its privileges";
-    format!("{} is not traced: {reason}; run stepdiff as root, with CAP_SYS_PTRACE", procfs::name(pid))
+    format!(
+        "{} is not traced: {reason}; run stepdiff as root, with CAP_SYS_PTRACE",
+        procfs::name(pid)
+    )
 }
 
 /// Whether the kernel withheld a program's set-user-id, set-group-id or capabilities because we trace it without
@@ -239,7 +324,10 @@ fn lost_privileges(pid: i32) -> bool {
     // A script's interpreter gets nothing from the script's mode, and must not be given its arguments twice.
     let by_its_own_name = || {
         procfs::invoked_as(pid).is_some_and(|path| {
-            let invoked = procfs::path(pid, "cwd").join(path).metadata().map(|file| file.ino());
+            let invoked = procfs::path(pid, "cwd")
+                .join(path)
+                .metadata()
+                .map(|file| file.ino());
             invoked.ok() == program.metadata().map(|file| file.ino()).ok()
         })
     };

@@ -90,10 +90,14 @@ enum Next {
     Gone,
 }
 
-pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) -> Result<Outcome, Error> {
+pub fn trace(
+    options: &Options,
+    loader: &Loader,
+    observer: &mut dyn Observer,
+) -> Result<Outcome, Error> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let children =
-        SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).map_err(Error::system("watch children"))?;
+    let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)
+        .map_err(Error::system("watch children"))?;
     let mut supervisor = Supervisor {
         options,
         loader,
@@ -117,8 +121,15 @@ pub fn trace(options: &Options, loader: &Loader, observer: &mut dyn Observer) ->
     };
     let mut first = true;
     // After a panic the loop is entered again, only to let go.
-    while catch_unwind(AssertUnwindSafe(|| supervisor.run(std::mem::take(&mut first), &children))).is_err() {
-        if matches!(supervisor.failure.replace(Error::Panicked), Some(Error::Panicked)) {
+    while catch_unwind(AssertUnwindSafe(|| {
+        supervisor.run(std::mem::take(&mut first), &children)
+    }))
+    .is_err()
+    {
+        if matches!(
+            supervisor.failure.replace(Error::Panicked),
+            Some(Error::Panicked)
+        ) {
             break;
         }
         supervisor.delivery.mute();
@@ -168,11 +179,17 @@ impl Supervisor<'_> {
 
     fn should_leave(&self) -> bool {
         let all_caught_have_ended = self.tasks.is_empty() && !self.catcher.wants_more();
-        front::stop_requested() || self.failure.is_some() || self.delivery.observer.is_done() || all_caught_have_ended
+        front::stop_requested()
+            || self.failure.is_some()
+            || self.delivery.observer.is_done()
+            || all_caught_have_ended
     }
 
     fn is_finished(&self) -> bool {
-        let command_runs = self.command.as_ref().is_some_and(|command| command.ending == Ending::Detached);
+        let command_runs = self
+            .command
+            .as_ref()
+            .is_some_and(|command| command.ending == Ending::Detached);
         self.tasks.is_empty()
             && self.stops.is_empty()
             && self.followed.values().all(|followed| followed.exiting)
@@ -184,7 +201,10 @@ impl Supervisor<'_> {
         self.meet_candidates();
         let nanos = self.flush();
         let sample_at = self.interrupt_for_samples(nanos);
-        [self.delivery.observer.tick(nanos), sample_at].into_iter().flatten().min()
+        [self.delivery.observer.tick(nanos), sample_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Sleeps until a thread stops. Returns whether the watcher has news.
@@ -196,11 +216,14 @@ impl Supervisor<'_> {
         }
         let watcher = self.catcher.watcher.as_ref();
         let limit = watcher.map_or(longest, Watcher::interval).min(longest);
-        let fds = [Some(children.as_fd()), watcher.map(Watcher::fd)].into_iter().flatten();
+        let fds = [Some(children.as_fd()), watcher.map(Watcher::fd)]
+            .into_iter()
+            .flatten();
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interruption only shortens the sleep.
         let _ = ppoll(&mut fds, Some(limit.into()), None);
-        fds.get(1).is_some_and(|watcher| watcher.any() == Some(true))
+        fds.get(1)
+            .is_some_and(|watcher| watcher.any() == Some(true))
     }
 
     fn handle(&mut self, tid: i32, stop: Stop) {
@@ -236,15 +259,27 @@ impl Supervisor<'_> {
 
     /// Lets `work` see to a stopped task, and then resumes or parks it. Even a panic leaves it on the books, in a
     /// state from which it can be let go.
-    fn with_task(&mut self, mut task: Task, stop: Stop, work: impl FnOnce(&mut Self, &mut Task) -> io::Result<Next>) {
+    fn with_task(
+        &mut self,
+        mut task: Task,
+        stop: Stop,
+        work: impl FnOnce(&mut Self, &mut Task) -> io::Result<Next>,
+    ) {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(self, &mut task)));
         let next = match &outcome {
             Ok(Ok(next)) => *next,
             Ok(Err(error)) if error.raw_os_error() == Some(libc::ESRCH) => Next::Run(0),
             Ok(Err(error)) => {
                 let closed = error.kind() == io::ErrorKind::PermissionDenied;
-                let remedy = if closed { "; if it has made itself undumpable, run with CAP_SYS_PTRACE" } else { "" };
-                self.give_up_on(&task, format!("process {} was let go: {error}{remedy}", task.pid));
+                let remedy = if closed {
+                    "; if it has made itself undumpable, run with CAP_SYS_PTRACE"
+                } else {
+                    ""
+                };
+                self.give_up_on(
+                    &task,
+                    format!("process {} was let go: {error}{remedy}", task.pid),
+                );
                 Next::Run(0)
             }
             Err(_) => Next::Run(0),
@@ -277,14 +312,27 @@ impl Supervisor<'_> {
 
     fn finish(mut self) -> Result<Outcome, Error> {
         self.delivery.release(u64::MAX);
-        let (command, command_pid) = self.command.as_ref().map(|run| (run.ending, run.launched.pid)).unzip();
+        let (command, command_pid) = self
+            .command
+            .as_ref()
+            .map(|run| (run.ending, run.launched.pid))
+            .unzip();
         if let Some(error) = self.failure {
             return Err(error);
         }
-        if let Some(Command { launched, ending: Ending::Exited(_) }) = self.command {
+        if let Some(Command {
+            launched,
+            ending: Ending::Exited(_),
+        }) = self.command
+        {
             launched.check()?;
         }
         let service = self.tally.into_service(self.needs.inputs);
-        Ok(Outcome { command, command_pid, interrupted: process::stop_signal(), service })
+        Ok(Outcome {
+            command,
+            command_pid,
+            interrupted: process::stop_signal(),
+            service,
+        })
     }
 }

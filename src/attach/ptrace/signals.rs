@@ -27,7 +27,9 @@ const OURS: [i32; 3] = [SIGTRAP, SIGSEGV, SIGBUS];
 /// Signals that do not end a process that has no handler for them.
 const HARMLESS: [i32; 8] = {
     use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
-    [SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU]
+    [
+        SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU,
+    ]
 };
 /// A handler that leaves by `longjmp` never returns its frame, so the oldest are forgotten.
 const MAX_FIRED_FRAMES: usize = 1024;
@@ -47,8 +49,12 @@ impl Action {
     }
 
     fn install(mut self, injector: &mut Injector, signal: i32) -> io::Result<()> {
-        let set = |this: &mut Injector, addr| this.call(libc::SYS_rt_sigaction, &[signal as u64, addr, 0, 8]);
-        injector.with_bytes(self.0.as_flattened_mut(), set).map(drop)
+        let set = |this: &mut Injector, addr| {
+            this.call(libc::SYS_rt_sigaction, &[signal as u64, addr, 0, 8])
+        };
+        injector
+            .with_bytes(self.0.as_flattened_mut(), set)
+            .map(drop)
     }
 
     fn resets_on_delivery(&self) -> bool {
@@ -63,27 +69,33 @@ pub struct Actions([Action; 3]);
 impl Actions {
     /// After an exec a signal is ignored or has its default.
     pub fn without_handlers(ignored: u64) -> Actions {
-        let action = |signal| Action([u64::from(ignored & bit(signal) != 0), 0, 0, 0].map(u64::to_le_bytes));
+        let action =
+            |signal| Action([u64::from(ignored & bit(signal) != 0), 0, 0, 0].map(u64::to_le_bytes));
         Actions(OURS.map(action))
     }
 
     pub fn query(injector: &mut Injector) -> io::Result<Actions> {
         let mut actions = Actions::default();
         for (signal, action) in OURS.into_iter().zip(&mut actions.0) {
-            let read = |this: &mut Injector, addr| this.call(libc::SYS_rt_sigaction, &[signal as u64, 0, addr, 8]);
+            let read = |this: &mut Injector, addr| {
+                this.call(libc::SYS_rt_sigaction, &[signal as u64, 0, addr, 8])
+            };
             injector.with_bytes(action.0.as_flattened_mut(), read)?;
         }
         Ok(actions)
     }
 
     pub fn of(&mut self, signal: i32) -> Option<&mut Action> {
-        self.0.get_mut(OURS.iter().position(|&ours| ours == signal)?)
+        self.0
+            .get_mut(OURS.iter().position(|&ours| ours == signal)?)
     }
 }
 
 /// Whether an instruction has raised a signal that has not been reported yet. The pc may then be just past a trap.
 pub fn has_pending_fault(tid: i32) -> bool {
-    (0..).map_while(|position| ptrace::pending_signal(tid, position)).any(|info| info.is_fault())
+    (0..)
+        .map_while(|position| ptrace::pending_signal(tid, position))
+        .any(|info| info.is_fault())
 }
 
 impl Supervisor<'_> {
@@ -97,13 +109,21 @@ impl Supervisor<'_> {
         let merged = !info.is_fault() && task.mask & bit(signal) != 0;
         let (at_trap, in_stub) = {
             let (space, pc) = (task.space.borrow(), registers.rip);
-            let at_trap =
-                signal == SIGTRAP && (info.code == libc::SI_KERNEL || merged) && space.has_trap_at(pc.wrapping_sub(1));
+            let at_trap = signal == SIGTRAP
+                && (info.code == libc::SI_KERNEL || merged)
+                && space.has_trap_at(pc.wrapping_sub(1));
             let faulted = [SIGSEGV, SIGBUS].contains(&signal) && (info.is_fault() || merged);
-            (at_trap, faulted && space.code_at(pc).is_some_and(|code| code.is_stub(pc)))
+            (
+                at_trap,
+                faulted && space.code_at(pc).is_some_and(|code| code.is_stub(pc)),
+            )
         };
         if at_trap || in_stub {
-            let next = if at_trap { self.trapped(task, registers) } else { self.faulted(task, registers, &info) };
+            let next = if at_trap {
+                self.trapped(task, registers)
+            } else {
+                self.faulted(task, registers, &info)
+            };
             if merged {
                 ptrace::signal_thread(task.tid, signal)?;
             }
@@ -130,14 +150,27 @@ impl Supervisor<'_> {
     /// it there. The others then wait until the task is in that handler.
     fn is_contested(&self, task: &Task, signal: i32) -> bool {
         let blocks = |task: &Task| task.mask & bit(signal) != 0;
-        task.process.borrow_mut().actions.of(signal).is_some_and(|action| action.handler() > libc::SIG_IGN)
+        task.process
+            .borrow_mut()
+            .actions
+            .of(signal)
+            .is_some_and(|action| action.handler() > libc::SIG_IGN)
             && !blocks(task)
-            && self.tasks.values().any(|other| other.pid == task.pid && blocks(other))
+            && self
+                .tasks
+                .values()
+                .any(|other| other.pid == task.pid && blocks(other))
     }
 
     /// The signal comes again as the task's next stop, before which no other thread runs.
     fn reinstall_handler(&mut self, task: &Task, signal: i32) -> io::Result<Next> {
-        let action = task.process.borrow_mut().actions.of(signal).copied().unwrap_or_default();
+        let action = task
+            .process
+            .borrow_mut()
+            .actions
+            .of(signal)
+            .copied()
+            .unwrap_or_default();
         task.inject(&mut self.stops, |injector| {
             injector.keep_signal(signal);
             action.install(injector, signal)
@@ -153,7 +186,9 @@ impl Supervisor<'_> {
 
     /// Puts back what the kernel changed when our code raised `signal`.
     pub(super) fn repair_signal(&mut self, task: &Task, signal: i32) -> io::Result<()> {
-        let Some(action) = task.process.borrow_mut().actions.of(signal).copied() else { return Ok(()) };
+        let Some(action) = task.process.borrow_mut().actions.of(signal).copied() else {
+            return Ok(());
+        };
         let blocked = task.mask & bit(signal) != 0;
         if blocked {
             ptrace::set_signal_mask(task.tid, task.mask)?;
@@ -164,14 +199,28 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    fn deliver(&mut self, task: &mut Task, actual: Registers, mut info: SignalInfo) -> io::Result<Next> {
+    fn deliver(
+        &mut self,
+        task: &mut Task,
+        actual: Registers,
+        mut info: SignalInfo,
+    ) -> io::Result<Next> {
         let signal = info.number;
-        let status = Status::of(task.tid).ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))?;
+        let status =
+            Status::of(task.tid).ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))?;
         let handled = status.bits("SigCgt") & bit(signal) != 0;
-        let fatal = !handled && status.bits("SigIgn") & bit(signal) == 0 && !HARMLESS.contains(&signal);
+        let fatal =
+            !handled && status.bits("SigIgn") & bit(signal) == 0 && !HARMLESS.contains(&signal);
         let mut registers = actual;
-        let position = task.space.borrow().roll_back(&mut registers, task.area.as_ref());
-        if handled && signal == libc::SIGURG && position.fired && must_finish_first(task, position.pc) {
+        let position = task
+            .space
+            .borrow()
+            .roll_back(&mut registers, task.area.as_ref());
+        if handled
+            && signal == libc::SIGURG
+            && position.fired
+            && must_finish_first(task, position.pc)
+        {
             (task.stepping, task.owed_preemption) = (true, true);
             return Ok(Next::Step(0));
         }
@@ -186,7 +235,15 @@ impl Supervisor<'_> {
             }
         }
         let fault_addr = info.is_fault().then_some(info.addr);
-        self.note(task, Note::Signal { number: signal, pc: position.pc, fault_addr, handled });
+        self.note(
+            task,
+            Note::Signal {
+                number: signal,
+                pc: position.pc,
+                fault_addr,
+                handled,
+            },
+        );
         if !handled {
             if fatal {
                 ptrace::interrupt(task.tid)?;
@@ -194,13 +251,21 @@ impl Supervisor<'_> {
             return Ok(Next::Run(signal));
         }
         // A call that is restarted runs its instruction again.
-        let fired =
-            if is_restarting(&registers) { Some(position.pc - 2) } else { position.fired.then_some(position.pc) };
+        let fired = if is_restarting(&registers) {
+            Some(position.pc - 2)
+        } else {
+            position.fired.then_some(position.pc)
+        };
         let frames = &mut task.space.borrow_mut().fired_frames;
         frames.retain(|&(sp, _)| sp != registers.rsp);
         frames.extend(fired.map(|pc| (registers.rsp, pc)));
         frames.drain(..frames.len().saturating_sub(MAX_FIRED_FRAMES));
-        if let Some(action) = task.process.borrow_mut().actions.of(signal).filter(|action| action.resets_on_delivery())
+        if let Some(action) = task
+            .process
+            .borrow_mut()
+            .actions
+            .of(signal)
+            .filter(|action| action.resets_on_delivery())
         {
             *action = Action::default();
         }
@@ -209,7 +274,12 @@ impl Supervisor<'_> {
         Ok(Next::Step(signal))
     }
 
-    fn stepped(&mut self, task: &mut Task, mut registers: Registers, info: &SignalInfo) -> io::Result<Next> {
+    fn stepped(
+        &mut self,
+        task: &mut Task,
+        mut registers: Registers,
+        info: &SignalInfo,
+    ) -> io::Result<Next> {
         if info.code == libc::TRAP_TRACE {
             self.repair_signal(task, SIGTRAP)?;
         } else {
@@ -220,13 +290,26 @@ impl Supervisor<'_> {
     }
 
     /// At the exit of `rt_sigreturn`.
-    pub(super) fn handler_returned(&mut self, task: &mut Task, registers: &Registers) -> io::Result<()> {
+    pub(super) fn handler_returned(
+        &mut self,
+        task: &mut Task,
+        registers: &Registers,
+    ) -> io::Result<()> {
         self.note(task, Note::SignalReturn);
         let space = &mut *task.space.borrow_mut();
-        let frame = space.fired_frames.iter().rposition(|&(sp, _)| sp == registers.rsp);
+        let frame = space
+            .fired_frames
+            .iter()
+            .rposition(|&(sp, _)| sp == registers.rsp);
         let fired = frame.is_some_and(|index| space.fired_frames.remove(index).1 == registers.rip);
         task.epoch = space.epoch;
-        ptrace::set_pc(task.tid, space.continuation(Position { pc: registers.rip, fired }))
+        ptrace::set_pc(
+            task.tid,
+            space.continuation(Position {
+                pc: registers.rip,
+                fired,
+            }),
+        )
     }
 
     /// A stop that we asked for, or one of job control.
@@ -239,7 +322,9 @@ impl Supervisor<'_> {
         self.catch_up(task, &mut registers)?;
         hide_interruption(task.tid, &mut registers)?;
         if std::mem::take(&mut task.sample_due) {
-            self.with_thread(task, registers, |observer, id, nanos, thread| observer.sampled(id, nanos, thread));
+            self.with_thread(task, registers, |observer, id, nanos, thread| {
+                observer.sampled(id, nanos, thread)
+            });
         }
         Ok(Next::Run(0))
     }
@@ -251,10 +336,17 @@ impl Supervisor<'_> {
         mut registers: Registers,
         look: impl FnOnce(&mut dyn Observer, TaskId, u64, &Stopped),
     ) {
-        task.space.borrow().roll_back(&mut registers, task.area.as_ref());
+        task.space
+            .borrow()
+            .roll_back(&mut registers, task.area.as_ref());
         self.drain(task);
         let nanos = self.flush();
-        look(self.delivery.observer, task.id, nanos, &Stopped::new(task.tid, &registers));
+        look(
+            self.delivery.observer,
+            task.id,
+            nanos,
+            &Stopped::new(task.tid, &registers),
+        );
     }
 
     /// Returns when the next sample is due.
@@ -263,7 +355,8 @@ impl Supervisor<'_> {
         if nanos >= self.next_sample {
             self.next_sample = nanos + period;
             for task in self.tasks.values_mut().filter(|task| task.may_be_running()) {
-                task.sample_due = !self.stops.collect().has(task.tid) && ptrace::interrupt(task.tid).is_ok();
+                task.sample_due =
+                    !self.stops.collect().has(task.tid) && ptrace::interrupt(task.tid).is_ok();
             }
         }
         Some(self.next_sample)
@@ -274,8 +367,11 @@ impl Supervisor<'_> {
 /// site had fired. It leaves system calls alone.
 fn must_finish_first(task: &Task, pc: u64) -> bool {
     let space = task.space.borrow();
-    space.module_at(pc).map(|index| &space.modules[index]).is_some_and(|loaded| {
-        let (module, addr) = (&loaded.mapped.module, loaded.linked(pc));
-        module.is_go() && module.bytes(addr..LinkAddr(addr.0 + 2)) != Some(&SYSCALL)
-    })
+    space
+        .module_at(pc)
+        .map(|index| &space.modules[index])
+        .is_some_and(|loaded| {
+            let (module, addr) = (&loaded.mapped.module, loaded.linked(pc));
+            module.is_go() && module.bytes(addr..LinkAddr(addr.0 + 2)) != Some(&SYSCALL)
+        })
 }

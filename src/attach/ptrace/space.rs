@@ -94,12 +94,16 @@ impl Loaded {
     }
 
     pub fn sites_in(&self, range: &Range<LinkAddr>) -> &[Armed] {
-        let [first, end] = [range.start, range.end].map(|addr| self.sites.partition_point(|site| site.addr < addr));
+        let [first, end] = [range.start, range.end]
+            .map(|addr| self.sites.partition_point(|site| site.addr < addr));
         &self.sites[first..end.max(first)]
     }
 
     pub fn site_at(&self, pc: u64) -> Option<Armed> {
-        let index = self.sites.binary_search_by_key(&self.linked(pc), |site| site.addr).ok()?;
+        let index = self
+            .sites
+            .binary_search_by_key(&self.linked(pc), |site| site.addr)
+            .ok()?;
         Some(self.sites[index])
     }
 
@@ -114,8 +118,12 @@ impl Loaded {
             let (first, end) = (run[0].addr, LinkAddr(run[run.len() - 1].addr.0 + 1));
             let mut text = memory.bytes(self.pc_of(first)..self.pc_of(end))?;
             for site in run {
-                let file = self.mapped.module.bytes(site.addr..LinkAddr(site.addr.0 + 1));
-                let original = file.ok_or_else(|| io::Error::other("a site lies outside its file"))?[0];
+                let file = self
+                    .mapped
+                    .module
+                    .bytes(site.addr..LinkAddr(site.addr.0 + 1));
+                let original =
+                    file.ok_or_else(|| io::Error::other("a site lies outside its file"))?[0];
                 edit(site, &mut text[(site.addr.0 - first.0) as usize], original);
             }
             memory.write(self.pc_of(first), &text)?;
@@ -162,7 +170,9 @@ impl Space {
     }
 
     pub fn module_at(&self, pc: u64) -> Option<usize> {
-        self.modules.iter().position(|loaded| loaded.mapped.range.contains(&pc))
+        self.modules
+            .iter()
+            .position(|loaded| loaded.mapped.range.contains(&pc))
     }
 
     pub fn code_at(&self, addr: u64) -> Option<&Code> {
@@ -174,7 +184,11 @@ impl Space {
     }
 
     pub fn covered_at(&self, pc: u64) -> Option<&Covered> {
-        self.covered.range(..=pc).next_back().map(|(_, covered)| covered).filter(|covered| pc < covered.end)
+        self.covered
+            .range(..=pc)
+            .next_back()
+            .map(|(_, covered)| covered)
+            .filter(|covered| pc < covered.end)
     }
 
     /// Whether an `int3` at this address is ours.
@@ -183,30 +197,45 @@ impl Space {
     }
 
     pub fn has_site_at(&self, pc: u64) -> bool {
-        self.module_at(pc).is_some_and(|index| self.modules[index].site_at(pc).is_some())
+        self.module_at(pc)
+            .is_some_and(|index| self.modules[index].site_at(pc).is_some())
     }
 
     /// Turns a thread's registers into the program's own, and says where it is.
     pub fn roll_back(&self, registers: &mut Registers, area: Option<&Area>) -> Position {
         let pc = registers.rip;
-        let position = (self.code_at(pc).and_then(|code| code.roll_back(registers, area)))
-            .or_else(|| self.covered_at(pc).map(|covered| covered.function.position_in_overlay(pc)))
-            .unwrap_or(Position { pc, fired: false });
+        let position = (self
+            .code_at(pc)
+            .and_then(|code| code.roll_back(registers, area)))
+        .or_else(|| {
+            self.covered_at(pc)
+                .map(|covered| covered.function.position_in_overlay(pc))
+        })
+        .unwrap_or(Position { pc, fired: false });
         registers.rip = position.pc;
         position
     }
 
     /// The address at which a thread goes on from a position in the program.
     pub fn continuation(&self, position: Position) -> u64 {
-        let in_copy = self.covered_at(position.pc).and_then(|covered| covered.function.continuation(position));
-        let in_slot = || self.traps.get(&position.pc).filter(|_| position.fired).map(|trap| trap.slot);
+        let in_copy = self
+            .covered_at(position.pc)
+            .and_then(|covered| covered.function.continuation(position));
+        let in_slot = || {
+            self.traps
+                .get(&position.pc)
+                .filter(|_| position.fired)
+                .map(|trap| trap.slot)
+        };
         in_copy.or_else(in_slot).unwrap_or(position.pc)
     }
 
     /// Gives promoted functions their text back, with a trap at each site. No thread may be in them.
     pub fn demote(&mut self) -> io::Result<()> {
         for (start, covered) in std::mem::take(&mut self.covered) {
-            let (Some(index), texts) = (self.module_at(start), &covered.function.texts) else { continue };
+            let (Some(index), texts) = (self.module_at(start), &covered.function.texts) else {
+                continue;
+            };
             let loaded = &self.modules[index];
             for text in texts.iter().filter(|text| text.start == start) {
                 let (mut bytes, first) = (text.original.clone(), loaded.linked(start));
@@ -216,7 +245,8 @@ impl Space {
                 self.memory.write(start, &bytes)?;
             }
         }
-        self.pieces.retain(|_, piece| matches!(piece, Piece::Slot(_)));
+        self.pieces
+            .retain(|_, piece| matches!(piece, Piece::Slot(_)));
         Ok(())
     }
 
@@ -224,7 +254,11 @@ impl Space {
     pub fn restore(&mut self) -> io::Result<()> {
         let mut result = self.demote();
         for loaded in &self.modules {
-            result = result.and(loaded.edit_sites(&self.memory, &loaded.sites, |_, byte, original| *byte = original));
+            result = result.and(loaded.edit_sites(
+                &self.memory,
+                &loaded.sites,
+                |_, byte, original| *byte = original,
+            ));
             for &semaphore in &loaded.semaphores {
                 result = result.and(add_to_semaphore(&self.memory, semaphore, -1));
             }
@@ -247,5 +281,10 @@ impl Space {
 pub fn add_to_semaphore(memory: &Memory, addr: u64, amount: i16) -> io::Result<()> {
     let mut count = [0; 2];
     memory.read(addr, &mut count)?;
-    memory.write(addr, &u16::from_le_bytes(count).saturating_add_signed(amount).to_le_bytes())
+    memory.write(
+        addr,
+        &u16::from_le_bytes(count)
+            .saturating_add_signed(amount)
+            .to_le_bytes(),
+    )
 }

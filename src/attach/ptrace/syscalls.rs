@@ -25,20 +25,40 @@ pub fn clone_flags(task: &Task, call: &Syscall) -> Option<u64> {
         libc::SYS_fork => Some(0),
         libc::SYS_vfork => Some((libc::CLONE_VM | libc::CLONE_VFORK) as u64),
         libc::SYS_clone => Some(call.arguments[0]),
-        libc::SYS_clone3 => {
-            task.space.borrow().memory.read(call.arguments[0], &mut word).ok().map(|()| u64::from_le_bytes(word))
-        }
+        libc::SYS_clone3 => task
+            .space
+            .borrow()
+            .memory
+            .read(call.arguments[0], &mut word)
+            .ok()
+            .map(|()| u64::from_le_bytes(word)),
         _ => None,
     }
 }
 
 impl Supervisor<'_> {
     pub(super) fn syscall(&mut self, task: &mut Task) -> io::Result<Next> {
-        let (mut registers, (is_entry, native)) = (ptrace::registers(task.tid)?, ptrace::syscall_side(task.tid)?);
+        let (mut registers, (is_entry, native)) = (
+            ptrace::registers(task.tid)?,
+            ptrace::syscall_side(task.tid)?,
+        );
         if is_entry {
-            let Registers { rdi, rsi, rdx, r10, r8, r9, orig_rax, .. } = registers;
+            let Registers {
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                r8,
+                r9,
+                orig_rax,
+                ..
+            } = registers;
             let number = if native { orig_rax } else { FOREIGN };
-            let call = Syscall { number, arguments: [rdi, rsi, rdx, r10, r8, r9], result: None };
+            let call = Syscall {
+                number,
+                arguments: [rdi, rsi, rdx, r10, r8, r9],
+                result: None,
+            };
             task.syscall = Some(call);
             self.catch_up(task, &mut registers)?;
             self.entered(task, &call);
@@ -53,7 +73,10 @@ impl Supervisor<'_> {
                 // The kernel looks at the restart code only on its way through a stop or a signal.
                 ptrace::interrupt(task.tid)?;
             }
-            let call = Syscall { result: Some(registers.rax as i64), ..call };
+            let call = Syscall {
+                result: Some(registers.rax as i64),
+                ..call
+            };
             self.exited(task, &call, &registers)?;
             self.show_syscall(task, &call, registers);
         }
@@ -62,7 +85,9 @@ impl Supervisor<'_> {
 
     fn show_syscall(&mut self, task: &mut Task, call: &Syscall, registers: Registers) {
         if self.needs.syscalls && call.number != FOREIGN {
-            self.with_thread(task, registers, |observer, id, nanos, thread| observer.syscall(id, nanos, call, thread));
+            self.with_thread(task, registers, |observer, id, nanos, thread| {
+                observer.syscall(id, nanos, call, thread)
+            });
         }
     }
 
@@ -71,20 +96,41 @@ impl Supervisor<'_> {
         match (call.number as i64, clone_flags(task, call)) {
             // The pending stop makes the kernel restart the call, which then happens after we have gone.
             (_, Some(flags)) if flags & libc::CLONE_UNTRACED as u64 != 0 => {
-                let reason = "it starts a thread that may not be traced, as LeakSanitizer does at exit";
-                self.give_up_on(task, format!("process {} was let go: {reason}; use --engine uprobe", task.pid));
+                let reason =
+                    "it starts a thread that may not be traced, as LeakSanitizer does at exit";
+                self.give_up_on(
+                    task,
+                    format!(
+                        "process {} was let go: {reason}; use --engine uprobe",
+                        task.pid
+                    ),
+                );
             }
             // The child would have our traps, and we could neither serve them nor take them out.
-            (_, Some(flags)) if flags & libc::CLONE_VM as u64 == 0 && Memory::open(task.tid).is_err() => {
-                let reason = "it forks after making itself undumpable, so its child is closed to us";
-                self.give_up_on(task, format!("process {} was let go: {reason}; run with CAP_SYS_PTRACE", task.pid));
+            (_, Some(flags))
+                if flags & libc::CLONE_VM as u64 == 0 && Memory::open(task.tid).is_err() =>
+            {
+                let reason =
+                    "it forks after making itself undumpable, so its child is closed to us";
+                self.give_up_on(
+                    task,
+                    format!(
+                        "process {} was let go: {reason}; run with CAP_SYS_PTRACE",
+                        task.pid
+                    ),
+                );
             }
             // The child's memory is copied now, so our books must not change until we have copied them too.
             (_, Some(_)) => self.focus = Some(task.tid),
             (libc::SYS_rt_sigaction, _) => {
                 let mut new = Action::default();
                 if let Some(action) = task.process.borrow_mut().actions.of(first as i32)
-                    && task.space.borrow().memory.read(second, new.0.as_flattened_mut()).is_ok()
+                    && task
+                        .space
+                        .borrow()
+                        .memory
+                        .read(second, new.0.as_flattened_mut())
+                        .is_ok()
                 {
                     *action = new;
                 }
@@ -104,22 +150,41 @@ impl Supervisor<'_> {
         }
         if self.needs.inputs && context::wanted(call.number) && !is_restarting(registers) {
             let input = context::input(task.tid, call, &Stopped::new(task.tid, registers));
-            input.into_iter().for_each(|input| self.note(task, Note::Input(input)));
+            input
+                .into_iter()
+                .for_each(|input| self.note(task, Note::Input(input)));
         }
         match (number, call.arguments[0]) {
-            (libc::SYS_rt_sigprocmask | libc::SYS_rt_sigreturn, _) => task.mask = ptrace::signal_mask(task.tid)?,
+            (libc::SYS_rt_sigprocmask | libc::SYS_rt_sigreturn, _) => {
+                task.mask = ptrace::signal_mask(task.tid)?
+            }
             _ if failed => {}
-            (libc::SYS_arch_prctl, ARCH_SET_GS) if self.rewrites() => self.demote(task, "the program uses %gs"),
+            (libc::SYS_arch_prctl, ARCH_SET_GS) if self.rewrites() => {
+                self.demote(task, "the program uses %gs")
+            }
             (libc::SYS_arch_prctl, ARCH_SHSTK_ENABLE) => {
                 self.give_up_on(
                     task,
-                    format!("process {} was let go: it has a shadow stack; use --engine uprobe", task.pid),
+                    format!(
+                        "process {} was let go: it has a shadow stack; use --engine uprobe",
+                        task.pid
+                    ),
                 );
             }
-            (libc::SYS_mmap | libc::SYS_mprotect | libc::SYS_mremap | libc::SYS_munmap | libc::SYS_brk, _) => {
+            (
+                libc::SYS_mmap
+                | libc::SYS_mprotect
+                | libc::SYS_mremap
+                | libc::SYS_munmap
+                | libc::SYS_brk,
+                _,
+            ) => {
                 return self.mapped(task, call, result);
             }
-            (libc::SYS_shmat | libc::SYS_pkey_mprotect | libc::SYS_ftruncate | libc::SYS_madvise, _) => {
+            (
+                libc::SYS_shmat | libc::SYS_pkey_mprotect | libc::SYS_ftruncate | libc::SYS_madvise,
+                _,
+            ) => {
                 self.forget_bad_pages(task);
             }
             _ => {}
@@ -143,20 +208,38 @@ impl Supervisor<'_> {
                 (result, result.saturating_add(len), "")
             }
             libc::SYS_mremap => (result, result.saturating_add(third), ""),
-            libc::SYS_brk => {
-                (task.process.borrow_mut().program_break.replace(result).unwrap_or(result), result, "[heap]")
-            }
+            libc::SYS_brk => (
+                task.process
+                    .borrow_mut()
+                    .program_break
+                    .replace(result)
+                    .unwrap_or(result),
+                result,
+                "[heap]",
+            ),
             _ => return Ok(()),
         };
         if start < end {
-            self.note(task, Note::Mapped(vec![Mapping { start, end, name: name.to_owned() }]));
+            self.note(
+                task,
+                Note::Mapped(vec![Mapping {
+                    start,
+                    end,
+                    name: name.to_owned(),
+                }]),
+            );
         }
         Ok(())
     }
 
     fn forget_bad_pages(&mut self, task: &mut Task) {
-        let others = self.tasks.values_mut().filter(|other| other.is_in(&task.space));
-        others.filter_map(|other| other.area.as_mut()).for_each(Area::forget_bad_pages);
+        let others = self
+            .tasks
+            .values_mut()
+            .filter(|other| other.is_in(&task.space));
+        others
+            .filter_map(|other| other.area.as_mut())
+            .for_each(Area::forget_bad_pages);
         task.area.iter_mut().for_each(Area::forget_bad_pages);
     }
 }

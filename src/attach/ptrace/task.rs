@@ -55,7 +55,13 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(id: TaskId, tid: i32, process: Shared<Process>, space: Shared<Space>, mask: u64) -> Task {
+    pub fn new(
+        id: TaskId,
+        tid: i32,
+        process: Shared<Process>,
+        space: Shared<Space>,
+        mask: u64,
+    ) -> Task {
         let (pid, epoch) = (process.borrow().about.pid, space.borrow().epoch);
         Task {
             id,
@@ -89,7 +95,11 @@ impl Task {
     }
 
     /// Makes the stopped thread run system calls for `work`.
-    pub fn inject<T>(&self, stops: &mut Stops, work: impl FnOnce(&mut Injector) -> io::Result<T>) -> io::Result<T> {
+    pub fn inject<T>(
+        &self,
+        stops: &mut Stops,
+        work: impl FnOnce(&mut Injector) -> io::Result<T>,
+    ) -> io::Result<T> {
         let (memory, gadget) = {
             let space = self.space.borrow();
             (space.memory.clone(), space.gadget)

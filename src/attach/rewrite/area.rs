@@ -69,10 +69,21 @@ pub struct Area {
 impl Area {
     pub fn create(injector: &mut Injector) -> io::Result<Area> {
         let (base, shared) = injector.share(AREA_BYTES)?;
-        let mut area = Area { base, shared, read: PAGE, has_bad_pages: false };
-        injector.call(libc::SYS_mprotect, &[area.guard(), PAGE as u64, libc::PROT_NONE as u64])?;
+        let mut area = Area {
+            base,
+            shared,
+            read: PAGE,
+            has_bad_pages: false,
+        };
+        injector.call(
+            libc::SYS_mprotect,
+            &[area.guard(), PAGE as u64, libc::PROT_NONE as u64],
+        )?;
         // A forked child gets areas of its own.
-        injector.call(libc::SYS_madvise, &[base, AREA_BYTES as u64, libc::MADV_DONTFORK as u64])?;
+        injector.call(
+            libc::SYS_madvise,
+            &[base, AREA_BYTES as u64, libc::MADV_DONTFORK as u64],
+        )?;
         area.set(ONES, 0x0101_0101_0101_0101);
         area.set(HIGHS, 0x8080_8080_8080_8080);
         area.set(MULTIPLIER, crate::vars::capture::DIGEST_MULTIPLIER);
@@ -104,7 +115,10 @@ impl Area {
     pub fn take(&mut self) -> Option<&[u64]> {
         let end = self.get(CURSOR).wrapping_sub(self.base) as usize;
         let sound = end.is_multiple_of(8) && (self.read..=PAGE + BUFFER_BYTES).contains(&end);
-        sound.then(|| self.shared.finished(std::mem::replace(&mut self.read, end)..end))
+        sound.then(|| {
+            self.shared
+                .finished(std::mem::replace(&mut self.read, end)..end)
+        })
     }
 
     /// Empties the buffer, and has the next hit stamped. The thread must be stopped outside any stub.
@@ -142,7 +156,9 @@ pub struct SharedClock {
 impl SharedClock {
     /// It starts as `ALWAYS`.
     pub fn create(injector: &mut Injector) -> io::Result<SharedClock> {
-        injector.share(PAGE).map(|(addr, shared)| SharedClock { addr, shared })
+        injector
+            .share(PAGE)
+            .map(|(addr, shared)| SharedClock { addr, shared })
     }
 
     pub fn unmap(&self, injector: &mut Injector) -> io::Result<u64> {

@@ -56,7 +56,16 @@ impl Asm {
     pub fn at(base: u64) -> Emitted<Asm> {
         let (bytes, labels, fixups, landmarks, recoveries) = Default::default();
         let (builder, encoder) = (CodeAssembler::new(64)?, Encoder::try_new(64)?);
-        Ok(Asm { builder, encoder, base, bytes, labels, fixups, landmarks, recoveries })
+        Ok(Asm {
+            builder,
+            encoder,
+            base,
+            bytes,
+            labels,
+            fixups,
+            landmarks,
+            recoveries,
+        })
     }
 
     pub fn here(&self) -> u64 {
@@ -121,7 +130,14 @@ impl Asm {
 
     /// `lea`, for `rax` to `rdi`.
     pub fn load_address(&mut self, into: AsmRegister64, of: Label) {
-        self.relative(&[0x48, 0x8d, (iced_x86::Register::from(into).number() as u8) << 3 | 5], of);
+        self.relative(
+            &[
+                0x48,
+                0x8d,
+                (iced_x86::Register::from(into).number() as u8) << 3 | 5,
+            ],
+            of,
+        );
     }
 
     /// From here on, the code means this.
@@ -142,10 +158,21 @@ impl Asm {
             let distance = distance(self.base + end as u64, addr_of(label))?;
             self.bytes[end - 4..end].copy_from_slice(&distance.to_le_bytes());
         }
-        let recoveries = self.recoveries.iter().map(|&(at, label)| (at, addr_of(label))).collect();
+        let recoveries = self
+            .recoveries
+            .iter()
+            .map(|&(at, label)| (at, addr_of(label)))
+            .collect();
         self.landmarks.shrink_to_fit();
         let range = self.base..self.here();
-        Ok((self.bytes, Code { range, landmarks: self.landmarks, recoveries }))
+        Ok((
+            self.bytes,
+            Code {
+                range,
+                landmarks: self.landmarks,
+                recoveries,
+            },
+        ))
     }
 }
 

@@ -53,12 +53,22 @@ pub struct Patch {
 
 impl Decoded {
     /// Builds the copy for the address `at`. `sites` are in rising order.
-    pub fn copy(&self, at: u64, sites: &[Stubbed], how: Setting) -> Result<(Copied, Patch), Refusal> {
+    pub fn copy(
+        &self,
+        at: u64,
+        sites: &[Stubbed],
+        how: Setting,
+    ) -> Result<(Copied, Patch), Refusal> {
         if sites.iter().any(|site| self.index_of(site.pc).is_none()) {
             return Err(Refusal::Undecodable);
         }
         let lay_out = |text: &Text| {
-            let entries: Vec<u64> = self.entries.iter().copied().filter(|pc| text.range().contains(pc)).collect();
+            let entries: Vec<u64> = self
+                .entries
+                .iter()
+                .copied()
+                .filter(|pc| text.range().contains(pc))
+                .collect();
             Overlay::lay_out(text.range(), &entries, self.calls_in(text.range()))
         };
         let overlays: Vec<Overlay> = self.texts.iter().map(lay_out).collect();
@@ -66,20 +76,55 @@ impl Decoded {
         let labels = self.instructions.iter().map(|_| asm.label()).collect();
         let tables = self.texts.iter().map(|_| asm.label()).collect();
         let stubs = Stubs::new(&mut asm, how.clock);
-        let mut copier = Copier { function: self, asm, labels, tables, stubs, moved: Vec::new(), how };
+        let mut copier = Copier {
+            function: self,
+            asm,
+            labels,
+            tables,
+            stubs,
+            moved: Vec::new(),
+            how,
+        };
         copier.instructions(sites, &overlays)?;
         let (copy, code, moved) = copier.finish()?;
 
         let (mut waypoints, mut texts) = (Vec::new(), Vec::new());
         for (text, overlay) in self.texts.iter().zip(&overlays) {
-            let kept = || self.calls_in(text.range()).filter(|call| overlay.keeps(call.clone()));
+            let kept = || {
+                self.calls_in(text.range())
+                    .filter(|call| overlay.keeps(call.clone()))
+            };
             let copy_of = |pc| moved[moved.partition_point(|moved| moved.pc < pc)].stub;
             texts.push(overlay.text(&text.original, kept(), copy_of)?);
-            waypoints.extend(kept().map(|call| (call.start, Position { pc: call.start, fired: true })));
-            waypoints.extend(overlay.jumps.iter().map(|&(pc, spot)| (spot, Position { pc, fired: false })));
+            waypoints.extend(kept().map(|call| {
+                (
+                    call.start,
+                    Position {
+                        pc: call.start,
+                        fired: true,
+                    },
+                )
+            }));
+            waypoints.extend(
+                overlay
+                    .jumps
+                    .iter()
+                    .map(|&(pc, spot)| (spot, Position { pc, fired: false })),
+            );
         }
         waypoints.sort_unstable_by_key(|(addr, _)| *addr);
-        Ok((Copied { code, texts: self.texts.clone(), moved, waypoints }, Patch { copy, overlays: texts }))
+        Ok((
+            Copied {
+                code,
+                texts: self.texts.clone(),
+                moved,
+                waypoints,
+            },
+            Patch {
+                copy,
+                overlays: texts,
+            },
+        ))
     }
 }
 
@@ -114,15 +159,32 @@ impl Copier<'_> {
             self.asm.bind(self.labels[index]);
             checked_clock &= !function.starts_run[index] && !self.how.exact_time;
             let mut arrival = Meaning::Program(Position { pc, fired: false }, Undo::default());
-            while let Some(Stubbed { site, plan, cfa, .. }) = sites.next_if(|site| site.pc == pc) {
+            while let Some(Stubbed {
+                site, plan, cfa, ..
+            }) = sites.next_if(|site| site.pc == pc)
+            {
                 let (bias, flags_live) = (self.how.bias, function.flags_live(index));
                 let checks_clock = !std::mem::replace(&mut checked_clock, true);
-                self.stubs
-                    .emit(&mut self.asm, &Stub { pc, site: *site, plan, cfa: *cfa, bias, flags_live, checks_clock })?;
+                self.stubs.emit(
+                    &mut self.asm,
+                    &Stub {
+                        pc,
+                        site: *site,
+                        plan,
+                        cfa: *cfa,
+                        bias,
+                        flags_live,
+                        checks_clock,
+                    },
+                )?;
                 arrival = running(pc, Undo::default());
             }
             self.asm.mark(arrival);
-            self.moved.push(Moved { pc, stub, instruction: self.asm.here() });
+            self.moved.push(Moved {
+                pc,
+                stub,
+                instruction: self.asm.here(),
+            });
             self.instruction(instruction, &function.texts[part], &overlays[part])?;
             if instruction.next_ip() == function.texts[part].range().end {
                 let next = label_for(function, &self.labels, &mut self.asm, instruction.next_ip());
@@ -132,7 +194,12 @@ impl Copier<'_> {
         Ok(())
     }
 
-    fn instruction(&mut self, instruction: &Instruction, text: &Text, overlay: &Overlay) -> Emitted {
+    fn instruction(
+        &mut self,
+        instruction: &Instruction,
+        text: &Text,
+        overlay: &Overlay,
+    ) -> Emitted {
         if is_call(instruction) && overlay.keeps(span(instruction)) {
             let call = self.asm.label_at(instruction.ip());
             self.asm.jump(call);
@@ -140,13 +207,25 @@ impl Copier<'_> {
         } else if needs_lookup(instruction) {
             self.indirect_jump(instruction)
         } else {
-            let label_for = |asm: &mut Asm, target| label_for(self.function, &self.labels, asm, target);
-            relocate(&mut self.asm, instruction, text.from(instruction.ip()), label_for)
+            let label_for =
+                |asm: &mut Asm, target| label_for(self.function, &self.labels, asm, target);
+            relocate(
+                &mut self.asm,
+                instruction,
+                text.from(instruction.ip()),
+                label_for,
+            )
         }
     }
 
     fn indirect_jump(&mut self, jump: &Instruction) -> Emitted {
-        let (asm, position) = (&mut self.asm, Position { pc: jump.ip(), fired: true });
+        let (asm, position) = (
+            &mut self.asm,
+            Position {
+                pc: jump.ip(),
+                fired: true,
+            },
+        );
         let undo = stub::save(asm, position, &[Reg::RAX, Reg::RCX])?;
         let mut fetch = *jump;
         fetch.set_code(Opcode::Mov_r64_rm64);
@@ -179,34 +258,59 @@ impl Copier<'_> {
     fn finish(mut self) -> Emitted<(Vec<u8>, Code, Vec<Moved>)> {
         self.stubs.finish(&mut self.asm)?;
         if self.function.instructions.iter().any(needs_lookup) {
-            self.asm.raw(&[INT3; 4][..self.asm.here().wrapping_neg() as usize % 4]);
+            self.asm
+                .raw(&[INT3; 4][..self.asm.here().wrapping_neg() as usize % 4]);
             for (text, &table) in self.function.texts.iter().zip(&self.tables) {
                 let mut distances = vec![[0; 4]; text.original.len()];
-                for moved in self.moved.iter().filter(|moved| text.range().contains(&moved.pc)) {
-                    distances[(moved.pc - text.start) as usize] = distance(moved.pc, moved.stub)?.to_le_bytes();
+                for moved in self
+                    .moved
+                    .iter()
+                    .filter(|moved| text.range().contains(&moved.pc))
+                {
+                    distances[(moved.pc - text.start) as usize] =
+                        distance(moved.pc, moved.stub)?.to_le_bytes();
                 }
                 self.asm.bind(table);
                 self.asm.raw(distances.as_flattened());
             }
         }
-        self.asm.finish().map(|(bytes, code)| (bytes, code, self.moved))
+        self.asm
+            .finish()
+            .map(|(bytes, code)| (bytes, code, self.moved))
     }
 }
 
 fn label_for(function: &Decoded, labels: &[Label], asm: &mut Asm, pc: u64) -> Label {
-    function.index_of(pc).map_or_else(|| asm.label_at(pc), |index| labels[index])
+    function
+        .index_of(pc)
+        .map_or_else(|| asm.label_at(pc), |index| labels[index])
 }
 
 impl Copied {
     /// Where a thread at this position goes on in the copy.
     pub fn continuation(&self, position: Position) -> Option<u64> {
-        let moved = self.moved[self.moved.binary_search_by_key(&position.pc, |moved| moved.pc).ok()?];
-        Some(if position.fired { moved.instruction } else { moved.stub })
+        let moved = self.moved[self
+            .moved
+            .binary_search_by_key(&position.pc, |moved| moved.pc)
+            .ok()?];
+        Some(if position.fired {
+            moved.instruction
+        } else {
+            moved.stub
+        })
     }
 
     /// What an address in the overlay stands for.
     pub fn position_in_overlay(&self, addr: u64) -> Position {
-        let found = self.waypoints.binary_search_by_key(&addr, |(addr, _)| *addr);
-        found.map_or(Position { pc: addr, fired: false }, |index| self.waypoints[index].1)
+        let found = self
+            .waypoints
+            .binary_search_by_key(&addr, |(addr, _)| *addr);
+        found.map_or(
+            Position {
+                pc: addr,
+                fired: false,
+            },
+            |index| self.waypoints[index].1,
+        )
     }
 }

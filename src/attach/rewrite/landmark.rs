@@ -54,17 +54,28 @@ pub struct Code {
 
 impl Code {
     fn meaning(&self, addr: u64) -> Option<Meaning> {
-        let index = self.landmarks.partition_point(|landmark| landmark.addr <= addr).checked_sub(1)?;
-        self.range.contains(&addr).then(|| self.landmarks[index].meaning)
+        let index = self
+            .landmarks
+            .partition_point(|landmark| landmark.addr <= addr)
+            .checked_sub(1)?;
+        self.range
+            .contains(&addr)
+            .then(|| self.landmarks[index].meaning)
     }
 
     /// Whether the instruction at `addr` exists only for our sake.
     pub fn is_stub(&self, addr: u64) -> bool {
-        matches!(self.meaning(addr), Some(Meaning::Stub(..) | Meaning::Stamping { .. }))
+        matches!(
+            self.meaning(addr),
+            Some(Meaning::Stub(..) | Meaning::Stamping { .. })
+        )
     }
 
     pub fn recovery(&self, addr: u64) -> Option<u64> {
-        let index = self.recoveries.binary_search_by_key(&addr, |(at, _)| *at).ok()?;
+        let index = self
+            .recoveries
+            .binary_search_by_key(&addr, |(at, _)| *at)
+            .ok()?;
         Some(self.recoveries[index].1)
     }
 
@@ -75,9 +86,12 @@ impl Code {
             Meaning::Stamping { saved } => {
                 let area = area?;
                 if saved {
-                    (registers.rdx, registers.rcx) = (area.get(area::STAMP_SAVED), area.get(area::STAMP_SAVED + 8));
+                    (registers.rdx, registers.rcx) =
+                        (area.get(area::STAMP_SAVED), area.get(area::STAMP_SAVED + 8));
                 }
-                let Meaning::Stub(position, undo) = self.meaning(area.get(area::RETURN))? else { return None };
+                let Meaning::Stub(position, undo) = self.meaning(area.get(area::RETURN))? else {
+                    return None;
+                };
                 (position, undo)
             }
         };
@@ -88,7 +102,9 @@ impl Code {
             const BY_LAHF: u64 = 0xd5;
             const OVERFLOW: u64 = 1 << 11;
             let ax = area?.get(area::FLAGS);
-            registers.eflags = (registers.eflags & !(BY_LAHF | OVERFLOW)) | (ax >> 8 & BY_LAHF) | ((ax & 1) * OVERFLOW);
+            registers.eflags = (registers.eflags & !(BY_LAHF | OVERFLOW))
+                | (ax >> 8 & BY_LAHF)
+                | ((ax & 1) * OVERFLOW);
         }
         registers.rsp = registers.rsp.wrapping_add(if undo.pushed { 8 } else { 0 });
         registers.rip = position.pc;

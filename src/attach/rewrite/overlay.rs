@@ -30,9 +30,17 @@ pub struct Overlay {
 
 impl Overlay {
     /// `entries` are in rising order. They and `calls` lie in `range`.
-    pub fn lay_out(range: Range<u64>, entries: &[u64], calls: impl Iterator<Item = Range<u64>>) -> Overlay {
+    pub fn lay_out(
+        range: Range<u64>,
+        entries: &[u64],
+        calls: impl Iterator<Item = Range<u64>>,
+    ) -> Overlay {
         let bytes = vec![Byte::Free; (range.end - range.start) as usize];
-        let mut overlay = Overlay { start: range.start, bytes, jumps: Vec::new() };
+        let mut overlay = Overlay {
+            start: range.start,
+            bytes,
+            jumps: Vec::new(),
+        };
         for call in calls.filter(|call| entries.binary_search(&call.start).is_err()) {
             overlay.set(call, Byte::Call);
         }
@@ -48,8 +56,16 @@ impl Overlay {
         }
         for entry in cramped {
             let (free, untaken) = (|byte| byte == Byte::Free, |byte| byte != Byte::Taken);
-            let in_place = || overlay.all(entry + SHORT..entry + NEAR, untaken).then_some(entry);
-            if let Some(spot) = overlay.spare(entry, free).or_else(in_place).or_else(|| overlay.spare(entry, untaken)) {
+            let in_place = || {
+                overlay
+                    .all(entry + SHORT..entry + NEAR, untaken)
+                    .then_some(entry)
+            };
+            if let Some(spot) = overlay
+                .spare(entry, free)
+                .or_else(in_place)
+                .or_else(|| overlay.spare(entry, untaken))
+            {
                 overlay.take(entry, spot);
             }
         }
@@ -66,7 +82,9 @@ impl Overlay {
     }
 
     fn all(&self, range: Range<u64>, test: impl Fn(Byte) -> bool) -> bool {
-        self.bytes.get(self.span(range)).is_some_and(|bytes| bytes.iter().copied().all(test))
+        self.bytes
+            .get(self.span(range))
+            .is_some_and(|bytes| bytes.iter().copied().all(test))
     }
 
     fn take(&mut self, entry: u64, spot: u64) {
@@ -77,7 +95,8 @@ impl Overlay {
     /// Room for a near jump within reach of a short one at `entry`.
     fn spare(&self, entry: u64, usable: impl Fn(Byte) -> bool + Copy) -> Option<u64> {
         let from = entry + SHORT;
-        (from.saturating_sub(128).max(self.start)..from + 128).find(|&spot| self.all(spot..spot + NEAR, usable))
+        (from.saturating_sub(128).max(self.start)..from + 128)
+            .find(|&spot| self.all(spot..spot + NEAR, usable))
     }
 
     pub fn keeps(&self, call: Range<u64>) -> bool {

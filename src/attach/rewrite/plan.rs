@@ -24,7 +24,14 @@ const UNROLLED_BYTES: u64 = 96;
 
 /// Emits the stub's plan. Its chunks start `lag` bytes beyond `rdi`, which ends up just beyond them.
 pub fn compile(asm: &mut Asm, cold: &mut Cold, stub: &Stub, meaning: Meaning, lag: i32) -> Emitted {
-    let mut compiler = Compiler { asm, cold, stub, meaning, lag, opens_slot: false };
+    let mut compiler = Compiler {
+        asm,
+        cold,
+        stub,
+        meaning,
+        lag,
+        opens_slot: false,
+    };
     for slot in &stub.plan.slots {
         compiler.slot(slot)?;
     }
@@ -60,7 +67,11 @@ fn header(asm: &mut Asm, lag: i32, bits: u32) -> Emitted {
 
 fn jump_target(op: &Op) -> Option<usize> {
     match *op {
-        Op::Jump { to } | Op::JumpIf { to, .. } | Op::Load { fault: Some(to), .. } => Some(to.0 as usize),
+        Op::Jump { to }
+        | Op::JumpIf { to, .. }
+        | Op::Load {
+            fault: Some(to), ..
+        } => Some(to.0 as usize),
         _ => None,
     }
 }
@@ -79,7 +90,11 @@ impl Compiler<'_> {
                 self.asm.bind(label);
             }
             if let Some(op) = slot.ops.get(index) {
-                self.op(op, jump_target(op).and_then(|target| labels[target]), &mut loops)?;
+                self.op(
+                    op,
+                    jump_target(op).and_then(|target| labels[target]),
+                    &mut loops,
+                )?;
             }
         }
         Ok(())
@@ -113,14 +128,22 @@ impl Compiler<'_> {
                 let value = self.operand(value, rax)?;
                 emit!(self.asm; mov(temporary(to), value));
             }
-            Op::Compute { to, op, left, right } => self.compute(to, op, left, right)?,
+            Op::Compute {
+                to,
+                op,
+                left,
+                right,
+            } => self.compute(to, op, left, right)?,
             Op::Load { to, from, size, .. } => self.load(to, from, size, target)?,
             Op::ThreadPointer { to } => self.thread_pointer(to)?,
             Op::Jump { .. } => self.asm.jump(target.ok_or(Unmovable::Instruction)?),
-            Op::JumpIf { when, left, right, .. } => {
+            Op::JumpIf {
+                when, left, right, ..
+            } => {
                 let (left, right) = (self.operand(left, rax)?, self.operand(right, rcx)?);
                 emit!(self.asm; cmp(left, right));
-                self.asm.jump_if(condition(when), target.ok_or(Unmovable::Instruction)?);
+                self.asm
+                    .jump_if(condition(when), target.ok_or(Unmovable::Instruction)?);
             }
             Op::Repeat { times } => {
                 emit!(self.asm; mov(gs(TURNS + loops.len() as i32 * 8), i32::from(times)));
@@ -137,13 +160,17 @@ impl Compiler<'_> {
             }
             Op::EmitVector(index) => {
                 let vectors = [
-                    xmm0, xmm1, xmm2, xmm3, xmm4, xmm5, xmm6, xmm7, xmm8, xmm9, xmm10, xmm11, xmm12, xmm13, xmm14,
-                    xmm15,
+                    xmm0, xmm1, xmm2, xmm3, xmm4, xmm5, xmm6, xmm7, xmm8, xmm9, xmm10, xmm11,
+                    xmm12, xmm13, xmm14, xmm15,
                 ];
                 let data = self.value_header(16)?;
                 emit!(self.asm; movups(xmmword_ptr(rdi + data), vectors[usize::from(index)]));
             }
-            Op::EmitBytes { from, len: Operand::Const(len @ 1..=UNROLLED_BYTES), max } if len <= u64::from(max) => {
+            Op::EmitBytes {
+                from,
+                len: Operand::Const(len @ 1..=UNROLLED_BYTES),
+                max,
+            } if len <= u64::from(max) => {
                 self.few_bytes(from, len as i32)?;
             }
             Op::EmitBytes { from, len, max } => self.bytes(from, len, max)?,
@@ -157,11 +184,15 @@ impl Compiler<'_> {
     fn operand(&mut self, operand: Operand, scratch: AsmRegister64) -> Emitted<AsmRegister64> {
         match operand {
             Operand::Reg(Reg::PC) => emit!(self.asm; mov(scratch, self.stub.pc)),
-            Operand::Reg(reg) if BORROWED.contains(&reg) => emit!(self.asm; mov(scratch, saved(reg))),
+            Operand::Reg(reg) if BORROWED.contains(&reg) => {
+                emit!(self.asm; mov(scratch, saved(reg)))
+            }
             Operand::Reg(reg) if reg.is_general() => return Ok(register(reg)),
             Operand::Const(value) => emit!(self.asm; mov(scratch, value)),
             Operand::Temp(temp) => emit!(self.asm; mov(scratch, temporary(temp))),
-            Operand::Module(addr) => emit!(self.asm; mov(scratch, addr.loaded_at(self.stub.bias).0)),
+            Operand::Module(addr) => {
+                emit!(self.asm; mov(scratch, addr.loaded_at(self.stub.bias).0))
+            }
             Operand::Reg(_) | Operand::Input(_) => return Err(Unmovable::Instruction),
         }
         Ok(scratch)
@@ -185,7 +216,9 @@ impl Compiler<'_> {
 
     /// Goes to `wild` if the address in `rsi` is known to be unreadable. Frames and modules need no check.
     fn check(&mut self, address: Address, wild: Label) -> Emitted {
-        let in_frame = [Reg::RSP, self.stub.cfa.reg].map(Operand::Reg).contains(&address.base);
+        let in_frame = [Reg::RSP, self.stub.cfa.reg]
+            .map(Operand::Reg)
+            .contains(&address.base);
         if !in_frame && !matches!(address.base, Operand::Module(_)) {
             emit!(self.asm; lea(rax, rsi - 4096); shr(rax, 47));
             self.asm.jump_if(When::ne, wild);
@@ -261,7 +294,12 @@ impl Compiler<'_> {
 
     /// Writes the header of a `Value` chunk, and returns the offset of its data from `rdi`.
     fn value_header(&mut self, len: u16) -> Emitted<i32> {
-        let header = Header::new(ChunkKind::Value, 0, len, std::mem::take(&mut self.opens_slot));
+        let header = Header::new(
+            ChunkKind::Value,
+            0,
+            len,
+            std::mem::take(&mut self.opens_slot),
+        );
         emit!(self.asm; mov(rax, header.0); mov(qword_ptr(rdi + self.lag), rax));
         self.lag += 8 + i32::from(len);
         Ok(self.lag - i32::from(len))
@@ -270,7 +308,10 @@ impl Compiler<'_> {
     /// Code that writes an `Unreadable` chunk in place of the next one, and goes to `done`, where the lag has grown
     /// by `size`.
     fn unreadable(&mut self, size: i32, done: Label) -> Label {
-        let (lag, bits) = (self.lag, header_bits(ChunkKind::Unreadable, 0, self.opens_slot));
+        let (lag, bits) = (
+            self.lag,
+            header_bits(ChunkKind::Unreadable, 0, self.opens_slot),
+        );
         self.later(move |asm| {
             header(asm, lag, bits)?;
             emit!(asm; add(rdi, 8 - size));
@@ -284,7 +325,15 @@ impl Compiler<'_> {
         let failed = self.unreadable(size, done);
         self.address(from)?;
         self.check(from, failed)?;
-        header(self.asm, self.lag, header_bits(ChunkKind::Memory, len as u16, std::mem::take(&mut self.opens_slot)))?;
+        header(
+            self.asm,
+            self.lag,
+            header_bits(
+                ChunkKind::Memory,
+                len as u16,
+                std::mem::take(&mut self.opens_slot),
+            ),
+        )?;
         let mut copied = 0;
         while copied < len {
             // The first piece of each word is stored whole, which pads it with zeros.
@@ -304,7 +353,12 @@ impl Compiler<'_> {
 
     /// Runs `each` with every word of the `rdx` bytes at `rsi` in `rax`, and its offset in `rcx`. The last is padded
     /// with zeros. Leaves in `rcx` the length rounded up to words.
-    fn for_each_word(&mut self, from: Address, failed: Label, each: impl FnOnce(&mut Asm) -> Emitted) -> Emitted {
+    fn for_each_word(
+        &mut self,
+        from: Address,
+        failed: Label,
+        each: impl FnOnce(&mut Asm) -> Emitted,
+    ) -> Emitted {
         let (test, have_word) = (self.asm.label(), self.asm.label());
         let last_word = self.later(move |asm| {
             emit!(asm; xor(eax, eax); mov(rcx, rdx));

@@ -2,7 +2,9 @@
 
 use super::asm::{Asm, Emitted, Label, Unmovable, distance};
 use super::landmark::{Code, Meaning, Position, Undo};
-use iced_x86::{Code as Opcode, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register};
+use iced_x86::{
+    Code as Opcode, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register,
+};
 
 /// The most that a slot takes: a pushed return address, the longest instruction, and a jump.
 pub const SLOT_BYTES: u64 = 48;
@@ -33,7 +35,10 @@ pub fn leave_for(asm: &mut Asm, pc: u64) {
 
 /// Jumps to a label that stands for the original address `pc`.
 pub fn go_on_at(asm: &mut Asm, pc: u64, label: Label) {
-    asm.mark(Meaning::Program(Position { pc, fired: false }, Undo::default()));
+    asm.mark(Meaning::Program(
+        Position { pc, fired: false },
+        Undo::default(),
+    ));
     asm.jump(label);
 }
 
@@ -44,7 +49,10 @@ pub fn relocate(
     bytes: &[u8],
     label_for: impl FnOnce(&mut Asm, u64) -> Label,
 ) -> Emitted {
-    let bytes = bytes.get(..instruction.len()).filter(|_| !instruction.is_invalid()).ok_or(Unmovable::Instruction)?;
+    let bytes = bytes
+        .get(..instruction.len())
+        .filter(|_| !instruction.is_invalid())
+        .ok_or(Unmovable::Instruction)?;
     asm.mark(running(instruction.ip(), Undo::default()));
     if instruction.is_call_near() || instruction.is_call_near_indirect() {
         return call(asm, instruction);
@@ -85,7 +93,10 @@ fn same_bytes(asm: &mut Asm, instruction: &Instruction, bytes: &[u8]) -> Emitted
     let mut decoder = Decoder::new(64, bytes, DecoderOptions::NONE);
     let decoded = decoder.decode();
     let at = decoder.get_constant_offsets(&decoded).displacement_offset();
-    let displacement = distance(asm.here() + bytes.len() as u64, instruction.ip_rel_memory_address())?;
+    let displacement = distance(
+        asm.here() + bytes.len() as u64,
+        instruction.ip_rel_memory_address(),
+    )?;
     for part in [&bytes[..at], &displacement.to_le_bytes(), &bytes[at + 4..]] {
         asm.raw(part);
     }
@@ -97,7 +108,13 @@ fn call(asm: &mut Asm, instruction: &Instruction) -> Emitted {
     const PUSH_FROM_RIP: [u8; 2] = [0xff, 0x35];
     let return_address = asm.label();
     asm.relative(&PUSH_FROM_RIP, return_address);
-    asm.mark(running(instruction.ip(), Undo { pushed: true, ..Undo::default() }));
+    asm.mark(running(
+        instruction.ip(),
+        Undo {
+            pushed: true,
+            ..Undo::default()
+        },
+    ));
     if instruction.is_call_near() {
         let callee = asm.label_at(instruction.near_branch_target());
         asm.jump(callee);
@@ -106,8 +123,8 @@ fn call(asm: &mut Asm, instruction: &Instruction) -> Emitted {
         jump.set_code(Opcode::Jmp_rm64);
         if jump.memory_base() == Register::RSP {
             // The push has overwritten an operand that lay just below the stack pointer.
-            let displacement =
-                u64::try_from(jump.memory_displacement64() as i64).map_err(|_| Unmovable::Instruction)?;
+            let displacement = u64::try_from(jump.memory_displacement64() as i64)
+                .map_err(|_| Unmovable::Instruction)?;
             jump.set_memory_displacement64(displacement + 8);
             jump.set_memory_displ_size(1);
         }

@@ -36,7 +36,9 @@ pub struct Stubs {
 }
 
 pub fn register(reg: Reg) -> AsmRegister64 {
-    [rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15][usize::from(reg.0)]
+    [
+        rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15,
+    ][usize::from(reg.0)]
 }
 
 pub fn saved(reg: Reg) -> AsmMemoryOperand {
@@ -49,7 +51,10 @@ pub fn save(asm: &mut Asm, position: Position, borrowed: &[Reg]) -> Emitted<Undo
     for &reg in borrowed {
         emit!(asm; mov(saved(reg), register(reg)));
     }
-    let undo = Undo { saved: borrowed.iter().fold(0, |bits, reg| bits | 1 << reg.0), ..Undo::default() };
+    let undo = Undo {
+        saved: borrowed.iter().fold(0, |bits, reg| bits | 1 << reg.0),
+        ..Undo::default()
+    };
     asm.mark(Meaning::Stub(position, undo));
     Ok(undo)
 }
@@ -57,7 +62,10 @@ pub fn save(asm: &mut Asm, position: Position, borrowed: &[Reg]) -> Emitted<Undo
 /// Uses `rax`.
 pub fn save_flags(asm: &mut Asm, position: Position, undo: Undo) -> Emitted<Undo> {
     emit!(asm; lahf(); seto(al); mov(gs(FLAGS), rax));
-    let undo = Undo { flags: true, ..undo };
+    let undo = Undo {
+        flags: true,
+        ..undo
+    };
     asm.mark(Meaning::Stub(position, undo));
     Ok(undo)
 }
@@ -67,7 +75,10 @@ pub fn restore(asm: &mut Asm, undo: Undo) -> Emitted {
         // The addition overflows exactly if `seto` stored a 1.
         emit!(asm; mov(rax, gs(FLAGS)); add(al, 0x7f); sahf());
     }
-    for reg in (0..16).filter(|number| undo.saved >> number & 1 == 1).map(Reg) {
+    for reg in (0..16)
+        .filter(|number| undo.saved >> number & 1 == 1)
+        .map(Reg)
+    {
         emit!(asm; mov(register(reg), saved(reg)));
     }
     Ok(())
@@ -75,13 +86,28 @@ pub fn restore(asm: &mut Asm, undo: Undo) -> Emitted {
 
 impl Stubs {
     pub fn new(asm: &mut Asm, clock: u64) -> Stubs {
-        Stubs { clock, stamping: asm.label(), cold: Vec::new() }
+        Stubs {
+            clock,
+            stamping: asm.label(),
+            cold: Vec::new(),
+        }
     }
 
     pub fn emit(&mut self, asm: &mut Asm, stub: &Stub) -> Emitted {
-        let before = Position { pc: stub.pc, fired: false };
+        let before = Position {
+            pc: stub.pc,
+            fired: false,
+        };
         let captures = !stub.plan.slots.is_empty();
-        let mut undo = save(asm, before, if captures { &BORROWED } else { &[Reg::RAX, Reg::RDI] })?;
+        let mut undo = save(
+            asm,
+            before,
+            if captures {
+                &BORROWED
+            } else {
+                &[Reg::RAX, Reg::RDI]
+            },
+        )?;
         if stub.flags_live && (captures || stub.checks_clock) {
             undo = save_flags(asm, before, undo)?;
         }
@@ -94,7 +120,13 @@ impl Stubs {
             open_record(asm, stub, false)?;
             emit!(asm; lea(rdi, rdi + 8); mov(gs(CURSOR), rdi));
         }
-        asm.mark(Meaning::Stub(Position { fired: true, ..before }, undo));
+        asm.mark(Meaning::Stub(
+            Position {
+                fired: true,
+                ..before
+            },
+            undo,
+        ));
         restore(asm, undo)
     }
 

@@ -20,29 +20,52 @@ pub struct Survey(Vec<(u64, u64)>);
 impl Survey {
     pub fn of(module: &Module) -> Survey {
         let mut pieces = Vec::new();
-        for segment in module.segments().iter().filter(|segment| segment.executable) {
-            let (first, end) = (segment.addr.0, segment.addr.0.saturating_add(segment.file_size));
-            let piece = |start: u64| start.saturating_sub(RUN_UP_BYTES).max(first)..end.min(start + PIECE_BYTES + 16);
+        for segment in module
+            .segments()
+            .iter()
+            .filter(|segment| segment.executable)
+        {
+            let (first, end) = (
+                segment.addr.0,
+                segment.addr.0.saturating_add(segment.file_size),
+            );
+            let piece = |start: u64| {
+                start.saturating_sub(RUN_UP_BYTES).max(first)..end.min(start + PIECE_BYTES + 16)
+            };
             pieces.extend((first..end).step_by(PIECE_BYTES as usize).map(piece));
         }
-        let mut branches: Vec<_> = pieces.into_par_iter().flat_map_iter(|piece| branches_in(module, piece)).collect();
+        let mut branches: Vec<_> = pieces
+            .into_par_iter()
+            .flat_map_iter(|piece| branches_in(module, piece))
+            .collect();
         branches.par_sort_unstable();
         Survey(branches)
     }
 
     /// The targets within `ranges` of branches from outside them.
-    pub fn ways_into<'s>(&'s self, ranges: &'s [Range<LinkAddr>]) -> impl Iterator<Item = LinkAddr> + 's {
+    pub fn ways_into<'s>(
+        &'s self,
+        ranges: &'s [Range<LinkAddr>],
+    ) -> impl Iterator<Item = LinkAddr> + 's {
         let into = |range: &Range<LinkAddr>| {
-            let [first, end] = [range.start, range.end].map(|addr| self.0.partition_point(|&(to, _)| to < addr.0));
+            let [first, end] =
+                [range.start, range.end].map(|addr| self.0.partition_point(|&(to, _)| to < addr.0));
             &self.0[first..end.max(first)]
         };
-        let from_outside = |&&(_, from): &&(u64, u64)| !ranges.iter().any(|range| range.contains(&LinkAddr(from)));
-        ranges.iter().flat_map(into).filter(from_outside).map(|&(to, _)| LinkAddr(to))
+        let from_outside =
+            |&&(_, from): &&(u64, u64)| !ranges.iter().any(|range| range.contains(&LinkAddr(from)));
+        ranges
+            .iter()
+            .flat_map(into)
+            .filter(from_outside)
+            .map(|&(to, _)| LinkAddr(to))
     }
 }
 
 fn branches_in(module: &Module, piece: Range<u64>) -> Vec<(u64, u64)> {
-    let bytes = module.bytes(LinkAddr(piece.start)..LinkAddr(piece.end)).unwrap_or_default();
+    let bytes = module
+        .bytes(LinkAddr(piece.start)..LinkAddr(piece.end))
+        .unwrap_or_default();
     let mut decoder = Decoder::with_ip(64, bytes, piece.start, DecoderOptions::NO_INVALID_CHECK);
     let (mut instruction, mut branches) = (Instruction::default(), Vec::new());
     while decoder.can_decode() {

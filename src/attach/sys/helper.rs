@@ -44,9 +44,17 @@ pub fn detach(work: impl FnOnce()) -> Result<(), Errno> {
 
 /// For a forked child, which never returns to the code that owns the other descriptors.
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) {
-    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|&fd| kept.iter().all(|kept| kept.as_raw_fd() != fd)) {
+    let open = std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let open: Vec<i32> = open
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    for fd in open
+        .into_iter()
+        .filter(|&fd| kept.iter().all(|kept| kept.as_raw_fd() != fd))
+    {
         // SAFETY: the owners of these descriptors are in frames that the child leaves only by `_exit`.
         unsafe { libc::close(fd) };
     }
@@ -66,5 +74,7 @@ fn fork(work: impl FnOnce()) -> Result<Pid, Errno> {
 
 fn reap(child: Pid) {
     // SAFETY: a null status is allowed.
-    while unsafe { libc::waitpid(child.as_raw(), std::ptr::null_mut(), 0) } < 0 && Errno::last() == Errno::EINTR {}
+    while unsafe { libc::waitpid(child.as_raw(), std::ptr::null_mut(), 0) } < 0
+        && Errno::last() == Errno::EINTR
+    {}
 }

@@ -8,5 +8,9 @@ pub mod shared;
 pub mod ticks;
 
 fn check<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {
-    if result == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+    if result == T::from(-1) {
+        Err(std::io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }

@@ -36,7 +36,11 @@ extern "C" fn note_inherited() {
             libc::sigaction(signal as i32, ptr::null(), &mut action);
             action.sa_sigaction == libc::SIG_IGN
         });
-        Inherited { ignored, mask, closed: [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1) }
+        Inherited {
+            ignored,
+            mask,
+            closed: [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1),
+        }
     };
     INHERITED.get_or_init(|| inherited);
 }
@@ -62,9 +66,17 @@ extern "C" fn on_stop_signal(signal: i32) {
 
 /// From now on SIGINT, SIGTERM and SIGHUP only set `stop_signal`. SIGHUP stays ignored under `nohup`.
 pub fn catch_interrupts() {
-    let under_nohup = INHERITED.get().is_some_and(|inherited| inherited.ignored[libc::SIGHUP as usize]);
-    for signal in [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP)) {
-        set_handler(signal, on_stop_signal as extern "C" fn(i32) as libc::sighandler_t);
+    let under_nohup = INHERITED
+        .get()
+        .is_some_and(|inherited| inherited.ignored[libc::SIGHUP as usize]);
+    for signal in [libc::SIGINT, libc::SIGTERM]
+        .into_iter()
+        .chain((!under_nohup).then_some(libc::SIGHUP))
+    {
+        set_handler(
+            signal,
+            on_stop_signal as extern "C" fn(i32) as libc::sighandler_t,
+        );
     }
     // Children must be waited for.
     set_handler(libc::SIGCHLD, libc::SIG_DFL);
@@ -101,8 +113,14 @@ pub fn fork_single_threaded() -> io::Result<Option<i32>> {
 /// Whether running the file grants capabilities, as `ping` often does.
 pub fn file_has_capabilities(path: &Path) -> bool {
     // SAFETY: both names end in a NUL, and with a size of 0 the kernel writes nothing.
-    let size =
-        |path: &CStr| unsafe { libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), ptr::null_mut(), 0) };
+    let size = |path: &CStr| unsafe {
+        libc::getxattr(
+            path.as_ptr(),
+            c"security.capability".as_ptr(),
+            ptr::null_mut(),
+            0,
+        )
+    };
     path.with_nix_path(size).is_ok_and(|size| size > 0)
 }
 
@@ -120,8 +138,14 @@ pub fn fork_command(
     [go, failure]: [OwnedFd; 2],
     ours: [&OwnedFd; 2],
 ) -> io::Result<i32> {
-    let argv: Vec<*const c_char> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
-    let inherited = INHERITED.get().ok_or_else(|| io::Error::other("the inherited signal state was not noted"))?;
+    let argv: Vec<*const c_char> = words
+        .iter()
+        .map(|word| word.as_ptr())
+        .chain([ptr::null()])
+        .collect();
+    let inherited = INHERITED
+        .get()
+        .ok_or_else(|| io::Error::other("the inherited signal state was not noted"))?;
     // SAFETY: other threads may hold locks, so the child makes only async-signal-safe calls, on memory that was
     // prepared above, and never returns.
     unsafe {
@@ -133,7 +157,14 @@ pub fn fork_command(
             libc::close(fd.as_raw_fd());
         }
         for (signal, &ignored) in inherited.ignored.iter().enumerate().skip(1) {
-            set_handler(signal as i32, if ignored { libc::SIG_IGN } else { libc::SIG_DFL });
+            set_handler(
+                signal as i32,
+                if ignored {
+                    libc::SIG_IGN
+                } else {
+                    libc::SIG_DFL
+                },
+            );
         }
         libc::sigprocmask(libc::SIG_SETMASK, &inherited.mask, ptr::null_mut());
         if libc::read(go.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {

@@ -85,7 +85,12 @@ pub fn set_registers(tid: i32, registers: &Registers) -> io::Result<()> {
 }
 
 pub fn set_pc(tid: i32, pc: u64) -> io::Result<()> {
-    plain(libc::PTRACE_POKEUSER, tid, std::mem::offset_of!(Registers, rip), pc as usize)
+    plain(
+        libc::PTRACE_POKEUSER,
+        tid,
+        std::mem::offset_of!(Registers, rip),
+        pc as usize,
+    )
 }
 
 pub fn vector_registers(tid: i32) -> io::Result<libc::user_fpregs_struct> {
@@ -109,9 +114,20 @@ pub fn set_signal_info(tid: i32, info: &SignalInfo) -> io::Result<()> {
 
 /// The signal at this position in the queue of the thread itself.
 pub fn pending_signal(tid: i32, position: u64) -> Option<SignalInfo> {
-    let query = libc::ptrace_peeksiginfo_args { off: position, flags: 0, nr: 1 };
+    let query = libc::ptrace_peeksiginfo_args {
+        off: position,
+        flags: 0,
+        nr: 1,
+    };
     // SAFETY: the kernel reads `query`, and writes at most one `siginfo_t`.
-    let info: SignalInfo = unsafe { get(libc::PTRACE_PEEKSIGINFO, tid, ptr::from_ref(&query) as usize) }.ok()?;
+    let info: SignalInfo = unsafe {
+        get(
+            libc::PTRACE_PEEKSIGINFO,
+            tid,
+            ptr::from_ref(&query) as usize,
+        )
+    }
+    .ok()?;
     (info.number != 0).then_some(info)
 }
 
@@ -130,7 +146,8 @@ pub fn syscall_side(tid: i32) -> io::Result<(bool, bool)> {
     const ENTRY: u8 = 1;
     const ARCH_X86_64: u32 = 0xc000_003e;
     // SAFETY: the request writes as many bytes as `addr` says.
-    let [side, _, _, _, arch @ ..]: [u8; 8] = unsafe { get(libc::PTRACE_GET_SYSCALL_INFO, tid, 8) }?;
+    let [side, _, _, _, arch @ ..]: [u8; 8] =
+        unsafe { get(libc::PTRACE_GET_SYSCALL_INFO, tid, 8) }?;
     Ok((side == ENTRY, u32::from_le_bytes(arch) == ARCH_X86_64))
 }
 

@@ -20,9 +20,13 @@ impl Shared {
 
     /// Words that the target has finished writing.
     pub fn finished(&self, bytes: Range<usize>) -> &[u64] {
-        assert!(bytes.start.is_multiple_of(8) && bytes.start <= bytes.end && bytes.end <= self.0.len());
+        assert!(
+            bytes.start.is_multiple_of(8) && bytes.start <= bytes.end && bytes.end <= self.0.len()
+        );
         // SAFETY: the range is aligned and lies in the mapping. Stubs write only beyond it. A target that scribbles
         // here changes numbers under the reader, who checks each against its bounds after reading it.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().add(bytes.start).cast(), bytes.len() / 8) }
+        unsafe {
+            std::slice::from_raw_parts(self.0.as_ptr().add(bytes.start).cast(), bytes.len() / 8)
+        }
     }
 }

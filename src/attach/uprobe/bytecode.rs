@@ -7,7 +7,9 @@
 use super::placement::{Stop, Trap};
 use crate::code::Reg;
 use crate::vars::capture::{ChunkKind, Header};
-use crate::vars::plan::{self, Address, Arithmetic, Comparison, MAX_NESTING, Op, Plan, Slot, TEMPS};
+use crate::vars::plan::{
+    self, Address, Arithmetic, Comparison, MAX_NESTING, Op, Plan, Slot, TEMPS,
+};
 use rustc_hash::FxHashMap;
 
 /// The indices of cells. The general registers and the pc come first, under their DWARF numbers.
@@ -67,11 +69,30 @@ pub enum Opcode {
 
 pub const COMPARISONS: [Comparison; 6] = {
     use Comparison::*;
-    [Equal, NotEqual, Below, AboveOrEqual, LessSigned, GreaterOrEqualSigned]
+    [
+        Equal,
+        NotEqual,
+        Below,
+        AboveOrEqual,
+        LessSigned,
+        GreaterOrEqualSigned,
+    ]
 };
 pub const ARITHMETIC: [Arithmetic; 11] = {
     use Arithmetic::*;
-    [Add, Sub, And, Or, Xor, Mul, ShiftLeft, ShiftRight, ShiftRightSigned, DivUnsigned, RemUnsigned]
+    [
+        Add,
+        Sub,
+        And,
+        Or,
+        Xor,
+        Mul,
+        ShiftLeft,
+        ShiftRight,
+        ShiftRightSigned,
+        DivUnsigned,
+        RemUnsigned,
+    ]
 };
 
 /// The offsets of an instruction's fields.
@@ -105,19 +126,38 @@ struct Instruction {
     extra: u64,
 }
 
-const BLANK: Instruction =
-    Instruction { opcode: Opcode::Halt, to: 0, a: constant(0), b: constant(0), target: 0, extra: 0 };
+const BLANK: Instruction = Instruction {
+    opcode: Opcode::Halt,
+    to: 0,
+    a: constant(0),
+    b: constant(0),
+    target: 0,
+    extra: 0,
+};
 
 fn set(to: u8, a: Operand) -> Instruction {
-    Instruction { opcode: Opcode::Set, to, a, ..BLANK }
+    Instruction {
+        opcode: Opcode::Set,
+        to,
+        a,
+        ..BLANK
+    }
 }
 
 fn jump_if(when: Comparison, a: Operand, b: Operand) -> Instruction {
-    Instruction { opcode: Opcode::JumpIf, a, b, extra: position(&COMPARISONS, when), ..BLANK }
+    Instruction {
+        opcode: Opcode::JumpIf,
+        a,
+        b,
+        extra: position(&COMPARISONS, when),
+        ..BLANK
+    }
 }
 
 fn position<T: PartialEq>(all: &[T], one: T) -> u64 {
-    all.iter().position(|other| *other == one).expect("the list is complete") as u64
+    all.iter()
+        .position(|other| *other == one)
+        .expect("the list is complete") as u64
 }
 
 /// The code for all the traps of one module.
@@ -132,7 +172,10 @@ impl<'p> Bytecode<'p> {
     pub fn add(&mut self, trap: &'p Trap) -> u32 {
         let hits: Vec<Instruction> = trap.stops.iter().map(|stop| self.stop(stop)).collect();
         let start = self.instructions.len();
-        self.instructions.push(set(cell::BIAS, Operand(Reg::PC.0 as u8, trap.addr.0.wrapping_neg())));
+        self.instructions.push(set(
+            cell::BIAS,
+            Operand(Reg::PC.0 as u8, trap.addr.0.wrapping_neg()),
+        ));
         self.instructions.extend(hits);
         self.instructions.push(BLANK);
         offset(start)
@@ -140,27 +183,50 @@ impl<'p> Bytecode<'p> {
 
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(offset(self.instructions.len()) as usize);
-        for &Instruction { opcode, to, a, b, target, extra } in &self.instructions {
+        for &Instruction {
+            opcode,
+            to,
+            a,
+            b,
+            target,
+            extra,
+        } in &self.instructions
+        {
             bytes.extend_from_slice(&[opcode as u8, a.0, b.0, to]);
             bytes.extend_from_slice(&offset(target).to_le_bytes());
-            bytes.extend_from_slice([a.1.to_le_bytes(), b.1.to_le_bytes(), extra.to_le_bytes()].as_flattened());
+            bytes.extend_from_slice(
+                [a.1.to_le_bytes(), b.1.to_le_bytes(), extra.to_le_bytes()].as_flattened(),
+            );
         }
         bytes
     }
 
     fn stop(&mut self, stop: &'p Stop) -> Instruction {
-        let Stop::Site(site) = stop else { return set(cell::REMAPPED, constant(1)) };
+        let Stop::Site(site) = stop else {
+            return set(cell::REMAPPED, constant(1));
+        };
         let captures = !site.plan.slots.is_empty();
         let target = if captures { self.plan(&site.plan) } else { 0 };
         let a = Operand(site.frame.reg.0 as u8, site.frame.offset as u64);
-        Instruction { opcode: Opcode::Begin, a, target, extra: site.armed.site.tag(captures).into(), ..BLANK }
+        Instruction {
+            opcode: Opcode::Begin,
+            a,
+            target,
+            extra: site.armed.site.tag(captures).into(),
+            ..BLANK
+        }
     }
 
     fn plan(&mut self, plan: &'p Plan) -> usize {
         *self.plans.entry(plan).or_insert_with(|| {
             let start = self.instructions.len();
-            plan.slots.iter().for_each(|slot| lower_slot(slot, &mut self.instructions));
-            self.instructions.push(Instruction { opcode: Opcode::Finish, ..BLANK });
+            plan.slots
+                .iter()
+                .for_each(|slot| lower_slot(slot, &mut self.instructions));
+            self.instructions.push(Instruction {
+                opcode: Opcode::Finish,
+                ..BLANK
+            });
             start
         })
     }
@@ -171,7 +237,12 @@ fn offset(index: usize) -> u32 {
 }
 
 fn lower_slot(slot: &Slot, out: &mut Vec<Instruction>) {
-    let mut lowering = Lowering { out, loops: Vec::new(), jumps: Vec::new(), opens_slot: true };
+    let mut lowering = Lowering {
+        out,
+        loops: Vec::new(),
+        jumps: Vec::new(),
+        opens_slot: true,
+    };
     let mut starts = Vec::with_capacity(slot.ops.len() + 1);
     for op in &slot.ops {
         starts.push(lowering.out.len());
@@ -196,35 +267,82 @@ impl Lowering<'_> {
         let temp = |temp: plan::Temp| cell::TEMPS + temp.0;
         match op {
             Op::Set { to, value } => self.out.push(set(temp(to), operand(value))),
-            Op::Compute { to, op, left, right } => {
+            Op::Compute {
+                to,
+                op,
+                left,
+                right,
+            } => {
                 let (a, b, extra) = (operand(left), operand(right), position(&ARITHMETIC, op));
-                self.out.push(Instruction { opcode: Opcode::Compute, to: temp(to), a, b, extra, ..BLANK });
+                self.out.push(Instruction {
+                    opcode: Opcode::Compute,
+                    to: temp(to),
+                    a,
+                    b,
+                    extra,
+                    ..BLANK
+                });
             }
-            Op::Load { to, from, size, fault } => {
+            Op::Load {
+                to,
+                from,
+                size,
+                fault,
+            } => {
                 let (a, b, target) = (address(from), constant(size.into()), self.out.len() + 1);
-                self.branch(Instruction { opcode: Opcode::Load, to: temp(to), a, b, target, extra: 0 }, fault);
+                self.branch(
+                    Instruction {
+                        opcode: Opcode::Load,
+                        to: temp(to),
+                        a,
+                        b,
+                        target,
+                        extra: 0,
+                    },
+                    fault,
+                );
             }
-            Op::ThreadPointer { to } => {
-                self.out.push(Instruction { opcode: Opcode::ThreadPointer, to: temp(to), ..BLANK })
-            }
-            Op::Jump { to } => self.branch(jump_if(Comparison::Equal, constant(0), constant(0)), Some(to)),
-            Op::JumpIf { when, left, right, to } => self.branch(jump_if(when, operand(left), operand(right)), Some(to)),
+            Op::ThreadPointer { to } => self.out.push(Instruction {
+                opcode: Opcode::ThreadPointer,
+                to: temp(to),
+                ..BLANK
+            }),
+            Op::Jump { to } => self.branch(
+                jump_if(Comparison::Equal, constant(0), constant(0)),
+                Some(to),
+            ),
+            Op::JumpIf {
+                when,
+                left,
+                right,
+                to,
+            } => self.branch(jump_if(when, operand(left), operand(right)), Some(to)),
             Op::Repeat { times } => {
-                self.out.push(set(self.turns(), constant(times.max(1).into())));
+                self.out
+                    .push(set(self.turns(), constant(times.max(1).into())));
                 self.loops.push(self.out.len());
             }
             Op::EndRepeat => {
-                let Some(target) = self.loops.pop() else { return };
-                self.out.push(set(self.turns(), Operand(self.turns(), u64::MAX)));
+                let Some(target) = self.loops.pop() else {
+                    return;
+                };
+                self.out
+                    .push(set(self.turns(), Operand(self.turns(), u64::MAX)));
                 self.out.push(Instruction {
                     target,
                     ..jump_if(Comparison::NotEqual, Operand(self.turns(), 0), constant(0))
                 });
             }
-            Op::EmitValue(value) => self.emit(Opcode::Value, operand(value), constant(0), value_header(8)),
+            Op::EmitValue(value) => {
+                self.emit(Opcode::Value, operand(value), constant(0), value_header(8))
+            }
             // The kernel has not saved the vector registers when it runs us, and BPF cannot name them.
-            Op::EmitVector(_) => self.emit(Opcode::Header, constant(0), constant(0), value_header(0)),
-            Op::EmitBytes { from, len, max } => self.emit(Opcode::Bytes, address(from), operand(len), max.into()),
+            Op::EmitVector(_) => {
+                self.emit(Opcode::Header, constant(0), constant(0), value_header(0))
+            }
+            Op::EmitBytes { from, len, max } => {
+                self.emit(Opcode::Bytes, address(from), operand(len), max.into())
+            }
             Op::EmitString { from, max } => self.string(address(from), max),
             Op::EmitDigest { from, len } => self.digest(address(from), operand(len)),
         }
@@ -241,13 +359,23 @@ impl Lowering<'_> {
 
     fn emit(&mut self, opcode: Opcode, a: Operand, b: Operand, extra: u64) {
         let opens = Header::new(ChunkKind::Value, 0, 0, std::mem::take(&mut self.opens_slot));
-        self.out.push(Instruction { opcode, a, b, extra: extra | opens.0, ..BLANK });
+        self.out.push(Instruction {
+            opcode,
+            a,
+            b,
+            extra: extra | opens.0,
+            ..BLANK
+        });
     }
 
     fn string(&mut self, from: Operand, max: u16) {
         let head = self.out.len();
         self.emit(Opcode::String, from, constant(max.into()), 0);
-        self.out.push(Instruction { opcode: Opcode::Measure, a: from, ..BLANK });
+        self.out.push(Instruction {
+            opcode: Opcode::Measure,
+            a: from,
+            ..BLANK
+        });
         self.digest(from, Operand(cell::LENGTH, 0));
         self.out[head].target = self.out.len();
     }
@@ -267,7 +395,9 @@ fn operand(operand: plan::Operand) -> Operand {
         plan::Operand::Reg(reg) => Operand(reg.0 as u8, 0),
         plan::Operand::Temp(temp) => Operand(cell::TEMPS + temp.0, 0),
         plan::Operand::Module(addr) => Operand(cell::BIAS, addr.0),
-        plan::Operand::Input(_) => unreachable!("only stopping sites have inputs, and this engine serves none"),
+        plan::Operand::Input(_) => {
+            unreachable!("only stopping sites have inputs, and this engine serves none")
+        }
     }
 }
 

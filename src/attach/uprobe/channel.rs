@@ -47,8 +47,15 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Kind; 7] =
-        [Kind::Hits, Kind::Remapped, Kind::Found, Kind::Spawn, Kind::Exec, Kind::Exit, Kind::Signal];
+    pub const ALL: [Kind; 7] = [
+        Kind::Hits,
+        Kind::Remapped,
+        Kind::Found,
+        Kind::Spawn,
+        Kind::Exec,
+        Kind::Exit,
+        Kind::Signal,
+    ];
 }
 
 /// Words that both sides read and write.
@@ -126,7 +133,11 @@ impl Channel {
             shared: Words::writable(&shared_map, Shared::BYTES)?,
             shared_map,
         };
-        Program::load(Hook::Tracepoint, &Asm::program(|a| channel.find_namespace(a)))?.run()?;
+        Program::load(
+            Hook::Tracepoint,
+            &Asm::program(|a| channel.find_namespace(a)),
+        )?
+        .run()?;
         Ok(channel)
     }
 
@@ -136,7 +147,8 @@ impl Channel {
 
     pub fn follow(&self, pid: i32, following: Following) -> io::Result<()> {
         let value = u64::from(following.generation) | u64::from(following.held) << 32;
-        self.followed.insert(&pid.to_le_bytes(), &value.to_le_bytes())
+        self.followed
+            .insert(&pid.to_le_bytes(), &value.to_le_bytes())
     }
 
     pub fn is_followed(&self, pid: i32) -> bool {
@@ -162,7 +174,13 @@ impl Channel {
         a.mov(R1, R7);
         a.alu(Alu::Mul, R1, UPID_BYTES);
         a.alu(Alu::Add, R6, R1);
-        read_kernel(a, R6, (R6, self.layout.pid_numbers + UPID_NAMESPACE), 8, SPARE);
+        read_kernel(
+            a,
+            R6,
+            (R6, self.layout.pid_numbers + UPID_NAMESPACE),
+            8,
+            SPARE,
+        );
         for (word, value) in [(Shared::Level, R7), (Shared::Namespace, R6)] {
             let place = word.place(a, self, R1);
             a.put(place, value);
@@ -221,7 +239,9 @@ impl Channel {
         let count_lost = self.count_lost_function(a);
         a.function(move |a| {
             let (stamp, dropped) = (a.label(), a.label());
-            [(R6, R1), (R7, R2), (R8, R3), (R9, R4)].into_iter().for_each(|(to, from)| a.mov(to, from));
+            [(R6, R1), (R7, R2), (R8, R3), (R9, R4)]
+                .into_iter()
+                .for_each(|(to, from)| a.mov(to, from));
             a.put(FLAGS, R5);
             query(a, &self.ring, Query::Fill);
             a.jump_if(R0, When::Above, R9, dropped);

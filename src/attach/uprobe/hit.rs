@@ -8,7 +8,9 @@
 use super::bpf::asm::{Alu, Asm, Code, Helper, Label, Place, Register::*, Size, When};
 use super::bpf::{Map, Ring};
 use super::bytecode::cell;
-use super::channel::{Channel, Following, Kind, QUIETLY, Query, RING_BYTES, Shared, WAKING, header, query};
+use super::channel::{
+    Channel, Following, Kind, QUIETLY, Query, RING_BYTES, Shared, WAKING, header, query,
+};
 use super::interpreter::{self, at, scratch};
 use super::life::{self, NAME_BYTES};
 use libc::user_regs_struct as Registers;
@@ -98,7 +100,9 @@ impl<'a> Hit<'a> {
     fn admit_anyone(&self, a: &mut Asm<'a>, names: Option<&Map>) {
         a.alu(Alu::Rsh, R0, 32);
         a.unless(R0, When::NotEqual, 0, |a| a.finish(0));
-        a.unless(R0, When::NotEqual, nix::unistd::getpid().as_raw(), |a| a.finish(0));
+        a.unless(R0, When::NotEqual, nix::unistd::getpid().as_raw(), |a| {
+            a.finish(0)
+        });
         if let Some(names) = names {
             a.address(R1, life::field(header::END));
             a.mov(R2, NAME_BYTES);
@@ -143,7 +147,9 @@ impl<'a> Hit<'a> {
                 a.put((R6, 0), R8);
                 a.finish(1);
             });
-            a.unless(R7, When::AboveOrEqual, channel.scratch_areas, |a| a.finish(0));
+            a.unless(R7, When::AboveOrEqual, channel.scratch_areas, |a| {
+                a.finish(0)
+            });
             give_way(a);
         });
         a.put(CONTEXT, -1);
@@ -165,12 +171,20 @@ impl<'a> Hit<'a> {
         macro_rules! offsets {
             ($($name:ident)*) => { [$(offset_of!(Registers, $name)),*] };
         }
-        let by_dwarf_number = offsets!(rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip);
+        let by_dwarf_number =
+            offsets!(rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip);
         for (number, offset) in (0..).zip(by_dwarf_number) {
             a.get(R1, (R9, offset as i32));
             a.put(at(number), R1);
         }
-        for cell in [cell::CURSOR, cell::HITS, cell::REMAPPED, cell::HALTED, cell::HASHED, cell::HASH] {
+        for cell in [
+            cell::CURSOR,
+            cell::HITS,
+            cell::REMAPPED,
+            cell::HALTED,
+            cell::HASHED,
+            cell::HASH,
+        ] {
             a.put(at(cell), 0);
         }
         a.load(Size::U32, R1, COOKIE);

@@ -25,8 +25,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 const NAME: &CStr = c"stepdiff-hold";
-const OPTIONS: i32 =
-    libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACEEXEC;
+const OPTIONS: i32 = libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK
+    | libc::PTRACE_O_TRACEEXEC;
 /// While a thread is held, the reader's position is looked at this often at first, and ever more seldom.
 const GLANCE: Duration = Duration::from_micros(100);
 const LONGEST_GLANCE: Duration = Duration::from_millis(10);
@@ -41,13 +43,26 @@ impl Holder {
     pub fn start(channel: &Channel) -> io::Result<Holder> {
         let (socket, theirs) = UnixStream::pair()?;
         helper::detach(|| {
-            helper::close_all_but(&[theirs.as_fd(), channel.bell.map.as_fd(), channel.followed.as_fd()]);
+            helper::close_all_but(&[
+                theirs.as_fd(),
+                channel.bell.map.as_fd(),
+                channel.followed.as_fd(),
+            ]);
             let _ = nix::sys::prctl::set_name(NAME);
             let (asked, held) = Default::default();
-            let _ = Holding { channel, asked, held, progress: (0, Instant::now()) }.serve(&theirs);
+            let _ = Holding {
+                channel,
+                asked,
+                held,
+                progress: (0, Instant::now()),
+            }
+            .serve(&theirs);
         })?;
         drop(theirs);
-        Ok(Holder { pid: receive(&socket)?, socket })
+        Ok(Holder {
+            pid: receive(&socket)?,
+            socket,
+        })
     }
 
     /// Seizes all the threads of a process, which must be among those followed.
@@ -90,7 +105,9 @@ fn send(mut socket: &UnixStream, number: i32) -> io::Result<()> {
 
 fn receive(mut socket: &UnixStream) -> io::Result<i32> {
     let mut bytes = [0; 4];
-    socket.read_exact(&mut bytes).map(|()| i32::from_ne_bytes(bytes))
+    socket
+        .read_exact(&mut bytes)
+        .map(|()| i32::from_ne_bytes(bytes))
 }
 
 struct Holding<'a> {
@@ -112,10 +129,17 @@ impl Holding<'_> {
             let glance = (self.progress.1.elapsed() / 8).clamp(GLANCE, LONGEST_GLANCE);
             let mut fds = [socket.as_fd(), self.channel.bell.map.as_fd(), stops.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = ppoll(&mut fds, (!self.held.is_empty()).then(|| glance.into()), None);
+            let _ = ppoll(
+                &mut fds,
+                (!self.held.is_empty()).then(|| glance.into()),
+                None,
+            );
             if fds[0].any().unwrap_or(true) {
                 let outcome = seize_threads(receive(socket)?);
-                send(socket, outcome.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0))?;
+                send(
+                    socket,
+                    outcome.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0),
+                )?;
             }
             if self.held.is_empty() {
                 self.progress.1 = Instant::now();
@@ -147,7 +171,8 @@ impl Holding<'_> {
     }
 
     fn must_wait(&self, until: u64) -> bool {
-        self.channel.ring.consumed() < until && self.channel.shared(Shared::Stalled).load(SeqCst) == 0
+        self.channel.ring.consumed() < until
+            && self.channel.shared(Shared::Stalled).load(SeqCst) == 0
     }
 
     fn on_stop(&mut self, tid: i32, stop: Stop) {
@@ -156,7 +181,10 @@ impl Holding<'_> {
             return self.resume(tid, Resume::Run, signal);
         }
         // Only a fatal signal can have changed its state since we looked.
-        let stop = ptrace::wait(tid, false).ok().flatten().map_or(stop, |(_, status)| Stop::decode(status));
+        let stop = ptrace::wait(tid, false)
+            .ok()
+            .flatten()
+            .map_or(stop, |(_, status)| Stop::decode(status));
         let is_new_process = || process_of(tid) == tid;
         match stop {
             Stop::Ended(_) => drop(self.held.remove(&tid)),
@@ -164,7 +192,8 @@ impl Holding<'_> {
             Stop::Signal(signal) => self.resume(tid, Resume::Run, signal),
             Stop::Exec => drop(self.held.insert(tid, self.channel.ring.produced())),
             Stop::Interrupted if asked.is_some() || is_new_process() => {
-                self.held.insert(tid, asked.unwrap_or(self.channel.ring.produced()));
+                self.held
+                    .insert(tid, asked.unwrap_or(self.channel.ring.produced()));
             }
             _ => self.resume(tid, Resume::Run, 0),
         }
@@ -178,8 +207,12 @@ impl Holding<'_> {
         } else if self.progress.1.elapsed() > patience {
             self.channel.shared(Shared::Stalled).store(1, SeqCst);
         }
-        let free: Vec<i32> =
-            self.held.iter().filter(|&(_, &until)| !self.must_wait(until)).map(|(&tid, _)| tid).collect();
+        let free: Vec<i32> = self
+            .held
+            .iter()
+            .filter(|&(_, &until)| !self.must_wait(until))
+            .map(|(&tid, _)| tid)
+            .collect();
         for tid in free {
             self.held.remove(&tid);
             self.resume(tid, Resume::Run, 0);
@@ -189,9 +222,14 @@ impl Holding<'_> {
     /// These requests fail only if the thread has been killed.
     fn resume(&self, tid: i32, how: Resume, signal: i32) {
         if how == Resume::Run {
-            let _ = ptrace::registers(tid).and_then(|mut registers| hide_interruption(tid, &mut registers));
+            let _ = ptrace::registers(tid)
+                .and_then(|mut registers| hide_interruption(tid, &mut registers));
         }
-        let how = if self.channel.is_followed(process_of(tid)) { how } else { Resume::Detach };
+        let how = if self.channel.is_followed(process_of(tid)) {
+            how
+        } else {
+            Resume::Detach
+        };
         let _ = ptrace::resume(tid, how, signal);
     }
 }
@@ -200,13 +238,17 @@ impl Holding<'_> {
 fn seize_threads(pid: i32) -> io::Result<()> {
     let mut tried = rustc_hash::FxHashSet::default();
     loop {
-        let new: Vec<i32> = procfs::threads(pid).into_iter().filter(|&tid| tried.insert(tid)).collect();
+        let new: Vec<i32> = procfs::threads(pid)
+            .into_iter()
+            .filter(|&tid| tried.insert(tid))
+            .collect();
         if new.is_empty() {
             return Ok(());
         }
         for tid in new {
             let is_moot = || procfs::is_our_tracee(tid) || !procfs::is_alive(tid);
-            ptrace::seize(tid, OPTIONS).or_else(|error| if is_moot() { Ok(()) } else { Err(error) })?;
+            ptrace::seize(tid, OPTIONS)
+                .or_else(|error| if is_moot() { Ok(()) } else { Err(error) })?;
         }
     }
 }

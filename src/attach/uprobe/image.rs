@@ -24,8 +24,15 @@ pub struct Wish {
 
 impl PartialEq for Wish {
     fn eq(&self, other: &Wish) -> bool {
-        let same_sites = || self.sites.iter().map(|armed| armed.site).eq(other.sites.iter().map(|armed| armed.site));
-        Arc::ptr_eq(&self.module, &other.module) && self.loader_hook == other.loader_hook && same_sites()
+        let same_sites = || {
+            self.sites
+                .iter()
+                .map(|armed| armed.site)
+                .eq(other.sites.iter().map(|armed| armed.site))
+        };
+        Arc::ptr_eq(&self.module, &other.module)
+            && self.loader_hook == other.loader_hook
+            && same_sites()
     }
 }
 
@@ -47,14 +54,32 @@ pub struct Workshop<'a> {
 impl Image {
     /// `number` is what its records will carry. Sites that get no trap are put on the tally.
     pub fn new(wish: Wish, number: usize, workshop: Workshop<'_>) -> io::Result<Image> {
-        let Workshop { channel, audience, observer, tally, is_occupied } = workshop;
+        let Workshop {
+            channel,
+            audience,
+            observer,
+            tally,
+            is_occupied,
+        } = workshop;
         let module = &*wish.module;
         let site = |&armed: &Armed| {
-            Stop::Site(Site { armed, plan: observer.plan(armed.site), frame: frame_rule(module, armed.addr) })
+            Stop::Site(Site {
+                armed,
+                plan: observer.plan(armed.site),
+                frame: frame_rule(module, armed.addr),
+            })
         };
-        let stops = wish.sites.iter().map(site).chain(wish.loader_hook.map(Stop::LoaderHook)).collect();
+        let stops = wish
+            .sites
+            .iter()
+            .map(site)
+            .chain(wish.loader_hook.map(Stop::LoaderHook))
+            .collect();
         let placed = placement::place(module, stops, is_occupied);
-        placed.skipped.iter().for_each(|&(armed, reason)| tally.skip(&[armed], reason));
+        placed
+            .skipped
+            .iter()
+            .for_each(|&(armed, reason)| tally.skip(&[armed], reason));
 
         let (mut bytecode, mut traps) = (Bytecode::default(), Vec::new());
         for trap in &placed.traps {
@@ -63,22 +88,39 @@ impl Image {
             match (module.file_offset(trap.addr), semaphore) {
                 (Some(offset), None | Some(Some(_))) => {
                     traps.push((
-                        Uprobe { offset, semaphore: semaphore.flatten(), cookie: bytecode.add(trap).into() },
+                        Uprobe {
+                            offset,
+                            semaphore: semaphore.flatten(),
+                            cookie: bytecode.add(trap).into(),
+                        },
                         sites,
                     ));
                 }
-                _ => tally.skip(&sites, "the kernel cannot count on a semaphore that isn't in the file"),
+                _ => tally.skip(
+                    &sites,
+                    "the kernel cannot count on a semaphore that isn't in the file",
+                ),
             }
         }
         let load = || {
             let bytes = bytecode.encode();
             let code = Map::new(MapKind::Array, 4, bytes.len(), 1)?;
             code.insert(&[0; 4], &bytes)?;
-            let hit = Hit { channel, audience, image: number as u32, code: &code, code_bytes: bytes.len() };
+            let hit = Hit {
+                channel,
+                audience,
+                image: number as u32,
+                code: &code,
+                code_bytes: bytes.len(),
+            };
             Program::load(Hook::Uprobe, &hit.assemble())
         };
         let program = (!traps.is_empty()).then(load).transpose()?;
-        Ok(Image { wish, program, traps })
+        Ok(Image {
+            wish,
+            program,
+            traps,
+        })
     }
 
     pub fn trap_count(&self) -> usize {
@@ -86,21 +128,40 @@ impl Image {
     }
 
     /// Plants the traps in one process, or in all. `None` if there are none.
-    pub fn link(&mut self, pid: Option<i32>, generation: u32, tally: &mut Tally) -> io::Result<Option<OwnedFd>> {
-        let Some(program) = self.program.as_ref().filter(|_| !self.traps.is_empty()) else { return Ok(None) };
+    pub fn link(
+        &mut self,
+        pid: Option<i32>,
+        generation: u32,
+        tally: &mut Tally,
+    ) -> io::Result<Option<OwnedFd>> {
+        let Some(program) = self.program.as_ref().filter(|_| !self.traps.is_empty()) else {
+            return Ok(None);
+        };
         let file = self.wish.module.file();
-        let stamped =
-            |(uprobe, _): &(Uprobe, _)| Uprobe { cookie: hit::cookie(generation, uprobe.cookie as u32), ..*uprobe };
+        let stamped = |(uprobe, _): &(Uprobe, _)| Uprobe {
+            cookie: hit::cookie(generation, uprobe.cookie as u32),
+            ..*uprobe
+        };
         let uprobes: Vec<Uprobe> = self.traps.iter().map(stamped).collect();
         // If nobody has the file mapped yet, a refusal would come later, and in silence.
-        let _witness = pid.is_none().then(|| trial::private_mapping(file)).transpose()?;
+        let _witness = pid
+            .is_none()
+            .then(|| trial::private_mapping(file))
+            .transpose()?;
         match program.link(file, &uprobes, pid) {
             Err(error) if trial::is_refusal(&error) => {
                 let refused = trial::refused(file, &uprobes)?;
-                for (_, sites) in self.traps.extract_if(.., |(uprobe, _)| refused.contains(&uprobe.offset)) {
+                for (_, sites) in self
+                    .traps
+                    .extract_if(.., |(uprobe, _)| refused.contains(&uprobe.offset))
+                {
                     tally.skip(&sites, "this kernel's uprobes refuse the instruction");
                 }
-                if refused.is_empty() { Err(error) } else { self.link(pid, generation, tally) }
+                if refused.is_empty() {
+                    Err(error)
+                } else {
+                    self.link(pid, generation, tally)
+                }
             }
             result => result.map(Some),
         }
@@ -120,7 +181,11 @@ impl Closer {
             let _ = self.0.remove(0).join();
         }
         // If no thread can be had, the link is dropped here.
-        self.0.extend(std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(link)));
+        self.0.extend(
+            std::thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn(move || drop(link)),
+        );
     }
 
     pub fn wait(&mut self) {

@@ -10,7 +10,9 @@ use super::bpf::asm::{Alu, Asm, Helper, Label, Place, Register, Register::*, Siz
 use super::bpf::btf::Layout;
 use super::bytecode::{ARITHMETIC, COMPARISONS, Opcode, cell, field};
 use super::channel::{header, read_kernel};
-use crate::vars::capture::{ChunkKind, DIGEST_INCOMPLETE, DIGEST_MULTIPLIER, DIGEST_ROTATION, Header, MAX_CHUNK_BYTES};
+use crate::vars::capture::{
+    ChunkKind, DIGEST_INCOMPLETE, DIGEST_MULTIPLIER, DIGEST_ROTATION, Header, MAX_CHUNK_BYTES,
+};
 use crate::vars::plan::{Arithmetic, Comparison, MAX_CAPTURE_BYTES, MAX_SCAN_BYTES};
 
 const PAGE: i32 = 4096;
@@ -42,7 +44,13 @@ pub fn step<'a>(a: &mut Asm<'a>, code: &'a Map, code_bytes: usize, layout: Layou
     let find_nul = a.function(find_nul);
     a.function(move |a| {
         let (next, halt) = (a.label(), a.label());
-        let mut step = Step { a, next, halt, find_nul, layout };
+        let mut step = Step {
+            a,
+            next,
+            halt,
+            find_nul,
+            layout,
+        };
         step.fetch(code, code_bytes);
         step.dispatch();
         a.bind(halt);
@@ -75,7 +83,9 @@ impl Step<'_, '_> {
         a.alu(Alu::Add, R7, R1);
         a.alu(Alu::Add, R1, field::END);
         a.put(at(cell::NEXT), R1);
-        for (value, cell, constant) in [(R8, field::A_CELL, field::A), (R9, field::B_CELL, field::B)] {
+        for (value, cell, constant) in
+            [(R8, field::A_CELL, field::A), (R9, field::B_CELL, field::B)]
+        {
             let cell = named_cell(a, cell);
             a.get(value, cell);
             a.get(R1, (R7, constant));
@@ -137,7 +147,8 @@ impl Step<'_, '_> {
     /// Points `R1` at the emitted bytes, plus the offset in `cell`.
     fn output(&mut self, cell: u8) {
         self.a.get(R1, at(cell));
-        self.a.jump_if(R1, When::Above, scratch::MAX_HITS_BYTES, self.halt);
+        self.a
+            .jump_if(R1, When::Above, scratch::MAX_HITS_BYTES, self.halt);
         self.a.alu(Alu::Add, R1, R6);
         self.a.alu(Alu::Add, R1, scratch::HITS);
     }
@@ -163,7 +174,13 @@ impl Step<'_, '_> {
         a.alu(Alu::And, R3, R8);
         a.alu(Alu::Or, R2, R3);
         a.mov(R3, R9);
-        a.alu(Alu::Lsh, R3, Header::new(ChunkKind::Value, 0, 1, false).0.trailing_zeros() as i32);
+        a.alu(
+            Alu::Lsh,
+            R3,
+            Header::new(ChunkKind::Value, 0, 1, false)
+                .0
+                .trailing_zeros() as i32,
+        );
         a.alu(Alu::Or, R2, R3);
         a.put((R1, 0), R2);
         a.alu(Alu::Add, R1, R9);
@@ -198,7 +215,9 @@ impl Step<'_, '_> {
         self.output(cell::CURSOR);
         self.a.alu(Alu::Add, R1, 8);
         self.copy(MAX_CHUNK);
-        self.a.unless(R9, When::Equal, 0, |a| a.jump_if(R0, When::NotEqual, 0, fault));
+        self.a.unless(R9, When::Equal, 0, |a| {
+            a.jump_if(R0, When::NotEqual, 0, fault)
+        });
         self.close_chunk(ChunkKind::Memory);
         self.a.jump(self.next);
         self.a.bind(fault);
@@ -275,7 +294,9 @@ impl Step<'_, '_> {
                 Comparison::LessSigned => When::LessSigned,
                 Comparison::GreaterOrEqualSigned => When::GreaterOrEqualSigned,
             };
-            self.a.unless(R1, When::NotEqual, index as i32, |a| a.jump_if(R8, when, R9, taken));
+            self.a.unless(R1, When::NotEqual, index as i32, |a| {
+                a.jump_if(R8, when, R9, taken)
+            });
         }
         self.a.jump(self.next);
         self.a.bind(taken);
@@ -299,7 +320,8 @@ impl Step<'_, '_> {
                 Arithmetic::ShiftRight => Alu::Rsh,
                 Arithmetic::ShiftRightSigned => Alu::Arsh,
             };
-            self.a.unless(R1, When::NotEqual, index as i32, |a| a.alu(op, R8, R9));
+            self.a
+                .unless(R1, When::NotEqual, index as i32, |a| a.alu(op, R8, R9));
         }
         self.assign(R8);
     }
@@ -331,7 +353,8 @@ impl Step<'_, '_> {
 
     fn digest(&mut self) {
         let (incomplete, complete) = (self.a.label(), self.a.label());
-        self.a.jump_if(R9, When::Above, MAX_SCAN_BYTES as i32, incomplete);
+        self.a
+            .jump_if(R9, When::Above, MAX_SCAN_BYTES as i32, incomplete);
         self.a.get(R1, at(cell::HASHED));
         self.a.jump_if(R1, When::AboveOrEqual, R9, complete);
         self.hash_some(incomplete);
@@ -357,7 +380,9 @@ impl Step<'_, '_> {
         self.a.put(SPARE, R8);
         self.a.alu(Alu::Add, R8, R1);
         self.a.alu(Alu::Sub, R9, R1);
-        self.a.unless(R9, When::BelowOrEqual, DIGEST_STEP, |a| a.mov(R9, DIGEST_STEP));
+        self.a.unless(R9, When::BelowOrEqual, DIGEST_STEP, |a| {
+            a.mov(R9, DIGEST_STEP)
+        });
         self.a.address(R1, (R6, scratch::WORK));
         self.copy(DIGEST_STEP);
         let a = &mut *self.a;

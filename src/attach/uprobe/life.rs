@@ -14,12 +14,18 @@ const SPARE: Place = (Fp, RECORD - 8);
 /// The reports last until the results are closed.
 pub fn attach(channel: &Channel, follow_children: bool) -> io::Result<Vec<OwnedFd>> {
     let programs = [
-        (c"sched_process_fork", Asm::program(|a| fork(a, channel, follow_children))),
+        (
+            c"sched_process_fork",
+            Asm::program(|a| fork(a, channel, follow_children)),
+        ),
         (c"sched_process_exec", Asm::program(|a| exec(a, channel))),
         (c"sched_process_exit", Asm::program(|a| exit(a, channel))),
         (c"signal_deliver", Asm::program(|a| signal(a, channel))),
     ];
-    programs.iter().map(|(name, code)| Program::load(Hook::Tracepoint, code)?.attach(name)).collect()
+    programs
+        .iter()
+        .map(|(name, code)| Program::load(Hook::Tracepoint, code)?.attach(name))
+        .collect()
 }
 
 /// A field of the record that is built on the stack.
@@ -48,9 +54,14 @@ pub fn send_with_name<'a>(a: &mut Asm<'a>, channel: &'a Channel, kind: Kind) {
 fn send<'a>(a: &mut Asm<'a>, channel: &'a Channel, kind: Kind, extra_bytes: i32) {
     a.put(field(header::KIND), kind as i32);
     a.address(R1, field(0));
-    [(R2, header::END + extra_bytes), (R3, 0), (R4, RING_BYTES), (R5, WAKING)]
-        .into_iter()
-        .for_each(|(to, value)| a.mov(to, value));
+    [
+        (R2, header::END + extra_bytes),
+        (R3, 0),
+        (R4, RING_BYTES),
+        (R5, WAKING),
+    ]
+    .into_iter()
+    .for_each(|(to, value)| a.mov(to, value));
     let send = channel.send_function(a);
     a.call(send);
 }
@@ -108,7 +119,9 @@ fn signal<'a>(a: &mut Asm<'a>, channel: &'a Channel) {
     a.put(field(header::DETAIL), R1);
     a.get(R1, (R6, 16));
     read_kernel(a, R1, (R1, 0), 8, SPARE);
-    a.unless(R1, When::BelowOrEqual, libc::SIG_IGN as i32, |a| a.finish(0));
+    a.unless(R1, When::BelowOrEqual, libc::SIG_IGN as i32, |a| {
+        a.finish(0)
+    });
     a.helper(Helper::CurrentTask);
     a.mov(R1, R0);
     a.helper(Helper::TaskRegisters);

@@ -36,7 +36,8 @@ use crate::probe::{Engine, Needs, Root};
 /// Whether this engine is to serve the run. Under `auto`, says which engine a running process gets, and why.
 pub fn choose(options: &Options, needs: Needs) -> Result<Option<Kernel>, Unavailable> {
     let target = &options.target;
-    let able = || lacking(options, needs).map_or_else(available, |need| Err(Unavailable::Cannot(need)));
+    let able =
+        || lacking(options, needs).map_or_else(available, |need| Err(Unavailable::Cannot(need)));
     let is_running = || match &target.root {
         Some(Root::Pids(_)) => target.names.is_empty(),
         Some(Root::Command(_)) => false,
@@ -44,15 +45,19 @@ pub fn choose(options: &Options, needs: Needs) -> Result<Option<Kernel>, Unavail
     };
     match options.engine {
         Engine::Uprobe => able().map(Some),
-        Engine::Auto if target.root.is_none() && target.names.is_empty() => {
-            able().map(Some).map_err(|why| Unavailable::SystemWide(why.into()))
-        }
+        Engine::Auto if target.root.is_none() && target.names.is_empty() => able()
+            .map(Some)
+            .map_err(|why| Unavailable::SystemWide(why.into())),
         Engine::Auto if is_running() => {
-            let kernel = if needs.inputs { Err(Unavailable::Cannot("record inputs")) } else { able() };
+            let kernel = if needs.inputs {
+                Err(Unavailable::Cannot("record inputs"))
+            } else {
+                able()
+            };
             match &kernel {
-                Ok(_) => {
-                    front::remark("using uprobes, the safest engine for a running process; --engine rewrite is faster")
-                }
+                Ok(_) => front::remark(
+                    "using uprobes, the safest engine for a running process; --engine rewrite is faster",
+                ),
                 Err(why) => front::remark(format_args!("using the rewrite engine: {why}")),
             }
             Ok(kernel.ok())
@@ -64,23 +69,40 @@ pub fn choose(options: &Options, needs: Needs) -> Result<Option<Kernel>, Unavail
 /// Sets up all that a run would before it touches a target, and says what goes wrong.
 pub fn rehearse() -> Result<(), String> {
     let kernel = available().map_err(|why| why.to_string())?;
-    let set_up = channel::Channel::new(kernel.layout).and_then(|channel| life::attach(&channel, false));
-    set_up
-        .map(drop)
-        .map_err(|error| format!("our BPF programs are refused ({error}); check memory limits and kernel lockdown"))
+    let set_up =
+        channel::Channel::new(kernel.layout).and_then(|channel| life::attach(&channel, false));
+    set_up.map(drop).map_err(|error| {
+        format!("our BPF programs are refused ({error}); check memory limits and kernel lockdown")
+    })
 }
 
 fn lacking(options: &Options, needs: Needs) -> Option<&'static str> {
-    let pids = if let Some(Root::Pids(pids)) = &options.target.root { &pids[..] } else { &[] };
+    let pids = if let Some(Root::Pids(pids)) = &options.target.root {
+        &pids[..]
+    } else {
+        &[]
+    };
     // The kernel finds a link's process by way of its first thread.
-    let is_headless =
-        |&pid: &i32| Status::of(pid).is_some_and(|first| first.is_dead()) && procfs::threads(pid).len() > 1;
+    let is_headless = |&pid: &i32| {
+        Status::of(pid).is_some_and(|first| first.is_dead()) && procfs::threads(pid).len() > 1
+    };
     let wants = [
-        (pids.iter().any(is_headless), "trace a process whose first thread has ended"),
-        (needs.stops, "keep a thread waiting while a handler reads from it or runs a command"),
+        (
+            pids.iter().any(is_headless),
+            "trace a process whose first thread has ended",
+        ),
+        (
+            needs.stops,
+            "keep a thread waiting while a handler reads from it or runs a command",
+        ),
         (needs.syscalls, "probe system calls"),
         (needs.sample_every.is_some(), "sample running threads"),
-        (options.changes.is_some(), "change what a process starts with"),
+        (
+            options.changes.is_some(),
+            "change what a process starts with",
+        ),
     ];
-    wants.into_iter().find_map(|(wanted, what)| wanted.then_some(what))
+    wants
+        .into_iter()
+        .find_map(|(wanted, what)| wanted.then_some(what))
 }

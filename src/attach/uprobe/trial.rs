@@ -15,7 +15,9 @@ pub enum Unavailable {
         "uprobes need the bpf system call, which is denied here even to root; grant the container CAP_BPF and CAP_PERFMON"
     )]
     Confined,
-    #[error("uprobes need a kernel with sleepable uprobe_multi links that follow threads, such as Linux 6.10")]
+    #[error(
+        "uprobes need a kernel with sleepable uprobe_multi links that follow threads, such as Linux 6.10"
+    )]
     OldKernel,
     #[error(
         "uprobes need the kernel's types in /sys/kernel/btf/vmlinux ({0}); mount /sys, or enable CONFIG_DEBUG_INFO_BTF"
@@ -34,14 +36,21 @@ pub struct Kernel {
 
 pub fn available() -> Result<Kernel, Unavailable> {
     let refusal = |error: io::Error| match error.kind() {
-        io::ErrorKind::PermissionDenied if nix::unistd::geteuid().is_root() => Unavailable::Confined,
+        io::ErrorKind::PermissionDenied if nix::unistd::geteuid().is_root() => {
+            Unavailable::Confined
+        }
         io::ErrorKind::PermissionDenied => Unavailable::Privilege,
         _ => Unavailable::OldKernel,
     };
-    if !idle_program().and_then(|program| links_filter_by_process(&program)).map_err(refusal)? {
+    if !idle_program()
+        .and_then(|program| links_filter_by_process(&program))
+        .map_err(refusal)?
+    {
         return Err(Unavailable::OldKernel);
     }
-    Layout::of_this_kernel().map(|layout| Kernel { layout }).map_err(Unavailable::NoTypes)
+    Layout::of_this_kernel()
+        .map(|layout| Kernel { layout })
+        .map_err(Unavailable::NoTypes)
 }
 
 fn idle_program() -> io::Result<Program> {
@@ -54,7 +63,10 @@ pub fn refused(file: &File, uprobes: &[Uprobe]) -> io::Result<Vec<FileOffset>> {
     let (_mapping, program) = (private_mapping(file)?, idle_program()?);
     let (mut parts, mut refused, mut links) = (vec![uprobes], Vec::new(), Vec::new());
     while let Some(part) = parts.pop() {
-        match (program.link(file, part, Some(std::process::id() as i32)), part) {
+        match (
+            program.link(file, part, Some(std::process::id() as i32)),
+            part,
+        ) {
             (Ok(link), _) => links.push(link),
             (Err(error), _) if !is_refusal(&error) => return Err(error),
             (Err(_), [one]) => refused.push(one.offset),
@@ -67,7 +79,10 @@ pub fn refused(file: &File, uprobes: &[Uprobe]) -> io::Result<Vec<FileOffset>> {
 pub fn is_refusal(error: &io::Error) -> bool {
     /// The kernel's own, which it was never meant to show.
     const ENOTSUPP: i32 = 524;
-    matches!(error.raw_os_error(), Some(ENOTSUPP | libc::EOPNOTSUPP | libc::ENOEXEC))
+    matches!(
+        error.raw_os_error(),
+        Some(ENOTSUPP | libc::EOPNOTSUPP | libc::ENOEXEC)
+    )
 }
 
 /// While this lives, the kernel examines each instruction in the file that is to get a uprobe in our process.
@@ -81,10 +96,16 @@ pub fn understands_vex() -> bool {
     static ANSWER: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
     let attempt = || {
         let start = own_offset(vex_sample as *const ())?.0;
-        let uprobes =
-            [0, 1, 2, 3].map(|index| Uprobe { offset: FileOffset(start + 4 * index), semaphore: None, cookie: 0 });
+        let uprobes = [0, 1, 2, 3].map(|index| Uprobe {
+            offset: FileOffset(start + 4 * index),
+            semaphore: None,
+            cookie: 0,
+        });
         let ourselves = File::open("/proc/self/exe").ok()?;
-        let _link = idle_program().ok()?.link(&ourselves, &uprobes, Some(std::process::id() as i32)).ok()?;
+        let _link = idle_program()
+            .ok()?
+            .link(&ourselves, &uprobes, Some(std::process::id() as i32))
+            .ok()?;
         // SAFETY: the processor has AVX. If the kernel takes one for a jump, that goes to the next instruction.
         Some(unsafe { vex_sample(f64::from_bits(1), f64::from_bits(2), f64::from_bits(7)) } == 4)
     };
@@ -94,7 +115,10 @@ pub fn understands_vex() -> bool {
 /// Where a function of ours lies in our own file.
 pub fn own_offset(function: *const ()) -> Option<FileOffset> {
     let addr = function as u64;
-    let map = procfs::maps(std::process::id() as i32).ok()?.into_iter().find(|map| map.range.contains(&addr))?;
+    let map = procfs::maps(std::process::id() as i32)
+        .ok()?
+        .into_iter()
+        .find(|map| map.range.contains(&addr))?;
     Some(FileOffset(addr - map.range.start + map.offset))
 }
 

@@ -12,7 +12,9 @@ use super::names::Names;
 use crate::attach::sys::helper;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::fanotify::{Fanotify, FanotifyEvent, FanotifyResponse, MarkFlags, MaskFlags, Response};
+use nix::sys::fanotify::{
+    Fanotify, FanotifyEvent, FanotifyResponse, MarkFlags, MaskFlags, Response,
+};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, VecDeque};
@@ -57,7 +59,9 @@ impl Ticket {
 }
 
 fn now() -> Duration {
-    nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::MAX, Duration::from)
+    nix::time::ClockId::CLOCK_MONOTONIC
+        .now()
+        .map_or(Duration::MAX, Duration::from)
 }
 
 /// The supervisor's end.
@@ -65,11 +69,17 @@ pub struct Doorman(OwnedFd);
 
 impl Doorman {
     pub fn start(names: &Names, folders: &Folders) -> Result<Doorman, Obstacle> {
-        let (ours, theirs) =
-            socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        let (ours, theirs) = socket::socketpair(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            None,
+            SockFlag::SOCK_CLOEXEC,
+        )?;
         helper::detach(|| {
             helper::close_all_but(&[theirs.as_fd()]);
-            let failure = Door::open(theirs.as_fd(), names, folders).and_then(Door::serve).err();
+            let failure = Door::open(theirs.as_fd(), names, folders)
+                .and_then(Door::serve)
+                .err();
             failure.map(|error| send(theirs.as_fd(), &Report::Failed(error.to_string())));
         })?;
         drop(theirs);
@@ -118,11 +128,15 @@ impl Drop for Doorman {
 
 fn send(socket: BorrowedFd<'_>, message: &impl Serialize) -> bool {
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-    serde_json::to_vec(message).is_ok_and(|bytes| socket::send(socket.as_raw_fd(), &bytes, flags).is_ok())
+    serde_json::to_vec(message)
+        .is_ok_and(|bytes| socket::send(socket.as_raw_fd(), &bytes, flags).is_ok())
 }
 
 /// `None` if nothing has come, and an error once the other end has gone.
-fn receive<T: serde::de::DeserializeOwned>(socket: BorrowedFd<'_>, flags: MsgFlags) -> Result<Option<T>, Errno> {
+fn receive<T: serde::de::DeserializeOwned>(
+    socket: BorrowedFd<'_>,
+    flags: MsgFlags,
+) -> Result<Option<T>, Errno> {
     let mut bytes = [0; MAX_MESSAGE_BYTES];
     loop {
         return match socket::recv(socket.as_raw_fd(), &mut bytes, flags) {
@@ -160,7 +174,11 @@ enum Verdict {
 }
 
 impl<'a> Door<'a> {
-    fn open(socket: BorrowedFd<'a>, names: &'a Names, folders: &'a Folders) -> std::io::Result<Door<'a>> {
+    fn open(
+        socket: BorrowedFd<'a>,
+        names: &'a Names,
+        folders: &'a Folders,
+    ) -> std::io::Result<Door<'a>> {
         use nix::sys::resource::{Resource, getrlimit, setrlimit};
         let _ = nix::sys::prctl::set_name(c"stepdiff-door");
         let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -173,7 +191,9 @@ impl<'a> Door<'a> {
             lookout: Lookout::for_changes(folders)?,
             mounts: File::open("/proc/self/mounts")?,
             held: VecDeque::new(),
-            max_held: descriptors.checked_sub(SPARE_DESCRIPTORS).ok_or(Errno::EMFILE)? as usize,
+            max_held: descriptors
+                .checked_sub(SPARE_DESCRIPTORS)
+                .ok_or(Errno::EMFILE)? as usize,
             tickets: 0,
             unanswered: false,
             remarks: BTreeSet::new(),
@@ -188,12 +208,26 @@ impl<'a> Door<'a> {
     fn mark(&self) -> Vec<String> {
         let mark = |path: &std::path::PathBuf, flags, mask| {
             let mask = mask | MaskFlags::FAN_OPEN_EXEC_PERM;
-            let marked = self.fanotify.mark(MarkFlags::FAN_MARK_ADD | flags, mask, nix::fcntl::AT_FDCWD, Some(path));
-            let errno = marked.err().filter(|errno| !matches!(errno, Errno::ENOENT | Errno::ENOTDIR))?;
+            let marked = self.fanotify.mark(
+                MarkFlags::FAN_MARK_ADD | flags,
+                mask,
+                nix::fcntl::AT_FDCWD,
+                Some(path),
+            );
+            let errno = marked
+                .err()
+                .filter(|errno| !matches!(errno, Errno::ENOENT | Errno::ENOTDIR))?;
             Some(format!("cannot watch {path:?}: {}", errno.desc()))
         };
-        let folder = |path| mark(&path, MarkFlags::FAN_MARK_ONLYDIR, MaskFlags::FAN_EVENT_ON_CHILD);
-        let mut refusals: Vec<String> = self.folders.list().into_iter().filter_map(folder).collect();
+        let folder = |path| {
+            mark(
+                &path,
+                MarkFlags::FAN_MARK_ONLYDIR,
+                MaskFlags::FAN_EVENT_ON_CHILD,
+            )
+        };
+        let mut refusals: Vec<String> =
+            self.folders.list().into_iter().filter_map(folder).collect();
         if self.folders.everywhere {
             // A mark on a mount would miss the same files in another mount namespace.
             let whole = |path| mark(&path, MarkFlags::FAN_MARK_FILESYSTEM, MaskFlags::empty());
@@ -212,7 +246,11 @@ impl<'a> Door<'a> {
                 return Ok(());
             }
             if execs {
-                self.fanotify.read_events().unwrap_or_default().into_iter().for_each(|event| self.admit(event));
+                self.fanotify
+                    .read_events()
+                    .unwrap_or_default()
+                    .into_iter()
+                    .for_each(|event| self.admit(event));
             }
             while let Some((_, event)) = self.held.pop_front_if(|(ticket, _)| !ticket.is_valid()) {
                 self.unanswered = true;
@@ -222,7 +260,10 @@ impl<'a> Door<'a> {
     }
 
     fn sleep(&self) -> Result<[bool; 4], Errno> {
-        let left = self.held.front().map(|(ticket, _)| ticket.deadline.saturating_sub(now()).as_millis() as u16 + 1);
+        let left = self
+            .held
+            .front()
+            .map(|(ticket, _)| ticket.deadline.saturating_sub(now()).as_millis() as u16 + 1);
         let mut fds = [
             PollFd::new(self.socket, PollFlags::POLLIN),
             PollFd::new(self.lookout.as_fd(), PollFlags::POLLIN),
@@ -249,11 +290,20 @@ impl<'a> Door<'a> {
     fn admit(&mut self, event: FanotifyEvent) {
         let tid = event.pid();
         // A thread outside our pid namespace has the number 0 here.
-        let file = event.fd().filter(|_| tid > 0).and_then(|fd| fd.try_clone_to_owned().ok()).map(File::from);
-        let verdict = file.and_then(|file| self.judge(tid, &file)).unwrap_or(Verdict::Unrelated);
+        let file = event
+            .fd()
+            .filter(|_| tid > 0)
+            .and_then(|fd| fd.try_clone_to_owned().ok())
+            .map(File::from);
+        let verdict = file
+            .and_then(|file| self.judge(tid, &file))
+            .unwrap_or(Verdict::Unrelated);
         if matches!(verdict, Verdict::Hold) && !self.unanswered && self.held.len() < self.max_held {
             self.tickets += 1;
-            let ticket = Ticket { number: self.tickets, deadline: now() + PATIENCE };
+            let ticket = Ticket {
+                number: self.tickets,
+                deadline: now() + PATIENCE,
+            };
             if send(self.socket, &Report::Held { tid, ticket }) {
                 return self.held.push_back((ticket, event));
             }
@@ -274,7 +324,11 @@ impl<'a> Door<'a> {
         // The thread's memory is read only once the file is known to be of interest.
         if for_interpreter || self.names.include(&opened) {
             let asked_for = exec::exec_path_of_call(tid);
-            if asked_for.as_ref().and_then(|path| exec::open_for(tid, path)).is_some_and(|it| !alike(&it, file)) {
+            if asked_for
+                .as_ref()
+                .and_then(|path| exec::open_for(tid, path))
+                .is_some_and(|it| !alike(&it, file))
+            {
                 return Some(Verdict::Pass);
             }
             opened.invoked_as = asked_for;
@@ -282,7 +336,10 @@ impl<'a> Door<'a> {
                 return Some(Verdict::Hold);
             }
         }
-        let remark = self.names.near_miss(&Exec { program: opened, script: None })?;
+        let remark = self.names.near_miss(&Exec {
+            program: opened,
+            script: None,
+        })?;
         self.remark(remark);
         None
     }
@@ -290,7 +347,9 @@ impl<'a> Door<'a> {
     fn allow(&self, event: &FanotifyEvent) {
         if let Some(fd) = event.fd() {
             // It fails only if the thread has been killed meanwhile.
-            let _ = self.fanotify.write_response(FanotifyResponse::new(fd, Response::FAN_ALLOW));
+            let _ = self
+                .fanotify
+                .write_response(FanotifyResponse::new(fd, Response::FAN_ALLOW));
         }
     }
 
@@ -303,6 +362,10 @@ impl<'a> Door<'a> {
 
 /// Device and inode would not do: under overlayfs an event can carry the file of the layer below.
 fn alike(one: &File, other: &File) -> bool {
-    let traits = |file: &File| file.metadata().ok().map(|it| (it.size(), it.mtime(), it.mtime_nsec()));
+    let traits = |file: &File| {
+        file.metadata()
+            .ok()
+            .map(|it| (it.size(), it.mtime(), it.mtime_nsec()))
+    };
     traits(one) == traits(other)
 }

@@ -38,7 +38,11 @@ impl Runnable {
 
     fn behind(link: String, invoked_as: Option<PathBuf>) -> Option<Runnable> {
         let path = procfs::without_deleted(fs::read_link(&link).ok()?.as_os_str()).into();
-        Some(Runnable { path, identity: Identity::of(&fs::metadata(link).ok()?), invoked_as })
+        Some(Runnable {
+            path,
+            identity: Identity::of(&fs::metadata(link).ok()?),
+            invoked_as,
+        })
     }
 }
 
@@ -52,15 +56,23 @@ pub struct Exec {
 impl Exec {
     pub fn of_process(pid: i32, invoked_as: Option<&Path>) -> Option<Exec> {
         let mut program = Runnable::behind(format!("/proc/{pid}/exe"), None)?;
-        let invoked_as = invoked_as.map(Path::to_owned).or_else(|| procfs::invoked_as(pid));
+        let invoked_as = invoked_as
+            .map(Path::to_owned)
+            .or_else(|| procfs::invoked_as(pid));
         let invoked_as = invoked_as.map(|path| absolute_for(pid, &path));
         let invoked_script = invoked_as.as_deref().and_then(|path| script_at(pid, path));
         if let Some((script, line)) = invoked_script {
             program.invoked_as = line.into_iter().next();
-            return Some(Exec { program, script: Some(script) });
+            return Some(Exec {
+                program,
+                script: Some(script),
+            });
         }
         program.invoked_as = invoked_as;
-        Some(Exec { script: script_among_arguments(pid, &program), program })
+        Some(Exec {
+            script: script_among_arguments(pid, &program),
+            program,
+        })
     }
 
     /// The folder that would have to be watched to see this exec.
@@ -72,10 +84,19 @@ impl Exec {
 /// The script that `#!/usr/bin/env python3` handed on: an early argument, whose first line names this program.
 fn script_among_arguments(pid: i32, program: &Runnable) -> Option<Runnable> {
     let arguments = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-    let argument = arguments.split(|&byte| byte == 0).skip(1).take(4).find(|word| !word.starts_with(b"-"))?;
+    let argument = arguments
+        .split(|&byte| byte == 0)
+        .skip(1)
+        .take(4)
+        .find(|word| !word.starts_with(b"-"))?;
     let (script, line) = script_at(pid, &absolute_for(pid, &path_of(argument)))?;
-    let own_names = [program.path.file_name(), program.invoked_as.as_deref().and_then(Path::file_name)];
-    line.iter().any(|word| word.file_name().is_some() && own_names.contains(&word.file_name())).then_some(script)
+    let own_names = [
+        program.path.file_name(),
+        program.invoked_as.as_deref().and_then(Path::file_name),
+    ];
+    line.iter()
+        .any(|word| word.file_name().is_some() && own_names.contains(&word.file_name()))
+        .then_some(script)
 }
 
 fn script_at(pid: i32, path: &Path) -> Option<(Runnable, Vec<PathBuf>)> {
@@ -88,15 +109,25 @@ fn script_at(pid: i32, path: &Path) -> Option<(Runnable, Vec<PathBuf>)> {
 pub fn shebang(file: &File) -> Option<Vec<PathBuf>> {
     let mut head = [0; SHEBANG_BYTES];
     let length = file.read_at(&mut head, 0).ok()?;
-    let line = head[..length].strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
-    Some(line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).map(path_of).collect())
+    let line = head[..length]
+        .strip_prefix(b"#!")?
+        .split(|&byte| byte == b'\n')
+        .next()?;
+    Some(
+        line.split(u8::is_ascii_whitespace)
+            .filter(|word| !word.is_empty())
+            .map(path_of)
+            .collect(),
+    )
 }
 
 /// Opens a regular file by an absolute path, as the thread would: inside its container, if it has one.
 pub fn open_for(tid: i32, path: &Path) -> Option<File> {
     use std::os::fd::AsRawFd;
     let root = File::open(format!("/proc/{tid}/root")).ok()?;
-    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT);
     // Opening a device or a FIFO can have effects, so look before opening.
     let place = File::from(openat2(&root, path, how).ok()?);
     place.metadata().ok().filter(Metadata::is_file)?;
@@ -109,7 +140,9 @@ fn absolute_for(tid: i32, path: &Path) -> PathBuf {
     }
     let link = |name| fs::read_link(format!("/proc/{tid}/{name}")).unwrap_or_default();
     let cwd = link("cwd");
-    Path::new("/").join(cwd.strip_prefix(link("root")).unwrap_or(&cwd)).join(path)
+    Path::new("/")
+        .join(cwd.strip_prefix(link("root")).unwrap_or(&cwd))
+        .join(path)
 }
 
 /// The absolute path that a thread, which waits inside `execve`, has passed to it.
@@ -125,7 +158,9 @@ pub fn exec_path_of_call(tid: i32) -> Option<PathBuf> {
     };
     let text = (0..200).find_map(asleep)?;
     let mut words = text.split_whitespace();
-    words.next().filter(|number| number.parse() == Ok(libc::SYS_execve))?;
+    words
+        .next()
+        .filter(|number| number.parse() == Ok(libc::SYS_execve))?;
     let addr = u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
     Some(absolute_for(tid, &procfs::path_at(tid, addr)?))
 }

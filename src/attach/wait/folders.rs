@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 /// File systems that hold no programs, or that do something when they are looked at.
-const BARREN: [&str; 8] = ["proc", "sysfs", "devpts", "cgroup", "cgroup2", "autofs", "nsfs", "mqueue"];
+const BARREN: [&str; 8] = [
+    "proc", "sysfs", "devpts", "cgroup", "cgroup2", "autofs", "nsfs", "mqueue",
+];
 
 #[derive(Clone)]
 pub struct Folders {
@@ -20,20 +22,29 @@ pub struct Folders {
 
 impl Folders {
     pub fn new(names: &Names, everywhere: bool) -> Folders {
-        Folders { paths: names.paths().collect(), everywhere }
+        Folders {
+            paths: names.paths().collect(),
+            everywhere,
+        }
     }
 
     /// The paths that the names may have, and what those that are symlinks lead to, even if it isn't there yet.
     fn programs(&self) -> Vec<PathBuf> {
         const MAX_LINKS: usize = 40;
         let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-        self.paths.iter().flat_map(|path| std::iter::successors(Some(path.clone()), follow).take(MAX_LINKS)).collect()
+        self.paths
+            .iter()
+            .flat_map(|path| std::iter::successors(Some(path.clone()), follow).take(MAX_LINKS))
+            .collect()
     }
 
     /// An exec is reported in the folder of the file itself, never in that of a symlink to it.
     pub fn list(&self) -> Vec<PathBuf> {
         let mut seen = BTreeSet::new();
-        let parents = self.programs().into_iter().filter_map(|path| path.parent().map(Path::to_owned));
+        let parents = self
+            .programs()
+            .into_iter()
+            .filter_map(|path| path.parent().map(Path::to_owned));
         parents.filter(|folder| seen.insert(real(folder))).collect()
     }
 
@@ -51,12 +62,24 @@ impl fmt::Display for Folders {
         if self.everywhere {
             return f.write_str("on every mounted file system");
         }
-        let (present, absent): (Vec<_>, Vec<_>) = self.list().into_iter().partition(|folder| folder.is_dir());
-        let join = |folders: &[PathBuf]| folders.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(", ");
+        let (present, absent): (Vec<_>, Vec<_>) =
+            self.list().into_iter().partition(|folder| folder.is_dir());
+        let join = |folders: &[PathBuf]| {
+            folders
+                .iter()
+                .map(|it| it.to_string_lossy())
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         match (present.is_empty(), absent.is_empty()) {
             (true, _) => write!(f, "in {}, once created", join(&absent)),
             (false, true) => write!(f, "in {}", join(&present)),
-            (false, false) => write!(f, "in {}, and once created in {}", join(&present), join(&absent)),
+            (false, false) => write!(
+                f,
+                "in {}, and once created in {}",
+                join(&present),
+                join(&absent)
+            ),
         }
     }
 }
@@ -65,14 +88,21 @@ impl fmt::Display for Folders {
 pub fn mount_points() -> Vec<PathBuf> {
     let table = fs::read("/proc/self/mounts").unwrap_or_default();
     let runnable = |line: &[u8]| {
-        let [_, point, kind, options, ..] = line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] else {
+        let [_, point, kind, options, ..] =
+            line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..]
+        else {
             return None;
         };
         let barren = BARREN.iter().any(|name| name.as_bytes() == kind);
-        let noexec = options.split(|&byte| byte == b',').any(|option| option == b"noexec");
+        let noexec = options
+            .split(|&byte| byte == b',')
+            .any(|option| option == b"noexec");
         (!barren && !noexec).then(|| path_of(&unescape(point)))
     };
-    table.split(|&byte| byte == b'\n').filter_map(runnable).collect()
+    table
+        .split(|&byte| byte == b'\n')
+        .filter_map(runnable)
+        .collect()
 }
 
 /// The mount table writes blanks and backslashes as `\` and three octal digits.
@@ -105,7 +135,11 @@ impl Lookout {
 
     fn new(folders: &Folders, opens: bool) -> io::Result<Lookout> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-        let mut lookout = Lookout { inotify, opens, components: BTreeSet::new() };
+        let mut lookout = Lookout {
+            inotify,
+            opens,
+            components: BTreeSet::new(),
+        };
         lookout.watch(folders);
         Ok(lookout)
     }
@@ -117,7 +151,9 @@ impl Lookout {
             if event.mask.contains(AddWatchFlags::IN_OPEN) {
                 opened = true;
             } else {
-                changed |= event.name.is_none_or(|name| self.components.contains(&name));
+                changed |= event
+                    .name
+                    .is_none_or(|name| self.components.contains(&name));
             }
         }
         if changed {
@@ -127,12 +163,19 @@ impl Lookout {
     }
 
     fn watch(&mut self, folders: &Folders) {
-        let appear = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_ONLYDIR;
+        let appear =
+            AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_ONLYDIR;
         for program in folders.programs() {
             self.components.extend(program.iter().map(OsString::from));
             // From the root down, so that a folder is either seen to appear or found to be there. What is missing or
             // unreadable is left to the scans.
-            for folder in program.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
+            for folder in program
+                .ancestors()
+                .skip(1)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .rev()
+            {
                 let _ = self.inotify.add_watch(folder, appear);
             }
             if self.opens && program.is_file() {

@@ -43,16 +43,25 @@ impl From<Errno> for Obstacle {
 }
 
 pub fn listener() -> Result<Fanotify, Errno> {
-    let class = InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_REPORT_TID | InitFlags::FAN_UNLIMITED_QUEUE;
+    let class =
+        InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_REPORT_TID | InitFlags::FAN_UNLIMITED_QUEUE;
     let files = EventFFlags::O_RDONLY | EventFFlags::O_CLOEXEC | EventFFlags::O_NONBLOCK;
-    Fanotify::init(class | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK, files)
+    Fanotify::init(
+        class | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK,
+        files,
+    )
 }
 
 pub fn can_hold() -> Result<(), Obstacle> {
     let fanotify = listener()?;
     let file = memfd_create("stepdiff-trial", MFdFlags::MFD_CLOEXEC)?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    fanotify.mark(MarkFlags::FAN_MARK_ADD, MaskFlags::FAN_OPEN_EXEC_PERM, nix::fcntl::AT_FDCWD, Some(&*path))?;
+    fanotify.mark(
+        MarkFlags::FAN_MARK_ADD,
+        MaskFlags::FAN_OPEN_EXEC_PERM,
+        nix::fcntl::AT_FDCWD,
+        Some(&*path),
+    )?;
     let child = helper::Child::fork(|| {
         helper::close_all_but(&[file.as_fd()]);
         let _ = nix::unistd::fexecve(&file, &[c"trial"], &[c""; 0]);
@@ -78,7 +87,8 @@ fn try_seizing(pid: Pid, fanotify: Fanotify) -> Result<(), Obstacle> {
         // Time would tell nothing on a loaded machine, but the thread sleeps only if it waits for the lock.
         let asleep = || {
             let tid = seizer.load(Ordering::SeqCst);
-            Stat::of(tid).is_some_and(|stat| stat.field(3) == Some("S")) && seizer.load(Ordering::SeqCst) == tid
+            Stat::of(tid).is_some_and(|stat| stat.field(3) == Some("S"))
+                && seizer.load(Ordering::SeqCst) == tid
         };
         let mut blocks = false;
         while !blocks && !seizing.is_finished() {

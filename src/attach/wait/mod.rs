@@ -72,28 +72,54 @@ pub struct Watcher {
 }
 
 enum Way {
-    Holding { doorman: Doorman, next_scan: Instant },
-    Scanning { lookout: Lookout, because: Obstacle },
+    Holding {
+        doorman: Doorman,
+        next_scan: Instant,
+    },
+    Scanning {
+        lookout: Lookout,
+        because: Obstacle,
+    },
 }
 
 impl Watcher {
     pub fn start(target: &Target) -> Result<Watcher, Error> {
-        if let Some(file) = target.watch.iter().find(|path| path.exists() && !path.is_dir()) {
+        if let Some(file) = target
+            .watch
+            .iter()
+            .find(|path| path.exists() && !path.is_dir())
+        {
             return Err(Error::NotAFolder(file.clone()));
         }
         let names = Names::new(&target.names).also_in(&target.watch);
         let folders = Folders::new(&names, target.everywhere);
         let scanner = Scanner::new();
         let way = match can_hold().and_then(|()| Doorman::start(&names, &folders)) {
-            Ok(doorman) => Way::Holding { doorman, next_scan: Instant::now() + STRAY_INTERVAL },
-            Err(because) => Way::Scanning { lookout: Lookout::for_opens(&folders)?, because },
+            Ok(doorman) => Way::Holding {
+                doorman,
+                next_scan: Instant::now() + STRAY_INTERVAL,
+            },
+            Err(because) => Way::Scanning {
+                lookout: Lookout::for_opens(&folders)?,
+                because,
+            },
         };
         let (unheld, said, unsaid) = Default::default();
-        let mut watcher = Watcher { names, folders, way, scanner, unheld, said, unsaid };
+        let mut watcher = Watcher {
+            names,
+            folders,
+            way,
+            scanner,
+            unheld,
+            said,
+            unsaid,
+        };
         if !target.running
             && let Some(pid) = running(&watcher.names).first()
         {
-            watcher.remark(format!("process {pid} runs under that name now; --pid {pid} would attach to it"));
+            watcher.remark(format!(
+                "process {pid} runs under that name now; --pid {pid} would attach to it"
+            ));
         }
         Ok(watcher)
     }
@@ -160,7 +186,9 @@ impl Watcher {
         match &self.way {
             Way::Holding { .. } => format!("waiting for {names} {}", self.folders),
             Way::Scanning { because, .. } => {
-                format!("waiting for {names} by scanning /proc, which may miss the start ({because})")
+                format!(
+                    "waiting for {names} by scanning /proc, which may miss the start ({because})"
+                )
             }
         }
     }
@@ -174,7 +202,10 @@ impl Watcher {
     fn hear(&mut self, report: Report, found: &mut Vec<Candidate>) -> bool {
         match report {
             Report::Held { tid, ticket } => {
-                let candidate = Candidate { tid, ticket: Some(ticket) };
+                let candidate = Candidate {
+                    tid,
+                    ticket: Some(ticket),
+                };
                 if procfs::is_our_tracee(tid) {
                     // The supervisor will hear of this exec by itself.
                     self.release(candidate);
@@ -196,7 +227,10 @@ impl Watcher {
             Report::Armed => {}
             Report::Failed(reason) => {
                 if let Ok(lookout) = Lookout::for_opens(&self.folders) {
-                    self.way = Way::Scanning { lookout, because: Obstacle::Failed(reason) };
+                    self.way = Way::Scanning {
+                        lookout,
+                        because: Obstacle::Failed(reason),
+                    };
                     self.remark(format!("now {}", self.describe()));
                 }
             }
@@ -206,9 +240,14 @@ impl Watcher {
 
     fn scan(&mut self, found: &mut Vec<Candidate>) {
         for pid in self.scanner.fresh_execs() {
-            let Some(exec) = exec::Exec::of_process(pid, None) else { continue };
+            let Some(exec) = exec::Exec::of_process(pid, None) else {
+                continue;
+            };
             if self.names.matches(&exec).is_empty() {
-                self.names.near_miss(&exec).into_iter().for_each(|text| self.remark(text));
+                self.names
+                    .near_miss(&exec)
+                    .into_iter()
+                    .for_each(|text| self.remark(text));
                 continue;
             }
             let expected = self.unheld.remove(&pid) || matches!(self.way, Way::Scanning { .. });
@@ -216,9 +255,15 @@ impl Watcher {
                 continue;
             }
             if expected {
-                found.push(Candidate { tid: pid, ticket: None });
-            } else if let Some(folder) = exec.folder().filter(|folder| !self.folders.covers(folder)) {
-                self.remark(format!("a process of that name started in {folder:?}; --watch it, or use --everywhere"));
+                found.push(Candidate {
+                    tid: pid,
+                    ticket: None,
+                });
+            } else if let Some(folder) = exec.folder().filter(|folder| !self.folders.covers(folder))
+            {
+                self.remark(format!(
+                    "a process of that name started in {folder:?}; --watch it, or use --everywhere"
+                ));
             }
         }
         self.unheld.retain(|&pid| self.scanner.knows(pid));
@@ -239,10 +284,25 @@ mod tests {
     fn a_program_is_offered_once_and_runs_when_released() {
         let folder = tempfile::tempdir().unwrap();
         let program = folder.path().join("a-name-of-more-than-15-bytes");
-        assert!(std::process::Command::new("cp").arg("/bin/sleep").arg(&program).status().unwrap().success());
-        let target = Target { names: vec![program.clone().into()], ..Target::default() };
+        assert!(
+            std::process::Command::new("cp")
+                .arg("/bin/sleep")
+                .arg(&program)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let target = Target {
+            names: vec![program.clone().into()],
+            ..Target::default()
+        };
         let mut watcher = Watcher::start(&target).unwrap();
-        let starter = std::thread::spawn(move || std::process::Command::new(program).arg("600").spawn().unwrap());
+        let starter = std::thread::spawn(move || {
+            std::process::Command::new(program)
+                .arg("600")
+                .spawn()
+                .unwrap()
+        });
         let candidate = loop {
             match watcher.candidates().pop() {
                 Some(candidate) => break candidate,
@@ -250,14 +310,25 @@ mod tests {
             }
         };
         let tid = candidate.tid;
-        assert_eq!(candidate.is_held(), can_hold().is_ok(), "{}", watcher.describe());
+        assert_eq!(
+            candidate.is_held(),
+            can_hold().is_ok(),
+            "{}",
+            watcher.describe()
+        );
         watcher.release(candidate);
         let mut child = starter.join().unwrap();
         assert_eq!(child.id(), tid as u32);
         while running(&watcher.names).is_empty() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        assert_eq!(watcher.names.matching(tid, None), [names::Match { index: 0, script: false }]);
+        assert_eq!(
+            watcher.names.matching(tid, None),
+            [names::Match {
+                index: 0,
+                script: false
+            }]
+        );
         assert!(watcher.candidates().is_empty());
         child.kill().unwrap();
         child.wait().unwrap();

@@ -42,14 +42,24 @@ impl Names {
             true => Name::Path(absolute(Path::new(text))),
             false => Name::Bare(text.clone()),
         };
-        let mut folders: Vec<PathBuf> = std::env::var_os("PATH").iter().flat_map(std::env::split_paths).collect();
+        let mut folders: Vec<PathBuf> = std::env::var_os("PATH")
+            .iter()
+            .flat_map(std::env::split_paths)
+            .collect();
         folders.push(".".into());
-        Names { names: names.iter().map(name).collect(), folders: Vec::new() }.also_in(&folders)
+        Names {
+            names: names.iter().map(name).collect(),
+            folders: Vec::new(),
+        }
+        .also_in(&folders)
     }
 
     /// Looks for bare names in these folders too.
     pub fn also_in(mut self, folders: &[PathBuf]) -> Names {
-        for folder in folders.iter().map(|folder| absolute(&Path::new(".").join(folder))) {
+        for folder in folders
+            .iter()
+            .map(|folder| absolute(&Path::new(".").join(folder)))
+        {
             if !self.folders.contains(&folder) {
                 self.folders.push(folder);
             }
@@ -68,9 +78,18 @@ impl Names {
     pub(super) fn matches(&self, exec: &Exec) -> Vec<Match> {
         let matched = |(index, name)| {
             if self.means(name, &exec.program) {
-                return Some(Match { index, script: false });
+                return Some(Match {
+                    index,
+                    script: false,
+                });
             }
-            exec.script.as_ref().filter(|script| self.means(name, script)).map(|_| Match { index, script: true })
+            exec.script
+                .as_ref()
+                .filter(|script| self.means(name, script))
+                .map(|_| Match {
+                    index,
+                    script: true,
+                })
         };
         self.names.iter().enumerate().filter_map(matched).collect()
     }
@@ -94,7 +113,8 @@ impl Names {
             let wanted = name.file_name().to_string_lossy().to_lowercase();
             let why = if file.invoked_as.is_some() && self.leading_to(name, file).next().is_some() {
                 "it is the same file as"
-            } else if own == wanted || strsim::normalized_damerau_levenshtein(&own, &wanted) >= NEAR {
+            } else if own == wanted || strsim::normalized_damerau_levenshtein(&own, &wanted) >= NEAR
+            {
                 "its name is close to"
             } else if wanted.len() >= 4 && own.starts_with(&wanted) {
                 "its name starts like"
@@ -114,7 +134,9 @@ impl Names {
             return true;
         }
         self.leading_to(name, file).any(|path| {
-            let Some(called) = file.invoked_as.as_deref().and_then(Path::file_name) else { return true };
+            let Some(called) = file.invoked_as.as_deref().and_then(Path::file_name) else {
+                return true;
+            };
             called == name.file_name()
                 || (matches!(name, Name::Path(_)) && !path.is_symlink())
                 || fs::canonicalize(path).is_ok_and(|real| real.file_name() == Some(called))
@@ -123,13 +145,19 @@ impl Names {
 
     /// Asks the file system each time, as a program may be rebuilt at any moment.
     fn leading_to(&self, name: &Name, file: &Runnable) -> impl Iterator<Item = PathBuf> {
-        let same = |path: &PathBuf| fs::metadata(path).is_ok_and(|found| Identity::of(&found) == file.identity);
+        let same = |path: &PathBuf| {
+            fs::metadata(path).is_ok_and(|found| Identity::of(&found) == file.identity)
+        };
         self.paths_of(name).into_iter().filter(same)
     }
 
     fn paths_of(&self, name: &Name) -> Vec<PathBuf> {
         match name {
-            Name::Bare(bare) => self.folders.iter().map(|folder| folder.join(bare)).collect(),
+            Name::Bare(bare) => self
+                .folders
+                .iter()
+                .map(|folder| folder.join(bare))
+                .collect(),
             Name::Path(path) => vec![path.clone()],
         }
     }
@@ -138,11 +166,17 @@ impl Names {
 /// The processes that run under one of the names, in rising order. Neither we nor a process that we were forked from
 /// is among them.
 pub fn running(names: &Names) -> Vec<i32> {
-    let ours = fs::metadata("/proc/self/exe").map(|found| Identity::of(&found)).ok();
-    let family = [nix::unistd::getpid().as_raw(), nix::unistd::getppid().as_raw()];
+    let ours = fs::metadata("/proc/self/exe")
+        .map(|found| Identity::of(&found))
+        .ok();
+    let family = [
+        nix::unistd::getpid().as_raw(),
+        nix::unistd::getppid().as_raw(),
+    ];
     let wanted = |&pid: &i32| {
         Exec::of_process(pid, None).is_some_and(|exec| {
-            let ourselves = Some(exec.program.identity) == ours && (family.contains(&pid) || scan::is_fork(pid));
+            let ourselves = Some(exec.program.identity) == ours
+                && (family.contains(&pid) || scan::is_fork(pid));
             !ourselves && !names.matches(&exec).is_empty()
         })
     };
@@ -150,7 +184,10 @@ pub fn running(names: &Names) -> Vec<i32> {
 }
 
 fn absolute(path: &Path) -> PathBuf {
-    std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).components().collect()
+    std::path::absolute(path)
+        .unwrap_or_else(|_| path.to_owned())
+        .components()
+        .collect()
 }
 
 impl Name {
@@ -173,6 +210,13 @@ impl fmt::Display for Name {
 
 impl fmt::Display for Names {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.names.iter().map(Name::to_string).collect::<Vec<_>>().join(" or "))
+        f.write_str(
+            &self
+                .names
+                .iter()
+                .map(Name::to_string)
+                .collect::<Vec<_>>()
+                .join(" or "),
+        )
     }
 }

@@ -31,7 +31,12 @@ struct Image {
 impl Scanner {
     pub fn new() -> Scanner {
         let (images, passed_over) = Default::default();
-        let mut scanner = Scanner { images, passed_over, last: Instant::now(), interval: MIN_INTERVAL };
+        let mut scanner = Scanner {
+            images,
+            passed_over,
+            last: Instant::now(),
+            interval: MIN_INTERVAL,
+        };
         scanner.fresh_execs();
         scanner
     }
@@ -46,9 +51,13 @@ impl Scanner {
 
     pub fn fresh_execs(&mut self) -> Vec<i32> {
         let start = cpu_time();
-        let images: FxHashMap<i32, Image> =
-            procfs::processes().into_iter().filter_map(|pid| Some((pid, image(pid)?))).collect();
-        let fresh = images.iter().filter(|&(pid, now)| !now.forked && self.images.get(pid) != Some(now));
+        let images: FxHashMap<i32, Image> = procfs::processes()
+            .into_iter()
+            .filter_map(|pid| Some((pid, image(pid)?)))
+            .collect();
+        let fresh = images
+            .iter()
+            .filter(|&(pid, now)| !now.forked && self.images.get(pid) != Some(now));
         let fresh = fresh.map(|(&pid, _)| pid).collect();
         self.images = images;
         self.passed_over.retain(|pid| self.images.contains_key(pid));
@@ -73,7 +82,9 @@ impl Scanner {
 }
 
 fn cpu_time() -> Duration {
-    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID
+        .now()
+        .map_or(Duration::ZERO, Duration::from)
 }
 
 pub fn is_fork(pid: i32) -> bool {
@@ -83,6 +94,13 @@ pub fn is_fork(pid: i32) -> bool {
 fn image(pid: i32) -> Option<Image> {
     let stat = Stat::of(pid)?;
     let field = |number| stat.field(number)?.parse::<u64>().ok();
-    let (forked, code, stack, environment) = (field(9)? & FORKED != 0, field(26)?, field(28)?, field(51)?);
-    Some(Image { name: stat.head, forked, code, stack, environment })
+    let (forked, code, stack, environment) =
+        (field(9)? & FORKED != 0, field(26)?, field(28)?, field(51)?);
+    Some(Image {
+        name: stat.head,
+        forked,
+        code,
+        stack,
+        environment,
+    })
 }

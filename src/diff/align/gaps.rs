@@ -15,18 +15,24 @@ const MAX_MISSES: u32 = 8;
 /// How many events and gaps each run must pass, or `None` if they never surely meet. `skew` is how many hits the good
 /// run had more than the bad when they were last in step.
 pub fn resume(walkers: &[Walker; 2], skew: Option<u64>) -> Option<[u64; 2]> {
-    skew.and_then(|skew| by_count(walkers.clone(), skew)).or_else(|| outside_loops(walkers.clone()))
+    skew.and_then(|skew| by_count(walkers.clone(), skew))
+        .or_else(|| outside_loops(walkers.clone()))
 }
 
 fn by_count(mut walkers: [Walker; 2], skew: u64) -> Option<[u64; 2]> {
     let (mut passed, mut misses) = ([0; 2], 0);
     loop {
-        let lead = walkers[GOOD].hits().wrapping_sub(walkers[BAD].hits()).wrapping_sub(skew) as i64;
+        let lead = walkers[GOOD]
+            .hits()
+            .wrapping_sub(walkers[BAD].hits())
+            .wrapping_sub(skew) as i64;
         let side = match (walkers[GOOD].at, walkers[BAD].at) {
             (At::Gap(0) | At::End, _) | (_, At::Gap(0) | At::End) => return None,
             (At::Gap(_), _) => GOOD,
             (_, At::Gap(_)) => BAD,
-            (At::Event(good), At::Event(bad)) if lead == 0 && good.spot.key == bad.spot.key => return Some(passed),
+            (At::Event(good), At::Event(bad)) if lead == 0 && good.spot.key == bad.spot.key => {
+                return Some(passed);
+            }
             _ if misses == MAX_MISSES => return None,
             _ if lead < 0 => GOOD,
             _ => BAD,
@@ -48,12 +54,17 @@ fn outside_loops(mut walkers: [Walker; 2]) -> Option<[u64; 2]> {
                 At::Event(event) => {
                     walker.skip();
                     let once = walker.loops.is_empty().then_some(passed);
-                    visits.entry(event.spot.key).and_modify(|visit| *visit = None).or_insert(once);
+                    visits
+                        .entry(event.spot.key)
+                        .and_modify(|visit| *visit = None)
+                        .or_insert(once);
                 }
             }
         }
         visits
     });
-    let both = good.iter().filter_map(|(key, &passed)| Some([passed?, (*bad.get(key)?)?]));
+    let both = good
+        .iter()
+        .filter_map(|(key, &passed)| Some([passed?, (*bad.get(key)?)?]));
     both.min_by_key(|&[good, bad]| (good + bad, good.min(bad)))
 }

@@ -45,7 +45,10 @@ fn program() -> impl Strategy<Value = Vec<Vec<Statement>>> {
     ];
     let statement = leaf.prop_recursive(3, 16, 3, |inner| {
         let block = || prop::collection::vec(inner.clone(), 0..4);
-        prop_oneof![(block(), block()).prop_map(|(a, b)| Statement::If(a, b)), block().prop_map(Statement::While)]
+        prop_oneof![
+            (block(), block()).prop_map(|(a, b)| Statement::If(a, b)),
+            block().prop_map(Statement::While)
+        ]
     });
     prop::collection::vec(prop::collection::vec(statement, 1..5), FUNCTIONS)
 }
@@ -85,7 +88,15 @@ fn mix(index: u64, part: u64) -> u64 {
 
 impl Interpreter<'_> {
     fn call(&mut self, function: usize, depth: u32, index: u64) {
-        let (frame, first) = (Frame { function, depth, index, loops: Vec::new() }, 1000 * (function as u32 + 1));
+        let (frame, first) = (
+            Frame {
+                function,
+                depth,
+                index,
+                loops: Vec::new(),
+            },
+            1000 * (function as u32 + 1),
+        );
         self.hit(&frame, first);
         self.block(&self.program[function], first + 1, &frame);
     }
@@ -111,11 +122,19 @@ impl Interpreter<'_> {
             Statement::Call(function) if frame.depth < MAX_DEPTH && !index.is_multiple_of(3) => {
                 self.call(*function, frame.depth + 1, index)
             }
-            Statement::If(then, _) if self.decide(index).is_multiple_of(2) => return self.block(then, line + 1, frame),
-            Statement::If(then, otherwise) => {
-                return self.block(otherwise, line + 1 + then.iter().map(Statement::lines).sum::<u32>(), frame);
+            Statement::If(then, _) if self.decide(index).is_multiple_of(2) => {
+                return self.block(then, line + 1, frame);
             }
-            Statement::Break | Statement::Continue | Statement::Return => return Some(statement.clone()),
+            Statement::If(then, otherwise) => {
+                return self.block(
+                    otherwise,
+                    line + 1 + then.iter().map(Statement::lines).sum::<u32>(),
+                    frame,
+                );
+            }
+            Statement::Break | Statement::Continue | Statement::Return => {
+                return Some(statement.clone());
+            }
             _ => {}
         }
         None
@@ -142,20 +161,36 @@ impl Interpreter<'_> {
 
     fn decide(&self, index: u64) -> u64 {
         let Setting { seed, mutation, .. } = *self.setting;
-        mix(index, if mutation > 0 && mix(index, seed).is_multiple_of(mutation) { !seed } else { 0 })
+        mix(
+            index,
+            if mutation > 0 && mix(index, seed).is_multiple_of(mutation) {
+                !seed
+            } else {
+                0
+            },
+        )
     }
 
     fn hit(&mut self, frame: &Frame, line: u32) -> u64 {
         let (index, Setting { moved, lost, .. }) = (mix(frame.index, line.into()), self.setting);
         let site = *self.sites.entry(line).or_insert_with(|| {
-            let mut site =
-                Synthetic::statement(&format!("f{}", frame.function), line / 1000 * 1000 + moved, line + moved);
+            let mut site = Synthetic::statement(
+                &format!("f{}", frame.function),
+                line / 1000 * 1000 + moved,
+                line + moved,
+            );
             site.probes[0].text = Some(format!("statement {line};").into());
             (site.build_id, site.loops) = (Some(moved.to_string().into()), frame.loops.clone());
             self.trace.site(site)
         });
         if self.hits == lost.start && !lost.is_empty() {
-            self.trace.note(Synthetic::MAIN, Note::Gap { lost: lost.len() as u64, reason: "a full buffer".into() });
+            self.trace.note(
+                Synthetic::MAIN,
+                Note::Gap {
+                    lost: lost.len() as u64,
+                    reason: "a full buffer".into(),
+                },
+            );
         }
         if !lost.contains(&self.hits) {
             self.trace.hit(Synthetic::MAIN, site, frame.depth, &[]);
@@ -168,7 +203,14 @@ impl Interpreter<'_> {
 
 fn run(program: &[Vec<Statement>], setting: &Setting) -> (Trace, Vec<u64>) {
     let (trace, sites, indexes) = (Synthetic::new(), FxHashMap::default(), Vec::new());
-    let mut interpreter = Interpreter { program, setting, trace, sites, indexes, hits: 0 };
+    let mut interpreter = Interpreter {
+        program,
+        setting,
+        trace,
+        sites,
+        indexes,
+        hits: 0,
+    };
     interpreter.call(0, 1, 0);
     interpreter.trace.exit(Synthetic::MAIN, 0);
     (interpreter.trace.finish(), interpreter.indexes)
@@ -196,9 +238,16 @@ impl<'t> Visitor<'t> for Pairs {
 
 fn aligned(traces: [&Trace; 2], slips: bool) -> Vec<[usize; 2]> {
     let keyed = Keyed::new(traces);
-    let mut aligner = Aligner::new(keyed.sides.each_ref().map(|it| Walker::new(it, &it.trace.tasks()[0], Lane::Main)));
+    let mut aligner = Aligner::new(
+        keyed
+            .sides
+            .each_ref()
+            .map(|it| Walker::new(it, &it.trace.tasks()[0], Lane::Main)),
+    );
     if !slips {
-        aligner.slip_failures.extend((0..SLIP_FAILURES.1 as u32).map(|key| (Some(key), 0)));
+        aligner
+            .slip_failures
+            .extend((0..SLIP_FAILURES.1 as u32).map(|key| (Some(key), 0)));
     }
     let mut pairs = Pairs::default();
     aligner.run(&mut pairs);
@@ -206,8 +255,15 @@ fn aligned(traces: [&Trace; 2], slips: bool) -> Vec<[usize; 2]> {
 }
 
 fn true_pairs(good: &[u64], bad: &[u64]) -> Vec<[usize; 2]> {
-    let in_bad: FxHashMap<u64, usize> = bad.iter().enumerate().map(|(number, &index)| (index, number)).collect();
-    good.iter().enumerate().filter_map(|(number, index)| Some([number, *in_bad.get(index)?])).collect()
+    let in_bad: FxHashMap<u64, usize> = bad
+        .iter()
+        .enumerate()
+        .map(|(number, &index)| (index, number))
+        .collect();
+    good.iter()
+        .enumerate()
+        .filter_map(|(number, index)| Some([number, *in_bad.get(index)?]))
+        .collect()
 }
 
 fn report(good: &Trace, bad: &Trace) -> Report {

@@ -87,7 +87,11 @@ impl<'t> Aligner<'t> {
                 };
             if meets {
                 visitor.both(&self.walkers);
-                skew = Some(self.walkers[GOOD].hits().wrapping_sub(self.walkers[BAD].hits()));
+                skew = Some(
+                    self.walkers[GOOD]
+                        .hits()
+                        .wrapping_sub(self.walkers[BAD].hits()),
+                );
                 self.advance(GOOD, visitor);
                 self.advance(BAD, visitor);
             }
@@ -104,13 +108,17 @@ impl<'t> Aligner<'t> {
 
     #[cold]
     fn hand_over(&mut self, side: usize, visitor: &mut impl Visitor<'t>) {
-        self.asked.drain(..).for_each(|asked| visitor.asked(side, asked));
+        self.asked
+            .drain(..)
+            .for_each(|asked| visitor.asked(side, asked));
     }
 
     /// Returns whether the runs meet again.
     #[inline(never)]
     fn part(&mut self, visitor: &mut impl Visitor<'t>) -> bool {
-        let parting = self.slip().unwrap_or_else(|| self.search.rejoin(&self.walkers));
+        let parting = self
+            .slip()
+            .unwrap_or_else(|| self.search.rejoin(&self.walkers));
         visitor.part(&self.walkers, parting);
         self.pass(parting.lengths, false, visitor);
         matches!(parting.outcome, Outcome::Meet | Outcome::Slip)
@@ -121,7 +129,10 @@ impl<'t> Aligner<'t> {
         if walker.loops.is_empty() || self.slip_failures.len() >= SLIP_FAILURES.1 {
             return None;
         }
-        let failures = self.slip_failures.entry(walker.callers(usize::MAX).next().map(|spot| spot.key)).or_default();
+        let failures = self
+            .slip_failures
+            .entry(walker.callers(usize::MAX).next().map(|spot| spot.key))
+            .or_default();
         if *failures >= SLIP_FAILURES.0 {
             return None;
         }
@@ -157,12 +168,16 @@ impl<'t> Aligner<'t> {
 /// Whether both are at the same statement, having left and entered as many frames to get there.
 #[inline]
 fn in_step([good, bad]: &[Walker; 2]) -> bool {
-    let (At::Event(a), At::Event(b)) = (good.at, bad.at) else { return false };
+    let (At::Event(a), At::Event(b)) = (good.at, bad.at) else {
+        return false;
+    };
     a.spot.key == b.spot.key
         && a.depth - a.kept == b.depth - b.kept
         && good.stack.len() - a.kept == bad.stack.len() - b.kept
 }
 
 fn at_same_statement([good, bad]: &[Walker; 2]) -> bool {
-    good.event().zip(bad.event()).is_some_and(|(good, bad)| good.spot.key == bad.spot.key)
+    good.event()
+        .zip(bad.event())
+        .is_some_and(|(good, bad)| good.spot.key == bad.spot.key)
 }

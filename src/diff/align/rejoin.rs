@@ -69,21 +69,52 @@ impl Search {
         }
         let mut scouts = walkers.each_ref().map(Scout::new);
         while let Some(side) = whose_turn(&scouts) {
-            let Some((stop, turns, passed)) = scouts[side].next_stop() else { continue };
+            let Some((stop, turns, passed)) = scouts[side].next_stop() else {
+                continue;
+            };
             if self.seen[side].contains_key(&stop) {
                 continue;
             }
-            if let Some(&(_, theirs)) = self.seen[1 - side].get(&stop).filter(|(theirs, _)| *theirs == turns) {
-                let lengths = if side == GOOD { [passed, theirs] } else { [theirs, passed] };
-                return Parting { lengths, outcome: Outcome::Meet };
+            if let Some(&(_, theirs)) = self.seen[1 - side]
+                .get(&stop)
+                .filter(|(theirs, _)| *theirs == turns)
+            {
+                let lengths = if side == GOOD {
+                    [passed, theirs]
+                } else {
+                    [theirs, passed]
+                };
+                return Parting {
+                    lengths,
+                    outcome: Outcome::Meet,
+                };
             }
             self.seen[side].insert(stop, (turns, passed));
         }
         // If a gap stopped one, they may have met within it, and only the other's first step is surely its own.
-        let at_gap = scouts.each_ref().map(|scout| matches!(scout.walker.at, At::Gap(_)));
-        let surely_alone = |side: usize| scouts[side].passed.min(if at_gap[1 - side] { 1 } else { u64::MAX });
-        let lengths = [GOOD, BAD].map(|side| if at_gap[side] { scouts[side].passed } else { surely_alone(side) });
-        Parting { lengths, outcome: if at_gap.contains(&true) { Outcome::Unknown } else { Outcome::Apart } }
+        let at_gap = scouts
+            .each_ref()
+            .map(|scout| matches!(scout.walker.at, At::Gap(_)));
+        let surely_alone = |side: usize| {
+            scouts[side]
+                .passed
+                .min(if at_gap[1 - side] { 1 } else { u64::MAX })
+        };
+        let lengths = [GOOD, BAD].map(|side| {
+            if at_gap[side] {
+                scouts[side].passed
+            } else {
+                surely_alone(side)
+            }
+        });
+        Parting {
+            lengths,
+            outcome: if at_gap.contains(&true) {
+                Outcome::Unknown
+            } else {
+                Outcome::Apart
+            },
+        }
     }
 }
 
@@ -91,9 +122,16 @@ fn whose_turn(scouts: &[Scout; 2]) -> Option<usize> {
     let order = |side: usize| {
         let scout = &scouts[side];
         // Breaking the last tie by line, not by side, makes the result the same when the runs are swapped.
-        (scout.depth - scout.level, scout.stops, scout.walker.event().map(|event| event.spot.probe.line))
+        (
+            scout.depth - scout.level,
+            scout.stops,
+            scout.walker.event().map(|event| event.spot.probe.line),
+        )
     };
-    [GOOD, BAD].into_iter().filter(|&side| !scouts[side].done).min_by_key(|&side| order(side))
+    [GOOD, BAD]
+        .into_iter()
+        .filter(|&side| !scouts[side].done)
+        .min_by_key(|&side| order(side))
 }
 
 impl<'t> Scout<'t> {
@@ -101,7 +139,14 @@ impl<'t> Scout<'t> {
         let mut walker = walker.clone();
         walker.loops.iter_mut().for_each(|turns| turns.count = 0);
         let depth = walker.stack.len();
-        Scout { walker, depth, level: depth, passed: 0, stops: 0, done: false }
+        Scout {
+            walker,
+            depth,
+            level: depth,
+            passed: 0,
+            stops: 0,
+            done: false,
+        }
     }
 
     fn next_stop(&mut self) -> Option<(Stop, u64, u64)> {
@@ -115,10 +160,19 @@ impl<'t> Scout<'t> {
             if event.kept > self.level {
                 continue;
             }
-            self.stops = if event.kept < self.level { 0 } else { self.stops + 1 };
+            self.stops = if event.kept < self.level {
+                0
+            } else {
+                self.stops + 1
+            };
             self.level = event.kept;
-            let caller = (event.depth > self.level).then(|| self.walker.callers(self.level).next().map(|it| it.key));
-            let stop = Stop { returned: self.depth - self.level, key: event.spot.key, caller };
+            let caller = (event.depth > self.level)
+                .then(|| self.walker.callers(self.level).next().map(|it| it.key));
+            let stop = Stop {
+                returned: self.depth - self.level,
+                key: event.spot.key,
+                caller,
+            };
             return Some((stop, self.turns(), self.passed - 1));
         }
     }
@@ -128,7 +182,11 @@ impl<'t> Scout<'t> {
         let loops = &self.walker.loops;
         let own = &loops[loops.partition_point(|turns| turns.depth < self.level)..];
         let mut hasher = FxHasher::default();
-        for (nesting, turns) in own.iter().take_while(|turns| turns.depth == self.level).enumerate() {
+        for (nesting, turns) in own
+            .iter()
+            .take_while(|turns| turns.depth == self.level)
+            .enumerate()
+        {
             if turns.count > 0 {
                 (nesting, turns.count).hash(&mut hasher);
             }

@@ -27,7 +27,10 @@ pub fn find(walkers: &[Walker; 2], search: &mut Search) -> Option<Parting> {
         // Either run could have the extra turns if the loop is periodic, and then position is as good a guess.
         _ => return None,
     };
-    parts_repeatedly(walkers.clone(), span, search).then_some(Parting { lengths, outcome: Outcome::Slip })
+    parts_repeatedly(walkers.clone(), span, search).then_some(Parting {
+        lengths,
+        outcome: Outcome::Slip,
+    })
 }
 
 /// The events that `side` must skip to come to where the other run is, and how long they then stay in step.
@@ -39,12 +42,19 @@ fn extra_turns(walkers: &[Walker; 2], side: usize) -> Option<(u64, u64)> {
         level = level.min(scout.event()?.kept);
         scout.skip();
         let event = scout.event()?;
-        let same_callers =
-            || scout.callers(event.kept).map(|it| it.key).eq(other.callers(wanted.kept).map(|it| it.key));
-        if (event.spot.key, event.depth, event.kept) == (wanted.spot.key, wanted.depth, wanted.kept) && same_callers() {
+        let same_callers = || {
+            scout
+                .callers(event.kept)
+                .map(|it| it.key)
+                .eq(other.callers(wanted.kept).map(|it| it.key))
+        };
+        if (event.spot.key, event.depth, event.kept) == (wanted.spot.key, wanted.depth, wanted.kept)
+            && same_callers()
+        {
             // The outermost loop that has gone round since the runs parted is the one that slipped.
             let mut loops = walkers[side].loops.iter().zip(&scout.loops);
-            let slipped = loops.position(|(then, now)| then.head == now.head && then.count < now.count)?;
+            let slipped =
+                loops.position(|(then, now)| then.head == now.head && then.count < now.count)?;
             if scout.loops[slipped].depth > level {
                 return None;
             }
@@ -80,7 +90,13 @@ fn parts_repeatedly(mut walkers: [Walker; 2], span: u64, search: &mut Search) ->
     let (mut passed, mut partings) = (0, 0);
     while passed < span && partings < PARTINGS {
         if !in_step(&walkers) {
-            let Parting { lengths, outcome: Outcome::Meet } = search.rejoin(&walkers) else { return false };
+            let Parting {
+                lengths,
+                outcome: Outcome::Meet,
+            } = search.rejoin(&walkers)
+            else {
+                return false;
+            };
             for (walker, length) in walkers.iter_mut().zip(lengths) {
                 (0..length).for_each(|_| walker.skip());
             }

@@ -45,19 +45,26 @@ impl Spot<'_> {
             function: escaped(&self.probe.function),
             file: escaped(&self.probe.file),
             line: self.probe.line,
-            source: self.probe.text.as_deref().map(|text| escaped(&text.trim().replace('\t', " "))),
+            source: self
+                .probe
+                .text
+                .as_deref()
+                .map(|text| escaped(&text.trim().replace('\t', " "))),
         }
     }
 
     /// How far `getenv` must search depends on the whole environment. What it finds is an input.
     pub fn is_in_getenv(&self) -> bool {
-        self.probe.function.ends_with("getenv") && base_name(&self.site.module).starts_with("libc.so")
+        self.probe.function.ends_with("getenv")
+            && base_name(&self.site.module).starts_with("libc.so")
     }
 
     /// Its function, and those that it is inlined into.
     pub fn functions(&self) -> Vec<&str> {
         let callers = self.probe.inlined_into.iter().map(|(name, _)| &**name);
-        let mut functions: Vec<&str> = std::iter::once(&*self.probe.function).chain(callers).collect();
+        let mut functions: Vec<&str> = std::iter::once(&*self.probe.function)
+            .chain(callers)
+            .collect();
         // gcc splits a function in two, and then inlines one part into the other.
         functions.dedup();
         functions
@@ -111,17 +118,27 @@ impl<'t> Keyed<'t> {
                         Some(line) => (Identity::Line(line.pair), 0, ""),
                         None => {
                             let build = site.build_id.as_deref().unwrap_or_default();
-                            (Identity::Address(build, site.addr), probe.line, &*probe.function)
+                            (
+                                Identity::Address(build, site.addr),
+                                probe.line,
+                                &*probe.function,
+                            )
                         }
                     };
-                    let loops: Box<[Rank]> = site.loops.iter().map(|&head| heads[&(&*site.module, head)]).collect();
+                    let loops: Box<[Rank]> = site
+                        .loops
+                        .iter()
+                        .map(|&head| heads[&(&*site.module, head)])
+                        .collect();
                     all.push(Spot {
                         id: all.len() as u32,
                         key: number(&mut keys, (identity, kind_of(probe))),
                         site,
                         probe,
                         rank: rank(site),
-                        nest: loops.last().map_or(0, |head| head.wrapping_mul(64).wrapping_add(loops.len() as u64)),
+                        nest: loops.last().map_or(0, |head| {
+                            head.wrapping_mul(64).wrapping_add(loops.len() as u64)
+                        }),
                         loops,
                         may_be_quiet: !probe.quiet_after.is_empty(),
                         edited: line.is_some_and(|line| line.edited),
@@ -129,9 +146,17 @@ impl<'t> Keyed<'t> {
                 }
                 by_site.push(start..all.len());
             }
-            Spots { trace, all, by_site }
+            Spots {
+                trace,
+                all,
+                by_site,
+            }
         });
-        Keyed { sides, keys: keys.len(), builds }
+        Keyed {
+            sides,
+            keys: keys.len(),
+            builds,
+        }
     }
 }
 

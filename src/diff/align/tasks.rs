@@ -50,8 +50,11 @@ pub fn pair_tasks<'t>(keyed: &'t Keyed<'t>) -> Vec<Pair<'t>> {
     let mut parent = None;
     loop {
         let siblings = [GOOD, BAD].map(|side| {
-            let key = parent.map_or(Some(None), |parent: usize| Some(Some(pairs[parent].tasks[side]?.id)));
-            key.and_then(|key| children[side].remove(&key)).unwrap_or_default()
+            let key = parent.map_or(Some(None), |parent: usize| {
+                Some(Some(pairs[parent].tasks[side]?.id))
+            });
+            key.and_then(|key| children[side].remove(&key))
+                .unwrap_or_default()
         });
         let mut ordinals = [0; 2];
         for tasks in pair_siblings(keyed, &siblings) {
@@ -59,7 +62,11 @@ pub fn pair_tasks<'t>(keyed: &'t Keyed<'t>) -> Vec<Pair<'t>> {
             let ordinal = &mut ordinals[usize::from(is_thread(task))];
             *ordinal += 1;
             let label = label(parent.map(|parent| &*pairs[parent].label), task, *ordinal);
-            pairs.push(Pair { tasks, parent, label });
+            pairs.push(Pair {
+                tasks,
+                parent,
+                label,
+            });
         }
         match parent.map_or(0, |parent| parent + 1) {
             next if next < pairs.len() => parent = Some(next),
@@ -68,29 +75,66 @@ pub fn pair_tasks<'t>(keyed: &'t Keyed<'t>) -> Vec<Pair<'t>> {
     }
 }
 
-fn pair_siblings<'t>(keyed: &'t Keyed<'t>, siblings: &[Vec<&'t Task>; 2]) -> Vec<[Option<&'t Task>; 2]> {
-    let works = [GOOD, BAD].map(|side| siblings[side].iter().map(|task| work(&keyed.sides[side], task)).collect());
+fn pair_siblings<'t>(
+    keyed: &'t Keyed<'t>,
+    siblings: &[Vec<&'t Task>; 2],
+) -> Vec<[Option<&'t Task>; 2]> {
+    let works = [GOOD, BAD].map(|side| {
+        siblings[side]
+            .iter()
+            .map(|task| work(&keyed.sides[side], task))
+            .collect()
+    });
     let [good_works, bad_works]: [Vec<Work>; 2] = works;
     let mut partners = vec![None; good_works.len()];
     let mut taken = vec![false; bad_works.len()];
     let likenesses: [fn(&Work<'t>) -> Work<'t>; 4] = [
         Work::clone,
-        |work| Work { arguments: &[], ..*work },
-        |work| Work { arguments: &[], program: None, ..*work },
-        |work| Work { arguments: &[], program: None, first_event: None, ..*work },
+        |work| Work {
+            arguments: &[],
+            ..*work
+        },
+        |work| Work {
+            arguments: &[],
+            program: None,
+            ..*work
+        },
+        |work| Work {
+            arguments: &[],
+            program: None,
+            first_event: None,
+            ..*work
+        },
     ];
     for likeness in likenesses {
         let mut free: FxHashMap<Work, VecDeque<usize>> = FxHashMap::default();
-        for (index, work) in bad_works.iter().enumerate().filter(|&(index, _)| !taken[index]) {
+        for (index, work) in bad_works
+            .iter()
+            .enumerate()
+            .filter(|&(index, _)| !taken[index])
+        {
             free.entry(likeness(work)).or_default().push_back(index);
         }
-        for (partner, work) in partners.iter_mut().zip(&good_works).filter(|(partner, _)| partner.is_none()) {
-            *partner =
-                free.get_mut(&likeness(work)).and_then(VecDeque::pop_front).inspect(|&index| taken[index] = true);
+        for (partner, work) in partners
+            .iter_mut()
+            .zip(&good_works)
+            .filter(|(partner, _)| partner.is_none())
+        {
+            *partner = free
+                .get_mut(&likeness(work))
+                .and_then(VecDeque::pop_front)
+                .inspect(|&index| taken[index] = true);
         }
     }
-    let paired = siblings[GOOD].iter().zip(partners).map(|(&good, bad)| [Some(good), bad.map(|at| siblings[BAD][at])]);
-    let extra = siblings[BAD].iter().zip(taken).filter(|(_, taken)| !taken).map(|(&bad, _)| [None, Some(bad)]);
+    let paired = siblings[GOOD]
+        .iter()
+        .zip(partners)
+        .map(|(&good, bad)| [Some(good), bad.map(|at| siblings[BAD][at])]);
+    let extra = siblings[BAD]
+        .iter()
+        .zip(taken)
+        .filter(|(_, taken)| !taken)
+        .map(|(&bad, _)| [None, Some(bad)]);
     paired.chain(extra).collect()
 }
 

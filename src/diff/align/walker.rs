@@ -75,7 +75,11 @@ impl<'t> Walker<'t> {
     /// It is before the first event until it is advanced.
     pub fn new(spots: &'t Spots<'t>, task: &'t Task, lane: Lane) -> Walker<'t> {
         let stream = spots.trace.stream(task);
-        let inherited = stream.frames().stack().iter().filter(|_| lane == Lane::Main);
+        let inherited = stream
+            .frames()
+            .stack()
+            .iter()
+            .filter(|_| lane == Lane::Main);
         Walker {
             at: At::Gap(0),
             stack: inherited.map(|frame| spots.of(frame.site).last()).collect(),
@@ -86,14 +90,25 @@ impl<'t> Walker<'t> {
             stream,
             lane,
             base: None,
-            hit: (SiteId(0), Step { depth: 0, opened: false, previous: None }),
+            hit: (
+                SiteId(0),
+                Step {
+                    depth: 0,
+                    opened: false,
+                    previous: None,
+                },
+            ),
             waiting: &[],
         }
     }
 
     #[inline]
     pub fn event(&self) -> Option<Event<'t>> {
-        if let At::Event(event) = self.at { Some(event) } else { None }
+        if let At::Event(event) = self.at {
+            Some(event)
+        } else {
+            None
+        }
     }
 
     /// The hit of the event that it is at.
@@ -117,7 +132,12 @@ impl<'t> Walker<'t> {
 
     /// The statements at which the outermost `depth` frames stand, innermost first.
     pub fn callers(&self, depth: usize) -> impl Iterator<Item = &'t Spot<'t>> {
-        self.stack[..depth.min(self.stack.len())].iter().rev().take(MAX_CALLERS).flatten().copied()
+        self.stack[..depth.min(self.stack.len())]
+            .iter()
+            .rev()
+            .take(MAX_CALLERS)
+            .flatten()
+            .copied()
     }
 
     /// Moves on without listening for inputs.
@@ -136,7 +156,11 @@ impl<'t> Walker<'t> {
             if let Some(event) = self.next_of_hit(kept) {
                 break At::Event(event);
             }
-            match if self.lane == Lane::Main { self.stream.next_plain_hit() } else { None } {
+            match if self.lane == Lane::Main {
+                self.stream.next_plain_hit()
+            } else {
+                None
+            } {
                 Some((id, step)) => {
                     kept = kept.min(step.kept());
                     (self.hit, self.waiting) = ((id, step), self.spots.of(id));
@@ -158,8 +182,17 @@ impl<'t> Walker<'t> {
         loop {
             let spot = self.waiting.split_off_first()?;
             if !spot.may_be_quiet || spot.probe.fires_after(self.hit.1.previous) {
-                let depth = self.hit.1.depth.saturating_sub(self.base.unwrap_or(0)).max(1);
-                return Some(Event { spot, depth, kept: kept.min(depth) });
+                let depth = self
+                    .hit
+                    .1
+                    .depth
+                    .saturating_sub(self.base.unwrap_or(0))
+                    .max(1);
+                return Some(Event {
+                    spot,
+                    depth,
+                    kept: kept.min(depth),
+                });
             }
         }
     }
@@ -175,7 +208,8 @@ impl<'t> Walker<'t> {
         }
         match self.stack[depth - 1].replace(spot) {
             None if spot.nest == 0 => {}
-            Some(from) if from.nest == spot.nest && (from.rank, from.id) < (spot.rank, spot.id) => {}
+            Some(from) if from.nest == spot.nest && (from.rank, from.id) < (spot.rank, spot.id) => {
+            }
             Some(from)
                 if from.nest == spot.nest
                     && let Some(turns) = self.loops.last_mut().filter(|it| it.depth == depth) =>
@@ -195,12 +229,16 @@ impl<'t> Walker<'t> {
             let counted = self.stream.hits();
             match self.stream.next() {
                 Some(Item::Hit(hit)) => {
-                    let (id, step, in_handler) = (hit.id, hit.step, hit.stream().frames().handlers() > 0);
+                    let (id, step, in_handler) =
+                        (hit.id, hit.step, hit.stream().frames().handlers() > 0);
                     self.ran_handlers |= in_handler;
                     if self.lane == Lane::Handlers && !in_handler {
                         (self.base, kept) = (None, 0);
                     } else if self.lane == Lane::Handlers {
-                        kept = kept.min(step.kept().saturating_sub(*self.base.get_or_insert(step.depth - 1)));
+                        kept = kept.min(
+                            step.kept()
+                                .saturating_sub(*self.base.get_or_insert(step.depth - 1)),
+                        );
                         (self.hit, self.waiting) = ((id, step), self.spots.of(id));
                     } else if !in_handler {
                         kept = kept.min(step.kept());
@@ -214,9 +252,14 @@ impl<'t> Walker<'t> {
                     }
                 }
                 Some(Item::Note(&Note::Gap { lost, .. })) => return self.gap(lost, counted),
-                Some(Item::Note(Note::End { how: Ending::Detached, .. })) => return At::Gap(0),
+                Some(Item::Note(Note::End {
+                    how: Ending::Detached,
+                    ..
+                })) => return At::Gap(0),
                 Some(Item::Note(Note::Exec { .. })) => kept = 0,
-                Some(Item::Note(Note::SignalReturn)) if self.base.is_some() => (self.base, kept) = (None, 0),
+                Some(Item::Note(Note::SignalReturn)) if self.base.is_some() => {
+                    (self.base, kept) = (None, 0)
+                }
                 Some(Item::Note(_)) => {}
                 None => return At::End,
             }
@@ -232,24 +275,51 @@ impl<'t> Walker<'t> {
 
     fn place(&self, input: Input, kept: usize) -> Asked<'t> {
         let frames = self.stream.frames().stack();
-        let depth = frames[..kept.min(frames.len())].iter().rposition(|frame| !frame.returned).map_or(0, |at| at + 1);
+        let depth = frames[..kept.min(frames.len())]
+            .iter()
+            .rposition(|frame| !frame.returned)
+            .map_or(0, |at| at + 1);
         // Where libc is traced too, the question is still its caller's.
-        let stack = self.callers(depth).skip_while(|spot| input.is_getenv() && spot.is_in_getenv()).collect();
-        Asked { input, stack, depth, nanos: self.nanos() }
+        let stack = self
+            .callers(depth)
+            .skip_while(|spot| input.is_getenv() && spot.is_in_getenv())
+            .collect();
+        Asked {
+            input,
+            stack,
+            depth,
+            nanos: self.nanos(),
+        }
     }
 }
 
 /// Follows a frame from one statement to the next: loops are left, go back, and are entered.
 fn turn(loops: &mut Vec<Turns>, from: Option<&Spot>, to: &Spot, depth: usize) {
-    let outer = loops.iter().rposition(|turns| turns.depth < depth).map_or(0, |at| at + 1);
-    let common = loops[outer..].iter().zip(&to.loops).take_while(|(turns, head)| turns.head == **head).count();
+    let outer = loops
+        .iter()
+        .rposition(|turns| turns.depth < depth)
+        .map_or(0, |at| at + 1);
+    let common = loops[outer..]
+        .iter()
+        .zip(&to.loops)
+        .take_while(|(turns, head)| turns.head == **head)
+        .count();
     loops.truncate(outer + common);
     // An inner loop stands at its head, since its exit may rank below some of its body.
     let rank = |spot: &Spot| spot.loops.get(common).copied().unwrap_or(spot.rank);
-    let goes_back =
-        from.is_some_and(|from| if from.rank == to.rank { to.id <= from.id } else { rank(to) <= rank(from) });
+    let goes_back = from.is_some_and(|from| {
+        if from.rank == to.rank {
+            to.id <= from.id
+        } else {
+            rank(to) <= rank(from)
+        }
+    });
     if goes_back && let Some(turns) = loops[outer..].last_mut() {
         turns.count += 1;
     }
-    loops.extend(to.loops[common..].iter().map(|&head| Turns { depth, head, count: 0 }));
+    loops.extend(to.loops[common..].iter().map(|&head| Turns {
+        depth,
+        head,
+        count: 0,
+    }));
 }

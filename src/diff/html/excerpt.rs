@@ -54,30 +54,49 @@ pub struct Step {
 
 pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) -> Vec<Lane> {
     let mut marked = BTreeMap::<Position, Vec<usize>>::new();
-    for (index, finding) in findings.iter().enumerate().filter(|(_, finding)| finding.location.is_some()) {
+    for (index, finding) in findings
+        .iter()
+        .enumerate()
+        .filter(|(_, finding)| finding.location.is_some())
+    {
         marked.entry(finding.position).or_default().push(index);
     }
     let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), BUDGETS);
     let mut unplaced = vec![true; findings.len()];
     let labels = diff::walk(good, bad, options, &mut |row| {
         let Position { pair, row: number } = row.position;
-        let is_marked =
-            |from, to| marked.range(Position { pair, row: from }..=Position { pair, row: to }).next().is_some();
+        let is_marked = |from, to| {
+            marked
+                .range(Position { pair, row: from }..=Position { pair, row: to })
+                .next()
+                .is_some()
+        };
         if pair >= MAX_LANES && !is_marked(0, u64::MAX) {
             return ControlFlow::Break(());
         }
         let is_shown = is_marked(number.saturating_sub(AFTER), number + BEFORE);
-        let budget = &mut budgets[usize::from(is_marked(number.saturating_sub(NEAR), number + NEAR))];
+        let budget =
+            &mut budgets[usize::from(is_marked(number.saturating_sub(NEAR), number + NEAR))];
         let is_kept = is_shown || *budget > 0;
         *budget = budget.saturating_sub(usize::from(!is_shown));
         let step = is_kept.then(|| Step::new(row, claimed(row, findings, &marked, &mut unplaced)));
-        lanes.entry(pair).or_default().push((!is_shown).then(|| presence(row)), step);
+        lanes
+            .entry(pair)
+            .or_default()
+            .push((!is_shown).then(|| presence(row)), step);
         ControlFlow::Continue(())
     });
     for (position, indexes) in marked {
-        lanes.entry(position.pair).or_default().findings.extend(indexes.into_iter().map(|index| (position, index)));
+        lanes
+            .entry(position.pair)
+            .or_default()
+            .findings
+            .extend(indexes.into_iter().map(|index| (position, index)));
     }
-    let labelled = |(pair, lane): (usize, Lane)| Lane { label: labels.get(pair).cloned().unwrap_or_default(), ..lane };
+    let labelled = |(pair, lane): (usize, Lane)| Lane {
+        label: labels.get(pair).cloned().unwrap_or_default(),
+        ..lane
+    };
     lanes.into_iter().map(labelled).collect()
 }
 
@@ -89,15 +108,26 @@ fn claimed(
     marked: &BTreeMap<Position, Vec<usize>>,
     unplaced: &mut [bool],
 ) -> Vec<usize> {
-    let at = |row_number| marked.get(&Position { row: row_number, ..row.position }).into_iter().flatten().copied();
+    let at = |row_number| {
+        marked
+            .get(&Position {
+                row: row_number,
+                ..row.position
+            })
+            .into_iter()
+            .flatten()
+            .copied()
+    };
     let is_here = |&index: &usize| {
         let place = findings[index].location.as_ref().zip(row.good);
         findings[index].kind != FindingKind::Value
-            && place
-                .is_some_and(|(place, step)| place.line == step.probe.line && *place.function == *step.probe.function)
+            && place.is_some_and(|(place, step)| {
+                place.line == step.probe.line && *place.function == *step.probe.function
+            })
     };
     let all = at(row.position.row).chain(at(row.position.row + 1).filter(is_here));
-    all.filter(|&index| std::mem::take(&mut unplaced[index])).collect()
+    all.filter(|&index| std::mem::take(&mut unplaced[index]))
+        .collect()
 }
 
 fn presence(row: &Row) -> Presence {
@@ -128,13 +158,21 @@ impl Lane {
             // Steps that are only counted make one stretch of whatever kind, or their number would bound nothing.
             Some(last) if last.steps.is_empty() && step.is_none() => {
                 last.len += 1;
-                last.fold = if last.fold == fold { fold } else { Some(Presence::Unknown) };
+                last.fold = if last.fold == fold {
+                    fold
+                } else {
+                    Some(Presence::Unknown)
+                };
             }
             Some(last) if last.fold == fold && !last.steps.is_empty() && step.is_some() => {
                 last.len += 1;
                 last.steps.extend(step);
             }
-            _ => self.stretches.push(Stretch { fold, steps: Vec::from_iter(step), len: 1 }),
+            _ => self.stretches.push(Stretch {
+                fold,
+                steps: Vec::from_iter(step),
+                len: 1,
+            }),
         }
     }
 }

@@ -46,7 +46,9 @@ fn overview(index: usize, lane: &Lane) -> Markup {
 
 fn render_stretch(stretch: &Stretch, base_depth: usize) -> Markup {
     let steps = html! { @for step in &stretch.steps { (render_step(step, base_depth)) } };
-    let Some(presence) = stretch.fold else { return steps };
+    let Some(presence) = stretch.fold else {
+        return steps;
+    };
     let noun = if stretch.len == 1 { "step" } else { "steps" };
     let label = match presence {
         Presence::Both => format!("{} matching {noun}", stretch.len),
@@ -103,7 +105,12 @@ fn place(probe: &Probe) -> Markup {
 /// Those that differ come first, since the line is cut off until it is clicked.
 fn variables(variables: &[Compared], side: &str) -> Markup {
     let mut ordered: Vec<&Compared> = variables.iter().collect();
-    ordered.sort_by_key(|variable| (variable.verdict != Verdict::Differs, variable.good.as_deref() == Some("?")));
+    ordered.sort_by_key(|variable| {
+        (
+            variable.verdict != Verdict::Differs,
+            variable.good.as_deref() == Some("?"),
+        )
+    });
     html! {
         div.variables {
             @for variable in ordered.iter().take(MAX_VARIABLES) {
@@ -123,26 +130,50 @@ fn variables(variables: &[Compared], side: &str) -> Markup {
 }
 
 fn shortened(value: &str) -> String {
-    value.char_indices().nth(MAX_VALUE).map_or_else(|| value.to_owned(), |(cut, _)| format!("{}…", &value[..cut]))
+    value.char_indices().nth(MAX_VALUE).map_or_else(
+        || value.to_owned(),
+        |(cut, _)| format!("{}…", &value[..cut]),
+    )
 }
 
 /// Of a structure, the members that differ in more than an address; of a long text, the part where it differs.
 fn around_difference(value: &str, other: &str) -> String {
     const LEAD: usize = 30;
     fn members(text: &str) -> Option<Vec<&str>> {
-        Some(text.strip_prefix('{')?.strip_suffix('}')?.split(", ").collect())
+        Some(
+            text.strip_prefix('{')?
+                .strip_suffix('}')?
+                .split(", ")
+                .collect(),
+        )
     }
-    if let Some((own, others)) = members(value).zip(members(other)).filter(|(own, others)| own.len() == others.len()) {
-        let is_address = |member: &str| member.rsplit_once("=0x").is_some_and(|(_, digits)| digits.len() > 6);
-        let differing = own.iter().zip(others).filter(|&(a, b)| *a != b && !(is_address(a) && is_address(b)));
+    if let Some((own, others)) = members(value)
+        .zip(members(other))
+        .filter(|(own, others)| own.len() == others.len())
+    {
+        let is_address = |member: &str| {
+            member
+                .rsplit_once("=0x")
+                .is_some_and(|(_, digits)| digits.len() > 6)
+        };
+        let differing = own
+            .iter()
+            .zip(others)
+            .filter(|&(a, b)| *a != b && !(is_address(a) && is_address(b)));
         let differing: Vec<&str> = differing.map(|(member, _)| *member).collect();
         if (1..own.len()).contains(&differing.len()) {
             return shortened(&format!("{{{}, …}}", differing.join(", ")));
         }
     }
-    let shared = value.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
+    let shared = value
+        .chars()
+        .zip(other.chars())
+        .take_while(|(a, b)| a == b)
+        .count();
     match value.char_indices().nth(shared.saturating_sub(LEAD)) {
-        Some((cut, _)) if value.len() > MAX_VALUE && cut > 0 => format!("…{}", shortened(&value[cut..])),
+        Some((cut, _)) if value.len() > MAX_VALUE && cut > 0 => {
+            format!("…{}", shortened(&value[cut..]))
+        }
         _ => shortened(value),
     }
 }

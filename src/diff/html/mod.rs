@@ -35,14 +35,21 @@ pub struct WriteError {
 
 impl Page<'_> {
     pub fn save(&self, path: &Path) -> Result<(), WriteError> {
-        let written = crate::probe::create_output(path).and_then(|mut file| file.write_all(self.markup().0.as_bytes()));
-        written.map_err(|source| WriteError { path: path.display().to_string(), source })
+        let written = crate::probe::create_output(path)
+            .and_then(|mut file| file.write_all(self.markup().0.as_bytes()));
+        written.map_err(|source| WriteError {
+            path: path.display().to_string(),
+            source,
+        })
     }
 
     fn markup(&self) -> Markup {
         let report = self.report;
         let findings = &report.findings[..report.findings.len().min(MAX_FINDINGS)];
-        let lanes = self.traces.map(|traces| excerpt::lanes(traces, self.options, findings)).unwrap_or_default();
+        let lanes = self
+            .traces
+            .map(|traces| excerpt::lanes(traces, self.options, findings))
+            .unwrap_or_default();
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -105,10 +112,15 @@ impl Page<'_> {
 }
 
 fn headline(report: &Report) -> String {
-    let place = report.findings.iter().find_map(|finding| finding.location.as_ref());
+    let place = report
+        .findings
+        .iter()
+        .find_map(|finding| finding.location.as_ref());
     match (&report.cause, place) {
         (Some(cause), _) => format!("The cause is {}", cause.phrase()),
-        (None, Some(place)) => format!("The runs part at {}:{}", base_name(&place.file), place.line),
+        (None, Some(place)) => {
+            format!("The runs part at {}:{}", base_name(&place.file), place.line)
+        }
         (None, None) if report.diverged => "The runs differ".to_owned(),
         (None, None) => "The runs do not diverge".to_owned(),
     }
@@ -116,7 +128,11 @@ fn headline(report: &Report) -> String {
 
 fn names(cause: &Cause, entry: &ContextEntry) -> bool {
     let named = (entry.difference.kind, &entry.difference.name);
-    named == (cause.kind, &cause.name) || cause.with.iter().any(|other| named == (other.kind, &other.name))
+    named == (cause.kind, &cause.name)
+        || cause
+            .with
+            .iter()
+            .any(|other| named == (other.kind, &other.name))
 }
 
 fn values(good: Option<&str>, bad: Option<&str>) -> Markup {
@@ -182,7 +198,11 @@ fn context(entries: &[ContextEntry]) -> Markup {
 }
 
 fn remarks(report: &Report) -> Markup {
-    let set_aside = report.set_aside.iter().map(|(rule, count)| format!("{count} {}", rule.label())).collect();
+    let set_aside = report
+        .set_aside
+        .iter()
+        .map(|(rule, count)| format!("{count} {}", rule.label()))
+        .collect();
     html! {
         @for (title, lines) in [("Where to look next", &report.look_next), ("Caveats", &report.caveats), ("Set aside as noise", &set_aside)] {
             @if !lines.is_empty() { h2 { (title) } ul { @for line in lines { li { (line) } } } }

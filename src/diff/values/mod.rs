@@ -115,7 +115,13 @@ impl<'t> Tracker<'t> {
     }
 
     #[inline]
-    pub fn step(&mut self, here: &Here<'_, 't>, spaces: &mut Spaces<'t>, clues: &mut Clues<'t>, ledger: &mut Ledger) {
+    pub fn step(
+        &mut self,
+        here: &Here<'_, 't>,
+        spaces: &mut Spaces<'t>,
+        clues: &mut Clues<'t>,
+        ledger: &mut Ledger,
+    ) {
         let event = here.events[GOOD];
         if self.frames.len() != event.depth || event.kept != event.depth {
             self.enter(event, ledger.position.row);
@@ -124,12 +130,18 @@ impl<'t> Tracker<'t> {
         let index = self.pairings.index([event.spot, here.events[BAD].spot]);
         let (good, bad) = (here.walkers[GOOD].hit(), here.walkers[BAD].hit());
         for at in 0..self.pairings.all[index].variables.len() {
-            let Paired { id, slots, always_decode, .. } = self.pairings.all[index].variables[at];
+            let Paired {
+                id,
+                slots,
+                always_decode,
+                ..
+            } = self.pairings.all[index].variables[at];
             let versions = [good.version(slots[GOOD]), bad.version(slots[BAD])];
             if self.alike.get(id) != Some(&versions) {
                 let likeness = spaces.likeness(good.words(slots[GOOD]), bad.words(slots[BAD]));
                 self.addresses += u64::from(likeness == Likeness::Addresses);
-                let is_shown = likeness == Likeness::Addresses && ledger.options.looks_at_addresses();
+                let is_shown =
+                    likeness == Likeness::Addresses && ledger.options.looks_at_addresses();
                 if likeness == Likeness::Different || is_shown || always_decode {
                     self.examine((index, at), likeness, here, spaces, clues, ledger);
                     continue;
@@ -150,11 +162,22 @@ impl<'t> Tracker<'t> {
     #[inline]
     fn enter(&mut self, event: Event, row: u64) {
         self.close_frames(event.kept);
-        let Probe { line, function_line, inlined_into, .. } = event.spot.probe;
-        let is_start = event.spot.site.entry || !inlined_into.is_empty() || *line <= function_line.saturating_add(2);
+        let Probe {
+            line,
+            function_line,
+            inlined_into,
+            ..
+        } = event.spot.probe;
+        let is_start = event.spot.site.entry
+            || !inlined_into.is_empty()
+            || *line <= function_line.saturating_add(2);
         while self.frames.len() < event.depth {
             self.serial += 1;
-            let watched_from = if is_start || self.frames.len() < event.kept { 0 } else { *line };
+            let watched_from = if is_start || self.frames.len() < event.kept {
+                0
+            } else {
+                *line
+            };
             self.frames.push(Frame {
                 serial: self.serial,
                 open: self.open.len(),
@@ -166,12 +189,20 @@ impl<'t> Tracker<'t> {
     }
 
     fn find(&self, id: usize, frame: Frame) -> Option<usize> {
-        self.open[frame.open..].iter().position(|open| open.id == id).map(|at| frame.open + at)
+        self.open[frame.open..]
+            .iter()
+            .position(|open| open.id == id)
+            .map(|at| frame.open + at)
     }
 
     fn heal(&mut self, id: usize, frame: Frame, ledger: &mut Ledger) {
         if let Some(at) = self.find(id, frame) {
-            self.open.swap_remove(at).parts.iter().flatten().for_each(|part| part.heal(ledger));
+            self.open
+                .swap_remove(at)
+                .parts
+                .iter()
+                .flatten()
+                .for_each(|part| part.heal(ledger));
         }
     }
 
@@ -199,7 +230,11 @@ impl<'t> Tracker<'t> {
             return;
         }
         let hits = here.walkers.each_ref().map(Walker::hit);
-        let words = spaces.differing(paired.words(&hits, GOOD), paired.words(&hits, BAD), !ledger.options.no_mask);
+        let words = spaces.differing(
+            paired.words(&hits, GOOD),
+            paired.words(&hits, BAD),
+            !ledger.options.no_mask,
+        );
         let (digest, at) = (digest(&words), self.find(paired.id, frame));
         let history = &self.histories[paired.id];
         if at.is_some_and(|at| self.open[at].digest == digest) {
@@ -217,13 +252,28 @@ impl<'t> Tracker<'t> {
                 let before = at.map(|at| self.open[at].parts.take());
                 let variables = &self.pairings.all[variable.0].variables;
                 let (frames, open) = (&self.frames[..], &self.open[..]);
-                let judge = Judge { here, spaces, frames, open, variables, paired, words: &words, is_new, is_unset };
+                let judge = Judge {
+                    here,
+                    spaces,
+                    frames,
+                    open,
+                    variables,
+                    paired,
+                    words: &words,
+                    is_new,
+                    is_unset,
+                };
                 let parts = judge.parts(before, clues, ledger);
                 self.histories[paired.id].learn(&words, &parts);
                 Some(parts)
             }
         };
-        let open = Open { id: paired.id, name: &paired.variables[GOOD].name, digest, parts };
+        let open = Open {
+            id: paired.id,
+            name: &paired.variables[GOOD].name,
+            digest,
+            parts,
+        };
         match at {
             Some(at) => self.open[at] = open,
             None => self.open.push(open),
@@ -232,15 +282,27 @@ impl<'t> Tracker<'t> {
 
     /// How a variable of the innermost frame differs, if it does in more than addresses.
     pub fn status(&self, name: &str) -> Option<Status> {
-        let open = self.open[self.frames.last()?.open..].iter().find(|open| open.name == name)?;
-        let Some(parts) = &open.parts else { return Some(Status::Noise(Noise::Unset)) };
-        parts.iter().find(|part| matches!(part.status, Status::Found(_))).or(parts.first()).map(|part| part.status)
+        let open = self.open[self.frames.last()?.open..]
+            .iter()
+            .find(|open| open.name == name)?;
+        let Some(parts) = &open.parts else {
+            return Some(Status::Noise(Noise::Unset));
+        };
+        parts
+            .iter()
+            .find(|part| matches!(part.status, Status::Found(_)))
+            .or(parts.first())
+            .map(|part| part.status)
     }
 }
 
 impl Known {
     fn entry(&self) -> Option<EntryId> {
-        if let Status::Found(id) = self.status { id } else { None }
+        if let Status::Found(id) = self.status {
+            id
+        } else {
+            None
+        }
     }
 
     fn heal(&self, ledger: &mut Ledger) {
@@ -256,7 +318,9 @@ impl Paired<'_> {
     }
 
     fn values(&self, here: &Here) -> [Value; 2] {
-        [GOOD, BAD].map(|side| self.variables[side].value(here.runs.types[side], &here.walkers[side].hit()))
+        [GOOD, BAD].map(|side| {
+            self.variables[side].value(here.runs.types[side], &here.walkers[side].hit())
+        })
     }
 }
 
@@ -265,25 +329,41 @@ fn digest(words: &Words) -> u64 {
         let mask = differing_bytes([good, bad]);
         FxBuildHasher.hash_one((index, good & mask, bad & mask))
     });
-    differing.fold(u64::from(words.reshaped), |digest, word| digest.rotate_left(7) ^ word)
+    differing.fold(u64::from(words.reshaped), |digest, word| {
+        digest.rotate_left(7) ^ word
+    })
 }
 
 /// All ones in each byte that differs.
 fn differing_bytes([good, bad]: [u64; 2]) -> u64 {
-    u64::from_le_bytes((good ^ bad).to_le_bytes().map(|byte| if byte == 0 { 0 } else { 0xff }))
+    u64::from_le_bytes(
+        (good ^ bad)
+            .to_le_bytes()
+            .map(|byte| if byte == 0 { 0 } else { 0xff }),
+    )
 }
 
 /// Whether the variable is a local whose memory cannot have been set yet.
 fn is_unset(paired: &Paired, here: &Here, frame: Frame, is_new: bool) -> bool {
     let (variable, event) = (paired.variables[GOOD], here.events[GOOD]);
     let probe = event.spot.probe;
-    if variable.role != Role::Local || !paired.variables.iter().any(|variable| variable.is_in_memory()) {
+    if variable.role != Role::Local
+        || !paired
+            .variables
+            .iter()
+            .any(|variable| variable.is_in_memory())
+    {
         return false;
     }
-    let previous =
-        here.walkers[GOOD].stack.get(event.depth - 1).copied().flatten().filter(|_| event.kept == event.depth);
+    let previous = here.walkers[GOOD]
+        .stack
+        .get(event.depth - 1)
+        .copied()
+        .flatten()
+        .filter(|_| event.kept == event.depth);
     let has_passed = probe.line > variable.line
-        || probe.line == variable.line && previous.is_some_and(|previous| previous.probe.line >= variable.line);
+        || probe.line == variable.line
+            && previous.is_some_and(|previous| previous.probe.line >= variable.line);
     // In these languages a variable's scope starts after its first value is stored.
     let is_born_set = probe.file.ends_with(".rs") || probe.file.ends_with(".go");
     if is_born_set {
@@ -297,18 +377,24 @@ fn show_addresses(paired: &Paired, here: &Here, ledger: &mut Ledger) {
     let values = paired.values(here);
     let leaves = Leaves::of(&paired.variables[GOOD].name, values.each_ref());
     if let Some(leaf) = leaves.found.first() {
-        ledger.exemplify(Noise::Pointer, Some(here.events[GOOD].spot), Some(&leaf.path), || {
-            describe::shown(leaf, here.walkers)
-        });
+        ledger.exemplify(
+            Noise::Pointer,
+            Some(here.events[GOOD].spot),
+            Some(&leaf.path),
+            || describe::shown(leaf, here.walkers),
+        );
     }
 }
 
 impl History {
     fn learn(&mut self, words: &Words, parts: &[Known]) {
         self.decoded = self.decoded.saturating_add(1);
-        self.was_found |= parts.iter().any(|part| matches!(part.status, Status::Found(_)));
+        self.was_found |= parts
+            .iter()
+            .any(|part| matches!(part.status, Status::Found(_)));
         // What is unset now may be set, and differ in earnest, later.
-        let is_passing = |part: &Known| matches!(part.status, Status::Noise(Noise::Unset | Noise::FreshHeap));
+        let is_passing =
+            |part: &Known| matches!(part.status, Status::Noise(Noise::Unset | Noise::FreshHeap));
         if !parts.iter().any(is_passing) || self.decoded > 100 * PATIENCE {
             for &(index, pair) in &words.others {
                 self.judged.resize(self.judged.len().max(index + 1), 0);
@@ -318,9 +404,13 @@ impl History {
     }
 
     fn explains(&self, words: &Words) -> bool {
-        let may_be_failure = |pair: &[u64; 2]| pair.iter().any(|&word| word == 0 || word as i32 == -1);
+        let may_be_failure =
+            |pair: &[u64; 2]| pair.iter().any(|&word| word == 0 || word as i32 == -1);
         words.others.iter().all(|(index, pair)| {
-            let is_judged = self.judged.get(*index).is_some_and(|judged| differing_bytes(*pair) & !judged == 0);
+            let is_judged = self
+                .judged
+                .get(*index)
+                .is_some_and(|judged| differing_bytes(*pair) & !judged == 0);
             is_judged && (self.was_found || !may_be_failure(pair) || self.decoded > 100 * PATIENCE)
         })
     }

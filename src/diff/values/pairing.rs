@@ -45,8 +45,15 @@ pub struct Pairings<'t> {
 impl<'t> Pairings<'t> {
     #[inline]
     pub fn index(&mut self, spots: [&'t Spot<'t>; 2]) -> usize {
-        let latest = self.latest.get(spots[GOOD].id as usize).map(|&index| index as usize);
-        match latest.filter(|&index| self.all.get(index).is_some_and(|pairing| pairing.bad_spot == spots[BAD].id)) {
+        let latest = self
+            .latest
+            .get(spots[GOOD].id as usize)
+            .map(|&index| index as usize);
+        match latest.filter(|&index| {
+            self.all
+                .get(index)
+                .is_some_and(|pairing| pairing.bad_spot == spots[BAD].id)
+        }) {
             Some(index) => index,
             None => self.look_up(spots),
         }
@@ -65,25 +72,46 @@ impl<'t> Pairings<'t> {
     }
 
     fn add(&mut self, [good, bad]: [&'t Spot<'t>; 2]) {
-        let is_prologue = [good, bad].iter().any(|spot| spot.site.entry && spot.probe.kind == ProbeKind::Statement);
+        let is_prologue = [good, bad]
+            .iter()
+            .any(|spot| spot.site.entry && spot.probe.kind == ProbeKind::Statement);
         let is_rebuilt = good.site.build_id.is_none() || good.site.build_id != bad.site.build_id;
         let mut unpaired: Vec<&Variable> = bad.probe.variables.iter().collect();
         let mut paired = Vec::new();
         for variable in &good.probe.variables {
-            let Some(at) = unpaired.iter().position(|other| other.name == variable.name) else { continue };
+            let Some(at) = unpaired
+                .iter()
+                .position(|other| other.name == variable.name)
+            else {
+                continue;
+            };
             let variables = [variable, unpaired.remove(at)];
             if is_prologue && variables.iter().any(|variable| variable.is_in_memory()) {
                 continue;
             }
-            let calls = good.probe.inlined_into.iter().map(|(_, line)| *line).collect();
-            let id = number(&mut self.ids, (&*good.probe.function, calls, &*variable.name, variable.line)) as usize;
+            let calls = good
+                .probe
+                .inlined_into
+                .iter()
+                .map(|(_, line)| *line)
+                .collect();
+            let id = number(
+                &mut self.ids,
+                (&*good.probe.function, calls, &*variable.name, variable.line),
+            ) as usize;
             self.users.resize(self.ids.len(), Vec::new());
             self.users[id].push(self.all.len() as u32);
-            let slots = variables.map(|variable| variable.slots().first().copied().unwrap_or(NO_SLOT));
+            let slots =
+                variables.map(|variable| variable.slots().first().copied().unwrap_or(NO_SLOT));
             let is_constant = slots.contains(&NO_SLOT);
             let is_absent = variables.iter().any(|variable| variable.is_optimised_out());
             if !is_absent && (is_rebuilt || !is_constant) {
-                paired.push(Paired { id, variables, slots, always_decode: is_constant });
+                paired.push(Paired {
+                    id,
+                    variables,
+                    slots,
+                    always_decode: is_constant,
+                });
             }
         }
         self.all.push(Pairing {
@@ -97,7 +125,9 @@ impl<'t> Pairings<'t> {
 
     /// Whether the variable has been in scope since the frame with this serial began.
     pub fn was_seen(&self, variable: usize, frame: u64) -> bool {
-        let mut users = self.users[variable].iter().map(|&index| &self.all[index as usize]);
+        let mut users = self.users[variable]
+            .iter()
+            .map(|&index| &self.all[index as usize]);
         users.any(|pairing| pairing.last_frame >= frame && !pairing.is_prologue)
     }
 }

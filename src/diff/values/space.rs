@@ -63,19 +63,32 @@ pub struct Words {
 impl<'t> Space<'t> {
     fn new(trace: &'t Trace, task: &'t Task) -> Space<'t> {
         let parent = |task: &&Task| trace.task(trace.task(task.process)?.parent?);
-        let lineage: Vec<_> = std::iter::successors(Some(task), parent).take(MAX_GENERATIONS).collect();
+        let lineage: Vec<_> = std::iter::successors(Some(task), parent)
+            .take(MAX_GENERATIONS)
+            .collect();
         let mut space = Space::default();
-        let growth = if trace.service().inputs { 0 } else { HEAP_GROWTH };
-        let relatives = lineage.into_iter().rev().flat_map(|task| trace.process_of(task));
+        let growth = if trace.service().inputs {
+            0
+        } else {
+            HEAP_GROWTH
+        };
+        let relatives = lineage
+            .into_iter()
+            .rev()
+            .flat_map(|task| trace.process_of(task));
         for fact in relatives.flat_map(|task| &task.facts) {
             match &fact.note {
-                Note::Load { path, start, end, .. } => space.modules.push((*start..*end, base_name(path))),
+                Note::Load {
+                    path, start, end, ..
+                } => space.modules.push((*start..*end, base_name(path))),
                 Note::Mapped(mappings) => {
                     for mapping in mappings {
                         if mapping.start >> 32 != 0 {
                             space.mappings.push(mapping.start..mapping.end);
                         } else if mapping.name == "[heap]" {
-                            space.low_heaps.push(mapping.start..mapping.end.saturating_add(growth));
+                            space
+                                .low_heaps
+                                .push(mapping.start..mapping.end.saturating_add(growth));
                         }
                     }
                 }
@@ -89,7 +102,10 @@ impl<'t> Space<'t> {
     }
 
     fn module(&self, addr: u64) -> Option<(&str, u64)> {
-        let (range, name) = self.modules[..self.modules.partition_point(|(range, _)| range.start <= addr)].last()?;
+        let (range, name) = self.modules[..self
+            .modules
+            .partition_point(|(range, _)| range.start <= addr)]
+            .last()?;
         range.contains(&addr).then(|| (*name, addr - range.start))
     }
 
@@ -98,7 +114,11 @@ impl<'t> Space<'t> {
     fn is_free_link(&self, header: Header, data: &[u64]) -> bool {
         let (addr, page) = (header.addr(), header.addr() >> 12);
         let next = data.first().map_or(1, |link| link ^ page);
-        let is_near = if addr >> 32 == 0 { self.is_in_low_heap(next) } else { next.abs_diff(addr) < 1 << 30 };
+        let is_near = if addr >> 32 == 0 {
+            self.is_in_low_heap(next)
+        } else {
+            next.abs_diff(addr) < 1 << 30
+        };
         page != 0 && (addr | next).is_multiple_of(16) && (next == 0 || is_near)
     }
 
@@ -113,7 +133,11 @@ impl<'t> Spaces<'t> {
         let processes = Some(tasks.map(|task| task.process));
         if self.processes != processes {
             let sides = [GOOD, BAD].map(|side| Space::new(traces[side], tasks[side]));
-            *self = Spaces { processes, sides, ..Spaces::default() };
+            *self = Spaces {
+                processes,
+                sides,
+                ..Spaces::default()
+            };
         }
     }
 
@@ -169,8 +193,11 @@ impl<'t> Spaces<'t> {
         if let (Some(good), Some(bad)) = (good.module(words[GOOD]), bad.module(words[BAD])) {
             return good.1 == bad.1;
         }
-        let is_text =
-            |word: &u64| word.to_le_bytes()[..6].iter().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t'));
+        let is_text = |word: &u64| {
+            word.to_le_bytes()[..6]
+                .iter()
+                .all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t'))
+        };
         let is_likely = words.iter().all(|word| RANDOMISED.contains(word))
             && words[GOOD].abs_diff(words[BAD]) >= FAR
             && !words.iter().all(is_text)
@@ -185,25 +212,33 @@ impl<'t> Spaces<'t> {
             mappings.iter().any(|range| range.start >> 32 == word >> 32)
         };
         good as u32 == bad as u32 && is_top(GOOD, good) && is_top(BAD, bad)
-            || good >> 32 == bad >> 32 && self.are_addresses([good, bad].map(|word| word & 0xffff_ffff))
+            || good >> 32 == bad >> 32
+                && self.are_addresses([good, bad].map(|word| word & 0xffff_ffff))
     }
 
     /// Whether both lie in modules, where `are_addresses` wants them at the same offset.
     pub fn are_static(&self, words: [u64; 2]) -> bool {
-        [GOOD, BAD].iter().all(|&side| words[side] >> 32 != 0 && self.sides[side].module(words[side]).is_some())
+        [GOOD, BAD]
+            .iter()
+            .all(|&side| words[side] >> 32 != 0 && self.sides[side].module(words[side]).is_some())
     }
 
     pub fn differing(&self, good: &[u64], bad: &[u64], masks: bool) -> Words {
-        let mut words = Words { reshaped: good.len() != bad.len(), ..Words::default() };
+        let mut words = Words {
+            reshaped: good.len() != bad.len(),
+            ..Words::default()
+        };
         for ((start, good_head, good), (_, bad_head, bad)) in chunks(good).zip(chunks(bad)) {
             words.reshaped |= shape(good_head.0) != shape(bad_head.0);
-            let is_freed =
-                self.sides[GOOD].is_free_link(good_head, good) && self.sides[BAD].is_free_link(bad_head, bad);
+            let is_freed = self.sides[GOOD].is_free_link(good_head, good)
+                && self.sides[BAD].is_free_link(bad_head, bad);
             words.freed.extend(is_freed.then_some(good_head.addr()));
             for index in 0..good.len().max(bad.len()) {
                 let pair = [good, bad].map(|data| data.get(index).copied().unwrap_or(0));
                 if pair[GOOD] == pair[BAD] {
-                } else if masks && (is_freed && index < 2 || self.are_addresses(pair) || self.are_halves(pair)) {
+                } else if masks
+                    && (is_freed && index < 2 || self.are_addresses(pair) || self.are_halves(pair))
+                {
                     words.addresses.push(pair);
                 } else {
                     words.others.push((start + index, pair));
@@ -228,7 +263,9 @@ fn merge(ranges: &mut Vec<Range<u64>>) {
 
 /// A pointer may point just past the end.
 fn holds(merged: &[Range<u64>], addr: u64) -> bool {
-    merged[..merged.partition_point(|range| range.start <= addr)].last().is_some_and(|range| addr <= range.end)
+    merged[..merged.partition_point(|range| range.start <= addr)]
+        .last()
+        .is_some_and(|range| addr <= range.end)
 }
 
 /// A header without its address.

@@ -59,7 +59,12 @@ impl Flags {
             self.statistics,
             self.avoid_wraps,
         ];
-        let marks = [&self.start_delete, &self.end_delete, &self.start_insert, &self.end_insert];
+        let marks = [
+            &self.start_delete,
+            &self.end_delete,
+            &self.start_insert,
+            &self.end_insert,
+        ];
         switches.contains(&true) || marks.iter().any(|mark| mark.is_some()) || !self.mask.is_empty()
     }
 }

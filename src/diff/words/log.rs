@@ -19,7 +19,8 @@ const WINDOWS_1252: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}
 
 /// Control sequences such as colours, titles and links, and choices of character set.
 static TERMINAL_CODES: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B])").expect("a valid pattern")
+    Regex::new(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B])")
+        .expect("a valid pattern")
 });
 
 #[derive(Debug, thiserror::Error)]
@@ -48,9 +49,16 @@ pub struct Log {
 impl Log {
     /// `source` may be a pipe.
     pub fn read(name: &str, source: impl Read) -> Result<Log, LogError> {
-        let bytes = read_text(source, MAX_BYTES).map_err(|source| LogError::Read { name: name.to_owned(), source })?;
-        let log = bytes.and_then(decode).and_then(|text| Log::new(name, cleaned(text)));
-        match log.ok_or_else(|| LogError::TooLong { name: name.to_owned() })? {
+        let bytes = read_text(source, MAX_BYTES).map_err(|source| LogError::Read {
+            name: name.to_owned(),
+            source,
+        })?;
+        let log = bytes
+            .and_then(decode)
+            .and_then(|text| Log::new(name, cleaned(text)));
+        match log.ok_or_else(|| LogError::TooLong {
+            name: name.to_owned(),
+        })? {
             log if log.text.lines().any(|line| line.len() > MAX_LINE_BYTES) => {
                 Err(LogError::LongLine { name: log.name })
             }
@@ -60,10 +68,15 @@ impl Log {
 
     /// `None` if the text is too long.
     pub(super) fn new(name: &str, text: String) -> Option<Log> {
-        let words =
-            || text.as_bytes().split(|byte| matches!(byte, b' ' | b'\t'..=b'\r')).filter(|word| !word.is_empty());
-        (text.len() as u64 <= MAX_BYTES && words().nth(MAX_WORDS).is_none())
-            .then(|| Log { name: name.to_owned(), text })
+        let words = || {
+            text.as_bytes()
+                .split(|byte| matches!(byte, b' ' | b'\t'..=b'\r'))
+                .filter(|word| !word.is_empty())
+        };
+        (text.len() as u64 <= MAX_BYTES && words().nth(MAX_WORDS).is_none()).then(|| Log {
+            name: name.to_owned(),
+            text,
+        })
     }
 }
 
@@ -73,7 +86,10 @@ fn cleaned(mut text: String) -> String {
         text = plain;
     }
     let mut cleaned = String::with_capacity(text.len() + 1);
-    for part in text.split_terminator('\n').flat_map(|line| line.trim_end_matches('\r').split('\r')) {
+    for part in text
+        .split_terminator('\n')
+        .flat_map(|line| line.trim_end_matches('\r').split('\r'))
+    {
         cleaned.extend([part, "\n"]);
     }
     cleaned
@@ -89,7 +105,12 @@ fn decode(bytes: Vec<u8>) -> Option<String> {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         text.push_str(chunk.valid());
-        text.extend(chunk.invalid().iter().map(|&byte| high[usize::from(byte & 0x7f)]));
+        text.extend(
+            chunk
+                .invalid()
+                .iter()
+                .map(|&byte| high[usize::from(byte & 0x7f)]),
+        );
         if text.len() as u64 > MAX_BYTES {
             return None;
         }

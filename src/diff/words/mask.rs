@@ -63,7 +63,9 @@ impl<'a> Words<'a> {
 
     /// The white space before a word, or before the end of the text.
     pub fn space_before(&self, index: usize) -> &'a str {
-        let start = index.checked_sub(1).map_or(0, |previous| self.spans[previous].end as usize);
+        let start = index
+            .checked_sub(1)
+            .map_or(0, |previous| self.spans[previous].end as usize);
         &self.log.text[start..self.start(index)]
     }
 
@@ -72,14 +74,17 @@ impl<'a> Words<'a> {
         let (mut offset, mut line) = (0, 1);
         move |index| {
             let start = self.start(index).min(self.log.text.len().saturating_sub(1));
-            line += memchr::memchr_iter(b'\n', &self.log.text.as_bytes()[offset..start]).count() as u32;
+            line +=
+                memchr::memchr_iter(b'\n', &self.log.text.as_bytes()[offset..start]).count() as u32;
             offset = start;
             line
         }
     }
 
     fn start(&self, index: usize) -> usize {
-        self.spans.get(index).map_or(self.log.text.len(), |span| span.start as usize)
+        self.spans
+            .get(index)
+            .map_or(self.log.text.len(), |span| span.start as usize)
     }
 }
 
@@ -97,12 +102,19 @@ pub struct Masks<'a> {
 
 impl<'a> Masks<'a> {
     pub fn learn(logs: [&Log; 2], flags: &'a Flags) -> Masks<'a> {
-        let mut masks = Masks { flags, pids: FxHashSet::default(), first_column_is_pid: false };
+        let mut masks = Masks {
+            flags,
+            pids: FxHashSet::default(),
+            first_column_is_pid: false,
+        };
         if flags.no_mask {
             return masks;
         }
         let survey = |log: &Log| {
-            let named = log.text.lines().flat_map(|line| named_pids(line).filter_map(|span| line[span].parse().ok()));
+            let named = log
+                .text
+                .lines()
+                .flat_map(|line| named_pids(line).filter_map(|span| line[span].parse().ok()));
             (named.collect::<FxHashSet<u64>>(), pid_column(log))
         };
         let (good, bad) = rayon::join(|| survey(logs[0]), || survey(logs[1]));
@@ -119,7 +131,12 @@ impl<'a> Masks<'a> {
     }
 
     pub fn split<'l>(&self, log: &'l Log) -> Words<'l> {
-        let mut words = Words { log, spans: Vec::new(), keys: Vec::new(), masked: Vec::new() };
+        let mut words = Words {
+            log,
+            spans: Vec::new(),
+            keys: Vec::new(),
+            masked: Vec::new(),
+        };
         let mut offset = 0;
         for line in log.text.split_terminator('\n') {
             self.split_line(line, offset, &mut words);
@@ -148,7 +165,9 @@ impl<'a> Masks<'a> {
                 }
             }
             if at > start {
-                words.spans.push((offset + start) as u32..(offset + at) as u32);
+                words
+                    .spans
+                    .push((offset + start) as u32..(offset + at) as u32);
                 words.keys.push(self.hash(&key));
                 words.masked.push(rule);
             }
@@ -158,29 +177,56 @@ impl<'a> Masks<'a> {
 
     fn hash(&self, key: &[u8]) -> u64 {
         if self.flags.ignore_case {
-            return xxhash_rust::xxh3::xxh3_64(String::from_utf8_lossy(key).to_lowercase().as_bytes());
+            return xxhash_rust::xxh3::xxh3_64(
+                String::from_utf8_lossy(key).to_lowercase().as_bytes(),
+            );
         }
         xxhash_rust::xxh3::xxh3_64(key)
     }
 
     /// In order of their starts; they may overlap.
     fn masks_in(&self, line: &str) -> Vec<Masked> {
-        let own = self.flags.mask.iter().flat_map(|mask| mask.find_iter(line)).filter(|found| !found.is_empty());
-        let mut masks: Vec<_> = own.map(|found| Masked { span: found.range(), rule: Noise::Unstable }).collect();
+        let own = self
+            .flags
+            .mask
+            .iter()
+            .flat_map(|mask| mask.find_iter(line))
+            .filter(|found| !found.is_empty());
+        let mut masks: Vec<_> = own
+            .map(|found| Masked {
+                span: found.range(),
+                rule: Noise::Unstable,
+            })
+            .collect();
         if !self.flags.no_mask {
-            let column = first_column(line).filter(|_| self.first_column_is_pid).map(|(span, _)| span);
-            masks.extend(named_pids(line).chain(column).map(|span| Masked { span, rule: Noise::Pid }));
-            masks.extend(tokens(line).filter_map(|span| self.mask_number(&line[span.clone()], span)));
+            let column = first_column(line)
+                .filter(|_| self.first_column_is_pid)
+                .map(|(span, _)| span);
+            masks.extend(named_pids(line).chain(column).map(|span| Masked {
+                span,
+                rule: Noise::Pid,
+            }));
+            masks.extend(
+                tokens(line).filter_map(|span| self.mask_number(&line[span.clone()], span)),
+            );
         }
         masks.sort_by_key(|mask| (mask.span.start, std::cmp::Reverse(mask.span.end)));
         masks
     }
 
     fn mask_number(&self, token: &str, span: Range<usize>) -> Option<Masked> {
-        let pointer = |span| Some(Masked { span, rule: Noise::Pointer });
+        let pointer = |span| {
+            Some(Masked {
+                span,
+                rule: Noise::Pointer,
+            })
+        };
         if let Ok(number) = token.parse::<u64>() {
             if self.pids.contains(&number) {
-                return Some(Masked { span, rule: Noise::Pid });
+                return Some(Masked {
+                    span,
+                    rule: Noise::Pid,
+                });
             } else if RANDOMISED.contains(&number) {
                 return pointer(span);
             }
@@ -193,7 +239,8 @@ impl<'a> Masks<'a> {
             return pointer(span);
         }
         // Flags and sizes are in this range too, but have few bits set, or are not aligned as a block of memory is.
-        let is_block = number.is_multiple_of(16) && !number.is_multiple_of(0x1000) && number.count_ones() > 4;
+        let is_block =
+            number.is_multiple_of(16) && !number.is_multiple_of(0x1000) && number.count_ones() > 4;
         if prefixed.is_some() && LOW_HEAP.contains(&number) && is_block {
             pointer(span.start..span.end - 3)
         } else {
@@ -205,35 +252,59 @@ impl<'a> Masks<'a> {
 /// The runs of letters and digits.
 fn tokens(line: &str) -> impl Iterator<Item = Range<usize>> {
     let mut at = 0;
-    line.as_bytes().split(|byte| !byte.is_ascii_alphanumeric()).filter_map(move |token| {
-        let span = at..at + token.len();
-        at = span.end + 1;
-        (!token.is_empty()).then_some(span)
-    })
+    line.as_bytes()
+        .split(|byte| !byte.is_ascii_alphanumeric())
+        .filter_map(move |token| {
+            let span = at..at + token.len();
+            at = span.end + 1;
+            (!token.is_empty()).then_some(span)
+        })
 }
 
 fn named_pids(line: &str) -> impl Iterator<Item = Range<usize>> {
     // Most lines name none, and asking that alone allocates nothing.
-    let matches = NAMED_PID.is_match(line).then(|| NAMED_PID.captures_iter(line));
-    let groups = matches.into_iter().flatten().filter_map(|found| found.iter().skip(1).flatten().next());
-    groups.filter(|group| group.as_str().parse().is_ok_and(|pid| PIDS.contains(&pid))).map(|group| group.range())
+    let matches = NAMED_PID
+        .is_match(line)
+        .then(|| NAMED_PID.captures_iter(line));
+    let groups = matches
+        .into_iter()
+        .flatten()
+        .filter_map(|found| found.iter().skip(1).flatten().next());
+    groups
+        .filter(|group| group.as_str().parse().is_ok_and(|pid| PIDS.contains(&pid)))
+        .map(|group| group.range())
 }
 
 /// The number that opens the line, perhaps in brackets, if it could be a pid and more follows.
 fn first_column(line: &str) -> Option<(Range<usize>, u64)> {
     let span = tokens(line).next()?;
-    let (before, after) = (line[..span.start].trim_start(), line[span.end..].trim_start_matches([']', ':']));
-    let stands_alone = matches!(before, "" | "[") && after.starts_with([' ', '\t']) && !after.trim().is_empty();
-    let number = line[span.clone()].parse().ok().filter(|number| stands_alone && PIDS.contains(number))?;
+    let (before, after) = (
+        line[..span.start].trim_start(),
+        line[span.end..].trim_start_matches([']', ':']),
+    );
+    let stands_alone =
+        matches!(before, "" | "[") && after.starts_with([' ', '\t']) && !after.trim().is_empty();
+    let number = line[span.clone()]
+        .parse()
+        .ok()
+        .filter(|number| stands_alone && PIDS.contains(number))?;
     Some((span, number))
 }
 
 /// The numbers in the first column, if most lines have one and they repeat as pids do.
 fn pid_column(log: &Log) -> Option<FxHashSet<u64>> {
     let mut counts = FxHashMap::<u64, usize>::default();
-    log.text.lines().filter_map(first_column).for_each(|(_, number)| *counts.entry(number).or_default() += 1);
+    log.text
+        .lines()
+        .filter_map(first_column)
+        .for_each(|(_, number)| *counts.entry(number).or_default() += 1);
     let numbered: usize = counts.values().sum();
-    let repeats = if counts.keys().all(|&number| number >= DISTINCTIVE_PID) { 2 } else { 5 };
-    let is_column = 2 * numbered >= log.text.lines().count() && numbered >= repeats * counts.len().max(1);
+    let repeats = if counts.keys().all(|&number| number >= DISTINCTIVE_PID) {
+        2
+    } else {
+        5
+    };
+    let is_column =
+        2 * numbered >= log.text.lines().count() && numbered >= repeats * counts.len().max(1);
     is_column.then(|| counts.into_keys().collect())
 }

@@ -43,28 +43,50 @@ pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &Flags) -> Result<Compari
     let masks = Masks::learn([good, bad], flags);
     let (mut good, mut bad) = rayon::join(|| masks.split(good), || masks.split(bad));
     if !variety::reduce([&mut good.keys, &mut bad.keys], log::MAX_DISTINCT_WORDS) {
-        return Err(LogError::TooVaried { names: [&good, &bad].map(|words| words.log.name.clone()) });
+        return Err(LogError::TooVaried {
+            names: [&good, &bad].map(|words| words.log.name.clone()),
+        });
     }
     let deadline = Instant::now() + DEADLINE;
-    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &good.keys, &bad.keys, Some(deadline));
+    let ops = similar::capture_diff_slices_deadline(
+        Algorithm::Myers,
+        &good.keys,
+        &bad.keys,
+        Some(deadline),
+    );
     let is_coarse = Instant::now() >= deadline;
     let (mut changes, mut set_aside) = (Vec::<Change>::new(), BTreeMap::new());
     let (mut at_good, mut at_bad) = (0, 0);
     for op in ops {
-        let change =
-            Change { good: at_good..at_good + op.old_range().len(), bad: at_bad..at_bad + op.new_range().len() };
+        let change = Change {
+            good: at_good..at_good + op.old_range().len(),
+            bad: at_bad..at_bad + op.new_range().len(),
+        };
         (at_good, at_bad) = (change.good.end, change.bad.end);
         match changes.last_mut() {
             _ if op.tag() == DiffTag::Equal => {
-                let unequal = change.good.zip(change.bad).filter(|&(a, b)| good.word(a) != bad.word(b));
-                unequal.filter_map(|(a, _)| good.masked[a]).for_each(|rule| *set_aside.entry(rule).or_default() += 1);
+                let unequal = change
+                    .good
+                    .zip(change.bad)
+                    .filter(|&(a, b)| good.word(a) != bad.word(b));
+                unequal
+                    .filter_map(|(a, _)| good.masked[a])
+                    .for_each(|rule| *set_aside.entry(rule).or_default() += 1);
             }
-            Some(last) if last.good.end == change.good.start => (last.good.end, last.bad.end) = (at_good, at_bad),
+            Some(last) if last.good.end == change.good.start => {
+                (last.good.end, last.bad.end) = (at_good, at_bad)
+            }
             _ => changes.push(change),
         }
     }
     let changes = joined(changes, &good.keys, &bad.keys);
-    Ok(Comparison { good, bad, changes, set_aside, is_coarse })
+    Ok(Comparison {
+        good,
+        bad,
+        changes,
+        set_aside,
+        is_coarse,
+    })
 }
 
 /// Words that repeat let an insertion or a deletion stand in several places. Like `wdiff`, we put it next to another
@@ -83,10 +105,17 @@ fn joined(changes: Vec<Change>, good: &[u64], bad: &[u64]) -> Vec<Change> {
             continue;
         };
         let gap = change.good.start - last.good.end;
-        if one_sided(&change).is_some_and(|(keys, at)| keys[at.start - gap..at.start] == keys[at.end - gap..at.end]) {
+        if one_sided(&change)
+            .is_some_and(|(keys, at)| keys[at.start - gap..at.start] == keys[at.end - gap..at.end])
+        {
             (last.good.end, last.bad.end) = (change.good.end - gap, change.bad.end - gap);
-        } else if one_sided(last).is_some_and(|(keys, at)| keys[at.start..][..gap] == keys[at.end..][..gap]) {
-            *last = Change { good: last.good.start + gap..change.good.end, bad: last.bad.start + gap..change.bad.end };
+        } else if one_sided(last)
+            .is_some_and(|(keys, at)| keys[at.start..][..gap] == keys[at.end..][..gap])
+        {
+            *last = Change {
+                good: last.good.start + gap..change.good.end,
+                bad: last.bad.start + gap..change.bad.end,
+            };
         } else {
             joined.push(change);
         }
@@ -101,37 +130,56 @@ impl Comparison<'_> {
 
     /// What the reader must know about the result.
     pub fn caveat(&self) -> Option<&'static str> {
-        self.is_coarse.then_some("the texts have so little in common that some equal words are shown as changed")
+        self.is_coarse.then_some(
+            "the texts have so little in common that some equal words are shown as changed",
+        )
     }
 
     /// The changes in order, as findings at lines of the good text.
     pub fn report(&self) -> Report {
         let mut caveats: Vec<String> = self.caveat().into_iter().map(String::from).collect();
         if self.changes.len() > MAX_FINDINGS {
-            caveats.push(format!("only the first {MAX_FINDINGS} of {} changes are listed", self.changes.len()));
+            caveats.push(format!(
+                "only the first {MAX_FINDINGS} of {} changes are listed",
+                self.changes.len()
+            ));
         }
         let (mut good_line, mut bad_line) = (self.good.line_counter(), self.bad.line_counter());
-        let findings = self.changes.iter().take(MAX_FINDINGS).map(|change| Finding {
-            kind: if change.good.is_empty() || change.bad.is_empty() { FindingKind::Flow } else { FindingKind::Value },
-            location: Some(Location {
-                file: self.good.log.name.clone(),
-                line: good_line(change.good.start),
-                ..Location::default()
-            }),
-            bad_line: Some(bad_line(change.bad.start)),
-            variable: None,
-            good: self.good.stretch(change.good.clone()).to_owned(),
-            bad: self.bad.stretch(change.bad.clone()).to_owned(),
-            detail: None,
-            stack: Vec::new(),
-            task: String::new(),
-            count: 1,
-            roles: Vec::new(),
-            follows: None,
-            position: Position::default(),
-        });
+        let findings = self
+            .changes
+            .iter()
+            .take(MAX_FINDINGS)
+            .map(|change| Finding {
+                kind: if change.good.is_empty() || change.bad.is_empty() {
+                    FindingKind::Flow
+                } else {
+                    FindingKind::Value
+                },
+                location: Some(Location {
+                    file: self.good.log.name.clone(),
+                    line: good_line(change.good.start),
+                    ..Location::default()
+                }),
+                bad_line: Some(bad_line(change.bad.start)),
+                variable: None,
+                good: self.good.stretch(change.good.clone()).to_owned(),
+                bad: self.bad.stretch(change.bad.clone()).to_owned(),
+                detail: None,
+                stack: Vec::new(),
+                task: String::new(),
+                count: 1,
+                roles: Vec::new(),
+                follows: None,
+                position: Position::default(),
+            });
         let findings = findings.collect();
-        Report { diverged: self.differs(), findings, set_aside: self.set_aside.clone(), caveats, ..Report::default() }
+        Report {
+            diverged: self.differs(),
+            findings,
+            set_aside: self.set_aside.clone(),
+            caveats,
+            ..Report::default()
+        }
     }
 }
 
@@ -141,10 +189,22 @@ pub fn fuzz(data: &[u8]) {
     let (good, bad) = data.split_at(data.len() / 2);
     let [good, bad] = [good, bad].map(|bytes| Log::read("log", bytes).expect("it is short"));
     let flags = Flags::default();
-    assert!(!compare(&good, &good, &flags).expect("it is short").differs());
-    let (comparison, mut shown) = (compare(&good, &bad, &flags).expect("it is short"), Vec::new());
-    comparison.write(&mut shown, &flags).expect("a vector takes any write");
-    assert_eq!(comparison.report().findings.is_empty(), !comparison.differs());
+    assert!(
+        !compare(&good, &good, &flags)
+            .expect("it is short")
+            .differs()
+    );
+    let (comparison, mut shown) = (
+        compare(&good, &bad, &flags).expect("it is short"),
+        Vec::new(),
+    );
+    comparison
+        .write(&mut shown, &flags)
+        .expect("a vector takes any write");
+    assert_eq!(
+        comparison.report().findings.is_empty(),
+        !comparison.differs()
+    );
 }
 
 #[cfg(test)]
@@ -166,7 +226,10 @@ mod tests {
             b"\xff\xfe",
             b"\xc3",
         ];
-        prop_oneof![prop::sample::select(known).prop_map(<[u8]>::to_vec), prop::collection::vec(any::<u8>(), 0..4)]
+        prop_oneof![
+            prop::sample::select(known).prop_map(<[u8]>::to_vec),
+            prop::collection::vec(any::<u8>(), 0..4)
+        ]
     }
 
     proptest! {

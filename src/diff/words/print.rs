@@ -24,8 +24,18 @@ impl Comparison<'_> {
             self.write_words(out, flags)?;
         }
         if flags.statistics {
-            write_statistics(out, &self.good, "deleted", self.changes.iter().map(|c| (c.good.len(), c.bad.len())))?;
-            write_statistics(out, &self.bad, "inserted", self.changes.iter().map(|c| (c.bad.len(), c.good.len())))?;
+            write_statistics(
+                out,
+                &self.good,
+                "deleted",
+                self.changes.iter().map(|c| (c.good.len(), c.bad.len())),
+            )?;
+            write_statistics(
+                out,
+                &self.bad,
+                "inserted",
+                self.changes.iter().map(|c| (c.bad.len(), c.good.len())),
+            )?;
         }
         Ok(())
     }
@@ -70,12 +80,20 @@ impl Emphasis<'_> {
             (&flags.start_insert, "{+"),
             (&flags.end_insert, "+}"),
         ];
-        let [w, x, y, z] = marks.map(|(chosen, usual)| if is_alone { "" } else { chosen.as_deref().unwrap_or(usual) });
-        [(w, x, Style::new().red()), (y, z, Style::new().green())].map(|(open, close, style)| Emphasis {
-            open,
-            close,
-            style,
-            each_line: flags.avoid_wraps,
+        let [w, x, y, z] = marks.map(|(chosen, usual)| {
+            if is_alone {
+                ""
+            } else {
+                chosen.as_deref().unwrap_or(usual)
+            }
+        });
+        [(w, x, Style::new().red()), (y, z, Style::new().green())].map(|(open, close, style)| {
+            Emphasis {
+                open,
+                close,
+                style,
+                each_line: flags.avoid_wraps,
+            }
         })
     }
 
@@ -87,7 +105,14 @@ impl Emphasis<'_> {
         if self.each_line {
             text = text.replace('\n', &format!("{}\n{}", self.close, self.open));
         }
-        write!(out, "{}{}{}{}", words.space_before(range.start), self.open, text.style(self.style), self.close)
+        write!(
+            out,
+            "{}{}{}{}",
+            words.space_before(range.start),
+            self.open,
+            text.style(self.style),
+            self.close
+        )
     }
 }
 
@@ -95,7 +120,12 @@ fn write_plain(out: &mut dyn Write, words: &Words, range: Range<usize>) -> io::R
     if range.is_empty() {
         return Ok(());
     }
-    write!(out, "{}{}", words.space_before(range.start), escaped_lines(words.stretch(range)))
+    write!(
+        out,
+        "{}{}",
+        words.space_before(range.start),
+        escaped_lines(words.stretch(range))
+    )
 }
 
 /// `changes` has, for each change, the number of words in this text and in the other.
@@ -106,14 +136,27 @@ fn write_statistics(
     changes: impl Iterator<Item = (usize, usize)>,
 ) -> io::Result<()> {
     let total = words.keys.len();
-    write!(out, "{}: {total} word{}", words.log.name, if total == 1 { "" } else { "s" })?;
+    write!(
+        out,
+        "{}: {total} word{}",
+        words.log.name,
+        if total == 1 { "" } else { "s" }
+    )?;
     if total > 0 {
         let (mut alone, mut changed) = (0, 0);
         for (here, there) in changes {
             *(if there == 0 { &mut alone } else { &mut changed }) += here;
         }
-        for (count, label) in [(total - alone - changed, "common"), (alone, verb), (changed, "changed")] {
-            write!(out, "  {count} {:.0}% {label}", count as f64 * 100.0 / total as f64)?;
+        for (count, label) in [
+            (total - alone - changed, "common"),
+            (alone, verb),
+            (changed, "changed"),
+        ] {
+            write!(
+                out,
+                "  {count} {:.0}% {label}",
+                count as f64 * 100.0 / total as f64
+            )?;
         }
     }
     writeln!(out)

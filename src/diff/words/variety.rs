@@ -17,13 +17,20 @@ pub fn reduce([good, bad]: [&mut [u64]; 2], limit: usize) -> bool {
     merge_unshared(good, bad, 0);
     merge_unshared(bad, good, 1);
     let mut seen = FxHashSet::default();
-    good.iter().chain(&*bad).filter(|&&key| seen.insert(key)).nth(limit).is_none()
+    good.iter()
+        .chain(&*bad)
+        .filter(|&&key| seen.insert(key))
+        .nth(limit)
+        .is_none()
 }
 
 fn merge_unshared(keys: &mut [u64], others: &[u64], merged: u64) {
     let position = |key: u64| ((key % TABLE_BITS / 8) as usize, 1u8 << (key % 8));
     let mut table = vec![0u8; (TABLE_BITS / 8) as usize];
-    others.iter().map(|&key| position(key)).for_each(|(byte, bit)| table[byte] |= bit);
+    others
+        .iter()
+        .map(|&key| position(key))
+        .for_each(|(byte, bit)| table[byte] |= bit);
     for key in keys {
         let (byte, bit) = position(*key);
         if table[byte] & bit == 0 {

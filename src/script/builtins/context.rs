@@ -40,12 +40,23 @@ pub const TABLE: &[Builtin] = &[
 ];
 
 fn id(call: &Call, pick: fn(&Ids) -> u32) -> Outcome {
-    Ok(pick(call.event.process.context.ids.as_ref().ok_or("the ids of this process are not known")?).into())
+    Ok(pick(
+        call.event
+            .process
+            .context
+            .ids
+            .as_ref()
+            .ok_or("the ids of this process are not known")?,
+    )
+    .into())
 }
 
 fn arguments(call: &mut Call, first: i64, last: i64, between: &[u8]) -> Outcome {
     let all = call.event.process.context.arguments.iter();
-    let chosen: Vec<&[u8]> =
-        all.take((last as usize).saturating_add(1)).skip(first as usize).map(|it| &it[..]).collect();
+    let chosen: Vec<&[u8]> = all
+        .take((last as usize).saturating_add(1))
+        .skip(first as usize)
+        .map(|it| &it[..])
+        .collect();
     call.string(chosen.join(between))
 }

@@ -10,7 +10,8 @@ const TEXT: Capture = Capture::Text { bounded: false };
 const BOUNDED_TEXT: Capture = Capture::Text { bounded: true };
 
 /// What `%m` and `%M` print.
-pub static MEMORY: Builtin = builtin("%m:string(address:long, length:long)", "", buffer).captures(Capture::Bytes);
+pub static MEMORY: Builtin =
+    builtin("%m:string(address:long, length:long)", "", buffer).captures(Capture::Bytes);
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
@@ -76,17 +77,28 @@ fn number_or_zero(call: &mut Call) -> Outcome {
 }
 
 fn number_or_warn(call: &mut Call) -> Outcome {
-    call.captured().map_err(|why| warn(call, why)).or(Ok(Value::Long(0)))
+    call.captured()
+        .map_err(|why| warn(call, why))
+        .or(Ok(Value::Long(0)))
 }
 
 fn text(call: &mut Call) -> Outcome {
     let text = call.captured()?;
-    if text.text().len() < call.world.limits.string_len { Ok(text) } else { call.string(text.text()) }
+    if text.text().len() < call.world.limits.string_len {
+        Ok(text)
+    } else {
+        call.string(text.text())
+    }
 }
 
 /// The last argument if that is a string, or else "".
 fn fallback(call: &Call) -> Outcome {
-    Ok(call.arguments.last().filter(|last| matches!(last, Value::Text(_))).cloned().unwrap_or_else(|| "".into()))
+    Ok(call
+        .arguments
+        .last()
+        .filter(|last| matches!(last, Value::Text(_)))
+        .cloned()
+        .unwrap_or_else(|| "".into()))
 }
 
 fn text_or(call: &mut Call) -> Outcome {
@@ -94,12 +106,19 @@ fn text_or(call: &mut Call) -> Outcome {
 }
 
 fn text_or_warn(call: &mut Call) -> Outcome {
-    text(call).map_err(|why| warn(call, why)).or_else(|()| fallback(call))
+    text(call)
+        .map_err(|why| warn(call, why))
+        .or_else(|()| fallback(call))
 }
 
 fn quoted(call: &mut Call) -> Outcome {
     let most = call.world.limits.string_len as i64 - 1;
-    let width = call.arguments.get(2).map(Value::long).filter(|width| (1..most).contains(width)).unwrap_or(most);
+    let width = call
+        .arguments
+        .get(2)
+        .map(Value::long)
+        .filter(|width| (1..most).contains(width))
+        .unwrap_or(most);
     Ok(match call.captured() {
         Ok(bytes) => escaped_within(bytes.text(), width, true).into(),
         Err(_) => format!("{:#x}", call.long(0)).into(),
@@ -109,25 +128,43 @@ fn quoted(call: &mut Call) -> Outcome {
 fn buffer(call: &mut Call) -> Outcome {
     let bytes = call.captured()?;
     if (bytes.text().len() as i64) < call.long(1) {
-        return Err(format!("{} bytes are more than `-D MAXDUMP` allows", call.long(1)));
+        return Err(format!(
+            "{} bytes are more than `-D MAXDUMP` allows",
+            call.long(1)
+        ));
     }
     Ok(bytes)
 }
 
 fn dump(call: &mut Call) -> Outcome {
     let bytes = call.captured()?;
-    let mid_line = call.world.out.last().map_or(call.world.mid_line, |&last| last != b'\n');
+    let mid_line = call
+        .world
+        .out
+        .last()
+        .map_or(call.world.mid_line, |&last| last != b'\n');
     let mut text = String::from(if mid_line { "\n" } else { "" });
     text += "             0  1  2  3  4  5  6  7  8  9  a  b  c  d  e  f  0123456789abcdef\n";
     // Writing to a string cannot fail.
     for (index, row) in bytes.text().chunks(16).enumerate() {
         let hex: String = row.iter().map(|byte| format!("{byte:02x} ")).collect();
-        let ascii: String =
-            row.iter().map(|&byte| if matches!(byte, b' '..=b'~') { char::from(byte) } else { '.' }).collect();
+        let ascii: String = row
+            .iter()
+            .map(|&byte| {
+                if matches!(byte, b' '..=b'~') {
+                    char::from(byte)
+                } else {
+                    '.'
+                }
+            })
+            .collect();
         let _ = writeln!(text, "{:10x}: {hex:48} {ascii}", index * 16);
     }
     if let rest @ 1.. = call.long(1).saturating_sub(bytes.text().len() as i64) {
-        let _ = writeln!(text, "            and {rest} more bytes; raise the limit with -D MAXDUMP=N");
+        let _ = writeln!(
+            text,
+            "            and {rest} more bytes; raise the limit with -D MAXDUMP=N"
+        );
     }
     call.print(text)
 }

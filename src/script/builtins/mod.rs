@@ -80,7 +80,11 @@ pub enum Capture {
     Register(ChooseRegister),
 }
 
-const fn builtin(signature: &'static str, _doc: &'static str, run: fn(&mut Call) -> Outcome) -> Builtin {
+const fn builtin(
+    signature: &'static str,
+    _doc: &'static str,
+    run: fn(&mut Call) -> Outcome,
+) -> Builtin {
     Builtin {
         signature,
         #[cfg(test)]
@@ -150,7 +154,10 @@ impl<'a> Call<'a> {
 
     /// What the entry's `Capture` describes.
     fn captured(&self) -> Outcome {
-        self.event.read(self.read.expect("the entry declares a capture"), self.arguments)
+        self.event.read(
+            self.read.expect("the entry declares a capture"),
+            self.arguments,
+        )
     }
 
     /// A result that could be longer than `MAXSTRINGLEN` allows.

@@ -37,7 +37,10 @@ fn errno_name(number: u64) -> Option<String> {
 }
 
 pub fn result(base: i64, number: i64) -> String {
-    match (errno_name(number.unsigned_abs()).filter(|_| number < 0), base) {
+    match (
+        errno_name(number.unsigned_abs()).filter(|_| number < 0),
+        base,
+    ) {
         (Some(name), _) => format!("{number} ({name})"),
         (None, 2) => format!("{number:#x}"),
         (None, 3) if number != 0 => format!("0{number:o}"),
@@ -46,9 +49,18 @@ pub fn result(base: i64, number: i64) -> String {
 }
 
 fn duration<const DIGITS: usize>(call: &mut Call) -> Outcome {
-    let (sign, count) = (if call.long(0) < 0 { "-" } else { "" }, call.long(0).unsigned_abs());
+    let (sign, count) = (
+        if call.long(0) < 0 { "-" } else { "" },
+        call.long(0).unsigned_abs(),
+    );
     let second = 10u64.pow(DIGITS as u32);
-    Ok(format!("{sign}{}m{}.{:0DIGITS$}s", count / second / 60, count / second % 60, count % second).into())
+    Ok(format!(
+        "{sign}{}m{}.{:0DIGITS$}s",
+        count / second / 60,
+        count / second % 60,
+        count % second
+    )
+    .into())
 }
 
 fn size(bytes: i64) -> String {

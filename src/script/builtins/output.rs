@@ -91,9 +91,14 @@ fn change_depth(call: &mut Call, key: i32) -> (i64, u64) {
     let (delta, now) = (call.long(0), call.event.nanos);
     let (depth, since) = call.world.indents.remove(&key).unwrap_or((0, now));
     if depth.wrapping_add(delta) != 0 {
-        call.world.indents.insert(key, (depth.wrapping_add(delta), since));
+        call.world
+            .indents
+            .insert(key, (depth.wrapping_add(delta), since));
     }
-    (depth.saturating_add(delta.max(0)).max(1) - 1, now.saturating_sub(since) / 1000)
+    (
+        depth.saturating_add(delta.max(0)).max(1) - 1,
+        now.saturating_sub(since) / 1000,
+    )
 }
 
 fn indent(call: &mut Call, key: i32, who: &[u8]) -> Outcome {

@@ -46,25 +46,48 @@ fn the_page_is_current() {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, page()).unwrap();
     }
-    assert!(std::fs::read_to_string(path).unwrap() == page(), "run this test again with UPDATE_DOCS=1");
+    assert!(
+        std::fs::read_to_string(path).unwrap() == page(),
+        "run this test again with UPDATE_DOCS=1"
+    );
 }
 
 #[test]
 fn signatures_are_typed_and_distinct() {
     let mut seen = std::collections::HashSet::new();
     for builtin in all() {
-        assert!(builtin.parameters().all(|ty| ty != Type::Void), "{}", builtin.signature);
-        assert!(seen.insert((builtin.name(), builtin.parameters().count())), "{}", builtin.signature);
+        assert!(
+            builtin.parameters().all(|ty| ty != Type::Void),
+            "{}",
+            builtin.signature
+        );
+        assert!(
+            seen.insert((builtin.name(), builtin.parameters().count())),
+            "{}",
+            builtin.signature
+        );
     }
 }
 
 #[test]
 fn each_is_called_by_a_test_script() {
-    let scripts = glob::glob(&format!("{}/*/*.stp", glob::Pattern::escape(project("tests/scripts").to_str().unwrap())));
-    let text: String = scripts.unwrap().map(|path| std::fs::read_to_string(path.unwrap()).unwrap()).collect();
-    let words: std::collections::HashSet<&str> =
-        text.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_').collect();
-    let untested: Vec<_> =
-        all().map(|builtin| builtin.name()).filter(|name| !words.contains(&*format!("{name}("))).collect();
-    assert!(untested.is_empty(), "no script in tests/scripts calls {untested:?}");
+    let scripts = glob::glob(&format!(
+        "{}/*/*.stp",
+        glob::Pattern::escape(project("tests/scripts").to_str().unwrap())
+    ));
+    let text: String = scripts
+        .unwrap()
+        .map(|path| std::fs::read_to_string(path.unwrap()).unwrap())
+        .collect();
+    let words: std::collections::HashSet<&str> = text
+        .split_inclusive(|c: char| !c.is_alphanumeric() && c != '_')
+        .collect();
+    let untested: Vec<_> = all()
+        .map(|builtin| builtin.name())
+        .filter(|name| !words.contains(&*format!("{name}(")))
+        .collect();
+    assert!(
+        untested.is_empty(),
+        "no script in tests/scripts calls {untested:?}"
+    );
 }

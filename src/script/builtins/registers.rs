@@ -4,13 +4,23 @@ use super::{Builtin, Call, Capture, ChooseRegister, Outcome, builtin};
 use crate::code::Reg;
 use crate::script::value::{Value, quoted};
 
-const fn by_position(signature: &'static str, doc: &'static str, run: fn(&mut Call) -> Outcome) -> Builtin {
+const fn by_position(
+    signature: &'static str,
+    doc: &'static str,
+    run: fn(&mut Call) -> Outcome,
+) -> Builtin {
     builtin(signature, doc, run).captures(Capture::Register(argument))
 }
 
 /// A result that is narrower than its register is not that register's value, and must not be planned as such.
-const fn narrow_by_position(signature: &'static str, doc: &'static str, run: fn(&mut Call) -> Outcome) -> Builtin {
-    builtin(signature, doc, run).captures(Capture::Register(|arguments| Ok((argument(arguments)?.0, 4))))
+const fn narrow_by_position(
+    signature: &'static str,
+    doc: &'static str,
+    run: fn(&mut Call) -> Outcome,
+) -> Builtin {
+    builtin(signature, doc, run).captures(Capture::Register(|arguments| {
+        Ok((argument(arguments)?.0, 4))
+    }))
 }
 
 const RESULT: Capture = Capture::Register(|_| Ok((Reg::RAX, 8)));
@@ -42,7 +52,11 @@ pub const TABLE: &[Builtin] = &[
 /// The low `size` bytes of a number, extended to 64 bits.
 pub fn narrow(number: i64, size: u8, signed: bool) -> i64 {
     let unused = 64 - 8 * u32::from(size);
-    if signed { number << unused >> unused } else { ((number as u64) << unused >> unused) as i64 }
+    if signed {
+        number << unused >> unused
+    } else {
+        ((number as u64) << unused >> unused) as i64
+    }
 }
 
 fn whole(call: &mut Call) -> Outcome {
@@ -55,12 +69,16 @@ fn half<const SIGNED: bool>(call: &mut Call) -> Outcome {
 
 fn argument(arguments: &[Value]) -> Outcome<(Reg, u8)> {
     let reg = Reg::ARGUMENTS.get((arguments[0].long() as usize).wrapping_sub(1));
-    Ok((*reg.ok_or("only arguments 1 to 6 are in registers; name the others, as in `$seventh`")?, 8))
+    Ok((
+        *reg.ok_or("only arguments 1 to 6 are in registers; name the others, as in `$seventh`")?,
+        8,
+    ))
 }
 
 fn named(arguments: &[Value]) -> Outcome<(Reg, u8)> {
     let name = arguments[0].text();
-    (std::str::from_utf8(name).ok().and_then(register)).ok_or_else(|| format!("there is no register {}", quoted(name)))
+    (std::str::from_utf8(name).ok().and_then(register))
+        .ok_or_else(|| format!("there is no register {}", quoted(name)))
 }
 
 /// A general register or the pc by its name, such as `rax`, `esi` or `r8d`, and how many of its bytes that means.
@@ -68,9 +86,18 @@ fn register(name: &str) -> Option<(Reg, u8)> {
     const STEMS: [&str; 8] = ["ax", "dx", "cx", "bx", "si", "di", "bp", "sp"];
     let stem = |stem: &str| match stem {
         "ip" => Some(Reg::PC),
-        _ => STEMS.iter().position(|known| *known == stem).map(|index| Reg(index as u16)),
+        _ => STEMS
+            .iter()
+            .position(|known| *known == stem)
+            .map(|index| Reg(index as u16)),
     };
-    let numbered = |digits: &str| digits.parse().ok().filter(|number| (8..16).contains(number)).map(Reg);
+    let numbered = |digits: &str| {
+        digits
+            .parse()
+            .ok()
+            .filter(|number| (8..16).contains(number))
+            .map(Reg)
+    };
     match name.split_at_checked(1)? {
         ("r", rest) if rest.ends_with('d') => Some((numbered(rest.trim_end_matches('d'))?, 4)),
         ("r", rest) => Some((stem(rest).or_else(|| numbered(rest))?, 8)),

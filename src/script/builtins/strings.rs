@@ -46,15 +46,17 @@ fn group(call: &Call, index: i64) -> Outcome {
     if index as usize >= pattern.captures_len() {
         return Err(format!("the regular expression has no group {index}"));
     }
-    let found = pattern.captures(text.text()).and_then(|groups| groups.get(index as usize));
+    let found = pattern
+        .captures(text.text())
+        .and_then(|groups| groups.get(index as usize));
     Ok(found.map_or(&[][..], |found| found.as_bytes()).into())
 }
 
 fn replace(call: &mut Call) -> Outcome {
     let (mut rest, old, new) = (call.text(0), call.text(1), call.text(2));
     let mut replaced = Vec::new();
-    while let Some(at) =
-        memmem::find(rest, old).filter(|_| !old.is_empty() && replaced.len() < call.world.limits.string_len)
+    while let Some(at) = memmem::find(rest, old)
+        .filter(|_| !old.is_empty() && replaced.len() < call.world.limits.string_len)
     {
         replaced.extend([&rest[..at], new].concat());
         rest = &rest[at + old.len()..];
@@ -74,8 +76,14 @@ fn leading_number(text: &[u8], base: i64) -> i64 {
         (2..=36, _) => (base, text),
         _ => return 0,
     };
-    let digits = digits.iter().map_while(|&digit| char::from(digit).to_digit(base as u32));
-    digits.fold(0i64, |number, digit| number.wrapping_mul(base).wrapping_add(digit.into())).wrapping_mul(sign)
+    let digits = digits
+        .iter()
+        .map_while(|&digit| char::from(digit).to_digit(base as u32));
+    digits
+        .fold(0i64, |number, digit| {
+            number.wrapping_mul(base).wrapping_add(digit.into())
+        })
+        .wrapping_mul(sign)
 }
 
 fn tokenize(call: &mut Call, text: &[u8], separators: &[u8]) -> Outcome {
@@ -84,12 +92,18 @@ fn tokenize(call: &mut Call, text: &[u8], separators: &[u8]) -> Outcome {
         *left = text.iter().rev().copied().collect();
     }
     let bytes = std::iter::from_fn(|| left.pop()).skip_while(|byte| separators.contains(byte));
-    Ok(bytes.take_while(|byte| !separators.contains(byte)).collect::<Vec<u8>>().into())
+    Ok(bytes
+        .take_while(|byte| !separators.contains(byte))
+        .collect::<Vec<u8>>()
+        .into())
 }
 
 /// An escape is never cut in two.
 pub fn escaped_within(text: &[u8], length: i64, quote: bool) -> Vec<u8> {
-    let length = usize::try_from(length).ok().filter(|&length| length > 0).unwrap_or(usize::MAX);
+    let length = usize::try_from(length)
+        .ok()
+        .filter(|&length| length > 0)
+        .unwrap_or(usize::MAX);
     let (mark, cut): (&[u8], &[u8]) = if quote { (b"\"", b"\"...") } else { (b"", b"") };
     let (mut out, mut fitting) = (mark.to_vec(), mark.len());
     for &byte in text {
@@ -98,5 +112,9 @@ pub fn escaped_within(text: &[u8], length: i64, quote: bool) -> Vec<u8> {
             fitting = out.len();
         }
     }
-    if out.len() + mark.len() <= length { [&out, mark].concat() } else { [&out[..fitting], cut].concat() }
+    if out.len() + mark.len() <= length {
+        [&out, mark].concat()
+    } else {
+        [&out[..fitting], cut].concat()
+    }
 }

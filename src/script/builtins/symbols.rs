@@ -5,7 +5,11 @@ use crate::script::bind::NO_THREAD;
 use crate::script::event::{Space, Waiting};
 use crate::script::value::Value;
 
-const fn unwinding(signature: &'static str, doc: &'static str, run: fn(&mut Call) -> Outcome) -> Builtin {
+const fn unwinding(
+    signature: &'static str,
+    doc: &'static str,
+    run: fn(&mut Call) -> Outcome,
+) -> Builtin {
     builtin(signature, doc, run).needs(Needs::Stop("a backtrace needs the thread's stack"))
 }
 
@@ -57,7 +61,10 @@ enum Style {
 
 fn backtrace(call: &Call) -> Outcome<Vec<u64>> {
     let thread = call.event.thread.ok_or(NO_THREAD)?;
-    let stack = crate::dwarf::backtrace(&Waiting(thread, call.event.space), call.world.limits.backtrace);
+    let stack = crate::dwarf::backtrace(
+        &Waiting(thread, call.event.space),
+        call.world.limits.backtrace,
+    );
     Ok(stack.into_iter().map(|addr| addr.0).collect())
 }
 
@@ -71,9 +78,10 @@ fn name(call: &Call, style: Style) -> Outcome {
 
 fn source(call: &Call, write: fn(&str, u32) -> String) -> Outcome {
     let addr = call.long(0) as u64;
-    Ok(Value::from(
-        line_at(call.event.space, addr).map_or_else(|| format!("{addr:#x}"), |(file, line)| write(&file, line)),
-    ))
+    Ok(Value::from(line_at(call.event.space, addr).map_or_else(
+        || format!("{addr:#x}"),
+        |(file, line)| write(&file, line),
+    )))
 }
 
 fn line_at(space: &Space, addr: u64) -> Option<(String, u32)> {
@@ -84,15 +92,26 @@ fn line_at(space: &Space, addr: u64) -> Option<(String, u32)> {
 
 fn saved(call: &Call) -> String {
     let text = String::from_utf8_lossy(call.text(0));
-    let stack = text.split_whitespace().filter_map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
+    let stack = text
+        .split_whitespace()
+        .filter_map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
     lines(call, &stack.collect::<Vec<_>>(), Style::Full)
 }
 
 fn lines(call: &Call, stack: &[u64], style: Style) -> String {
     let line = |(level, &addr): (usize, &u64)| {
         // A return address can lie past the end of the line, and even of the function, that made the call.
-        let text = describe_within(call.event.space, addr, addr.wrapping_sub(u64::from(level > 0)), style);
-        if matches!(style, Style::Full | Style::Source) { format!(" {addr:#x} : {text}\n") } else { text + "\n" }
+        let text = describe_within(
+            call.event.space,
+            addr,
+            addr.wrapping_sub(u64::from(level > 0)),
+            style,
+        );
+        if matches!(style, Style::Full | Style::Source) {
+            format!(" {addr:#x} : {text}\n")
+        } else {
+            text + "\n"
+        }
     };
     stack.iter().enumerate().map(line).collect()
 }
@@ -103,21 +122,39 @@ fn describe(space: &Space, addr: u64, style: Style) -> String {
 
 /// Names `addr` by the symbol and the line around `within`.
 fn describe_within(space: &Space, addr: u64, within: u64, style: Style) -> String {
-    let Some(mapped) = space.at(within) else { return format!("{addr:#x}") };
-    let path = if style == Style::Simple { mapped.path.rsplit('/').next().unwrap_or_default() } else { &mapped.path };
-    let Some(symbol) = space.locate(within).and_then(|(module, within)| module.symbol_at(within)) else {
+    let Some(mapped) = space.at(within) else {
+        return format!("{addr:#x}");
+    };
+    let path = if style == Style::Simple {
+        mapped.path.rsplit('/').next().unwrap_or_default()
+    } else {
+        &mapped.path
+    };
+    let Some(symbol) = space
+        .locate(within)
+        .and_then(|(module, within)| module.symbol_at(within))
+    else {
         return match style {
             Style::Name | Style::Brief => format!("{addr:#x}"),
             _ => format!("{addr:#x} [{path}+{:#x}]", addr - mapped.range.start),
         };
     };
-    let (name, offset) = (&symbol.name, addr.wrapping_sub(symbol.addr.loaded_at(mapped.bias).0));
-    let source = (style == Style::Source).then(|| line_at(space, within)).flatten();
-    let source = source.map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
+    let (name, offset) = (
+        &symbol.name,
+        addr.wrapping_sub(symbol.addr.loaded_at(mapped.bias).0),
+    );
+    let source = (style == Style::Source)
+        .then(|| line_at(space, within))
+        .flatten();
+    let source = source
+        .map(|(file, line)| format!(" at {file}:{line}"))
+        .unwrap_or_default();
     match style {
         Style::Name => name.clone(),
         Style::Brief => format!("{name}+{offset:#x}"),
         Style::Simple => format!("{name}+{offset:#x} [{path}]"),
-        Style::Data | Style::Full | Style::Source => format!("{name}+{offset:#x}/{:#x}{source} [{path}]", symbol.size),
+        Style::Data | Style::Full | Style::Source => {
+            format!("{name}+{offset:#x}/{:#x}{source} [{path}]", symbol.size)
+        }
     }
 }

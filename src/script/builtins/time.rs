@@ -8,7 +8,11 @@ const MICRO: u64 = 1000;
 const MILLI: u64 = 1_000_000;
 const SECOND: u64 = 1_000_000_000;
 
-const fn clock(signature: &'static str, doc: &'static str, run: fn(&mut Call) -> Outcome) -> Builtin {
+const fn clock(
+    signature: &'static str,
+    doc: &'static str,
+    run: fn(&mut Call) -> Outcome,
+) -> Builtin {
     builtin(signature, doc, run).needs(Needs::Clock)
 }
 
@@ -50,8 +54,17 @@ fn monotonic<const UNIT: u64>(call: &mut Call) -> Outcome {
 }
 
 fn elapsed<const UNIT: u64>(call: &mut Call) -> Outcome {
-    let (total, since) = call.world.stopwatches.get(call.text(0)).copied().unwrap_or_default();
-    Ok((total.wrapping_add(since.map_or(0, |since| call.event.nanos.saturating_sub(since))) / UNIT).into())
+    let (total, since) = call
+        .world
+        .stopwatches
+        .get(call.text(0))
+        .copied()
+        .unwrap_or_default();
+    Ok(
+        (total.wrapping_add(since.map_or(0, |since| call.event.nanos.saturating_sub(since)))
+            / UNIT)
+            .into(),
+    )
 }
 
 fn stopwatch(call: &mut Call, runs: bool) -> Outcome {
@@ -68,18 +81,40 @@ fn date(seconds: i64) -> String {
     const DAYS_IN_400_YEARS: i64 = 146_097;
     let (days, time) = (seconds.div_euclid(86_400), seconds.rem_euclid(86_400));
     let weekday = ["Thu", "Fri", "Sat", "Sun", "Mon", "Tue", "Wed"][days.rem_euclid(7) as usize];
-    let (mut year, mut day) = (1970 + days.div_euclid(DAYS_IN_400_YEARS) * 400, days.rem_euclid(DAYS_IN_400_YEARS));
+    let (mut year, mut day) = (
+        1970 + days.div_euclid(DAYS_IN_400_YEARS) * 400,
+        days.rem_euclid(DAYS_IN_400_YEARS),
+    );
     let leap_days = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
     while day >= 365 + leap_days(year) {
         day -= 365 + leap_days(year);
         year += 1;
     }
-    let lengths = [31, 28 + leap_days(year), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
+    let lengths = [
+        31,
+        28 + leap_days(year),
+        31,
+        30,
+        31,
+        30,
+        31,
+        31,
+        30,
+        31,
+        30,
+        31,
+    ];
     let mut month = 0;
     while day >= lengths[month] {
         day -= lengths[month];
         month += 1;
     }
     let month = &"JanFebMarAprMayJunJulAugSepOctNovDec"[month * 3..][..3];
-    format!("{weekday} {month} {:2} {:02}:{:02}:{:02} {year}", day + 1, time / 3600, time / 60 % 60, time % 60)
+    format!(
+        "{weekday} {month} {:2} {:02}:{:02}:{:02} {year}",
+        day + 1,
+        time / 3600,
+        time / 60 % 60,
+        time % 60
+    )
 }

@@ -50,7 +50,10 @@ fn clock(id: ClockId) -> u64 {
 
 impl World {
     pub fn new(limits: Limits) -> World {
-        let mut world = World { limits, ..World::default() };
+        let mut world = World {
+            limits,
+            ..World::default()
+        };
         world.set_time(0);
         world
     }
@@ -84,16 +87,21 @@ impl World {
     pub fn string(&mut self, text: &[u8], span: Span) -> Value {
         let most = self.limits.string_len - 1;
         if text.len() > most && !std::mem::replace(&mut self.has_cut_string, true) {
-            let warning =
-                Diagnostic::warning(span, format!("this string, and any others as long, are cut to {most} bytes"));
-            self.warnings.push(warning.help("raise the limit with `-D MAXSTRINGLEN=N`"));
+            let warning = Diagnostic::warning(
+                span,
+                format!("this string, and any others as long, are cut to {most} bytes"),
+            );
+            self.warnings
+                .push(warning.help("raise the limit with `-D MAXSTRINGLEN=N`"));
         }
         text[..text.len().min(most)].into()
     }
 
     /// The groups are worked out only if `matched()` asks for them.
     pub fn try_match(&mut self, pattern: &Rc<Regex>, text: Value) -> bool {
-        self.last_match = pattern.is_match(text.text()).then(|| (pattern.clone(), text));
+        self.last_match = pattern
+            .is_match(text.text())
+            .then(|| (pattern.clone(), text));
         self.last_match.is_some()
     }
 

@@ -23,7 +23,10 @@ impl Budget {
     pub fn spend(&mut self, nodes: usize, span: Span) -> Result<()> {
         self.spent += nodes;
         if self.spent > MAX_NODES {
-            let error = Diagnostic::semantic(span, format!("the script comes to more than {MAX_NODES} operations"));
+            let error = Diagnostic::semantic(
+                span,
+                format!("the script comes to more than {MAX_NODES} operations"),
+            );
             return Err(error.help(
                 "a handler counts once for each point that it lists, and a function for each call; use wildcards",
             ));

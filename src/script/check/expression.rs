@@ -25,24 +25,36 @@ impl Body<'_, '_> {
     pub fn value(&mut self, expr: &Expr) -> Result<Typed> {
         let (node, ty) = self.expression(expr, Usage::Both)?;
         if self.checker.types.of(ty) == Some(Type::Void) {
-            return Err(Diagnostic::semantic(expr.span, "type mismatch: this gives no value")
-                .help("make it a statement of its own; `sprintf` and its kin return their text"));
+            return Err(
+                Diagnostic::semantic(expr.span, "type mismatch: this gives no value").help(
+                    "make it a statement of its own; `sprintf` and its kin return their text",
+                ),
+            );
         }
         Ok((node, ty))
     }
 
     pub fn typed(&mut self, expr: &Expr, wanted: Type) -> Result<Node> {
         let (node, found) = self.value(expr)?;
-        self.checker.types.require(found, wanted, expr.span).map(|()| node)
+        self.checker
+            .types
+            .require(found, wanted, expr.span)
+            .map(|()| node)
     }
 
     pub fn like(&mut self, expr: &Expr, wanted: TypeVar) -> Result<Node> {
         let (node, found) = self.value(expr)?;
-        self.checker.types.unify(found, wanted, expr.span).map(|()| node)
+        self.checker
+            .types
+            .unify(found, wanted, expr.span)
+            .map(|()| node)
     }
 
     pub fn giving(&mut self, ty: Type, op: Op, operands: Vec<Node>, span: Span) -> Result<Typed> {
-        Ok((Node::new(op, operands, span), self.checker.types.known(ty, span)))
+        Ok((
+            Node::new(op, operands, span),
+            self.checker.types.known(ty, span),
+        ))
     }
 
     /// `assigned` is how a variable is used if `expr` assigns to it.
@@ -50,25 +62,43 @@ impl Body<'_, '_> {
         let span = expr.span;
         self.checker.budget.spend(1, span)?;
         match &expr.kind {
-            ExprKind::Literal(value) => {
-                Ok((Node::constant(value.clone(), span), self.checker.types.of_value(value, span)))
+            ExprKind::Literal(value) => Ok((
+                Node::constant(value.clone(), span),
+                self.checker.types.of_value(value, span),
+            )),
+            ExprKind::Index(base, index) if matches!(base.kind, ExprKind::Call(..)) => {
+                self.bucket(base, index, span)
             }
-            ExprKind::Index(base, index) if matches!(base.kind, ExprKind::Call(..)) => self.bucket(base, index, span),
             ExprKind::Variable(_) | ExprKind::Index(..) => {
                 let (slot, keys, ty) = self.variable(expr, Usage::Read)?;
                 Ok((Node::new(Op::Load(slot), keys, span), ty))
             }
-            ExprKind::Wildcard => Err(Diagnostic::semantic(span, "`*` stands for any key, and gives no single entry")
-                .help("use it with `in`, `delete` or `foreach`")),
+            ExprKind::Wildcard => Err(Diagnostic::semantic(
+                span,
+                "`*` stands for any key, and gives no single entry",
+            )
+            .help("use it with `in`, `delete` or `foreach`")),
             ExprKind::Unary(op, operand) => self.on_numbers(Op::Unary(*op), &[operand], span),
             ExprKind::Binary(op, left, right) => self.binary(*op, left, right, span),
             ExprKind::And(left, right) => self.on_numbers(Op::And, &[left, right], span),
             ExprKind::Or(left, right) => self.on_numbers(Op::Or, &[left, right], span),
             ExprKind::Choice(parts) => self.choice(parts, assigned, span),
-            ExprKind::Matches { text, pattern, negated } => {
+            ExprKind::Matches {
+                text,
+                pattern,
+                negated,
+            } => {
                 let operands = vec![self.typed(text, Type::Text)?];
                 let pattern = self.checker.regex(pattern)?;
-                self.giving(Type::Long, Op::Matches { pattern, negated: *negated }, operands, span)
+                self.giving(
+                    Type::Long,
+                    Op::Matches {
+                        pattern,
+                        negated: *negated,
+                    },
+                    operands,
+                    span,
+                )
             }
             ExprKind::Contains { keys, array } => {
                 let global = self.global(&array.text, array.span, Usage::Read)?;
@@ -76,10 +106,25 @@ impl Body<'_, '_> {
                 self.giving(Type::Long, Op::Contains(global), keys, span)
             }
             ExprKind::Assign { to, op, value } => self.assign(to, *op, value, assigned, span),
-            ExprKind::Step { variable, by, yields_old } => {
+            ExprKind::Step {
+                variable,
+                by,
+                yields_old,
+            } => {
                 let (slot, keys, ty) = self.variable(variable, assigned)?;
                 self.checker.types.require(ty, Type::Long, variable.span)?;
-                Ok((Node::new(Op::Step { slot, by: *by, yields_old: *yields_old }, keys, span), ty))
+                Ok((
+                    Node::new(
+                        Op::Step {
+                            slot,
+                            by: *by,
+                            yields_old: *yields_old,
+                        },
+                        keys,
+                        span,
+                    ),
+                    ty,
+                ))
             }
             ExprKind::Accumulate { into, value } => {
                 let (global, mut operands) = self.aggregate(into, Usage::Write)?;
@@ -92,7 +137,10 @@ impl Body<'_, '_> {
     }
 
     fn on_numbers(&mut self, op: Op, operands: &[&Expr], span: Span) -> Result<Typed> {
-        let operands = operands.iter().map(|operand| self.typed(operand, Type::Long)).collect::<Result<_>>()?;
+        let operands = operands
+            .iter()
+            .map(|operand| self.typed(operand, Type::Long))
+            .collect::<Result<_>>()?;
         self.giving(Type::Long, op, operands, span)
     }
 
@@ -107,7 +155,12 @@ impl Body<'_, '_> {
         self.giving(ty, Op::Binary(op), operands, span)
     }
 
-    fn choice(&mut self, [test, then, otherwise]: &[Expr; 3], assigned: Usage, span: Span) -> Result<Typed> {
+    fn choice(
+        &mut self,
+        [test, then, otherwise]: &[Expr; 3],
+        assigned: Usage,
+        span: Span,
+    ) -> Result<Typed> {
         let test = self.typed(test, Type::Long)?;
         let (then, wanted) = self.expression(then, assigned)?;
         let (otherwise, found) = self.expression(otherwise, assigned)?;
@@ -118,7 +171,14 @@ impl Body<'_, '_> {
         Ok((Node::new(Op::If, vec![test, then, otherwise], span), wanted))
     }
 
-    fn assign(&mut self, to: &Expr, op: Option<Binary>, value: &Expr, usage: Usage, span: Span) -> Result<Typed> {
+    fn assign(
+        &mut self,
+        to: &Expr,
+        op: Option<Binary>,
+        value: &Expr,
+        usage: Usage,
+        span: Span,
+    ) -> Result<Typed> {
         let (slot, mut operands, ty) = self.variable(to, usage)?;
         if let Some(op) = op {
             self.checker.types.require(ty, operand_type(op), to.span)?;
@@ -130,16 +190,23 @@ impl Body<'_, '_> {
     /// A scalar or an element of an array, with its keys.
     fn variable(&mut self, expr: &Expr, usage: Usage) -> Result<(Slot, Vec<Node>, TypeVar)> {
         if let ExprKind::Variable(name) = &expr.kind {
-            return self.scalar(name, expr.span, usage).map(|(slot, ty)| (slot, Vec::new(), ty));
+            return self
+                .scalar(name, expr.span, usage)
+                .map(|(slot, ty)| (slot, Vec::new(), ty));
         }
         let (global, keys) = self.element(expr, usage, false)?;
-        Ok((Slot::Element(global), keys, self.value_type(global, expr.span)?))
+        Ok((
+            Slot::Element(global),
+            keys,
+            self.value_type(global, expr.span)?,
+        ))
     }
 
     /// `name` or `name[keys]`, holding an aggregate.
     pub fn aggregate(&mut self, expr: &Expr, usage: Usage) -> Result<(usize, Vec<Node>)> {
         let (global, keys) = self.element(expr, usage, false)?;
-        self.use_as_aggregate(global, expr.span).map(|()| (global, keys))
+        self.use_as_aggregate(global, expr.span)
+            .map(|()| (global, keys))
     }
 
     /// `name[keys]`, where a key may be `*`.
@@ -147,7 +214,12 @@ impl Body<'_, '_> {
         self.element(expr, usage, true)
     }
 
-    fn element(&mut self, expr: &Expr, usage: Usage, wildcards: bool) -> Result<(usize, Vec<Node>)> {
+    fn element(
+        &mut self,
+        expr: &Expr,
+        usage: Usage,
+        wildcards: bool,
+    ) -> Result<(usize, Vec<Node>)> {
         let (base, keys): (_, &[_]) = match &expr.kind {
             ExprKind::Index(base, keys) => (&**base, keys),
             _ => (expr, &[]),
@@ -157,15 +229,27 @@ impl Body<'_, '_> {
                 let global = self.global(name, base.span, usage)?;
                 Ok((global, self.keys(global, keys, wildcards, expr.span)?))
             }
-            ExprKind::Target(_) if usage != Usage::Read => {
-                Err(Diagnostic::semantic(expr.span, "a script cannot change the target's variables")
-                    .help("to compare, write `==`; to work on a copy, assign it to a variable without a `$`"))
-            }
-            _ => Err(Diagnostic::semantic(expr.span, "expected a variable or an element of an array")),
+            ExprKind::Target(_) if usage != Usage::Read => Err(Diagnostic::semantic(
+                expr.span,
+                "a script cannot change the target's variables",
+            )
+            .help(
+                "to compare, write `==`; to work on a copy, assign it to a variable without a `$`",
+            )),
+            _ => Err(Diagnostic::semantic(
+                expr.span,
+                "expected a variable or an element of an array",
+            )),
         }
     }
 
-    fn keys(&mut self, global: usize, keys: &[Expr], wildcards: bool, span: Span) -> Result<Vec<Node>> {
+    fn keys(
+        &mut self,
+        global: usize,
+        keys: &[Expr],
+        wildcards: bool,
+        span: Span,
+    ) -> Result<Vec<Node>> {
         let types = self.key_types(global, keys.len(), span)?;
         let check = |(key, ty): (&Expr, _)| match key.kind {
             ExprKind::Wildcard if wildcards => Ok(Node::new(Op::Wildcard, Vec::new(), key.span)),
@@ -176,13 +260,20 @@ impl Body<'_, '_> {
 }
 
 fn operand_type(op: Binary) -> Type {
-    if op == Binary::Concatenate { Type::Text } else { Type::Long }
+    if op == Binary::Concatenate {
+        Type::Text
+    } else {
+        Type::Long
+    }
 }
 
 pub fn literal_text<'e>(expr: &'e Expr, what: &str) -> Result<&'e [u8]> {
     match &expr.kind {
         ExprKind::Literal(Value::Text(text)) => Ok(text),
-        _ => Err(Diagnostic::semantic(expr.span, format!("{what} must be a string literal"))),
+        _ => Err(Diagnostic::semantic(
+            expr.span,
+            format!("{what} must be a string literal"),
+        )),
     }
 }
 
@@ -191,12 +282,23 @@ fn literal_brackets(pattern: &str) -> String {
     if !pattern.contains('[') {
         return pattern.to_owned();
     }
-    let bracket = regex::Regex::new(r"(?s)\\.|\[\^?(\]?(?:\[:\w+:\]|\\.|[^\]])*)\]").expect("it is well formed");
+    let bracket = regex::Regex::new(r"(?s)\\.|\[\^?(\]?(?:\[:\w+:\]|\\.|[^\]])*)\]")
+        .expect("it is well formed");
     let special = regex::Regex::new(r"(\[:\w+:\]|\\.)|[\[&~]").expect("it is well formed");
-    let escape = |found: &regex::Captures| format!("{}{}", if found.get(1).is_some() { "" } else { "\\" }, &found[0]);
+    let escape = |found: &regex::Captures| {
+        format!(
+            "{}{}",
+            if found.get(1).is_some() { "" } else { "\\" },
+            &found[0]
+        )
+    };
     let rewrite = |found: &regex::Captures| match found.get(1) {
         Some(inner) => {
-            format!("{}{}]", &found[0][..found[0].len() - inner.len() - 1], special.replace_all(inner.as_str(), escape))
+            format!(
+                "{}{}]",
+                &found[0][..found[0].len() - inner.len() - 1],
+                special.replace_all(inner.as_str(), escape)
+            )
         }
         None => found[0].to_owned(),
     };
@@ -211,17 +313,32 @@ impl Checker<'_> {
         }
         self.budget.spend(budget::REGEX, pattern.span)?;
         let mut builder = regex::bytes::RegexBuilder::new(&literal_brackets(&ascii(text)));
-        let built = builder.unicode(false).dot_matches_new_line(true).size_limit(MAX_REGEX_BYTES).build();
+        let built = builder
+            .unicode(false)
+            .dot_matches_new_line(true)
+            .size_limit(MAX_REGEX_BYTES)
+            .build();
         let built = built.map_err(|error| match error {
             regex::Error::Syntax(error) => {
-                let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                Diagnostic::semantic(pattern.span, format!("a malformed regular expression: {reason}"))
-                    .help("a special character stands for itself in brackets, as in `[(]`")
+                let reason = error
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ");
+                Diagnostic::semantic(
+                    pattern.span,
+                    format!("a malformed regular expression: {reason}"),
+                )
+                .help("a special character stands for itself in brackets, as in `[(]`")
             }
             _ => Diagnostic::semantic(pattern.span, "this regular expression is too large")
                 .help("write `*` or `+` in place of a large count"),
         })?;
-        Ok(self.regexes.entry(text.into()).or_insert(built.into()).clone())
+        Ok(self
+            .regexes
+            .entry(text.into())
+            .or_insert(built.into())
+            .clone())
     }
 }
 
@@ -229,6 +346,12 @@ impl Checker<'_> {
 fn ascii(pattern: &[u8]) -> String {
     pattern
         .iter()
-        .map(|&byte| if byte.is_ascii() { char::from(byte).into() } else { format!("\\x{byte:02x}") })
+        .map(|&byte| {
+            if byte.is_ascii() {
+                char::from(byte).into()
+            } else {
+                format!("\\x{byte:02x}")
+            }
+        })
         .collect()
 }

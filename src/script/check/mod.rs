@@ -48,35 +48,74 @@ pub fn check(
         checker.called_functions(&mut functions)?;
     }
     if probes.is_empty() {
-        let error = Diagnostic::semantic(files[0].probes.first().map(|probe| probe.points[0].span), "no probes found");
-        return Err(error.help("a script needs a probe that matches something, such as `probe begin { ... }`"));
+        let error = Diagnostic::semantic(
+            files[0].probes.first().map(|probe| probe.points[0].span),
+            "no probes found",
+        );
+        return Err(error
+            .help("a script needs a probe that matches something, such as `probe begin { ... }`"));
     }
     let globals = checker.finish_globals(overrides)?;
-    let functions = functions.into_iter().map(|draft| checker.finish(draft)).collect::<Result<Vec<_>>>()?;
+    let functions = functions
+        .into_iter()
+        .map(|draft| checker.finish(draft))
+        .collect::<Result<Vec<_>>>()?;
     let mut handlers = Vec::new();
     for (leaf, draft) in probes {
         let root = checker.finish(draft)?;
         for when in leaf.whens {
-            let [body, entry] =
-                split::split(&root, leaf.prologues.len() + 1, &when, &functions, &globals, &mut checker.budget)?;
+            let [body, entry] = split::split(
+                &root,
+                leaf.prologues.len() + 1,
+                &when,
+                &functions,
+                &globals,
+                &mut checker.budget,
+            )?;
             let (point, alias) = (leaf.point.clone(), leaf.alias.clone());
-            handlers.push(Handler { when, point, alias, span: leaf.span, body, entry });
+            handlers.push(Handler {
+                when,
+                point,
+                alias,
+                span: leaf.span,
+                body,
+                entry,
+            });
         }
     }
     Ok(Program { globals, handlers })
 }
 
 /// For `-l` and `-L`: the name of each point of the script's own probes, and the locals that its aliases set.
-pub fn list(files: &[ast::File], finder: &mut Finder, warnings: &mut Vec<Diagnostic>) -> Result<Vec<Listed>> {
-    let (mut checker, mut probes) = (Checker::new(files, Limits::default(), warnings)?, Vec::new());
+pub fn list(
+    files: &[ast::File],
+    finder: &mut Finder,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<Listed>> {
+    let (mut checker, mut probes) = (
+        Checker::new(files, Limits::default(), warnings)?,
+        Vec::new(),
+    );
     checker.probes_of(0, finder, &mut probes)?;
     checker.called_functions(&mut Vec::new())?;
     let typed = |(name, local): (Rc<str>, scope::Local)| {
-        format!("{name}:{}", if checker.types.of(local.ty) == Some(Type::Text) { "string" } else { "long" })
+        format!(
+            "{name}:{}",
+            if checker.types.of(local.ty) == Some(Type::Text) {
+                "string"
+            } else {
+                "long"
+            }
+        )
     };
     let listed = |(leaf, draft): (Leaf, Draft)| Listed {
         name: leaf.alias.unwrap_or(leaf.point),
-        locals: draft.locals.into_iter().filter(|(_, local)| local.is_assigned).map(typed).collect(),
+        locals: draft
+            .locals
+            .into_iter()
+            .filter(|(_, local)| local.is_assigned)
+            .map(typed)
+            .collect(),
     };
     Ok(probes.into_iter().map(listed).collect())
 }
@@ -120,7 +159,11 @@ struct Draft {
 }
 
 impl<'a> Checker<'a> {
-    fn new(files: &'a [ast::File], limits: Limits, warnings: &'a mut Vec<Diagnostic>) -> Result<Checker<'a>> {
+    fn new(
+        files: &'a [ast::File],
+        limits: Limits,
+        warnings: &'a mut Vec<Diagnostic>,
+    ) -> Result<Checker<'a>> {
         Ok(Checker {
             files,
             declarations: Declarations::of(files)?,
@@ -147,7 +190,12 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn probes_of(&mut self, file: usize, finder: &mut Finder, into: &mut Vec<(Leaf<'a>, Draft)>) -> Result<()> {
+    fn probes_of(
+        &mut self,
+        file: usize,
+        finder: &mut Finder,
+        into: &mut Vec<(Leaf<'a>, Draft)>,
+    ) -> Result<()> {
         for probe in &self.files[file].probes {
             for leaf in self.expand(file, &probe.points, finder)? {
                 let draft = self.handler(&leaf, file, &probe.body)?;
@@ -158,29 +206,59 @@ impl<'a> Checker<'a> {
     }
 
     /// A block of the gates, each prologue, the probe's own statements, and each epilogue.
-    fn handler(&mut self, leaf: &Leaf<'a>, file: usize, statement: &ast::Statement) -> Result<Draft> {
+    fn handler(
+        &mut self,
+        leaf: &Leaf<'a>,
+        file: usize,
+        statement: &ast::Statement,
+    ) -> Result<Draft> {
         let mut body = Body::new(self, file, None);
-        let gates = leaf.gates.iter().map(|(file, gate)| body.gate(*file, gate)).collect::<Result<_>>()?;
+        let gates = leaf
+            .gates
+            .iter()
+            .map(|(file, gate)| body.gate(*file, gate))
+            .collect::<Result<_>>()?;
         let mut parts = vec![Node::new(Op::Block, gates, leaf.span)];
-        for &(file, statement) in leaf.prologues.iter().chain([&(file, statement)]).chain(&leaf.epilogues) {
+        for &(file, statement) in leaf
+            .prologues
+            .iter()
+            .chain([&(file, statement)])
+            .chain(&leaf.epilogues)
+        {
             body.file = file;
             parts.push(body.statement(statement)?);
         }
         if leaf.whens.iter().all(is_plt_return) {
             parts[0].operands.extend(body.implicit_retval()?);
         }
-        Ok(Draft { locals: body.locals, body: Node::new(Op::Block, parts, leaf.span), result: None, successor: None })
+        Ok(Draft {
+            locals: body.locals,
+            body: Node::new(Op::Block, parts, leaf.span),
+            result: None,
+            successor: None,
+        })
     }
 
     fn function(&mut self, index: usize) -> Result<Draft> {
-        let Signature { file, declared, ref parameters, result, successor } = self.signatures[index];
+        let Signature {
+            file,
+            declared,
+            ref parameters,
+            result,
+            successor,
+        } = self.signatures[index];
         let parameters = parameters.clone();
         let mut body = Body::new(self, file, Some(result));
         for ((name, _), ty) in declared.parameters.iter().zip(parameters) {
             body.declare_parameter(name, ty)?;
         }
         let node = body.statement(&declared.body)?;
-        Ok(Draft { locals: body.locals, body: node, result: Some(result), successor })
+        Ok(Draft {
+            locals: body.locals,
+            body: node,
+            result: Some(result),
+            successor,
+        })
     }
 
     fn finish(&mut self, draft: Draft) -> Result<Function> {
@@ -191,24 +269,46 @@ impl<'a> Checker<'a> {
             if self.unassigned.len() <= MAX_UNASSIGNED && self.unassigned.insert(local.span) {
                 self.warnings.push(match self.unassigned.len() {
                     ..=MAX_UNASSIGNED => self.never_assigned(name, &draft.locals).into_warning(),
-                    _ => Diagnostic::warning(local.span, "from here on, more variables are never assigned"),
+                    _ => Diagnostic::warning(
+                        local.span,
+                        "from here on, more variables are never assigned",
+                    ),
                 });
             }
         }
         Ok(Function {
-            locals: draft.locals.values().map(|local| self.types.zero(local.ty)).collect(),
+            locals: draft
+                .locals
+                .values()
+                .map(|local| self.types.zero(local.ty))
+                .collect(),
             body: draft.body,
-            fallthrough: draft.result.map_or(Value::NOTHING, |result| self.types.zero(result)),
+            fallthrough: draft
+                .result
+                .map_or(Value::NOTHING, |result| self.types.zero(result)),
             successor: draft.successor,
         })
     }
 
     fn never_assigned(&self, name: &str, locals: &scope::Locals) -> Diagnostic {
-        let assigned = locals.iter().filter(|(_, other)| other.is_assigned).map(|(other, _)| &**other);
-        let known = assigned.chain(self.files[0].globals.iter().map(|global| &*global.name.text));
-        Diagnostic::semantic(locals[name].span, format!("the variable `{name}` is never assigned"))
-            .help(format!("a variable of the target is `${name}`; one that probes share needs `global {name}`"))
-            .suggest(name, known)
+        let assigned = locals
+            .iter()
+            .filter(|(_, other)| other.is_assigned)
+            .map(|(other, _)| &**other);
+        let known = assigned.chain(
+            self.files[0]
+                .globals
+                .iter()
+                .map(|global| &*global.name.text),
+        );
+        Diagnostic::semantic(
+            locals[name].span,
+            format!("the variable `{name}` is never assigned"),
+        )
+        .help(format!(
+            "a variable of the target is `${name}`; one that probes share needs `global {name}`"
+        ))
+        .suggest(name, known)
     }
 
     fn finish_globals(&mut self, overrides: &[Vec<u8>]) -> Result<Vec<Global>> {
@@ -217,7 +317,10 @@ impl<'a> Checker<'a> {
         }
         let finish = |global: &GlobalUse| Global {
             name: global.declared.name.text.clone(),
-            initial: global.initial.clone().unwrap_or_else(|| self.types.zero(global.value)),
+            initial: global
+                .initial
+                .clone()
+                .unwrap_or_else(|| self.types.zero(global.value)),
             arity: global.keys.as_ref().map_or(0, |(keys, _)| keys.len()),
             capacity: global.declared.capacity.unwrap_or(self.limits.map_entries),
             wraps: global.declared.wraps,
@@ -231,17 +334,33 @@ impl<'a> Checker<'a> {
 
     fn override_global(&mut self, bytes: &[u8]) -> Result<()> {
         let text = String::from_utf8_lossy(bytes);
-        let refuse = |span: Option<Span>, why: &str| Diagnostic::semantic(span, format!("-G {text}: {why}"));
-        let (name, value) = text.split_once('=').ok_or_else(|| refuse(None, "write it as NAME=VALUE"))?;
-        let Some(global) = self.globals.iter_mut().find(|global| *global.declared.name.text == *name) else {
-            let declared = self.files.iter().flat_map(|file| &file.globals).map(|global| &*global.name.text);
+        let refuse =
+            |span: Option<Span>, why: &str| Diagnostic::semantic(span, format!("-G {text}: {why}"));
+        let (name, value) = text
+            .split_once('=')
+            .ok_or_else(|| refuse(None, "write it as NAME=VALUE"))?;
+        let Some(global) = self
+            .globals
+            .iter_mut()
+            .find(|global| *global.declared.name.text == *name)
+        else {
+            let declared = self
+                .files
+                .iter()
+                .flat_map(|file| &file.globals)
+                .map(|global| &*global.name.text);
             if declared.clone().any(|known| known == name) {
                 return Ok(());
             }
             return Err(refuse(None, "the script has no such global").suggest(name, declared));
         };
         let span = global.declared.name.span;
-        if global.as_aggregate.is_some() || global.keys.as_ref().is_some_and(|(keys, _)| !keys.is_empty()) {
+        if global.as_aggregate.is_some()
+            || global
+                .keys
+                .as_ref()
+                .is_some_and(|(keys, _)| !keys.is_empty())
+        {
             return Err(refuse(Some(span), "only a number or a string can be set"));
         }
         let (initial, ty) = match (self.types.of(global.value), parse_number(value)) {

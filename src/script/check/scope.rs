@@ -18,17 +18,24 @@ pub struct Declarations<'a> {
 
 impl<'a> Declarations<'a> {
     pub fn of(files: &'a [ast::File]) -> Result<Declarations<'a>> {
-        let mut all = Declarations { globals: FxHashMap::default(), functions: FxHashMap::default() };
+        let mut all = Declarations {
+            globals: FxHashMap::default(),
+            functions: FxHashMap::default(),
+        };
         for (index, file) in files.iter().enumerate() {
             for global in &file.globals {
                 let namesakes = all.globals.entry(&global.name.text).or_default();
                 if let Some((_, first)) = namesakes.iter().find(|(file, _)| *file == index) {
-                    return Err(declared_twice(&global.name).related(first.name.span, "first declared here"));
+                    return Err(declared_twice(&global.name)
+                        .related(first.name.span, "first declared here"));
                 }
                 namesakes.push((index, global));
             }
             for function in &file.functions {
-                all.functions.entry(&function.name.text).or_default().push((index, function));
+                all.functions
+                    .entry(&function.name.text)
+                    .or_default()
+                    .push((index, function));
             }
         }
         Ok(all)
@@ -36,7 +43,8 @@ impl<'a> Declarations<'a> {
 }
 
 fn declared_twice(name: &ast::Name) -> Diagnostic {
-    Diagnostic::semantic(name.span, format!("`{}` is declared twice", name.text)).help("rename or remove one")
+    Diagnostic::semantic(name.span, format!("`{}` is declared twice", name.text))
+        .help("rename or remove one")
 }
 
 pub struct GlobalUse<'a> {
@@ -90,9 +98,16 @@ impl<'a> Checker<'a> {
         let namesakes = self.declarations.globals.get(name)?;
         let own = namesakes.iter().find(|(owner, _)| *owner == file);
         // A library's locals must not turn into globals because a script happens to use their names.
-        let shared = || namesakes.iter().find(|(owner, global)| !global.private && *owner != 0);
+        let shared = || {
+            namesakes
+                .iter()
+                .find(|(owner, global)| !global.private && *owner != 0)
+        };
         let &(owner, declared) = own.or_else(shared)?;
-        let index = *self.global_indices.entry(declared).or_insert(self.globals.len());
+        let index = *self
+            .global_indices
+            .entry(declared)
+            .or_insert(self.globals.len());
         if index < self.globals.len() {
             return Some(index);
         }
@@ -117,13 +132,35 @@ impl<'a> Checker<'a> {
     }
 
     /// The first of the overloads that a call in `file` runs. They share their types.
-    pub fn overloads(&mut self, file: usize, name: &ast::Name, arity: usize) -> Result<Option<usize>> {
-        let mut found = self.declarations.functions.get(&*name.text).cloned().unwrap_or_default();
+    pub fn overloads(
+        &mut self,
+        file: usize,
+        name: &ast::Name,
+        arity: usize,
+    ) -> Result<Option<usize>> {
+        let mut found = self
+            .declarations
+            .functions
+            .get(&*name.text)
+            .cloned()
+            .unwrap_or_default();
         self.budget.spend(found.len(), name.span)?;
-        found.retain(|(owner, function)| function.parameters.len() == arity && (!function.private || *owner == file));
-        found.sort_by_key(|(owner, function)| (!function.private, function.priority.unwrap_or(i64::from(*owner != 0))));
-        let Some(&(_, first)) = found.first() else { return Ok(None) };
-        let start = *self.signature_indices.entry(first).or_insert(self.signatures.len());
+        found.retain(|(owner, function)| {
+            function.parameters.len() == arity && (!function.private || *owner == file)
+        });
+        found.sort_by_key(|(owner, function)| {
+            (
+                !function.private,
+                function.priority.unwrap_or(i64::from(*owner != 0)),
+            )
+        });
+        let Some(&(_, first)) = found.first() else {
+            return Ok(None);
+        };
+        let start = *self
+            .signature_indices
+            .entry(first)
+            .or_insert(self.signatures.len());
         if start < self.signatures.len() {
             return Ok(Some(start));
         }
@@ -134,7 +171,9 @@ impl<'a> Checker<'a> {
             let annotations = declared.parameters.iter().map(|(name, ty)| (name, *ty));
             let annotations = annotations.chain([(&declared.name, declared.returns)]);
             for ((name, annotation), &var) in annotations.zip(parameters.iter().chain([&result])) {
-                annotation.map(|ty| self.types.require(var, ty, name.span)).transpose()?;
+                annotation
+                    .map(|ty| self.types.require(var, ty, name.span))
+                    .transpose()?;
             }
             let successor = (index + 1 < found.len()).then_some(start + index + 1);
             self.signatures.push(Signature {
@@ -162,11 +201,24 @@ pub struct Body<'c, 'a> {
 
 impl<'c, 'a> Body<'c, 'a> {
     pub fn new(checker: &'c mut Checker<'a>, file: usize, result: Option<TypeVar>) -> Body<'c, 'a> {
-        Body { checker, file, locals: Locals::new(), result, open_loops: 0 }
+        Body {
+            checker,
+            file,
+            locals: Locals::new(),
+            result,
+            open_loops: 0,
+        }
     }
 
     pub fn declare_parameter(&mut self, name: &ast::Name, ty: TypeVar) -> Result<()> {
-        let earlier = self.locals.insert(name.text.clone(), Local { ty, span: name.span, is_assigned: true });
+        let earlier = self.locals.insert(
+            name.text.clone(),
+            Local {
+                ty,
+                span: name.span,
+                is_assigned: true,
+            },
+        );
         earlier.map_or(Ok(()), |_| Err(declared_twice(name)))
     }
 
@@ -178,13 +230,21 @@ impl<'c, 'a> Body<'c, 'a> {
         }
         let entry = self.locals.entry(name.clone());
         let index = entry.index();
-        let local = entry.or_insert_with(|| Local { ty: self.checker.types.unknown(), span, is_assigned: false });
+        let local = entry.or_insert_with(|| Local {
+            ty: self.checker.types.unknown(),
+            span,
+            is_assigned: false,
+        });
         local.is_assigned |= usage != Usage::Read;
         Ok((Slot::Local(index), local.ty))
     }
 
     pub fn visible_global(&mut self, name: &str, usage: Usage) -> Option<usize> {
-        let index = if self.locals.contains_key(name) { None } else { self.checker.global(self.file, name) }?;
+        let index = if self.locals.contains_key(name) {
+            None
+        } else {
+            self.checker.global(self.file, name)
+        }?;
         let global = &mut self.checker.globals[index];
         global.is_read |= usage != Usage::Write;
         global.is_written |= usage != Usage::Read;
@@ -194,9 +254,12 @@ impl<'c, 'a> Body<'c, 'a> {
     /// The name of an array or an aggregate, which only a global can be.
     pub fn global(&mut self, name: &str, span: Span, usage: Usage) -> Result<usize> {
         self.visible_global(name, usage).ok_or_else(|| {
-            Diagnostic::semantic(span, format!("`{name}` is not a global, as arrays and aggregates must be"))
-                .help(format!("declare it outside any probe: `global {name}`"))
-                .suggest(name, self.checker.declarations.globals.keys().copied())
+            Diagnostic::semantic(
+                span,
+                format!("`{name}` is not a global, as arrays and aggregates must be"),
+            )
+            .help(format!("declare it outside any probe: `global {name}`"))
+            .suggest(name, self.checker.declarations.globals.keys().copied())
         })
     }
 
@@ -210,16 +273,26 @@ impl<'c, 'a> Body<'c, 'a> {
             _ => format!("an array with {count} keys"),
         };
         let conflict = |other: Span, label: String| {
-            Diagnostic::semantic(span, format!("`{}` is used as {} here", declared.name.text, shape(count)))
-                .related(other, label)
-                .help("a global has the same number of keys everywhere")
+            Diagnostic::semantic(
+                span,
+                format!("`{}` is used as {} here", declared.name.text, shape(count)),
+            )
+            .related(other, label)
+            .help("a global has the same number of keys everywhere")
         };
         if count == 0 && (declared.wraps || declared.capacity.is_some()) {
-            return Err(conflict(declared.name.span, "but it is declared as an array".into()));
+            return Err(conflict(
+                declared.name.span,
+                "but it is declared as an array".into(),
+            ));
         }
-        let (keys, first) = keys.get_or_insert_with(|| ((0..count).map(|_| types.unknown()).collect(), span));
+        let (keys, first) =
+            keys.get_or_insert_with(|| ((0..count).map(|_| types.unknown()).collect(), span));
         if keys.len() != count {
-            return Err(conflict(*first, format!("but as {} here", shape(keys.len()))));
+            return Err(conflict(
+                *first,
+                format!("but as {} here", shape(keys.len())),
+            ));
         }
         Ok(keys.clone())
     }
@@ -240,7 +313,9 @@ impl<'c, 'a> Body<'c, 'a> {
 
 impl GlobalUse<'_> {
     fn check_kind(&self) -> Result<()> {
-        let (Some(plain), Some(aggregate)) = (self.as_value, self.as_aggregate) else { return Ok(()) };
+        let (Some(plain), Some(aggregate)) = (self.as_value, self.as_aggregate) else {
+            return Ok(());
+        };
         let name = &self.declared.name.text;
         Err(Diagnostic::semantic(plain, format!("type mismatch: `{name}` is used as a plain value here"))
             .related(aggregate, "but as an aggregate here")

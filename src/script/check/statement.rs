@@ -3,7 +3,9 @@
 use super::scope::{Body, Usage};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::program::{Foreach, Node, Op, Slot};
-use crate::script::syntax::ast::{self, Expr, ExprKind, Name, Order, SortKey, Statement, StatementKind};
+use crate::script::syntax::ast::{
+    self, Expr, ExprKind, Name, Order, SortKey, Statement, StatementKind,
+};
 use crate::script::value::Type;
 use std::rc::Rc;
 
@@ -14,34 +16,69 @@ impl Body<'_, '_> {
         let node = |op, operands| Ok(Node::new(op, operands, span));
         match &statement.kind {
             StatementKind::Expr(expr) => self.effect(expr),
-            StatementKind::Block(statements) => {
-                node(Op::Block, statements.iter().map(|statement| self.statement(statement)).collect::<Result<_>>()?)
-            }
+            StatementKind::Block(statements) => node(
+                Op::Block,
+                statements
+                    .iter()
+                    .map(|statement| self.statement(statement))
+                    .collect::<Result<_>>()?,
+            ),
             StatementKind::If { arms, otherwise } => {
                 let mut operands = Vec::new();
                 for (test, then) in arms {
                     operands.extend([self.typed(test, Type::Long)?, self.statement(then)?]);
                 }
-                operands.push(otherwise.as_ref().map_or(Ok(Node::nothing(span)), |it| self.statement(it))?);
+                operands.push(
+                    otherwise
+                        .as_ref()
+                        .map_or(Ok(Node::nothing(span)), |it| self.statement(it))?,
+                );
                 node(Op::If, operands)
             }
-            StatementKind::Loop { start, test, step, body } => {
-                let start = start.as_ref().map_or(Ok(Node::nothing(span)), |start| self.effect(start))?;
-                let test = test.as_ref().map_or(Ok(Node::constant(true, span)), |test| self.typed(test, Type::Long))?;
-                let step = step.as_ref().map_or(Ok(Node::nothing(span)), |step| self.effect(step))?;
-                node(Op::Block, vec![start, Node::new(Op::Loop, vec![test, self.loop_body(body)?, step], span)])
+            StatementKind::Loop {
+                start,
+                test,
+                step,
+                body,
+            } => {
+                let start = start
+                    .as_ref()
+                    .map_or(Ok(Node::nothing(span)), |start| self.effect(start))?;
+                let test = test
+                    .as_ref()
+                    .map_or(Ok(Node::constant(true, span)), |test| {
+                        self.typed(test, Type::Long)
+                    })?;
+                let step = step
+                    .as_ref()
+                    .map_or(Ok(Node::nothing(span)), |step| self.effect(step))?;
+                node(
+                    Op::Block,
+                    vec![
+                        start,
+                        Node::new(Op::Loop, vec![test, self.loop_body(body)?, step], span),
+                    ],
+                )
             }
             StatementKind::Foreach(foreach) => self.foreach(foreach, span),
-            StatementKind::Try { body, message, handler } => {
+            StatementKind::Try {
+                body,
+                message,
+                handler,
+            } => {
                 let body = self.statement(body)?;
-                let message = message.as_ref().map(|name| self.bind(name, Type::Text)).transpose()?;
+                let message = message
+                    .as_ref()
+                    .map(|name| self.bind(name, Type::Text))
+                    .transpose()?;
                 node(Op::Try { message }, vec![body, self.statement(handler)?])
             }
             StatementKind::Delete(what) => self.delete(what),
             StatementKind::Return(value) => self.return_statement(value.as_ref(), span),
             StatementKind::Next => node(Op::Next, Vec::new()),
             StatementKind::Break | StatementKind::Continue if self.open_loops == 0 => {
-                Err(Diagnostic::semantic(span, "this is in no loop").help("`next` leaves a handler"))
+                Err(Diagnostic::semantic(span, "this is in no loop")
+                    .help("`next` leaves a handler"))
             }
             StatementKind::Break => node(Op::Break, Vec::new()),
             StatementKind::Continue => node(Op::Continue, Vec::new()),
@@ -57,7 +94,11 @@ impl Body<'_, '_> {
             return Err(error.help("a probe's gate can use only globals"));
         }
         let leave = Node::new(Op::Next, Vec::new(), gate.span);
-        Ok(Node::new(Op::If, vec![test, Node::nothing(gate.span), leave], gate.span))
+        Ok(Node::new(
+            Op::If,
+            vec![test, Node::nothing(gate.span), leave],
+            gate.span,
+        ))
     }
 
     /// A `.plt.return` has no `$return`, for want of a type. Scripts find its result in a local `retval`.
@@ -65,10 +106,33 @@ impl Body<'_, '_> {
         let Some(local) = self.locals.get("retval").filter(|local| !local.is_assigned) else {
             return Ok(None);
         };
-        let (name, span) = (Name { text: "retval".into(), span: local.span }, local.span);
-        let result = self.call(&Name { text: "returnval".into(), span }, &[], span)?.0;
-        let store = Node::new(Op::Store(self.bind(&name, Type::Long)?, None), vec![result], span);
-        Ok(Some(Node::new(Op::Try { message: None }, vec![store, Node::nothing(span)], span)))
+        let (name, span) = (
+            Name {
+                text: "retval".into(),
+                span: local.span,
+            },
+            local.span,
+        );
+        let result = self
+            .call(
+                &Name {
+                    text: "returnval".into(),
+                    span,
+                },
+                &[],
+                span,
+            )?
+            .0;
+        let store = Node::new(
+            Op::Store(self.bind(&name, Type::Long)?, None),
+            vec![result],
+            span,
+        );
+        Ok(Some(Node::new(
+            Op::Try { message: None },
+            vec![store, Node::nothing(span)],
+            span,
+        )))
     }
 
     fn loop_body(&mut self, body: &Statement) -> Result<Node> {
@@ -81,12 +145,16 @@ impl Body<'_, '_> {
     /// A variable that a statement sets to a value of this type.
     fn bind(&mut self, name: &Name, ty: Type) -> Result<Slot> {
         let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
-        self.checker.types.require(found, ty, name.span).map(|()| slot)
+        self.checker
+            .types
+            .require(found, ty, name.span)
+            .map(|()| slot)
     }
 
     fn return_statement(&mut self, value: Option<&Expr>, span: Span) -> Result<Node> {
-        let result = (self.result)
-            .ok_or_else(|| Diagnostic::semantic(span, "`return` is in no function").help("`next` leaves a handler"))?;
+        let result = (self.result).ok_or_else(|| {
+            Diagnostic::semantic(span, "`return` is in no function").help("`next` leaves a handler")
+        })?;
         let value = value.map(|value| self.like(value, result)).transpose()?;
         Ok(Node::new(Op::Return, value.into_iter().collect(), span))
     }
@@ -110,9 +178,16 @@ impl Body<'_, '_> {
             ExprKind::Call(name, arguments) => self.over_buckets(written, name, arguments)?,
             _ => self.over_entries(written)?,
         };
-        let limit =
-            written.limit.as_ref().map_or(Ok(Node::constant(i64::MAX, span)), |it| self.typed(it, Type::Long))?;
-        let operands = [self.loop_body(&written.body)?, limit].into_iter().chain(keys).collect();
+        let limit = written
+            .limit
+            .as_ref()
+            .map_or(Ok(Node::constant(i64::MAX, span)), |it| {
+                self.typed(it, Type::Long)
+            })?;
+        let operands = [self.loop_body(&written.body)?, limit]
+            .into_iter()
+            .chain(keys)
+            .collect();
         Ok(Node::new(Op::Foreach(Rc::new(foreach)), operands, span))
     }
 
@@ -122,11 +197,21 @@ impl Body<'_, '_> {
             ExprKind::Variable(name) => (self.global(name, span, Usage::Read)?, Vec::new()),
             _ => self.slice(&written.over, Usage::Read)?,
         };
-        if let Some(Order { by: SortKey::Value(Some(_)), .. }) = written.order {
+        if let Some(Order {
+            by: SortKey::Value(Some(_)),
+            ..
+        }) = written.order
+        {
             self.use_as_aggregate(global, span)?;
         }
         let mut types = self.key_types(global, written.keys.len(), span)?;
-        types.extend(written.value.as_ref().map(|name| self.value_type(global, name.span)).transpose()?);
+        types.extend(
+            written
+                .value
+                .as_ref()
+                .map(|name| self.value_type(global, name.span))
+                .transpose()?,
+        );
         let mut keys = Vec::new();
         for (name, wanted) in written.keys.iter().chain(&written.value).zip(types) {
             let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
@@ -134,7 +219,16 @@ impl Body<'_, '_> {
             keys.push(slot);
         }
         let value = written.value.as_ref().and_then(|_| keys.pop());
-        Ok((Foreach { global, buckets: false, keys, value, order: written.order }, slice))
+        Ok((
+            Foreach {
+                global,
+                buckets: false,
+                keys,
+                value,
+                order: written.order,
+            },
+            slice,
+        ))
     }
 
     fn over_buckets(
@@ -145,10 +239,26 @@ impl Body<'_, '_> {
     ) -> Result<(Foreach, Vec<Node>)> {
         let (global, keys) = self.histogram(name, arguments)?;
         let [index] = &written.keys[..] else {
-            return Err(Diagnostic::semantic(written.over.span, "a histogram has one key, the number of the bucket"));
+            return Err(Diagnostic::semantic(
+                written.over.span,
+                "a histogram has one key, the number of the bucket",
+            ));
         };
         let index = self.bind(index, Type::Long)?;
-        let value = written.value.as_ref().map(|name| self.bind(name, Type::Long)).transpose()?;
-        Ok((Foreach { global, buckets: true, keys: vec![index], value, order: written.order }, keys))
+        let value = written
+            .value
+            .as_ref()
+            .map(|name| self.bind(name, Type::Long))
+            .transpose()?;
+        Ok((
+            Foreach {
+                global,
+                buckets: true,
+                keys: vec![index],
+                value,
+                order: written.order,
+            },
+            keys,
+        ))
     }
 }

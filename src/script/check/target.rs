@@ -13,7 +13,14 @@ use crate::script::value::Type;
 use crate::vars::{Depth, Group};
 use std::rc::Rc;
 
-const WHOLES: [&str; 6] = ["$$vars", "$$parms", "$$locals", "$$return", "$$name", "$$provider"];
+const WHOLES: [&str; 6] = [
+    "$$vars",
+    "$$parms",
+    "$$locals",
+    "$$return",
+    "$$name",
+    "$$provider",
+];
 
 impl Body<'_, '_> {
     pub fn target(&mut self, target: &Target, span: Span) -> Result<Typed> {
@@ -25,7 +32,9 @@ impl Body<'_, '_> {
         }
         let mut operands = Vec::new();
         let root = self.root(&target.root, &mut operands)?;
-        self.checker.budget.spend(budget::READ + target.steps.len(), span)?;
+        self.checker
+            .budget
+            .spend(budget::READ + target.steps.len(), span)?;
         let mut steps = Vec::new();
         for step in &target.steps {
             steps.push(match step {
@@ -36,28 +45,56 @@ impl Body<'_, '_> {
                 }
             });
         }
-        let access = Access { root, steps, address_of: target.address_of, pretty: target.pretty };
-        let ty = if target.pretty.is_some() { Type::Text } else { Type::Long };
-        self.giving(ty, Op::Unplanned(Rc::new(Unplanned::Access(access))), operands, span)
+        let access = Access {
+            root,
+            steps,
+            address_of: target.address_of,
+            pretty: target.pretty,
+        };
+        let ty = if target.pretty.is_some() {
+            Type::Text
+        } else {
+            Type::Long
+        };
+        self.giving(
+            ty,
+            Op::Unplanned(Rc::new(Unplanned::Access(access))),
+            operands,
+            span,
+        )
     }
 
     fn root(&mut self, root: &Expr, operands: &mut Vec<Node>) -> Result<Root> {
-        let text = |expr, what| literal_text(expr, what).map(|text| String::from_utf8_lossy(text).into_owned());
+        let text = |expr, what| {
+            literal_text(expr, what).map(|text| String::from_utf8_lossy(text).into_owned())
+        };
         match &root.kind {
-            ExprKind::Variable(name) if name.starts_with('$') => Ok(Root::Variable(name[1..].into())),
+            ExprKind::Variable(name) if name.starts_with('$') => {
+                Ok(Root::Variable(name[1..].into()))
+            }
             ExprKind::Call(name, arguments) if &*name.text == "@cast" => {
                 let [value, ty, rest @ ..] = &arguments[..] else {
                     return Err(usage(name, "@cast(address, \"type\")"));
                 };
                 operands.push(self.typed(value, Type::Long)?);
-                Ok(Root::Cast { ty: text(ty, "a type's name")?, module: module(rest)? })
+                Ok(Root::Cast {
+                    ty: text(ty, "a type's name")?,
+                    module: module(rest)?,
+                })
             }
             ExprKind::Call(name, arguments) if &*name.text == "@var" => {
-                let [variable, rest @ ..] = &arguments[..] else { return Err(usage(name, "@var(\"name@file.c\")")) };
+                let [variable, rest @ ..] = &arguments[..] else {
+                    return Err(usage(name, "@var(\"name@file.c\")"));
+                };
                 let variable = text(variable, "a variable's name")?;
-                let (name, file) =
-                    variable.split_once('@').map_or((&*variable, None), |(name, file)| (name, Some(file)));
-                Ok(Root::Global { name: name.into(), file: file.map(Into::into), module: module(rest)? })
+                let (name, file) = variable
+                    .split_once('@')
+                    .map_or((&*variable, None), |(name, file)| (name, Some(file)));
+                Ok(Root::Global {
+                    name: name.into(),
+                    file: file.map(Into::into),
+                    module: module(rest)?,
+                })
             }
             _ => {
                 operands.push(self.typed(root, Type::Long)?);
@@ -69,7 +106,10 @@ impl Body<'_, '_> {
 
 fn whole(name: &str, target: &Target, span: Span) -> Result<Form> {
     if !target.steps.is_empty() || target.address_of {
-        return Err(Diagnostic::semantic(span, format!("`{name}` is a string, with no members and no address")));
+        return Err(Diagnostic::semantic(
+            span,
+            format!("`{name}` is a string, with no members and no address"),
+        ));
     }
     let group = |group| Ok(Form::Group(group, target.pretty.unwrap_or(Depth::Raw)));
     match name {
@@ -79,9 +119,11 @@ fn whole(name: &str, target: &Target, span: Span) -> Result<Form> {
         "$$return" => group(Group::Return),
         "$$name" => Ok(Form::MarkName),
         "$$provider" => Ok(Form::MarkProvider),
-        _ => Err(Diagnostic::semantic(span, format!("unknown variable `{name}`"))
-            .help(format!("there are {}", WHOLES.join(", ")))
-            .suggest(name, WHOLES)),
+        _ => Err(
+            Diagnostic::semantic(span, format!("unknown variable `{name}`"))
+                .help(format!("there are {}", WHOLES.join(", ")))
+                .suggest(name, WHOLES),
+        ),
     }
 }
 
@@ -90,12 +132,20 @@ fn module(arguments: &[Expr]) -> Result<Rc<str>> {
     let argument = match arguments {
         [] => return Ok("".into()),
         [argument] => argument,
-        [_, extra, ..] => return Err(Diagnostic::semantic(extra.span, "nothing can follow the module's name")),
+        [_, extra, ..] => {
+            return Err(Diagnostic::semantic(
+                extra.span,
+                "nothing can follow the module's name",
+            ));
+        }
     };
     let name = String::from_utf8_lossy(literal_text(argument, "a module's name")?);
     if name.ends_with('>') || name == "kernel" {
-        return Err(Diagnostic::semantic(argument.span, "types come from debug info, not from headers or the kernel")
-            .help("name a program or a library that was built with -g and uses the type"));
+        return Err(Diagnostic::semantic(
+            argument.span,
+            "types come from debug info, not from headers or the kernel",
+        )
+        .help("name a program or a library that was built with -g and uses the type"));
     }
     Ok(name.into())
 }

@@ -31,7 +31,14 @@ impl Types {
     }
 
     pub fn of_value(&mut self, value: &Value, span: Span) -> TypeVar {
-        self.known(if matches!(value, Value::Long(_)) { Type::Long } else { Type::Text }, span)
+        self.known(
+            if matches!(value, Value::Long(_)) {
+                Type::Long
+            } else {
+                Type::Text
+            },
+            span,
+        )
     }
 
     fn root(&self, mut var: TypeVar) -> TypeVar {
@@ -42,7 +49,11 @@ impl Types {
     }
 
     fn origin(&self, var: TypeVar) -> Option<(Type, Span)> {
-        if let Entry::Known(ty, span) = self.0[self.root(var).0] { Some((ty, span)) } else { None }
+        if let Entry::Known(ty, span) = self.0[self.root(var).0] {
+            Some((ty, span))
+        } else {
+            None
+        }
     }
 
     pub fn of(&self, var: TypeVar) -> Option<Type> {
@@ -61,7 +72,16 @@ impl Types {
 
     /// The shorter chains are made longer, which keeps all of them short.
     fn join(&mut self, one: TypeVar, other: TypeVar) {
-        let mut both = [one, other].map(|var| (if let Entry::Unknown(len) = self.0[var.0] { len } else { 0 }, var.0));
+        let mut both = [one, other].map(|var| {
+            (
+                if let Entry::Unknown(len) = self.0[var.0] {
+                    len
+                } else {
+                    0
+                },
+                var.0,
+            )
+        });
         both.sort_unstable();
         let [(short, joining), (long, root)] = both;
         self.0[joining] = Entry::SameAs(TypeVar(root));
@@ -76,7 +96,9 @@ impl Types {
             (None, None) => self.join(found, wanted),
             (None, _) => self.0[found.0] = Entry::SameAs(wanted),
             (_, None) => self.0[wanted.0] = Entry::SameAs(found),
-            (Some(found), Some(wanted)) if found.0 != wanted.0 => return Err(mismatch(found, wanted, span)),
+            (Some(found), Some(wanted)) if found.0 != wanted.0 => {
+                return Err(mismatch(found, wanted, span));
+            }
             _ => {}
         }
         Ok(())
@@ -84,13 +106,23 @@ impl Types {
 }
 
 fn mismatch(found: (Type, Span), wanted: (Type, Span), span: Span) -> Diagnostic {
-    let message = format!("type mismatch: expected {}, found {}", wanted.0.noun(), found.0.noun());
+    let message = format!(
+        "type mismatch: expected {}, found {}",
+        wanted.0.noun(),
+        found.0.noun()
+    );
     let error = Diagnostic::semantic(span, message).help(match (found.0, wanted.0) {
-        (Type::Long, Type::Text) => "`sprint(n)` writes a number out; `user_string(p)` reads the string at an address",
-        (Type::Text, Type::Long) => "`strtol(s, 10)` reads a number from a string; `.` joins strings",
+        (Type::Long, Type::Text) => {
+            "`sprint(n)` writes a number out; `user_string(p)` reads the string at an address"
+        }
+        (Type::Text, Type::Long) => {
+            "`strtol(s, 10)` reads a number from a string; `.` joins strings"
+        }
         _ => "a function that returns nothing can only be a statement",
     });
-    let elsewhere = |(_, at): &(Type, Span)| at.source != span.source || at.end <= span.start || at.start >= span.end;
+    let elsewhere = |(_, at): &(Type, Span)| {
+        at.source != span.source || at.end <= span.start || at.start >= span.end
+    };
     match [wanted, found].into_iter().find(elsewhere) {
         Some((ty, at)) => error.related(at, format!("this made it {}", ty.noun())),
         None => error,

@@ -26,7 +26,15 @@ pub struct Aggregate {
 impl Aggregate {
     pub fn new(first: i64, shape: Option<Shape>) -> Aggregate {
         let buckets = vec![0; shape.map_or(0, Shape::buckets)];
-        let mut new = Aggregate { count: 0, sum: 0, min: first, max: first, first, sum_of_squares: Some(0), buckets };
+        let mut new = Aggregate {
+            count: 0,
+            sum: 0,
+            min: first,
+            max: first,
+            first,
+            sum_of_squares: Some(0),
+            buckets,
+        };
         new.add(first, shape);
         new
     }
@@ -38,7 +46,9 @@ impl Aggregate {
         self.min = self.min.min(number);
         self.max = self.max.max(number);
         let distance = u128::from(number.abs_diff(self.first));
-        self.sum_of_squares = self.sum_of_squares.and_then(|sum| sum.checked_add_unsigned(distance * distance));
+        self.sum_of_squares = self
+            .sum_of_squares
+            .and_then(|sum| sum.checked_add_unsigned(distance * distance));
         if let Some(shape) = shape {
             self.buckets[shape.bucket_of(number)] += 1;
         }
@@ -63,11 +73,20 @@ impl Aggregate {
     }
 
     pub fn picture(&self, shape: Shape) -> String {
-        let rows: Vec<usize> = (0..self.buckets.len()).filter(|&index| self.is_shown(shape, index)).collect();
+        let rows: Vec<usize> = (0..self.buckets.len())
+            .filter(|&index| self.is_shown(shape, index))
+            .collect();
         let most = self.buckets.iter().copied().max().unwrap_or(0);
-        let label_width = rows.iter().map(|&index| shape.label(index).len()).fold("value".len(), usize::max);
+        let label_width = rows
+            .iter()
+            .map(|&index| shape.label(index).len())
+            .fold("value".len(), usize::max);
         let (scale, count_width) = (most.div_ceil(BAR).max(1), most.to_string().len());
-        let mut text = format!("{:>label_width$} |{} count\n", "value", "-".repeat(BAR as usize));
+        let mut text = format!(
+            "{:>label_width$} |{} count\n",
+            "value",
+            "-".repeat(BAR as usize)
+        );
         for (position, &index) in rows.iter().enumerate() {
             // Writing to a string cannot fail.
             if position > 0 && rows[position - 1] + 1 != index {
@@ -75,7 +94,11 @@ impl Aggregate {
             }
             let (label, count) = (shape.label(index), self.buckets[index]);
             let bar = "@".repeat((count / scale) as usize);
-            let _ = writeln!(text, "{label:>label_width$} |{bar:0$} {count:count_width$}", BAR as usize);
+            let _ = writeln!(
+                text,
+                "{label:>label_width$} |{bar:0$} {count:count_width$}",
+                BAR as usize
+            );
         }
         text + "\n"
     }
@@ -86,7 +109,11 @@ impl Aggregate {
             Shape::Linear { .. } => index == 0 || index == self.buckets.len() - 1,
         };
         let margin = if is_beyond { 0 } else { MARGIN };
-        self.buckets.iter().take(index + margin + 1).skip(index.saturating_sub(margin)).any(|&count| count > 0)
+        self.buckets
+            .iter()
+            .take(index + margin + 1)
+            .skip(index.saturating_sub(margin))
+            .any(|&count| count > 0)
     }
 }
 
@@ -112,7 +139,8 @@ impl Shape {
     }
 
     fn label(self, index: usize) -> String {
-        let start = |low: i64, step: i64, steps: usize| i128::from(low) + i128::from(step) * steps as i128;
+        let start =
+            |low: i64, step: i64, steps: usize| i128::from(low) + i128::from(step) * steps as i128;
         match self {
             Shape::Log if index < LOG_ZERO => (i64::MIN >> index).to_string(),
             Shape::Log => ((1u64 << (index - LOG_ZERO)) / 2).to_string(),

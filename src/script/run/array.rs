@@ -26,7 +26,12 @@ pub struct Array {
 
 impl Array {
     pub fn new(capacity: usize, wraps: bool) -> Array {
-        Array { entries: FxHashMap::default(), by_age: wraps.then(BTreeMap::new), inserted: 0, capacity }
+        Array {
+            entries: FxHashMap::default(),
+            by_age: wraps.then(BTreeMap::new),
+            inserted: 0,
+            capacity,
+        }
     }
 
     #[inline]
@@ -42,7 +47,11 @@ impl Array {
     /// `key` is not in the array yet.
     pub fn insert(&mut self, key: &[Value], cell: Cell) -> Result<(), Full> {
         if self.entries.len() >= self.capacity {
-            let (_, oldest) = self.by_age.as_mut().and_then(BTreeMap::pop_first).ok_or(Full)?;
+            let (_, oldest) = self
+                .by_age
+                .as_mut()
+                .and_then(BTreeMap::pop_first)
+                .ok_or(Full)?;
             self.entries.remove(&oldest);
         }
         let key = Key::from(key);
@@ -67,10 +76,16 @@ impl Array {
 
     /// The entries whose keys agree with `pattern`, in the order of their insertion.
     pub fn slice(&self, pattern: &[Option<Value>]) -> Vec<(&Key, &Cell)> {
-        let agrees =
-            |key: &Key| key.iter().zip(pattern).all(|(part, wanted)| wanted.as_ref().is_none_or(|it| it == part));
+        let agrees = |key: &Key| {
+            key.iter()
+                .zip(pattern)
+                .all(|(part, wanted)| wanted.as_ref().is_none_or(|it| it == part))
+        };
         let mut found: Vec<_> = self.entries.iter().filter(|(key, _)| agrees(key)).collect();
         found.sort_unstable_by_key(|(_, (serial, _))| *serial);
-        found.into_iter().map(|(key, (_, cell))| (key, cell)).collect()
+        found
+            .into_iter()
+            .map(|(key, (_, cell))| (key, cell))
+            .collect()
     }
 }

@@ -36,8 +36,14 @@ impl<'p> Runtime<'p> {
     pub fn new(declared: &'p [Global], world: World) -> Runtime<'p> {
         Runtime {
             declared,
-            scalars: declared.iter().map(|global| global.initial.clone()).collect(),
-            arrays: declared.iter().map(|global| Array::new(global.capacity, global.wraps)).collect(),
+            scalars: declared
+                .iter()
+                .map(|global| global.initial.clone())
+                .collect(),
+            arrays: declared
+                .iter()
+                .map(|global| Array::new(global.capacity, global.wraps))
+                .collect(),
             stack: Vec::new(),
             world,
         }
@@ -45,11 +51,24 @@ impl<'p> Runtime<'p> {
 
     /// Runs one of the routine's roots, for at most `actions` statements.
     #[inline]
-    pub fn run(&mut self, routine: &Routine, root: usize, event: &Event, actions: usize) -> Result<Value, Diagnostic> {
+    pub fn run(
+        &mut self,
+        routine: &Routine,
+        root: usize,
+        event: &Event,
+        actions: usize,
+    ) -> Result<Value, Diagnostic> {
         self.stack.clear();
         self.world.start_handler();
-        let mut run =
-            Run { runtime: self, routine, event, base: 0, depth: 0, actions_left: actions, top: stack_position() };
+        let mut run = Run {
+            runtime: self,
+            routine,
+            event,
+            base: 0,
+            depth: 0,
+            actions_left: actions,
+            top: stack_position(),
+        };
         match run.enter(root, 0) {
             Ok(value) | Err(Unwind::Return(value)) => Ok(value),
             Err(Unwind::Error(error)) if !self.world.aborted => Err(error),
@@ -82,20 +101,24 @@ fn fail<T>(span: Span, message: impl Into<String>) -> Flow<T> {
 
 #[cold]
 fn past_limit<T>(span: Span, message: String, limit: &str) -> Flow<T> {
-    Err(Unwind::Error(
-        Diagnostic::runtime(span, message).help(format!("if that is meant, raise it with `-D {limit}=N`")),
-    ))
+    Err(Unwind::Error(Diagnostic::runtime(span, message).help(
+        format!("if that is meant, raise it with `-D {limit}=N`"),
+    )))
 }
 
 #[inline]
 fn check_room(world: &World, span: Span) -> Flow<()> {
-    if world.out.len() + MESSAGE_BYTES * (world.warnings.len() + world.commands.len()) <= MAX_OUTPUT_BYTES {
+    if world.out.len() + MESSAGE_BYTES * (world.warnings.len() + world.commands.len())
+        <= MAX_OUTPUT_BYTES
+    {
         return Ok(());
     }
     let (mebibytes, messages) = (MAX_OUTPUT_BYTES >> 20, MAX_OUTPUT_BYTES / MESSAGE_BYTES);
     fail(
         span,
-        format!("one run of a handler may print {mebibytes} MiB, or {messages} warnings; spread it over a timer"),
+        format!(
+            "one run of a handler may print {mebibytes} MiB, or {messages} warnings; spread it over a timer"
+        ),
     )
 }
 
@@ -133,19 +156,34 @@ impl Run<'_, '_> {
             Op::Const(value) => Ok(value.clone()),
             Op::Load(slot) => self.with(operands, |run, keys| Ok(run.load(*slot, keys))),
             Op::Store(slot, op) => self.assign(*slot, *op, node),
-            Op::Step { slot, by, yields_old } => self.with(operands, |run, keys| {
+            Op::Step {
+                slot,
+                by,
+                yields_old,
+            } => self.with(operands, |run, keys| {
                 let old = run.load(*slot, keys).long();
                 run.store(*slot, keys, old.wrapping_add(*by).into(), span)?;
-                Ok(if *yields_old { old } else { old.wrapping_add(*by) }.into())
+                Ok(if *yields_old {
+                    old
+                } else {
+                    old.wrapping_add(*by)
+                }
+                .into())
             }),
             Op::Delete(slot) => self.delete(*slot, operands),
             Op::Contains(global) => self.contains(*global, operands),
-            Op::Accumulate(global) => self.with(operands, |run, start| run.accumulate(*global, start, span)),
-            Op::Extract(global, extractor) => {
-                self.with(operands, |run, keys| run.extract(*global, keys, *extractor, span))
+            Op::Accumulate(global) => {
+                self.with(operands, |run, start| run.accumulate(*global, start, span))
             }
-            Op::Histogram(global) => self.with(operands, |run, keys| run.histogram(*global, keys, span)),
-            Op::Bucket(global) => self.with(operands, |run, start| run.bucket(*global, start, span)),
+            Op::Extract(global, extractor) => self.with(operands, |run, keys| {
+                run.extract(*global, keys, *extractor, span)
+            }),
+            Op::Histogram(global) => {
+                self.with(operands, |run, keys| run.histogram(*global, keys, span))
+            }
+            Op::Bucket(global) => {
+                self.with(operands, |run, start| run.bucket(*global, start, span))
+            }
 
             Op::Unary(op) => Ok(op.apply(self.long(&operands[0])?).into()),
             Op::Binary(op) => {
@@ -158,16 +196,24 @@ impl Run<'_, '_> {
                 let text = self.eval(&operands[0])?;
                 Ok((self.runtime.world.try_match(pattern, text) != *negated).into())
             }
-            Op::Call(function) => self.with(operands, |run, start| run.call(*function, start, span)),
+            Op::Call(function) => {
+                self.with(operands, |run, start| run.call(*function, start, span))
+            }
             Op::Builtin { builtin, read } => self.with(operands, |run, start| {
                 let Runtime { stack, world, .. } = run.runtime;
                 check_room(world, span)?;
-                let mut call = Call { arguments: &stack[start..], event: run.event, world, read: *read, span };
+                let mut call = Call {
+                    arguments: &stack[start..],
+                    event: run.event,
+                    world,
+                    read: *read,
+                    span,
+                };
                 (builtin.run)(&mut call).or_else(|message| fail(span, message))
             }),
-            Op::Print { pieces, to_string } => {
-                self.with(operands, |run, start| run.print(pieces, *to_string, start, span))
-            }
+            Op::Print { pieces, to_string } => self.with(operands, |run, start| {
+                run.print(pieces, *to_string, start, span)
+            }),
 
             Op::Block => self.block(operands),
             Op::If => {
@@ -192,19 +238,29 @@ impl Run<'_, '_> {
             Op::Continue => Err(Unwind::Continue),
 
             Op::Read(index) => self.with(operands, |run, start| {
-                run.event.read(*index, &run.runtime.stack[start..]).or_else(|message| fail(span, message))
+                run.event
+                    .read(*index, &run.runtime.stack[start..])
+                    .or_else(|message| fail(span, message))
             }),
             Op::Saved(index) => self.event.saved[*index].clone().map_err(Unwind::Error),
             Op::Syscall(field) => Ok(self.event.syscall_field(*field).into()),
-            Op::Wildcard | Op::Unplanned(_) => unreachable!("the checker leaves none of these to be run"),
+            Op::Wildcard | Op::Unplanned(_) => {
+                unreachable!("the checker leaves none of these to be run")
+            }
         }
     }
 
     /// Pushes the values of `operands`, and gives `then` the position of the first on the stack.
     #[inline]
-    fn with<T>(&mut self, operands: &[Node], then: impl FnOnce(&mut Self, usize) -> Flow<T>) -> Flow<T> {
+    fn with<T>(
+        &mut self,
+        operands: &[Node],
+        then: impl FnOnce(&mut Self, usize) -> Flow<T>,
+    ) -> Flow<T> {
         let start = self.runtime.stack.len();
-        let pushed = operands.iter().try_for_each(|operand| self.eval(operand).map(|it| self.runtime.stack.push(it)));
+        let pushed = operands
+            .iter()
+            .try_for_each(|operand| self.eval(operand).map(|it| self.runtime.stack.push(it)));
         let result = pushed.and_then(|()| then(self, start));
         self.runtime.stack.truncate(start);
         result
@@ -216,7 +272,8 @@ impl Run<'_, '_> {
             if let Some(op) = op {
                 value = run.binary(op, &run.load(slot, keys), &value, node.span)?;
             }
-            run.store(slot, keys, value.clone(), node.span).map(|()| value)
+            run.store(slot, keys, value.clone(), node.span)
+                .map(|()| value)
         })
     }
 
@@ -225,14 +282,23 @@ impl Run<'_, '_> {
         let result = match (left, right) {
             (Value::Long(left), Value::Long(right)) => op.apply(*left, *right),
             _ if op == Binary::Concatenate => {
-                return Ok(self.runtime.world.string(&[left.text(), right.text()].concat(), span));
+                return Ok(self
+                    .runtime
+                    .world
+                    .string(&[left.text(), right.text()].concat(), span));
             }
             _ => op.apply(left.cmp(right) as i64, 0),
         };
         result.map_or_else(|| fail(span, "division by 0"), |number| Ok(number.into()))
     }
 
-    fn print(&mut self, pieces: &[format::Piece], to_string: bool, start: usize, span: Span) -> Flow {
+    fn print(
+        &mut self,
+        pieces: &[format::Piece],
+        to_string: bool,
+        start: usize,
+        span: Span,
+    ) -> Flow {
         let Runtime { stack, world, .. } = self.runtime;
         if !to_string {
             format::write(pieces, &stack[start..], MAX_OUTPUT_BYTES, &mut world.out);
@@ -247,8 +313,10 @@ impl Run<'_, '_> {
     fn act(&mut self, span: Span) -> Flow<()> {
         if self.actions_left == 0 {
             let limit = self.runtime.world.limits.actions;
-            let message =
-                format!("MAXACTION exceeded: a handler may run {limit} statements, or in begin and end {}", limit * 10);
+            let message = format!(
+                "MAXACTION exceeded: a handler may run {limit} statements, or in begin and end {}",
+                limit * 10
+            );
             return past_limit(span, message, "MAXACTION");
         }
         // With the limit raised, a handler could otherwise hold out against Ctrl-C.
@@ -281,7 +349,9 @@ impl Run<'_, '_> {
     }
 
     fn repeat(&mut self, node: &Node) -> Flow {
-        let [test, body, step] = &node.operands[..] else { unreachable!("a `Loop` has three operands") };
+        let [test, body, step] = &node.operands[..] else {
+            unreachable!("a `Loop` has three operands")
+        };
         while self.long(test)? != 0 && self.turn(body, node.span)? {
             self.eval(step)?;
         }
@@ -304,10 +374,20 @@ impl Run<'_, '_> {
     fn call(&mut self, function: usize, start: usize, span: Span) -> Flow {
         let limit = self.runtime.world.limits.nesting;
         if self.depth >= limit {
-            return past_limit(span, format!("MAXNESTING exceeded: calls may nest {limit} deep"), "MAXNESTING");
+            return past_limit(
+                span,
+                format!("MAXNESTING exceeded: calls may nest {limit} deep"),
+                "MAXNESTING",
+            );
         }
         if self.top.abs_diff(stack_position()) > MAX_STACK_BYTES {
-            return fail(span, format!("MAXNESTING exceeded: {} nested calls have filled the stack", self.depth));
+            return fail(
+                span,
+                format!(
+                    "MAXNESTING exceeded: {} nested calls have filled the stack",
+                    self.depth
+                ),
+            );
         }
         let (base, arguments) = (self.base, start..self.runtime.stack.len());
         let mut overload = Some(function);
@@ -323,9 +403,10 @@ impl Run<'_, '_> {
         (self.base, self.depth) = (base, self.depth - 1);
         match result {
             Err(Unwind::Return(value)) => Ok(value),
-            Err(Unwind::Next) => {
-                fail(span, "all functions exhausted: `next` in a function passes on to its next overload")
-            }
+            Err(Unwind::Next) => fail(
+                span,
+                "all functions exhausted: `next` in a function passes on to its next overload",
+            ),
             other => other,
         }
     }

@@ -25,9 +25,16 @@ struct Hit<'a> {
 }
 
 impl Session<'_> {
-    pub(super) fn take_hits(&mut self, id: TaskId, mut batch: Batch<'_>, thread: Option<&dyn Machine>) {
+    pub(super) fn take_hits(
+        &mut self,
+        id: TaskId,
+        mut batch: Batch<'_>,
+        thread: Option<&dyn Machine>,
+    ) {
         // The task leaves its table for the batch, so that handlers and timers can have the rest of the session.
-        let Some(mut task) = self.tasks.threads.remove(&id) else { return };
+        let Some(mut task) = self.tasks.threads.remove(&id) else {
+            return;
+        };
         let mut slots = Vec::new();
         let mut is_intact = true;
         for record in &mut batch {
@@ -37,27 +44,53 @@ impl Session<'_> {
                     task.nanos = nanos;
                     self.pass_time(nanos);
                 }
-                Record::Hit { site: id, frame, capture } => match self.sites.get(id) {
+                Record::Hit {
+                    site: id,
+                    frame,
+                    capture,
+                } => match self.sites.get(id) {
                     Some(site) => {
                         slots.clear();
                         slots.extend(capture::slots(capture));
                         let previous = task.frames.step(id, site.shape, frame).previous;
-                        self.take_hit(&mut task, &Hit { site: &site, frame, slots: &slots, previous, thread });
+                        self.take_hit(
+                            &mut task,
+                            &Hit {
+                                site: &site,
+                                frame,
+                                slots: &slots,
+                                previous,
+                                thread,
+                            },
+                        );
                     }
                     None => is_intact = false,
                 },
             }
         }
         if !is_intact || !batch.words.is_empty() {
-            self.warn(format!("events were lost: process {} has written over their buffer", task.pid));
+            self.warn(format!(
+                "events were lost: process {} has written over their buffer",
+                task.pid
+            ));
         }
         self.tasks.threads.insert(id, task);
     }
 
     #[inline]
     fn take_hit(&mut self, task: &mut Task, hit: &Hit) {
-        let Task { pid, tid, name, nanos, frames, away } = task;
-        let (Some(process), Some(frame)) = (self.tasks.processes.get(pid), frames.data_mut()) else { return };
+        let Task {
+            pid,
+            tid,
+            name,
+            nanos,
+            frames,
+            away,
+        } = task;
+        let (Some(process), Some(frame)) = (self.tasks.processes.get(pid), frames.data_mut())
+        else {
+            return;
+        };
         if let Some(index) = hit.site.entry_slot {
             frame.entry_slot = hit.slots.get(index).map(|&slot| slot.into());
         }
@@ -76,9 +109,24 @@ impl Session<'_> {
             if self.runner.is_over() || !firing.applies(handler, hit, process) {
                 continue;
             }
-            let leave = |saved| Away { frame: hit.frame, handler: index, function: firing.function, saved };
-            let is_plt = || matches!(handler.trigger(), Some(Trigger::Code(CodePoint::Plt { .. })));
-            let in_frame = || saved.iter().find(|(owner, _)| *owner == index).map(|(_, saved)| saved.clone());
+            let leave = |saved| Away {
+                frame: hit.frame,
+                handler: index,
+                function: firing.function,
+                saved,
+            };
+            let is_plt = || {
+                matches!(
+                    handler.trigger(),
+                    Some(Trigger::Code(CodePoint::Plt { .. }))
+                )
+            };
+            let in_frame = || {
+                saved
+                    .iter()
+                    .find(|(owner, _)| *owner == index)
+                    .map(|(_, saved)| saved.clone())
+            };
             let from_entry = match firing.tag.role {
                 Role::Resume(_) => continue,
                 Role::Entry if is_plt() => {
@@ -92,15 +140,24 @@ impl Session<'_> {
                     continue;
                 }
                 _ if handler.entry.roots.is_empty() => Some(Vec::new()),
-                _ if is_plt() => away.iter().rposition(|call| firing.ends(call)).map(|at| away.remove(at).saved),
+                _ if is_plt() => away
+                    .iter()
+                    .rposition(|call| firing.ends(call))
+                    .map(|at| away.remove(at).saved),
                 _ => in_frame(),
             };
             match (from_entry, &firing.tag.role) {
-                (Some(saved), Role::Body) => {
-                    self.runner.fire(handler, &Event { saved: &saved, ..event(&firing.probe) })
-                }
+                (Some(saved), Role::Body) => self.runner.fire(
+                    handler,
+                    &Event {
+                        saved: &saved,
+                        ..event(&firing.probe)
+                    },
+                ),
                 // They come back in the reverse order, and the handlers of one event should not.
-                (Some(saved), _) if away.len() < MAX_AWAY => away.insert(earlier.min(away.len()), leave(saved)),
+                (Some(saved), _) if away.len() < MAX_AWAY => {
+                    away.insert(earlier.min(away.len()), leave(saved))
+                }
                 _ => self.unpaired_returns += 1,
             }
         }
@@ -108,14 +165,30 @@ impl Session<'_> {
             return;
         }
         // Calls from deeper frames that are still away were left by an exception or a jump.
-        while away.pop_if(|call| is_below(call.frame, hit.frame)).is_some() {}
-        let resumes = || hit.site.firings.iter().filter(|firing| matches!(firing.tag.role, Role::Resume(_)));
-        while let Some(firing) =
-            away.last().filter(|call| call.frame == hit.frame).and_then(|call| resumes().find(|it| it.ends(call)))
+        while away
+            .pop_if(|call| is_below(call.frame, hit.frame))
+            .is_some()
+        {}
+        let resumes = || {
+            hit.site
+                .firings
+                .iter()
+                .filter(|firing| matches!(firing.tag.role, Role::Resume(_)))
+        };
+        while let Some(firing) = away
+            .last()
+            .filter(|call| call.frame == hit.frame)
+            .and_then(|call| resumes().find(|it| it.ends(call)))
         {
             let saved = away.pop().map(|call| call.saved).unwrap_or_default();
             if !self.runner.is_over() {
-                self.runner.fire(&self.handlers[firing.tag.handler], &Event { saved: &saved, ..event(&firing.probe) });
+                self.runner.fire(
+                    &self.handlers[firing.tag.handler],
+                    &Event {
+                        saved: &saved,
+                        ..event(&firing.probe)
+                    },
+                );
             }
         }
     }
@@ -129,12 +202,16 @@ fn is_below(frame: u32, other: u32) -> bool {
 impl Firing {
     #[inline]
     fn applies(&self, handler: &Handler, hit: &Hit, process: &Process) -> bool {
-        let is_quiet = hit.previous.is_some_and(|previous| self.quiet_after.contains(&previous));
+        let is_quiet = hit
+            .previous
+            .is_some_and(|previous| self.quiet_after.contains(&previous));
         // A forked child has its parent's sites.
-        let is_another =
-            handler.found().is_some_and(|it| matches!(it.point.process, ProcessSpec::Pid(pid) if pid != process.pid));
-        let has_caller =
-            |(slot, detail): &(usize, Arc<Detail>)| is_called_from(hit, *slot, detail, process) == Some(true);
+        let is_another = handler.found().is_some_and(
+            |it| matches!(it.point.process, ProcessSpec::Pid(pid) if pid != process.pid),
+        );
+        let has_caller = |(slot, detail): &(usize, Arc<Detail>)| {
+            is_called_from(hit, *slot, detail, process) == Some(true)
+        };
         !is_quiet && !is_another && self.caller.as_ref().is_none_or(has_caller)
     }
 
@@ -144,6 +221,18 @@ impl Firing {
 }
 
 fn is_called_from(hit: &Hit, slot: usize, detail: &Detail, process: &Process) -> Option<bool> {
-    let (Detail::Callee { return_addresses, .. }, [_, word]) = (detail, hit.slots.get(slot)?) else { return None };
-    Some(return_addresses.binary_search(&RuntimeAddr(*word).linked(process.space.bias(&hit.site.module)?)).is_ok())
+    let (
+        Detail::Callee {
+            return_addresses, ..
+        },
+        [_, word],
+    ) = (detail, hit.slots.get(slot)?)
+    else {
+        return None;
+    };
+    Some(
+        return_addresses
+            .binary_search(&RuntimeAddr(*word).linked(process.space.bias(&hit.site.module)?))
+            .is_ok(),
+    )
 }

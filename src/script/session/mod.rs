@@ -79,9 +79,19 @@ impl<'p> Session<'p> {
         settings: Settings,
     ) -> Session<'p> {
         let handlers = &script.program.handlers[..];
-        let mut binder = Binder::new(Finder { loader: loader.clone(), target: script.given.clone() }, script.limits);
-        let placeless = handlers.iter().filter(|handler| !matches!(handler.trigger(), Some(Trigger::Code(_))));
-        let placeless = placeless.map(|handler| (handler, binder.placeless(handler))).collect();
+        let mut binder = Binder::new(
+            Finder {
+                loader: loader.clone(),
+                target: script.given.clone(),
+            },
+            script.limits,
+        );
+        let placeless = handlers
+            .iter()
+            .filter(|handler| !matches!(handler.trigger(), Some(Trigger::Code(_))));
+        let placeless = placeless
+            .map(|handler| (handler, binder.placeless(handler)))
+            .collect();
         let runtime = Runtime::new(&script.program.globals, World::new(script.limits));
         Session {
             script,
@@ -138,27 +148,54 @@ impl<'p> Session<'p> {
         if self.has_started && is_sound {
             self.fire_in_order(
                 now,
-                |when| if let When::End(order) = when { Some(*order) } else { None },
+                |when| {
+                    if let When::End(order) = when {
+                        Some(*order)
+                    } else {
+                        None
+                    }
+                },
                 Runner::has_failed,
             );
         }
         if self.has_started && (failed || self.runner.has_failed()) {
-            self.fire_in_order(now, |when| if let When::Error(order) = when { Some(*order) } else { None }, |_| false);
+            self.fire_in_order(
+                now,
+                |when| {
+                    if let When::Error(order) = when {
+                        Some(*order)
+                    } else {
+                        None
+                    }
+                },
+                |_| false,
+            );
         } else if self.has_started {
             self.runner.runtime.report_globals();
         }
         self.runner.flush();
         if self.runner.suppresses_errors && self.runner.errors > 1 {
-            self.warn(format!("{} more errors of handlers were suppressed", self.runner.errors - 1));
+            self.warn(format!(
+                "{} more errors of handlers were suppressed",
+                self.runner.errors - 1
+            ));
         }
         let succeeded = !failed && !self.runner.has_failed();
         self.runner.output.finish().map(|()| succeeded)
     }
 
     /// Fires the handlers to which `order` gives a number, in its order, until `stops` holds.
-    fn fire_in_order(&mut self, nanos: u64, order: fn(&When) -> Option<i64>, stops: fn(&Runner<'p>) -> bool) {
-        let numbered =
-            self.placeless.iter().enumerate().filter_map(|(index, (handler, _))| Some((order(&handler.when)?, index)));
+    fn fire_in_order(
+        &mut self,
+        nanos: u64,
+        order: fn(&When) -> Option<i64>,
+        stops: fn(&Runner<'p>) -> bool,
+    ) {
+        let numbered = self
+            .placeless
+            .iter()
+            .enumerate()
+            .filter_map(|(index, (handler, _))| Some((order(&handler.when)?, index)));
         let mut numbered: Vec<_> = numbered.collect();
         numbered.sort_unstable();
         for (_, index) in numbered {
@@ -171,9 +208,25 @@ impl<'p> Session<'p> {
     /// Fires a handler that belongs to no traced thread.
     fn fire_alone(&mut self, index: usize, nanos: u64) {
         let ((handler, probe), (process, name)) = (&self.placeless[index], &self.own);
-        let first = self.tasks.first.and_then(|pid| self.tasks.processes.get(&pid)).unwrap_or(process);
-        let event = Event::new(nanos, (process.pid, name), process, probe, self.sites.binder.planner.types());
-        self.runner.fire(handler, &Event { space: &first.space, ..event });
+        let first = self
+            .tasks
+            .first
+            .and_then(|pid| self.tasks.processes.get(&pid))
+            .unwrap_or(process);
+        let event = Event::new(
+            nanos,
+            (process.pid, name),
+            process,
+            probe,
+            self.sites.binder.planner.types(),
+        );
+        self.runner.fire(
+            handler,
+            &Event {
+                space: &first.space,
+                ..event
+            },
+        );
     }
 
     /// Fires the handlers of a traced thread that fire at no site.
@@ -186,22 +239,42 @@ impl<'p> Session<'p> {
         syscall: Option<&Syscall>,
     ) {
         self.pass_time(nanos);
-        let Some(task) = self.tasks.threads.get(&id) else { return };
+        let Some(task) = self.tasks.threads.get(&id) else {
+            return;
+        };
         // Until its first exec is noted, it is not yet the process that was asked for.
-        let Some(process) = self.tasks.processes.get(&task.pid).filter(|it| !it.context.program.is_empty()) else {
+        let Some(process) = self
+            .tasks
+            .processes
+            .get(&task.pid)
+            .filter(|it| !it.context.program.is_empty())
+        else {
             return;
         };
         for (handler, probe) in &self.placeless {
             let applies = match &handler.when {
                 When::Process(found) => {
-                    Some(&found.point.trigger) == wanted.as_ref() && found.covers_process(&process.identity())
+                    Some(&found.point.trigger) == wanted.as_ref()
+                        && found.covers_process(&process.identity())
                 }
                 other => matches!(other, When::Profile) && wanted.is_none(),
             };
             if applies && !self.runner.is_over() {
-                let event =
-                    Event::new(nanos, (task.tid, &task.name), process, probe, self.sites.binder.planner.types());
-                self.runner.fire(handler, &Event { thread, syscall, ..event });
+                let event = Event::new(
+                    nanos,
+                    (task.tid, &task.name),
+                    process,
+                    probe,
+                    self.sites.binder.planner.types(),
+                );
+                self.runner.fire(
+                    handler,
+                    &Event {
+                        thread,
+                        syscall,
+                        ..event
+                    },
+                );
             }
         }
     }
@@ -216,7 +289,12 @@ impl<'p> Session<'p> {
 
     fn ring(&mut self, nanos: u64) {
         while nanos >= self.alarm && !self.runner.is_over() {
-            match self.timers.peek().copied().filter(|&Reverse((due, _))| due == self.alarm) {
+            match self
+                .timers
+                .peek()
+                .copied()
+                .filter(|&Reverse((due, _))| due == self.alarm)
+            {
                 Some(Reverse((due, index))) => {
                     self.timers.pop();
                     self.fire_alone(index, due);
@@ -231,47 +309,86 @@ impl<'p> Session<'p> {
     }
 
     fn set_alarm(&mut self) {
-        self.alarm = self.timers.peek().map_or(self.deadline, |&Reverse((due, _))| due.min(self.deadline));
+        self.alarm = self
+            .timers
+            .peek()
+            .map_or(self.deadline, |&Reverse((due, _))| due.min(self.deadline));
     }
 
     fn next_due(&mut self, index: usize, after: u64) -> u64 {
-        let When::Timer { period, spread } = self.placeless[index].0.when else { return u64::MAX };
-        let wait = (period - spread).saturating_add(self.world().random(spread.saturating_mul(2).saturating_add(1)));
+        let When::Timer { period, spread } = self.placeless[index].0.when else {
+            return u64::MAX;
+        };
+        let wait = (period - spread).saturating_add(
+            self.world()
+                .random(spread.saturating_mul(2).saturating_add(1)),
+        );
         after.saturating_add(wait.max(MIN_PERIOD_NANOS))
     }
 }
 
 fn own_process() -> Process {
-    let (uid, euid, gid, egid) = (getuid().as_raw(), geteuid().as_raw(), getgid().as_raw(), getegid().as_raw());
+    let (uid, euid, gid, egid) = (
+        getuid().as_raw(),
+        geteuid().as_raw(),
+        getgid().as_raw(),
+        getegid().as_raw(),
+    );
     let context = Context {
         arguments: std::env::args_os().map(Into::into).collect(),
-        environment: std::env::vars_os().map(|(name, value)| [name, value].join("=".as_ref()).into()).collect(),
-        ids: Some(Ids { uid, euid, gid, egid, groups: Vec::new() }),
+        environment: std::env::vars_os()
+            .map(|(name, value)| [name, value].join("=".as_ref()).into())
+            .collect(),
+        ids: Some(Ids {
+            uid,
+            euid,
+            gid,
+            egid,
+            groups: Vec::new(),
+        }),
         ..Context::default()
     };
     let pid = std::process::id() as i32;
-    Process { pid, parent: tasks::parent_of(pid), context: Rc::new(context), ..Process::default() }
+    Process {
+        pid,
+        parent: tasks::parent_of(pid),
+        context: Rc::new(context),
+        ..Process::default()
+    }
 }
 
 impl Observer for Session<'_> {
     fn needs(&self) -> Needs {
-        let at_sites = || self.handlers.iter().filter(|handler| matches!(handler.trigger(), Some(Trigger::Code(_))));
-        let is_timed =
-            at_sites().flat_map(|it| [&it.body, &it.entry]).any(|routine| routine.reads_clock || routine.shares_state);
+        let at_sites = || {
+            self.handlers
+                .iter()
+                .filter(|handler| matches!(handler.trigger(), Some(Trigger::Code(_))))
+        };
+        let is_timed = at_sites()
+            .flat_map(|it| [&it.body, &it.entry])
+            .any(|routine| routine.reads_clock || routine.shares_state);
         let any = |test: fn(&Handler) -> bool| self.handlers.iter().any(test);
         Needs {
             ordered: true,
             exact_time: self.settings.exact_time || is_timed,
-            syscalls: any(|handler| matches!(handler.trigger(), Some(Trigger::Syscall | Trigger::SyscallReturn))),
+            syscalls: any(|handler| {
+                matches!(
+                    handler.trigger(),
+                    Some(Trigger::Syscall | Trigger::SyscallReturn)
+                )
+            }),
             stops: any(|handler| handler.stops().is_some()),
-            sample_every: any(|handler| matches!(handler.when, When::Profile)).then_some(JIFFY_NANOS),
+            sample_every: any(|handler| matches!(handler.when, When::Profile))
+                .then_some(JIFFY_NANOS),
             ..Needs::default()
         }
     }
 
     fn started(&mut self, root: Option<i32>, nanos: u64) {
-        let (stop_requested, target) =
-            (self.settings.stop_requested, root.filter(|_| self.script.given.root.is_some()));
+        let (stop_requested, target) = (
+            self.settings.stop_requested,
+            root.filter(|_| self.script.given.root.is_some()),
+        );
         let world = self.world();
         world.set_time(nanos);
         (world.target, world.stop_requested) = (target.unwrap_or(0), Some(stop_requested));
@@ -279,29 +396,55 @@ impl Observer for Session<'_> {
         self.has_started = true;
         self.fire_in_order(
             nanos,
-            |when| if let When::Begin(order) = when { Some(*order) } else { None },
+            |when| {
+                if let When::Begin(order) = when {
+                    Some(*order)
+                } else {
+                    None
+                }
+            },
             Runner::is_over,
         );
         self.runner.flush();
-        self.runner.output.patience = self.script.target.as_ref().map(|target| Patience::with(target, stop_requested));
+        self.runner.output.patience = self
+            .script
+            .target
+            .as_ref()
+            .map(|target| Patience::with(target, stop_requested));
 
         let now = self.now();
         let timers = (0..self.placeless.len()).map(|index| (self.next_due(index, now), index));
-        self.timers = timers.filter(|&(due, _)| due != u64::MAX).map(Reverse).collect();
-        self.deadline =
-            self.settings.duration.map_or(u64::MAX, |duration| now.saturating_add(duration.as_nanos() as u64));
+        self.timers = timers
+            .filter(|&(due, _)| due != u64::MAX)
+            .map(Reverse)
+            .collect();
+        self.deadline = self.settings.duration.map_or(u64::MAX, |duration| {
+            now.saturating_add(duration.as_nanos() as u64)
+        });
         self.set_alarm();
     }
 
-    fn sites(&mut self, process: &probe::Process, module: &Arc<Module>, _: LoadBias) -> Arc<[Armed]> {
+    fn sites(
+        &mut self,
+        process: &probe::Process,
+        module: &Arc<Module>,
+        _: LoadBias,
+    ) -> Arc<[Armed]> {
         self.tasks.learn(module);
-        let identity =
-            Identity { pid: process.pid, program: &process.program, invoked_as: process.invoked_as.as_deref() };
-        self.sites.arm(&identity, module, &mut self.runner.runtime.world.warnings)
+        let identity = Identity {
+            pid: process.pid,
+            program: &process.program,
+            invoked_as: process.invoked_as.as_deref(),
+        };
+        self.sites
+            .arm(&identity, module, &mut self.runner.runtime.world.warnings)
     }
 
     fn plan(&mut self, site: SiteId) -> Arc<Plan> {
-        self.sites.get(site).map(|site| site.plan.clone()).unwrap_or_default()
+        self.sites
+            .get(site)
+            .map(|site| site.plan.clone())
+            .unwrap_or_default()
     }
 
     fn hits(&mut self, task: TaskId, batch: Batch<'_>) {
@@ -313,7 +456,11 @@ impl Observer for Session<'_> {
     }
 
     fn syscall(&mut self, task: TaskId, nanos: u64, call: &Syscall, thread: &dyn Machine) {
-        let trigger = if call.result.is_some() { Trigger::SyscallReturn } else { Trigger::Syscall };
+        let trigger = if call.result.is_some() {
+            Trigger::SyscallReturn
+        } else {
+            Trigger::Syscall
+        };
         self.fire_in(task, nanos, Some(trigger), Some(thread), Some(call));
     }
 
@@ -330,12 +477,16 @@ impl Observer for Session<'_> {
         let world = &mut self.runner.runtime.world;
         match (&note, pid) {
             (Note::Begin { pid, .. }, _) if world.target != 0 => _ = world.target_set.insert(*pid),
-            (Note::End { last: true, .. }, Some(pid)) if pid != world.target => _ = world.target_set.remove(&pid),
+            (Note::End { last: true, .. }, Some(pid)) if pid != world.target => {
+                _ = world.target_set.remove(&pid)
+            }
             (Note::End { last: true, .. }, _) => {
                 self.command_has_ended = matches!(self.script.given.root, Some(Root::Command(_)))
             }
             (Note::Gap { lost: 0, reason }, _) => self.warn(format!("events were lost: {reason}")),
-            (Note::Gap { lost, reason }, _) => self.warn(format!("{lost} events were lost: {reason}")),
+            (Note::Gap { lost, reason }, _) => {
+                self.warn(format!("{lost} events were lost: {reason}"))
+            }
             _ => {}
         }
         self.tasks.note(task, nanos, note);

@@ -17,7 +17,12 @@ pub struct Output {
 
 impl Output {
     pub fn new(file: File) -> Output {
-        Output { file, patience: None, outlet: None, failure: None }
+        Output {
+            file,
+            patience: None,
+            outlet: None,
+            failure: None,
+        }
     }
 
     pub(super) fn write(&mut self, bytes: &[u8]) {
@@ -52,6 +57,8 @@ impl Output {
     /// A reader that has gone is a normal end.
     pub(super) fn finish(mut self) -> io::Result<()> {
         self.settle();
-        self.failure.filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
+        self.failure
+            .filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            .map_or(Ok(()), Err)
     }
 }

@@ -36,9 +36,14 @@ impl Runner<'_> {
     pub fn fire(&mut self, handler: &Handler, event: &Event) {
         let is_unhurried = matches!(handler.when, When::Begin(_) | When::End(_) | When::Error(_));
         let actions = self.runtime.world.limits.actions * if is_unhurried { 10 } else { 1 };
-        let result = self.runtime.run(&handler.body, handler.body.roots[0], event, actions);
+        let result = self
+            .runtime
+            .run(&handler.body, handler.body.roots[0], event, actions);
         let world = &self.runtime.world;
-        if result.is_err() || world.out.len() >= FLUSH_BYTES || !world.warnings.is_empty() || !world.commands.is_empty()
+        if result.is_err()
+            || world.out.len() >= FLUSH_BYTES
+            || !world.warnings.is_empty()
+            || !world.commands.is_empty()
         {
             self.flush();
         }
@@ -56,24 +61,40 @@ impl Runner<'_> {
     /// An error is kept like a value, and raised only if the `.return` handler uses it.
     pub fn save(&mut self, handler: &Handler, event: &Event) -> Vec<Result<Value, Diagnostic>> {
         let actions = self.runtime.world.limits.actions;
-        handler.entry.roots.iter().map(|&root| self.runtime.run(&handler.entry, root, event, actions)).collect()
+        handler
+            .entry
+            .roots
+            .iter()
+            .map(|&root| self.runtime.run(&handler.entry, root, event, actions))
+            .collect()
     }
 
     pub fn flush(&mut self) {
         let mut written = 0;
         for (position, command) in std::mem::take(&mut self.runtime.world.commands) {
-            self.output.write(&self.runtime.world.out[written..position]);
+            self.output
+                .write(&self.runtime.world.out[written..position]);
             written = position;
             self.output.settle();
             let mut shell = Command::new("/bin/sh");
-            if let Err(error) = shell.arg("-c").arg(std::ffi::OsStr::from_bytes(&command)).stdin(Stdio::null()).status()
+            if let Err(error) = shell
+                .arg("-c")
+                .arg(std::ffi::OsStr::from_bytes(&command))
+                .stdin(Stdio::null())
+                .status()
             {
-                self.warn(Diagnostic::warning(None, format!("system() cannot start /bin/sh: {error}")));
+                self.warn(Diagnostic::warning(
+                    None,
+                    format!("system() cannot start /bin/sh: {error}"),
+                ));
             }
         }
         let world = &mut self.runtime.world;
         self.output.write(&world.out[written..]);
-        world.mid_line = world.out.last().map_or(world.mid_line, |&last| last != b'\n');
+        world.mid_line = world
+            .out
+            .last()
+            .map_or(world.mid_line, |&last| last != b'\n');
         world.out.clear();
         for warning in std::mem::take(&mut world.warnings) {
             self.warn(warning);

@@ -172,22 +172,42 @@ impl ExprKind {
     /// That of its highest operand.
     pub fn operand_height(&self) -> u16 {
         fn highest<'e>(operands: impl IntoIterator<Item = &'e Expr>) -> u16 {
-            operands.into_iter().map(|operand| operand.height).max().unwrap_or(0)
+            operands
+                .into_iter()
+                .map(|operand| operand.height)
+                .max()
+                .unwrap_or(0)
         }
         use ExprKind::*;
         match self {
             Literal(_) | Variable(_) | Wildcard => 0,
-            Unary(_, operand) | Step { variable: operand, .. } => operand.height,
+            Unary(_, operand)
+            | Step {
+                variable: operand, ..
+            } => operand.height,
             Binary(_, left, right)
             | And(left, right)
             | Or(left, right)
-            | Matches { text: left, pattern: right, .. }
-            | Assign { to: left, value: right, .. }
-            | Accumulate { into: left, value: right } => left.height.max(right.height),
+            | Matches {
+                text: left,
+                pattern: right,
+                ..
+            }
+            | Assign {
+                to: left,
+                value: right,
+                ..
+            }
+            | Accumulate {
+                into: left,
+                value: right,
+            } => left.height.max(right.height),
             Choice(parts) => highest(&**parts),
             Index(base, keys) => highest(keys).max(base.height),
             Contains { keys: operands, .. } | Call(_, operands) => highest(operands),
-            Target(target) => highest(target.steps.iter().filter_map(self::Step::index)).max(target.root.height),
+            Target(target) => {
+                highest(target.steps.iter().filter_map(self::Step::index)).max(target.root.height)
+            }
         }
     }
 }
@@ -209,6 +229,10 @@ pub enum Step {
 
 impl Step {
     fn index(&self) -> Option<&Expr> {
-        if let Step::Index(index) = self { Some(index) } else { None }
+        if let Step::Index(index) = self {
+            Some(index)
+        } else {
+            None
+        }
     }
 }

@@ -27,25 +27,38 @@ const LEVELS: [&[&str]; 11] = [
 ];
 
 fn infix(token: &Token) -> Option<(usize, &'static str)> {
-    let find = |(level, symbols): (usize, &&[&'static str])| Some((level, *symbols.iter().find(|it| token.is(it))?));
+    let find = |(level, symbols): (usize, &&[&'static str])| {
+        Some((level, *symbols.iter().find(|it| token.is(it))?))
+    };
     LEVELS.iter().enumerate().find_map(find)
 }
 
 /// Splits the `$` or `$$` that asks for pretty-printing off a name.
 fn split_pretty(word: &str) -> (&str, Option<Depth>) {
     let name = word.trim_end_matches('$');
-    (name, [None, Some(Depth::Flat), Some(Depth::Deep)][(word.len() - name.len()).min(2)])
+    (
+        name,
+        [None, Some(Depth::Flat), Some(Depth::Deep)][(word.len() - name.len()).min(2)],
+    )
 }
 
 impl Parser<'_> {
     fn finish(&self, start: Span, kind: ExprKind) -> Result<Expr> {
         let height = kind.operand_height() + 1;
         if height > MAX_HEIGHT {
-            let error =
-                Diagnostic::parse(self.peek().span, format!("this expression chains more than {MAX_HEIGHT} operators"));
-            return Err(error.help("split it into several statements, or look the values up in an array"));
+            let error = Diagnostic::parse(
+                self.peek().span,
+                format!("this expression chains more than {MAX_HEIGHT} operators"),
+            );
+            return Err(
+                error.help("split it into several statements, or look the values up in an array")
+            );
         }
-        Ok(Expr { kind, span: self.since(start), height })
+        Ok(Expr {
+            kind,
+            span: self.since(start),
+            height,
+        })
     }
 
     pub(super) fn parenthesised(&mut self) -> Result<Expr> {
@@ -62,7 +75,9 @@ impl Parser<'_> {
     fn assignment(&mut self) -> Result<Expr> {
         let left = self.binary(0)?;
         let start = left.span;
-        let Kind::Operator(symbol) = self.peek().kind else { return Ok(left) };
+        let Kind::Operator(symbol) = self.peek().kind else {
+            return Ok(left);
+        };
         let op = symbol.strip_suffix('=').and_then(Binary::from_symbol);
         if op.is_none() && !matches!(symbol, "?" | "<<<" | "=") {
             return Ok(left);
@@ -74,8 +89,15 @@ impl Parser<'_> {
                 self.expect(":")?;
                 ExprKind::Choice(Box::new([left, right, self.expression()?]))
             }
-            "<<<" => ExprKind::Accumulate { into: Box::new(left), value: Box::new(right) },
-            _ => ExprKind::Assign { to: Box::new(left), op, value: Box::new(right) },
+            "<<<" => ExprKind::Accumulate {
+                into: Box::new(left),
+                value: Box::new(right),
+            },
+            _ => ExprKind::Assign {
+                to: Box::new(left),
+                op,
+                value: Box::new(right),
+            },
         };
         self.finish(start, kind)
     }
@@ -83,13 +105,21 @@ impl Parser<'_> {
     /// Operators of `LEVELS[loosest]` and tighter.
     fn binary(&mut self, loosest: usize) -> Result<Expr> {
         let mut left = self.unary()?;
-        while let Some((level, symbol)) = infix(self.peek()).filter(|&(level, _)| level >= loosest) {
+        while let Some((level, symbol)) = infix(self.peek()).filter(|&(level, _)| level >= loosest)
+        {
             self.advance();
             let start = left.span;
             let kind = if symbol == "in" {
-                ExprKind::Contains { keys: vec![left], array: self.name("an array")? }
+                ExprKind::Contains {
+                    keys: vec![left],
+                    array: self.name("an array")?,
+                }
             } else {
-                join(symbol, Box::new(left), Box::new(self.nested(|parser| parser.binary(level + 1))?))
+                join(
+                    symbol,
+                    Box::new(left),
+                    Box::new(self.nested(|parser| parser.binary(level + 1))?),
+                )
             };
             left = self.finish(start, kind)?;
         }
@@ -98,7 +128,8 @@ impl Parser<'_> {
 
     fn unary(&mut self) -> Result<Expr> {
         let start = self.peek().span;
-        let Kind::Operator(symbol @ ("+" | "-" | "!" | "~" | "++" | "--" | "&")) = self.peek().kind else {
+        let Kind::Operator(symbol @ ("+" | "-" | "!" | "~" | "++" | "--" | "&")) = self.peek().kind
+        else {
             return self.stepped();
         };
         if symbol == "-" && matches!(self.peek_at(1).kind, Kind::Number(_)) {
@@ -112,8 +143,16 @@ impl Parser<'_> {
             "-" => ExprKind::Unary(Unary::Negate, operand),
             "!" => ExprKind::Unary(Unary::Not, operand),
             "~" => ExprKind::Unary(Unary::Complement, operand),
-            "++" => ExprKind::Step { variable: operand, by: 1, yields_old: false },
-            "--" => ExprKind::Step { variable: operand, by: -1, yields_old: false },
+            "++" => ExprKind::Step {
+                variable: operand,
+                by: 1,
+                yields_old: false,
+            },
+            "--" => ExprKind::Step {
+                variable: operand,
+                by: -1,
+                yields_old: false,
+            },
             _ => address_of(*operand)?,
         };
         self.finish(start, kind)
@@ -129,7 +168,14 @@ impl Parser<'_> {
             _ => return Ok(operand),
         };
         self.advance();
-        self.finish(operand.span, ExprKind::Step { variable: Box::new(operand), by, yields_old: true })
+        self.finish(
+            operand.span,
+            ExprKind::Step {
+                variable: Box::new(operand),
+                by,
+                yields_old: true,
+            },
+        )
     }
 
     pub(super) fn postfix(&mut self) -> Result<Expr> {
@@ -140,10 +186,21 @@ impl Parser<'_> {
                 return Err(self.expected("an expression"));
             }
             self.advance();
-            return self.target(Expr { kind: ExprKind::Variable(name.into()), span: start, height: 1 }, pretty);
+            return self.target(
+                Expr {
+                    kind: ExprKind::Variable(name.into()),
+                    span: start,
+                    height: 1,
+                },
+                pretty,
+            );
         }
         let mut base = self.primary()?;
-        let called = if let ExprKind::Call(name, _) = &base.kind { &*name.text } else { "" };
+        let called = if let ExprKind::Call(name, _) = &base.kind {
+            &*name.text
+        } else {
+            ""
+        };
         if matches!(called, "@cast" | "@var") {
             return self.target(base, None);
         }
@@ -152,7 +209,11 @@ impl Parser<'_> {
             let keys = self.list_to("]", Self::key)?;
             base = self.finish(start, ExprKind::Index(Box::new(base), keys))?;
         }
-        if self.peek().is("->") { self.target(base, None) } else { Ok(base) }
+        if self.peek().is("->") {
+            self.target(base, None)
+        } else {
+            Ok(base)
+        }
     }
 
     /// The members, indices and `$` that follow `root`.
@@ -162,7 +223,10 @@ impl Parser<'_> {
         while pretty.is_none() {
             self.descend()?;
             if self.take("->") {
-                let word = self.peek().word().ok_or_else(|| self.expected("the name of a member"))?;
+                let word = self
+                    .peek()
+                    .word()
+                    .ok_or_else(|| self.expected("the name of a member"))?;
                 let member;
                 (member, pretty) = split_pretty(word);
                 steps.push(Step::Member(member.into()));
@@ -179,12 +243,24 @@ impl Parser<'_> {
             }
         }
         self.depth = depth;
-        self.finish(root.span, ExprKind::Target(Box::new(Target { root, steps, pretty, address_of: false })))
+        self.finish(
+            root.span,
+            ExprKind::Target(Box::new(Target {
+                root,
+                steps,
+                pretty,
+                address_of: false,
+            })),
+        )
     }
 
     fn key(&mut self) -> Result<Expr> {
         let start = self.peek().span;
-        if self.take("*") { self.finish(start, ExprKind::Wildcard) } else { self.expression() }
+        if self.take("*") {
+            self.finish(start, ExprKind::Wildcard)
+        } else {
+            self.expression()
+        }
     }
 
     fn primary(&mut self) -> Result<Expr> {
@@ -196,12 +272,25 @@ impl Parser<'_> {
                 self.advance();
                 let keys = self.list_to("]", Self::key)?;
                 self.expect("in")?;
-                ExprKind::Contains { keys, array: self.name("an array")? }
+                ExprKind::Contains {
+                    keys,
+                    array: self.name("an array")?,
+                }
             }
             Kind::Word(word) if word.starts_with('@') => {
                 self.advance();
-                let arguments = if self.take("(") { self.list_to(")", Self::expression)? } else { Vec::new() };
-                ExprKind::Call(Name { text: word.clone(), span: token.span }, arguments)
+                let arguments = if self.take("(") {
+                    self.list_to(")", Self::expression)?
+                } else {
+                    Vec::new()
+                };
+                ExprKind::Call(
+                    Name {
+                        text: word.clone(),
+                        span: token.span,
+                    },
+                    arguments,
+                )
             }
             _ => match (self.name("an expression")?, self.take("(")) {
                 (name, true) => ExprKind::Call(name, self.list_to(")", Self::expression)?),
@@ -217,7 +306,11 @@ fn join(symbol: &str, left: Box<Expr>, right: Box<Expr>) -> ExprKind {
         (Some(op), _) => ExprKind::Binary(op, left, right),
         (None, "&&") => ExprKind::And(left, right),
         (None, "||") => ExprKind::Or(left, right),
-        (None, _) => ExprKind::Matches { text: left, pattern: right, negated: symbol == "!~" },
+        (None, _) => ExprKind::Matches {
+            text: left,
+            pattern: right,
+            negated: symbol == "!~",
+        },
     }
 }
 

@@ -38,7 +38,11 @@ impl Token {
     }
 
     pub fn word(&self) -> Option<&Rc<str>> {
-        if let Kind::Word(word) = &self.kind { Some(word) } else { None }
+        if let Kind::Word(word) = &self.kind {
+            Some(word)
+        } else {
+            None
+        }
     }
 
     /// How many tokens it counts as.
@@ -64,33 +68,48 @@ impl Token {
 
 /// Longest first.
 const OPERATORS: [&str; 55] = [
-    ">>>=", "<<<", ">>>", "<<=", ">>=", "==", "!=", "<=", ">=", "=~", "!~", "&&", "||", "<<", ">>", "++", "--", "->",
-    "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", ".=", "%(", "%?", "%:", "%)", "+", "-", "*", "/", "%", "&", "|",
-    "^", "~", "!", "<", ">", "=", ".", ",", ";", ":", "?", "(", ")", "[", "]", "{", "}",
+    ">>>=", "<<<", ">>>", "<<=", ">>=", "==", "!=", "<=", ">=", "=~", "!~", "&&", "||", "<<", ">>",
+    "++", "--", "->", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", ".=", "%(", "%?", "%:", "%)",
+    "+", "-", "*", "/", "%", "&", "|", "^", "~", "!", "<", ">", "=", ".", ",", ";", ":", "?", "(",
+    ")", "[", "]", "{", "}",
 ];
 
 pub fn tokens(source: SourceId, text: &[u8]) -> Result<Vec<Token>> {
-    let mut lexer = Lexer { source, text, start: 0, at: 0 };
+    let mut lexer = Lexer {
+        source,
+        text,
+        start: 0,
+        at: 0,
+    };
     let mut tokens = Vec::new();
     while lexer.skip_blanks()? {
         if tokens.len() == MAX_TOKENS {
             return Err(lexer.error(format!("the script has more than {MAX_TOKENS} tokens")));
         }
         let kind = lexer.token()?;
-        tokens.push(Token { kind, span: lexer.span() });
+        tokens.push(Token {
+            kind,
+            span: lexer.span(),
+        });
     }
     Ok(tokens)
 }
 
 /// A number as C writes it. Those from 2^63 up wrap around.
 pub fn parse_number(text: &str) -> Option<i64> {
-    let (negative, text) = text.strip_prefix('-').map_or((false, text), |rest| (true, rest));
+    let (negative, text) = text
+        .strip_prefix('-')
+        .map_or((false, text), |rest| (true, rest));
     let (digits, radix) = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(digits) => (digits, 16),
         None => (text, if text.starts_with('0') { 8 } else { 10 }),
     };
     let number = u64::from_str_radix(digits, radix).ok()? as i64;
-    Some(if negative { number.wrapping_neg() } else { number })
+    Some(if negative {
+        number.wrapping_neg()
+    } else {
+        number
+    })
 }
 
 struct Lexer<'a> {
@@ -107,7 +126,11 @@ impl<'a> Lexer<'a> {
     }
 
     fn span(&self) -> Span {
-        Span { source: self.source, start: self.start as u32, end: self.at as u32 }
+        Span {
+            source: self.source,
+            start: self.start as u32,
+            end: self.at as u32,
+        }
     }
 
     fn error(&self, message: impl Into<String>) -> Diagnostic {
@@ -117,7 +140,11 @@ impl<'a> Lexer<'a> {
     /// Takes up to `most` ASCII bytes that pass the test.
     fn take(&mut self, most: usize, test: impl Fn(u8) -> bool) -> &'a str {
         let rest = self.rest();
-        let len = rest.iter().take(most).take_while(|&&byte| test(byte)).count();
+        let len = rest
+            .iter()
+            .take(most)
+            .take_while(|&&byte| test(byte))
+            .count();
         self.at += len;
         std::str::from_utf8(&rest[..len]).unwrap_or_default()
     }
@@ -127,8 +154,10 @@ impl<'a> Lexer<'a> {
         self.at += 2;
         let found = memchr::memmem::find(self.rest(), closing.as_bytes());
         self.at += closing.len()
-            + found
-                .ok_or_else(|| self.error(format!("{what} never ends")).help(format!("close it with `{closing}`")))?;
+            + found.ok_or_else(|| {
+                self.error(format!("{what} never ends"))
+                    .help(format!("close it with `{closing}`"))
+            })?;
         Ok(())
     }
 
@@ -158,7 +187,8 @@ impl<'a> Lexer<'a> {
             [b'0'..=b'9', ..] => {
                 let digits = self.take(usize::MAX, in_word);
                 parse_number(digits).map(Kind::Number).ok_or_else(|| {
-                    self.error(format!("`{digits}` is not a number of 64 bits")).help("write 42, 0x2a or 052")
+                    self.error(format!("`{digits}` is not a number of 64 bits"))
+                        .help("write 42, 0x2a or 052")
                 })
             }
             [b'"', ..] => self.string(),
@@ -168,7 +198,9 @@ impl<'a> Lexer<'a> {
             }
             [first, ..] if in_word(first) || first == b'@' => {
                 self.at += 1;
-                Ok(Kind::Word(format!("{}{}", char::from(first), self.take(usize::MAX, in_word)).into()))
+                Ok(Kind::Word(
+                    format!("{}{}", char::from(first), self.take(usize::MAX, in_word)).into(),
+                ))
             }
             _ => self.operator(),
         }
@@ -176,12 +208,21 @@ impl<'a> Lexer<'a> {
 
     fn operator(&mut self) -> Result<Kind> {
         let rest = self.rest();
-        let found = OPERATORS.iter().find(|operator| rest.starts_with(operator.as_bytes()));
+        let found = OPERATORS
+            .iter()
+            .find(|operator| rest.starts_with(operator.as_bytes()));
         self.at += found.map_or(1, |operator| operator.len());
-        found.map(|operator| Kind::Operator(operator)).ok_or_else(|| match rest[0] {
-            b'\'' => self.error("single quotes mean nothing here").help("write strings in double quotes"),
-            byte => self.error(format!("the character `{}` means nothing here", byte.escape_ascii())),
-        })
+        found
+            .map(|operator| Kind::Operator(operator))
+            .ok_or_else(|| match rest[0] {
+                b'\'' => self
+                    .error("single quotes mean nothing here")
+                    .help("write strings in double quotes"),
+                byte => self.error(format!(
+                    "the character `{}` means nothing here",
+                    byte.escape_ascii()
+                )),
+            })
     }
 
     fn string(&mut self) -> Result<Kind> {
@@ -190,7 +231,9 @@ impl<'a> Lexer<'a> {
         loop {
             match *self.rest() {
                 [] | [b'\n', ..] | [b'\\'] => {
-                    return Err(self.error("this string never ends").help("close it with `\"` on the same line"));
+                    return Err(self
+                        .error("this string never ends")
+                        .help("close it with `\"` on the same line"));
                 }
                 [b'"', ..] => {
                     self.at += 1;
@@ -213,11 +256,19 @@ impl<'a> Lexer<'a> {
         let letter = self.rest()[0];
         self.at += 1;
         match letter {
-            b'x' => bytes.push(u8::from_str_radix(self.take(2, |byte| byte.is_ascii_hexdigit()), 16).unwrap_or(b'x')),
+            b'x' => bytes.push(
+                u8::from_str_radix(self.take(2, |byte| byte.is_ascii_hexdigit()), 16)
+                    .unwrap_or(b'x'),
+            ),
             b'e' => bytes.push(0x1b),
             b'\n' => {}
             b'\r' => drop(self.take(1, |byte| byte == b'\n')),
-            _ => bytes.push(b"abtnvfr".iter().position(|&known| known == letter).map_or(letter, |at| at as u8 + 7)),
+            _ => bytes.push(
+                b"abtnvfr"
+                    .iter()
+                    .position(|&known| known == letter)
+                    .map_or(letter, |at| at as u8 + 7),
+            ),
         }
     }
 }

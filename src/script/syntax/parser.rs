@@ -15,18 +15,27 @@ const MAX_COPIED_BYTES: usize = 64 << 20;
 const MAX_LITERAL_BYTES: usize = 1 << 20;
 
 const KEYWORDS: [&str; 18] = [
-    "probe", "global", "private", "function", "if", "else", "for", "foreach", "in", "limit", "while", "return",
-    "delete", "break", "continue", "next", "try", "catch",
+    "probe", "global", "private", "function", "if", "else", "for", "foreach", "in", "limit",
+    "while", "return", "delete", "break", "continue", "next", "try", "catch",
 ];
 
 /// `tokens` ends with an `End`.
 pub fn parse(tokens: &[Token]) -> Result<File> {
     if let Some(token) = tokens.iter().find(|token| token.kind == Kind::EmbeddedC) {
-        let opening = Span { end: token.span.start + 2, ..token.span };
+        let opening = Span {
+            end: token.span.start + 2,
+            ..token.span
+        };
         return Err(Diagnostic::parse(opening, "embedded C is not supported: scripts are interpreted, not compiled")
             .help("write it as a script function; `@cast` and `user_int` and its kin read the target's memory"));
     }
-    Parser { tokens, at: 0, depth: 0, copied_bytes: 0 }.file()
+    Parser {
+        tokens,
+        at: 0,
+        depth: 0,
+        copied_bytes: 0,
+    }
+    .file()
 }
 
 pub(super) struct Parser<'a> {
@@ -67,18 +76,26 @@ impl<'a> Parser<'a> {
         if self.take(text) {
             return Ok(());
         }
-        Err(self.expected(&format!("`{text}`")).help(format!("add `{text}`")))
+        Err(self
+            .expected(&format!("`{text}`"))
+            .help(format!("add `{text}`")))
     }
 
     pub(super) fn expected(&self, what: &str) -> Diagnostic {
-        Diagnostic::parse(self.peek().span, format!("expected {what}, found {}", self.peek().describe()))
+        Diagnostic::parse(
+            self.peek().span,
+            format!("expected {what}, found {}", self.peek().describe()),
+        )
     }
 
     /// Accounts for one more level of the tree. The caller restores `depth`.
     pub(super) fn descend(&mut self) -> Result<()> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
-            let error = Diagnostic::parse(self.peek().span, format!("this nests more than {MAX_DEPTH} deep"));
+            let error = Diagnostic::parse(
+                self.peek().span,
+                format!("this nests more than {MAX_DEPTH} deep"),
+            );
             return Err(error.help("split it into several statements"));
         }
         Ok(())
@@ -93,7 +110,10 @@ impl<'a> Parser<'a> {
     }
 
     /// One or more, with commas between.
-    pub(super) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub(super) fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.take(",") {
             items.push(item(self)?);
@@ -102,8 +122,16 @@ impl<'a> Parser<'a> {
     }
 
     /// Any number, up to and with `closing`.
-    pub(super) fn list_to<T>(&mut self, closing: &str, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        let items = if self.peek().is(closing) { Vec::new() } else { self.list(item)? };
+    pub(super) fn list_to<T>(
+        &mut self,
+        closing: &str,
+        item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let items = if self.peek().is(closing) {
+            Vec::new()
+        } else {
+            self.list(item)?
+        };
         self.expect(closing)?;
         Ok(items)
     }
@@ -111,7 +139,10 @@ impl<'a> Parser<'a> {
     pub(super) fn name(&mut self, what: &str) -> Result<Name> {
         match self.peek().word() {
             Some(word) if !word.starts_with(['@', '$']) && !KEYWORDS.contains(&&**word) => {
-                Ok(Name { text: word.clone(), span: self.advance().span })
+                Ok(Name {
+                    text: word.clone(),
+                    span: self.advance().span,
+                })
             }
             _ => Err(self.expected(what)),
         }
@@ -123,14 +154,22 @@ impl<'a> Parser<'a> {
         match self.peek().kind {
             Kind::Number(number) => {
                 self.advance();
-                Ok(Value::Long(if negative { number.wrapping_neg() } else { number }))
+                Ok(Value::Long(if negative {
+                    number.wrapping_neg()
+                } else {
+                    number
+                }))
             }
             Kind::Text(_) if !negative => {
                 let mut joined = Vec::new();
                 while let Kind::Text(text) = &self.peek().kind {
                     if joined.len() + text.len() > MAX_LITERAL_BYTES {
-                        let message = format!("a string literal can have at most {} MiB", MAX_LITERAL_BYTES >> 20);
-                        return Err(Diagnostic::parse(self.peek().span, message).help("print it in several parts"));
+                        let message = format!(
+                            "a string literal can have at most {} MiB",
+                            MAX_LITERAL_BYTES >> 20
+                        );
+                        return Err(Diagnostic::parse(self.peek().span, message)
+                            .help("print it in several parts"));
                     }
                     joined.extend_from_slice(text);
                     self.advance();
@@ -158,7 +197,8 @@ impl Parser<'_> {
             if self.take("function") {
                 file.functions.push(self.function(private)?);
             } else if self.take("global") || private {
-                file.globals.extend(self.list(|parser| parser.global(private))?);
+                file.globals
+                    .extend(self.list(|parser| parser.global(private))?);
             } else if self.take("probe") {
                 self.probe(&mut file)?;
             } else if !self.take(";") {
@@ -179,17 +219,34 @@ impl Parser<'_> {
             capacity = Some(self.positive()? as usize);
             self.expect("]")?;
         }
-        let initial = (!wraps && capacity.is_none() && self.take("=")).then(|| self.literal()).transpose()?;
-        Ok(Global { name, private, wraps, capacity, initial })
+        let initial = (!wraps && capacity.is_none() && self.take("="))
+            .then(|| self.literal())
+            .transpose()?;
+        Ok(Global {
+            name,
+            private,
+            wraps,
+            capacity,
+            initial,
+        })
     }
 
     fn function(&mut self, private: bool) -> Result<Function> {
         let name = self.name("the name of a function")?;
         let returns = self.annotation()?;
         self.expect("(")?;
-        let parameters = self.list_to(")", |parser| Ok((parser.name("a parameter")?, parser.annotation()?)))?;
+        let parameters = self.list_to(")", |parser| {
+            Ok((parser.name("a parameter")?, parser.annotation()?))
+        })?;
         let priority = self.take(":").then(|| self.positive()).transpose()?;
-        Ok(Function { name, private, returns, parameters, priority, body: self.block()? })
+        Ok(Function {
+            name,
+            private,
+            returns,
+            parameters,
+            priority,
+            body: self.block()?,
+        })
     }
 
     fn annotation(&mut self) -> Result<Option<Type>> {
@@ -208,13 +265,24 @@ impl Parser<'_> {
         let points = self.points()?;
         let follows = self.take("+=");
         if !follows && !self.take("=") {
-            file.probes.push(Probe { points, body: self.block()? });
+            file.probes.push(Probe {
+                points,
+                body: self.block()?,
+            });
             return Ok(());
         }
         let (names, points, first) = (points, self.points()?, Some(self.block()?));
-        let (prologue, epilogue) =
-            if follows { (None, first) } else { (first, self.take(",").then(|| self.block()).transpose()?) };
-        file.aliases.push(Alias { names, points, prologue, epilogue });
+        let (prologue, epilogue) = if follows {
+            (None, first)
+        } else {
+            (first, self.take(",").then(|| self.block()).transpose()?)
+        };
+        file.aliases.push(Alias {
+            names,
+            points,
+            prologue,
+            epilogue,
+        });
         Ok(())
     }
 }
@@ -227,12 +295,23 @@ impl Parser<'_> {
 
     fn point(&mut self) -> Result<Vec<Point>> {
         let start = self.peek().span;
-        let mut points =
-            vec![Point { components: Vec::new(), optional: false, sufficient: false, gate: None, span: start }];
+        let mut points = vec![Point {
+            components: Vec::new(),
+            optional: false,
+            sufficient: false,
+            gate: None,
+            span: start,
+        }];
         loop {
             self.extend_points(&mut points)?;
-            if points.iter().any(|point| point.components.len() > MAX_COMPONENTS) {
-                return Err(Diagnostic::parse(start, format!("a probe point has at most {MAX_COMPONENTS} components")));
+            if points
+                .iter()
+                .any(|point| point.components.len() > MAX_COMPONENTS)
+            {
+                return Err(Diagnostic::parse(
+                    start,
+                    format!("a probe point has at most {MAX_COMPONENTS} components"),
+                ));
             }
             if !self.take(".") {
                 break;
@@ -241,7 +320,11 @@ impl Parser<'_> {
         let span = self.since(start);
         let sufficient = self.take("!");
         let optional = sufficient || self.take("?");
-        let gate = self.take("if").then(|| self.parenthesised()).transpose()?.map(Rc::new);
+        let gate = self
+            .take("if")
+            .then(|| self.parenthesised())
+            .transpose()?
+            .map(Rc::new);
         for point in &mut points {
             point.span = span;
             point.optional |= optional;
@@ -259,33 +342,55 @@ impl Parser<'_> {
         if !self.take("{") {
             let component = self.component()?;
             self.copy((points.len() - 1) * component.bytes(), opening)?;
-            points.iter_mut().for_each(|point| point.components.push(component.clone()));
+            points
+                .iter_mut()
+                .for_each(|point| point.components.push(component.clone()));
             return Ok(());
         }
         let tails = self.nested(Self::points)?;
         self.expect("}")?;
         if points.len() * tails.len() > MAX_POINTS {
-            return Err(Diagnostic::parse(opening, format!("these braces give more than {MAX_POINTS} probe points")));
+            return Err(Diagnostic::parse(
+                opening,
+                format!("these braces give more than {MAX_POINTS} probe points"),
+            ));
         }
         if let Some(gate) = tails.iter().find_map(|tail| tail.gate.as_ref()) {
-            return Err(Diagnostic::parse(gate.span, "a gate cannot be inside braces").help("put it after the `}`"));
+            return Err(
+                Diagnostic::parse(gate.span, "a gate cannot be inside braces")
+                    .help("put it after the `}`"),
+            );
         }
-        let bytes =
-            |points: &[Point]| points.iter().flat_map(|point| &point.components).map(Component::bytes).sum::<usize>();
-        self.copy(bytes(points) * tails.len() + bytes(&tails) * points.len(), opening)?;
+        let bytes = |points: &[Point]| {
+            points
+                .iter()
+                .flat_map(|point| &point.components)
+                .map(Component::bytes)
+                .sum::<usize>()
+        };
+        self.copy(
+            bytes(points) * tails.len() + bytes(&tails) * points.len(),
+            opening,
+        )?;
         let join = |head: &Point, tail: &Point| Point {
             components: [&head.components[..], &tail.components].concat(),
             optional: head.optional || tail.optional,
             ..tail.clone()
         };
-        *points = points.iter().flat_map(|head| tails.iter().map(|tail| join(head, tail))).collect();
+        *points = points
+            .iter()
+            .flat_map(|head| tails.iter().map(|tail| join(head, tail)))
+            .collect();
         Ok(())
     }
 
     fn copy(&mut self, bytes: usize, span: Span) -> Result<()> {
         self.copied_bytes += bytes;
         if self.copied_bytes > MAX_COPIED_BYTES {
-            let message = format!("the script's braces give more than {} MiB of probe points", MAX_COPIED_BYTES >> 20);
+            let message = format!(
+                "the script's braces give more than {} MiB of probe points",
+                MAX_COPIED_BYTES >> 20
+            );
             return Err(Diagnostic::parse(span, message).help("use wildcards"));
         }
         Ok(())
@@ -304,7 +409,9 @@ impl Parser<'_> {
             end = self.advance().span.end;
         }
         if name.is_empty() {
-            return Err(self.expected("a probe point").help("such as `begin` or `process(\"ls\").function(\"main\")`"));
+            return Err(self
+                .expected("a probe point")
+                .help("such as `begin` or `process(\"ls\").function(\"main\")`"));
         }
         let mut argument = None;
         if self.take("(") {
@@ -326,13 +433,19 @@ impl Parser<'_> {
         let mut statements = Vec::new();
         while !self.take("}") {
             if self.peek().kind == Kind::End || self.peek().is("probe") {
-                return Err(self.expected("`}`").related(span, "to close this").help("add `}`"));
+                return Err(self
+                    .expected("`}`")
+                    .related(span, "to close this")
+                    .help("add `}`"));
             }
             if !self.take(";") {
                 statements.push(self.statement()?);
             }
         }
-        Ok(Statement { kind: StatementKind::Block(statements), span })
+        Ok(Statement {
+            kind: StatementKind::Block(statements),
+            span,
+        })
     }
 
     fn statement(&mut self) -> Result<Statement> {
@@ -386,27 +499,45 @@ impl Parser<'_> {
                 self.advance();
             }
             if !self.take("else") {
-                return Ok(StatementKind::If { arms, otherwise: None });
+                return Ok(StatementKind::If {
+                    arms,
+                    otherwise: None,
+                });
             }
             if !self.take("if") {
-                return Ok(StatementKind::If { arms, otherwise: Some(Box::new(self.statement()?)) });
+                return Ok(StatementKind::If {
+                    arms,
+                    otherwise: Some(Box::new(self.statement()?)),
+                });
             }
         }
     }
 
     fn while_loop(&mut self) -> Result<StatementKind> {
         let test = Some(self.parenthesised()?);
-        Ok(StatementKind::Loop { start: None, test, step: None, body: Box::new(self.statement()?) })
+        Ok(StatementKind::Loop {
+            start: None,
+            test,
+            step: None,
+            body: Box::new(self.statement()?),
+        })
     }
 
     fn for_loop(&mut self) -> Result<StatementKind> {
         self.expect("(")?;
         let mut clause = |closing| {
-            let clause = (!self.peek().is(closing)).then(|| self.expression()).transpose()?;
+            let clause = (!self.peek().is(closing))
+                .then(|| self.expression())
+                .transpose()?;
             self.expect(closing).map(|()| clause)
         };
         let (start, test, step) = (clause(";")?, clause(";")?, clause(")")?);
-        Ok(StatementKind::Loop { start, test, step, body: Box::new(self.statement()?) })
+        Ok(StatementKind::Loop {
+            start,
+            test,
+            step,
+            body: Box::new(self.statement()?),
+        })
     }
 
     fn try_catch(&mut self) -> Result<StatementKind> {
@@ -417,7 +548,11 @@ impl Parser<'_> {
             message = Some(self.name("a variable for the message")?);
             self.expect(")")?;
         }
-        Ok(StatementKind::Try { body, message, handler: Box::new(self.block()?) })
+        Ok(StatementKind::Try {
+            body,
+            message,
+            handler: Box::new(self.block()?),
+        })
     }
 
     /// `(value- = [a, b+] in array[x, *] @sum- limit n)`, with at most one of the signs.
@@ -435,9 +570,15 @@ impl Parser<'_> {
         let mut key = |parser: &mut Self| {
             let name = parser.name("a variable")?;
             index += 1;
-            parser.sort_sign(SortKey::Key(index - 1), &mut order).map(|()| name)
+            parser
+                .sort_sign(SortKey::Key(index - 1), &mut order)
+                .map(|()| name)
         };
-        let keys = if bracketed { self.list_to("]", key)? } else { vec![key(self)?] };
+        let keys = if bracketed {
+            self.list_to("]", key)?
+        } else {
+            vec![key(self)?]
+        };
         self.expect("in")?;
         let over = self.postfix()?;
         let extractor = self.peek().word().and_then(|word| Extractor::named(word));
@@ -445,14 +586,24 @@ impl Parser<'_> {
         self.sort_sign(SortKey::Value(extractor), &mut order)?;
         let limit = self.take("limit").then(|| self.expression()).transpose()?;
         self.expect(")")?;
-        Ok(StatementKind::Foreach(Box::new(Foreach { value, keys, over, order, limit, body: self.statement()? })))
+        Ok(StatementKind::Foreach(Box::new(Foreach {
+            value,
+            keys,
+            over,
+            order,
+            limit,
+            body: self.statement()?,
+        })))
     }
 
     fn sort_sign(&mut self, by: SortKey, order: &mut Option<Order>) -> Result<()> {
         let span = self.peek().span;
         let descending = self.take("-");
         if (descending || self.take("+")) && order.replace(Order { by, descending }).is_some() {
-            return Err(Diagnostic::parse(span, "a `foreach` sorts by one thing only").help("remove one of the signs"));
+            return Err(
+                Diagnostic::parse(span, "a `foreach` sorts by one thing only")
+                    .help("remove one of the signs"),
+            );
         }
         Ok(())
     }

@@ -29,7 +29,13 @@ pub struct Preprocessor<'a> {
 
 impl<'a> Preprocessor<'a> {
     pub fn new(sources: &'a Sources, arguments: &'a [Vec<u8>]) -> Preprocessor<'a> {
-        Preprocessor { sources, arguments, macros: FxHashMap::default(), depth: 0, work: 0 }
+        Preprocessor {
+            sources,
+            arguments,
+            macros: FxHashMap::default(),
+            depth: 0,
+            work: 0,
+        }
     }
 
     /// The tokens of a source, with an `End`. The macros that it defines stay defined.
@@ -39,12 +45,21 @@ impl<'a> Preprocessor<'a> {
         (self.depth, self.work) = (0, 0);
         self.expand(&tokens, &mut out)?;
         let end = tokens.last().map_or(0, |last| last.span.end);
-        out.push(Token { kind: Kind::End, span: Span { source, start: end, end } });
+        out.push(Token {
+            kind: Kind::End,
+            span: Span {
+                source,
+                start: end,
+                end,
+            },
+        });
         Ok(out)
     }
 
     fn expand(&mut self, mut rest: &[Token], out: &mut Vec<Token>) -> Result<()> {
-        let Some(first) = rest.first() else { return Ok(()) };
+        let Some(first) = rest.first() else {
+            return Ok(());
+        };
         self.depth += 1;
         self.spend(rest.iter().map(Token::weight).sum(), first.span)?;
         while let Some(token) = rest.split_off_first() {
@@ -52,7 +67,9 @@ impl<'a> Preprocessor<'a> {
                 Kind::Operator("%(") => self.conditional(token.span, &mut rest, out)?,
                 Kind::Word(word) if **word == *"@define" => self.define(token.span, &mut rest)?,
                 Kind::Word(word) if is_argument(word) => self.argument(word, token.span, out)?,
-                Kind::Word(word) if self.macros.contains_key(word) => self.invoke(word, token.span, &mut rest, out)?,
+                Kind::Word(word) if self.macros.contains_key(word) => {
+                    self.invoke(word, token.span, &mut rest, out)?
+                }
                 _ => out.push(token.clone()),
             }
         }
@@ -63,50 +80,102 @@ impl<'a> Preprocessor<'a> {
     fn spend(&mut self, work: usize, span: Span) -> Result<()> {
         self.work += work;
         if self.depth > MAX_DEPTH {
-            let error = Diagnostic::parse(span, format!("macros and conditionals nest more than {MAX_DEPTH} deep"));
+            let error = Diagnostic::parse(
+                span,
+                format!("macros and conditionals nest more than {MAX_DEPTH} deep"),
+            );
             return Err(error.help("a macro cannot use itself; a function can"));
         }
         if self.work > MAX_TOKENS {
-            return Err(Diagnostic::parse(span, format!("the script expands to more than {MAX_TOKENS} tokens")));
+            return Err(Diagnostic::parse(
+                span,
+                format!("the script expands to more than {MAX_TOKENS} tokens"),
+            ));
         }
         Ok(())
     }
 
-    fn conditional(&mut self, opening: Span, rest: &mut &[Token], out: &mut Vec<Token>) -> Result<()> {
+    fn conditional(
+        &mut self,
+        opening: Span,
+        rest: &mut &[Token],
+        out: &mut Vec<Token>,
+    ) -> Result<()> {
         let (test, _) = section(opening, rest, &["%?"])?;
         let (then, closing) = section(opening, rest, &["%:", "%)"])?;
-        let otherwise = if closing.is("%:") { section(opening, rest, &["%)"])?.0 } else { &[] };
+        let otherwise = if closing.is("%:") {
+            section(opening, rest, &["%)"])?.0
+        } else {
+            &[]
+        };
         let mut expanded = Vec::new();
         self.expand(test, &mut expanded)?;
-        self.expand(if condition::holds(opening, &expanded)? { then } else { otherwise }, out)
+        self.expand(
+            if condition::holds(opening, &expanded)? {
+                then
+            } else {
+                otherwise
+            },
+            out,
+        )
     }
 
     fn define(&mut self, at: Span, rest: &mut &[Token]) -> Result<()> {
-        let malformed = || Diagnostic::parse(at, "a malformed macro").help("write `@define name(a, b) %( @a + @b %)`");
+        let malformed = || {
+            Diagnostic::parse(at, "a malformed macro")
+                .help("write `@define name(a, b) %( @a + @b %)`")
+        };
         let name_of = |tokens: &[Token]| match tokens {
-            [Token { kind: Kind::Word(word), .. }] if !word.starts_with('@') => Ok(Rc::from(format!("@{word}"))),
+            [
+                Token {
+                    kind: Kind::Word(word),
+                    ..
+                },
+            ] if !word.starts_with('@') => Ok(Rc::from(format!("@{word}"))),
             _ => Err(malformed()),
         };
         let name = name_of(rest.split_off(..1).unwrap_or_default())?;
-        let parameters = parenthesised(at, rest)?.into_iter().map(name_of).collect::<Result<_>>()?;
-        let opening = rest.split_off_first().filter(|token| token.is("%(")).ok_or_else(malformed)?;
+        let parameters = parenthesised(at, rest)?
+            .into_iter()
+            .map(name_of)
+            .collect::<Result<_>>()?;
+        let opening = rest
+            .split_off_first()
+            .filter(|token| token.is("%("))
+            .ok_or_else(malformed)?;
         let body = section(opening.span, rest, &["%)"])?.0.to_vec();
-        self.macros.insert(name, Rc::new(Macro { parameters, body }));
+        self.macros
+            .insert(name, Rc::new(Macro { parameters, body }));
         Ok(())
     }
 
-    fn invoke(&mut self, name: &str, at: Span, rest: &mut &[Token], out: &mut Vec<Token>) -> Result<()> {
+    fn invoke(
+        &mut self,
+        name: &str,
+        at: Span,
+        rest: &mut &[Token],
+        out: &mut Vec<Token>,
+    ) -> Result<()> {
         let called = self.macros[name].clone();
         let wanted = called.parameters.len();
         let has_empty_list = matches!(rest, [open, close, ..] if open.is("(") && close.is(")"));
-        let given = if wanted > 0 || has_empty_list { parenthesised(at, rest)? } else { Vec::new() };
+        let given = if wanted > 0 || has_empty_list {
+            parenthesised(at, rest)?
+        } else {
+            Vec::new()
+        };
         if given.len() != wanted {
-            let message = format!("the macro `{name}` takes {wanted} argument(s), and is given {}", given.len());
+            let message = format!(
+                "the macro `{name}` takes {wanted} argument(s), and is given {}",
+                given.len()
+            );
             return Err(Diagnostic::parse(at, message));
         }
         let mut body = Vec::new();
         for token in &called.body {
-            let index = token.word().and_then(|word| called.parameters.get_index_of(word));
+            let index = token
+                .word()
+                .and_then(|word| called.parameters.get_index_of(word));
             let tokens = index.map_or(std::slice::from_ref(token), |index| given[index]);
             self.spend(tokens.len(), at)?;
             body.extend_from_slice(tokens);
@@ -118,14 +187,23 @@ impl<'a> Preprocessor<'a> {
     fn argument(&mut self, word: &str, span: Span, out: &mut Vec<Token>) -> Result<()> {
         let (sigil, index) = word.split_at(1);
         let count = self.arguments.len().to_string().into_bytes();
-        let given = || self.arguments.get(index.parse::<usize>().ok()?.checked_sub(1)?);
+        let given = || {
+            self.arguments
+                .get(index.parse::<usize>().ok()?.checked_sub(1)?)
+        };
         let text = if index == "#" { Some(&count) } else { given() }.ok_or_else(|| {
-            let message = format!("the script uses `{word}`, and was given {} argument(s)", self.arguments.len());
+            let message = format!(
+                "the script uses `{word}`, and was given {} argument(s)",
+                self.arguments.len()
+            );
             Diagnostic::parse(span, message).help("put its arguments after it on the command line")
         })?;
         self.spend(text.len() / BYTES_A_TOKEN, span)?;
         if sigil == "@" {
-            out.push(Token { kind: Kind::Text(text.as_slice().into()), span });
+            out.push(Token {
+                kind: Kind::Text(text.as_slice().into()),
+                span,
+            });
             return Ok(());
         }
         let source = self.sources.add(format!("<argument {index}>"), text);
@@ -139,7 +217,11 @@ fn is_argument(word: &str) -> bool {
 }
 
 /// Splits off the tokens before the first of `closings` that is in no inner `%( %)`, and that token.
-fn section<'t>(opening: Span, rest: &mut &'t [Token], closings: &[&str]) -> Result<(&'t [Token], &'t Token)> {
+fn section<'t>(
+    opening: Span,
+    rest: &mut &'t [Token],
+    closings: &[&str],
+) -> Result<(&'t [Token], &'t Token)> {
     let tokens = *rest;
     let mut depth = 0;
     for (index, token) in tokens.iter().enumerate() {
@@ -149,7 +231,10 @@ fn section<'t>(opening: Span, rest: &mut &'t [Token], closings: &[&str]) -> Resu
         }
         depth += i32::from(token.is("%(")) - i32::from(token.is("%)"));
     }
-    Err(Diagnostic::parse(opening, format!("this `%(` lacks its `{}`", closings[closings.len() - 1])))
+    Err(Diagnostic::parse(
+        opening,
+        format!("this `%(` lacks its `{}`", closings[closings.len() - 1]),
+    ))
 }
 
 /// Splits off `(a, b)`, if that comes next, and returns its items.

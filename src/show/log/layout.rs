@@ -14,7 +14,9 @@ use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
 /// `CPU ID FUNCTION:NAME`, or with `flowindent` the CPU, an arrow and the function.
 static DTRACE_COLUMNS: LazyLock<Regex> = LazyLock::new(|| {
-    stamp::pattern(r"^ {0,2}\d{1,3} +(?:\d+ +[\w.$`@-]*:[A-Za-z_][\w-]*|(?:->|<-|=>|<=|\|) \S+)(?: |$)")
+    stamp::pattern(
+        r"^ {0,2}\d{1,3} +(?:\d+ +[\w.$`@-]*:[A-Za-z_][\w-]*|(?:->|<-|=>|<=|\|) \S+)(?: |$)",
+    )
 });
 /// An offset and bytes, bytes alone, or the ruler over them.
 static DUMP_ROW: LazyLock<Regex> = LazyLock::new(|| {
@@ -41,36 +43,73 @@ pub struct Layout {
 impl Layout {
     pub fn learn(sample: &[Cow<[u8]>], given: Option<&Regex>) -> Layout {
         if given.is_some() {
-            let layout = Layout { is_given: true, stamp: given.cloned(), ..Layout::default() };
+            let layout = Layout {
+                is_given: true,
+                stamp: given.cloned(),
+                ..Layout::default()
+            };
             let is_used = sample.iter().any(|line| layout.find(line).is_some());
-            return if is_used { layout } else { Layout { stamp: None, ..layout } };
+            return if is_used {
+                layout
+            } else {
+                Layout {
+                    stamp: None,
+                    ..layout
+                }
+            };
         }
-        let lines: Vec<&[u8]> = sample.iter().map(|line| &**line).filter(|line| !is_data(line)).collect();
+        let lines: Vec<&[u8]> = sample
+            .iter()
+            .map(|line| &**line)
+            .filter(|line| !is_data(line))
+            .collect();
         let margin = lines.iter().map(|line| indent(line)).min().unwrap_or(0);
         let flush = lines.iter().filter(|line| indent(line) == margin).count();
-        let with_columns = lines.iter().filter(|line| DTRACE_COLUMNS.is_match(line)).count();
-        let plain =
-            Layout { has_columns: with_columns > 0 && with_columns + 2 >= flush / 2, margin, ..Layout::default() };
-        let tried: Vec<(usize, Layout)> = FORMS.iter().map(|form| plain.with(form, &lines, flush)).collect();
+        let with_columns = lines
+            .iter()
+            .filter(|line| DTRACE_COLUMNS.is_match(line))
+            .count();
+        let plain = Layout {
+            has_columns: with_columns > 0 && with_columns + 2 >= flush / 2,
+            margin,
+            ..Layout::default()
+        };
+        let tried: Vec<(usize, Layout)> = FORMS
+            .iter()
+            .map(|form| plain.with(form, &lines, flush))
+            .collect();
         let most = tried.iter().map(|&(votes, _)| votes).max().unwrap_or(0);
-        tried.into_iter().find(|&(votes, _)| votes > 0 && 2 * votes > most).map_or(plain, |(_, layout)| layout)
+        tried
+            .into_iter()
+            .find(|&(votes, _)| votes > 0 && 2 * votes > most)
+            .map_or(plain, |(_, layout)| layout)
     }
 
     /// The layout with timestamps of this form, and how many of `lines` speak for it.
     fn with(&self, form: &Form, lines: &[&[u8]], flush: usize) -> (usize, Layout) {
-        let mut layout = Layout { stamp: Some(form.finds.clone()), ..self.clone() };
+        let mut layout = Layout {
+            stamp: Some(form.finds.clone()),
+            ..self.clone()
+        };
         let mut ends: BTreeMap<usize, usize> = BTreeMap::new();
         for end in lines.iter().filter_map(|line| layout.leading_end(line)) {
             *ends.entry(end).or_default() += 1;
         }
         // Where most lines are flush left, indented numbers are data.
-        layout.aligned_at =
-            ends.into_iter().max_by_key(|&(_, count)| count).filter(|&(_, count)| count >= flush).map(|(end, _)| end);
+        layout.aligned_at = ends
+            .into_iter()
+            .max_by_key(|&(_, count)| count)
+            .filter(|&(_, count)| count >= flush)
+            .map(|(end, _)| end);
         let is_evidence = |line: &[u8]| {
             let text = &line[layout.text_start(line)..];
-            form.evidence.as_ref().is_none_or(|evidence| evidence.is_match(text))
+            form.evidence
+                .as_ref()
+                .is_none_or(|evidence| evidence.is_match(text))
         };
-        let votes = lines.iter().filter(|line| layout.stamp_of_header(line).flatten().is_some() && is_evidence(line));
+        let votes = lines
+            .iter()
+            .filter(|line| layout.stamp_of_header(line).flatten().is_some() && is_evidence(line));
         (votes.count(), layout)
     }
 
@@ -80,8 +119,13 @@ impl Layout {
 
     /// `Some` for a header, with its time if it has one. Lines must come in order.
     pub fn header(&mut self, line: &[u8]) -> Option<Option<u128>> {
-        let Some(range) = self.stamp_of_header(line)? else { return Some(None) };
-        let Some(mut time) = str::from_utf8(&line[range.clone()]).ok().and_then(stamp::parse) else {
+        let Some(range) = self.stamp_of_header(line)? else {
+            return Some(None);
+        };
+        let Some(mut time) = str::from_utf8(&line[range.clone()])
+            .ok()
+            .and_then(stamp::parse)
+        else {
             return Some(None);
         };
         if time < DAY && line[range].contains(&b':') {
@@ -103,8 +147,8 @@ impl Layout {
         if self.has_columns {
             return DTRACE_COLUMNS.is_match(line).then(|| self.find(line));
         }
-        let may_be_header =
-            indent(line) <= self.margin || self.aligned_at.is_some() && self.leading_end(line) == self.aligned_at;
+        let may_be_header = indent(line) <= self.margin
+            || self.aligned_at.is_some() && self.leading_end(line) == self.aligned_at;
         match self.stamp {
             _ if !may_be_header || is_data(line) => None,
             Some(_) => self.find(line).map(Some),
@@ -114,7 +158,9 @@ impl Layout {
 
     /// Where the timestamp ends, if only spaces come before it.
     fn leading_end(&self, line: &[u8]) -> Option<usize> {
-        self.find(line).filter(|range| range.start == indent(line)).map(|range| range.end)
+        self.find(line)
+            .filter(|range| range.start == indent(line))
+            .map(|range| range.end)
     }
 
     fn find(&self, line: &[u8]) -> Option<Range<usize>> {
@@ -126,7 +172,10 @@ impl Layout {
 
     /// Where the script's own text starts.
     fn text_start(&self, line: &[u8]) -> usize {
-        self.has_columns.then(|| DTRACE_COLUMNS.find(line)).flatten().map_or(0, |columns| columns.end())
+        self.has_columns
+            .then(|| DTRACE_COLUMNS.find(line))
+            .flatten()
+            .map_or(0, |columns| columns.end())
     }
 }
 
@@ -147,12 +196,18 @@ mod tests {
     fn check(log: &str) {
         let lines: Vec<Cow<[u8]>> = log.lines().map(|line| line.as_bytes().into()).collect();
         let mut layout = Layout::learn(&lines, None);
-        let mut headers: Vec<_> =
-            log.lines().filter_map(|line| Some((layout.header(line.as_bytes())?, line))).collect();
+        let mut headers: Vec<_> = log
+            .lines()
+            .filter_map(|line| Some((layout.header(line.as_bytes())?, line)))
+            .collect();
         headers.sort_by_key(|&(time, _)| time);
-        let ranks: Vec<_> =
-            headers.iter().map(|(_, line)| line.rsplit_once('@').map_or("data", |(_, rank)| rank)).collect();
-        let expected: Vec<_> = (0..log.matches('@').count()).map(|rank| rank.to_string()).collect();
+        let ranks: Vec<_> = headers
+            .iter()
+            .map(|(_, line)| line.rsplit_once('@').map_or("data", |(_, rank)| rank))
+            .collect();
+        let expected: Vec<_> = (0..log.matches('@').count())
+            .map(|rank| rank.to_string())
+            .collect();
         assert_eq!(ranks, expected);
     }
 
@@ -169,12 +224,16 @@ mod tests {
 
     #[test]
     fn a_dump_that_is_flush_left_is_still_data() {
-        check("1700000002 b @1\n00000000  47 45 54 20 2f  GET /\n00000010  0a\n1700000001 a @0\n0000: 12 34 56 78\n");
+        check(
+            "1700000002 b @1\n00000000  47 45 54 20 2f  GET /\n00000010  0a\n1700000001 a @0\n0000: 12 34 56 78\n",
+        );
     }
 
     #[test]
     fn an_indented_time_is_data() {
-        check("[20] b @1\n  expires 2020-01-01 00:00:00\n[3] a @0\n  expires 2021-01-01 00:00:00\n");
+        check(
+            "[20] b @1\n  expires 2020-01-01 00:00:00\n[3] a @0\n  expires 2021-01-01 00:00:00\n",
+        );
     }
 
     #[test]

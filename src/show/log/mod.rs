@@ -24,7 +24,10 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// Whether a file that starts so is text. A log may hold a few raw bytes.
 pub fn is_text(start: &[u8]) -> bool {
-    let odd = start.iter().filter(|byte| byte.is_ascii_control() && !b"\t\n\r\x0c\x1b".contains(byte)).count();
+    let odd = start
+        .iter()
+        .filter(|byte| byte.is_ascii_control() && !b"\t\n\r\x0c\x1b".contains(byte))
+        .count();
     odd <= 4 + start.len() / 20
 }
 
@@ -35,14 +38,24 @@ pub fn show(
     options: &Options,
     out: &mut dyn Write,
 ) -> Result<(), Error> {
-    let unreadable = |source| Error::Read { path: path.into(), source };
+    let unreadable = |source| Error::Read {
+        path: path.into(),
+        source,
+    };
     let filter = &options.filter;
     let needs_time = options.sort || filter.since.is_some() || filter.until.is_some();
     let needs_records = needs_time || options.headers_only || filter.has_words();
     // Colour alone needs no look ahead, so it can follow a log that is still being written.
     let mut sample = Vec::new();
-    input.by_ref().take(if needs_records { SAMPLE_BYTES } else { 0 }).read_to_end(&mut sample).map_err(unreadable)?;
-    let lines: Vec<_> = sample.split_inclusive(|&byte| byte == b'\n').map(clean).collect();
+    input
+        .by_ref()
+        .take(if needs_records { SAMPLE_BYTES } else { 0 })
+        .read_to_end(&mut sample)
+        .map_err(unreadable)?;
+    let lines: Vec<_> = sample
+        .split_inclusive(|&byte| byte == b'\n')
+        .map(clean)
+        .collect();
     let mut layout = Layout::learn(&lines, options.stamp.as_ref());
     if needs_time && !layout.has_stamps() && !sample.trim_ascii().is_empty() {
         return Err(Error::NoStamps { path: path.into() });
@@ -50,7 +63,9 @@ pub fn show(
     let period = filter.period(stamp::parse, u128::MAX)?;
 
     let mut input = sample.chain(input);
-    let mut sorter = options.sort.then(|| (Sorter::new(sort::RUN_BYTES), progress("sorting", size)));
+    let mut sorter = options
+        .sort
+        .then(|| (Sorter::new(sort::RUN_BYTES), progress("sorting", size)));
     let (mut raw, mut read) = (Vec::new(), 0);
     // What comes before the first header stays on top.
     let (mut time, mut wanted, mut in_record) = (0, true, false);
@@ -75,7 +90,9 @@ pub fn show(
             out.flush()?;
         }
     }
-    let Some((sorter, bar)) = sorter else { return Ok(()) };
+    let Some((sorter, bar)) = sorter else {
+        return Ok(());
+    };
     drop(bar);
     sorter.finish(|line| write_line(line, options, out))
 }
@@ -83,7 +100,9 @@ pub fn show(
 fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     line.clear();
     match input.take(MAX_LINE_BYTES).read_until(b'\n', line)? as u64 {
-        MAX_LINE_BYTES => Err(io::Error::other("it has a line of 64 MiB or more, so it is hardly a log")),
+        MAX_LINE_BYTES => Err(io::Error::other(
+            "it has a line of 64 MiB or more, so it is hardly a log",
+        )),
         len => Ok(len > 0),
     }
 }
@@ -94,21 +113,31 @@ fn clean(line: &[u8]) -> Cow<'_, [u8]> {
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     let line = line.strip_suffix(b"\r").unwrap_or(line);
     let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
-    if memchr::memchr(0x1b, line).is_some() { COLOUR.replace_all(line, b"") } else { line.into() }
+    if memchr::memchr(0x1b, line).is_some() {
+        COLOUR.replace_all(line, b"")
+    } else {
+        line.into()
+    }
 }
 
 fn write_line(line: &[u8], options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    if line.iter().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\t')) {
+    if line.iter().fold(true, |plain, byte| {
+        plain & matches!(byte, b' '..=b'~' | b'\t')
+    }) {
         return options.painter.line(out, line, &[]);
     }
     let mut shown = Vec::new();
-    line.split(|&byte| byte == b'\t').try_for_each(|column| write!(shown, "{}\t", Bytes::from(column)))?;
+    line.split(|&byte| byte == b'\t')
+        .try_for_each(|column| write!(shown, "{}\t", Bytes::from(column)))?;
     options.painter.line(out, &shown[..shown.len() - 1], &[])
 }
 
 impl Filter {
     fn has_words(&self) -> bool {
-        !(self.pids.is_empty() && self.threads.is_empty() && self.functions.is_empty() && self.files.is_empty())
+        !(self.pids.is_empty()
+            && self.threads.is_empty()
+            && self.functions.is_empty()
+            && self.files.is_empty())
     }
 
     /// A log has no fields, so each filter is met by any word of the header.
@@ -117,13 +146,17 @@ impl Filter {
             return true;
         }
         let header = String::from_utf8_lossy(header);
-        let words = |within: &'static str| header.split(move |c: char| !c.is_alphanumeric() && !within.contains(c));
-        let has_id =
-            |ids: &[i32]| ids.is_empty() || words("_.").any(|word| word.parse().is_ok_and(|id| ids.contains(&id)));
+        let words = |within: &'static str| {
+            header.split(move |c: char| !c.is_alphanumeric() && !within.contains(c))
+        };
+        let has_id = |ids: &[i32]| {
+            ids.is_empty() || words("_.").any(|word| word.parse().is_ok_and(|id| ids.contains(&id)))
+        };
         let mut names = words("_").chain(words("_:~").map(|word| word.trim_matches(':')));
         has_id(&self.pids)
             && has_id(&self.threads)
-            && (self.functions.is_empty() || names.any(|word| self.functions.iter().any(|glob| glob.matches(word))))
+            && (self.functions.is_empty()
+                || names.any(|word| self.functions.iter().any(|glob| glob.matches(word))))
             && (self.files.is_empty()
                 || words("_./-+").any(|word| self.files.iter().any(|glob| glob.matches_path(word))))
     }
@@ -134,10 +167,29 @@ impl Filter {
 pub fn fuzz(data: &[u8]) {
     let rules = vec![r"\d+=red".parse().unwrap()];
     for (sort, headers_only) in [(true, false), (false, true)] {
-        let (form, painter) = (super::Form::Text, super::Painter { rules: rules.clone(), colour: true });
-        let options =
-            Options { form, filter: Filter::default(), painter, headers_only, changes: false, sort, stamp: None };
-        let shown = show(BufReader::new(data), Path::new("log"), None, &options, &mut io::sink());
+        let (form, painter) = (
+            super::Form::Text,
+            super::Painter {
+                rules: rules.clone(),
+                colour: true,
+            },
+        );
+        let options = Options {
+            form,
+            filter: Filter::default(),
+            painter,
+            headers_only,
+            changes: false,
+            sort,
+            stamp: None,
+        };
+        let shown = show(
+            BufReader::new(data),
+            Path::new("log"),
+            None,
+            &options,
+            &mut io::sink(),
+        );
         assert!(matches!(shown, Ok(()) | Err(Error::NoStamps { .. })));
     }
     let _ = String::from_utf8_lossy(data).parse::<super::Rule>();

@@ -28,7 +28,13 @@ pub struct Sorter {
 
 impl Sorter {
     pub fn new(run_bytes: usize) -> Sorter {
-        Sorter { run_bytes, text: Vec::new(), stretches: Vec::new(), file: None, runs: Vec::new() }
+        Sorter {
+            run_bytes,
+            text: Vec::new(),
+            stretches: Vec::new(),
+            file: None,
+            runs: Vec::new(),
+        }
     }
 
     /// `line` holds no newline. Returns whether a run was written.
@@ -38,7 +44,10 @@ impl Sorter {
         self.text.push(b'\n');
         match self.stretches.last_mut().filter(|last| last.time == time) {
             Some(last) => last.text.end = self.text.len(),
-            None => self.stretches.push(Stretch { time, text: start..self.text.len() }),
+            None => self.stretches.push(Stretch {
+                time,
+                text: start..self.text.len(),
+            }),
         }
         let is_full = self.text.len() + size_of_val(&self.stretches[..]) >= self.run_bytes;
         if is_full {
@@ -49,11 +58,21 @@ impl Sorter {
 
     pub fn finish(mut self, mut emit: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), Error> {
         if self.runs.is_empty() {
-            return Ok(sorted(&mut self.stretches, &self.text).try_for_each(|(_, line)| emit(line))?);
+            return Ok(
+                sorted(&mut self.stretches, &self.text).try_for_each(|(_, line)| emit(line))?
+            );
         }
         self.spill().map_err(Error::Scratch)?;
         let open = |file| {
-            self.runs.iter().map(move |left| BufReader::with_capacity(READ_BYTES, Run { file, left: left.clone() }))
+            self.runs.iter().map(move |left| {
+                BufReader::with_capacity(
+                    READ_BYTES,
+                    Run {
+                        file,
+                        left: left.clone(),
+                    },
+                )
+            })
         };
         let mut runs: Vec<_> = self.file.iter().flat_map(open).collect();
         let mut heads = BinaryHeap::new();
@@ -84,17 +103,23 @@ impl Sorter {
             out.write_all(&(line.len() as u32).to_le_bytes())?;
             out.write_all(line)?;
         }
-        self.runs.push(self.runs.last().map_or(0, |run| run.end)..out.stream_position()?);
+        self.runs
+            .push(self.runs.last().map_or(0, |run| run.end)..out.stream_position()?);
         self.text.clear();
         self.stretches.clear();
         Ok(())
     }
 }
 
-fn sorted<'a>(stretches: &'a mut [Stretch], text: &'a [u8]) -> impl Iterator<Item = (u128, &'a [u8])> {
+fn sorted<'a>(
+    stretches: &'a mut [Stretch],
+    text: &'a [u8],
+) -> impl Iterator<Item = (u128, &'a [u8])> {
     stretches.sort_by_key(|stretch| stretch.time);
     stretches.iter().flat_map(|Stretch { time, text: range }| {
-        text[range.start..range.end - 1].split(|&byte| byte == b'\n').map(|line| (*time, line))
+        text[range.start..range.end - 1]
+            .split(|&byte| byte == b'\n')
+            .map(|line| (*time, line))
     })
 }
 
@@ -134,16 +159,32 @@ mod tests {
 
     #[test]
     fn many_runs_merge_as_a_stable_sort_in_memory_would() {
-        let mut lines: Vec<(u128, String)> =
-            (0..3000).map(|n| (n / 3 * 7919 % 101, "x".repeat(n as usize % 5) + &n.to_string())).collect();
+        let mut lines: Vec<(u128, String)> = (0..3000)
+            .map(|n| {
+                (
+                    n / 3 * 7919 % 101,
+                    "x".repeat(n as usize % 5) + &n.to_string(),
+                )
+            })
+            .collect();
         let mut sorter = Sorter::new(500);
-        let runs = lines.iter().filter(|(time, line)| sorter.add(*time, line.as_bytes()).unwrap()).count();
+        let runs = lines
+            .iter()
+            .filter(|(time, line)| sorter.add(*time, line.as_bytes()).unwrap())
+            .count();
         assert!(runs > 50);
         let mut merged = Vec::new();
         sorter
-            .finish(|line| str::from_utf8(line).map(|line| merged.push(line.to_owned())).map_err(io::Error::other))
+            .finish(|line| {
+                str::from_utf8(line)
+                    .map(|line| merged.push(line.to_owned()))
+                    .map_err(io::Error::other)
+            })
             .unwrap();
         lines.sort_by_key(|&(time, _)| time);
-        assert_eq!(merged, lines.into_iter().map(|(_, line)| line).collect::<Vec<_>>());
+        assert_eq!(
+            merged,
+            lines.into_iter().map(|(_, line)| line).collect::<Vec<_>>()
+        );
     }
 }

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 
 const SECOND: u128 = 1_000_000_000;
 pub const DAY: u128 = 86_400 * SECOND;
-const MONTHS: [&str; 12] = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
+const MONTHS: [&str; 12] = [
+    "Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec",
+];
 
 const CLOCK: &str = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?";
 const NUMBER: &str = r"\d+(?:\.\d+)?";
@@ -25,13 +27,25 @@ pub static FORMS: LazyLock<Vec<Form>> = LazyLock::new(|| {
     let months = MONTHS.join("|");
     let leading = |number| format!(r"^\s*[\[<(]?\s*({number})(?:[^\w.]|[nmu]?s\b|$)");
     let anywhere = |number| format!(r"(?:^|[^\w.])({number})(?:[^\w.]|[nmu]?s\b|$)");
-    let plain = |finds: String| Form { finds: pattern(&finds), evidence: None };
+    let plain = |finds: String| Form {
+        finds: pattern(&finds),
+        evidence: None,
+    };
     vec![
-        Form { finds: pattern(&leading(NUMBER)), evidence: Some(pattern(&leading(LONG_NUMBER))) },
-        plain(format!(r"\b(\d{{4}}[-/]\d\d[-/]\d\d[ T]{CLOCK}(?:Z|[-+]\d\d:?\d\d)?)")),
-        plain(format!(r"\b((?:\d{{4}} )?(?:{months}) +\d\d? {CLOCK}(?: \d{{4}}\b)?)")),
+        Form {
+            finds: pattern(&leading(NUMBER)),
+            evidence: Some(pattern(&leading(LONG_NUMBER))),
+        },
+        plain(format!(
+            r"\b(\d{{4}}[-/]\d\d[-/]\d\d[ T]{CLOCK}(?:Z|[-+]\d\d:?\d\d)?)"
+        )),
+        plain(format!(
+            r"\b((?:\d{{4}} )?(?:{months}) +\d\d? {CLOCK}(?: \d{{4}}\b)?)"
+        )),
         plain(format!(r"(?:^|[^\w:])({CLOCK})(?:[^\w:]|: |:?$)")),
-        plain(format!(r"(?i)\b(?:t|ts|time|(?:wall)?timestamp|time_[nmu]?s|[nu]secs)\s*[=:]\s*({NUMBER})")),
+        plain(format!(
+            r"(?i)\b(?:t|ts|time|(?:wall)?timestamp|time_[nmu]?s|[nu]secs)\s*[=:]\s*({NUMBER})"
+        )),
         plain(anywhere(LONG_NUMBER)),
         plain(leading(NUMBER)),
     ]
@@ -39,7 +53,10 @@ pub static FORMS: LazyLock<Vec<Form>> = LazyLock::new(|| {
 
 /// One of our own patterns, over bytes.
 pub fn pattern(text: &str) -> Regex {
-    RegexBuilder::new(text).unicode(false).build().expect("our own patterns are valid")
+    RegexBuilder::new(text)
+        .unicode(false)
+        .build()
+        .expect("our own patterns are valid")
 }
 
 /// A timestamp alone, as a number that orders it. A plain number counts as seconds, whatever its real unit.
@@ -51,32 +68,59 @@ pub fn parse(text: &str) -> Option<u128> {
             None => decimal(text),
         };
     };
-    let (date, rest) = text.split_at(text[..colon].trim_end_matches(|c: char| c.is_ascii_digit()).len());
-    let (clock, after) =
-        rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && !":.,".contains(c)).unwrap_or(rest.len()));
+    let (date, rest) = text.split_at(
+        text[..colon]
+            .trim_end_matches(|c: char| c.is_ascii_digit())
+            .len(),
+    );
+    let (clock, after) = rest.split_at(
+        rest.find(|c: char| !c.is_ascii_digit() && !":.,".contains(c))
+            .unwrap_or(rest.len()),
+    );
     let mut units = clock.split(':').zip([3600, 60, 1]);
-    let time = units.try_fold(0u128, |time, (count, unit)| time.checked_add(decimal(count)?.checked_mul(unit)?))?;
+    let time = units.try_fold(0u128, |time, (count, unit)| {
+        time.checked_add(decimal(count)?.checked_mul(unit)?)
+    })?;
     if date.is_empty() {
         return Some(time);
     }
-    let zone = after.strip_prefix(['+', '-']).and_then(|zone| zone.replace(':', "").parse::<u16>().ok());
-    let zone = zone.map_or(0, |zone| u128::from(zone / 100 * 60 + zone % 100) * 60 * SECOND);
+    let zone = after
+        .strip_prefix(['+', '-'])
+        .and_then(|zone| zone.replace(':', "").parse::<u16>().ok());
+    let zone = zone.map_or(0, |zone| {
+        u128::from(zone / 100 * 60 + zone % 100) * 60 * SECOND
+    });
     let local = time.checked_add(days(date, after)? * DAY)?;
-    if after.starts_with('-') { local.checked_add(zone) } else { local.checked_sub(zone) }
+    if after.starts_with('-') {
+        local.checked_add(zone)
+    } else {
+        local.checked_sub(zone)
+    }
 }
 
 fn decimal(text: &str) -> Option<u128> {
     let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
     let digits = fraction.chars().chain(std::iter::repeat('0')).take(9);
-    let nanos =
-        digits.map(|digit| digit.to_digit(10)).try_fold(0, |nanos, digit| Some(nanos * 10 + u128::from(digit?)))?;
-    whole.parse::<u128>().ok()?.checked_mul(SECOND)?.checked_add(nanos)
+    let nanos = digits
+        .map(|digit| digit.to_digit(10))
+        .try_fold(0, |nanos, digit| Some(nanos * 10 + u128::from(digit?)))?;
+    whole
+        .parse::<u128>()
+        .ok()?
+        .checked_mul(SECOND)?
+        .checked_add(nanos)
 }
 
 /// Days since an early date. `ctime` has the year `after` the clock, and syslog has none.
 fn days(date: &str, after: &str) -> Option<u128> {
-    let numbers: Vec<u16> = date.split(|c: char| !c.is_ascii_digit()).filter_map(|word| word.parse().ok()).collect();
-    let named = MONTHS.iter().position(|month| date.contains(month)).map(|index| index as u16 + 1);
+    let numbers: Vec<u16> = date
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|word| word.parse().ok())
+        .collect();
+    let named = MONTHS
+        .iter()
+        .position(|month| date.contains(month))
+        .map(|index| index as u16 + 1);
     let (year, month, day) = match (&numbers[..], named) {
         (&[year, month, day], None) => (year, month, day),
         (&[year, day], Some(month)) => (year, month, day),
@@ -84,7 +128,10 @@ fn days(date: &str, after: &str) -> Option<u128> {
         _ => return None,
     };
     // Years start in March here, so that a leap day comes last.
-    let (year, month) = (u128::from(year) + 400 - u128::from(month < 3), (u128::from(month) + 9) % 12);
+    let (year, month) = (
+        u128::from(year) + 400 - u128::from(month < 3),
+        (u128::from(month) + 9) % 12,
+    );
     Some(365 * year + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + u128::from(day))
 }
 
@@ -107,8 +154,15 @@ mod tests {
 
     #[test]
     fn numbers_are_ordered_by_value_and_to_the_last_digit() {
-        let rising =
-            ["9", "9.09", "9.1", "10", "1700000000000000001", "1700000000000000002"].map(|text| parse(text).unwrap());
+        let rising = [
+            "9",
+            "9.09",
+            "9.1",
+            "10",
+            "1700000000000000001",
+            "1700000000000000002",
+        ]
+        .map(|text| parse(text).unwrap());
         assert!(rising.is_sorted_by(|a, b| a < b));
     }
 }

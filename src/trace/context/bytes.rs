@@ -58,7 +58,10 @@ impl fmt::Display for Bytes {
                     _ => f.write_char(c)?,
                 }
             }
-            chunk.invalid().iter().try_for_each(|byte| write!(f, "\\x{byte:02x}"))?;
+            chunk
+                .invalid()
+                .iter()
+                .try_for_each(|byte| write!(f, "\\x{byte:02x}"))?;
         }
         Ok(())
     }
@@ -75,7 +78,8 @@ impl From<Stored> for Bytes {
 
 impl From<Bytes> for Stored {
     fn from(bytes: Bytes) -> Stored {
-        String::from_utf8(bytes.0).map_or_else(|error| Stored::Raw(error.into_bytes()), Stored::Text)
+        String::from_utf8(bytes.0)
+            .map_or_else(|error| Stored::Raw(error.into_bytes()), Stored::Text)
     }
 }
 
@@ -123,6 +127,9 @@ mod tests {
 
     #[test]
     fn nothing_shown_can_drive_a_terminal() {
-        assert_eq!(Bytes::from(&b"\x1b[2J\n\xff\xc2\x9b"[..]).to_string(), "\\x1b[2J\\n\\xff\\u{9b}");
+        assert_eq!(
+            Bytes::from(&b"\x1b[2J\n\xff\xc2\x9b"[..]).to_string(),
+            "\\x1b[2J\\n\\xff\\u{9b}"
+        );
     }
 }

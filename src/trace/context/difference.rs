@@ -74,7 +74,12 @@ pub fn differences(good: &Context, bad: &Context) -> Vec<Difference> {
         let (good, bad) = (good_facts.get(key), bad_facts.get(key));
         let may_be_absent = matches!(key.0, Kind::Env | Kind::Fd);
         if good != bad && (may_be_absent || (good.is_some() && bad.is_some())) {
-            found.push(Difference { kind: key.0, name: key.1.clone(), good: good.cloned(), bad: bad.cloned() });
+            found.push(Difference {
+                kind: key.0,
+                name: key.1.clone(),
+                good: good.cloned(),
+                bad: bad.cloned(),
+            });
         }
     }
     found.sort_by_key(|difference| difference.kind);
@@ -85,7 +90,11 @@ fn facts(context: &Context) -> Facts {
     let mut facts = Facts::new();
     let mut add = |kind, name: &str, value: String| facts.insert((kind, name.to_owned()), value);
     for (name, value) in context.variables() {
-        add(Kind::Env, &Bytes::from(name).to_string(), Bytes::from(value).to_string());
+        add(
+            Kind::Env,
+            &Bytes::from(name).to_string(),
+            Bytes::from(value).to_string(),
+        );
     }
     if let Some(directory) = &context.directory {
         add(Kind::Cwd, "cwd", directory.to_string());
@@ -94,33 +103,63 @@ fn facts(context: &Context) -> Facts {
         add(Kind::Umask, "umask", format!("{umask:04o}"));
     }
     for (name, limit) in &context.limits {
-        add(Kind::Rlimit, &Bytes::from(name.as_str()).to_string(), limit.to_string());
+        add(
+            Kind::Rlimit,
+            &Bytes::from(name.as_str()).to_string(),
+            limit.to_string(),
+        );
     }
     for descriptor in &context.descriptors {
-        add(Kind::Fd, &descriptor.number.to_string(), descriptor.to_string());
+        add(
+            Kind::Fd,
+            &descriptor.number.to_string(),
+            descriptor.to_string(),
+        );
     }
     for signal in 1..=64 {
-        add(Kind::Signal, &signal_name(signal), signal_state(context, signal).to_owned());
+        add(
+            Kind::Signal,
+            &signal_name(signal),
+            signal_state(context, signal).to_owned(),
+        );
     }
-    if let Some(Ids { uid, euid, gid, egid, groups }) = &context.ids {
+    if let Some(Ids {
+        uid,
+        euid,
+        gid,
+        egid,
+        groups,
+    }) = &context.ids
+    {
         add(Kind::Id, "uid", real_and_effective(*uid, *euid));
         add(Kind::Id, "gid", real_and_effective(*gid, *egid));
         add(Kind::Id, "groups", format!("{groups:?}"));
     }
     add(Kind::Other, "program", context.program.to_string());
     for (name, value) in &context.other {
-        add(Kind::Other, &Bytes::from(name.as_str()).to_string(), Bytes::from(value.as_str()).to_string());
+        add(
+            Kind::Other,
+            &Bytes::from(name.as_str()).to_string(),
+            Bytes::from(value.as_str()).to_string(),
+        );
     }
     facts
 }
 
 fn real_and_effective(real: u32, effective: u32) -> String {
-    if real == effective { real.to_string() } else { format!("{real} (effective {effective})") }
+    if real == effective {
+        real.to_string()
+    } else {
+        format!("{real} (effective {effective})")
+    }
 }
 
 fn signal_state(context: &Context, signal: i32) -> &'static str {
     let bit = 1 << (signal - 1);
-    match (context.ignored_signals & bit != 0, context.blocked_signals & bit != 0) {
+    match (
+        context.ignored_signals & bit != 0,
+        context.blocked_signals & bit != 0,
+    ) {
         (false, false) => "default",
         (true, false) => "ignored",
         (false, true) => "blocked",
@@ -130,7 +169,8 @@ fn signal_state(context: &Context, signal: i32) -> &'static str {
 
 /// `SIGCHLD`, or `SIG34` for a signal without a name.
 pub fn signal_name(number: i32) -> String {
-    nix::sys::signal::Signal::try_from(number).map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string())
+    nix::sys::signal::Signal::try_from(number)
+        .map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string())
 }
 
 /// Lines up two argument lists, so that one inserted option is one difference. Each pair holds indexes.
@@ -138,29 +178,46 @@ pub fn paired_arguments(good: &[Bytes], bad: &[Bytes]) -> Vec<(Option<usize>, Op
     let mut pairs = Vec::new();
     for op in similar::capture_diff_slices(similar::Algorithm::Myers, good, bad) {
         let (mut good, mut bad) = (op.old_range(), op.new_range());
-        pairs.extend(std::iter::repeat_with(|| (good.next(), bad.next())).take_while(|pair| *pair != (None, None)));
+        pairs.extend(
+            std::iter::repeat_with(|| (good.next(), bad.next()))
+                .take_while(|pair| *pair != (None, None)),
+        );
     }
     pairs
 }
 
 /// An argument is named by its index in the bad run, or in the good run if only that has it.
 fn argument_differences(good: &[Bytes], bad: &[Bytes]) -> Vec<Difference> {
-    let differences = paired_arguments(good, bad).into_iter().map(|(in_good, in_bad)| Difference {
-        kind: Kind::Arg,
-        name: in_bad.or(in_good).unwrap_or_default().to_string(),
-        good: in_good.map(|index| good[index].to_string()),
-        bad: in_bad.map(|index| bad[index].to_string()),
-    });
-    differences.filter(|difference| difference.good != difference.bad).collect()
+    let differences = paired_arguments(good, bad)
+        .into_iter()
+        .map(|(in_good, in_bad)| Difference {
+            kind: Kind::Arg,
+            name: in_bad.or(in_good).unwrap_or_default().to_string(),
+            good: in_good.map(|index| good[index].to_string()),
+            bad: in_bad.map(|index| bad[index].to_string()),
+        });
+    differences
+        .filter(|difference| difference.good != difference.bad)
+        .collect()
 }
 
 /// Whether a variable of this name, in the environment or in the program, probably holds a secret.
 pub fn looks_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let anywhere = ["secret", "password", "passwd", "passphrase", "credential", "apikey", "api_key", "private_key"];
+    let anywhere = [
+        "secret",
+        "password",
+        "passwd",
+        "passphrase",
+        "credential",
+        "apikey",
+        "api_key",
+        "private_key",
+    ];
     // In a program, `token` and `key` alone are mostly a parser's and a table's.
     let last_word = ["_token", "_key", "_pass", "_pwd", "_auth", "_cookie"];
-    anywhere.iter().any(|word| name.contains(word)) || last_word.iter().any(|word| name.ends_with(word))
+    anywhere.iter().any(|word| name.contains(word))
+        || last_word.iter().any(|word| name.ends_with(word))
 }
 
 #[cfg(test)]
@@ -169,26 +226,48 @@ mod tests {
 
     fn context(arguments: &[&str], environment: &[&str]) -> Context {
         let list = |words: &[&str]| words.iter().map(|&word| word.into()).collect();
-        Context { arguments: list(arguments), environment: list(environment), ..Context::default() }
+        Context {
+            arguments: list(arguments),
+            environment: list(environment),
+            ..Context::default()
+        }
     }
 
     fn names(good: &Context, bad: &Context) -> Vec<String> {
-        differences(good, bad).iter().map(|found| format!("{} {}", found.kind.name(), found.name)).collect()
+        differences(good, bad)
+            .iter()
+            .map(|found| format!("{} {}", found.kind.name(), found.name))
+            .collect()
     }
 
     #[test]
     fn an_inserted_argument_is_one_difference() {
-        assert_eq!(names(&context(&["ls", "a", "b"], &[]), &context(&["ls", "-l", "a", "b"], &[])), ["arg 1"]);
+        assert_eq!(
+            names(
+                &context(&["ls", "a", "b"], &[]),
+                &context(&["ls", "-l", "a", "b"], &[])
+            ),
+            ["arg 1"]
+        );
     }
 
     #[test]
     fn the_order_of_the_environment_is_no_difference_and_an_empty_value_is() {
-        assert_eq!(names(&context(&[], &["A=1", "B=2", "A=3"]), &context(&[], &["B=2", "A=1", "C="])), ["env C"]);
+        assert_eq!(
+            names(
+                &context(&[], &["A=1", "B=2", "A=3"]),
+                &context(&[], &["B=2", "A=1", "C="])
+            ),
+            ["env C"]
+        );
     }
 
     #[test]
     fn a_context_from_a_later_version_still_opens() {
         let json = r#"{"new":1,"descriptors":[{"number":3,"kind":"new"}]}"#;
-        assert_eq!(serde_json::from_str::<Context>(json).unwrap().descriptors[0].number, 3);
+        assert_eq!(
+            serde_json::from_str::<Context>(json).unwrap().descriptors[0].number,
+            3
+        );
     }
 }

@@ -37,7 +37,12 @@ pub struct Input {
 impl Input {
     /// `value` is `None` if the variable is not set.
     pub fn getenv(name: &[u8], value: Option<&[u8]>) -> Input {
-        Input { call: "getenv".into(), name: name.into(), value: value.map(Bytes::from), ..Input::default() }
+        Input {
+            call: "getenv".into(),
+            name: name.into(),
+            value: value.map(Bytes::from),
+            ..Input::default()
+        }
     }
 
     pub fn is_getenv(&self) -> bool {
@@ -47,7 +52,9 @@ impl Input {
     /// Whether the answer is expected to be new in each run.
     pub fn is_volatile(&self) -> bool {
         let sources: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev/random"];
-        self.errno.is_none() && (self.call == "getrandom" || sources.iter().any(|source| self.name.starts_with(source)))
+        self.errno.is_none()
+            && (self.call == "getrandom"
+                || sources.iter().any(|source| self.name.starts_with(source)))
     }
 
     /// Whether `name` is a path.
@@ -82,12 +89,15 @@ impl Input {
                         || (name == "SIGXFSZ" && failed_with(&[libc::EFBIG]))
                 }
             },
-            Kind::File | Kind::Library if call == "readdir" => {
-                name.rsplit_once('/').is_some_and(|(folder, _)| same_path(&self.name.to_string(), folder))
+            Kind::File | Kind::Library if call == "readdir" => name
+                .rsplit_once('/')
+                .is_some_and(|(folder, _)| same_path(&self.name.to_string(), folder)),
+            Kind::File | Kind::Library => {
+                self.is_about_file() && same_path(&self.name.to_string(), name)
             }
-            Kind::File | Kind::Library => self.is_about_file() && same_path(&self.name.to_string(), name),
             Kind::Id => {
-                matches!(call, "getuid" | "geteuid" | "getgid" | "getegid") || failed_with(&[libc::EACCES, libc::EPERM])
+                matches!(call, "getuid" | "geteuid" | "getgid" | "getegid")
+                    || failed_with(&[libc::EACCES, libc::EPERM])
             }
             Kind::Arg | Kind::Other => false,
         }
@@ -108,7 +118,9 @@ impl Input {
             (Some(errno), ..) => format!("{:?}", nix::errno::Errno::from_raw(errno)),
             (_, Some(value), _) if self.is_getenv() => format!("\"{value}\""),
             (_, None, _) if self.is_getenv() => "NULL".into(),
-            (_, Some(value), _) if self.call == "readdir" => format!("[{value}]").replace('/', ", "),
+            (_, Some(value), _) if self.call == "readdir" => {
+                format!("[{value}]").replace('/', ", ")
+            }
             (_, Some(value), _) => value.to_string(),
             (_, None, Some(hash)) => format!("{} bytes, hash {:08x}", self.result, hash >> 32),
             (_, None, None) => "ok".into(),

@@ -43,11 +43,17 @@ pub struct Context {
 impl Context {
     /// The names and values of the environment. Of two entries with one name the first counts, as for `getenv`.
     pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
-        self.environment.iter().rev().map(|entry| entry.split_variable()).collect()
+        self.environment
+            .iter()
+            .rev()
+            .map(|entry| entry.split_variable())
+            .collect()
     }
 
     pub fn descriptor(&self, number: i32) -> Option<&Descriptor> {
-        self.descriptors.iter().find(|descriptor| descriptor.number == number)
+        self.descriptors
+            .iter()
+            .find(|descriptor| descriptor.number == number)
     }
 }
 
@@ -81,7 +87,9 @@ pub struct Limit {
 
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = |limit: Option<u64>| limit.map_or_else(|| "unlimited".to_owned(), |limit| limit.to_string());
+        let text = |limit: Option<u64>| {
+            limit.map_or_else(|| "unlimited".to_owned(), |limit| limit.to_string())
+        };
         f.write_str(&text(self.soft))?;
         if self.hard != self.soft {
             write!(f, " (hard {})", text(self.hard))?;

@@ -24,13 +24,19 @@ impl Lowering<'_> {
             return None;
         }
         match ty.scope().as_str() {
-            "std::__cxx11" => Some((ty.size().unwrap_or(32), text(Term::Field(0, 8), Term::Field(8, 8)))),
+            "std::__cxx11" => Some((
+                ty.size().unwrap_or(32),
+                text(Term::Field(0, 8), Term::Field(8, 8)),
+            )),
             "std::__1" => {
                 // The lowest bit tells a string on the heap from one that is stored in place.
                 let is_long = || Term::Field(0, 1).word(Operator::And, Term::Const(1));
                 let short_len = Term::Field(0, 1).word(Operator::Shr, Term::Const(1));
                 let data = is_long().select(Term::Field(16, 8), Term::Object.plus(1));
-                Some((ty.size().unwrap_or(24), text(data, is_long().select(Term::Field(8, 8), short_len))))
+                Some((
+                    ty.size().unwrap_or(24),
+                    text(data, is_long().select(Term::Field(8, 8), short_len)),
+                ))
             }
             _ => None,
         }
@@ -44,22 +50,50 @@ impl Lowering<'_> {
         let whole = Found::whole(ty);
         let either = |gnu, llvm| whole.find(gnu).or_else(|| whole.find(llvm));
         Some(match stem(&name) {
-            "basic_string" => self.characters(whole.find("_M_p")?, whole.find("_M_string_length")?, reach)?,
-            "basic_string_view" => self.characters(either("_M_str", "__data")?, either("_M_len", "__size")?, reach)?,
+            "basic_string" => {
+                self.characters(whole.find("_M_p")?, whole.find("_M_string_length")?, reach)?
+            }
+            "basic_string_view" => self.characters(
+                either("_M_str", "__data")?,
+                either("_M_len", "__size")?,
+                reach,
+            )?,
             "vector" if name.starts_with("vector<bool,") => {
-                let (data, finish) = (whole.find("_M_start")?.find("_M_p")?.word(), whole.find("_M_finish")?);
-                let bytes = finish.find("_M_p")?.word().word(Operator::Sub, data.clone());
-                let len =
-                    bytes.word(Operator::Mul, Term::Const(8)).word(Operator::Add, finish.find("_M_offset")?.number()?);
-                Kind::Bits { of: self.table.synthetic("bool", 1, Kind::Bool), data, len }
+                let (data, finish) = (
+                    whole.find("_M_start")?.find("_M_p")?.word(),
+                    whole.find("_M_finish")?,
+                );
+                let bytes = finish
+                    .find("_M_p")?
+                    .word()
+                    .word(Operator::Sub, data.clone());
+                let len = bytes
+                    .word(Operator::Mul, Term::Const(8))
+                    .word(Operator::Add, finish.find("_M_offset")?.number()?);
+                Kind::Bits {
+                    of: self.table.synthetic("bool", 1, Kind::Bool),
+                    data,
+                    len,
+                }
             }
             "vector" => {
-                let (start, finish) = (either("_M_start", "__begin_")?, either("_M_finish", "__end_")?);
-                let len = |size| finish.word().word(Operator::Sub, start.word()).word(Operator::Div, Term::Const(size));
+                let (start, finish) = (
+                    either("_M_start", "__begin_")?,
+                    either("_M_finish", "__end_")?,
+                );
+                let len = |size| {
+                    finish
+                        .word()
+                        .word(Operator::Sub, start.word())
+                        .word(Operator::Div, Term::Const(size))
+                };
                 self.sequence(start.pointee()?, start.word(), len, reach)
             }
             "span" | "initializer_list" => {
-                let (data, len) = (either("_M_ptr", "_M_array")?, either("_M_extent_value", "_M_len")?);
+                let (data, len) = (
+                    either("_M_ptr", "_M_array")?,
+                    either("_M_extent_value", "_M_len")?,
+                );
                 self.sequence(data.pointee()?, data.word(), |_| len.word(), reach)
             }
             "array" => self.wrapper(either("_M_elems", "__elems_")?, reach),
@@ -67,18 +101,29 @@ impl Lowering<'_> {
             "stack" | "queue" | "priority_queue" => self.wrapper(whole.find("c")?, reach),
             "path" => self.wrapper(whole.find("_M_pathname")?, reach),
             "pair" => self.plain_record(ty, reach.part()),
-            "tuple" => Kind::Struct { members: self.numbered(tuple_items(whole), reach), is_union: false, cut: false },
+            "tuple" => Kind::Struct {
+                members: self.numbered(tuple_items(whole), reach),
+                is_union: false,
+                cut: false,
+            },
             "unique_ptr" => {
                 let mut parts = whole.all("_M_head_impl").chain(whole.all("__value_"));
                 self.smart_pointer(
-                    parts.find(|part| part.pointee().is_some_and(|to| to.shape() != Shape::Function))?,
+                    parts.find(|part| {
+                        part.pointee()
+                            .is_some_and(|to| to.shape() != Shape::Function)
+                    })?,
                     reach,
                 )
             }
             "shared_ptr" => self.smart_pointer(either("_M_ptr", "__ptr_")?, reach),
             "reference_wrapper" => self.smart_pointer(whole.find("_M_data")?, reach),
             "weak_ptr" => self.address_at(either("_M_ptr", "__ptr_")?.at),
-            "optional" => self.optional(either("_M_engaged", "__engaged_")?, either("_M_value", "__val_")?, reach)?,
+            "optional" => self.optional(
+                either("_M_engaged", "__engaged_")?,
+                either("_M_value", "__val_")?,
+                reach,
+            )?,
             "variant" => self.variant(whole, reach)?,
             "map" | "multimap" => self.tree(whole, true, reach)?,
             "set" | "multiset" => self.tree(whole, false, reach)?,
@@ -87,8 +132,19 @@ impl Lowering<'_> {
             "list" => {
                 let (item, head) = (ty.argument(0)?, whole.find("_M_node")?);
                 let key = 16u64.next_multiple_of(item.alignment());
-                let walk = Walk::Chain { first: head.word(), next: 0, key, value: 0 };
-                self.collection((item, None), head.find("_M_size")?.word(), true, walk, reach)
+                let walk = Walk::Chain {
+                    first: head.word(),
+                    next: 0,
+                    key,
+                    value: 0,
+                };
+                self.collection(
+                    (item, None),
+                    head.find("_M_size")?.word(),
+                    true,
+                    walk,
+                    reach,
+                )
             }
             "deque" => self.deque(whole, reach)?,
             _ => return None,
@@ -111,26 +167,61 @@ impl Lowering<'_> {
     }
 
     fn optional(&mut self, engaged: Found, value: Found, reach: Reach) -> Option<Kind> {
-        let member = Member { name: String::new(), ty: self.lower(value.ty, reach.part()), at: value.at, bits: None };
+        let member = Member {
+            name: String::new(),
+            ty: self.lower(value.ty, reach.part()),
+            at: value.at,
+            bits: None,
+        };
         let variants = vec![
-            Variant { tag: Some(0), name: Some("nullopt".into()), members: Vec::new() },
-            Variant { tag: Some(1), name: None, members: vec![member] },
+            Variant {
+                tag: Some(0),
+                name: Some("nullopt".into()),
+                members: Vec::new(),
+            },
+            Variant {
+                tag: Some(1),
+                name: None,
+                members: vec![member],
+            },
         ];
-        Some(Kind::Variants { tag: engaged.number()?, variants })
+        Some(Kind::Variants {
+            tag: engaged.number()?,
+            variants,
+        })
     }
 
     /// Its storage is a union of the first alternative and of the union of the rest.
     fn variant(&mut self, whole: Found, reach: Reach) -> Option<Kind> {
         let (tag, storage) = (whole.find("_M_index")?, whole.find("_M_u")?);
         let unions = std::iter::successors(Some(storage), |union| union.find("_M_rest"));
-        let alternatives =
-            unions.map_while(|union| Some(Found { at: storage.at, ty: union.find("_M_first")?.ty.argument(0)? }));
-        let alternative = |(index, member)| Variant { tag: Some(index as u64), name: None, members: vec![member] };
-        let mut variants: Vec<_> =
-            self.numbered(alternatives, reach).into_iter().enumerate().map(alternative).collect();
+        let alternatives = unions.map_while(|union| {
+            Some(Found {
+                at: storage.at,
+                ty: union.find("_M_first")?.ty.argument(0)?,
+            })
+        });
+        let alternative = |(index, member)| Variant {
+            tag: Some(index as u64),
+            name: None,
+            members: vec![member],
+        };
+        let mut variants: Vec<_> = self
+            .numbered(alternatives, reach)
+            .into_iter()
+            .enumerate()
+            .map(alternative)
+            .collect();
         let valueless = u64::MAX >> (64 - tag.ty.size()?.clamp(1, 8) * 8);
-        variants.push(Variant { tag: Some(valueless), name: Some("valueless".into()), members: Vec::new() });
-        Some(Kind::Variants { tag: tag.number()?, variants })
+        variants.push(Variant {
+            tag: Some(valueless),
+            name: Some("valueless".into()),
+            members: Vec::new(),
+        });
+        Some(Kind::Variants {
+            tag: tag.number()?,
+            variants,
+        })
     }
 
     /// The key and the value in a node whose item, the second argument of `table`, follows `links` bytes of links.
@@ -141,7 +232,10 @@ impl Lowering<'_> {
             return Some((Found { at, ty: item }, None));
         }
         let pair = self.names.complete(self.module, item)?;
-        let pair = Found { at: links.next_multiple_of(pair.alignment()), ty: pair };
+        let pair = Found {
+            at: links.next_multiple_of(pair.alignment()),
+            ty: pair,
+        };
         Some((pair.find("first")?, Some(pair.find("second")?)))
     }
 
@@ -150,8 +244,14 @@ impl Lowering<'_> {
         let (key, value) = self.node(tree, is_map, TREE_NODE)?;
         let first = tree.find("_M_header")?.find("_M_left")?.word();
         let value_at = value.map_or(0, |value| value.at);
-        let walk =
-            Walk::Tree { first, parent: TREE_PARENT, left: TREE_LEFT, right: TREE_RIGHT, key: key.at, value: value_at };
+        let walk = Walk::Tree {
+            first,
+            parent: TREE_PARENT,
+            left: TREE_LEFT,
+            right: TREE_RIGHT,
+            key: key.at,
+            value: value_at,
+        };
         Some(self.collection(
             (key.ty, value.map(|value| value.ty)),
             tree.find("_M_node_count")?.word(),
@@ -165,7 +265,12 @@ impl Lowering<'_> {
         let table = whole.find("_M_h")?;
         let (key, value) = self.node(table, is_map, 8)?;
         let first = table.find("_M_before_begin")?.word();
-        let walk = Walk::Chain { first, next: 0, key: key.at, value: value.map_or(0, |value| value.at) };
+        let walk = Walk::Chain {
+            first,
+            next: 0,
+            key: key.at,
+            value: value.map_or(0, |value| value.at),
+        };
         Some(self.collection(
             (key.ty, value.map(|value| value.ty)),
             table.find("_M_element_count")?.word(),
@@ -182,17 +287,26 @@ impl Lowering<'_> {
         let size = Some(self.get(lowered).size).filter(|&size| size > 0)?;
         let per_block = (DEQUE_BLOCK_BYTES / size).max(1);
         let distance = |from: Found, to: Found, unit| {
-            to.word().word(Operator::Sub, from.word()).word(Operator::Div, Term::Const(unit))
+            to.word()
+                .word(Operator::Sub, from.word())
+                .word(Operator::Div, Term::Const(unit))
         };
         let used = |end: Found| Some(distance(end.find("_M_first")?, end.find("_M_cur")?, size));
         let blocks = start.find("_M_node")?;
-        let whole_blocks = distance(blocks, finish.find("_M_node")?, 8).word(Operator::Mul, Term::Const(per_block));
-        let len = whole_blocks.word(Operator::Add, used(finish)?).word(Operator::Sub, used(start)?);
+        let whole_blocks = distance(blocks, finish.find("_M_node")?, 8)
+            .word(Operator::Mul, Term::Const(per_block));
+        let len = whole_blocks
+            .word(Operator::Add, used(finish)?)
+            .word(Operator::Sub, used(start)?);
         Some(self.collection(
             (item, None),
             len,
             true,
-            Walk::Blocks { blocks: blocks.word(), skip: used(start)?, per_block },
+            Walk::Blocks {
+                blocks: blocks.word(),
+                skip: used(start)?,
+                per_block,
+            },
             reach,
         ))
     }
@@ -201,9 +315,21 @@ impl Lowering<'_> {
 /// Each `_Tuple_impl` derives from the one for the later items and from a `_Head_base` that holds its own.
 fn tuple_items(whole: Found) -> Vec<Found> {
     let base = |found: Found, prefix: &str| {
-        let field = found.ty.fields().into_iter().find(|field| field.is_base && field.ty.name().starts_with(prefix))?;
-        Some(Found { at: found.at.wrapping_add(field.offset), ty: field.ty })
+        let field = found
+            .ty
+            .fields()
+            .into_iter()
+            .find(|field| field.is_base && field.ty.name().starts_with(prefix))?;
+        Some(Found {
+            at: found.at.wrapping_add(field.offset),
+            ty: field.ty,
+        })
     };
-    let levels = std::iter::successors(base(whole, "_Tuple_impl<"), |&level| base(level, "_Tuple_impl<"));
-    levels.take(super::MAX_MEMBERS).map_while(|level| base(level, "_Head_base<")?.find("_M_head_impl")).collect()
+    let levels = std::iter::successors(base(whole, "_Tuple_impl<"), |&level| {
+        base(level, "_Tuple_impl<")
+    });
+    levels
+        .take(super::MAX_MEMBERS)
+        .map_while(|level| base(level, "_Head_base<")?.find("_M_head_impl"))
+        .collect()
 }

@@ -16,7 +16,12 @@ impl Lowering<'_> {
         if is_map(ty) {
             return self.map(whole, reach);
         }
-        match ty.fields().iter().map(|field| &*field.name).collect::<Vec<_>>()[..] {
+        match ty
+            .fields()
+            .iter()
+            .map(|field| &*field.name)
+            .collect::<Vec<_>>()[..]
+        {
             ["str", "len"] => Some(text(whole.find("str")?.word(), whole.find("len")?.word())),
             ["array", "len", "cap"] => {
                 let (data, len) = (whole.find("array")?, whole.find("len")?);
@@ -30,7 +35,8 @@ impl Lowering<'_> {
         let first = table.find("buckets")?;
         let bucket = Found::whole(first.pointee()?);
         let (keys, values) = (bucket.find("keys")?, bucket.find("values")?);
-        let (Shape::Array { of: key, .. }, Shape::Array { of: value, .. }) = (keys.ty.shape(), values.ty.shape())
+        let (Shape::Array { of: key, .. }, Shape::Array { of: value, .. }) =
+            (keys.ty.shape(), values.ty.shape())
         else {
             return None;
         };
@@ -42,6 +48,12 @@ impl Lowering<'_> {
             values: values.at,
             overflow: bucket.find("overflow")?.at,
         };
-        Some(self.collection((key, Some(value)), table.find("count")?.word(), false, Walk::Buckets(buckets), reach))
+        Some(self.collection(
+            (key, Some(value)),
+            table.find("count")?.word(),
+            false,
+            Walk::Buckets(buckets),
+            reach,
+        ))
     }
 }

@@ -28,11 +28,24 @@ impl Found {
         let visit = std::iter::from_fn(move || {
             let (matches, found) = queue.pop_front()?;
             if !matches && matches!(found.ty.shape(), Shape::Record { .. }) {
-                let variants = found.ty.peeled()?.variants().into_iter().flat_map(|variants| variants.alternatives);
-                for field in found.ty.fields().into_iter().chain(variants.map(|(_, field)| field)) {
+                let variants = found
+                    .ty
+                    .peeled()?
+                    .variants()
+                    .into_iter()
+                    .flat_map(|variants| variants.alternatives);
+                for field in found
+                    .ty
+                    .fields()
+                    .into_iter()
+                    .chain(variants.map(|(_, field)| field))
+                {
                     queue.push_back((
                         field.name == name,
-                        Found { at: found.at.wrapping_add(field.offset), ty: field.ty },
+                        Found {
+                            at: found.at.wrapping_add(field.offset),
+                            ty: field.ty,
+                        },
                     ));
                 }
             }
@@ -63,12 +76,22 @@ impl Found {
 }
 
 pub(super) fn text(data: Term, len: Term) -> Kind {
-    Kind::Sequence { of: None, extent: Extent::contiguous(data, len, 1) }
+    Kind::Sequence {
+        of: None,
+        extent: Extent::contiguous(data, len, 1),
+    }
 }
 
 /// A value that is shown with a name in front: `Meters(5)`.
 pub(super) fn named(name: String, members: Vec<Member>) -> Kind {
-    Kind::Variants { tag: Term::Const(0), variants: vec![Variant { tag: None, name: Some(name), members }] }
+    Kind::Variants {
+        tag: Term::Const(0),
+        variants: vec![Variant {
+            tag: None,
+            name: Some(name),
+            members,
+        }],
+    }
 }
 
 /// The name of a generic type without its arguments.
@@ -78,18 +101,32 @@ pub(super) fn stem(name: &str) -> &str {
 
 impl Lowering<'_> {
     pub(super) fn wrapper(&mut self, inner: Found, reach: Reach) -> Kind {
-        Kind::Wrapper { of: self.lower(inner.ty, reach), at: inner.at }
+        Kind::Wrapper {
+            of: self.lower(inner.ty, reach),
+            at: inner.at,
+        }
     }
 
     /// `len` is given the size of an item.
-    pub(super) fn sequence(&mut self, item: TypeDie, data: Term, len: impl FnOnce(u64) -> Term, reach: Reach) -> Kind {
-        let Some(reach) = reach.contents() else { return Kind::Opaque };
+    pub(super) fn sequence(
+        &mut self,
+        item: TypeDie,
+        data: Term,
+        len: impl FnOnce(u64) -> Term,
+        reach: Reach,
+    ) -> Kind {
+        let Some(reach) = reach.contents() else {
+            return Kind::Opaque;
+        };
         let of = self.lower(item, reach);
         let size = self.get(of).size;
         if size == 0 && item.size() != Some(0) {
             return Kind::Opaque;
         }
-        Kind::Sequence { of: Some(of), extent: Extent::contiguous(data, len(size), size) }
+        Kind::Sequence {
+            of: Some(of),
+            extent: Extent::contiguous(data, len(size), size),
+        }
     }
 
     pub(super) fn collection(
@@ -100,19 +137,39 @@ impl Lowering<'_> {
         walk: Walk,
         reach: Reach,
     ) -> Kind {
-        let Some(reach) = reach.contents() else { return Kind::Opaque };
-        let (key, value) = (self.lower(key, reach), value.map(|value| self.lower(value, reach)));
-        Kind::Collection(Collection { len, key, value, ordered, walk: Some(walk) })
+        let Some(reach) = reach.contents() else {
+            return Kind::Opaque;
+        };
+        let (key, value) = (
+            self.lower(key, reach),
+            value.map(|value| self.lower(value, reach)),
+        );
+        Kind::Collection(Collection {
+            len,
+            key,
+            value,
+            ordered,
+            walk: Some(walk),
+        })
     }
 
     /// A struct whose members are numbered.
-    pub(super) fn numbered(&mut self, items: impl IntoIterator<Item = Found>, reach: Reach) -> Vec<Member> {
+    pub(super) fn numbered(
+        &mut self,
+        items: impl IntoIterator<Item = Found>,
+        reach: Reach,
+    ) -> Vec<Member> {
         let member = |(index, item): (usize, Found)| Member {
             name: index.to_string(),
             ty: self.lower(item.ty, reach.part()),
             at: item.at,
             bits: None,
         };
-        items.into_iter().take(super::MAX_MEMBERS).enumerate().map(member).collect()
+        items
+            .into_iter()
+            .take(super::MAX_MEMBERS)
+            .enumerate()
+            .map(member)
+            .collect()
     }
 }

@@ -38,8 +38,11 @@ impl Reach {
     pub fn of(depth: Depth, name: &str) -> Reach {
         let is_deep = depth == Depth::Deep;
         let name = name.trim_matches('_');
-        let is_vector =
-            is_deep || ["argv", "envp", "environ"].iter().any(|usual| name.ends_with(usual)) || name == "av";
+        let is_vector = is_deep
+            || ["argv", "envp", "environ"]
+                .iter()
+                .any(|usual| name.ends_with(usual))
+            || name == "av";
         Reach {
             levels: if is_deep { 6 } else { 1 },
             hops: if is_deep { 5 } else { 3 },
@@ -50,16 +53,26 @@ impl Reach {
     }
 
     fn part(self) -> Reach {
-        Reach { is_top: false, is_vector: false, ..self }
+        Reach {
+            is_top: false,
+            is_vector: false,
+            ..self
+        }
     }
 
     fn referent(self) -> Option<Reach> {
-        Some(Reach { hops: self.hops.checked_sub(1)?, ..self })
+        Some(Reach {
+            hops: self.hops.checked_sub(1)?,
+            ..self
+        })
     }
 
     /// What a container holds is shown even if the container is a member, but not so again within that.
     fn contents(self) -> Option<Reach> {
-        Some(Reach { levels: self.levels.max(u8::from(self.hops >= 3)), ..self.referent()?.part() })
+        Some(Reach {
+            levels: self.levels.max(u8::from(self.hops >= 3)),
+            ..self.referent()?.part()
+        })
     }
 }
 
@@ -83,7 +96,12 @@ impl Table {
 
     /// A type that no source names.
     pub fn synthetic(&mut self, name: &str, size: u64, kind: Kind) -> TypeId {
-        self.intern(Type { name: name.to_owned(), aliases: Vec::new(), size, kind })
+        self.intern(Type {
+            name: name.to_owned(),
+            aliases: Vec::new(),
+            size,
+            kind,
+        })
     }
 }
 
@@ -107,7 +125,15 @@ impl<'a> Lowering<'a> {
         frame: &'a Frame<'a>,
         language: Language,
     ) -> Lowering<'a> {
-        Lowering { table, names, module, language, frame, used_frame: false, nesting: 0 }
+        Lowering {
+            table,
+            names,
+            module,
+            language,
+            frame,
+            used_frame: false,
+            nesting: 0,
+        }
     }
 
     pub fn lower(&mut self, ty: TypeDie, reach: Reach) -> TypeId {
@@ -122,7 +148,12 @@ impl<'a> Lowering<'a> {
             _ => (ty.size().unwrap_or(0), Kind::Opaque),
         };
         self.nesting -= 1;
-        let id = self.table.intern(Type { name: ty.spelling(self.language), aliases: ty.aliases(), size, kind });
+        let id = self.table.intern(Type {
+            name: ty.spelling(self.language),
+            aliases: ty.aliases(),
+            size,
+            kind,
+        });
         if !self.used_frame {
             self.table.lowered.insert(key, id);
         }
@@ -133,7 +164,8 @@ impl<'a> Lowering<'a> {
     /// A pointer that a script made, with `&` or `@cast`.
     pub fn lower_pointer(&mut self, to: TypeDie, reach: Reach) -> TypeId {
         let kind = self.pointer(Some(to), reach);
-        self.table.synthetic(&format!("{}*", to.spelling(self.language)), 8, kind)
+        self.table
+            .synthetic(&format!("{}*", to.spelling(self.language)), 8, kind)
     }
 
     fn get(&self, id: TypeId) -> &Type {
@@ -155,7 +187,8 @@ impl<'a> Lowering<'a> {
     }
 
     fn scalar(&self, scalar: Scalar, named: TypeDie, ty: TypeDie, size: u64) -> Kind {
-        let is_wide_char = || ty.name() == "wchar_t" || named.aliases().iter().any(|alias| alias == "wchar_t");
+        let is_wide_char =
+            || ty.name() == "wchar_t" || named.aliases().iter().any(|alias| alias == "wchar_t");
         match scalar {
             _ if size == 0 => layout::named(ty.name().into_owned(), Vec::new()),
             _ if size > 32 => Kind::Opaque,
@@ -173,7 +206,13 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn any_pointer(&mut self, ty: TypeDie, to: Option<TypeDie>, is_reference: bool, reach: Reach) -> Kind {
+    fn any_pointer(
+        &mut self,
+        ty: TypeDie,
+        to: Option<TypeDie>,
+        is_reference: bool,
+        reach: Reach,
+    ) -> Kind {
         let name = ty.name();
         let is_rust = self.language == Language::Rust;
         match to.map(|to| (to, to.shape())) {
@@ -181,9 +220,13 @@ impl<'a> Lowering<'a> {
             Some((to, _)) if is_rust && name.starts_with("alloc::boxed::Box<") => {
                 self.pointer_to(to, reach.contents(), 0, 0)
             }
-            Some((to, _)) if self.language == Language::Go && go::is_map(to) => self.pointer_to(to, Some(reach), 0, 0),
+            Some((to, _)) if self.language == Language::Go && go::is_map(to) => {
+                self.pointer_to(to, Some(reach), 0, 0)
+            }
             Some((to, _))
-                if is_reference || (is_rust && name.starts_with('&')) || self.language == Language::Fortran =>
+                if is_reference
+                    || (is_rust && name.starts_with('&'))
+                    || self.language == Language::Fortran =>
             {
                 self.pointer_to(to, reach.referent(), 0, 0)
             }
@@ -199,10 +242,14 @@ impl<'a> Lowering<'a> {
             Shape::Function => Kind::Function,
             _ if !reach.is_top => Kind::Address,
             Shape::Record { .. } => self.pointer_to(to, Some(reach.part()), 0, 0),
-            Shape::Pointer { to: Some(text), .. } if matches!(text.shape(), Shape::Scalar(Scalar::Char { .. })) => {
+            Shape::Pointer { to: Some(text), .. }
+                if matches!(text.shape(), Shape::Scalar(Scalar::Char { .. })) =>
+            {
                 self.run(to, reach.is_vector, reach)
             }
-            Shape::Scalar(_) | Shape::Enum | Shape::Pointer { .. } | Shape::Array { .. } if reach.is_deep => {
+            Shape::Scalar(_) | Shape::Enum | Shape::Pointer { .. } | Shape::Array { .. }
+                if reach.is_deep =>
+            {
                 self.run(to, false, reach)
             }
             _ => Kind::Address,
@@ -212,7 +259,13 @@ impl<'a> Lowering<'a> {
     fn run(&mut self, item: TypeDie, terminated: bool, reach: Reach) -> Kind {
         let of = self.lower(item, reach.part());
         let (name, size) = (format!("{}[]", self.get(of).name), self.get(of).size);
-        Kind::Pointer { to: self.table.synthetic(&name, size, Kind::Run { of, terminated }), at: 0, skip: 0 }
+        Kind::Pointer {
+            to: self
+                .table
+                .synthetic(&name, size, Kind::Run { of, terminated }),
+            at: 0,
+            skip: 0,
+        }
     }
 
     /// Follows the pointer at offset `at`, if anything of its target is within reach.
@@ -224,18 +277,37 @@ impl<'a> Lowering<'a> {
     }
 
     fn address_at(&mut self, at: u64) -> Kind {
-        if at == 0 { Kind::Address } else { Kind::Wrapper { of: self.table.synthetic("void*", 8, Kind::Address), at } }
+        if at == 0 {
+            Kind::Address
+        } else {
+            Kind::Wrapper {
+                of: self.table.synthetic("void*", 8, Kind::Address),
+                at,
+            }
+        }
     }
 
     fn array(&mut self, item: TypeDie, len: Option<u64>, reach: Reach) -> (u64, Kind) {
         let of = self.lower(item, reach.part());
         let size = self.get(of).size.saturating_mul(len.unwrap_or(0));
         if self.get(of).kind != Kind::Char {
-            return (size, Kind::Array { of, len: len.filter(|&len| len > 0 || self.language != Language::C) });
+            return (
+                size,
+                Kind::Array {
+                    of,
+                    len: len.filter(|&len| len > 0 || self.language != Language::C),
+                },
+            );
         }
         let binary = item.shape() == Shape::Scalar(Scalar::Char { signed: false })
             && item.peeled().is_some_and(|ty| ty.name() != "char");
-        (size, Kind::Chars { open: size == 0 || (size > MAX_CLOSED_CHARS && !binary), binary })
+        (
+            size,
+            Kind::Chars {
+                open: size == 0 || (size > MAX_CLOSED_CHARS && !binary),
+                binary,
+            },
+        )
     }
 
     fn dynamic(&mut self, ty: TypeDie, item: Option<TypeDie>, reach: Reach) -> Option<Kind> {
@@ -248,8 +320,16 @@ impl<'a> Lowering<'a> {
             self.used_frame = true;
             ty.extent(item_size, Some(self.frame))
         })?;
-        let is_chars = of.is_some_and(|of| self.get(of).kind == Kind::Char) && extent.dimensions.len() == 1;
-        Some(if is_chars { Kind::Chars { open: true, binary: false } } else { Kind::Sequence { of, extent } })
+        let is_chars =
+            of.is_some_and(|of| self.get(of).kind == Kind::Char) && extent.dimensions.len() == 1;
+        Some(if is_chars {
+            Kind::Chars {
+                open: true,
+                binary: false,
+            }
+        } else {
+            Kind::Sequence { of, extent }
+        })
     }
 
     fn record(&mut self, ty: TypeDie, reach: Reach) -> (u64, Kind) {
@@ -269,7 +349,13 @@ impl<'a> Lowering<'a> {
             Language::C | Language::Fortran => None,
         };
         let kind = known.unwrap_or_else(|| match reach.levels.checked_sub(1) {
-            Some(levels) if !ty.is_declaration() => self.plain_record(ty, Reach { levels, ..reach.part() }),
+            Some(levels) if !ty.is_declaration() => self.plain_record(
+                ty,
+                Reach {
+                    levels,
+                    ..reach.part()
+                },
+            ),
             _ => Kind::Opaque,
         });
         (ty.size().unwrap_or(0), kind)
@@ -279,48 +365,97 @@ impl<'a> Lowering<'a> {
     fn plain_record(&mut self, ty: TypeDie, reach: Reach) -> Kind {
         let is_union = ty.shape() == Shape::Record { is_union: true };
         // Only one member of a union is live, so following the others would chase garbage.
-        let reach = if is_union { Reach { hops: 0, ..reach } } else { reach };
+        let reach = if is_union {
+            Reach { hops: 0, ..reach }
+        } else {
+            reach
+        };
         let mut members = Vec::new();
         let is_whole = self.add_members(ty, 0, reach, &mut members);
-        Kind::Struct { members, is_union, cut: !is_whole }
+        Kind::Struct {
+            members,
+            is_union,
+            cut: !is_whole,
+        }
     }
 
     /// Its own members first and then those of its bases. Returns whether that is all of them.
-    fn add_members(&mut self, ty: TypeDie, start: u64, reach: Reach, members: &mut Vec<Member>) -> bool {
+    fn add_members(
+        &mut self,
+        ty: TypeDie,
+        start: u64,
+        reach: Reach,
+        members: &mut Vec<Member>,
+    ) -> bool {
         let mut fields = ty.fields();
-        fields.retain(|field| !field.name.starts_with("_vptr") && !field.ty.name().starts_with("PhantomData<"));
+        fields.retain(|field| {
+            !field.name.starts_with("_vptr") && !field.ty.name().starts_with("PhantomData<")
+        });
         fields.sort_by_key(|field| field.is_base);
         self.nesting += 1;
-        let mut is_whole = self.nesting < MAX_NESTING && !ty.is_declaration() && !ty.has_virtual_base();
+        let mut is_whole =
+            self.nesting < MAX_NESTING && !ty.is_declaration() && !ty.has_virtual_base();
         for field in fields {
             if members.len() == MAX_MEMBERS || self.nesting >= MAX_NESTING {
                 is_whole = false;
                 break;
             }
-            is_whole &= self.add_member(ty, &field, start.wrapping_add(field.offset), reach, members);
+            is_whole &=
+                self.add_member(ty, &field, start.wrapping_add(field.offset), reach, members);
         }
         self.nesting -= 1;
         is_whole
     }
 
-    fn add_member(&mut self, owner: TypeDie, field: &Field, at: u64, reach: Reach, members: &mut Vec<Member>) -> bool {
+    fn add_member(
+        &mut self,
+        owner: TypeDie,
+        field: &Field,
+        at: u64,
+        reach: Reach,
+        members: &mut Vec<Member>,
+    ) -> bool {
         let inner = field.ty.peeled().filter(|_| field.name.is_empty());
         match inner.map(|inner| (inner, inner.shape())) {
             None => {
                 let is_hidden = members.iter().any(|member| member.name == field.name);
-                let name = if is_hidden { format!("{}::{}", owner.name(), field.name) } else { field.name.to_string() };
-                members.push(Member { name, at, ..self.member(field, reach) });
+                let name = if is_hidden {
+                    format!("{}::{}", owner.name(), field.name)
+                } else {
+                    field.name.to_string()
+                };
+                members.push(Member {
+                    name,
+                    at,
+                    ..self.member(field, reach)
+                });
             }
             Some((inner, Shape::Record { is_union: true })) => {
                 let kind = self.plain_record(inner, reach);
-                let ty = self.table.synthetic("union {...}", inner.size().unwrap_or(0), kind);
-                members.push(Member { name: String::new(), ty, at, bits: None });
+                let ty = self
+                    .table
+                    .synthetic("union {...}", inner.size().unwrap_or(0), kind);
+                members.push(Member {
+                    name: String::new(),
+                    ty,
+                    at,
+                    bits: None,
+                });
             }
             Some((inner, Shape::Record { .. })) => {
                 // A class that extends a container is shown with that container's contents.
                 if field.is_base && self.is_standard(inner) {
-                    let name = inner.name().split('<').next().unwrap_or_default().to_owned();
-                    let member = Member { name, at, ..self.member(field, reach) };
+                    let name = inner
+                        .name()
+                        .split('<')
+                        .next()
+                        .unwrap_or_default()
+                        .to_owned();
+                    let member = Member {
+                        name,
+                        at,
+                        ..self.member(field, reach)
+                    };
                     if !matches!(self.get(member.ty).kind, Kind::Opaque | Kind::Struct { .. }) {
                         members.push(member);
                         return true;
@@ -363,10 +498,19 @@ fn enumeration(ty: TypeDie, size: u64) -> Kind {
     let mask = u64::MAX >> (64 - size.clamp(1, 8) * 8);
     names.iter_mut().for_each(|(_, number)| *number &= mask);
     let numbers = || names.iter().map(|&(_, number)| number);
-    let bits = numbers().filter(|number| number.is_power_of_two()).fold(0, |all, bit| all | bit);
+    let bits = numbers()
+        .filter(|number| number.is_power_of_two())
+        .fold(0, |all, bit| all | bit);
     let unions = numbers().filter(|number| number.count_ones() > 1).count();
-    let counts_up = unions > 0 && numbers().max().is_some_and(|highest| highest <= names.len() as u64);
+    let counts_up = unions > 0
+        && numbers()
+            .max()
+            .is_some_and(|highest| highest <= names.len() as u64);
     let is_mostly_bits = bits.count_ones() as usize >= unions.max(2);
     let flags = is_mostly_bits && !counts_up && numbers().all(|number| number & !bits == 0);
-    Kind::Enum { signed, flags, names }
+    Kind::Enum {
+        signed,
+        flags,
+        names,
+    }
 }

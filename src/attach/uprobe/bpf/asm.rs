@@ -152,13 +152,23 @@ impl<'a> Asm<'a> {
             body(&mut asm);
         }
         for (at, label) in asm.uses {
-            let distance = asm.labels[label.0].expect("every label is bound") as i32 - at as i32 - 1;
+            let distance =
+                asm.labels[label.0].expect("every label is bound") as i32 - at as i32 - 1;
             match &mut asm.instructions[at] {
-                Instruction { code: CALL | LOAD_WIDE, immediate, .. } => *immediate = distance,
-                Instruction { offset, .. } => *offset = distance.try_into().expect("programs are short"),
+                Instruction {
+                    code: CALL | LOAD_WIDE,
+                    immediate,
+                    ..
+                } => *immediate = distance,
+                Instruction { offset, .. } => {
+                    *offset = distance.try_into().expect("programs are short")
+                }
             }
         }
-        Code { instructions: asm.instructions, functions }
+        Code {
+            instructions: asm.instructions,
+            functions,
+        }
     }
 
     /// A function with a frame of its own, written after the current one. The kernel rejects one that isn't used.
@@ -210,7 +220,9 @@ impl<'a> Asm<'a> {
     pub fn store(&mut self, size: Size, (base, offset): Place, source: impl Into<Source>) {
         match source.into() {
             Source::Register(from) => self.push(STORE | size as u8, base, from as u8, offset, 0),
-            Source::Immediate(value) => self.push(STORE_IMMEDIATE | size as u8, base, 0, offset, value),
+            Source::Immediate(value) => {
+                self.push(STORE_IMMEDIATE | size as u8, base, 0, offset, value)
+            }
         }
     }
 
@@ -242,7 +254,13 @@ impl<'a> Asm<'a> {
     }
 
     /// Runs `body` unless the condition holds.
-    pub fn unless(&mut self, left: Register, when: When, right: impl Into<Source>, body: impl FnOnce(&mut Self)) {
+    pub fn unless(
+        &mut self,
+        left: Register,
+        when: When,
+        right: impl Into<Source>,
+        body: impl FnOnce(&mut Self),
+    ) {
         let after = self.label();
         self.jump_if(left, when, right, after);
         body(self);
@@ -289,6 +307,11 @@ impl<'a> Asm<'a> {
 
     fn push(&mut self, code: u8, to: Register, from: u8, offset: i32, immediate: i32) {
         let offset = offset.try_into().expect("offsets are small");
-        self.instructions.push(Instruction { code, registers: to as u8 | from << 4, offset, immediate });
+        self.instructions.push(Instruction {
+            code,
+            registers: to as u8 | from << 4,
+            offset,
+            immediate,
+        });
     }
 }

@@ -28,7 +28,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn of_this_kernel() -> io::Result<Layout> {
-        Layout::parse(&fs::read("/sys/kernel/btf/vmlinux")?).ok_or(io::ErrorKind::InvalidData.into())
+        Layout::parse(&fs::read("/sys/kernel/btf/vmlinux")?)
+            .ok_or(io::ErrorKind::InvalidData.into())
     }
 
     fn parse(bytes: &[u8]) -> Option<Layout> {
@@ -66,7 +67,10 @@ impl<'a> Types<'a> {
         let header = bytes.as_chunks().0;
         word(header, 0).filter(|first| first & 0xff_ffff == MAGIC_AND_VERSION)?;
         let body = bytes.get(word(header, 1)? as usize..)?;
-        let section = |at| body.get(word(header, at)? as usize..)?.get(..word(header, at + 1)? as usize);
+        let section = |at| {
+            body.get(word(header, at)? as usize..)?
+                .get(..word(header, at + 1)? as usize)
+        };
         let (mut rest, mut types) = (section(2)?.as_chunks().0, Vec::new());
         while let Some(info) = word(rest, 1) {
             let count = info as usize & 0xffff;
@@ -81,16 +85,23 @@ impl<'a> Types<'a> {
             };
             types.push(rest.split_off(..3 + extra)?);
         }
-        Some(Types { types, strings: section(4)? })
+        Some(Types {
+            types,
+            strings: section(4)?,
+        })
     }
 
     fn is_named(&self, words: &[Word], name: &str) -> bool {
         let text = word(words, 0).and_then(|at| self.strings.get(at as usize..));
-        text.and_then(|text| text.strip_prefix(name.as_bytes())).is_some_and(|rest| rest.first() == Some(&0))
+        text.and_then(|text| text.strip_prefix(name.as_bytes()))
+            .is_some_and(|rest| rest.first() == Some(&0))
     }
 
     fn offset(&self, structure: &str, field: &str) -> Option<i32> {
-        let found = self.types.iter().find(|words| kind(words) == Some(STRUCT) && self.is_named(words, structure))?;
+        let found = self
+            .types
+            .iter()
+            .find(|words| kind(words) == Some(STRUCT) && self.is_named(words, structure))?;
         let mut open = vec![(*found, 0u32, 0)];
         // Bounded, since a damaged structure could hold itself many times over.
         for _ in 0..self.types.len() {
@@ -100,9 +111,17 @@ impl<'a> Types<'a> {
                 if self.is_named(member, field) {
                     return Some((bits / 8) as i32);
                 }
-                let inner = (word(member, 1)? as usize).checked_sub(1).and_then(|index| self.types.get(index));
-                let inner = inner.filter(|inner| matches!(kind(inner), Some(STRUCT | UNION)) && depth < MAX_DEPTH);
-                open.extend(inner.filter(|_| self.is_named(member, "")).map(|inner| (*inner, bits, depth + 1)));
+                let inner = (word(member, 1)? as usize)
+                    .checked_sub(1)
+                    .and_then(|index| self.types.get(index));
+                let inner = inner.filter(|inner| {
+                    matches!(kind(inner), Some(STRUCT | UNION)) && depth < MAX_DEPTH
+                });
+                open.extend(
+                    inner
+                        .filter(|_| self.is_named(member, ""))
+                        .map(|inner| (*inner, bits, depth + 1)),
+                );
             }
         }
         None
@@ -112,11 +131,33 @@ impl<'a> Types<'a> {
 /// The least that lets a program have callbacks: `int`, `int ()`, and a static function of that type.
 pub fn own_types() -> Vec<u8> {
     const STRINGS: &[u8] = b"\0int\0stepdiff\0";
-    let types = [1, INT << 24, 4, 32, 0, FUNC_PROTO << 24, 1, 5, FUNC << 24, 2];
+    let types = [
+        1,
+        INT << 24,
+        4,
+        32,
+        0,
+        FUNC_PROTO << 24,
+        1,
+        5,
+        FUNC << 24,
+        2,
+    ];
     let length = size_of_val(&types) as u32;
-    let header: [u32; HEADER_WORDS] =
-        [MAGIC_AND_VERSION, 4 * HEADER_WORDS as u32, 0, length, length, STRINGS.len() as u32];
-    header.into_iter().chain(types).flat_map(u32::to_le_bytes).chain(STRINGS.iter().copied()).collect()
+    let header: [u32; HEADER_WORDS] = [
+        MAGIC_AND_VERSION,
+        4 * HEADER_WORDS as u32,
+        0,
+        length,
+        length,
+        STRINGS.len() as u32,
+    ];
+    header
+        .into_iter()
+        .chain(types)
+        .flat_map(u32::to_le_bytes)
+        .chain(STRINGS.iter().copied())
+        .collect()
 }
 
 #[cfg(any(test, fuzzing))]
@@ -135,8 +176,17 @@ mod tests {
         let strings = b"\0s\0a\0x\0";
         let outer = [1, STRUCT << 24 | 2, 12, 3, 1, 0, 0, 3, 32];
         let inner = [0, STRUCT << 24 | 2, 8, 3, 1, 0, 5, 1, 32];
-        let words = [&[MAGIC_AND_VERSION, 24, 0, 88, 88, 7, 0, INT << 24, 4, 32][..], &outer, &inner].concat();
-        words.into_iter().flat_map(u32::to_le_bytes).chain(*strings).collect()
+        let words = [
+            &[MAGIC_AND_VERSION, 24, 0, 88, 88, 7, 0, INT << 24, 4, 32][..],
+            &outer,
+            &inner,
+        ]
+        .concat();
+        words
+            .into_iter()
+            .flat_map(u32::to_le_bytes)
+            .chain(*strings)
+            .collect()
     }
 
     #[test]

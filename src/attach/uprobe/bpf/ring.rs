@@ -46,7 +46,11 @@ impl Ring {
         let header = Some(words[0].load(Acquire)).filter(|header| header & BUSY == 0)?;
         let count = (header & LENGTH_MASK).div_ceil(8);
         into.clear();
-        into.extend(words[1..=count as usize].iter().map(|word| word.load(Relaxed)));
+        into.extend(
+            words[1..=count as usize]
+                .iter()
+                .map(|word| word.load(Relaxed)),
+        );
         Some(position + 8 + 8 * count)
     }
 

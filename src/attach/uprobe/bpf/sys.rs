@@ -34,9 +34,19 @@ const NAME: [u8; 16] = *b"stepdiff\0\0\0\0\0\0\0\0";
 /// `attributes` must be what `command` expects, without padding, and its addresses must be valid for that use.
 unsafe fn bpf<T>(command: Command, attributes: &mut T) -> io::Result<i32> {
     // SAFETY: the caller's promise.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, command as i32, std::ptr::from_mut(attributes), size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as i32,
+            std::ptr::from_mut(attributes),
+            size_of::<T>(),
+        )
+    };
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result as i32)
+    }
 }
 
 /// # Safety
@@ -61,7 +71,12 @@ pub struct Map {
 
 impl Map {
     /// A ring has neither keys nor values, and `entries` is its size in bytes.
-    pub fn new(kind: MapKind, key_bytes: usize, value_bytes: usize, entries: usize) -> io::Result<Map> {
+    pub fn new(
+        kind: MapKind,
+        key_bytes: usize,
+        value_bytes: usize,
+        entries: usize,
+    ) -> io::Result<Map> {
         const MAPPABLE: u32 = 1 << 10;
         #[repr(C)]
         struct Attributes {
@@ -71,11 +86,26 @@ impl Map {
             unused: [u32; 2],
             name: [u8; 16],
         }
-        let flags = if matches!(kind, MapKind::Array) { MAPPABLE } else { 0 };
-        let sizes = [key_bytes, value_bytes, entries].map(|size| u32::try_from(size).unwrap_or(u32::MAX));
-        let mut attributes = Attributes { kind: kind as u32, sizes, flags, unused: [0; 2], name: NAME };
+        let flags = if matches!(kind, MapKind::Array) {
+            MAPPABLE
+        } else {
+            0
+        };
+        let sizes =
+            [key_bytes, value_bytes, entries].map(|size| u32::try_from(size).unwrap_or(u32::MAX));
+        let mut attributes = Attributes {
+            kind: kind as u32,
+            sizes,
+            flags,
+            unused: [0; 2],
+            name: NAME,
+        };
         // SAFETY: there are no addresses.
-        Ok(Map { fd: unsafe { create(Command::MapCreate, &mut attributes) }?, key_bytes, value_bytes })
+        Ok(Map {
+            fd: unsafe { create(Command::MapCreate, &mut attributes) }?,
+            key_bytes,
+            value_bytes,
+        })
     }
 
     pub fn insert(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
@@ -89,7 +119,9 @@ impl Map {
         assert_eq!((key.len(), 8), (self.key_bytes, self.value_bytes));
         let mut value = 0u64;
         // SAFETY: both have the sizes that the kernel reads and writes.
-        unsafe { self.element(Command::MapLookup, key, &raw mut value as u64) }.ok().map(|()| value)
+        unsafe { self.element(Command::MapLookup, key, &raw mut value as u64) }
+            .ok()
+            .map(|()| value)
     }
 
     pub fn remove(&self, key: &[u8]) {
@@ -102,7 +134,13 @@ impl Map {
     /// `key` and `value` must have the map's sizes.
     unsafe fn element(&self, command: Command, key: &[u8], value: u64) -> io::Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { bpf(command, &mut [self.fd.as_raw_fd() as u64, key.as_ptr() as u64, value]) }.map(drop)
+        unsafe {
+            bpf(
+                command,
+                &mut [self.fd.as_raw_fd() as u64, key.as_ptr() as u64, value],
+            )
+        }
+        .map(drop)
     }
 }
 
@@ -122,7 +160,11 @@ impl Words {
 
     /// Storing to these ends the process.
     pub fn read_only(map: &Map, offset: usize, bytes: usize) -> io::Result<Words> {
-        MmapOptions::new().offset(offset as u64).len(bytes).map_raw_read_only(&map.fd).map(Words)
+        MmapOptions::new()
+            .offset(offset as u64)
+            .len(bytes)
+            .map_raw_read_only(&map.fd)
+            .map(Words)
     }
 }
 
@@ -197,8 +239,17 @@ impl Program {
         const SLEEPABLE: u32 = 16;
         let types = btf::own_types();
         // SAFETY: the kernel reads `types`. The words are the data, no log, and the data's length.
-        let btf = unsafe { create(Command::BtfLoad, &mut [types.as_ptr() as u64, 0, types.len() as u64]) }?;
-        let functions: Vec<[u32; 2]> = code.functions.iter().map(|&start| [start, btf::FUNCTION_TYPE]).collect();
+        let btf = unsafe {
+            create(
+                Command::BtfLoad,
+                &mut [types.as_ptr() as u64, 0, types.len() as u64],
+            )
+        }?;
+        let functions: Vec<[u32; 2]> = code
+            .functions
+            .iter()
+            .map(|&start| [start, btf::FUNCTION_TYPE])
+            .collect();
         let (kind, attach_kind, flags) = match hook {
             Hook::Uprobe => (2, ATTACH_UPROBE_MULTI, SLEEPABLE),
             Hook::Tracepoint => (17, 0, 0),
@@ -230,7 +281,9 @@ impl Program {
             (attributes.log_level, attributes.log_bytes, attributes.log) =
                 (1, log.len() as u32, log.as_mut_ptr() as u64);
             let _ = load(&mut attributes);
-            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            let log = CStr::from_bytes_until_nul(&log)
+                .unwrap_or_default()
+                .to_string_lossy();
             match log.lines().rfind(|line| !line.starts_with("processed ")) {
                 Some(last) => io::Error::other(format!("the kernel's verifier says: {last}")),
                 None => error,
@@ -249,14 +302,22 @@ impl Program {
     /// The program runs until the result is closed.
     pub fn attach(&self, tracepoint: &CStr) -> io::Result<OwnedFd> {
         // SAFETY: the kernel reads the name.
-        unsafe { create(Command::TracepointOpen, &mut [tracepoint.as_ptr() as u64, self.0.as_raw_fd() as u64]) }
+        unsafe {
+            create(
+                Command::TracepointOpen,
+                &mut [tracepoint.as_ptr() as u64, self.0.as_raw_fd() as u64],
+            )
+        }
     }
 
     /// Plants uprobes in one process, or in all, until the result is closed. That takes tens of milliseconds.
     pub fn link(&self, file: &File, uprobes: &[Uprobe], pid: Option<i32>) -> io::Result<OwnedFd> {
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         let column = |field: fn(&Uprobe) -> u64| uprobes.iter().map(field).collect::<Vec<u64>>();
-        let (offsets, cookies) = (column(|uprobe| uprobe.offset.0), column(|uprobe| uprobe.cookie));
+        let (offsets, cookies) = (
+            column(|uprobe| uprobe.offset.0),
+            column(|uprobe| uprobe.cookie),
+        );
         let semaphores = column(|uprobe| uprobe.semaphore.map_or(0, |offset| offset.0));
         let mut attributes = LinkAttributes {
             program: self.0.as_raw_fd() as u32,
@@ -280,7 +341,16 @@ impl Program {
 /// began to check the pid before the file.
 pub fn links_filter_by_process(program: &Program) -> io::Result<bool> {
     let root = File::open("/")?;
-    let uprobe = [Uprobe { offset: FileOffset(0), semaphore: None, cookie: 0 }];
-    let refusal = |pid| program.link(&root, &uprobe, pid).err().and_then(|error| error.raw_os_error());
+    let uprobe = [Uprobe {
+        offset: FileOffset(0),
+        semaphore: None,
+        cookie: 0,
+    }];
+    let refusal = |pid| {
+        program
+            .link(&root, &uprobe, pid)
+            .err()
+            .and_then(|error| error.raw_os_error())
+    };
     Ok(refusal(None) == Some(libc::EBADF) && refusal(Some(-1)) == Some(libc::EINVAL))
 }

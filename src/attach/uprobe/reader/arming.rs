@@ -34,7 +34,9 @@ impl Reader<'_> {
     pub(super) fn prepare(&mut self, about: &probe::Process) -> Result<(), Error> {
         let tid = live_thread(about.pid);
         let maps = procfs::maps(tid).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => Error::of_seize(about.pid, io::Error::from_raw_os_error(libc::EPERM)),
+            io::ErrorKind::PermissionDenied => {
+                Error::of_seize(about.pid, io::Error::from_raw_os_error(libc::EPERM))
+            }
             _ => Error::NoSuchProcess(about.pid),
         })?;
         let hooked = !is_debugged(about.pid);
@@ -46,17 +48,24 @@ impl Reader<'_> {
 
     /// Tells the observer what the process has mapped and unmapped, and links what is new.
     pub(super) fn update_modules(&mut self, pid: i32, occasion: Occasion) {
-        let Some(mut process) = self.processes.remove(&pid) else { return };
+        let Some(mut process) = self.processes.remove(&pid) else {
+            return;
+        };
         self.set_patience(true);
         // A process that runs meanwhile may load more before our hook is in place.
-        while self.update_once(&mut process, occasion) && (occasion == Occasion::Attach || !process.held) {}
+        while self.update_once(&mut process, occasion)
+            && (occasion == Occasion::Attach || !process.held)
+        {}
         self.set_patience(false);
         self.processes.insert(pid, process);
     }
 
     /// Returns whether there were new modules.
     fn update_once(&mut self, process: &mut Process, occasion: Occasion) -> bool {
-        let (Some(about), Some(task)) = (process.about.clone(), process.threads.values().find_map(|task| *task)) else {
+        let (Some(about), Some(task)) = (
+            process.about.clone(),
+            process.threads.values().find_map(|task| *task),
+        ) else {
             return false;
         };
         let tid = live_thread(about.pid);
@@ -66,13 +75,29 @@ impl Reader<'_> {
             }
             return false;
         };
-        for gone in process.modules.extract_if(.., |mapped| !mapped.is_in(&maps)).collect::<Vec<_>>() {
-            self.note(task, Note::Unload { start: gone.range.start });
+        for gone in process
+            .modules
+            .extract_if(.., |mapped| !mapped.is_in(&maps))
+            .collect::<Vec<_>>()
+        {
+            self.note(
+                task,
+                Note::Unload {
+                    start: gone.range.start,
+                },
+            );
         }
         let mut warnings = Vec::new();
-        let new =
-            modules::discover(tid, &maps, &process.modules.iter().collect::<Vec<_>>(), self.loader, &mut warnings);
-        warnings.into_iter().for_each(|warning| self.tally.warn(warning));
+        let new = modules::discover(
+            tid,
+            &maps,
+            &process.modules.iter().collect::<Vec<_>>(),
+            self.loader,
+            &mut warnings,
+        );
+        warnings
+            .into_iter()
+            .for_each(|warning| self.tally.warn(warning));
         let mut images = Vec::new();
         for mapped in &new {
             self.note(task, mapped.note());
@@ -99,17 +124,32 @@ impl Reader<'_> {
     }
 
     /// The index of the image with the module's sites, if it has any.
-    fn image_for(&mut self, about: &probe::Process, mapped: &Mapped, hooked: bool) -> Option<usize> {
+    fn image_for(
+        &mut self,
+        about: &probe::Process,
+        mapped: &Mapped,
+        hooked: bool,
+    ) -> Option<usize> {
         let sites = self.observer.sites(about, &mapped.module, mapped.bias);
         let loader_hook = hooked.then(|| loader_hook(about, mapped)).flatten();
         let memory = (!hooked).then(|| Memory::open(about.pid).ok()).flatten();
         let is_occupied = |addr: LinkAddr| {
             let mut byte = [0];
-            memory
-                .as_ref()
-                .is_some_and(|memory| memory.read(addr.loaded_at(mapped.bias).0, &mut byte).is_ok() && byte == [INT3])
+            memory.as_ref().is_some_and(|memory| {
+                memory
+                    .read(addr.loaded_at(mapped.bias).0, &mut byte)
+                    .is_ok()
+                    && byte == [INT3]
+            })
         };
-        self.image(Wish { module: mapped.module.clone(), sites, loader_hook }, &is_occupied)
+        self.image(
+            Wish {
+                module: mapped.module.clone(),
+                sites,
+                loader_hook,
+            },
+            &is_occupied,
+        )
     }
 
     fn image(&mut self, wish: Wish, is_occupied: &dyn Fn(LinkAddr) -> bool) -> Option<usize> {
@@ -120,12 +160,19 @@ impl Reader<'_> {
             return Some(index);
         }
         let audience = match self.is_system_wide() {
-            true => Audience::Everyone { names: self.execnames.as_ref() },
+            true => Audience::Everyone {
+                names: self.execnames.as_ref(),
+            },
             false => Audience::Followed,
         };
         let (path, sites) = (wish.module.path().to_owned(), wish.sites.clone());
-        let workshop =
-            Workshop { channel: self.channel, audience, observer: self.observer, tally: &mut self.tally, is_occupied };
+        let workshop = Workshop {
+            channel: self.channel,
+            audience,
+            observer: self.observer,
+            tally: &mut self.tally,
+            is_occupied,
+        };
         match Image::new(wish, self.images.len(), workshop) {
             Ok(image) => {
                 if self.options.verbose && !sites.is_empty() {
@@ -161,22 +208,33 @@ impl Reader<'_> {
         for index in images {
             let image = &mut self.images[index];
             has_sites |= !image.wish.sites.is_empty();
-            let link = image.link(Some(pid), process.generation, &mut self.tally).unwrap_or_else(|error| {
-                if error.raw_os_error() != Some(libc::ESRCH) {
-                    let reason = format!("{} cannot be armed: {error}", image.wish.module.path().display());
-                    self.tally.skip(&image.wish.sites, &reason);
-                    self.tally.warn(reason);
-                }
-                None
-            });
+            let link = image
+                .link(Some(pid), process.generation, &mut self.tally)
+                .unwrap_or_else(|error| {
+                    if error.raw_os_error() != Some(libc::ESRCH) {
+                        let reason = format!(
+                            "{} cannot be armed: {error}",
+                            image.wish.module.path().display()
+                        );
+                        self.tally.skip(&image.wish.sites, &reason);
+                        self.tally.warn(reason);
+                    }
+                    None
+                });
             process.links.insert(index, link);
         }
         // Only now, so that a running process's trace doesn't begin with half of its sites.
         if is_first
-            && let Err(error) =
-                self.channel.follow(pid, Following { generation: process.generation, held: process.held })
+            && let Err(error) = self.channel.follow(
+                pid,
+                Following {
+                    generation: process.generation,
+                    held: process.held,
+                },
+            )
         {
-            self.tally.warn(format!("process {pid} is not traced: {error}"));
+            self.tally
+                .warn(format!("process {pid} is not traced: {error}"));
         }
         if has_sites && live_thread(pid) != pid {
             self.tally
@@ -186,7 +244,10 @@ impl Reader<'_> {
     }
 
     pub(super) fn unlink(&mut self, process: &mut Process) {
-        std::mem::take(&mut process.links).into_values().flatten().for_each(|link| self.closer.close(link));
+        std::mem::take(&mut process.links)
+            .into_values()
+            .flatten()
+            .for_each(|link| self.closer.close(link));
         process.modules.clear();
         process.generation = 0;
     }
@@ -195,27 +256,49 @@ impl Reader<'_> {
     pub(super) fn probe_everywhere(&mut self) -> Result<(), Error> {
         let target = &self.options.target;
         for path in &target.libraries {
-            let module = self
-                .loader
-                .open(path)
-                .map_err(|error| Error::system("open the library")(io::Error::other(error.to_string())))?;
-            let nobody = probe::Process { pid: 0, program: path.clone(), invoked_as: None, names: Vec::new() };
+            let module = self.loader.open(path).map_err(|error| {
+                Error::system("open the library")(io::Error::other(error.to_string()))
+            })?;
+            let nobody = probe::Process {
+                pid: 0,
+                program: path.clone(),
+                invoked_as: None,
+                names: Vec::new(),
+            };
             let sites = self.observer.sites(&nobody, &module, LoadBias(0));
             let known = self.images.len();
-            if let Some(index) =
-                self.image(Wish { module, sites, loader_hook: None }, &|_| false).filter(|&index| index == known)
+            if let Some(index) = self
+                .image(
+                    Wish {
+                        module,
+                        sites,
+                        loader_hook: None,
+                    },
+                    &|_| false,
+                )
+                .filter(|&index| index == known)
             {
-                self.system_links
-                    .extend(self.images[index].link(None, 0, &mut self.tally).map_err(Error::system("plant uprobes"))?);
+                self.system_links.extend(
+                    self.images[index]
+                        .link(None, 0, &mut self.tally)
+                        .map_err(Error::system("plant uprobes"))?,
+                );
             }
         }
-        let paths: Vec<_> = target.libraries.iter().map(|path| path.to_string_lossy()).collect();
+        let paths: Vec<_> = target
+            .libraries
+            .iter()
+            .map(|path| path.to_string_lossy())
+            .collect();
         let whose = if target.execnames.is_empty() {
             String::new()
         } else {
             format!(" called {}", target.execnames.join(" or "))
         };
-        front::remark(format_args!("ready: probing {} with uprobes, in every process{whose}", paths.join(", ")));
+        front::remark(format_args!(
+            "ready: probing {} with uprobes, in every process{whose}",
+            paths.join(", ")
+        ));
         Ok(())
     }
 
@@ -226,9 +309,15 @@ impl Reader<'_> {
             return;
         }
         self.update_modules(pid, Occasion::Round);
-        let (Some(process), Some(found)) = (self.processes.get_mut(&pid), self.images.get(image)) else { return };
+        let (Some(process), Some(found)) = (self.processes.get_mut(&pid), self.images.get(image))
+        else {
+            return;
+        };
         process.links.insert(image, None);
-        let (module, task) = (found.wish.module.clone(), process.threads.values().find_map(|task| *task));
+        let (module, task) = (
+            found.wish.module.clone(),
+            process.threads.values().find_map(|task| *task),
+        );
         if let (Some(about), Some(task)) = (process.about.clone(), task)
             && !process
                 .modules
@@ -242,12 +331,19 @@ impl Reader<'_> {
 }
 
 pub fn unarmed_gap() -> Note {
-    Note::Gap { lost: 0, reason: "the process could not be held until its uprobes were in place".to_owned() }
+    Note::Gap {
+        lost: 0,
+        reason: "the process could not be held until its uprobes were in place".to_owned(),
+    }
 }
 
 /// `/proc` shows no memory for a first thread that has ended before the others.
 fn live_thread(pid: i32) -> i32 {
-    if procfs::is_alive(pid) { pid } else { procfs::live_threads(pid).next().unwrap_or(pid) }
+    if procfs::is_alive(pid) {
+        pid
+    } else {
+        procfs::live_threads(pid).next().unwrap_or(pid)
+    }
 }
 
 /// In the interpreter, or in a program that has none.
@@ -256,5 +352,8 @@ fn loader_hook(about: &probe::Process, mapped: &Mapped) -> Option<LinkAddr> {
         0 => mapped.module.path() == about.program,
         base => mapped.range.contains(&base),
     };
-    is_loader.then(|| mapped.module.symbol_named(LOADER_HOOK)).flatten().map(|symbol| symbol.addr)
+    is_loader
+        .then(|| mapped.module.symbol_named(LOADER_HOOK))
+        .flatten()
+        .map(|symbol| symbol.addr)
 }

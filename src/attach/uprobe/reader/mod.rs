@@ -91,16 +91,23 @@ pub fn trace(
     let target = &options.target;
     // First, so that it inherits nothing that we set up for ourselves.
     let command = match &target.root {
-        Some(Root::Command(words)) => Some((Launched::hold(words, options.user.as_deref())?, Ending::Detached)),
+        Some(Root::Command(words)) => Some((
+            Launched::hold(words, options.user.as_deref())?,
+            Ending::Detached,
+        )),
         _ => None,
     };
     front::leave_terminal();
     let channel = Channel::new(kernel.layout).map_err(Error::system("set up BPF maps"))?;
     let system_wide = target.root.is_none() && target.names.is_empty();
-    let holder =
-        (!system_wide).then(|| Holder::start(&channel)).transpose().map_err(Error::system("start a helper"))?;
-    let reports = life::attach(&channel, !system_wide).map_err(Error::system("attach to the kernel's tracepoints"))?;
-    let execnames = (system_wide && !target.execnames.is_empty()).then(|| name_filter(&target.execnames));
+    let holder = (!system_wide)
+        .then(|| Holder::start(&channel))
+        .transpose()
+        .map_err(Error::system("start a helper"))?;
+    let reports = life::attach(&channel, !system_wide)
+        .map_err(Error::system("attach to the kernel's tracepoints"))?;
+    let execnames =
+        (system_wide && !target.execnames.is_empty()).then(|| name_filter(&target.execnames));
     let origin = now();
     let mut reader = Reader {
         options,
@@ -108,7 +115,9 @@ pub fn trace(
         observer,
         channel: &channel,
         holder,
-        execnames: execnames.transpose().map_err(Error::system("set up BPF maps"))?,
+        execnames: execnames
+            .transpose()
+            .map_err(Error::system("set up BPF maps"))?,
         system_links: Vec::new(),
         images: Vec::new(),
         closer: Closer::default(),
@@ -118,12 +127,17 @@ pub fn trace(
         catcher: Catcher::new(target),
         command,
         tally: Tally::default(),
-        timebase: Timebase { origin, nanos_per_tick: 1 << 32 },
+        timebase: Timebase {
+            origin,
+            nanos_per_tick: 1 << 32,
+        },
         ticks: origin,
         batch: (TaskId(0), Vec::new()),
     };
     reader.set_patience(false);
-    let ran = catch_unwind(AssertUnwindSafe(|| reader.start().and_then(|()| reader.run())));
+    let ran = catch_unwind(AssertUnwindSafe(|| {
+        reader.start().and_then(|()| reader.run())
+    }));
     reader.let_go(reports);
     ran.unwrap_or(Err(Error::Panicked))?;
     reader.finish()
@@ -131,7 +145,9 @@ pub fn trace(
 
 /// On the clock that BPF reads.
 fn now() -> u64 {
-    nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(0, |time| Duration::from(time).as_nanos() as u64)
+    nix::time::ClockId::CLOCK_MONOTONIC
+        .now()
+        .map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
 fn name_filter(names: &[String]) -> std::io::Result<Map> {
@@ -149,9 +165,12 @@ fn name_filter(names: &[String]) -> std::io::Result<Map> {
 impl Reader<'_> {
     fn run(&mut self) -> Result<(), Error> {
         // The ring itself counts as readable whenever it isn't empty, which would have us read hits one by one.
-        let woken = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::system("watch the ring"))?;
+        let woken =
+            Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::system("watch the ring"))?;
         let edges = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
-        woken.add(&self.channel.ring.map, edges).map_err(Error::system("watch the ring"))?;
+        woken
+            .add(&self.channel.ring.map, edges)
+            .map_err(Error::system("watch the ring"))?;
         let mut last_round = Instant::now();
         while !front::stop_requested() && !self.observer.is_done() && !self.is_finished() {
             let before = now();
@@ -179,21 +198,43 @@ impl Reader<'_> {
     }
 
     fn sleep(&self, woken: &Epoll, due: Option<u64>) {
-        let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(self.timebase.nanos(now()))));
+        let until_due =
+            due.map(|due| Duration::from_nanos(due.saturating_sub(self.timebase.nanos(now()))));
         // All have ended, and the command is about to become ours to reap.
-        let reaping = (self.processes.is_empty() && self.command.is_some()).then_some(Duration::from_micros(200));
-        let limits = [until_due, reaping, self.catcher.watcher.as_ref().map(Watcher::interval)];
-        let limit = limits.into_iter().flatten().fold(LONGEST_SLEEP, Duration::min);
-        let fds = [Some(woken.0.as_fd()), self.catcher.watcher.as_ref().map(Watcher::fd)].into_iter().flatten();
+        let reaping = (self.processes.is_empty() && self.command.is_some())
+            .then_some(Duration::from_micros(200));
+        let limits = [
+            until_due,
+            reaping,
+            self.catcher.watcher.as_ref().map(Watcher::interval),
+        ];
+        let limit = limits
+            .into_iter()
+            .flatten()
+            .fold(LONGEST_SLEEP, Duration::min);
+        let fds = [
+            Some(woken.0.as_fd()),
+            self.catcher.watcher.as_ref().map(Watcher::fd),
+        ]
+        .into_iter()
+        .flatten();
         // An interruption only shortens the sleep.
-        let _ =
-            ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), Some(limit.into()), None);
+        let _ = ppoll(
+            &mut fds
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+                .collect::<Vec<_>>(),
+            Some(limit.into()),
+            None,
+        );
         let _ = woken.wait(&mut [EpollEvent::empty()], 0u8);
     }
 
     fn is_finished(&self) -> bool {
         if !self.catcher.wants_more() {
-            return self.processes.values().all(|process| process.about.is_none());
+            return self
+                .processes
+                .values()
+                .all(|process| process.about.is_none());
         }
         let command_runs = matches!(self.command, Some((_, Ending::Detached)));
         self.processes.is_empty() && self.options.target.root.is_some() && !command_runs
@@ -206,7 +247,11 @@ impl Reader<'_> {
     /// A command of ours may wait for ever, as it would for a full pipe. Anyone else's process has work to do.
     fn set_patience(&self, arming: bool) {
         let seconds = if arming { 30 } else { 2 };
-        let nanos = if self.command.is_some() { u64::MAX } else { seconds * 1_000_000_000 };
+        let nanos = if self.command.is_some() {
+            u64::MAX
+        } else {
+            seconds * 1_000_000_000
+        };
         self.channel.shared(Shared::Patience).store(nanos, SeqCst);
     }
 
@@ -220,17 +265,31 @@ impl Reader<'_> {
     }
 
     fn make_round(&mut self) {
-        if self.holder.as_ref().is_some_and(|holder| !holder.is_alive()) {
+        if self
+            .holder
+            .as_ref()
+            .is_some_and(|holder| !holder.is_alive())
+        {
             self.tally
                 .warn("the helper that holds threads was killed, so events after a fork or exec may be missing".into());
-            self.processes.values_mut().for_each(|process| process.held = false);
+            self.processes
+                .values_mut()
+                .for_each(|process| process.held = false);
         }
         let is_gone = |pid: i32| procfs::live_threads(pid).next().is_none();
-        let gone: Vec<i32> = self.processes.keys().copied().filter(|&pid| is_gone(pid)).collect();
+        let gone: Vec<i32> = self
+            .processes
+            .keys()
+            .copied()
+            .filter(|&pid| is_gone(pid))
+            .collect();
         // Their ends are in the ring, unless they were under way when we attached.
         self.read_up_to(self.channel.ring.produced());
         gone.into_iter().for_each(|pid| self.drop_process(pid));
-        let unhooked = self.processes.iter().filter(|(_, process)| process.debugged && process.about.is_some());
+        let unhooked = self
+            .processes
+            .iter()
+            .filter(|(_, process)| process.debugged && process.about.is_some());
         for pid in unhooked.map(|(&pid, _)| pid).collect::<Vec<_>>() {
             self.update_modules(pid, arming::Occasion::Round);
         }
@@ -247,13 +306,20 @@ impl Reader<'_> {
 
     fn note(&mut self, task: TaskId, note: Note) {
         self.hand_over();
-        self.observer.note(task, self.timebase.nanos(self.ticks), note);
+        self.observer
+            .note(task, self.timebase.nanos(self.ticks), note);
     }
 
     fn hand_over(&mut self) {
         let (task, words) = &mut self.batch;
         if !words.is_empty() {
-            self.observer.hits(*task, Batch { words, timebase: self.timebase });
+            self.observer.hits(
+                *task,
+                Batch {
+                    words,
+                    timebase: self.timebase,
+                },
+            );
             words.clear();
         }
     }
@@ -262,8 +328,14 @@ impl Reader<'_> {
     fn let_go(&mut self, reports: Vec<OwnedFd>) {
         self.channel.shared(Shared::Stopped).store(1, SeqCst);
         (self.catcher.watcher, self.holder) = (None, None);
-        let links = self.processes.values_mut().flat_map(|process| process.links.values_mut().filter_map(Option::take));
-        links.chain(self.system_links.drain(..)).chain(reports).for_each(|link| self.closer.close(link));
+        let links = self
+            .processes
+            .values_mut()
+            .flat_map(|process| process.links.values_mut().filter_map(Option::take));
+        links
+            .chain(self.system_links.drain(..))
+            .chain(reports)
+            .for_each(|link| self.closer.close(link));
         self.closer.wait();
     }
 
@@ -272,19 +344,30 @@ impl Reader<'_> {
         self.ticks = self.ticks.max(now());
         let elsewhere = self.channel.shared(Shared::LostElsewhere).load(SeqCst);
         if elsewhere > 0 {
-            self.tally.warn(format!("{elsewhere} more hits were lost, in threads that could not be told apart"));
+            self.tally.warn(format!(
+                "{elsewhere} more hits were lost, in threads that could not be told apart"
+            ));
         }
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.drop_process(pid);
         }
         self.hand_over();
         self.reap_command();
-        let (command, command_pid) = self.command.as_ref().map(|(launched, ending)| (*ending, launched.pid)).unzip();
+        let (command, command_pid) = self
+            .command
+            .as_ref()
+            .map(|(launched, ending)| (*ending, launched.pid))
+            .unzip();
         if let Some((launched, Ending::Exited(_))) = self.command {
             launched.check()?;
         }
         let mut service = self.tally.into_service(false);
         service.engines = vec!["uprobe".to_owned()];
-        Ok(Outcome { command, command_pid, interrupted: process::stop_signal(), service })
+        Ok(Outcome {
+            command,
+            command_pid,
+            interrupted: process::stop_signal(),
+            service,
+        })
     }
 }

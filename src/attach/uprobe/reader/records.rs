@@ -21,12 +21,19 @@ struct Ids {
 
 impl From<u64> for Ids {
     fn from(word: u64) -> Ids {
-        Ids { pid: (word >> 32) as i32, tid: word as i32 }
+        Ids {
+            pid: (word >> 32) as i32,
+            tid: word as i32,
+        }
     }
 }
 
 fn name_in(words: &[u64]) -> String {
-    let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).take_while(|&byte| byte != 0).collect();
+    let bytes: Vec<u8> = words
+        .iter()
+        .flat_map(|word| word.to_le_bytes())
+        .take_while(|&byte| byte != 0)
+        .collect();
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
@@ -48,13 +55,30 @@ impl Reader<'_> {
     fn record(&mut self, words: &[u64]) {
         let (head, rest) = words.split_at(header::END as usize / 8);
         let field = |offset: i32| head[offset as usize / 8];
-        let (kind, image) = (Kind::ALL[field(header::KIND) as u32 as usize], (field(header::KIND) >> 32) as usize);
+        let (kind, image) = (
+            Kind::ALL[field(header::KIND) as u32 as usize],
+            (field(header::KIND) >> 32) as usize,
+        );
         let (ids, detail) = (Ids::from(field(header::IDS)), field(header::DETAIL));
         self.ticks = self.ticks.max(field(header::NANOS));
-        if self.is_system_wide() && matches!(kind, Kind::Found | Kind::Hits) && !self.processes.contains_key(&ids.pid) {
-            self.found(ids, if kind == Kind::Found { name_in(rest) } else { procfs::name(ids.pid) });
+        if self.is_system_wide()
+            && matches!(kind, Kind::Found | Kind::Hits)
+            && !self.processes.contains_key(&ids.pid)
+        {
+            self.found(
+                ids,
+                if kind == Kind::Found {
+                    name_in(rest)
+                } else {
+                    procfs::name(ids.pid)
+                },
+            );
         }
-        let task = if matches!(kind, Kind::Exec | Kind::Exit) { self.known_task(ids) } else { self.task(ids) };
+        let task = if matches!(kind, Kind::Exec | Kind::Exit) {
+            self.known_task(ids)
+        } else {
+            self.task(ids)
+        };
         if let Some(task) = task {
             self.note_losses(task, field(header::LOST));
         }
@@ -71,7 +95,11 @@ impl Reader<'_> {
             (Kind::Spawn, _) => self.spawn(ids, task, detail.into(), name_in(rest)),
             (Kind::Exec, _) => self.exec(ids.pid, name_in(rest)),
             (Kind::Exit, _) => {
-                let how = if let Stop::Ended(how) = Stop::decode(detail as i32) { how } else { Ending::Detached };
+                let how = if let Stop::Ended(how) = Stop::decode(detail as i32) {
+                    how
+                } else {
+                    Ending::Detached
+                };
                 self.end_thread(ids, how);
             }
             (Kind::Signal, Some(task)) => self.signal(task, detail as i32, rest),
@@ -85,7 +113,9 @@ impl Reader<'_> {
             self.batch.0 = task;
         }
         if !words.is_empty() {
-            self.batch.1.extend([u64::from(STAMP), self.ticks].iter().chain(words));
+            self.batch
+                .1
+                .extend([u64::from(STAMP), self.ticks].iter().chain(words));
         }
     }
 
@@ -93,7 +123,11 @@ impl Reader<'_> {
         if lost > 0 {
             self.note(
                 task,
-                Note::Gap { lost, reason: "the kernel's buffer was full, and the thread could not wait".to_owned() },
+                Note::Gap {
+                    lost,
+                    reason: "the kernel's buffer was full, and the thread could not wait"
+                        .to_owned(),
+                },
             );
         }
     }
@@ -110,44 +144,102 @@ impl Reader<'_> {
         })
     }
 
-    fn begin(&mut self, Ids { pid, tid }: Ids, parent: Option<TaskId>, birth: Birth, name: String) -> TaskId {
+    fn begin(
+        &mut self,
+        Ids { pid, tid }: Ids,
+        parent: Option<TaskId>,
+        birth: Birth,
+        name: String,
+    ) -> TaskId {
         let task = TaskId(self.tasks_begun);
         self.tasks_begun += 1;
-        self.processes.entry(pid).or_default().threads.insert(tid, Some(task));
-        parent.into_iter().for_each(|parent| self.note(parent, Note::Spawn { child: task }));
-        self.note(task, Note::Begin { pid, tid, parent, birth, name });
+        self.processes
+            .entry(pid)
+            .or_default()
+            .threads
+            .insert(tid, Some(task));
+        parent
+            .into_iter()
+            .for_each(|parent| self.note(parent, Note::Spawn { child: task }));
+        self.note(
+            task,
+            Note::Begin {
+                pid,
+                tid,
+                parent,
+                birth,
+                name,
+            },
+        );
         task
     }
 
     /// Makes tasks of a followed process's threads, unless they are, and tells what it runs.
-    pub(super) fn begin_process(&mut self, about: probe::Process, is_script: bool, birth: Birth, name: String) {
+    pub(super) fn begin_process(
+        &mut self,
+        about: probe::Process,
+        is_script: bool,
+        birth: Birth,
+        name: String,
+    ) {
         let pid = about.pid;
         let process = self.processes.entry(pid).or_default();
         (process.about, process.is_script) = (Some(about), is_script);
-        let mut threads: Vec<_> = process.threads.iter().map(|(&tid, &task)| (tid, task)).collect();
+        let mut threads: Vec<_> = process
+            .threads
+            .iter()
+            .map(|(&tid, &task)| (tid, task))
+            .collect();
         threads.sort_by_key(|&(tid, _)| tid != pid);
         for (index, (tid, task)) in threads.into_iter().enumerate() {
-            let own_name = if index == 0 { name.clone() } else { procfs::name(tid) };
-            let task = task.unwrap_or_else(|| self.begin(Ids { pid, tid }, None, birth, own_name.clone()));
+            let own_name = if index == 0 {
+                name.clone()
+            } else {
+                procfs::name(tid)
+            };
+            let task =
+                task.unwrap_or_else(|| self.begin(Ids { pid, tid }, None, birth, own_name.clone()));
             if index == 0 {
-                self.note(task, Note::Exec { name: own_name, context: Box::new(context::capture(pid)) });
+                self.note(
+                    task,
+                    Note::Exec {
+                        name: own_name,
+                        context: Box::new(context::capture(pid)),
+                    },
+                );
             }
         }
     }
 
     fn found(&mut self, ids: Ids, name: String) {
         let (about, _) = self.describe(ids.pid);
-        let threads = procfs::threads(ids.pid).into_iter().chain([ids.tid]).map(|tid| (tid, None)).collect();
-        self.processes.insert(ids.pid, Process { threads, ..Process::default() });
+        let threads = procfs::threads(ids.pid)
+            .into_iter()
+            .chain([ids.tid])
+            .map(|tid| (tid, None))
+            .collect();
+        self.processes.insert(
+            ids.pid,
+            Process {
+                threads,
+                ..Process::default()
+            },
+        );
         self.begin_process(about, false, Birth::Attached, name);
     }
 
     fn spawn(&mut self, ids: Ids, task: Option<TaskId>, child: Ids, name: String) {
         // We may have come upon it in `/proc` before we read this.
-        if self.processes.get(&child.pid).is_some_and(|process| process.threads.contains_key(&child.tid)) {
+        if self
+            .processes
+            .get(&child.pid)
+            .is_some_and(|process| process.threads.contains_key(&child.tid))
+        {
             return;
         }
-        let Some(parent) = self.processes.get_mut(&ids.pid) else { return self.channel.unfollow(child.pid) };
+        let Some(parent) = self.processes.get_mut(&ids.pid) else {
+            return self.channel.unfollow(child.pid);
+        };
         if child.pid == ids.pid {
             parent.threads.insert(child.tid, None);
             if task.is_some() {
@@ -156,7 +248,10 @@ impl Reader<'_> {
             return;
         }
         let mut process = Process {
-            about: parent.about.clone().map(|about| probe::Process { pid: child.pid, ..about }),
+            about: parent.about.clone().map(|about| probe::Process {
+                pid: child.pid,
+                ..about
+            }),
             threads: [(child.tid, None)].into(),
             modules: parent.modules.clone(),
             generation: 0,
@@ -176,12 +271,21 @@ impl Reader<'_> {
 
     /// The other threads have ended by now, and the one that is left has taken the process's number.
     fn exec(&mut self, pid: i32, name: String) {
-        let Some(mut process) = self.processes.remove(&pid) else { return };
+        let Some(mut process) = self.processes.remove(&pid) else {
+            return;
+        };
         self.unlink(&mut process);
-        let task = std::mem::take(&mut process.threads).into_values().next_back().flatten();
+        let task = std::mem::take(&mut process.threads)
+            .into_values()
+            .next_back()
+            .flatten();
         process.threads.insert(pid, task);
         let (mut about, is_script) = self.describe(pid);
-        if let Some(wrapper) = process.about.as_ref().filter(|_| process.is_script && about.names.is_empty()) {
+        if let Some(wrapper) = process
+            .about
+            .as_ref()
+            .filter(|_| process.is_script && about.names.is_empty())
+        {
             about.names = wrapper.names.clone();
         }
         self.processes.insert(pid, process);
@@ -201,14 +305,26 @@ impl Reader<'_> {
         if self.options.target.root.is_none() || !self.catcher.wants_more() {
             return self.drop_process(pid);
         }
-        task.into_iter().for_each(|task| self.note(task, Note::End { how: Ending::Detached, last: true }));
+        task.into_iter().for_each(|task| {
+            self.note(
+                task,
+                Note::End {
+                    how: Ending::Detached,
+                    last: true,
+                },
+            )
+        });
         let process = self.processes.entry(pid).or_default();
         (process.about, process.is_script, process.threads) = (None, false, [(pid, None)].into());
     }
 
     fn end_thread(&mut self, Ids { pid, tid }: Ids, how: Ending) {
-        let Some(process) = self.processes.get_mut(&pid) else { return };
-        let Some(task) = process.threads.remove(&tid) else { return };
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        let Some(task) = process.threads.remove(&tid) else {
+            return;
+        };
         let last = process.threads.is_empty();
         if let Some(task) = task {
             self.note_losses(task, self.channel.take_lost(tid));
@@ -221,15 +337,28 @@ impl Reader<'_> {
     }
 
     pub(super) fn drop_process(&mut self, pid: i32) {
-        let tids: Vec<i32> =
-            self.processes.get(&pid).iter().flat_map(|process| process.threads.keys().copied()).collect();
-        tids.into_iter().for_each(|tid| self.end_thread(Ids { pid, tid }, Ending::Detached));
+        let tids: Vec<i32> = self
+            .processes
+            .get(&pid)
+            .iter()
+            .flat_map(|process| process.threads.keys().copied())
+            .collect();
+        tids.into_iter()
+            .for_each(|tid| self.end_thread(Ids { pid, tid }, Ending::Detached));
     }
 
     fn signal(&mut self, task: TaskId, number: i32, words: &[u64]) {
         use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV};
         let &[pc, code, addr] = words else { return };
         let is_fault = code as i32 > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE].contains(&number);
-        self.note(task, Note::Signal { number, pc, fault_addr: is_fault.then_some(addr), handled: false });
+        self.note(
+            task,
+            Note::Signal {
+                number,
+                pc,
+                fault_addr: is_fault.then_some(addr),
+                handled: false,
+            },
+        );
     }
 }

@@ -10,7 +10,9 @@ use crate::probe::Root;
 use crate::trace::note::Birth;
 
 fn tracer_of(pid: i32) -> Option<i32> {
-    Status::of(pid)?.number("TracerPid").filter(|&tracer| tracer != 0)
+    Status::of(pid)?
+        .number("TracerPid")
+        .filter(|&tracer| tracer != 0)
 }
 
 /// Whether a trap in the process may be somebody's breakpoint. Another uprobe is no obstacle.
@@ -35,9 +37,13 @@ impl Reader<'_> {
     }
 
     fn start_command(&mut self) -> Result<(), Error> {
-        let Some(pid) = self.command.as_ref().map(|(launched, _)| launched.pid) else { return Ok(()) };
+        let Some(pid) = self.command.as_ref().map(|(launched, _)| launched.pid) else {
+            return Ok(());
+        };
         self.follow(pid)?;
-        self.command.iter().for_each(|(launched, _)| launched.release());
+        self.command
+            .iter()
+            .for_each(|(launched, _)| launched.release());
         Ok(())
     }
 
@@ -45,21 +51,39 @@ impl Reader<'_> {
     fn follow(&mut self, pid: i32) -> Result<(), Error> {
         let follow = |held| {
             self.channel
-                .follow(pid, Following { generation: 0, held })
+                .follow(
+                    pid,
+                    Following {
+                        generation: 0,
+                        held,
+                    },
+                )
                 .map_err(Error::system("follow one more process"))
         };
         follow(false)?;
-        let seized = self.holder.as_ref().map_or(Ok(()), |holder| holder.seize(pid));
+        let seized = self
+            .holder
+            .as_ref()
+            .map_or(Ok(()), |holder| holder.seize(pid));
         let threads = procfs::live_threads(pid).map(|tid| (tid, None)).collect();
-        let process = Process { threads, held: seized.is_ok(), debugged: is_debugged(pid), ..Process::default() };
+        let process = Process {
+            threads,
+            held: seized.is_ok(),
+            debugged: is_debugged(pid),
+            ..Process::default()
+        };
         if process.threads.is_empty() {
             self.channel.unfollow(pid);
             return Err(Error::NoSuchProcess(pid));
         }
         follow(process.held)?;
         if let Err(error) = seized {
-            let why = tracer_of(pid).map_or(error.to_string(), |tracer| format!("process {tracer} traces it"));
-            front::remark(format_args!("process {pid} cannot be held ({why}), so its trace may have gaps"));
+            let why = tracer_of(pid).map_or(error.to_string(), |tracer| {
+                format!("process {tracer} traces it")
+            });
+            front::remark(format_args!(
+                "process {pid} cannot be held ({why}), so its trace may have gaps"
+            ));
         }
         self.processes.insert(pid, process);
         Ok(())
@@ -77,11 +101,17 @@ impl<'a> Catching<'a> for Reader<'a> {
 
     fn follow_exec(&mut self, tid: i32) -> Result<(), Error> {
         let pid = procfs::process_of(tid);
-        if self.has(pid) { Ok(()) } else { self.follow(pid) }
+        if self.has(pid) {
+            Ok(())
+        } else {
+            self.follow(pid)
+        }
     }
 
     fn dismiss_followed(&mut self) {
-        let untraced = self.processes.extract_if(.., |_, process| process.about.is_none());
+        let untraced = self
+            .processes
+            .extract_if(.., |_, process| process.about.is_none());
         untraced.for_each(|(pid, _)| self.channel.unfollow(pid));
     }
 
@@ -101,7 +131,9 @@ impl<'a> Catching<'a> for Reader<'a> {
     }
 
     fn attach(&mut self, thread: i32) -> Result<bool, Error> {
-        let pid = Status::of(thread).and_then(|status| status.number("Tgid")).ok_or(Error::NoSuchProcess(thread))?;
+        let pid = Status::of(thread)
+            .and_then(|status| status.number("Tgid"))
+            .ok_or(Error::NoSuchProcess(thread))?;
         if self.processes.contains_key(&pid) {
             return Ok(false);
         }

@@ -29,19 +29,33 @@ pub struct Known {
 
 impl Known {
     pub fn constant(number: i64) -> Known {
-        Known { value: Some(Symbolic::leaf(Expr::Const(number))), like: None, truth: Condition::Fixed(number != 0) }
+        Known {
+            value: Some(Symbolic::leaf(Expr::Const(number))),
+            like: None,
+            truth: Condition::Fixed(number != 0),
+        }
     }
 
     pub fn of(value: Option<Symbolic>) -> Known {
-        Known { value: value.filter(|value| value.size <= MAX_SIZE), ..Known::default() }
+        Known {
+            value: value.filter(|value| value.size <= MAX_SIZE),
+            ..Known::default()
+        }
     }
 
     pub fn truth(truth: Condition) -> Known {
-        Known { truth, ..Known::default() }
+        Known {
+            truth,
+            ..Known::default()
+        }
     }
 
     fn number(&self) -> Option<i64> {
-        if let Expr::Const(number) = self.value.as_ref()?.expr { Some(number) } else { None }
+        if let Expr::Const(number) = self.value.as_ref()?.expr {
+            Some(number)
+        } else {
+            None
+        }
     }
 
     pub fn unary(self, op: Unary) -> Known {
@@ -56,7 +70,10 @@ impl Known {
 
     pub fn binary(self, op: Binary, right: Known) -> Known {
         if let (Some(left), Some(right)) = (self.number(), right.number()) {
-            return op.apply(left, right).map(Known::constant).unwrap_or_default();
+            return op
+                .apply(left, right)
+                .map(Known::constant)
+                .unwrap_or_default();
         }
         let op = match op {
             Binary::Add => Arithmetic::Add,
@@ -71,7 +88,9 @@ impl Known {
             _ => return Known::default(),
         };
         let both = self.value.zip(right.value);
-        Known::of(both.and_then(|(left, right)| left.join(&right, |left, right| Expr::Compute(op, left, right))))
+        Known::of(both.and_then(|(left, right)| {
+            left.join(&right, |left, right| Expr::Compute(op, left, right))
+        }))
     }
 }
 
@@ -92,11 +111,19 @@ pub fn and(left: Condition, right: Condition) -> Condition {
 
 impl Symbolic {
     fn leaf(expr: Expr) -> Symbolic {
-        Symbolic { expr, module: None, size: 1 }
+        Symbolic {
+            expr,
+            module: None,
+            size: 1,
+        }
     }
 
     fn wrap(self, wrap: impl FnOnce(Box<Expr>) -> Expr) -> Symbolic {
-        Symbolic { expr: wrap(Box::new(self.expr)), module: self.module, size: self.size + 1 }
+        Symbolic {
+            expr: wrap(Box::new(self.expr)),
+            module: self.module,
+            size: self.size + 1,
+        }
     }
 
     /// One expression can name the types of only one module.
@@ -104,7 +131,11 @@ impl Symbolic {
         self.module.is_none() || module.is_none() || self.module == *module
     }
 
-    fn join(self, other: &Symbolic, join: impl FnOnce(Box<Expr>, Box<Expr>) -> Expr) -> Option<Symbolic> {
+    fn join(
+        self,
+        other: &Symbolic,
+        join: impl FnOnce(Box<Expr>, Box<Expr>) -> Expr,
+    ) -> Option<Symbolic> {
         self.fits(&other.module).then(|| Symbolic {
             expr: join(Box::new(self.expr), Box::new(other.expr.clone())),
             module: self.module.or_else(|| other.module.clone()),
@@ -125,13 +156,22 @@ pub struct Path<'a> {
 
 impl<'a> Path<'a> {
     pub fn new(operands: &'a [Known], all_inputs: bool) -> Path<'a> {
-        Path { operands: operands.iter().enumerate(), all_inputs, has_inputs: false, like: None }
+        Path {
+            operands: operands.iter().enumerate(),
+            all_inputs,
+            has_inputs: false,
+            like: None,
+        }
     }
 
     /// The next operand, for use in an expression that names types in `module`.
     fn operand(&mut self, module: &Option<Rc<str>>) -> Symbolic {
-        let (index, known) = self.operands.next().expect("an access has an operand for each of its parts");
-        let usable = |value: &Symbolic| value.fits(module) && (!self.all_inputs || known.number().is_some());
+        let (index, known) = self
+            .operands
+            .next()
+            .expect("an access has an operand for each of its parts");
+        let usable =
+            |value: &Symbolic| value.fits(module) && (!self.all_inputs || known.number().is_some());
         known.value.clone().filter(usable).unwrap_or_else(|| {
             self.has_inputs = true;
             Symbolic::leaf(Expr::Input(index as u8))
@@ -152,20 +192,36 @@ impl<'a> Path<'a> {
         }
         // A cast alone is the pointer already, with or without its `&`.
         let is_pointer = access.steps.is_empty() && matches!(access.root, Root::Cast { .. });
-        Some(if access.address_of && !is_pointer { path.wrap(Expr::AddressOf) } else { path })
+        Some(if access.address_of && !is_pointer {
+            path.wrap(Expr::AddressOf)
+        } else {
+            path
+        })
     }
 
     fn root(&mut self, root: &Root) -> Option<Symbolic> {
         match root {
             Root::Variable(name) => Some(Symbolic::leaf(Expr::Variable(name.clone()))),
             Root::Global { name, file, module } => {
-                let global = Symbolic::leaf(Expr::Global { name: name.clone(), file: file.clone() });
-                Some(Symbolic { module: Some(module.clone()), ..global })
+                let global = Symbolic::leaf(Expr::Global {
+                    name: name.clone(),
+                    file: file.clone(),
+                });
+                Some(Symbolic {
+                    module: Some(module.clone()),
+                    ..global
+                })
             }
             Root::Cast { ty, module } => {
                 let module = Some(module.clone());
                 let value = self.operand(&module);
-                Some(Symbolic { module, ..value.wrap(|value| Expr::Cast { value, ty: ty.clone() }) })
+                Some(Symbolic {
+                    module,
+                    ..value.wrap(|value| Expr::Cast {
+                        value,
+                        ty: ty.clone(),
+                    })
+                })
             }
             Root::Pointer => {
                 let like = self.operands.clone().next()?.1.like.as_ref()?;
@@ -175,7 +231,13 @@ impl<'a> Path<'a> {
                 }
                 self.like = Some(like.expr.clone());
                 let module = like.module.clone().or(value.module.clone());
-                Some(Symbolic { module, ..value.wrap(|value| Expr::Cast { value, ty: String::new() }) })
+                Some(Symbolic {
+                    module,
+                    ..value.wrap(|value| Expr::Cast {
+                        value,
+                        ty: String::new(),
+                    })
+                })
             }
         }
     }
@@ -184,11 +246,16 @@ impl<'a> Path<'a> {
 /// An expression of the type that an access gives, with no inputs.
 pub fn likeness(access: &Access, operands: &[Known]) -> Option<Symbolic> {
     let stand_in = |(index, known): (usize, &Known)| match (&access.root, index) {
-        (Root::Pointer, 0) => Known { value: known.like.clone(), ..known.clone() },
+        (Root::Pointer, 0) => Known {
+            value: known.like.clone(),
+            ..known.clone()
+        },
         _ => Known::constant(0),
     };
     let operands: Vec<_> = operands.iter().enumerate().map(stand_in).collect();
-    Path::new(&operands, false).follow(access).filter(|like| like.size <= MAX_SIZE)
+    Path::new(&operands, false)
+        .follow(access)
+        .filter(|like| like.size <= MAX_SIZE)
 }
 
 /// What a built-in captures, where its arguments are known ahead.
@@ -206,25 +273,49 @@ pub fn plan_capture(capture: Capture, nodes: &[Node], arguments: &[Known]) -> Op
         result: Known::of(is_result.then_some(read)),
     };
     Some(match capture {
-        Capture::Number { size, signed } => number(value(0)?.wrap(|addr| Expr::Load { addr, size, signed }), true),
+        Capture::Number { size, signed } => number(
+            value(0)?.wrap(|addr| Expr::Load { addr, size, signed }),
+            true,
+        ),
         Capture::Text { bounded } => {
             let address = value(0)?;
             let limit = value(1).filter(|limit| bounded && limit.fits(&address.module));
             let module = address.module.or_else(|| limit.as_ref()?.module.clone());
-            let form = Form::Text { address: address.expr, bounded, limit: limit.map(|limit| limit.expr) };
-            Planned { form, module, result: Known::default() }
+            let form = Form::Text {
+                address: address.expr,
+                bounded,
+                limit: limit.map(|limit| limit.expr),
+            };
+            Planned {
+                form,
+                module,
+                result: Known::default(),
+            }
         }
         Capture::Bytes => {
             let (address, len) = (value(0)?, value(1)?);
-            let module = address.fits(&len.module).then(|| address.module.or(len.module))?;
-            Planned { form: Form::Bytes { address: address.expr, len: len.expr }, module, result: Known::default() }
+            let module = address
+                .fits(&len.module)
+                .then(|| address.module.or(len.module))?;
+            Planned {
+                form: Form::Bytes {
+                    address: address.expr,
+                    len: len.expr,
+                },
+                module,
+                result: Known::default(),
+            }
         }
         Capture::Register(choose) => {
             let constant = |(node, known): (&Node, &Known)| match &node.op {
                 Op::Const(value) => Some(value.clone()),
                 _ => known.number().map(Value::Long),
             };
-            let constants: Vec<_> = nodes.iter().zip(arguments).map(constant).collect::<Option<_>>()?;
+            let constants: Vec<_> = nodes
+                .iter()
+                .zip(arguments)
+                .map(constant)
+                .collect::<Option<_>>()?;
             let (reg, size) = choose(&constants).ok()?;
             number(Symbolic::leaf(Expr::Register(reg)), size == 8)
         }

@@ -82,9 +82,13 @@ enum Setting {
 
 impl Setting {
     fn of(when: &When) -> Setting {
-        let When::Process(found) = when else { return Setting::Nowhere };
+        let When::Process(found) = when else {
+            return Setting::Nowhere;
+        };
         match found.point.trigger {
-            Trigger::Code(_) => Setting::Place { returns: found.entry_point().is_some() },
+            Trigger::Code(_) => Setting::Place {
+                returns: found.entry_point().is_some(),
+            },
             Trigger::Syscall => Setting::Syscall { returned: false },
             Trigger::SyscallReturn => Setting::Syscall { returned: true },
             _ => Setting::Nowhere,
@@ -139,15 +143,31 @@ impl Splitter<'_> {
     }
 
     /// Goes over a copy of a function, given what is known of its arguments.
-    fn function(&mut self, original: Option<usize>, copy: &mut Function, mut locals: Vec<Known>) -> Result<Known> {
+    fn function(
+        &mut self,
+        original: Option<usize>,
+        copy: &mut Function,
+        mut locals: Vec<Known>,
+    ) -> Result<Known> {
         locals.resize(copy.locals.len(), Known::default());
-        self.frames.push(Frame { original, locals, returned: Vec::new() });
+        self.frames.push(Frame {
+            original,
+            locals,
+            returned: Vec::new(),
+        });
         self.walk(&mut copy.body)?;
-        let mut returned = self.frames.pop().map(|frame| frame.returned).unwrap_or_default();
+        let mut returned = self
+            .frames
+            .pop()
+            .map(|frame| frame.returned)
+            .unwrap_or_default();
         let is_certain = returned.len() == 1 && leaves(&copy.body) && copy.successor.is_none();
         copy.successor = copy.successor.map(|successor| self.shared_copy(successor));
         let like = returned.iter().find_map(|known| known.like.clone());
-        Ok(Known { like, ..returned.pop().filter(|_| is_certain).unwrap_or_default() })
+        Ok(Known {
+            like,
+            ..returned.pop().filter(|_| is_certain).unwrap_or_default()
+        })
     }
 
     fn shared_copy(&mut self, original: usize) -> usize {
@@ -161,13 +181,19 @@ impl Splitter<'_> {
     }
 
     fn call(&mut self, original: usize, mut arguments: Vec<Known>) -> Result<(usize, Known)> {
-        let recurses = self.frames.iter().any(|frame| frame.original == Some(original));
+        let recurses = self
+            .frames
+            .iter()
+            .any(|frame| frame.original == Some(original));
         let is_deep = self.frames.len() > MAX_COPY_DEPTH || self.height > MAX_COPY_HEIGHT;
         if recurses || is_deep || self.routine().functions.len() > MAX_COPIES {
             return Ok((self.shared_copy(original), Known::default()));
         }
         // A compound condition could be multiplied at each call.
-        for argument in arguments.iter_mut().filter(|it| matches!(it.truth, Condition::Not(_) | Condition::And(_))) {
+        for argument in arguments
+            .iter_mut()
+            .filter(|it| matches!(it.truth, Condition::Not(_) | Condition::And(_)))
+        {
             argument.truth = Condition::Unknown;
         }
         let mut copy = self.functions[original].clone();
@@ -177,7 +203,8 @@ impl Splitter<'_> {
 
     fn walk(&mut self, node: &mut Node) -> Result<Known> {
         let may_read = matches!(node.op, Op::Unplanned(_) | Op::Builtin { .. });
-        self.budget.spend(if may_read { budget::READ } else { 1 }, node.span)?;
+        self.budget
+            .spend(if may_read { budget::READ } else { 1 }, node.span)?;
         self.height += 1;
         let known = self.walk_operation(node);
         self.height -= 1;
@@ -239,20 +266,32 @@ impl Splitter<'_> {
         let locals = &mut self.frame().locals;
         let mut forget = |slot: &Slot| {
             if let Slot::Local(index) = *slot {
-                locals[index] = Known { like: locals[index].like.take(), ..Known::default() };
+                locals[index] = Known {
+                    like: locals[index].like.take(),
+                    ..Known::default()
+                };
             }
         };
         node.each(&mut |node| match &node.op {
-            Op::Store(slot, _) | Op::Step { slot, .. } | Op::Delete(slot) | Op::Try { message: Some(slot) } => {
-                forget(slot)
-            }
-            Op::Foreach(foreach) => foreach.keys.iter().chain(&foreach.value).for_each(&mut forget),
+            Op::Store(slot, _)
+            | Op::Step { slot, .. }
+            | Op::Delete(slot)
+            | Op::Try {
+                message: Some(slot),
+            } => forget(slot),
+            Op::Foreach(foreach) => foreach
+                .keys
+                .iter()
+                .chain(&foreach.value)
+                .for_each(&mut forget),
             _ => {}
         });
     }
 
     fn branch(&mut self, operands: &mut [Node]) -> Result<Known> {
-        let (arms, [otherwise]) = operands.as_chunks_mut() else { unreachable!("an `If` ends with its `else`") };
+        let (arms, [otherwise]) = operands.as_chunks_mut() else {
+            unreachable!("an `If` ends with its `else`")
+        };
         let (conditions, mut first, mut like) = (self.reached.len(), None, None);
         for [test, then] in &mut *arms {
             let holds = self.walk(test)?.truth;
@@ -270,7 +309,10 @@ impl Splitter<'_> {
         } else if arms.len() == 1 && leaves(otherwise) {
             self.assume(first);
         }
-        Ok(Known { like, ..Known::default() })
+        Ok(Known {
+            like,
+            ..Known::default()
+        })
     }
 
     fn short_circuit(&mut self, is_and: bool, operands: &mut [Node]) -> Result<Known> {
@@ -287,18 +329,31 @@ impl Splitter<'_> {
         Ok(match node.op {
             Op::Const(Value::Long(number)) => Known::constant(number),
             Op::Load(Slot::Local(index)) => self.frame().locals[index].clone(),
-            Op::Load(Slot::Global(index)) if !self.globals[index].is_written => match self.globals[index].initial {
-                Value::Long(number) => Known::constant(number),
-                Value::Text(_) => Known::default(),
-            },
+            Op::Load(Slot::Global(index)) if !self.globals[index].is_written => {
+                match self.globals[index].initial {
+                    Value::Long(number) => Known::constant(number),
+                    Value::Text(_) => Known::default(),
+                }
+            }
             Op::Store(Slot::Local(index), op) => {
                 let local = &mut self.frame().locals[index];
-                let new = if let Some(op) = op { local.clone().binary(op, last()) } else { last() };
+                let new = if let Some(op) = op {
+                    local.clone().binary(op, last())
+                } else {
+                    last()
+                };
                 // A condition that is kept in locals could be built up without bound.
-                *local = Known { like: new.like.or(local.like.take()), ..Known::of(new.value) };
+                *local = Known {
+                    like: new.like.or(local.like.take()),
+                    ..Known::of(new.value)
+                };
                 local.clone()
             }
-            Op::Step { slot: Slot::Local(_), .. } | Op::Delete(Slot::Local(_)) => {
+            Op::Step {
+                slot: Slot::Local(_),
+                ..
+            }
+            | Op::Delete(Slot::Local(_)) => {
                 self.forget(node);
                 Known::default()
             }
@@ -318,7 +373,12 @@ impl Splitter<'_> {
                 result
             }
             Op::Builtin { builtin, .. } => self.builtin(builtin, node, &operands),
-            Op::Load(_) | Op::Store(..) | Op::Step { .. } | Op::Delete(_) | Op::Contains(_) | Op::Extract(..) => {
+            Op::Load(_)
+            | Op::Store(..)
+            | Op::Step { .. }
+            | Op::Delete(_)
+            | Op::Contains(_)
+            | Op::Extract(..) => {
                 self.routine().shares_state = true;
                 Known::default()
             }

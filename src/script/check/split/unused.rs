@@ -7,10 +7,17 @@ use crate::script::program::{Node, Op, Slot};
 pub fn drop_reads(handler: &mut Node, preamble: usize) {
     let mut used = Vec::new();
     let (prologues, rest) = handler.operands.split_at_mut(preamble);
-    rest.iter().for_each(|part| part.each(&mut |node| used.extend(node.slot())));
-    for statement in prologues.iter_mut().flat_map(|prologue| &mut prologue.operands).rev() {
+    rest.iter()
+        .for_each(|part| part.each(&mut |node| used.extend(node.slot())));
+    for statement in prologues
+        .iter_mut()
+        .flat_map(|prologue| &mut prologue.operands)
+        .rev()
+    {
         match statement.op {
-            Op::Store(slot @ Slot::Local(_), None) if !used.contains(&slot) && only_reads(&statement.operands[0]) => {
+            Op::Store(slot @ Slot::Local(_), None)
+                if !used.contains(&slot) && only_reads(&statement.operands[0]) =>
+            {
                 *statement = Node::nothing(statement.span);
             }
             _ => statement.each(&mut |node| used.extend(node.slot())),
@@ -22,7 +29,10 @@ fn only_reads(node: &Node) -> bool {
     let harmless = match &node.op {
         Op::Builtin { builtin, .. } => matches!(builtin.needs, Needs::Capture(_)),
         Op::Print { to_string, .. } => *to_string,
-        op => matches!(op, Op::Const(_) | Op::Load(_) | Op::Unary(_) | Op::Binary(_) | Op::If | Op::Unplanned(_)),
+        op => matches!(
+            op,
+            Op::Const(_) | Op::Load(_) | Op::Unary(_) | Op::Binary(_) | Op::If | Op::Unplanned(_)
+        ),
     };
     harmless && node.operands.iter().all(only_reads)
 }
