@@ -3,10 +3,12 @@
 // The targets reach only the parsers. Leaving the rest unreachable halves the time that they take to build.
 #![allow(dead_code, unused_imports)]
 
+mod arch;
 mod attach;
-mod code;
+mod base;
 mod diff;
 mod dwarf;
+mod logs;
 mod matcher;
 mod probe;
 mod script;
@@ -15,12 +17,12 @@ mod trace;
 mod vars;
 
 pub use attach::fuzz as btf;
-pub use diff::words::fuzz as words;
 pub use dwarf::fuzz as module;
 pub use dwarf::fuzz_mark as mark;
+pub use logs::view::fuzz as log;
+pub use logs::words::fuzz as words;
 pub use matcher::fuzz as probe_point;
 pub use script::fuzz as script;
-pub use show::fuzz as log;
 pub use trace::fuzz::unpacked;
 pub use vars::fuzz as values;
 
@@ -56,7 +58,11 @@ pub fn trace(data: &[u8]) {
             sort: false,
             stamp: None,
         };
-        let _ = show::show(file.path(), &options, &mut io::sink());
+        let _ = show::show(
+            show::Source::open(file.path()).unwrap(),
+            &options,
+            &mut io::sink(),
+        );
     }
     let sample = trace::Trace::read(SAMPLE_TRACE, file.path()).unwrap();
     for (good, bad) in [(&sample, &damaged), (&damaged, &sample)] {

@@ -1,10 +1,12 @@
 //! stepdiff: a statement-level process tracer and differential debugger.
 
+mod arch;
 mod attach;
+mod base;
 mod cli;
-mod code;
 mod diff;
 mod dwarf;
+mod logs;
 mod matcher;
 mod probe;
 mod record;
@@ -15,5 +17,6 @@ mod vars;
 mod why;
 
 fn main() -> std::process::ExitCode {
+    base::log::start();
     cli::run()
 }

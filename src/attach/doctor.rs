@@ -1,9 +1,10 @@
 //! What this machine allows. Each thing is tried on a process of our own, and a refusal is traced to its cause.
 
-use super::memory::Memory;
-use super::procfs::Status;
+use super::engine::uprobe;
 use super::sys::{helper, ptrace};
-use super::{uprobe, wait};
+use super::target::memory::Memory;
+use super::target::wait;
+use crate::base::procfs::Status;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::io::{self, Read, Write};
 use std::os::{fd::AsFd, unix::net::UnixStream};

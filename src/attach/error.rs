@@ -1,6 +1,7 @@
 //! Why a run could not start or go on.
 
-use super::{context::ChangeError, procfs::Status};
+use super::target::context::ChangeError;
+use crate::base::procfs::Status;
 use std::{ffi::OsString, io};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,11 +30,11 @@ pub enum Error {
     )]
     NeedsUprobes,
     #[error(transparent)]
-    Uprobe(#[from] super::uprobe::Unavailable),
+    Uprobe(#[from] super::engine::uprobe::Unavailable),
     #[error(transparent)]
     Change(#[from] ChangeError),
     #[error(transparent)]
-    Wait(#[from] super::wait::Error),
+    Wait(#[from] super::target::wait::Error),
     #[error("cannot {action}: {source}")]
     System {
         action: &'static str,

@@ -4,12 +4,11 @@
 //! `timeout` or a service manager knows about holds nothing. Its death, by any signal, asks the back one to let go.
 
 use super::sys::{process, ptrace};
+use crate::base::exit::OUR_FAILURE;
+use crate::base::remark;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::{prctl, signal::SigSet, signal::Signal};
 use nix::unistd::{getpid, getppid, setsid};
-use std::io::{self, Write};
-
-const OUR_FAILURE: u8 = 125;
 
 /// Forks, and runs `work` in the back process, whose result is the exit status. The front process only waits and
 /// passes signals on. No thread may have been started yet.
@@ -63,10 +62,4 @@ pub fn leave_terminal() {
 /// Whether SIGINT or SIGTERM has come, or the front process has died.
 pub fn stop_requested() -> bool {
     process::stop_signal().is_some()
-}
-
-/// Says one line on stderr, in a single write, since the target may share it.
-pub fn remark(text: impl std::fmt::Display) {
-    // There is nowhere to report a failure to print.
-    let _ = io::stderr().write_all(format!("stepdiff: {text}\n").as_bytes());
 }

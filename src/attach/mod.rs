@@ -1,37 +1,26 @@
 //! Finding processes, holding them, and getting their hits.
 
-mod catching;
-mod clock;
-pub mod context;
-mod delivery;
 pub mod doctor;
+mod engine;
 mod error;
 mod front;
-mod inject;
-mod launch;
-mod memory;
-mod modules;
-mod procfs;
-mod ptrace;
-mod restart;
-mod rewrite;
-mod rseq;
 mod run;
-mod stops;
+mod supervisor;
 mod sys;
 mod tally;
-mod uprobe;
-pub mod wait;
+mod target;
 
+#[cfg(fuzzing)]
+pub use engine::uprobe::fuzz;
 pub use error::Error;
-pub use front::{in_back_process, remark, stop_requested};
+pub use front::{in_back_process, stop_requested};
 pub use run::{Options, Outcome};
 pub use sys::process::catch_interrupts;
-#[cfg(fuzzing)]
-pub use uprobe::fuzz;
+pub use target::context;
 
 use crate::dwarf::Loader;
 use crate::probe::Observer;
+use engine::uprobe;
 
 /// Traces until the target has ended, the observer is done, or a stop is requested. Says `ready` when armed.
 /// Must run under `in_back_process`.
@@ -42,6 +31,6 @@ pub fn trace(
 ) -> Result<Outcome, Error> {
     match uprobe::choose(options, observer.needs())? {
         Some(kernel) => uprobe::trace(kernel, options, loader, observer),
-        None => ptrace::trace(options, loader, observer),
+        None => supervisor::trace(options, loader, observer),
     }
 }

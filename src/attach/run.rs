@@ -1,6 +1,8 @@
 //! What one run of the tracer is asked to do, and how it ended.
 
-use super::{context::Changes, stops::Stop, sys::process, sys::ptrace};
+use super::sys::{process, ptrace};
+use super::target::context::Changes;
+use super::target::stops::Stop;
 use crate::probe::{Engine, Target};
 use crate::trace::{Service, note::Ending};
 use std::time::Duration;

@@ -2,8 +2,11 @@
 
 use super::common::{self, Common};
 use super::report::{self, ReportArgs, TROUBLE};
-use crate::diff::words::{self, Log};
-use crate::diff::{self, Options, Report, html};
+use crate::diff;
+use crate::diff::html;
+use crate::diff::{Options, Report};
+use crate::logs::words;
+use crate::logs::words::Log;
 use crate::trace::{self, Trace};
 use std::fs::File;
 use std::io::{self, Read, Write};

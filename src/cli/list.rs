@@ -1,12 +1,12 @@
 //! `stepdiff -l POINT` and `stepdiff -L POINT`
 
 use super::common::{Common, fail, point_parser, printed};
-use crate::attach::remark;
+use crate::base::remark;
+use crate::base::{escaped, escaped_lines};
 use crate::dwarf::{self, Module, Place};
 use crate::matcher::{CodePoint, PointError, ProbePoint, Trigger};
 use crate::probe::Target;
 use crate::script::{self, Finder, Listed, Sources};
-use crate::trace::{escaped, escaped_lines};
 use crate::vars::Planner;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};

@@ -2,7 +2,9 @@
 
 use super::common::{Common, fail};
 use super::selection::{SelectionArgs, TargetArgs};
-use crate::attach::{self, context::Changes, remark};
+use crate::attach;
+use crate::attach::context::Changes;
+use crate::base::remark;
 use crate::probe::Root;
 use crate::record::{self, Options, Recorded};
 use crate::trace::{Limit, note::Ending};

@@ -1,6 +1,7 @@
 //! What `diff` and `why` share: the flags that shape a report, and its delivery.
 
-use crate::diff::{Options, html};
+use crate::diff::Options;
+use crate::diff::html;
 use std::io::{self, Write};
 use std::path::PathBuf;
 

@@ -2,9 +2,10 @@
 
 use super::common::{Common, fail};
 use super::selection::Time;
-use crate::attach::{self, remark};
+use crate::attach;
+use crate::base::remark;
 use crate::dwarf::Loader;
-use crate::probe::{self, Engine, Observer, Root, Target};
+use crate::probe::{Engine, Observer, Root, Target};
 use crate::script::{self, Diagnostic, Output, Request, Script, Session, Settings, Sources};
 use crate::trace::note::Ending;
 use std::ffi::OsString;
@@ -181,7 +182,7 @@ impl Args {
 
     fn output(&self) -> Result<Output, String> {
         let file = match &self.output {
-            Some(path) => probe::create_output(path)
+            Some(path) => crate::base::create_output(path)
                 .map_err(|error| format!("cannot write {}: {error}", path.display())),
             None => io::stdout()
                 .as_fd()

@@ -1,7 +1,8 @@
 //! `stepdiff show`
 
 use super::common::{fail, glob_parser};
-use crate::attach::remark;
+use crate::base::remark;
+use crate::logs::view;
 use crate::matcher::Glob;
 use crate::show::{self, Error, Filter, Form, Options, Pager, Painter, Rule};
 use std::io::{self, BufWriter, Write};
@@ -125,7 +126,13 @@ fn print(args: Args) -> Result<Option<String>, Error> {
         stamp: args.stamp,
     };
     let mut out = BufWriter::with_capacity(64 << 10, Pager::new(!args.no_pager && !args.summary));
-    let said = show::show(&args.input, &options, &mut out)?;
+    let source = show::Source::open(&args.input)?;
+    let said = if matches!(options.form, Form::Text) && view::is_log(&source) {
+        view::show_log(source, &options, &mut out)?;
+        None
+    } else {
+        show::show(source, &options, &mut out)?
+    };
     out.flush()?;
     Ok(said)
 }

@@ -4,15 +4,15 @@ use super::Options;
 use super::align::{
     Aligner, Asked, At, BAD, GOOD, Keyed, Lane, Outcome, Pair, Parting, Visitor, Walker, is_thread,
 };
-use super::calibration::{Kinds, Unstable};
 use super::context::Circumstances;
-use super::flow::Apart;
-use super::inputs::Inputs;
 use super::ledger::{Filed, Ledger, Sighting};
 use super::noise::Runs;
-use super::report::{FindingKind, Noise, Position};
+use super::noise::calibration::{Kinds, Unstable};
+use super::observe::flow::Apart;
+use super::observe::inputs::Inputs;
+use super::observe::values::{Clues, Here, Spaces, Tracker};
+use super::report::model::{FindingKind, Noise, Position};
 use super::source;
-use super::values::{Clues, Here, Spaces, Tracker};
 use super::walk::{Row, Watcher};
 use crate::trace::Task;
 use crate::trace::context::Kind;

@@ -1,13 +1,14 @@
 //! How the contexts of two runs differ, and which of those differences a value or an input reveals.
 
 use super::align::{BAD, GOOD, Pair, execs};
-use super::library_name;
-use super::report::ContextEntry;
-use super::secrets::{HIDDEN, Secrets, TELLING_LEN, is_secret_name};
-use super::values::{Leaf, number, text};
+use super::observe::values::{Leaf, number, text};
+use super::report::model::ContextEntry;
+use super::report::secrets::{HIDDEN, Secrets, TELLING_LEN, is_secret_name};
+use crate::base::Bytes;
+use crate::base::escaped;
+use crate::base::library_name;
 use crate::trace::Task;
-use crate::trace::context::{Bytes, Difference, Input, Kind, differences};
-use crate::trace::escaped;
+use crate::trace::context::{Difference, Input, Kind, differences};
 use crate::trace::note::Note;
 use crate::vars::Data;
 use rustc_hash::FxHashSet;

@@ -2,12 +2,13 @@
 
 use super::Options;
 use super::align::Spot;
-use super::calibration::{Kinds, Subject, Unstable};
 use super::context::Circumstances;
-use super::hindsight::{self, Races, Sharing};
-use super::report::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
-use super::secrets::HIDDEN;
-use super::values::names_secret;
+use super::noise::calibration::{Kinds, Subject, Unstable};
+use super::noise::hindsight;
+use super::noise::hindsight::{Races, Sharing};
+use super::observe::values::names_secret;
+use super::report::model::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
+use super::report::secrets::HIDDEN;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 
@@ -345,7 +346,7 @@ impl Sighting<'_> {
                 .stack
                 .iter()
                 .flat_map(|spot| spot.functions())
-                .map(crate::trace::escaped)
+                .map(crate::base::escaped)
                 .collect(),
             task: task.to_owned(),
             count: 1,

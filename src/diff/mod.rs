@@ -5,37 +5,29 @@
 //! do not explain goes into the `ledger`, each finding with the earlier ones that it may follow from. `rank` makes a
 //! story of those. Memory grows with the code that ran, never with the length of the runs.
 
-mod advice;
 mod align;
-mod calibration;
 mod comparer;
 mod context;
-mod flow;
-mod hindsight;
-pub mod html;
-mod inputs;
+mod explain;
 mod ledger;
 mod noise;
-mod paths;
-mod rank;
-mod render;
+mod observe;
 mod report;
-mod secrets;
 mod source;
-mod values;
 mod walk;
-pub mod words;
 
-pub use paths::{base_name, library_name};
-pub use render::render;
-pub use report::*;
-pub use secrets::{HIDDEN, Secrets};
+pub use report::html;
+pub use report::model::*;
+pub use report::secrets::{HIDDEN, Secrets};
+pub use report::text::render;
 pub use walk::{Compared, Row, Step, Verdict, walk};
 
 use crate::trace::Trace;
 use align::{BAD, GOOD, Keyed, Pair, pair_tasks};
-use calibration::Unstable;
 use comparer::Comparer;
+use explain::{advice, rank};
+use noise::calibration::Unstable;
+use observe::flow;
 use rayon::prelude::*;
 use std::time::Duration;
 

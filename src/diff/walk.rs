@@ -2,13 +2,13 @@
 
 use super::Options;
 use super::align::{BAD, GOOD, Keyed, Walker, pair_tasks};
-use super::calibration::Unstable;
 use super::comparer::Comparer;
 use super::ledger::{Ledger, hidden};
 use super::noise::Runs;
-use super::report::{Noise, Position};
-use super::values::{Status, Tracker};
-use crate::trace::escaped;
+use super::noise::calibration::Unstable;
+use super::observe::values::{Status, Tracker};
+use super::report::model::{Noise, Position};
+use crate::base::escaped;
 use crate::trace::{Probe, Trace};
 use std::ops::ControlFlow;
 

@@ -1,6 +1,6 @@
 //! Why a module cannot be opened, or a probe point matches nothing in it.
 
-use super::packages;
+use super::find::packages;
 use std::{io, path::PathBuf, sync::Arc};
 
 #[derive(Clone, Debug, thiserror::Error)]

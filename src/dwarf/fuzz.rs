@@ -1,8 +1,8 @@
 //! Asks every question of a module made from arbitrary bytes.
 
 use super::Module;
-use super::elf::Elf;
-use super::search::Root;
+use super::elf::file::Elf;
+use super::find::search::Root;
 use crate::matcher::{ProbePoint, Trigger};
 use std::{fs::File, path::Path, sync::Arc};
 

@@ -4,71 +4,37 @@
 //! `routine` and `lines` index one unit; `outline` joins the two for one function; `statements` and `calls` put places
 //! in it; `select` and `resolve` do so for all that a pattern means, and `explain` says why that was nothing.
 
-mod abi;
-mod callees;
-mod calls;
-mod cfi;
-mod debuginfod;
-mod die;
+mod data;
 mod elf;
 mod error;
-mod evaluate;
-mod explain;
-mod flow;
+mod find;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
-mod info;
-mod libraries;
-mod lines;
-mod loader;
-mod locations;
-mod lsda;
-mod marks;
-mod module;
-mod names;
-mod naming;
-mod operands;
-mod outline;
-mod packages;
 mod parallel;
-mod place;
-mod plt;
-mod resolve;
-mod routine;
-mod scopes;
-mod search;
-mod select;
-mod source;
-mod split;
-mod standard;
-mod statements;
-mod symbols;
-mod term;
-mod tls;
-mod types;
-mod unit;
+mod places;
+mod read;
 mod unwind;
 
-pub use cfi::CfaRule;
-pub use die::Die;
+pub use data::locations::{Frame, Location};
+pub use data::lookup::Names;
+pub use data::operands::{MarkArgument, mark_arguments};
+pub use data::scopes::{Declared, Scopes, result};
+pub use data::term::{Class, Dimension, Extent, Leaf, Operator, Part, Term};
+pub use data::tls::{errno, seen_from};
+pub use data::types::{Field, Language, Scalar, Shape, TypeDie, Variants};
+pub use elf::cfi::CfaRule;
+#[cfg(fuzzing)]
+pub use elf::marks::fuzz as fuzz_mark;
+pub use elf::module::Module;
+pub use elf::symbols::Symbol;
 pub use error::Error;
-pub use flow::Body;
+pub use find::loader::Loader;
+pub use find::search::Search;
+pub use find::source::SourceFile;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
-pub use loader::Loader;
-pub use locations::{Frame, Location};
-#[cfg(fuzzing)]
-pub use marks::fuzz as fuzz_mark;
-pub use module::Module;
-pub use names::Names;
-pub use operands::{MarkArgument, mark_arguments};
-pub use place::{Detail, Function, Guard, Mark, Place, PlaceKind};
-pub use scopes::{Declared, Scopes, result};
-pub use search::Search;
-pub use source::SourceFile;
-pub use symbols::Symbol;
-pub use term::{Class, Dimension, Extent, Leaf, Operator, Part, Term};
-pub use tls::{errno, seen_from};
-pub use types::{Field, Language, Scalar, Shape, TypeDie, Variants};
-pub use unit::{Reader, Unit};
+pub use places::flow::Body;
+pub use places::place::{Detail, Function, Guard, Mark, Place, PlaceKind};
+pub use read::die::Die;
+pub use read::unit::{Reader, Unit};
 pub use unwind::{Stack, backtrace};

@@ -1,8 +1,9 @@
 //! Walks a thread's stack by its call frame information, so frame pointers are not needed.
 
 use super::Module;
-use super::cfi::{Expressions, UnwindRow};
-use crate::code::{LinkAddr, LoadBias, Reg, RuntimeAddr};
+use super::elf::cfi::{Expressions, UnwindRow};
+use crate::arch::Reg;
+use crate::base::{LinkAddr, LoadBias, RuntimeAddr};
 use gimli::{EvaluationResult, RegisterRule};
 use std::sync::{Arc, Mutex};
 
@@ -182,9 +183,9 @@ impl Module {
             while let Some(frame) = frames.next().ok()? {
                 let location = frame.location.as_ref();
                 chain.push(SourceFrame {
-                    function: frame
-                        .function
-                        .and_then(|name| Some(super::naming::demangle(&name.raw_name().ok()?))),
+                    function: frame.function.and_then(|name| {
+                        Some(super::read::naming::demangle(&name.raw_name().ok()?))
+                    }),
                     file: location
                         .and_then(|location| location.file)
                         .map(str::to_owned),

@@ -5,7 +5,7 @@
 
 use super::observer::Armed;
 use super::source::Sources;
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::dwarf::{Function, Module, Place, PlaceKind};
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Shape, Site};

@@ -2,13 +2,9 @@
 
 mod catalog;
 mod observer;
-mod outlet;
-mod output;
 mod source;
 mod target;
 
 pub use catalog::{Catalog, body, build_id};
 pub use observer::*;
-pub use outlet::{Inbox, Outlet, Patience, Refusal, Relay};
-pub use output::create_output;
 pub use target::*;

@@ -3,7 +3,7 @@
 //! All calls come from one thread, and the target may be waiting while they run. Within a task, hits and notes
 //! arrive in the order in which they happened.
 
-use crate::code::{LinkAddr, LoadBias};
+use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::Module;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId};

@@ -1,5 +1,7 @@
 //! Which processes are traced, and by which engine.
 
+use crate::base::Patience;
+use std::time::Duration;
 use std::{ffi::OsString, path::PathBuf};
 
 /// With a root and no names, all processes under the root are traced; with both, those under it that go by one of
@@ -38,4 +40,16 @@ pub enum Engine {
     Ptrace,
     /// Let the kernel own the traps: safest for a live daemon; needs root
     Uprobe,
+}
+
+impl Target {
+    /// How long the target may be kept waiting for a stalled reader of our output. A command of ours may wait while
+    /// its user reads; somebody else's process should not.
+    pub fn patience(&self, stop_requested: fn() -> bool) -> Patience {
+        let is_ours = matches!(self.root, Some(Root::Command(_)));
+        Patience {
+            limit: Duration::from_secs(if is_ours { 60 } else { 5 }),
+            stop_requested,
+        }
+    }
 }

@@ -3,11 +3,12 @@
 //! They are sites like any other, found by symbol, with a plan written by hand: the name at the entry and the result
 //! at a return. So every engine serves them, and no debug info is needed.
 
-use crate::code::Reg;
+use crate::arch::Reg;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::trace::context::Input;
 use crate::trace::raw::TaskId;
-use crate::vars::capture::{self, ChunkKind, Header};
+use crate::vars::capture;
+use crate::vars::capture::{ChunkKind, Header};
 use crate::vars::plan::{Address, Op, Operand, Slot};
 use rustc_hash::FxHashMap;
 

@@ -11,7 +11,6 @@ mod spool;
 pub use selection::{Selection, Vars};
 
 use crate::dwarf::{self, Loader};
-use crate::probe::{self, Patience};
 use crate::trace::{Limit, Trailer};
 use crate::{attach, matcher};
 use recorder::Recorder;
@@ -98,13 +97,15 @@ pub fn record(options: &Options, loader: &Loader) -> Result<Recorded, Error> {
     match preflight::check(&options.attach.target, &mut selector, loader) {
         _ if options.allow_empty => {}
         preflight::Verdict::Fine => {}
-        preflight::Verdict::Doubtful(error) => attach::remark(format_args!("warning: {error}")),
+        preflight::Verdict::Doubtful(error) => {
+            crate::base::remark(format_args!("warning: {error}"))
+        }
         preflight::Verdict::Hopeless(error) => return Err(error),
     }
     loader.go_offline();
 
-    let file = probe::create_output(&options.output).map_err(unwritable)?;
-    let patience = Patience::with(&options.attach.target, attach::stop_requested);
+    let file = crate::base::create_output(&options.output).map_err(unwritable)?;
+    let patience = options.attach.target.patience(attach::stop_requested);
     let spool =
         Spool::start(file, options.limit, patience, options.progress).map_err(unwritable)?;
     let mut recorder = Recorder::new(options, selector, spool);

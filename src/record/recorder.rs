@@ -7,7 +7,7 @@ use super::getenv::{self, Moment};
 use super::selector::{Choice, Selector};
 use super::{Options, spool::Spool};
 
-use crate::code::LoadBias;
+use crate::base::LoadBias;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::probe::{self, Armed, Catalog, Needs, Observer, Process};
 use crate::trace::note::{Birth, Note};

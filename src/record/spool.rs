@@ -1,7 +1,7 @@
 //! The thread that packs blocks and writes the file.
 
 use super::progress::Progress;
-use crate::probe::{Inbox, Patience, Refusal, Relay};
+use crate::base::{Inbox, Patience, Refusal, Relay};
 use crate::trace::{Block, BlockSink, Limit, Store, StoreError, Trailer};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -7,13 +7,15 @@ use super::find::Finder;
 use super::limits::Limits;
 use super::program::{Form, Handler, Read, Routine};
 use super::value::Value;
-use crate::code::{LinkAddr, Reg};
+use crate::arch::Reg;
+use crate::base::LinkAddr;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::matcher::{ProcessSpec, Trigger};
-use crate::vars::{
-    self, Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want, capture,
-};
-use crate::vars::{capture::MAX_CHUNK_BYTES, plan::Plan};
+use crate::vars;
+use crate::vars::capture;
+use crate::vars::capture::MAX_CHUNK_BYTES;
+use crate::vars::plan::Plan;
+use crate::vars::{Absence, Captured, Data, Depth, Expr, Machine, Planner, Types, Variable, Want};
 use std::sync::Arc;
 
 type Outcome<T> = std::result::Result<T, String>;

@@ -17,7 +17,7 @@ pub fn read(from: impl Read) -> std::io::Result<Vec<u8>> {
             MAX_SOURCE_BYTES >> 20
         ))
     };
-    crate::trace::read_text(from, MAX_SOURCE_BYTES)?.ok_or_else(too_long)
+    crate::base::read_text(from, MAX_SOURCE_BYTES)?.ok_or_else(too_long)
 }
 
 /// The script comes first. Of two files that define a name, the earlier counts.

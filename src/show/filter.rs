@@ -28,7 +28,7 @@ pub struct Sieve<'t> {
 }
 
 impl Filter {
-    pub(super) fn for_trace<'t>(&self, trace: &'t Trace) -> Result<Sieve<'t>, Error> {
+    pub fn for_trace<'t>(&self, trace: &'t Trace) -> Result<Sieve<'t>, Error> {
         let among = |ids: &[i32], id| ids.is_empty() || ids.contains(&id);
         let tasks = trace
             .tasks()
@@ -50,7 +50,7 @@ impl Filter {
         })
     }
 
-    pub(super) fn period<T: Default>(
+    pub fn period<T: Default>(
         &self,
         parse: impl Fn(&str) -> Option<T>,
         end: T,

@@ -69,7 +69,7 @@ impl Rule {
                 MAX_RULE_FILE_BYTES >> 20
             ))
         };
-        let read = |file| crate::trace::read_text(file, MAX_RULE_FILE_BYTES)?.ok_or_else(too_long);
+        let read = |file| crate::base::read_text(file, MAX_RULE_FILE_BYTES)?.ok_or_else(too_long);
         let bytes = std::fs::File::open(path)
             .and_then(read)
             .map_err(|source| Error::Read {
@@ -163,7 +163,7 @@ pub struct Painter {
 
 impl Painter {
     /// Writes a line and its newline. `spans` are the styles that it has where no rule matches.
-    pub(super) fn line(
+    pub fn line(
         &self,
         out: &mut dyn Write,
         text: &[u8],

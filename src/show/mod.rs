@@ -3,7 +3,6 @@
 mod filter;
 mod highlight;
 mod json;
-mod log;
 mod pager;
 mod perfetto;
 mod summary;
@@ -11,8 +10,6 @@ mod text;
 
 pub use filter::Filter;
 pub use highlight::{Painter, Rule};
-#[cfg(fuzzing)]
-pub use log::fuzz;
 pub use pager::Pager;
 
 use crate::trace::{self, Trace};
@@ -68,40 +65,55 @@ pub struct Options {
     pub stamp: Option<regex::bytes::Regex>,
 }
 
-/// Shows the file at `path`, or standard input for `-`. Returns a remark for the user, if one is due.
-pub fn show(path: &Path, options: &Options, out: &mut dyn Write) -> Result<Option<String>, Error> {
-    let unreadable = |source| Error::Read {
-        path: path.into(),
-        source,
-    };
-    // Opening /dev/stdin fails for a socket, and for a pipe that another user made.
-    let file = if path == "-" {
-        io::stdin().as_fd().try_clone_to_owned().map(File::from)
-    } else {
-        File::open(path)
-    };
-    let file = file.map_err(unreadable)?;
-    let size = file
-        .metadata()
-        .ok()
-        .filter(|about| about.is_file() && path != "-")
-        .map(|about| about.len());
-    let mut input = BufReader::with_capacity(64 << 10, file);
-    let start = input.fill_buf().map_err(unreadable)?;
-    let claims_trace = Trace::has_signature(start)
-        || path
-            .extension()
-            .is_some_and(|extension| extension == "trace");
-    if matches!(options.form, Form::Text)
-        && !claims_trace
-        && (log::is_text(start) || trace::is_utf16(start))
-    {
-        let text = BufReader::with_capacity(
-            input.capacity(),
-            trace::unmarked(input).map_err(unreadable)?,
-        );
-        return log::show(text, path, size, options, out).map(|()| None);
+/// A file to show, which may be a trace or a text log.
+pub struct Source<'p> {
+    pub path: &'p Path,
+    pub reader: BufReader<File>,
+    /// `None` for a pipe or a device.
+    pub size: Option<u64>,
+}
+
+impl Source<'_> {
+    /// Opens the file at `path`, or standard input for `-`, and reads its first bytes.
+    pub fn open(path: &Path) -> Result<Source<'_>, Error> {
+        let unreadable = |source| Error::Read {
+            path: path.into(),
+            source,
+        };
+        // Opening /dev/stdin fails for a socket, and for a pipe that another user made.
+        let file = if path == "-" {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(path)
+        };
+        let file = file.map_err(unreadable)?;
+        let size = match file.metadata() {
+            Ok(about) if about.is_file() && path != "-" => Some(about.len()),
+            _ => None,
+        };
+        let mut reader = BufReader::with_capacity(64 << 10, file);
+        reader.fill_buf().map_err(unreadable)?;
+        Ok(Source { path, reader, size })
     }
+
+    /// Whether the signature or the name says that this is a trace.
+    pub fn claims_to_be_trace(&self) -> bool {
+        Trace::has_signature(self.reader.buffer())
+            || self.path.extension() == Some("trace".as_ref())
+    }
+}
+
+/// Shows a trace. Returns a remark for the user, if one is due.
+pub fn show(
+    source: Source<'_>,
+    options: &Options,
+    out: &mut dyn Write,
+) -> Result<Option<String>, Error> {
+    let Source {
+        path,
+        reader: input,
+        size,
+    } = source;
     let trace = if size.is_some() {
         Trace::open(path)
     } else {
@@ -131,7 +143,7 @@ pub fn show(path: &Path, options: &Options, out: &mut dyn Write) -> Result<Optio
 }
 
 /// A bar on a terminal's stderr, which goes when it is dropped.
-fn progress(work: &'static str, len: Option<u64>) -> ProgressBar {
+pub fn progress(work: &'static str, len: Option<u64>) -> ProgressBar {
     let (bar, template) = match len {
         Some(len) => (ProgressBar::new(len), "{msg} {bar:30} {percent}%"),
         None => (ProgressBar::no_length(), "{msg} {bytes}"),

@@ -4,8 +4,8 @@
 //! and otherwise at the first hit outside it.
 
 use super::{filter::Sieve, progress};
-use crate::code::LinkAddr;
-use crate::probe::create_output;
+use crate::base::LinkAddr;
+use crate::base::create_output;
 use crate::trace::context::looks_secret;
 use crate::trace::note::Note;
 use crate::trace::raw::{SiteId, TaskId};

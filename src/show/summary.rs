@@ -1,7 +1,7 @@
 //! What a trace holds, in figures.
 
 use super::{filter::Sieve, progress};
-use crate::trace::escaped;
+use crate::base::escaped;
 use crate::trace::note::Note;
 use crate::trace::{Item, Task, Trace};
 use rayon::prelude::*;

@@ -1,8 +1,8 @@
 //! A trace as lines to read: a header for each event, and its values indented under it.
 
 use super::{Options, filter::Sieve};
+use crate::base::escaped;
 use crate::trace::context::signal_name;
-use crate::trace::escaped;
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
 use crate::trace::{Hit, Item, Probe, ProbeKind, Stream, Trace};

@@ -8,7 +8,8 @@
 //! the block that it was last written to, and in any other block the slot is written afresh.
 
 use super::raw::{Batch, Record, SiteId};
-use crate::vars::capture::{self, Header};
+use crate::vars::capture;
+use crate::vars::capture::Header;
 use crate::vars::plan::MAX_CAPTURE_BYTES;
 use rustc_hash::FxHashMap;
 

@@ -16,7 +16,7 @@
 
 use super::note::Note;
 use super::raw::SiteId;
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 
 /// An 8 MiB stack holds half as many. Past this the frames are not of one stack, and are forgotten.
 const MAX_DEPTH: usize = 1 << 20;

@@ -4,7 +4,7 @@
 //! libraries and many children costs their sum, and not their product.
 
 use super::note::Note;
-use crate::code::{LoadBias, RuntimeAddr};
+use crate::base::{LoadBias, RuntimeAddr};
 use rustc_hash::FxHashMap;
 use std::{borrow::Cow, ops::Range};
 

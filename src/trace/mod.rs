@@ -7,7 +7,6 @@ mod block;
 pub mod context;
 mod decode;
 mod encode;
-mod escape;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -16,7 +15,6 @@ mod merge;
 pub mod note;
 pub mod raw;
 mod reader;
-mod saved;
 mod site;
 mod store;
 mod stream;
@@ -28,11 +26,9 @@ mod writer;
 
 pub use block::{Block, Trailer};
 pub use encode::RawHit;
-pub use escape::{escaped, escaped_lines};
 pub use frames::{Frames, Shape, Step};
 pub use merge::Merged;
 pub use reader::{Error, Task, Trace};
-pub use saved::{is_utf16, read_text, unmarked};
 pub use site::*;
 pub use store::{Limit, Store, StoreError};
 pub use stream::{Hit, Item, Stream};

@@ -2,7 +2,7 @@
 
 use super::context::{Context, Input, signal_name};
 use super::raw::TaskId;
-use crate::code::LoadBias;
+use crate::base::LoadBias;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

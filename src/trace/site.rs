@@ -2,7 +2,7 @@
 
 use super::frames::Shape;
 use super::raw::SiteId;
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::vars::{Depth, Variable};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use super::note::{Birth, Ending, Note};
 use super::raw::{SiteId, TaskId};
 use super::*;
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::vars::Types;
 use std::path::Path;
 

@@ -1,8 +1,10 @@
 //! Plans, captures and prints from arbitrary debug info, and prints from arbitrary stored types.
 
 use super::plan::{MAX_CAPTURE_BYTES, Op, Plan};
-use super::{Captured, Depth, Group, Machine, Planner, Type, Types, Variable, capture, join};
-use crate::code::{LoadBias, Reg};
+use super::value::capture;
+use super::{Captured, Depth, Group, Machine, Planner, Type, Types, Variable, join};
+use crate::arch::Reg;
+use crate::base::LoadBias;
 use crate::dwarf::{Loader, Search};
 use std::io::Write;
 

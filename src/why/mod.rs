@@ -14,26 +14,17 @@
 //! one leaves the explanation partial, and never costs the cause.
 
 pub mod demo;
-mod examine;
-mod focus;
-mod hybrid;
-mod judge;
-mod lines;
+mod from_commands;
+mod from_traces;
+mod locate;
 mod proof;
-mod replay;
+mod prove;
 mod reproduce;
-mod runner;
-mod search;
-mod shrink;
-mod streams;
-mod survey;
-mod suspect;
-mod target;
-mod watch;
+mod run;
 
-pub use lines::from_lines;
+pub use from_commands::from_lines;
+pub use from_traces::from_traces;
 pub use proof::Proof;
-pub use replay::from_traces;
 
 use crate::diff::{self, Report};
 use crate::record::Selection;

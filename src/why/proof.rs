@@ -1,11 +1,12 @@
 //! What the re-runs showed, for the eye and for the JSON.
 
-use super::judge::Judge;
-use super::runner::Run;
-use super::search::{Conclusion, Proved};
+use super::prove::judge::Judge;
+use super::prove::search::{Conclusion, Proved};
+use super::run::runner::Run;
 use super::{Error, Pair, Side};
+use crate::base::Bytes;
 use crate::diff::{Cause, Report, Secrets, Suspect};
-use crate::trace::context::{Bytes, Difference};
+use crate::trace::context::Difference;
 use serde::Serialize;
 use std::collections::BTreeMap;
 

@@ -1,14 +1,15 @@
 //! Writes a context as a shell line.
 
-use super::hybrid::Sides;
-use super::judge::Judge;
-use super::runner::{Launch, Runner, Tracing};
-use super::search::Proved;
+use super::prove::hybrid::Sides;
+use super::prove::judge::Judge;
+use super::prove::search::Proved;
+use super::run::runner::{Launch, Runner, Tracing};
 use super::{Error, Side};
 use crate::attach::context::{Changes, capture};
+use crate::base::Bytes;
 use crate::diff::{HIDDEN, Secrets};
 use crate::trace::context::{
-    Bytes, Context, Descriptor, Difference, FileKind, Kind, differences, looks_secret,
+    Context, Descriptor, Difference, FileKind, Kind, differences, looks_secret,
 };
 
 /// The options of `ulimit`, and the units in which it counts.

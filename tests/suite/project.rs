@@ -5,14 +5,15 @@ use regex::Regex;
 use std::path::{Path, PathBuf};
 
 /// A folder may import only from those on earlier rows.
-const LAYERS: [&[&str]; 9] = [
-    &["matcher", "code"],
+const LAYERS: [&[&str]; 10] = [
+    &["base"],
+    &["matcher", "arch"],
     &["dwarf"],
     &["vars"],
     &["trace"],
     &["probe"],
     &["attach", "script", "diff", "show"],
-    &["record"],
+    &["record", "logs"],
     &["why"],
     &["cli"],
 ];

@@ -1,6 +1,6 @@
 //! Forking helpers that run no new program.
 
-use crate::attach::procfs;
+use crate::base::procfs;
 use nix::errno::Errno;
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{AsRawFd, BorrowedFd};

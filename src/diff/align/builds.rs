@@ -5,7 +5,7 @@
 //! are left pair as *edited* if they lie equally far from a neighbouring pair: the two arms of an `if` never do.
 
 use super::{BAD, GOOD};
-use crate::diff::base_name;
+use crate::base::base_name;
 use crate::trace::{Probe, Site, Trace};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::collections::BTreeMap;

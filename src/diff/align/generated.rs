@@ -1,7 +1,7 @@
 //! Tests the aligner on random structured programs, whose interpreter knows which events truly pair.
 
 use super::*;
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::diff::{Options, Report, compare};
 use crate::trace::note::Note;
 use crate::trace::raw::SiteId;

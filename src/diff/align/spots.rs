@@ -2,9 +2,10 @@
 
 use super::builds::Builds;
 use super::{BAD, GOOD};
-use crate::code::LinkAddr;
-use crate::diff::{Location, base_name};
-use crate::trace::escaped;
+use crate::base::LinkAddr;
+use crate::base::base_name;
+use crate::base::escaped;
+use crate::diff::Location;
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, Trace};
 use rustc_hash::FxHashMap;

@@ -6,10 +6,11 @@
 use super::spots::{Key, Keyed, Spots};
 use super::walker::{Lane, Walker};
 use super::{BAD, GOOD};
-use crate::diff::base_name;
+use crate::base::Bytes;
+use crate::base::base_name;
+use crate::base::escaped;
 use crate::trace::Task;
-use crate::trace::context::{Bytes, Context};
-use crate::trace::escaped;
+use crate::trace::context::Context;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::TaskId;
 use rustc_hash::FxHashMap;

@@ -4,14 +4,16 @@
 //! enough, as a checksum of a changed input looks random too. No rule may hide a failure, so null against non-null,
 //! -1 against a pid and one small number against another all pass.
 
+pub mod calibration;
+pub mod hindsight;
 mod runs;
 
 pub use runs::Runs;
 
 use super::align::{BAD, GOOD};
-use super::report::Noise;
+use super::observe::values::{Leaf, Spaces, common_prefix, number, text};
+use super::report::model::Noise;
 use super::source::{called, names, words};
-use super::values::{Leaf, Spaces, common_prefix, number, text};
 use crate::vars::Data;
 
 type Rule = fn(&Leaf, &Scene) -> bool;

@@ -1,9 +1,9 @@
 //! The facts of two runs against which values are tested: their pids, their clocks and what they were given.
 
+use crate::base::base_name;
 use crate::diff::align::{BAD, GOOD, Pair, execs};
-use crate::diff::base_name;
-use crate::diff::report::Noise;
-use crate::diff::values::common_prefix;
+use crate::diff::observe::values::common_prefix;
+use crate::diff::report::model::Noise;
 use crate::trace::Trace;
 use crate::trace::note::Note;
 use crate::vars::Types;

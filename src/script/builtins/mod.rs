@@ -16,7 +16,7 @@ mod world;
 use super::diagnostic::Span;
 use super::event::Event;
 use super::value::{Type, Value};
-use crate::code::Reg;
+use crate::arch::Reg;
 pub use memory::MEMORY;
 pub use registers::narrow;
 pub use world::World;

@@ -1,7 +1,7 @@
 //! Registers, and arguments by their position, which need no debug info.
 
 use super::{Builtin, Call, Capture, ChooseRegister, Outcome, builtin};
-use crate::code::Reg;
+use crate::arch::Reg;
 use crate::script::value::{Value, quoted};
 
 const fn by_position(

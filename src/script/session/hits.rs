@@ -3,13 +3,14 @@
 use super::Session;
 use super::sites::{Firing, Role, Site};
 use super::tasks::{Away, FrameData, Task};
-use crate::code::RuntimeAddr;
+use crate::base::RuntimeAddr;
 use crate::dwarf::Detail;
 use crate::matcher::{CodePoint, ProcessSpec, Trigger};
 use crate::script::event::{Event, Process};
 use crate::script::program::Handler;
 use crate::trace::raw::{Batch, Record, SiteId, TaskId};
-use crate::vars::{Machine, capture};
+use crate::vars::Machine;
+use crate::vars::capture;
 use std::sync::Arc;
 
 /// Functions that call each other in tail position can do so for ever, in one frame.

@@ -20,10 +20,11 @@ use super::find::{Finder, Identity};
 use super::program::{Handler, JIFFY_NANOS, When};
 use super::run::Runtime;
 use super::value::Text;
-use crate::code::LoadBias;
+use crate::base::LoadBias;
 use crate::dwarf::{Loader, Module};
 use crate::matcher::Trigger;
-use crate::probe::{self, Armed, Needs, Observer, Patience, Root, Syscall};
+use crate::probe;
+use crate::probe::{Armed, Needs, Observer, Root, Syscall};
 use crate::trace::context::{Context, Ids};
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId};
@@ -410,7 +411,7 @@ impl Observer for Session<'_> {
             .script
             .target
             .as_ref()
-            .map(|target| Patience::with(target, stop_requested));
+            .map(|target| target.patience(stop_requested));
 
         let now = self.now();
         let timers = (0..self.placeless.len()).map(|index| (self.next_due(index, now), index));

@@ -3,7 +3,7 @@
 //! While a target may be waiting for us, output goes through an `Outlet`, which cannot block for ever. At other times
 //! it is written at once, so that what `begin` prints comes before anything that the target prints.
 
-use crate::probe::{Outlet, Patience};
+use crate::base::{Outlet, Patience};
 use std::fs::File;
 use std::io::{self, Write};
 

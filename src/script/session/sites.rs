@@ -1,6 +1,6 @@
 //! The script's sites: which to arm in a module, and what to capture and run at each.
 
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::dwarf::{Detail, Module, Place, PlaceKind};
 use crate::probe::{Armed, Catalog};
 use crate::script::bind::{Binder, Bound};
@@ -290,7 +290,7 @@ fn depends_on_caller(detail: &Detail) -> bool {
 fn return_address(module: &Module, addr: LinkAddr, plan: &mut Plan) -> usize {
     let (reg, offset) = module
         .cfa_rule(addr)
-        .map_or((crate::code::Reg::RSP, 0), |rule| {
+        .map_or((crate::arch::Reg::RSP, 0), |rule| {
             (rule.reg, rule.offset as i32 - 8)
         });
     let from = Address {

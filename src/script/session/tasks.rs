@@ -1,6 +1,6 @@
 //! What is known of the traced threads and processes, kept up from the engine's notes.
 
-use crate::code::LinkAddr;
+use crate::base::LinkAddr;
 use crate::dwarf::Module;
 use crate::matcher::Trigger;
 use crate::script::diagnostic::Diagnostic;

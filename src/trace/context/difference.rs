@@ -1,6 +1,7 @@
 //! How two contexts differ.
 
-use super::{Bytes, Context, Ids};
+use super::{Context, Ids};
+use crate::base::Bytes;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 

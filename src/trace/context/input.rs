@@ -1,6 +1,7 @@
 //! One thing that a process asked for, and the answer.
 
-use super::{Bytes, Difference, Kind};
+use super::{Difference, Kind};
+use crate::base::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 

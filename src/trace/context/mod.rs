@@ -3,11 +3,10 @@
 //! These types are stored in traces as JSON. Every field has a default and unknown fields are skipped, so fields may
 //! be added, but never renamed or given another meaning.
 
-mod bytes;
 mod difference;
 mod input;
 
-pub use bytes::Bytes;
+pub use crate::base::Bytes;
 pub use difference::{Difference, Kind, differences, looks_secret, paired_arguments, signal_name};
 pub use input::Input;
 

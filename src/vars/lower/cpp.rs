@@ -3,7 +3,7 @@
 use super::layout::{Found, stem, text};
 use super::{Lowering, Reach};
 use crate::dwarf::{Language, Operator, Scalar, Shape, Term, TypeDie};
-use crate::vars::types::{Kind, Member, Variant, Walk};
+use crate::vars::value::types::{Kind, Member, Variant, Walk};
 
 /// `_Rb_tree_node_base` is a colour and these three links; the item follows it.
 const TREE_PARENT: u64 = 8;

@@ -3,7 +3,7 @@
 use super::layout::{Found, text};
 use super::{Lowering, Reach};
 use crate::dwarf::{Shape, TypeDie};
-use crate::vars::types::{Buckets, Kind, Walk};
+use crate::vars::value::types::{Buckets, Kind, Walk};
 
 /// A map is a pointer to this.
 pub(super) fn is_map(table: TypeDie) -> bool {

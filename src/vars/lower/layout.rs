@@ -5,7 +5,7 @@
 
 use super::{Lowering, Reach};
 use crate::dwarf::{Extent, Shape, Term, TypeDie};
-use crate::vars::types::{Collection, Kind, Member, Variant, Walk};
+use crate::vars::value::types::{Collection, Kind, Member, Variant, Walk};
 
 /// Members visited in one search.
 const MAX_VISITS: usize = 400;

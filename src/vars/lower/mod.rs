@@ -9,8 +9,8 @@ mod go;
 mod layout;
 mod rust;
 
-use super::planner::Depth;
-use super::types::{Floating, Kind, Member, Type, TypeId, Types};
+use super::plan::planner::Depth;
+use super::value::types::{Floating, Kind, Member, Type, TypeId, Types};
 use crate::dwarf::{Field, Frame, Language, Module, Names, Scalar, Shape, TypeDie};
 use rustc_hash::FxHashMap;
 
@@ -78,7 +78,7 @@ impl Reach {
 
 /// The types that a planner has made.
 #[derive(Default)]
-pub(super) struct Table {
+pub struct Table {
     pub types: Types,
     ids: FxHashMap<Type, TypeId>,
     lowered: FxHashMap<(TypeDie, Reach, Language), TypeId>,
@@ -105,7 +105,7 @@ impl Table {
     }
 }
 
-pub(super) struct Lowering<'a> {
+pub struct Lowering<'a> {
     table: &'a mut Table,
     names: &'a mut Names,
     module: &'a Module,

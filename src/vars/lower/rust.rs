@@ -3,7 +3,7 @@
 use super::layout::{Found, named, stem, text};
 use super::{Lowering, Reach};
 use crate::dwarf::{Field, Shape, Term, TypeDie, Variants};
-use crate::vars::types::{BTree, Kind, Member, Variant, Walk};
+use crate::vars::value::types::{BTree, Kind, Member, Variant, Walk};
 
 /// The two counts in front of what an `Rc` or `Arc` holds.
 const COUNTS: u64 = 16;

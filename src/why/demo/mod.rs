@@ -95,7 +95,7 @@ pub fn run(out: &mut dyn Write, keep: Option<&Path>, report_flags: &[&str]) -> R
 fn write_sources(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
     SOURCES.iter().try_for_each(|(name, text)| {
-        crate::probe::create_output(&folder.join(name))?.write_all(text.as_bytes())
+        crate::base::create_output(&folder.join(name))?.write_all(text.as_bytes())
     })
 }
 

@@ -1,0 +1,4 @@
+//! The ways of serving a site.
+
+pub mod rewrite;
+pub mod uprobe;

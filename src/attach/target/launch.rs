@@ -1,0 +1,94 @@
+//! Starting a command, held until we are ready for it.
+
+use crate::attach::error::Error;
+use crate::attach::sys::process;
+use crate::attach::sys::process::Credentials;
+use nix::fcntl::OFlag;
+use nix::unistd::{Uid, User, geteuid, getgrouplist, pipe2};
+use std::ffi::{CString, OsString};
+use std::io::{self, Read};
+use std::os::{fd::OwnedFd, unix::ffi::OsStrExt};
+
+/// A child that has not yet run its command. If this is dropped before `release`, it never does.
+pub struct Launched {
+    pub pid: i32,
+    command: OsString,
+    go: OwnedFd,
+    failure: OwnedFd,
+}
+
+impl Launched {
+    pub fn hold(words: &[OsString], user: Option<&str>) -> Result<Launched, Error> {
+        let command = words.first().cloned().unwrap_or_default();
+        let words = words
+            .iter()
+            .map(|word| CString::new(word.as_bytes()))
+            .collect::<Result<Vec<_>, _>>();
+        let Some(words) = words.ok().filter(|words| !words.is_empty()) else {
+            return Err(Error::Launch {
+                command,
+                source: io::ErrorKind::NotFound.into(),
+            });
+        };
+        let credentials = user.map(credentials_of).transpose()?.flatten();
+        let pipe = || pipe2(OFlag::O_CLOEXEC).map_err(Error::system("make a pipe"));
+        let ((wait, go), (failure, report)) = (pipe()?, pipe()?);
+        let pid = process::fork_command(
+            &words,
+            credentials.as_ref(),
+            [wait, report],
+            [&go, &failure],
+        );
+        Ok(Launched {
+            pid: pid.map_err(Error::system("fork the command"))?,
+            command,
+            go,
+            failure,
+        })
+    }
+
+    pub fn release(&self) {
+        // It fails only if the child was killed, which its wait status tells.
+        let _ = nix::unistd::write(&self.go, &[1]);
+    }
+
+    /// Once the child has ended: why it could not run the command, if that is what happened.
+    pub fn check(self) -> Result<(), Error> {
+        let mut errno = [0; 4];
+        match std::fs::File::from(self.failure).read_exact(&mut errno) {
+            Ok(()) => {
+                let source = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
+                Err(Error::Launch {
+                    command: self.command,
+                    source,
+                })
+            }
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+/// `None` if we are that user already.
+fn credentials_of(name: &str) -> Result<Option<Credentials>, Error> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
+    let user = User::from_name(name)
+        .ok()
+        .flatten()
+        .or_else(by_number)
+        .ok_or_else(|| Error::NoSuchUser(name.into()))?;
+    if user.uid == geteuid() {
+        return Ok(None);
+    }
+    if !geteuid().is_root() {
+        return Err(Error::UserNeedsRoot(name.into()));
+    }
+    let login = CString::new(user.name).map_err(Error::system("look up the user's groups"))?;
+    let groups =
+        getgrouplist(&login, user.gid).map_err(Error::system("look up the user's groups"))?;
+    let groups = groups.iter().map(|group| group.as_raw()).collect();
+    Ok(Some(Credentials {
+        uid: user.uid.as_raw(),
+        gid: user.gid.as_raw(),
+        groups,
+    }))
+}

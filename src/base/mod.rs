@@ -1,0 +1,21 @@
+//! Plumbing that knows nothing of tracing: addresses, text, files, `/proc` and stderr.
+
+mod addr;
+mod bytes;
+mod create;
+mod escape;
+pub mod exit;
+pub mod log;
+mod outlet;
+mod paths;
+pub mod procfs;
+mod text;
+
+pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
+pub use bytes::Bytes;
+pub use create::create_output;
+pub use escape::{escaped, escaped_lines};
+pub use log::remark;
+pub use outlet::{Inbox, Outlet, Patience, Refusal, Relay};
+pub use paths::{base_name, library_name};
+pub use text::{is_utf16, read_text, unmarked};

@@ -1,0 +1,6 @@
+//! The result of a comparison, and its forms: JSON, text and HTML.
+
+pub mod html;
+pub mod model;
+pub mod secrets;
+pub mod text;
