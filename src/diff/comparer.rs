@@ -11,9 +11,9 @@ use super::noise::calibration::{Kinds, Unstable};
 use super::observe::flow::Apart;
 use super::observe::inputs::Inputs;
 use super::observe::values::{Clues, Here, Spaces, Tracker};
-use super::report::model::{FindingKind, Noise, Position};
+use super::report::model::{FindingKind, Noise, RowPosition};
 use super::source;
-use super::walk::{Row, Watcher};
+use super::walk::{AlignedRow, Watcher};
 use crate::trace::Task;
 use crate::trace::context::Kind;
 use crate::trace::note::Ending;
@@ -84,7 +84,7 @@ impl<'a, 't> Comparer<'a, 't> {
         };
         for (index, pair) in pairs.iter().enumerate() {
             (comparer.ledger.position, comparer.is_dismissed) = (
-                Position {
+                RowPosition {
                     pair: index,
                     row: 0,
                 },
@@ -239,7 +239,7 @@ impl<'a, 't> Comparer<'a, 't> {
     #[inline(always)]
     fn show(&mut self, walkers: [Option<&Walker<'t>>; 2], unknown: bool) {
         if let Some(watcher) = self.watcher.as_mut().filter(|_| !self.is_dismissed) {
-            self.is_dismissed = watcher(&Row::new(
+            self.is_dismissed = watcher(&AlignedRow::new(
                 walkers,
                 unknown,
                 &self.runs,

@@ -7,7 +7,7 @@ use super::noise::calibration::{Kinds, Subject, Unstable};
 use super::noise::hindsight;
 use super::noise::hindsight::{Races, Sharing};
 use super::observe::values::names_secret;
-use super::report::model::{Certainty, Finding, FindingKind, Noise, Position, SetAside};
+use super::report::model::{Certainty, Finding, FindingKind, Noise, RowPosition, SetAside};
 use super::report::secrets::HIDDEN;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -75,7 +75,7 @@ pub struct Ledger<'o> {
     /// The number of the row after that at which a difference was last at work, and its entry.
     pub latest: (u64, EntryId),
     /// Where the comparison is.
-    pub position: Position,
+    pub position: RowPosition,
     pub task: String,
     /// The process has more than one thread.
     pub has_threads: bool,
@@ -119,7 +119,7 @@ impl<'o> Ledger<'o> {
             examples: Vec::new(),
             exemplified: FxHashSet::default(),
             latest: (0, 0),
-            position: Position::default(),
+            position: RowPosition::default(),
             task: String::new(),
             has_threads: false,
             races: Races::default(),
@@ -328,7 +328,7 @@ impl Sighting<'_> {
         }
     }
 
-    fn into_finding(self, position: Position, task: &str) -> Finding {
+    fn into_finding(self, position: RowPosition, task: &str) -> Finding {
         let location = self.stack.first().map(|spot| spot.location());
         Finding {
             kind: self.kind,

@@ -20,7 +20,12 @@ pub use report::html;
 pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets};
 pub use report::text::render;
-pub use walk::{Compared, Row, Step, Verdict, walk};
+pub use walk::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict, walk};
+
+pub use {
+    AlignedRow as Row, ComparedVariable as Compared, RowEvent as Step, RowPosition as Position,
+    SourceLocation as Location, TimeBound as Bound, ValueVerdict as Verdict,
+};
 
 use crate::trace::Trace;
 use align::{BAD, GOOD, Keyed, Pair, pair_tasks};
@@ -42,12 +47,12 @@ pub struct Options {
     pub show_secrets: bool,
     /// Set nothing aside but locals that have no value yet.
     pub no_mask: bool,
-    pub bound: Option<Bound>,
+    pub bound: Option<TimeBound>,
 }
 
 /// When a pass over two traces stops short of their ends. Only with one does a report depend on the machine.
 #[derive(Clone, Copy, Debug)]
-pub struct Bound {
+pub struct TimeBound {
     pub time: Duration,
     pub is_interrupted: fn() -> bool,
 }
@@ -86,7 +91,7 @@ pub fn compare(
     let comparer = Comparer::run(&keyed, &pairs, options, Some(&unstable), None);
     let mut caveats = advice::caveats(&keyed, &comparer);
     let endings = endings(&pairs);
-    let [good_run, bad_run] = [GOOD, BAD].map(|side| Run {
+    let [good_run, bad_run] = [GOOD, BAD].map(|side| RunSummary {
         events: comparer.events[side],
         ending: endings[side].clone(),
     });
@@ -136,7 +141,7 @@ pub fn compare(
 }
 
 /// Also returns whether the bound stopped it.
-fn unstable_between(traces: [&Trace; 2], bound: Option<Bound>) -> (Vec<ledger::Entry>, bool) {
+fn unstable_between(traces: [&Trace; 2], bound: Option<TimeBound>) -> (Vec<ledger::Entry>, bool) {
     let (keyed, options) = (
         Keyed::new(traces),
         Options {
@@ -176,11 +181,11 @@ mod tests {
     fn time_or_an_interrupt_stops_a_comparison_and_it_says_so() {
         let trace = looping(5000, |run| run.exit(Synthetic::MAIN, 0));
         let bounds = [
-            Some(Bound {
+            Some(TimeBound {
                 time: Duration::ZERO,
                 is_interrupted: || false,
             }),
-            Some(Bound {
+            Some(TimeBound {
                 time: Duration::MAX,
                 is_interrupted: || true,
             }),

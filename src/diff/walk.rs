@@ -7,18 +7,18 @@ use super::ledger::{Ledger, hidden};
 use super::noise::Runs;
 use super::noise::calibration::Unstable;
 use super::observe::values::{Status, Tracker};
-use super::report::model::{Noise, Position};
+use super::report::model::{Noise, RowPosition};
 use crate::base::escaped;
 use crate::trace::{Probe, Trace};
 use std::ops::ControlFlow;
 
-pub(super) type Watcher<'a> = &'a mut dyn FnMut(&Row) -> ControlFlow<()>;
+pub(super) type Watcher<'a> = &'a mut dyn FnMut(&AlignedRow) -> ControlFlow<()>;
 
 /// An event of each run, or of one if it has no counterpart.
-pub struct Row<'a> {
-    pub position: Position,
-    pub good: Option<Step<'a>>,
-    pub bad: Option<Step<'a>>,
+pub struct AlignedRow<'a> {
+    pub position: RowPosition,
+    pub good: Option<RowEvent<'a>>,
+    pub bad: Option<RowEvent<'a>>,
     /// The counterpart may lie in a gap.
     pub unknown: bool,
     walkers: [Option<&'a Walker<'a>>; 2],
@@ -28,20 +28,20 @@ pub struct Row<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
+pub struct RowEvent<'a> {
     pub probe: &'a Probe,
     pub depth: usize,
 }
 
-pub struct Compared {
+pub struct ComparedVariable {
     pub name: String,
     pub good: Option<String>,
     pub bad: Option<String>,
-    pub verdict: Verdict,
+    pub verdict: ValueVerdict,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ValueVerdict {
     /// Also for a variable that only one run has.
     Same,
     Differs,
@@ -53,7 +53,7 @@ pub fn walk(
     good: &Trace,
     bad: &Trace,
     options: &Options,
-    visit: &mut dyn FnMut(&Row) -> ControlFlow<()>,
+    visit: &mut dyn FnMut(&AlignedRow) -> ControlFlow<()>,
 ) -> Vec<String> {
     let keyed = Keyed::new([good, bad]);
     let pairs = pair_tasks(&keyed);
@@ -67,21 +67,21 @@ pub fn walk(
     pairs.into_iter().map(|pair| pair.label).collect()
 }
 
-impl<'a> Row<'a> {
+impl<'a> AlignedRow<'a> {
     pub(super) fn new(
         walkers: [Option<&'a Walker<'a>>; 2],
         unknown: bool,
         runs: &'a Runs<'a>,
         tracker: &'a Tracker<'a>,
         ledger: &'a Ledger<'a>,
-    ) -> Row<'a> {
+    ) -> AlignedRow<'a> {
         let [good, bad] = walkers.map(|walker| {
-            walker?.event().map(|event| Step {
+            walker?.event().map(|event| RowEvent {
                 probe: event.spot.probe,
                 depth: event.depth,
             })
         });
-        Row {
+        AlignedRow {
             position: ledger.position,
             good,
             bad,
@@ -94,7 +94,7 @@ impl<'a> Row<'a> {
     }
 
     /// Decodes them, so it is dear.
-    pub fn variables(&self) -> Vec<Compared> {
+    pub fn variables(&self) -> Vec<ComparedVariable> {
         let [good, mut bad] = [GOOD, BAD].map(|side| self.values(side));
         let mut all = Vec::new();
         for (name, good) in good {
@@ -123,18 +123,18 @@ impl<'a> Row<'a> {
             .collect()
     }
 
-    fn compared(&self, name: &str, values: [Option<String>; 2]) -> Compared {
+    fn compared(&self, name: &str, values: [Option<String>; 2]) -> ComparedVariable {
         let is_prologue = || {
             self.walkers[GOOD]
                 .and_then(Walker::event)
                 .is_some_and(|event| event.spot.site.entry)
         };
         let verdict = match (&values, self.tracker.status(name)) {
-            ([None, _] | [_, None], _) => Verdict::Same,
-            ([good, bad], _) if good == bad => Verdict::Same,
-            (_, Some(Status::Found(_))) => Verdict::Differs,
-            (_, Some(Status::Noise(noise))) => Verdict::Noise(noise),
-            (_, None) => Verdict::Noise(if is_prologue() {
+            ([None, _] | [_, None], _) => ValueVerdict::Same,
+            ([good, bad], _) if good == bad => ValueVerdict::Same,
+            (_, Some(Status::Found(_))) => ValueVerdict::Differs,
+            (_, Some(Status::Noise(noise))) => ValueVerdict::Noise(noise),
+            (_, None) => ValueVerdict::Noise(if is_prologue() {
                 Noise::Unset
             } else {
                 Noise::Pointer
@@ -147,12 +147,12 @@ impl<'a> Row<'a> {
             values
         };
         // Two secrets that differ must not look the same.
-        let bad = if verdict == Verdict::Differs && good == bad {
+        let bad = if verdict == ValueVerdict::Differs && good == bad {
             Some("<hidden,another>".to_owned())
         } else {
             bad
         };
-        Compared {
+        ComparedVariable {
             name: escaped(name),
             good,
             bad,

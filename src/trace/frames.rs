@@ -25,7 +25,7 @@ const MAX_HANDLERS: usize = 64;
 
 /// What `Frames` needs to know of a site. The fields are those of `Site`.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Shape {
+pub struct SiteShape {
     pub body: LinkAddr,
     pub entry: bool,
     pub watched: bool,
@@ -34,7 +34,7 @@ pub struct Shape {
 }
 
 #[derive(Clone, Debug)]
-pub struct Frame<T> {
+pub struct LiveFrame<T> {
     /// The low 32 bits of its canonical frame address.
     pub address: u32,
     pub body: LinkAddr,
@@ -49,7 +49,7 @@ pub struct Frame<T> {
 
 /// What a hit did to the stack. To mirror it, cut a stack to `kept()` and push a frame if `opened`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct FrameChange {
     /// The number of frames, that of the hit included.
     pub depth: usize,
     /// It is the first hit of its frame.
@@ -58,7 +58,7 @@ pub struct Step {
     pub previous: Option<SiteId>,
 }
 
-impl Step {
+impl FrameChange {
     /// How many of the frames from before the hit are still there.
     pub fn kept(self) -> usize {
         self.depth - usize::from(self.opened)
@@ -68,14 +68,14 @@ impl Step {
 /// A forked child starts with a clone of its parent's.
 #[derive(Clone, Debug, Default)]
 pub struct Frames<T> {
-    stack: Vec<Frame<T>>,
+    stack: Vec<LiveFrame<T>>,
     /// For each running signal handler, the number of frames that it interrupted.
     floors: Vec<usize>,
 }
 
 impl<T: Default> Frames<T> {
     #[inline]
-    pub fn step(&mut self, site: SiteId, shape: Shape, address: u32) -> Step {
+    pub fn step(&mut self, site: SiteId, shape: SiteShape, address: u32) -> FrameChange {
         let stays = self
             .stack
             .last()
@@ -90,7 +90,7 @@ impl<T: Default> Frames<T> {
         if shape.watched {
             top.watched = Some(site);
         }
-        Step {
+        FrameChange {
             depth,
             opened,
             previous,
@@ -99,7 +99,7 @@ impl<T: Default> Frames<T> {
 
     /// Brings the hit's frame to the top, and says whether it is new.
     #[inline]
-    fn find_frame(&mut self, site: SiteId, shape: Shape, address: u32) -> bool {
+    fn find_frame(&mut self, site: SiteId, shape: SiteShape, address: u32) -> bool {
         let floor = self.floors.last().copied().unwrap_or(0);
         while let Some(top) = self.stack[floor..].last() {
             if top.holds(shape, address) {
@@ -122,7 +122,7 @@ impl<T: Default> Frames<T> {
         if self.stack.len() == MAX_DEPTH {
             self.clear();
         }
-        self.stack.push(Frame {
+        self.stack.push(LiveFrame {
             address,
             body: shape.body,
             site,
@@ -155,7 +155,7 @@ impl<T: Default> Frames<T> {
     }
 
     /// Outermost first.
-    pub fn stack(&self) -> &[Frame<T>] {
+    pub fn stack(&self) -> &[LiveFrame<T>] {
         &self.stack
     }
 
@@ -170,9 +170,9 @@ impl<T: Default> Frames<T> {
     }
 }
 
-impl<T> Frame<T> {
+impl<T> LiveFrame<T> {
     #[inline]
-    fn holds(&self, shape: Shape, address: u32) -> bool {
+    fn holds(&self, shape: SiteShape, address: u32) -> bool {
         // A conditional tail call that was not taken is followed by more of the same frame, so `returned` is no proof.
         self.address == address && self.body == shape.body && !shape.entry
     }

@@ -1,7 +1,7 @@
 //! Reads arbitrary bytes as a trace.
 
 use super::block::{Block, HEADER_BYTES, Header};
-use super::{Item, Limit, Store, Trace};
+use super::{BlockStore, SizeLimit, StreamItem, Trace};
 use std::path::Path;
 
 pub fn fuzz(data: &[u8]) {
@@ -13,7 +13,7 @@ pub fn fuzz(data: &[u8]) {
 /// each a header and `len` bytes.
 pub fn packed(data: &[u8]) -> Vec<u8> {
     let (mut file, mut rest) = (Vec::new(), data);
-    let mut store = Store::new(&mut file, Limit::First(u64::MAX)).unwrap();
+    let mut store = BlockStore::new(&mut file, SizeLimit::First(u64::MAX)).unwrap();
     while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
         let Header {
             kind, origin, len, ..
@@ -37,7 +37,7 @@ fn read(file: &[u8]) {
     };
     let mut merged = trace.merged(trace.tasks());
     while let Some((_, item)) = merged.next() {
-        if let Item::Hit(hit) = item {
+        if let StreamItem::Hit(hit) = item {
             hit.probes().for_each(|(_, probe)| {
                 drop(crate::vars::join(&probe.variables, trace.types(), &hit))
             });

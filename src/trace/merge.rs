@@ -3,8 +3,8 @@
 //! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the child's `Begin`. A
 //! stream is opened when its task begins and dropped when it ends, so memory follows the number of live tasks.
 
-use super::reader::{Task, Trace};
-use super::stream::{Found, Item, Stream};
+use super::reader::{RecordedTask, Trace};
+use super::stream::{Found, Stream, StreamItem};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -20,7 +20,7 @@ struct Lane<'t> {
 
 pub struct Merged<'t> {
     trace: &'t Trace,
-    tasks: Vec<&'t Task>,
+    tasks: Vec<&'t RecordedTask>,
     lanes: Vec<Option<Box<Lane<'t>>>>,
     /// The time of each waiting lane's next item, and its index.
     waiting: BinaryHeap<Reverse<(u64, usize)>>,
@@ -29,8 +29,8 @@ pub struct Merged<'t> {
 }
 
 impl Trace {
-    pub fn merged<'t>(&'t self, tasks: impl IntoIterator<Item = &'t Task>) -> Merged<'t> {
-        let tasks: Vec<&Task> = tasks.into_iter().collect();
+    pub fn merged<'t>(&'t self, tasks: impl IntoIterator<Item = &'t RecordedTask>) -> Merged<'t> {
+        let tasks: Vec<&RecordedTask> = tasks.into_iter().collect();
         let starts = tasks
             .iter()
             .map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
@@ -48,7 +48,7 @@ impl Trace {
 
 impl<'t> Merged<'t> {
     /// The next item, and its stream, which knows its task and time.
-    pub fn next(&mut self) -> Option<(&Stream<'t>, Item<'_>)> {
+    pub fn next(&mut self) -> Option<(&Stream<'t>, StreamItem<'_>)> {
         let index = self.choose()?;
         self.current = Some(index);
         let lane = self.lanes[index].as_ref()?;

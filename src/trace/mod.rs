@@ -1,6 +1,6 @@
 //! Events, the process context, and the trace file.
 //!
-//! Writing goes `raw` hits, `Writer`, `Store`. Reading starts at `Trace::open`, and goes on with one task's `Stream`
+//! Writing goes `raw` hits, `TraceWriter`, `BlockStore`. Reading starts at `Trace::open`, and goes on with one task's `Stream`
 //! or with all of them `Merged`.
 
 mod block;
@@ -26,12 +26,17 @@ mod writer;
 
 pub use block::{Block, Trailer};
 pub use encode::RawHit;
-pub use frames::{Frames, Shape, Step};
+pub use frames::{FrameChange, Frames, SiteShape};
 pub use merge::Merged;
-pub use reader::{Error, Task, Trace};
+pub use reader::{Error, RecordedTask, Trace};
 pub use site::*;
-pub use store::{Limit, Store, StoreError};
-pub use stream::{Hit, Item, Stream};
+pub use store::{BlockStore, SizeLimit, StoreError};
+pub use stream::{Hit, Stream, StreamItem};
 #[cfg(test)]
 pub use synthetic::Synthetic;
-pub use writer::{BlockSink, Writer};
+pub use writer::{BlockSink, TraceWriter};
+
+pub use {
+    BlockStore as Store, FrameChange as Step, RecordedTask as Task, SiteShape as Shape,
+    SizeLimit as Limit, StreamItem as Item, TraceWriter as Writer,
+};

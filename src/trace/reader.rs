@@ -34,7 +34,7 @@ pub enum Error {
 }
 
 /// One thread of the run.
-pub struct Task {
+pub struct RecordedTask {
     pub id: TaskId,
     pub pid: i32,
     pub tid: i32,
@@ -56,7 +56,7 @@ pub struct Task {
     pub(super) forks: OnceLock<FxHashMap<TaskId, Stack>>,
 }
 
-impl Task {
+impl RecordedTask {
     /// Its name after its last exec.
     pub fn last_name(&self) -> &str {
         let renamed = self.facts.iter().rev().find_map(|fact| match &fact.note {
@@ -99,7 +99,7 @@ pub struct Trace {
     pub(super) briefs: Vec<Brief>,
     keys: Keys,
     types: Types,
-    tasks: Vec<Task>,
+    tasks: Vec<RecordedTask>,
     task_index: FxHashMap<TaskId, usize>,
     pub(super) images: Images,
 }
@@ -340,7 +340,7 @@ impl Trace {
         }];
         self.task_index.insert(id, self.tasks.len());
         let (facts, members, blocks, forks) = Default::default();
-        self.tasks.push(Task {
+        self.tasks.push(RecordedTask {
             id,
             pid,
             tid,
@@ -400,16 +400,16 @@ impl Trace {
     }
 
     /// In the order in which they began.
-    pub fn tasks(&self) -> &[Task] {
+    pub fn tasks(&self) -> &[RecordedTask] {
         &self.tasks
     }
 
-    pub fn task(&self, id: TaskId) -> Option<&Task> {
+    pub fn task(&self, id: TaskId) -> Option<&RecordedTask> {
         self.task_index.get(&id).map(|&index| &self.tasks[index])
     }
 
     /// All the tasks of a task's process, the first one first.
-    pub fn process_of(&self, task: &Task) -> impl Iterator<Item = &Task> + Clone {
+    pub fn process_of(&self, task: &RecordedTask) -> impl Iterator<Item = &RecordedTask> + Clone {
         self.tasks[self.task_index[&task.process]]
             .members
             .iter()

@@ -1,6 +1,6 @@
 //! What a trace says about its sites, and about the recording as a whole.
 
-use super::frames::Shape;
+use super::frames::SiteShape;
 use super::raw::SiteId;
 use crate::base::LinkAddr;
 use crate::vars::{Depth, Variable};
@@ -42,13 +42,13 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self) -> SiteShape {
         let returns = self.exit
             || self
                 .probes
                 .iter()
                 .any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
-        Shape {
+        SiteShape {
             body: self.body,
             entry: self.entry,
             watched: self.watched,
@@ -85,7 +85,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// `previous` is `Step::previous` of the hit.
+    /// `previous` is `FrameChange::previous` of the hit.
     #[inline]
     pub fn fires_after(&self, previous: Option<SiteId>) -> bool {
         previous.is_none_or(|previous| !self.quiet_after.contains(&previous))

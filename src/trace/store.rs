@@ -14,16 +14,16 @@ const BULK_BYTES: u64 = 16 << 20;
 const TRAILER_BYTES: u64 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
+pub enum SizeLimit {
     /// Keep the start of the run, in a file of this many bytes at most.
     First(u64),
     /// Keep its end. Events wait in memory until the recording is over.
     Last(u64),
 }
 
-impl Limit {
+impl SizeLimit {
     pub fn bytes(self) -> u64 {
-        let (Limit::First(bytes) | Limit::Last(bytes)) = self;
+        let (SizeLimit::First(bytes) | SizeLimit::Last(bytes)) = self;
         bytes
     }
 }
@@ -36,23 +36,23 @@ pub enum StoreError {
     Io(#[from] io::Error),
 }
 
-pub struct Store<W> {
+pub struct BlockStore<W> {
     out: W,
-    limit: Limit,
+    limit: SizeLimit,
     compressor: zstd::bulk::Compressor<'static>,
     written: u64,
-    /// Under `Limit::Last`, the newest blocks of events.
+    /// Under `SizeLimit::Last`, the newest blocks of events.
     held: VecDeque<Vec<u8>>,
     held_bytes: u64,
     /// All that has been packed, kept or not.
     packed_bytes: u64,
 }
 
-impl<W: Write> Store<W> {
-    pub fn new(mut out: W, limit: Limit) -> io::Result<Store<W>> {
+impl<W: Write> BlockStore<W> {
+    pub fn new(mut out: W, limit: SizeLimit) -> io::Result<BlockStore<W>> {
         out.write_all(&[&block::MAGIC[..], &block::VERSION.to_le_bytes()].concat())?;
         let compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
-        Ok(Store {
+        Ok(BlockStore {
             out,
             limit,
             compressor,
@@ -75,10 +75,10 @@ impl<W: Write> Store<W> {
         self.packed_bytes += packed.len() as u64;
         let room = self.limit.bytes().saturating_sub(TRAILER_BYTES);
         match self.limit {
-            Limit::First(_) if self.written + packed.len() as u64 > room => {
+            SizeLimit::First(_) if self.written + packed.len() as u64 > room => {
                 return Err(StoreError::Full);
             }
-            Limit::Last(_) if block.kind == block::EVENTS => {
+            SizeLimit::Last(_) if block.kind == block::EVENTS => {
                 self.held_bytes += packed.len() as u64;
                 self.held.push_back(packed);
             }

@@ -7,10 +7,10 @@
 //! still come out in order, with a `Note::Gap` wherever hits are missing between them.
 
 use super::decode::{Decoded, Other, SlotRef};
-use super::frames::{Frame, Frames, Shape, Step};
+use super::frames::{FrameChange, Frames, LiveFrame, SiteShape};
 use super::note::{Birth, Note};
 use super::raw::{SiteId, TaskId};
-use super::reader::{Task, Trace};
+use super::reader::{RecordedTask, Trace};
 use super::site::{Probe, Site};
 use crate::vars::Captured;
 use rustc_hash::FxHashMap;
@@ -28,7 +28,7 @@ const MAX_ENTRY_WORDS: usize = 64;
 /// What a stream needs of a site at each hit, kept apart from the rest to stay in the cache.
 #[derive(Clone, Copy)]
 pub(super) struct Brief {
-    shape: Shape,
+    shape: SiteShape,
     slots: u32,
     entry_slot: Option<u32>,
 }
@@ -73,7 +73,7 @@ struct Position {
 #[derive(Clone)]
 pub struct Stream<'t> {
     trace: &'t Trace,
-    task: &'t Task,
+    task: &'t RecordedTask,
     block: Arc<Decoded>,
     at: Position,
     /// The last gap that the file only implies.
@@ -91,7 +91,7 @@ impl Clone for Ahead {
     }
 }
 
-pub enum Item<'a> {
+pub enum StreamItem<'a> {
     Hit(Hit<'a>),
     Note(&'a Note),
 }
@@ -101,7 +101,7 @@ pub enum Item<'a> {
 pub struct Hit<'a> {
     pub id: SiteId,
     pub site: &'a Site,
-    pub step: Step,
+    pub step: FrameChange,
     slots: &'a [SlotRef],
     stream: &'a Stream<'a>,
 }
@@ -109,7 +109,7 @@ pub struct Hit<'a> {
 /// What `Stream::advance` came to, free of borrows.
 #[derive(Clone, Copy)]
 pub(super) enum Found {
-    Hit(SiteId, Step),
+    Hit(SiteId, FrameChange),
     Note(usize),
     Fact(usize),
     Gap,
@@ -117,11 +117,11 @@ pub(super) enum Found {
 
 impl Trace {
     /// A forked child's stream starts with its parent's frames. The first such stream of a parent reads that parent.
-    pub fn stream<'t>(&'t self, task: &'t Task) -> Stream<'t> {
+    pub fn stream<'t>(&'t self, task: &'t RecordedTask) -> Stream<'t> {
         let forked_from =
-            |child: &&Task| self.task(child.parent.filter(|_| child.birth == Birth::Fork)?);
+            |child: &&RecordedTask| self.task(child.parent.filter(|_| child.birth == Birth::Fork)?);
         let ancestors = std::iter::successors(forked_from(&task), forked_from);
-        let unread: Vec<&Task> = ancestors
+        let unread: Vec<&RecordedTask> = ancestors
             .take_while(|ancestor| ancestor.forks.get().is_none())
             .collect();
         for ancestor in unread.into_iter().rev() {
@@ -148,14 +148,14 @@ impl Trace {
 
 impl<'t> Stream<'t> {
     #[inline]
-    pub fn next(&mut self) -> Option<Item<'_>> {
+    pub fn next(&mut self) -> Option<StreamItem<'_>> {
         let found = self.advance()?;
         Some(self.item(found))
     }
 
     /// Takes the next item only if it is a hit of this block, outside any signal handler. `hit_at` gives the rest.
     #[inline(always)]
-    pub fn next_plain_hit(&mut self) -> Option<(SiteId, Step)> {
+    pub fn next_plain_hit(&mut self) -> Option<(SiteId, FrameChange)> {
         let (site, frame) = self
             .block
             .ops
@@ -191,7 +191,7 @@ impl<'t> Stream<'t> {
         }
     }
 
-    pub fn task(&self) -> &'t Task {
+    pub fn task(&self) -> &'t RecordedTask {
         self.task
     }
 
@@ -249,7 +249,7 @@ impl<'t> Stream<'t> {
 
     /// The latest item again, which must have been the hit with this site and step.
     #[inline]
-    pub fn hit_at(&self, id: SiteId, step: Step) -> Hit<'_> {
+    pub fn hit_at(&self, id: SiteId, step: FrameChange) -> Hit<'_> {
         let site = self.trace.site(id);
         let slots = &self.block.slots[self.at.slot - site.slots.len()..self.at.slot];
         Hit {
@@ -262,15 +262,15 @@ impl<'t> Stream<'t> {
     }
 
     #[inline]
-    pub(super) fn item(&self, found: Found) -> Item<'_> {
+    pub(super) fn item(&self, found: Found) -> StreamItem<'_> {
         match found {
-            Found::Hit(id, step) => Item::Hit(self.hit_at(id, step)),
+            Found::Hit(id, step) => StreamItem::Hit(self.hit_at(id, step)),
             Found::Note(index) => match &self.block.others[index] {
-                Other::Note(note) => Item::Note(note),
+                Other::Note(note) => StreamItem::Note(note),
                 _ => unreachable!("the record was a note when it was found"),
             },
-            Found::Fact(index) => Item::Note(&self.task.facts[index].note),
-            Found::Gap => Item::Note(
+            Found::Fact(index) => StreamItem::Note(&self.task.facts[index].note),
+            Found::Gap => StreamItem::Note(
                 self.gap
                     .as_ref()
                     .expect("a gap is stored before it is found"),
@@ -491,7 +491,7 @@ impl<'a> Hit<'a> {
     }
 
     /// Outermost first; the last is the frame of the hit.
-    pub fn stack(&self) -> &'a [Frame<EntrySlot>] {
+    pub fn stack(&self) -> &'a [LiveFrame<EntrySlot>] {
         self.stream.frames().stack()
     }
 

@@ -9,7 +9,7 @@ use std::path::Path;
 
 pub struct Synthetic {
     pub types: Types,
-    pub writer: Writer<Vec<Block>>,
+    pub writer: TraceWriter<Vec<Block>>,
     sites: Vec<Site>,
     tasks: u32,
     nanos: u64,
@@ -25,7 +25,7 @@ impl Synthetic {
 
     /// A small budget makes small blocks.
     pub fn with_budget(budget: u64) -> Synthetic {
-        let writer = Writer::new(Vec::new(), Recording::default(), budget);
+        let writer = TraceWriter::new(Vec::new(), Recording::default(), budget);
         let mut trace = Synthetic {
             types: Types::default(),
             writer,
@@ -133,10 +133,10 @@ impl Synthetic {
         );
     }
 
-    pub fn into_bytes(mut self, limit: Limit) -> Vec<u8> {
+    pub fn into_bytes(mut self, limit: SizeLimit) -> Vec<u8> {
         self.writer.flush();
         let mut bytes = Vec::new();
-        let mut store = Store::new(&mut bytes, limit).unwrap();
+        let mut store = BlockStore::new(&mut bytes, limit).unwrap();
         let cut = self
             .writer
             .sink
@@ -155,7 +155,7 @@ impl Synthetic {
 
     pub fn finish(self) -> Trace {
         Trace::read(
-            &self.into_bytes(Limit::First(u64::MAX))[..],
+            &self.into_bytes(SizeLimit::First(u64::MAX))[..],
             Path::new("synthetic"),
         )
         .unwrap()

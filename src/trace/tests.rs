@@ -28,12 +28,12 @@ fn story(trace: &Trace, task: TaskId) -> String {
     let (mut stream, mut words) = (trace.stream(trace.task(task).unwrap()), Vec::new());
     while let Some(item) = stream.next() {
         match item {
-            Item::Hit(hit) => words.extend(
+            StreamItem::Hit(hit) => words.extend(
                 hit.probes()
                     .map(|(_, probe)| format!("{}@{}", probe.line, hit.step.depth)),
             ),
-            Item::Note(Note::Gap { lost, .. }) => words.push(format!("gap:{lost}")),
-            Item::Note(_) => {}
+            StreamItem::Note(Note::Gap { lost, .. }) => words.push(format!("gap:{lost}")),
+            StreamItem::Note(_) => {}
         }
     }
     words.join(" ")
@@ -152,7 +152,7 @@ fn each_frame_keeps_its_own_entry_values() {
     let trace = trace.finish();
     let (mut stream, mut seen) = (trace.stream(&trace.tasks()[0]), Vec::new());
     while let Some(item) = stream.next() {
-        if let Item::Hit(hit) = item {
+        if let StreamItem::Hit(hit) = item {
             seen.push(hit.entry_slot().map(|words| words[1]));
         }
     }
@@ -191,7 +191,7 @@ fn tasks_merge_by_their_stamps() {
     let trace = trace.finish();
     let (mut merged, mut order) = (trace.merged(trace.tasks()), Vec::new());
     while let Some((stream, item)) = merged.next() {
-        if let (Item::Hit(hit), 5000..) = (item, stream.nanos()) {
+        if let (StreamItem::Hit(hit), 5000..) = (item, stream.nanos()) {
             order.push((stream.nanos(), hit.site.probes[0].line));
         }
     }
@@ -223,7 +223,7 @@ fn long_run() -> Synthetic {
 
 #[test]
 fn dropped_blocks_are_counted_and_their_facts_kept() {
-    let bytes = long_run().into_bytes(Limit::Last(4096));
+    let bytes = long_run().into_bytes(SizeLimit::Last(4096));
     let trace = read(&bytes);
     assert!(bytes.len() <= 4096 && trace.cut().is_none());
     assert_eq!(story(&trace, TaskId(1)), "gap:100");
@@ -237,7 +237,7 @@ fn dropped_blocks_are_counted_and_their_facts_kept() {
 
 #[test]
 fn a_file_cut_anywhere_gives_a_start_of_the_run_and_a_gap() {
-    let bytes = long_run().into_bytes(Limit::First(u64::MAX));
+    let bytes = long_run().into_bytes(SizeLimit::First(u64::MAX));
     let mut longest = 0;
     for len in (16..bytes.len() - 200).step_by(97) {
         let trace = read(&bytes[..len]);
@@ -291,7 +291,7 @@ proptest! {
             for (line, frame, slots) in &expected {
                 let (id, step) = loop {
                     let before = stream.clone();
-                    if let Item::Hit(hit) = stream.next().unwrap() {
+                    if let StreamItem::Hit(hit) = stream.next().unwrap() {
                         clones.push(before);
                         break (hit.id, hit.step);
                     }
@@ -306,7 +306,7 @@ proptest! {
             for (mut stream, (line, ..)) in clones.into_iter().zip(&expected).step_by(7) {
                 stream.unload();
                 stream.reload();
-                prop_assert!(matches!(stream.next(), Some(Item::Hit(hit)) if hit.site.probes[0].line == *line));
+                prop_assert!(matches!(stream.next(), Some(StreamItem::Hit(hit)) if hit.site.probes[0].line == *line));
             }
         }
     }

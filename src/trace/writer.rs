@@ -36,7 +36,7 @@ struct Lane {
     draft: Draft,
 }
 
-pub struct Writer<S> {
+pub struct TraceWriter<S> {
     pub sink: S,
     encoder: Encoder,
     lanes: FxHashMap<TaskId, Lane>,
@@ -47,10 +47,10 @@ pub struct Writer<S> {
     hits: u64,
 }
 
-impl<S: BlockSink> Writer<S> {
+impl<S: BlockSink> TraceWriter<S> {
     /// `budget` is the size that the file must keep to, of which a block should be a small part.
-    pub fn new(sink: S, recording: Recording, budget: u64) -> Writer<S> {
-        let mut writer = Writer {
+    pub fn new(sink: S, recording: Recording, budget: u64) -> TraceWriter<S> {
+        let mut writer = TraceWriter {
             sink,
             encoder: Encoder::new(),
             lanes: FxHashMap::default(),

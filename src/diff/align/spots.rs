@@ -5,7 +5,7 @@ use super::{BAD, GOOD};
 use crate::base::LinkAddr;
 use crate::base::base_name;
 use crate::base::escaped;
-use crate::diff::Location;
+use crate::diff::SourceLocation;
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, Trace};
 use rustc_hash::FxHashMap;
@@ -40,8 +40,8 @@ pub struct Spot<'t> {
 }
 
 impl Spot<'_> {
-    pub fn location(&self) -> Location {
-        Location {
+    pub fn location(&self) -> SourceLocation {
+        SourceLocation {
             module: escaped(&self.site.module),
             function: escaped(&self.probe.function),
             file: escaped(&self.probe.file),

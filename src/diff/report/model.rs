@@ -21,8 +21,8 @@ pub struct Report {
     /// One example for each place and rule, if `Options::show_noise` asked for them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub noise: Vec<SetAside>,
-    pub good: Run,
-    pub bad: Run,
+    pub good: RunSummary,
+    pub bad: RunSummary,
     /// What limits the comparison: gaps, a trace cut short, an approximate alignment.
     pub caveats: Vec<String>,
     /// What to try, when the traced code does not explain the difference.
@@ -42,8 +42,8 @@ impl Default for Report {
             context: Vec::new(),
             set_aside: BTreeMap::new(),
             noise: Vec::new(),
-            good: Run::default(),
-            bad: Run::default(),
+            good: RunSummary::default(),
+            bad: RunSummary::default(),
             caveats: Vec::new(),
             look_next: Vec::new(),
             is_unfinished: false,
@@ -63,7 +63,7 @@ impl Report {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Run {
+pub struct RunSummary {
     pub events: u64,
     /// `exit status 2`, `killed by SIGSEGV`; absent if the process was not seen to end.
     pub ending: Option<String>,
@@ -154,7 +154,7 @@ pub struct Link {
 
 /// A statement.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-pub struct Location {
+pub struct SourceLocation {
     pub module: String,
     pub function: String,
     pub file: String,
@@ -164,7 +164,7 @@ pub struct Location {
 
 /// Where a finding was first seen, in the numbers that `walk` gives to its rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
+pub struct RowPosition {
     pub pair: usize,
     pub row: u64,
 }
@@ -174,7 +174,7 @@ pub struct Finding {
     pub kind: FindingKind,
     /// Absent for an input that no traced statement asked for, and for a task that ran no traced code.
     #[serde(flatten)]
-    pub location: Option<Location>,
+    pub location: Option<SourceLocation>,
     /// The line in the bad run's build, where that is another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bad_line: Option<u32>,
@@ -195,7 +195,7 @@ pub struct Finding {
     pub roles: Vec<Role>,
     pub follows: Option<Link>,
     #[serde(skip)]
-    pub position: Position,
+    pub position: RowPosition,
 }
 
 /// The rule that set a difference aside.
@@ -240,7 +240,7 @@ impl Noise {
 pub struct SetAside {
     pub rule: Noise,
     #[serde(flatten)]
-    pub location: Option<Location>,
+    pub location: Option<SourceLocation>,
     pub variable: Option<String>,
     pub good: String,
     pub bad: String,

@@ -164,7 +164,7 @@ impl<W: Write> Page<'_, W> {
             title += &format!(" [{}]", finding.task);
         }
         self.line(heading, title)?;
-        if let Some(Location {
+        if let Some(SourceLocation {
             line,
             source: Some(source),
             ..
@@ -345,12 +345,12 @@ fn place(finding: &Finding) -> String {
 }
 
 fn statement(
-    Location {
+    SourceLocation {
         file,
         line,
         function,
         ..
-    }: &Location,
+    }: &SourceLocation,
     bad_line: Option<u32>,
 ) -> String {
     let moved = bad_line.map_or(String::new(), |line| {

@@ -2,7 +2,7 @@
 //!
 //! The steps around each finding are shown. Further ones are folded, and past a budget only counted.
 
-use crate::diff::{self, Compared, Finding, FindingKind, Options, Position, Row};
+use crate::diff::{self, AlignedRow, ComparedVariable, Finding, FindingKind, Options, RowPosition};
 use crate::trace::{Probe, Trace};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -22,7 +22,7 @@ pub struct Lane {
     pub steps: u64,
     pub stretches: Vec<Stretch>,
     /// The row of each finding in it, with the finding's index.
-    pub findings: Vec<(Position, usize)>,
+    pub findings: Vec<(RowPosition, usize)>,
 }
 
 /// Consecutive steps that are all shown, or all folded and of one `Presence`.
@@ -47,13 +47,13 @@ pub struct Step {
     /// On the good side and on the bad.
     pub probes: [Option<Probe>; 2],
     pub depth: usize,
-    pub variables: Vec<Compared>,
+    pub variables: Vec<ComparedVariable>,
     /// Indexes of findings.
     pub findings: Vec<usize>,
 }
 
 pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) -> Vec<Lane> {
-    let mut marked = BTreeMap::<Position, Vec<usize>>::new();
+    let mut marked = BTreeMap::<RowPosition, Vec<usize>>::new();
     for (index, finding) in findings
         .iter()
         .enumerate()
@@ -64,10 +64,10 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
     let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), BUDGETS);
     let mut unplaced = vec![true; findings.len()];
     let labels = diff::walk(good, bad, options, &mut |row| {
-        let Position { pair, row: number } = row.position;
+        let RowPosition { pair, row: number } = row.position;
         let is_marked = |from, to| {
             marked
-                .range(Position { pair, row: from }..=Position { pair, row: to })
+                .range(RowPosition { pair, row: from }..=RowPosition { pair, row: to })
                 .next()
                 .is_some()
         };
@@ -103,14 +103,14 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
 /// The findings to mark at a row. One about a branch or an input is seen at the row after its statement, but belongs
 /// on the statement.
 fn claimed(
-    row: &Row,
+    row: &AlignedRow,
     findings: &[Finding],
-    marked: &BTreeMap<Position, Vec<usize>>,
+    marked: &BTreeMap<RowPosition, Vec<usize>>,
     unplaced: &mut [bool],
 ) -> Vec<usize> {
     let at = |row_number| {
         marked
-            .get(&Position {
+            .get(&RowPosition {
                 row: row_number,
                 ..row.position
             })
@@ -130,7 +130,7 @@ fn claimed(
         .collect()
 }
 
-fn presence(row: &Row) -> Presence {
+fn presence(row: &AlignedRow) -> Presence {
     match (row.good, row.bad) {
         _ if row.unknown => Presence::Unknown,
         (Some(_), Some(_)) => Presence::Both,
@@ -140,7 +140,7 @@ fn presence(row: &Row) -> Presence {
 }
 
 impl Step {
-    fn new(row: &Row, findings: Vec<usize>) -> Step {
+    fn new(row: &AlignedRow, findings: Vec<usize>) -> Step {
         Step {
             presence: presence(row),
             probes: [row.good, row.bad].map(|step| step.map(|step| step.probe.clone())),

@@ -3,7 +3,7 @@
 use super::excerpt::{Lane, Presence, Step, Stretch};
 use crate::base::Bytes;
 use crate::base::base_name;
-use crate::diff::{Compared, Verdict};
+use crate::diff::{ComparedVariable, ValueVerdict};
 use crate::trace::{Probe, ProbeKind};
 use maud::{Markup, html};
 
@@ -105,11 +105,11 @@ fn place(probe: &Probe) -> Markup {
 }
 
 /// Those that differ come first, since the line is cut off until it is clicked.
-fn variables(variables: &[Compared], side: &str) -> Markup {
-    let mut ordered: Vec<&Compared> = variables.iter().collect();
+fn variables(variables: &[ComparedVariable], side: &str) -> Markup {
+    let mut ordered: Vec<&ComparedVariable> = variables.iter().collect();
     ordered.sort_by_key(|variable| {
         (
-            variable.verdict != Verdict::Differs,
+            variable.verdict != ValueVerdict::Differs,
             variable.good.as_deref() == Some("?"),
         )
     });
@@ -119,8 +119,8 @@ fn variables(variables: &[Compared], side: &str) -> Markup {
                 @let (own, other) = if side == "good" { (&variable.good, &variable.bad) } else { (&variable.bad, &variable.good) };
                 @if let Some(value) = own {
                     @match (variable.verdict, other) {
-                        (Verdict::Differs, Some(other)) => mark { (variable.name) "=" (around_difference(value, other)) },
-                        (Verdict::Noise(rule), _) => span.noise title=(format!("set aside: {}", rule.label())) { (variable.name) "=" (shortened(value)) },
+                        (ValueVerdict::Differs, Some(other)) => mark { (variable.name) "=" (around_difference(value, other)) },
+                        (ValueVerdict::Noise(rule), _) => span.noise title=(format!("set aside: {}", rule.label())) { (variable.name) "=" (shortened(value)) },
                         _ => span { (variable.name) "=" (shortened(value)) },
                     }
                     " "

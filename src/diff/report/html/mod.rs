@@ -18,7 +18,7 @@ const MAX_FINDINGS: usize = 100;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
 /// What a page shows.
-pub struct Page<'a> {
+pub struct HtmlPage<'a> {
     pub report: &'a Report,
     /// The good and the bad trace; text logs have none.
     pub traces: Option<[&'a Trace; 2]>,
@@ -34,7 +34,7 @@ pub struct WriteError {
     source: io::Error,
 }
 
-impl Page<'_> {
+impl HtmlPage<'_> {
     pub fn save(&self, path: &Path) -> Result<(), WriteError> {
         let written = crate::base::create_output(path)
             .and_then(|mut file| file.write_all(self.markup().0.as_bytes()));
@@ -210,3 +210,4 @@ fn remarks(report: &Report) -> Markup {
         }
     }
 }
+pub use HtmlPage as Page;
