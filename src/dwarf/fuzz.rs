@@ -43,7 +43,7 @@ pub fn fuzz(data: &[u8]) {
                 module.body_at(addr),
                 module.flow_at(addr),
                 module.symbol_at(addr),
-                module.inline_chain(addr),
+                super::inline_chain(&module, addr),
             ));
         }
     }

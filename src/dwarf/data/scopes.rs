@@ -277,37 +277,35 @@ pub fn result(place: &Place) -> Option<(TypeDie, Location)> {
     ))
 }
 
-impl Module {
-    /// The registers whose values at the function's entry its variables ask for, those of inlined code included.
-    pub fn entry_values(&self, entry: LinkAddr) -> Vec<Reg> {
-        let routine = self
-            .debug()
-            .ok()
-            .and_then(|debug| debug.routine_at(self, entry));
-        let mut scopes: Vec<Die> = routine
-            .and_then(|(_, routine)| routine.instances.first()?.die)
-            .into_iter()
-            .collect();
-        let mut registers = Vec::new();
-        while let Some(scope) = scopes.pop() {
-            for child in members(scope) {
-                match child.tag() {
-                    gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => {
-                        scopes.push(child)
-                    }
-                    gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
-                        let expressions =
-                            Locations::in_attribute(child, gimli::DW_AT_location).expressions();
-                        registers.extend(
-                            expressions
-                                .into_iter()
-                                .flat_map(|(die, ops)| entry_registers(die, ops)),
-                        );
-                    }
-                    _ => {}
+/// The registers whose values at the function's entry its variables ask for, those of inlined code included.
+pub fn entry_values(module: &Module, entry: LinkAddr) -> Vec<Reg> {
+    let routine = module
+        .debug()
+        .ok()
+        .and_then(|debug| debug.routine_at(module, entry));
+    let mut scopes: Vec<Die> = routine
+        .and_then(|(_, routine)| routine.instances.first()?.die)
+        .into_iter()
+        .collect();
+    let mut registers = Vec::new();
+    while let Some(scope) = scopes.pop() {
+        for child in members(scope) {
+            match child.tag() {
+                gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => {
+                    scopes.push(child)
                 }
+                gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
+                    let expressions =
+                        Locations::in_attribute(child, gimli::DW_AT_location).expressions();
+                    registers.extend(
+                        expressions
+                            .into_iter()
+                            .flat_map(|(die, ops)| entry_registers(die, ops)),
+                    );
+                }
+                _ => {}
             }
         }
-        registers
     }
+    registers
 }

@@ -86,7 +86,9 @@ fn source(call: &Call, write: fn(&str, u32) -> String) -> Outcome {
 
 fn line_at(space: &Space, addr: u64) -> Option<(String, u32)> {
     let (module, addr) = space.locate(addr)?;
-    let innermost = module.inline_chain(addr).into_iter().next()?;
+    let innermost = crate::dwarf::inline_chain(module, addr)
+        .into_iter()
+        .next()?;
     Some((innermost.file?, innermost.line))
 }
 

@@ -207,7 +207,6 @@ impl Builder {
             to,
             from: Address::at(base).plus(offset)?,
             size,
-            fault: None,
         });
         Some(())
     }
@@ -333,14 +332,9 @@ impl Builder {
     }
 
     fn loaded(&mut self, free: u8, from: Address, size: u8) -> Option<Operand> {
-        [1, 2, 4, 8].contains(&size).then(|| {
-            self.result(free, |to| Op::Load {
-                to,
-                from,
-                size,
-                fault: None,
-            })
-        })?
+        [1, 2, 4, 8]
+            .contains(&size)
+            .then(|| self.result(free, |to| Op::Load { to, from, size }))?
     }
 
     fn widened(&mut self, term: &Term, class: Class, object: Spot) -> Option<Operand> {

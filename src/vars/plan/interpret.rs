@@ -149,20 +149,12 @@ impl Run<'_> {
             } => {
                 self.temps[usize::from(to.0)] = op.apply(self.value(left), self.value(right));
             }
-            Op::Load {
-                to,
-                from,
-                size,
-                fault,
-            } => {
+            Op::Load { to, from, size } => {
                 let mut bytes = [0; 8];
                 let read = self
                     .machine
                     .read(self.address(from), &mut bytes[..usize::from(size)]);
                 self.temps[usize::from(to.0)] = read.map_or(0, |()| u64::from_le_bytes(bytes));
-                return fault
-                    .filter(|_| read.is_none())
-                    .map(|label| label.0 as usize);
             }
             Op::ThreadPointer { to } => {
                 self.temps[usize::from(to.0)] = self.machine.thread_pointer()

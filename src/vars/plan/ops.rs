@@ -27,7 +27,7 @@ pub struct Plan {
 /// The program for one variable or expression.
 ///
 /// Every path through it emits at least one chunk, and the first op that emits is unconditional: no jump passes it,
-/// and it is in no loop. Its chunk opens the slot. So what must be loaded before it uses `Load` without a `fault`.
+/// and it is in no loop. Its chunk opens the slot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Slot {
     /// Equal for the same variable at different sites, so that a trace can store only its changes.
@@ -99,12 +99,11 @@ pub enum Op {
         left: Operand,
         right: Operand,
     },
-    /// Reads 1, 2, 4 or 8 bytes, zero-extended. A fault sets `to` to 0 and goes to `fault`, or on to the next op.
+    /// Reads 1, 2, 4 or 8 bytes, zero-extended. A fault sets `to` to 0.
     Load {
         to: Temp,
         from: Address,
         size: u8,
-        fault: Option<Label>,
     },
     /// The base of the thread's local storage.
     ThreadPointer {

@@ -374,7 +374,7 @@ impl Planner {
         entry: crate::base::LinkAddr,
         plan: &mut Plan,
     ) -> Option<usize> {
-        let wanted = module.entry_values(entry);
+        let wanted = dwarf::entry_values(module, entry);
         let last = ENTRY_REGISTERS
             .iter()
             .rposition(|&reg| wanted.contains(&Reg(reg)))?;

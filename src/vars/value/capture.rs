@@ -62,6 +62,36 @@ impl Header {
     }
 }
 
+/// One chunk of a capture.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    /// The index of its header among the words that were walked. Its data starts one further on.
+    pub index: usize,
+    pub header: Header,
+    pub data: &'a [u64],
+}
+
+/// The chunks in `words`, which may be a slot or a whole capture.
+///
+/// The words come from a trace or from a buffer that the target can overwrite, so a header may
+/// claim more data than there is. The walk ends before such a chunk.
+#[inline]
+pub fn chunks(words: &[u64]) -> impl Iterator<Item = Chunk<'_>> + Clone {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let index = next;
+        let header = Header(*words.get(index)?);
+        let end = index + 1 + header.data_words();
+        let data = words.get(index + 1..end)?;
+        next = end;
+        Some(Chunk {
+            index,
+            header,
+            data,
+        })
+    })
+}
+
 /// The hash of a digest: from 0, one step for each word of the data, the last padded with zeros.
 pub fn digest(bytes: &[u8]) -> u64 {
     words_of(bytes).fold(0, |hash, word| {

@@ -4,7 +4,7 @@
 //! deals in addresses alone. Slots come from traces and from buffers that the target can overwrite: nothing in them
 //! is trusted.
 
-use super::capture::{ChunkKind, DIGEST_INCOMPLETE, Header};
+use super::capture::{Chunk, ChunkKind, DIGEST_INCOMPLETE, chunks};
 use super::tree::{Absence, Rest};
 use super::variable::Captured;
 use crate::dwarf::{Leaf, Part, Term};
@@ -20,12 +20,6 @@ pub const ENTRY_REGISTERS: [u16; 14] = [5, 4, 1, 2, 8, 9, 17, 18, 19, 20, 21, 22
 const MAX_LOCAL_BITS: u64 = 8 << 12;
 /// The end of what a chunk's header can address.
 const ADDRESS_END: u64 = 1 << 48;
-
-#[derive(Clone, Copy)]
-struct Chunk<'a> {
-    header: Header,
-    data: &'a [u64],
-}
 
 impl Chunk<'_> {
     fn is(self, kind: ChunkKind, addr: u64) -> bool {
@@ -50,18 +44,6 @@ impl Chunk<'_> {
             _ => Err(Absence::NotCaptured),
         }
     }
-}
-
-fn chunks(mut words: &[u64]) -> impl Iterator<Item = Chunk<'_>> + Clone {
-    std::iter::from_fn(move || {
-        let (&header, rest) = words.split_first()?;
-        let (data, rest) = rest.split_at_checked(Header(header).data_words())?;
-        words = rest;
-        Some(Chunk {
-            header: Header(header),
-            data,
-        })
-    })
 }
 
 pub struct Snapshot<'a> {

@@ -112,9 +112,9 @@ impl Variable {
         self.recipe.source == Source::OptimisedOut
     }
 
-    /// The slots of the site's plan on which its value depends.
-    pub fn slots(&self) -> Vec<usize> {
-        self.recipe.slot.into_iter().collect()
+    /// The slot of the site's plan that holds its value. Constants and absent variables have none.
+    pub fn slot(&self) -> Option<usize> {
+        self.recipe.slot
     }
 }
 

@@ -283,12 +283,7 @@ impl Lowering<'_> {
                     ..BLANK
                 });
             }
-            Op::Load {
-                to,
-                from,
-                size,
-                fault,
-            } => {
+            Op::Load { to, from, size } => {
                 let (a, b, target) = (address(from), constant(size.into()), self.out.len() + 1);
                 self.branch(
                     Instruction {
@@ -299,7 +294,7 @@ impl Lowering<'_> {
                         target,
                         extra: 0,
                     },
-                    fault,
+                    None,
                 );
             }
             Op::ThreadPointer { to } => self.out.push(Instruction {

@@ -83,18 +83,11 @@ fn op() -> impl Strategy<Value = Op> {
                 right
             }
         ),
-        (
-            temp(),
-            from.clone(),
-            select(vec![1u8, 2, 4, 8]),
-            proptest::option::of(ahead())
-        )
-            .prop_map(|(to, from, size, fault)| Op::Load {
-                to,
-                from,
-                size,
-                fault
-            }),
+        (temp(), from.clone(), select(vec![1u8, 2, 4, 8])).prop_map(|(to, from, size)| Op::Load {
+            to,
+            from,
+            size
+        }),
         ahead().prop_map(|to| Op::Jump { to }),
         (select(&COMPARISONS[..]), operand(), operand(), ahead()).prop_map(
             |(when, left, right, to)| Op::JumpIf {
@@ -131,12 +124,7 @@ fn slot(body: Vec<Op>) -> Slot {
         Op::Repeat { times: 2 },
     ]);
     for mut op in body {
-        if let Op::Jump { to }
-        | Op::JumpIf { to, .. }
-        | Op::Load {
-            fault: Some(to), ..
-        } = &mut op
-        {
+        if let Op::Jump { to } | Op::JumpIf { to, .. } = &mut op {
             to.0 += ops.len() as u32;
         }
         ops.push(op);

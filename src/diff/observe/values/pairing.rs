@@ -101,8 +101,7 @@ impl<'t> Pairings<'t> {
             ) as usize;
             self.users.resize(self.ids.len(), Vec::new());
             self.users[id].push(self.all.len() as u32);
-            let slots =
-                variables.map(|variable| variable.slots().first().copied().unwrap_or(NO_SLOT));
+            let slots = variables.map(|variable| variable.slot().unwrap_or(NO_SLOT));
             let is_constant = slots.contains(&NO_SLOT);
             let is_absent = variables.iter().any(|variable| variable.is_optimised_out());
             if !is_absent && (is_rebuilt || !is_constant) {

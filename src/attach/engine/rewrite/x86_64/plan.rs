@@ -69,11 +69,7 @@ fn header(asm: &mut Asm, lag: i32, bits: u32) -> Emitted {
 
 fn jump_target(op: &Op) -> Option<usize> {
     match *op {
-        Op::Jump { to }
-        | Op::JumpIf { to, .. }
-        | Op::Load {
-            fault: Some(to), ..
-        } => Some(to.0 as usize),
+        Op::Jump { to } | Op::JumpIf { to, .. } => Some(to.0 as usize),
         _ => None,
     }
 }
@@ -136,7 +132,7 @@ impl Compiler<'_> {
                 left,
                 right,
             } => self.compute(to, op, left, right)?,
-            Op::Load { to, from, size, .. } => self.load(to, from, size, target)?,
+            Op::Load { to, from, size } => self.load(to, from, size)?,
             Op::ThreadPointer { to } => self.thread_pointer(to)?,
             Op::Jump { .. } => self.asm.jump(target.ok_or(Unmovable::Instruction)?),
             Op::JumpIf {
@@ -256,11 +252,11 @@ impl Compiler<'_> {
         Ok(())
     }
 
-    fn load(&mut self, to: Temp, from: Address, size: u8, on_fault: Option<Label>) -> Emitted {
+    fn load(&mut self, to: Temp, from: Address, size: u8) -> Emitted {
         let next = self.asm.label();
         let failed = self.later(move |asm| {
             emit!(asm; mov(temporary(to), 0));
-            asm.jump(on_fault.unwrap_or(next));
+            asm.jump(next);
             Ok(())
         });
         self.address(from)?;
