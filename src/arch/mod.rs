@@ -1,13 +1,30 @@
 //! Everything that depends on the processor. The rest of the program sees it only through this module.
+//!
+//! `flow/` analyses control flow for any processor. All else comes from the folder of the processor
+//! that we are built for, here called `native`. A new processor is a new folder with the same files:
+//!
+//! | File | What it provides |
+//! |---|---|
+//! | `machine.rs` | the processor's name, its ELF machine number, and the size of a page |
+//! | `regs.rs` | `Reg`: the registers by their DWARF numbers, their roles and their names |
+//! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
+//! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
+//!
+//! The rewrite engine's code generator is the one other part that is written for each processor. It
+//! is in `attach/engine/rewrite/`, since it needs plans and the trace's records.
 
 mod flow;
+
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
+#[cfg(target_arch = "x86_64")]
+use x86_64 as native;
 
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("stepdiff supports only x86-64; ARCHITECTURE.md says how to add a processor");
 
-pub use flow::graph::{Effect, Graph, Handler, Image, Instruction, sweep};
-pub use flow::loops::Position;
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::*;
+pub use flow::graph::{Graph, Handler};
+pub use flow::instruction::{Effect, Image, Instruction};
+pub use flow::loops::LoopPosition;
+pub use flow::loops::LoopPosition as Position;
+pub use native::*;

@@ -1,23 +1,25 @@
 //! The control-flow graph of one function, with single instructions as its nodes.
 //!
-//! Each part of the function is decoded in one sweep from its start, which is exact for compiled code. Falling through
-//! to the next instruction is implied; only jumps, and exceptions on their way to a landing pad, are stored as edges.
-//! Where the truth is not known the graph errs towards too many edges: a call is taken to return, and an indirect
-//! jump to reach every target that `tables` can find for it.
+//! Each part of the function is decoded in one sweep from its start, which is exact for compiled
+//! code. Falling through to the next instruction is implied; only jumps, and exceptions on their way
+//! to a landing pad, are stored as edges. Where the truth is not known the graph errs towards too
+//! many edges: a call is taken to return, and an indirect jump to reach every target that
+//! `jump_tables` can find for it.
 
+use super::instruction::{Effect, Image, Instruction};
+use super::jump_tables::TableSearch;
+use crate::arch::native::decode::sweep;
 use crate::base::LinkAddr;
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use rustc_hash::FxHashSet;
 use std::{ops::Range, sync::OnceLock};
 
-/// In a function with more edges, an indirect jump to a lower address is taken to close a loop.
+/// In a function with more edges, an indirect jump to a lower address is taken to close a loop. An
+/// interpreter has hundreds of these, and a search for each would cover the whole function.
 const SEARCHED_EDGES: usize = 2000;
 
-/// The bytes of a module, by address.
-pub trait Image {
-    /// All that the file holds from `addr` to the end of its segment; empty if nothing.
-    fn bytes_from(&self, addr: LinkAddr) -> &[u8];
-}
+/// CPython's interpreter loop needs about 100,000. Past this, the targets of further indirect jumps
+/// count as reached from unknown places.
+const MAX_COMPUTED_EDGES: usize = 1 << 21;
 
 /// An exception raised in `covers` arrives at `pad`.
 #[derive(Clone, Debug)]
@@ -26,82 +28,7 @@ pub struct Handler {
     pub pad: LinkAddr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
-    Next,
-    /// A no-op, which may be padding that never runs.
-    Nothing,
-    Call(Option<LinkAddr>),
-    Jump(LinkAddr),
-    /// A conditional jump.
-    Branch(LinkAddr),
-    /// An indirect jump. `dispatch` is set if it picks a place in this function, as a `switch` does.
-    Computed {
-        dispatch: bool,
-    },
-    Return,
-    /// It traps, or is no instruction.
-    Stop,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Instruction {
-    pub addr: LinkAddr,
-    pub effect: Effect,
-    len: u8,
-    /// The instruction before it falls through to it.
-    pub follows: bool,
-    pub is_target: bool,
-}
-
-impl Instruction {
-    pub fn end(&self) -> LinkAddr {
-        LinkAddr(self.addr.0.wrapping_add(self.len.into()))
-    }
-}
-
-/// Decodes `range` from its start, as far as the image has it.
-pub fn decode<'i>(image: &'i dyn Image, range: &Range<LinkAddr>) -> Decoder<'i> {
-    let bytes = image.bytes_from(range.start);
-    let len = bytes
-        .len()
-        .min(range.end.0.saturating_sub(range.start.0) as usize);
-    Decoder::with_ip(64, &bytes[..len], range.start.0, DecoderOptions::NONE)
-}
-
-/// The instructions of `range`, without building a graph.
-pub fn sweep<'i>(
-    image: &'i dyn Image,
-    range: &Range<LinkAddr>,
-) -> impl Iterator<Item = Instruction> + use<'i> {
-    decode(image, range).into_iter().map(|decoded| Instruction {
-        addr: LinkAddr(decoded.ip()),
-        effect: effect(&decoded),
-        len: decoded.len() as u8,
-        follows: false,
-        is_target: false,
-    })
-}
-
-fn effect(decoded: &iced_x86::Instruction) -> Effect {
-    let target = || LinkAddr(decoded.near_branch_target());
-    match decoded.flow_control() {
-        FlowControl::Next if decoded.mnemonic() == Mnemonic::Nop => Effect::Nothing,
-        FlowControl::Next if decoded.mnemonic() == Mnemonic::Hlt => Effect::Stop,
-        FlowControl::Call if decoded.is_call_near() => Effect::Call(Some(target())),
-        FlowControl::IndirectCall => Effect::Call(None),
-        FlowControl::UnconditionalBranch => Effect::Jump(target()),
-        FlowControl::ConditionalBranch => Effect::Branch(target()),
-        FlowControl::XbeginXabortXend if decoded.mnemonic() == Mnemonic::Xbegin => {
-            Effect::Branch(target())
-        }
-        FlowControl::IndirectBranch => Effect::Computed { dispatch: false },
-        FlowControl::Return => Effect::Return,
-        FlowControl::Exception => Effect::Stop,
-        _ => Effect::Next,
-    }
-}
-
+/// A jump between two instructions. Edges sort by their targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Edge {
     pub to: usize,
@@ -115,11 +42,12 @@ pub struct Graph {
     /// Sorted.
     pub edges: Vec<Edge>,
     pub entry: Option<usize>,
-    /// For each edge, what `is_backward` found: a search, which an interpreter's loop would repeat for every line.
+    /// For each edge, what `is_backward` found. That is a search, which would otherwise be repeated
+    /// for every line of an interpreter's loop.
     backward: Vec<OnceLock<bool>>,
 }
 
-/// The marked instructions that can be the last one passed before control comes to some instruction.
+/// The marked instructions that can be the last one passed before control comes to an instruction.
 #[derive(Debug, Default)]
 pub struct Arrivals {
     /// Those from which there is a way with no backward jump.
@@ -150,11 +78,13 @@ impl Graph {
         };
         graph.entry = graph.index_of(entry);
         graph.link_jumps();
-        handlers
-            .iter()
-            .for_each(|handler| graph.link_handler(handler));
+        for handler in handlers {
+            graph.link_handler(handler);
+        }
         graph.link_neighbours();
-        if graph.link_computed_jumps(image) {
+        if graph.has_computed_jumps() {
+            graph.link_computed_jumps(image);
+            // No-ops that looked like padding may have turned out to be targets.
             graph.link_neighbours();
         }
         graph.edges.sort_unstable();
@@ -191,34 +121,33 @@ impl Graph {
     pub fn arrivals(&self, at: usize, is_marked: impl Fn(usize) -> bool) -> Arrivals {
         let mut arrivals = Arrivals::default();
         let mut seen = FxHashSet::default();
-        let mut pending = Vec::new();
-        let mut next = Some((at, false));
-        while let Some((index, backward)) = next {
-            let Instruction {
-                follows, is_target, ..
-            } = self.instructions[index];
-            let mut step =
-                |from: usize, backward: bool| match (from == at || is_marked(from), backward) {
-                    (true, false) => arrivals.forwards.push(from),
-                    (true, true) => arrivals.backwards.push(from),
-                    (false, _) => pending.push((from, backward)),
-                };
-            if !is_target || seen.insert((index, backward)) {
-                if follows {
-                    step(index - 1, backward);
+        // Each instruction to go back from, and whether the way from it has a backward jump.
+        let mut pending = vec![(at, false)];
+        while let Some((index, backward)) = pending.pop() {
+            let instruction = &self.instructions[index];
+            let mut go_back = |from: usize, backward: bool| {
+                if from != at && !is_marked(from) {
+                    pending.push((from, backward));
+                } else if backward {
+                    arrivals.backwards.push(from);
+                } else {
+                    arrivals.forwards.push(from);
                 }
-                if is_target {
-                    for (&Edge { from, .. }, known) in self.edges_to(index) {
-                        step(
-                            from,
-                            backward || *known.get_or_init(|| self.is_backward(from, index)),
-                        );
+            };
+            // Only a jump's target can be met twice.
+            if !instruction.is_target || seen.insert((index, backward)) {
+                if instruction.follows {
+                    go_back(index - 1, backward);
+                }
+                if instruction.is_target {
+                    for (edge, cached) in self.edges_to(index) {
+                        let search = || self.is_backward(edge.from, index);
+                        go_back(edge.from, backward || *cached.get_or_init(search));
                     }
                 }
             }
             arrivals.from_entry |= self.entry == Some(index);
             arrivals.from_unknown |= self.is_orphan(index);
-            next = pending.pop();
         }
         for list in [&mut arrivals.forwards, &mut arrivals.backwards] {
             list.sort_unstable();
@@ -230,18 +159,19 @@ impl Graph {
         arrivals
     }
 
-    /// Whether a jump leads back to the top of a loop. Compilers also jump backwards out of blocks that they have moved
-    /// out of line, and that is no new turn. Every cycle has exactly one jump to its lowest instruction.
+    /// Whether a jump leads back to the top of a loop. Compilers also jump backwards out of blocks
+    /// that they have moved out of line, and that starts no new iteration. Every cycle has exactly
+    /// one jump to its lowest instruction.
     fn is_backward(&self, from: usize, to: usize) -> bool {
         let (source, target) = (&self.instructions[from], &self.instructions[to]);
         if to > from || self.part_of(source.addr) != self.part_of(target.addr) {
             return false;
         }
-        // An interpreter has hundreds of these, and a search for each would cover the whole function.
         if matches!(source.effect, Effect::Computed { .. }) && self.edges.len() > SEARCHED_EDGES {
             return true;
         }
-        let (mut pending, mut seen) = (vec![from], FxHashSet::default());
+        let mut pending = vec![from];
+        let mut seen = FxHashSet::default();
         while let Some(index) = pending.pop() {
             if index == to {
                 return true;
@@ -253,28 +183,39 @@ impl Graph {
         false
     }
 
+    /// The instructions that jump or fall through to this one.
     pub fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
-        let Instruction {
-            follows, is_target, ..
-        } = self.instructions[index];
-        is_target
-            .then(|| self.jumps_to(index))
-            .into_iter()
-            .flatten()
-            .chain(follows.then(|| index - 1))
+        let instruction = &self.instructions[index];
+        // Most instructions are no jump's target, and need no search among the edges.
+        let jumps = if instruction.is_target {
+            Some(self.jumps_to(index))
+        } else {
+            None
+        };
+        let neighbour = if instruction.follows {
+            Some(index - 1)
+        } else {
+            None
+        };
+        jumps.into_iter().flatten().chain(neighbour)
     }
 
     fn part_of(&self, addr: LinkAddr) -> Option<usize> {
         let index = self.parts.partition_point(|part| part.end <= addr);
-        self.parts.get(index)?.contains(&addr).then_some(index)
+        if self.parts.get(index)?.contains(&addr) {
+            Some(index)
+        } else {
+            None
+        }
     }
 
+    /// Whether no way to the instruction is known.
     pub fn is_orphan(&self, index: usize) -> bool {
         let instruction = &self.instructions[index];
         !instruction.follows && !instruction.is_target && self.entry != Some(index)
     }
 
-    pub fn link(&mut self, from: usize, to: usize) {
+    fn link(&mut self, from: usize, to: usize) {
         self.edges.push(Edge { to, from });
         self.instructions[to].is_target = true;
     }
@@ -285,6 +226,32 @@ impl Graph {
                 && let Some(to) = self.index_of(target)
             {
                 self.link(from, to);
+            }
+        }
+    }
+
+    fn has_computed_jumps(&self) -> bool {
+        self.instructions
+            .iter()
+            .any(|instruction| matches!(instruction.effect, Effect::Computed { .. }))
+    }
+
+    fn link_computed_jumps(&mut self, image: &dyn Image) {
+        let search = TableSearch {
+            image,
+            parts: &self.parts,
+            instructions: &self.instructions,
+            entry: self.entry,
+        };
+        let orphans = (0..self.instructions.len()).filter(|&index| self.is_orphan(index));
+        for jump in search.resolve(orphans) {
+            self.instructions[jump.from].effect = Effect::Computed {
+                dispatch: jump.dispatch,
+            };
+            if self.edges.len() < MAX_COMPUTED_EDGES {
+                for &to in jump.targets.iter() {
+                    self.link(jump.from, to);
+                }
             }
         }
     }
@@ -304,6 +271,7 @@ impl Graph {
         }
     }
 
+    /// Works out which instructions are fallen through to.
     fn link_neighbours(&mut self) {
         for index in 1..self.instructions.len() {
             let before = self.instructions[index - 1];
@@ -358,5 +326,29 @@ pub mod tests {
             (test.forwards, test.backwards, test.from_entry),
             (vec![0, 3], vec![], false)
         );
+    }
+
+    #[test]
+    fn a_switch_is_told_from_a_tail_call_through_a_pointer() {
+        let code = [
+            &[0x48, 0x8d, 0x15, 13, 0, 0, 0][..], // lea rdx,[table]
+            &[0x48, 0x63, 0x04, 0xba],            // movsxd rax,[rdx+rdi*4]
+            &[0x48, 0x01, 0xd0],                  // add rax,rdx
+            &[0xff, 0xe0],                        // jmp rax
+            &[0xff, 0xc7],                        // first: inc edi
+            &[0xff, 0xe6],                        // second: jmp rsi
+            &(-4i32).to_le_bytes(),
+            &(-2i32).to_le_bytes(),
+        ];
+        let graph = graph(&code.concat(), 20);
+        assert_eq!(
+            graph.instructions[3].effect,
+            Effect::Computed { dispatch: true }
+        );
+        assert_eq!(
+            graph.instructions[5].effect,
+            Effect::Computed { dispatch: false }
+        );
+        assert_eq!(graph.jumps_to(5).collect::<Vec<_>>(), [3]);
     }
 }

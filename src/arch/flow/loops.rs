@@ -1,13 +1,15 @@
 //! The loops of a function, and an order of its instructions in which only loops lead backwards.
 //!
-//! One depth-first search gives reverse postorder, and an edge to an ancestor in that search makes the ancestor a loop's
-//! head. Heads are then taken innermost first, and each claims what reaches its back edges from within its own subtree.
-//! A loop with several entries so gets the entry that the search met first as its head.
+//! One depth-first search gives reverse postorder, and an edge to an ancestor in that search makes
+//! the ancestor a loop's head. Heads are then taken innermost first, and each claims what reaches its
+//! back edges from within its own subtree. A loop with several entries therefore has as its head the
+//! entry that the search met first.
 
 use super::graph::Graph;
 
+/// Where an instruction stands among the loops of its function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Position {
+pub struct LoopPosition {
     /// In reverse postorder.
     pub order: u32,
     pub is_head: bool,
@@ -15,23 +17,25 @@ pub struct Position {
     pub within: Option<u32>,
 }
 
-struct Search {
+struct DepthFirstSearch {
     preorder: Vec<usize>,
-    /// For each instruction, the part of `preorder` that its subtree takes up; empty until it is reached.
+    /// For each instruction, the part of `preorder` that its subtree takes up. It is empty until the
+    /// instruction is reached.
     subtrees: Vec<std::ops::Range<usize>>,
+    /// For each instruction, its place in reverse postorder.
     order: Vec<u32>,
 }
 
 impl Graph {
-    /// One for each instruction.
-    pub fn positions(&self) -> Vec<Position> {
+    /// The position of each instruction, by its index.
+    pub fn positions(&self) -> Vec<LoopPosition> {
         let search = self.search();
         let mut positions: Vec<_> = search
             .order
             .iter()
-            .map(|&order| Position {
+            .map(|&order| LoopPosition {
                 order,
-                ..Position::default()
+                ..LoopPosition::default()
             })
             .collect();
         // Union-find: the head of the outermost loop found so far around each instruction.
@@ -53,17 +57,17 @@ impl Graph {
         positions
     }
 
-    fn search(&self) -> Search {
+    fn search(&self) -> DepthFirstSearch {
         let count = self.instructions.len();
         let mut successors: Vec<(usize, usize)> =
             self.edges.iter().map(|edge| (edge.from, edge.to)).collect();
-        successors.extend(
-            (1..count)
-                .filter(|&index| self.instructions[index].follows)
-                .map(|index| (index - 1, index)),
-        );
+        for index in 1..count {
+            if self.instructions[index].follows {
+                successors.push((index - 1, index));
+            }
+        }
         successors.sort();
-        let mut search = Search {
+        let mut search = DepthFirstSearch {
             preorder: Vec::new(),
             subtrees: vec![0..0; count],
             order: vec![0; count],
@@ -80,13 +84,15 @@ impl Graph {
                     search.subtrees[index] = search.preorder.len()..usize::MAX;
                     search.preorder.push(index);
                     stack.push((index, true));
-                    // The highest successor is searched first, so that reverse postorder follows the addresses.
-                    let own = &successors[successors.partition_point(|&(from, _)| from < index)..];
-                    stack.extend(
-                        own.iter()
-                            .take_while(|&&(from, _)| from == index)
-                            .map(|&(_, to)| (to, false)),
-                    );
+                    // The highest successor is searched first, so that reverse postorder follows
+                    // the addresses.
+                    let first = successors.partition_point(|&(from, _)| from < index);
+                    for &(from, to) in &successors[first..] {
+                        if from != index {
+                            break;
+                        }
+                        stack.push((to, false));
+                    }
                 }
             }
             for index in postorder.into_iter().rev() {
@@ -98,6 +104,7 @@ impl Graph {
     }
 }
 
+/// The representative of an instruction's set, halving the path to it on the way.
 fn find(merged: &mut [usize], mut index: usize) -> usize {
     while merged[index] != index {
         merged[index] = merged[merged[index]];

@@ -1,4 +1,6 @@
 //! Control flow within one function, for any processor.
 
 pub mod graph;
+pub mod instruction;
+pub mod jump_tables;
 pub mod loops;

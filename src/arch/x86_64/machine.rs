@@ -1,0 +1,16 @@
+//! Plain facts about x86-64 under Linux.
+
+/// As `uname -m` prints it. Traces and scripts name the architecture by this.
+pub const NAME: &str = "x86_64";
+
+/// As messages spell it.
+pub const DISPLAY_NAME: &str = "x86-64";
+
+/// `e_machine` in the header of an ELF file for this processor.
+pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+
+/// The size of the smallest page, which is the unit of mapping and of protection.
+pub const PAGE_BYTES: u64 = 4096;
+
+/// Compilers start functions at multiples of this, and fill the space between them with padding.
+pub const FUNCTION_ALIGNMENT: u64 = 16;
