@@ -10,11 +10,11 @@ mod error;
 mod find;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
-mod parallel;
 mod places;
 mod read;
 mod unwind;
 
+use crate::base::parallel;
 pub use data::locations::{Frame, Location};
 pub use data::lookup::Names;
 pub use data::operands::{MarkArgument, mark_arguments};
@@ -25,7 +25,7 @@ pub use data::types::{Field, Language, Scalar, Shape, TypeDie, Variants};
 pub use elf::cfi::CfaRule;
 #[cfg(fuzzing)]
 pub use elf::marks::fuzz as fuzz_mark;
-pub use elf::module::Module;
+pub use elf::module::{Module, is_runtime_name};
 pub use elf::symbols::Symbol;
 pub use error::Error;
 pub use find::loader::Loader;

@@ -140,10 +140,7 @@ pub fn frame_rule(module: &Module, addr: LinkAddr) -> CfaRule {
     module
         .cfa_rule(addr)
         .filter(|rule| rule.reg.is_general())
-        .unwrap_or(CfaRule {
-            reg: Reg::RSP,
-            offset: 0,
-        })
+        .unwrap_or(CfaRule::direct(Reg::RSP, 0))
 }
 
 /// A note of all that the process has mapped, with room for its stack to grow.

@@ -20,14 +20,23 @@ pub type UnwindRow = gimli::UnwindTableRow<usize>;
 pub struct CfaRule {
     pub reg: Reg,
     pub offset: i64,
+    /// With `Some(addend)`, the CFA is the word stored at `reg + offset`, plus `addend`.
+    /// A function that realigns its stack keeps its CFA in its frame in this way.
+    pub after_load: Option<i64>,
 }
 
 impl CfaRule {
+    /// The rule `reg + offset`.
+    pub const fn direct(reg: Reg, offset: i64) -> CfaRule {
+        CfaRule {
+            reg,
+            offset,
+            after_load: None,
+        }
+    }
+
     /// Only the return address is on the stack, as at an entry, a `ret` or a tail call.
-    const NO_FRAME: CfaRule = CfaRule {
-        reg: Reg::RSP,
-        offset: 8,
-    };
+    const NO_FRAME: CfaRule = CfaRule::direct(Reg::RSP, 8);
 }
 
 #[derive(Default)]
@@ -209,11 +218,9 @@ impl Module {
 
 fn simple_rule(row: &UnwindRow) -> Option<CfaRule> {
     match *row.cfa() {
-        gimli::CfaRule::RegisterAndOffset { register, offset } => Some(CfaRule {
-            reg: Reg(register.0),
-            offset,
-        })
-        .filter(|rule| rule.reg.is_general()),
+        gimli::CfaRule::RegisterAndOffset { register, offset } => {
+            Some(CfaRule::direct(Reg(register.0), offset)).filter(|rule| rule.reg.is_general())
+        }
         gimli::CfaRule::Expression(_) => None,
     }
 }

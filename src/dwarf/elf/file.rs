@@ -39,9 +39,7 @@ pub fn regular(file: File) -> io::Result<File> {
     }
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
+pub use crate::base::hex;
 
 impl Elf {
     pub fn map(file: &File, path: &Path) -> Result<Elf, Error> {

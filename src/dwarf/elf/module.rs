@@ -22,6 +22,7 @@ const RUNTIMES: &[&str] = &[
     "ld-linux",
     "ld-musl",
     "libc.so",
+    "libc-2.",
     "libc.musl",
     "libm.so",
     "libmvec.so",
@@ -47,6 +48,11 @@ const RUNTIMES: &[&str] = &[
     "libtsan.so",
     "libubsan.so",
 ];
+
+/// Whether a library of this file name or soname is a dynamic loader or a C, C++ or Fortran runtime.
+pub fn is_runtime_name(name: &str) -> bool {
+    RUNTIMES.iter().any(|start| name.starts_with(start))
+}
 
 /// One ELF file. Opening it is cheap: debug info is found and read on first use.
 pub struct Module {
@@ -125,6 +131,11 @@ impl Module {
         &self.file
     }
 
+    /// Opens the very file that was read, by its path or through the process `pid`, which maps it.
+    pub fn reopen(&self, _pid: Option<i32>) -> std::io::Result<File> {
+        self.file.try_clone()
+    }
+
     /// The module's own file, for what only ELF tells, such as the layout of thread-local storage.
     pub fn elf(&self) -> &ElfFile64<'static, LE> {
         &self.elf.parsed
@@ -149,8 +160,8 @@ impl Module {
             .file_name()
             .unwrap_or_default()
             .to_string_lossy();
-        let is_listed = |name: &str| RUNTIMES.iter().any(|start| name.starts_with(start));
-        self.is_library() && (is_listed(&file_name) || self.soname().is_some_and(is_listed))
+        self.is_library()
+            && (is_runtime_name(&file_name) || self.soname().is_some_and(is_runtime_name))
     }
 
     pub fn is_go(&self) -> bool {

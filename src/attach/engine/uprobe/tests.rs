@@ -183,10 +183,7 @@ fn the_kernel_captures_what_the_reference_does() {
         Stop::Site(Site {
             armed,
             plan: plan.clone().into(),
-            frame: CfaRule {
-                reg: Reg::RDI,
-                offset: 16,
-            },
+            frame: CfaRule::direct(Reg::RDI, 16),
         })
     };
     let traps: Vec<Trap> = plans
