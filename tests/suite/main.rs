@@ -7,6 +7,7 @@ mod diff;
 mod engines;
 mod listing;
 mod logs;
+mod manual;
 mod project;
 mod record;
 mod safety;

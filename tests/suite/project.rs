@@ -1,6 +1,6 @@
-//! The project's own promises: imports run one way, `unsafe` stays fenced in, and the manual is true.
+//! The project's own promises: imports run one way, `unsafe` stays fenced in, and links lead somewhere.
 
-use crate::support::{Running, STEPDIFF, Scratch};
+use crate::support::Scratch;
 use regex::Regex;
 use std::path::{Path, PathBuf};
 
@@ -22,7 +22,8 @@ fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-fn files(pattern: &str) -> Vec<(PathBuf, String)> {
+/// The path and text of each of the project's files that match a glob.
+pub fn files(pattern: &str) -> Vec<(PathBuf, String)> {
     let paths = glob::glob(&format!(
         "{}/{pattern}",
         glob::Pattern::escape(root().to_str().unwrap())
@@ -155,57 +156,4 @@ fn each_help_opens_with_an_example_and_has_a_man_page_and_completions() {
             .path("share/fish/vendor_completions.d/stepdiff.fish")
             .exists()
     );
-}
-
-/// Runs one `console` block as a single shell script. Lines that start with `$ ` or `> ` are commands, and the others
-/// must appear in the output, whole and in order; `...` stands for any text.
-fn check_example(scratch: &Scratch, page: &Path, block: &str) {
-    let (mut script, mut expected) = ("exec 2>&1\n".to_owned(), "(?sm)".to_owned());
-    for line in block.lines() {
-        match line.strip_prefix("$ ").or(line.strip_prefix("> ")) {
-            Some(command) => script += &format!("{command}\n"),
-            None if line.trim() == "..." || line.trim().is_empty() => {}
-            None => {
-                let parts: Vec<_> = line.trim_end().split("...").map(regex::escape).collect();
-                expected += &format!("^{}[ \t]*$.*?", parts.join("[^\n]*"));
-            }
-        }
-    }
-    // Only our own folders are on PATH when stepdiff waits for a name: a listener on /usr/bin could hold up the machine.
-    let mut shell = scratch.command("bash", &["-c", &script]);
-    let path = format!(
-        "{}:{}",
-        scratch.path(".bin").display(),
-        std::env::var("PATH").unwrap()
-    );
-    let output = Running::start(shell.env("PATH", path)).finish().stdout;
-    assert!(
-        Regex::new(&expected).unwrap().is_match(&output),
-        "{}:\n{block}\ngave\n{output}",
-        page.display()
-    );
-}
-
-#[test]
-fn the_manuals_examples_run_as_shown() {
-    let block = Regex::new(r"(?ms)^```([^\n]*)\n(.*?)^```$").unwrap();
-    let mut examples = 0;
-    for (page, text) in files("README.md").into_iter().chain(files("docs/*.md")) {
-        let scratch = Scratch::new();
-        let waits = "case \" $* \" in *\" -- \"*|*\" -c \"*|\" why \"*|\" demo \"*) ;; *\" --name \"*|*'process(\"'*|*.stp*) PATH=$PWD;; esac";
-        scratch.write(
-            ".bin/stepdiff.txt",
-            format!("#!/bin/sh\n{waits}\nexec '{STEPDIFF}' \"$@\"\n"),
-        );
-        scratch.shell("install .bin/stepdiff.txt .bin/stepdiff");
-        for found in block.captures_iter(&text) {
-            if let Some((_, name)) = found[1].split_once("file=") {
-                scratch.write(name, &found[2]);
-            } else if &found[1] == "console" {
-                check_example(&scratch, &page, &found[2]);
-                examples += 1;
-            }
-        }
-    }
-    assert!(examples > 10);
 }

@@ -9,22 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use std::process::Stdio;
 
-pub const NO_UPROBES: &str = "the uprobe engine needs root and a recent kernel";
-
-/// Whether `doctor` finds that this is available.
-pub fn allowed(subject: &str) -> bool {
-    static REPORT: std::sync::OnceLock<String> = std::sync::OnceLock::new();
-    let report = REPORT.get_or_init(|| Scratch::new().stepdiff(&["doctor"]).success().stdout);
-    !report
-        .lines()
-        .find(|line| line.starts_with(subject))
-        .unwrap()
-        .contains("not available")
-}
-
-pub fn has_uprobes() -> bool {
-    allowed("engine uprobe")
-}
+pub use crate::support::{NO_UPROBES, has_uprobes};
 
 fn point(source: &str, marker: &str) -> String {
     format!(

@@ -161,10 +161,7 @@ fn fortran() {
 fn go() {
     require!(installed("go"), "go is not installed");
     let (scratch, source) = (Scratch::new(), "values/frames.go");
-    let path = fixture(source).display().to_string();
-    scratch.shell(&format!(
-        "GOCACHE=$PWD/cache go build -gcflags='-N -l' -o program '{path}'"
-    ));
+    scratch.build_go(&["-gcflags=-N -l"], source, "program");
     check_built(&scratch, source, "go");
     let line = marked_line(source, "unwind");
     let events = record(&scratch, source, &[]);

@@ -1,18 +1,15 @@
 //! Waiting by name. `PATH` is the test's own folder, so no mark is set anywhere else.
 
-use crate::require;
 use crate::safety::back_of;
-use crate::support::{self, Running, STEPDIFF, Scratch, marked_line, run, unique_name, wait_until};
-use crate::uprobe::{allowed, has_uprobes};
+use crate::support::{
+    self, Running, STEPDIFF, Scratch, has_fanotify, marked_line, run, unique_name, wait_until,
+};
+use crate::{require, test_each, test_each_engine};
 use nix::sys::signal::{Signal, kill};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-const NO_FANOTIFY: &str = "holding an exec needs root and a recent kernel";
-
-fn can_hold() -> bool {
-    allowed("wait by name, with fanotify")
-}
+const NO_FANOTIFY: &str = "holding an exec needs root";
 
 fn wait_with(mut command: Command, scratch: &Scratch, flags: &[&str]) -> Running {
     Running::start(
@@ -52,31 +49,38 @@ fn caught(scratch: &Scratch, flags: &[&str], line: &str) -> Vec<String> {
         .collect()
 }
 
-#[test]
-fn two_hundred_brief_processes_are_all_caught_before_main_unnoticed() {
-    require!(can_hold(), NO_FANOTIFY);
+/// Starts ten brief processes a round, and returns how many were caught from their start.
+fn count_caught(compiler: &str, engine: &str, count: usize, rounds: usize) -> usize {
     let (scratch, name) = (Scratch::new(), unique_name("brief"));
-    scratch.build("gcc -O0", "waiting/brief.c", &name);
+    scratch.build(compiler, "waiting/brief.c", &name);
     scratch.build("gcc -pthread", "waiting/starter.c", "starter");
-    let count = |flags: &[&str], rounds| {
-        caught(
-            &scratch,
-            &[&["--name", &name], flags].concat(),
-            &format!("./starter ./{name} {rounds}"),
-        )
-        .len()
-    };
-    assert_eq!(count(&["--count", "200"], 20), 200);
-    assert_eq!(count(&["--count", "3"], 1), 3);
-    if has_uprobes() {
-        assert_eq!(count(&["--count", "20", "--engine", "uprobe"], 2), 20);
-        assert_eq!(count(&["--count", "3", "--engine", "uprobe"], 1), 3);
-    }
+    let flags = [
+        "--name",
+        &name,
+        "--count",
+        &count.to_string(),
+        "--engine",
+        engine,
+    ];
+    caught(&scratch, &flags, &format!("./starter ./{name} {rounds}")).len()
 }
+
+fn brief_processes_are_all_caught_before_main_unnoticed(compiler: &str) {
+    require!(has_fanotify(), NO_FANOTIFY);
+    assert_eq!(count_caught(compiler, "auto", 200, 20), 200);
+}
+test_each!(brief_processes_are_all_caught_before_main_unnoticed { linked_dynamically("gcc -O0"), linked_statically("gcc -O0 -static") });
+
+fn no_more_are_caught_than_were_asked_for(engine: &str) {
+    require!(has_fanotify(), NO_FANOTIFY);
+    assert_eq!(count_caught("gcc -O0", engine, 20, 2), 20);
+    assert_eq!(count_caught("gcc -O0", engine, 3, 1), 3);
+}
+test_each_engine!(no_more_are_caught_than_were_asked_for);
 
 #[test]
 fn names_match_as_people_mean_them() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.shell("mkdir elsewhere");
     scratch.build("gcc -O0", "waiting/brief.c", "elsewhere/real");
@@ -122,7 +126,7 @@ fn names_match_as_people_mean_them() {
 
 #[test]
 fn a_program_may_be_installed_or_rebuilt_while_we_wait() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "waiting/brief.c", "built");
     assert_eq!(
@@ -150,7 +154,7 @@ fn a_program_may_be_installed_or_rebuilt_while_we_wait() {
 
 #[test]
 fn a_program_in_a_container_is_caught() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.shell("mkdir -p root/bin");
     scratch.build("gcc -O0 -static", "waiting/brief.c", "root/bin/inside");
@@ -164,7 +168,7 @@ fn a_program_in_a_container_is_caught() {
 
 #[test]
 fn everywhere_reaches_any_folder() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.build("gcc -O0 -static", "waiting/brief.c", "brief");
     // A root of its own on a tmpfs, so that no real file system is marked.
@@ -183,7 +187,7 @@ fn everywhere_reaches_any_folder() {
 
 #[test]
 fn it_says_where_it_looks_and_what_nearly_matched() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "waiting/brief.c", "smbstatus9");
     let tracer = wait(&scratch, &["--name", "smbstats9"]);
@@ -216,7 +220,7 @@ fn it_says_where_it_looks_and_what_nearly_matched() {
 
 #[test]
 fn a_suspended_tracer_holds_up_no_exec_for_long() {
-    require!(can_hold(), NO_FANOTIFY);
+    require!(has_fanotify(), NO_FANOTIFY);
     let (scratch, name) = (Scratch::new(), unique_name("brief"));
     scratch.build("gcc -O0", "waiting/brief.c", &name);
     scratch.shell(&format!("cp {name} unrelated"));
