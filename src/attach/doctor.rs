@@ -74,7 +74,7 @@ pub fn examine() -> Vec<Check> {
 
 /// Seizes a child, and writes to its code.
 fn try_on_child() -> Result<(), String> {
-    let child = helper::Child::fork(nix::unistd::pause)
+    let child = helper::Child::fork(&[], nix::unistd::pause)
         .map_err(|errno| format!("fork fails ({})", errno.desc()))?;
     let pid = child.pid().as_raw();
     ptrace::seize(pid, 0).map_err(|error| ptrace_remedy(&error))?;
@@ -92,8 +92,7 @@ fn try_on_child() -> Result<(), String> {
 /// Seizes a process that is not our descendant, which is what Yama asks about. It ends when we hang up.
 fn try_on_stranger() -> io::Result<()> {
     let (mut ours, theirs) = UnixStream::pair()?;
-    helper::detach(|| {
-        helper::close_all_but(&[theirs.as_fd()]);
+    helper::detach(&[theirs.as_fd()], || {
         let _ = (&theirs)
             .write_all(&nix::unistd::getpid().as_raw().to_ne_bytes())
             .and_then(|()| (&theirs).read_exact(&mut [0]));

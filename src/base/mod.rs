@@ -12,6 +12,7 @@ mod pair;
 pub mod parallel;
 mod paths;
 pub mod procfs;
+mod shebang;
 mod text;
 
 pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
@@ -20,7 +21,9 @@ pub use create::create_output;
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
 pub use log::remark;
-pub use outlet::{Inbox, Outlet, Patience, Refusal, Relay};
+pub use outlet::SendFailure as Refusal;
+pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};
 pub use pair::{Pair, Side};
 pub use paths::{base_name, library_name};
+pub use shebang::shebang;
 pub use text::{is_utf16, read_text, unmarked};

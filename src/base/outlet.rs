@@ -1,20 +1,28 @@
 //! Output that runs beside the target, and cannot hold it for ever.
 //!
-//! While an observer waits for its output, the target's buffers fill and the target waits too. That is what makes a
-//! trace lossless, but a daemon must not hang on a pager that nobody reads. So output goes through a short queue to
-//! a thread of its own, and a sender gives up once that thread has made no progress for a while.
+//! While an observer waits for its output, the target's buffers fill and the target waits too. That
+//! is what makes a trace lossless, but a daemon must not hang on a pager that nobody reads. So
+//! output goes through a short queue to a thread of its own, and a sender gives up once that thread
+//! has made no progress for a while.
 
+use crossbeam_channel::{
+    Receiver, RecvTimeoutError, SendTimeoutError, Sender, TryRecvError, bounded,
+};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use std::convert::Infallible;
 use std::io::{self, Write};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{collections::VecDeque, thread};
 
+/// Enough messages to bridge a slow write, and few enough to bound the memory that waits.
 const QUEUE_LEN: usize = 16;
+/// The capacity of a pipe, so that one write can fill it.
 const CHUNK_BYTES: usize = 64 << 10;
 /// How often a waiting sender looks for a stop request.
 const POLL: Duration = Duration::from_millis(50);
-/// After a stop request, output that still flows is worth this wait for each step.
+/// After a stop request, how long each further message may take. Output that still flows is kept.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a stalled reader is waited for.
@@ -24,61 +32,46 @@ pub struct Patience {
     pub stop_requested: fn() -> bool,
 }
 
-struct Queue<M> {
-    messages: VecDeque<M>,
-    taken: u64,
-    closed: bool,
-    /// The thread has ended.
-    ended: bool,
-}
-
-struct Shared<M> {
-    queue: Mutex<Queue<M>>,
-    changed: Condvar,
-}
-
-impl<M> Shared<M> {
-    fn lock(&self) -> MutexGuard<'_, Queue<M>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+impl Patience {
+    fn has_run_out(self, last_progress: Instant) -> bool {
+        let idle = last_progress.elapsed();
+        idle >= self.limit || (idle >= GRACE && (self.stop_requested)())
     }
 }
 
 /// The thread's end of a `Relay`: yields messages until the relay is finished.
-pub struct Inbox<M>(Arc<Shared<M>>);
+pub struct Inbox<M> {
+    messages: Receiver<M>,
+    taken: Arc<AtomicU64>,
+    /// Dropping it tells the relay that the thread has ended.
+    _running: Sender<Infallible>,
+}
 
 impl<M> Iterator for Inbox<M> {
     type Item = M;
 
     fn next(&mut self) -> Option<M> {
-        let waiting = |queue: &mut Queue<M>| queue.messages.is_empty() && !queue.closed;
-        let mut queue = self
-            .0
-            .changed
-            .wait_while(self.0.lock(), waiting)
-            .unwrap_or_else(PoisonError::into_inner);
-        queue.taken += 1;
-        self.0.changed.notify_all();
-        queue.messages.pop_front()
+        let message = self.messages.recv().ok();
+        self.taken.fetch_add(1, Ordering::Relaxed);
+        message
     }
 }
 
-impl<M> Drop for Inbox<M> {
-    fn drop(&mut self) {
-        self.0.lock().ended = true;
-        self.0.changed.notify_all();
-    }
-}
-
+/// Why a message was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum SendFailure {
     /// The thread has returned; `Relay::finish` has its result.
     Ended,
+    /// The thread has taken nothing for too long.
     Stalled,
 }
 
 /// Hands messages to a thread, which in the end returns an `R`.
 pub struct Relay<M, R> {
-    shared: Arc<Shared<M>>,
+    messages: Sender<M>,
+    /// How many messages the thread has taken. Once the queue is closed, only this shows progress.
+    taken: Arc<AtomicU64>,
+    running: Receiver<Infallible>,
     thread: thread::JoinHandle<R>,
     patience: Patience,
 }
@@ -88,17 +81,14 @@ impl<M: Send + 'static, R: Send + 'static> Relay<M, R> {
         patience: Patience,
         work: impl FnOnce(&mut Inbox<M>) -> R + Send + 'static,
     ) -> io::Result<Self> {
-        let queue = Queue {
-            messages: VecDeque::new(),
-            taken: 0,
-            closed: false,
-            ended: false,
+        let (sender, receiver) = bounded(QUEUE_LEN);
+        let (still_running, running) = bounded(1);
+        let taken = Arc::new(AtomicU64::new(0));
+        let mut inbox = Inbox {
+            messages: receiver,
+            taken: taken.clone(),
+            _running: still_running,
         };
-        let shared = Arc::new(Shared {
-            queue: Mutex::new(queue),
-            changed: Condvar::new(),
-        });
-        let mut inbox = Inbox(shared.clone());
         // Signals are for the thread that supervises the target.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let thread = thread::Builder::new()
@@ -106,113 +96,105 @@ impl<M: Send + 'static, R: Send + 'static> Relay<M, R> {
             .spawn(move || work(&mut inbox));
         mask.thread_set_mask()?;
         Ok(Relay {
-            shared,
+            messages: sender,
+            taken,
+            running,
             thread: thread?,
             patience,
         })
     }
 
-    /// Waits for room in the queue. A message that is refused is dropped.
-    pub fn send(&self, message: M) -> Result<(), Refusal> {
-        let mut queue = self.wait(self.patience.limit, |queue| {
-            queue.messages.len() < QUEUE_LEN
-        })?;
-        queue.messages.push_back(message);
-        self.shared.changed.notify_all();
-        Ok(())
+    /// Waits for room in the queue. A message that finds none is dropped.
+    pub fn send(&self, mut message: M) -> Result<(), SendFailure> {
+        let start = Instant::now();
+        loop {
+            match self.messages.send_timeout(message, POLL) {
+                Ok(()) => return Ok(()),
+                Err(SendTimeoutError::Disconnected(_)) => return Err(SendFailure::Ended),
+                Err(SendTimeoutError::Timeout(unsent)) => message = unsent,
+            }
+            if self.patience.has_run_out(start) {
+                return Err(SendFailure::Stalled);
+            }
+        }
     }
 
     pub fn has_ended(&self) -> bool {
-        self.shared.lock().ended
+        self.running.try_recv() == Err(TryRecvError::Disconnected)
     }
 
-    /// Sends a last message and waits for the thread. No target waits by now, so only a stop request ends the wait
-    /// early, with `None`.
-    pub fn finish(self, last: M) -> Option<R> {
-        let mut queue = self.shared.lock();
-        queue.messages.push_back(last);
-        queue.closed = true;
-        drop(queue);
-        self.shared.changed.notify_all();
-        let ended = self.wait(Duration::MAX, |_| false).err() == Some(Refusal::Ended);
-        ended.then(|| {
-            self.thread
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
-    }
-
-    fn wait(
-        &self,
-        limit: Duration,
-        ready: impl Fn(&Queue<M>) -> bool,
-    ) -> Result<MutexGuard<'_, Queue<M>>, Refusal> {
-        let mut queue = self.shared.lock();
-        let mut progress = (queue.taken, Instant::now());
-        loop {
-            if queue.ended {
-                return Err(Refusal::Ended);
+    /// Sends a last message and waits for the thread. No target waits by now, so only a stop
+    /// request ends the wait early, with `None`.
+    pub fn finish(mut self, last: M) -> Option<R> {
+        self.patience.limit = Duration::MAX;
+        if self.send(last) == Err(SendFailure::Stalled) {
+            return None;
+        }
+        drop(self.messages);
+        let mut taken = self.taken.load(Ordering::Relaxed);
+        let mut last_progress = Instant::now();
+        while self.running.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            let taken_now = self.taken.load(Ordering::Relaxed);
+            if taken_now != taken {
+                taken = taken_now;
+                last_progress = Instant::now();
+            } else if self.patience.has_run_out(last_progress) {
+                return None;
             }
-            if ready(&queue) {
-                return Ok(queue);
-            }
-            if queue.taken != progress.0 {
-                progress = (queue.taken, Instant::now());
-            }
-            let idle = progress.1.elapsed();
-            if idle >= limit || idle >= GRACE && (self.patience.stop_requested)() {
-                return Err(Refusal::Stalled);
-            }
-            queue = self
-                .shared
-                .changed
-                .wait_timeout(queue, POLL)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+        }
+        match self.thread.join() {
+            Ok(result) => Some(result),
+            Err(panic) => std::panic::resume_unwind(panic),
         }
     }
 }
 
-/// A buffered `Write` over a `Relay`. `flush` hands the buffer over, and does not wait for it to be written.
+/// A buffered `Write` over a `Relay`. `flush` hands the buffer over, and does not wait for it to be
+/// written.
 ///
 /// After the first error all writes fail: stop tracing, and let `finish` say what went wrong.
 pub struct Outlet {
     relay: Relay<Vec<u8>, io::Result<()>>,
     buffer: Vec<u8>,
-    refusal: Option<Refusal>,
+    failure: Option<SendFailure>,
 }
 
 impl Outlet {
     pub fn new(mut out: impl Write + Send + 'static, patience: Patience) -> io::Result<Outlet> {
         let relay = Relay::spawn(patience, move |chunks: &mut Inbox<Vec<u8>>| {
-            chunks.try_for_each(|chunk| out.write_all(&chunk).and_then(|()| out.flush()))
+            for chunk in chunks {
+                out.write_all(&chunk)?;
+                out.flush()?;
+            }
+            Ok(())
         })?;
         Ok(Outlet {
             relay,
             buffer: Vec::new(),
-            refusal: None,
+            failure: None,
         })
     }
 
     /// The reader has gone or stalled, or a write has failed.
     pub fn has_failed(&self) -> bool {
-        self.refusal.is_some() || self.relay.has_ended()
+        self.failure.is_some() || self.relay.has_ended()
     }
 
-    /// Waits until all is written. The error is that of the write that failed, such as `BrokenPipe`, or `TimedOut`
-    /// if output was dropped because the reader stalled.
+    /// Waits until all is written. The error is that of the write that failed, such as
+    /// `BrokenPipe`, or `TimedOut` if output was dropped because the reader stalled.
     pub fn finish(self) -> io::Result<()> {
-        self.relay
-            .finish(self.buffer)
-            .unwrap_or_else(|| Err(Refusal::Stalled.into()))?;
-        self.refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
+        match self.relay.finish(self.buffer) {
+            Some(written) => written?,
+            None => return Err(SendFailure::Stalled.into()),
+        }
+        self.failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
 }
 
 impl Write for Outlet {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffer.len() >= CHUNK_BYTES || self.refusal.is_some() {
+        if self.buffer.len() >= CHUNK_BYTES || self.failure.is_some() {
             self.flush()?;
         }
         self.buffer.extend_from_slice(bytes);
@@ -220,22 +202,22 @@ impl Write for Outlet {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if self.refusal.is_none() && !self.buffer.is_empty() {
+        if self.failure.is_none() && !self.buffer.is_empty() {
             let next = Vec::with_capacity(self.buffer.len());
-            self.refusal = self
+            self.failure = self
                 .relay
                 .send(std::mem::replace(&mut self.buffer, next))
                 .err();
         }
-        self.refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
+        self.failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
 }
 
-impl From<Refusal> for io::Error {
-    fn from(refusal: Refusal) -> io::Error {
-        match refusal {
-            Refusal::Ended => io::Error::other("the output has failed"),
-            Refusal::Stalled => io::Error::new(
+impl From<SendFailure> for io::Error {
+    fn from(failure: SendFailure) -> io::Error {
+        match failure {
+            SendFailure::Ended => io::Error::other("the output has failed"),
+            SendFailure::Stalled => io::Error::new(
                 io::ErrorKind::TimedOut,
                 "the output was not being read, so tracing stopped",
             ),
@@ -268,7 +250,9 @@ mod tests {
         let (mut reader, writer) = io::pipe().unwrap();
         let reading = thread::spawn(move || io::read_to_string(&mut reader).unwrap());
         let mut outlet = Outlet::new(writer, ENDLESS).unwrap();
-        (0..300_000).for_each(|number| writeln!(outlet, "{number}").unwrap());
+        for number in 0..300_000 {
+            writeln!(outlet, "{number}").unwrap();
+        }
         outlet.finish().unwrap();
         assert!(
             reading

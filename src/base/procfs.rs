@@ -1,11 +1,71 @@
-//! What `/proc` says about a thread. Names and paths stay bytes, as they need not be UTF-8.
+//! What `/proc` says about a thread.
+//!
+//! The `procfs` crate parses the files. What is read by hand says why, and the usual reason is that
+//! names and paths must stay bytes: the crate fails on any that is not UTF-8.
+//!
+//! A thread can end at any moment, so most functions give `None`, or nothing, for one that has gone.
 
+use procfs::process::{Process, Syscall};
+use procfs::{FromRead, ProcError};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::{ffi::OsStrExt, fs::FileExt};
 use std::{fs, io, ops::Range, path::PathBuf};
 
+pub use procfs::process::{Stat as ThreadStat, Status as ThreadStatus};
+
+/// The path of one of a thread's entries, such as `exe` or `fd/3`.
 pub fn path(tid: i32, entry: &str) -> PathBuf {
     format!("/proc/{tid}/{entry}").into()
+}
+
+/// Whether `/proc` numbers processes as we do. It does not if it was mounted for another pid
+/// namespace, and then all that it says is about other processes than we mean.
+pub fn is_our_namespace() -> bool {
+    let Ok(ourselves) = Process::myself() else {
+        return false;
+    };
+    // The two numbers can be equal by chance. `NSpid` has one for each namespace from that of
+    // `/proc` down to ours.
+    let namespaces = status(ourselves.pid).and_then(|status| status.nspid);
+    ourselves.pid == std::process::id() as i32 && namespaces.is_none_or(|pids| pids.len() == 1)
+}
+
+fn status_text(tid: i32) -> Option<String> {
+    let bytes = fs::read(path(tid, "status")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// `/proc/TID/status`. In its sets of signals, bit 0 is signal 1.
+pub fn status(tid: i32) -> Option<ThreadStatus> {
+    ThreadStatus::from_read(status_text(tid)?.as_bytes()).ok()
+}
+
+/// One line of `/proc/TID/status`, for those that the crate lacks, such as `Seccomp_filters`.
+pub fn status_field(tid: i32, name: &str) -> Option<String> {
+    Some(field(&status_text(tid)?, name)?.to_owned())
+}
+
+/// The flags of an open descriptor. The crate does not read `fdinfo`.
+pub fn descriptor_flags(pid: i32, fd: i32) -> Option<i32> {
+    let bytes = fs::read(path(pid, &format!("fdinfo/{fd}"))).ok()?;
+    i32::from_str_radix(field(&String::from_utf8_lossy(&bytes), "flags")?, 8).ok()
+}
+
+/// The value in a `Name: value` line.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    for line in text.lines() {
+        if let Some((label, value)) = line.split_once(':')
+            && label == name
+        {
+            return Some(value.trim());
+        }
+    }
+    None
+}
+
+/// The `stat` file of the thread alone. That of its process would sum over all its threads.
+pub fn stat(tid: i32) -> Option<ThreadStat> {
+    ThreadStat::from_file(path(tid, &format!("task/{tid}/stat"))).ok()
 }
 
 /// A file of `Name: value` lines: `/proc/TID/status`, as a rule.
@@ -82,47 +142,54 @@ impl Stat {
     }
 }
 
+/// Whether the thread exists, and is no zombie.
 pub fn is_alive(tid: i32) -> bool {
-    Status::of(tid).is_some_and(|status| !status.is_dead())
+    stat(tid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
 }
 
-/// A thread that has gone stands for itself.
+/// Whether the thread waits for something, in a sleep that a signal would end.
+pub fn is_asleep(tid: i32) -> bool {
+    stat(tid).is_some_and(|stat| stat.state == 'S')
+}
+
+/// The process to which a thread belongs. A thread that has gone stands for itself.
 pub fn process_of(tid: i32) -> i32 {
-    Status::of(tid)
-        .and_then(|status| status.number("Tgid"))
-        .unwrap_or(tid)
+    status(tid).map_or(tid, |status| status.tgid)
+}
+
+/// The thread that is attached to this one with ptrace.
+pub fn tracer_of(tid: i32) -> Option<i32> {
+    match status(tid)?.tracerpid {
+        0 => None,
+        tracer => Some(tracer),
+    }
+}
+
+pub fn is_our_tracee(tid: i32) -> bool {
+    tracer_of(tid) == Some(std::process::id() as i32)
 }
 
 /// What the kernel calls the thread.
 pub fn name(tid: i32) -> String {
-    let name = fs::read(path(tid, "comm")).unwrap_or_default();
-    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+    stat(tid).map(|stat| stat.comm).unwrap_or_default()
 }
 
+/// The file that the thread runs, or an empty path.
 pub fn program(tid: i32) -> PathBuf {
-    without_deleted(
-        fs::read_link(path(tid, "exe"))
-            .unwrap_or_default()
-            .as_os_str(),
-    )
-    .into()
+    let link = fs::read_link(path(tid, "exe")).unwrap_or_default();
+    without_deleted(link.as_os_str()).into()
 }
 
+/// Removes what the kernel appends to the name of a file that has been unlinked.
 pub fn without_deleted(name: &OsStr) -> &OsStr {
     name.as_bytes()
         .strip_suffix(b" (deleted)")
         .map_or(name, OsStr::from_bytes)
 }
 
-fn numbered_entries(folder: PathBuf) -> Vec<i32> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
-}
-
-pub fn is_our_tracee(tid: i32) -> bool {
-    Status::of(tid).and_then(|status| status.number("TracerPid")) == Some(std::process::id() as i32)
+/// One entry of the auxiliary vector, such as `AT_BASE`.
+pub fn auxiliary(tid: i32, key: u64) -> Option<u64> {
+    Process::new(tid).ok()?.auxv().ok()?.get(&key).copied()
 }
 
 /// The path that the process's exec was given.
@@ -132,13 +199,40 @@ pub fn invoked_as(tid: i32) -> Option<PathBuf> {
 
 /// The path at an address in the thread's memory, unless it is empty.
 pub fn path_at(tid: i32, addr: u64) -> Option<PathBuf> {
-    let mut bytes = [0; libc::PATH_MAX as usize];
-    let read = fs::File::open(path(tid, "mem"))
-        .ok()?
-        .read_at(&mut bytes, addr)
-        .ok()?;
-    let end = memchr::memchr(0, &bytes[..read]).filter(|&end| end > 0)?;
-    Some(OsStr::from_bytes(&bytes[..end]).into())
+    let memory = fs::File::open(path(tid, "mem")).ok()?;
+    // Reading the page after the path's end could make the thread's memory grow, or wait for its
+    // userfaultfd. So no read crosses a multiple of this, which divides every page size.
+    const STEP: u64 = 1024;
+    let mut bytes = Vec::new();
+    while bytes.len() < libc::PATH_MAX as usize {
+        let next = addr.checked_add(bytes.len() as u64)?;
+        let mut part = vec![0; (STEP - next % STEP) as usize];
+        memory.read_exact_at(&mut part, next).ok()?;
+        bytes.extend(part);
+        match memchr::memchr(0, &bytes) {
+            Some(0) => return None,
+            Some(end) => return Some(OsStr::from_bytes(&bytes[..end]).into()),
+            None => {}
+        }
+    }
+    None
+}
+
+/// The system call in which a thread sleeps.
+pub fn syscall(tid: i32) -> Result<Syscall, ProcError> {
+    Syscall::from_file(path(tid, "syscall"))
+}
+
+/// The crate's lists open each entry, which is too slow for a scan every few milliseconds.
+fn numbered_entries(folder: PathBuf) -> Vec<i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
+}
+
+pub fn processes() -> Vec<i32> {
+    numbered_entries("/proc".into())
 }
 
 pub fn threads(pid: i32) -> Vec<i32> {
@@ -149,26 +243,14 @@ pub fn live_threads(pid: i32) -> impl Iterator<Item = i32> {
     threads(pid).into_iter().filter(|&tid| is_alive(tid))
 }
 
-pub fn processes() -> Vec<i32> {
-    numbered_entries("/proc".into())
+/// The numbers of the open descriptors.
+pub fn descriptors(pid: i32) -> Vec<i32> {
+    numbered_entries(path(pid, "fd"))
 }
 
 pub fn children(pid: i32) -> Vec<i32> {
-    let is_child =
-        |other: &i32| Status::of(*other).and_then(|status| status.number("PPid")) == Some(pid);
+    let is_child = |other: &i32| stat(*other).is_some_and(|stat| stat.ppid == pid);
     processes().into_iter().filter(is_child).collect()
-}
-
-/// One entry of the auxiliary vector.
-pub fn auxiliary(tid: i32, key: u64) -> Option<u64> {
-    let bytes = fs::read(path(tid, "auxv")).ok()?;
-    let (words, _) = bytes.as_chunks::<8>();
-    let pair = words
-        .as_chunks::<2>()
-        .0
-        .iter()
-        .find(|[name, _]| u64::from_le_bytes(*name) == key)?;
-    Some(u64::from_le_bytes(pair[1]))
 }
 
 /// One line of `/proc/TID/maps`.
@@ -179,11 +261,14 @@ pub struct Map {
     pub shared: bool,
     pub offset: u64,
     pub inode: u64,
+    /// Without ` (deleted)`. Empty for anonymous memory.
     pub name: OsString,
 }
 
+/// By hand, because one file name that is not UTF-8 would make the crate give up the whole list.
 pub fn maps(tid: i32) -> io::Result<Vec<Map>> {
-    Ok(fs::read(path(tid, "maps"))?
+    let text = fs::read(path(tid, "maps"))?;
+    Ok(text
         .split(|&byte| byte == b'\n')
         .filter_map(parse_map)
         .collect())
@@ -193,14 +278,17 @@ fn parse_map(line: &[u8]) -> Option<Map> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut next = || std::str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    let (range, mode, offset, _device, inode) = (next()?, next()?, next()?, next()?, next()?);
-    let (start, end) = range.split_once('-')?;
+    let (start, end) = next()?.split_once('-')?;
+    let mode = next()?;
+    let offset = next()?;
+    let _device = next()?;
+    let inode = next()?;
     let mut name = fields
         .next()
         .unwrap_or_default()
         .trim_ascii_start()
         .to_vec();
-    // The one byte that the kernel escapes here.
+    // A newline is the one byte that the kernel escapes here.
     while let Some(at) = memchr::memmem::find(&name, br"\012") {
         name.splice(at..at + 4, [b'\n']);
     }
@@ -212,6 +300,53 @@ fn parse_map(line: &[u8]) -> Option<Map> {
         inode: inode.parse().ok()?,
         name: without_deleted(OsStr::from_bytes(&name)).to_owned(),
     })
+}
+
+/// One line of our own table of mounts.
+pub struct Mount {
+    pub point: PathBuf,
+    /// The type of the file system, such as `ext4`.
+    pub kind: String,
+    pub noexec: bool,
+}
+
+/// By hand, because the crate needs UTF-8, and leaves the blanks in a path escaped.
+pub fn mounts() -> Vec<Mount> {
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    table
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse_mount)
+        .collect()
+}
+
+fn parse_mount(line: &[u8]) -> Option<Mount> {
+    let mut fields = line.split(|&byte| byte == b' ').skip(1);
+    let point = unescape(fields.next()?);
+    let kind = fields.next()?;
+    let mut options = fields.next()?.split(|&byte| byte == b',');
+    Some(Mount {
+        point: OsStr::from_bytes(&point).into(),
+        kind: String::from_utf8_lossy(kind).into_owned(),
+        noexec: options.any(|option| option == b"noexec"),
+    })
+}
+
+/// The mount table writes blanks and backslashes as `\` and three octal digits.
+fn unescape(text: &[u8]) -> Vec<u8> {
+    let mut parts = text.split(|&byte| byte == b'\\');
+    let mut plain = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        plain.push(digits.iter().fold(0u8, |byte, digit| byte << 3 | digit & 7));
+        plain.extend_from_slice(rest);
+    }
+    plain
+}
+
+#[test]
+fn a_mount_point_keeps_its_spaces_and_bytes() {
+    let mount = parse_mount(b"none /my\\040disk/\xff tmpfs rw,noexec 0 0").unwrap();
+    assert_eq!(mount.point.as_os_str().as_bytes(), b"/my disk/\xff");
+    assert!(mount.kind == "tmpfs" && mount.noexec);
 }
 
 #[test]

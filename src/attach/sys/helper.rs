@@ -1,17 +1,33 @@
 //! Forking helpers that run no new program.
+//!
+//! A helper has a copy of our memory, and only the thread that forked. To that thread the others
+//! look as if they had been suspended for ever, which safe Rust allows. So what they had locked
+//! stays locked: a helper that printed or logged could hang, though it could corrupt nothing.
+//! Allocation works, because the C library takes its allocator's locks around `fork`.
+//!
+//! A helper keeps only the descriptors that it is given. Any other could keep a pipe, a lock or a
+//! fanotify group open after we have closed it.
 
 use crate::base::procfs;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
 use nix::unistd::{ForkResult, Pid};
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Killed and reaped when dropped.
+/// A helper that is our child. It is killed and reaped when dropped.
 pub struct Child(Pid);
 
 impl Child {
-    /// Runs `work` in a child. It may allocate, but must take no other lock: our other threads are not there.
-    pub fn fork(work: impl FnOnce()) -> Result<Child, Errno> {
-        fork(work).map(Child)
+    /// Runs `work` in a child in which only the descriptors in `kept` still work.
+    pub fn fork(kept: &[BorrowedFd<'_>], work: impl FnOnce()) -> Result<Child, Errno> {
+        let child = fork(|| {
+            disconnect_all_but(kept);
+            work();
+        })?;
+        Ok(Child(child))
     }
 
     pub fn pid(&self) -> Pid {
@@ -25,56 +41,62 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if !self.has_ended() {
-            let _ = nix::sys::signal::kill(self.0, nix::sys::signal::SIGKILL);
-        }
+        let _ = kill(self.0, Signal::SIGKILL);
         reap(self.0);
     }
 }
 
 /// Runs `work` as `Child::fork` does, but in a session of its own, and as no child of ours.
-pub fn detach(work: impl FnOnce()) -> Result<(), Errno> {
-    let between = fork(|| {
+pub fn detach(kept: &[BorrowedFd<'_>], work: impl FnOnce()) -> Result<(), Errno> {
+    let intermediate = fork(|| {
         let _ = nix::unistd::setsid();
+        disconnect_all_but(kept);
         let _ = fork(work);
     })?;
-    reap(between);
+    reap(intermediate);
     Ok(())
 }
 
-/// For a forked child, which never returns to the code that owns the other descriptors.
-pub fn close_all_but(kept: &[BorrowedFd<'_>]) {
-    let open = std::fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .flatten();
-    let open: Vec<i32> = open
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect();
-    for fd in open
-        .into_iter()
-        .filter(|&fd| kept.iter().all(|kept| kept.as_raw_fd() != fd))
-    {
-        // SAFETY: the owners of these descriptors are in frames that the child leaves only by `_exit`.
-        unsafe { libc::close(fd) };
-    }
-}
-
-fn fork(work: impl FnOnce()) -> Result<Pid, Errno> {
-    // SAFETY: the C library keeps its allocator usable across fork, and `work` takes no other lock.
-    match unsafe { nix::unistd::fork() }? {
-        ForkResult::Parent { child } => Ok(child),
-        ForkResult::Child => {
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-            // SAFETY: it takes no pointers, and skips the exit handlers, which belong to the parent.
-            unsafe { libc::_exit(0) }
+/// Makes the other descriptors refer to something on which every read and write fails.
+///
+/// Closing them would be unsound: their owners live on in our copy of memory, and would then use
+/// whatever is opened next under the same number.
+fn disconnect_all_but(kept: &[BorrowedFd<'_>]) {
+    let Ok(inert) = nix::fcntl::open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else {
+        exit_now();
+    };
+    for fd in procfs::descriptors(std::process::id() as i32) {
+        if kept.iter().all(|kept| kept.as_raw_fd() != fd) {
+            // SAFETY: the call takes no pointers, and `fd` stays open for whoever owns it.
+            unsafe { libc::dup3(inert.as_raw_fd(), fd, libc::O_CLOEXEC) };
         }
     }
 }
 
+fn fork(work: impl FnOnce()) -> Result<Pid, Errno> {
+    // SAFETY: POSIX allows only async-signal-safe calls in the child of a threaded process, but
+    // glibc and musl keep their allocators and threads usable there. The module's theory says why
+    // our own locks are no danger. The child never returns, so no destructor runs twice.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(child),
+        ForkResult::Child => {
+            let _ = catch_unwind(AssertUnwindSafe(work));
+            exit_now()
+        }
+    }
+}
+
+fn exit_now() -> ! {
+    // SAFETY: it takes no pointers. It skips the exit handlers, which belong to the parent.
+    unsafe { libc::_exit(0) }
+}
+
 fn reap(child: Pid) {
-    // SAFETY: a null status is allowed.
-    while unsafe { libc::waitpid(child.as_raw(), std::ptr::null_mut(), 0) } < 0
-        && Errno::last() == Errno::EINTR
-    {}
+    loop {
+        // SAFETY: a null status is allowed.
+        let result = unsafe { libc::waitpid(child.as_raw(), std::ptr::null_mut(), 0) };
+        if result >= 0 || Errno::last() != Errno::EINTR {
+            return;
+        }
+    }
 }

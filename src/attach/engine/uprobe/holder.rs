@@ -43,22 +43,24 @@ pub struct Holder {
 impl Holder {
     pub fn start(channel: &Channel) -> io::Result<Holder> {
         let (socket, theirs) = UnixStream::pair()?;
-        helper::detach(|| {
-            helper::close_all_but(&[
+        helper::detach(
+            &[
                 theirs.as_fd(),
                 channel.bell.map.as_fd(),
                 channel.followed.as_fd(),
-            ]);
-            let _ = nix::sys::prctl::set_name(NAME);
-            let (asked, held) = Default::default();
-            let _ = Holding {
-                channel,
-                asked,
-                held,
-                progress: (0, Instant::now()),
-            }
-            .serve(&theirs);
-        })?;
+            ],
+            || {
+                let _ = nix::sys::prctl::set_name(NAME);
+                let (asked, held) = Default::default();
+                let _ = Holding {
+                    channel,
+                    asked,
+                    held,
+                    progress: (0, Instant::now()),
+                }
+                .serve(&theirs);
+            },
+        )?;
         drop(theirs);
         Ok(Holder {
             pid: receive(&socket)?,

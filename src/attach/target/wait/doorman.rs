@@ -75,8 +75,7 @@ impl Doorman {
             None,
             SockFlag::SOCK_CLOEXEC,
         )?;
-        helper::detach(|| {
-            helper::close_all_but(&[theirs.as_fd()]);
+        helper::detach(&[theirs.as_fd()], || {
             let failure = Door::open(theirs.as_fd(), names, folders)
                 .and_then(Door::serve)
                 .err();

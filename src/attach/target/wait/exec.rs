@@ -1,15 +1,13 @@
 //! What a process runs, or is about to run, and by which path it asked for it.
 
 use crate::base::procfs;
+pub use crate::base::shebang;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-
-/// As much of a script's first line as the kernel reads.
-const SHEBANG_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity(u64, u64);
@@ -103,22 +101,6 @@ fn script_at(pid: i32, path: &Path) -> Option<(Runnable, Vec<PathBuf>)> {
     let file = open_for(pid, path)?;
     let line = shebang(&file)?;
     Some((Runnable::of(&file, Some(path.to_owned()))?, line))
-}
-
-/// The words after `#!`, if the file is a script.
-pub fn shebang(file: &File) -> Option<Vec<PathBuf>> {
-    let mut head = [0; SHEBANG_BYTES];
-    let length = file.read_at(&mut head, 0).ok()?;
-    let line = head[..length]
-        .strip_prefix(b"#!")?
-        .split(|&byte| byte == b'\n')
-        .next()?;
-    Some(
-        line.split(u8::is_ascii_whitespace)
-            .filter(|word| !word.is_empty())
-            .map(path_of)
-            .collect(),
-    )
 }
 
 /// Opens a regular file by an absolute path, as the thread would: inside its container, if it has one.

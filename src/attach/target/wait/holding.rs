@@ -62,8 +62,7 @@ pub fn can_hold() -> Result<(), Obstacle> {
         nix::fcntl::AT_FDCWD,
         Some(&*path),
     )?;
-    let child = helper::Child::fork(|| {
-        helper::close_all_but(&[file.as_fd()]);
+    let child = helper::Child::fork(&[file.as_fd()], || {
         let _ = nix::unistd::fexecve(&file, &[c"trial"], &[c""; 0]);
     })?;
     while poll(&mut [PollFd::new(fanotify.as_fd(), PollFlags::POLLIN)], 5u8) != Ok(1) {
