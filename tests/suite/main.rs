@@ -13,6 +13,7 @@ mod record;
 mod safety;
 mod scripts;
 mod show;
+mod soak;
 mod support;
 mod uprobe;
 mod values;

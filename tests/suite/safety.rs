@@ -1,4 +1,4 @@
-//! A live daemon comes to no harm. `bench/soak.py` does the same at length.
+//! A live daemon comes to no harm. `soak.rs` tries the same at random moments.
 
 use crate::require;
 use crate::support::{Running, Scratch, wait_until};

@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
-"""Attaches to live daemons and leaves them, over and over, and checks that they come to no harm. Needs root.
+"""Attaches to nginx under load and leaves it, over and over, and checks that it comes to no harm. Needs root.
 
-    bench/soak.py [STEPDIFF [ROUNDS [PART...]]]
+    bench/nginx.py [STEPDIFF [ROUNDS [ENGINE...]]]
 
-The parts are `daemon`, `nginx` and `kill`, and the names of engines; by default all. A part stops early, and says how
-far it got, after PART_SECONDS.
+By default each engine is tried. One stops early, and says how far it got, after ENGINE_SECONDS.
 """
 
 import http.client
@@ -19,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import harness
@@ -27,7 +26,7 @@ import harness
 ENGINES = ["ptrace", "rewrite", "uprobe"]
 ENDINGS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
 PATIENCE = 60
-PART_SECONDS = 1800
+ENGINE_SECONDS = 1800
 PAGE = b"stepdiff soak\n" * 300
 NGINX_CONF = """daemon off; master_process off; pid nginx.pid; error_log error.log;
 events {{}}
@@ -70,27 +69,6 @@ def read_line(fd: int, what: str) -> bytes:
             raise Harm(f"{what} has ended")
         line += byte
     return line
-
-
-@contextmanager
-def daemon() -> Iterator[Service]:
-    source = harness.HERE.parent / "tests/fixtures/safety/daemon.c"
-    subprocess.run(["gcc", "-O2", "-g", "-pthread", source, "-o", "daemon"], check=True)
-    with subprocess.Popen(["./daemon"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
-        assert child.stdin and child.stdout
-        question, answer = child.stdin.fileno(), child.stdout.fileno()
-
-        def check() -> None:
-            with suppress(BrokenPipeError):
-                os.write(question, b"?")
-            if (line := read_line(answer, "the daemon")) != b"well\n":
-                raise Harm(line.decode().strip())
-
-        try:
-            read_line(answer, "the daemon")
-            yield child.pid, [], check
-        finally:
-            child.kill()
 
 
 @contextmanager
@@ -142,21 +120,7 @@ def nginx() -> Iterator[Service]:
             Path("nginx.pid").unlink(missing_ok=True)
 
 
-def kill_all(front: int, target: int) -> None:
-    """The holder, the back process and the front, in any order."""
-    pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
-    ours = [front, int(status(target, "TracerPid"))]
-    for pid in pids:
-        with suppress(OSError):
-            if int(status(pid, "PPid")) == front:
-                ours.append(pid)
-    random.shuffle(ours)
-    for pid in filter(None, ours):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-
-
-def one_round(stepdiff: str, engine: str, service: Service, ending: signal.Signals | None) -> None:
+def one_round(stepdiff: str, engine: str, service: Service, ending: signal.Signals) -> None:
     pid, flags, check = service
     command = [stepdiff, "record", "-o", "trace", "--engine", engine, "--pid", str(pid), *flags]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, bufsize=0) as tracer:
@@ -166,10 +130,7 @@ def one_round(stepdiff: str, engine: str, service: Service, ending: signal.Signa
             while b"ready:" not in said:
                 said += read_line(tracer.stderr.fileno(), f"stepdiff, after {said!r},")
             time.sleep(random.uniform(0, 0.04))
-            if ending:
-                tracer.send_signal(ending)
-            else:
-                kill_all(tracer.pid, pid)
+            tracer.send_signal(ending)
             said += tracer.communicate(timeout=PATIENCE)[1]
         except subprocess.TimeoutExpired:
             raise Harm("stepdiff hangs") from None
@@ -180,42 +141,32 @@ def one_round(stepdiff: str, engine: str, service: Service, ending: signal.Signa
     check()
 
 
-def soak(stepdiff: str, engine: str, service: Service, endings: list[signal.Signals | None]) -> tuple[int, str]:
+def soak(stepdiff: str, engine: str, service: Service, endings: list[signal.Signals]) -> tuple[int, str]:
     pid, _, check = service
     check()
-    before, deadline = snapshot(pid), time.monotonic() + PART_SECONDS
+    before, deadline = snapshot(pid), time.monotonic() + ENGINE_SECONDS
     for done, ending in enumerate(endings):
         if time.monotonic() > deadline:
             return done, "none"
         try:
             one_round(stepdiff, engine, service, ending)
-            # The kernel cleans up after killed processes in its own time.
-            settled = time.monotonic() + (0 if ending else PATIENCE)
-            while status(pid, "TracerPid") != "0" or status(pid, "State") in "Tt" or snapshot(pid) != before:
-                if time.monotonic() > settled:
-                    raise Harm("it was not left as it was found")
-                time.sleep(0.02)
+            if status(pid, "TracerPid") != "0" or status(pid, "State") in "Tt" or snapshot(pid) != before:
+                raise Harm("it was not left as it was found")
         except Harm as harm:
-            return done, f"after {ending.name if ending else 'the kill'}: {harm}"
+            return done, f"after {ending.name}: {harm}"
     return len(endings), "none"
 
 
 def main() -> None:
     stepdiff, rounds, wanted = harness.binary(), int(sys.argv[2]) if len(sys.argv) > 2 else 1000, sys.argv[3:]
-    parts = [part for part in ["daemon", "nginx", "kill"] if part in wanted] or ["daemon", "nginx", "kill"]
     engines = [engine for engine in ENGINES if engine in wanted] or ENGINES
     rows = []
     with harness.scratch():
-        for part, engine in ((part, engine) for part in parts for engine in engines):
-            if part == "kill" and engine != "uprobe":
-                continue
-            endings: list[signal.Signals | None] = [ENDINGS[turn % 3] for turn in range(rounds)]
-            if part == "kill":
-                endings = [None] * min(rounds, 200)
-            with nginx() if part == "nginx" else daemon() as service:
+        for engine in engines:
+            endings = [ENDINGS[turn % len(ENDINGS)] for turn in range(rounds)]
+            with nginx() as service:
                 done, harm = soak(stepdiff, engine, service, endings)
-            title = "daemon, every stepdiff process killed" if part == "kill" else part
-            rows.append([title, engine, f"{done} of {len(endings)}", harm])
+            rows.append(["nginx", engine, f"{done} of {len(endings)}", harm])
             print(*rows[-1], sep=", ", file=sys.stderr)
     harness.table(["Target", "Engine", "Rounds", "Harm"], rows)
     sys.exit(any(row[3] != "none" for row in rows))
