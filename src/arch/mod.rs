@@ -7,6 +7,9 @@
 //! |---|---|
 //! | `machine.rs` | the processor's name, its ELF machine number, and the size of a page |
 //! | `regs.rs` | `Reg`: the registers by their DWARF numbers, their roles and their names |
+//! | `thread_state.rs` | `Registers`: a stopped thread's registers, and how system calls use them |
+//! | `trap.rs` | the trap instruction, and how far from a module our code may lie |
+//! | `ticks.rs` | a counter of time that user code can read |
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
 //!

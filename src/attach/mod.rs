@@ -14,7 +14,8 @@ mod target;
 pub use engine::uprobe::fuzz;
 pub use error::Error;
 pub use front::{in_back_process, stop_requested};
-pub use run::{Options, Outcome};
+pub use run::TraceOutcome as Outcome;
+pub use run::{Options, TraceOutcome};
 pub use sys::process::catch_interrupts;
 pub use target::context;
 
@@ -28,7 +29,7 @@ pub fn trace(
     options: &Options,
     loader: &Loader,
     observer: &mut dyn Observer,
-) -> Result<Outcome, Error> {
+) -> Result<TraceOutcome, Error> {
     match uprobe::choose(options, observer.needs())? {
         Some(kernel) => uprobe::trace(kernel, options, loader, observer),
         None => supervisor::trace(options, loader, observer),

@@ -1,11 +1,17 @@
 //! What one run of the tracer is asked to do, and how it ended.
 
+use super::error::Error;
 use super::sys::{process, ptrace};
 use super::target::context::Changes;
+use super::target::launch::Launched;
 use super::target::stops::Stop;
 use crate::probe::{Engine, Target};
 use crate::trace::{Service, note::Ending};
 use std::time::Duration;
+
+/// How often we look whether a command that was let go has ended. A blocking wait would not notice
+/// a stop request.
+const COMMAND_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Options {
@@ -18,7 +24,7 @@ pub struct Options {
     pub verbose: bool,
 }
 
-pub struct Outcome {
+pub struct TraceOutcome {
     /// How the command ended, if we started one: `Detached` while it runs on.
     pub command: Option<Ending>,
     pub command_pid: Option<i32>,
@@ -27,19 +33,37 @@ pub struct Outcome {
     pub service: Service,
 }
 
-impl Outcome {
+impl TraceOutcome {
+    /// Sums up a run once the engine has let go. Fails if the command could not be started.
+    pub fn conclude(command: Option<Launched>, service: Service) -> Result<TraceOutcome, Error> {
+        let outcome = TraceOutcome {
+            command: command.as_ref().map(|command| command.ending),
+            command_pid: command.as_ref().map(|command| command.pid),
+            interrupted: process::stop_signal(),
+            service,
+        };
+        if let Some(command) = command
+            && matches!(command.ending, Ending::Exited(_))
+        {
+            command.check()?;
+        }
+        Ok(outcome)
+    }
+
     /// Waits for a command that was let go before its end, unless a stop is requested.
     pub fn await_command(&mut self) {
-        while let (Some(Ending::Detached), Some(pid), None) =
-            (self.command, self.command_pid, self.interrupted)
-        {
-            // Any child: the parent of a tracee that was exiting when we let go can reap it only after us.
-            match ptrace::wait(-1, false)
-                .map(|status| status.map(|(tid, status)| (tid, Stop::decode(status))))
-            {
-                Ok(Some((tid, Stop::Ended(how)))) if tid == pid => self.command = Some(how),
-                Ok(Some(_)) => {}
-                Ok(None) => std::thread::sleep(Duration::from_millis(2)),
+        while self.command == Some(Ending::Detached) && self.interrupted.is_none() {
+            // Any child is waited for: a tracee that was exiting when we let go can be reaped by
+            // its parent only after us.
+            match ptrace::wait(-1, false) {
+                Ok(Some((tid, status))) => {
+                    if let Stop::Ended(how) = Stop::decode(status)
+                        && Some(tid) == self.command_pid
+                    {
+                        self.command = Some(how);
+                    }
+                }
+                Ok(None) => std::thread::sleep(COMMAND_POLL),
                 Err(_) => return,
             }
             self.interrupted = process::stop_signal();

@@ -4,8 +4,14 @@ pub mod decode;
 pub mod machine;
 pub mod regs;
 pub mod tables;
+pub mod thread_state;
+pub mod ticks;
+pub mod trap;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
 pub use machine::*;
 pub use regs::Reg;
 pub use tables::{addresses_taken, transfers_through_slots};
+pub use thread_state::*;
+pub use ticks::ticks_now;
+pub use trap::*;

@@ -1,10 +1,9 @@
 //! Time in ticks of the processor's counter, which rewritten code can read without a call.
 
-use crate::attach::sys::ticks;
 use crate::trace::raw::Timebase;
 use std::time::{Duration, Instant};
 
-pub use ticks::now;
+pub use crate::arch::ticks_now as now;
 
 /// Long enough to learn the rate within about 50 parts in a million.
 const CALIBRATION: Duration = Duration::from_millis(1);

@@ -61,7 +61,10 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn describe(&self, pid: i32, tid: i32) -> Process {
-        let (about, follows_exec) = self.catcher.describe(pid, tid);
+        let crate::attach::target::catching::Described {
+            about,
+            is_script: follows_exec,
+        } = self.catcher.describe(pid, tid);
         Process {
             about,
             actions: Actions::default(),
@@ -98,8 +101,10 @@ impl Supervisor<'_> {
         };
         // It has inherited its parent's area, and must fault to get its own. That fails only if it was killed.
         if parent.area.is_some() {
-            let _ = ptrace::registers(tid)
-                .and_then(|old| ptrace::set_registers(tid, &Registers { gs_base: 0, ..old }));
+            let _ = ptrace::registers(tid).and_then(|mut old| {
+                old.set_area_base(0);
+                ptrace::set_registers(tid, &old)
+            });
         }
         let mut child = self.new_task(tid, process, space, parent.mask);
         child.vforked = has(libc::CLONE_VFORK) && has(libc::CLONE_VM);
@@ -284,19 +289,10 @@ impl Supervisor<'_> {
         let (Some(count), Some(path)) = (arguments, procfs::auxiliary(pid, libc::AT_EXECFN)) else {
             return ptrace::resume(pid, Resume::Detach, 0);
         };
-        let (rip, rax) = (space.gadget, libc::SYS_execve as u64);
-        let (rsi, rdx) = (registers.rsp + 8, registers.rsp + 16 + 8 * count);
-        ptrace::set_registers(
-            pid,
-            &Registers {
-                rip,
-                rax,
-                rdi: path,
-                rsi,
-                rdx,
-                ..*registers
-            },
-        )?;
+        let (argv, envp) = (registers.sp() + 8, registers.sp() + 16 + 8 * count);
+        let mut again = *registers;
+        again.prepare_syscall(space.gadget, libc::SYS_execve, [path, argv, envp, 0, 0, 0]);
+        ptrace::set_registers(pid, &again)?;
         ptrace::resume(pid, Resume::Detach, 0)
     }
 }

@@ -43,20 +43,10 @@ impl Supervisor<'_> {
             ptrace::syscall_side(task.tid)?,
         );
         if is_entry {
-            let Registers {
-                rdi,
-                rsi,
-                rdx,
-                r10,
-                r8,
-                r9,
-                orig_rax,
-                ..
-            } = registers;
-            let number = if native { orig_rax } else { FOREIGN };
+            let number = if native { registers.orig_rax } else { FOREIGN };
             let call = Syscall {
                 number,
-                arguments: [rdi, rsi, rdx, r10, r8, r9],
+                arguments: registers.syscall_arguments(),
                 result: None,
             };
             task.syscall = Some(call);

@@ -35,37 +35,27 @@ impl<'a> Catching<'a> for Supervisor<'a> {
         procfs::is_our_tracee(pid)
     }
 
-    /// None of them is stopped.
-    fn follow_tree(&mut self, root: i32) -> Result<(), Error> {
-        let ourselves = [std::process::id() as i32, nix::unistd::getppid().as_raw()];
-        let mut processes = vec![root];
-        while let Some(pid) = processes.pop() {
-            let mut refusal = Some(Error::NoSuchProcess(pid));
-            let mut tried = Vec::new();
-            while let Some(tid) = procfs::threads(pid)
-                .into_iter()
-                .find(|tid| !tried.contains(tid))
-            {
-                tried.push(tid);
-                match ptrace::seize(tid, OPTIONS) {
-                    Err(error) if !procfs::is_our_tracee(tid) => {
-                        refusal = refusal.and(Some(Error::of_seize(tid, error)))
+    fn follow_process(&mut self, pid: i32) -> Result<(), Error> {
+        let mut result = Err(Error::NoSuchProcess(pid));
+        let mut tried = Vec::new();
+        while let Some(tid) = procfs::threads(pid)
+            .into_iter()
+            .find(|tid| !tried.contains(tid))
+        {
+            tried.push(tid);
+            match ptrace::seize(tid, OPTIONS) {
+                Err(error) if !procfs::is_our_tracee(tid) => {
+                    if result.is_err() {
+                        result = Err(Error::of_seize(tid, error));
                     }
-                    _ => (refusal, _) = (None, self.followed.insert(tid, Followed::default())),
+                }
+                _ => {
+                    self.followed.insert(tid, Followed::default());
+                    result = Ok(());
                 }
             }
-            match refusal {
-                Some(error) if pid == root => return Err(error),
-                None | Some(Error::NoSuchProcess(_)) => {}
-                Some(error) => crate::base::remark(error),
-            }
-            processes.extend(
-                procfs::children(pid)
-                    .into_iter()
-                    .filter(|child| !ourselves.contains(child)),
-            );
         }
-        Ok(())
+        result
     }
 
     fn attach(&mut self, thread: i32) -> Result<bool, Error> {
@@ -151,7 +141,7 @@ impl Supervisor<'_> {
 
     /// Reads debug info while the process still runs.
     fn prepare(&mut self, pid: i32) {
-        let about = self.catcher.describe(pid, pid).0;
+        let about = self.catcher.describe(pid, pid).about;
         let maps = procfs::maps(pid).unwrap_or_default();
         for mapped in modules::discover(pid, &maps, &[], self.loader, &mut Vec::new()) {
             self.delivery

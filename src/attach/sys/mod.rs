@@ -5,7 +5,6 @@ pub mod helper;
 pub mod process;
 pub mod ptrace;
 pub mod shared;
-pub mod ticks;
 
 fn check<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {
     if result == T::from(-1) {

@@ -4,7 +4,8 @@ use super::check;
 use libc::c_uint;
 use std::{io, mem::MaybeUninit, ptr};
 
-pub type Registers = libc::user_regs_struct;
+pub use crate::arch::Registers;
+use crate::arch::VectorRegisters;
 
 /// The requests that let a stopped thread go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,25 +78,25 @@ pub fn resume(tid: i32, how: Resume, signal: i32) -> io::Result<()> {
 
 pub fn registers(tid: i32) -> io::Result<Registers> {
     // SAFETY: this is the request's own type.
-    unsafe { get(libc::PTRACE_GETREGS, tid, 0) }
+    unsafe { get(Registers::READ_REQUEST, tid, 0) }
 }
 
 pub fn set_registers(tid: i32, registers: &Registers) -> io::Result<()> {
-    set(libc::PTRACE_SETREGS, tid, 0, registers)
+    set(Registers::WRITE_REQUEST, tid, 0, registers)
 }
 
 pub fn set_pc(tid: i32, pc: u64) -> io::Result<()> {
     plain(
         libc::PTRACE_POKEUSER,
         tid,
-        std::mem::offset_of!(Registers, rip),
+        Registers::PC_OFFSET,
         pc as usize,
     )
 }
 
-pub fn vector_registers(tid: i32) -> io::Result<libc::user_fpregs_struct> {
+pub fn vector_registers(tid: i32) -> io::Result<VectorRegisters> {
     // SAFETY: this is the request's own type.
-    unsafe { get(libc::PTRACE_GETFPREGS, tid, 0) }
+    unsafe { get(VectorRegisters::READ_REQUEST, tid, 0) }
 }
 
 pub fn event_message(tid: i32) -> io::Result<u64> {

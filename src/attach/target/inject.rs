@@ -87,30 +87,13 @@ impl<'a> Injector<'a> {
     }
 
     /// The result is the kernel's: a failure of the call itself is a negative errno, not an `Err`.
-    pub fn syscall(
-        &mut self,
-        number: i64,
-        [rdi, rsi, rdx, r10, r8, r9]: [u64; 6],
-    ) -> io::Result<i64> {
+    pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> io::Result<i64> {
         if self.stops.has(self.tid) {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
-        let (rip, rax, orig_rax) = (self.gadget, number as u64, u64::MAX);
-        ptrace::set_registers(
-            self.tid,
-            &Registers {
-                rip,
-                rax,
-                orig_rax,
-                rdi,
-                rsi,
-                rdx,
-                r10,
-                r8,
-                r9,
-                ..self.registers
-            },
-        )?;
+        let mut registers = self.registers;
+        registers.prepare_syscall(self.gadget, number, arguments);
+        ptrace::set_registers(self.tid, &registers)?;
         self.run_to_syscall_stop()?;
         self.run_to_syscall_stop()?;
         Ok(ptrace::registers(self.tid)?.rax as i64)

@@ -3,6 +3,7 @@
 use crate::attach::error::Error;
 use crate::attach::sys::process;
 use crate::attach::sys::process::Credentials;
+use crate::trace::note::Ending;
 use nix::fcntl::OFlag;
 use nix::unistd::{Uid, User, geteuid, getgrouplist, pipe2};
 use std::ffi::{CString, OsString};
@@ -12,12 +13,15 @@ use std::os::{fd::OwnedFd, unix::ffi::OsStrExt};
 /// A child that has not yet run its command. If this is dropped before `release`, it never does.
 pub struct Launched {
     pub pid: i32,
+    /// `Detached` until the engine has seen it end.
+    pub ending: Ending,
     command: OsString,
     go: OwnedFd,
     failure: OwnedFd,
 }
 
 impl Launched {
+    /// Forks the child that will run `words`, as `user` if one is given.
     pub fn hold(words: &[OsString], user: Option<&str>) -> Result<Launched, Error> {
         let command = words.first().cloned().unwrap_or_default();
         let words = words
@@ -41,12 +45,19 @@ impl Launched {
         );
         Ok(Launched {
             pid: pid.map_err(Error::system("fork the command"))?,
+            ending: Ending::Detached,
             command,
             go,
             failure,
         })
     }
 
+    /// Whether the command has yet to end.
+    pub fn is_running(&self) -> bool {
+        self.ending == Ending::Detached
+    }
+
+    /// Lets the child run its command.
     pub fn release(&self) {
         // It fails only if the child was killed, which its wait status tells.
         let _ = nix::unistd::write(&self.go, &[1]);

@@ -73,22 +73,15 @@ impl Stopped<'_> {
 
 impl Machine for Stopped<'_> {
     fn register(&self, reg: Reg) -> u64 {
-        let r = self.registers;
-        let by_number = [
-            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11,
-            r.r12, r.r13, r.r14, r.r15,
-        ];
-        by_number.get(usize::from(reg.0)).copied().unwrap_or(r.rip)
+        self.registers.get(reg)
     }
 
     fn vector(&self, index: u8) -> Option<[u8; 16]> {
-        let state = ptrace::vector_registers(self.tid).ok()?;
-        let lanes = state.xmm_space.as_chunks::<4>().0.get(usize::from(index))?;
-        lanes.map(u32::to_le_bytes).as_flattened().try_into().ok()
+        ptrace::vector_registers(self.tid).ok()?.get(index)
     }
 
     fn thread_pointer(&self) -> u64 {
-        self.registers.fs_base
+        self.registers.thread_pointer()
     }
 
     fn read(&self, addr: u64, into: &mut [u8]) -> Option<()> {

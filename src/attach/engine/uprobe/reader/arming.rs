@@ -31,7 +31,8 @@ pub enum Occasion {
 
 impl Reader<'_> {
     pub(super) fn describe(&self, pid: i32) -> (probe::Process, bool) {
-        self.catcher.describe(pid, live_thread(pid))
+        let described = self.catcher.describe(pid, live_thread(pid));
+        (described.about, described.is_script)
     }
 
     /// Reads debug info and loads our programs while the process is still untouched.

@@ -117,19 +117,8 @@ impl<'a> Catching<'a> for Reader<'a> {
         untraced.for_each(|(pid, _)| self.channel.unfollow(pid));
     }
 
-    fn follow_tree(&mut self, root: i32) -> Result<(), Error> {
-        let ourselves = [std::process::id() as i32, nix::unistd::getppid().as_raw()];
-        let holder = self.holder.as_ref().map(|holder| holder.pid());
-        self.follow(root)?;
-        let mut processes = procfs::children(root);
-        while let Some(pid) = processes.pop() {
-            let is_ours = ourselves.contains(&pid) || Some(pid) == holder;
-            // One that has ended meanwhile starts nothing more.
-            if !is_ours && !self.channel.is_followed(pid) && self.follow(pid).is_ok() {
-                processes.extend(procfs::children(pid));
-            }
-        }
-        Ok(())
+    fn follow_process(&mut self, pid: i32) -> Result<(), Error> {
+        self.follow(pid)
     }
 
     fn attach(&mut self, thread: i32) -> Result<bool, Error> {
