@@ -123,15 +123,20 @@ pub fn show(
     match &options.form {
         Form::Text => text::write(&trace, &filter, options, out)?,
         Form::Json => json::write(&trace, &filter, options.headers_only, out)?,
-        &Form::Summary { json } => {
-            return Ok(summary::write(&trace, &filter, json, out).map(|()| None)?);
-        }
+        &Form::Summary { json } => summary::write(&trace, &filter, json, out)?,
         Form::Perfetto(path) => {
             perfetto::export(&trace, &filter, path).map_err(|source| Error::Export {
                 path: path.clone(),
                 source,
             })?;
         }
+    }
+    for omission in trace.omissions() {
+        crate::base::remark(format_args!("{} {omission}", path.display()));
+    }
+    // A summary has a row for the cut.
+    if matches!(options.form, Form::Summary { .. }) {
+        return Ok(None);
     }
     let is_coarse = matches!(options.form, Form::Perfetto(_)) && !trace.recording().exact_time;
     let coarse =

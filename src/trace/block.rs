@@ -2,6 +2,7 @@
 //!
 //! docs/trace-format.md describes the bytes.
 
+use super::damage::Damage;
 use super::note::Note;
 use super::raw::{SiteId, TaskId};
 use super::site::{Recording, Service, Site};
@@ -23,7 +24,7 @@ pub const TRAILER: u32 = 3;
 
 /// Where a block of events belongs. All zero in other blocks.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Origin {
+pub struct BlockOrigin {
     pub task: u32,
     /// Counts the task's blocks from 0, so that a missing one shows.
     pub serial: u32,
@@ -36,41 +37,42 @@ pub struct Origin {
 /// A block before it is packed.
 pub struct Block {
     pub(super) kind: u32,
-    pub(super) origin: Origin,
+    pub(super) origin: BlockOrigin,
     pub(super) bytes: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Header {
+pub struct BlockHeader {
     pub checksum: u32,
     pub kind: u32,
     pub packed_len: u32,
     pub len: u32,
-    pub origin: Origin,
+    pub origin: BlockOrigin,
 }
 
-impl Header {
-    pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Header {
-        let half = |at: usize| {
+impl BlockHeader {
+    pub fn parse(bytes: &[u8; HEADER_BYTES]) -> BlockHeader {
+        let u32_at = |at: usize| {
             u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
         };
-        let word = |at: usize| u64::from(half(at)) | u64::from(half(at + 4)) << 32;
-        let origin = Origin {
-            task: half(16),
-            serial: half(20),
-            hits: word(24),
-            nanos: word(32),
+        let u64_at = |at: usize| u64::from(u32_at(at)) | u64::from(u32_at(at + 4)) << 32;
+        let origin = BlockOrigin {
+            task: u32_at(16),
+            serial: u32_at(20),
+            hits: u64_at(24),
+            nanos: u64_at(32),
         };
-        Header {
-            checksum: half(0),
-            kind: half(4),
-            packed_len: half(8),
-            len: half(12),
+        BlockHeader {
+            checksum: u32_at(0),
+            kind: u32_at(4),
+            packed_len: u32_at(8),
+            len: u32_at(12),
             origin,
         }
     }
 }
 
+/// The CRC-32 of a block: of its header after the checksum itself, and of its packed bytes.
 pub fn checksum(header: &[u8], packed: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(&header[4..]);
@@ -82,23 +84,16 @@ impl Block {
     /// The block as it is in a file.
     pub(super) fn pack(&self, compressor: &mut zstd::bulk::Compressor) -> std::io::Result<Vec<u8>> {
         let packed = compressor.compress(&self.bytes)?;
-        let Origin {
-            task,
-            serial,
-            hits,
-            nanos,
-        } = self.origin;
         let mut bytes = Vec::with_capacity(HEADER_BYTES + packed.len());
-        let halves = [
-            0,
-            self.kind,
-            packed.len() as u32,
-            self.bytes.len() as u32,
-            task,
-            serial,
-        ];
-        bytes.extend(halves.into_iter().flat_map(u32::to_le_bytes));
-        bytes.extend([hits, nanos].into_iter().flat_map(u64::to_le_bytes));
+        // The checksum comes first, and is filled in last.
+        bytes.extend(0u32.to_le_bytes());
+        bytes.extend(self.kind.to_le_bytes());
+        bytes.extend((packed.len() as u32).to_le_bytes());
+        bytes.extend((self.bytes.len() as u32).to_le_bytes());
+        bytes.extend(self.origin.task.to_le_bytes());
+        bytes.extend(self.origin.serial.to_le_bytes());
+        bytes.extend(self.origin.hits.to_le_bytes());
+        bytes.extend(self.origin.nanos.to_le_bytes());
         let sum = checksum(&bytes, &packed);
         bytes[..4].copy_from_slice(&sum.to_le_bytes());
         bytes.extend(packed);
@@ -106,17 +101,24 @@ impl Block {
     }
 }
 
-pub fn unpack(header: &Header, packed: &[u8]) -> Option<Vec<u8>> {
-    zstd::bulk::decompress(packed, header.len as usize)
-        .ok()
-        .filter(|bytes| bytes.len() == header.len as usize)
+pub fn unpack(header: &BlockHeader, packed: &[u8]) -> Result<Vec<u8>, Damage> {
+    match zstd::bulk::decompress(packed, header.len as usize) {
+        Ok(bytes) if bytes.len() == header.len as usize => Ok(bytes),
+        _ => Err(Damage::Packing),
+    }
 }
 
 /// One line of JSON in a block of definitions.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Definition<'a> {
-    Recording(Recording),
+    Recording {
+        /// The processor that the target ran on, by its `arch::NAME`.
+        #[serde(default = "first_architecture")]
+        architecture: String,
+        #[serde(flatten)]
+        recording: Recording,
+    },
     /// Events know a site by its place among these; `id` is how `quiet_after` knows it.
     Site {
         id: SiteId,
@@ -132,7 +134,13 @@ pub enum Definition<'a> {
     Fact(Fact),
 }
 
-/// A note that gives a trace its structure. It is known without reading any events, and outlives those around it.
+/// The first releases ran on one processor only, and did not name it.
+fn first_architecture() -> String {
+    "x86_64".to_owned()
+}
+
+/// A note that gives a trace its structure. It is known without reading any events, and is kept when
+/// the events around it are dropped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fact {
     pub task: TaskId,

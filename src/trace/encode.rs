@@ -40,7 +40,7 @@ pub const BLOCK_WORDS: usize = 512 << 10;
 /// Nine bytes for each word, and five for each slot.
 const MAX_HIT_BYTES: usize = 16 * MAX_CAPTURE_WORDS;
 
-/// In `Encoder::routes`, over a site's number.
+/// An entry of `Encoder::routes` is a site's number with these flags, or `UNDEFINED`, which has both.
 const HAS_SLOTS: u32 = 1 << 31;
 const DIVERTED: u32 = 1 << 30;
 const UNDEFINED: u32 = u32::MAX;
@@ -55,23 +55,29 @@ pub struct RawHit<'a> {
 
 /// A block of events that is being written.
 #[derive(Default)]
-pub struct Draft {
+pub struct BlockDraft {
     /// Unlike that of any other block, and not 0.
     pub identity: u64,
     pub bytes: Vec<u8>,
     pub hits: u64,
     pub nanos: u64,
     pub words: usize,
+    last: LastHit,
+}
+
+/// Each hit is written as its difference from this one.
+#[derive(Clone, Copy, Default)]
+struct LastHit {
     site: u32,
     frame: u32,
 }
 
-impl Draft {
-    pub fn new(identity: u64, nanos: u64) -> Draft {
-        Draft {
+impl BlockDraft {
+    pub fn new(identity: u64, nanos: u64) -> BlockDraft {
+        BlockDraft {
             identity,
             nanos,
-            ..Draft::default()
+            ..BlockDraft::default()
         }
     }
 
@@ -87,9 +93,10 @@ impl Draft {
         }
     }
 
+    /// Writes a tag and a varint.
     pub fn tagged(&mut self, tag: u8, number: u64) {
         let mut bytes = [0; 11];
-        let mut out = Out {
+        let mut out = ByteWriter {
             bytes: &mut bytes,
             len: 0,
         };
@@ -102,14 +109,30 @@ impl Draft {
 
 /// The last slot that was written with some key.
 #[derive(Default)]
-struct Previous {
+struct PreviousSlot {
     block: u64,
     words: Vec<u64>,
     /// A bit for each word that is a chunk's header; 0 if there are more words than bits.
     headers: u64,
 }
 
-impl Previous {
+impl PreviousSlot {
+    /// If the first slot of `capture` has the same chunks as this one, and this one was written to
+    /// `block`: a bit for each word that differs. That is nearly always so, and finding it out this
+    /// way spares a walk from header to header.
+    #[inline(always)]
+    fn same_chunks(&self, block: u64, capture: &[u64]) -> Option<u64> {
+        let (slot, after) = capture.split_at_checked(self.words.len())?;
+        let ends_there = match after.first() {
+            Some(&next) => Header(next).opens_slot() && !slot.is_empty(),
+            None => true,
+        };
+        if self.block != block || !ends_there {
+            return None;
+        }
+        self.compare(slot)
+    }
+
     /// A bit for each word of `slot` that differs, if it has the same chunks as this one.
     #[inline(always)]
     fn compare(&self, slot: &[u64]) -> Option<u64> {
@@ -123,17 +146,19 @@ impl Previous {
                 .rev()
                 .fold(0, |bits, (new, old)| 2 * bits + u64::from(new != old)),
         };
-        (differing & self.headers == 0).then_some(differing)
+        if differing & self.headers != 0 {
+            return None;
+        }
+        Some(differing)
     }
 
     fn find_headers(&mut self) {
-        let next = |&at: &usize| Some(at + 1 + Header(*self.words.get(at)?).data_words());
-        let places = std::iter::successors(Some(0), next).take_while(|&at| at < self.words.len());
-        self.headers = if self.words.len() <= 64 {
-            places.map(|at| 1 << at).sum()
-        } else {
-            0
-        };
+        self.headers = 0;
+        if self.words.len() <= u64::BITS as usize {
+            for chunk in capture::chunks(&self.words) {
+                self.headers |= 1 << chunk.index;
+            }
+        }
     }
 }
 
@@ -143,7 +168,7 @@ pub struct Encoder {
     /// By site number: the index into `previous` of each slot.
     slots: Vec<Box<[u32]>>,
     keys: FxHashMap<u64, u32>,
-    previous: Vec<Previous>,
+    previous: Vec<PreviousSlot>,
     scratch: Box<[u8]>,
 }
 
@@ -165,16 +190,22 @@ impl Encoder {
         if self.routes.len() <= index {
             self.routes.resize(index + 1, UNDEFINED);
         }
-        let flags =
-            if keys.is_empty() { 0 } else { HAS_SLOTS } | if diverted { DIVERTED } else { 0 };
-        self.routes[index] = self.slots.len() as u32 | flags;
-        let slots = keys.iter().take(MAX_CAPTURE_WORDS).map(|&key| {
+        let mut route = self.slots.len() as u32;
+        if !keys.is_empty() {
+            route |= HAS_SLOTS;
+        }
+        if diverted {
+            route |= DIVERTED;
+        }
+        self.routes[index] = route;
+        let mut slots = Vec::new();
+        for &key in keys.iter().take(MAX_CAPTURE_WORDS) {
             let next = self.keys.len() as u32;
-            *self.keys.entry(key).or_insert(next)
-        });
-        self.slots.push(slots.collect());
+            slots.push(*self.keys.entry(key).or_insert(next));
+        }
+        self.slots.push(slots.into());
         self.previous
-            .resize_with(self.keys.len(), Previous::default);
+            .resize_with(self.keys.len(), PreviousSlot::default);
     }
 
     pub fn is_defined(&self, site: SiteId) -> bool {
@@ -183,19 +214,23 @@ impl Encoder {
             .is_some_and(|&route| route != UNDEFINED)
     }
 
-    /// Encodes records until the batch ends, the block is full, or a hit is not for the encoder to judge.
+    /// Encodes records until the batch ends, the block is full, or a hit's site is undefined or diverted.
+    /// Returns that hit, of which nothing has been written.
     pub fn run<'a>(
         &mut self,
-        draft: &mut Draft,
+        draft: &mut BlockDraft,
         limit: usize,
         batch: &mut Batch<'a>,
     ) -> Option<RawHit<'a>> {
         let room = limit.saturating_sub(draft.bytes.len());
-        let mut out = Out {
+        let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,
         };
-        let (mut records, mut hits, mut last) = (*batch, 0, (draft.site, draft.frame));
+        // Local copies stay in registers.
+        let mut records = *batch;
+        let mut last = draft.last;
+        let mut hits = 0;
         let mut refused = None;
         loop {
             hits += out.plain_hits(&mut records.words, &self.routes, &mut last, room);
@@ -222,8 +257,7 @@ impl Encoder {
                         break;
                     }
                     let number = route & !HAS_SLOTS;
-                    out.hit(last, number, frame);
-                    last = (number, frame);
+                    out.hit(&mut last, number, frame);
                     hits += 1;
                     if route & HAS_SLOTS != 0 {
                         let slots = &self.slots[number as usize];
@@ -244,20 +278,20 @@ impl Encoder {
             }
         }
         draft.bytes.extend_from_slice(&out.bytes[..out.len]);
-        (draft.site, draft.frame) = last;
+        draft.last = last;
         draft.hits += hits;
         *batch = records;
         refused
     }
 
     /// Encodes one hit of a defined site, diverted or not.
-    pub fn one(&mut self, draft: &mut Draft, hit: RawHit) {
+    pub fn one(&mut self, draft: &mut BlockDraft, hit: RawHit) {
         let number = self.routes[hit.site.0 as usize] & !(HAS_SLOTS | DIVERTED);
-        let mut out = Out {
+        let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,
         };
-        out.hit((draft.site, draft.frame), number, hit.frame);
+        out.hit(&mut draft.last, number, hit.frame);
         draft.words += out.capture(
             &self.slots[number as usize],
             &mut self.previous,
@@ -265,17 +299,16 @@ impl Encoder {
             hit.capture,
         );
         draft.bytes.extend_from_slice(&out.bytes[..out.len]);
-        (draft.site, draft.frame) = (number, hit.frame);
         draft.hits += 1;
     }
 }
 
-struct Out<'a> {
+struct ByteWriter<'a> {
     bytes: &'a mut [u8],
     len: usize,
 }
 
-impl Out<'_> {
+impl ByteWriter<'_> {
     #[inline(always)]
     fn byte(&mut self, byte: u8) {
         self.bytes[self.len] = byte;
@@ -299,9 +332,10 @@ impl Out<'_> {
     }
 
     #[inline(always)]
-    fn hit(&mut self, (last_site, last_frame): (u32, u32), site: u32, frame: u32) {
-        let step = site.wrapping_sub(last_site).wrapping_add(NEAR_BACK);
-        let shift = frame.wrapping_sub(last_frame);
+    fn hit(&mut self, last: &mut LastHit, site: u32, frame: u32) {
+        let step = site.wrapping_sub(last.site).wrapping_add(NEAR_BACK);
+        let shift = frame.wrapping_sub(last.frame);
+        *last = LastHit { site, frame };
         if shift == 0 && step < u32::from(NEAR_LIMIT) {
             self.byte(step as u8);
         } else if site >> 24 == 0 && shift.wrapping_add(0x8000) <= 0xffff {
@@ -322,7 +356,7 @@ impl Out<'_> {
         &mut self,
         words: &mut &[u64],
         routes: &[u32],
-        last: &mut (u32, u32),
+        last: &mut LastHit,
         room: usize,
     ) -> u64 {
         if words.first().is_none_or(|word| word & 1 == 1) {
@@ -341,7 +375,7 @@ impl Out<'_> {
     fn capture(
         &mut self,
         slots: &[u32],
-        previous: &mut [Previous],
+        previous: &mut [PreviousSlot],
         block: u64,
         capture: &[u64],
     ) -> usize {
@@ -353,21 +387,13 @@ impl Out<'_> {
                 self.byte(0);
             }
             let previous = &mut previous[index as usize];
-            // A slot nearly always has the chunks that it had before, which spares a walk from header to header.
-            let alike = rest
-                .split_at_checked(previous.words.len())
-                .filter(|(slot, after)| {
-                    previous.block == block
-                        && after
-                            .first()
-                            .is_none_or(|&next| Header(next).opens_slot() && !slot.is_empty())
-                });
-            match alike.and_then(|(slot, after)| Some((previous.compare(slot)?, slot, after))) {
-                Some((0, _, after)) => {
-                    rest = after;
+            match previous.same_chunks(block, rest) {
+                Some(0) => {
+                    rest = &rest[previous.words.len()..];
                     continue;
                 }
-                Some((differing, slot, after)) => {
+                Some(differing) => {
+                    let (slot, after) = rest.split_at(previous.words.len());
                     self.patch(&mut previous.words, slot, differing);
                     rest = after;
                 }
@@ -390,12 +416,14 @@ impl Out<'_> {
         while differing != 0 {
             let at = differing.trailing_zeros() as usize;
             self.edit(at - next, &mut old[at], new[at]);
-            (next, differing) = (at + 1, differing & (differing - 1));
+            next = at + 1;
+            differing &= differing - 1;
         }
         self.byte(EDITS_END);
     }
 
     #[inline(always)]
+    /// Writes the change of one word, which lies `passed` words after the last edit.
     fn edit(&mut self, mut passed: usize, old: &mut u64, new: u64) {
         while passed >= EDIT_SPAN {
             self.byte(EDITS_SKIP);
@@ -409,54 +437,48 @@ impl Out<'_> {
     }
 }
 
-/// Returns how many hits it wrote, and how many bytes.
+/// The loop of `plain_hits`. Returns how many hits it wrote, and how many bytes.
 #[inline(never)]
 fn plain_run(
     words: &[u64],
     routes: &[u32],
-    last: &mut (u32, u32),
+    last: &mut LastHit,
     bytes: &mut [u8],
 ) -> (usize, usize) {
-    let (mut out, mut latest) = (Out { bytes, len: 0 }, *last);
-    let other = words.iter().position(|&word| {
+    let mut out = ByteWriter { bytes, len: 0 };
+    let mut latest = *last;
+    let mut count = 0;
+    for &word in words {
         // An odd tag becomes an index beyond any table.
-        match routes.get((word as u32).rotate_right(1) as usize) {
-            Some(&number) if number < DIVERTED => {
-                let frame = (word >> 32) as u32;
-                out.hit(
-                    std::mem::replace(&mut latest, (number, frame)),
-                    number,
-                    frame,
-                );
-                false
-            }
-            _ => true,
-        }
-    });
+        let route = routes.get((word as u32).rotate_right(1) as usize);
+        let Some(&site) = route.filter(|&&route| route < DIVERTED) else {
+            break;
+        };
+        let frame = (word >> 32) as u32;
+        out.hit(&mut latest, site, frame);
+        count += 1;
+    }
     *last = latest;
-    (other.unwrap_or(words.len()), out.len)
+    (count, out.len)
 }
 
 /// Writes the first slot of `capture`, whatever its chunks. Returns how many bytes that took.
 #[inline(never)]
-fn reshape(previous: &mut Previous, block: u64, capture: &[u64], bytes: &mut [u8]) -> usize {
+fn reshape(previous: &mut PreviousSlot, block: u64, capture: &[u64], bytes: &mut [u8]) -> usize {
     let slot = capture::slots(capture).next().unwrap_or_default();
     let fresh = std::mem::replace(&mut previous.block, block) != block;
     if fresh {
         previous.words.clear();
     }
     previous.words.resize(slot.len(), 0);
-    let (mut out, mut next) = (Out { bytes, len: 0 }, 0);
+    let mut out = ByteWriter { bytes, len: 0 };
     out.varint((slot.len() as u64) << 1 | u64::from(fresh));
-    for (at, (old, &new)) in previous
-        .words
-        .iter_mut()
-        .zip(slot)
-        .enumerate()
-        .filter(|(_, (old, new))| **old != **new)
-    {
-        out.edit(at - next, old, new);
-        next = at + 1;
+    let mut next = 0;
+    for (at, (old, &new)) in previous.words.iter_mut().zip(slot).enumerate() {
+        if *old != new {
+            out.edit(at - next, old, new);
+            next = at + 1;
+        }
     }
     out.byte(EDITS_END);
     previous.find_headers();

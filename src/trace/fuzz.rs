@@ -1,6 +1,6 @@
 //! Reads arbitrary bytes as a trace.
 
-use super::block::{Block, HEADER_BYTES, Header};
+use super::block::{Block, BlockHeader, HEADER_BYTES};
 use super::{BlockStore, SizeLimit, StreamItem, Trace};
 use std::path::Path;
 
@@ -15,9 +15,9 @@ pub fn packed(data: &[u8]) -> Vec<u8> {
     let (mut file, mut rest) = (Vec::new(), data);
     let mut store = BlockStore::new(&mut file, SizeLimit::First(u64::MAX)).unwrap();
     while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
-        let Header {
+        let BlockHeader {
             kind, origin, len, ..
-        } = Header::parse(header);
+        } = BlockHeader::parse(header);
         let bytes;
         (bytes, rest) = after.split_at(after.len().min(len as usize));
         store
@@ -38,9 +38,9 @@ fn read(file: &[u8]) {
     let mut merged = trace.merged(trace.tasks());
     while let Some((_, item)) = merged.next() {
         if let StreamItem::Hit(hit) = item {
-            hit.probes().for_each(|(_, probe)| {
-                drop(crate::vars::join(&probe.variables, trace.types(), &hit))
-            });
+            for (_, probe) in hit.probes() {
+                crate::vars::join(&probe.variables, trace.types(), &hit);
+            }
         }
     }
 }
@@ -50,7 +50,7 @@ pub fn unpacked(file: &[u8]) -> Vec<u8> {
     let (mut blocks, mut rest) = (Vec::new(), &file[super::block::SIGNATURE_BYTES..]);
     while let Some((head, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
         let packed;
-        let header = Header::parse(head);
+        let header = BlockHeader::parse(head);
         (packed, rest) = after.split_at(header.packed_len as usize);
         blocks.extend(head);
         blocks.extend(super::block::unpack(&header, packed).unwrap());

@@ -13,7 +13,7 @@ use std::{borrow::Cow, ops::Range};
 pub struct ImageId(usize);
 
 #[derive(Clone)]
-struct Loaded {
+struct LoadedModule {
     addresses: Range<u64>,
     /// Two modules can have the same addresses in turn.
     unloaded_nanos: u64,
@@ -25,7 +25,7 @@ struct Loaded {
     replaces: Option<usize>,
 }
 
-struct Symbol {
+struct StoredSymbol {
     addr: u64,
     size: u64,
     name: Box<str>,
@@ -35,14 +35,15 @@ struct Symbol {
 pub struct Images {
     /// The newest link of each.
     images: Vec<Option<usize>>,
-    links: Vec<Loaded>,
+    links: Vec<LoadedModule>,
     /// By pid, while the trace is being opened.
     current: FxHashMap<i32, ImageId>,
-    tables: Vec<Vec<Symbol>>,
+    tables: Vec<Vec<StoredSymbol>>,
     table_index: FxHashMap<String, usize>,
 }
 
 impl Images {
+    /// Starts the image of a new process, or of one that has run an exec.
     pub fn begin(&mut self, pid: i32, forked_from: Option<i32>) -> ImageId {
         let inherited = forked_from.and_then(|parent| self.images[self.of(parent).0]);
         let image = ImageId(self.images.len());
@@ -70,7 +71,7 @@ impl Images {
                 end,
             } => {
                 let table = self.table(path, build_id.as_deref());
-                Loaded {
+                LoadedModule {
                     addresses: start..end,
                     unloaded_nanos: u64::MAX,
                     bias,
@@ -83,7 +84,7 @@ impl Images {
                 let (index, loaded) = self
                     .chain(image)
                     .find(|(_, loaded)| loaded.addresses.start == start)?;
-                Loaded {
+                LoadedModule {
                     unloaded_nanos: nanos,
                     earlier,
                     replaces: Some(index),
@@ -97,7 +98,7 @@ impl Images {
         None
     }
 
-    fn chain(&self, image: ImageId) -> impl Iterator<Item = (usize, &Loaded)> {
+    fn chain(&self, image: ImageId) -> impl Iterator<Item = (usize, &LoadedModule)> {
         let newest = self.images.get(image.0).copied().flatten();
         std::iter::successors(newest, |&index| self.links[index].earlier)
             .map(|index| (index, &self.links[index]))
@@ -110,7 +111,7 @@ impl Images {
         symbols: Vec<(u64, u64, Cow<str>)>,
     ) {
         let table = self.table(path, build_id);
-        self.tables[table].extend(symbols.into_iter().map(|(addr, size, name)| Symbol {
+        self.tables[table].extend(symbols.into_iter().map(|(addr, size, name)| StoredSymbol {
             addr,
             size,
             name: name.into(),
@@ -127,23 +128,30 @@ impl Images {
             })
     }
 
+    /// The symbol around an address at a given time, and the offset into it.
     pub fn symbol(&self, image: ImageId, nanos: u64, addr: u64) -> Option<(&str, u64)> {
+        // Another thread's coarse clock may lag behind a load, so the module is the oldest at this
+        // address that has not been unloaded yet.
+        let mut oldest = None;
         let mut replaced = None;
-        let around = self
-            .chain(image)
-            .filter(|(_, loaded)| loaded.addresses.contains(&addr));
-        let current = around.filter(|(index, loaded)| {
-            std::mem::replace(&mut replaced, loaded.replaces) != Some(*index)
-        });
-        // Another thread's coarse clock may lag behind the load, so the module is the oldest not yet unloaded.
-        let (_, loaded) = current
-            .filter(|(_, loaded)| nanos <= loaded.unloaded_nanos)
-            .last()?;
+        for (index, loaded) in self.chain(image) {
+            if !loaded.addresses.contains(&addr) {
+                continue;
+            }
+            if replaced != Some(index) && nanos <= loaded.unloaded_nanos {
+                oldest = Some(loaded);
+            }
+            replaced = loaded.replaces;
+        }
+        let loaded = oldest?;
         let addr = RuntimeAddr(addr).linked(loaded.bias).0;
         let table = &self.tables[loaded.table];
         let symbol = table[..table.partition_point(|symbol| symbol.addr <= addr)].last()?;
         let offset = addr.checked_sub(symbol.addr)?;
-        (offset < symbol.size.max(1)).then_some((&symbol.name, offset))
+        if offset >= symbol.size.max(1) {
+            return None;
+        }
+        Some((&symbol.name, offset))
     }
 }
 

@@ -1,29 +1,41 @@
 //! All tasks' streams as one, in time order.
 //!
-//! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the child's `Begin`. A
-//! stream is opened when its task begins and dropped when it ends, so memory follows the number of live tasks.
+//! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the child's
+//! `Begin`. A stream is opened when its task begins and dropped when it ends, so memory follows the
+//! number of live tasks.
 
-use super::reader::{RecordedTask, Trace};
-use super::stream::{Found, Stream, StreamItem};
+use super::reader::Trace;
+use super::stream::{ItemRef, Stream, StreamItem};
+use super::tasks::RecordedTask;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Past this much in the blocks of waiting streams, more are decoded again at their turn.
+/// Once the blocks of waiting streams take this much memory, further ones are freed while they wait,
+/// and decoded again when they are needed.
 const MAX_HELD_BYTES: usize = 512 << 20;
 
-struct Lane<'t> {
+/// The stream of a task that has begun and not yet ended.
+struct OpenStream<'t> {
     stream: Stream<'t>,
     /// What the stream has come to, and has not yet handed out.
-    found: Found,
+    pending: ItemRef,
     is_unloaded: bool,
+}
+
+/// Orders the tasks: by the time of the next item, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct NextItem {
+    nanos: u64,
+    task: usize,
 }
 
 pub struct Merged<'t> {
     trace: &'t Trace,
     tasks: Vec<&'t RecordedTask>,
-    lanes: Vec<Option<Box<Lane<'t>>>>,
-    /// The time of each waiting lane's next item, and its index.
-    waiting: BinaryHeap<Reverse<(u64, usize)>>,
+    /// By index into `tasks`.
+    streams: Vec<Option<Box<OpenStream<'t>>>>,
+    waiting: BinaryHeap<Reverse<NextItem>>,
+    /// The task of the last item. It is not among the waiting ones.
     current: Option<usize>,
     held_bytes: usize,
 }
@@ -31,13 +43,14 @@ pub struct Merged<'t> {
 impl Trace {
     pub fn merged<'t>(&'t self, tasks: impl IntoIterator<Item = &'t RecordedTask>) -> Merged<'t> {
         let tasks: Vec<&RecordedTask> = tasks.into_iter().collect();
-        let starts = tasks
-            .iter()
-            .map(|task| task.facts.first().map_or(0, |begin| begin.nanos));
-        let waiting = starts.zip(0..).map(Reverse).collect();
+        let mut waiting = BinaryHeap::new();
+        for (index, task) in tasks.iter().enumerate() {
+            let nanos = task.facts.first().map_or(0, |begin| begin.nanos);
+            waiting.push(Reverse(NextItem { nanos, task: index }));
+        }
         Merged {
             trace: self,
-            lanes: tasks.iter().map(|_| None).collect(),
+            streams: tasks.iter().map(|_| None).collect(),
             tasks,
             waiting,
             current: None,
@@ -49,63 +62,75 @@ impl Trace {
 impl<'t> Merged<'t> {
     /// The next item, and its stream, which knows its task and time.
     pub fn next(&mut self) -> Option<(&Stream<'t>, StreamItem<'_>)> {
-        let index = self.choose()?;
-        self.current = Some(index);
-        let lane = self.lanes[index].as_ref()?;
-        Some((&lane.stream, lane.stream.item(lane.found)))
+        let task = self.choose_task()?;
+        self.current = Some(task);
+        let open = self.streams[task].as_ref()?;
+        Some((&open.stream, open.stream.item(open.pending)))
     }
 
-    fn choose(&mut self) -> Option<usize> {
-        if let Some(index) = self.current.take()
-            && let Some(nanos) = self.advance(index)
+    fn choose_task(&mut self) -> Option<usize> {
+        if let Some(task) = self.current.take()
+            && let Some(next) = self.advance(task)
         {
-            if self
-                .waiting
-                .peek()
-                .is_none_or(|&Reverse(other)| (nanos, index) < other)
-            {
-                return Some(index);
+            let earliest_other = self.waiting.peek();
+            if earliest_other.is_none_or(|&Reverse(other)| next < other) {
+                return Some(task);
             }
-            self.waiting.push(Reverse((nanos, index)));
-            let lane = self.lanes[index].as_mut()?;
-            if self.held_bytes > MAX_HELD_BYTES && lane.stream.block_bytes() > 0 {
-                lane.stream.unload();
-                lane.is_unloaded = true;
-            }
-            self.held_bytes += lane.stream.block_bytes();
+            self.put_to_wait(next);
         }
         loop {
-            let Reverse((_, index)) = self.waiting.pop()?;
-            if let Some(lane) = &mut self.lanes[index] {
-                self.held_bytes -= lane.stream.block_bytes();
-                if std::mem::take(&mut lane.is_unloaded) {
-                    lane.stream.reload();
-                    if lane.stream.block_bytes() == 0 {
-                        lane.found = lane.stream.damaged();
-                    }
-                }
-            } else {
-                let mut stream = self.trace.stream(self.tasks[index]);
-                let Some(found) = stream.advance() else {
-                    continue;
-                };
-                self.lanes[index] = Some(Box::new(Lane {
-                    stream,
-                    found,
-                    is_unloaded: false,
-                }));
+            let Reverse(NextItem { task, .. }) = self.waiting.pop()?;
+            if self.wake(task) {
+                return Some(task);
             }
-            return Some(index);
         }
     }
 
-    fn advance(&mut self, index: usize) -> Option<u64> {
-        let lane = self.lanes[index].as_mut()?;
-        let Some(found) = lane.stream.advance() else {
-            self.lanes[index] = None;
+    /// Drops the stream if it has ended.
+    fn advance(&mut self, task: usize) -> Option<NextItem> {
+        let open = self.streams[task].as_mut()?;
+        let Some(item) = open.stream.advance() else {
+            self.streams[task] = None;
             return None;
         };
-        lane.found = found;
-        Some(lane.stream.nanos())
+        open.pending = item;
+        let nanos = open.stream.nanos();
+        Some(NextItem { nanos, task })
+    }
+
+    fn put_to_wait(&mut self, next: NextItem) {
+        self.waiting.push(Reverse(next));
+        let Some(open) = &mut self.streams[next.task] else {
+            return;
+        };
+        if self.held_bytes > MAX_HELD_BYTES && open.stream.block_bytes() > 0 {
+            open.stream.unload();
+            open.is_unloaded = true;
+        }
+        self.held_bytes += open.stream.block_bytes();
+    }
+
+    /// Makes a task's next item ready. Returns false if it has none.
+    fn wake(&mut self, task: usize) -> bool {
+        if let Some(open) = &mut self.streams[task] {
+            self.held_bytes -= open.stream.block_bytes();
+            if open.is_unloaded {
+                open.is_unloaded = false;
+                if let Some(gap) = open.stream.reload() {
+                    open.pending = gap;
+                }
+            }
+            return true;
+        }
+        let mut stream = self.trace.stream(self.tasks[task]);
+        let Some(pending) = stream.advance() else {
+            return false;
+        };
+        self.streams[task] = Some(Box::new(OpenStream {
+            stream,
+            pending,
+            is_unloaded: false,
+        }));
+        true
     }
 }

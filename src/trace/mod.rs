@@ -5,6 +5,7 @@
 
 mod block;
 pub mod context;
+mod damage;
 mod decode;
 mod encode;
 mod frames;
@@ -20,20 +21,23 @@ mod store;
 mod stream;
 #[cfg(test)]
 mod synthetic;
+mod tasks;
 #[cfg(test)]
 mod tests;
+mod unknown;
 mod writer;
 
 pub use block::{Block, Trailer};
 pub use encode::RawHit;
 pub use frames::{FrameChange, Frames, SiteShape};
 pub use merge::Merged;
-pub use reader::{Error, RecordedTask, Trace};
+pub use reader::{Error, Trace};
 pub use site::*;
 pub use store::{BlockStore, SizeLimit, StoreError};
 pub use stream::{Hit, Stream, StreamItem};
 #[cfg(test)]
 pub use synthetic::Synthetic;
+pub use tasks::RecordedTask;
 pub use writer::{BlockSink, TraceWriter};
 
 pub use {

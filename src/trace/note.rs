@@ -60,6 +60,8 @@ pub enum Note {
         how: Ending,
         last: bool,
     },
+    /// Stands for a note that a later release wrote, and that this one has passed over.
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

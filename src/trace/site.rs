@@ -92,7 +92,8 @@ impl Probe {
     }
 }
 
-/// Most fields of most sites are, and a large program defines a hundred thousand while it runs.
+/// A field with its default value is left out of the JSON. That saves much, since most fields of most
+/// sites have theirs, and a large program defines a hundred thousand sites while it runs.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

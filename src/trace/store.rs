@@ -85,13 +85,12 @@ impl<W: Write> BlockStore<W> {
             _ => self.write(&packed)?,
         }
         // Definitions are never dropped. However large they grow, events keep half of the room.
-        while self.held_bytes > room.saturating_sub(self.written).max(room / 2)
+        let room_for_events = room.saturating_sub(self.written).max(room / 2);
+        while self.held_bytes > room_for_events
             && self.held.len() > 1
+            && let Some(oldest) = self.held.pop_front()
         {
-            self.held_bytes -= self
-                .held
-                .pop_front()
-                .map_or(0, |oldest| oldest.len() as u64);
+            self.held_bytes -= oldest.len() as u64;
         }
         Ok(())
     }
@@ -107,13 +106,8 @@ impl<W: Write> BlockStore<W> {
             self.write(&packed)?;
         }
         let mut packed = Block::from(trailer).pack(&mut self.compressor)?;
-        if packed.len() as u64
-            > self
-                .limit
-                .bytes()
-                .saturating_sub(self.written)
-                .max(TRAILER_BYTES)
-        {
+        let room = self.limit.bytes().saturating_sub(self.written);
+        if packed.len() as u64 > room.max(TRAILER_BYTES) {
             let mut brief = trailer.clone();
             brief.service.warnings = vec!["there was no room for the warnings".into()];
             packed = Block::from(&brief).pack(&mut self.compressor)?;

@@ -1,93 +1,69 @@
 //! One task's hits and notes, in order, with its stack.
 //!
-//! A stream holds one decoded block. Its place is two indices into that and its stack, so a clone is a
-//! cheap way to look ahead.
+//! A stream holds one decoded block, which its clones share. The rest of its state is a few indexes
+//! and its frames, so a clone is a cheap way to look ahead.
 //!
-//! Blocks may be missing: dropped under `--last`, or past the point where the file was cut. The facts that they held
-//! still come out in order, with a `Note::Gap` wherever hits are missing between them.
+//! Blocks may be missing: dropped under `--last`, or past the point where the file was cut. The
+//! facts that they held still come out in order, with a `Note::Gap` wherever hits are missing
+//! between them.
 
-use super::decode::{Decoded, Other, SlotRef};
-use super::frames::{FrameChange, Frames, LiveFrame, SiteShape};
+use super::damage::Damage;
+use super::decode::{BlockRecord, DecodedBlock, OtherRecord, SlotRef};
+use super::frames::{FrameChange, Frames, LiveFrame};
 use super::note::{Birth, Note};
 use super::raw::{SiteId, TaskId};
-use super::reader::{RecordedTask, Trace};
+use super::reader::Trace;
 use super::site::{Probe, Site};
+use super::tasks::{EntryValues, RecordedTask};
 use crate::vars::Captured;
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::Scope;
-use std::{ops::Range, sync::Arc};
 
-/// Where a frame's entry slot lies among those of the stack. Empty if it has none.
-#[derive(Clone, Debug, Default)]
-pub struct EntrySlot(Range<u32>);
-
-/// Entry values are a few registers.
+/// Entry values are a few registers. A longer slot is damage, and is not kept for each frame.
 const MAX_ENTRY_WORDS: usize = 64;
+/// With fewer blocks than this, a thread that decodes them costs more than it saves.
+const MIN_BLOCKS_TO_READ_AHEAD: usize = 3;
 
-/// What a stream needs of a site at each hit, kept apart from the rest to stay in the cache.
-#[derive(Clone, Copy)]
-pub(super) struct Brief {
-    shape: SiteShape,
-    slots: u32,
-    entry_slot: Option<u32>,
-}
-
-impl Brief {
-    pub fn of(site: &Site) -> Brief {
-        let entry_slot = site
-            .entry_slot
-            .filter(|&index| index < site.slots.len())
-            .map(|index| index as u32);
-        Brief {
-            shape: site.shape(),
-            slots: site.slots.len() as u32,
-            entry_slot,
-        }
-    }
-}
-
+/// How far a stream has come.
 #[derive(Clone, Default)]
-pub(super) struct Stack {
-    frames: Frames<EntrySlot>,
-    entry_words: Vec<u64>,
-}
-
-#[derive(Clone, Default)]
-struct Position {
+struct StreamPosition {
     /// How many of the task's stored blocks have been entered.
     blocks: usize,
-    /// The serial that follows that of the last one entered or passed over.
+    /// The serial that the next block has, if none is missing.
     serial: u32,
-    op: usize,
+    /// The next record and the next slot of the current block.
+    record: usize,
     slot: usize,
+    /// How many facts, and how many execs among them, have been handed out.
     facts: usize,
     execs: usize,
     hits: u64,
     nanos: u64,
     /// The last note was a gap, which covers whatever else is missing here.
     in_gap: bool,
-    stack: Stack,
 }
 
 #[derive(Clone)]
 pub struct Stream<'t> {
     trace: &'t Trace,
     task: &'t RecordedTask,
-    block: Arc<Decoded>,
-    at: Position,
-    /// The last gap that the file only implies.
-    gap: Option<Note>,
-    ahead: Ahead,
+    block: Arc<DecodedBlock>,
+    at: StreamPosition,
+    frames: Frames<EntryValues>,
+    /// The last gap that the file only implies, by a block that is missing or damaged.
+    implied_gap: Option<Note>,
+    read_ahead: ReadAhead,
 }
 
 /// The task's blocks in order, from a thread that decodes them. A clone decodes its own.
 #[derive(Default)]
-struct Ahead(Option<Receiver<Option<Decoded>>>);
+struct ReadAhead(Option<Receiver<Result<DecodedBlock, Damage>>>);
 
-impl Clone for Ahead {
-    fn clone(&self) -> Ahead {
-        Ahead(None)
+impl Clone for ReadAhead {
+    fn clone(&self) -> ReadAhead {
+        ReadAhead(None)
     }
 }
 
@@ -96,7 +72,7 @@ pub enum StreamItem<'a> {
     Note(&'a Note),
 }
 
-/// One hit. It gives an event for each of its `probes`, and as `Captured` the values of their variables.
+/// One hit. It gives an event for each of its `probes`, and as `Captured` their variables' values.
 #[derive(Clone, Copy)]
 pub struct Hit<'a> {
     pub id: SiteId,
@@ -106,42 +82,52 @@ pub struct Hit<'a> {
     stream: &'a Stream<'a>,
 }
 
-/// What `Stream::advance` came to, free of borrows.
+/// Names the item that a stream has come to without borrowing it. `Stream::item` gives the item.
 #[derive(Clone, Copy)]
-pub(super) enum Found {
+pub(super) enum ItemRef {
     Hit(SiteId, FrameChange),
+    /// An index into the block's other records.
     Note(usize),
+    /// An index into the task's facts.
     Fact(usize),
-    Gap,
+    ImpliedGap,
 }
 
 impl Trace {
-    /// A forked child's stream starts with its parent's frames. The first such stream of a parent reads that parent.
+    /// A forked child's stream starts with its parent's frames. To learn those, the first such
+    /// stream reads the parent up to its last fork.
     pub fn stream<'t>(&'t self, task: &'t RecordedTask) -> Stream<'t> {
-        let forked_from =
-            |child: &&RecordedTask| self.task(child.parent.filter(|_| child.birth == Birth::Fork)?);
-        let ancestors = std::iter::successors(forked_from(&task), forked_from);
-        let unread: Vec<&RecordedTask> = ancestors
-            .take_while(|ancestor| ancestor.forks.get().is_none())
-            .collect();
-        for ancestor in unread.into_iter().rev() {
-            ancestor
-                .forks
-                .get_or_init(|| self.stream(ancestor).stacks_at_forks());
+        // The ancestors are read oldest first, since recursion could overflow our own stack.
+        let mut unread = Vec::new();
+        let mut child = task;
+        while let Some(parent) = self.forked_from(child)
+            && parent.forks.get().is_none()
+        {
+            unread.push(parent);
+            child = parent;
         }
-        let inherited =
-            forked_from(&task).and_then(|parent| parent.forks.get()?.get(&task.id).cloned());
-        let at = Position {
-            stack: inherited.unwrap_or_default(),
-            ..Position::default()
-        };
+        for ancestor in unread.into_iter().rev() {
+            let read = || self.stream(ancestor).frames_at_forks();
+            ancestor.forks.get_or_init(read);
+        }
+        let inherited = self
+            .forked_from(task)
+            .and_then(|parent| parent.forks.get()?.get(&task.id));
         Stream {
             trace: self,
             task,
             block: Arc::default(),
-            at,
-            gap: None,
-            ahead: Ahead::default(),
+            at: StreamPosition::default(),
+            frames: inherited.cloned().unwrap_or_default(),
+            implied_gap: None,
+            read_ahead: ReadAhead::default(),
+        }
+    }
+
+    fn forked_from(&self, child: &RecordedTask) -> Option<&RecordedTask> {
+        match child.birth {
+            Birth::Fork => self.task(child.parent?),
+            _ => None,
         }
     }
 }
@@ -149,45 +135,45 @@ impl Trace {
 impl<'t> Stream<'t> {
     #[inline]
     pub fn next(&mut self) -> Option<StreamItem<'_>> {
-        let found = self.advance()?;
-        Some(self.item(found))
+        let item = self.advance()?;
+        Some(self.item(item))
     }
 
-    /// Takes the next item only if it is a hit of this block, outside any signal handler. `hit_at` gives the rest.
+    /// A faster `next` for the usual case. It takes the next item only if that is a hit in the
+    /// current block, outside any signal handler. `hit_at` gives the rest of the hit.
     #[inline(always)]
     pub fn next_plain_hit(&mut self) -> Option<(SiteId, FrameChange)> {
-        let (site, frame) = self
-            .block
-            .ops
-            .get(self.at.op)?
-            .hit()
-            .ok()
-            .filter(|_| self.frames().handlers() == 0)?;
-        if let Found::Hit(id, step) = self.hit(site, frame) {
-            Some((id, step))
-        } else {
-            None
+        match self.block.record(self.at.record)? {
+            BlockRecord::Hit { site, frame } if self.frames.handlers() == 0 => {
+                Some((site, self.take_hit(site, frame)))
+            }
+            _ => None,
         }
     }
 
-    /// Has another thread decode the blocks to come. The stream must be dropped before the scope ends.
+    /// Has another thread decode the blocks to come. The stream must be dropped before the scope
+    /// ends, or that thread waits for ever.
     pub fn read_ahead<'s>(&mut self, scope: &'s Scope<'s, '_>)
     where
         't: 's,
     {
-        let (trace, blocks) = (self.trace, &self.task.blocks[self.at.blocks..]);
+        let trace = self.trace;
+        let blocks = &self.task.blocks[self.at.blocks..];
+        if blocks.len() < MIN_BLOCKS_TO_READ_AHEAD {
+            return;
+        }
         let (sender, receiver) = sync_channel(1);
-        let decode = move || {
-            blocks
-                .iter()
-                .try_for_each(|stored| sender.send(trace.decode(stored)).ok())
+        let decode_all = move || {
+            for stored in blocks {
+                if sender.send(trace.decode(stored)).is_err() {
+                    return;
+                }
+            }
         };
-        if blocks.len() > 2
-            && std::thread::Builder::new()
-                .spawn_scoped(scope, decode)
-                .is_ok()
-        {
-            self.ahead = Ahead(Some(receiver));
+        // If there is no thread to be had, the stream decodes its own blocks.
+        let thread = std::thread::Builder::new().spawn_scoped(scope, decode_all);
+        if thread.is_ok() {
+            self.read_ahead = ReadAhead(Some(receiver));
         }
     }
 
@@ -206,45 +192,14 @@ impl<'t> Stream<'t> {
     }
 
     /// The stack at the latest item.
-    pub fn frames(&self) -> &Frames<EntrySlot> {
-        &self.at.stack.frames
-    }
-
-    pub(super) fn block_bytes(&self) -> usize {
-        self.block.bytes()
-    }
-
-    /// Frees the block. Nothing but `nanos` may be asked before `reload`.
-    pub(super) fn unload(&mut self) {
-        self.block = Arc::default();
-    }
-
-    pub(super) fn reload(&mut self) {
-        let stored = self
-            .at
-            .blocks
-            .checked_sub(1)
-            .and_then(|index| self.task.blocks.get(index));
-        self.block = Arc::new(
-            stored
-                .and_then(|stored| self.trace.decode(stored))
-                .unwrap_or_default(),
-        );
+    pub fn frames(&self) -> &Frames<EntryValues> {
+        &self.frames
     }
 
     /// The symbol around an address of the process, and the offset into it.
     pub fn symbol(&self, addr: u64) -> Option<(&'t str, u64)> {
-        self.trace
-            .images
-            .symbol(*self.task.images.get(self.at.execs)?, self.at.nanos, addr)
-    }
-
-    #[inline]
-    pub(super) fn advance(&mut self) -> Option<Found> {
-        match self.block.ops.get(self.at.op).map(|op| op.hit()) {
-            Some(Ok((site, frame))) => Some(self.hit(site, frame)),
-            _ => self.advance_slowly(),
-        }
+        let image = *self.task.images.get(self.at.execs)?;
+        self.trace.images().symbol(image, self.at.nanos, addr)
     }
 
     /// The latest item again, which must have been the hit with this site and step.
@@ -261,195 +216,214 @@ impl<'t> Stream<'t> {
         }
     }
 
+    pub(super) fn block_bytes(&self) -> usize {
+        self.block.bytes()
+    }
+
+    /// Frees the block. Nothing but `nanos` may be asked before `reload`.
+    pub(super) fn unload(&mut self) {
+        self.block = Arc::default();
+    }
+
+    /// Decodes the current block again. If that fails, returns the gap that takes its place.
+    pub(super) fn reload(&mut self) -> Option<ItemRef> {
+        let stored = self.task.blocks.get(self.at.blocks.checked_sub(1)?)?;
+        self.set_block(self.trace.decode(stored))
+    }
+
     #[inline]
-    pub(super) fn item(&self, found: Found) -> StreamItem<'_> {
-        match found {
-            Found::Hit(id, step) => StreamItem::Hit(self.hit_at(id, step)),
-            Found::Note(index) => match &self.block.others[index] {
-                Other::Note(note) => StreamItem::Note(note),
+    pub(super) fn advance(&mut self) -> Option<ItemRef> {
+        match self.block.record(self.at.record) {
+            Some(BlockRecord::Hit { site, frame }) => {
+                Some(ItemRef::Hit(site, self.take_hit(site, frame)))
+            }
+            _ => self.advance_slowly(),
+        }
+    }
+
+    /// `item` must be what `advance` returned last.
+    #[inline]
+    pub(super) fn item(&self, item: ItemRef) -> StreamItem<'_> {
+        match item {
+            ItemRef::Hit(id, step) => StreamItem::Hit(self.hit_at(id, step)),
+            ItemRef::Note(index) => match &self.block.others[index] {
+                OtherRecord::Note(note) => StreamItem::Note(note),
                 _ => unreachable!("the record was a note when it was found"),
             },
-            Found::Fact(index) => StreamItem::Note(&self.task.facts[index].note),
-            Found::Gap => StreamItem::Note(
-                self.gap
-                    .as_ref()
-                    .expect("a gap is stored before it is found"),
-            ),
+            ItemRef::Fact(index) => StreamItem::Note(&self.task.facts[index].note),
+            ItemRef::ImpliedGap => {
+                let gap = self.implied_gap.as_ref();
+                StreamItem::Note(gap.expect("a gap is stored before it is handed out"))
+            }
         }
     }
 
     #[inline(always)]
-    fn hit(&mut self, id: SiteId, frame: u32) -> Found {
-        let (site, at) = (&self.trace.briefs[id.0 as usize], &mut self.at);
-        let step = at.stack.frames.step(id, site.shape, frame);
-        if step.opened {
-            let words = site
-                .entry_slot
-                .map(|index| &self.block.words[self.block.slots[at.slot + index as usize].range()]);
-            at.stack
-                .keep_entry_slot(words.filter(|words| words.len() <= MAX_ENTRY_WORDS));
+    fn take_hit(&mut self, id: SiteId, frame: u32) -> FrameChange {
+        let site = self.trace.summary(id);
+        let step = self.frames.step(id, site.shape, frame);
+        if step.opened
+            && let Some(index) = site.entry_slot
+        {
+            self.keep_entry_values(self.block.slots[self.at.slot + index as usize]);
         }
-        at.op += 1;
-        at.slot += site.slots as usize;
-        at.hits = at.hits.wrapping_add(1);
-        at.in_gap = false;
-        Found::Hit(id, step)
+        self.at.record += 1;
+        self.at.slot += site.slots as usize;
+        self.at.hits = self.at.hits.wrapping_add(1);
+        self.at.in_gap = false;
+        step
     }
 
-    fn advance_slowly(&mut self) -> Option<Found> {
+    fn keep_entry_values(&mut self, slot: SlotRef) {
+        let words = &self.block.words[slot.range()];
+        if (1..=MAX_ENTRY_WORDS).contains(&words.len())
+            && let Some(values) = self.frames.data_mut()
+        {
+            values.0 = Some(words.into());
+        }
+    }
+
+    fn advance_slowly(&mut self) -> Option<ItemRef> {
         loop {
-            let found = match self.block.ops.get(self.at.op).map(|op| op.hit()) {
-                Some(Ok((site, frame))) => Some(self.hit(site, frame)),
-                Some(Err(index)) => self.other(index),
+            let item = match self.block.record(self.at.record) {
+                Some(BlockRecord::Hit { site, frame }) => {
+                    Some(ItemRef::Hit(site, self.take_hit(site, frame)))
+                }
+                Some(BlockRecord::Other(index)) => self.take_other(index),
                 None => match self.between_blocks() {
-                    None if self.at.blocks == self.task.blocks.len() => {
-                        return self.after_last_block();
-                    }
-                    None => self.enter_block(),
-                    found => found,
+                    Some(item) => Some(item),
+                    None if self.at.blocks < self.task.blocks.len() => self.enter_block(),
+                    None => return self.after_last_block(),
                 },
             };
-            if found.is_some() {
-                return found;
+            if item.is_some() {
+                return item;
             }
         }
     }
 
-    fn other(&mut self, index: usize) -> Option<Found> {
-        self.at.op += 1;
+    fn take_other(&mut self, index: usize) -> Option<ItemRef> {
+        self.at.record += 1;
         match &self.block.others[index] {
-            &Other::Stamp { nanos } => {
+            &OtherRecord::Stamp { nanos } => {
                 self.at.nanos = self.at.nanos.max(nanos);
                 None
             }
-            Other::Note(note) => {
-                self.at.stack.frames.note(note);
+            OtherRecord::Note(note) => {
+                self.frames.note(note);
                 self.at.in_gap = matches!(**note, Note::Gap { .. });
-                Some(Found::Note(index))
+                Some(ItemRef::Note(index))
             }
-            Other::Fact => (self.at.facts < self.task.facts.len()).then(|| self.fact()),
+            OtherRecord::Fact => self.take_fact(),
         }
     }
 
-    fn fact(&mut self) -> Found {
-        let at = &mut self.at;
-        let fact = &self.task.facts[at.facts];
-        at.facts += 1;
-        at.execs += usize::from(matches!(fact.note, Note::Exec { .. }));
-        at.nanos = at.nanos.max(fact.nanos);
-        at.stack.frames.note(&fact.note);
-        Found::Fact(at.facts - 1)
+    fn take_fact(&mut self) -> Option<ItemRef> {
+        let index = self.at.facts;
+        let fact = self.task.facts.get(index)?;
+        self.at.facts += 1;
+        if matches!(fact.note, Note::Exec { .. }) {
+            self.at.execs += 1;
+        }
+        self.at.nanos = self.at.nanos.max(fact.nanos);
+        self.frames.note(&fact.note);
+        Some(ItemRef::Fact(index))
     }
 
     /// What the missing blocks before the next stored one leave behind: their facts, and gaps.
-    fn between_blocks(&mut self) -> Option<Found> {
-        let next = self
-            .task
-            .blocks
-            .get(self.at.blocks)
-            .map(|stored| stored.header.origin);
-        let fact = self
-            .task
-            .facts
-            .get(self.at.facts)
-            .filter(|fact| next.is_none_or(|next| fact.block < next.serial));
-        let (hits, serial) = match (fact, next) {
-            (Some(fact), _) if fact.hits <= self.at.hits => return Some(self.fact()),
-            (Some(fact), _) => (fact.hits, self.at.serial),
-            (None, Some(next)) if next.serial > self.at.serial => (next.hits, next.serial),
-            _ => return None,
+    fn between_blocks(&mut self) -> Option<ItemRef> {
+        let next_block = self.task.blocks.get(self.at.blocks);
+        let next_origin = next_block.map(|stored| stored.header.origin);
+        let hits_after_gap = if let Some(fact) = self.task.facts.get(self.at.facts)
+            && next_origin.is_none_or(|next| fact.block < next.serial)
+        {
+            if fact.hits <= self.at.hits {
+                return self.take_fact();
+            }
+            fact.hits
+        } else {
+            let next = next_origin.filter(|next| next.serial > self.at.serial)?;
+            self.at.serial = next.serial;
+            next.hits
         };
-        let lost = hits.saturating_sub(self.at.hits);
-        (self.at.hits, self.at.serial) = (hits, serial);
-        let cut = self.trace.cut().filter(|_| next.is_none());
-        Some(self.imply_gap(lost, cut.unwrap_or("--last kept only the end of the run")))
+        let lost = hits_after_gap.saturating_sub(self.at.hits);
+        self.at.hits = hits_after_gap;
+        let reason = match self.trace.cut() {
+            Some(cut) if next_block.is_none() => cut,
+            _ => "--last kept only the end of the run",
+        };
+        Some(self.imply_gap(lost, reason.to_owned()))
     }
 
     /// Returns a gap if the block cannot be read.
-    fn enter_block(&mut self) -> Option<Found> {
+    fn enter_block(&mut self) -> Option<ItemRef> {
         let stored = &self.task.blocks[self.at.blocks];
-        let (at, origin) = (&mut self.at, stored.header.origin);
-        (at.blocks, at.op, at.slot) = (at.blocks + 1, 0, 0);
-        (at.serial, at.hits, at.nanos) = (
-            origin.serial.saturating_add(1),
-            origin.hits,
-            at.nanos.max(origin.nanos),
-        );
-        let ready = self.ahead.0.as_ref().and_then(|blocks| blocks.recv().ok());
-        let decoded = ready.unwrap_or_else(|| self.trace.decode(stored));
-        let damaged = decoded.is_none();
-        self.block = Arc::new(decoded.unwrap_or_default());
-        damaged.then(|| self.damaged())
+        let origin = stored.header.origin;
+        self.at.blocks += 1;
+        self.at.serial = origin.serial.saturating_add(1);
+        self.at.record = 0;
+        self.at.slot = 0;
+        self.at.hits = origin.hits;
+        self.at.nanos = self.at.nanos.max(origin.nanos);
+        let decoded = match self.read_ahead.0.as_ref().map(Receiver::recv) {
+            Some(Ok(decoded)) => decoded,
+            _ => self.trace.decode(stored),
+        };
+        self.set_block(decoded)
     }
 
-    pub(super) fn damaged(&mut self) -> Found {
-        self.imply_gap(0, "a block of the file is damaged")
+    /// A damaged block is taken as an empty one, and the gap that stands for it is returned.
+    fn set_block(&mut self, decoded: Result<DecodedBlock, Damage>) -> Option<ItemRef> {
+        match decoded {
+            Ok(block) => {
+                self.block = Arc::new(block);
+                None
+            }
+            Err(damage) => {
+                self.block = Arc::default();
+                Some(self.imply_gap(0, format!("a block of the file is damaged: {damage}")))
+            }
+        }
     }
 
-    fn after_last_block(&mut self) -> Option<Found> {
-        let cut = self
-            .trace
-            .cut()
-            .filter(|_| self.task.ending().is_none() && !self.at.in_gap)?;
-        Some(self.imply_gap(0, cut))
+    /// A task that was not seen to end has a gap at the end of a trace that was cut.
+    fn after_last_block(&mut self) -> Option<ItemRef> {
+        if self.task.ending().is_some() || self.at.in_gap {
+            return None;
+        }
+        let cut = self.trace.cut()?;
+        Some(self.imply_gap(0, cut.to_owned()))
     }
 
-    fn imply_gap(&mut self, lost: u64, reason: &str) -> Found {
-        self.at.stack.frames.note(self.gap.insert(Note::Gap {
-            lost,
-            reason: reason.into(),
-        }));
+    fn imply_gap(&mut self, lost: u64, reason: String) -> ItemRef {
+        let gap = self.implied_gap.insert(Note::Gap { lost, reason });
+        self.frames.note(gap);
         self.at.in_gap = true;
-        Found::Gap
+        ItemRef::ImpliedGap
     }
 
-    fn stacks_at_forks(mut self) -> FxHashMap<TaskId, Stack> {
+    /// Reads the task up to its last fork, and returns the frames that each child starts with.
+    fn frames_at_forks(mut self) -> FxHashMap<TaskId, Frames<EntryValues>> {
         let trace = self.trace;
-        let forked = |note: &Note| match *note {
-            Note::Spawn { child } => trace
-                .task(child)
-                .filter(|child| child.birth == Birth::Fork)
-                .map(|child| child.id),
+        let forked_child = |note: &Note| match *note {
+            Note::Spawn { child } if trace.task(child)?.birth == Birth::Fork => Some(child),
             _ => None,
         };
-        let mut remaining = self
-            .task
-            .facts
-            .iter()
-            .filter_map(|fact| forked(&fact.note))
-            .count();
-        let mut stacks = FxHashMap::default();
+        let facts = &self.task.facts;
+        let forks = facts.iter().filter_map(|fact| forked_child(&fact.note));
+        let mut remaining = forks.count();
+        let mut inherited = FxHashMap::default();
         while remaining > 0
-            && let Some(found) = self.advance()
+            && let Some(item) = self.advance()
         {
-            if let Found::Fact(index) = found
-                && let Some(child) = forked(&self.task.facts[index].note)
+            if let ItemRef::Fact(index) = item
+                && let Some(child) = forked_child(&facts[index].note)
             {
-                stacks.insert(child, self.at.stack.clone());
+                inherited.insert(child, self.frames.clone());
                 remaining -= 1;
             }
         }
-        stacks
-    }
-}
-
-impl Stack {
-    /// For the frame that has just been opened.
-    #[inline]
-    fn keep_entry_slot(&mut self, words: Option<&[u64]>) {
-        let start = self
-            .frames
-            .stack()
-            .iter()
-            .nth_back(1)
-            .map_or(0, |caller| caller.data.0.end);
-        if let Some(words) = words {
-            self.entry_words.truncate(start as usize);
-            self.entry_words.extend_from_slice(words);
-        }
-        if let Some(slot) = self.frames.data_mut() {
-            *slot = EntrySlot(start..start + words.map_or(0, |words| words.len() as u32));
-        }
+        inherited
     }
 }
 
@@ -465,8 +439,8 @@ impl<'a> Hit<'a> {
             .filter(move |(_, probe)| probe.fires_after(previous))
     }
 
-    /// False only if the slot equals the last one in this stream with the same key. It is also true, now and then,
-    /// of one that has not changed: each block starts afresh.
+    /// False only if the slot equals the last one in this stream with the same key. It is also
+    /// true, now and then, of one that has not changed: each block starts afresh.
     #[inline]
     pub fn changed(&self, slot: usize) -> bool {
         self.slots.get(slot).is_some_and(|slot| slot.changed)
@@ -475,23 +449,24 @@ impl<'a> Hit<'a> {
     /// Slots of one stream that have the same version have the same words.
     #[inline]
     pub fn version(&self, slot: usize) -> u64 {
-        (self.stream.at.blocks as u64) << 32
-            | self
-                .slots
-                .get(slot)
-                .map_or(0, |slot| slot.range().start as u64 + 1)
+        let within_block = match self.slots.get(slot) {
+            Some(slot) => slot.range().start as u64 + 1,
+            None => 0,
+        };
+        ((self.stream.at.blocks as u64) << 32) | within_block
     }
 
     /// The words of a slot, for as long as the hit lives.
     #[inline]
     pub fn words(&self, slot: usize) -> &'a [u64] {
-        self.slots
-            .get(slot)
-            .map_or(&[], |slot| &self.stream.block.words[slot.range()])
+        match self.slots.get(slot) {
+            Some(slot) => &self.stream.block.words[slot.range()],
+            None => &[],
+        }
     }
 
     /// Outermost first; the last is the frame of the hit.
-    pub fn stack(&self) -> &'a [LiveFrame<EntrySlot>] {
+    pub fn stack(&self) -> &'a [LiveFrame<EntryValues>] {
         self.stream.frames().stack()
     }
 
@@ -507,13 +482,7 @@ impl Captured for Hit<'_> {
     }
 
     fn entry_slot(&self) -> Option<&[u64]> {
-        let Range { start, end } = self.stack().last()?.data.0;
-        self.stream
-            .at
-            .stack
-            .entry_words
-            .get(start as usize..end as usize)
-            .filter(|words| !words.is_empty())
+        self.stack().last()?.data.0.as_deref()
     }
 
     fn symbol(&self, addr: u64) -> Option<(&str, u64)> {

@@ -1,8 +1,13 @@
 //! Traces made up by unit tests.
 
+use super::block::{Block, Trailer};
+use super::encode::RawHit;
 use super::note::{Birth, Ending, Note};
 use super::raw::{SiteId, TaskId};
-use super::*;
+use super::reader::Trace;
+use super::site::{Probe, ProbeKind, Recording, Site};
+use super::store::{BlockStore, SizeLimit};
+use super::writer::TraceWriter;
 use crate::base::LinkAddr;
 use crate::vars::Types;
 use std::path::Path;

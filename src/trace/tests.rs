@@ -305,7 +305,7 @@ proptest! {
             }
             for (mut stream, (line, ..)) in clones.into_iter().zip(&expected).step_by(7) {
                 stream.unload();
-                stream.reload();
+                prop_assert!(stream.reload().is_none());
                 prop_assert!(matches!(stream.next(), Some(StreamItem::Hit(hit)) if hit.site.probes[0].line == *line));
             }
         }

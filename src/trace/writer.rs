@@ -2,8 +2,8 @@
 //!
 //! Definitions always go out before the events that use them, so any run of whole blocks from the start is a trace.
 
-use super::block::{self, Block, Definition, Fact, Origin, Trailer};
-use super::encode::{self, Draft, Encoder, RawHit};
+use super::block::{self, Block, BlockOrigin, Definition, Fact, Trailer};
+use super::encode::{self, BlockDraft, Encoder, RawHit};
 use super::note::Note;
 use super::raw::{Batch, SiteId, TaskId};
 use super::site::{Recording, Site};
@@ -12,14 +12,16 @@ use crate::vars::Types;
 use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 
+/// Keeps each definition far below the size of a block, however many symbols a module has.
 const SYMBOLS_A_LINE: usize = 1024;
 /// The open blocks of all tasks share this, as a reader that merges them holds one block of each too.
 const OPEN_BYTES: usize = 8 << 20;
+/// Below this, the header and the zstd frame would take a large part of each block.
 const SMALLEST_BLOCK_BYTES: usize = 256;
 
 const ALWAYS_JSON: &str = "what a trace holds has no map with keys that are not text";
 
-/// Takes blocks in order. What becomes of a failure is its own affair.
+/// Takes blocks in order. It must handle and report its own failures.
 pub trait BlockSink {
     fn put(&mut self, block: Block);
 }
@@ -31,18 +33,20 @@ impl BlockSink for Vec<Block> {
 }
 
 /// A task's open block.
-struct Lane {
-    origin: Origin,
-    draft: Draft,
+struct OpenBlock {
+    origin: BlockOrigin,
+    draft: BlockDraft,
 }
 
 pub struct TraceWriter<S> {
     pub sink: S,
     encoder: Encoder,
-    lanes: FxHashMap<TaskId, Lane>,
+    open_blocks: FxHashMap<TaskId, OpenBlock>,
     definitions: Vec<u8>,
     block_bytes: usize,
+    /// How many blocks have been started, which gives each its identity.
     drafts: u64,
+    /// How many types have been defined.
     types: usize,
     hits: u64,
 }
@@ -53,7 +57,7 @@ impl<S: BlockSink> TraceWriter<S> {
         let mut writer = TraceWriter {
             sink,
             encoder: Encoder::new(),
-            lanes: FxHashMap::default(),
+            open_blocks: FxHashMap::default(),
             definitions: Vec::new(),
             block_bytes: (budget / 8).clamp(SMALLEST_BLOCK_BYTES as u64, encode::BLOCK_BYTES as u64)
                 as usize,
@@ -61,7 +65,10 @@ impl<S: BlockSink> TraceWriter<S> {
             types: 0,
             hits: 0,
         };
-        writer.define(&Definition::Recording(recording));
+        writer.define(&Definition::Recording {
+            architecture: crate::arch::NAME.to_owned(),
+            recording,
+        });
         writer.flush_definitions();
         writer
     }
@@ -103,7 +110,7 @@ impl<S: BlockSink> TraceWriter<S> {
     pub fn append<'a>(&mut self, task: TaskId, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
         loop {
             let limit = self.limit();
-            let draft = &mut Self::lane(&mut self.lanes, &mut self.drafts, task).draft;
+            let draft = &mut Self::block_of(&mut self.open_blocks, &mut self.drafts, task).draft;
             let refused = self.encoder.run(draft, limit, batch);
             if !self.close_if_full(task) || refused.is_some() {
                 return refused;
@@ -113,7 +120,7 @@ impl<S: BlockSink> TraceWriter<S> {
 
     pub fn hit(&mut self, task: TaskId, hit: RawHit) {
         self.encoder.one(
-            &mut Self::lane(&mut self.lanes, &mut self.drafts, task).draft,
+            &mut Self::block_of(&mut self.open_blocks, &mut self.drafts, task).draft,
             hit,
         );
         self.close_if_full(task);
@@ -121,18 +128,11 @@ impl<S: BlockSink> TraceWriter<S> {
 
     /// A note that is earlier than what the task has written gets the time of that.
     pub fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-        let Lane { origin, draft } = Self::lane(&mut self.lanes, &mut self.drafts, task);
+        let OpenBlock { origin, draft } =
+            Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
         draft.stamp(nanos);
         let ends = matches!(note, Note::End { .. });
-        let is_passing = matches!(
-            note,
-            Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. }
-        );
-        // One that no block of events could hold, such as the listing of a huge folder, is stored as a fact.
-        if let Some(json) = is_passing
-            .then(|| to_json(&note))
-            .filter(|json| json.len() <= encode::BLOCK_BYTES)
-        {
+        if let Some(json) = json_among_events(&note) {
             draft.tagged(encode::NOTE, json.len() as u64);
             draft.bytes.extend(json);
         } else {
@@ -148,7 +148,7 @@ impl<S: BlockSink> TraceWriter<S> {
         }
         if ends {
             self.close(task);
-            self.lanes.remove(&task);
+            self.open_blocks.remove(&task);
         } else {
             self.close_if_full(task);
         }
@@ -162,61 +162,64 @@ impl<S: BlockSink> TraceWriter<S> {
     /// Hands over all partial blocks.
     pub fn flush(&mut self) {
         self.flush_definitions();
-        let mut tasks: Vec<TaskId> = self.lanes.keys().copied().collect();
+        let mut tasks: Vec<TaskId> = self.open_blocks.keys().copied().collect();
         tasks.sort_unstable();
-        tasks.into_iter().for_each(|task| self.close(task));
+        for task in tasks {
+            self.close(task);
+        }
     }
 
-    fn lane<'l>(
-        lanes: &'l mut FxHashMap<TaskId, Lane>,
+    /// Takes fields and not `self`, so that the encoder can be borrowed beside the block.
+    fn block_of<'l>(
+        open_blocks: &'l mut FxHashMap<TaskId, OpenBlock>,
         drafts: &mut u64,
         task: TaskId,
-    ) -> &'l mut Lane {
-        lanes.entry(task).or_insert_with(|| {
+    ) -> &'l mut OpenBlock {
+        open_blocks.entry(task).or_insert_with(|| {
             *drafts += 1;
-            Lane {
-                origin: Origin {
+            OpenBlock {
+                origin: BlockOrigin {
                     task: task.0,
-                    ..Origin::default()
+                    ..BlockOrigin::default()
                 },
-                draft: Draft::new(*drafts, 0),
+                draft: BlockDraft::new(*drafts, 0),
             }
         })
     }
 
     /// The size at which a block is closed.
     fn limit(&self) -> usize {
-        (OPEN_BYTES / self.lanes.len().max(1)).clamp(SMALLEST_BLOCK_BYTES, self.block_bytes)
+        (OPEN_BYTES / self.open_blocks.len().max(1)).clamp(SMALLEST_BLOCK_BYTES, self.block_bytes)
     }
 
+    /// Returns whether the task's block was full.
     fn close_if_full(&mut self, task: TaskId) -> bool {
-        let full = self
-            .lanes
-            .get(&task)
-            .is_some_and(|lane| lane.draft.is_full(self.limit()));
-        if full {
+        let open = self.open_blocks.get(&task);
+        let is_full = open.is_some_and(|open| open.draft.is_full(self.limit()));
+        if is_full {
             self.close(task);
         }
-        full
+        is_full
     }
 
+    /// Hands over the task's block, unless it is empty, and starts the next.
     fn close(&mut self, task: TaskId) {
-        let Some(lane) = self
-            .lanes
-            .get_mut(&task)
-            .filter(|lane| !lane.draft.bytes.is_empty())
-        else {
+        let Some(open) = self.open_blocks.get_mut(&task) else {
             return;
         };
+        if open.draft.bytes.is_empty() {
+            return;
+        }
         self.drafts += 1;
-        let (origin, nanos) = (lane.origin, lane.draft.nanos);
-        let Draft { bytes, hits, .. } =
-            std::mem::replace(&mut lane.draft, Draft::new(self.drafts, nanos));
-        lane.origin = Origin {
+        let origin = open.origin;
+        let nanos = open.draft.nanos;
+        let BlockDraft { bytes, hits, .. } =
+            std::mem::replace(&mut open.draft, BlockDraft::new(self.drafts, nanos));
+        open.origin = BlockOrigin {
+            task: origin.task,
             serial: origin.serial + 1,
             hits: origin.hits + hits,
             nanos,
-            ..origin
         };
         self.hits += hits;
         self.flush_definitions();
@@ -240,7 +243,7 @@ impl<S: BlockSink> TraceWriter<S> {
             let bytes = std::mem::take(&mut self.definitions);
             self.sink.put(Block {
                 kind: block::DEFINITIONS,
-                origin: Origin::default(),
+                origin: BlockOrigin::default(),
                 bytes,
             });
         }
@@ -251,9 +254,21 @@ impl From<&Trailer> for Block {
     fn from(trailer: &Trailer) -> Block {
         Block {
             kind: block::TRAILER,
-            origin: Origin::default(),
+            origin: BlockOrigin::default(),
             bytes: to_json(trailer),
         }
+    }
+}
+
+/// The JSON of a note that goes among the events, or `None` if it is stored as a fact. That is so for
+/// those that give the run its structure, and for any that is too long for a block of events, such
+/// as the listing of a huge folder.
+fn json_among_events(note: &Note) -> Option<Vec<u8>> {
+    match note {
+        Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. } => {
+            Some(to_json(note)).filter(|json| json.len() <= encode::BLOCK_BYTES)
+        }
+        _ => None,
     }
 }
 

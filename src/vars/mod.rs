@@ -19,5 +19,5 @@ pub use plan::interpret::Machine;
 pub use plan::planner::{Depth, Group, Planner};
 pub use value::capture;
 pub use value::tree::{Absence, Data, Rest, UNKNOWN_LEN, Value};
-pub use value::types::{Type, Types};
+pub use value::types::{Kind as TypeKind, Type, Types};
 pub use value::variable::{Captured, Role, Variable, join};

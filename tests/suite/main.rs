@@ -15,6 +15,7 @@ mod scripts;
 mod show;
 mod soak;
 mod support;
+mod trace_format;
 mod uprobe;
 mod values;
 mod waiting;

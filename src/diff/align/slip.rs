@@ -1,6 +1,6 @@
 //! Notices that one run has turns of a loop that the other lacks, as when a record is inserted into the input.
 //!
-//! Paired by position, every later turn would differ. RowPosition is still the rule, since turns that look alike would
+//! Paired by position, every later turn would differ. Position is still the rule, since turns that look alike would
 //! otherwise pair with distant ones. It gives way only on strong evidence: after the extra turns the runs stay in step
 //! until the loop ends or for a long time, while by position they would part again and again.
 

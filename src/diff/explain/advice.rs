@@ -54,7 +54,13 @@ pub fn caveats(keyed: &Keyed, comparer: &Comparer) -> Vec<String> {
             "one run made so many more requests that not all were compared",
         ),
     ];
-    caveats.into_iter().flatten().collect()
+    let mut caveats: Vec<String> = caveats.into_iter().flatten().collect();
+    for side in [GOOD, BAD] {
+        for omission in traces[side].omissions() {
+            caveats.push(format!("the {} trace {omission}", RUN[side]));
+        }
+    }
+    caveats
 }
 
 /// Nothing, if a finding stands in traced code.
