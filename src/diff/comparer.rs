@@ -342,13 +342,13 @@ impl<'t> Visitor<'t> for Comparer<'_, 't> {
     }
 
     fn asked(&mut self, side: usize, asked: Asked<'t>) {
-        if asked.input.call == "getrandom"
-            || asked.input.call == "read"
+        if asked.input.call.name() == "getrandom"
+            || asked.input.call.name() == "read"
                 && asked.input.is_volatile()
                 && asked.input.name.ends_with(b"random")
         {
             // `malloc` asks for eight bytes the first time that it is called.
-            let is_plain = asked.input.call == "read" || asked.input.result != 8;
+            let is_plain = asked.input.call.name() == "read" || asked.input.result != 8;
             self.clues.random = Some((self.ledger.position.row, asked.depth, is_plain));
         }
         let line = asked

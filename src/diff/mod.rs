@@ -222,7 +222,7 @@ mod tests {
         });
         let bad = looping(20, |run| {
             let refused = Input {
-                call: "connect".into(),
+                call: crate::trace::context::InputCall::Connect,
                 errno: Some(libc::ECONNREFUSED),
                 ..Input::default()
             };

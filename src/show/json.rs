@@ -169,7 +169,7 @@ fn fired<'a>(hit: &Hit<'a>, probe: &'a Probe, vars: Option<Values<'a>>) -> Fired
 
 fn asked<'a>(input: &'a Input, at: Option<Location<'a>>) -> Asked<'a> {
     Asked {
-        call: &input.call,
+        call: input.call.name(),
         name: input.name.to_string(),
         fd: input.fd,
         result: input.result.to_string(),

@@ -3,6 +3,7 @@
 pub mod decode;
 pub mod machine;
 pub mod regs;
+pub mod syscalls;
 pub mod tables;
 pub mod thread_state;
 pub mod ticks;

@@ -19,9 +19,6 @@ use std::collections::VecDeque;
 /// Once this many requests wait for their counterparts, more of them are not compared.
 const MAX_WAITING: usize = 100_000;
 const MAX_FAILURES: usize = 1_000;
-const RECORDED_ON_FAILURE: [&str; 10] = [
-    "exec", "write", "flock", "connect", "bind", "socket", "pipe", "dup", "mmap", "clone",
-];
 
 /// The call, what it asks about, and for a descriptor the statement.
 type Request = (String, Bytes, Option<Key>);
@@ -48,10 +45,10 @@ impl<'t> Inputs<'t> {
         ledger: &mut Ledger,
     ) -> Option<EntryId> {
         let input = &asked.input;
-        if is_retry(input) {
+        if input.is_retry() {
             return None;
         }
-        if input.errno.is_some() && RECORDED_ON_FAILURE.contains(&&*input.call) {
+        if input.errno.is_some() && input.call.is_recorded_only_on_failure() {
             let is_twin =
                 |(other, theirs): &(usize, Asked)| *other != side && theirs.input == *input;
             match self.failures.iter().position(is_twin) {
@@ -69,7 +66,7 @@ impl<'t> Inputs<'t> {
             .map(|spot| spot.key);
         let queue = self
             .waiting
-            .entry((input.call.clone(), input.name.clone(), statement))
+            .entry((input.call.to_string(), input.name.clone(), statement))
             .or_default();
         if let Some((_, other)) = queue.pop_front_if(|(other, ..)| *other != side) {
             self.count -= 1;
@@ -112,18 +109,6 @@ impl<'t> Inputs<'t> {
             file(&asked, &[&asked.input], outcomes, asked.nanos, ledger);
         }
     }
-}
-
-/// How often a call must be tried again depends on timing.
-fn is_retry(input: &Input) -> bool {
-    let is_early = input.call == "wait"
-        && input
-            .value
-            .as_ref()
-            .is_some_and(|value| &value[..] == b"none yet");
-    is_early
-        || input.errno == Some(libc::EINTR)
-        || input.errno == Some(libc::EAGAIN) && input.call == "read"
 }
 
 fn compare(both: [Asked; 2], runs: &Runs, ledger: &mut Ledger) -> Option<EntryId> {
@@ -178,7 +163,7 @@ fn file(
         stack: &asked.stack,
         bad_line: None,
         name: if inputs.len() == 1 {
-            asked.input.call.clone()
+            asked.input.call.to_string()
         } else {
             question.clone()
         },

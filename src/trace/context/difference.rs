@@ -1,224 +1,253 @@
-//! How two contexts differ.
+//! How two runs differ in what they get from outside.
+//!
+//! A difference holds both of its values as they are, so that `why` can give either to a re-run.
+//! Text is made from it for reports only, and is never read back.
 
-use super::{Context, Ids};
-use crate::base::Bytes;
-use serde::Serialize;
-use std::collections::{BTreeMap, BTreeSet};
+use super::item::{ContextItem, ContextKind};
+use super::process::{Context, Descriptor, Limit, RealAndEffective, SIGNALS, SignalState};
+use crate::base::{Bytes, Pair, Side, escaped};
+use std::collections::BTreeSet;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Env,
-    Arg,
-    Cwd,
-    Umask,
-    Rlimit,
-    Fd,
-    Signal,
-    File,
-    Library,
-    Id,
-    Other,
+/// A value is `None` on a side that lacks the thing.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ContextDifference {
+    Variable {
+        name: Bytes,
+        values: Pair<Option<Bytes>>,
+    },
+    Argument {
+        /// One of the pairs of `paired_arguments`.
+        indexes: Pair<Option<usize>>,
+        words: Pair<Option<Bytes>>,
+    },
+    Directory(Pair<Bytes>),
+    Umask(Pair<u32>),
+    Limit {
+        name: String,
+        limits: Pair<Limit>,
+    },
+    Descriptor {
+        number: i32,
+        files: Pair<Option<Descriptor>>,
+    },
+    Signal {
+        number: i32,
+        states: Pair<SignalState>,
+    },
+    User(Pair<RealAndEffective>),
+    Group(Pair<RealAndEffective>),
+    Groups(Pair<Vec<u32>>),
+    Program(Pair<Bytes>),
+    Attribute {
+        name: String,
+        values: Pair<String>,
+    },
+    /// A trace does not hold a file, only what the kernel answered about it. `answers` describes
+    /// that, in text that is escaped for a terminal.
+    File {
+        path: Bytes,
+        answers: Pair<Option<String>>,
+    },
+    /// The same for what was read from an inherited descriptor, such as piped input.
+    Stream {
+        number: i32,
+        answers: Pair<Option<String>>,
+    },
+    /// `builds` describes the file that each side loaded, in text that is escaped for a terminal.
+    Library {
+        path: Bytes,
+        builds: Pair<String>,
+    },
 }
 
-impl Kind {
-    /// As in the JSON.
-    pub fn name(self) -> &'static str {
+impl ContextDifference {
+    /// The thing that differs.
+    pub fn item(&self) -> ContextItem {
         match self {
-            Kind::Env => "env",
-            Kind::Arg => "arg",
-            Kind::Cwd => "cwd",
-            Kind::Umask => "umask",
-            Kind::Rlimit => "rlimit",
-            Kind::Fd => "fd",
-            Kind::Signal => "signal",
-            Kind::File => "file",
-            Kind::Library => "library",
-            Kind::Id => "id",
-            Kind::Other => "other",
+            Self::Variable { name, .. } => ContextItem::Variable(name.clone()),
+            Self::Argument { indexes, .. } => {
+                ContextItem::Argument(indexes.bad.or(indexes.good).unwrap_or_default())
+            }
+            Self::Directory(_) => ContextItem::Directory,
+            Self::Umask(_) => ContextItem::Umask,
+            Self::Limit { name, .. } => ContextItem::Limit(name.clone()),
+            Self::Descriptor { number, .. } | Self::Stream { number, .. } => {
+                ContextItem::Descriptor(*number)
+            }
+            Self::Signal { number, .. } => ContextItem::Signal(*number),
+            Self::User(_) => ContextItem::User,
+            Self::Group(_) => ContextItem::Group,
+            Self::Groups(_) => ContextItem::Groups,
+            Self::Program(_) => ContextItem::Program,
+            Self::Attribute { name, .. } => ContextItem::Attribute(name.clone()),
+            Self::File { path, .. } => ContextItem::File(path.clone()),
+            Self::Library { path, .. } => ContextItem::Library(path.clone()),
         }
     }
 
-    /// Completes "the cause is …".
-    pub fn phrase(self, name: &str) -> String {
+    pub fn kind(&self) -> ContextKind {
+        self.item().kind()
+    }
+
+    /// Both values as a report shows them, escaped for a terminal.
+    pub fn shown(&self) -> Pair<Option<String>> {
+        Pair::of(|side| match self {
+            Self::Variable { values, .. } => values[side].as_ref().map(Bytes::to_string),
+            Self::Argument { words, .. } => words[side].as_ref().map(Bytes::to_string),
+            Self::Directory(paths) | Self::Program(paths) => Some(paths[side].to_string()),
+            Self::Umask(masks) => Some(format!("{:04o}", masks[side])),
+            Self::Limit { limits, .. } => Some(limits[side].to_string()),
+            Self::Descriptor { files, .. } => files[side].as_ref().map(Descriptor::to_string),
+            Self::Signal { states, .. } => Some(states[side].to_string()),
+            Self::User(ids) | Self::Group(ids) => Some(ids[side].to_string()),
+            Self::Groups(groups) => Some(format!("{:?}", groups[side])),
+            Self::Attribute { values, .. } => Some(escaped(&values[side])),
+            Self::File { answers, .. } | Self::Stream { answers, .. } => answers[side].clone(),
+            Self::Library { builds, .. } => Some(builds[side].clone()),
+        })
+    }
+
+    /// The number that a program would make of one side's value, if any.
+    pub fn number(&self, side: Side) -> Option<i128> {
         match self {
-            Kind::Env => format!("the environment variable {name}"),
-            Kind::Arg => format!("argument {name}"),
-            Kind::Cwd => "the working directory".to_owned(),
-            Kind::Rlimit => format!("the limit {name}"),
-            Kind::Fd => format!("descriptor {name}"),
-            Kind::Signal => format!("the state of {name}"),
-            Kind::File => format!("the file {name}"),
-            Kind::Library => format!("the library {name}"),
-            Kind::Umask | Kind::Id | Kind::Other => format!("the {name}"),
+            Self::Variable { values: texts, .. } | Self::Argument { words: texts, .. } => {
+                let text = str::from_utf8(texts[side].as_ref()?).ok()?;
+                text.split(' ').next()?.parse().ok()
+            }
+            Self::Umask(masks) => Some(masks[side].into()),
+            Self::Limit { limits, .. } => limits[side].soft.map(i128::from),
+            Self::User(ids) | Self::Group(ids) => Some(ids[side].real.into()),
+            _ => None,
         }
     }
 }
 
-/// All text is escaped for a terminal. A side is `None` where it lacks the thing.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub struct Difference {
-    pub kind: Kind,
-    pub name: String,
-    pub good: Option<String>,
-    pub bad: Option<String>,
-}
-
-type Facts = BTreeMap<(Kind, String), String>;
-
-/// In the order of `Kind`. The kinds `file` and `library` are not among them: those show in inputs and loads.
-pub fn differences(good: &Context, bad: &Context) -> Vec<Difference> {
-    let (good_facts, bad_facts) = (facts(good), facts(bad));
-    let keys: BTreeSet<_> = good_facts.keys().chain(bad_facts.keys()).collect();
-    let mut found = argument_differences(&good.arguments, &bad.arguments);
-    for key in keys {
-        let (good, bad) = (good_facts.get(key), bad_facts.get(key));
-        let may_be_absent = matches!(key.0, Kind::Env | Kind::Fd);
-        if good != bad && (may_be_absent || (good.is_some() && bad.is_some())) {
-            found.push(Difference {
-                kind: key.0,
-                name: key.1.clone(),
-                good: good.cloned(),
-                bad: bad.cloned(),
-            });
-        }
+/// All the differences between two contexts, by kind and then by name. Files, streams and libraries
+/// are not among them: those show in what a process asks for and loads.
+pub fn compare_contexts(good: &Context, bad: &Context) -> Vec<ContextDifference> {
+    let contexts = Pair::new(good, bad);
+    let mut found = Vec::new();
+    compare_variables(contexts, &mut found);
+    compare_limits(contexts, &mut found);
+    compare_descriptors(contexts, &mut found);
+    compare_signals(contexts, &mut found);
+    compare_ids(contexts, &mut found);
+    compare_attributes(contexts, &mut found);
+    if let Some(paths) = known_to_differ(contexts.map(|context| context.directory.clone())) {
+        found.push(ContextDifference::Directory(paths));
     }
-    found.sort_by_key(|difference| difference.kind);
+    if let Some(masks) = known_to_differ(contexts.map(|context| context.umask)) {
+        found.push(ContextDifference::Umask(masks));
+    }
+    if good.program != bad.program {
+        let paths = contexts.map(|context| context.program.clone());
+        found.push(ContextDifference::Program(paths));
+    }
+    found.sort_by_cached_key(|difference| difference.item().name());
+
+    // Arguments keep their own order, in which 10 comes after 9.
+    compare_arguments(contexts, &mut found);
+    found.sort_by_cached_key(ContextDifference::kind);
     found
 }
 
-fn facts(context: &Context) -> Facts {
-    let mut facts = Facts::new();
-    let mut add = |kind, name: &str, value: String| facts.insert((kind, name.to_owned()), value);
-    for (name, value) in context.variables() {
-        add(
-            Kind::Env,
-            &Bytes::from(name).to_string(),
-            Bytes::from(value).to_string(),
-        );
-    }
-    if let Some(directory) = &context.directory {
-        add(Kind::Cwd, "cwd", directory.to_string());
-    }
-    if let Some(umask) = context.umask {
-        add(Kind::Umask, "umask", format!("{umask:04o}"));
-    }
-    for (name, limit) in &context.limits {
-        add(
-            Kind::Rlimit,
-            &Bytes::from(name.as_str()).to_string(),
-            limit.to_string(),
-        );
-    }
-    for descriptor in &context.descriptors {
-        add(
-            Kind::Fd,
-            &descriptor.number.to_string(),
-            descriptor.to_string(),
-        );
-    }
-    for signal in 1..=64 {
-        add(
-            Kind::Signal,
-            &signal_name(signal),
-            signal_state(context, signal).to_owned(),
-        );
-    }
-    if let Some(Ids {
-        uid,
-        euid,
-        gid,
-        egid,
-        groups,
-    }) = &context.ids
-    {
-        add(Kind::Id, "uid", real_and_effective(*uid, *euid));
-        add(Kind::Id, "gid", real_and_effective(*gid, *egid));
-        add(Kind::Id, "groups", format!("{groups:?}"));
-    }
-    add(Kind::Other, "program", context.program.to_string());
-    for (name, value) in &context.other {
-        add(
-            Kind::Other,
-            &Bytes::from(name.as_str()).to_string(),
-            Bytes::from(value.as_str()).to_string(),
-        );
-    }
-    facts
+/// For something that every process has: `None` on a side means that it could not be read.
+fn known_to_differ<T: PartialEq>(values: Pair<Option<T>>) -> Option<Pair<T>> {
+    values.transpose().filter(|both| both.good != both.bad)
 }
 
-fn real_and_effective(real: u32, effective: u32) -> String {
-    if real == effective {
-        real.to_string()
-    } else {
-        format!("{real} (effective {effective})")
+fn compare_variables(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    let variables = contexts.map(Context::variables);
+    let names: BTreeSet<_> = variables.iter().flat_map(|all| all.keys()).collect();
+    for &name in names {
+        let values = Pair::of(|side| variables[side].get(name).copied());
+        if values.good != values.bad {
+            found.push(ContextDifference::Variable {
+                name: name.into(),
+                values: values.map(|value| value.map(Bytes::from)),
+            });
+        }
     }
 }
 
-fn signal_state(context: &Context, signal: i32) -> &'static str {
-    let bit = 1 << (signal - 1);
-    match (
-        context.ignored_signals & bit != 0,
-        context.blocked_signals & bit != 0,
-    ) {
-        (false, false) => "default",
-        (true, false) => "ignored",
-        (false, true) => "blocked",
-        (true, true) => "ignored and blocked",
+fn compare_arguments(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    for indexes in paired_arguments(&contexts.good.arguments, &contexts.bad.arguments) {
+        let words = Pair::of(|side| Some(contexts[side].arguments[indexes[side]?].clone()));
+        if words.good != words.bad {
+            found.push(ContextDifference::Argument { indexes, words });
+        }
     }
 }
 
-/// `SIGCHLD`, or `SIG34` for a signal without a name.
-pub fn signal_name(number: i32) -> String {
-    nix::sys::signal::Signal::try_from(number)
-        .map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string())
+fn compare_limits(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    for name in contexts.good.limits.keys() {
+        let limits = contexts.map(|context| context.limits.get(name).copied());
+        if let Some(limits) = known_to_differ(limits) {
+            let name = name.clone();
+            found.push(ContextDifference::Limit { name, limits });
+        }
+    }
 }
 
-/// Lines up two argument lists, so that one inserted option is one difference. Each pair holds indexes.
-pub fn paired_arguments(good: &[Bytes], bad: &[Bytes]) -> Vec<(Option<usize>, Option<usize>)> {
+fn compare_descriptors(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    let all = contexts.iter().flat_map(|context| &context.descriptors);
+    let numbers: BTreeSet<i32> = all.map(|descriptor| descriptor.number).collect();
+    for number in numbers {
+        let files = contexts.map(|context| context.descriptor(number).cloned());
+        let difference = ContextDifference::Descriptor { number, files };
+        // What is not shown, such as the number of a pipe, is new in each run.
+        let shown = difference.shown();
+        if shown.good != shown.bad {
+            found.push(difference);
+        }
+    }
+}
+
+fn compare_signals(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    for number in SIGNALS {
+        let states = contexts.map(|context| context.signal_state(number));
+        if states.good != states.bad {
+            found.push(ContextDifference::Signal { number, states });
+        }
+    }
+}
+
+fn compare_ids(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    let Some(ids) = contexts.map(|context| context.ids.as_ref()).transpose() else {
+        return;
+    };
+    if ids.good.user() != ids.bad.user() {
+        found.push(ContextDifference::User(ids.map(|ids| ids.user())));
+    }
+    if ids.good.group() != ids.bad.group() {
+        found.push(ContextDifference::Group(ids.map(|ids| ids.group())));
+    }
+    if ids.good.groups != ids.bad.groups {
+        found.push(ContextDifference::Groups(ids.map(|ids| ids.groups.clone())));
+    }
+}
+
+fn compare_attributes(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    for name in contexts.good.other.keys() {
+        let values = contexts.map(|context| context.other.get(name).cloned());
+        if let Some(values) = known_to_differ(values) {
+            let name = name.clone();
+            found.push(ContextDifference::Attribute { name, values });
+        }
+    }
+}
+
+/// Lines up two argument lists, so that one inserted option is one difference. Each pair holds the
+/// indexes of two words that stand in the same place, or of one word that has no counterpart.
+pub fn paired_arguments(good: &[Bytes], bad: &[Bytes]) -> Vec<Pair<Option<usize>>> {
     let mut pairs = Vec::new();
-    for op in similar::capture_diff_slices(similar::Algorithm::Myers, good, bad) {
-        let (mut good, mut bad) = (op.old_range(), op.new_range());
-        pairs.extend(
-            std::iter::repeat_with(|| (good.next(), bad.next()))
-                .take_while(|pair| *pair != (None, None)),
-        );
+    for edit in similar::capture_diff_slices(similar::Algorithm::Myers, good, bad) {
+        let mut ranges = Pair::new(edit.old_range(), edit.new_range());
+        while ranges.any(|range| !range.is_empty()) {
+            pairs.push(Pair::of(|side| ranges[side].next()));
+        }
     }
     pairs
-}
-
-/// An argument is named by its index in the bad run, or in the good run if only that has it.
-fn argument_differences(good: &[Bytes], bad: &[Bytes]) -> Vec<Difference> {
-    let differences = paired_arguments(good, bad)
-        .into_iter()
-        .map(|(in_good, in_bad)| Difference {
-            kind: Kind::Arg,
-            name: in_bad.or(in_good).unwrap_or_default().to_string(),
-            good: in_good.map(|index| good[index].to_string()),
-            bad: in_bad.map(|index| bad[index].to_string()),
-        });
-    differences
-        .filter(|difference| difference.good != difference.bad)
-        .collect()
-}
-
-/// Whether a variable of this name, in the environment or in the program, probably holds a secret.
-pub fn looks_secret(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    let anywhere = [
-        "secret",
-        "password",
-        "passwd",
-        "passphrase",
-        "credential",
-        "apikey",
-        "api_key",
-        "private_key",
-    ];
-    // In a program, `token` and `key` alone are mostly a parser's and a table's.
-    let last_word = ["_token", "_key", "_pass", "_pwd", "_auth", "_cookie"];
-    anywhere.iter().any(|word| name.contains(word))
-        || last_word.iter().any(|word| name.ends_with(word))
 }
 
 #[cfg(test)]
@@ -234,41 +263,36 @@ mod tests {
         }
     }
 
-    fn names(good: &Context, bad: &Context) -> Vec<String> {
-        differences(good, bad)
-            .iter()
-            .map(|found| format!("{} {}", found.kind.name(), found.name))
-            .collect()
+    fn items(good: &Context, bad: &Context) -> Vec<ContextItem> {
+        let found = compare_contexts(good, bad);
+        found.iter().map(ContextDifference::item).collect()
     }
 
     #[test]
     fn an_inserted_argument_is_one_difference() {
-        assert_eq!(
-            names(
-                &context(&["ls", "a", "b"], &[]),
-                &context(&["ls", "-l", "a", "b"], &[])
-            ),
-            ["arg 1"]
-        );
+        let good = context(&["ls", "a", "b"], &[]);
+        let bad = context(&["ls", "-l", "a", "b"], &[]);
+        assert_eq!(items(&good, &bad), [ContextItem::Argument(1)]);
     }
 
     #[test]
     fn the_order_of_the_environment_is_no_difference_and_an_empty_value_is() {
-        assert_eq!(
-            names(
-                &context(&[], &["A=1", "B=2", "A=3"]),
-                &context(&[], &["B=2", "A=1", "C="])
-            ),
-            ["env C"]
-        );
+        let good = context(&[], &["A=1", "B=2", "A=3"]);
+        let bad = context(&[], &["B=2", "A=1", "C="]);
+        assert_eq!(items(&good, &bad), [ContextItem::Variable("C".into())]);
+    }
+
+    #[test]
+    fn values_that_are_shown_alike_still_differ() {
+        let good = context(&[], &["A=\n"]);
+        let bad = context(&[], &["A=\\n"]);
+        assert_eq!(items(&good, &bad), [ContextItem::Variable("A".into())]);
     }
 
     #[test]
     fn a_context_from_a_later_version_still_opens() {
         let json = r#"{"new":1,"descriptors":[{"number":3,"kind":"new"}]}"#;
-        assert_eq!(
-            serde_json::from_str::<Context>(json).unwrap().descriptors[0].number,
-            3
-        );
+        let context: Context = serde_json::from_str(json).unwrap();
+        assert_eq!(context.descriptors[0].number, 3);
     }
 }

@@ -1,16 +1,24 @@
 //! One thing that a process asked for, and the answer.
 
-use super::{Difference, Kind};
+use super::call::InputCall;
+use super::item::ContextItem;
+use super::process::signal_name;
 use crate::base::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::path::Path;
 
-/// Two inputs ask the same if their `call` and `name` are equal, and were told the same if their `outcome` is.
+/// The `value` of a `wait` that would not block, and found no child that had ended.
+pub const NO_CHILD_YET: &str = "none yet";
+/// What is read from under these paths is expected to be new in each run.
+const VOLATILE_PATHS: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev/random"];
+
+/// Two inputs ask the same if their `call` and `name` are equal, and were told the same if their
+/// `outcome` is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Input {
-    /// `getenv`, or a family of system calls: `open`, `create`, `stat`, `read`, `readdir`, `wait`, `isatty`, `umask`…
-    pub call: String,
+    pub call: InputCall,
     /// The variable, the path as the program gave it, or the descriptor as `fd 1`. May be empty.
     pub name: Bytes,
     /// The descriptor that was asked about.
@@ -20,14 +28,15 @@ pub struct Input {
     pub result: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub errno: Option<i32>,
-    /// The answer, without what is new in each run (pids, inodes, times): a variable's value, `file 0644`, `exit 1`.
-    /// For `readdir`, the sorted names with `/` between them.
+    /// The answer, without what is new in each run (pids, inodes, times): a variable's value,
+    /// `file 0644`, `exit 1`. For `readdir`, the sorted names with `/` between them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<Bytes>,
     /// Of the bytes that were read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hash: Option<u64>,
-    /// From a `stat` of a regular file. These are no part of `outcome`, since any log or output file changes them.
+    /// From a `stat` of a regular file. These are no part of `outcome`, since any log or output
+    /// file changes them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<u64>,
     /// In seconds since 1970.
@@ -39,7 +48,7 @@ impl Input {
     /// `value` is `None` if the variable is not set.
     pub fn getenv(name: &[u8], value: Option<&[u8]>) -> Input {
         Input {
-            call: "getenv".into(),
+            call: InputCall::Getenv,
             name: name.into(),
             value: value.map(Bytes::from),
             ..Input::default()
@@ -47,81 +56,122 @@ impl Input {
     }
 
     pub fn is_getenv(&self) -> bool {
-        self.call == "getenv"
+        self.call == InputCall::Getenv
     }
 
     /// Whether the answer is expected to be new in each run.
     pub fn is_volatile(&self) -> bool {
-        let sources: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev/random"];
-        self.errno.is_none()
-            && (self.call == "getrandom"
-                || sources.iter().any(|source| self.name.starts_with(source)))
+        if self.errno.is_some() {
+            return false;
+        }
+        self.call == InputCall::Getrandom
+            || VOLATILE_PATHS
+                .iter()
+                .any(|path| self.name.starts_with(path))
+    }
+
+    /// Whether the program has to make the call again. How often that happens depends on timing.
+    pub fn is_retry(&self) -> bool {
+        match self.call {
+            _ if self.errno == Some(libc::EINTR) => true,
+            InputCall::Read => self.errno == Some(libc::EAGAIN),
+            InputCall::Wait => self.value.as_deref() == Some(NO_CHILD_YET.as_bytes()),
+            _ => false,
+        }
+    }
+
+    /// Whether `name` is a descriptor's number, such as `fd 1`.
+    pub fn names_descriptor(&self) -> bool {
+        self.name.starts_with(b"fd ")
     }
 
     /// Whether `name` is a path.
     pub fn is_about_file(&self) -> bool {
-        let has_other_name = matches!(self.call.as_str(), "getenv" | "getrlimit" | "sigaction");
-        !self.name.is_empty() && !self.name.starts_with(b"fd ") && !has_other_name
-    }
-
-    /// Whether this is a way in which the program could notice that difference.
-    pub fn reads(&self, difference: &Difference) -> bool {
-        let (call, name) = (self.call.as_str(), difference.name.as_str());
-        let failed_with = |errnos: &[i32]| self.errno.is_some_and(|errno| errnos.contains(&errno));
-        let is_named = || self.name.to_string() == name;
-        match difference.kind {
-            Kind::Env => self.is_getenv() && is_named(),
-            Kind::Cwd => call == "getcwd" || (self.is_about_file() && !self.name.starts_with(b"/")),
-            Kind::Umask => call == "umask",
-            Kind::Rlimit if call == "getrlimit" => is_named(),
-            Kind::Rlimit => match name {
-                "RLIMIT_NOFILE" => failed_with(&[libc::EMFILE]),
-                "RLIMIT_FSIZE" => failed_with(&[libc::EFBIG]),
-                "RLIMIT_NPROC" => call == "clone",
-                "RLIMIT_AS" | "RLIMIT_DATA" | "RLIMIT_STACK" => failed_with(&[libc::ENOMEM]),
-                _ => false,
-            },
-            Kind::Fd => self.fd.is_some_and(|fd| fd.to_string() == name),
-            Kind::Signal => match call {
-                "sigaction" => is_named(),
-                "wait" => name == "SIGCHLD" || self.outcome() == name,
-                _ => {
-                    (name == "SIGPIPE" && failed_with(&[libc::EPIPE]))
-                        || (name == "SIGXFSZ" && failed_with(&[libc::EFBIG]))
-                }
-            },
-            Kind::File | Kind::Library if call == "readdir" => name
-                .rsplit_once('/')
-                .is_some_and(|(folder, _)| same_path(&self.name.to_string(), folder)),
-            Kind::File | Kind::Library => {
-                self.is_about_file() && same_path(&self.name.to_string(), name)
-            }
-            Kind::Id => {
-                matches!(call, "getuid" | "geteuid" | "getgid" | "getegid")
-                    || failed_with(&[libc::EACCES, libc::EPERM])
-            }
-            Kind::Arg | Kind::Other => false,
+        match self.call {
+            InputCall::Getenv | InputCall::Getrlimit | InputCall::Sigaction => false,
+            _ => !self.name.is_empty() && !self.names_descriptor(),
         }
     }
 
-    /// `getenv("TZ")`
+    /// Whether it made a file or a folder, or may have.
+    pub fn creates_file(&self) -> bool {
+        use InputCall::{Create, Mkdir, Rename};
+        self.errno.is_none() && matches!(self.call, Create | Mkdir | Rename)
+    }
+
+    /// Whether this is a way in which the program could notice a difference in `item`.
+    pub fn reveals(&self, item: &ContextItem) -> bool {
+        match item {
+            ContextItem::Variable(name) => self.is_getenv() && self.name == *name,
+            ContextItem::Directory => {
+                let is_relative = self.is_about_file() && !self.name.starts_with(b"/");
+                self.call == InputCall::Getcwd || is_relative
+            }
+            ContextItem::Umask => self.call == InputCall::Umask,
+            ContextItem::Limit(name) => self.reveals_limit(name),
+            ContextItem::Descriptor(number) => self.fd == Some(*number),
+            ContextItem::Signal(signal) => self.reveals_signal(*signal),
+            ContextItem::File(path) | ContextItem::Library(path) => self.reveals_file(path),
+            ContextItem::User | ContextItem::Group | ContextItem::Groups => {
+                use InputCall::{Getegid, Geteuid, Getgid, Getuid};
+                matches!(self.call, Getuid | Geteuid | Getgid | Getegid)
+                    || matches!(self.errno, Some(libc::EACCES | libc::EPERM))
+            }
+            ContextItem::Argument(_) | ContextItem::Program | ContextItem::Attribute(_) => false,
+        }
+    }
+
+    fn reveals_limit(&self, name: &str) -> bool {
+        if self.call == InputCall::Getrlimit {
+            return *self.name == *name.as_bytes();
+        }
+        match name {
+            "RLIMIT_NOFILE" => self.errno == Some(libc::EMFILE),
+            "RLIMIT_FSIZE" => self.errno == Some(libc::EFBIG),
+            "RLIMIT_NPROC" => self.call == InputCall::Clone,
+            "RLIMIT_AS" | "RLIMIT_DATA" | "RLIMIT_STACK" => self.errno == Some(libc::ENOMEM),
+            _ => false,
+        }
+    }
+
+    fn reveals_signal(&self, signal: i32) -> bool {
+        match (&self.call, signal) {
+            (InputCall::Sigaction, _) => *self.name == *signal_name(signal).as_bytes(),
+            (InputCall::Wait, libc::SIGCHLD) => true,
+            (InputCall::Wait, _) => self.outcome() == signal_name(signal),
+            // A write gives these errors only while the signal is ignored or blocked.
+            (_, libc::SIGPIPE) => self.errno == Some(libc::EPIPE),
+            (_, libc::SIGXFSZ) => self.errno == Some(libc::EFBIG),
+            _ => false,
+        }
+    }
+
+    fn reveals_file(&self, path: &Bytes) -> bool {
+        if self.call == InputCall::Readdir {
+            let folder = path.as_path().parent();
+            return folder.is_some_and(|folder| is_same_path(self.name.as_path(), folder));
+        }
+        self.is_about_file() && is_same_path(self.name.as_path(), path.as_path())
+    }
+
+    /// The request as a report shows it, such as `getenv("TZ")`.
     pub fn question(&self) -> String {
-        if self.name.is_empty() || self.name.starts_with(b"fd ") {
+        if self.name.is_empty() || self.names_descriptor() {
             format!("{}({})", self.call, self.name)
         } else {
             format!("{}(\"{}\")", self.call, self.name)
         }
     }
 
-    /// `"UTC"`, `NULL`, `ENOENT`, `ok`
+    /// The answer as a report shows it, such as `"UTC"`, `NULL`, `ENOENT` or `ok`.
     pub fn outcome(&self) -> String {
-        match (self.errno, &self.value, self.hash) {
-            (Some(errno), ..) => format!("{:?}", nix::errno::Errno::from_raw(errno)),
-            (_, Some(value), _) if self.is_getenv() => format!("\"{value}\""),
-            (_, None, _) if self.is_getenv() => "NULL".into(),
-            (_, Some(value), _) if self.call == "readdir" => {
-                format!("[{value}]").replace('/', ", ")
-            }
+        if let Some(errno) = self.errno {
+            return format!("{:?}", nix::errno::Errno::from_raw(errno));
+        }
+        match (&self.call, &self.value, self.hash) {
+            (InputCall::Getenv, Some(value), _) => format!("\"{value}\""),
+            (InputCall::Getenv, None, _) => "NULL".into(),
+            (InputCall::Readdir, Some(names), _) => format!("[{names}]").replace('/', ", "),
             (_, Some(value), _) => value.to_string(),
             (_, None, Some(hash)) => format!("{} bytes, hash {:08x}", self.result, hash >> 32),
             (_, None, None) => "ok".into(),
@@ -129,10 +179,15 @@ impl Input {
     }
 }
 
-/// A program opens a file by any path, but reads it by the one that `/proc` gives.
-fn same_path(a: &str, b: &str) -> bool {
-    let [a, b] = [a, b].map(|path| std::path::Path::new(path.trim_start_matches("./")));
-    !a.as_os_str().is_empty() && !b.as_os_str().is_empty() && (a.ends_with(b) || b.ends_with(a))
+/// Whether one path ends in the other, component by component. A program opens a file by any path,
+/// but its reads are recorded under the full one.
+pub fn is_same_path(a: &Path, b: &Path) -> bool {
+    let a = a.strip_prefix(".").unwrap_or(a);
+    let b = b.strip_prefix(".").unwrap_or(b);
+    if a.as_os_str().is_empty() || b.as_os_str().is_empty() {
+        return false;
+    }
+    a.ends_with(b) || b.ends_with(a)
 }
 
 impl fmt::Display for Input {

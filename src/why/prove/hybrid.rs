@@ -51,7 +51,7 @@ impl Sides {
 
     fn arguments(&self, base: Side, swapped: &[Difference]) -> Vec<Bytes> {
         let lists = Pair::of(|side| &self.contexts[side].arguments);
-        let choose = |(good, bad): (Option<usize>, Option<usize>)| {
+        let choose = |crate::base::Pair { good, bad }: crate::base::Pair<Option<usize>>| {
             let words = Pair {
                 good: good.map(|at| &lists.good[at]),
                 bad: bad.map(|at| &lists.bad[at]),
@@ -194,8 +194,12 @@ fn changes_between(
         .filter(|given| wanted.descriptor(given.number).is_none());
     descriptors.extend(closed.map(|given| (given.number, None)));
     Ok(Changes {
-        arguments: changed(&given.arguments, &wanted.arguments)
-            .map(|new| (given.arguments.clone(), new)),
+        arguments: changed(&given.arguments, &wanted.arguments).map(|new| {
+            crate::attach::context::ReplacedArguments {
+                old: given.arguments.clone(),
+                new,
+            }
+        }),
         variables: removed
             .chain(set.map(|(name, value)| (name.into(), Some(value.into()))))
             .collect(),

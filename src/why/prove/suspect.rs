@@ -126,12 +126,12 @@ fn differing_input(surveys: &Pair<Vec<&Survey>>, aspect: Aspect) -> Option<Diffe
 
 fn answers(survey: &Survey, aspect: Aspect) -> Answers<'_> {
     let mut answers = Answers::new();
-    let is_stdin = |input: &Input| input.call == "read" && input.fd == Some(0);
+    let is_stdin = |input: &Input| input.call.name() == "read" && input.fd == Some(0);
     for input in survey
         .inputs()
         .filter(|input| (input.is_about_file() || is_stdin(input)) && !input.is_volatile())
     {
-        let earlier = answers.entry((&input.call, &input.name)).or_default();
+        let earlier = answers.entry((input.call.name(), &input.name)).or_default();
         if earlier
             .last()
             .is_none_or(|last| aspect(last) != aspect(input))
@@ -173,7 +173,7 @@ fn differing_entry(inputs: &Pair<&Input>, surveys: &Pair<&Survey>) -> Option<Dif
         inputs[side]
             .value
             .as_ref()
-            .filter(|_| inputs[side].call == "readdir")
+            .filter(|_| inputs[side].call.name() == "readdir")
             .ok_or(())
     })
     .ok()?;

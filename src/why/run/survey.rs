@@ -115,8 +115,7 @@ impl Survey {
         let mut paths: IndexSet<PathBuf> =
             given.map(|given| given.path.as_path().to_owned()).collect();
         for (program, input) in &self.inputs {
-            if input.errno.is_none() && matches!(input.call.as_str(), "create" | "mkdir" | "rename")
-            {
+            if input.creates_file() {
                 let directory = self.programs[*program].context.directory.as_ref();
                 paths.insert(
                     directory

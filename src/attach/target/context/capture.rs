@@ -1,153 +1,159 @@
 //! A process's context, as `/proc` shows it. What we may not read is left out.
 
+use super::confinement::confinement;
 use crate::base::Bytes;
-use crate::base::procfs;
-use crate::base::procfs::{Stat, Status};
+use crate::base::procfs::{self, ThreadStatus};
 use crate::trace::context::{Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit};
+use ::procfs::FromRead;
+use ::procfs::process::{LimitValue, Limits};
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-/// A server that we attach to may hold a million sockets; the lowest descriptors are the inherited ones.
+/// A server that we attach to may hold a million sockets. The lowest descriptors are the inherited
+/// ones.
 const MAX_DESCRIPTORS: usize = 256;
 
-/// For a process that is stopped at its exec, or was found running.
+/// The context of a process that is stopped at its exec, or was found running.
 pub fn capture(pid: i32) -> Context {
-    let proc = PathBuf::from(format!("/proc/{pid}"));
-    let status = Status::of(pid).unwrap_or_default();
-    Context {
-        program: link(&proc.join("exe")).unwrap_or_default(),
+    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let mut context = Context {
+        program: link(pid, "exe").unwrap_or_default(),
         invoked_as: procfs::invoked_as(pid).map(Bytes::from),
-        arguments: strings(&proc.join("cmdline")),
-        environment: strings(&proc.join("environ")),
-        directory: link(&proc.join("cwd")),
-        umask: status.octal("Umask"),
-        limits: limits(&proc),
-        ids: ids(&status),
+        arguments: strings(pid, "cmdline"),
+        environment: strings(pid, "environ"),
+        directory: link(pid, "cwd"),
+        limits: limits(pid),
         descriptors: descriptors(pid),
-        ignored_signals: status.bits("SigIgn"),
-        blocked_signals: status.bits("SigBlk"),
-        other: other(pid, &status),
-        wall_clock: SystemTime::UNIX_EPOCH
-            .elapsed()
-            .map_or(0, |since| since.as_nanos() as u64),
+        wall_clock: since_1970.as_nanos() as u64,
+        ..Context::default()
+    };
+    if let Some(status) = procfs::status(pid) {
+        context.umask = status.umask;
+        context.ignored_signals = status.sigign;
+        context.blocked_signals = status.sigblk;
+        context.other = attributes(pid, &status);
+        context.confinement = Some(confinement(pid, &status));
+        context.ids = Some(Ids {
+            uid: status.ruid,
+            euid: status.euid,
+            gid: status.rgid,
+            egid: status.egid,
+            groups: status.groups,
+        });
     }
+    context
 }
 
-fn link(path: &Path) -> Option<Bytes> {
-    fs::read_link(path).ok().map(Bytes::from)
+fn link(pid: i32, entry: &str) -> Option<Bytes> {
+    fs::read_link(procfs::path(pid, entry))
+        .ok()
+        .map(Bytes::from)
 }
 
-fn strings(path: &Path) -> Vec<Bytes> {
-    let bytes = fs::read(path).unwrap_or_default();
+/// A file of strings that each end in a NUL. They need not be UTF-8, and may be empty.
+fn strings(pid: i32, entry: &str) -> Vec<Bytes> {
+    let bytes = fs::read(procfs::path(pid, entry)).unwrap_or_default();
     bytes
         .split_inclusive(|&byte| byte == 0)
         .map(|string| string.strip_suffix(&[0]).unwrap_or(string).into())
         .collect()
 }
 
-fn limits(proc: &Path) -> BTreeMap<String, Limit> {
-    const LABEL_WIDTH: usize = 26;
-    let parse = |(row, name): (&str, &str)| {
-        let mut values = row
-            .get(LABEL_WIDTH..)?
-            .split_whitespace()
-            .map(|value| value.parse().ok());
-        Some((
-            name.to_owned(),
-            Limit {
-                soft: values.next()?,
-                hard: values.next()?,
-            },
-        ))
+fn limits(pid: i32) -> BTreeMap<String, Limit> {
+    let Ok(all) = Limits::from_file(procfs::path(pid, "limits")) else {
+        return BTreeMap::new();
     };
-    let table = fs::read_to_string(proc.join("limits")).unwrap_or_default();
-    table
-        .lines()
-        .skip(1)
-        .zip(LIMIT_NAMES)
-        .filter_map(parse)
-        .collect()
-}
-
-fn ids(status: &Status) -> Option<Ids> {
-    let list = |name| {
-        status
-            .field(name)?
-            .split_whitespace()
-            .map(|word| word.parse().ok())
-            .collect::<Option<Vec<u32>>>()
+    let in_order_of_names = [
+        all.max_cpu_time,
+        all.max_file_size,
+        all.max_data_size,
+        all.max_stack_size,
+        all.max_core_file_size,
+        all.max_resident_set,
+        all.max_processes,
+        all.max_open_files,
+        all.max_locked_memory,
+        all.max_address_space,
+        all.max_file_locks,
+        all.max_pending_signals,
+        all.max_msgqueue_size,
+        all.max_nice_priority,
+        all.max_realtime_priority,
+        all.max_realtime_timeout,
+    ];
+    let finite = |value| match value {
+        LimitValue::Value(value) => Some(value),
+        LimitValue::Unlimited => None,
     };
-    let [uid, euid] = *list("Uid")?.first_chunk()?;
-    let [gid, egid] = *list("Gid")?.first_chunk()?;
-    Some(Ids {
-        uid,
-        euid,
-        gid,
-        egid,
-        groups: list("Groups")?,
-    })
+    let mut limits = BTreeMap::new();
+    for (name, limit) in LIMIT_NAMES.into_iter().zip(in_order_of_names) {
+        let soft = finite(limit.soft_limit);
+        let hard = finite(limit.hard_limit);
+        limits.insert(name.to_owned(), Limit { soft, hard });
+    }
+    limits
 }
 
 fn descriptors(pid: i32) -> Vec<Descriptor> {
-    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let numbers = entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .take(MAX_DESCRIPTORS);
-    let with_flags = |number| {
-        let flags = Status::read(pid, &format!("fdinfo/{number}"))?.octal("flags")?;
-        Some(Descriptor {
-            flags: flags as i32,
-            ..descriptor(pid, number)?
-        })
-    };
-    numbers.filter_map(with_flags).collect()
+    let mut found = Vec::new();
+    for number in procfs::descriptors(pid).into_iter().take(MAX_DESCRIPTORS) {
+        if let Some(flags) = procfs::descriptor_flags(pid, number)
+            && let Some(descriptor) = descriptor(pid, number)
+        {
+            found.push(Descriptor {
+                flags,
+                ..descriptor
+            });
+        }
+    }
+    found
 }
 
-/// Without its flags.
+/// One open descriptor, without its flags.
 pub(super) fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
-    let entry = PathBuf::from(format!("/proc/{pid}/fd/{number}"));
-    let kind = fs::metadata(&entry).map_or(FileKind::Other, |file| {
-        FileKind::of(file.mode(), file.rdev())
-    });
+    let entry = format!("fd/{number}");
+    let kind = match fs::metadata(procfs::path(pid, &entry)) {
+        Ok(file) => FileKind::of(file.mode(), file.rdev()),
+        Err(_) => FileKind::Other,
+    };
     Some(Descriptor {
         number,
         kind,
-        path: link(&entry)?,
+        path: link(pid, &entry)?,
         flags: 0,
     })
 }
 
-fn other(pid: i32, status: &Status) -> BTreeMap<String, String> {
-    let stat = Stat::of(pid);
-    let stat_field = |number| stat.as_ref()?.field(number);
-    let seccomp = |mode| match mode {
-        "0" => "off",
-        "1" => "strict",
-        _ => "filter",
-    };
-    let root = link(&procfs::path(pid, "root")).map(|root| root.to_string());
-    let facts = [
-        ("seccomp", status.field("Seccomp").map(seccomp)),
-        ("no_new_privs", status.field("NoNewPrivs")),
-        ("capabilities", status.field("CapEff")),
-        ("cpus", status.field("Cpus_allowed_list")),
-        (
-            "controlling terminal",
-            stat_field(7).map(|device| if device == "0" { "no" } else { "yes" }),
-        ),
-        ("nice", stat_field(19)),
-        ("root directory", root.as_deref()),
-    ];
-    facts
-        .into_iter()
-        .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
-        .collect()
+/// What goes into `Context::other`.
+fn attributes(pid: i32, status: &ThreadStatus) -> BTreeMap<String, String> {
+    let mut attributes = BTreeMap::new();
+    let mut add = |name: &str, value: String| attributes.insert(name.to_owned(), value);
+    add("capabilities", format!("{:016x}", status.capeff));
+    if let Some(mode) = status.seccomp {
+        let name = match mode {
+            libc::SECCOMP_MODE_DISABLED => "off",
+            libc::SECCOMP_MODE_STRICT => "strict",
+            _ => "filter",
+        };
+        add("seccomp", name.to_owned());
+    }
+    if let Some(flag) = status.nonewprivs {
+        add("no_new_privs", flag.to_string());
+    }
+    if let Some(cpus) = procfs::status_field(pid, "Cpus_allowed_list") {
+        add("cpus", cpus);
+    }
+    if let Some(stat) = procfs::stat(pid) {
+        let has_terminal = if stat.tty_nr == 0 { "no" } else { "yes" };
+        add("controlling terminal", has_terminal.to_owned());
+        add("nice", stat.nice.to_string());
+    }
+    if let Some(root) = link(pid, "root") {
+        add("root directory", root.to_string());
+    }
+    attributes
 }
 
 #[cfg(test)]

@@ -1,43 +1,52 @@
 //! Turns a finished system call into an input.
+//!
+//! `describe` has a row for each system call that is one. It says what the call is recorded as,
+//! which argument names the thing that is asked about, and where the answer lies.
 
 use super::capture::descriptor;
+use crate::arch::syscalls::{error_number, modern_form};
 use crate::base::Bytes;
 use crate::probe::Syscall;
-use crate::trace::context::{FileKind, Input, LIMIT_NAMES, Limit, signal_name};
+use crate::trace::context::{
+    FileKind, Input, InputCall, LIMIT_NAMES, Limit, NO_CHILD_YET, signal_name,
+};
 use crate::vars::Machine;
+use std::mem::offset_of;
+use std::ops::RangeInclusive;
 
-/// Of a longer read, only this much is hashed.
+/// Of a longer read only this much is hashed, since the target waits while we copy it.
 const MAX_HASHED: usize = 1 << 20;
-/// A longer list of directory entries is kept as a hash.
+/// A longer list of directory entries is kept as a hash, to keep the trace small.
 const MAX_LISTING: usize = 4096;
-/// The kernel's own codes for a call that it will start again.
-const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+/// The kernel's own results for a call that it will start again: `ERESTARTSYS` and its relatives.
+const RESTARTS: RangeInclusive<i64> = -516..=-512;
+/// Where `si_status` lies in a `siginfo_t`. It is in a union, which the libc crate does not expose.
+const SIGINFO_STATUS: usize = 24;
 
 /// What a call asks about. The numbers are indexes of arguments.
 #[derive(Clone, Copy)]
-enum Subject {
+enum CallSubject {
     Nothing,
-    /// The first argument.
-    Path,
-    /// A directory's descriptor, then a path.
+    /// A path, whatever the call may take it to be relative to.
+    Path(usize),
+    /// A directory's descriptor and then a path, as the first two arguments.
     PathAt,
-    /// The first argument, a descriptor.
+    /// A descriptor as the first argument, named by its number.
     Descriptor,
     /// The same, but named by its file if it has one.
-    Source,
-    /// A path, whatever the call may take it to be relative to.
-    Destination(usize),
+    OpenFile,
     Limit(usize),
-    Signal,
+    Signal(usize),
 }
 
-/// Where its answer lies. The numbers are indexes of arguments.
+/// What is kept of a call that succeeds. The numbers are indexes of arguments, which point at the
+/// answer.
 #[derive(Clone, Copy)]
-enum Answer {
-    Success,
-    /// It is an input only when it fails: it gives nothing to the program, but meets limits.
-    Failure,
+enum CallAnswer {
+    Nothing,
+    /// The result, in decimal.
     Number,
+    /// The result, in octal.
     Mode,
     Stat(usize),
     Statx(usize),
@@ -52,267 +61,339 @@ enum Answer {
     Limit(usize),
 }
 
-fn describe(number: u64) -> Option<(&'static str, Subject, Answer)> {
-    use {Answer as A, Subject as S};
-    Some(match number as i64 {
-        libc::SYS_open => ("open", S::Path, A::Success),
-        libc::SYS_creat => ("create", S::Path, A::Success),
-        libc::SYS_openat | libc::SYS_openat2 => ("open", S::PathAt, A::Success),
-        libc::SYS_stat | libc::SYS_lstat => ("stat", S::Path, A::Stat(1)),
-        libc::SYS_fstat => ("stat", S::Source, A::Stat(1)),
-        libc::SYS_newfstatat => ("stat", S::PathAt, A::Stat(2)),
-        libc::SYS_statx => ("stat", S::PathAt, A::Statx(4)),
-        libc::SYS_access => ("access", S::Path, A::Success),
-        libc::SYS_faccessat | libc::SYS_faccessat2 => ("access", S::PathAt, A::Success),
-        libc::SYS_readlink => ("readlink", S::Path, A::Text(1)),
-        libc::SYS_readlinkat => ("readlink", S::PathAt, A::Text(2)),
-        libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => ("read", S::Source, A::Data(1)),
+/// `number` is that of a call's modern form.
+fn describe(number: i64) -> Option<(InputCall, CallSubject, CallAnswer)> {
+    use {CallAnswer as A, CallSubject as S, InputCall as C};
+    Some(match number {
+        libc::SYS_openat | libc::SYS_openat2 => (C::Open, S::PathAt, A::Nothing),
+        libc::SYS_fstat => (C::Stat, S::OpenFile, A::Stat(1)),
+        libc::SYS_newfstatat => (C::Stat, S::PathAt, A::Stat(2)),
+        libc::SYS_statx => (C::Stat, S::PathAt, A::Statx(4)),
+        libc::SYS_faccessat | libc::SYS_faccessat2 => (C::Access, S::PathAt, A::Nothing),
+        libc::SYS_readlinkat => (C::Readlink, S::PathAt, A::Text(2)),
+        libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => {
+            (C::Read, S::OpenFile, A::Data(1))
+        }
         libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2 => {
-            ("read", S::Source, A::Scattered(1))
+            (C::Read, S::OpenFile, A::Scattered(1))
         }
-        libc::SYS_getdents64 => ("readdir", S::Source, A::Entries(1)),
-        libc::SYS_wait4 => ("wait", S::Nothing, A::WaitStatus(1)),
-        libc::SYS_waitid => ("wait", S::Nothing, A::WaitInfo(2)),
-        libc::SYS_ioctl => ("ioctl", S::Descriptor, A::Success),
-        libc::SYS_getcwd => ("getcwd", S::Nothing, A::Text(0)),
-        libc::SYS_umask => ("umask", S::Nothing, A::Mode),
-        libc::SYS_getrlimit => ("getrlimit", S::Limit(0), A::Limit(1)),
-        libc::SYS_prlimit64 => ("getrlimit", S::Limit(1), A::Limit(3)),
-        libc::SYS_getuid => ("getuid", S::Nothing, A::Number),
-        libc::SYS_geteuid => ("geteuid", S::Nothing, A::Number),
-        libc::SYS_getgid => ("getgid", S::Nothing, A::Number),
-        libc::SYS_getegid => ("getegid", S::Nothing, A::Number),
-        libc::SYS_chdir => ("chdir", S::Path, A::Success),
-        libc::SYS_mkdir => ("mkdir", S::Path, A::Success),
-        libc::SYS_mkdirat => ("mkdir", S::PathAt, A::Success),
-        libc::SYS_execve => ("exec", S::Path, A::Failure),
-        libc::SYS_rename => ("rename", S::Destination(1), A::Success),
-        libc::SYS_renameat | libc::SYS_renameat2 => ("rename", S::Destination(3), A::Success),
-        libc::SYS_getrandom => ("getrandom", S::Nothing, A::Success),
-        libc::SYS_rt_sigaction => ("sigaction", S::Signal, A::Disposition(2)),
-        libc::SYS_write | libc::SYS_writev | libc::SYS_pwrite64 => ("write", S::Source, A::Failure),
-        libc::SYS_lseek => ("seek", S::Source, A::Failure),
-        libc::SYS_flock => ("flock", S::Source, A::Failure),
-        libc::SYS_connect => ("connect", S::Nothing, A::Failure),
-        libc::SYS_bind => ("bind", S::Nothing, A::Failure),
-        libc::SYS_socket => ("socket", S::Nothing, A::Failure),
-        libc::SYS_pipe | libc::SYS_pipe2 => ("pipe", S::Nothing, A::Failure),
-        libc::SYS_dup | libc::SYS_dup2 | libc::SYS_dup3 => ("dup", S::Descriptor, A::Failure),
-        libc::SYS_mmap | libc::SYS_mremap => ("mmap", S::Nothing, A::Failure),
-        libc::SYS_clone | libc::SYS_clone3 | libc::SYS_fork | libc::SYS_vfork => {
-            ("clone", S::Nothing, A::Failure)
+        libc::SYS_getdents64 => (C::Readdir, S::OpenFile, A::Entries(1)),
+        libc::SYS_wait4 => (C::Wait, S::Nothing, A::WaitStatus(1)),
+        libc::SYS_waitid => (C::Wait, S::Nothing, A::WaitInfo(2)),
+        libc::SYS_ioctl => (C::Isatty, S::Descriptor, A::Nothing),
+        libc::SYS_getcwd => (C::Getcwd, S::Nothing, A::Text(0)),
+        libc::SYS_umask => (C::Umask, S::Nothing, A::Mode),
+        libc::SYS_prlimit64 => (C::Getrlimit, S::Limit(1), A::Limit(3)),
+        libc::SYS_getuid => (C::Getuid, S::Nothing, A::Number),
+        libc::SYS_geteuid => (C::Geteuid, S::Nothing, A::Number),
+        libc::SYS_getgid => (C::Getgid, S::Nothing, A::Number),
+        libc::SYS_getegid => (C::Getegid, S::Nothing, A::Number),
+        libc::SYS_chdir => (C::Chdir, S::Path(0), A::Nothing),
+        libc::SYS_mkdirat => (C::Mkdir, S::PathAt, A::Nothing),
+        libc::SYS_execve => (C::Exec, S::Path(0), A::Nothing),
+        libc::SYS_renameat2 => (C::Rename, S::Path(3), A::Nothing),
+        libc::SYS_getrandom => (C::Getrandom, S::Nothing, A::Nothing),
+        libc::SYS_rt_sigaction => (C::Sigaction, S::Signal(0), A::Disposition(2)),
+        libc::SYS_write | libc::SYS_writev | libc::SYS_pwrite64 => {
+            (C::Write, S::OpenFile, A::Nothing)
         }
+        libc::SYS_lseek => (C::Seek, S::OpenFile, A::Nothing),
+        libc::SYS_flock => (C::Flock, S::OpenFile, A::Nothing),
+        libc::SYS_connect => (C::Connect, S::Nothing, A::Nothing),
+        libc::SYS_bind => (C::Bind, S::Nothing, A::Nothing),
+        libc::SYS_socket => (C::Socket, S::Nothing, A::Nothing),
+        libc::SYS_pipe2 => (C::Pipe, S::Nothing, A::Nothing),
+        libc::SYS_dup | libc::SYS_dup3 => (C::Dup, S::Descriptor, A::Nothing),
+        libc::SYS_mmap | libc::SYS_mremap => (C::Mmap, S::Nothing, A::Nothing),
+        libc::SYS_clone | libc::SYS_clone3 => (C::Clone, S::Nothing, A::Nothing),
         _ => return None,
     })
 }
 
+/// Some calls are one thing or another, or no input at all, by their arguments.
+fn refine(call: InputCall, number: i64, arguments: &[u64; 6]) -> Option<InputCall> {
+    match number {
+        libc::SYS_openat if arguments[2] as i32 & libc::O_CREAT != 0 => Some(InputCall::Create),
+        libc::SYS_ioctl => match u64::from(arguments[1] as u32) {
+            libc::TCGETS | libc::TCGETS2 => Some(InputCall::Isatty),
+            libc::TIOCGWINSZ => Some(InputCall::Winsize),
+            _ => None,
+        },
+        // It only sets the action, and does not ask for the old one.
+        libc::SYS_rt_sigaction if arguments[2] == 0 => None,
+        _ => Some(call),
+    }
+}
+
 /// Whether `input` can make anything of this system call.
 pub fn wanted(number: u64) -> bool {
+    let (number, _) = modern_form(number as i64, [0; 6]);
     describe(number).is_some()
 }
 
-/// For a thread that is stopped at the exit of `call`.
+/// The input that `call` amounts to, if any. The thread is stopped at the call's exit.
 pub fn input(pid: i32, call: &Syscall, thread: &dyn Machine) -> Option<Input> {
-    let (name, subject, answer) = describe(call.number)?;
-    let result = call.result.filter(|result| !RESTARTS.contains(result))?;
-    let failed = (-4095..0).contains(&result);
-    if matches!(answer, Answer::Failure) && !failed {
+    let (number, arguments) = modern_form(call.number as i64, call.arguments);
+    let (family, subject, answer) = describe(number)?;
+    let result = call.result?;
+    let errno = error_number(result);
+    if RESTARTS.contains(&result) || (errno.is_none() && family.is_recorded_only_on_failure()) {
         return None;
     }
     let mut input = Input {
-        call: refine(name, call)?.to_owned(),
-        result,
+        call: refine(family, number, &arguments)?,
+        result: if errno.is_some() { -1 } else { result },
+        errno,
         ..Input::default()
     };
-    (input.name, input.fd) = subject.name(pid, &call.arguments, thread);
-    if failed {
-        (input.result, input.errno) = (-1, Some(-result as i32));
-    } else {
-        // A call that was given no buffer for its answer, such as `wait(NULL)`, still tells of success.
-        answer.fill(&mut input, &call.arguments, thread);
+    let finished = FinishedCall {
+        pid,
+        arguments,
+        thread,
+    };
+    finished.read_subject(subject, &mut input);
+    if errno.is_none() {
+        // A call that was given no buffer for its answer, such as `wait(NULL)`, still succeeded.
+        let _ = finished.read_answer(answer, &mut input);
     }
     Some(input)
 }
 
-/// Some calls are one thing or another, or no input at all, by their arguments.
-fn refine(name: &'static str, call: &Syscall) -> Option<&'static str> {
-    let creates = |index: usize| call.arguments[index] as i32 & libc::O_CREAT != 0;
-    match call.number as i64 {
-        libc::SYS_open if creates(1) => Some("create"),
-        libc::SYS_openat if creates(2) => Some("create"),
-        libc::SYS_ioctl => match u64::from(call.arguments[1] as u32) {
-            libc::TCGETS | libc::TCGETS2 => Some("isatty"),
-            libc::TIOCGWINSZ => Some("winsize"),
-            _ => None,
-        },
-        libc::SYS_rt_sigaction if call.arguments[2] == 0 => None,
-        _ => Some(name),
+struct FinishedCall<'a> {
+    pid: i32,
+    arguments: [u64; 6],
+    thread: &'a dyn Machine,
+}
+
+impl FinishedCall<'_> {
+    /// Sets the input's `name` and `fd`.
+    fn read_subject(&self, subject: CallSubject, input: &mut Input) {
+        let fd = self.arguments[0] as i32;
+        match subject {
+            CallSubject::Nothing => {}
+            CallSubject::Path(index) => input.name = self.path(index),
+            CallSubject::PathAt => {
+                let path = self.path(1);
+                if fd == libc::AT_FDCWD || path.starts_with(b"/") {
+                    input.name = path;
+                } else if path.is_empty() {
+                    self.read_subject(CallSubject::OpenFile, input);
+                } else {
+                    input.name = Bytes([&self.name_of_file(fd)[..], &path].join(&b'/'));
+                }
+            }
+            CallSubject::Descriptor => {
+                input.name = name_of_descriptor(fd);
+                input.fd = Some(fd);
+            }
+            CallSubject::OpenFile => {
+                input.name = self.name_of_file(fd);
+                input.fd = Some(fd);
+            }
+            CallSubject::Limit(index) => {
+                if let Some(&name) = LIMIT_NAMES.get(self.arguments[index] as u32 as usize) {
+                    input.name = name.into();
+                }
+            }
+            CallSubject::Signal(index) => {
+                input.name = signal_name(self.arguments[index] as i32).into();
+            }
+        }
+    }
+
+    fn path(&self, index: usize) -> Bytes {
+        let path = self
+            .thread
+            .read_string(self.arguments[index], libc::PATH_MAX as usize);
+        Bytes(path.unwrap_or_default())
+    }
+
+    /// The standard streams go by number, so that one request can be seen to have had two answers.
+    fn name_of_file(&self, fd: i32) -> Bytes {
+        if fd > libc::STDERR_FILENO
+            && let Some(file) = descriptor(self.pid, fd)
+            && matches!(
+                file.kind,
+                FileKind::File | FileKind::Directory | FileKind::Device
+            )
+        {
+            return file.path;
+        }
+        name_of_descriptor(fd)
+    }
+
+    /// Sets the input's `value` or `hash`. Returns `None` if the answer could not be read.
+    fn read_answer(&self, answer: CallAnswer, input: &mut Input) -> Option<()> {
+        let len = (input.result as usize).min(MAX_HASHED);
+        let mut value = None;
+        match answer {
+            CallAnswer::Nothing => {}
+            CallAnswer::Number => value = Some(input.result.to_string()),
+            CallAnswer::Mode => value = Some(format!("{:04o}", input.result)),
+            CallAnswer::Stat(index) => self.stat(index)?.store_in(input),
+            CallAnswer::Statx(index) => self.statx(index)?.store_in(input),
+            CallAnswer::Data(index) => {
+                input.hash = Some(hash(&self.bytes(self.arguments[index], len)?));
+            }
+            CallAnswer::Scattered(index) => input.hash = Some(hash(&self.gather(index, len)?)),
+            CallAnswer::Text(index) => {
+                input.value = Some(Bytes(self.thread.read_string(self.arguments[index], len)?));
+            }
+            CallAnswer::Entries(index) => {
+                let names = entry_names(&self.bytes(self.arguments[index], len)?);
+                if names.len() > MAX_LISTING {
+                    input.hash = Some(hash(&names));
+                } else {
+                    input.value = Some(Bytes(names));
+                }
+            }
+            CallAnswer::WaitStatus(_) if input.result == 0 => value = Some(NO_CHILD_YET.into()),
+            CallAnswer::WaitStatus(index) => value = Some(self.wait_status(index)?),
+            CallAnswer::WaitInfo(index) => value = Some(self.wait_info(index)?),
+            CallAnswer::Disposition(index) => value = Some(self.disposition(index)?.into()),
+            CallAnswer::Limit(index) => value = Some(self.limit(index)?.to_string()),
+        }
+        if let Some(text) = value {
+            input.value = Some(text.into());
+        }
+        Some(())
+    }
+
+    /// The word at an offset in the structure that an argument points at. A narrower field is in
+    /// its low bits.
+    fn field(&self, index: usize, offset: usize) -> Option<u64> {
+        self.thread
+            .read_word(self.arguments[index].wrapping_add(offset as u64))
+    }
+
+    fn stat(&self, index: usize) -> Option<FileStatus> {
+        Some(FileStatus {
+            mode: self.field(index, offset_of!(libc::stat, st_mode))? as u32,
+            device: self.field(index, offset_of!(libc::stat, st_rdev))?,
+            size: self.field(index, offset_of!(libc::stat, st_size))?,
+            modified: self.field(index, offset_of!(libc::stat, st_mtime))? as i64,
+        })
+    }
+
+    fn statx(&self, index: usize) -> Option<FileStatus> {
+        let major = self.field(index, offset_of!(libc::statx, stx_rdev_major))?;
+        let minor = self.field(index, offset_of!(libc::statx, stx_rdev_minor))?;
+        let mode = self.field(index, offset_of!(libc::statx, stx_mode))? as u16;
+        Some(FileStatus {
+            mode: mode.into(),
+            device: libc::makedev(major as u32, minor as u32),
+            size: self.field(index, offset_of!(libc::statx, stx_size))?,
+            modified: self.field(index, offset_of!(libc::statx, stx_mtime.tv_sec))? as i64,
+        })
+    }
+
+    fn wait_status(&self, index: usize) -> Option<String> {
+        let status = self.field(index, 0)? as i32;
+        Some(if libc::WIFEXITED(status) {
+            format!("exit {}", libc::WEXITSTATUS(status))
+        } else if libc::WIFSIGNALED(status) {
+            signal_name(libc::WTERMSIG(status))
+        } else {
+            "stopped or continued".to_owned()
+        })
+    }
+
+    fn wait_info(&self, index: usize) -> Option<String> {
+        let code = self.field(index, offset_of!(libc::siginfo_t, si_code))? as i32;
+        let status = self.field(index, SIGINFO_STATUS)? as i32;
+        Some(match code {
+            0 => NO_CHILD_YET.to_owned(),
+            libc::CLD_EXITED => format!("exit {status}"),
+            _ => signal_name(status),
+        })
+    }
+
+    /// The handler is the first field of the kernel's `struct sigaction`.
+    fn disposition(&self, index: usize) -> Option<&'static str> {
+        Some(match self.field(index, 0)? as usize {
+            libc::SIG_DFL => "default",
+            libc::SIG_IGN => "ignored",
+            _ => "handled",
+        })
+    }
+
+    fn limit(&self, index: usize) -> Option<Limit> {
+        let finite = |value: u64| Some(value).filter(|&value| value != libc::RLIM_INFINITY);
+        Some(Limit {
+            soft: finite(self.field(index, offset_of!(libc::rlimit, rlim_cur))?),
+            hard: finite(self.field(index, offset_of!(libc::rlimit, rlim_max))?),
+        })
+    }
+
+    fn bytes(&self, addr: u64, len: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        if len > 0 {
+            self.thread.read(addr, &mut bytes)?;
+        }
+        Some(bytes)
+    }
+
+    /// The first `len` bytes of the buffers in a list of `iovec`s.
+    fn gather(&self, index: usize, len: usize) -> Option<Vec<u8>> {
+        let count = self.arguments[index + 1].min(libc::UIO_MAXIOV as u64) as usize;
+        let mut bytes = Vec::new();
+        for vector in 0..count {
+            let start = vector * size_of::<libc::iovec>();
+            let addr = self.field(index, start + offset_of!(libc::iovec, iov_base))?;
+            let size = self.field(index, start + offset_of!(libc::iovec, iov_len))? as usize;
+            bytes.extend(self.bytes(addr, size.min(len - bytes.len()))?);
+        }
+        Some(bytes)
     }
 }
 
-impl Subject {
-    fn name(self, pid: i32, arguments: &[u64; 6], thread: &dyn Machine) -> (Bytes, Option<i32>) {
-        let path = |index: usize| {
-            thread
-                .read_string(arguments[index], libc::PATH_MAX as usize)
-                .unwrap_or_default()
+/// What is kept of a `stat`.
+struct FileStatus {
+    mode: u32,
+    /// The device that it stands for, if it is one.
+    device: u64,
+    size: u64,
+    modified: i64,
+}
+
+impl FileStatus {
+    fn store_in(self, input: &mut Input) {
+        let kind = FileKind::of(self.mode, self.device);
+        let permissions = self.mode & !libc::S_IFMT;
+        let text = match kind {
+            FileKind::File | FileKind::Directory => format!("{} {permissions:04o}", kind.name()),
+            _ => kind.name().to_owned(),
         };
-        let fd = arguments[0] as i32;
-        let by_number = || Bytes::from(format!("fd {fd}"));
-        // The standard streams go by number, so that one question can be seen to have had two answers.
-        let by_file = || {
-            let named = descriptor(pid, fd).filter(|file| {
-                matches!(
-                    file.kind,
-                    FileKind::File | FileKind::Directory | FileKind::Device
-                ) && fd > 2
-            });
-            named.map_or_else(by_number, |file| file.path)
-        };
-        match self {
-            Subject::Nothing => (Bytes::default(), None),
-            Subject::Path => (Bytes(path(0)), None),
-            Subject::PathAt => match path(1) {
-                path if fd == libc::AT_FDCWD || path.starts_with(b"/") => (Bytes(path), None),
-                path if path.is_empty() => (by_file(), Some(fd)),
-                path => (Bytes([&by_file()[..], &path].join(&b'/')), None),
-            },
-            Subject::Destination(index) => (Bytes(path(index)), None),
-            Subject::Signal => (signal_name(arguments[0] as i32).into(), None),
-            Subject::Descriptor => (by_number(), Some(fd)),
-            Subject::Source => (by_file(), Some(fd)),
-            Subject::Limit(index) => (
-                LIMIT_NAMES
-                    .get(arguments[index] as u32 as usize)
-                    .copied()
-                    .unwrap_or_default()
-                    .into(),
-                None,
-            ),
+        input.value = Some(text.into());
+        if kind == FileKind::File {
+            input.size = Some(self.size);
+            input.modified = Some(self.modified);
         }
     }
 }
 
-impl Answer {
-    fn fill(self, input: &mut Input, arguments: &[u64; 6], thread: &dyn Machine) -> Option<()> {
-        let len = (input.result as usize).min(MAX_HASHED);
-        let word =
-            |index: usize, offset: u64| thread.read_word(arguments[index].wrapping_add(offset));
-        let text = match self {
-            Answer::Success | Answer::Failure => return None,
-            Answer::Number => input.result.to_string(),
-            Answer::Mode => format!("{:04o}", input.result),
-            Answer::Stat(at) => describe_file(
-                input,
-                word(at, 24)? as u32,
-                word(at, 40)?,
-                word(at, 48)?,
-                word(at, 88)?,
-            ),
-            Answer::Statx(at) => {
-                let (mode, device) = (word(at, 28)? as u16, word(at, 128)?);
-                let device = libc::makedev(device as u32, (device >> 32) as u32);
-                describe_file(input, mode.into(), device, word(at, 40)?, word(at, 112)?)
-            }
-            Answer::Data(at) => return hash(input, &read(thread, arguments[at], len)?),
-            Answer::Scattered(at) => {
-                return hash(
-                    input,
-                    &gather(thread, arguments[at], arguments[at + 1], len)?,
-                );
-            }
-            Answer::Text(at) => {
-                input.value = thread.read_string(arguments[at], len).map(Bytes);
-                return Some(());
-            }
-            Answer::Entries(at) => match entry_names(&read(thread, arguments[at], len)?) {
-                names if names.len() > MAX_LISTING => return hash(input, &names),
-                names => {
-                    input.value = Some(Bytes(names));
-                    return Some(());
-                }
-            },
-            Answer::WaitStatus(_) if input.result == 0 => "none yet".to_owned(),
-            Answer::WaitStatus(at) => match word(at, 0)? as i32 {
-                status if libc::WIFEXITED(status) => format!("exit {}", libc::WEXITSTATUS(status)),
-                status if libc::WIFSIGNALED(status) => signal_name(libc::WTERMSIG(status)),
-                _ => "stopped or continued".to_owned(),
-            },
-            Answer::WaitInfo(at) => match (word(at, 8)? as i32, word(at, 24)? as i32) {
-                (0, _) => "none yet".to_owned(),
-                (libc::CLD_EXITED, status) => format!("exit {status}"),
-                (_, signal) => signal_name(signal),
-            },
-            Answer::Disposition(at) => match word(at, 0)? as usize {
-                libc::SIG_DFL => "default".to_owned(),
-                libc::SIG_IGN => "ignored".to_owned(),
-                _ => "handled".to_owned(),
-            },
-            Answer::Limit(at) => {
-                let limit = |offset| {
-                    word(at, offset).map(|limit| (limit != libc::RLIM_INFINITY).then_some(limit))
-                };
-                Limit {
-                    soft: limit(0)?,
-                    hard: limit(8)?,
-                }
-                .to_string()
-            }
-        };
-        input.value = Some(text.into());
-        Some(())
-    }
+fn name_of_descriptor(fd: i32) -> Bytes {
+    format!("fd {fd}").into()
 }
 
-fn describe_file(input: &mut Input, mode: u32, device: u64, size: u64, modified: u64) -> String {
-    let kind = FileKind::of(mode, device);
-    if kind == FileKind::File {
-        (input.size, input.modified) = (Some(size), Some(modified as i64));
-    }
-    match kind {
-        FileKind::File | FileKind::Directory => format!("{} {:04o}", kind.name(), mode & 0o7777),
-        _ => kind.name().to_owned(),
-    }
+fn hash(bytes: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(bytes)
 }
 
-fn hash(input: &mut Input, bytes: &[u8]) -> Option<()> {
-    input.hash = Some(xxhash_rust::xxh3::xxh3_64(bytes));
-    Some(())
-}
-
-fn read(thread: &dyn Machine, addr: u64, len: usize) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; len];
-    if len > 0 {
-        thread.read(addr, &mut bytes)?;
-    }
-    Some(bytes)
-}
-
-fn gather(thread: &dyn Machine, vectors: u64, count: u64, len: usize) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    for vector in
-        (0..count.min(libc::UIO_MAXIOV as u64)).map(|index| vectors.wrapping_add(16 * index))
-    {
-        let size = (thread.read_word(vector.wrapping_add(8))? as usize).min(len - bytes.len());
-        bytes.extend(read(thread, thread.read_word(vector)?, size)?);
-    }
-    Some(bytes)
-}
-
-/// The names in a run of `linux_dirent64`s, sorted, with `/` between them.
+/// The names in what `getdents64` returned, sorted, with `/` between them.
 fn entry_names(mut entries: &[u8]) -> Vec<u8> {
-    const NAME_OFFSET: usize = 19;
+    const LENGTH: usize = offset_of!(libc::dirent64, d_reclen);
+    const NAME: usize = offset_of!(libc::dirent64, d_name);
     let mut names = Vec::new();
-    while let Some(header) = entries.first_chunk::<NAME_OFFSET>() {
-        let len = usize::from(u16::from_le_bytes([header[16], header[17]]));
-        let Some(name) = entries.get(NAME_OFFSET..len) else {
+    while let Some(header) = entries.first_chunk::<NAME>() {
+        let len = usize::from(u16::from_ne_bytes([header[LENGTH], header[LENGTH + 1]]));
+        let Some(padded) = entries.get(NAME..len) else {
             break;
         };
-        names.extend(
-            name.split(|&byte| byte == 0)
-                .next()
-                .filter(|name| !matches!(*name, b"." | b"..")),
-        );
+        let name = &padded[..memchr::memchr(0, padded).unwrap_or(padded.len())];
+        if !matches!(name, b"." | b"..") {
+            names.push(name);
+        }
         entries = &entries[len..];
     }
     names.sort_unstable();

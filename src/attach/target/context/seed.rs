@@ -1,34 +1,77 @@
 //! Gives each re-run the same hash seed.
 //!
-//! Interpreters and Rust programs seed their hash tables from `getrandom`, and then no two runs take the same path
-//! through a lookup. Such a request is told by its shape: it is the process's first of 16 to 32 bytes that must not
-//! block. Key material is asked for with a call that may block, and is left alone.
+//! Interpreters and Rust programs seed their hash tables from `getrandom`, and then no two runs
+//! take the same path through a lookup. Such a request is told by its shape: it asks for 16 to 32
+//! bytes and must not block. Key material is asked for with a call that may block, and is left
+//! alone.
+//!
+//! Only the first such request of each thread is answered, and the first again after an exec. Rust
+//! asks once in each thread. A program that asks again may be looking for a name that is not taken,
+//! and would never find one.
+//!
+//! Since Linux 6.11 the vDSO has a `getrandom` that makes no system call, and glibc 2.41 and Go use
+//! it where they find it. So its name is changed in the process's own copy of the vDSO before the
+//! program runs. They then use the system call, as they do on an older kernel.
 
-use super::Changes;
+use super::changes::Changes;
 use crate::attach::target::memory::Memory;
+use crate::base::procfs;
 use crate::probe::Syscall;
 use rustc_hash::FxHashSet;
 use std::io;
+use std::ops::RangeInclusive;
+
+/// Rust asks for 16 bytes, and CPython for 24.
+const SEED_BYTES: RangeInclusive<u64> = 16..=32;
+/// How the names of the vDSO's function end, and what takes the place of that.
+const VDSO_NAME: &[u8] = b"getrandom\0";
+const HIDDEN_NAME: &[u8] = b"GETRANDOM\0";
 
 #[derive(Default)]
 pub struct Seeder {
+    /// The threads that have had their seed.
     seeded: FxHashSet<i32>,
 }
 
 impl Seeder {
-    /// For a process that is stopped at the exit of `call`.
-    pub fn overrule(&mut self, changes: &Changes, pid: i32, call: &Syscall) -> io::Result<()> {
-        let [addr, len, flags, ..] = call.arguments;
-        let never_blocks = flags as u32 & (libc::GRND_NONBLOCK | libc::GRND_INSECURE) != 0;
-        let is_for_table =
-            call.number == libc::SYS_getrandom as u64 && never_blocks && (16..=32).contains(&len);
-        match changes.hash_seed {
-            Some(seed)
-                if is_for_table && call.result == Some(len as i64) && self.seeded.insert(pid) =>
-            {
-                Memory::open(pid)?.write(addr, &seed[..len as usize])
-            }
-            _ => Ok(()),
+    /// For a process that is stopped at the end of an exec.
+    pub fn exec(&mut self, changes: &Changes, pid: i32) -> io::Result<()> {
+        if changes.hash_seed.is_none() {
+            return Ok(());
         }
+        self.seeded.remove(&pid);
+        let maps = procfs::maps(pid)?;
+        let Some(vdso) = maps.iter().find(|map| map.name == "[vdso]") else {
+            return Ok(());
+        };
+        let memory = Memory::open(pid)?;
+        let image = memory.bytes(vdso.range.clone())?;
+        for offset in memchr::memmem::find_iter(&image, VDSO_NAME) {
+            tracing::debug!(pid, "hiding the vDSO's getrandom");
+            memory.write(vdso.range.start + offset as u64, HIDDEN_NAME)?;
+        }
+        Ok(())
     }
+
+    /// Replaces the answer if `call` asked for a hash seed. The thread is stopped at its exit.
+    pub fn overrule(&mut self, changes: &Changes, tid: i32, call: &Syscall) -> io::Result<()> {
+        let Some(seed) = &changes.hash_seed else {
+            return Ok(());
+        };
+        if !is_request_for_seed(call) || !self.seeded.insert(tid) {
+            return Ok(());
+        }
+        tracing::debug!(tid, "giving the thread the fixed hash seed");
+        let [addr, len, ..] = call.arguments;
+        Memory::open(tid)?.write(addr, &seed[..len as usize])
+    }
+}
+
+fn is_request_for_seed(call: &Syscall) -> bool {
+    let [_, len, flags, ..] = call.arguments;
+    let never_blocks = flags as u32 & (libc::GRND_NONBLOCK | libc::GRND_INSECURE) != 0;
+    call.number == libc::SYS_getrandom as u64
+        && never_blocks
+        && SEED_BYTES.contains(&len)
+        && call.result == Some(len as i64)
 }

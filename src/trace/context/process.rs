@@ -1,0 +1,289 @@
+//! What a process was given at its exec.
+
+use super::confinement::Confinement;
+use crate::base::Bytes;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    /// The ELF file that runs; for a script, its interpreter.
+    pub program: Bytes,
+    /// The path that was passed to exec.
+    pub invoked_as: Option<Bytes>,
+    pub arguments: Vec<Bytes>,
+    /// `NAME=value` entries, in order.
+    pub environment: Vec<Bytes>,
+    pub directory: Option<Bytes>,
+    pub umask: Option<u32>,
+    /// By name, such as `RLIMIT_NOFILE`.
+    pub limits: BTreeMap<String, Limit>,
+    pub ids: Option<Ids>,
+    pub descriptors: Vec<Descriptor>,
+    /// These two are sets of signals; see `signal_bit`.
+    pub ignored_signals: u64,
+    pub blocked_signals: u64,
+    /// Attributes that are only ever compared and shown: `seccomp`, `capabilities`,
+    /// `controlling terminal` and the like.
+    pub other: BTreeMap<String, String>,
+    /// Absent from the traces of stepdiff 0.1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confinement: Option<Confinement>,
+    /// The wall clock when this was read, in nanoseconds since 1970.
+    pub wall_clock: u64,
+}
+
+impl Context {
+    /// The names and values of the environment. Of two entries with one name the first counts, as
+    /// it does for `getenv`.
+    pub fn variables(&self) -> BTreeMap<&[u8], &[u8]> {
+        self.environment
+            .iter()
+            .rev()
+            .map(|entry| entry.split_variable())
+            .collect()
+    }
+
+    pub fn descriptor(&self, number: i32) -> Option<&Descriptor> {
+        self.descriptors
+            .iter()
+            .find(|descriptor| descriptor.number == number)
+    }
+
+    /// Makes `number` refer to `descriptor`, or closes it.
+    pub fn set_descriptor(&mut self, number: i32, descriptor: Option<Descriptor>) {
+        self.descriptors.retain(|old| old.number != number);
+        self.descriptors.extend(descriptor);
+    }
+
+    pub fn signal_state(&self, signal: i32) -> SignalState {
+        SignalState {
+            ignored: self.ignored_signals & signal_bit(signal) != 0,
+            blocked: self.blocked_signals & signal_bit(signal) != 0,
+        }
+    }
+
+    pub fn set_signal_state(&mut self, signal: i32, state: SignalState) {
+        let bit = signal_bit(signal);
+        self.ignored_signals &= !bit;
+        self.blocked_signals &= !bit;
+        if state.ignored {
+            self.ignored_signals |= bit;
+        }
+        if state.blocked {
+            self.blocked_signals |= bit;
+        }
+    }
+}
+
+/// All the signals of Linux, the real-time ones included.
+pub const SIGNALS: RangeInclusive<i32> = 1..=64;
+
+/// The bit that stands for one of `SIGNALS` in a set of them.
+pub fn signal_bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// `SIGCHLD`, or `SIG34` for a signal without a name.
+pub fn signal_name(number: i32) -> String {
+    match nix::sys::signal::Signal::try_from(number) {
+        Ok(signal) => signal.to_string(),
+        Err(_) => format!("SIG{number}"),
+    }
+}
+
+/// What a program inherits about one signal. Handlers do not survive an exec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SignalState {
+    pub ignored: bool,
+    pub blocked: bool,
+}
+
+impl fmt::Display for SignalState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (self.ignored, self.blocked) {
+            (false, false) => "default",
+            (true, false) => "ignored",
+            (false, true) => "blocked",
+            (true, true) => "ignored and blocked",
+        })
+    }
+}
+
+/// A user or a group of a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RealAndEffective {
+    pub real: u32,
+    pub effective: u32,
+}
+
+impl fmt::Display for RealAndEffective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.real)?;
+        if self.effective != self.real {
+            write!(f, " (effective {})", self.effective)?;
+        }
+        Ok(())
+    }
+}
+
+/// The names of the resource limits, by their number in the kernel.
+pub const LIMIT_NAMES: [&str; 16] = [
+    "RLIMIT_CPU",
+    "RLIMIT_FSIZE",
+    "RLIMIT_DATA",
+    "RLIMIT_STACK",
+    "RLIMIT_CORE",
+    "RLIMIT_RSS",
+    "RLIMIT_NPROC",
+    "RLIMIT_NOFILE",
+    "RLIMIT_MEMLOCK",
+    "RLIMIT_AS",
+    "RLIMIT_LOCKS",
+    "RLIMIT_SIGPENDING",
+    "RLIMIT_MSGQUEUE",
+    "RLIMIT_NICE",
+    "RLIMIT_RTPRIO",
+    "RLIMIT_RTTIME",
+];
+
+/// `None` is unlimited.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limit {
+    pub soft: Option<u64>,
+    pub hard: Option<u64>,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |limit: Option<u64>| {
+            limit.map_or_else(|| "unlimited".to_owned(), |limit| limit.to_string())
+        };
+        f.write_str(&text(self.soft))?;
+        if self.hard != self.soft {
+            write!(f, " (hard {})", text(self.hard))?;
+        }
+        Ok(())
+    }
+}
+
+/// These have no defaults, since 0 would mean root.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ids {
+    pub uid: u32,
+    pub euid: u32,
+    pub gid: u32,
+    pub egid: u32,
+    pub groups: Vec<u32>,
+}
+
+impl Ids {
+    pub fn user(&self) -> RealAndEffective {
+        RealAndEffective {
+            real: self.uid,
+            effective: self.euid,
+        }
+    }
+
+    pub fn group(&self) -> RealAndEffective {
+        RealAndEffective {
+            real: self.gid,
+            effective: self.egid,
+        }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.uid == 0 && self.euid == 0
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Descriptor {
+    pub number: i32,
+    pub kind: FileKind,
+    /// What `/proc/PID/fd` shows: a path, or the likes of `pipe:[4711]`.
+    pub path: Bytes,
+    /// As `open` takes them.
+    pub flags: i32,
+}
+
+impl Descriptor {
+    pub fn is_read_only(&self) -> bool {
+        self.flags & libc::O_ACCMODE == libc::O_RDONLY
+    }
+
+    /// What it refers to, without the numbers that are new in each run.
+    pub fn referent(&self) -> Bytes {
+        match self.kind {
+            FileKind::Terminal | FileKind::Pipe | FileKind::Socket => self.kind.name().into(),
+            _ => self.path.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Descriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.referent())?;
+        if self.flags & libc::O_NONBLOCK != 0 {
+            f.write_str(", non-blocking")?;
+        }
+        if self.flags & libc::O_APPEND != 0 && self.kind == FileKind::File {
+            f.write_str(", appending")?;
+        }
+        match (self.number, self.flags & libc::O_ACCMODE) {
+            (0, libc::O_WRONLY) => f.write_str(", write-only"),
+            (1 | 2, libc::O_RDONLY) => f.write_str(", read-only"),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Terminal,
+    Device,
+    Pipe,
+    Socket,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+impl FileKind {
+    /// From the `st_mode` and `st_rdev` of a `stat`.
+    pub fn of(mode: u32, device: u64) -> FileKind {
+        match mode & libc::S_IFMT {
+            libc::S_IFREG => FileKind::File,
+            libc::S_IFDIR => FileKind::Directory,
+            libc::S_IFLNK => FileKind::Symlink,
+            // Consoles and serial lines, /dev/tty and /dev/ptmx, and pseudo-terminals.
+            libc::S_IFCHR if matches!(libc::major(device), 4 | 5 | 136..=143) => FileKind::Terminal,
+            libc::S_IFCHR | libc::S_IFBLK => FileKind::Device,
+            libc::S_IFIFO => FileKind::Pipe,
+            libc::S_IFSOCK => FileKind::Socket,
+            _ => FileKind::Other,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            FileKind::File => "file",
+            FileKind::Directory => "directory",
+            FileKind::Symlink => "symlink",
+            FileKind::Terminal => "terminal",
+            FileKind::Device => "device",
+            FileKind::Pipe => "pipe",
+            FileKind::Socket => "socket",
+            FileKind::Other => "other",
+        }
+    }
+}
