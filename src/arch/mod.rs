@@ -28,7 +28,7 @@ use x86_64 as native;
 compile_error!("stepdiff supports only x86-64; ARCHITECTURE.md says how to add a processor");
 
 pub use flow::graph::{Graph, Handler};
-pub use flow::instruction::{Effect, Image, Instruction};
+pub use flow::instruction::{DirectBranch, Effect, Image, Instruction};
 pub use flow::loops::LoopPosition;
 pub use flow::loops::LoopPosition as Position;
 pub use native::*;

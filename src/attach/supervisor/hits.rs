@@ -167,7 +167,7 @@ impl Supervisor<'_> {
                 let space = task.space.borrow();
                 let position = space.roll_back(&mut registers, task.area.as_ref());
                 registers.rip = space.continuation(position);
-                task.area.iter_mut().for_each(Area::rewind);
+                task.area.iter().for_each(Area::rewind);
             }
             (Some(_), None) => {
                 self.demote(task, "the program forbids an instruction that stubs use")
@@ -188,7 +188,7 @@ impl Supervisor<'_> {
 
     fn find_area(&mut self, task: &Task) -> io::Result<Area> {
         let spare = task.space.borrow_mut().spare_areas.pop();
-        let mut area = spare.map_or_else(|| task.inject(&mut self.stops, Area::create), Ok)?;
+        let area = spare.map_or_else(|| task.inject(&mut self.stops, Area::create), Ok)?;
         area.rewind();
         area.forget_bad_pages();
         Ok(area)

@@ -133,7 +133,7 @@ impl Supervisor<'_> {
         let (number, result) = (call.number as i64, registers.rax);
         let failed = (-4095..0).contains(&(result as i64));
         self.drain(task);
-        task.area.iter_mut().for_each(Area::rewind);
+        task.area.iter().for_each(Area::rewind);
         self.clocks.advance(clock::now());
         if let Some(changes) = &self.options.changes {
             self.seeder.overrule(changes, task.pid, call)?;
@@ -228,8 +228,8 @@ impl Supervisor<'_> {
             .values_mut()
             .filter(|other| other.is_in(&task.space));
         others
-            .filter_map(|other| other.area.as_mut())
+            .filter_map(|other| other.area.as_ref())
             .for_each(Area::forget_bad_pages);
-        task.area.iter_mut().for_each(Area::forget_bad_pages);
+        task.area.iter().for_each(Area::forget_bad_pages);
     }
 }

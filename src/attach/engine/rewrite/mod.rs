@@ -1,28 +1,56 @@
-//! The rewrite engine: a function runs as a copy, with each site's plan compiled in front of its instruction.
+//! The rewrite engine: a function runs as a copy, with each site's plan compiled in front of its
+//! instruction.
 //!
-//! Every site starts as a trap. The first hit in a function promotes it: the supervisor has it copied (`copy`) and
-//! covers the original (`overlay`). So code that never runs costs nothing, and a function that cannot be moved
-//! simply keeps its traps.
+//! Every site starts as a trap. The first hit in a function *promotes* it: the function is copied,
+//! and its original text is covered with an *overlay* of jumps to the copy. So code that never runs
+//! costs nothing, and a function that cannot be moved simply keeps its traps. The code in front of
+//! a site is its *stub*, which appends one record to the thread's buffer.
 //!
 //! Three invariants keep the target unaware, and let us leave at any moment:
 //!
-//! 1. No stack holds an address of ours. Calls are made from their original place, or push their original return
-//!    address, so unwinders, `longjmp` and `dlsym` see what they always did.
-//! 2. Every address in our code has a `Landmark` that says which original instruction it stands for, and how to get
-//!    that state back. A signal is delivered, and the target let go, only from original addresses.
-//! 3. A stub's record counts only once the cursor has moved past it, in a single store. Until then the stub can be
-//!    abandoned and run again, which is how a full buffer, a missing one and a signal are all handled.
+//! 1. No stack holds an address of ours. Calls are made from their original place, or push their
+//!    original return address, so unwinders, `longjmp` and `dlsym` see what they always did.
+//! 2. Every address in our code has a *landmark* that says which original instruction it stands
+//!    for, and how to get that state back. A signal is delivered, and the target let go, only from
+//!    original addresses.
+//! 3. A stub's record counts only once the cursor has moved past it, in a single store. Until then
+//!    the stub can be abandoned and run again, which is how a full buffer, a missing one and a
+//!    signal are all handled.
 //!
-//! Stubs keep their state in a per-thread `Area` behind `%gs`, which user code on Linux leaves alone, and never
-//! touch the stack. Not promised: code that reads its own instructions through a pointer sees ours.
+//! Stubs never touch the stack. They keep their state in the thread's `Area`, which they find
+//! through a register that programs seldom use. It is not promised that code which reads its own
+//! instructions through a pointer sees the original ones.
+//!
+//! This folder only makes code and reads buffers; it has no loop of its own. The files beside this
+//! one hold for any processor. A processor's code generator is the folder `native`, and provides:
+//!
+//! | Item | Its job |
+//! |---|---|
+//! | `MovableFunction` | decodes a function, or says why it cannot be moved |
+//! | `FunctionCopy` | the copy with its stubs, and where each original instruction is in it |
+//! | `CodeMap` | the landmarks of a piece of our code, and the way back from each |
+//! | `slot`, `SLOT_BYTES` | runs one instruction at another address, which traps need too |
 
 mod area;
-mod x86_64;
+mod branches;
+mod function;
+mod layout;
+mod refusal;
+mod shared_clock;
 
-pub use area::{Area, SharedClock};
-pub use x86_64::copy::{Copied, Patch, Setting, Stubbed};
-pub use x86_64::function::Decoded;
-pub use x86_64::landmark::{Code, Position};
-pub use x86_64::overlay::INT3;
-pub use x86_64::relocate::{SLOT_BYTES, slot};
-pub use x86_64::survey::Survey;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+#[cfg(target_arch = "x86_64")]
+use x86_64 as native;
+
+pub use area::Area;
+pub use branches::BranchIndex;
+pub use function::{CopyOptions, CopyPatch, CopySite, ProgramPoint};
+pub use native::{CodeMap, FunctionCopy, INT3, MovableFunction, SLOT_BYTES, slot};
+pub use shared_clock::SharedClock;
+
+pub use {
+    BranchIndex as Survey, CodeMap as Code, CopyOptions as Setting, CopyPatch as Patch,
+    CopySite as Stubbed, FunctionCopy as Copied, MovableFunction as Decoded,
+    ProgramPoint as Position,
+};

@@ -1,18 +1,16 @@
 //! An assembler that knows each address as it goes, which landmarks and recoveries need.
 //!
-//! iced encodes the instructions. Branches to labels always take 32 bits, so nothing moves once it is emitted.
+//! iced encodes the instructions. Branches to labels always take 32 bits, so nothing moves once it
+//! is emitted.
 
-use super::landmark::{Code, Landmark, Meaning};
+use super::landmark::{CodeMap, Landmark, Meaning, Recovery};
+use crate::attach::engine::rewrite::refusal::Unmovable;
 use iced_x86::code_asm::{AsmMemoryOperand, AsmRegister64, CodeAssembler, qword_ptr};
-use iced_x86::{ConditionCode, Encoder, IcedError, Instruction};
+use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, Register};
 
-#[derive(Debug, thiserror::Error)]
-pub enum Unmovable {
-    #[error("an instruction cannot be moved")]
-    Instruction,
-    #[error("no memory is free within reach of the code")]
-    OutOfReach,
-}
+/// The opcode of `jmp` with a 32-bit displacement.
+pub const JMP_NEAR: u8 = 0xe9;
+const DISPLACEMENT_BYTES: usize = 4;
 
 impl From<IcedError> for Unmovable {
     fn from(_: IcedError) -> Unmovable {
@@ -22,20 +20,38 @@ impl From<IcedError> for Unmovable {
 
 pub type Emitted<T = ()> = Result<T, Unmovable>;
 
+/// An address that may not be known yet.
 #[derive(Clone, Copy, Debug)]
-pub struct Label(usize);
+pub struct CodeLabel(usize);
 
-pub struct Asm {
+/// A 32-bit displacement that awaits its label.
+struct Fixup {
+    /// The offset just past the displacement, which is also the end of its instruction.
+    end: usize,
+    to: CodeLabel,
+}
+
+/// Code that seldom runs, and is emitted behind all the rest to keep it out of the caches.
+struct ColdCode {
+    label: CodeLabel,
+    meaning: Meaning,
+    emit: Box<dyn FnOnce(&mut Assembler) -> Emitted>,
+}
+
+pub struct Assembler {
     /// Used through `emit!`.
     pub builder: CodeAssembler,
     encoder: Encoder,
+    /// The address of the first byte.
     base: u64,
     bytes: Vec<u8>,
+    /// The address of each label, once it is bound.
     labels: Vec<Option<u64>>,
-    /// The ends of 32-bit displacements that await a label.
-    fixups: Vec<(usize, Label)>,
+    fixups: Vec<Fixup>,
+    cold: Vec<ColdCode>,
     landmarks: Vec<Landmark>,
-    recoveries: Vec<(u64, Label)>,
+    /// The address of each instruction that may fault, and where to go on if it does.
+    recoveries: Vec<(u64, CodeLabel)>,
 }
 
 /// Emits instructions, each named as the method of iced's `CodeAssembler` that builds it.
@@ -45,33 +61,35 @@ macro_rules! emit {
         $asm.encode_built()?;
     }};
 }
-pub(crate) use emit;
+pub(super) use emit;
 
-/// A word of the thread's area.
+/// The word of the thread's area at an offset from `layout`.
 pub fn gs(offset: i32) -> AsmMemoryOperand {
     qword_ptr(offset as u64).gs()
 }
 
-impl Asm {
-    pub fn at(base: u64) -> Emitted<Asm> {
-        let (bytes, labels, fixups, landmarks, recoveries) = Default::default();
-        let (builder, encoder) = (CodeAssembler::new(64)?, Encoder::try_new(64)?);
-        Ok(Asm {
-            builder,
-            encoder,
+impl Assembler {
+    /// Starts code that will be put at the address `base`.
+    pub fn at(base: u64) -> Emitted<Assembler> {
+        Ok(Assembler {
+            builder: CodeAssembler::new(64)?,
+            encoder: Encoder::try_new(64)?,
             base,
-            bytes,
-            labels,
-            fixups,
-            landmarks,
-            recoveries,
+            bytes: Vec::new(),
+            labels: Vec::new(),
+            fixups: Vec::new(),
+            cold: Vec::new(),
+            landmarks: Vec::new(),
+            recoveries: Vec::new(),
         })
     }
 
+    /// The address of the next instruction.
     pub fn here(&self) -> u64 {
         self.base + self.bytes.len() as u64
     }
 
+    /// Emits the instructions that have collected in `builder`.
     pub fn encode_built(&mut self) -> Emitted {
         for index in 0..self.builder.instructions().len() {
             let instruction = self.builder.instructions()[index];
@@ -86,96 +104,122 @@ impl Asm {
         self.encoder.set_buffer(std::mem::take(&mut self.bytes));
         let encoded = self.encoder.encode(instruction, here);
         self.bytes = self.encoder.take_buffer();
-        Ok(encoded.map(drop)?)
+        encoded?;
+        Ok(())
     }
 
     pub fn raw(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
 
-    pub fn label(&mut self) -> Label {
+    /// A label that is to be bound later.
+    pub fn label(&mut self) -> CodeLabel {
         self.labels.push(None);
-        Label(self.labels.len() - 1)
+        CodeLabel(self.labels.len() - 1)
     }
 
-    /// A label for an address outside this code.
-    pub fn label_at(&mut self, addr: u64) -> Label {
+    /// A label for a known address, which may lie outside this code.
+    pub fn label_at(&mut self, addr: u64) -> CodeLabel {
         self.labels.push(Some(addr));
-        Label(self.labels.len() - 1)
+        CodeLabel(self.labels.len() - 1)
     }
 
-    pub fn bind(&mut self, label: Label) {
-        self.labels[label.0] = Some(self.here());
-    }
-
-    pub fn label_here(&mut self) -> Label {
+    pub fn label_here(&mut self) -> CodeLabel {
         self.label_at(self.here())
     }
 
-    /// An instruction that ends in the distance to a label.
-    pub fn relative(&mut self, opcode: &[u8], to: Label) {
+    /// Makes the label stand for the next instruction.
+    pub fn bind(&mut self, label: CodeLabel) {
+        debug_assert!(self.labels[label.0].is_none(), "a label is bound twice");
+        self.labels[label.0] = Some(self.here());
+    }
+
+    /// Emits an instruction that consists of `opcode` and the distance to a label.
+    pub fn relative(&mut self, opcode: &[u8], to: CodeLabel) {
         self.raw(opcode);
-        self.raw(&[0; 4]);
-        self.fixups.push((self.bytes.len(), to));
+        self.raw(&[0; DISPLACEMENT_BYTES]);
+        let end = self.bytes.len();
+        self.fixups.push(Fixup { end, to });
     }
 
-    pub fn jump(&mut self, to: Label) {
-        self.relative(&[0xe9], to);
+    pub fn jump(&mut self, to: CodeLabel) {
+        self.relative(&[JMP_NEAR], to);
     }
 
-    pub fn jump_if(&mut self, condition: ConditionCode, to: Label) {
+    pub fn jump_if(&mut self, condition: ConditionCode, to: CodeLabel) {
         // iced numbers the conditions from 1, in the processor's order.
         self.relative(&[0x0f, 0x80 + (condition as u8 - 1)], to);
     }
 
-    /// `lea`, for `rax` to `rdi`.
-    pub fn load_address(&mut self, into: AsmRegister64, of: Label) {
-        self.relative(
-            &[
-                0x48,
-                0x8d,
-                (iced_x86::Register::from(into).number() as u8) << 3 | 5,
-            ],
-            of,
-        );
+    /// Emits `lea into, [rip + distance]`.
+    pub fn load_address(&mut self, into: AsmRegister64, of: CodeLabel) {
+        const REX_W: u8 = 0x48;
+        const LEA: u8 = 0x8d;
+        const RELATIVE_TO_RIP: u8 = 0b101;
+        let number = Register::from(into).number() as u8;
+        debug_assert!(number < 8, "r8 to r15 need another prefix");
+        self.relative(&[REX_W, LEA, (number << 3) | RELATIVE_TO_RIP], of);
     }
 
-    /// From here on, the code means this.
+    /// Sets a landmark: from here on, the code means this.
     pub fn mark(&mut self, meaning: Meaning) {
         let addr = self.here();
         self.landmarks.pop_if(|last| last.addr == addr);
         self.landmarks.push(Landmark { addr, meaning });
     }
 
-    /// If the next instruction faults, the thread goes on at the label.
-    pub fn on_fault(&mut self, recovery: Label) {
+    /// If the next instruction faults, the supervisor has the thread go on at the label.
+    pub fn on_fault(&mut self, recovery: CodeLabel) {
         self.recoveries.push((self.here(), recovery));
     }
 
-    pub fn finish(mut self) -> Emitted<(Vec<u8>, Code)> {
-        let addr_of = |label: Label| self.labels[label.0].expect("every label is bound");
-        for &(end, label) in &self.fixups {
-            let distance = distance(self.base + end as u64, addr_of(label))?;
-            self.bytes[end - 4..end].copy_from_slice(&distance.to_le_bytes());
+    /// Returns the label of code that `emit_cold` will emit. It means what the code here means, and
+    /// must end in a jump.
+    pub fn cold(&mut self, emit: impl FnOnce(&mut Assembler) -> Emitted + 'static) -> CodeLabel {
+        let label = self.label();
+        let current = self.landmarks.last().expect("code starts with a landmark");
+        self.cold.push(ColdCode {
+            label,
+            meaning: current.meaning,
+            emit: Box::new(emit),
+        });
+        label
+    }
+
+    /// Emits all that was put off with `cold`, and what that puts off in turn.
+    pub fn emit_cold(&mut self) -> Emitted {
+        while !self.cold.is_empty() {
+            for code in std::mem::take(&mut self.cold) {
+                self.bind(code.label);
+                self.mark(code.meaning);
+                (code.emit)(self)?;
+            }
         }
-        let recoveries = self
-            .recoveries
-            .iter()
-            .map(|&(at, label)| (at, addr_of(label)))
-            .collect();
+        Ok(())
+    }
+
+    /// Resolves the labels, and returns the code's bytes and its map.
+    pub fn finish(mut self) -> Emitted<(Vec<u8>, CodeMap)> {
+        debug_assert!(self.cold.is_empty(), "cold code was never emitted");
+        let addr_of = |label: CodeLabel| self.labels[label.0].expect("every label is bound");
+        for &Fixup { end, to } in &self.fixups {
+            let displacement = distance(self.base + end as u64, addr_of(to))?;
+            self.bytes[end - DISPLACEMENT_BYTES..end].copy_from_slice(&displacement.to_le_bytes());
+        }
+        let mut recoveries = Vec::with_capacity(self.recoveries.len());
+        for &(fault_at, label) in &self.recoveries {
+            recoveries.push(Recovery {
+                fault_at,
+                resume_at: addr_of(label),
+            });
+        }
         self.landmarks.shrink_to_fit();
-        let range = self.base..self.here();
-        Ok((
-            self.bytes,
-            Code {
-                range,
-                landmarks: self.landmarks,
-                recoveries,
-            },
-        ))
+        let map = CodeMap::new(self.base..self.here(), self.landmarks, recoveries);
+        Ok((self.bytes, map))
     }
 }
 
+/// The displacement that leads from one address to another, if 32 bits can hold it.
 pub fn distance(from: u64, to: u64) -> Emitted<i32> {
     i32::try_from(to.wrapping_sub(from) as i64).map_err(|_| Unmovable::OutOfReach)
 }

@@ -1,317 +1,307 @@
 //! Copies one function, with a stub in front of each site.
 //!
-//! Direct branches within the function go to the copy. An indirect jump looks its target up in a table with a word
-//! for each byte of the function, so jump tables and computed gotos need no analysis.
+//! Direct branches within the function go to the copy. An indirect jump looks its target up in a
+//! table with an entry for each byte of the function, so jump tables and computed gotos need no
+//! analysis. The copy is laid out as the instructions with their stubs, then the stubs' cold code and
+//! subroutines, and then those tables.
 
-use super::asm::{Asm, Emitted, Label, distance, emit, gs};
-use super::function::{Decoded, Refusal, Text, is_call, needs_lookup, span};
-use super::landmark::{Code, Meaning, Position, Undo};
+use super::asm::{Assembler, CodeLabel, Emitted, distance, emit, gs};
+use super::borrow::{restore, save_flags, save_registers};
+use super::function::{MovableFunction, needs_lookup, span};
+use super::landmark::{CodeMap, Meaning, Undo};
 use super::overlay::{INT3, Overlay};
-use super::relocate::{go_on_at, relocate, running};
-use super::stub::{self, Stub, Stubs};
+use super::relocate::{doing_work_of, go_on_at, is_call, relocate};
+use super::stub::{StubNeeds, StubWriter};
 use crate::arch::Reg;
-use crate::attach::engine::rewrite::area::TARGET;
-use crate::base::LoadBias;
-use crate::dwarf::CfaRule;
-use crate::trace::raw::SiteId;
-use crate::vars::plan::Plan;
+use crate::attach::engine::rewrite::function::{
+    CopyOptions, CopyPatch, CopySite, FunctionText, ProgramPoint,
+};
+use crate::attach::engine::rewrite::layout::JUMP_TARGET;
+use crate::attach::engine::rewrite::refusal::CopyRefusal;
 use iced_x86::code_asm::*;
-use iced_x86::{Code as Opcode, ConditionCode, Instruction, OpKind, Register};
-use std::sync::Arc;
+use iced_x86::{Code, ConditionCode, Instruction, OpKind, Register};
 
-/// A site, as its stub needs it.
-pub struct Stubbed {
-    pub pc: u64,
-    pub site: SiteId,
-    pub plan: Arc<Plan>,
-    pub cfa: CfaRule,
-}
+/// An entry of a lookup table is the distance from an original instruction to its stub, or 0 where
+/// no instruction starts.
+const LOOKUP_ENTRY_BYTES: usize = 4;
 
 /// Where an original instruction is in the copy.
 #[derive(Clone, Copy, Debug)]
-struct Moved {
+struct MovedInstruction {
     pc: u64,
+    /// The same as `instruction` unless it has a site.
     stub: u64,
     instruction: u64,
 }
 
+/// An address in the overlay that a thread passes on its way, and what it stands for.
+#[derive(Clone, Copy, Debug)]
+struct Waypoint {
+    addr: u64,
+    point: ProgramPoint,
+}
+
 /// A function and its copy.
 #[derive(Debug)]
-pub struct Copied {
-    pub code: Code,
-    pub texts: Vec<Text>,
-    moved: Vec<Moved>,
-    /// Addresses in the overlay that a thread passes on its way, and what they stand for.
-    waypoints: Vec<(u64, Position)>,
+pub struct FunctionCopy {
+    pub code: CodeMap,
+    pub texts: Vec<FunctionText>,
+    /// In rising order.
+    moved: Vec<MovedInstruction>,
+    /// In rising order.
+    waypoints: Vec<Waypoint>,
 }
 
-/// What is to be written into the target.
-pub struct Patch {
-    pub copy: Vec<u8>,
-    /// One for each of the function's texts.
-    pub overlays: Vec<Vec<u8>>,
+impl FunctionCopy {
+    /// Where a thread at this point goes on in the copy, if an instruction starts there.
+    pub fn continuation(&self, point: ProgramPoint) -> Option<u64> {
+        let index = self
+            .moved
+            .binary_search_by_key(&point.pc, |moved| moved.pc)
+            .ok()?;
+        let moved = self.moved[index];
+        if point.fired {
+            Some(moved.instruction)
+        } else {
+            Some(moved.stub)
+        }
+    }
+
+    /// What an address in the overlay stands for.
+    pub fn position_in_overlay(&self, addr: u64) -> ProgramPoint {
+        let found = self
+            .waypoints
+            .binary_search_by_key(&addr, |waypoint| waypoint.addr);
+        match found {
+            Ok(index) => self.waypoints[index].point,
+            Err(_) => ProgramPoint::before_site(addr),
+        }
+    }
 }
 
-impl Decoded {
+impl MovableFunction {
     /// Builds the copy for the address `at`. `sites` are in rising order.
     pub fn copy(
         &self,
         at: u64,
-        sites: &[Stubbed],
-        how: Setting,
-    ) -> Result<(Copied, Patch), Refusal> {
+        sites: &[CopySite],
+        options: CopyOptions,
+    ) -> Result<(FunctionCopy, CopyPatch), CopyRefusal> {
+        debug_assert!(sites.is_sorted_by_key(|site| site.pc));
         if sites.iter().any(|site| self.index_of(site.pc).is_none()) {
-            return Err(Refusal::Undecodable);
+            return Err(CopyRefusal::Undecodable);
         }
-        let lay_out = |text: &Text| {
-            let entries: Vec<u64> = self
-                .entries
-                .iter()
-                .copied()
-                .filter(|pc| text.range().contains(pc))
-                .collect();
-            Overlay::lay_out(text.range(), &entries, self.calls_in(text.range()))
-        };
-        let overlays: Vec<Overlay> = self.texts.iter().map(lay_out).collect();
-        let mut asm = Asm::at(at)?;
-        let labels = self.instructions.iter().map(|_| asm.label()).collect();
-        let tables = self.texts.iter().map(|_| asm.label()).collect();
-        let stubs = Stubs::new(&mut asm, how.clock);
-        let mut copier = Copier {
-            function: self,
-            asm,
-            labels,
-            tables,
-            stubs,
-            moved: Vec::new(),
-            how,
-        };
-        copier.instructions(sites, &overlays)?;
-        let (copy, code, moved) = copier.finish()?;
-
-        let (mut waypoints, mut texts) = (Vec::new(), Vec::new());
-        for (text, overlay) in self.texts.iter().zip(&overlays) {
-            let kept = || {
-                self.calls_in(text.range())
-                    .filter(|call| overlay.keeps(call.clone()))
-            };
-            let copy_of = |pc| moved[moved.partition_point(|moved| moved.pc < pc)].stub;
-            texts.push(overlay.text(&text.original, kept(), copy_of)?);
-            waypoints.extend(kept().map(|call| {
-                (
-                    call.start,
-                    Position {
-                        pc: call.start,
-                        fired: true,
-                    },
-                )
-            }));
-            waypoints.extend(
-                overlay
-                    .jumps
-                    .iter()
-                    .map(|&(pc, spot)| (spot, Position { pc, fired: false })),
-            );
-        }
-        waypoints.sort_unstable_by_key(|(addr, _)| *addr);
-        Ok((
-            Copied {
-                code,
-                texts: self.texts.clone(),
-                moved,
-                waypoints,
-            },
-            Patch {
-                copy,
-                overlays: texts,
-            },
-        ))
+        let mut copier = Copier::new(self, at, options)?;
+        copier.instructions(sites)?;
+        Ok(copier.finish()?)
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Setting {
-    pub bias: LoadBias,
-    /// The address of the shared clock.
-    pub clock: u64,
-    pub exact_time: bool,
+/// One contiguous part of the function that is being copied.
+struct CopiedPart<'f> {
+    text: &'f FunctionText,
+    overlay: Overlay,
+    lookup_table: CodeLabel,
 }
 
 struct Copier<'f> {
-    function: &'f Decoded,
-    asm: Asm,
+    function: &'f MovableFunction,
+    asm: Assembler,
+    parts: Vec<CopiedPart<'f>>,
     /// One for each instruction, in front of its stub.
-    labels: Vec<Label>,
-    /// One for each text.
-    tables: Vec<Label>,
-    stubs: Stubs,
-    moved: Vec<Moved>,
-    how: Setting,
+    labels: Vec<CodeLabel>,
+    stubs: StubWriter,
+    exact_time: bool,
+    moved: Vec<MovedInstruction>,
 }
 
-impl Copier<'_> {
-    fn instructions(&mut self, sites: &[Stubbed], overlays: &[Overlay]) -> Emitted {
+impl<'f> Copier<'f> {
+    fn new(function: &'f MovableFunction, at: u64, options: CopyOptions) -> Emitted<Copier<'f>> {
+        let mut asm = Assembler::at(at)?;
+        let mut parts = Vec::new();
+        for text in &function.texts {
+            let mut entries = function.entries.clone();
+            entries.retain(|entry| text.range().contains(entry));
+            parts.push(CopiedPart {
+                text,
+                overlay: Overlay::lay_out(text.range(), &entries, function.calls_in(text.range())),
+                lookup_table: asm.label(),
+            });
+        }
+        Ok(Copier {
+            function,
+            parts,
+            labels: function.instructions.iter().map(|_| asm.label()).collect(),
+            stubs: StubWriter::new(&mut asm, options),
+            asm,
+            exact_time: options.exact_time,
+            moved: Vec::new(),
+        })
+    }
+
+    /// Emits every instruction of the function, each after the stubs of its sites.
+    fn instructions(&mut self, sites: &[CopySite]) -> Emitted {
         let function = self.function;
-        let (mut sites, mut checked_clock) = (sites.iter().peekable(), false);
+        let mut sites = sites.iter().peekable();
+        let mut run_has_seen_clock = false;
         for (index, instruction) in function.instructions.iter().enumerate() {
             let pc = instruction.ip();
-            let part = function.texts.partition_point(|text| text.start <= pc) - 1;
+            if function.starts_run[index] || self.exact_time {
+                run_has_seen_clock = false;
+            }
             let stub = self.asm.here();
             self.asm.bind(self.labels[index]);
-            checked_clock &= !function.starts_run[index] && !self.how.exact_time;
-            let mut arrival = Meaning::Program(Position { pc, fired: false }, Undo::default());
-            while let Some(Stubbed {
-                site, plan, cfa, ..
-            }) = sites.next_if(|site| site.pc == pc)
-            {
-                let (bias, flags_live) = (self.how.bias, function.flags_live(index));
-                let checks_clock = !std::mem::replace(&mut checked_clock, true);
-                self.stubs.emit(
-                    &mut self.asm,
-                    &Stub {
-                        pc,
-                        site: *site,
-                        plan,
-                        cfa: *cfa,
-                        bias,
-                        flags_live,
-                        checks_clock,
-                    },
-                )?;
-                arrival = running(pc, Undo::default());
+            let mut point = ProgramPoint::before_site(pc);
+            while let Some(site) = sites.next_if(|site| site.pc == pc) {
+                let needs = StubNeeds {
+                    flags_live: function.flags_live(index),
+                    checks_clock: !run_has_seen_clock,
+                };
+                self.stubs.emit(&mut self.asm, site, needs)?;
+                run_has_seen_clock = true;
+                point = ProgramPoint::after_site(pc);
             }
-            self.asm.mark(arrival);
-            self.moved.push(Moved {
+            self.asm.mark(Meaning::Program(point, Undo::NOTHING));
+            self.moved.push(MovedInstruction {
                 pc,
                 stub,
                 instruction: self.asm.here(),
             });
-            self.instruction(instruction, &function.texts[part], &overlays[part])?;
-            if instruction.next_ip() == function.texts[part].range().end {
-                let next = label_for(function, &self.labels, &mut self.asm, instruction.next_ip());
-                go_on_at(&mut self.asm, instruction.next_ip(), next);
-            }
+            self.instruction(instruction)?;
         }
+        debug_assert!(sites.next().is_none(), "a site has no stub");
         Ok(())
     }
 
-    fn instruction(
-        &mut self,
-        instruction: &Instruction,
-        text: &Text,
-        overlay: &Overlay,
-    ) -> Emitted {
-        if is_call(instruction) && overlay.keeps(span(instruction)) {
-            let call = self.asm.label_at(instruction.ip());
-            self.asm.jump(call);
-            Ok(())
+    fn instruction(&mut self, instruction: &Instruction) -> Emitted {
+        let pc = instruction.ip();
+        let part = &self.parts[self.parts.partition_point(|part| part.text.start <= pc) - 1];
+        let label_for = |asm: &mut Assembler, target| match self.function.index_of(target) {
+            Some(index) => self.labels[index],
+            None => asm.label_at(target),
+        };
+        if is_call(instruction) && part.overlay.keeps(span(instruction)) {
+            let original_call = self.asm.label_at(pc);
+            self.asm.jump(original_call);
         } else if needs_lookup(instruction) {
-            self.indirect_jump(instruction)
+            indirect_jump(&mut self.asm, instruction, &self.parts)?;
         } else {
-            let label_for =
-                |asm: &mut Asm, target| label_for(self.function, &self.labels, asm, target);
-            relocate(
-                &mut self.asm,
-                instruction,
-                text.from(instruction.ip()),
-                label_for,
-            )
+            let bytes = part.text.bytes_from(pc);
+            relocate(&mut self.asm, instruction, bytes, label_for)?;
         }
-    }
-
-    fn indirect_jump(&mut self, jump: &Instruction) -> Emitted {
-        let (asm, position) = (
-            &mut self.asm,
-            Position {
-                pc: jump.ip(),
-                fired: true,
-            },
-        );
-        let undo = stub::save(asm, position, &[Reg::RAX, Reg::RCX])?;
-        let mut fetch = *jump;
-        fetch.set_code(Opcode::Mov_r64_rm64);
-        fetch.set_op1_kind(jump.op0_kind());
-        fetch.set_op1_register(jump.op0_register());
-        fetch.set_op0_kind(OpKind::Register);
-        fetch.set_op0_register(Register::RCX);
-        fetch.set_has_repne_prefix(false);
-        asm.mark(Meaning::Program(position, undo));
-        asm.instruction(&fetch)?;
-        asm.mark(Meaning::Stub(position, undo));
-        let undo = stub::save_flags(asm, position, undo)?;
-        let found = asm.label();
-        for (text, &table) in self.function.texts.iter().zip(&self.tables) {
-            let elsewhere = asm.label();
-            emit!(asm; mov(gs(TARGET), rcx); mov(rax, text.start.wrapping_neg()); add(rax, rcx));
-            emit!(asm; cmp(rax, text.original.len() as i32));
-            asm.jump_if(ConditionCode::ae, elsewhere);
-            asm.load_address(rcx, table);
-            emit!(asm; movsxd(rax, dword_ptr(rcx + rax * 4)); add(gs(TARGET), rax));
-            asm.jump(found);
-            asm.bind(elsewhere);
+        // Hand-written code may run off its end into whatever follows.
+        if instruction.next_ip() == part.text.range().end {
+            let next = label_for(&mut self.asm, instruction.next_ip());
+            go_on_at(&mut self.asm, instruction.next_ip(), next);
         }
-        asm.bind(found);
-        stub::restore(asm, undo)?;
-        emit!(asm; jmp(gs(TARGET)));
         Ok(())
     }
 
-    fn finish(mut self) -> Emitted<(Vec<u8>, Code, Vec<Moved>)> {
+    fn finish(mut self) -> Emitted<(FunctionCopy, CopyPatch)> {
         self.stubs.finish(&mut self.asm)?;
         if self.function.instructions.iter().any(needs_lookup) {
-            self.asm
-                .raw(&[INT3; 4][..self.asm.here().wrapping_neg() as usize % 4]);
-            for (text, &table) in self.function.texts.iter().zip(&self.tables) {
-                let mut distances = vec![[0; 4]; text.original.len()];
-                for moved in self
-                    .moved
-                    .iter()
-                    .filter(|moved| text.range().contains(&moved.pc))
-                {
-                    distances[(moved.pc - text.start) as usize] =
-                        distance(moved.pc, moved.stub)?.to_le_bytes();
-                }
-                self.asm.bind(table);
-                self.asm.raw(distances.as_flattened());
+            lookup_tables(&mut self.asm, &self.parts, &self.moved)?;
+        }
+        let (bytes, code) = self.asm.finish()?;
+        let mut copy = FunctionCopy {
+            code,
+            texts: self.function.texts.clone(),
+            moved: self.moved,
+            waypoints: Vec::new(),
+        };
+        let mut overlays = Vec::new();
+        for CopiedPart { text, overlay, .. } in &self.parts {
+            let mut kept_calls: Vec<_> = self.function.calls_in(text.range()).collect();
+            kept_calls.retain(|call| overlay.keeps(call.clone()));
+            for call in &kept_calls {
+                copy.waypoints.push(Waypoint {
+                    addr: call.start,
+                    point: ProgramPoint::after_site(call.start),
+                });
+            }
+            for jump in &overlay.jumps {
+                copy.waypoints.push(Waypoint {
+                    addr: jump.near_jump,
+                    point: ProgramPoint::before_site(jump.entry),
+                });
+            }
+            let copy_of = |entry| {
+                copy.continuation(ProgramPoint::before_site(entry))
+                    .expect("an instruction starts at every entry")
+            };
+            overlays.push(overlay.text(&text.original, kept_calls.into_iter(), copy_of)?);
+        }
+        copy.waypoints
+            .sort_unstable_by_key(|waypoint| waypoint.addr);
+        let patch = CopyPatch {
+            copy: bytes,
+            overlays,
+        };
+        Ok((copy, patch))
+    }
+}
+
+/// Emits a jump to where `jump` would go, or to the copy of that if it lies in the function.
+fn indirect_jump(asm: &mut Assembler, jump: &Instruction, parts: &[CopiedPart]) -> Emitted {
+    let point = ProgramPoint::after_site(jump.ip());
+    let undo = save_registers(asm, point, &[Reg::RAX, Reg::RCX])?;
+    // If the target cannot be fetched, that is the program's own fault.
+    asm.mark(doing_work_of(jump.ip(), undo));
+    asm.instruction(&move_target_to_rcx(jump))?;
+    asm.mark(Meaning::Stub(point, undo));
+    let undo = save_flags(asm, point, undo)?;
+
+    let done = asm.label();
+    for part in parts {
+        let not_in_part = asm.label();
+        emit!(asm;
+            mov(gs(JUMP_TARGET), rcx);
+            mov(rax, part.text.start.wrapping_neg());
+            add(rax, rcx);
+            cmp(rax, part.text.original.len() as i32);
+        );
+        asm.jump_if(ConditionCode::ae, not_in_part);
+        asm.load_address(rcx, part.lookup_table);
+        emit!(asm;
+            movsxd(rax, dword_ptr(rcx + rax * LOOKUP_ENTRY_BYTES as u32));
+            add(gs(JUMP_TARGET), rax);
+        );
+        asm.jump(done);
+        asm.bind(not_in_part);
+    }
+    asm.bind(done);
+    restore(asm, undo)?;
+    emit!(asm; jmp(gs(JUMP_TARGET)));
+    Ok(())
+}
+
+/// Turns `jmp OPERAND` into `mov rcx, OPERAND`.
+fn move_target_to_rcx(jump: &Instruction) -> Instruction {
+    let mut fetch = *jump;
+    fetch.set_code(Code::Mov_r64_rm64);
+    fetch.set_op1_kind(jump.op0_kind());
+    fetch.set_op1_register(jump.op0_register());
+    fetch.set_op0_kind(OpKind::Register);
+    fetch.set_op0_register(Register::RCX);
+    // On a jump this prefix is `bnd`, and on a move it is not allowed.
+    fetch.set_has_repne_prefix(false);
+    fetch
+}
+
+fn lookup_tables(asm: &mut Assembler, parts: &[CopiedPart], moved: &[MovedInstruction]) -> Emitted {
+    while !asm.here().is_multiple_of(LOOKUP_ENTRY_BYTES as u64) {
+        asm.raw(&[INT3]);
+    }
+    for part in parts {
+        let mut table = vec![[0; LOOKUP_ENTRY_BYTES]; part.text.original.len()];
+        for moved in moved {
+            if part.text.range().contains(&moved.pc) {
+                let index = (moved.pc - part.text.start) as usize;
+                table[index] = distance(moved.pc, moved.stub)?.to_le_bytes();
             }
         }
-        self.asm
-            .finish()
-            .map(|(bytes, code)| (bytes, code, self.moved))
+        asm.bind(part.lookup_table);
+        asm.raw(table.as_flattened());
     }
-}
-
-fn label_for(function: &Decoded, labels: &[Label], asm: &mut Asm, pc: u64) -> Label {
-    function
-        .index_of(pc)
-        .map_or_else(|| asm.label_at(pc), |index| labels[index])
-}
-
-impl Copied {
-    /// Where a thread at this position goes on in the copy.
-    pub fn continuation(&self, position: Position) -> Option<u64> {
-        let moved = self.moved[self
-            .moved
-            .binary_search_by_key(&position.pc, |moved| moved.pc)
-            .ok()?];
-        Some(if position.fired {
-            moved.instruction
-        } else {
-            moved.stub
-        })
-    }
-
-    /// What an address in the overlay stands for.
-    pub fn position_in_overlay(&self, addr: u64) -> Position {
-        let found = self
-            .waypoints
-            .binary_search_by_key(&addr, |(addr, _)| *addr);
-        found.map_or(
-            Position {
-                pc: addr,
-                fired: false,
-            },
-            |index| self.waypoints[index].1,
-        )
-    }
+    Ok(())
 }

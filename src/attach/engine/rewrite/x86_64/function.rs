@@ -1,228 +1,212 @@
 //! Decodes a function, finds the ways into it, and refuses one that cannot be moved safely.
 
-use super::asm::Unmovable;
-use super::relocate::decode;
+use super::relocate::{decode, is_call};
+use crate::attach::engine::rewrite::function::FunctionText;
+use crate::attach::engine::rewrite::refusal::CopyRefusal;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register, RflagsBits,
 };
 use std::ops::Range;
 
-const LOCK: u8 = 0xf0;
+const LOCK_PREFIX: u8 = 0xf0;
 const NOP: u8 = 0x90;
 
-/// Why a function keeps its traps.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error("the function holds data, or instructions that we do not know")]
-    Undecodable,
-    #[error("the function reads or writes its own code")]
-    SelfInspecting,
-    #[error("the function uses %gs")]
-    UsesGs,
-    #[error(transparent)]
-    Unmovable(#[from] Unmovable),
-}
-
-/// One range of a function's text.
-#[derive(Clone, Debug)]
-pub struct Text {
-    pub start: u64,
-    pub original: Vec<u8>,
-}
-
-impl Text {
-    pub fn range(&self) -> Range<u64> {
-        self.start..self.start + self.original.len() as u64
-    }
-
-    /// glibc jumps over a `lock` prefix while there is only one thread. Such a prefix is listed as an instruction
-    /// of its own, which nothing separates from the rest in the copy either.
-    fn instructions(&self) -> Vec<Instruction> {
-        let mut all: Vec<Instruction> = Vec::new();
-        for next in Decoder::with_ip(64, &self.original, self.start, DecoderOptions::NONE) {
-            let rest = next.ip() + 1;
-            if self.from(next.ip())[0] == LOCK
-                && all
-                    .last()
-                    .is_some_and(|jump| jump.near_branch_target() == rest)
-            {
-                all.extend([decode(&[NOP], next.ip()), decode(self.from(rest), rest)]);
-            } else {
-                all.push(next);
-            }
-        }
-        all
-    }
-
-    pub fn from(&self, pc: u64) -> &[u8] {
-        &self.original[(pc - self.start) as usize..]
-    }
-}
+/// The flags that a stub can change.
+const ARITHMETIC_FLAGS: u32 = RflagsBits::OF
+    | RflagsBits::SF
+    | RflagsBits::ZF
+    | RflagsBits::AF
+    | RflagsBits::CF
+    | RflagsBits::PF;
+/// How many instructions are searched for one that overwrites the flags. The limit also ends the
+/// search in an endless loop.
+const FLAGS_LOOK_AHEAD: usize = 24;
 
 /// A function that can be moved.
-pub struct Decoded {
-    pub texts: Vec<Text>,
-    pub instructions: Vec<Instruction>,
+pub struct MovableFunction {
+    /// In rising order.
+    pub(super) texts: Vec<FunctionText>,
+    /// Those of all the texts, in rising order.
+    pub(super) instructions: Vec<Instruction>,
     /// Where control can arrive in the original text, in rising order.
-    pub entries: Vec<u64>,
-    /// For each instruction: whether control can come to it other than from the one before.
-    pub starts_run: Vec<bool>,
+    pub(super) entries: Vec<u64>,
+    /// For each instruction, whether control can come to it other than from the one before.
+    pub(super) starts_run: Vec<bool>,
 }
 
-pub fn is_call(instruction: &Instruction) -> bool {
-    instruction.is_call_near() || instruction.is_call_near_indirect()
-}
-
+/// The addresses of an instruction's bytes.
 pub fn span(instruction: &Instruction) -> Range<u64> {
     instruction.ip()..instruction.next_ip()
 }
 
-/// A jump through a global pointer is a tail call, and leaves the function.
+/// Whether this is an indirect jump that may stay within the function. One through a global pointer
+/// is a tail call.
 pub fn needs_lookup(instruction: &Instruction) -> bool {
     instruction.is_jmp_near_indirect() && !instruction.is_ip_rel_memory_operand()
 }
 
-impl Decoded {
-    /// `texts` are the function's ranges in rising order, and `entries` the ways in that only others know about.
+impl MovableFunction {
+    /// `texts` are the address and original bytes of each part of the function, in rising order.
+    /// `entries` are the ways in that its own code does not show. `compiled` is false if it may be
+    /// hand-written assembly.
     pub fn new(
         texts: Vec<(u64, Vec<u8>)>,
-        mut entries: Vec<u64>,
+        entries: Vec<u64>,
         compiled: bool,
-    ) -> Result<Decoded, Refusal> {
-        let texts: Vec<Text> = texts
+    ) -> Result<MovableFunction, CopyRefusal> {
+        let texts: Vec<FunctionText> = texts
             .into_iter()
-            .map(|(start, original)| Text { start, original })
+            .map(|(start, original)| FunctionText { start, original })
             .collect();
-        let instructions: Vec<Instruction> = texts.iter().flat_map(Text::instructions).collect();
-        let starts_run = vec![false; instructions.len()];
-        let mut function = Decoded {
+        debug_assert!(texts.is_sorted_by(|a, b| a.range().end <= b.start));
+        let instructions: Vec<Instruction> = texts.iter().flat_map(instructions_of).collect();
+        let mut function = MovableFunction {
+            starts_run: vec![false; instructions.len()],
             texts,
             instructions,
-            entries: Vec::new(),
-            starts_run,
+            entries,
         };
         for index in 0..function.instructions.len() {
-            function.examine(index, compiled, &mut entries)?;
+            function.examine(index, compiled)?;
         }
-        entries.retain(|&pc| function.index_of(pc).is_some());
-        entries.sort_unstable();
-        entries.dedup();
-        for &entry in &entries {
-            function.start_run(entry)?;
-        }
-        // A jump table can lead anywhere.
-        if function.instructions.iter().any(needs_lookup) {
-            for index in 1..function.instructions.len() {
-                function.starts_run[index] |=
-                    function.instructions[index - 1].flow_control() != FlowControl::Next;
-            }
-        }
-        Ok(Decoded {
-            entries,
-            ..function
-        })
+        function.settle_entries();
+        Ok(function)
     }
 
-    fn examine(
-        &mut self,
-        index: usize,
-        compiled: bool,
-        entries: &mut Vec<u64>,
-    ) -> Result<(), Refusal> {
+    /// Notes the entries and runs that one instruction implies, or refuses the function for it.
+    fn examine(&mut self, index: usize, compiled: bool) -> Result<(), CopyRefusal> {
         let instruction = self.instructions[index];
         if instruction.is_invalid() {
-            return Err(Refusal::Undecodable);
+            return Err(CopyRefusal::Undecodable);
         }
-        if instruction.segment_prefix() == Register::GS
-            || instruction.mnemonic() == Mnemonic::Wrgsbase
-        {
-            return Err(Refusal::UsesGs);
+        if uses_gs(&instruction) {
+            return Err(CopyRefusal::UsesAreaRegister("%gs"));
         }
-        let branch =
-            (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64());
-        if let Some(target) = branch.filter(|&target| self.contains(target)) {
-            self.start_run(target)?;
-            entries.extend(is_call(&instruction).then_some(target));
+
+        let target = instruction.near_branch64();
+        if instruction.op0_kind() == OpKind::NearBranch64 && self.contains(target) {
+            // A branch into the middle of an instruction shows that we have decoded wrongly.
+            let target_index = self.index_of(target).ok_or(CopyRefusal::Undecodable)?;
+            self.starts_run[target_index] = true;
+            if is_call(&instruction) {
+                self.entries.push(target);
+            }
         }
         if is_call(&instruction) {
-            entries.push(instruction.next_ip());
+            self.entries.push(instruction.next_ip());
         }
-        if instruction.flow_control() != FlowControl::Next && index + 1 < self.starts_run.len() {
-            self.starts_run[index + 1] = true;
+        if instruction.flow_control() != FlowControl::Next
+            && let Some(next_starts_run) = self.starts_run.get_mut(index + 1)
+        {
+            *next_starts_run = true;
         }
-        let operand = instruction
-            .is_ip_rel_memory_operand()
-            .then(|| instruction.ip_rel_memory_address());
-        match operand.filter(|&addr| self.contains(addr)) {
-            // A compiler takes the address of a label. Assembly may just as well be reaching for a table.
-            Some(addr) if instruction.mnemonic() == Mnemonic::Lea && compiled => entries.push(addr),
-            Some(_) => return Err(Refusal::SelfInspecting),
-            None if matches!(
-                instruction.op1_kind(),
-                OpKind::Immediate32 | OpKind::Immediate32to64
-            ) =>
-            {
-                entries.extend(Some(instruction.immediate(1)).filter(|&addr| self.contains(addr)));
+
+        let operand = instruction.ip_rel_memory_address();
+        if instruction.is_ip_rel_memory_operand() && self.contains(operand) {
+            // A compiler takes the address of a label. Assembly may be reaching for a table.
+            if instruction.mnemonic() != Mnemonic::Lea || !compiled {
+                return Err(CopyRefusal::SelfInspecting);
             }
-            None => {}
+            self.entries.push(operand);
+        }
+        // Code that is not position-independent has a label's address as a constant.
+        if let OpKind::Immediate32 | OpKind::Immediate32to64 = instruction.op1_kind()
+            && self.contains(instruction.immediate(1))
+        {
+            self.entries.push(instruction.immediate(1));
         }
         Ok(())
+    }
+
+    /// Keeps those entries at which an instruction starts. The others are constants that only look
+    /// like addresses, or follow a call that ends the function.
+    fn settle_entries(&mut self) {
+        let mut candidates = std::mem::take(&mut self.entries);
+        candidates.sort_unstable();
+        candidates.dedup();
+        for entry in candidates {
+            if let Some(index) = self.index_of(entry) {
+                self.entries.push(entry);
+                self.starts_run[index] = true;
+            }
+        }
     }
 
     fn contains(&self, pc: u64) -> bool {
         self.texts.iter().any(|text| text.range().contains(&pc))
     }
 
-    pub fn index_of(&self, pc: u64) -> Option<usize> {
+    /// `None` unless an instruction starts exactly there.
+    pub(super) fn index_of(&self, pc: u64) -> Option<usize> {
         self.instructions
             .binary_search_by_key(&pc, Instruction::ip)
             .ok()
     }
 
-    fn start_run(&mut self, pc: u64) -> Result<(), Refusal> {
-        let index = self.index_of(pc).ok_or(Refusal::Undecodable)?;
-        self.starts_run[index] = true;
-        Ok(())
-    }
-
-    pub fn calls_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    /// The bytes of each call that starts in `range`.
+    pub(super) fn calls_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         self.instructions
             .iter()
-            .filter(move |next| is_call(next) && range.contains(&next.ip()))
+            .filter(move |instruction| is_call(instruction) && range.contains(&instruction.ip()))
             .map(span)
     }
 
-    /// Whether the flags may be read before they are all written, from this instruction on. Compiled code expects
-    /// nothing of them across a call.
-    pub fn flags_live(&self, mut index: usize) -> bool {
-        let mut unwritten = RflagsBits::OF
-            | RflagsBits::SF
-            | RflagsBits::ZF
-            | RflagsBits::AF
-            | RflagsBits::CF
-            | RflagsBits::PF;
-        for _ in 0..24 {
-            let Some(next) = self.instructions.get(index) else {
-                break;
-            };
-            if next.rflags_read() & unwritten != 0 {
-                break;
+    /// Whether the flags may be read before they are all written, from this instruction on. Where we
+    /// cannot follow the code, as at a call, a return or a conditional jump, the answer is yes.
+    pub(super) fn flags_live(&self, mut index: usize) -> bool {
+        let mut unwritten = ARITHMETIC_FLAGS;
+        for _ in 0..FLAGS_LOOK_AHEAD {
+            let instruction = &self.instructions[index];
+            if instruction.rflags_read() & unwritten != 0 {
+                return true;
             }
-            // A shift or a repeat by a count of zero leaves them as they were.
-            let counted =
-                next.op_count() > 1 && next.op_register(next.op_count() - 1) == Register::CL;
-            if !counted && !next.is_string_instruction() {
-                unwritten &= !next.rflags_modified();
+            if !has_variable_count(instruction) {
+                unwritten &= !instruction.rflags_modified();
             }
-            let following = match next.flow_control() {
-                _ if unwritten == 0 => return false,
-                FlowControl::Next => self.index_of(next.next_ip()),
-                FlowControl::UnconditionalBranch => self.index_of(next.near_branch_target()),
-                _ => None,
+            if unwritten == 0 {
+                return false;
+            }
+            let next = match instruction.flow_control() {
+                FlowControl::Next => instruction.next_ip(),
+                FlowControl::UnconditionalBranch => instruction.near_branch_target(),
+                _ => return true,
             };
-            let Some(following) = following else { break };
-            index = following;
+            match self.index_of(next) {
+                Some(next_index) => index = next_index,
+                None => return true,
+            }
         }
         true
     }
+}
+
+/// glibc jumps over a `lock` prefix while there is only one thread. Such a prefix is listed as an
+/// instruction of its own, which nothing separates from the rest in the copy either.
+fn instructions_of(text: &FunctionText) -> Vec<Instruction> {
+    let mut instructions: Vec<Instruction> = Vec::new();
+    for instruction in Decoder::with_ip(64, &text.original, text.start, DecoderOptions::NONE) {
+        let pc = instruction.ip();
+        let first_byte_is_skipped = instructions
+            .last()
+            .is_some_and(|previous| previous.near_branch_target() == pc + 1);
+        if first_byte_is_skipped && text.bytes_from(pc)[0] == LOCK_PREFIX {
+            instructions.push(decode(&[NOP], pc));
+            instructions.push(decode(text.bytes_from(pc + 1), pc + 1));
+        } else {
+            instructions.push(instruction);
+        }
+    }
+    instructions
+}
+
+fn uses_gs(instruction: &Instruction) -> bool {
+    instruction.segment_prefix() == Register::GS || instruction.mnemonic() == Mnemonic::Wrgsbase
+}
+
+/// Whether this is a shift by `cl` or a repeated string instruction. With a count of zero, those
+/// leave the flags as they were.
+fn has_variable_count(instruction: &Instruction) -> bool {
+    let operands = instruction.op_count();
+    let shifts_by_cl = operands > 1 && instruction.op_register(operands - 1) == Register::CL;
+    shifts_by_cl || instruction.is_string_instruction()
 }

@@ -1,0 +1,60 @@
+//! The layout of a thread's area, on which stubs and the supervisor must agree.
+//!
+//! An area is a page of control words, then the buffer of records, and then a guard page, at which
+//! a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
+
+use crate::arch::{PAGE_BYTES, Reg};
+use crate::vars::plan::{MAX_CAPTURE_BYTES, MAX_NESTING, TEMPS};
+
+pub const WORD_BYTES: i32 = 8;
+
+/// The offset of the word with this index in the array at `array`.
+pub const fn element(array: i32, index: usize) -> i32 {
+    array + index as i32 * WORD_BYTES
+}
+
+/// The address of the next record. It has a cache line to itself, as we read it while the thread
+/// runs.
+pub const CURSOR: i32 = 0;
+/// The stamp that this thread last took.
+pub const LAST_STAMP: i32 = 64;
+/// How many stamps it has taken.
+pub const STAMP_COUNT: i32 = 72;
+/// Where a subroutine of the stubs returns to. The stack cannot be used for that.
+pub const RETURN_ADDRESS: i32 = 80;
+/// Where an indirect jump of the program goes.
+pub const JUMP_TARGET: i32 = 88;
+/// The program's condition flags, in whatever form the code generator saves them.
+pub const SAVED_FLAGS: i32 = 96;
+/// The lowest bit of each byte, a constant for finding a NUL in a word.
+pub const LOW_BITS: i32 = 104;
+/// The highest bit of each byte, likewise.
+pub const HIGH_BITS: i32 = 112;
+/// The constant of the digest's hash.
+pub const MULTIPLIER: i32 = 120;
+/// The program's general registers, by their DWARF numbers.
+pub const SAVED_REGISTERS: i32 = 128;
+/// Two more registers, which a subroutine saves for its caller.
+pub const SUBROUTINE_SAVED: i32 = element(SAVED_REGISTERS, Reg::GENERAL_COUNT);
+/// For each open loop of a plan, the iterations that are left.
+pub const ITERATIONS_LEFT: i32 = element(SUBROUTINE_SAVED, 2);
+/// The temporaries of a plan.
+pub const TEMPORARIES: i32 = element(ITERATIONS_LEFT, MAX_NESTING);
+/// The numbers of pages that a plan failed to read, so that a wild pointer faults only once.
+pub const BAD_PAGES: i32 = element(TEMPORARIES, TEMPS as usize);
+const CONTROL_END: i32 = element(BAD_PAGES, PAGE_TABLE_ENTRIES);
+
+/// A table of page numbers is indexed by their low byte, which one instruction extracts.
+pub const PAGE_TABLE_ENTRIES: usize = 256;
+
+pub const BUFFER_START: usize = PAGE_BYTES as usize;
+/// Large enough that the stop at its end costs a few percent, and small enough to stay in the
+/// last-level cache.
+const BUFFER_BYTES: usize = 4 << 20;
+/// Also the offset of the guard page.
+pub const BUFFER_END: usize = BUFFER_START + BUFFER_BYTES;
+pub const AREA_BYTES: usize = BUFFER_END + PAGE_BYTES as usize;
+
+const _: () = assert!(CONTROL_END as usize <= BUFFER_START);
+// A stub that is run again after the buffer was emptied must succeed.
+const _: () = assert!(BUFFER_BYTES > 2 * MAX_CAPTURE_BYTES);

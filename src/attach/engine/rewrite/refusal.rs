@@ -1,0 +1,26 @@
+//! Why code cannot run at another address. These texts are what `show --summary` counts.
+
+/// Why no code could be generated for an instruction or a plan.
+#[derive(Debug, thiserror::Error)]
+pub enum Unmovable {
+    #[error("an instruction cannot be moved")]
+    Instruction,
+    #[error("no memory is free within reach of the code")]
+    OutOfReach,
+    #[error("a plan needs what only a stopped thread can give")]
+    Plan,
+}
+
+/// Why a function keeps its traps.
+#[derive(Debug, thiserror::Error)]
+pub enum CopyRefusal {
+    #[error("the function holds data, or instructions that we do not know")]
+    Undecodable,
+    #[error("the function reads or writes its own code")]
+    SelfInspecting,
+    /// It uses the register, named here, through which stubs find their area.
+    #[error("the function uses {0}")]
+    UsesAreaRegister(&'static str),
+    #[error(transparent)]
+    Unmovable(#[from] Unmovable),
+}

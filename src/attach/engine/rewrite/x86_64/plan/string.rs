@@ -1,0 +1,138 @@
+//! Reading a C string, a word at a time.
+//!
+//! The last word may reach past the NUL into an unreadable page. Its fault is recovered from by
+//! reading that word again in single bytes.
+
+use super::address;
+use super::chunk::{ChunkStart, DIGEST_CHUNK_BYTES, HEADER_BYTES, abandon_digest, hash_word};
+use super::compiler::PlanCompiler;
+use super::memory::read;
+use crate::attach::engine::rewrite::layout::{HIGH_BITS, LOW_BITS};
+use crate::attach::engine::rewrite::x86_64::asm::{Assembler, CodeLabel, Emitted, emit, gs};
+use crate::vars::capture::ChunkKind;
+use crate::vars::plan::{Address, MAX_SCAN_BYTES};
+use iced_x86::ConditionCode;
+use iced_x86::code_asm::*;
+
+pub fn emit_string(compiler: &mut PlanCompiler, from: Address, max: u16) -> Emitted {
+    debug_assert!(max > 0 && max.is_multiple_of(8));
+    let chunk = compiler.next_chunk(HEADER_BYTES);
+    let done = compiler.asm.label();
+    let failed = chunk.unreadable(compiler.asm, HEADER_BYTES, done);
+    let too_long = compiler
+        .asm
+        .cold(move |asm| close_long_string(asm, chunk, max, done));
+    address::compute(compiler, from)?;
+    address::check(compiler, from, failed)?;
+
+    let asm = &mut *compiler.asm;
+    let word_in_chunk = qword_ptr(rdi + rcx + chunk.data());
+    let found_nul = asm.label();
+    emit!(asm; xor(ecx, ecx));
+    let next_word = asm.label_here();
+    read_word(asm, found_nul, failed)?;
+    emit!(asm; mov(word_in_chunk, rax); add(ecx, 8); cmp(ecx, u32::from(max)));
+    asm.jump_if(ConditionCode::b, next_word);
+    asm.jump(too_long);
+
+    asm.bind(found_nul);
+    cut_at_nul(asm)?;
+    // The chunk's length counts the NUL.
+    emit!(asm; mov(word_in_chunk, rax); lea(edx, rcx + rdx + 1); add(ecx, 8));
+    chunk.close_memory(asm)?;
+    asm.bind(done);
+    Ok(())
+}
+
+/// For a string without a NUL in its first `max` bytes, which have been copied: closes their chunk,
+/// and adds a digest of the whole string.
+fn close_long_string(asm: &mut Assembler, chunk: ChunkStart, max: u16, done: CodeLabel) -> Emitted {
+    chunk.header(asm, ChunkKind::Memory, max)?;
+    emit!(asm; add(rdi, HEADER_BYTES + i32::from(max)));
+    let digest = ChunkStart {
+        opens_slot: false,
+        ..chunk
+    };
+    digest_string(asm, digest)?;
+    // The code at `done` has allowed for one header.
+    emit!(asm; add(rdi, DIGEST_CHUNK_BYTES - HEADER_BYTES));
+    asm.jump(done);
+    Ok(())
+}
+
+/// Writes the `Digest` chunk of the string at `rsi`.
+fn digest_string(asm: &mut Assembler, chunk: ChunkStart) -> Emitted {
+    let found_nul = asm.label();
+    let failed = asm.label();
+    let done = asm.label();
+    emit!(asm; xor(ecx, ecx); xor(r8d, r8d));
+    let next_word = asm.label_here();
+    read_word(asm, found_nul, failed)?;
+    hash_word(asm)?;
+    emit!(asm; add(ecx, 8); cmp(ecx, MAX_SCAN_BYTES as u32));
+    asm.jump_if(ConditionCode::b, next_word);
+    asm.bind(failed);
+    abandon_digest(asm, done)?;
+
+    asm.bind(found_nul);
+    // While `r8` is in use, the hash waits in the place that it will take in the chunk.
+    emit!(asm; mov(chunk.digest_hash(), r8));
+    cut_at_nul(asm)?;
+    emit!(asm; mov(r8, chunk.digest_hash()); add(edx, ecx); test(rax, rax));
+    // A last word that starts with the NUL is no part of the string.
+    asm.jump_if(ConditionCode::e, done);
+    hash_word(asm)?;
+    asm.bind(done);
+    chunk.digest(asm)
+}
+
+/// Reads the string's word at offset `rcx` into `rax`. If that has a NUL, it goes to `found_nul`
+/// with the lowest set bit of `rdx` at the top of that byte.
+fn read_word(asm: &mut Assembler, found_nul: CodeLabel, failed: CodeLabel) -> Emitted {
+    let have_word = asm.label();
+    let by_bytes = asm.cold(move |asm| read_word_by_bytes(asm, have_word, failed));
+    read(asm, rsi + rcx, 8, by_bytes)?;
+    asm.bind(have_word);
+    // This is `(word - LOW_BITS) & !word & HIGH_BITS`, without a third register.
+    emit!(asm;
+        mov(rdx, rax);
+        sub(rdx, gs(LOW_BITS));
+        or(rdx, rax);
+        xor(rdx, rax);
+        and(rdx, gs(HIGH_BITS));
+    );
+    asm.jump_if(ConditionCode::ne, found_nul);
+    Ok(())
+}
+
+/// At `found_nul`: clears what follows the NUL in `rax`, and leaves the NUL's index in `rdx`. It
+/// uses `r8`.
+fn cut_at_nul(asm: &mut Assembler) -> Emitted {
+    emit!(asm; lea(r8, rdx - 1); xor(r8, rdx); and(rax, r8); bsf(rdx, rdx); shr(edx, 3));
+    Ok(())
+}
+
+/// For a word that reaches into unreadable memory, before which the string may still end.
+fn read_word_by_bytes(asm: &mut Assembler, have_word: CodeLabel, failed: CodeLabel) -> Emitted {
+    // First `rdx` goes forwards to the NUL.
+    let loop_test = asm.label();
+    emit!(asm; mov(rdx, rcx); xor(eax, eax));
+    let search = asm.label_here();
+    asm.on_fault(failed);
+    emit!(asm; cmp(byte_ptr(rsi + rdx), 0));
+    asm.jump_if(ConditionCode::e, loop_test);
+    emit!(asm; inc(rdx); test(dl, 7));
+    asm.jump_if(ConditionCode::ne, search);
+    asm.jump(failed);
+
+    // Then it goes back, and the bytes are shifted into `rax`.
+    let previous_byte = asm.label_here();
+    emit!(asm; shl(rax, 8); dec(rdx));
+    asm.on_fault(failed);
+    emit!(asm; mov(al, byte_ptr(rsi + rdx)));
+    asm.bind(loop_test);
+    emit!(asm; cmp(rdx, rcx));
+    asm.jump_if(ConditionCode::a, previous_byte);
+    asm.jump(have_word);
+    Ok(())
+}
