@@ -4,6 +4,7 @@ mod attach;
 mod bad_input;
 mod debug_info;
 mod diff;
+mod doctor;
 mod engines;
 mod listing;
 mod logs;

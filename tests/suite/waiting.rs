@@ -233,6 +233,21 @@ fn a_suspended_tracer_holds_up_no_exec_for_long() {
     scratch.shell(&format!("./unrelated; ./{name} 2"));
 }
 
+/// Runs the brief program on a pipe, and keeps it busy until the trace shows that.
+fn trace_until_it_reads(scratch: &Scratch, mut brief: Command) {
+    let mut process = Running::start(brief.arg("-1").stdin(Stdio::piped()));
+    let mut input = process.child.stdin.take().unwrap();
+    wait_until("it is traced", || {
+        input.write_all(b"x").unwrap();
+        scratch
+            .stepdiff(&["show", "trace"])
+            .stdout
+            .contains("seen = byte")
+    });
+    drop(input);
+    process.finish().success();
+}
+
 #[test]
 fn without_privileges_it_does_its_best_and_says_so() {
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
@@ -250,20 +265,151 @@ fn without_privileges_it_does_its_best_and_says_so() {
         )
     };
     let tracer = wait_with(as_nobody("./stepdiff"), &scratch, &["--name", &name]);
-    let mut process = Running::start(
-        as_nobody(&format!("./{name}"))
-            .arg("-1")
-            .stdin(Stdio::piped()),
+    trace_until_it_reads(&scratch, as_nobody(&format!("./{name}")));
+    tracer.finish().success().says("may miss the start");
+}
+
+/// A script in a folder that is not watched, whose interpreter is the program that is waited for.
+/// Its exec is then held with its credentials locked, as every exec is before Linux 6.8.
+fn script_run_by(scratch: &Scratch, interpreter: &str) -> &'static str {
+    scratch.write(
+        "unwatched/text",
+        format!("#!{} 5\n", scratch.path(interpreter).display()),
     );
-    let mut input = process.child.stdin.take().unwrap();
-    wait_until("it is traced", || {
-        input.write_all(b"x").is_ok()
-            && scratch
-                .stepdiff(&["show", "trace"])
-                .stdout
-                .contains("seen = byte")
+    scratch.shell("install unwatched/text unwatched/script");
+    "unwatched/script"
+}
+
+fn locked_execs_are_all_caught_unnoticed(wrapper: &str) {
+    require!(has_fanotify(), NO_FANOTIFY);
+    require!(
+        run(Command::new("chrt").args(["-f", "99", "true"])).status == 0,
+        "real-time priority is denied"
+    );
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    // A static program has the shortest way from the end of its exec to its first statement.
+    scratch.build("gcc -O0 -static", "waiting/brief.c", &name);
+    scratch.build("gcc -pthread", "waiting/starter.c", "starter");
+    let line = format!("{wrapper} ./starter {} 5", script_run_by(&scratch, &name));
+    assert_eq!(
+        caught(&scratch, &["--name", &name, "--count", "50"], &line),
+        ["5"; 50]
+    );
+}
+test_each!(locked_execs_are_all_caught_unnoticed {
+    plainly(""),
+    on_one_processor("taskset -c $(grep -oP 'Cpus_allowed_list:.*\\b\\K\\d+' /proc/self/status)"),
+    without_address_randomisation("setarch -R"),
+});
+
+/// stepdiff on a machine that lacks one of the things that the fixture knows.
+pub fn stepdiff_without(scratch: &Scratch, lack: &str) -> Command {
+    let without = scratch.build("gcc", "waiting/without.c", "without");
+    scratch.command(without, &[lack, STEPDIFF])
+}
+
+#[test]
+fn a_locked_exec_that_cannot_be_held_is_traced_late_or_reported() {
+    require!(has_fanotify(), NO_FANOTIFY);
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    scratch.build("gcc -O0", "waiting/brief.c", &name);
+    let script = script_run_by(&scratch, &name);
+    let tracer = wait_with(
+        stepdiff_without(&scratch, "real-time"),
+        &scratch,
+        &["--name", &name],
+    );
+    let back = back_of(tracer.pid());
+    kill(back, Signal::SIGSTOP).unwrap();
+    scratch.shell(script);
+    kill(back, Signal::SIGCONT).unwrap();
+    tracer.until_stderr("that it missed one", |said| {
+        said.contains("ended before it could be traced")
+            || said.contains("needs real-time priority")
     });
-    drop(input);
-    process.finish().success();
+}
+
+#[test]
+fn a_leased_program_runs_and_delays_no_other() {
+    require!(has_fanotify(), NO_FANOTIFY);
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    scratch.build("gcc -O0", "waiting/brief.c", &name);
+    scratch.build("gcc -O0", "waiting/brief.c", "leased");
+    scratch.build("gcc", "waiting/lease.c", "lease");
+    let tracer = wait(&scratch, &["--name", &name]);
+    let mut holder = Running::start(
+        scratch
+            .command("./lease", &["leased"])
+            .stdin(Stdio::piped()),
+    )
+    .until_ready();
+    let lease = holder.child.stdin.take();
+    let mut waiting = Running::start(&mut scratch.command("sh", &["-c", "./leased"]));
+    let holder = holder.until_stderr("asked", |said| said.contains("asked"));
+
+    // The whole recording, and stepdiff's exit, fall within the other exec's wait.
+    scratch.shell(&format!("./{name} 7"));
+    tracer.finish().success();
+    assert_eq!(passes(&scratch, "main")[0]["vars"]["number"], "7");
+    assert_eq!(waiting.child.try_wait().unwrap(), None);
+
+    drop(lease);
+    holder.finish().success();
+    waiting.finish().success();
+}
+
+#[test]
+fn a_script_is_caught_without_openat2() {
+    require!(has_fanotify(), NO_FANOTIFY);
+    let (scratch, name) = (Scratch::new(), unique_name("script"));
+    scratch.build("gcc -O0", "waiting/brief.c", "interpreter");
+    scratch.write(
+        "text",
+        format!("#!{} 6\n", scratch.path("interpreter").display()),
+    );
+    scratch.shell(&format!(
+        "install text {name}; mkdir -p a/b; ln -s a/b link; ln -s $PWD a/top"
+    ));
+    let tracer = wait_with(
+        stepdiff_without(&scratch, "openat2"),
+        &scratch,
+        &["--name", &name],
+    );
+    scratch.shell(&format!("link/../top/./{name}"));
+    tracer.finish().success();
+    assert_eq!(passes(&scratch, "main")[0]["vars"]["number"], "6");
+}
+
+fn a_new_folder_is_watched_when_inotify_has_run_out(lack: &str) {
+    require!(has_fanotify(), NO_FANOTIFY);
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "waiting/brief.c", "built");
+    let mut tracer = wait_with(
+        stepdiff_without(&scratch, lack),
+        &scratch,
+        &["--name", "out/fresh"],
+    );
+    scratch.shell("mkdir out; cp built out/fresh");
+    wait_until("it is caught", || {
+        scratch.shell("out/fresh");
+        tracer.child.try_wait().unwrap().is_some()
+    });
+    assert!(!tracer.finish().success().stderr.contains("may miss"));
+    assert_eq!(passes(&scratch, "early").len(), 1);
+}
+test_each!(a_new_folder_is_watched_when_inotify_has_run_out {
+    of_instances("inotify"),
+    of_watches("inotify-watches"),
+});
+
+#[test]
+fn scanning_needs_no_inotify() {
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    require!(support::is_root(), "Yama may forbid attaching");
+    scratch.build("gcc -O0", "waiting/brief.c", &name);
+    let without = scratch.build("gcc", "waiting/without.c", "without");
+    let command = scratch.command(without, &["inotify", "./without", "fanotify", STEPDIFF]);
+    let tracer = wait_with(command, &scratch, &["--name", &name]);
+    trace_until_it_reads(&scratch, scratch.command(format!("./{name}"), &[]));
     tracer.finish().success().says("may miss the start");
 }

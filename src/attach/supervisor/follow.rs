@@ -19,6 +19,20 @@ impl Supervisor<'_> {
         !self.leaving && self.options.target.root.is_some() && self.catcher.wants_more()
     }
 
+    /// Whether a followed thread is on its way out of a successful exec for which no event came.
+    /// `Watcher::seize_locked` can seize it that late.
+    pub(super) fn is_unreported_exec(&self, tid: i32, stop: Stop) -> bool {
+        stop == Stop::Interrupted
+            && self.followed.contains_key(&tid)
+            && ptrace::registers(tid).is_ok_and(|registers| {
+                let is_exec = matches!(
+                    registers.syscall_number(),
+                    Some(libc::SYS_execve | libc::SYS_execveat)
+                );
+                is_exec && registers.syscall_result() == 0
+            })
+    }
+
     pub(super) fn follow(&mut self, tid: i32, stop: Stop) {
         let (how, signal) = match stop {
             Stop::Ended(_) => {

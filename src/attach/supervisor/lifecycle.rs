@@ -152,8 +152,11 @@ impl Supervisor<'_> {
     }
 
     /// The exec of any thread is reported under the pid of its process.
-    pub(super) fn exec(&mut self, pid: i32) {
-        let former = ptrace::event_message(pid).map_or(pid, |tid| tid as i32);
+    pub(super) fn exec(&mut self, pid: i32, stop: Stop) {
+        let former = match ptrace::event_message(pid) {
+            Ok(tid) if stop == Stop::Exec => tid as i32,
+            _ => pid,
+        };
         self.followed.remove(&former);
         self.followed.remove(&pid);
         let mut old = self.tasks.remove(&former);
@@ -171,7 +174,7 @@ impl Supervisor<'_> {
             old.space.borrow_mut().spare_areas.extend(old.area.take());
             old.space.clone()
         });
-        let outcome = self.enter_program(pid, old.as_ref());
+        let outcome = self.enter_program(pid, stop, old.as_ref());
         match (outcome, old) {
             (Ok(Some(task)), old) => self.with_task(task, Stop::Syscall, |this, task| {
                 this.start_program(task, old.is_none())
@@ -197,14 +200,21 @@ impl Supervisor<'_> {
     }
 
     /// Makes the task for a process that is at its exec, if it is to be traced.
-    fn enter_program(&mut self, pid: i32, old: Option<&Task>) -> io::Result<Option<Task>> {
+    fn enter_program(
+        &mut self,
+        pid: i32,
+        stop: Stop,
+        old: Option<&Task>,
+    ) -> io::Result<Option<Task>> {
         // Calls can be made only once the exec itself has returned.
-        ptrace::resume(pid, Resume::ToSyscall, 0)?;
-        let stop = self.stops.next_of(pid)?;
-        if stop != Stop::Syscall {
-            self.stops.put_back(pid, stop);
-            self.followed.insert(pid, Followed::default());
-            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        if stop == Stop::Exec {
+            ptrace::resume(pid, Resume::ToSyscall, 0)?;
+            let stop = self.stops.next_of(pid)?;
+            if stop != Stop::Syscall {
+                self.stops.put_back(pid, stop);
+                self.followed.insert(pid, Followed::default());
+                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+            }
         }
         let registers = ptrace::registers(pid)?;
         if registers.cs == USER_CS && lost_privileges(pid) {

@@ -218,7 +218,7 @@ impl Supervisor<'_> {
         }
         let watcher = self.catcher.watcher.as_ref();
         let limit = watcher.map_or(longest, Watcher::interval).min(longest);
-        let fds = [Some(children.as_fd()), watcher.map(Watcher::fd)]
+        let fds = [Some(children.as_fd()), watcher.and_then(Watcher::fd)]
             .into_iter()
             .flatten();
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -234,8 +234,8 @@ impl Supervisor<'_> {
         {
             command.ending = how;
         }
-        if stop == Stop::Exec {
-            return self.exec(tid);
+        if stop == Stop::Exec || self.is_unreported_exec(tid, stop) {
+            return self.exec(tid, stop);
         }
         match self.tasks.remove(&tid) {
             Some(task) => self.with_task(task, stop, |this, task| this.react(task, stop)),

@@ -12,6 +12,7 @@ use crate::attach::target::inject::Injector;
 use crate::attach::target::launch::Launched;
 use crate::attach::target::restart::hide_interruption;
 use crate::attach::target::stops::{OPTIONS, Stop};
+use crate::attach::target::wait::{ExecCandidate, Seizer, Watcher};
 use crate::attach::target::{context, modules};
 use crate::attach::{Error, front};
 use crate::base::procfs;
@@ -93,6 +94,19 @@ impl<'a> Catching<'a> for Supervisor<'a> {
         Ok(())
     }
 
+    fn follow_locked_exec(
+        &mut self,
+        watcher: &mut Watcher,
+        candidate: ExecCandidate,
+    ) -> Result<(), Error> {
+        let held = candidate.tid;
+        let tid = watcher
+            .seize_locked(candidate, OPTIONS)
+            .map_err(|error| Error::of_seize(held, error))?;
+        self.followed.insert(tid, Followed::default());
+        Ok(())
+    }
+
     /// Has each followed thread stop, at which it is let go unless we keep following.
     fn dismiss_followed(&mut self) {
         self.followed
@@ -123,7 +137,7 @@ impl Supervisor<'_> {
             None if target.names.is_empty() => Err(Error::NeedsUprobes),
             root => {
                 front::leave_terminal();
-                self.catcher.watch()?;
+                self.catcher.watch(Seizer::ThisThread)?;
                 self.announce(if let Some(Root::Pids(pids)) = root {
                     pids.first().copied()
                 } else {

@@ -11,9 +11,10 @@
 use crate::base::procfs;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::stat::Mode;
 use nix::unistd::{ForkResult, Pid};
+use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -55,6 +56,41 @@ pub fn detach(kept: &[BorrowedFd<'_>], work: impl FnOnce()) -> Result<(), Errno>
     })?;
     reap(intermediate);
     Ok(())
+}
+
+/// Starts a thread in a helper, with all signals blocked. If it panics, the helper exits.
+///
+/// A thread of `std` begins by taking a process-wide lock, to register its stack. Another thread
+/// may have had that lock when the helper was forked.
+pub fn spawn_thread<F: FnOnce() + Send + 'static>(work: F) -> Result<(), Errno> {
+    extern "C" fn start<F: FnOnce()>(work: *mut c_void) -> *mut c_void {
+        // SAFETY: this is the box that was leaked below, and no other thread has it.
+        let work = unsafe { Box::from_raw(work.cast::<F>()) };
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
+            exit_now();
+        }
+        std::ptr::null_mut()
+    }
+
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let work = Box::into_raw(Box::new(work));
+    let mut thread = 0;
+    // SAFETY: `work` may go to another thread and borrows nothing. Either the new thread takes the
+    // box, or it was not created and we take the box back.
+    let result = unsafe {
+        match libc::pthread_create(&mut thread, std::ptr::null(), start::<F>, work.cast()) {
+            0 => {
+                libc::pthread_detach(thread);
+                Ok(())
+            }
+            error => {
+                drop(Box::from_raw(work));
+                Err(Errno::from_raw(error))
+            }
+        }
+    };
+    mask.thread_set_mask()?;
+    result
 }
 
 /// Makes the other descriptors refer to something on which every read and write fails.

@@ -1,7 +1,10 @@
 //! The system calls that have no safe wrapper elsewhere. Each module here exports safe functions only.
 #![allow(unsafe_code)]
 
+pub mod fanotify;
 pub mod helper;
+pub mod mark;
+pub mod priority;
 pub mod process;
 pub mod ptrace;
 pub mod shared;

@@ -4,7 +4,7 @@
 //! *followed* if we hold on to it to see what it starts. `Catcher` makes the decisions, and an
 //! engine's loop implements `Catching` to say how it takes hold of one process.
 
-use super::wait::{self, Names, Watcher};
+use super::wait::{self, ExecCandidate, Names, Seizer, Watcher};
 use crate::attach::error::Error;
 use crate::base::{procfs, remark};
 use crate::probe::{Process, Root, Target};
@@ -51,9 +51,9 @@ impl<'a> Catcher<'a> {
     }
 
     /// Starts watching for execs, if the target is a name alone.
-    pub fn watch(&mut self) -> Result<(), Error> {
+    pub fn watch(&mut self, seizer: Seizer) -> Result<(), Error> {
         if self.target.root.is_none() && !self.target.names.is_empty() {
-            self.watcher = Some(Watcher::start(self.target)?);
+            self.watcher = Some(Watcher::start(self.target, seizer)?);
         }
         Ok(())
     }
@@ -141,6 +141,17 @@ pub trait Catching<'a> {
     /// Lets go of all that is followed and not traced.
     fn dismiss_followed(&mut self);
 
+    /// Follows a thread whose held exec is locked. Only an engine that watches with
+    /// `Seizer::ThisThread` is given one, and has to implement this.
+    fn follow_locked_exec(
+        &mut self,
+        watcher: &mut Watcher,
+        candidate: ExecCandidate,
+    ) -> Result<(), Error> {
+        watcher.release(candidate);
+        Ok(())
+    }
+
     /// Follows a process and the descendants that it has now, except for stepdiff's own processes.
     fn follow_tree(&mut self, root: i32) -> Result<(), Error> {
         let back_and_front = [std::process::id() as i32, nix::unistd::getppid().as_raw()];
@@ -218,6 +229,12 @@ pub trait Catching<'a> {
             let tid = candidate.tid;
             if !candidate.is_held() {
                 already_running.push(tid);
+                continue;
+            }
+            if candidate.is_locked() {
+                if let Err(error) = self.follow_locked_exec(&mut watcher, candidate) {
+                    remark(error);
+                }
                 continue;
             }
             let followed = self.follow_exec(tid);

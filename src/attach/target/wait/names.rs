@@ -1,10 +1,11 @@
 //! Whether a process goes by a name.
 //!
-//! The kernel's own name for a process is cut to 15 bytes, and the process can change it, so it is never used. A name
-//! matches the path that was passed to exec, the file that this led to, or a file that the name itself leads to now.
-//! The last rule has one exception, for multi-call programs: of two links to one file, neither stands for the other.
+//! The kernel's own name for a process is cut to 15 bytes, and the process can change it, so it is
+//! never used. A name matches the path that was passed to exec, the file that this led to, or a file
+//! that the name itself leads to now. The last rule has one exception, for multi-call programs: of
+//! two links to one file, neither stands for the other.
 
-use super::exec::{Exec, Identity, Runnable};
+use super::exec::{Exec, Inode, Runnable};
 use super::scan;
 use crate::base::procfs;
 use std::ffi::{OsStr, OsString};
@@ -12,8 +13,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-/// Names that are at least this alike, from 0 to 1, may be a slip of the user's.
-const NEAR: f64 = 0.8;
+/// Names that are at least this alike, from 0 to 1, may differ by a typing mistake. It allows one
+/// wrong letter in five.
+const MIN_SIMILARITY: f64 = 0.8;
+/// A shorter name, such as `ls`, is the start of too many others to be worth a remark.
+const MIN_PREFIX_BYTES: usize = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Names {
@@ -24,12 +28,14 @@ pub struct Names {
 
 #[derive(Clone, Debug)]
 enum Name {
+    /// It has no slash.
     Bare(OsString),
+    /// Made absolute.
     Path(PathBuf),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Match {
+pub struct NameMatch {
     /// Which of the names.
     pub index: usize,
     /// The name is that of a `#!` script, and the process runs its interpreter.
@@ -37,29 +43,29 @@ pub struct Match {
 }
 
 impl Names {
-    pub fn new(names: &[OsString]) -> Names {
-        let name = |text: &OsString| match text.as_bytes().contains(&b'/') {
-            true => Name::Path(absolute(Path::new(text))),
-            false => Name::Bare(text.clone()),
-        };
-        let mut folders: Vec<PathBuf> = std::env::var_os("PATH")
-            .iter()
-            .flat_map(std::env::split_paths)
-            .collect();
-        folders.push(".".into());
-        Names {
-            names: names.iter().map(name).collect(),
-            folders: Vec::new(),
+    /// Bare names are looked for in the folders of our `PATH`, and in the working directory.
+    pub fn new(texts: &[OsString]) -> Names {
+        let mut names = Names::default();
+        for text in texts {
+            if text.as_bytes().contains(&b'/') {
+                names.names.push(Name::Path(absolute(Path::new(text))));
+            } else {
+                names.names.push(Name::Bare(text.clone()));
+            }
         }
-        .also_in(&folders)
+        let mut folders = Vec::new();
+        if let Some(path) = std::env::var_os("PATH") {
+            folders.extend(std::env::split_paths(&path));
+        }
+        folders.push(".".into());
+        names.also_in(&folders)
     }
 
     /// Looks for bare names in these folders too.
     pub fn also_in(mut self, folders: &[PathBuf]) -> Names {
-        for folder in folders
-            .iter()
-            .map(|folder| absolute(&Path::new(".").join(folder)))
-        {
+        for folder in folders {
+            // An empty entry of `PATH` means the working directory.
+            let folder = absolute(&Path::new(".").join(folder));
             if !self.folders.contains(&folder) {
                 self.folders.push(folder);
             }
@@ -67,88 +73,102 @@ impl Names {
         self
     }
 
-    /// The names by which a process goes. `invoked_as` is the path that it passed to exec, if the caller knows.
-    pub fn matching(&self, pid: i32, invoked_as: Option<&Path>) -> Vec<Match> {
+    /// The names by which a process goes. `invoked_as` is the path that it passed to exec, if the
+    /// caller has read it already.
+    pub fn matching(&self, pid: i32, invoked_as: Option<&Path>) -> Vec<NameMatch> {
         if self.names.is_empty() {
             return Vec::new();
         }
-        Exec::of_process(pid, invoked_as).map_or_else(Vec::new, |exec| self.matches(&exec))
+        match Exec::of_process(pid, invoked_as) {
+            Some(exec) => self.matches(&exec),
+            None => Vec::new(),
+        }
     }
 
-    pub(super) fn matches(&self, exec: &Exec) -> Vec<Match> {
-        let matched = |(index, name)| {
+    pub(super) fn matches(&self, exec: &Exec) -> Vec<NameMatch> {
+        let mut matches = Vec::new();
+        for (index, name) in self.names.iter().enumerate() {
             if self.means(name, &exec.program) {
-                return Some(Match {
+                matches.push(NameMatch {
                     index,
                     script: false,
                 });
-            }
-            exec.script
+            } else if exec
+                .script
                 .as_ref()
-                .filter(|script| self.means(name, script))
-                .map(|_| Match {
+                .is_some_and(|script| self.means(name, script))
+            {
+                matches.push(NameMatch {
                     index,
                     script: true,
-                })
-        };
-        self.names.iter().enumerate().filter_map(matched).collect()
+                });
+            }
+        }
+        matches
     }
 
-    /// Whether some name means the file. Without `invoked_as`, whether some name could.
+    /// Whether some name means the file. If its `invoked_as` is unknown, whether some name could.
     pub(super) fn include(&self, file: &Runnable) -> bool {
         self.names.iter().any(|name| self.means(name, file))
     }
 
     /// Every path at which a program of one of the names may be, now or later.
-    pub(super) fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.names.iter().flat_map(|name| self.paths_of(name))
+    pub(super) fn paths(&self) -> Vec<PathBuf> {
+        self.names
+            .iter()
+            .flat_map(|name| self.paths_of(name))
+            .collect()
     }
 
-    /// Why a process that doesn't match might have been meant.
+    /// Why a process that does not match might have been meant.
     pub(super) fn near_miss(&self, exec: &Exec) -> Option<String> {
-        let file = exec.script.as_ref().unwrap_or(&exec.program);
+        let file = exec.started();
         let path = file.invoked_as.as_ref().unwrap_or(&file.path);
         let own = path.file_name()?.to_string_lossy().to_lowercase();
-        self.names.iter().find_map(|name| {
+        for name in &self.names {
             let wanted = name.file_name().to_string_lossy().to_lowercase();
-            let why = if file.invoked_as.is_some() && self.leading_to(name, file).next().is_some() {
+            let why = if file.invoked_as.is_some() && !self.paths_to(name, file).is_empty() {
                 "it is the same file as"
-            } else if own == wanted || strsim::normalized_damerau_levenshtein(&own, &wanted) >= NEAR
-            {
+            } else if strsim::normalized_damerau_levenshtein(&own, &wanted) >= MIN_SIMILARITY {
                 "its name is close to"
-            } else if wanted.len() >= 4 && own.starts_with(&wanted) {
+            } else if wanted.len() >= MIN_PREFIX_BYTES && own.starts_with(&wanted) {
                 "its name starts like"
             } else {
-                return None;
+                continue;
             };
-            Some(format!("passed over {path:?}, though {why} {name}"))
-        })
+            return Some(format!("passed over {path:?}, though {why} {name}"));
+        }
+        None
     }
 
     fn means(&self, name: &Name, file: &Runnable) -> bool {
-        let spelled = |path: &PathBuf| match name {
+        let is_spelled = |path: &PathBuf| match name {
             Name::Bare(bare) => path.file_name() == Some(bare),
             Name::Path(wanted) => path == wanted,
         };
-        if spelled(&file.path) || file.invoked_as.as_ref().is_some_and(spelled) {
+        if is_spelled(&file.path) || file.invoked_as.as_ref().is_some_and(is_spelled) {
             return true;
         }
-        self.leading_to(name, file).any(|path| {
-            let Some(called) = file.invoked_as.as_deref().and_then(Path::file_name) else {
-                return true;
-            };
-            called == name.file_name()
-                || (matches!(name, Name::Path(_)) && !path.is_symlink())
-                || fs::canonicalize(path).is_ok_and(|real| real.file_name() == Some(called))
+        let paths = self.paths_to(name, file);
+        let Some(called) = file.invoked_as.as_deref().and_then(Path::file_name) else {
+            return !paths.is_empty();
+        };
+        // The name leads to this file, but the file may be a multi-call program.
+        paths.iter().any(|path| {
+            let called_by_this_name = called == name.file_name();
+            let names_the_file_itself = matches!(name, Name::Path(_)) && !path.is_symlink();
+            let called_by_its_own_name =
+                fs::canonicalize(path).is_ok_and(|real| real.file_name() == Some(called));
+            called_by_this_name || names_the_file_itself || called_by_its_own_name
         })
     }
 
-    /// Asks the file system each time, as a program may be rebuilt at any moment.
-    fn leading_to(&self, name: &Name, file: &Runnable) -> impl Iterator<Item = PathBuf> {
-        let same = |path: &PathBuf| {
-            fs::metadata(path).is_ok_and(|found| Identity::of(&found) == file.identity)
-        };
-        self.paths_of(name).into_iter().filter(same)
+    /// Those of the name's paths that lead to the file. It asks the file system each time, as a
+    /// program may be rebuilt at any moment.
+    fn paths_to(&self, name: &Name, file: &Runnable) -> Vec<PathBuf> {
+        let mut paths = self.paths_of(name);
+        paths.retain(|path| Inode::at(path) == Some(file.inode));
+        paths
     }
 
     fn paths_of(&self, name: &Name) -> Vec<PathBuf> {
@@ -163,31 +183,32 @@ impl Names {
     }
 }
 
-/// The processes that run under one of the names, in rising order. Neither we nor a process that we were forked from
-/// is among them.
+/// The processes that run under one of the names, in rising order. Neither we nor a process that we
+/// were forked from is among them.
 pub fn running(names: &Names) -> Vec<i32> {
-    let ours = fs::metadata("/proc/self/exe")
-        .map(|found| Identity::of(&found))
-        .ok();
-    let family = [
+    let our_program = Inode::at(Path::new("/proc/self/exe"));
+    let back_and_front = [
         nix::unistd::getpid().as_raw(),
         nix::unistd::getppid().as_raw(),
     ];
-    let wanted = |&pid: &i32| {
-        Exec::of_process(pid, None).is_some_and(|exec| {
-            let ourselves = Some(exec.program.identity) == ours
-                && (family.contains(&pid) || scan::is_fork(pid));
-            !ourselves && !names.matches(&exec).is_empty()
-        })
-    };
-    procfs::processes().into_iter().filter(wanted).collect()
+    let mut found = Vec::new();
+    for pid in procfs::processes() {
+        let Some(exec) = Exec::of_process(pid, None) else {
+            continue;
+        };
+        let is_ours = Some(exec.program.inode) == our_program
+            && (back_and_front.contains(&pid) || scan::is_fork(pid));
+        if !is_ours && !names.matches(&exec).is_empty() {
+            found.push(pid);
+        }
+    }
+    found
 }
 
+/// Without `.` components, and without resolving symlinks.
 fn absolute(path: &Path) -> PathBuf {
-    std::path::absolute(path)
-        .unwrap_or_else(|_| path.to_owned())
-        .components()
-        .collect()
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    absolute.components().collect()
 }
 
 impl Name {
@@ -210,13 +231,7 @@ impl fmt::Display for Name {
 
 impl fmt::Display for Names {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            &self
-                .names
-                .iter()
-                .map(Name::to_string)
-                .collect::<Vec<_>>()
-                .join(" or "),
-        )
+        let names: Vec<String> = self.names.iter().map(Name::to_string).collect();
+        f.write_str(&names.join(" or "))
     }
 }

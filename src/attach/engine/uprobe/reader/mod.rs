@@ -214,7 +214,7 @@ impl Reader<'_> {
             .fold(LONGEST_SLEEP, Duration::min);
         let fds = [
             Some(woken.0.as_fd()),
-            self.catcher.watcher.as_ref().map(Watcher::fd),
+            self.catcher.watcher.as_ref().and_then(Watcher::fd),
         ]
         .into_iter()
         .flatten();

@@ -6,6 +6,7 @@ use crate::attach::Error;
 use crate::attach::engine::uprobe::channel::Following;
 use crate::attach::engine::uprobe::holder;
 use crate::attach::target::catching::{Catcher, Catching};
+use crate::attach::target::wait::Seizer;
 use crate::base::procfs;
 use crate::base::procfs::Status;
 use crate::probe::Root;
@@ -29,7 +30,7 @@ impl Reader<'_> {
             Some(Root::Pids(pids)) => pids.first().copied(),
             _ => self.command.as_ref().map(|(launched, _)| launched.pid),
         };
-        self.catcher.watch()?;
+        self.catcher.watch(Seizer::OtherProcess)?;
         self.observer.started(root, self.timebase.nanos(now()));
         match &target.root {
             Some(Root::Command(_)) => self.start_command(),
