@@ -1,18 +1,14 @@
 //! The ptrace and rewrite engines: exact counts, the same events from both, and a target that cannot tell.
 
-use crate::require;
 use crate::support::{self, Ran, STEPDIFF, Scratch, installed, marked_line, run};
-use crate::uprobe::has_uprobes;
+use crate::{require, test_each, test_each_engine};
 use serde_json::Value;
 
+/// The engines that need no privileges.
 pub const ENGINES: [&str; 2] = ["ptrace", "rewrite"];
 
-/// With `uprobe`, where this machine allows it.
-fn all_engines() -> impl Iterator<Item = &'static str> {
-    ENGINES.into_iter().chain(has_uprobes().then_some("uprobe"))
-}
-
-fn record(scratch: &Scratch, engine: &str, flags: &[&str], command: &[&str]) -> Ran {
+/// Records into a trace that is named after the engine.
+pub fn record(scratch: &Scratch, engine: &str, flags: &[&str], command: &[&str]) -> Ran {
     scratch.stepdiff(
         &[
             &["record", "-o", engine, "--engine", engine],
@@ -32,7 +28,7 @@ fn only_line(source: &str, marker: &str) -> String {
 }
 
 /// The statements at a fixture's marked line.
-fn at(events: &[Value], source: &str, marker: &str) -> Vec<Value> {
+pub fn at(events: &[Value], source: &str, marker: &str) -> Vec<Value> {
     let line = marked_line(&format!("engines/{source}"), marker);
     let is_there =
         |event: &&Value| event["line"] == line && event["file"].as_str().unwrap().ends_with(source);
@@ -44,55 +40,64 @@ fn at(events: &[Value], source: &str, marker: &str) -> Vec<Value> {
         .collect()
 }
 
-fn values(events: &[Value], name: &str) -> Vec<String> {
+pub fn values(events: &[Value], name: &str) -> Vec<String> {
     events
         .iter()
         .map(|event| event["vars"][name].as_str().unwrap().to_owned())
         .collect()
 }
 
-/// Runs a program untraced and under both engines, which must all agree. Addresses are the same in every run.
-fn same_everywhere(scratch: &Scratch, program: &str) -> Vec<Value> {
-    let untraced = run(&mut scratch.command(program, &[])).success();
-    let probes = [
-        "process.statement(\"*@*:*\")",
-        "process.function(\"*\").call",
-        "process.function(\"*\").return",
-    ];
-    let [by_traps, by_copies] = ENGINES.map(|engine| {
-        let mut command = scratch.command(
-            "setarch",
-            &["-R", STEPDIFF, "record", "-o", "trace", "--engine", engine],
-        );
+/// Builds a fixture, runs it untraced and under both engines, and returns the events.
+///
+/// The output must be the same in every run, and so must every event and value in the traces. For
+/// that, addresses are not randomised. The one exception is a variable that is not yet set, and
+/// holds something random such as an old canary. A second run under traps finds those.
+fn same_everywhere(scratch: &Scratch, compiler: &str, source: &str) -> Vec<Value> {
+    scratch.build(compiler, source, "program");
+    let untraced = run(&mut scratch.command("./program", &[])).success();
+    let [by_traps, by_traps_again, by_copies] = ["ptrace", "ptrace", "rewrite"].map(|engine| {
+        let mut command = scratch.command("setarch", &["-R", STEPDIFF, "record", "-o", "trace"]);
         command
-            .args(probes.iter().flat_map(|probe| ["--probe", probe]))
-            .args(["--", program]);
-        assert_eq!(
-            run(&mut command).success().stdout,
-            untraced.stdout,
-            "under {engine}"
-        );
-        let mut events = scratch.events("trace");
-        events.retain(|event| event["kind"] != "input");
-        for event in &mut events {
-            event
-                .as_object_mut()
-                .unwrap()
-                .retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
-        }
-        events
+            .args(["--engine", engine])
+            .args(["--probe", "process.statement(\"*@*:*\")"])
+            .args(["--probe", "process.function(\"*\").call"])
+            .args(["--probe", "process.function(\"*\").return"])
+            .args(["--", "./program"]);
+        let traced = run(&mut command).success();
+        assert_eq!(traced.stdout, untraced.stdout, "under {engine}");
+        assert_eq!(scratch.summary("trace")["fallbacks"], serde_json::json!({}));
+        comparable_events(scratch, "trace")
     });
     assert!(by_traps.len() > 20);
-    let place = |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
-    assert_eq!(
-        by_traps.iter().map(place).collect::<Vec<_>>(),
-        by_copies.iter().map(place).collect::<Vec<_>>()
-    );
-    by_traps
-        .into_iter()
-        .zip(by_copies)
-        .map(|(a, b)| Value::Array(vec![a, b]))
-        .collect()
+    assert_eq!(by_traps.len(), by_traps_again.len());
+    for (index, (by_trap, by_copy)) in by_traps.iter().zip(&by_copies).enumerate() {
+        let mut expected = by_trap.clone();
+        for (name, value) in by_trap["vars"].as_object().into_iter().flatten() {
+            if *value != by_traps_again[index]["vars"][name] {
+                expected["vars"][name] = by_copy["vars"][name].clone();
+            }
+        }
+        assert_eq!(*by_copy, expected, "event {index}");
+    }
+    assert_eq!(by_traps.len(), by_copies.len());
+    by_copies
+}
+
+/// A trace's events, without what differs from run to run under any engine: ids, times and inputs.
+fn comparable_events(scratch: &Scratch, trace: &str) -> Vec<Value> {
+    let mut events = scratch.events(trace);
+    events.retain(|event| event["kind"] != "input");
+    for event in &mut events {
+        for key in ["pid", "tid", "time_ns"] {
+            event.as_object_mut().unwrap().remove(key);
+        }
+    }
+    events
+}
+
+/// Whether the program that starts a command line is installed.
+fn has_compiler(compiler: &str) -> bool {
+    installed(compiler.split(' ').next().unwrap())
 }
 
 #[test]
@@ -121,61 +126,44 @@ fn eight_threads_lose_no_hit() {
     }
 }
 
-#[test]
-fn both_engines_capture_the_same_values() {
-    require!(installed("clang"), "clang is not installed");
-    let scratch = Scratch::new();
-    for compiler in ["gcc -O2", "clang -O2 -no-pie", "gcc -O3 -static"] {
-        scratch.build(compiler, "../../bench/hot.c", "hot");
-        for pair in same_everywhere(&scratch, "./hot")
-            .iter()
-            .filter(|pair| pair[0]["function"] != "main")
-        {
-            assert_eq!(pair[0], pair[1], "{compiler}");
-        }
-    }
+fn both_engines_capture_the_same_values(compiler: &str) {
+    require!(has_compiler(compiler), "the compiler is not installed");
+    same_everywhere(&Scratch::new(), compiler, "../../bench/hot.c");
 }
+test_each!(both_engines_capture_the_same_values {
+    gcc("gcc -O2"),
+    clang("clang -O2 -no-pie"),
+    gcc_static("gcc -O3 -static"),
+});
 
-#[test]
-fn jumps_coroutines_backtraces_and_live_flags_survive() {
-    require!(installed("clang"), "clang is not installed");
-    let scratch = Scratch::new();
-    for compiler in [
-        "gcc -O0",
-        "gcc -O2",
-        "gcc -Os -no-pie -fno-pie",
-        "clang -O2",
-        "gcc -O2 -fcf-protection",
-    ] {
-        scratch.build(compiler, "engines/control.c", "control");
-        same_everywhere(&scratch, "./control");
-    }
+fn jumps_coroutines_backtraces_and_live_flags_survive(compiler: &str) {
+    require!(has_compiler(compiler), "the compiler is not installed");
+    same_everywhere(&Scratch::new(), compiler, "engines/control.c");
 }
+test_each!(jumps_coroutines_backtraces_and_live_flags_survive {
+    gcc_unoptimised("gcc -O0"),
+    gcc("gcc -O2"),
+    gcc_at_fixed_addresses("gcc -Os -no-pie -fno-pie"),
+    gcc_with_branch_protection("gcc -O2 -fcf-protection"),
+    clang("clang -O2"),
+});
 
-#[test]
-fn exceptions_unwind_through_traced_frames() {
-    require!(installed("clang++"), "clang is not installed");
-    let scratch = Scratch::new();
-    for compiler in ["g++ -O0", "g++ -O2", "clang++ -O0", "clang++ -O2"] {
-        scratch.build(compiler, "engines/throws.cc", "throws");
-        same_everywhere(&scratch, "./throws");
-        assert_eq!(
-            at(&scratch.events("trace"), "throws.cc", "caught").len(),
-            3,
-            "{compiler}"
-        );
-    }
+fn exceptions_unwind_through_traced_frames(compiler: &str) {
+    require!(has_compiler(compiler), "the compiler is not installed");
+    let events = same_everywhere(&Scratch::new(), compiler, "engines/throws.cc");
+    assert_eq!(at(&events, "throws.cc", "caught").len(), 3);
 }
+test_each!(exceptions_unwind_through_traced_frames {
+    gcc_unoptimised("g++ -O0"),
+    gcc("g++ -O2"),
+    clang_unoptimised("clang++ -O0"),
+    clang("clang++ -O2"),
+});
 
 #[test]
 fn wild_pointers_are_unreadable_and_never_fault_the_program() {
-    let scratch = Scratch::new();
-    scratch.build("gcc -O1", "engines/wild.c", "wild");
-    let pairs = same_everywhere(&scratch, "./wild");
-    for pair in pairs.iter().filter(|pair| pair[0]["function"] == "look") {
-        assert_eq!(pair[0], pair[1]);
-    }
-    let looks = at(&scratch.events("trace"), "wild.c", "look");
+    let events = same_everywhere(&Scratch::new(), "gcc -O1", "engines/wild.c");
+    let looks = at(&events, "wild.c", "look");
     let texts = values(&looks, "text");
     assert_eq!(values(&looks, "real")[0], "0.5");
     assert_eq!(texts[4..7], ["\"\"", "\"b\"", "\"cc\""]);
@@ -265,60 +253,43 @@ fn a_handler_is_there_though_other_threads_trap_with_its_signal_blocked() {
     }
 }
 
-#[test]
-fn a_restartable_sequence_runs_untouched_and_its_sites_are_reported() {
+fn a_restartable_sequence_runs_untouched_and_its_sites_are_reported(engine: &str) {
     require!(installed("ld.lld"), "lld is not installed");
     let scratch = Scratch::new();
     for compiler in ["gcc -no-pie", "gcc -fuse-ld=lld"] {
         scratch.build(compiler, "engines/sequence.c", "sequence");
-        require!(
-            run(&mut scratch.command("./sequence", &[]))
-                .success()
-                .stdout
-                == "counted\n",
-            "there is no rseq"
-        );
-        for engine in all_engines() {
-            let ran = record(&scratch, engine, &[], &["./sequence"])
-                .success()
-                .says("restartable sequence");
-            assert_eq!(ran.stdout, "counted\n", "{compiler}, {engine}");
-            assert_eq!(
-                at(&scratch.events(engine), "sequence.c", "committed").len(),
-                20,
-                "{compiler}, {engine}"
-            );
-        }
+        let untraced = run(&mut scratch.command("./sequence", &[])).success();
+        require!(untraced.stdout == "counted\n", "there is no rseq");
+        let ran = record(&scratch, engine, &[], &["./sequence"])
+            .success()
+            .says("restartable sequence");
+        assert_eq!(ran.stdout, "counted\n", "{compiler}");
+        let commits = at(&scratch.events(engine), "sequence.c", "committed");
+        assert_eq!(commits.len(), 20, "{compiler}");
     }
 }
+test_each_engine!(a_restartable_sequence_runs_untouched_and_its_sites_are_reported);
 
-#[test]
-fn a_process_that_is_gone_at_once_leaves_its_values_and_their_names() {
+fn a_process_that_is_gone_at_once_leaves_its_values_and_their_names(engine: &str) {
     let scratch = Scratch::new();
-    for engine in all_engines() {
-        scratch.build("gcc -O0 -pie -fPIE", "engines/fleeting.c", "fleeting");
-        record(&scratch, engine, &[], &["./fleeting"]).exits(42);
-        scratch.shell("rm fleeting");
-        let fetched = at(&scratch.events(engine), "fleeting.c", "fetched");
-        assert_eq!(values(&fetched, "value"), ["42"], "{engine}");
-        assert_eq!(values(&fetched, "caller"), ["<function>:main"], "{engine}");
-    }
+    scratch.build("gcc -O0 -pie -fPIE", "engines/fleeting.c", "fleeting");
+    record(&scratch, engine, &[], &["./fleeting"]).exits(42);
+    scratch.shell("rm fleeting");
+    let fetched = at(&scratch.events(engine), "fleeting.c", "fetched");
+    assert_eq!(values(&fetched, "value"), ["42"]);
+    assert_eq!(values(&fetched, "caller"), ["<function>:main"]);
 }
+test_each_engine!(a_process_that_is_gone_at_once_leaves_its_values_and_their_names);
 
-#[test]
-fn a_daemon_is_followed_through_two_forks_and_the_closing_of_its_descriptors() {
+fn a_daemon_is_followed_through_two_forks_and_the_closing_of_its_descriptors(engine: &str) {
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "engines/detaches.c", "detaches");
-    for engine in all_engines() {
-        record(&scratch, engine, &[], &["./detaches"]).exits(3);
-        assert_eq!(scratch.shell("cat alive; rm alive").stdout, "yes");
-        assert_eq!(
-            values(&at(&scratch.events(engine), "detaches.c", "alive"), "first"),
-            ["0"],
-            "{engine}"
-        );
-    }
+    record(&scratch, engine, &[], &["./detaches"]).exits(3);
+    assert_eq!(scratch.shell("cat alive").stdout, "yes");
+    let alive = at(&scratch.events(engine), "detaches.c", "alive");
+    assert_eq!(values(&alive, "first"), ["0"]);
 }
+test_each_engine!(a_daemon_is_followed_through_two_forks_and_the_closing_of_its_descriptors);
 
 #[test]
 fn a_process_is_let_go_before_it_forks_a_child_that_is_closed_to_us() {
@@ -347,26 +318,18 @@ fn a_process_is_let_go_before_it_forks_a_child_that_is_closed_to_us() {
     }
 }
 
-#[test]
-fn a_mark_argument_of_unknown_form_spoils_no_other() {
+fn a_mark_argument_of_unknown_form_spoils_no_other(engine: &str) {
     let scratch = Scratch::new();
     scratch.build("gcc -O2", "engines/odd_mark.c", "odd");
-    for engine in all_engines() {
-        record(
-            &scratch,
-            engine,
-            &["--inputs", "off", "--probe", "process.mark(\"odd\")"],
-            &["./odd"],
-        )
-        .success();
-        let marks = scratch.events(engine);
-        assert_eq!(
-            ["$arg1", "$arg2", "$arg3"].map(|name| values(&marks, name).concat()),
-            ["7", "?", "9"],
-            "{engine}"
-        );
-    }
+    let flags = ["--inputs", "off", "--probe", "process.mark(\"odd\")"];
+    record(&scratch, engine, &flags, &["./odd"]).success();
+    let marks = scratch.events(engine);
+    assert_eq!(
+        ["$arg1", "$arg2", "$arg3"].map(|name| values(&marks, name).concat()),
+        ["7", "?", "9"]
+    );
 }
+test_each_engine!(a_mark_argument_of_unknown_form_spoils_no_other);
 
 #[test]
 fn signals_at_any_address_neither_lose_nor_repeat_a_hit() {
