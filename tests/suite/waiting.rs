@@ -11,6 +11,12 @@ use std::process::{Command, Stdio};
 
 const NO_FANOTIFY: &str = "holding an exec needs root";
 
+const NO_REAL_TIME: &str = "seizing a locked exec needs root and real-time priority";
+
+fn has_real_time() -> bool {
+    run(Command::new("chrt").args(["-f", "99", "true"])).status == 0
+}
+
 fn wait_with(mut command: Command, scratch: &Scratch, flags: &[&str]) -> Running {
     Running::start(
         command
@@ -281,11 +287,7 @@ fn script_run_by(scratch: &Scratch, interpreter: &str) -> &'static str {
 }
 
 fn locked_execs_are_all_caught_unnoticed(wrapper: &str) {
-    require!(has_fanotify(), NO_FANOTIFY);
-    require!(
-        run(Command::new("chrt").args(["-f", "99", "true"])).status == 0,
-        "real-time priority is denied"
-    );
+    require!(has_fanotify() && has_real_time(), NO_REAL_TIME);
     let (scratch, name) = (Scratch::new(), unique_name("brief"));
     // A static program has the shortest way from the end of its exec to its first statement.
     scratch.build("gcc -O0 -static", "waiting/brief.c", &name);
@@ -412,4 +414,37 @@ fn scanning_needs_no_inotify() {
     let tracer = wait_with(command, &scratch, &["--name", &name]);
     trace_until_it_reads(&scratch, scratch.command(format!("./{name}"), &[]));
     tracer.finish().success().says("may miss the start");
+}
+
+#[test]
+fn a_process_gets_its_processors_back_if_we_die_during_its_locked_exec() {
+    require!(has_fanotify() && has_real_time(), NO_REAL_TIME);
+    let processors = |pid: i32| {
+        let status = procfs::process::Process::new(pid).unwrap().status().unwrap();
+        status.cpus_allowed.unwrap().iter().map(|word| word.count_ones()).sum::<u32>()
+    };
+    let all = processors(std::process::id() as i32);
+    require!(all > 1, "there is only one processor");
+
+    // The lease on the last interpreter keeps the exec from ending once it has been let go.
+    let (scratch, name) = (Scratch::new(), unique_name("middle"));
+    let script = script_run_by(&scratch, &name);
+    let leased = scratch.build("gcc -O0", "waiting/brief.c", "unwatched/leased");
+    scratch.build("gcc", "waiting/lease.c", "unwatched/lease");
+    scratch.write("text", format!("#!{}\n", leased.display()));
+    scratch.shell(&format!("install text {name}"));
+    let tracer = wait(&scratch, &["--name", &name]);
+    let mut holder = scratch.command("unwatched/lease", &["unwatched/leased"]);
+    let mut holder = Running::start(holder.stdin(Stdio::piped())).until_ready();
+    let lease = holder.child.stdin.take();
+    let process = Running::start(&mut scratch.command("sh", &["-c", &format!("exec {script}")]));
+    let holder = holder.until_stderr("asked", |said| said.contains("asked"));
+
+    let pinned = processors(process.pid());
+    kill(back_of(tracer.pid()), Signal::SIGKILL).unwrap();
+    wait_until("it has its processors", || processors(process.pid()) == all);
+    drop(lease);
+    holder.finish().success();
+    process.finish().success();
+    assert_eq!(pinned, 1);
 }
