@@ -420,8 +420,16 @@ fn scanning_needs_no_inotify() {
 fn a_process_gets_its_processors_back_if_we_die_during_its_locked_exec() {
     require!(has_fanotify() && has_real_time(), NO_REAL_TIME);
     let processors = |pid: i32| {
-        let status = procfs::process::Process::new(pid).unwrap().status().unwrap();
-        status.cpus_allowed.unwrap().iter().map(|word| word.count_ones()).sum::<u32>()
+        let status = procfs::process::Process::new(pid)
+            .unwrap()
+            .status()
+            .unwrap();
+        status
+            .cpus_allowed
+            .unwrap()
+            .iter()
+            .map(|word| word.count_ones())
+            .sum::<u32>()
     };
     let all = processors(std::process::id() as i32);
     require!(all > 1, "there is only one processor");
@@ -429,11 +437,12 @@ fn a_process_gets_its_processors_back_if_we_die_during_its_locked_exec() {
     // The lease on the last interpreter keeps the exec from ending once it has been let go.
     let (scratch, name) = (Scratch::new(), unique_name("middle"));
     let script = script_run_by(&scratch, &name);
-    let leased = scratch.build("gcc -O0", "waiting/brief.c", "unwatched/leased");
+    let leased = scratch.path("unwatched/leased");
     scratch.build("gcc", "waiting/lease.c", "unwatched/lease");
     scratch.write("text", format!("#!{}\n", leased.display()));
     scratch.shell(&format!("install text {name}"));
     let tracer = wait(&scratch, &["--name", &name]);
+    scratch.build("gcc -O0", "waiting/brief.c", "unwatched/leased");
     let mut holder = scratch.command("unwatched/lease", &["unwatched/leased"]);
     let mut holder = Running::start(holder.stdin(Stdio::piped())).until_ready();
     let lease = holder.child.stdin.take();

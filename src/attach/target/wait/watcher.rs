@@ -2,7 +2,7 @@
 
 use super::exec::Exec;
 use super::folders::Folders;
-use super::listener::{ExecListener, MAX_REMARKS, Report, Ticket};
+use super::listener::{ExecListener, ListenerReport, MAX_REMARKS, Ticket};
 use super::locked::Precedence;
 use super::names::{Names, running};
 use super::notifier::Notifier;
@@ -238,9 +238,9 @@ impl Watcher {
         std::mem::take(&mut self.new_remarks)
     }
 
-    fn on_report(&mut self, report: Report) -> Option<ExecCandidate> {
+    fn on_report(&mut self, report: ListenerReport) -> Option<ExecCandidate> {
         match report {
-            Report::Held {
+            ListenerReport::Held {
                 tid,
                 ticket,
                 is_locked,
@@ -251,10 +251,10 @@ impl Watcher {
                     is_locked,
                 });
             }
-            Report::Passed { tid } => self.look_for(tid),
-            Report::Remark(text) => self.remark(text),
-            Report::Armed => {}
-            Report::Failed(reason) => {
+            ListenerReport::Passed { tid } => self.look_for(tid),
+            ListenerReport::Remark(text) => self.remark(text),
+            ListenerReport::Armed => {}
+            ListenerReport::Failed(reason) => {
                 let notifier = Notifier::for_opens(&self.folders);
                 self.method = WaitMethod::Scanning {
                     notifier,

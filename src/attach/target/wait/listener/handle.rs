@@ -1,7 +1,7 @@
 //! The supervisor's end of the listener.
 
 use super::process;
-use super::protocol::{Answer, Report, Ticket, receive, send};
+use super::protocol::{ListenerReport, SupervisorAnswer, Ticket, receive, send};
 use crate::attach::sys::helper;
 use crate::attach::target::wait::folders::Folders;
 use crate::attach::target::wait::locked::Pinning;
@@ -19,7 +19,7 @@ const START_LIMIT_MILLIS: u16 = 30_000;
 pub struct ExecListener {
     socket: OwnedFd,
     /// What was reported while the marks were still being set.
-    early: Vec<Report>,
+    early: Vec<ListenerReport>,
 }
 
 impl ExecListener {
@@ -37,7 +37,7 @@ impl ExecListener {
         )?;
         helper::detach(&[theirs.as_fd()], || {
             if let Err(error) = process::run(theirs.as_fd(), names, folders, holding) {
-                send(theirs.as_fd(), &Report::Failed(error.to_string()));
+                send(theirs.as_fd(), &ListenerReport::Failed(error.to_string()));
             }
         })?;
         drop(theirs);
@@ -62,8 +62,8 @@ impl ExecListener {
                 Err(errno) => return Err(errno.into()),
             }
             match receive(self.as_fd())? {
-                Some(Report::Armed) => return Ok(()),
-                Some(Report::Failed(reason)) => return Err(Obstacle::Failed(reason)),
+                Some(ListenerReport::Armed) => return Ok(()),
+                Some(ListenerReport::Failed(reason)) => return Err(Obstacle::Failed(reason)),
                 Some(report) => self.early.push(report),
                 None => {}
             }
@@ -71,14 +71,14 @@ impl ExecListener {
     }
 
     /// What the listener has reported since the last call.
-    pub fn reports(&mut self) -> Vec<Report> {
+    pub fn reports(&mut self) -> Vec<ListenerReport> {
         let mut reports = std::mem::take(&mut self.early);
         loop {
             match receive(self.as_fd()) {
                 Ok(Some(report)) => reports.push(report),
                 Ok(None) => return reports,
                 Err(_) => {
-                    reports.push(Report::Failed("its listener has ended".to_owned()));
+                    reports.push(ListenerReport::Failed("its listener has ended".to_owned()));
                     return reports;
                 }
             }
@@ -86,7 +86,7 @@ impl ExecListener {
     }
 
     pub fn release(&self, ticket: Ticket) {
-        send(self.as_fd(), &Answer::Release(ticket));
+        send(self.as_fd(), &SupervisorAnswer::Release(ticket));
     }
 
     /// Has the exec go on once the calling thread sleeps.
@@ -94,7 +94,7 @@ impl ExecListener {
         let seizer = nix::unistd::gettid().as_raw();
         send(
             self.as_fd(),
-            &Answer::AllowWhenAsleep {
+            &SupervisorAnswer::AllowWhenAsleep {
                 ticket,
                 seizer,
                 pinning,

@@ -1,6 +1,6 @@
 //! The execs that wait for the supervisor, and when each may go on.
 
-use super::protocol::{Answer, Ticket};
+use super::protocol::{SupervisorAnswer, Ticket};
 use crate::attach::sys::fanotify::ExecEvent;
 use crate::attach::target::wait::locked::Pinning;
 use crate::base::procfs;
@@ -75,14 +75,14 @@ impl HeldExecs {
     }
 
     /// Returns the exec that may go on now, if there is one.
-    pub fn answer(&mut self, answer: Answer) -> Option<ExecEvent> {
+    pub fn answer(&mut self, answer: SupervisorAnswer) -> Option<ExecEvent> {
         self.is_unanswered = false;
         match answer {
-            Answer::Release(ticket) => {
+            SupervisorAnswer::Release(ticket) => {
                 self.seizure.take_if(|seizure| seizure.ticket == ticket);
                 self.remove(ticket)
             }
-            Answer::AllowWhenAsleep {
+            SupervisorAnswer::AllowWhenAsleep {
                 ticket,
                 seizer,
                 pinning,

@@ -21,4 +21,4 @@ mod protocol;
 mod verdict;
 
 pub use handle::ExecListener;
-pub use protocol::{MAX_REMARKS, Report, Ticket};
+pub use protocol::{ListenerReport, MAX_REMARKS, Ticket};

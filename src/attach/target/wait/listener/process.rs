@@ -1,7 +1,7 @@
 //! The listener's threads. They run in a forked helper, so they must not print or log.
 
 use super::held::HeldExecs;
-use super::protocol::{HOLD_LIMIT, MAX_REMARKS, Report, receive, send};
+use super::protocol::{HOLD_LIMIT, ListenerReport, MAX_REMARKS, receive, send};
 use super::verdict::{ExecVerdict, judge};
 use crate::attach::sys::fanotify::{ExecEvent, ExecGroup};
 use crate::attach::sys::helper;
@@ -142,14 +142,14 @@ impl Listener {
         }
     }
 
-    fn report(&self, report: &Report) -> bool {
+    fn report(&self, report: &ListenerReport) -> bool {
         send(self.socket.as_fd(), report)
     }
 
     fn remark(&self, text: String) {
         let mut remarks = lock(&self.remarks);
         if remarks.len() < MAX_REMARKS && remarks.insert(text.clone()) {
-            self.report(&Report::Remark(text));
+            self.report(&ListenerReport::Remark(text));
         }
     }
 }
@@ -159,7 +159,7 @@ impl Listener {
     fn keep_marking(&self, mounts: &File) {
         let mut notifier = Notifier::for_changes(&self.folders);
         self.mark();
-        self.report(&Report::Armed);
+        self.report(&ListenerReport::Armed);
         loop {
             let mut fds = vec![PollFd::new(mounts.as_fd(), PollFlags::POLLPRI)];
             fds.extend(notifier.fd().map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
@@ -239,7 +239,7 @@ impl Listener {
             Err(errno) => {
                 // It would happen again at each exec of that file, so we stop listening.
                 self.group.remove_marks();
-                self.report(&Report::Failed(format!(
+                self.report(&ListenerReport::Failed(format!(
                     "the kernel refused someone's exec, as it could not open the file for us: {}",
                     errno.desc()
                 )));
@@ -269,7 +269,7 @@ impl Listener {
             Err(event)
         } else {
             lock(&self.held).hold(event, |ticket| {
-                self.report(&Report::Held {
+                self.report(&ListenerReport::Held {
                     tid,
                     ticket,
                     is_locked,
@@ -278,7 +278,7 @@ impl Listener {
         };
         if let Err(event) = held {
             self.group.allow(event);
-            self.report(&Report::Passed { tid });
+            self.report(&ListenerReport::Passed { tid });
         }
     }
 }

@@ -17,12 +17,12 @@ const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 /// From the listener.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum ListenerReport {
     /// The first marks are set.
     Armed,
     /// The listener is of no more use, for this reason.
     Failed(String),
-    /// An exec that matches waits for an `Answer`.
+    /// An exec that matches waits for an `SupervisorAnswer`.
     Held {
         tid: i32,
         ticket: Ticket,
@@ -38,7 +38,7 @@ pub enum Report {
 
 /// From the supervisor.
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum SupervisorAnswer {
     /// The supervisor is done with this exec.
     Release(Ticket),
     /// Let the exec go on once the thread `seizer` sleeps. A `Release` follows; if it does not, the
