@@ -6,6 +6,8 @@ pub mod fetch;
 pub mod interpret;
 mod ops;
 pub mod planner;
+#[cfg(test)]
+pub mod random;
 pub mod walks;
 
 pub use ops::*;
