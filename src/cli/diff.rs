@@ -57,7 +57,7 @@ enum Error {
     Report(#[from] report::Error),
 }
 
-enum Operand {
+enum DiffOperand {
     Trace(Box<Trace>),
     Log(Log),
 }
@@ -78,13 +78,15 @@ impl Args {
             })
         };
         match (good?, bad?) {
-            (Operand::Trace(good), Operand::Trace(bad)) => self.compare_traces([&good, &bad]),
-            (Operand::Trace(_), Operand::Log(_)) => mixed(&self.good, &self.bad),
-            (Operand::Log(_), Operand::Trace(_)) => mixed(&self.bad, &self.good),
+            (DiffOperand::Trace(good), DiffOperand::Trace(bad)) => {
+                self.compare_traces([&good, &bad])
+            }
+            (DiffOperand::Trace(_), DiffOperand::Log(_)) => mixed(&self.good, &self.bad),
+            (DiffOperand::Log(_), DiffOperand::Trace(_)) => mixed(&self.bad, &self.good),
             _ if !self.also_good.is_empty() || !self.also_bad.is_empty() => {
                 Err(Error::CalibratedLogs)
             }
-            (Operand::Log(good), Operand::Log(bad)) => self.compare_logs(&[good, bad]),
+            (DiffOperand::Log(good), DiffOperand::Log(bad)) => self.compare_logs(&[good, bad]),
         }
     }
 
@@ -103,6 +105,11 @@ impl Args {
                 &self.options(),
                 &self.words,
             )?;
+            for (name, trace) in names.iter().zip([good, bad]) {
+                for omission in trace.omissions() {
+                    crate::base::remark(format_args!("{name} {omission}"));
+                }
+            }
             return self.compare_logs(&logs);
         }
         let open_all = |paths: &[PathBuf]| {
@@ -137,7 +144,7 @@ impl Args {
         traces: Option<[&Trace; 2]>,
         as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<u8, Error> {
-        let page = html::Page {
+        let page = html::HtmlPage {
             report,
             traces,
             options: &self.options(),
@@ -148,7 +155,7 @@ impl Args {
 }
 
 /// A pipe can be read only once, so its first bytes are handed on with the rest.
-fn open(path: &Path) -> Result<Operand, Error> {
+fn open(path: &Path) -> Result<DiffOperand, Error> {
     let failed = |source| Error::Read {
         path: path.into(),
         source,
@@ -165,10 +172,18 @@ fn open(path: &Path) -> Result<Operand, Error> {
         .take(16)
         .read_to_end(&mut start)
         .map_err(failed)?;
-    let (is_trace, whole) = (Trace::has_signature(&start), start.chain(source));
-    Ok(match is_trace {
-        true if !is_stdin && path.is_file() => Operand::Trace(Trace::open(path)?.into()),
-        true => Operand::Trace(Trace::read(whole, path)?.into()),
-        false => Operand::Log(Log::read(&path.display().to_string(), whole)?),
-    })
+    let is_trace = Trace::has_signature(&start);
+    let whole = start.chain(source);
+    if !is_trace {
+        return Ok(DiffOperand::Log(Log::read(
+            &path.display().to_string(),
+            whole,
+        )?));
+    }
+    let trace = if !is_stdin && path.is_file() {
+        Trace::open(path)?
+    } else {
+        Trace::read(whole, path)?
+    };
+    Ok(DiffOperand::Trace(trace.into()))
 }

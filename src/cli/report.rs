@@ -44,22 +44,28 @@ impl ReportArgs {
     /// Prints the report and saves the page; a failure of one does not lose the other. Returns the exit status.
     pub fn deliver(
         &self,
-        page: &html::Page,
+        page: &html::HtmlPage,
         as_json: &impl serde::Serialize,
         as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<u8, Error> {
         let mut out = io::BufWriter::new(anstream::stdout().lock());
-        let written = match self.json {
-            true => serde_json::to_writer(&mut out, as_json)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(out)),
-            false => as_text(&mut out),
+        let written = if self.json {
+            write_json(&mut out, as_json)
+        } else {
+            as_text(&mut out)
         };
         let written = written.and_then(|()| out.flush());
-        self.html.iter().try_for_each(|path| page.save(path))?;
+        if let Some(path) = &self.html {
+            page.save(path)?;
+        }
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Write(error)),
             _ => Ok(u8::from(page.report.diverged)),
         }
     }
+}
+
+fn write_json(out: &mut impl Write, report: &impl serde::Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, report)?;
+    writeln!(out)
 }

@@ -1,370 +1,364 @@
 //! One pass over two traces: each pair of tasks is aligned, and what differs goes into the ledger.
+//!
+//! A *row* is a pair of events, or one event without a counterpart. Rows are numbered within each
+//! pair of tasks, and the observers tell by those numbers what came before what.
 
-use super::Options;
+use super::addresses::AddressSpaces;
 use super::align::{
-    Aligner, Asked, At, BAD, GOOD, Keyed, Lane, Outcome, Pair, Parting, Visitor, Walker, is_thread,
+    Aligner, AlignmentPass, AlignmentVisitor, Divergence, KeyedTraces, PlacedInput, Rejoining,
+    TaskPair, TaskWalker, WalkerAt, is_thread,
 };
-use super::context::Circumstances;
-use super::ledger::{Filed, Ledger, Sighting};
-use super::noise::Runs;
-use super::noise::calibration::{Kinds, Unstable};
-use super::observe::flow::Apart;
-use super::observe::inputs::Inputs;
-use super::observe::values::{Clues, Here, Spaces, Tracker};
-use super::report::model::{FindingKind, Noise, RowPosition};
-use super::source;
-use super::walk::{AlignedRow, Watcher};
-use crate::trace::Task;
-use crate::trace::context::Kind;
+use super::context::ContextDifferences;
+use super::finding::Occurrence;
+use super::ledger::{Filed, Ledger, LedgerContents};
+use super::noise::calibration::Instability;
+use super::noise::facts::RunFacts;
+use super::observe::flow::OpenDivergence;
+use super::observe::inputs::InputMatcher;
+use super::observe::values::{PairedEvents, Provenance, ValueTracker};
+use super::options::Options;
+use super::report::model::{FindingKind, Noise};
+use super::row::{AlignedRow, RowVisitor};
+use crate::base::{Pair, Side};
+use crate::trace::RecordedTask;
+use crate::trace::context::ContextKind;
 use crate::trace::note::Ending;
 use std::time::Instant;
 
 /// Reading the clock at every row would double the cost of most.
-const ROWS_BETWEEN_LOOKS: u64 = 1024;
+const ROWS_BETWEEN_CLOCK_READS: u64 = 1024;
 
-pub struct Comparer<'a, 't> {
-    keyed: &'t Keyed<'t>,
-    runs: Runs<'t>,
-    /// By run and key, whether the run has that statement.
-    reached: [Vec<bool>; 2],
-    pub ledger: Ledger<'a>,
-    tracker: Tracker<'t>,
-    clues: Clues<'t>,
-    pub inputs: Inputs<'t>,
-    spaces: Spaces<'t>,
-    apart: Option<Apart>,
-    lane: Lane,
-    /// Both runs ran signal handlers in the current pair of tasks.
-    both_handle: bool,
-    pub events: [u64; 2],
+/// The result of a pass.
+pub struct TraceComparison {
+    pub ledger: LedgerContents,
+    pub events: Pair<u64>,
     /// Events that a gap in the other run left without a counterpart.
-    pub unknown: u64,
-    watcher: Option<Watcher<'a>>,
-    /// The watcher has seen enough of the current pair.
-    is_dismissed: bool,
-    started: Instant,
+    pub unknown_events: u64,
+    /// One run asked so many more questions than the other that not all were compared.
+    pub has_dropped_inputs: bool,
     /// The bound in the options was reached.
     pub is_stopped: bool,
 }
 
+pub struct Comparer<'a, 't> {
+    keyed: &'t KeyedTraces<'t>,
+    facts: RunFacts<'t>,
+    /// By key, whether the run ever reaches that statement.
+    reached: Pair<Vec<bool>>,
+    ledger: Ledger<'a>,
+    values: ValueTracker<'t>,
+    provenance: Provenance<'t>,
+    inputs: InputMatcher<'t>,
+    spaces: AddressSpaces<'t>,
+    /// Set while the runs are apart.
+    divergence: Option<OpenDivergence>,
+    /// Signal handlers are being aligned, and both tasks ran some.
+    is_comparing_handlers: bool,
+    events: Pair<u64>,
+    unknown_events: u64,
+    row_visitor: Option<RowVisitor<'a>>,
+    /// The row visitor has seen enough of the current pair of tasks.
+    skips_tasks: bool,
+    started: Instant,
+    is_stopped: bool,
+}
+
 impl<'a, 't> Comparer<'a, 't> {
+    /// `instability` is `None` if the runs are of one side, and are compared to learn it.
     pub fn run(
-        keyed: &'t Keyed<'t>,
-        pairs: &[Pair<'t>],
+        keyed: &'t KeyedTraces<'t>,
+        pairs: &[TaskPair<'t>],
         options: &'a Options,
-        unstable: Option<&'a Unstable>,
-        watcher: Option<Watcher<'a>>,
-    ) -> Comparer<'a, 't> {
-        let reached = keyed.sides.each_ref().map(|spots| {
-            let mut reached = vec![false; keyed.keys];
-            spots
-                .all()
-                .iter()
-                .for_each(|spot| reached[spot.key as usize] = true);
+        instability: Option<&'a Instability>,
+        row_visitor: Option<RowVisitor<'a>>,
+    ) -> TraceComparison {
+        let reached = keyed.sides.each_ref().map(|side| {
+            let mut reached = vec![false; keyed.key_count];
+            for probe in side.probes() {
+                reached[probe.key as usize] = true;
+            }
             reached
         });
         let mut comparer = Comparer {
             keyed,
-            runs: Runs::new(keyed.sides.each_ref().map(|spots| spots.trace), pairs),
+            facts: RunFacts::new(keyed.traces(), pairs),
             reached,
-            ledger: Ledger::new(options, unstable, Circumstances::new(pairs)),
-            tracker: Tracker::default(),
-            clues: Clues::default(),
-            inputs: Inputs::default(),
-            spaces: Spaces::default(),
-            apart: None,
-            lane: Lane::Main,
-            both_handle: false,
-            events: [0; 2],
-            unknown: 0,
-            watcher,
-            is_dismissed: false,
+            ledger: Ledger::new(options, instability, ContextDifferences::new(pairs)),
+            values: ValueTracker::default(),
+            provenance: Provenance::default(),
+            inputs: InputMatcher::default(),
+            spaces: AddressSpaces::default(),
+            divergence: None,
+            is_comparing_handlers: false,
+            events: Pair::default(),
+            unknown_events: 0,
+            row_visitor,
+            skips_tasks: false,
             started: Instant::now(),
             is_stopped: false,
         };
-        for (index, pair) in pairs.iter().enumerate() {
-            (comparer.ledger.position, comparer.is_dismissed) = (
-                RowPosition {
-                    pair: index,
-                    row: 0,
-                },
-                false,
-            );
-            (comparer.ledger.latest, comparer.clues.random) = ((0, 0), None);
-            comparer.ledger.task.clone_from(&pair.label);
-            match pair.tasks {
-                [Some(good), Some(bad)] => comparer.compare_tasks([good, bad]),
-                _ => comparer.unpaired(pair, pair.parent.map(|parent| &pairs[parent])),
-            }
+        for index in 0..pairs.len() {
+            comparer.compare_pair(pairs, index);
             if comparer.is_stopped {
                 break;
             }
         }
         if !options.no_mask {
-            comparer
-                .ledger
-                .count(Noise::Pointer, comparer.tracker.addresses);
-            if unstable.is_some() {
-                comparer.ledger.review(comparer.are_twins(pairs));
+            let address_changes = comparer.values.address_changes();
+            comparer.ledger.count(Noise::Pointer, address_changes);
+            if instability.is_some() {
+                comparer.ledger.review(comparer.have_same_inputs(pairs));
             }
         }
-        comparer
+        TraceComparison {
+            ledger: comparer.ledger.into_contents(),
+            events: comparer.events,
+            unknown_events: comparer.unknown_events,
+            has_dropped_inputs: comparer.inputs.has_overflowed(),
+            is_stopped: comparer.is_stopped,
+        }
     }
 
     /// Whether nothing that the runs were given or told differs, and they end alike.
-    fn are_twins(&self, pairs: &[Pair]) -> bool {
-        let Ledger {
-            circumstances,
-            entries,
-            ..
-        } = &self.ledger;
-        self.keyed
-            .sides
-            .iter()
-            .all(|spots| spots.trace.service().inputs)
+    fn have_same_inputs(&self, pairs: &[TaskPair]) -> bool {
+        let were_watched = self.keyed.traces().all(|trace| trace.service().inputs);
+        // A descriptor that is never used does not count, since two runs mostly write to two files.
+        let mut context = self.ledger.context().entries.iter();
+        let were_given_same =
+            context.all(|entry| entry.item.kind() == ContextKind::Fd && !entry.read);
+        let mut findings = self.ledger.findings().iter();
+        let were_told_same = findings.all(|draft| draft.finding.kind != FindingKind::Input);
+        let end_alike = pairs.iter().all(|pair| {
+            let endings = pair.tasks.map(|task| task.map(RecordedTask::ending));
+            endings.good == endings.bad
+        });
+        were_watched
             && self.keyed.builds.are_same()
-            && circumstances
-                .entries
-                .iter()
-                .all(|entry| entry.difference.kind == Kind::Fd && !entry.read)
-            && entries
-                .iter()
-                .all(|entry| entry.finding.kind != FindingKind::Input)
-            && pairs
-                .iter()
-                .all(|pair| pair.tasks[GOOD].map(Task::ending) == pair.tasks[BAD].map(Task::ending))
+            && were_given_same
+            && were_told_same
+            && end_alike
     }
 
-    fn compare_tasks(&mut self, tasks: [&'t Task; 2]) {
-        self.spaces
-            .enter(self.keyed.sides.each_ref().map(|spots| spots.trace), tasks);
-        let mut threads = self.keyed.sides[GOOD].trace.process_of(tasks[GOOD]);
-        self.ledger.has_threads = threads.nth(1).is_some();
-        let handlers = self.align(tasks, Lane::Main);
-        if handlers.contains(&true) {
-            self.both_handle = handlers == [true; 2];
-            self.align(tasks, Lane::Handlers);
+    fn compare_pair(&mut self, pairs: &[TaskPair<'t>], index: usize) {
+        let pair = &pairs[index];
+        let traces = self.keyed.traces();
+        let has_threads =
+            (pair.tasks.good).is_some_and(|task| traces.good.process_of(task).nth(1).is_some());
+        self.ledger.begin_tasks(index, &pair.label, has_threads);
+        self.provenance.begin_tasks();
+        self.skips_tasks = false;
+        let Some(tasks) = pair.tasks.transpose() else {
+            return self.pass_unpaired_task(pair, pair.parent.map(|parent| &pairs[parent]));
+        };
+        self.spaces.enter(traces, tasks);
+        self.is_comparing_handlers = false;
+        let ran_handlers = self.align(tasks, AlignmentPass::Main);
+        if ran_handlers.good || ran_handlers.bad {
+            self.is_comparing_handlers = ran_handlers.good && ran_handlers.bad;
+            self.align(tasks, AlignmentPass::SignalHandlers);
         }
-        self.inputs.finish(&mut self.ledger);
+        self.inputs.finish_tasks(&mut self.ledger);
     }
 
-    /// Returns whether each ran signal handlers.
-    fn align(&mut self, tasks: [&'t Task; 2], lane: Lane) -> [bool; 2] {
-        self.lane = lane;
-        self.tracker.begin_tasks();
+    /// Returns whether each task ran signal handlers.
+    fn align(&mut self, tasks: Pair<&'t RecordedTask>, pass: AlignmentPass) -> Pair<bool> {
+        self.values.begin_tasks();
+        let keyed = self.keyed;
         std::thread::scope(|scope| {
-            let mut aligner = Aligner::new(
-                [GOOD, BAD].map(|side| Walker::new(&self.keyed.sides[side], tasks[side], lane)),
-            );
-            aligner
-                .walkers
-                .iter_mut()
-                .for_each(|walker| walker.read_ahead(scope));
+            let walkers = Pair::of(|side| TaskWalker::new(&keyed.sides[side], tasks[side], pass));
+            let mut aligner = Aligner::new(walkers);
+            for walker in aligner.walkers.iter_mut() {
+                walker.read_ahead(scope);
+            }
             aligner.run(self);
-            self.meet(&aligner.walkers);
-            self.clues.parting = None;
-            aligner.walkers.map(|walker| walker.ran_handlers)
+            self.end_divergence(&aligner.walkers);
+            self.provenance.just_rejoined = None;
+            aligner.walkers.map(|walker| walker.has_run_handlers)
         })
     }
 
-    /// The descendants of a task without a counterpart are no further news.
-    fn unpaired(&mut self, pair: &Pair<'t>, parent: Option<&Pair>) {
-        let side = if pair.tasks[GOOD].is_some() {
-            GOOD
-        } else {
-            BAD
+    fn pass_unpaired_task(&mut self, pair: &TaskPair<'t>, parent: Option<&TaskPair>) {
+        let side = match pair.tasks.good {
+            Some(_) => Side::Good,
+            None => Side::Bad,
         };
         let task = pair.tasks[side].expect("a pair has a task");
-        let mut walker = Walker::new(&self.keyed.sides[side], task, Lane::Main);
+        let mut walker = TaskWalker::new(&self.keyed.sides[side], task, AlignmentPass::Main);
         walker.skip();
-        // The other run may have started it after its trace was cut, or after it was let go.
-        let was_let_go =
-            parent.and_then(|parent| parent.tasks[1 - side]?.ending()) == Some(Ending::Detached);
-        let is_unknown = was_let_go || self.keyed.sides[1 - side].trace.cut().is_some();
-        let is_descendant = parent.is_some_and(|parent| parent.tasks.iter().any(Option::is_none));
+        // The other run may have started it after its trace was cut, or after we had detached.
+        let other_parent = parent.and_then(|parent| parent.tasks[side.other()]);
+        let was_detached = other_parent.and_then(RecordedTask::ending) == Some(Ending::Detached);
+        let is_unknown = was_detached || self.keyed.traces()[side.other()].cut().is_some();
+        // The descendants of a task without a counterpart are no further news.
+        let is_descendant = parent.is_some_and(|parent| parent.tasks.any(Option::is_none));
         if !is_descendant && !is_unknown {
-            self.file_unpaired(&walker, side);
+            self.file_unpaired_task(&walker, side);
         }
-        while !matches!(walker.at, At::End) && !self.is_stopped {
+        while !matches!(walker.at, WalkerAt::End) && !self.is_stopped {
             if walker.event().is_some() {
-                self.show(
-                    [GOOD, BAD].map(|it| (it == side).then_some(&walker)),
-                    is_unknown,
-                );
+                self.end_row(Pair::seen_from(side, Some(&walker), None), is_unknown);
             }
             walker.skip();
         }
     }
 
-    fn file_unpaired(&mut self, walker: &Walker<'t>, side: usize) {
+    /// `walker` is at the task's first event.
+    fn file_unpaired_task(&mut self, walker: &TaskWalker<'t>, side: Side) {
         let noun = if is_thread(walker.task()) {
             "thread"
         } else {
             "process"
         };
-        let mut steps = [(); 2].map(|()| format!("has no such {noun}"));
-        steps[side] = format!("starts this {noun}");
-        let first = walker.event().map(|event| event.spot);
-        let (stack, name) = (first.as_slice(), noun.to_owned());
-        let sighting = Sighting {
-            kind: FindingKind::Flow,
-            stack,
-            bad_line: None,
-            variable: None,
-            name,
-            kinds: Kinds::OTHER,
-            reveals: None,
+        let actions = Pair::seen_from(
+            side,
+            format!("starts this {noun}"),
+            format!("has no such {noun}"),
+        );
+        let first = walker.event().map(|event| event.probe);
+        let occurrence = Occurrence {
+            name: noun.to_owned(),
+            ..Occurrence::of_flow(first.as_slice())
         };
-        match self.ledger.file(sighting, walker.nanos().saturating_mul(2)) {
+        match self
+            .ledger
+            .file(occurrence, walker.nanos().saturating_mul(2))
+        {
             Filed::New(id) => {
-                self.ledger.describe(id, steps, None, Vec::new());
-                self.ledger.entries[id].lasting = true;
+                self.ledger.complete(id, actions.into());
+                self.ledger.mark_lasting(id);
             }
             Filed::Unstable => self
                 .ledger
-                .put_aside(Noise::Unstable, first, None, || steps),
+                .set_aside(Noise::Unstable, first, None, || actions),
             Filed::Again(_) | Filed::Dropped => {}
         }
     }
 
-    fn meet(&mut self, walkers: &[Walker<'t>; 2]) {
-        if let Some(mut apart) = self.apart.take() {
-            (0..2).for_each(|side| apart.note_writes(&walkers[side], side, &mut self.clues));
-            self.clues.parting = Some(apart.status);
-            apart.end(walkers, &mut self.ledger);
+    fn end_divergence(&mut self, walkers: &Pair<TaskWalker<'t>>) {
+        if let Some(divergence) = self.divergence.take() {
+            divergence.end(walkers, &mut self.provenance, &mut self.ledger);
         }
     }
 
-    /// Ends a row.
     #[inline(always)]
-    fn show(&mut self, walkers: [Option<&Walker<'t>>; 2], unknown: bool) {
-        if let Some(watcher) = self.watcher.as_mut().filter(|_| !self.is_dismissed) {
-            self.is_dismissed = watcher(&AlignedRow::new(
-                walkers,
-                unknown,
-                &self.runs,
-                &self.tracker,
-                &self.ledger,
-            ))
-            .is_break();
+    fn end_row(&mut self, walkers: Pair<Option<&TaskWalker<'t>>>, is_unknown: bool) {
+        if let Some(visit) = &mut self.row_visitor
+            && !self.skips_tasks
+        {
+            let row = AlignedRow::new(walkers, is_unknown, &self.facts, &self.values, &self.ledger);
+            self.skips_tasks = visit(&row).is_break();
         }
-        (0..2).for_each(|side| self.events[side] += u64::from(walkers[side].is_some()));
-        self.ledger.position.row += 1;
-        if self.ledger.position.row.is_multiple_of(ROWS_BETWEEN_LOOKS) {
-            self.look_at_bound();
+        self.events.good += u64::from(walkers.good.is_some());
+        self.events.bad += u64::from(walkers.bad.is_some());
+        self.ledger.next_row();
+        if self
+            .ledger
+            .position()
+            .row
+            .is_multiple_of(ROWS_BETWEEN_CLOCK_READS)
+        {
+            self.check_bound();
         }
     }
 
     #[inline(never)]
-    fn look_at_bound(&mut self) {
-        if let Some(bound) = self.ledger.options.bound {
+    fn check_bound(&mut self) {
+        if let Some(bound) = self.ledger.options().bound {
             self.is_stopped |= self.started.elapsed() >= bound.time || (bound.is_interrupted)();
         }
     }
 }
 
-impl<'t> Visitor<'t> for Comparer<'_, 't> {
+impl<'t> AlignmentVisitor<'t> for Comparer<'_, 't> {
     #[inline]
-    fn both(&mut self, walkers: &[Walker<'t>; 2]) {
-        let (Some(good), Some(bad)) = (walkers[GOOD].event(), walkers[BAD].event()) else {
+    fn paired(&mut self, walkers: &Pair<TaskWalker<'t>>) {
+        let (Some(good), Some(bad)) = (walkers.good.event(), walkers.bad.event()) else {
             return;
         };
-        if self.apart.is_some() {
-            self.meet(walkers);
+        if self.divergence.is_some() {
+            self.end_divergence(walkers);
         }
-        if self.inputs.has_failures() {
-            self.inputs.file_failures(&mut self.ledger);
-        }
-        self.inputs.is_in_gap = false;
-        let here = Here {
+        self.inputs.reach_paired_events(&mut self.ledger);
+        let here = PairedEvents {
             walkers,
-            events: [good, bad],
-            runs: &self.runs,
+            events: Pair::new(good, bad),
+            facts: &self.facts,
         };
-        self.tracker
-            .step(&here, &mut self.spaces, &mut self.clues, &mut self.ledger);
-        self.clues.parting = None;
-        self.show([Some(&walkers[GOOD]), Some(&walkers[BAD])], false);
+        self.values.compare(
+            &here,
+            &mut self.spaces,
+            &mut self.provenance,
+            &mut self.ledger,
+        );
+        self.provenance.just_rejoined = None;
+        self.end_row(walkers.each_ref().map(Some), false);
     }
 
-    fn part(&mut self, walkers: &[Walker<'t>; 2], parting: Parting) {
-        // Finding where the runs meet again may have read far ahead.
-        self.look_at_bound();
+    fn diverged(&mut self, walkers: &Pair<TaskWalker<'t>>, divergence: Divergence) {
+        // Finding where the runs rejoin may have read far ahead.
+        self.check_bound();
         self.inputs.file_failures(&mut self.ledger);
-        self.clues.writers.clear();
-        self.clues.writers.shrink_to(32);
-        let starts_handler = walkers
-            .iter()
-            .all(|walker| walker.event().is_none_or(|event| event.kept == 0));
-        let is_surplus = parting.outcome == Outcome::Apart && parting.lengths.contains(&0);
-        if self.lane == Lane::Handlers && self.both_handle && starts_handler && is_surplus {
+        self.provenance.begin_divergence();
+        // How many signals of a timer arrive, for one, depends on timing alone.
+        let starts_handler =
+            walkers.all(|walker| walker.event().is_none_or(|event| event.kept == 0));
+        let is_surplus =
+            divergence.rejoining == Rejoining::Never && divergence.lengths.any(|&len| len == 0);
+        if self.is_comparing_handlers && starts_handler && is_surplus {
             return self.ledger.count(Noise::Scheduling, 1);
         }
-        self.apart = Some(Apart::begin(
+        self.divergence = Some(OpenDivergence::begin(
             walkers,
-            parting,
-            &self.tracker,
-            &self.clues,
+            divergence,
+            &self.values,
+            &self.provenance,
             &mut self.ledger,
         ));
     }
 
-    fn alone(&mut self, walkers: &[Walker<'t>; 2], side: usize, unknown: bool) {
-        let Some(event) = walkers[side].event() else {
+    fn unpaired(&mut self, walkers: &Pair<TaskWalker<'t>>, side: Side, is_unknown: bool) {
+        let walker = &walkers[side];
+        let Some(event) = walker.event() else {
             return;
         };
-        if let Some(apart) = &mut self.apart {
-            let is_unique = !self.reached[1 - side][event.spot.key as usize];
-            apart.pass(
-                &walkers[side],
+        let mut is_insertion = false;
+        if let Some(divergence) = &mut self.divergence {
+            let is_unique = !self.reached[side.other()][event.probe.key as usize];
+            divergence.pass(
+                walker,
                 side,
                 is_unique,
-                &mut self.clues,
+                &mut self.provenance,
                 &mut self.ledger,
             );
+            is_insertion = divergence.is_insertion();
         }
-        // After extra turns of a loop the run is back in frames that stand for those it left.
-        if side == GOOD && !self.apart.as_ref().is_some_and(|apart| apart.has_slipped) {
-            self.tracker.close_frames(event.kept);
+        // After extra iterations of a loop, the run is back in frames that stand for those it left.
+        if side == Side::Good && !is_insertion {
+            self.values.close_frames(event.kept);
         }
-        self.unknown += u64::from(unknown);
-        self.show(
-            [GOOD, BAD].map(|it| (it == side).then_some(&walkers[side])),
-            unknown,
-        );
+        self.unknown_events += u64::from(is_unknown);
+        self.end_row(Pair::seen_from(side, Some(walker), None), is_unknown);
     }
 
-    fn gap(&mut self, walkers: &[Walker<'t>; 2]) {
-        self.meet(walkers);
-        self.clues.parting = None;
-        self.tracker.close_frames(0);
-        self.inputs.is_in_gap = true;
+    fn gap(&mut self, walkers: &Pair<TaskWalker<'t>>) {
+        self.end_divergence(walkers);
+        self.provenance.just_rejoined = None;
+        self.values.close_frames(0);
+        self.inputs.begin_gap();
     }
 
-    fn asked(&mut self, side: usize, asked: Asked<'t>) {
-        if asked.input.call.name() == "getrandom"
-            || asked.input.call.name() == "read"
-                && asked.input.is_volatile()
-                && asked.input.name.ends_with(b"random")
-        {
-            // `malloc` asks for eight bytes the first time that it is called.
-            let is_plain = asked.input.call.name() == "read" || asked.input.result != 8;
-            self.clues.random = Some((self.ledger.position.row, asked.depth, is_plain));
-        }
-        let line = asked
-            .stack
-            .first()
-            .and_then(|spot| spot.probe.text.as_deref());
-        if let Some(id) = self.inputs.add(side, asked, &self.runs, &mut self.ledger) {
-            self.clues.assigned.extend(
-                line.into_iter()
-                    .flat_map(source::assigned)
-                    .map(|name| (name, id)),
-            );
+    fn input(&mut self, side: Side, input: PlacedInput<'t>) {
+        self.provenance
+            .note_input(&input, self.ledger.position().row);
+        let line = input.stack.first().and_then(|probe| probe.source());
+        let finding = self.inputs.add(side, input, &self.facts, &mut self.ledger);
+        if let (Some(finding), Some(line)) = (finding, line) {
+            self.provenance.note_assignments(line, finding, &[]);
         }
     }
 
     fn is_done(&self) -> bool {
-        self.is_dismissed || self.is_stopped
+        self.skips_tasks || self.is_stopped
     }
 }

@@ -1,103 +1,89 @@
-//! Collects findings as they are made, one for each subject, and counts what is set aside.
+//! Collects the findings of one comparison, and counts what is set aside as noise.
+//!
+//! A difference inside a loop can occur a million times, so filing one is in two steps. `file` is
+//! cheap, and says whether the finding is new. Only then does the observer work out its values and
+//! its reasons, and hand them to `complete`.
 
-use super::Options;
-use super::align::Spot;
-use super::context::Circumstances;
-use super::noise::calibration::{Kinds, Subject, Unstable};
-use super::noise::hindsight;
-use super::noise::hindsight::{Races, Sharing};
-use super::observe::values::names_secret;
-use super::report::model::{Certainty, Finding, FindingKind, Noise, RowPosition, SetAside};
-use super::report::secrets::HIDDEN;
+use super::align::{KeyedProbe, ProbeKey};
+use super::context::ContextDifferences;
+use super::finding::{DraftFinding, FindingDetails, FindingId, FindingKey, MemoryCell, Occurrence};
+use super::noise::calibration::Instability;
+use super::noise::review::{self, Races};
+use super::options::Options;
+use super::parts::DifferingPart;
+use super::report::model::{FindingKind, Noise, RowPosition, SetAside};
+use super::report::secrets::{hidden, names_secret};
+use crate::base::Pair;
+use crate::trace::context::Input;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-/// Runs with more distinct differences than this have nothing in common, and the first ones are those that matter.
-const MAX_ENTRIES: usize = 50_000;
+/// Runs with more distinct differences than this have nothing in common, and the first ones are those
+/// that matter.
+const MAX_FINDINGS: usize = 50_000;
+/// `--show-noise` lists no more.
 const MAX_EXAMPLES: usize = 2_000;
 
-/// An index into `Ledger::entries`. An entry only ever follows from lower ones.
-pub type EntryId = usize;
-
-/// Why a difference is taken to follow from an earlier one.
-#[derive(Clone, Copy)]
-pub struct Reason {
-    pub from: EntryId,
-    pub certainty: Certainty,
-    pub why: &'static str,
-}
-
-pub struct Entry {
-    pub finding: Finding,
-    pub subject: Subject,
-    /// Of all the values that it had.
-    pub kinds: Kinds,
-    /// The sum of both runs' clocks, to order the findings of different tasks.
-    pub nanos: u64,
-    /// Strongest first.
-    pub reasons: Vec<Reason>,
-    /// The difference in context that it reveals.
-    pub reveals: Option<usize>,
-    /// The noise that it looks like, though no rule had the evidence to say so.
-    pub doubt: Option<Noise>,
-    /// It leads one run to code that the other never reaches, or the runs never meet again.
-    pub lasting: bool,
-    pub on_edited_line: bool,
-    /// The runs part somewhere under its statement, not surely at it.
-    pub is_indirect: bool,
-    pub sharing: Sharing,
-}
-
-/// A difference, as it is first seen.
-pub struct Sighting<'a> {
-    pub kind: FindingKind,
-    /// The statement to blame, then its callers.
-    pub stack: &'a [&'a Spot<'a>],
-    pub bad_line: Option<u32>,
-    pub variable: Option<String>,
-    /// What tells it from other differences at the statement.
-    pub name: String,
-    pub kinds: Kinds,
-    pub reveals: Option<usize>,
+/// What a ledger holds when the comparison is over.
+pub struct LedgerContents {
+    pub findings: Vec<DraftFinding>,
+    pub context: ContextDifferences,
+    pub set_aside: BTreeMap<Noise, u64>,
+    pub examples: Vec<SetAside>,
+    /// Findings were dropped for lack of room.
+    pub is_full: bool,
 }
 
 pub struct Ledger<'o> {
-    pub options: &'o Options,
+    options: &'o Options,
     /// `None` while like runs are compared to learn it.
-    unstable: Option<&'o Unstable>,
-    pub circumstances: Circumstances,
-    pub entries: Vec<Entry>,
-    by_subject: FxHashMap<(Subject, Option<usize>), EntryId>,
-    pub is_full: bool,
-    pub set_aside: BTreeMap<Noise, u64>,
-    pub examples: Vec<SetAside>,
-    exemplified: FxHashSet<(Noise, u32, Option<String>)>,
-    /// The number of the row after that at which a difference was last at work, and its entry.
-    pub latest: (u64, EntryId),
-    /// Where the comparison is.
-    pub position: RowPosition,
-    pub task: String,
-    /// The process has more than one thread.
-    pub has_threads: bool,
-    pub races: Races,
+    instability: Option<&'o Instability>,
+    contents: LedgerContents,
+    /// By its key and by the difference in context that it reveals, each finding.
+    ids: FxHashMap<(FindingKey, Option<usize>), FindingId>,
+    examples_given: FxHashSet<ExampleKey>,
+    races: Races,
+    /// Where the comparison is, and the label of that pair of tasks.
+    position: RowPosition,
+    task: String,
+    has_threads: bool,
+    latest: Option<LatestDifference>,
 }
 
-/// What became of a sighting.
+/// The finding whose difference was last seen in the current pair of tasks, and the row where it was.
+#[derive(Clone, Copy)]
+pub struct LatestDifference {
+    pub finding: FindingId,
+    pub row: u64,
+}
+
+/// There is one example for each of these.
+#[derive(PartialEq, Eq, Hash)]
+struct ExampleKey {
+    rule: Noise,
+    statement: Option<ProbeKey>,
+    /// Up to its first index, so that an array has one example.
+    variable: Option<String>,
+}
+
+/// What became of an occurrence.
 #[derive(Clone, Copy)]
 pub enum Filed {
-    /// Its entry has yet to be given its values and its reasons.
-    New(EntryId),
-    Again(EntryId),
+    /// The caller must now `complete` it.
+    New(FindingId),
+    Again(FindingId),
+    /// Like runs differ in the same way. The caller must set it aside.
     Unstable,
+    /// The ledger is full.
     Dropped,
 }
 
 impl Filed {
-    pub fn id(self) -> Option<EntryId> {
-        if let Filed::New(id) | Filed::Again(id) = self {
-            Some(id)
-        } else {
-            None
+    pub fn id(self) -> Option<FindingId> {
+        match self {
+            Filed::New(id) | Filed::Again(id) => Some(id),
+            Filed::Unstable | Filed::Dropped => None,
         }
     }
 }
@@ -105,254 +91,285 @@ impl Filed {
 impl<'o> Ledger<'o> {
     pub fn new(
         options: &'o Options,
-        unstable: Option<&'o Unstable>,
-        circumstances: Circumstances,
+        instability: Option<&'o Instability>,
+        context: ContextDifferences,
     ) -> Ledger<'o> {
         Ledger {
             options,
-            unstable,
-            circumstances,
-            entries: Vec::new(),
-            by_subject: FxHashMap::default(),
-            is_full: false,
-            set_aside: BTreeMap::new(),
-            examples: Vec::new(),
-            exemplified: FxHashSet::default(),
-            latest: (0, 0),
+            instability,
+            contents: LedgerContents {
+                findings: Vec::new(),
+                context,
+                set_aside: BTreeMap::new(),
+                examples: Vec::new(),
+                is_full: false,
+            },
+            ids: FxHashMap::default(),
+            examples_given: FxHashSet::default(),
+            races: Races::default(),
             position: RowPosition::default(),
             task: String::new(),
             has_threads: false,
-            races: Races::default(),
+            latest: None,
         }
     }
 
-    pub fn is_calibrating(&self) -> bool {
-        self.unstable.is_none()
+    pub fn into_contents(self) -> LedgerContents {
+        self.contents
     }
 
-    pub fn is_unstable(&self, sighting: &Sighting) -> bool {
-        let Some(unstable) = self
-            .unstable
-            .filter(|_| sighting.reveals.is_none() || sighting.kind == FindingKind::Input)
-        else {
+    #[inline]
+    pub fn options(&self) -> &'o Options {
+        self.options
+    }
+
+    /// Whether the runs are of one side, and are compared only to learn what is noise.
+    pub fn is_calibrating(&self) -> bool {
+        self.instability.is_none()
+    }
+
+    pub fn findings(&self) -> &[DraftFinding] {
+        &self.contents.findings
+    }
+
+    pub fn context(&self) -> &ContextDifferences {
+        &self.contents.context
+    }
+
+    /// Turns to the pair of tasks with this index.
+    pub fn begin_tasks(&mut self, pair: usize, label: &str, has_threads: bool) {
+        self.position = RowPosition { pair, row: 0 };
+        label.clone_into(&mut self.task);
+        self.has_threads = has_threads;
+        self.latest = None;
+    }
+
+    #[inline]
+    pub fn position(&self) -> RowPosition {
+        self.position
+    }
+
+    #[inline]
+    pub fn next_row(&mut self) {
+        self.position.row += 1;
+    }
+
+    /// Whether the current task's process has more than one thread.
+    pub fn has_threads(&self) -> bool {
+        self.has_threads
+    }
+
+    pub fn latest(&self) -> Option<LatestDifference> {
+        self.latest
+    }
+
+    /// Notes that a finding's difference is seen here, so that what differs next may follow from it.
+    pub fn touch(&mut self, finding: FindingId) {
+        let row = self.position.row;
+        self.latest = Some(LatestDifference { finding, row });
+    }
+
+    /// The difference in context whose two sides are these two values.
+    pub fn context_behind_value(&self, part: &DifferingPart) -> Option<usize> {
+        self.contents.context.behind_value(part)
+    }
+
+    /// The difference in context that explains the answers to a question, which is then marked as read.
+    pub fn context_behind_input(&mut self, inputs: Pair<Option<&Input>>) -> Option<usize> {
+        self.contents.context.behind_input(inputs)
+    }
+
+    /// Whether like runs differ in the same way. A value that shows a difference in context is never so.
+    pub fn is_unstable(&self, occurrence: &Occurrence) -> bool {
+        let Some(instability) = self.instability else {
             return false;
         };
-        let subject = sighting.subject();
-        unstable.covers(&subject, sighting.kinds)
-            || sighting
-                .bad_line
-                .is_some_and(|line| unstable.covers(&Subject { line, ..subject }, sighting.kinds))
+        if occurrence.reveals.is_some() && occurrence.kind != FindingKind::Input {
+            return false;
+        }
+        let key = occurrence.key();
+        if instability.covers(&key, occurrence.kinds) {
+            return true;
+        }
+        // Two bad runs taught it under the line that the statement has in their build.
+        occurrence
+            .bad_line
+            .is_some_and(|line| instability.covers(&FindingKey { line, ..key }, occurrence.kinds))
     }
 
-    pub fn file(&mut self, sighting: Sighting, nanos: u64) -> Filed {
-        if self.is_unstable(&sighting) {
+    /// `nanos` is the sum of both runs' clocks.
+    pub fn file(&mut self, occurrence: Occurrence, mut nanos: u64) -> Filed {
+        if self.is_unstable(&occurrence) {
             return Filed::Unstable;
         }
-        let key = (sighting.subject(), sighting.reveals);
-        if let Some(&id) = self.by_subject.get(&key) {
-            self.entries[id].kinds = self.entries[id].kinds.with(sighting.kinds);
-            self.entries[id].finding.count += 1;
+        let findings = &mut self.contents.findings;
+        let key = (occurrence.key(), occurrence.reveals);
+        if let Some(&id) = self.ids.get(&key) {
+            findings[id].kinds = findings[id].kinds.with(occurrence.kinds);
+            findings[id].finding.count += 1;
             self.touch(id);
             return Filed::Again(id);
         }
-        let id = self.entries.len();
-        if id == MAX_ENTRIES {
-            self.is_full = true;
+        let id = findings.len();
+        if id == MAX_FINDINGS {
+            self.contents.is_full = true;
             return Filed::Dropped;
         }
-        if let Some(index) = sighting.reveals {
-            self.circumstances.entries[index].read = true;
+        if let Some(index) = occurrence.reveals {
+            self.contents.context.entries[index].read = true;
         }
         // Within a task, the order of filing is the order of events, whatever the two clocks say.
-        let last = self
-            .entries
-            .last()
-            .filter(|last| last.finding.position.pair == self.position.pair);
-        let nanos = last.map_or(nanos, |last| nanos.max(last.nanos));
-        let (kinds, reveals) = (sighting.kinds, sighting.reveals);
-        let on_edited_line = sighting.stack.first().is_some_and(|spot| spot.edited);
-        let (finding, subject, reasons) = (
-            sighting.into_finding(self.position, &self.task),
-            key.0.clone(),
-            Vec::new(),
-        );
-        self.entries.push(Entry {
-            finding,
-            subject,
-            kinds,
-            nanos,
-            reasons,
-            reveals,
-            doubt: None,
-            lasting: false,
-            on_edited_line,
-            is_indirect: false,
-            sharing: Sharing::default(),
-        });
-        self.by_subject.insert(key, id);
-        self.touch(id);
+        if let Some(last) = findings.last()
+            && last.finding.position.pair == self.position.pair
+        {
+            nanos = nanos.max(last.nanos);
+        }
+        findings.push(occurrence.into_draft(self.position, &self.task, nanos));
+        self.ids.insert(key, id);
         Filed::New(id)
     }
 
-    /// Notes that a difference is at work here, so that what differs next may follow from it.
-    pub fn touch(&mut self, id: EntryId) {
-        self.latest = (self.position.row + 1, id);
+    /// Completes a finding that has just been filed, and makes it the latest.
+    pub fn complete(&mut self, id: FindingId, mut details: FindingDetails) {
+        let variable = self.contents.findings[id].finding.variable.as_deref();
+        if self.is_secret(variable, details.values.iter()) {
+            details.values = details.values.map(hidden);
+            details.detail = None;
+        }
+        details.reasons.retain(|reason| reason.from < id);
+        details
+            .reasons
+            .sort_by_key(|reason| Reverse(reason.certainty));
+        let draft = &mut self.contents.findings[id];
+        draft.finding.good = details.values.good;
+        draft.finding.bad = details.values.bad;
+        draft.finding.detail = details.detail;
+        draft.reasons = details.reasons;
+        draft.doubt = details.doubt;
+        draft.is_indirect = details.is_indirect;
+        draft.sharing = details.sharing;
+        self.touch(id);
     }
 
-    /// Completes a new entry.
-    pub fn describe(
-        &mut self,
-        id: EntryId,
-        values: [String; 2],
-        detail: Option<String>,
-        mut reasons: Vec<Reason>,
-    ) {
-        let is_secret = self.is_secret(self.entries[id].finding.variable.as_deref(), &values);
-        let entry = &mut self.entries[id];
-        [entry.finding.good, entry.finding.bad] = if is_secret {
-            values.map(hidden)
+    /// Says what the runs did in other words, once more is known. The old words become its detail.
+    pub fn restate_flow(&mut self, id: FindingId, words: Pair<String>) {
+        let finding = &mut self.contents.findings[id].finding;
+        if finding.detail.is_none() {
+            finding.detail = Some(format!(
+                "here the good run {}, and the bad run {}",
+                finding.good, finding.bad
+            ));
+        }
+        finding.good = words.good;
+        finding.bad = words.bad;
+    }
+
+    pub fn mark_lasting(&mut self, id: FindingId) {
+        self.contents.findings[id].lasting = true;
+    }
+
+    pub fn mark_on_edited_line(&mut self, id: FindingId) {
+        self.contents.findings[id].on_edited_line = true;
+    }
+
+    /// The runs agree again on a finding's value.
+    pub fn count_reconvergence(&mut self, id: FindingId) {
+        self.contents.findings[id].sharing.reconverged += 1;
+    }
+
+    /// A thread sees shared memory differ. `digest` stands for the two values.
+    pub fn note_shared_difference(&mut self, cell: &MemoryCell, tid: i32, digest: u64) {
+        self.races.note(cell, tid, digest);
+    }
+
+    /// Whether the values of a variable must be kept out of the report.
+    pub fn is_secret<'v>(
+        &self,
+        variable: Option<&str>,
+        mut values: impl Iterator<Item = &'v String>,
+    ) -> bool {
+        let Some(name) = variable else {
+            return false;
+        };
+        let secrets = &self.contents.context.secrets;
+        let holds_secret =
+            |value: &String| secrets.are_in(value) || (value.contains('=') && names_secret(value));
+        !self.options.show_secrets && (names_secret(name) || values.any(holds_secret))
+    }
+
+    /// Sets aside the findings that turn out to be noise once all tasks have been read.
+    pub fn review(&mut self, have_same_inputs: bool) {
+        let instability = if have_same_inputs {
+            self.instability
         } else {
-            values
+            None
         };
-        entry.finding.detail = detail.filter(|_| !is_secret);
-        reasons.retain(|reason| reason.from < id);
-        reasons.sort_by_key(|reason| std::cmp::Reverse(reason.certainty));
-        entry.reasons = reasons;
-    }
-
-    pub fn is_secret(&self, variable: Option<&str>, values: &[String]) -> bool {
-        let holds_secret = |value: &String| {
-            self.circumstances.secrets.are_in(value) || value.contains('=') && names_secret(value)
-        };
-        !self.options.show_secrets
-            && variable.is_some_and(|name| names_secret(name) || values.iter().any(holds_secret))
-    }
-
-    /// Once all tasks have been read.
-    pub fn review(&mut self, are_twins: bool) {
-        let twins = self.unstable.filter(|_| are_twins);
-        for (Entry { finding, .. }, rule) in
-            hindsight::remove_noise(&mut self.entries, &self.races, twins)
-        {
+        let findings = &mut self.contents.findings;
+        for (draft, rule) in review::remove_noise(findings, &self.races, instability) {
+            let finding = draft.finding;
             self.count(rule, finding.count);
-            let Finding {
-                location,
-                variable,
-                good,
-                bad,
-                ..
-            } = finding;
-            self.examples
-                .extend(self.options.show_noise.then_some(SetAside {
+            if self.options.show_noise {
+                self.contents.examples.push(SetAside {
                     rule,
-                    location,
-                    variable,
-                    good,
-                    bad,
-                }));
+                    location: finding.location,
+                    variable: finding.variable,
+                    good: finding.good,
+                    bad: finding.bad,
+                });
+            }
         }
     }
 
+    /// Counts differences as noise, without an example.
     pub fn count(&mut self, rule: Noise, count: u64) {
         if count > 0 {
-            *self.set_aside.entry(rule).or_default() += count;
+            *self.contents.set_aside.entry(rule).or_default() += count;
         }
     }
 
-    pub fn put_aside(
+    /// Counts one difference as noise. `values` is called only if an example is wanted.
+    pub fn set_aside(
         &mut self,
         rule: Noise,
-        at: Option<&Spot>,
+        at: Option<&KeyedProbe>,
         variable: Option<&str>,
-        values: impl FnOnce() -> [String; 2],
+        values: impl FnOnce() -> Pair<String>,
     ) {
         self.count(rule, 1);
-        self.exemplify(rule, at, variable, values);
+        self.add_example(rule, at, variable, values);
     }
 
-    pub fn exemplify(
+    /// For `--show-noise`. It does not count.
+    pub fn add_example(
         &mut self,
         rule: Noise,
-        at: Option<&Spot>,
+        at: Option<&KeyedProbe>,
         variable: Option<&str>,
-        values: impl FnOnce() -> [String; 2],
+        values: impl FnOnce() -> Pair<String>,
     ) {
-        if !self.options.show_noise || self.examples.len() == MAX_EXAMPLES {
+        if !self.options.show_noise || self.contents.examples.len() == MAX_EXAMPLES {
             return;
         }
-        let array = variable
-            .and_then(|name| name.split('[').next())
-            .map(str::to_owned);
-        let variable = variable.map(str::to_owned);
-        if self
-            .exemplified
-            .insert((rule, at.map_or(u32::MAX, |spot| spot.key), array))
-        {
-            let values = values();
-            let [good, bad] = if self.is_secret(variable.as_deref(), &values) {
-                values.map(hidden)
-            } else {
-                values
-            };
-            self.examples.push(SetAside {
-                rule,
-                location: at.map(Spot::location),
-                variable,
-                good,
-                bad,
-            });
+        let key = ExampleKey {
+            rule,
+            statement: at.map(|probe| probe.key),
+            variable: variable
+                .and_then(|name| name.split('[').next())
+                .map(str::to_owned),
+        };
+        if !self.examples_given.insert(key) {
+            return;
         }
-    }
-}
-
-/// That a secret is missing is no secret, and may be the cause.
-pub fn hidden(value: String) -> String {
-    if ["0x0", "NULL", "\"\""].contains(&&*value) {
-        value
-    } else {
-        HIDDEN.into()
-    }
-}
-
-impl Sighting<'_> {
-    fn subject(&self) -> Subject {
-        let (function, line) = self
-            .stack
-            .first()
-            .map_or(("", 0), |spot| (&spot.probe.function, spot.probe.line));
-        Subject {
-            kind: self.kind,
-            function: function.to_owned(),
-            line,
-            name: self.name.clone(),
+        let mut values = values();
+        if self.is_secret(variable, values.iter()) {
+            values = values.map(hidden);
         }
-    }
-
-    fn into_finding(self, position: RowPosition, task: &str) -> Finding {
-        let location = self.stack.first().map(|spot| spot.location());
-        Finding {
-            kind: self.kind,
-            bad_line: self.bad_line.filter(|&line| {
-                location
-                    .as_ref()
-                    .is_some_and(|location| location.line != line)
-            }),
-            location,
-            variable: self.variable,
-            good: String::new(),
-            bad: String::new(),
-            detail: None,
-            stack: self
-                .stack
-                .iter()
-                .flat_map(|spot| spot.functions())
-                .map(crate::base::escaped)
-                .collect(),
-            task: task.to_owned(),
-            count: 1,
-            roles: Vec::new(),
-            follows: None,
-            position,
-        }
+        self.contents.examples.push(SetAside {
+            rule,
+            location: at.map(KeyedProbe::location),
+            variable: variable.map(str::to_owned),
+            good: values.good,
+            bad: values.bad,
+        });
     }
 }

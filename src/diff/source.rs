@@ -34,12 +34,14 @@ fn is_assignment(after: &str) -> bool {
         || operand.starts_with('=') && !operand.starts_with("==")
 }
 
+/// The names that the line assigns to, increments or decrements.
 pub fn assigned(line: &str) -> impl Iterator<Item = &str> {
     names(line)
         .filter(|(_, after)| is_assignment(after))
         .map(|(name, _)| name)
 }
 
+/// The names that an opening parenthesis follows.
 pub fn called(line: &str) -> impl Iterator<Item = &str> {
     names(line)
         .filter(|(_, after)| after.starts_with('('))

@@ -48,7 +48,7 @@ pub struct LiveFrame<T> {
 }
 
 /// What a hit did to the stack. To mirror it, cut a stack to `kept()` and push a frame if `opened`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FrameChange {
     /// The number of frames, that of the hit included.
     pub depth: usize,

@@ -385,18 +385,16 @@ fn sides(launches: Pair<Launch>, runs: &Pair<Vec<Run>>) -> Sides {
 
 /// A file that is named as the cause leads the list of what differs.
 pub fn add_to_context(report: &mut Report, suspect: Option<Difference>) {
-    let is_new = |new: &Difference| {
-        !report
-            .context
-            .iter()
-            .any(|known| (known.difference.kind, &known.difference.name) == (new.kind, &new.name))
-    };
+    let is_new = |new: &Difference| !report.context.iter().any(|known| known.item == new.item());
     if let Some(difference) = suspect.filter(is_new) {
         report.context.insert(
             0,
             ContextEntry {
-                difference,
+                item: difference.item(),
+                good: difference.good,
+                bad: difference.bad,
                 read: true,
+                numbers: Default::default(),
             },
         );
     }

@@ -5,7 +5,7 @@ use super::prove::search::{Conclusion, Proved};
 use super::run::runner::Run;
 use super::{Error, Pair, Side};
 use crate::base::Bytes;
-use crate::diff::{Cause, Report, Secrets, Suspect};
+use crate::diff::{Cause, Report, Secrets};
 use crate::trace::context::Difference;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -180,16 +180,9 @@ impl Proof {
 
 /// `differences` is not empty.
 pub fn cause(differences: &[Difference], confirmed: bool) -> Cause {
-    let with = differences[1..]
-        .iter()
-        .map(|other| Suspect {
-            kind: other.kind,
-            name: other.name.clone(),
-        })
-        .collect();
+    let with = differences[1..].iter().map(Difference::item).collect();
     Cause {
-        kind: differences[0].kind,
-        name: differences[0].name.clone(),
+        item: differences[0].item(),
         confirmed,
         with,
     }

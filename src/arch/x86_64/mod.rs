@@ -1,6 +1,7 @@
 //! x86-64. The parent module lists what each file provides.
 
 pub mod decode;
+pub mod layout;
 pub mod machine;
 pub mod regs;
 pub mod syscalls;
@@ -10,6 +11,7 @@ pub mod ticks;
 pub mod trap;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
+pub use layout::*;
 pub use machine::*;
 pub use regs::Reg;
 pub use tables::{addresses_taken, transfers_through_slots};

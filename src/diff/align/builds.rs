@@ -1,150 +1,156 @@
 //! Pairs the lines of two builds.
 //!
-//! Functions pair by name. A trace knows only the lines that ran, so a line that one run lacks may be new, or may
-//! just not have been reached. Lines pair by their text, or without source by what else is known of them. Those that
-//! are left pair as *edited* if they lie equally far from a neighbouring pair: the two arms of an `if` never do.
+//! Functions pair by name. A trace knows only the lines that ran, so a line that one run lacks may be
+//! new, or may just not have been reached. Lines pair by their text, or without source by what else
+//! is known of them; such a pair is an *anchor*. Those that are left pair as *edited* if they lie
+//! equally far from a neighbouring anchor, which the two arms of an `if` never do.
 
-use super::{BAD, GOOD};
-use crate::base::base_name;
+use crate::base::{Pair, Side, base_name};
 use crate::trace::{Probe, Site, Trace};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 #[derive(Clone, Copy)]
-pub struct Line {
-    /// Equal for two lines that pair.
+pub struct PairedLine {
+    /// Equal for two lines that pair. A line without a counterpart has a number of its own.
     pub pair: usize,
-    pub edited: bool,
+    pub is_edited: bool,
 }
 
-pub struct Builds<'t> {
-    /// The builds that both runs loaded.
+#[derive(PartialEq, Eq, Hash)]
+struct LineName<'t> {
+    function: &'t str,
+    file: &'t str,
+    line: u32,
+}
+
+impl LineName<'_> {
+    fn of(probe: &Probe) -> LineName<'_> {
+        LineName {
+            function: &probe.function,
+            file: &probe.file,
+            line: probe.line,
+        }
+    }
+}
+
+pub struct BuildPairing<'t> {
+    /// The ids of the builds that both runs used.
     common: FxHashSet<&'t str>,
-    lines: [FxHashMap<(&'t str, &'t str, u32), Line>; 2],
-    pairs: usize,
+    lines: Pair<FxHashMap<LineName<'t>, PairedLine>>,
+    pair_count: usize,
     /// Some lines moved, and had to be paired without their source.
-    pub approximate: bool,
+    pub is_approximate: bool,
 }
 
-/// The lines of one function that ran.
-type Body<'t> = BTreeMap<u32, &'t Probe>;
+/// The lines of one function that ran, each with its first probe.
+type FunctionLines<'t> = BTreeMap<u32, &'t Probe>;
 /// The functions of one name, by file.
-type Namesakes<'t> = BTreeMap<&'t str, Body<'t>>;
+type FunctionsByFile<'t> = BTreeMap<&'t str, FunctionLines<'t>>;
 
-impl<'t> Builds<'t> {
-    pub fn new(traces: [&'t Trace; 2]) -> Builds<'t> {
-        let [good, bad] = traces.map(build_ids);
-        let common = good.intersection(&bad).copied().collect();
-        let mut builds = Builds {
-            common,
-            lines: Default::default(),
-            pairs: 0,
-            approximate: false,
+impl<'t> BuildPairing<'t> {
+    pub fn new(traces: Pair<&'t Trace>) -> BuildPairing<'t> {
+        let ids = traces.map(build_ids);
+        let mut builds = BuildPairing {
+            common: &ids.good & &ids.bad,
+            lines: Pair::default(),
+            pair_count: 0,
+            is_approximate: false,
         };
-        let mut functions: BTreeMap<&str, [Namesakes; 2]> = BTreeMap::new();
-        for side in [GOOD, BAD] {
-            for site in traces[side]
-                .sites()
-                .iter()
-                .filter(|site| !builds.is_common(site))
-            {
+        let mut by_name: BTreeMap<&str, Pair<FunctionsByFile>> = BTreeMap::new();
+        for side in Side::BOTH {
+            for site in traces[side].sites() {
+                if builds.is_common(site) {
+                    continue;
+                }
                 for probe in &site.probes {
-                    let body = functions.entry(&probe.function).or_default()[side]
-                        .entry(&probe.file)
-                        .or_default();
-                    body.entry(probe.line).or_insert(probe);
+                    let by_file = &mut by_name.entry(&probe.function).or_default()[side];
+                    let lines = by_file.entry(&probe.file).or_default();
+                    lines.entry(probe.line).or_insert(probe);
                 }
             }
         }
-        for [good, mut bad] in functions.into_values() {
-            let only_one = good.len() == 1 && bad.len() == 1;
-            for (file, body) in good {
-                let twin = bad
-                    .keys()
-                    .find(|other| only_one || base_name(other) == base_name(file))
-                    .copied();
-                builds.pair_bodies([
-                    &body,
-                    &twin.and_then(|file| bad.remove(file)).unwrap_or_default(),
-                ]);
-            }
-            bad.values()
-                .for_each(|body| builds.pair_bodies([&Body::new(), body]));
+        for functions in by_name.into_values() {
+            builds.pair_functions(functions);
         }
         builds
     }
 
+    /// Whether all that ran is in builds that both runs used.
     pub fn are_same(&self) -> bool {
-        self.pairs == 0
-    }
-
-    fn is_common(&self, site: &Site) -> bool {
-        site.build_id
-            .as_deref()
-            .is_some_and(|id| self.common.contains(id))
+        self.pair_count == 0
     }
 
     /// `None` in a build that both runs used.
-    pub fn line(&self, side: usize, site: &Site, probe: &'t Probe) -> Option<Line> {
-        self.lines[side]
-            .get(&(&*probe.function, &*probe.file, probe.line))
-            .copied()
-            .filter(|_| !self.is_common(site))
+    pub fn line(&self, side: Side, site: &Site, probe: &'t Probe) -> Option<PairedLine> {
+        if self.is_common(site) {
+            return None;
+        }
+        self.lines[side].get(&LineName::of(probe)).copied()
     }
 
-    fn pair_bodies(&mut self, bodies: [&Body<'t>; 2]) {
-        let probes = bodies.map(|body| body.values().copied().collect::<Vec<_>>());
-        let has_source = probes.iter().flatten().all(|probe| probe.text.is_some());
-        let prints = probes.each_ref().map(|probes| {
-            probes
-                .iter()
-                .map(|it| fingerprint(it, has_source))
-                .collect()
-        });
-        let (anchors, moved) = anchors(&probes, &prints);
-        self.approximate |= moved && !has_source;
-        let edits = edits(&probes, &anchors);
-        let pairs = anchors
-            .iter()
-            .map(|pair| (pair, false))
-            .chain(edits.iter().map(|pair| (pair, has_source)));
-        for (&[good, bad], edited) in pairs {
-            self.add(
-                &[(GOOD, probes[GOOD][good]), (BAD, probes[BAD][bad])],
-                edited,
-            );
+    fn is_common(&self, site: &Site) -> bool {
+        let id = site.build_id.as_deref();
+        id.is_some_and(|id| self.common.contains(id))
+    }
+
+    /// Functions of one name pair by the name of their file, unless each build has only one.
+    fn pair_functions(&mut self, Pair { good, mut bad }: Pair<FunctionsByFile<'t>>) {
+        let is_unique = good.len() == 1 && bad.len() == 1;
+        for (file, good_lines) in good {
+            let mut files = bad.keys().copied();
+            let bad_file = files.find(|other| is_unique || base_name(other) == base_name(file));
+            let bad_lines = bad_file.and_then(|file| bad.remove(file));
+            self.pair_lines(Pair::new(good_lines, bad_lines.unwrap_or_default()));
         }
-        for side in [GOOD, BAD] {
-            probes[side]
-                .iter()
-                .for_each(|probe| self.add(&[(side, probe)], false));
+        for bad_lines in bad.into_values() {
+            self.pair_lines(Pair::new(FunctionLines::new(), bad_lines));
+        }
+    }
+
+    fn pair_lines(&mut self, function: Pair<FunctionLines<'t>>) {
+        let probes: Pair<Vec<&Probe>> = function.map(|lines| lines.into_values().collect());
+        let has_source = probes.iter().flatten().all(|probe| probe.text.is_some());
+        let fingerprints = probes.each_ref().map(|probes| {
+            let each = probes.iter().map(|probe| fingerprint(probe, has_source));
+            each.collect()
+        });
+        let (anchors, have_moved) = find_anchors(&probes, &fingerprints);
+        self.is_approximate |= have_moved && !has_source;
+        let at = |indexes: Pair<usize>| Pair::of(|side| Some(probes[side][indexes[side]]));
+        for &anchor in &anchors {
+            self.add(at(anchor), false);
+        }
+        for edit in find_edits(&probes, &anchors) {
+            self.add(at(edit), has_source);
+        }
+        for side in Side::BOTH {
+            for &probe in &probes[side] {
+                self.add(Pair::seen_from(side, Some(probe), None), false);
+            }
         }
     }
 
     /// A line keeps the first pair that it is given.
-    fn add(&mut self, lines: &[(usize, &'t Probe)], edited: bool) {
-        for &(side, probe) in lines {
-            let line = Line {
-                pair: self.pairs,
-                edited,
-            };
-            self.lines[side]
-                .entry((&probe.function, &probe.file, probe.line))
-                .or_insert(line);
+    fn add(&mut self, probes: Pair<Option<&'t Probe>>, is_edited: bool) {
+        let pair = self.pair_count;
+        self.pair_count += 1;
+        for side in Side::BOTH {
+            if let Some(probe) = probes[side] {
+                let line = self.lines[side].entry(LineName::of(probe));
+                line.or_insert(PairedLine { pair, is_edited });
+            }
         }
-        self.pairs += 1;
     }
 }
 
 fn build_ids(trace: &Trace) -> FxHashSet<&str> {
-    trace
-        .sites()
-        .iter()
-        .filter_map(|site| site.build_id.as_deref())
-        .collect()
+    let sites = trace.sites().iter();
+    sites.filter_map(|site| site.build_id.as_deref()).collect()
 }
 
+/// The text of a line without its spaces. Without source, only its column is known.
 fn fingerprint(probe: &Probe, has_source: bool) -> u64 {
     match &probe.text {
         Some(text) if has_source => {
@@ -154,29 +160,41 @@ fn fingerprint(probe: &Probe, has_source: bool) -> u64 {
     }
 }
 
-fn offset(probe: &Probe) -> i64 {
+fn offset_in_function(probe: &Probe) -> i64 {
     i64::from(probe.line) - i64::from(probe.function_line)
 }
 
-/// The indexes of lines that look alike, and whether they moved within their function. Where the function moved as a
-/// whole, position decides: a diff could pair two `return 0;` that have nothing to do with each other.
-fn anchors(probes: &[Vec<&Probe>; 2], prints: &[Vec<u64>; 2]) -> (Vec<[usize; 2]>, bool) {
-    let at_same_offset = |good: usize| {
-        let bad = probes[BAD]
-            .binary_search_by_key(&offset(probes[GOOD][good]), |probe| offset(probe))
-            .ok()?;
-        (prints[GOOD][good] == prints[BAD][bad]).then_some([good, bad])
-    };
-    let by_position: Vec<_> = (0..probes[GOOD].len()).filter_map(at_same_offset).collect();
-    let ops = similar::capture_diff_slices(similar::Algorithm::Myers, &prints[GOOD], &prints[BAD]);
-    let equal = ops.iter().filter(|op| op.tag() == similar::DiffTag::Equal);
-    let by_diff: Vec<_> = equal
-        .flat_map(|op| op.old_range().zip(op.new_range()))
-        .map(<[usize; 2]>::from)
-        .collect();
+/// The indexes of lines that look alike, and whether they moved within their function. Where the
+/// function moved as a whole, position decides: a diff could pair two `return 0;` that have nothing
+/// to do with each other.
+fn find_anchors(
+    probes: &Pair<Vec<&Probe>>,
+    fingerprints: &Pair<Vec<u64>>,
+) -> (Vec<Pair<usize>>, bool) {
+    let mut by_position = Vec::new();
+    for (good, probe) in probes.good.iter().enumerate() {
+        let offset = offset_in_function(probe);
+        let found = probes
+            .bad
+            .binary_search_by_key(&offset, |probe| offset_in_function(probe));
+        if let Ok(bad) = found
+            && fingerprints.good[good] == fingerprints.bad[bad]
+        {
+            by_position.push(Pair::new(good, bad));
+        }
+    }
+    let mut by_diff = Vec::new();
+    let Pair { good, bad } = fingerprints;
+    for edit in similar::capture_diff_slices(similar::Algorithm::Myers, good, bad) {
+        if edit.tag() == similar::DiffTag::Equal {
+            for (good, bad) in edit.old_range().zip(edit.new_range()) {
+                by_diff.push(Pair::new(good, bad));
+            }
+        }
+    }
     let ends_alike = by_position
         .last()
-        .is_some_and(|&[good, bad]| [good + 1, bad + 1] == prints.each_ref().map(Vec::len));
+        .is_some_and(|last| last.good + 1 == good.len() && last.bad + 1 == bad.len());
     if ends_alike || by_position.len() >= by_diff.len() {
         (by_position, false)
     } else {
@@ -184,30 +202,30 @@ fn anchors(probes: &[Vec<&Probe>; 2], prints: &[Vec<u64>; 2]) -> (Vec<[usize; 2]
     }
 }
 
-/// Pairs the lines between anchors by their distance from the anchor above, or else from the one below.
-fn edits(probes: &[Vec<&Probe>; 2], anchors: &[[usize; 2]]) -> Vec<[usize; 2]> {
-    let shift = |[good, bad]: [usize; 2]| offset(probes[BAD][bad]) - offset(probes[GOOD][good]);
+/// Pairs the lines between anchors by their distance from the anchor above. Where both builds have
+/// equally many lines between two anchors, their distance from the one below will also do.
+fn find_edits(probes: &Pair<Vec<&Probe>>, anchors: &[Pair<usize>]) -> Vec<Pair<usize>> {
+    let shift = |lines: Pair<usize>| {
+        offset_in_function(probes.bad[lines.bad]) - offset_in_function(probes.good[lines.good])
+    };
     let mut edits = Vec::new();
+    let mut above: Option<Pair<usize>> = None;
     for index in 0..=anchors.len() {
-        let (above, below) = (
-            index.checked_sub(1).map(|index| anchors[index]),
-            anchors.get(index).copied(),
-        );
-        let mut from = above.map_or([0, 0], |pair| pair.map(|index| index + 1));
+        let below = anchors.get(index).copied();
+        let mut from = above.map_or(Pair::new(0, 0), |anchor| anchor.map(|line| line + 1));
         let to = below.unwrap_or(probes.each_ref().map(Vec::len));
-        let is_one_for_one = to[GOOD].checked_sub(from[GOOD]) == to[BAD].checked_sub(from[BAD]);
-        let shifts = [
-            Some(above.map_or(0, shift)),
-            below.map(shift).filter(|_| is_one_for_one),
-        ];
-        for good in from[GOOD]..to[GOOD] {
-            if let Some(bad) =
-                (from[BAD]..to[BAD]).find(|&bad| shifts.contains(&Some(shift([good, bad]))))
-            {
-                edits.push([good, bad]);
-                from[BAD] = bad + 1;
+        let mut shifts = vec![above.map_or(0, shift)];
+        if to.good.checked_sub(from.good) == to.bad.checked_sub(from.bad) {
+            shifts.extend(below.map(shift));
+        }
+        for good in from.good..to.good {
+            let mut candidates = (from.bad..to.bad).map(|bad| Pair::new(good, bad));
+            if let Some(edit) = candidates.find(|&lines| shifts.contains(&shift(lines))) {
+                edits.push(edit);
+                from.bad = edit.bad + 1;
             }
         }
+        above = below;
     }
     edits
 }

@@ -1,14 +1,14 @@
 //! Tests the aligner on random structured programs, whose interpreter knows which events truly pair.
 
 use super::*;
-use crate::base::LinkAddr;
+use crate::base::{LinkAddr, Pair, Side};
 use crate::diff::{Options, Report, compare};
 use crate::trace::note::Note;
 use crate::trace::raw::SiteId;
 use crate::trace::{Synthetic, Trace};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -16,38 +16,39 @@ const FUNCTIONS: usize = 3;
 const MAX_DEPTH: u32 = 4;
 
 #[derive(Clone, Debug)]
-enum Statement {
+enum RandomStatement {
     Plain,
     Call(usize),
-    If(Vec<Statement>, Vec<Statement>),
-    While(Vec<Statement>),
+    If(Vec<RandomStatement>, Vec<RandomStatement>),
+    While(Vec<RandomStatement>),
     Break,
     Continue,
     Return,
 }
 
-impl Statement {
+impl RandomStatement {
     fn lines(&self) -> u32 {
-        let lines = |block: &[Statement]| block.iter().map(Statement::lines).sum::<u32>();
+        let lines =
+            |block: &[RandomStatement]| block.iter().map(RandomStatement::lines).sum::<u32>();
         match self {
-            Statement::If(then, otherwise) => 1 + lines(then) + lines(otherwise),
-            Statement::While(body) => 1 + lines(body),
+            RandomStatement::If(then, otherwise) => 1 + lines(then) + lines(otherwise),
+            RandomStatement::While(body) => 1 + lines(body),
             _ => 1,
         }
     }
 }
 
-fn program() -> impl Strategy<Value = Vec<Vec<Statement>>> {
+fn program() -> impl Strategy<Value = Vec<Vec<RandomStatement>>> {
     let leaf = prop_oneof![
-        6 => Just(Statement::Plain),
-        3 => (0..FUNCTIONS).prop_map(Statement::Call),
-        1 => prop_oneof![Just(Statement::Break), Just(Statement::Continue), Just(Statement::Return)],
+        6 => Just(RandomStatement::Plain),
+        3 => (0..FUNCTIONS).prop_map(RandomStatement::Call),
+        1 => prop_oneof![Just(RandomStatement::Break), Just(RandomStatement::Continue), Just(RandomStatement::Return)],
     ];
     let statement = leaf.prop_recursive(3, 16, 3, |inner| {
         let block = || prop::collection::vec(inner.clone(), 0..4);
         prop_oneof![
-            (block(), block()).prop_map(|(a, b)| Statement::If(a, b)),
-            block().prop_map(Statement::While)
+            (block(), block()).prop_map(|(a, b)| RandomStatement::If(a, b)),
+            block().prop_map(RandomStatement::While)
         ]
     });
     prop::collection::vec(prop::collection::vec(statement, 1..5), FUNCTIONS)
@@ -55,7 +56,7 @@ fn program() -> impl Strategy<Value = Vec<Vec<Statement>>> {
 
 /// How a run is made and recorded.
 #[derive(Clone, Default)]
-struct Setting {
+struct RunSetting {
     seed: u64,
     /// One decision in this many goes its own way; none if 0.
     mutation: u64,
@@ -64,10 +65,10 @@ struct Setting {
     lost: Range<usize>,
 }
 
-/// An index is a digest of the calls, turns and line that lead to an event. Events with equal ones truly pair.
-struct Interpreter<'a> {
-    program: &'a [Vec<Statement>],
-    setting: &'a Setting,
+/// An index is a digest of the calls, iterations and line that lead to an event. Events with equal ones truly pair.
+struct RandomInterpreter<'a> {
+    program: &'a [Vec<RandomStatement>],
+    setting: &'a RunSetting,
     trace: Synthetic,
     sites: FxHashMap<u32, SiteId>,
     indexes: Vec<u64>,
@@ -75,7 +76,7 @@ struct Interpreter<'a> {
 }
 
 #[derive(Clone)]
-struct Frame {
+struct InterpreterFrame {
     function: usize,
     depth: u32,
     index: u64,
@@ -86,10 +87,10 @@ fn mix(index: u64, part: u64) -> u64 {
     xxh3_64_with_seed(&part.to_le_bytes(), index)
 }
 
-impl Interpreter<'_> {
+impl RandomInterpreter<'_> {
     fn call(&mut self, function: usize, depth: u32, index: u64) {
         let (frame, first) = (
-            Frame {
+            InterpreterFrame {
                 function,
                 depth,
                 index,
@@ -102,10 +103,15 @@ impl Interpreter<'_> {
     }
 
     /// Returns the jump that ended the block early.
-    fn block(&mut self, block: &[Statement], mut line: u32, frame: &Frame) -> Option<Statement> {
+    fn block(
+        &mut self,
+        block: &[RandomStatement],
+        mut line: u32,
+        frame: &InterpreterFrame,
+    ) -> Option<RandomStatement> {
         for statement in block {
             let jump = match statement {
-                Statement::While(body) => self.repeat(body, line, frame),
+                RandomStatement::While(body) => self.repeat(body, line, frame),
                 _ => self.step(statement, line, frame),
             };
             if jump.is_some() {
@@ -116,23 +122,30 @@ impl Interpreter<'_> {
         None
     }
 
-    fn step(&mut self, statement: &Statement, line: u32, frame: &Frame) -> Option<Statement> {
+    fn step(
+        &mut self,
+        statement: &RandomStatement,
+        line: u32,
+        frame: &InterpreterFrame,
+    ) -> Option<RandomStatement> {
         let index = self.hit(frame, line);
         match statement {
-            Statement::Call(function) if frame.depth < MAX_DEPTH && !index.is_multiple_of(3) => {
+            RandomStatement::Call(function)
+                if frame.depth < MAX_DEPTH && !index.is_multiple_of(3) =>
+            {
                 self.call(*function, frame.depth + 1, index)
             }
-            Statement::If(then, _) if self.decide(index).is_multiple_of(2) => {
+            RandomStatement::If(then, _) if self.decide(index).is_multiple_of(2) => {
                 return self.block(then, line + 1, frame);
             }
-            Statement::If(then, otherwise) => {
+            RandomStatement::If(then, otherwise) => {
                 return self.block(
                     otherwise,
-                    line + 1 + then.iter().map(Statement::lines).sum::<u32>(),
+                    line + 1 + then.iter().map(RandomStatement::lines).sum::<u32>(),
                     frame,
                 );
             }
-            Statement::Break | Statement::Continue | Statement::Return => {
+            RandomStatement::Break | RandomStatement::Continue | RandomStatement::Return => {
                 return Some(statement.clone());
             }
             _ => {}
@@ -140,19 +153,24 @@ impl Interpreter<'_> {
         None
     }
 
-    fn repeat(&mut self, body: &[Statement], line: u32, frame: &Frame) -> Option<Statement> {
+    fn repeat(
+        &mut self,
+        body: &[RandomStatement],
+        line: u32,
+        frame: &InterpreterFrame,
+    ) -> Option<RandomStatement> {
         let start = mix(frame.index, line.into());
         let mut inside = frame.clone();
         inside.loops.push(LinkAddr(line.into()));
-        for turn in 0.. {
-            inside.index = mix(start, turn);
+        for iteration in 0.. {
+            inside.index = mix(start, iteration);
             self.hit(&inside, line);
-            if turn == self.decide(start) % 4 {
+            if iteration == self.decide(start) % 4 {
                 break;
             }
             match self.block(body, line + 1, &inside) {
-                Some(Statement::Break) => break,
-                Some(Statement::Return) => return Some(Statement::Return),
+                Some(RandomStatement::Break) => break,
+                Some(RandomStatement::Return) => return Some(RandomStatement::Return),
                 _ => {}
             }
         }
@@ -160,7 +178,7 @@ impl Interpreter<'_> {
     }
 
     fn decide(&self, index: u64) -> u64 {
-        let Setting { seed, mutation, .. } = *self.setting;
+        let RunSetting { seed, mutation, .. } = *self.setting;
         mix(
             index,
             if mutation > 0 && mix(index, seed).is_multiple_of(mutation) {
@@ -171,8 +189,8 @@ impl Interpreter<'_> {
         )
     }
 
-    fn hit(&mut self, frame: &Frame, line: u32) -> u64 {
-        let (index, Setting { moved, lost, .. }) = (mix(frame.index, line.into()), self.setting);
+    fn hit(&mut self, frame: &InterpreterFrame, line: u32) -> u64 {
+        let (index, RunSetting { moved, lost, .. }) = (mix(frame.index, line.into()), self.setting);
         let site = *self.sites.entry(line).or_insert_with(|| {
             let mut site = Synthetic::statement(
                 &format!("f{}", frame.function),
@@ -201,9 +219,9 @@ impl Interpreter<'_> {
     }
 }
 
-fn run(program: &[Vec<Statement>], setting: &Setting) -> (Trace, Vec<u64>) {
+fn run(program: &[Vec<RandomStatement>], setting: &RunSetting) -> (Trace, Vec<u64>) {
     let (trace, sites, indexes) = (Synthetic::new(), FxHashMap::default(), Vec::new());
-    let mut interpreter = Interpreter {
+    let mut interpreter = RandomInterpreter {
         program,
         setting,
         trace,
@@ -218,38 +236,31 @@ fn run(program: &[Vec<Statement>], setting: &Setting) -> (Trace, Vec<u64>) {
 
 /// The numbers of the events that pair.
 #[derive(Default)]
-struct Pairs {
+struct PairCollector {
     found: Vec<[usize; 2]>,
-    next: [usize; 2],
+    next: Pair<usize>,
 }
 
-impl<'t> Visitor<'t> for Pairs {
-    fn both(&mut self, _: &[Walker<'t>; 2]) {
-        self.found.push(self.next);
+impl<'t> AlignmentVisitor<'t> for PairCollector {
+    fn paired(&mut self, _: &Pair<TaskWalker<'t>>) {
+        self.found.push([self.next.good, self.next.bad]);
         self.next = self.next.map(|number| number + 1);
     }
-    fn part(&mut self, _: &[Walker<'t>; 2], _: Parting) {}
-    fn alone(&mut self, _: &[Walker<'t>; 2], side: usize, _: bool) {
+    fn diverged(&mut self, _: &Pair<TaskWalker<'t>>, _: Divergence) {}
+    fn unpaired(&mut self, _: &Pair<TaskWalker<'t>>, side: Side, _: bool) {
         self.next[side] += 1;
     }
-    fn gap(&mut self, _: &[Walker<'t>; 2]) {}
-    fn asked(&mut self, _: usize, _: Asked<'t>) {}
+    fn gap(&mut self, _: &Pair<TaskWalker<'t>>) {}
+    fn input(&mut self, _: Side, _: PlacedInput<'t>) {}
 }
 
-fn aligned(traces: [&Trace; 2], slips: bool) -> Vec<[usize; 2]> {
-    let keyed = Keyed::new(traces);
-    let mut aligner = Aligner::new(
-        keyed
-            .sides
-            .each_ref()
-            .map(|it| Walker::new(it, &it.trace.tasks()[0], Lane::Main)),
-    );
-    if !slips {
-        aligner
-            .slip_failures
-            .extend((0..SLIP_FAILURES.1 as u32).map(|key| (Some(key), 0)));
-    }
-    let mut pairs = Pairs::default();
+fn aligned([good, bad]: [&Trace; 2], looks_for_insertions: bool) -> Vec<[usize; 2]> {
+    let keyed = KeyedTraces::new(Pair::new(good, bad));
+    let sides = keyed.sides.each_ref();
+    let walkers = sides.map(|it| TaskWalker::new(it, &it.trace.tasks()[0], AlignmentPass::Main));
+    let mut aligner = Aligner::new(walkers);
+    aligner.looks_for_insertions = looks_for_insertions;
+    let mut pairs = PairCollector::default();
     aligner.run(&mut pairs);
     pairs.found
 }
@@ -275,15 +286,15 @@ proptest! {
 
     #[test]
     fn the_aligner_finds_the_true_pairs(program in program(), seed: u64, mutation in 1..8u64, moved in prop_oneof![Just(0), Just(7)]) {
-        let (good, good_indexes) = run(&program, &Setting::default());
-        let (bad, bad_indexes) = run(&program, &Setting { seed, mutation, moved, ..Setting::default() });
+        let (good, good_indexes) = run(&program, &RunSetting::default());
+        let (bad, bad_indexes) = run(&program, &RunSetting { seed, mutation, moved, ..RunSetting::default() });
         prop_assert_eq!(aligned([&good, &bad], false), true_pairs(&good_indexes, &bad_indexes));
         prop_assert_eq!(report(&good, &bad).diverged, good_indexes != bad_indexes);
     }
 
     #[test]
     fn a_trace_against_itself_is_empty(program in program(), seed: u64) {
-        let (trace, indexes) = run(&program, &Setting { seed, mutation: 1, ..Setting::default() });
+        let (trace, indexes) = run(&program, &RunSetting { seed, mutation: 1, ..RunSetting::default() });
         let report = report(&trace, &trace);
         prop_assert!(!report.diverged && report.findings.is_empty() && report.caveats.is_empty());
         prop_assert_eq!(report.bad.events, indexes.len() as u64);
@@ -291,8 +302,8 @@ proptest! {
 
     #[test]
     fn swapping_the_runs_mirrors_the_result(program in program(), seed: u64, mutation in 1..8u64) {
-        let (good, _) = run(&program, &Setting::default());
-        let (bad, _) = run(&program, &Setting { seed, mutation, ..Setting::default() });
+        let (good, _) = run(&program, &RunSetting::default());
+        let (bad, _) = run(&program, &RunSetting { seed, mutation, ..RunSetting::default() });
         let mirrored: Vec<_> = aligned([&bad, &good], true).into_iter().map(|[bad, good]| [good, bad]).collect();
         prop_assert_eq!(aligned([&good, &bad], true), mirrored);
         let there = report(&good, &bad).findings.into_iter().map(|it| (it.location, it.count, it.good, it.bad));
@@ -302,9 +313,9 @@ proptest! {
 
     #[test]
     fn a_gap_is_never_a_difference(program in program(), start in 1..40usize, len in 1..30usize) {
-        let (whole, indexes) = run(&program, &Setting::default());
+        let (whole, indexes) = run(&program, &RunSetting::default());
         let lost = start.min(indexes.len())..(start + len).min(indexes.len());
-        let (holed, holed_indexes) = run(&program, &Setting { lost, ..Setting::default() });
+        let (holed, holed_indexes) = run(&program, &RunSetting { lost, ..RunSetting::default() });
         prop_assert!(!report(&whole, &holed).diverged && !report(&holed, &whole).diverged);
         prop_assert_eq!(aligned([&whole, &holed], true), true_pairs(&indexes, &holed_indexes));
     }

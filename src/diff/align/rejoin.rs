@@ -1,194 +1,209 @@
-//! Finds where two runs that have parted meet again.
+//! Finds where two runs that have diverged meet again.
 //!
-//! They meet at the first statement that both reach in a frame they already shared, in the same turn of each loop
-//! around it: the branch's post-dominator, found by running instead of from the graph. Calls that one statement makes,
-//! or that untraced code makes, meet at the first function that both enter. Only the first visit to a statement can be
-//! the post-dominator, so the search remembers no more than the shared functions have statements, however long it runs.
+//! They rejoin at the first statement that both reach in a frame they already shared, in the same
+//! iteration of each loop around it. That is the branch's post-dominator, found by running instead of
+//! from the graph. Calls that one statement makes, or that untraced code makes, rejoin at the first
+//! function that both enter. Only the first visit to a statement can be the post-dominator, so the
+//! search remembers no more than the shared functions have statements, however long it runs.
 //!
-//! The side that is deeper in the shared frames reads on, as the other can meet nothing until it has caught up.
-//! Otherwise they take turns, so the search reads about as far ahead as the runs stay apart.
+//! The side that is deeper in the shared frames reads on, as the other can meet nothing until it has
+//! caught up. Otherwise they alternate, so the search reads about as far ahead as the runs stay apart.
 
-use super::spots::Key;
-use super::walker::{At, Walker};
-use super::{BAD, GOOD};
+use super::keys::ProbeKey;
+use super::walker::{TaskWalker, WalkerAt};
+use crate::base::{Pair, Side};
 use rustc_hash::{FxHashMap, FxHasher};
 use std::hash::{Hash, Hasher};
 
-/// How the runs go on from where they parted.
+/// Clearing a table takes time in proportion to its capacity. So it is cut back to this, lest one
+/// long search slow all that follow.
+const KEPT_CAPACITY: usize = 32;
+
+/// How the runs go on from where they diverge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Parting {
+pub struct Divergence {
     /// The events that each runs alone.
-    pub lengths: [u64; 2],
-    pub outcome: Outcome,
+    pub lengths: Pair<u64>,
+    pub rejoining: Rejoining,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Meet,
-    /// One run has whole turns of a loop that the other lacks, and the rest pair by content.
-    Slip,
-    /// They never meet again.
-    Apart,
+pub enum Rejoining {
+    Rejoins,
+    /// One run has whole iterations of a loop that the other lacks, and the rest pair by content.
+    AfterInsertion,
+    Never,
     /// A gap comes first.
     Unknown,
 }
 
-/// A statement of a shared frame, or a call made from one.
+/// A place where the runs could rejoin: a statement of a shared frame, or a call made from one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Stop {
-    /// How many frames have returned since the runs parted.
+struct RejoinPoint {
+    /// How many frames have returned since the runs diverged.
     returned: usize,
-    key: Key,
-    /// For a call, the statement that makes it, if that is traced.
-    caller: Option<Option<Key>>,
+    key: ProbeKey,
+    arrival: Arrival,
 }
 
-struct Scout<'t> {
-    walker: Walker<'t>,
-    depth: usize,
-    /// The shared frames that are left.
-    level: usize,
-    passed: u64,
-    stops: u64,
-    done: bool,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Arrival {
+    InSharedFrame,
+    CalledBy(ProbeKey),
+    CalledByUntracedCode,
+}
+
+/// One run's first visit to a rejoin point.
+#[derive(Clone, Copy)]
+struct FirstVisit {
+    /// See `LookAhead::iterations_digest`.
+    iterations: u64,
+    events_before: u64,
 }
 
 /// Keeps its tables from one search to the next.
 #[derive(Default)]
-pub struct Search {
-    /// The loop turns at the first visit to each stop, and the events before it.
-    seen: [FxHashMap<Stop, (u64, u64)>; 2],
+pub struct RejoinSearch {
+    visits: Pair<FxHashMap<RejoinPoint, FirstVisit>>,
 }
 
-impl Search {
-    pub fn rejoin(&mut self, walkers: &[Walker; 2]) -> Parting {
-        for seen in &mut self.seen {
-            seen.clear();
-            // Clearing takes time in proportion to capacity, so one long search must not slow all that follow.
-            seen.shrink_to(32);
+impl RejoinSearch {
+    pub fn find(&mut self, walkers: &Pair<TaskWalker>) -> Divergence {
+        for visits in self.visits.iter_mut() {
+            visits.clear();
+            visits.shrink_to(KEPT_CAPACITY);
         }
-        let mut scouts = walkers.each_ref().map(Scout::new);
-        while let Some(side) = whose_turn(&scouts) {
-            let Some((stop, turns, passed)) = scouts[side].next_stop() else {
+        let mut readers = walkers.each_ref().map(LookAhead::new);
+        while let Some(side) = next_to_read(&readers) {
+            let Some((point, visit)) = readers[side].next_point() else {
                 continue;
             };
-            if self.seen[side].contains_key(&stop) {
+            if self.visits[side].contains_key(&point) {
                 continue;
             }
-            if let Some(&(_, theirs)) = self.seen[1 - side]
-                .get(&stop)
-                .filter(|(theirs, _)| *theirs == turns)
+            if let Some(other) = self.visits[side.other()].get(&point)
+                && other.iterations == visit.iterations
             {
-                let lengths = if side == GOOD {
-                    [passed, theirs]
-                } else {
-                    [theirs, passed]
-                };
-                return Parting {
-                    lengths,
-                    outcome: Outcome::Meet,
+                return Divergence {
+                    lengths: Pair::seen_from(side, visit.events_before, other.events_before),
+                    rejoining: Rejoining::Rejoins,
                 };
             }
-            self.seen[side].insert(stop, (turns, passed));
+            self.visits[side].insert(point, visit);
         }
-        // If a gap stopped one, they may have met within it, and only the other's first step is surely its own.
-        let at_gap = scouts
-            .each_ref()
-            .map(|scout| matches!(scout.walker.at, At::Gap(_)));
-        let surely_alone = |side: usize| {
-            scouts[side]
-                .passed
-                .min(if at_gap[1 - side] { 1 } else { u64::MAX })
-        };
-        let lengths = [GOOD, BAD].map(|side| {
-            if at_gap[side] {
-                scouts[side].passed
+        let at_gap = Pair::of(|side| matches!(readers[side].walker.at, WalkerAt::Gap(_)));
+        let lengths = Pair::of(|side| {
+            // They may have rejoined within the other's gap, so only one event is surely unpaired.
+            if at_gap[side.other()] && !at_gap[side] {
+                readers[side].events.min(1)
             } else {
-                surely_alone(side)
+                readers[side].events
             }
         });
-        Parting {
-            lengths,
-            outcome: if at_gap.contains(&true) {
-                Outcome::Unknown
-            } else {
-                Outcome::Apart
-            },
-        }
+        let rejoining = if at_gap.good || at_gap.bad {
+            Rejoining::Unknown
+        } else {
+            Rejoining::Never
+        };
+        Divergence { lengths, rejoining }
     }
 }
 
-fn whose_turn(scouts: &[Scout; 2]) -> Option<usize> {
-    let order = |side: usize| {
-        let scout = &scouts[side];
-        // Breaking the last tie by line, not by side, makes the result the same when the runs are swapped.
-        (
-            scout.depth - scout.level,
-            scout.stops,
-            scout.walker.event().map(|event| event.spot.probe.line),
-        )
+/// `None` once both have come to a gap or to their end.
+fn next_to_read(readers: &Pair<LookAhead>) -> Option<Side> {
+    // Breaking the last tie by line, and not by side, gives the same result when the runs are swapped.
+    let progress = |reader: &LookAhead| {
+        let next_line = reader.walker.event().map(|event| event.probe.line);
+        (reader.returned_frames(), reader.points, next_line)
     };
-    [GOOD, BAD]
+    Side::BOTH
         .into_iter()
-        .filter(|&side| !scouts[side].done)
-        .min_by_key(|&side| order(side))
+        .filter(|&side| !readers[side].is_done)
+        .min_by_key(|&side| progress(&readers[side]))
 }
 
-impl<'t> Scout<'t> {
-    fn new(walker: &Walker<'t>) -> Scout<'t> {
+/// Reads one run onwards from the divergence.
+struct LookAhead<'t> {
+    walker: TaskWalker<'t>,
+    /// The number of frames at the divergence, and how many of those have not returned yet.
+    first_depth: usize,
+    shared_frames: usize,
+    /// The events that it has read, and the rejoin points since a shared frame last returned.
+    events: u64,
+    points: u64,
+    is_done: bool,
+}
+
+impl<'t> LookAhead<'t> {
+    fn new(walker: &TaskWalker<'t>) -> LookAhead<'t> {
         let mut walker = walker.clone();
-        walker.loops.iter_mut().for_each(|turns| turns.count = 0);
+        for running in &mut walker.loops {
+            running.iterations = 0;
+        }
         let depth = walker.stack.len();
-        Scout {
+        LookAhead {
             walker,
-            depth,
-            level: depth,
-            passed: 0,
-            stops: 0,
-            done: false,
+            first_depth: depth,
+            shared_frames: depth,
+            events: 0,
+            points: 0,
+            is_done: false,
         }
     }
 
-    fn next_stop(&mut self) -> Option<(Stop, u64, u64)> {
-        loop {
-            let At::Event(event) = self.walker.at else {
-                self.done = true;
+    fn returned_frames(&self) -> usize {
+        self.first_depth - self.shared_frames
+    }
+
+    fn next_point(&mut self) -> Option<(RejoinPoint, FirstVisit)> {
+        let event = loop {
+            let Some(event) = self.walker.event() else {
+                self.is_done = true;
                 return None;
             };
             self.walker.skip();
-            self.passed += 1;
-            if event.kept > self.level {
-                continue;
+            self.events += 1;
+            if event.kept <= self.shared_frames {
+                break event;
             }
-            self.stops = if event.kept < self.level {
-                0
-            } else {
-                self.stops + 1
-            };
-            self.level = event.kept;
-            let caller = (event.depth > self.level)
-                .then(|| self.walker.callers(self.level).next().map(|it| it.key));
-            let stop = Stop {
-                returned: self.depth - self.level,
-                key: event.spot.key,
-                caller,
-            };
-            return Some((stop, self.turns(), self.passed - 1));
+        };
+        if event.kept < self.shared_frames {
+            self.shared_frames = event.kept;
+            self.points = 0;
+        } else {
+            self.points += 1;
         }
+        let arrival = if event.depth <= self.shared_frames {
+            Arrival::InSharedFrame
+        } else if let Some(caller) = self.walker.statement_at(self.shared_frames) {
+            Arrival::CalledBy(caller.key)
+        } else {
+            Arrival::CalledByUntracedCode
+        };
+        let point = RejoinPoint {
+            returned: self.returned_frames(),
+            key: event.probe.key,
+            arrival,
+        };
+        let visit = FirstVisit {
+            iterations: self.iterations_digest(),
+            events_before: self.events - 1,
+        };
+        Some((point, visit))
     }
 
-    /// A digest of how often the loops of the innermost shared frame have gone back since the runs parted.
-    fn turns(&self) -> u64 {
+    /// A digest of how often each loop of the innermost shared frame has gone back since the
+    /// divergence.
+    fn iterations_digest(&self) -> u64 {
         let loops = &self.walker.loops;
-        let own = &loops[loops.partition_point(|turns| turns.depth < self.level)..];
+        let first = loops.partition_point(|running| running.depth < self.shared_frames);
         let mut hasher = FxHasher::default();
-        for (nesting, turns) in own
-            .iter()
-            .take_while(|turns| turns.depth == self.level)
-            .enumerate()
-        {
-            if turns.count > 0 {
-                (nesting, turns.count).hash(&mut hasher);
+        for (nesting, running) in loops[first..].iter().enumerate() {
+            if running.depth != self.shared_frames {
+                break;
+            }
+            if running.iterations > 0 {
+                (nesting, running.iterations).hash(&mut hasher);
             }
         }
         hasher.finish()

@@ -1,178 +1,190 @@
 //! Pairs the threads and processes of two runs by ancestry.
 //!
-//! Tasks pair only if their parents do. Among the children of one pair, those that do the same pair first, in the
-//! order of their birth, so that one extra child does not shift the rest. Pids and timing play no part.
+//! Tasks pair only if their parents do. Among the children of one pair, those that do the same pair
+//! first, in the order of their birth, so that one extra child does not shift the rest. Pids and
+//! timing play no part.
 
-use super::spots::{Key, Keyed, Spots};
-use super::walker::{Lane, Walker};
-use super::{BAD, GOOD};
-use crate::base::Bytes;
-use crate::base::base_name;
-use crate::base::escaped;
-use crate::trace::Task;
+use super::keys::{KeyedTrace, KeyedTraces, ProbeKey};
+use super::walker::{AlignmentPass, TaskWalker};
+use crate::base::{Bytes, Pair, base_name, escaped};
 use crate::trace::context::Context;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::TaskId;
+use crate::trace::{RecordedTask, Trace};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
-/// Deeper ancestry than this is left out of a label.
-const MAX_LABEL: usize = 120;
+/// Once a label is longer than this, those of the task's children leave their ancestry out.
+const MAX_LABEL_BYTES: usize = 120;
 
-pub struct Pair<'t> {
+pub struct TaskPair<'t> {
     /// At least one is there.
-    pub tasks: [Option<&'t Task>; 2],
+    pub tasks: Pair<Option<&'t RecordedTask>>,
     /// The index of the pair that started it.
     pub parent: Option<usize>,
-    /// `server > process 2 (grep) > thread 1`
+    /// Such as `server > process 2 (grep) > thread 1`.
     pub label: String,
 }
 
-/// What a task did, most telling first.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Work<'t> {
+/// What a task did. A thread never pairs with a process; the rest is weighed by `TaskLikeness`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct TaskWork<'t> {
     is_thread: bool,
-    first_event: Option<Key>,
+    first_event: Option<ProbeKey>,
     program: Option<&'t str>,
     arguments: &'t [Bytes],
 }
 
+/// How much two tasks must have in common to pair. Each includes those after it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum TaskLikeness {
+    SameArguments,
+    SameProgram,
+    SameFirstEvent,
+    SameKind,
+}
+
+impl<'t> TaskWork<'t> {
+    fn of(keyed: &'t KeyedTrace<'t>, task: &'t RecordedTask) -> TaskWork<'t> {
+        let mut walker = TaskWalker::new(keyed, task, AlignmentPass::Main);
+        walker.skip();
+        let exec = execs(task).last();
+        TaskWork {
+            is_thread: is_thread(task),
+            first_event: walker.event().map(|event| event.probe.key),
+            program: exec.map(|(name, _)| name),
+            arguments: exec.map_or(&[], |(_, context)| &context.arguments),
+        }
+    }
+
+    /// Leaves out what `likeness` does not ask for.
+    fn reduced_to(mut self, likeness: TaskLikeness) -> TaskWork<'t> {
+        if likeness > TaskLikeness::SameArguments {
+            self.arguments = &[];
+        }
+        if likeness > TaskLikeness::SameProgram {
+            self.program = None;
+        }
+        if likeness > TaskLikeness::SameFirstEvent {
+            self.first_event = None;
+        }
+        self
+    }
+}
+
 /// Parents come before their children.
-pub fn pair_tasks<'t>(keyed: &'t Keyed<'t>) -> Vec<Pair<'t>> {
-    let mut children: [FxHashMap<Option<TaskId>, Vec<&Task>>; 2] = Default::default();
-    for side in [GOOD, BAD] {
-        keyed.sides[side]
-            .trace
-            .tasks()
-            .iter()
-            .for_each(|task| children[side].entry(task.parent).or_default().push(task));
-    }
-    let mut pairs: Vec<Pair> = Vec::new();
-    let mut parent = None;
-    loop {
-        let siblings = [GOOD, BAD].map(|side| {
-            let key = parent.map_or(Some(None), |parent: usize| {
-                Some(Some(pairs[parent].tasks[side]?.id))
-            });
-            key.and_then(|key| children[side].remove(&key))
-                .unwrap_or_default()
+pub fn pair_tasks<'t>(keyed: &'t KeyedTraces<'t>) -> Vec<TaskPair<'t>> {
+    let mut children = keyed.traces().map(tasks_by_parent);
+    let mut pairs = Vec::new();
+    let roots = Pair::of(|side| children[side].remove(&None).unwrap_or_default());
+    add_siblings(&mut pairs, None, pair_siblings(keyed, &roots));
+    let mut parent = 0;
+    while parent < pairs.len() {
+        let siblings = Pair::of(|side| match pairs[parent].tasks[side] {
+            Some(task) => children[side].remove(&Some(task.id)).unwrap_or_default(),
+            None => Vec::new(),
         });
-        let mut ordinals = [0; 2];
-        for tasks in pair_siblings(keyed, &siblings) {
-            let task = tasks[GOOD].or(tasks[BAD]).expect("a pair has a task");
-            let ordinal = &mut ordinals[usize::from(is_thread(task))];
-            *ordinal += 1;
-            let label = label(parent.map(|parent| &*pairs[parent].label), task, *ordinal);
-            pairs.push(Pair {
-                tasks,
-                parent,
-                label,
-            });
-        }
-        match parent.map_or(0, |parent| parent + 1) {
-            next if next < pairs.len() => parent = Some(next),
-            _ => return pairs,
-        }
+        add_siblings(&mut pairs, Some(parent), pair_siblings(keyed, &siblings));
+        parent += 1;
+    }
+    pairs
+}
+
+fn tasks_by_parent(trace: &Trace) -> FxHashMap<Option<TaskId>, Vec<&RecordedTask>> {
+    let mut children: FxHashMap<_, Vec<_>> = FxHashMap::default();
+    for task in trace.tasks() {
+        children.entry(task.parent).or_default().push(task);
+    }
+    children
+}
+
+fn add_siblings<'t>(
+    pairs: &mut Vec<TaskPair<'t>>,
+    parent: Option<usize>,
+    siblings: Vec<Pair<Option<&'t RecordedTask>>>,
+) {
+    let (mut threads, mut processes) = (0, 0);
+    for tasks in siblings {
+        let task = tasks.good.or(tasks.bad).expect("a pair has a task");
+        let ordinal = if is_thread(task) {
+            &mut threads
+        } else {
+            &mut processes
+        };
+        *ordinal += 1;
+        let label = label(parent.map(|parent| &*pairs[parent].label), task, *ordinal);
+        pairs.push(TaskPair {
+            tasks,
+            parent,
+            label,
+        });
     }
 }
 
+/// The good run's tasks in order, with their partners, and then those that only the bad run has.
 fn pair_siblings<'t>(
-    keyed: &'t Keyed<'t>,
-    siblings: &[Vec<&'t Task>; 2],
-) -> Vec<[Option<&'t Task>; 2]> {
-    let works = [GOOD, BAD].map(|side| {
-        siblings[side]
-            .iter()
-            .map(|task| work(&keyed.sides[side], task))
-            .collect()
+    keyed: &'t KeyedTraces<'t>,
+    siblings: &Pair<Vec<&'t RecordedTask>>,
+) -> Vec<Pair<Option<&'t RecordedTask>>> {
+    use TaskLikeness::{SameArguments, SameFirstEvent, SameKind, SameProgram};
+    let works: Pair<Vec<TaskWork>> = Pair::of(|side| {
+        let work = |task| TaskWork::of(&keyed.sides[side], task);
+        siblings[side].iter().copied().map(work).collect()
     });
-    let [good_works, bad_works]: [Vec<Work>; 2] = works;
-    let mut partners = vec![None; good_works.len()];
-    let mut taken = vec![false; bad_works.len()];
-    let likenesses: [fn(&Work<'t>) -> Work<'t>; 4] = [
-        Work::clone,
-        |work| Work {
-            arguments: &[],
-            ..*work
-        },
-        |work| Work {
-            arguments: &[],
-            program: None,
-            ..*work
-        },
-        |work| Work {
-            arguments: &[],
-            program: None,
-            first_event: None,
-            ..*work
-        },
-    ];
-    for likeness in likenesses {
-        let mut free: FxHashMap<Work, VecDeque<usize>> = FxHashMap::default();
-        for (index, work) in bad_works
-            .iter()
-            .enumerate()
-            .filter(|&(index, _)| !taken[index])
-        {
-            free.entry(likeness(work)).or_default().push_back(index);
+    let mut pairs: Vec<_> = Vec::new();
+    for &good in &siblings.good {
+        pairs.push(Pair::new(Some(good), None));
+    }
+    let mut unpaired_bad: Vec<_> = siblings.bad.iter().copied().map(Some).collect();
+    for likeness in [SameArguments, SameProgram, SameFirstEvent, SameKind] {
+        let mut candidates: FxHashMap<TaskWork, VecDeque<usize>> = FxHashMap::default();
+        for (index, work) in works.bad.iter().enumerate() {
+            if unpaired_bad[index].is_some() {
+                let alike = candidates.entry(work.reduced_to(likeness)).or_default();
+                alike.push_back(index);
+            }
         }
-        for (partner, work) in partners
-            .iter_mut()
-            .zip(&good_works)
-            .filter(|(partner, _)| partner.is_none())
-        {
-            *partner = free
-                .get_mut(&likeness(work))
-                .and_then(VecDeque::pop_front)
-                .inspect(|&index| taken[index] = true);
+        for (pair, work) in pairs.iter_mut().zip(&works.good) {
+            if pair.bad.is_none()
+                && let Some(alike) = candidates.get_mut(&work.reduced_to(likeness))
+                && let Some(oldest) = alike.pop_front()
+            {
+                pair.bad = unpaired_bad[oldest].take();
+            }
         }
     }
-    let paired = siblings[GOOD]
-        .iter()
-        .zip(partners)
-        .map(|(&good, bad)| [Some(good), bad.map(|at| siblings[BAD][at])]);
-    let extra = siblings[BAD]
-        .iter()
-        .zip(taken)
-        .filter(|(_, taken)| !taken)
-        .map(|(&bad, _)| [None, Some(bad)]);
-    paired.chain(extra).collect()
-}
-
-fn work<'t>(spots: &'t Spots<'t>, task: &'t Task) -> Work<'t> {
-    let mut walker = Walker::new(spots, task, Lane::Main);
-    walker.skip();
-    let exec = execs(task).last();
-    Work {
-        is_thread: is_thread(task),
-        first_event: walker.event().map(|event| event.spot.key),
-        program: exec.map(|(name, _)| name),
-        arguments: exec.map_or(&[], |(_, context)| &context.arguments),
+    for bad in unpaired_bad.into_iter().flatten() {
+        pairs.push(Pair::new(None, Some(bad)));
     }
+    pairs
 }
 
-pub fn is_thread(task: &Task) -> bool {
+/// Whether it is anything but the first task of its process.
+pub fn is_thread(task: &RecordedTask) -> bool {
     task.birth == Birth::Thread || task.process != task.id
 }
 
-/// The programs that a task ran, in order.
-pub fn execs(task: &Task) -> impl Iterator<Item = (&str, &Context)> {
+/// The name and the context of each program that a task ran, in order.
+pub fn execs(task: &RecordedTask) -> impl Iterator<Item = (&str, &Context)> {
     task.facts.iter().filter_map(|fact| match &fact.note {
         Note::Exec { name, context } => Some((name.as_str(), &**context)),
         _ => None,
     })
 }
 
-fn label(parent: Option<&str>, task: &Task, ordinal: usize) -> String {
+fn label(parent: Option<&str>, task: &RecordedTask, ordinal: usize) -> String {
     let program = execs(task).last().map(|(name, _)| escaped(base_name(name)));
-    let own = match (parent, program) {
-        _ if is_thread(task) => format!("thread {ordinal}"),
-        (None, program) if ordinal == 1 => program.unwrap_or_else(|| escaped(&task.name)),
-        (_, Some(program)) => format!("process {ordinal} ({program})"),
-        (_, None) => format!("process {ordinal}"),
+    let own = if is_thread(task) {
+        format!("thread {ordinal}")
+    } else if parent.is_none() && ordinal == 1 {
+        program.unwrap_or_else(|| escaped(&task.name))
+    } else if let Some(program) = program {
+        format!("process {ordinal} ({program})")
+    } else {
+        format!("process {ordinal}")
     };
     match parent {
-        Some(parent) if parent.len() > MAX_LABEL => format!("... > {own}"),
+        Some(parent) if parent.len() > MAX_LABEL_BYTES => format!("... > {own}"),
         Some(parent) => format!("{parent} > {own}"),
         None => own,
     }

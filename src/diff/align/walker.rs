@@ -1,25 +1,31 @@
-//! One task's events, with the statement and the loop turns that each of its frames has reached.
+//! One task's events, with the statement and the loop iterations that each frame has reached.
+//!
+//! Nothing is recorded at the head of a loop. A frame has begun another iteration when it goes from
+//! one statement to another that does not come later in reverse postorder, since only a loop can
+//! lead that way.
 
-use super::spots::{Rank, Spot, Spots};
+use super::keys::{FlowRank, KeyedProbe, KeyedTrace};
+use crate::base::Pair;
 use crate::trace::context::Input;
 use crate::trace::note::{Ending, Note};
 use crate::trace::raw::SiteId;
-use crate::trace::{Hit, Item, Step, Stream, Task};
+use crate::trace::{FrameChange, Hit, RecordedTask, Stream, StreamItem};
 use std::thread::Scope;
 
-/// How many callers a finding names.
+/// How many callers a finding names. Deep recursion would otherwise fill the report.
 const MAX_CALLERS: usize = 48;
 
-/// A signal comes at another statement in each run, so its handler is aligned apart from the code that it interrupts.
+/// Which of a task's events a walker gives. A signal comes at another statement in each run, so
+/// handlers are aligned apart from the code that they interrupt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum AlignmentPass {
     Main,
-    Handlers,
+    SignalHandlers,
 }
 
 #[derive(Clone, Copy)]
-pub struct Event<'t> {
-    pub spot: &'t Spot<'t>,
+pub struct TaskEvent<'t> {
+    pub probe: &'t KeyedProbe<'t>,
     /// The number of frames, its own included.
     pub depth: usize,
     /// How many of those were there at the last event.
@@ -27,97 +33,100 @@ pub struct Event<'t> {
 }
 
 #[derive(Clone, Copy)]
-pub enum At<'t> {
-    Event(Event<'t>),
+pub enum WalkerAt<'t> {
+    Event(TaskEvent<'t>),
     /// Hits are missing: this many, or 0 if that is unknown.
     Gap(u64),
     End,
 }
 
-/// An input, with the statements that were waiting for it, innermost first.
-pub struct Asked<'t> {
+/// An input, with the place in the program that asked for it.
+pub struct PlacedInput<'t> {
     pub input: Input,
-    pub stack: Vec<&'t Spot<'t>>,
+    /// The statements that were waiting for it, innermost first.
+    pub stack: Vec<&'t KeyedProbe<'t>>,
     pub depth: usize,
     pub nanos: u64,
 }
 
-/// A loop that is running.
 #[derive(Clone, Copy)]
-pub struct Turns {
+pub struct RunningLoop {
+    /// That of its frame.
     pub depth: usize,
-    pub head: Rank,
-    /// How often it has gone back.
-    pub count: u64,
+    pub head: FlowRank,
+    /// How often it has gone back to its head.
+    pub iterations: u64,
 }
 
 /// `stack` and `loops` describe the task as it was just before the event that it is `at`.
 #[derive(Clone)]
-pub struct Walker<'t> {
-    pub at: At<'t>,
-    /// The last event of each frame, outermost first.
-    pub stack: Vec<Option<&'t Spot<'t>>>,
-    pub loops: Vec<Turns>,
-    /// Hits that gaps have swallowed and the stream has not counted.
+pub struct TaskWalker<'t> {
+    pub at: WalkerAt<'t>,
+    /// The last event of each frame, outermost first. `None` for a frame that has had none.
+    pub stack: Vec<Option<&'t KeyedProbe<'t>>>,
+    /// Outermost first.
+    pub loops: Vec<RunningLoop>,
+    pub has_run_handlers: bool,
+    /// Hits that were lost in gaps, and that the stream has not counted.
     lost: u64,
-    pub ran_handlers: bool,
-    spots: &'t Spots<'t>,
+    keyed: &'t KeyedTrace<'t>,
     stream: Stream<'t>,
-    lane: Lane,
-    /// The frames below the running signal handler.
-    base: Option<usize>,
-    hit: (SiteId, Step),
-    /// The probes of `hit` that have not had their turn.
-    waiting: &'t [Spot<'t>],
+    pass: AlignmentPass,
+    /// In the pass over handlers: the number of frames that the running one interrupted.
+    interrupted_frames: Option<usize>,
+    /// The latest hit, and those of its probes that are still to be looked at.
+    site: SiteId,
+    step: FrameChange,
+    remaining_probes: &'t [KeyedProbe<'t>],
 }
 
-impl<'t> Walker<'t> {
+impl<'t> TaskWalker<'t> {
     /// It is before the first event until it is advanced.
-    pub fn new(spots: &'t Spots<'t>, task: &'t Task, lane: Lane) -> Walker<'t> {
-        let stream = spots.trace.stream(task);
-        let inherited = stream
-            .frames()
-            .stack()
-            .iter()
-            .filter(|_| lane == Lane::Main);
-        Walker {
-            at: At::Gap(0),
-            stack: inherited.map(|frame| spots.of(frame.site).last()).collect(),
+    pub fn new(
+        keyed: &'t KeyedTrace<'t>,
+        task: &'t RecordedTask,
+        pass: AlignmentPass,
+    ) -> TaskWalker<'t> {
+        let stream = keyed.trace.stream(task);
+        let mut stack = Vec::new();
+        if pass == AlignmentPass::Main {
+            // A forked child starts in the middle of its parent's calls.
+            for frame in stream.frames().stack() {
+                stack.push(keyed.probes_at(frame.site).last());
+            }
+        }
+        TaskWalker {
+            at: WalkerAt::Gap(0),
+            stack,
             loops: Vec::new(),
+            has_run_handlers: false,
             lost: 0,
-            ran_handlers: false,
-            spots,
+            keyed,
             stream,
-            lane,
-            base: None,
-            hit: (
-                SiteId(0),
-                Step {
-                    depth: 0,
-                    opened: false,
-                    previous: None,
-                },
-            ),
-            waiting: &[],
+            pass,
+            interrupted_frames: None,
+            site: SiteId(0),
+            step: FrameChange::default(),
+            remaining_probes: &[],
         }
     }
 
+    /// `None` at a gap and at the end.
     #[inline]
-    pub fn event(&self) -> Option<Event<'t>> {
-        if let At::Event(event) = self.at {
-            Some(event)
-        } else {
-            None
+    pub fn event(&self) -> Option<TaskEvent<'t>> {
+        match self.at {
+            WalkerAt::Event(event) => Some(event),
+            _ => None,
         }
     }
 
     /// The hit of the event that it is at.
     #[inline]
     pub fn hit(&self) -> Hit<'_> {
-        self.stream.hit_at(self.hit.0, self.hit.1)
+        self.stream.hit_at(self.site, self.step)
     }
 
-    pub fn task(&self) -> &'t Task {
+    pub fn task(&self) -> &'t RecordedTask {
         self.stream.task()
     }
 
@@ -131,45 +140,22 @@ impl<'t> Walker<'t> {
     }
 
     /// The statements at which the outermost `depth` frames stand, innermost first.
-    pub fn callers(&self, depth: usize) -> impl Iterator<Item = &'t Spot<'t>> {
-        self.stack[..depth.min(self.stack.len())]
-            .iter()
-            .rev()
-            .take(MAX_CALLERS)
-            .flatten()
-            .copied()
+    pub fn callers(&self, depth: usize) -> impl Iterator<Item = &'t KeyedProbe<'t>> {
+        let frames = &self.stack[..depth.min(self.stack.len())];
+        frames.iter().rev().take(MAX_CALLERS).flatten().copied()
     }
 
-    /// Moves on without listening for inputs.
-    pub fn skip(&mut self) {
-        self.advance(None);
+    /// The first of `callers`.
+    pub fn statement_at(&self, depth: usize) -> Option<&'t KeyedProbe<'t>> {
+        self.callers(depth).next()
     }
 
-    #[inline(always)]
-    pub fn advance(&mut self, asked: Option<&mut Vec<Asked<'t>>>) {
-        if let At::Event(event) = self.at {
-            self.leave(event);
-        }
-        let mut kept = self.stack.len();
-        // The usual case is kept short enough to inline: one hit after another, with no handler running.
-        self.at = loop {
-            if let Some(event) = self.next_of_hit(kept) {
-                break At::Event(event);
-            }
-            match if self.lane == Lane::Main {
-                self.stream.next_plain_hit()
-            } else {
-                None
-            } {
-                Some((id, step)) => {
-                    kept = kept.min(step.kept());
-                    (self.hit, self.waiting) = ((id, step), self.spots.of(id));
-                }
-                None => break self.next(kept, asked),
-            }
-        };
+    /// The last event of exactly the frame at this depth, which counts from 1.
+    pub fn last_in_frame(&self, depth: usize) -> Option<&'t KeyedProbe<'t>> {
+        *self.stack.get(depth - 1)?
     }
 
+    /// See `Stream::read_ahead`.
     pub fn read_ahead<'s>(&mut self, scope: &'s Scope<'s, '_>)
     where
         't: 's,
@@ -177,114 +163,167 @@ impl<'t> Walker<'t> {
         self.stream.read_ahead(scope);
     }
 
+    /// Moves on without listening for inputs.
+    pub fn skip(&mut self) {
+        self.advance(None);
+    }
+
+    /// Moves on to the next event, gap or end. The inputs on the way are added to `inputs`.
     #[inline(always)]
-    fn next_of_hit(&mut self, kept: usize) -> Option<Event<'t>> {
+    pub fn advance(&mut self, inputs: Option<&mut Vec<PlacedInput<'t>>>) {
+        if let WalkerAt::Event(event) = self.at {
+            self.leave(event);
+        }
+        let mut kept = self.stack.len();
+        // The usual case is short enough to inline: one hit after another, with no handler running.
+        self.at = loop {
+            if let Some(event) = self.next_event_of_hit(kept) {
+                break WalkerAt::Event(event);
+            }
+            if self.pass == AlignmentPass::Main
+                && let Some((site, step)) = self.stream.next_plain_hit()
+            {
+                kept = kept.min(step.kept());
+                self.begin_hit(site, step);
+            } else {
+                break self.advance_slowly(kept, inputs);
+            }
+        };
+    }
+
+    #[inline(always)]
+    fn begin_hit(&mut self, site: SiteId, step: FrameChange) {
+        self.site = site;
+        self.step = step;
+        self.remaining_probes = self.keyed.probes_at(site);
+    }
+
+    /// `kept` is how many frames have lasted since the last event.
+    #[inline(always)]
+    fn next_event_of_hit(&mut self, kept: usize) -> Option<TaskEvent<'t>> {
         loop {
-            let spot = self.waiting.split_off_first()?;
-            if !spot.may_be_quiet || spot.probe.fires_after(self.hit.1.previous) {
-                let depth = self
-                    .hit
-                    .1
-                    .depth
-                    .saturating_sub(self.base.unwrap_or(0))
-                    .max(1);
-                return Some(Event {
-                    spot,
-                    depth,
-                    kept: kept.min(depth),
-                });
+            let probe = self.remaining_probes.split_off_first()?;
+            if !probe.may_be_quiet || probe.fires_after(self.step.previous) {
+                let below = self.interrupted_frames.unwrap_or(0);
+                let depth = self.step.depth.saturating_sub(below).max(1);
+                let kept = kept.min(depth);
+                return Some(TaskEvent { probe, depth, kept });
             }
         }
     }
 
+    /// Brings `stack` and `loops` up to date with an event that has been dealt with.
     #[inline(always)]
-    fn leave(&mut self, Event { spot, depth, kept }: Event<'t>) {
+    fn leave(&mut self, event: TaskEvent<'t>) {
+        let TaskEvent { probe, depth, kept } = event;
         if kept < self.stack.len() {
             self.stack.truncate(kept);
-            while self.loops.pop_if(|turns| turns.depth > kept).is_some() {}
+            while self.loops.last().is_some_and(|last| last.depth > kept) {
+                self.loops.pop();
+            }
         }
         while self.stack.len() < depth {
             self.stack.push(None);
         }
-        match self.stack[depth - 1].replace(spot) {
-            None if spot.nest == 0 => {}
-            Some(from) if from.nest == spot.nest && (from.rank, from.id) < (spot.rank, spot.id) => {
+        let previous = self.stack[depth - 1].replace(probe);
+        // Most events stay within the same loops, and need nothing of `follow_loops`.
+        match previous {
+            None if probe.loop_nest == 0 => return,
+            Some(previous) if previous.loop_nest == probe.loop_nest => {
+                if (previous.rank, previous.id) < (probe.rank, probe.id) {
+                    return;
+                }
+                if let Some(innermost) = self.loops.last_mut()
+                    && innermost.depth == depth
+                {
+                    innermost.iterations += 1;
+                    return;
+                }
             }
-            Some(from)
-                if from.nest == spot.nest
-                    && let Some(turns) = self.loops.last_mut().filter(|it| it.depth == depth) =>
-            {
-                turns.count += 1
-            }
-            from => turn(&mut self.loops, from, spot, depth),
+            _ => {}
         }
+        follow_loops(&mut self.loops, previous, probe, depth);
     }
 
     #[inline(never)]
-    fn next(&mut self, mut kept: usize, mut asked: Option<&mut Vec<Asked<'t>>>) -> At<'t> {
+    fn advance_slowly(
+        &mut self,
+        mut kept: usize,
+        mut inputs: Option<&mut Vec<PlacedInput<'t>>>,
+    ) -> WalkerAt<'t> {
         loop {
-            if let Some(event) = self.next_of_hit(kept) {
-                return At::Event(event);
+            if let Some(event) = self.next_event_of_hit(kept) {
+                return WalkerAt::Event(event);
             }
-            let counted = self.stream.hits();
+            let hits_before = self.stream.hits();
             match self.stream.next() {
-                Some(Item::Hit(hit)) => {
-                    let (id, step, in_handler) =
-                        (hit.id, hit.step, hit.stream().frames().handlers() > 0);
-                    self.ran_handlers |= in_handler;
-                    if self.lane == Lane::Handlers && !in_handler {
-                        (self.base, kept) = (None, 0);
-                    } else if self.lane == Lane::Handlers {
-                        kept = kept.min(
-                            step.kept()
-                                .saturating_sub(*self.base.get_or_insert(step.depth - 1)),
-                        );
-                        (self.hit, self.waiting) = ((id, step), self.spots.of(id));
-                    } else if !in_handler {
-                        kept = kept.min(step.kept());
-                        (self.hit, self.waiting) = ((id, step), self.spots.of(id));
-                    }
+                Some(StreamItem::Hit(Hit { id, step, .. })) => {
+                    kept = kept.min(self.take_hit(id, step));
                 }
-                Some(Item::Note(Note::Input(input))) => {
-                    if let Some(asked) = asked.as_mut().filter(|_| self.lane == Lane::Main) {
+                Some(StreamItem::Note(Note::Input(input))) => {
+                    if self.pass == AlignmentPass::Main
+                        && let Some(inputs) = &mut inputs
+                    {
                         let input = input.clone();
-                        asked.push(self.place(input, kept));
+                        inputs.push(self.place(input, kept));
                     }
                 }
-                Some(Item::Note(&Note::Gap { lost, .. })) => return self.gap(lost, counted),
-                Some(Item::Note(Note::End {
-                    how: Ending::Detached,
-                    ..
-                })) => return At::Gap(0),
-                Some(Item::Note(Note::Exec { .. })) => kept = 0,
-                Some(Item::Note(Note::SignalReturn)) if self.base.is_some() => {
-                    (self.base, kept) = (None, 0)
+                Some(StreamItem::Note(&Note::Gap { lost, .. })) => {
+                    // The stream counts the hits of missing blocks, but not those that an engine lost.
+                    if self.stream.hits() == hits_before {
+                        self.lost = self.lost.wrapping_add(lost);
+                    }
+                    return WalkerAt::Gap(lost);
                 }
-                Some(Item::Note(_)) => {}
-                None => return At::End,
+                Some(StreamItem::Note(Note::End { how, .. })) if *how == Ending::Detached => {
+                    return WalkerAt::Gap(0);
+                }
+                Some(StreamItem::Note(Note::Exec { .. })) => kept = 0,
+                Some(StreamItem::Note(Note::SignalReturn)) => {
+                    if self.interrupted_frames.take().is_some() {
+                        kept = 0;
+                    }
+                }
+                Some(StreamItem::Note(_)) => {}
+                None => return WalkerAt::End,
             }
         }
     }
 
-    fn gap(&mut self, lost: u64, counted: u64) -> At<'t> {
-        if self.stream.hits() == counted {
-            self.lost = self.lost.wrapping_add(lost);
+    /// Begins the hit if it belongs to this pass. Returns how many frames can have outlasted it.
+    fn take_hit(&mut self, site: SiteId, step: FrameChange) -> usize {
+        let is_in_handler = self.stream.frames().handlers() > 0;
+        self.has_run_handlers |= is_in_handler;
+        match (self.pass, is_in_handler) {
+            (AlignmentPass::Main, false) => {
+                self.begin_hit(site, step);
+                step.kept()
+            }
+            (AlignmentPass::Main, true) => usize::MAX,
+            (AlignmentPass::SignalHandlers, true) => {
+                self.begin_hit(site, step);
+                let below = *self.interrupted_frames.get_or_insert(step.depth - 1);
+                step.kept().saturating_sub(below)
+            }
+            (AlignmentPass::SignalHandlers, false) => {
+                self.interrupted_frames = None;
+                0
+            }
         }
-        At::Gap(lost)
     }
 
-    fn place(&self, input: Input, kept: usize) -> Asked<'t> {
+    fn place(&self, input: Input, kept: usize) -> PlacedInput<'t> {
         let frames = self.stream.frames().stack();
-        let depth = frames[..kept.min(frames.len())]
-            .iter()
-            .rposition(|frame| !frame.returned)
-            .map_or(0, |at| at + 1);
-        // Where libc is traced too, the question is still its caller's.
+        let mut depth = kept.min(frames.len());
+        while depth > 0 && frames[depth - 1].returned {
+            depth -= 1;
+        }
+        // Where libc is traced too, the question is still that of `getenv`'s caller.
         let stack = self
             .callers(depth)
-            .skip_while(|spot| input.is_getenv() && spot.is_in_getenv())
+            .skip_while(|probe| input.is_getenv() && probe.is_in_getenv())
             .collect();
-        Asked {
+        PlacedInput {
             input,
             stack,
             depth,
@@ -293,33 +332,49 @@ impl<'t> Walker<'t> {
     }
 }
 
+/// Whether both are at the same statement, having left and entered as many frames to get there.
+#[inline]
+pub fn in_step(walkers: &Pair<TaskWalker>) -> bool {
+    let (WalkerAt::Event(good), WalkerAt::Event(bad)) = (walkers.good.at, walkers.bad.at) else {
+        return false;
+    };
+    good.probe.key == bad.probe.key
+        && good.depth - good.kept == bad.depth - bad.kept
+        && walkers.good.stack.len() - good.kept == walkers.bad.stack.len() - bad.kept
+}
+
 /// Follows a frame from one statement to the next: loops are left, go back, and are entered.
-fn turn(loops: &mut Vec<Turns>, from: Option<&Spot>, to: &Spot, depth: usize) {
-    let outer = loops
-        .iter()
-        .rposition(|turns| turns.depth < depth)
-        .map_or(0, |at| at + 1);
-    let common = loops[outer..]
+fn follow_loops(
+    loops: &mut Vec<RunningLoop>,
+    from: Option<&KeyedProbe>,
+    to: &KeyedProbe,
+    depth: usize,
+) {
+    let of_callers = match loops.iter().rposition(|running| running.depth < depth) {
+        Some(last) => last + 1,
+        None => 0,
+    };
+    let common = loops[of_callers..]
         .iter()
         .zip(&to.loops)
-        .take_while(|(turns, head)| turns.head == **head)
+        .take_while(|(running, head)| running.head == **head)
         .count();
-    loops.truncate(outer + common);
+    loops.truncate(of_callers + common);
     // An inner loop stands at its head, since its exit may rank below some of its body.
-    let rank = |spot: &Spot| spot.loops.get(common).copied().unwrap_or(spot.rank);
-    let goes_back = from.is_some_and(|from| {
-        if from.rank == to.rank {
-            to.id <= from.id
-        } else {
-            rank(to) <= rank(from)
-        }
-    });
-    if goes_back && let Some(turns) = loops[outer..].last_mut() {
-        turns.count += 1;
+    let rank = |probe: &KeyedProbe| probe.loops.get(common).copied().unwrap_or(probe.rank);
+    let goes_back = match from {
+        Some(from) if from.rank == to.rank => to.id <= from.id,
+        Some(from) => rank(to) <= rank(from),
+        None => false,
+    };
+    if goes_back && let Some(innermost) = loops[of_callers..].last_mut() {
+        innermost.iterations += 1;
     }
-    loops.extend(to.loops[common..].iter().map(|&head| Turns {
-        depth,
-        head,
-        count: 0,
-    }));
+    for &head in &to.loops[common..] {
+        loops.push(RunningLoop {
+            depth,
+            head,
+            iterations: 0,
+        });
+    }
 }

@@ -1,109 +1,97 @@
 //! What limits a comparison, and where to look when it finds nothing.
 
-use crate::base::base_name;
-use crate::base::escaped;
-use crate::diff::align::{BAD, GOOD, Keyed};
-use crate::diff::comparer::Comparer;
+use crate::base::{Side, base_name, escaped};
+use crate::diff::align::KeyedTraces;
+use crate::diff::comparer::TraceComparison;
 use crate::diff::report::model::Report;
 use crate::trace::Trace;
 use crate::trace::note::Note;
+use crate::vars::Depth;
 use std::collections::BTreeSet;
 
-const RUN: [&str; 2] = ["good", "bad"];
+/// As many names as fit on a line.
 const MAX_LIBRARIES: usize = 6;
 
-pub fn caveats(keyed: &Keyed, comparer: &Comparer) -> Vec<String> {
-    let traces = keyed.sides.each_ref().map(|spots| spots.trace);
-    let cut = |side: usize| {
-        Some(format!(
-            "the {} trace is incomplete: {}",
-            RUN[side],
-            escaped(traces[side].cut()?)
-        ))
-    };
-    let [good, bad] = traces.map(Trace::recording);
-    let gaps = || {
-        format!(
-            "gaps hide part of the runs: {} events could not be compared, and count as unknown",
-            comparer.unknown
-        )
-    };
-    let if_so = |holds: bool, text: &str| holds.then(|| text.to_owned());
-    let caveats = [
-        cut(GOOD),
-        cut(BAD),
-        (comparer.unknown > 0).then(gaps),
-        if_so(
-            good.selection != bad.selection && good.vars == bad.vars,
-            "the traces were recorded with different selections, so code may seem to run in only one",
-        ),
-        if_so(
-            good.vars != bad.vars,
-            "the traces were recorded with different --vars, so only what both hold was compared",
-        ),
-        if_so(
-            keyed.builds.approximate,
-            "the builds differ and their source was not at hand, so the pairing of lines is approximate",
-        ),
-        if_so(
-            comparer.ledger.is_full,
-            "the runs differ in too many places to keep, so the ranking is approximate",
-        ),
-        if_so(
-            comparer.inputs.overflowed,
-            "one run made so many more requests that not all were compared",
-        ),
-    ];
-    let mut caveats: Vec<String> = caveats.into_iter().flatten().collect();
-    for side in [GOOD, BAD] {
-        for omission in traces[side].omissions() {
-            caveats.push(format!("the {} trace {omission}", RUN[side]));
+/// One sentence for each thing that makes the comparison incomplete or approximate.
+pub fn caveats(keyed: &KeyedTraces, comparison: &TraceComparison) -> Vec<String> {
+    let traces = keyed.traces();
+    let mut caveats = Vec::new();
+    for side in Side::BOTH {
+        if let Some(cut) = traces[side].cut() {
+            caveats.push(format!(
+                "the {} trace is incomplete: {}",
+                side.name(),
+                escaped(cut)
+            ));
         }
+        for omission in traces[side].omissions() {
+            caveats.push(format!("the {} trace {omission}", side.name()));
+        }
+    }
+    if comparison.unknown_events > 0 {
+        caveats.push(format!(
+            "gaps hide part of the runs: {} events could not be compared, and count as unknown",
+            comparison.unknown_events
+        ));
+    }
+    let mut add = |caveat: &str| caveats.push(caveat.to_owned());
+    let recordings = traces.map(Trace::recording);
+    if recordings.good.vars != recordings.bad.vars {
+        add("the traces were recorded with different --vars, so only what both hold was compared");
+    } else if recordings.good.selection != recordings.bad.selection {
+        add(
+            "the traces were recorded with different selections, so code may seem to run in only one",
+        );
+    }
+    if keyed.builds.is_approximate {
+        add(
+            "the builds differ and their source was not at hand, so the pairing of lines is approximate",
+        );
+    }
+    if comparison.ledger.is_full {
+        add("the runs differ in too many places to keep, so the ranking is approximate");
+    }
+    if comparison.has_dropped_inputs {
+        add("one run made so many more requests that not all were compared");
     }
     caveats
 }
 
-/// Nothing, if a finding stands in traced code.
-pub fn look_next(report: &Report, traces: [&Trace; 2]) -> Vec<String> {
-    let has_clue =
+/// What to try when something differs, but no finding stands in traced code.
+pub fn look_next(report: &Report, bad: &Trace) -> Vec<String> {
+    let differs =
         report.good.ending != report.bad.ending || !report.context.is_empty() || report.diverged;
-    if report
+    let is_placed = report
         .findings
         .iter()
-        .any(|finding| finding.location.is_some())
-        || !has_clue
-    {
+        .any(|finding| finding.location.is_some());
+    if is_placed || !differs {
         return Vec::new();
     }
     let mut advice = Vec::new();
+    let mut add = |text: &str| advice.push(text.to_owned());
     if report.diverged {
-        advice.push(
-            "nothing differs in the traced code: untraced code asked for these inputs".to_owned(),
-        );
+        add("nothing differs in the traced code: untraced code asked for these inputs");
     }
-    let recording = traces[BAD].recording();
-    if recording.selection.iter().any(|word| {
+    let recording = bad.recording();
+    let narrows = |word: &String| {
         ["--file", "--function", "--probe"]
             .iter()
             .any(|flag| word.starts_with(flag))
-    }) {
-        advice.push(
-            "trace again without --file, --function or --probe, to see the rest of the program"
-                .into(),
-        );
+    };
+    if recording.selection.iter().any(narrows) {
+        add("trace again without --file, --function or --probe, to see the rest of the program");
     }
     match recording.vars {
-        None => advice.push(
-            "trace again with values (--vars flat): the runs may take one path with other data"
-                .into(),
-        ),
-        Some(crate::vars::Depth::Deep) => {}
-        Some(_) => advice
-            .push("trace again with --vars deep, to compare what lies behind more pointers".into()),
+        None => {
+            add("trace again with values (--vars flat): the runs may take one path with other data")
+        }
+        Some(Depth::Deep) => {}
+        Some(_) => add("trace again with --vars deep, to compare what lies behind more pointers"),
     }
-    let untraced = untraced_libraries(traces[BAD]);
+    let untraced = untraced_libraries(bad);
     if let Some(first) = untraced.first() {
-        advice.push(format!(
+        add(&format!(
             "look in the libraries that were not traced: {} (add --lib '{first}')",
             untraced.join(", ")
         ));
@@ -111,6 +99,7 @@ pub fn look_next(report: &Report, traces: [&Trace; 2]) -> Vec<String> {
     advice
 }
 
+/// By name, but with the C library last, as it is the least likely to be at fault.
 fn untraced_libraries(trace: &Trace) -> Vec<String> {
     let traced: BTreeSet<&str> = trace
         .sites()

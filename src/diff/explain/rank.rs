@@ -4,23 +4,42 @@
 //! chosen among the differences in context, unless the cause is known. The origin is then the first finding that shows
 //! the suspect, or that comes after the program first read it and has consequences. Without a suspect it is the first
 //! from which something lasting follows.
+//!
+//! The *symptom* is the last branch that lasts, or failing that the last branch or the last finding.
+//! The *turning point* is the first branch after the origin, with preference for one that lasts and
+//! then for one that follows from the origin. Links point backwards only, so what follows from a
+//! finding is worked out in one pass.
 
-use crate::diff::ledger::{Entry, EntryId};
+use crate::diff::finding::{DraftFinding, FindingId};
 use crate::diff::report::model::{
-    Cause, Certainty, ContextEntry, Finding, FindingKind, Link, Role,
+    Cause, Certainty, ContextEntry, Finding, FindingKind, FindingLink, FindingRole,
 };
-use crate::trace::context::{Difference, Kind};
+use crate::trace::context::{ContextItem, ContextKind, is_same_path};
 
 /// After the origin come this many other functions that read its cause, then the turning point, then the rest.
 const OTHER_READERS: usize = 2;
 
-/// What follows from an entry, itself included.
+/// What follows from a finding, itself included.
 #[derive(Clone, Copy, Default)]
-struct Reach {
+struct Consequences {
     /// Any other finding that is not doubtful.
     anything: bool,
     lasting: bool,
     symptom: bool,
+}
+
+/// How likely a finding is to be the origin. Earlier variants rank first, and `false` before `true`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Promise {
+    ShowsOrFollowsCause,
+    Other {
+        /// It follows from a difference in context that is not the cause, or looks like noise and
+        /// has no consequences.
+        is_doubtful: bool,
+        is_not_an_edit_that_matters: bool,
+        /// Neither the symptom nor anything lasting follows from it.
+        does_not_matter: bool,
+    },
 }
 
 pub struct Ranked {
@@ -28,24 +47,24 @@ pub struct Ranked {
     pub cause: Option<Cause>,
 }
 
-struct Story<'a> {
-    entries: &'a [Entry],
+struct Ranking<'a> {
+    drafts: &'a [DraftFinding],
     context: &'a [ContextEntry],
-    by_time: Vec<EntryId>,
-    /// By entry, its place in `by_time`.
+    by_time: Vec<FindingId>,
+    /// By finding, its place in `by_time`.
     time: Vec<usize>,
-    symptom: Option<EntryId>,
-    reach: Vec<Reach>,
+    symptom: Option<FindingId>,
+    reach: Vec<Consequences>,
     cause: Option<Cause>,
 }
 
-pub fn rank(entries: &[Entry], context: &[ContextEntry], cause: Option<&Cause>) -> Ranked {
-    let mut story = Story::new(entries, context);
-    story.cause = cause.cloned().or_else(|| story.suspect());
-    let order = story.order();
+pub fn rank(drafts: &[DraftFinding], context: &[ContextEntry], cause: Option<&Cause>) -> Ranked {
+    let mut ranking = Ranking::new(drafts, context);
+    ranking.cause = cause.cloned().or_else(|| ranking.suspect());
+    let order = ranking.order();
     let (places, roles) = (
         inverse(&order),
-        order.first().map(|&origin| story.roles(origin)),
+        order.first().map(|&origin| ranking.roles(origin)),
     );
     let findings = order.iter().map(|&id| Finding {
         roles: roles
@@ -55,35 +74,36 @@ pub fn rank(entries: &[Entry], context: &[ContextEntry], cause: Option<&Cause>) 
             .map(|(role, _)| *role)
             .collect(),
         follows: link(
-            &entries[id],
+            &drafts[id],
             context,
-            story.cause.as_ref().filter(|_| story.shows_cause(id)),
+            ranking.cause.as_ref().filter(|_| ranking.shows_cause(id)),
             &places,
         ),
-        ..entries[id].finding.clone()
+        ..drafts[id].finding.clone()
     });
     Ranked {
         findings: findings.collect(),
-        cause: story.cause,
+        cause: ranking.cause,
     }
 }
 
-impl<'a> Story<'a> {
-    fn new(entries: &'a [Entry], context: &'a [ContextEntry]) -> Story<'a> {
-        let mut by_time: Vec<EntryId> = (0..entries.len()).collect();
-        by_time.sort_by_key(|&id| (entries[id].nanos, entries[id].finding.position));
-        let last =
-            |holds: fn(&Entry) -> bool| by_time.iter().copied().rfind(|&id| holds(&entries[id]));
-        let symptom = last(|entry| is_branch(entry) && entry.lasting)
+impl<'a> Ranking<'a> {
+    fn new(drafts: &'a [DraftFinding], context: &'a [ContextEntry]) -> Ranking<'a> {
+        let mut by_time: Vec<FindingId> = (0..drafts.len()).collect();
+        by_time.sort_by_key(|&id| (drafts[id].nanos, drafts[id].finding.position));
+        let last = |holds: fn(&DraftFinding) -> bool| {
+            by_time.iter().copied().rfind(|&id| holds(&drafts[id]))
+        };
+        let symptom = last(|draft| is_branch(draft) && draft.lasting)
             .or(last(is_branch))
             .or(last(is_placed));
-        Story {
-            entries,
+        Ranking {
+            drafts,
             context,
             time: inverse(&by_time),
             by_time,
             symptom,
-            reach: reach(entries, symptom),
+            reach: consequences(drafts, symptom),
             cause: None,
         }
     }
@@ -93,7 +113,7 @@ impl<'a> Story<'a> {
         let revealing = self
             .by_time
             .iter()
-            .filter(|&&id| self.entries[id].reveals.is_some());
+            .filter(|&&id| self.drafts[id].reveals.is_some());
         let &id = revealing.min_by_key(|&&id| {
             (
                 !self.reach[id].symptom,
@@ -104,63 +124,71 @@ impl<'a> Story<'a> {
         let is_only_one = self
             .context
             .iter()
-            .filter(|entry| entry.read || entry.difference.kind != Kind::Fd)
+            .filter(|it| it.read || it.item.kind() != ContextKind::Fd)
             .count()
             == 1;
         let has_rival = self.reach.iter().any(|reach| reach.lasting)
             && !self.reach[id].lasting
             && !self.reach[id].symptom;
-        let Difference { kind, name, .. } = &self.context[self.entries[id].reveals?].difference;
-        (is_only_one || !has_rival).then(|| Cause {
-            kind: *kind,
-            name: name.clone(),
+        if has_rival && !is_only_one {
+            return None;
+        }
+        Some(Cause {
+            item: self.context[self.drafts[id].reveals?].item.clone(),
             confirmed: false,
             with: Vec::new(),
         })
     }
 
-    fn shows_cause(&self, id: EntryId) -> bool {
-        let shown = self.entries[id]
+    fn shows_cause(&self, id: FindingId) -> bool {
+        let shown = self.drafts[id]
             .reveals
-            .map(|index| &self.context[index].difference);
+            .map(|index| &self.context[index].item);
         shown
             .zip(self.cause.as_ref())
-            .is_some_and(|(difference, cause)| is_part_of(difference, cause))
+            .is_some_and(|(item, cause)| is_part_of(item, cause))
     }
 
-    /// By entry, whether it is one of these, or follows from one.
-    fn descendants(&self, is_root: impl Fn(EntryId) -> bool) -> Vec<bool> {
-        let mut follows = vec![false; self.entries.len()];
-        for (id, entry) in self.entries.iter().enumerate() {
-            follows[id] = is_root(id) || entry.reasons.iter().any(|reason| follows[reason.from]);
+    /// By finding, whether it is one of these, or follows from one.
+    fn descendants(&self, is_root: impl Fn(FindingId) -> bool) -> Vec<bool> {
+        let mut follows = vec![false; self.drafts.len()];
+        for (id, draft) in self.drafts.iter().enumerate() {
+            follows[id] = is_root(id) || draft.reasons.iter().any(|reason| follows[reason.from]);
         }
         follows
     }
 
-    fn by_likelihood(&self) -> Vec<EntryId> {
+    fn by_likelihood(&self) -> Vec<FindingId> {
         let first_read = self.by_time.iter().position(|&id| self.shows_cause(id));
         let is_innocent = self.descendants(|id| {
-            self.cause.is_some() && self.entries[id].reveals.is_some() && !self.shows_cause(id)
+            self.cause.is_some() && self.drafts[id].reveals.is_some() && !self.shows_cause(id)
         });
         let mut order = self.by_time.clone();
         order.sort_by_key(|&id| {
-            let (entry, reach) = (&self.entries[id], self.reach[id]);
+            let (draft, reach) = (&self.drafts[id], self.reach[id]);
             let matters = reach.lasting || reach.symptom;
-            let is_in_wake = first_read.is_some_and(|read| self.time[id] > read)
+            let follows_first_read = first_read.is_some_and(|read| self.time[id] > read)
                 && !is_innocent[id]
-                && entry.doubt.is_none();
-            let is_promising = self.shows_cause(id) || is_in_wake && (matters || reach.anything);
-            let otherwise = (
-                is_innocent[id] || entry.doubt.is_some() && !reach.anything,
-                !(entry.on_edited_line && matters),
-                !matters,
-            );
-            (!is_placed(entry), (!is_promising).then_some(otherwise))
+                && draft.doubt.is_none();
+            let is_promising =
+                self.shows_cause(id) || (follows_first_read && (matters || reach.anything));
+            let promise = if is_promising {
+                Promise::ShowsOrFollowsCause
+            } else {
+                Promise::Other {
+                    is_doubtful: is_innocent[id] || (draft.doubt.is_some() && !reach.anything),
+                    is_not_an_edit_that_matters: !(draft.on_edited_line && matters),
+                    does_not_matter: !matters,
+                }
+            };
+            (!is_placed(draft), promise)
         });
         order
     }
 
-    fn order(&self) -> Vec<EntryId> {
+    /// The origin, other readers of its cause, the turning point, what else follows from the origin in
+    /// time order, and then the rest by likelihood.
+    fn order(&self) -> Vec<FindingId> {
         let mut order = self.by_likelihood();
         let Some(&origin) = order.first() else {
             return order;
@@ -169,13 +197,13 @@ impl<'a> Story<'a> {
         for &id in self
             .by_time
             .iter()
-            .filter(|&&id| self.shows_cause(id) && is_placed(&self.entries[id]))
+            .filter(|&&id| self.shows_cause(id) && is_placed(&self.drafts[id]))
         {
-            let is_elsewhere = |&other: &EntryId| {
-                self.entries[other].subject.function != self.entries[id].subject.function
+            let is_elsewhere = |&other: &FindingId| {
+                self.drafts[other].key.function != self.drafts[id].key.function
             };
             if readers.len() <= OTHER_READERS
-                && self.entries[id].finding.kind == FindingKind::Input
+                && self.drafts[id].finding.kind == FindingKind::Input
                 && readers.iter().all(is_elsewhere)
             {
                 readers.push(id);
@@ -184,80 +212,81 @@ impl<'a> Story<'a> {
         let follows = self.descendants(|id| id == origin);
         readers.extend(
             self.turning_point(origin)
-                .filter(|&id| follows[id] && is_placed(&self.entries[id])),
+                .filter(|&id| follows[id] && is_placed(&self.drafts[id])),
         );
         order.sort_by_key(
             |&id| match readers.iter().position(|&reader| reader == id) {
                 Some(place) => (0, place),
-                None if follows[id] && is_placed(&self.entries[id]) => (1, self.time[id]),
+                None if follows[id] && is_placed(&self.drafts[id]) => (1, self.time[id]),
                 None => (2, 0),
             },
         );
         order
     }
 
-    fn turning_point(&self, origin: EntryId) -> Option<EntryId> {
+    fn turning_point(&self, origin: FindingId) -> Option<FindingId> {
         let follows = self.descendants(|id| id == origin);
         let later = self.by_time[self.time[origin]..]
             .iter()
             .copied()
-            .filter(|&id| is_branch(&self.entries[id]));
-        later.min_by_key(|&id| (!self.entries[id].lasting, !follows[id]))
+            .filter(|&id| is_branch(&self.drafts[id]));
+        later.min_by_key(|&id| (!self.drafts[id].lasting, !follows[id]))
     }
 
-    fn roles(&self, origin: EntryId) -> [(Role, Option<EntryId>); 3] {
+    fn roles(&self, origin: FindingId) -> [(FindingRole, Option<FindingId>); 3] {
         let symptom = self
             .symptom
             .filter(|&id| self.time[id] >= self.time[origin]);
         [
-            (Role::Origin, Some(origin)),
-            (Role::TurningPoint, self.turning_point(origin)),
-            (Role::Symptom, symptom),
+            (FindingRole::Origin, Some(origin)),
+            (FindingRole::TurningPoint, self.turning_point(origin)),
+            (FindingRole::Symptom, symptom),
         ]
     }
 }
 
-fn is_placed(entry: &Entry) -> bool {
-    entry.finding.location.is_some()
+/// Whether it stands at a statement.
+fn is_placed(draft: &DraftFinding) -> bool {
+    draft.finding.location.is_some()
 }
 
-fn is_branch(entry: &Entry) -> bool {
-    entry.finding.kind == FindingKind::Flow && entry.doubt.is_none() && !entry.is_indirect
+/// Whether it is a branch that surely went two ways at its statement.
+fn is_branch(draft: &DraftFinding) -> bool {
+    draft.finding.kind == FindingKind::Flow && draft.doubt.is_none() && !draft.is_indirect
 }
 
-fn inverse(order: &[EntryId]) -> Vec<usize> {
+/// By finding, its place in `order`.
+fn inverse(order: &[FindingId]) -> Vec<usize> {
     let mut places = vec![0; order.len()];
-    order
-        .iter()
-        .enumerate()
-        .for_each(|(place, &id)| places[id] = place);
+    for (place, &id) in order.iter().enumerate() {
+        places[id] = place;
+    }
     places
 }
 
-pub fn is_part_of(difference: &Difference, cause: &Cause) -> bool {
-    let is = |kind: Kind, name: &str| {
-        let is_same =
-            |path: &str| path.ends_with(&difference.name) || difference.name.ends_with(path);
-        // A file that is there in one run only also shows in the listing of its folder.
-        let folder = name
-            .rsplit_once('/')
-            .map(|(folder, _)| folder)
-            .filter(|folder| !folder.is_empty());
-        let is_same_file = || kind == Kind::File && (is_same(name) || folder.is_some_and(is_same));
-        kind == difference.kind && (name == difference.name || is_same_file())
-    };
-    is(cause.kind, &cause.name) || cause.with.iter().any(|other| is(other.kind, &other.name))
+/// Whether a difference in `item` is the cause, or one of its parts.
+pub fn is_part_of(item: &ContextItem, cause: &Cause) -> bool {
+    cause.items().any(|part| match (part, item) {
+        (ContextItem::File(cause), ContextItem::File(path)) => {
+            let (cause, path) = (cause.as_path(), path.as_path());
+            // A file that is there in one run only also shows in the listing of its folder.
+            let folder = cause.parent().filter(|folder| folder.file_name().is_some());
+            is_same_path(cause, path) || folder.is_some_and(|folder| is_same_path(folder, path))
+        }
+        _ => part == item,
+    })
 }
 
-fn reach(entries: &[Entry], symptom: Option<EntryId>) -> Vec<Reach> {
-    let mut reach = vec![Reach::default(); entries.len()];
-    for (id, entry) in entries.iter().enumerate().rev() {
-        reach[id].lasting |= entry.lasting && entry.doubt.is_none();
+/// By finding, what follows from it.
+fn consequences(drafts: &[DraftFinding], symptom: Option<FindingId>) -> Vec<Consequences> {
+    let mut reach = vec![Consequences::default(); drafts.len()];
+    for (id, draft) in drafts.iter().enumerate().rev() {
+        reach[id].lasting |= draft.lasting && draft.doubt.is_none();
         reach[id].symptom |= symptom == Some(id);
         let own = reach[id];
-        for reason in &entry.reasons {
+        for reason in &draft.reasons {
             let earlier = &mut reach[reason.from];
-            earlier.anything |= entry.doubt.is_none() || own.anything;
+            earlier.anything |= draft.doubt.is_none() || own.anything;
             earlier.lasting |= own.lasting;
             earlier.symptom |= own.symptom;
         }
@@ -265,33 +294,33 @@ fn reach(entries: &[Entry], symptom: Option<EntryId>) -> Vec<Reach> {
     reach
 }
 
-/// `cause` is given if the entry shows it.
+/// `cause` is given if the finding shows it.
 fn link(
-    entry: &Entry,
+    draft: &DraftFinding,
     context: &[ContextEntry],
     cause: Option<&Cause>,
     places: &[usize],
-) -> Option<Link> {
-    let from_context = entry.reveals.map(|index| {
-        let Difference { kind, name, .. } = &context[index].difference;
+) -> Option<FindingLink> {
+    let from_context = draft.reveals.map(|index| {
+        let item = &context[index].item;
         let certainty = if cause.is_some_and(|cause| cause.confirmed) {
             Certainty::Confirmed
         } else {
             Certainty::Observed
         };
-        let subject = kind.phrase(name);
-        let verb = if entry.finding.kind == FindingKind::Input {
+        let subject = item.phrase();
+        let verb = if draft.finding.kind == FindingKind::Input {
             "it asks about"
         } else {
             "it holds"
         };
-        Link {
+        FindingLink {
             finding: None,
             certainty,
             reason: format!("{verb} {subject}"),
         }
     });
-    let from_finding = entry.reasons.first().map(|reason| Link {
+    let from_finding = draft.reasons.first().map(|reason| FindingLink {
         finding: Some(places[reason.from]),
         certainty: reason.certainty,
         reason: reason.why.to_owned(),
@@ -314,26 +343,13 @@ impl Ranked {
 }
 
 #[test]
-fn the_listing_of_a_folder_shows_a_file_that_is_the_cause() {
+fn a_file_that_is_the_cause_is_shown_by_its_path_and_by_its_folder() {
     let cause = Cause {
-        kind: Kind::File,
-        name: "lib/libz.so".into(),
+        item: ContextItem::File("lib/libz.so".into()),
         confirmed: false,
         with: Vec::new(),
     };
-    let shows = |name: &str| {
-        is_part_of(
-            &Difference {
-                kind: Kind::File,
-                name: name.into(),
-                good: None,
-                bad: None,
-            },
-            &cause,
-        )
-    };
-    assert_eq!(
-        ["/opt/app/lib/libz.so", "/opt/app/lib", "/opt/app/etc"].map(shows),
-        [true, true, false]
-    );
+    let shows = |path: &str| is_part_of(&ContextItem::File(path.into()), &cause);
+    assert!(shows("/opt/app/lib/libz.so") && shows("/opt/app/lib"));
+    assert!(!shows("/opt/app/etc") && !shows("/opt/app/mylib"));
 }

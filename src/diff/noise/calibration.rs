@@ -1,108 +1,66 @@
-//! What further runs teach: whatever differs between two good runs, or between two bad ones, explains nothing.
+//! What further runs teach: whatever differs between two good runs, or between two bad ones, explains
+//! nothing.
 //!
-//! Instability is learnt for a variable at a statement. It extends to the variable's whole function only for large
-//! values, and never to a kind of value that the like runs did not show: a result that varies may still be -1 or null
-//! in the bad run alone.
+//! Instability is learnt for a variable at a statement. It extends to the variable's whole function
+//! only for large values, and never to a kind of value that the like runs did not show: a result that
+//! varies may still be -1 or null in the bad run alone.
 
-use crate::diff::ledger::Entry;
-use crate::diff::observe::values::number;
+use crate::diff::finding::{DraftFinding, FindingKey, ValueKinds};
 use crate::diff::report::model::FindingKind;
-use crate::vars::Data;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// A set of kinds of value.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Kinds(u8);
-
-impl Kinds {
-    pub const MINUS_ONE: Kinds = Kinds(1);
-    const NULL: Kinds = Kinds(2);
-    const SMALL: Kinds = Kinds(4);
-    pub const OTHER: Kinds = Kinds(8);
-
-    pub fn of(values: [&Data; 2]) -> Kinds {
-        let [good, bad] = values.map(|data| match (data, number(data)) {
-            (Data::Pointer { addr: 0, .. } | Data::Function { addr: 0, .. }, _) => Kinds::NULL,
-            (_, Some(-1)) => Kinds::MINUS_ONE,
-            (_, Some(0..=3)) => Kinds::SMALL,
-            _ => Kinds::OTHER,
-        });
-        good.with(bad)
-    }
-
-    pub fn with(self, other: Kinds) -> Kinds {
-        Kinds(self.0 | other.0)
-    }
-
-    fn covers(self, other: Kinds) -> bool {
-        self.with(other) == self
-    }
-}
-
-/// What a finding is about, in terms that hold across comparisons.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Subject {
-    pub kind: FindingKind,
-    pub function: String,
-    pub line: u32,
-    /// The variable without its indexes, or the request.
-    pub name: String,
-}
-
 #[derive(Default)]
-pub struct Unstable {
-    subjects: FxHashMap<Subject, Kinds>,
-    /// The source files in which anything was.
-    pub files: FxHashSet<String>,
+pub struct Instability {
+    /// The kinds of value that were seen to vary, both at each statement and `anywhere`.
+    kinds: FxHashMap<FindingKey, ValueKinds>,
+    files: FxHashSet<String>,
 }
 
-impl Unstable {
-    pub fn learn(
-        &mut self,
-        Entry {
-            finding,
-            subject,
-            kinds,
-            ..
-        }: Entry,
-    ) {
-        self.files
-            .extend(finding.location.map(|location| location.file));
-        for subject in [subject.anywhere(), subject] {
-            let known = self.subjects.entry(subject).or_default();
-            *known = known.with(kinds);
+impl Instability {
+    /// Takes a finding from a comparison of like runs.
+    pub fn learn(&mut self, draft: DraftFinding) {
+        if let Some(location) = draft.finding.location {
+            self.files.insert(location.file);
+        }
+        for key in [anywhere(&draft.key), draft.key] {
+            let known = self.kinds.entry(key).or_default();
+            *known = known.with(draft.kinds);
         }
     }
 
-    pub fn covers(&self, subject: &Subject, kinds: Kinds) -> bool {
-        if self.subjects.is_empty() {
+    /// Whether a difference with this key, between values of these kinds, is to be expected.
+    pub fn covers(&self, key: &FindingKey, kinds: ValueKinds) -> bool {
+        if self.kinds.is_empty() {
             return false;
         }
         // A number that varies may well be small now and then.
-        let here = self
-            .subjects
-            .get(subject)
-            .is_some_and(|known| known.with(Kinds::SMALL).with(Kinds::OTHER).covers(kinds));
-        let extends = subject.kind != FindingKind::Flow && kinds == Kinds::OTHER;
-        here || extends
-            && self
-                .subjects
-                .get(&subject.anywhere())
-                .is_some_and(|known| known.covers(kinds))
+        if let Some(known) = self.kinds.get(key)
+            && known
+                .with(ValueKinds::SMALL)
+                .with(ValueKinds::OTHER)
+                .covers(kinds)
+        {
+            return true;
+        }
+        if key.kind == FindingKind::Flow || kinds != ValueKinds::OTHER {
+            return false;
+        }
+        let elsewhere = self.kinds.get(&anywhere(key));
+        elsewhere.is_some_and(|known| known.covers(kinds))
+    }
+
+    /// Whether anything in this source file was unstable.
+    pub fn touches_file(&self, file: &str) -> bool {
+        self.files.contains(file)
     }
 }
 
-impl Subject {
-    fn anywhere(&self) -> Subject {
-        let function = if self.kind == FindingKind::Input {
-            String::new()
-        } else {
-            self.function.clone()
-        };
-        Subject {
-            function,
-            line: 0,
-            ..self.clone()
-        }
+/// The key of the same variable at any line of its function, or of the same input in any function.
+fn anywhere(key: &FindingKey) -> FindingKey {
+    let mut key = key.clone();
+    key.line = 0;
+    if key.kind == FindingKind::Input {
+        key.function.clear();
     }
+    key
 }

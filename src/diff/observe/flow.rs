@@ -1,357 +1,391 @@
 //! Makes a finding of each stretch in which the runs are apart.
+//!
+//! The finding stands at the statement that decided: the last one that both runs ran in the innermost
+//! frame that either of them is still in. It says what each run did next. If one run left a loop in
+//! which the other stayed, it gives their numbers of iterations instead.
 
-use super::values::{Clues, Status, Tracker, Writer};
-use crate::base::base_name;
-use crate::base::escaped;
-use crate::diff::align::{At, BAD, Event, GOOD, Outcome, Parting, Spot, Walker};
-use crate::diff::ledger::{EntryId, Filed, Ledger, Sighting};
-use crate::diff::noise::calibration::Kinds;
-use crate::diff::report::model::{FindingKind, Noise};
-use crate::diff::source;
-use crate::trace::Task;
+use super::values::{Classification, LastWriter, Provenance, ValueTracker};
+use crate::base::{Pair, Side, base_name, escaped};
+use crate::diff::align::{Divergence, KeyedProbe, Rejoining, TaskWalker, WalkerAt};
+use crate::diff::finding::{FindingDetails, FindingId, Occurrence};
+use crate::diff::ledger::{Filed, Ledger};
+use crate::diff::report::model::Noise;
+use crate::trace::RecordedTask;
 use crate::trace::context::signal_name;
 use crate::trace::note::Ending;
 
-/// Of a stretch, this many statements are searched for assignments.
-const MAX_READ: u64 = 200;
+/// Of a stretch, this many statements are searched for assignments. Lexing all would be expensive.
+const MAX_LINES_SEARCHED: u64 = 200;
 
-/// A stretch that has begun.
-pub struct Apart {
-    pub status: Status,
-    /// Set if this is the finding's first stretch, which is the one that it describes.
-    first: Option<EntryId>,
-    /// By run, the frames that are still shared.
-    shared: [usize; 2],
-    passed: u64,
-    pub has_slipped: bool,
-    surplus: Option<Surplus>,
+/// A divergence after which the runs have not rejoined yet.
+pub struct OpenDivergence {
+    classification: Classification,
+    /// Set if this is the finding's first occurrence, which is the one that it describes.
+    new_finding: Option<FindingId>,
+    /// How many of the frames from before the divergence each run is still in.
+    shared_frames: Pair<usize>,
+    events: u64,
+    is_insertion: bool,
+    uneven_loop: Option<UnevenLoop>,
 }
 
-/// One run leaves a loop in which the other stays.
-struct Surplus {
-    stayer: usize,
-    depth: usize,
-    /// How many loops of the frame lie around it.
-    nesting: usize,
-    turns: [u64; 2],
-    has_left: bool,
-    /// The loop is one line, so its test cannot be told from its body, and only its events can be counted.
-    is_one_line: bool,
-}
-
-impl Apart {
+impl OpenDivergence {
     pub fn begin<'t>(
-        walkers: &[Walker<'t>; 2],
-        parting: Parting,
-        tracker: &Tracker<'t>,
-        clues: &Clues,
+        walkers: &Pair<TaskWalker<'t>>,
+        divergence: Divergence,
+        values: &ValueTracker<'t>,
+        provenance: &Provenance,
         ledger: &mut Ledger,
-    ) -> Apart {
-        let events = walkers.each_ref().map(Walker::event);
+    ) -> OpenDivergence {
         let depth = deciding_depth(walkers);
-        let mut stack: Vec<&Spot> = walkers[GOOD].callers(depth).collect();
+        let mut stack: Vec<&KeyedProbe> = walkers.good.callers(depth).collect();
         let decider = stack.first().copied();
-        if stack.is_empty() {
-            let alone = [BAD, GOOD]
+        if decider.is_none() {
+            // Untraced code decided, so the finding stands at the first statement that it led to.
+            let first_unpaired = [Side::Bad, Side::Good]
                 .into_iter()
-                .filter(|&side| parting.lengths[side] > 0)
-                .find_map(|side| events[side]);
-            stack.extend(alone.map(|event| event.spot));
+                .filter(|&side| divergence.lengths[side] > 0)
+                .find_map(|side| walkers[side].event());
+            stack.extend(first_unpaired.map(|event| event.probe));
         }
-        let sighting = Sighting {
-            kind: FindingKind::Flow,
-            stack: &stack,
-            bad_line: walkers[BAD]
-                .callers(depth)
-                .next()
-                .map(|spot| spot.probe.line),
-            variable: None,
-            name: String::new(),
-            kinds: Kinds::OTHER,
-            reveals: None,
+        let actions = || {
+            Pair::of(|side| next_action(&walkers[side], depth, decider, divergence.lengths[side]))
         };
-        let steps = || {
-            [GOOD, BAD].map(|side| next_step(&walkers[side], depth, decider, parting.lengths[side]))
+        let mut open = OpenDivergence {
+            classification: Classification::Finding(None),
+            new_finding: None,
+            shared_frames: walkers.each_ref().map(|walker| walker.stack.len()),
+            events: 0,
+            is_insertion: divergence.rejoining == Rejoining::AfterInsertion,
+            uneven_loop: None,
         };
-        let filed = match decider {
-            Some(spot) if is_assembly(spot) && parting.outcome == Outcome::Meet => {
-                Err(Noise::Pointer)
+
+        let mut noise =
+            decider.and_then(|decider| noise_at(decider, depth, divergence, values, ledger));
+        if noise.is_none() {
+            let occurrence = Occurrence {
+                bad_line: walkers.bad.statement_at(depth).map(|probe| probe.line),
+                ..Occurrence::of_flow(&stack)
+            };
+            let nanos = walkers.good.nanos().saturating_add(walkers.bad.nanos());
+            let filed = ledger.file(occurrence, nanos);
+            match filed {
+                Filed::New(id) => open.new_finding = Some(id),
+                Filed::Unstable => noise = Some(Noise::Unstable),
+                Filed::Again(_) | Filed::Dropped => {}
             }
-            Some(spot) if spot.is_in_getenv() && !ledger.options.no_mask => Err(Noise::Environment),
-            Some(spot) if tracker.reads_unstable(depth, spot) => Err(Noise::Unstable),
-            _ => {
-                let before = ledger.latest;
-                match ledger.file(
-                    sighting,
-                    walkers[GOOD].nanos().saturating_add(walkers[BAD].nanos()),
-                ) {
-                    Filed::Unstable => Err(Noise::Unstable),
-                    filed => Ok((filed, before)),
-                }
-            }
-        };
-        let shared = walkers.each_ref().map(|walker| walker.stack.len());
-        let has_slipped = parting.outcome == Outcome::Slip;
-        let mut apart = Apart {
-            status: Status::Found(None),
-            first: None,
-            shared,
-            passed: 0,
-            has_slipped,
-            surplus: None,
-        };
-        match filed {
-            Err(noise) => {
-                ledger.put_aside(noise, stack.first().copied(), None, steps);
-                apart.status = Status::Noise(noise);
-            }
-            Ok((filed, before)) => {
-                apart.status = Status::Found(filed.id());
-                if let Filed::New(id) = filed {
-                    ledger.latest = before;
-                    let (reasons, walks_environment) =
-                        tracker.reasons(depth, decider, clues, ledger);
-                    let is_indirect = is_indirect(walkers, depth);
-                    let indirect = is_indirect
-                        .then(|| "the choice was made in untraced code, or between two calls of this statement".into());
-                    ledger.describe(id, steps(), indirect.or(detail(parting)), reasons);
-                    ledger.entries[id].is_indirect = is_indirect;
-                    ledger.entries[id].doubt = walks_environment.then_some(Noise::Environment);
-                    ledger.touch(id);
-                    (apart.first, apart.surplus) = (
-                        Some(id),
-                        Surplus::at(walkers, depth).filter(|_| !has_slipped),
-                    );
-                }
-                if let Some(id) = filed.id() {
-                    ledger.entries[id].lasting |= parting.outcome == Outcome::Apart;
-                }
+            open.classification = Classification::Finding(filed.id());
+            if let Some(id) = filed.id()
+                && divergence.rejoining == Rejoining::Never
+            {
+                ledger.mark_lasting(id);
             }
         }
-        apart
+        if let Some(noise) = noise {
+            ledger.set_aside(noise, stack.first().copied(), None, actions);
+            open.classification = Classification::Noise(noise);
+        }
+
+        if let Some(id) = open.new_finding {
+            let is_indirect = is_indirect(walkers, depth);
+            let details = FindingDetails {
+                values: actions(),
+                detail: detail(divergence, is_indirect),
+                reasons: values.reasons_for_branch(depth, decider, provenance, ledger),
+                doubt: values.doubt_about_branch(depth),
+                is_indirect,
+                ..FindingDetails::default()
+            };
+            ledger.complete(id, details);
+            if !open.is_insertion {
+                open.uneven_loop = UnevenLoop::at(walkers, depth);
+            }
+        }
+        open
     }
 
-    /// `is_unique` says that the other run never reaches this statement.
+    /// Whether the stretch is whole iterations of a loop that only one run has.
+    pub fn is_insertion(&self) -> bool {
+        self.is_insertion
+    }
+
+    /// Takes an event of the stretch. `is_unique` says that the other run never reaches its statement.
     pub fn pass<'t>(
         &mut self,
-        walker: &Walker<'t>,
-        side: usize,
+        walker: &TaskWalker<'t>,
+        side: Side,
         is_unique: bool,
-        clues: &mut Clues<'t>,
+        provenance: &mut Provenance<'t>,
         ledger: &mut Ledger,
     ) {
         let Some(event) = walker.event() else { return };
-        self.note_writes(walker, side, clues);
-        if let Some(surplus) = &mut self.surplus {
-            surplus.count(walker, side);
-        }
-        if let Status::Found(Some(id)) = self.status {
-            ledger.entries[id].lasting |= is_unique;
-        }
-        self.passed += 1;
-        if let Some((id, line)) = self
-            .first
-            .zip(event.spot.probe.text.as_deref())
-            .filter(|_| self.passed <= MAX_READ)
+        self.note_writes(walker, side, provenance);
+        if let Some(uneven) = &mut self.uneven_loop
+            && uneven.stayer == side
         {
-            ledger.entries[id].on_edited_line |= event.spot.edited;
-            let is_local = |name: &&str| {
-                event
-                    .spot
-                    .probe
-                    .variables
-                    .iter()
-                    .any(|variable| variable.name == *name)
-            };
-            clues.assigned.extend(
-                source::assigned(line)
-                    .filter(|name| !is_local(name))
-                    .map(|name| (name, id)),
-            );
+            uneven.count(walker);
+        }
+        if let Some(id) = self.classification.finding()
+            && is_unique
+        {
+            ledger.mark_lasting(id);
+        }
+        self.events += 1;
+        if self.events <= MAX_LINES_SEARCHED
+            && let Some(id) = self.new_finding
+            && let Some(line) = event.probe.source()
+        {
+            if event.probe.is_edited {
+                ledger.mark_on_edited_line(id);
+            }
+            provenance.note_assignments(line, id, &event.probe.variables);
+        }
+    }
+
+    /// The walkers are where the runs rejoin, or at a gap or their end.
+    pub fn end<'t>(
+        mut self,
+        walkers: &Pair<TaskWalker<'t>>,
+        provenance: &mut Provenance<'t>,
+        ledger: &mut Ledger,
+    ) {
+        for side in Side::BOTH {
+            self.note_writes(&walkers[side], side, provenance);
+        }
+        provenance.just_rejoined = Some(self.classification);
+        if let Some(id) = self.classification.finding() {
+            ledger.touch(id);
+        }
+        if let (Some(id), Some(uneven)) = (self.new_finding, &mut self.uneven_loop) {
+            uneven.count(&walkers[uneven.stayer]);
+            if uneven.iterations.good != uneven.iterations.bad {
+                ledger.restate_flow(id, Pair::of(|side| uneven.describe(&walkers[side], side)));
+            }
         }
     }
 
     /// Remembers which statement changed each variable of a shared frame.
-    pub fn note_writes<'t>(&mut self, walker: &Walker<'t>, side: usize, clues: &mut Clues<'t>) {
+    fn note_writes<'t>(
+        &mut self,
+        walker: &TaskWalker<'t>,
+        side: Side,
+        provenance: &mut Provenance<'t>,
+    ) {
         let Some(event) = walker.event() else { return };
-        self.shared[side] = self.shared[side].min(event.kept);
-        if event.depth == self.shared[side]
-            && let Some(spot) = walker.callers(event.depth).next()
+        self.shared_frames[side] = self.shared_frames[side].min(event.kept);
+        if event.depth == self.shared_frames[side]
+            && let Some(statement) = walker.statement_at(event.depth)
         {
             let hit = walker.hit();
-            let changed = hit
-                .site
-                .slots
-                .iter()
-                .enumerate()
-                .filter(|&(slot, _)| hit.changed(slot));
-            clues
-                .writers
-                .extend(changed.map(|(_, &key)| (key, Writer { side, spot })));
-        }
-    }
-
-    pub fn end(mut self, walkers: &[Walker; 2], ledger: &mut Ledger) {
-        if let Status::Found(Some(id)) = self.status {
-            ledger.touch(id);
-        }
-        let (Some(id), Some(surplus)) = (self.first, &mut self.surplus) else {
-            return;
-        };
-        surplus.count(&walkers[surplus.stayer], surplus.stayer);
-        if surplus.turns[GOOD] != surplus.turns[BAD] {
-            let finding = &mut ledger.entries[id].finding;
-            let next = format!(
-                "here the good run {}, and the bad run {}",
-                finding.good, finding.bad
-            );
-            finding.detail.get_or_insert(next);
-            [finding.good, finding.bad] = [GOOD, BAD].map(|side| {
-                let goes_on = side == surplus.stayer
-                    && !surplus.has_left
-                    && matches!(walkers[side].at, At::Gap(_));
-                let at_least = if goes_on { "at least " } else { "" };
-                match surplus.turns[side] {
-                    0 => "never enters the loop".to_owned(),
-                    turns @ 2.. if surplus.is_one_line => {
-                        format!("passes this line {at_least}{turns} times in its loop")
-                    }
-                    1 => format!("runs the loop {at_least}once"),
-                    turns => format!("runs the loop {at_least}{turns} times"),
+            for (slot, &key) in hit.site.slots.iter().enumerate() {
+                if hit.changed(slot) {
+                    provenance
+                        .last_writers
+                        .insert(key, LastWriter { side, statement });
                 }
-            });
-        }
-    }
-}
-
-impl Surplus {
-    fn at(walkers: &[Walker; 2], depth: usize) -> Option<Surplus> {
-        // A run that calls from a statement is still in that statement's loops.
-        let loops = |side: usize| match walkers[side].event().filter(|event| event.kept >= depth) {
-            Some(event) if event.depth == depth => event.spot.loops.len(),
-            Some(_) => walkers[side]
-                .callers(depth)
-                .next()
-                .map_or(0, |spot| spot.loops.len()),
-            None => 0,
-        };
-        let stayer = if loops(GOOD) > loops(BAD) { GOOD } else { BAD };
-        let (nesting, mut turns) = (loops(1 - stayer), [0; 2]);
-        let last = walkers[stayer].callers(depth).next().map(|spot| spot.id);
-        let is_one_line = walkers[stayer]
-            .event()
-            .is_some_and(|event| event.kept == event.depth && Some(event.spot.id) == last);
-        turns[1 - stayer] =
-            turns_so_far(&walkers[1 - stayer], depth, nesting, is_one_line).unwrap_or(0);
-        let leaves = walkers[1 - stayer].event().is_some();
-        (loops(stayer) > nesting && leaves).then_some(Surplus {
-            stayer,
-            depth,
-            nesting,
-            turns,
-            has_left: false,
-            is_one_line,
-        })
-    }
-
-    fn count(&mut self, walker: &Walker, side: usize) {
-        if side == self.stayer && !self.has_left {
-            match turns_so_far(walker, self.depth, self.nesting, self.is_one_line) {
-                Some(turns) => self.turns[side] = turns.max(self.turns[side]),
-                None => self.has_left = self.turns[side] > 0,
             }
         }
     }
 }
 
-/// A turn that has come no further than the loop's first statement, which is mostly its test, does not count.
-fn turns_so_far(walker: &Walker, depth: usize, nesting: usize, is_one_line: bool) -> Option<u64> {
-    let turns = walker
-        .loops
-        .iter()
-        .filter(|turns| turns.depth == depth)
-        .nth(nesting)?;
-    Some(turns.count + u64::from(is_one_line || walker.callers(depth).next()?.rank != turns.head))
+/// The noise that explains why `decider`, in the frame at `depth`, went two ways.
+fn noise_at<'t>(
+    decider: &'t KeyedProbe<'t>,
+    depth: usize,
+    divergence: Divergence,
+    values: &ValueTracker<'t>,
+    ledger: &Ledger,
+) -> Option<Noise> {
+    // String functions that are written in assembly branch on how their arguments are aligned.
+    if decider.file.ends_with(".S") && divergence.rejoining == Rejoining::Rejoins {
+        return Some(Noise::Pointer);
+    }
+    if decider.is_in_getenv() && !ledger.options().no_mask {
+        return Some(Noise::Environment);
+    }
+    if values.reads_unstable(depth, decider) {
+        return Some(Noise::Unstable);
+    }
+    None
 }
 
-/// The depth of the frame whose statement sent the runs different ways; 0 if that was untraced code.
-fn deciding_depth(walkers: &[Walker; 2]) -> usize {
-    let kept = walkers
-        .each_ref()
-        .map(|walker| walker.event().map(|event| event.kept));
-    let of_good = |side: usize| {
-        (kept[side].unwrap_or(0) + walkers[GOOD].stack.len())
-            .saturating_sub(walkers[side].stack.len())
-    };
-    let depth = of_good(GOOD).max(of_good(BAD));
-    // A run that ends where the other goes on did so at its last statement.
-    if kept.contains(&None) && depth > 0 {
-        walkers[GOOD].stack.len()
-    } else {
-        depth
+/// A loop that one run leaves, and in which the other stays.
+struct UnevenLoop {
+    stayer: Side,
+    /// That of its frame.
+    depth: usize,
+    /// How many loops of the frame lie around it.
+    nesting: usize,
+    iterations: Pair<u64>,
+    /// The stayer has left it too.
+    has_ended: bool,
+    /// The loop is one line, so its test cannot be told from its body, and only events can be counted.
+    is_one_line: bool,
+}
+
+impl UnevenLoop {
+    fn at(walkers: &Pair<TaskWalker>, depth: usize) -> Option<UnevenLoop> {
+        let loops = walkers
+            .each_ref()
+            .map(|walker| loops_around_next(walker, depth));
+        if loops.good == loops.bad {
+            return None;
+        }
+        let stayer = if loops.good > loops.bad {
+            Side::Good
+        } else {
+            Side::Bad
+        };
+        let leaver = &walkers[stayer.other()];
+        // A run that has ended did not choose to leave.
+        leaver.event()?;
+        let last = walkers[stayer].statement_at(depth).map(|probe| probe.id);
+        let is_one_line = walkers[stayer]
+            .event()
+            .is_some_and(|event| event.kept == event.depth && Some(event.probe.id) == last);
+        let mut uneven = UnevenLoop {
+            stayer,
+            depth,
+            nesting: loops[stayer.other()],
+            iterations: Pair::new(0, 0),
+            has_ended: false,
+            is_one_line,
+        };
+        uneven.iterations[stayer.other()] = uneven.iterations_so_far(leaver).unwrap_or(0);
+        Some(uneven)
+    }
+
+    /// Follows the run that stays.
+    fn count(&mut self, walker: &TaskWalker) {
+        if self.has_ended {
+            return;
+        }
+        let counted = self.iterations[self.stayer];
+        match self.iterations_so_far(walker) {
+            Some(iterations) => self.iterations[self.stayer] = iterations.max(counted),
+            None => self.has_ended = counted > 0,
+        }
+    }
+
+    /// `None` outside the loop. An iteration does not count until it has passed the loop's first
+    /// statement, which is mostly its test.
+    fn iterations_so_far(&self, walker: &TaskWalker) -> Option<u64> {
+        let mut of_frame = walker
+            .loops
+            .iter()
+            .filter(|running| running.depth == self.depth);
+        let running = of_frame.nth(self.nesting)?;
+        let is_past_test =
+            self.is_one_line || walker.statement_at(self.depth)?.rank != running.head;
+        Some(running.iterations + u64::from(is_past_test))
+    }
+
+    /// Completes "the good run …".
+    fn describe(&self, walker: &TaskWalker, side: Side) -> String {
+        let may_go_on =
+            side == self.stayer && !self.has_ended && matches!(walker.at, WalkerAt::Gap(_));
+        let at_least = if may_go_on { "at least " } else { "" };
+        match self.iterations[side] {
+            0 => "never enters the loop".to_owned(),
+            1 => format!("runs the loop {at_least}once"),
+            times if self.is_one_line => {
+                format!("passes this line {at_least}{times} times in its loop")
+            }
+            times => format!("runs the loop {at_least}{times} times"),
+        }
     }
 }
 
-/// Whether both runs have come back from a call to the statement at this depth, and one of them calls again.
-fn is_indirect(walkers: &[Walker; 2], depth: usize) -> bool {
-    let calls = |walker: &Walker| {
-        walker
-            .event()
-            .is_some_and(|event| event.kept == depth && event.depth > depth)
-    };
-    depth == 0 || walkers[GOOD].stack.len() > depth && walkers.iter().any(calls)
+/// How many loops of the frame at `depth` a run is in at its next event.
+fn loops_around_next(walker: &TaskWalker, depth: usize) -> usize {
+    match walker.event() {
+        Some(event) if event.kept < depth => 0,
+        Some(event) if event.depth == depth => event.probe.loops.len(),
+        // A run that calls from a statement is still in that statement's loops.
+        Some(_) => walker
+            .statement_at(depth)
+            .map_or(0, |probe| probe.loops.len()),
+        None => 0,
+    }
 }
 
-/// Hand-written string functions branch on how their arguments are aligned.
-fn is_assembly(spot: &Spot) -> bool {
-    spot.probe.file.ends_with(".S")
+/// The depth, in the good run, of the frame whose statement sent the runs different ways. It is 0 if
+/// untraced code did that.
+fn deciding_depth(walkers: &Pair<TaskWalker>) -> usize {
+    let good_depth = walkers.good.stack.len();
+    let kept = walkers.each_ref().map(|walker| {
+        let kept = walker.event().map_or(0, |event| event.kept);
+        (kept + good_depth).saturating_sub(walker.stack.len())
+    });
+    let depth = kept.good.max(kept.bad);
+    // A run that ends where the other goes on did so at its last statement.
+    if depth > 0 && walkers.any(|walker| walker.event().is_none()) {
+        return good_depth;
+    }
+    depth
 }
 
-fn next_step(walker: &Walker, depth: usize, decider: Option<&Spot>, length: u64) -> String {
-    let At::Event(Event {
-        spot,
-        kept,
-        depth: own,
-    }) = walker.at
-    else {
-        return ending(walker.task())
-            .map_or_else(|| "ends".to_owned(), |ending| format!("ends: {ending}"));
+/// Whether untraced code decided, or both runs have come back from a call to the statement at this
+/// depth, and one of them calls again.
+fn is_indirect(walkers: &Pair<TaskWalker>, depth: usize) -> bool {
+    let calls = |walker: &TaskWalker| {
+        let event = walker.event();
+        event.is_some_and(|event| event.kept == depth && event.depth > depth)
     };
-    let (function, line) = (escaped(&spot.probe.function), spot.probe.line);
+    depth == 0 || (walkers.good.stack.len() > depth && walkers.any(calls))
+}
+
+/// Completes "the good run …". `length` is how many events it runs alone.
+fn next_action(
+    walker: &TaskWalker,
+    depth: usize,
+    decider: Option<&KeyedProbe>,
+    length: u64,
+) -> String {
+    let Some(event) = walker.event() else {
+        return match ending(walker.task()) {
+            Some(ending) => format!("ends: {ending}"),
+            None => "ends".to_owned(),
+        };
+    };
+    let function = escaped(&event.probe.function);
+    let line = event.probe.line;
     match decider {
         None if length == 0 => "does not come here".to_owned(),
         None => format!("enters {function} from untraced code"),
-        Some(decider) if kept < depth => {
-            format!("returns from {}", escaped(&decider.probe.function))
+        Some(decider) if event.kept < depth => {
+            format!("returns from {}", escaped(&decider.function))
         }
-        Some(decider) if own == kept && decider.probe.function == spot.probe.function => {
+        Some(_) if event.depth != event.kept => format!("calls {function}"),
+        Some(decider) if decider.function == event.probe.function => {
             format!("goes on to line {line}")
         }
-        _ if own == kept => format!(
-            "goes on to {}:{line} in {function}",
-            escaped(base_name(&spot.probe.file))
-        ),
-        _ => format!("calls {function}"),
+        Some(_) => {
+            let file = escaped(base_name(&event.probe.file));
+            format!("goes on to {file}:{line} in {function}")
+        }
     }
 }
 
-fn detail(parting: Parting) -> Option<String> {
-    let [good, bad] = parting.lengths;
-    match parting.outcome {
-        Outcome::Meet => None,
-        Outcome::Slip if good > 0 => {
-            Some("the good run has turns of a loop that the bad run lacks".into())
+fn detail(divergence: Divergence, is_indirect: bool) -> Option<String> {
+    let Pair { good, bad } = divergence.lengths;
+    let detail = match divergence.rejoining {
+        _ if is_indirect => {
+            "the choice was made in untraced code, or between two calls of this statement"
         }
-        Outcome::Slip => Some("the bad run has turns of a loop that the good run lacks".into()),
-        Outcome::Apart => Some(format!(
-            "they never meet again ({good} more events against {bad})"
-        )),
-        Outcome::Unknown => Some("a gap hides whether they meet again".into()),
-    }
+        Rejoining::Rejoins => return None,
+        Rejoining::AfterInsertion if good > 0 => {
+            "the good run has iterations of a loop that the bad run lacks"
+        }
+        Rejoining::AfterInsertion => "the bad run has iterations of a loop that the good run lacks",
+        Rejoining::Never => &format!("they never meet again ({good} more events against {bad})"),
+        Rejoining::Unknown => "a gap hides whether they meet again",
+    };
+    Some(detail.to_owned())
 }
 
 /// How a task ended, if it was seen to.
-pub fn ending(task: &Task) -> Option<String> {
+pub fn ending(task: &RecordedTask) -> Option<String> {
     match task.ending()? {
         Ending::Exited(status) => Some(format!("exit status {status}")),
         Ending::Killed(signal) => Some(format!("killed by {}", signal_name(signal))),

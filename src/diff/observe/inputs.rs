@@ -1,193 +1,217 @@
 //! Pairs what two tasks asked for: the first `open("a")` with the first, the second with the second.
 //!
-//! A descriptor's number may stand for one file and then for another, so requests by number pair only if one statement
-//! makes them.
+//! A descriptor's number may stand for one file and then for another, so questions by number pair
+//! only if one statement asks them.
 //!
-//! A request that only one run makes is a consequence of something else, and no finding. The exception is a call that
-//! is recorded only when it fails, since the other run may well have made it with success.
+//! A question that only one run asks is a consequence of something else, and no finding. The
+//! exception is a call that is recorded only when it fails, since the other run may well have made it
+//! with success.
 
-use crate::base::Bytes;
-use crate::diff::align::{Asked, BAD, GOOD, Key};
-use crate::diff::ledger::{EntryId, Filed, Ledger, Sighting};
-use crate::diff::noise::Runs;
-use crate::diff::noise::calibration::Kinds;
+use crate::base::{Bytes, Pair, Side};
+use crate::diff::align::{PlacedInput, ProbeKey};
+use crate::diff::finding::{FindingId, Occurrence, ValueKinds};
+use crate::diff::ledger::{Filed, Ledger};
+use crate::diff::noise::facts::RunFacts;
 use crate::diff::report::model::{FindingKind, Noise};
-use crate::trace::context::Input;
+use crate::trace::context::{Input, InputCall};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
-/// Once this many requests wait for their counterparts, more of them are not compared.
+/// These bound memory: once so many inputs or failures wait for their counterparts, more of them are
+/// not compared, and the report says so.
 const MAX_WAITING: usize = 100_000;
 const MAX_FAILURES: usize = 1_000;
 
-/// The call, what it asks about, and for a descriptor the statement.
-type Request = (String, Bytes, Option<Key>);
-
-#[derive(Default)]
-pub struct Inputs<'t> {
-    /// Those of one request are all of one run.
-    waiting: FxHashMap<Request, VecDeque<(usize, Asked<'t>)>>,
-    count: usize,
-    /// Calls that failed in one run since the runs were last at a common statement.
-    failures: Vec<(usize, Asked<'t>)>,
-    /// Whether the other run failed alike is unknown for now.
-    pub is_in_gap: bool,
-    pub overflowed: bool,
+/// Two inputs can pair if these are equal.
+#[derive(PartialEq, Eq, Hash)]
+struct InputKey {
+    call: InputCall,
+    name: Bytes,
+    /// Only for a question about a descriptor.
+    statement: Option<ProbeKey>,
 }
 
-impl<'t> Inputs<'t> {
-    /// Returns the finding, if the request has had another answer in the other run.
+/// An input that has no counterpart yet.
+struct WaitingInput<'t> {
+    side: Side,
+    placed: PlacedInput<'t>,
+}
+
+#[derive(Default)]
+pub struct InputMatcher<'t> {
+    /// Those under one key are all of one run.
+    waiting: FxHashMap<InputKey, VecDeque<WaitingInput<'t>>>,
+    waiting_count: usize,
+    /// Calls that have failed in one run since the runs were last at a common statement.
+    failures: Vec<WaitingInput<'t>>,
+    /// Whether the other run failed alike cannot be known for now.
+    is_in_gap: bool,
+    has_overflowed: bool,
+}
+
+impl<'t> InputMatcher<'t> {
+    /// Returns the finding, if the question has had another answer in the other run.
     pub fn add(
         &mut self,
-        side: usize,
-        asked: Asked<'t>,
-        runs: &Runs,
+        side: Side,
+        placed: PlacedInput<'t>,
+        facts: &RunFacts,
         ledger: &mut Ledger,
-    ) -> Option<EntryId> {
-        let input = &asked.input;
+    ) -> Option<FindingId> {
+        let input = &placed.input;
         if input.is_retry() {
             return None;
         }
         if input.errno.is_some() && input.call.is_recorded_only_on_failure() {
-            let is_twin =
-                |(other, theirs): &(usize, Asked)| *other != side && theirs.input == *input;
-            match self.failures.iter().position(is_twin) {
-                Some(twin) => drop(self.failures.remove(twin)),
-                None if self.is_in_gap => ledger.count(Noise::Unknown, 1),
-                None if self.failures.len() < MAX_FAILURES => self.failures.push((side, asked)),
-                None => self.overflowed = true,
-            }
+            self.add_failure(side, placed, ledger);
             return None;
         }
-        let statement = asked
-            .stack
-            .first()
-            .filter(|_| input.name.starts_with(b"fd "))
-            .map(|spot| spot.key);
-        let queue = self
-            .waiting
-            .entry((input.call.to_string(), input.name.clone(), statement))
-            .or_default();
-        if let Some((_, other)) = queue.pop_front_if(|(other, ..)| *other != side) {
-            self.count -= 1;
-            return compare(
-                if side == GOOD {
-                    [asked, other]
-                } else {
-                    [other, asked]
-                },
-                runs,
-                ledger,
-            );
+        let key = InputKey {
+            call: input.call.clone(),
+            name: input.name.clone(),
+            statement: match placed.stack.first() {
+                Some(probe) if input.names_descriptor() => Some(probe.key),
+                _ => None,
+            },
+        };
+        let queue = self.waiting.entry(key).or_default();
+        if let Some(other) = queue.pop_front_if(|waiting| waiting.side != side) {
+            self.waiting_count -= 1;
+            return compare(Pair::seen_from(side, placed, other.placed), facts, ledger);
         }
-        if self.count < MAX_WAITING {
-            queue.push_back((side, asked));
-            self.count += 1;
+        if self.waiting_count < MAX_WAITING {
+            queue.push_back(WaitingInput { side, placed });
+            self.waiting_count += 1;
         } else {
-            self.overflowed = true;
+            self.has_overflowed = true;
         }
         None
     }
 
-    /// At the end of a pair of tasks.
-    pub fn finish(&mut self, ledger: &mut Ledger) {
-        self.file_failures(ledger);
-        self.waiting.clear();
-        (self.count, self.is_in_gap) = (0, false);
+    fn add_failure(&mut self, side: Side, placed: PlacedInput<'t>, ledger: &mut Ledger) {
+        let is_counterpart =
+            |other: &WaitingInput| other.side != side && other.placed.input == placed.input;
+        if let Some(counterpart) = self.failures.iter().position(is_counterpart) {
+            self.failures.remove(counterpart);
+        } else if self.is_in_gap {
+            ledger.count(Noise::Unknown, 1);
+        } else if self.failures.len() < MAX_FAILURES {
+            self.failures.push(WaitingInput { side, placed });
+        } else {
+            self.has_overflowed = true;
+        }
+    }
+
+    /// The gap lasts until `reach_paired_events`.
+    pub fn begin_gap(&mut self) {
+        self.is_in_gap = true;
     }
 
     #[inline]
-    pub fn has_failures(&self) -> bool {
-        !self.failures.is_empty()
+    pub fn reach_paired_events(&mut self, ledger: &mut Ledger) {
+        if !self.failures.is_empty() {
+            self.file_failures(ledger);
+        }
+        self.is_in_gap = false;
     }
 
-    /// Once both runs have come equally far.
+    /// Makes findings of the failures that only one run had. Both runs must have come equally far.
     pub fn file_failures(&mut self, ledger: &mut Ledger) {
-        for (side, asked) in self.failures.drain(..) {
-            let mut outcomes = [(); 2].map(|()| "no such failure".to_owned());
-            outcomes[side] = asked.input.outcome();
-            file(&asked, &[&asked.input], outcomes, asked.nanos, ledger);
+        for WaitingInput { side, placed } in self.failures.drain(..) {
+            let inputs = Pair::seen_from(side, Some(&placed.input), None);
+            file(&placed, inputs, placed.nanos, ledger);
         }
     }
+
+    /// At the end of a pair of tasks.
+    pub fn finish_tasks(&mut self, ledger: &mut Ledger) {
+        self.file_failures(ledger);
+        self.waiting.clear();
+        self.waiting_count = 0;
+        self.is_in_gap = false;
+    }
+
+    /// Whether some inputs were not compared for lack of room.
+    pub fn has_overflowed(&self) -> bool {
+        self.has_overflowed
+    }
 }
 
-fn compare(both: [Asked; 2], runs: &Runs, ledger: &mut Ledger) -> Option<EntryId> {
-    let inputs = both.each_ref().map(|asked| &asked.input);
-    let is_same = |[good, bad]: [&Input; 2]| {
-        (good.errno, &good.value, good.hash) == (bad.errno, &bad.value, bad.hash)
-    };
-    if is_same(inputs) {
+fn compare(both: Pair<PlacedInput>, facts: &RunFacts, ledger: &mut Ledger) -> Option<FindingId> {
+    let inputs = both.each_ref().map(|placed| &placed.input);
+    let answers = inputs.map(|input| (input.errno, &input.value, input.hash));
+    if answers.good == answers.bad {
         return None;
     }
-    let outcomes = inputs.map(Input::outcome);
-    let side = if both[GOOD].stack.is_empty() {
-        BAD
+    let placed = if both.good.stack.is_empty() {
+        &both.bad
     } else {
-        GOOD
+        &both.good
     };
-    let noise = match inputs.map(|input| input.value.as_deref()) {
-        _ if ledger.options.no_mask => None,
-        _ if inputs.iter().all(|input| input.is_volatile()) => Some(Noise::Random),
-        [Some(good), Some(bad)] if !inputs[GOOD].is_getenv() => runs.noise_in_texts([good, bad]),
-        _ => None,
-    };
-    if let Some(noise) = noise {
-        ledger.put_aside(
-            noise,
-            both[side].stack.first().copied(),
-            Some(&inputs[GOOD].question()),
-            || outcomes,
-        );
+    if !ledger.options().no_mask
+        && let Some(noise) = noise_in(inputs, facts)
+    {
+        let statement = placed.stack.first().copied();
+        let question = inputs.good.question();
+        ledger.set_aside(noise, statement, Some(&question), || {
+            inputs.map(Input::outcome)
+        });
         return None;
     }
-    file(
-        &both[side],
-        &inputs,
-        outcomes,
-        both[GOOD].nanos.saturating_add(both[BAD].nanos),
-        ledger,
-    )
+    let nanos = both.good.nanos.saturating_add(both.bad.nanos);
+    file(placed, inputs.map(Some), nanos, ledger)
 }
 
+fn noise_in(inputs: Pair<&Input>, facts: &RunFacts) -> Option<Noise> {
+    if inputs.all(|input| input.is_volatile()) {
+        return Some(Noise::Random);
+    }
+    if inputs.good.is_getenv() {
+        return None;
+    }
+    facts.noise_in_texts(inputs.map(|input| input.value.as_deref()).transpose()?)
+}
+
+/// The finding stands where `placed` was asked. A side without an input is one whose call did not fail.
 fn file(
-    asked: &Asked,
-    inputs: &[&Input],
-    outcomes: [String; 2],
+    placed: &PlacedInput,
+    inputs: Pair<Option<&Input>>,
     nanos: u64,
     ledger: &mut Ledger,
-) -> Option<EntryId> {
-    let question = asked.input.question();
-    let fails = inputs.iter().any(|input| input.errno.is_some());
-    let mut sighting = Sighting {
+) -> Option<FindingId> {
+    let outcomes = inputs.map(|input| match input {
+        Some(input) => input.outcome(),
+        None => "no such failure".to_owned(),
+    });
+    let question = placed.input.question();
+    let has_failed = inputs.iter().flatten().any(|input| input.errno.is_some());
+    let mut occurrence = Occurrence {
         kind: FindingKind::Input,
-        stack: &asked.stack,
+        stack: &placed.stack,
         bad_line: None,
-        name: if inputs.len() == 1 {
-            asked.input.call.to_string()
+        name: if inputs.any(Option::is_none) {
+            placed.input.call.to_string()
         } else {
             question.clone()
         },
-        variable: Some(question),
-        kinds: if fails {
-            Kinds::MINUS_ONE
+        variable: Some(question.clone()),
+        kinds: if has_failed {
+            ValueKinds::MINUS_ONE
         } else {
-            Kinds::OTHER
+            ValueKinds::OTHER
         },
         reveals: None,
     };
-    if ledger.is_unstable(&sighting) {
-        ledger.put_aside(
-            Noise::Unstable,
-            asked.stack.first().copied(),
-            sighting.variable.as_deref(),
-            || outcomes,
-        );
+    // This is asked first, so that an unstable file does not become a difference in context.
+    if ledger.is_unstable(&occurrence) {
+        let statement = placed.stack.first().copied();
+        ledger.set_aside(Noise::Unstable, statement, Some(&question), || outcomes);
         return None;
     }
-    sighting.reveals = ledger.circumstances.behind_input(inputs);
-    let filed = ledger.file(sighting, nanos);
+    occurrence.reveals = ledger.context_behind_input(inputs);
+    let filed = ledger.file(occurrence, nanos);
     if let Filed::New(id) = filed {
-        ledger.describe(id, outcomes, None, Vec::new());
+        ledger.complete(id, outcomes.into());
     }
     filed.id()
 }

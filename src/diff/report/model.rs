@@ -1,9 +1,11 @@
 //! The result of a comparison. It serialises to the JSON that `diff --json` and `why --json` print.
 
-use crate::trace::context::{Difference, Kind};
+use crate::base::Pair;
+use crate::trace::context::{ContextDifference, ContextItem};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
+/// The version of the JSON. Adding keys does not change it.
 pub const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Serialize)]
@@ -71,38 +73,53 @@ pub struct RunSummary {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Cause {
-    pub kind: Kind,
-    pub name: String,
+    #[serde(flatten)]
+    pub item: ContextItem,
     /// Only re-runs confirm a cause.
     pub confirmed: bool,
     /// Further differences that are needed together with it.
-    pub with: Vec<Suspect>,
+    pub with: Vec<ContextItem>,
 }
 
 impl Cause {
+    /// Its own item, and then those that are needed with it.
+    pub fn items(&self) -> impl Iterator<Item = &ContextItem> {
+        std::iter::once(&self.item).chain(&self.with)
+    }
+
     /// Completes "the cause is …".
     pub fn phrase(&self) -> String {
-        let others = self
-            .with
-            .iter()
-            .map(|other| format!(", together with {}", other.kind.phrase(&other.name)));
-        self.kind.phrase(&self.name) + &others.collect::<String>()
+        let phrases: Vec<String> = self.items().map(ContextItem::phrase).collect();
+        phrases.join(", together with ")
     }
 }
 
-/// Names one difference between two contexts.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Suspect {
-    pub kind: Kind,
-    pub name: String,
-}
-
+/// A difference in context, as a report shows it.
 #[derive(Clone, Debug, Serialize)]
 pub struct ContextEntry {
     #[serde(flatten)]
-    pub difference: Difference,
+    pub item: ContextItem,
+    /// Escaped for a terminal. `None` on a side that lacks the thing.
+    pub good: Option<String>,
+    pub bad: Option<String>,
     /// The program asked for it, or its value turned up in a variable.
     pub read: bool,
+    /// The number that a program would make of each value, to know it again in a variable.
+    #[serde(skip)]
+    pub numbers: Pair<Option<i128>>,
+}
+
+impl ContextEntry {
+    pub fn new(difference: &ContextDifference, read: bool) -> ContextEntry {
+        let Pair { good, bad } = difference.shown();
+        ContextEntry {
+            item: difference.item(),
+            good,
+            bad,
+            read,
+            numbers: Pair::of(|side| difference.number(side)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -116,7 +133,7 @@ pub enum FindingKind {
 /// A finding's part in the story from cause to failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum FindingRole {
     Origin,
     TurningPoint,
     Symptom,
@@ -145,7 +162,7 @@ impl Certainty {
 
 /// Why a finding is taken to follow from an earlier one, or from the cause.
 #[derive(Clone, Debug, Serialize)]
-pub struct Link {
+pub struct FindingLink {
     /// An index into `Report::findings`; absent for a difference in context.
     pub finding: Option<usize>,
     pub certainty: Certainty,
@@ -192,8 +209,8 @@ pub struct Finding {
     pub task: String,
     /// How often the same difference arose here.
     pub count: u64,
-    pub roles: Vec<Role>,
-    pub follows: Option<Link>,
+    pub roles: Vec<FindingRole>,
+    pub follows: Option<FindingLink>,
     #[serde(skip)]
     pub position: RowPosition,
 }

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 pub const HIDDEN: &str = "<hidden>";
 /// Shorter text turns up inside other text by chance.
-pub const TELLING_LEN: usize = 4;
+pub const MIN_DISTINCTIVE_LEN: usize = 4;
 /// A long value is captured or shown only in part, so any piece of this length gives it away.
 const PIECE_LEN: usize = 32;
 
@@ -23,8 +23,8 @@ pub struct Secrets {
 impl Secrets {
     pub fn of<'c>(contexts: impl IntoIterator<Item = &'c Context>) -> Secrets {
         let given = contexts.into_iter().flat_map(named_values);
-        let secret =
-            given.filter(|(name, value)| value.len() >= TELLING_LEN && is_secret_name(name));
+        let secret = given
+            .filter(|(name, value)| value.len() >= MIN_DISTINCTIVE_LEN && is_secret_name(name));
         let mut values: Vec<Bytes> = secret.map(|(_, value)| value.into()).collect();
         values.sort_by_cached_key(|value| (Reverse(value.len()), value.clone()));
         values.dedup();
@@ -37,21 +37,37 @@ impl Secrets {
         }
     }
 
+    /// Whether text that is about to be displayed gives one away.
     pub fn are_in(&self, shown: &str) -> bool {
         self.pieces.iter().any(|piece| shown.contains(piece))
     }
 
+    /// Replaces each whole secret in raw text.
     pub fn hide(&self, text: &[u8]) -> Bytes {
         let mut text = text.to_vec();
         for value in &self.values {
             let starts: Vec<usize> = memchr::memmem::find_iter(&text, &value[..]).collect();
-            starts
-                .into_iter()
-                .rev()
-                .for_each(|start| drop(text.splice(start..start + value.len(), HIDDEN.bytes())));
+            for start in starts.into_iter().rev() {
+                text.splice(start..start + value.len(), HIDDEN.bytes());
+            }
         }
         Bytes(text)
     }
+}
+
+/// What a report shows for a secret's value. That a secret is missing is no secret, and may be the cause.
+pub fn hidden(value: String) -> String {
+    if ["0x0", "NULL", "\"\""].contains(&&*value) {
+        value
+    } else {
+        HIDDEN.into()
+    }
+}
+
+/// Whether a name in a variable's path, or in a struct that is shown whole, is that of a secret.
+pub fn names_secret(text: &str) -> bool {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_')
+        .any(looks_secret)
 }
 
 /// Of a variable, or of an option such as `--api-token`.

@@ -2,12 +2,13 @@
 
 use super::model::*;
 use crate::base::base_name;
-use crate::trace::context::{Difference, Kind};
+use crate::trace::context::ContextKind;
 use owo_colors::OwoColorize;
 use std::io::{self, Write};
 
 /// The width of the column of headings.
 const MARGIN: usize = 9;
+/// These keep the report to about one screen. `--json` and `--html` have the rest.
 const MAX_CONTEXT_LINES: usize = 6;
 const MAX_NAMED: usize = 8;
 const MAX_STORY: usize = 5;
@@ -17,15 +18,15 @@ const MAX_WIDTH: usize = 100;
 
 /// Writes colours, so `out` should be an `anstream`.
 pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    let mut page = Page(out);
+    let mut page = TextReport(out);
     page.context(&report.context)?;
     if report.findings.is_empty() {
         page.line("result", "nothing differs in the traced code".bold())?;
     }
     let story = story(&report.findings);
-    story
-        .iter()
-        .try_for_each(|&index| page.finding(index, &report.findings[index]))?;
+    for &index in &story {
+        page.finding(index, &report.findings[index])?;
+    }
     page.others(report, &story)?;
     if let Some((good, bad)) = report.differing_endings() {
         page.line(
@@ -49,7 +50,7 @@ fn story(findings: &[Finding]) -> Vec<usize> {
         .iter()
         .take(MAX_STORY)
         .position(|finding| finding.kind == FindingKind::Value);
-    let mut middle: Vec<usize> = [first_value, with_role(Role::TurningPoint)]
+    let mut middle: Vec<usize> = [first_value, with_role(FindingRole::TurningPoint)]
         .into_iter()
         .flatten()
         .collect();
@@ -57,7 +58,7 @@ fn story(findings: &[Finding]) -> Vec<usize> {
     let mut story = Vec::new();
     for index in (0..findings.len().min(1))
         .chain(middle)
-        .chain(with_role(Role::Symptom))
+        .chain(with_role(FindingRole::Symptom))
     {
         if !story.contains(&index) {
             story.push(index);
@@ -66,27 +67,29 @@ fn story(findings: &[Finding]) -> Vec<usize> {
     story
 }
 
-struct Page<'a, W>(&'a mut W);
+struct TextReport<'a, W>(&'a mut W);
 
-impl<W: Write> Page<'_, W> {
+impl<W: Write> TextReport<'_, W> {
     fn line(&mut self, heading: &str, text: impl std::fmt::Display) -> io::Result<()> {
         writeln!(self.0, "{}{text}", format!("{heading:MARGIN$}").bold())
     }
 
     fn lines(&mut self, heading: &str, lines: &[String]) -> io::Result<()> {
-        lines
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, line)| self.line(if index == 0 { heading } else { "" }, line))
+        for (index, line) in lines.iter().enumerate() {
+            self.line(if index == 0 { heading } else { "" }, line)?;
+        }
+        Ok(())
     }
 
     fn context(&mut self, context: &[ContextEntry]) -> io::Result<()> {
-        let is_variable = |entry: &&ContextEntry| entry.difference.kind == Kind::Env;
-        let (variables, read) = (
-            context.iter().filter(is_variable),
-            context.iter().filter(is_variable).filter(|it| it.read),
-        );
-        let (variables, read) = (variables.count(), read.count());
+        let is_variable = |entry: &&ContextEntry| entry.item.kind() == ContextKind::Env;
+        let variables = context.iter().filter(is_variable).count();
+        let read = context
+            .iter()
+            .filter(is_variable)
+            .filter(|it| it.read)
+            .count();
+        // Of many variables, only those that the program read get a line of their own.
         let is_brief = variables > MAX_CONTEXT_LINES / 2;
         let (shown, rest): (Vec<_>, Vec<_>) = context
             .iter()
@@ -105,41 +108,36 @@ impl<W: Write> Page<'_, W> {
             shown
                 .iter()
                 .take(MAX_CONTEXT_LINES)
-                .map(|entry| difference(&entry.difference)),
+                .map(|entry| difference(entry)),
         );
         let unshown: Vec<_> = shown
             .iter()
             .skip(MAX_CONTEXT_LINES)
             .chain(&rest)
-            .map(|entry| subject(&entry.difference))
+            .map(|entry| subject(entry))
             .collect();
         if !unshown.is_empty() {
-            let more = unshown
-                .len()
-                .checked_sub(MAX_NAMED + 1)
-                .map_or(String::new(), |more| format!(" and {} more", more + 1));
-            lines.push(
-                format!(
-                    "also {}{more}",
-                    unshown[..unshown.len().min(MAX_NAMED)].join(", ")
-                )
-                .dimmed()
-                .to_string(),
+            let mut line = format!(
+                "also {}",
+                unshown[..unshown.len().min(MAX_NAMED)].join(", ")
             );
+            if unshown.len() > MAX_NAMED {
+                line += &format!(" and {} more", unshown.len() - MAX_NAMED);
+            }
+            lines.push(line.dimmed().to_string());
         }
         self.lines("context", &lines)?;
-        if lines.is_empty() {
-            Ok(())
-        } else {
-            writeln!(self.0)
+        if !lines.is_empty() {
+            writeln!(self.0)?;
         }
+        Ok(())
     }
 
     fn finding(&mut self, index: usize, finding: &Finding) -> io::Result<()> {
         let heading = match finding.roles.first() {
-            Some(Role::Origin) => "origin",
-            Some(Role::TurningPoint) => "turning",
-            Some(Role::Symptom) => "symptom",
+            Some(FindingRole::Origin) => "origin",
+            Some(FindingRole::TurningPoint) => "turning",
+            Some(FindingRole::Symptom) => "symptom",
             None => "then",
         };
         let callers: Vec<&str> = finding.stack.iter().skip(1).map(String::as_str).collect();
@@ -187,21 +185,18 @@ impl<W: Write> Page<'_, W> {
             "",
             format_args!("{}  {variable}{}", "bad:".red(), finding.bad.red()),
         )?;
-        let times = (finding.count > 1).then(|| format!("{} times", finding.count));
-        let remarks: Vec<_> = [
-            finding.detail.clone(),
-            times,
-            finding.follows.as_ref().map(link),
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
-        match remarks.join("; ") {
-            line if line.is_empty() => {}
-            line if MARGIN + line.len() <= MAX_WIDTH => self.line("", line.dimmed())?,
-            _ => remarks
-                .iter()
-                .try_for_each(|remark| self.line("", remark.dimmed()))?,
+        let mut remarks = Vec::from_iter(finding.detail.clone());
+        if finding.count > 1 {
+            remarks.push(format!("{} times", finding.count));
+        }
+        remarks.extend(finding.follows.as_ref().map(link));
+        let joined = remarks.join("; ");
+        if MARGIN + joined.len() > MAX_WIDTH {
+            for remark in &remarks {
+                self.line("", remark.dimmed())?;
+            }
+        } else if !joined.is_empty() {
+            self.line("", joined.dimmed())?;
         }
         writeln!(self.0)
     }
@@ -286,52 +281,39 @@ impl<W: Write> Page<'_, W> {
     }
 }
 
-fn subject(Difference { kind, name, .. }: &Difference) -> String {
-    match kind {
-        Kind::Arg => format!("argument {name}"),
-        Kind::Fd => format!("descriptor {name}"),
-        Kind::Cwd => "the working directory".to_owned(),
-        _ => name.clone(),
+/// A short name for the thing that differs.
+fn subject(entry: &ContextEntry) -> String {
+    match entry.item.kind() {
+        ContextKind::Arg | ContextKind::Fd | ContextKind::Cwd => entry.item.phrase(),
+        _ => entry.item.name(),
     }
 }
 
-fn difference(difference: &Difference) -> String {
-    let (subject, is_text) = (
-        subject(difference),
-        matches!(difference.kind, Kind::Env | Kind::Arg),
-    );
-    let quoted = |value: &String| {
-        if is_text {
-            format!("\"{}\"", cut(value))
-        } else {
-            cut(value)
-        }
+fn difference(entry: &ContextEntry) -> String {
+    let kind = entry.item.kind();
+    let subject = subject(entry);
+    let subject = subject.bold();
+    let shown = |value: &String| match kind {
+        ContextKind::Env | ContextKind::Arg => format!("\"{}\"", cut(value)),
+        _ => cut(value),
     };
-    let verb = if difference.kind == Kind::Env {
+    let verb = if kind == ContextKind::Env {
         "set"
     } else {
         "there"
     };
     match (
-        difference.good.as_ref().map(quoted),
-        difference.bad.as_ref().map(quoted),
+        entry.good.as_ref().map(shown),
+        entry.bad.as_ref().map(shown),
     ) {
-        (Some(good), Some(bad)) => {
-            format!(
-                "{}: {} in the good run, {} in the bad",
-                subject.bold(),
-                good.green(),
-                bad.red()
-            )
-        }
-        (Some(good), None) => format!(
-            "{} is {verb} only in the good run: {}",
-            subject.bold(),
-            good.green()
+        (Some(good), Some(bad)) => format!(
+            "{subject}: {} in the good run, {} in the bad",
+            good.green(),
+            bad.red()
         ),
+        (Some(good), None) => format!("{subject} is {verb} only in the good run: {}", good.green()),
         (None, bad) => format!(
-            "{} is {verb} only in the bad run: {}",
-            subject.bold(),
+            "{subject} is {verb} only in the bad run: {}",
             bad.unwrap_or_default().red()
         ),
     }
@@ -360,11 +342,11 @@ fn statement(
 }
 
 fn link(
-    Link {
+    FindingLink {
         finding,
         certainty,
         reason,
-    }: &Link,
+    }: &FindingLink,
 ) -> String {
     let certainty = certainty.label();
     match finding {

@@ -24,6 +24,12 @@ pub fn differences(good: &Context, bad: &Context) -> Vec<Difference> {
     compare_contexts(good, bad).into_iter().map(shown).collect()
 }
 
+impl Difference {
+    pub fn item(&self) -> ContextItem {
+        item(self.kind, &self.name)
+    }
+}
+
 impl ContextKind {
     pub fn phrase(self, name: &str) -> String {
         item(self, name).phrase()

@@ -64,10 +64,9 @@ impl Examination<'_, '_> {
 
     /// The loader is left out unless the cause is its business: it runs long, and differs with any change of path.
     fn everything(&self) -> Tracing {
-        let is_for_loader = self
-            .cause
-            .as_ref()
-            .is_some_and(|cause| cause.kind == Kind::Env && cause.name.starts_with("LD_"));
+        let is_for_loader = self.cause.as_ref().is_some_and(|cause| {
+            cause.item.kind() == Kind::Env && cause.item.name().starts_with("LD_")
+        });
         let flags = ["--lib=libc.so", "--lib=libstdc++.so", "--allow-empty"];
         let flags = flags
             .into_iter()

@@ -225,9 +225,9 @@ impl<'t> Profile<'t> {
         let with = cause
             .iter()
             .flat_map(|cause| &cause.with)
-            .map(|other| (other.kind, &other.name));
+            .map(|other| (other.kind(), other.name()));
         let parts = cause
-            .map(|cause| (cause.kind, &cause.name))
+            .map(|cause| (cause.item.kind(), cause.item.name()))
             .into_iter()
             .chain(with);
         let parts: Vec<_> = parts

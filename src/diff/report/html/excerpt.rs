@@ -2,6 +2,7 @@
 //!
 //! The steps around each finding are shown. Further ones are folded, and past a budget only counted.
 
+use crate::base::Pair;
 use crate::diff::{self, AlignedRow, ComparedVariable, Finding, FindingKind, Options, RowPosition};
 use crate::trace::{Probe, Trace};
 use std::collections::BTreeMap;
@@ -12,24 +13,26 @@ const BEFORE: u64 = 4;
 const AFTER: u64 = 6;
 /// Steps kept in the folds on either side of a finding.
 const NEAR: u64 = 40;
-/// Folded steps that are kept: far from any finding, and near one.
-const BUDGETS: [usize; 2] = [300, 700];
+/// How many folded steps are kept in all: near a finding, and far from any.
+const NEAR_BUDGET: usize = 700;
+const FAR_BUDGET: usize = 300;
+/// Further pairs of tasks get a lane only if they have a finding.
 const MAX_LANES: usize = 200;
 
 #[derive(Default)]
-pub struct Lane {
+pub struct ExcerptLane {
     pub label: String,
     pub steps: u64,
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<StepStretch>,
     /// The row of each finding in it, with the finding's index.
     pub findings: Vec<(RowPosition, usize)>,
 }
 
 /// Consecutive steps that are all shown, or all folded and of one `Presence`.
-pub struct Stretch {
+pub struct StepStretch {
     pub fold: Option<Presence>,
     /// Empty if the steps are only counted.
-    pub steps: Vec<Step>,
+    pub steps: Vec<ExcerptStep>,
     pub len: u64,
 }
 
@@ -42,17 +45,20 @@ pub enum Presence {
     Unknown,
 }
 
-pub struct Step {
+pub struct ExcerptStep {
     pub presence: Presence,
-    /// On the good side and on the bad.
-    pub probes: [Option<Probe>; 2],
+    pub probes: Pair<Option<Probe>>,
     pub depth: usize,
     pub variables: Vec<ComparedVariable>,
     /// Indexes of findings.
     pub findings: Vec<usize>,
 }
 
-pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) -> Vec<Lane> {
+pub fn lanes(
+    [good, bad]: [&Trace; 2],
+    options: &Options,
+    findings: &[Finding],
+) -> Vec<ExcerptLane> {
     let mut marked = BTreeMap::<RowPosition, Vec<usize>>::new();
     for (index, finding) in findings
         .iter()
@@ -61,7 +67,8 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
     {
         marked.entry(finding.position).or_default().push(index);
     }
-    let (mut lanes, mut budgets) = (BTreeMap::<usize, Lane>::new(), BUDGETS);
+    let mut lanes = BTreeMap::<usize, ExcerptLane>::new();
+    let (mut near_budget, mut far_budget) = (NEAR_BUDGET, FAR_BUDGET);
     let mut unplaced = vec![true; findings.len()];
     let labels = diff::walk(good, bad, options, &mut |row| {
         let RowPosition { pair, row: number } = row.position;
@@ -75,15 +82,24 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
             return ControlFlow::Break(());
         }
         let is_shown = is_marked(number.saturating_sub(AFTER), number + BEFORE);
-        let budget =
-            &mut budgets[usize::from(is_marked(number.saturating_sub(NEAR), number + NEAR))];
-        let is_kept = is_shown || *budget > 0;
-        *budget = budget.saturating_sub(usize::from(!is_shown));
-        let step = is_kept.then(|| Step::new(row, claimed(row, findings, &marked, &mut unplaced)));
-        lanes
-            .entry(pair)
-            .or_default()
-            .push((!is_shown).then(|| presence(row)), step);
+        let budget = if is_marked(number.saturating_sub(NEAR), number + NEAR) {
+            &mut near_budget
+        } else {
+            &mut far_budget
+        };
+        let mut step = None;
+        if is_shown || *budget > 0 {
+            step = Some(ExcerptStep::new(
+                row,
+                claimed(row, findings, &marked, &mut unplaced),
+            ));
+        }
+        let mut fold = None;
+        if !is_shown {
+            *budget = budget.saturating_sub(1);
+            fold = Some(presence(row));
+        }
+        lanes.entry(pair).or_default().push(fold, step);
         ControlFlow::Continue(())
     });
     for (position, indexes) in marked {
@@ -93,7 +109,7 @@ pub fn lanes([good, bad]: [&Trace; 2], options: &Options, findings: &[Finding]) 
             .findings
             .extend(indexes.into_iter().map(|index| (position, index)));
     }
-    let labelled = |(pair, lane): (usize, Lane)| Lane {
+    let labelled = |(pair, lane): (usize, ExcerptLane)| ExcerptLane {
         label: labels.get(pair).cloned().unwrap_or_default(),
         ..lane
     };
@@ -139,11 +155,11 @@ fn presence(row: &AlignedRow) -> Presence {
     }
 }
 
-impl Step {
-    fn new(row: &AlignedRow, findings: Vec<usize>) -> Step {
-        Step {
+impl ExcerptStep {
+    fn new(row: &AlignedRow, findings: Vec<usize>) -> ExcerptStep {
+        ExcerptStep {
             presence: presence(row),
-            probes: [row.good, row.bad].map(|step| step.map(|step| step.probe.clone())),
+            probes: Pair::new(row.good, row.bad).map(|step| step.map(|step| step.probe.clone())),
             depth: row.good.or(row.bad).map_or(0, |step| step.depth),
             variables: row.variables(),
             findings,
@@ -151,8 +167,8 @@ impl Step {
     }
 }
 
-impl Lane {
-    fn push(&mut self, fold: Option<Presence>, step: Option<Step>) {
+impl ExcerptLane {
+    fn push(&mut self, fold: Option<Presence>, step: Option<ExcerptStep>) {
         self.steps += 1;
         match self.stretches.last_mut() {
             // Steps that are only counted make one stretch of whatever kind, or their number would bound nothing.
@@ -168,7 +184,7 @@ impl Lane {
                 last.len += 1;
                 last.steps.extend(step);
             }
-            _ => self.stretches.push(Stretch {
+            _ => self.stretches.push(StepStretch {
                 fold,
                 steps: Vec::from_iter(step),
                 len: 1,

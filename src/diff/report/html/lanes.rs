@@ -1,8 +1,7 @@
 //! The two runs side by side, in a lane for each pair of threads.
 
-use super::excerpt::{Lane, Presence, Step, Stretch};
-use crate::base::Bytes;
-use crate::base::base_name;
+use super::excerpt::{ExcerptLane, ExcerptStep, Presence, StepStretch};
+use crate::base::{Bytes, Pair, Side, base_name};
 use crate::diff::{ComparedVariable, ValueVerdict};
 use crate::trace::{Probe, ProbeKind};
 use maud::{Markup, html};
@@ -12,7 +11,7 @@ const MAX_VALUE: usize = 160;
 const MAX_VARIABLES: usize = 24;
 const MAX_INDENT: usize = 10;
 
-pub fn render(lanes: &[Lane]) -> Markup {
+pub fn render(lanes: &[ExcerptLane]) -> Markup {
     html! {
         section #runs {
             nav #lanes { @for (index, lane) in lanes.iter().enumerate() { (overview(index, lane)) } }
@@ -31,7 +30,7 @@ pub fn render(lanes: &[Lane]) -> Markup {
 }
 
 /// The whole lane as a bar, with a tick at each finding.
-fn overview(index: usize, lane: &Lane) -> Markup {
+fn overview(index: usize, lane: &ExcerptLane) -> Markup {
     html! {
         div.overview {
             a href=(format!("#lane-{index}")) { (lane.label) }
@@ -46,7 +45,7 @@ fn overview(index: usize, lane: &Lane) -> Markup {
     }
 }
 
-fn render_stretch(stretch: &Stretch, base_depth: usize) -> Markup {
+fn render_stretch(stretch: &StepStretch, base_depth: usize) -> Markup {
     let steps = html! { @for step in &stretch.steps { (render_step(step, base_depth)) } };
     let Some(presence) = stretch.fold else {
         return steps;
@@ -64,16 +63,18 @@ fn render_stretch(stretch: &Stretch, base_depth: usize) -> Markup {
     }
 }
 
-fn render_step(step: &Step, base_depth: usize) -> Markup {
+fn render_step(step: &ExcerptStep, base_depth: usize) -> Markup {
     let indent = format!("--depth:{}", (step.depth - base_depth).min(MAX_INDENT));
     let is_alone = matches!(step.presence, Presence::OnlyGood | Presence::OnlyBad);
     html! {
         div.row.step.alone[is_alone].found[!step.findings.is_empty()] style=(indent) {
-            @for (side, probe) in ["good", "bad"].into_iter().zip(&step.probes) {
-                @if let Some(probe) = probe {
-                    div class=(side) {
+            @for side in Side::BOTH {
+                @if let Some(probe) = &step.probes[side] {
+                    div class=(side.name()) {
                         div.place {
-                            @for index in step.findings.iter().filter(|_| side == "good" || is_alone) { span.number #(format!("at-finding-{}", index + 1)) { (index + 1) } }
+                            @if side == Side::Good || is_alone {
+                                @for index in &step.findings { span.number #(format!("at-finding-{}", index + 1)) { (index + 1) } }
+                            }
                             (place(probe))
                         }
                         (variables(&step.variables, side))
@@ -105,7 +106,7 @@ fn place(probe: &Probe) -> Markup {
 }
 
 /// Those that differ come first, since the line is cut off until it is clicked.
-fn variables(variables: &[ComparedVariable], side: &str) -> Markup {
+fn variables(variables: &[ComparedVariable], side: Side) -> Markup {
     let mut ordered: Vec<&ComparedVariable> = variables.iter().collect();
     ordered.sort_by_key(|variable| {
         (
@@ -116,9 +117,9 @@ fn variables(variables: &[ComparedVariable], side: &str) -> Markup {
     html! {
         div.variables {
             @for variable in ordered.iter().take(MAX_VARIABLES) {
-                @let (own, other) = if side == "good" { (&variable.good, &variable.bad) } else { (&variable.bad, &variable.good) };
-                @if let Some(value) = own {
-                    @match (variable.verdict, other) {
+                @let values = Pair::new(&variable.good, &variable.bad);
+                @if let Some(value) = values[side] {
+                    @match (variable.verdict, values[side.other()]) {
                         (ValueVerdict::Differs, Some(other)) => mark { (variable.name) "=" (around_difference(value, other)) },
                         (ValueVerdict::Noise(rule), _) => span.noise title=(format!("set aside: {}", rule.label())) { (variable.name) "=" (shortened(value)) },
                         _ => span { (variable.name) "=" (shortened(value)) },

@@ -7,7 +7,7 @@ mod excerpt;
 mod lanes;
 
 use crate::base::base_name;
-use crate::diff::{Cause, ContextEntry, Finding, FindingKind, Options, Report, Role};
+use crate::diff::{ContextEntry, Finding, FindingKind, FindingRole, Options, Report};
 use crate::trace::Trace;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use std::io::{self, Write};
@@ -95,12 +95,14 @@ impl HtmlPage<'_> {
                     }
                 }
                 dl {
-                    @for entry in report.context.iter().filter(|entry| report.cause.as_ref().is_some_and(|cause| names(cause, entry))) {
-                        dt { (entry.difference.name) }
-                        dd { (values(entry.difference.good.as_deref(), entry.difference.bad.as_deref())) }
+                    @for entry in report.context.iter().filter(|entry| is_cause(report, entry)) {
+                        dt { (entry.item.name()) }
+                        dd { (values(entry.good.as_deref(), entry.bad.as_deref())) }
                     }
-                    @for (label, run) in endings.iter().filter(|_| self.proof.is_empty()) {
-                        @if let Some(ending) = &run.ending { dt { (label) } dd { (ending) } }
+                    @if self.proof.is_empty() {
+                        @for (label, run) in endings {
+                            @if let Some(ending) = &run.ending { dt { (label) } dd { (ending) } }
+                        }
                     }
                     @for (label, text) in self.proof {
                         dt { (label) }
@@ -127,13 +129,9 @@ fn headline(report: &Report) -> String {
     }
 }
 
-fn names(cause: &Cause, entry: &ContextEntry) -> bool {
-    let named = (entry.difference.kind, &entry.difference.name);
-    named == (cause.kind, &cause.name)
-        || cause
-            .with
-            .iter()
-            .any(|other| named == (other.kind, &other.name))
+fn is_cause(report: &Report, entry: &ContextEntry) -> bool {
+    let cause = report.cause.as_ref();
+    cause.is_some_and(|cause| cause.items().any(|item| *item == entry.item))
 }
 
 fn values(good: Option<&str>, bad: Option<&str>) -> Markup {
@@ -152,10 +150,10 @@ fn card(index: usize, finding: &Finding) -> Markup {
         FindingKind::Flow => "flow",
         FindingKind::Input => "input",
     };
-    let role = |role: &Role| match role {
-        Role::Origin => "origin",
-        Role::TurningPoint => "turning point",
-        Role::Symptom => "symptom",
+    let role = |role: &FindingRole| match role {
+        FindingRole::Origin => "origin",
+        FindingRole::TurningPoint => "turning point",
+        FindingRole::Symptom => "symptom",
     };
     html! {
         li.card #(format!("finding-{}", index + 1)) tabindex="0" {
@@ -186,11 +184,11 @@ fn context(entries: &[ContextEntry]) -> Markup {
         @if !entries.is_empty() {
             details #context open[entries.len() <= 8] {
                 summary { "Context: " (entries.len()) " differ, and the program read " (entries.iter().filter(|entry| entry.read).count()) }
-                @for ContextEntry { difference, read } in entries {
+                @for entry in entries {
                     div.entry {
-                        span.quiet { (difference.kind.name()) " " } code { (difference.name) }
-                        @if *read { " " span.badge { "read" } }
-                        (values(difference.good.as_deref(), difference.bad.as_deref()))
+                        span.quiet { (entry.item.kind().name()) " " } code { (entry.item.name()) }
+                        @if entry.read { " " span.badge { "read" } }
+                        (values(entry.good.as_deref(), entry.bad.as_deref()))
                     }
                 }
             }
