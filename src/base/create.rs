@@ -9,18 +9,20 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-/// The kernel's own limit.
+/// The kernel's own limit on the symbolic links in one path.
 const MAX_LINKS: usize = 40;
 
-/// Opens `path` for writing, empty. A regular file gets mode 0600, since traces and reports can hold secrets.
+/// The system's links to our own descriptors, which are safe to follow.
+const OWN_DESCRIPTORS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
+
+/// Opens `path` for writing, empty. A regular file gets mode 0600, since traces and reports can
+/// hold secrets.
 ///
-/// What is in the way could have been planted. So a file that has a second name or another owner is replaced, not
-/// written to; a symbolic link is refused, as are another user's pipe and another user's link among the folders. The
-/// system's links to our own descriptors are followed.
+/// Another user could have planted what is in the way. So a file that has a second name or another
+/// owner is replaced, not written to. A symbolic link is refused, as are another user's pipe and
+/// another user's link among the folders.
 pub fn create_output(path: &Path) -> io::Result<File> {
-    if ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"]
-        .iter()
-        .any(|system| path.starts_with(system))
+    if OWN_DESCRIPTORS.iter().any(|link| path.starts_with(link))
     {
         return File::options().append(true).open(path);
     }
@@ -30,36 +32,38 @@ pub fn create_output(path: &Path) -> io::Result<File> {
         let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
         openat(&folder, name, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
     };
-    // Opening a pipe waits for a reader, so what is there is judged first, and again once it is open.
+    // Opening a pipe waits for a reader. So what is there is judged first, and again once open.
     if let Ok(existing) = open(OFlag::O_PATH) {
         if is_program(&existing) {
             return Err(refusal("it is a program or a library"));
         }
-        if is_ours(&existing)? {
+        if may_write_to(&existing)? {
             let file = open(OFlag::O_WRONLY)?;
-            return if is_ours(&file)? {
-                emptied(file)
-            } else {
-                Err(refusal("it was replaced just now"))
-            };
+            if !may_write_to(&file)? {
+                return Err(refusal("it was replaced just now"));
+            }
+            return emptied(file);
         }
         unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
     }
     Ok(open(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?)
 }
 
-/// As after `record -o prog -- ./prog`, a slip that would cost the user the very program to be traced.
-fn is_program(place: &File) -> bool {
+/// Whether an `O_PATH` descriptor leads to an ELF file. The mistake `record -o prog -- ./prog`
+/// would otherwise destroy the very program that is to be traced.
+fn is_program(located: &File) -> bool {
+    if !located.metadata().is_ok_and(|found| found.is_file()) {
+        return false;
+    }
+    let Ok(mut file) = File::open(format!("/proc/self/fd/{}", located.as_raw_fd())) else {
+        return false;
+    };
     let mut magic = [0; 4];
-    place.metadata().is_ok_and(|found| found.is_file())
-        && File::open(format!("/proc/self/fd/{}", place.as_raw_fd()))
-            .and_then(|mut file| file.read_exact(&mut magic))
-            .is_ok()
-        && magic == object::elf::ELFMAG
+    file.read_exact(&mut magic).is_ok() && magic == object::elf::ELFMAG
 }
 
-/// Whether it may be written to; if not, it may be replaced.
-fn is_ours(file: &File) -> io::Result<bool> {
+/// If not, it may be replaced. An error means that neither is safe.
+fn may_write_to(file: &File) -> io::Result<bool> {
     let found = file.metadata()?;
     if found.is_symlink() {
         Err(refusal("it is a symbolic link"))

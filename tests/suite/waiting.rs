@@ -457,3 +457,42 @@ fn a_process_gets_its_processors_back_if_we_die_during_its_locked_exec() {
     process.finish().success();
     assert_eq!(pinned, 1);
 }
+
+/// The listener is nobody's child, but it has the test's folder as its working directory.
+fn listener_in(scratch: &Scratch) -> i32 {
+    let mut processes = procfs::process::all_processes().unwrap().flatten();
+    let listener = processes.find(|process| {
+        process.cwd().is_ok_and(|cwd| cwd == scratch.dir())
+            && process.stat().is_ok_and(|stat| stat.comm == "stepdiff-listen")
+    });
+    listener.unwrap().pid
+}
+
+#[test]
+fn an_exec_that_the_kernel_refuses_because_of_us_is_reported_and_is_the_last() {
+    require!(has_fanotify(), NO_FANOTIFY);
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    scratch.build("gcc -O0", "waiting/brief.c", "unrelated");
+    let tracer = wait(&scratch, &["--name", &name]);
+    // With no descriptor to spare, the kernel cannot open an event's file.
+    scratch.shell(&format!("prlimit --nofile=3 --pid {}", listener_in(&scratch)));
+    run(&mut scratch.command("sh", &["-c", "./unrelated"])).exits(126);
+    let _tracer = tracer.until_stderr("why", |said| said.contains("refused someone's exec"));
+    scratch.shell("./unrelated");
+}
+
+#[test]
+fn a_locked_exec_that_fails_is_let_go_and_not_counted() {
+    require!(has_fanotify() && has_real_time(), NO_REAL_TIME);
+    let (scratch, name) = (Scratch::new(), unique_name("brief"));
+    let script = script_run_by(&scratch, &name);
+    scratch.write("text", "#!/nowhere\n");
+    scratch.build("gcc -O0", "waiting/brief.c", "built");
+    scratch.shell(&format!("install text {name}"));
+    let line = format!(
+        "shopt -s execfail; set +e; exec {script}; set -e
+         until grep -q 'TracerPid:.0' /proc/$$/status; do sleep 0.01; done
+         install built {name}; {script}"
+    );
+    assert_eq!(caught(&scratch, &["--name", &name], &line), ["5"]);
+}
