@@ -22,8 +22,7 @@ const OWN_DESCRIPTORS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/p
 /// owner is replaced, not written to. A symbolic link is refused, as are another user's pipe and
 /// another user's link among the folders.
 pub fn create_output(path: &Path) -> io::Result<File> {
-    if OWN_DESCRIPTORS.iter().any(|link| path.starts_with(link))
-    {
+    if OWN_DESCRIPTORS.iter().any(|link| path.starts_with(link)) {
         return File::options().append(true).open(path);
     }
     let name = path.file_name().ok_or(io::ErrorKind::IsADirectory)?;

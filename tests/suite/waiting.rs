@@ -311,7 +311,7 @@ pub fn stepdiff_without(scratch: &Scratch, lack: &str) -> Command {
 }
 
 #[test]
-fn a_locked_exec_that_cannot_be_held_is_traced_late_or_reported() {
+fn a_locked_exec_that_cannot_be_held_is_reported() {
     require!(has_fanotify(), NO_FANOTIFY);
     let (scratch, name) = (Scratch::new(), unique_name("brief"));
     scratch.build("gcc -O0", "waiting/brief.c", &name);
@@ -463,7 +463,9 @@ fn listener_in(scratch: &Scratch) -> i32 {
     let mut processes = procfs::process::all_processes().unwrap().flatten();
     let listener = processes.find(|process| {
         process.cwd().is_ok_and(|cwd| cwd == scratch.dir())
-            && process.stat().is_ok_and(|stat| stat.comm == "stepdiff-listen")
+            && process
+                .stat()
+                .is_ok_and(|stat| stat.comm == "stepdiff-listen")
     });
     listener.unwrap().pid
 }
@@ -475,7 +477,10 @@ fn an_exec_that_the_kernel_refuses_because_of_us_is_reported_and_is_the_last() {
     scratch.build("gcc -O0", "waiting/brief.c", "unrelated");
     let tracer = wait(&scratch, &["--name", &name]);
     // With no descriptor to spare, the kernel cannot open an event's file.
-    scratch.shell(&format!("prlimit --nofile=3 --pid {}", listener_in(&scratch)));
+    scratch.shell(&format!(
+        "prlimit --nofile=3 --pid {}",
+        listener_in(&scratch)
+    ));
     run(&mut scratch.command("sh", &["-c", "./unrelated"])).exits(126);
     let _tracer = tracer.until_stderr("why", |said| said.contains("refused someone's exec"));
     scratch.shell("./unrelated");

@@ -103,10 +103,13 @@ impl<'a> Compilation<'a> {
         let cache = cache_folder("fixtures");
         let result = cache.join(format!("{:016x}", self.key()));
         if !result.exists() {
-            // Two tests may build it at once. The rename lets neither see half a file.
+            // Two tests may build it at once. A link shows neither of them half a file, and never
+            // replaces one that is being copied.
             let folder = tempfile::tempdir_in(&cache).unwrap();
             self.run_in(folder.path(), "program");
-            std::fs::rename(folder.path().join("program"), &result).unwrap();
+            if let Err(error) = std::fs::hard_link(folder.path().join("program"), &result) {
+                assert_eq!(error.kind(), std::io::ErrorKind::AlreadyExists, "{error}");
+            }
         }
         result
     }
