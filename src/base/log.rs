@@ -1,9 +1,11 @@
-//! What stepdiff says on stderr: remarks for the user, and a debug log for whoever looks inside.
+//! A debug log on stderr, for whoever looks inside.
 //!
-//! The debug log is written with the macros of `tracing`. `STEPDIFF_LOG=debug` turns it on for the whole program, and
-//! `STEPDIFF_LOG=stepdiff::why=debug` for one folder. The level `trace` adds each system call and each trap.
+//! It is written with the macros of `tracing`. `STEPDIFF_LOG=debug` turns it on for the whole
+//! program, and `STEPDIFF_LOG=stepdiff::why=debug` for one folder. The level `trace` adds each
+//! system call and each trap.
 
-use super::escape::escaped_lines;
+use super::escape::escaped;
+use super::stderr;
 use std::io::{self, Write};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
@@ -11,14 +13,6 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 /// The environment variable that turns the debug log on.
 pub const VARIABLE: &str = "STEPDIFF_LOG";
-
-/// Says one line on stderr, in a single write, since the target may share it. Control characters are escaped,
-/// because names and paths in the text may come from the target.
-pub fn remark(text: impl std::fmt::Display) {
-    let line = format!("stepdiff: {}\n", escaped_lines(&text.to_string()));
-    // There is nowhere to report a failure to print.
-    let _ = io::stderr().write_all(line.as_bytes());
-}
 
 /// Starts the debug log, if the environment asks for it.
 pub fn start() {
@@ -32,15 +26,38 @@ pub fn start() {
     let filter: Targets = match setting.parse() {
         Ok(filter) => filter,
         Err(error) => {
-            remark(format_args!(
+            stderr::remark(format_args!(
                 "{VARIABLE}={setting} is ignored: {error}; try {VARIABLE}=debug"
             ));
             return;
         }
     };
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let lines = tracing_subscriber::fmt::layer().with_writer(LogLine::default);
     tracing_subscriber::registry()
         .with(filter)
         .with(lines)
         .init();
+}
+
+/// Collects the text of one entry, and writes it as one line when it is dropped.
+#[derive(Default)]
+struct LogLine(Vec<u8>);
+
+impl Write for LogLine {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for LogLine {
+    fn drop(&mut self) {
+        let text = String::from_utf8_lossy(&self.0);
+        // A newline in a name must not start a line of its own.
+        let line = escaped(text.trim_end_matches('\n'));
+        stderr::write(&(line + "\n"));
+    }
 }

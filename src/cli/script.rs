@@ -6,7 +6,9 @@ use crate::attach;
 use crate::base::remark;
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Observer, Root, Target};
-use crate::script::{self, Diagnostic, Output, Request, Script, Session, Settings, Sources};
+use crate::script::{
+    self, CompileRequest, Script, ScriptOutput, Session, SessionSettings, SourceMap,
+};
 use crate::trace::note::Ending;
 use std::ffi::OsString;
 use std::io;
@@ -143,14 +145,14 @@ impl Args {
         command.or(self.pid.map(|pid| Root::Pids(vec![pid])))
     }
 
-    fn request(&self) -> Result<Request, String> {
+    fn request(&self) -> Result<CompileRequest, String> {
         let mut words = self.words.iter().cloned();
         let (name, text) = match self.text.clone() {
             Some(text) => ("<input>".into(), text.into_vec()),
             None => load(words.next().unwrap_or_default().into())?,
         };
         let (watch, everywhere) = (self.watch.clone(), self.everywhere);
-        Ok(Request {
+        Ok(CompileRequest {
             name,
             text,
             arguments: words.map(OsString::into_vec).collect(),
@@ -180,7 +182,7 @@ impl Args {
         })
     }
 
-    fn output(&self) -> Result<Output, String> {
+    fn output(&self) -> Result<ScriptOutput, String> {
         let file = match &self.output {
             Some(path) => crate::base::create_output(path)
                 .map_err(|error| format!("cannot write {}: {error}", path.display())),
@@ -190,7 +192,7 @@ impl Args {
                 .map(File::from)
                 .map_err(|error| format!("no stdout: {error}")),
         };
-        file.map(Output::new)
+        file.map(ScriptOutput::new)
     }
 }
 
@@ -203,9 +205,9 @@ fn load(path: PathBuf) -> Result<(String, Vec<u8>), String> {
         path.to_string_lossy().into_owned()
     };
     let text = if is_stdin {
-        script::read(io::stdin())
+        script::read_source(io::stdin())
     } else {
-        File::open(&path).and_then(script::read)
+        File::open(&path).and_then(script::read_source)
     };
     let text = text.map_err(|error| {
         let commands = <super::Cli as clap::CommandFactory>::command();
@@ -234,9 +236,9 @@ pub fn run(args: Args, common: &Common) -> u8 {
     }
 }
 
-fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
-    let (sources, mut warnings) = (Sources::default(), Vec::new());
-    let report = |diagnostic: &Diagnostic| sources.report(diagnostic);
+fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 {
+    let (sources, mut warnings) = (SourceMap::default(), Vec::new());
+    let report = |diagnostic: &_| sources.report(diagnostic);
     let compiled = Script::compile(request, loader, &sources, &mut warnings);
     warnings
         .iter()
@@ -255,7 +257,7 @@ fn compile_and_run(args: &Args, request: Request, loader: &Loader) -> u8 {
         Ok(output) => output,
         Err(error) => return fail(error, 1),
     };
-    let settings = Settings {
+    let settings = SessionSettings {
         duration: args.duration,
         exact_time: args.time == Time::Exact,
         show_warnings: !args.no_warnings,

@@ -1,10 +1,25 @@
 //! The text of a script, positions in it, and messages that point at them.
 
+use crate::base::stderr;
 use crate::matcher::nearest_names;
-use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Renderer, Snippet};
 use std::cell::RefCell;
-use std::io::Write;
+use std::io::{self, Read};
 use std::rc::Rc;
+
+/// A script is read whole, and may be a device that never ends. This also keeps spans in 32 bits.
+const MAX_SOURCE_BYTES: u64 = 16 << 20;
+
+/// Reads a script or a library file.
+pub fn read_source(from: impl Read) -> io::Result<Vec<u8>> {
+    match crate::base::read_text(from, MAX_SOURCE_BYTES)? {
+        Some(text) => Ok(text),
+        None => {
+            let message = format!("a script can have at most {} MiB", MAX_SOURCE_BYTES >> 20);
+            Err(io::Error::other(message))
+        }
+    }
+}
 
 /// The script, a library file, or an argument that is pasted into one of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -19,33 +34,39 @@ pub struct Span {
 }
 
 impl Span {
-    /// From here to the end of `last`; or just this, where a macro or an argument has taken `last` elsewhere.
+    /// From here to the end of `last`. It is just this span where a macro or an argument has put
+    /// `last` somewhere else.
     pub fn to(self, last: Span) -> Span {
-        if last.source == self.source && last.end >= self.end {
-            Span {
-                end: last.end,
-                ..self
-            }
-        } else {
-            self
+        if last.source != self.source || last.end < self.end {
+            return self;
         }
+        Span {
+            end: last.end,
+            ..self
+        }
+    }
+
+    pub fn overlaps(self, other: Span) -> bool {
+        self.source == other.source && self.end > other.start && self.start < other.end
     }
 }
 
-struct Source {
+struct SourceFile {
     name: String,
     text: Rc<[u8]>,
 }
 
+/// The texts into which spans point.
 #[derive(Default)]
-pub struct Sources(RefCell<Vec<Source>>);
+pub struct SourceMap(RefCell<Vec<SourceFile>>);
 
-impl Sources {
+impl SourceMap {
+    /// `name` is what messages call the text.
     pub fn add(&self, name: impl Into<String>, text: &[u8]) -> SourceId {
         let mut sources = self.0.borrow_mut();
-        sources.push(Source {
+        sources.push(SourceFile {
             name: name.into(),
-            text: text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).into(),
+            text: text.into(),
         });
         SourceId(sources.len() as u32 - 1)
     }
@@ -62,81 +83,98 @@ impl Sources {
         format!("{}:{}:{column}", source.name, lines.count() + 1)
     }
 
+    /// Writes the message to stderr, with its line and caret.
     pub fn report(&self, diagnostic: &Diagnostic) {
-        // There is nowhere to report a failure to print.
-        let _ = writeln!(anstream::stderr(), "{}", self.render(diagnostic));
+        stderr::write_in_colour(&self.render(diagnostic), || {
+            self.render_with(diagnostic, &Renderer::styled())
+        });
     }
 
-    /// The message with its line and caret, in colour, for an `anstream` stream.
+    /// What `report` writes, without colour and before it is escaped.
     pub fn render(&self, diagnostic: &Diagnostic) -> String {
-        let Details {
-            kind,
-            message,
-            span,
-            related,
-            help,
-        } = &*diagnostic.0;
-        let level = match kind {
-            Kind::Parse => Level::ERROR.with_name("parse error"),
-            Kind::Semantic => Level::ERROR.with_name("semantic error"),
-            Kind::Runtime => Level::ERROR.with_name("ERROR"),
-            Kind::Warning => Level::WARNING.with_name("WARNING"),
+        self.render_with(diagnostic, &Renderer::plain())
+    }
+
+    fn render_with(&self, diagnostic: &Diagnostic, renderer: &Renderer) -> String {
+        let details = &*diagnostic.0;
+        let level = match details.kind {
+            DiagnosticKind::Parse => Level::ERROR.with_name("parse error"),
+            DiagnosticKind::Semantic => Level::ERROR.with_name("semantic error"),
+            DiagnosticKind::Runtime => Level::ERROR.with_name("ERROR"),
+            DiagnosticKind::Warning => Level::WARNING.with_name("WARNING"),
         };
-        let mut marks: Vec<_> = span
-            .iter()
-            .map(|&span| (span, AnnotationKind::Primary, None))
-            .collect();
-        marks.extend(
-            related
-                .iter()
-                .map(|(span, label)| (*span, AnnotationKind::Context, Some(label.as_str()))),
-        );
-        let sources = self.0.borrow();
-        let snippets = marks
-            .chunk_by(|left, right| left.0.source == right.0.source)
-            .map(|marks| {
-                let source = &sources[marks[0].0.source.0 as usize];
-                let text = same_length_text(&source.text);
-                let annotations: Vec<_> = (marks.iter())
-                    .map(|&(span, kind, label)| {
-                        let range = text.floor_char_boundary(span.start as usize)
-                            ..text.ceil_char_boundary(span.end as usize);
-                        kind.span(range).label(label)
-                    })
-                    .collect();
-                Snippet::source(text)
-                    .path(source.name.as_str())
-                    .annotations(annotations)
+        let mut underlines = Vec::new();
+        if let Some(span) = details.span {
+            underlines.push(Underline {
+                span,
+                kind: AnnotationKind::Primary,
+                label: None,
             });
-        let group = level.primary_title(message).elements(snippets);
-        Renderer::styled()
-            .render(&[group.elements(help.iter().map(|help| Level::HELP.message(help)))])
+        }
+        if let Some((span, label)) = &details.related {
+            underlines.push(Underline {
+                span: *span,
+                kind: AnnotationKind::Context,
+                label: Some(label),
+            });
+        }
+        let sources = self.0.borrow();
+        let mut group = Group::with_title(level.primary_title(&details.message));
+        for in_one_source in
+            underlines.chunk_by(|left, right| left.span.source == right.span.source)
+        {
+            let source = &sources[in_one_source[0].span.source.0 as usize];
+            group = group.element(source.snippet(in_one_source));
+        }
+        if let Some(help) = &details.help {
+            group = group.element(Level::HELP.message(help));
+        }
+        renderer.render(&[group]) + "\n"
     }
 }
 
-/// Replaces bytes that are not UTF-8 one for one, so that spans stay right.
-fn same_length_text(bytes: &[u8]) -> String {
-    bytes
-        .utf8_chunks()
-        .map(|chunk| chunk.valid().to_owned() + &"?".repeat(chunk.invalid().len()))
-        .collect()
+struct Underline<'a> {
+    span: Span,
+    kind: AnnotationKind,
+    label: Option<&'a str>,
+}
+
+impl SourceFile {
+    fn snippet<'a>(&'a self, underlines: &[Underline<'a>]) -> Snippet<'a, Annotation<'a>> {
+        // Bytes that are not UTF-8 are replaced one for one, so that spans stay right.
+        let mut text = String::with_capacity(self.text.len());
+        for chunk in self.text.utf8_chunks() {
+            text += chunk.valid();
+            text += &"?".repeat(chunk.invalid().len());
+        }
+        let mut annotations = Vec::new();
+        for underline in underlines {
+            let start = text.floor_char_boundary(underline.span.start as usize);
+            let end = text.ceil_char_boundary(underline.span.end as usize);
+            annotations.push(underline.kind.span(start..end).label(underline.label));
+        }
+        Snippet::source(text)
+            .path(self.name.as_str())
+            .annotations(annotations)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum DiagnosticKind {
     Parse,
     Semantic,
     Runtime,
     Warning,
 }
 
-/// An error or a warning. It is boxed, as every result of the parser and the interpreter can hold one.
+/// An error or a warning. It is boxed, since every result of the parser and of the interpreter has
+/// room for one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Diagnostic(Box<Details>);
 
 #[derive(Clone, Debug, PartialEq)]
 struct Details {
-    kind: Kind,
+    kind: DiagnosticKind,
     message: String,
     span: Option<Span>,
     related: Option<(Span, String)>,
@@ -146,7 +184,7 @@ struct Details {
 pub type Result<T> = std::result::Result<T, Diagnostic>;
 
 impl Diagnostic {
-    fn new(kind: Kind, span: Option<Span>, message: String) -> Diagnostic {
+    fn new(kind: DiagnosticKind, span: Option<Span>, message: String) -> Diagnostic {
         Diagnostic(Box::new(Details {
             kind,
             message,
@@ -157,31 +195,33 @@ impl Diagnostic {
     }
 
     pub fn parse(span: Span, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::new(Kind::Parse, Some(span), message.into())
+        Diagnostic::new(DiagnosticKind::Parse, Some(span), message.into())
     }
 
     pub fn semantic(span: impl Into<Option<Span>>, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::new(Kind::Semantic, span.into(), message.into())
+        Diagnostic::new(DiagnosticKind::Semantic, span.into(), message.into())
     }
 
     pub fn runtime(span: impl Into<Option<Span>>, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::new(Kind::Runtime, span.into(), message.into())
+        Diagnostic::new(DiagnosticKind::Runtime, span.into(), message.into())
     }
 
     pub fn warning(span: impl Into<Option<Span>>, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::new(Kind::Warning, span.into(), message.into())
+        Diagnostic::new(DiagnosticKind::Warning, span.into(), message.into())
     }
 
     pub fn into_warning(mut self) -> Diagnostic {
-        self.0.kind = Kind::Warning;
+        self.0.kind = DiagnosticKind::Warning;
         self
     }
 
+    /// Adds what to do about it, in place of any earlier advice.
     pub fn help(mut self, help: impl Into<String>) -> Diagnostic {
         self.0.help = Some(help.into());
         self
     }
 
+    /// Points at a second place, such as an earlier use that this one conflicts with.
     pub fn related(mut self, span: Span, label: impl Into<String>) -> Diagnostic {
         self.0.related = Some((span, label.into()));
         self

@@ -6,7 +6,7 @@ use super::value::{Type, Value, escape};
 const MAX_WIDTH: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
+pub enum FormatPiece {
     Literal(Vec<u8>),
     /// A value of either type, as `print` shows it.
     Plain,
@@ -15,6 +15,7 @@ pub enum Piece {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Directive {
+    /// The flags `-`, `0` and `#`.
     left: bool,
     zeros: bool,
     alternate: bool,
@@ -32,59 +33,76 @@ pub enum Count {
     Given,
 }
 
-pub fn parse(mut format: &[u8]) -> Result<Vec<Piece>, String> {
+/// Splits a format into its pieces. The error says what is wrong with it.
+pub fn parse(mut format: &[u8]) -> Result<Vec<FormatPiece>, String> {
     let mut pieces = Vec::new();
     while let Some(at) = memchr::memchr(b'%', format) {
-        pieces.extend((at > 0).then(|| Piece::Literal(format[..at].into())));
+        if at > 0 {
+            pieces.push(FormatPiece::Literal(format[..at].into()));
+        }
         format = &format[at + 1..];
         pieces.push(match take(&mut format, b"%") {
-            Some(percent) => Piece::Literal(vec![percent]),
-            None => Piece::Directive(Directive::parse(&mut format)?),
+            Some(percent) => FormatPiece::Literal(vec![percent]),
+            None => FormatPiece::Directive(Directive::parse(&mut format)?),
         });
     }
-    pieces.extend((!format.is_empty()).then(|| Piece::Literal(format.into())));
+    if !format.is_empty() {
+        pieces.push(FormatPiece::Literal(format.into()));
+    }
     Ok(pieces)
 }
 
+/// Takes the next byte, if it is one of `any_of`.
 fn take(rest: &mut &[u8], any_of: &[u8]) -> Option<u8> {
-    rest.first().filter(|byte| any_of.contains(byte))?;
+    if !any_of.contains(rest.first()?) {
+        return None;
+    }
     rest.split_off_first().copied()
 }
 
+/// Takes a width or a precision, if one comes next.
 fn count(rest: &mut &[u8]) -> Option<Count> {
     if take(rest, b"*").is_some() {
         return Some(Count::Given);
     }
-    let digits =
-        std::iter::from_fn(|| take(rest, b"0123456789")).map(|digit| usize::from(digit - b'0'));
-    digits
-        .reduce(|number, digit| (number * 10 + digit).min(MAX_WIDTH))
-        .map(Count::Fixed)
+    let mut number = None;
+    while let Some(digit) = take(rest, b"0123456789") {
+        let longer = number.unwrap_or(0) * 10 + usize::from(digit - b'0');
+        number = Some(longer.min(MAX_WIDTH));
+    }
+    number.map(Count::Fixed)
 }
 
-/// `values` has what the pieces take, in number and type. It stops early once `out` is longer than `most`.
-pub fn write(pieces: &[Piece], values: &[Value], most: usize, out: &mut Vec<u8>) {
+/// Appends the pieces to `out`, and stops early once that is longer than `most`. The checker has
+/// seen to it that `values` are what the pieces take, in number and type.
+pub fn write(pieces: &[FormatPiece], values: &[Value], most: usize, out: &mut Vec<u8>) {
     let mut values = values.iter();
-    let mut next = || values.next().expect("the checker counted the values");
+    let mut next_value = || values.next().expect("the checker counted the values");
     for piece in pieces {
+        if out.len() > most {
+            return;
+        }
         match piece {
-            _ if out.len() > most => return,
-            Piece::Literal(text) => out.extend_from_slice(text),
-            Piece::Plain => next().print(out),
-            Piece::Directive(directive) => {
+            FormatPiece::Literal(text) => out.extend_from_slice(text),
+            FormatPiece::Plain => next_value().print(out),
+            FormatPiece::Directive(directive) => {
                 let mut resolve = |count| match count {
                     Count::Fixed(count) => count as i64,
-                    Count::Given => next().long().clamp(-(MAX_WIDTH as i64), MAX_WIDTH as i64),
+                    Count::Given => next_value()
+                        .long()
+                        .clamp(-(MAX_WIDTH as i64), MAX_WIDTH as i64),
                 };
+                // As in C, a negative width means `-`, and a negative precision means none.
                 let width = directive.width.map_or(0, &mut resolve);
-                let precision = directive
-                    .precision
-                    .and_then(|count| usize::try_from(resolve(count)).ok());
+                let precision = match directive.precision {
+                    Some(count) => usize::try_from(resolve(count)).ok(),
+                    None => None,
+                };
                 let directive = Directive {
                     left: directive.left || width < 0,
                     ..*directive
                 };
-                directive.write(next(), width.unsigned_abs() as usize, precision, out);
+                directive.write(next_value(), width.unsigned_abs() as usize, precision, out);
             }
         }
     }
@@ -98,11 +116,15 @@ impl Directive {
                 b'-' => directive.left = true,
                 b'0' => directive.zeros = true,
                 b'#' => directive.alternate = true,
+                // A `+` wins over a space.
                 _ => directive.sign = directive.sign.max(Some(flag)),
             }
         }
         directive.width = count(rest);
-        directive.precision = take(rest, b".").map(|_| count(rest).unwrap_or(Count::Fixed(0)));
+        if take(rest, b".").is_some() {
+            directive.precision = Some(count(rest).unwrap_or(Count::Fixed(0)));
+        }
+        // Every number is a `long` already.
         while take(rest, b"l").is_some() {}
         directive.conversion = take(rest, b"diuoxXpcsbmM").ok_or_else(|| match rest.first() {
             Some(byte) => format!("`%{}` is no conversion", byte.escape_ascii()),
@@ -111,12 +133,20 @@ impl Directive {
         Ok(directive)
     }
 
-    pub fn takes(self) -> Type {
-        if self.conversion == b's' {
+    /// The types of the values that it takes: one for each `*`, and then the one to be written.
+    pub fn value_types(self) -> Vec<Type> {
+        let mut types = Vec::new();
+        for count in [self.width, self.precision] {
+            if count == Some(Count::Given) {
+                types.push(Type::Long);
+            }
+        }
+        types.push(if self.conversion == b's' {
             Type::Text
         } else {
             Type::Long
-        }
+        });
+        types
     }
 
     /// `%m` and `%M`. The checker turns their address and precision into the bytes that are there.
@@ -128,19 +158,17 @@ impl Directive {
         let start = out.len();
         match self.conversion {
             b's' | b'm' => out.extend(value.text().iter().take(precision.unwrap_or(usize::MAX))),
-            b'M' => out.extend(
-                value
-                    .text()
-                    .iter()
-                    .flat_map(|byte| format!("{byte:02x}").into_bytes()),
-            ),
+            b'M' => out.extend(crate::base::hex(value.text()).into_bytes()),
             b'c' if self.alternate => escape(value.long() as u8, b'\'', out),
             b'c' => out.push(value.long() as u8),
             b'b' => {
-                let size = Some(precision.unwrap_or(width))
-                    .filter(|size| matches!(size, 1 | 2 | 4))
-                    .unwrap_or(8);
-                return out.extend(&value.long().to_le_bytes()[..size]);
+                // The number is written in binary, and the width is its size.
+                let size = match precision.unwrap_or(width) {
+                    size @ (1 | 2 | 4) => size,
+                    _ => 8,
+                };
+                out.extend(&value.long().to_le_bytes()[..size]);
+                return;
             }
             _ => self.number(value.long(), width, precision, out),
         }

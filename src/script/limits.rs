@@ -1,15 +1,34 @@
 //! The bounds on a running script, which `-D` changes.
 
 use super::diagnostic::{Diagnostic, Result};
+use std::ops::RangeInclusive;
+
+/// No target waits for `begin`, `end` and `error`, so they may run so many times `MAXACTION`, as in
+/// SystemTap.
+pub const BEGIN_END_ACTION_FACTOR: usize = 10;
+
+/// Limits of SystemTap's kernel runtime, or their prefixes. Command lines often set them, and they
+/// mean nothing here.
+const IGNORED: [&str; 6] = [
+    "STP_",
+    "MAXSKIPPED",
+    "MAXTRYLOCK",
+    "TRYLOCKDELAY",
+    "MAXUPROBES",
+    "MINSTACKSPACE",
+];
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Statements and loop turns in one run of a handler; ten times as many in `begin`, `end` and `error`.
+pub struct ScriptLimits {
+    /// Statements and loop iterations in one run of a handler.
     pub actions: usize,
+    /// Entries in an array that is declared without a size.
     pub map_entries: usize,
-    /// As in C, this counts a terminating NUL.
+    /// Bytes in a string. As in C, this counts a terminating NUL.
     pub string_len: usize,
+    /// Calls of the script's functions within each other.
     pub nesting: usize,
+    /// Frames in a backtrace.
     pub backtrace: usize,
     /// Uncaught errors that a script survives.
     pub errors: usize,
@@ -17,9 +36,9 @@ pub struct Limits {
     pub dump: usize,
 }
 
-impl Default for Limits {
-    fn default() -> Limits {
-        Limits {
+impl Default for ScriptLimits {
+    fn default() -> ScriptLimits {
+        ScriptLimits {
             actions: 1000,
             map_entries: 2048,
             string_len: 512,
@@ -31,28 +50,37 @@ impl Default for Limits {
     }
 }
 
-/// Limits of SystemTap's kernel runtime, which command lines often set and which mean nothing here.
-const IGNORED: [&str; 6] = [
-    "STP_",
-    "MAXSKIPPED",
-    "MAXTRYLOCK",
-    "TRYLOCKDELAY",
-    "MAXUPROBES",
-    "MINSTACKSPACE",
-];
+/// A limit as `-D` knows it.
+struct NamedLimit<'a> {
+    name: &'static str,
+    value: &'a mut usize,
+    allowed: RangeInclusive<usize>,
+}
 
-impl Limits {
-    /// Each limit with its name, and the least and the most that it can be.
-    fn by_name(&mut self) -> [(&'static str, &mut usize, usize, usize); 7] {
+impl ScriptLimits {
+    fn by_name(&mut self) -> [NamedLimit<'_>; 7] {
+        let limit = |name, value, allowed| NamedLimit {
+            name,
+            value,
+            allowed,
+        };
         [
-            ("MAXACTION", &mut self.actions, 1, usize::MAX / 10),
-            ("MAXMAPENTRIES", &mut self.map_entries, 1, usize::MAX),
-            ("MAXSTRINGLEN", &mut self.string_len, 2, 1 << 24),
-            ("MAXNESTING", &mut self.nesting, 1, 1 << 20),
-            ("MAXBACKTRACE", &mut self.backtrace, 1, 1 << 16),
-            ("MAXERRORS", &mut self.errors, 0, usize::MAX),
-            ("MAXDUMP", &mut self.dump, 1, 1 << 16),
+            limit(
+                "MAXACTION",
+                &mut self.actions,
+                1..=usize::MAX / BEGIN_END_ACTION_FACTOR,
+            ),
+            limit("MAXMAPENTRIES", &mut self.map_entries, 1..=usize::MAX),
+            limit("MAXSTRINGLEN", &mut self.string_len, 2..=1 << 24),
+            limit("MAXNESTING", &mut self.nesting, 1..=1 << 20),
+            limit("MAXBACKTRACE", &mut self.backtrace, 1..=1 << 16),
+            limit("MAXERRORS", &mut self.errors, 0..=usize::MAX),
+            limit("MAXDUMP", &mut self.dump, 1..=1 << 16),
         ]
+    }
+
+    fn named(&mut self, name: &str) -> Option<NamedLimit<'_>> {
+        self.by_name().into_iter().find(|limit| limit.name == name)
     }
 
     /// Applies one `-D NAME=VALUE`.
@@ -61,39 +89,34 @@ impl Limits {
         if IGNORED.iter().any(|prefix| name.starts_with(prefix)) {
             return Ok(());
         }
-        let names = self.by_name().map(|(name, ..)| name);
+        let names = self.by_name().map(|limit| limit.name);
         let wanted = if name == "MAXACTION_INTERRUPTIBLE" {
             "MAXACTION"
         } else {
             name
         };
-        let Some((_, limit, least, most)) = self
-            .by_name()
-            .into_iter()
-            .find(|(known, ..)| *known == wanted)
-        else {
-            let error = Diagnostic::semantic(None, format!("-D {name} names no limit"));
-            return Err(error
-                .help(format!("the limits are {}", names.join(", ")))
-                .suggest(name, names));
+        let Some(limit) = self.named(wanted) else {
+            return Err(
+                Diagnostic::semantic(None, format!("-D {name} names no limit"))
+                    .help(format!("the limits are {}", names.join(", ")))
+                    .suggest(name, names),
+            );
         };
-        *limit = (value
-            .parse()
-            .ok()
-            .filter(|value| (least..=most).contains(value)))
-        .ok_or_else(|| {
-            Diagnostic::semantic(
-                None,
-                format!("-D {name} needs a number from {least} to {most}"),
-            )
-        })?;
-        Ok(())
+        match value.parse() {
+            Ok(value) if limit.allowed.contains(&value) => {
+                *limit.value = value;
+                Ok(())
+            }
+            _ => {
+                let (least, most) = limit.allowed.into_inner();
+                let message = format!("-D {name} needs a number from {least} to {most}");
+                Err(Diagnostic::semantic(None, message))
+            }
+        }
     }
 
+    /// The limit that `-D` knows by this name, for `@const`.
     pub fn get(mut self, name: &str) -> Option<usize> {
-        self.by_name()
-            .into_iter()
-            .find(|(known, ..)| *known == name)
-            .map(|(_, limit, ..)| *limit)
+        Some(*self.named(name)?.value)
     }
 }

@@ -123,10 +123,11 @@ impl Extractor {
         ("@variance", Extractor::Variance),
     ];
 
+    /// The one that a script calls by this name, with its `@`.
     pub fn named(name: &str) -> Option<Extractor> {
-        Extractor::ALL
-            .iter()
-            .find(|(known, _)| *known == name)
-            .map(|&(_, extractor)| extractor)
+        let (_, extractor) = Extractor::ALL
+            .into_iter()
+            .find(|(known, _)| *known == name)?;
+        Some(extractor)
     }
 }

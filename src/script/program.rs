@@ -1,26 +1,27 @@
-//! A checked script: names are indices, types are known to agree, and the reads of the target are listed apart.
+//! A checked script: names are indices, types are known to agree, and the reads of the target are
+//! listed apart. The checker makes it, and the interpreter runs it.
 
 use super::builtins::Builtin;
-use super::diagnostic::Span;
-use super::find::Found;
-use super::format::Piece;
+use super::capture::BuiltinCapture;
+use super::diagnostic::{Diagnostic, Span};
+use super::event::SyscallField;
+use super::find::MatchedPoint;
+use super::format::FormatPiece;
+use super::front::ast::Order;
 use super::operator::{Binary, Extractor, Unary};
-use super::syntax::ast::Order;
 use super::value::Value;
-use crate::matcher::Trigger;
+use crate::dwarf::{Module, Place};
+use crate::matcher::{CodePoint, Trigger};
 use crate::vars::{self, Depth, Group};
 use std::rc::Rc;
 
-/// The tick of `timer.jiffies`, `timer.profile` and `jiffies()`.
-pub const JIFFY_NANOS: u64 = 4_000_000;
-
-pub struct Program {
-    pub globals: Vec<Global>,
+pub struct CheckedScript {
+    pub globals: Vec<GlobalVariable>,
     /// In the order of the script, which is the order in which those of one event run.
     pub handlers: Vec<Handler>,
 }
 
-pub struct Global {
+pub struct GlobalVariable {
     pub name: Rc<str>,
     /// Of a scalar, its first value; of an array, what a missing key reads as.
     pub initial: Value,
@@ -30,61 +31,109 @@ pub struct Global {
     /// When it is full, a new entry takes the place of the oldest.
     pub wraps: bool,
     pub is_aggregate: bool,
-    pub histogram: Option<Shape>,
+    pub histogram: Option<HistogramShape>,
     pub is_written: bool,
     /// It is written and never read, so it is printed at the end.
     pub is_reported: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shape {
+pub enum HistogramShape {
     Log,
     Linear { low: i64, high: i64, step: i64 },
 }
 
 /// What runs for one probe point.
 pub struct Handler {
-    pub when: When,
+    pub when: FiresAt,
     /// The point as it was written, with aliases expanded.
     pub point: String,
     /// The alias through which it was named.
     pub alias: Option<String>,
     pub span: Span,
-    pub body: Routine,
-    /// For a `.return` probe: what is worked out when the function is entered. Each root gives one `Op::Saved`.
-    pub entry: Routine,
+    pub body: HandlerRoutine,
+    /// For a `.return` probe: what is worked out when the function is entered. Each of its roots
+    /// gives one `Operation::Saved`.
+    pub entry: HandlerRoutine,
+}
+
+/// Which of a handler's two routines is meant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum RoutineKind {
+    Body,
+    Entry,
+}
+
+/// Why a thread must be stopped while a handler runs, and the part of the script that needs it.
+#[derive(Clone, Copy)]
+pub struct StopReason {
+    pub span: Span,
+    pub why: &'static str,
 }
 
 impl Handler {
-    pub fn found(&self) -> Option<&Found> {
-        if let When::Process(found) = &self.when {
-            Some(found)
-        } else {
-            None
+    pub fn routine(&self, kind: RoutineKind) -> &HandlerRoutine {
+        match kind {
+            RoutineKind::Body => &self.body,
+            RoutineKind::Entry => &self.entry,
         }
     }
 
-    pub fn trigger(&self) -> Option<&Trigger> {
-        self.found().map(|found| &found.point.trigger)
+    /// What its point matches, if that is a `process` point.
+    pub fn matched_point(&self) -> Option<&MatchedPoint> {
+        match &self.when {
+            FiresAt::Process(matched) => Some(matched),
+            _ => None,
+        }
     }
 
-    /// Why a thread must wait at its sites, if it must.
-    pub fn stops(&self) -> Option<(Span, &'static str)> {
+    /// What its `process` point waits for.
+    pub fn trigger(&self) -> Option<&Trigger> {
+        Some(&self.matched_point()?.point.trigger)
+    }
+
+    pub fn fires_at_sites(&self) -> bool {
+        matches!(self.trigger(), Some(Trigger::Code(_)))
+    }
+
+    pub fn probes_plt(&self) -> bool {
+        matches!(self.trigger(), Some(Trigger::Code(CodePoint::Plt { .. })))
+    }
+
+    pub fn probes_syscalls(&self) -> bool {
+        matches!(
+            self.trigger(),
+            Some(Trigger::Syscall | Trigger::SyscallReturn)
+        )
+    }
+
+    /// Why a thread must be stopped at its sites, if it must.
+    pub fn stops(&self) -> Option<StopReason> {
         self.body.stops.or(self.entry.stops)
     }
 
-    /// It runs on a waiting thread, and at no site.
-    pub fn waits_everywhere(&self) -> bool {
-        matches!(self.when, When::Profile)
-            || matches!(
-                self.trigger(),
-                Some(Trigger::Syscall | Trigger::SyscallReturn)
-            )
+    /// Whether it runs on a thread that is stopped at no site: at a system call, or for a sample.
+    pub fn stops_at_no_site(&self) -> bool {
+        matches!(self.when, FiresAt::Profile) || self.probes_syscalls()
+    }
+
+    /// The places at which a `.return` handler saves what it needs from the call. There are none
+    /// if it needs nothing.
+    pub fn entry_places(&self, module: &Module) -> Result<Vec<Place>, Diagnostic> {
+        if self.entry.roots.is_empty() {
+            return Ok(Vec::new());
+        }
+        let Some(entry) = self.matched_point().and_then(MatchedPoint::entry_point) else {
+            return Ok(Vec::new());
+        };
+        let places = module.places(&entry);
+        places.map_err(|error| Diagnostic::semantic(self.span, error.to_string()))
     }
 }
 
+/// The event that a handler is for.
 #[derive(Clone)]
-pub enum When {
+pub enum FiresAt {
     /// Those of one kind run in rising order of their numbers.
     Begin(i64),
     End(i64),
@@ -97,25 +146,31 @@ pub enum When {
     },
     /// At intervals, in each traced thread that is running.
     Profile,
-    Process(Rc<Found>),
+    Process(Rc<MatchedPoint>),
 }
 
 /// Code that runs at one event, with its own copy of every function that it calls.
 #[derive(Default)]
-pub struct Routine {
-    pub functions: Vec<Function>,
+pub struct HandlerRoutine {
+    pub functions: Vec<CheckedFunction>,
     /// The functions that are run, in this order.
     pub roots: Vec<usize>,
-    pub reads: Vec<Read>,
-    /// Why the thread must wait while this runs, if it must.
-    pub stops: Option<(Span, &'static str)>,
+    pub reads: Vec<TargetRead>,
+    pub stops: Option<StopReason>,
     pub reads_clock: bool,
     /// What it does depends on what ran before it, in any thread.
     pub shares_state: bool,
 }
 
+impl HandlerRoutine {
+    /// Whether each hit needs a time of its own, to be read or to be put in order by.
+    pub fn needs_exact_time(&self) -> bool {
+        self.reads_clock || self.shares_state
+    }
+}
+
 #[derive(Clone)]
-pub struct Function {
+pub struct CheckedFunction {
     /// The first value of each local. The parameters come first.
     pub locals: Vec<Value>,
     pub body: Node,
@@ -125,85 +180,88 @@ pub struct Function {
     pub successor: Option<usize>,
 }
 
-/// An expression or a statement. One shape for all lets a pass name only the operations that it cares about.
+/// An expression or a statement. One shape for all lets a pass name only the operations that it
+/// cares about.
 #[derive(Clone)]
 pub struct Node {
-    pub op: Op,
+    pub op: Operation,
     pub operands: Vec<Node>,
     pub span: Span,
 }
 
+/// Where a variable of the script is kept.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Slot {
+pub enum Storage {
     Local(usize),
     Global(usize),
     /// Of this global. The keys are the node's last operands.
     Element(usize),
 }
 
-/// Each comment lists the operands. A bare `usize` is a global, unless it says otherwise.
+/// What a node does. A bare `usize` is the index of a global, unless the comment says otherwise.
 #[derive(Clone)]
-pub enum Op {
+pub enum Operation {
     Const(Value),
-    /// keys
-    Load(Slot),
-    /// value, keys
-    Store(Slot, Option<Binary>),
-    /// keys
-    Step {
-        slot: Slot,
+    /// Gives a variable. Operands: its keys.
+    Load(Storage),
+    /// `=`, or with an operator `+=` and the like. Operands: the value, then the keys.
+    Store(Storage, Option<Binary>),
+    /// `++` and `--`. Operands: the keys.
+    Increment {
+        slot: Storage,
         by: i64,
         yields_old: bool,
     },
-    /// keys, which may be wildcards
-    Delete(Slot),
-    /// keys, which may be wildcards
+    /// Operands: the keys, which may be wildcards.
+    Delete(Storage),
+    /// `in`. Operands: the keys, which may be wildcards.
     Contains(usize),
+    /// `*` in place of a key.
     Wildcard,
-    /// value, keys
+    /// `<<<`. Operands: the value, then the keys.
     Accumulate(usize),
-    /// keys
+    /// `@count` and the like. Operands: the keys.
     Extract(usize, Extractor),
-    /// keys. It gives the histogram's picture.
+    /// Gives a histogram, drawn as text. Operands: the keys.
     Histogram(usize),
-    /// index, keys
+    /// Gives the count of one bucket of a histogram. Operands: its index, then the keys.
     Bucket(usize),
 
     Unary(Unary),
     Binary(Binary),
     And,
     Or,
-    /// text
+    /// `=~` and `!~`. Operand: the text.
     Matches {
         pattern: Rc<regex::bytes::Regex>,
         negated: bool,
     },
-    /// the arguments of the function with this index
+    /// Calls the routine's function with this index. Operands: the arguments.
     Call(usize),
-    /// arguments
+    /// Operands: the arguments. `read` is the index of what it captures among the routine's reads.
     Builtin {
         builtin: &'static Builtin,
         read: Option<usize>,
     },
-    /// the values that the pieces take
+    /// `printf`, `sprint` and the like. Operands: the values that the pieces take.
     Print {
-        pieces: Rc<[Piece]>,
+        pieces: Rc<[FormatPiece]>,
         to_string: bool,
     },
 
-    /// statements
+    /// Operands: the statements.
     Block,
-    /// a test and its branch for each `if` of a chain, then the `else`; also for `?:`
+    /// A chain of `if`s, or `?:`. Operands: each test followed by its branch, and then the `else`.
     If,
-    /// test, body, step
+    /// Operands: the test, the body, and the step.
     Loop,
-    /// body, limit, and the keys of any slice
-    Foreach(Rc<Foreach>),
-    /// body, handler
+    /// Operands: the body, the limit, and then the keys of a slice or a histogram.
+    Foreach(Rc<ForeachLoop>),
+    /// Operands: the body, and the `catch` block. The error's text is stored in `message`.
     Try {
-        message: Option<Slot>,
+        message: Option<Storage>,
     },
-    /// any value
+    /// Operand: the value, if there is one.
     Return,
     Next,
     Break,
@@ -211,42 +269,37 @@ pub enum Op {
 
     /// Something that `check::split` replaces with one of the three that follow.
     Unplanned(Rc<Unplanned>),
-    /// the inputs of the routine's read with this index
+    /// Gives the routine's read with this index. Operands: the inputs of that read.
     Read(usize),
-    /// What the root of `Handler::entry` with this index gave.
+    /// Gives what the root of `Handler::entry` with this index computed.
     Saved(usize),
     Syscall(SyscallField),
 }
 
-#[derive(Clone, Copy)]
-pub enum SyscallField {
-    Number,
-    Argument(usize),
-    Result,
-}
-
-pub struct Foreach {
+pub struct ForeachLoop {
     pub global: usize,
     /// It runs over the buckets of the global's histogram, and not over its entries.
     pub buckets: bool,
-    pub keys: Vec<Slot>,
-    pub value: Option<Slot>,
+    pub keys: Vec<Storage>,
+    pub value: Option<Storage>,
     pub order: Option<Order>,
 }
 
+/// A use of the target's variables, as the script wrote it.
 pub enum Unplanned {
-    /// any value of the root, and then the indices
+    /// Operands: the value of the root if it has one, and then the indices.
     Access(Access),
-    /// `$$vars` and its kin, `$$name` and `$$provider`.
-    Whole(Form),
-    /// the expression, which is never run
+    /// `$$vars` and the like, `$$name` and `$$provider`.
+    Whole(ReadForm),
+    /// `@defined`. Operand: the expression, which is never run.
     Defined,
-    /// the expression
+    /// `@entry`. Operand: the expression.
     Entry,
 }
 
+/// A chain of members and indices, such as `&$p->items[i]`.
 pub struct Access {
-    pub root: Root,
+    pub root: AccessRoot,
     /// A member's name, or `None` for an index.
     pub steps: Vec<Option<String>>,
     pub address_of: bool,
@@ -254,7 +307,7 @@ pub struct Access {
 }
 
 /// An empty `module` is the probe's own.
-pub enum Root {
+pub enum AccessRoot {
     Variable(String),
     Global {
         name: String,
@@ -270,21 +323,22 @@ pub enum Root {
 }
 
 /// One thing that a routine takes from the target.
-pub struct Read {
-    pub form: Form,
-    /// If it is set, the form starts at a cast that names no type, and means the type that this points to.
-    pub like: Option<vars::Expr>,
+pub struct TargetRead {
+    pub form: ReadForm,
+    /// For a pointer that was kept in a local: an expression that has its type. The form then
+    /// starts at a cast that names no type, and binding fills that in.
+    pub typed_like: Option<vars::Expr>,
     /// The module whose types and globals it names, if not the probe's own.
     pub module: Option<Rc<str>>,
     /// It needs the thread itself, since it depends on the script's state.
     pub live: bool,
-    /// Where one of these fails, control never comes to it.
-    pub reached: Vec<Condition>,
+    /// Where one of these is false, control never comes to it.
+    pub conditions: Vec<Condition>,
     pub span: Span,
 }
 
 #[derive(Clone)]
-pub enum Form {
+pub enum ReadForm {
     Number(vars::Expr),
     Pretty(vars::Expr, Depth),
     /// `limit`, if it is known ahead, spares a read past the end of a buffer that holds no NUL.
@@ -298,12 +352,43 @@ pub enum Form {
         len: vars::Expr,
     },
     /// What a built-in captures, taken straight from the waiting thread.
-    Direct(super::builtins::Capture),
+    Direct(BuiltinCapture),
     Group(Group, Depth),
     MarkName,
     MarkProvider,
     /// 1 if the expression can be read at the place, and otherwise 0.
     Defined(vars::Expr),
+}
+
+impl ReadForm {
+    /// What its chain of members and indices starts at, if it is such a chain.
+    pub fn origin(&self) -> Option<&vars::Expr> {
+        use vars::Expr::{AddressOf, Index, Member};
+        let (ReadForm::Number(chain) | ReadForm::Pretty(chain, _) | ReadForm::Defined(chain)) =
+            self
+        else {
+            return None;
+        };
+        let mut expr = chain;
+        while let Member(inner, _) | Index(inner, _) | AddressOf(inner) = expr {
+            expr = inner;
+        }
+        Some(expr)
+    }
+
+    pub fn origin_mut(&mut self) -> Option<&mut vars::Expr> {
+        use vars::Expr::{AddressOf, Index, Member};
+        let (ReadForm::Number(chain) | ReadForm::Pretty(chain, _) | ReadForm::Defined(chain)) =
+            self
+        else {
+            return None;
+        };
+        let mut expr = chain;
+        while let Member(inner, _) | Index(inner, _) | AddressOf(inner) = expr {
+            expr = inner;
+        }
+        Some(expr)
+    }
 }
 
 /// What is known of a test before the script runs.
@@ -312,47 +397,67 @@ pub enum Condition {
     #[default]
     Unknown,
     Fixed(bool),
-    /// The result of this `Form::Defined` read, of the handler's body or of its entry.
+    /// The result of a `ReadForm::Defined` read, by its index in one of the handler's routines.
     Defined {
         read: usize,
-        at_entry: bool,
+        routine: RoutineKind,
     },
     Not(Rc<Condition>),
     And(Rc<(Condition, Condition)>),
 }
 
 impl Condition {
-    pub fn decide(&self, defined: &impl Fn(usize, bool) -> Option<bool>) -> Option<bool> {
+    /// Whether it holds, if that can be told. `is_defined` answers for the `Defined` reads.
+    pub fn decide(&self, is_defined: &impl Fn(usize, RoutineKind) -> Option<bool>) -> Option<bool> {
         match self {
             Condition::Unknown => None,
             Condition::Fixed(truth) => Some(*truth),
-            Condition::Defined { read, at_entry } => defined(*read, *at_entry),
-            Condition::Not(inner) => inner.decide(defined).map(|truth| !truth),
-            Condition::And(both) => match (both.0.decide(defined), both.1.decide(defined)) {
+            Condition::Defined { read, routine } => is_defined(*read, *routine),
+            Condition::Not(inner) => Some(!inner.decide(is_defined)?),
+            Condition::And(both) => match (both.0.decide(is_defined), both.1.decide(is_defined)) {
                 (Some(false), _) | (_, Some(false)) => Some(false),
-                (left, right) => left.and(right),
+                (Some(true), Some(true)) => Some(true),
+                _ => None,
             },
+        }
+    }
+
+    pub fn negated(self) -> Condition {
+        match self {
+            Condition::Unknown => Condition::Unknown,
+            Condition::Fixed(truth) => Condition::Fixed(!truth),
+            _ => Condition::Not(Rc::new(self)),
+        }
+    }
+
+    pub fn and(self, other: Condition) -> Condition {
+        match (self, other) {
+            (Condition::Unknown, Condition::Unknown) => Condition::Unknown,
+            both => Condition::And(Rc::new(both)),
         }
     }
 }
 
 impl Node {
-    pub fn new(op: Op, operands: Vec<Node>, span: Span) -> Node {
+    pub fn new(op: Operation, operands: Vec<Node>, span: Span) -> Node {
         Node { op, operands, span }
     }
 
     pub fn constant(value: impl Into<Value>, span: Span) -> Node {
-        Node::new(Op::Const(value.into()), Vec::new(), span)
+        Node::new(Operation::Const(value.into()), Vec::new(), span)
     }
 
+    /// A statement that does nothing.
     pub fn nothing(span: Span) -> Node {
-        Node::new(Op::Block, Vec::new(), span)
+        Node::new(Operation::Block, Vec::new(), span)
     }
 
     /// The variable that it loads or changes.
-    pub fn slot(&self) -> Option<Slot> {
+    pub fn slot(&self) -> Option<Storage> {
         match self.op {
-            Op::Load(slot) | Op::Store(slot, _) | Op::Step { slot, .. } => Some(slot),
+            Operation::Load(slot)
+            | Operation::Store(slot, _)
+            | Operation::Increment { slot, .. } => Some(slot),
             _ => None,
         }
     }
@@ -360,6 +465,8 @@ impl Node {
     /// Visits this node and all under it.
     pub fn each(&self, visit: &mut impl FnMut(&Node)) {
         visit(self);
-        self.operands.iter().for_each(|operand| operand.each(visit));
+        for operand in &self.operands {
+            operand.each(visit);
+        }
     }
 }

@@ -30,6 +30,7 @@ impl Type {
         }
     }
 
+    /// What messages call a value of this type.
     pub fn noun(self) -> &'static str {
         match self {
             Type::Long => "a number",
@@ -43,6 +44,7 @@ impl Value {
     /// The result of a statement, which the checker lets nobody look at.
     pub const NOTHING: Value = Value::Long(0);
 
+    /// The number that the checker has found it to be.
     #[inline]
     pub fn long(&self) -> i64 {
         match self {
@@ -51,6 +53,7 @@ impl Value {
         }
     }
 
+    /// The string that the checker has found it to be.
     #[inline]
     pub fn text(&self) -> &[u8] {
         match self {
@@ -59,14 +62,16 @@ impl Value {
         }
     }
 
+    pub fn ty(&self) -> Type {
+        match self {
+            Value::Long(_) => Type::Long,
+            Value::Text(_) => Type::Text,
+        }
+    }
+
     /// Makes it 0 or "".
     pub fn clear(&mut self) {
-        *self = if matches!(self, Value::Long(_)) {
-            Type::Long
-        } else {
-            Type::Text
-        }
-        .zero();
+        *self = self.ty().zero();
     }
 
     /// Appends it as `print` shows it.
@@ -104,28 +109,58 @@ convert! {
     String => |text| text.as_bytes().into();
 }
 
+/// The letters of C's escapes, each with the byte that it stands for.
+pub const LETTER_ESCAPES: [(u8, u8); 7] = [
+    (b'a', 0x07),
+    (b'b', 0x08),
+    (b't', b'\t'),
+    (b'n', b'\n'),
+    (b'v', 0x0b),
+    (b'f', 0x0c),
+    (b'r', b'\r'),
+];
+
+/// A number as C writes it, with its sign. Those from 2^63 up wrap around.
+pub fn parse_number(text: &str) -> Option<i64> {
+    match text.strip_prefix('-') {
+        Some(magnitude) => Some(parse_magnitude(magnitude)?.wrapping_neg()),
+        None => parse_magnitude(text),
+    }
+}
+
+fn parse_magnitude(text: &str) -> Option<i64> {
+    let (digits, radix) = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+        Some(digits) => (digits, 16),
+        None if text.starts_with('0') => (text, 8),
+        None => (text, 10),
+    };
+    Some(u64::from_str_radix(digits, radix).ok()? as i64)
+}
+
 /// Appends a byte as C would write it between the quotes `quote`.
 pub fn escape(byte: u8, quote: u8, out: &mut Vec<u8>) {
-    match byte {
-        7..=13 => out.extend([b'\\', b"abtnvfr"[usize::from(byte - 7)]]),
-        _ if byte == quote || byte == b'\\' => out.extend([b'\\', byte]),
-        b' '..=b'~' => out.push(byte),
-        _ => out.extend([
-            b'\\',
-            b'0' + (byte >> 6),
-            b'0' + (byte >> 3 & 7),
-            b'0' + (byte & 7),
-        ]),
+    if byte == quote || byte == b'\\' {
+        out.extend([b'\\', byte]);
+    } else if matches!(byte, b' '..=b'~') {
+        out.push(byte);
+    } else if let Some(&(letter, _)) = LETTER_ESCAPES.iter().find(|(_, code)| *code == byte) {
+        out.extend([b'\\', letter]);
+    } else {
+        // Writing to a vector cannot fail.
+        let _ = write!(out, "\\{byte:03o}");
     }
 }
 
 /// The text as C would write it, without the quotes around it.
 pub fn escaped(text: &[u8]) -> String {
     let mut out = Vec::new();
-    text.iter().for_each(|&byte| escape(byte, b'"', &mut out));
+    for &byte in text {
+        escape(byte, b'"', &mut out);
+    }
     out.into_iter().map(char::from).collect()
 }
 
+/// The text as a string literal of C.
 pub fn quoted(text: &[u8]) -> String {
     format!("\"{}\"", escaped(text))
 }

@@ -14,3 +14,6 @@ pub const PAGE_BYTES: u64 = 4096;
 
 /// Compilers start functions at multiples of this, and fill the space between them with padding.
 pub const FUNCTION_ALIGNMENT: u64 = 16;
+
+/// Where a function's return address lies, in bytes from its canonical frame address.
+pub const RETURN_ADDRESS_OFFSET: i32 = -8;

@@ -1,6 +1,6 @@
 //! Which probe fired, and in whom.
 
-use super::{Builtin, Call, Outcome, builtin};
+use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
 use crate::script::value::Value;
 use crate::trace::context::Ids;
 
@@ -33,30 +33,28 @@ pub const TABLE: &[Builtin] = &[
         |call| arguments(call, call.long(0), call.long(1), call.text(2))),
     builtin("env_var:string(name:string)", "A variable of the environment that the process was started with, or \"\".",
         |call| call.string(call.event.process.context.variables().get(call.text(0)).copied().unwrap_or_default())),
-    builtin("target:long()", "The process of `-c` or `-x`, or 0.", |call| Ok(call.world.target.into())),
+    builtin("target:long()", "The process of `-c` or `-x`, or 0.", |call| Ok(call.state.target.into())),
     builtin("target_set_pid:long(pid:long)", "Whether that is the target or one of its descendants.",
-        |call| Ok(i32::try_from(call.long(0)).is_ok_and(|pid| call.world.target_set.contains(&pid)).into())),
+        |call| Ok(i32::try_from(call.long(0)).is_ok_and(|pid| call.state.target_set.contains(&pid)).into())),
     builtin("stp_pid:long()", "The id of the process that runs the script.", |_| Ok(std::process::id().into())),
 ];
 
-fn id(call: &Call, pick: fn(&Ids) -> u32) -> Outcome {
-    Ok(pick(
-        call.event
-            .process
-            .context
-            .ids
-            .as_ref()
-            .ok_or("the ids of this process are not known")?,
-    )
-    .into())
+/// One of the user and group ids of the process.
+fn id(call: &BuiltinCall, pick: fn(&Ids) -> u32) -> BuiltinResult {
+    match &call.event.process.context.ids {
+        Some(ids) => Ok(pick(ids).into()),
+        None => Err("the ids of this process are not known".into()),
+    }
 }
 
-fn arguments(call: &mut Call, first: i64, last: i64, between: &[u8]) -> Outcome {
-    let all = call.event.process.context.arguments.iter();
-    let chosen: Vec<&[u8]> = all
-        .take((last as usize).saturating_add(1))
-        .skip(first as usize)
-        .map(|it| &it[..])
-        .collect();
+/// The arguments from `first` to `last`, joined. A negative index counts as beyond the end.
+fn arguments(call: &mut BuiltinCall, first: i64, last: i64, between: &[u8]) -> BuiltinResult {
+    let wanted = first as usize..=last as usize;
+    let mut chosen: Vec<&[u8]> = Vec::new();
+    for (index, argument) in call.event.process.context.arguments.iter().enumerate() {
+        if wanted.contains(&index) {
+            chosen.push(argument);
+        }
+    }
     call.string(chosen.join(between))
 }

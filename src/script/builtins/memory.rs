@@ -1,17 +1,17 @@
 //! Reading the target's memory.
 
+use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
 use super::strings::escaped_within;
-use super::{Builtin, Call, Capture, Outcome, builtin};
-use crate::script::diagnostic::Diagnostic;
+use crate::script::capture::BuiltinCapture;
 use crate::script::value::Value;
 use std::fmt::Write;
 
-const TEXT: Capture = Capture::Text { bounded: false };
-const BOUNDED_TEXT: Capture = Capture::Text { bounded: true };
+const TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: false };
+const BOUNDED_TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: true };
 
 /// What `%m` and `%M` print.
 pub static MEMORY: Builtin =
-    builtin("%m:string(address:long, length:long)", "", buffer).captures(Capture::Bytes);
+    builtin("%m:string(address:long, length:long)", "", buffer).captures(BuiltinCapture::Bytes);
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
@@ -34,20 +34,21 @@ pub const TABLE: &[Builtin] = &[
     builtin("user_string_n_quoted:string(address:long, n:long, width:long)", "The same in at most `width` bytes.", quoted).captures(BOUNDED_TEXT),
 
     builtin("user_buffer_quoted:string(address:long, n:long, width:long)",
-        "`n` bytes, NULs included, escaped and in quotes in at most `width` bytes; or the address in hex.", quoted).captures(Capture::Bytes),
+        "`n` bytes, NULs included, escaped and in quotes in at most `width` bytes; or the address in hex.", quoted).captures(BuiltinCapture::Bytes),
     builtin("tracemem(address:long, length:long)",
-        "Prints a dump as DTrace does: a ruler, then rows of an offset, 16 bytes in hex, and their ASCII.", dump).captures(Capture::Bytes),
+        "Prints a dump as DTrace does: a ruler, then rows of an offset, 16 bytes in hex, and their ASCII.", dump).captures(BuiltinCapture::Bytes),
 ];
 
-/// Each kind of number has a function that gives 0 for unreadable memory, one that also warns, and one that fails.
+/// Each kind of number has three functions. For unreadable memory one gives 0, one also warns, and
+/// one fails.
 macro_rules! numbers {
     ($($name:literal $size:literal $signed:literal $noun:literal;)*) => {&[$(
         builtin(concat!("user_", $name, ":long(address:long)"), concat!("The ", $noun, " there, or 0 if it is unreadable."), number_or_zero)
-            .captures(Capture::Number { size: $size, signed: $signed }),
+            .captures(BuiltinCapture::Number { size: $size, signed: $signed }),
         builtin(concat!("user_", $name, "_warn:long(address:long)"), "Also warns then.", number_or_warn)
-            .captures(Capture::Number { size: $size, signed: $signed }),
+            .captures(BuiltinCapture::Number { size: $size, signed: $signed }),
         builtin(concat!("user_", $name, "_error:long(address:long)"), "Raises an error then.", |call| call.captured())
-            .captures(Capture::Number { size: $size, signed: $signed }),
+            .captures(BuiltinCapture::Number { size: $size, signed: $signed }),
     )*]};
 }
 
@@ -68,103 +69,95 @@ pub const NUMBERS: &[Builtin] = numbers! {
     "uint64" 8 false "`uint64_t`";
 };
 
-fn warn(call: &mut Call, why: String) {
-    call.world.warnings.push(Diagnostic::warning(None, why));
+fn number_or_zero(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok(call.captured().unwrap_or(Value::Long(0)))
 }
 
-fn number_or_zero(call: &mut Call) -> Outcome {
-    call.captured().or(Ok(Value::Long(0)))
-}
-
-fn number_or_warn(call: &mut Call) -> Outcome {
-    call.captured()
-        .map_err(|why| warn(call, why))
-        .or(Ok(Value::Long(0)))
-}
-
-fn text(call: &mut Call) -> Outcome {
-    let text = call.captured()?;
-    if text.text().len() < call.world.limits.string_len {
-        Ok(text)
-    } else {
-        call.string(text.text())
+fn number_or_warn(call: &mut BuiltinCall) -> BuiltinResult {
+    match call.captured() {
+        Ok(number) => Ok(number),
+        Err(why) => {
+            call.warn(why);
+            Ok(Value::Long(0))
+        }
     }
 }
 
+fn text(call: &mut BuiltinCall) -> BuiltinResult {
+    let text = call.captured()?;
+    if text.text().len() < call.state.limits.string_len {
+        return Ok(text);
+    }
+    call.string(text.text())
+}
+
 /// The last argument if that is a string, or else "".
-fn fallback(call: &Call) -> Outcome {
-    Ok(call
-        .arguments
-        .last()
-        .filter(|last| matches!(last, Value::Text(_)))
-        .cloned()
-        .unwrap_or_else(|| "".into()))
+fn fallback(call: &BuiltinCall) -> Value {
+    match call.arguments.last() {
+        Some(text @ Value::Text(_)) => text.clone(),
+        _ => "".into(),
+    }
 }
 
-fn text_or(call: &mut Call) -> Outcome {
-    text(call).or_else(|_| fallback(call))
+fn text_or(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok(text(call).unwrap_or_else(|_| fallback(call)))
 }
 
-fn text_or_warn(call: &mut Call) -> Outcome {
-    text(call)
-        .map_err(|why| warn(call, why))
-        .or_else(|()| fallback(call))
+fn text_or_warn(call: &mut BuiltinCall) -> BuiltinResult {
+    match text(call) {
+        Ok(text) => Ok(text),
+        Err(why) => {
+            call.warn(why);
+            Ok(fallback(call))
+        }
+    }
 }
 
-fn quoted(call: &mut Call) -> Outcome {
-    let most = call.world.limits.string_len as i64 - 1;
-    let width = call
-        .arguments
-        .get(2)
-        .map(Value::long)
-        .filter(|width| (1..most).contains(width))
-        .unwrap_or(most);
-    Ok(match call.captured() {
-        Ok(bytes) => escaped_within(bytes.text(), width, true).into(),
-        Err(_) => format!("{:#x}", call.long(0)).into(),
-    })
+fn quoted(call: &mut BuiltinCall) -> BuiltinResult {
+    let most = call.state.limits.string_len as i64 - 1;
+    let width = match call.arguments.get(2) {
+        Some(width) if (1..most).contains(&width.long()) => width.long(),
+        _ => most,
+    };
+    match call.captured() {
+        Ok(bytes) => Ok(escaped_within(bytes.text(), width, true).into()),
+        Err(_) => Ok(format!("{:#x}", call.long(0)).into()),
+    }
 }
 
-fn buffer(call: &mut Call) -> Outcome {
+fn buffer(call: &mut BuiltinCall) -> BuiltinResult {
     let bytes = call.captured()?;
-    if (bytes.text().len() as i64) < call.long(1) {
-        return Err(format!(
-            "{} bytes are more than `-D MAXDUMP` allows",
-            call.long(1)
-        ));
+    let wanted = call.long(1);
+    if (bytes.text().len() as i64) < wanted {
+        return Err(format!("{wanted} bytes are more than `-D MAXDUMP` allows"));
     }
     Ok(bytes)
 }
 
-fn dump(call: &mut Call) -> Outcome {
+/// `tracemem`
+fn dump(call: &mut BuiltinCall) -> BuiltinResult {
+    const ROW_BYTES: usize = 16;
     let bytes = call.captured()?;
-    let mid_line = call
-        .world
-        .out
-        .last()
-        .map_or(call.world.mid_line, |&last| last != b'\n');
-    let mut text = String::from(if mid_line { "\n" } else { "" });
+    let mut text = String::new();
+    if call.state.is_mid_line() {
+        text.push('\n');
+    }
     text += "             0  1  2  3  4  5  6  7  8  9  a  b  c  d  e  f  0123456789abcdef\n";
     // Writing to a string cannot fail.
-    for (index, row) in bytes.text().chunks(16).enumerate() {
-        let hex: String = row.iter().map(|byte| format!("{byte:02x} ")).collect();
-        let ascii: String = row
-            .iter()
-            .map(|&byte| {
-                if matches!(byte, b' '..=b'~') {
-                    char::from(byte)
-                } else {
-                    '.'
-                }
-            })
-            .collect();
-        let _ = writeln!(text, "{:10x}: {hex:48} {ascii}", index * 16);
+    for (index, row) in bytes.text().chunks(ROW_BYTES).enumerate() {
+        let mut hex = String::new();
+        let mut ascii = String::new();
+        for &byte in row {
+            let _ = write!(hex, "{byte:02x} ");
+            let is_printable = matches!(byte, b' '..=b'~');
+            ascii.push(if is_printable { char::from(byte) } else { '.' });
+        }
+        let _ = writeln!(text, "{:10x}: {hex:48} {ascii}", index * ROW_BYTES);
     }
-    if let rest @ 1.. = call.long(1).saturating_sub(bytes.text().len() as i64) {
-        let _ = writeln!(
-            text,
-            "            and {rest} more bytes; raise the limit with -D MAXDUMP=N"
-        );
+    let left_out = call.long(1).saturating_sub(bytes.text().len() as i64);
+    if left_out > 0 {
+        let advice = "raise the limit with -D MAXDUMP=N";
+        let _ = writeln!(text, "            and {left_out} more bytes; {advice}");
     }
     call.print(text)
 }

@@ -1,6 +1,6 @@
 //! Numbers as text, and in the network's byte order.
 
-use super::{Builtin, Call, Outcome, builtin};
+use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
 use crate::trace::context::signal_name;
 use nix::errno::Errno;
 use std::net::Ipv4Addr;
@@ -13,9 +13,9 @@ pub const TABLE: &[Builtin] = &[
     }),
     builtin("return_str:string(base:long, result:long)",
         "A result in decimal, hex or octal, for a `base` of 1, 2 or 3. A failure is written `-2 (ENOENT)`.",
-        |call| Ok(result(call.long(0), call.long(1)).into())),
+        |call| Ok(describe_result(call.long(0), call.long(1)).into())),
     builtin("signal_str:string(number:long)", "The name of a signal, less its `SIG`: `TERM`. With no name, the number.",
-        |call| Ok(call.long(0).try_into().map_or_else(|_| call.long(0).to_string(), signal_name).trim_start_matches("SIG").into())),
+        |call| Ok(short_signal_name(call.long(0)).into())),
     builtin("msecs_to_string:string(milliseconds:long)", "As minutes and seconds: `1m2.003s`.", duration::<3>),
     builtin("usecs_to_string:string(microseconds:long)", "The same, with six digits after the point.", duration::<6>),
     builtin("nsecs_to_string:string(nanoseconds:long)", "The same, with nine.", duration::<9>),
@@ -33,34 +33,42 @@ pub const TABLE: &[Builtin] = &[
 
 fn errno_name(number: u64) -> Option<String> {
     let errno = Errno::from_raw(number.try_into().ok()?);
-    (errno != Errno::UnknownErrno).then(|| format!("{errno:?}"))
+    if errno == Errno::UnknownErrno {
+        return None;
+    }
+    Some(format!("{errno:?}"))
 }
 
-pub fn result(base: i64, number: i64) -> String {
-    match (
-        errno_name(number.unsigned_abs()).filter(|_| number < 0),
-        base,
-    ) {
-        (Some(name), _) => format!("{number} ({name})"),
-        (None, 2) => format!("{number:#x}"),
-        (None, 3) if number != 0 => format!("0{number:o}"),
-        (None, _) => number.to_string(),
+fn short_signal_name(number: i64) -> String {
+    match number.try_into() {
+        Ok(signal) => signal_name(signal).trim_start_matches("SIG").to_owned(),
+        Err(_) => number.to_string(),
     }
 }
 
-fn duration<const DIGITS: usize>(call: &mut Call) -> Outcome {
-    let (sign, count) = (
-        if call.long(0) < 0 { "-" } else { "" },
-        call.long(0).unsigned_abs(),
-    );
-    let second = 10u64.pow(DIGITS as u32);
-    Ok(format!(
-        "{sign}{}m{}.{:0DIGITS$}s",
-        count / second / 60,
-        count / second % 60,
-        count % second
-    )
-    .into())
+/// `return_str`. SystemTap's `base` is 1 for decimal, 2 for hexadecimal and 3 for octal.
+pub fn describe_result(base: i64, number: i64) -> String {
+    if number < 0
+        && let Some(name) = errno_name(number.unsigned_abs())
+    {
+        return format!("{number} ({name})");
+    }
+    match base {
+        2 => format!("{number:#x}"),
+        3 if number != 0 => format!("0{number:o}"),
+        _ => number.to_string(),
+    }
+}
+
+/// Writes out a count of units, of which a second has 10 to the power of `DIGITS`.
+fn duration<const DIGITS: usize>(call: &mut BuiltinCall) -> BuiltinResult {
+    let sign = if call.long(0) < 0 { "-" } else { "" };
+    let count = call.long(0).unsigned_abs();
+    let per_second = 10u64.pow(DIGITS as u32);
+    let minutes = count / per_second / 60;
+    let seconds = count / per_second % 60;
+    let fraction = count % per_second;
+    Ok(format!("{sign}{minutes}m{seconds}.{fraction:0DIGITS$}s").into())
 }
 
 fn size(bytes: i64) -> String {
@@ -68,7 +76,8 @@ fn size(bytes: i64) -> String {
     let Some((shift, unit)) = units.into_iter().find(|(shift, _)| bytes >> shift > 0) else {
         return format!("{bytes:5}");
     };
-    let (whole, hundredths) = (bytes >> shift, (bytes % (1 << shift) * 100) >> shift);
+    let whole = bytes >> shift;
+    let hundredths = (bytes % (1 << shift) * 100) >> shift;
     match whole {
         ..10 => format!("{whole}.{hundredths:02}{unit}"),
         10..100 => format!("{whole}.{}{unit}", hundredths / 10),
@@ -76,6 +85,6 @@ fn size(bytes: i64) -> String {
     }
 }
 
-fn swapped<const BYTES: u32>(call: &mut Call) -> Outcome {
+fn swapped<const BYTES: u32>(call: &mut BuiltinCall) -> BuiltinResult {
     Ok(((call.long(0) as u64).swap_bytes() >> (64 - 8 * BYTES)).into())
 }

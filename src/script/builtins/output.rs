@@ -1,10 +1,10 @@
 //! Messages, ending the script, indentation, speculation and the terminal.
 
-use super::{Builtin, Call, Needs, Outcome, builtin};
-use crate::script::diagnostic::Diagnostic;
+use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
+use super::state::{Indentation, ShellCommand};
 use crate::script::value::Value;
 
-/// What one speculation may hold.
+/// What one speculation may hold. One that is never committed or discarded would grow for ever.
 const MAX_SPECULATION_BYTES: usize = 16 << 20;
 /// The key of `indent()`, which is no thread's.
 const ALL_THREADS: i32 = -1;
@@ -14,7 +14,7 @@ pub const TABLE: &[Builtin] = &[
     builtin("log(message:string)", "Prints the message and a newline.", |call| call.print([call.text(0), b"\n"].concat())),
     builtin("print_char(byte:long)", "Prints that byte.", |call| call.print([call.long(0) as u8])),
     builtin("warn(message:string)", "Writes `WARNING:` and the message to stderr.", |call| {
-        call.world.warnings.push(Diagnostic::warning(None, message(call, 0)));
+        call.warn(message(call, 0));
         Ok(Value::NOTHING)
     }),
     builtin("error(message:string)", "Raises an error, which `catch` can take.", |call| Err(message(call, 0))),
@@ -23,19 +23,20 @@ pub const TABLE: &[Builtin] = &[
     builtin("assert(test:long, message:string)", "The same, with this message.",
         |call| if call.long(0) == 0 { Err(message(call, 1)) } else { Ok(Value::NOTHING) }),
     builtin("exit()", "Ends the script once this handler is through; then the `end` probes run.", |call| {
-        call.world.exiting = true;
+        call.state.exiting = true;
         Ok(Value::NOTHING)
-    }).needs(Needs::Order),
+    }).needs(BuiltinNeeds::Order),
     builtin("abort()", "The same, and leaves this handler at once.", |call| {
-        (call.world.exiting, call.world.aborted) = (true, true);
+        call.state.exiting = true;
+        call.state.aborted = true;
         Err("aborted".into())
-    }).needs(Needs::Order),
+    }).needs(BuiltinNeeds::Order),
     builtin("system(command:string)", "Runs a shell command once this handler is through, and waits for it.", |call| {
-        call.world.commands.push((call.world.out.len(), call.text(0).into()));
+        call.state.commands.push(ShellCommand { line: call.text(0).into(), output_len: call.state.out.len() });
         Ok(Value::NOTHING)
-    }).needs(Needs::Stop("a command should find the thread where the probe fired")),
+    }).needs(BuiltinNeeds::Stop("a command should find the thread where the probe fired")),
     builtin("randint:long(n:long)", "A random number from 0 to `n - 1`.", |call| match call.long(0) {
-        bound @ 1.. => Ok(call.world.random(bound as u64).into()),
+        bound @ 1.. => Ok(call.state.random(bound as u64).into()),
         _ => Err("randint() needs a bound above 0".into()),
     }),
 
@@ -44,27 +45,27 @@ pub const TABLE: &[Builtin] = &[
          A positive `delta` changes the depth before that, and a negative one after.", |call| {
         let who = [call.event.execname, format!("({})", call.event.tid).as_bytes()].concat();
         indent(call, call.event.tid, &who)
-    }).needs(Needs::Clock),
+    }).needs(BuiltinNeeds::Clock),
     builtin("thread_indent_depth:long(delta:long)", "The number of those spaces.",
-        |call| Ok(change_depth(call, call.event.tid).0.into())),
+        |call| Ok(change_depth(call, call.event.tid).spaces.into())),
     builtin("indent:string(delta:long)", "As `thread_indent`, with no name, and one depth for all threads.",
-        |call| indent(call, ALL_THREADS, b"")).needs(Needs::Clock),
+        |call| indent(call, ALL_THREADS, b"")).needs(BuiltinNeeds::Clock),
     builtin("indent_depth:long(delta:long)", "The number of its spaces.",
-        |call| Ok(change_depth(call, ALL_THREADS).0.into())).needs(Needs::Order),
+        |call| Ok(change_depth(call, ALL_THREADS).spaces.into())).needs(BuiltinNeeds::Order),
 
     builtin("speculation:long()", "The id of a new buffer for output that may not be wanted.", |call| {
-        call.world.last_speculation += 1;
-        Ok(call.world.last_speculation.into())
-    }).needs(Needs::Order),
-    builtin("speculate(id:long, text:string)", "Adds to that buffer.", speculate).needs(Needs::Order),
+        call.state.last_speculation += 1;
+        Ok(call.state.last_speculation.into())
+    }).needs(BuiltinNeeds::Order),
+    builtin("speculate(id:long, text:string)", "Adds to that buffer.", speculate).needs(BuiltinNeeds::Order),
     builtin("commit(id:long)", "Prints the buffer and empties it.", |call| {
-        let text = call.world.speculations.remove(&call.long(0));
+        let text = call.state.speculations.remove(&call.long(0));
         call.print(text.unwrap_or_default())
-    }).needs(Needs::Order),
+    }).needs(BuiltinNeeds::Order),
     builtin("discard(id:long)", "Empties the buffer.", |call| {
-        call.world.speculations.remove(&call.long(0));
+        call.state.speculations.remove(&call.long(0));
         Ok(Value::NOTHING)
-    }).needs(Needs::Order),
+    }).needs(BuiltinNeeds::Order),
 
     builtin("ansi_set_color(fg:long)", "Sets the colour of the text, from 30 to 37.", colour),
     builtin("ansi_set_color(fg:long, bg:long)", "Also its background, from 40 to 47.", colour),
@@ -82,36 +83,51 @@ pub const TABLE: &[Builtin] = &[
     builtin("ansi_cursor_show()", "Shows the cursor.", |call| call.print("\x1b[?25h")),
 ];
 
-fn message(call: &Call, index: usize) -> String {
+fn message(call: &BuiltinCall, index: usize) -> String {
     String::from_utf8_lossy(call.text(index)).into_owned()
 }
 
-/// Returns the number of spaces, and the microseconds since the depth was 0.
-fn change_depth(call: &mut Call, key: i32) -> (i64, u64) {
-    let (delta, now) = (call.long(0), call.event.nanos);
-    let (depth, since) = call.world.indents.remove(&key).unwrap_or((0, now));
-    if depth.wrapping_add(delta) != 0 {
-        call.world
-            .indents
-            .insert(key, (depth.wrapping_add(delta), since));
-    }
-    (
-        depth.saturating_add(delta.max(0)).max(1) - 1,
-        now.saturating_sub(since) / 1000,
-    )
+/// What one call of `indent` or `thread_indent` shows.
+struct IndentedLine {
+    spaces: i64,
+    /// Since the depth was 0.
+    micros: u64,
 }
 
-fn indent(call: &mut Call, key: i32, who: &[u8]) -> Outcome {
-    let (spaces, micros) = change_depth(call, key);
-    let spaces = vec![b' '; (spaces as usize).min(call.world.limits.string_len)];
+/// Adds the call's argument to a depth. The line is indented by the greater of the two depths, so
+/// that a call and its return line up.
+fn change_depth(call: &mut BuiltinCall, key: i32) -> IndentedLine {
+    let delta = call.long(0);
+    let now = call.event.nanos;
+    let indents = &mut call.state.indents;
+    let before = indents.remove(&key).unwrap_or(Indentation {
+        depth: 0,
+        since: now,
+    });
+    let depth = before.depth.wrapping_add(delta);
+    if depth != 0 {
+        indents.insert(key, Indentation { depth, ..before });
+    }
+    let greater = before.depth.saturating_add(delta.max(0));
+    IndentedLine {
+        spaces: greater.max(1) - 1,
+        micros: now.saturating_sub(before.since) / 1000,
+    }
+}
+
+fn indent(call: &mut BuiltinCall, key: i32, who: &[u8]) -> BuiltinResult {
+    let IndentedLine { spaces, micros } = change_depth(call, key);
+    let spaces = vec![b' '; (spaces as usize).min(call.state.limits.string_len)];
     call.string([format!("{micros:6} ").as_bytes(), who, b":", &spaces].concat())
 }
 
-fn speculate(call: &mut Call) -> Outcome {
-    let (id, text) = (call.long(0), call.text(1));
-    let speculations = &mut call.world.speculations;
-    // Functions that never return leave theirs behind, and the oldest is the likeliest to be one of those.
-    if speculations.len() >= call.world.limits.map_entries && !speculations.contains_key(&id) {
+fn speculate(call: &mut BuiltinCall) -> BuiltinResult {
+    let id = call.long(0);
+    let text = call.text(1);
+    let speculations = &mut call.state.speculations;
+    // A function that never returns leaves its speculation behind. The oldest is the likeliest to
+    // be one of those, so it is dropped to make room.
+    if speculations.len() >= call.state.limits.map_entries && !speculations.contains_key(&id) {
         speculations.pop_first();
     }
     let buffer = speculations.entry(id).or_default();
@@ -125,7 +141,7 @@ fn speculate(call: &mut Call) -> Outcome {
     Ok(Value::NOTHING)
 }
 
-fn colour(call: &mut Call) -> Outcome {
+fn colour(call: &mut BuiltinCall) -> BuiltinResult {
     let codes = match call.arguments.iter().map(Value::long).collect::<Vec<_>>()[..] {
         [fg, bg] | [fg, bg, 0] => format!("{bg};{fg}"),
         [fg, bg, attribute] => format!("{bg};{fg};{attribute}"),

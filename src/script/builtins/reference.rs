@@ -1,6 +1,6 @@
 //! Generates the reference page from the tables, and keeps the tables honest.
 
-use super::{Needs, TABLES, all};
+use super::{BuiltinNeeds, TABLES, all};
 use crate::script::value::Type;
 use std::path::Path;
 
@@ -25,10 +25,10 @@ fn page() -> String {
         page += &format!("\n## {heading}\n\n| Function | What it does | Cost |\n|---|---|---|\n");
         for builtin in table {
             let cost = match builtin.needs {
-                Needs::Nothing => "",
-                Needs::Clock | Needs::Order => "time",
-                Needs::Capture(_) => "capture",
-                Needs::Stop(_) => "stop",
+                BuiltinNeeds::Nothing => "",
+                BuiltinNeeds::Clock | BuiltinNeeds::Order => "time",
+                BuiltinNeeds::Capture(_) => "capture",
+                BuiltinNeeds::Stop(_) => "stop",
             };
             page += &format!("| `{}` | {} | {cost} |\n", builtin.signature, builtin.doc);
         }

@@ -1,6 +1,7 @@
 //! Taking strings apart, and making them.
 
-use super::{Builtin, Call, Outcome, builtin};
+use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
+use super::state::RegexMatch;
 use crate::script::value::{escape, escaped, quoted};
 use memchr::memmem;
 
@@ -36,13 +37,13 @@ pub const TABLE: &[Builtin] = &[
     builtin("matched:string(group:long)", "A group of the handler's last `=~`; 0 is the whole match.", |call| group(call, call.long(0))),
     builtin("matched_str:string()", "The whole match.", |call| group(call, 0)),
     builtin("ngroups:long()", "The number of groups, the whole match included.",
-        |call| Ok(call.world.last_match.as_ref().ok_or(NO_MATCH)?.0.captures_len().into())),
+        |call| Ok(call.state.last_match.as_ref().ok_or(NO_MATCH)?.pattern.captures_len().into())),
 ];
 
 const NO_MATCH: &str = "the last `=~` in this handler did not match";
 
-fn group(call: &Call, index: i64) -> Outcome {
-    let (pattern, text) = call.world.last_match.as_ref().ok_or(NO_MATCH)?;
+fn group(call: &BuiltinCall, index: i64) -> BuiltinResult {
+    let RegexMatch { pattern, text } = call.state.last_match.as_ref().ok_or(NO_MATCH)?;
     if index as usize >= pattern.captures_len() {
         return Err(format!("the regular expression has no group {index}"));
     }
@@ -52,16 +53,23 @@ fn group(call: &Call, index: i64) -> Outcome {
     Ok(found.map_or(&[][..], |found| found.as_bytes()).into())
 }
 
-fn replace(call: &mut Call) -> Outcome {
-    let (mut rest, old, new) = (call.text(0), call.text(1), call.text(2));
+fn replace(call: &mut BuiltinCall) -> BuiltinResult {
+    let mut rest = call.text(0);
+    let old = call.text(1);
+    let new = call.text(2);
     let mut replaced = Vec::new();
-    while let Some(at) = memmem::find(rest, old)
-        .filter(|_| !old.is_empty() && replaced.len() < call.world.limits.string_len)
+    // The result is cut to this length anyway, and could otherwise be far longer.
+    let most = call.state.limits.string_len;
+    while !old.is_empty()
+        && replaced.len() < most
+        && let Some(at) = memmem::find(rest, old)
     {
-        replaced.extend([&rest[..at], new].concat());
+        replaced.extend_from_slice(&rest[..at]);
+        replaced.extend_from_slice(new);
         rest = &rest[at + old.len()..];
     }
-    call.string([&replaced, rest].concat())
+    replaced.extend_from_slice(rest);
+    call.string(replaced)
 }
 
 fn leading_number(text: &[u8], base: i64) -> i64 {
@@ -76,45 +84,55 @@ fn leading_number(text: &[u8], base: i64) -> i64 {
         (2..=36, _) => (base, text),
         _ => return 0,
     };
-    let digits = digits
-        .iter()
-        .map_while(|&digit| char::from(digit).to_digit(base as u32));
-    digits
-        .fold(0i64, |number, digit| {
-            number.wrapping_mul(base).wrapping_add(digit.into())
-        })
-        .wrapping_mul(sign)
-}
-
-fn tokenize(call: &mut Call, text: &[u8], separators: &[u8]) -> Outcome {
-    let left = &mut call.world.tokens;
-    if !text.is_empty() {
-        *left = text.iter().rev().copied().collect();
+    let mut number = 0i64;
+    for &digit in digits {
+        let Some(digit) = char::from(digit).to_digit(base as u32) else {
+            break;
+        };
+        number = number.wrapping_mul(base).wrapping_add(digit.into());
     }
-    let bytes = std::iter::from_fn(|| left.pop()).skip_while(|byte| separators.contains(byte));
-    Ok(bytes
-        .take_while(|byte| !separators.contains(byte))
-        .collect::<Vec<u8>>()
-        .into())
+    number.wrapping_mul(sign)
 }
 
-/// An escape is never cut in two.
-pub fn escaped_within(text: &[u8], length: i64, quote: bool) -> Vec<u8> {
-    let length = usize::try_from(length)
-        .ok()
-        .filter(|&length| length > 0)
-        .unwrap_or(usize::MAX);
-    let (mark, cut): (&[u8], &[u8]) = if quote { (b"\"", b"\"...") } else { (b"", b"") };
-    let (mut out, mut fitting) = (mark.to_vec(), mark.len());
-    for &byte in text {
-        escape(byte, b'"', &mut out);
-        if out.len() + cut.len() <= length {
-            fitting = out.len();
+fn tokenize(call: &mut BuiltinCall, text: &[u8], separators: &[u8]) -> BuiltinResult {
+    let remaining = &mut call.state.tokens;
+    if !text.is_empty() {
+        *remaining = text.iter().rev().copied().collect();
+    }
+    let mut token = Vec::new();
+    while let Some(byte) = remaining.pop() {
+        if !separators.contains(&byte) {
+            token.push(byte);
+        } else if !token.is_empty() {
+            break;
         }
     }
-    if out.len() + mark.len() <= length {
-        [&out, mark].concat()
+    Ok(token.into())
+}
+
+/// The text with C's escapes, in at most `length` bytes if that is above 0. An escape is never cut
+/// in two. With `quote` it is in quotes, and `...` follows them if it was cut.
+pub fn escaped_within(text: &[u8], length: i64, quote: bool) -> Vec<u8> {
+    let length = if length > 0 {
+        length as usize
     } else {
-        [&out[..fitting], cut].concat()
+        usize::MAX
+    };
+    let quotation_mark: &[u8] = if quote { b"\"" } else { b"" };
+    let ending_if_cut: &[u8] = if quote { b"\"..." } else { b"" };
+    let mut out = quotation_mark.to_vec();
+    let mut kept_if_cut = out.len();
+    for &byte in text {
+        escape(byte, b'"', &mut out);
+        if out.len() + ending_if_cut.len() <= length {
+            kept_if_cut = out.len();
+        }
     }
+    if out.len() + quotation_mark.len() <= length {
+        out.extend_from_slice(quotation_mark);
+    } else {
+        out.truncate(kept_if_cut);
+        out.extend_from_slice(ending_if_cut);
+    }
+    out
 }

@@ -1,70 +1,102 @@
 //! Naming addresses, and backtraces.
 
-use super::{Builtin, Call, Needs, Outcome, builtin};
-use crate::script::bind::NO_THREAD;
-use crate::script::event::{Space, Waiting};
-use crate::script::value::Value;
+use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinNeeds, BuiltinResult, builtin};
+use crate::arch::Reg;
+use crate::base::{LoadBias, RuntimeAddr};
+use crate::dwarf::{self, Module, Stack};
+use crate::script::bound::NO_THREAD;
+use crate::script::process::ModuleMap;
+use crate::vars::Machine;
+use std::sync::Arc;
 
-const fn unwinding(
-    signature: &'static str,
-    doc: &'static str,
-    run: fn(&mut Call) -> Outcome,
-) -> Builtin {
-    builtin(signature, doc, run).needs(Needs::Stop("a backtrace needs the thread's stack"))
+/// An entry that walks the thread's stack.
+const fn unwinding(signature: &'static str, doc: &'static str, run: BuiltinFunction) -> Builtin {
+    builtin(signature, doc, run).needs(BuiltinNeeds::Stop("a backtrace needs the thread's stack"))
 }
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
     builtin("uaddr:long()", "The address at which the probe fired, or 0.", |call| Ok(call.event.pc().unwrap_or(0).into())),
     builtin("probefunc:string()", "The symbol around that address. In inlined code it differs from `ppfunc()`.",
-        |call| Ok(call.event.pc().map(|pc| describe(call.event.space, pc, Style::Name)).unwrap_or_default().into())),
-    builtin("usymname:string(address:long)", "The symbol around an address, or the address in hex.", |call| name(call, Style::Name)),
-    builtin("usymdata:string(address:long)", "`symbol+offset/size [module]`, as far as those are known.", |call| name(call, Style::Data)),
+        |call| Ok(call.event.pc().map(|pc| describe(call.event.modules, pc, AddressStyle::Name)).unwrap_or_default().into())),
+    builtin("usymname:string(address:long)", "The symbol around an address, or the address in hex.", |call| name(call, AddressStyle::Name)),
+    builtin("usymdata:string(address:long)", "`symbol+offset/size [module]`, as far as those are known.", |call| name(call, AddressStyle::Data)),
     builtin("usymfileline:string(address:long)", "`file:line`, or the address in hex.", |call| source(call, |file, line| format!("{file}:{line}"))),
     builtin("usymfile:string(address:long)", "The file alone.", |call| source(call, |file, _| file.into())),
     builtin("usymline:string(address:long)", "The line alone.", |call| source(call, |_, line| line.to_string())),
     builtin("umodname:string(address:long)", "The path of the module around an address; an error if there is none.",
-        |call| Ok(call.event.space.at(call.long(0) as u64).ok_or("no module holds that address")?.path.as_str().into())),
+        |call| Ok(call.event.modules.at(call.long(0) as u64).ok_or("no module holds that address")?.path.as_str().into())),
 
     unwinding("ubacktrace:string()", "The pc and the return addresses in hex, each followed by a space.",
         |call| Ok(addresses(&backtrace(call)?).into())),
     unwinding("ucallers:string(n:long)", "The first `n` of those; if `n` is negative, all but the last `-n`.", |call| {
-        let (all, wanted) = (backtrace(call)?, call.long(0));
+        let all = backtrace(call)?;
+        let wanted = call.long(0);
         let count = if wanted < 0 { all.len().saturating_add_signed(wanted as isize) } else { all.len().min(wanted as usize) };
         Ok(addresses(&all[..count]).into())
     }),
     unwinding("ustack:long(level:long)", "One of those: 0 is the pc, and 1 is in the caller.",
         |call| Ok((*backtrace(call)?.get(call.long(0) as usize).ok_or("the stack is not that deep")?).into())),
     unwinding("print_ubacktrace()", "Prints a line for each frame: the address and its `usymdata`.",
-        |call| call.print(lines(call, &backtrace(call)?, Style::Full))),
+        |call| call.print(lines(call, &backtrace(call)?, AddressStyle::Full))),
     unwinding("print_ubacktrace_brief()", "The same with only `symbol+offset`.",
-        |call| call.print(lines(call, &backtrace(call)?, Style::Brief))),
+        |call| call.print(lines(call, &backtrace(call)?, AddressStyle::Brief))),
     unwinding("print_ubacktrace_fileline()", "The same as `print_ubacktrace`, with source lines.",
-        |call| call.print(lines(call, &backtrace(call)?, Style::Source))),
+        |call| call.print(lines(call, &backtrace(call)?, AddressStyle::Source))),
     unwinding("sprint_ubacktrace:string()", "A line for each frame: `symbol+offset [file name]`.",
-        |call| Ok(lines(call, &backtrace(call)?, Style::Simple).into())),
+        |call| Ok(lines(call, &backtrace(call)?, AddressStyle::Simple).into())),
     builtin("print_ustack(stack:string)", "Prints what `ubacktrace` gave as `print_ubacktrace` would have.", |call| call.print(saved(call))),
     builtin("print_usyms(stack:string)", "The same.", |call| call.print(saved(call))),
     builtin("sprint_ustack:string(stack:string)", "Those lines as a string.", |call| Ok(saved(call).into())),
     builtin("sprint_usyms:string(stack:string)", "The same.", |call| Ok(saved(call).into())),
 ];
 
+/// How much is said of an address.
 #[derive(Clone, Copy, PartialEq)]
-enum Style {
+enum AddressStyle {
+    /// `symbol`
     Name,
+    /// `symbol+offset`
     Brief,
+    /// `symbol+offset [file name]`
     Simple,
+    /// `symbol+offset/size [path]`
     Data,
+    /// The same as `Data`. In a backtrace the address stands before it.
     Full,
+    /// The same as `Full`, with the source line.
     Source,
 }
 
-fn backtrace(call: &Call) -> Outcome<Vec<u64>> {
+/// A stopped thread, as the unwinder sees it.
+struct StoppedThread<'a> {
+    thread: &'a dyn Machine,
+    modules: &'a ModuleMap,
+}
+
+impl Stack for StoppedThread<'_> {
+    fn register(&self, reg: Reg) -> Option<u64> {
+        Some(self.thread.register(reg))
+    }
+
+    fn word(&self, addr: u64) -> Option<u64> {
+        self.thread.read_word(addr)
+    }
+
+    fn module(&self, addr: RuntimeAddr) -> Option<(Arc<Module>, LoadBias)> {
+        let loaded = self.modules.at(addr.0)?;
+        Some((loaded.module.clone()?, loaded.bias))
+    }
+}
+
+/// The pc, and then the return addresses.
+fn backtrace(call: &BuiltinCall) -> BuiltinResult<Vec<u64>> {
     let thread = call.event.thread.ok_or(NO_THREAD)?;
-    let stack = crate::dwarf::backtrace(
-        &Waiting(thread, call.event.space),
-        call.world.limits.backtrace,
-    );
+    let stopped = StoppedThread {
+        thread,
+        modules: call.event.modules,
+    };
+    let stack = dwarf::backtrace(&stopped, call.state.limits.backtrace);
     Ok(stack.into_iter().map(|addr| addr.0).collect())
 }
 
@@ -72,90 +104,92 @@ fn addresses(stack: &[u64]) -> String {
     stack.iter().map(|addr| format!("{addr:#x} ")).collect()
 }
 
-fn name(call: &Call, style: Style) -> Outcome {
-    Ok(describe(call.event.space, call.long(0) as u64, style).into())
+/// Names the address that is the call's argument.
+fn name(call: &BuiltinCall, style: AddressStyle) -> BuiltinResult {
+    Ok(describe(call.event.modules, call.long(0) as u64, style).into())
 }
 
-fn source(call: &Call, write: fn(&str, u32) -> String) -> Outcome {
+/// Writes the file and the line of the address that is the call's argument.
+fn source(call: &BuiltinCall, write: fn(&str, u32) -> String) -> BuiltinResult {
     let addr = call.long(0) as u64;
-    Ok(Value::from(line_at(call.event.space, addr).map_or_else(
-        || format!("{addr:#x}"),
-        |(file, line)| write(&file, line),
-    )))
+    match line_at(call.event.modules, addr) {
+        Some((file, line)) => Ok(write(&file, line).into()),
+        None => Ok(format!("{addr:#x}").into()),
+    }
 }
 
-fn line_at(space: &Space, addr: u64) -> Option<(String, u32)> {
-    let (module, addr) = space.locate(addr)?;
-    let innermost = crate::dwarf::inline_chain(module, addr)
-        .into_iter()
-        .next()?;
+fn line_at(modules: &ModuleMap, addr: u64) -> Option<(String, u32)> {
+    let (module, addr) = modules.locate(addr)?;
+    let innermost = dwarf::inline_chain(module, addr).into_iter().next()?;
     Some((innermost.file?, innermost.line))
 }
 
-fn saved(call: &Call) -> String {
-    let text = String::from_utf8_lossy(call.text(0));
-    let stack = text
-        .split_whitespace()
-        .filter_map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
-    lines(call, &stack.collect::<Vec<_>>(), Style::Full)
-}
-
-fn lines(call: &Call, stack: &[u64], style: Style) -> String {
-    let line = |(level, &addr): (usize, &u64)| {
-        // A return address can lie past the end of the line, and even of the function, that made the call.
-        let text = describe_within(
-            call.event.space,
-            addr,
-            addr.wrapping_sub(u64::from(level > 0)),
-            style,
-        );
-        if matches!(style, Style::Full | Style::Source) {
-            format!(" {addr:#x} : {text}\n")
-        } else {
-            text + "\n"
+/// The lines of a backtrace that `ubacktrace` gave earlier, and which is the call's argument.
+fn saved(call: &BuiltinCall) -> String {
+    let mut stack = Vec::new();
+    for word in String::from_utf8_lossy(call.text(0)).split_whitespace() {
+        if let Ok(addr) = u64::from_str_radix(word.trim_start_matches("0x"), 16) {
+            stack.push(addr);
         }
-    };
-    stack.iter().enumerate().map(line).collect()
+    }
+    lines(call, &stack, AddressStyle::Full)
 }
 
-fn describe(space: &Space, addr: u64, style: Style) -> String {
-    describe_within(space, addr, addr, style)
+/// A line for each frame.
+fn lines(call: &BuiltinCall, stack: &[u64], style: AddressStyle) -> String {
+    let mut lines = String::new();
+    for (level, &addr) in stack.iter().enumerate() {
+        // A return address can lie past the end of the line that made the call, and even past the
+        // end of its function. The byte before it is part of the call.
+        let within = if level == 0 {
+            addr
+        } else {
+            addr.wrapping_sub(1)
+        };
+        if matches!(style, AddressStyle::Full | AddressStyle::Source) {
+            lines += &format!(" {addr:#x} : ");
+        }
+        lines += &describe_within(call.event.modules, addr, within, style);
+        lines.push('\n');
+    }
+    lines
+}
+
+fn describe(modules: &ModuleMap, addr: u64, style: AddressStyle) -> String {
+    describe_within(modules, addr, addr, style)
 }
 
 /// Names `addr` by the symbol and the line around `within`.
-fn describe_within(space: &Space, addr: u64, within: u64, style: Style) -> String {
-    let Some(mapped) = space.at(within) else {
+fn describe_within(modules: &ModuleMap, addr: u64, within: u64, style: AddressStyle) -> String {
+    let Some(loaded) = modules.at(within) else {
         return format!("{addr:#x}");
     };
-    let path = if style == Style::Simple {
-        mapped.path.rsplit('/').next().unwrap_or_default()
-    } else {
-        &mapped.path
+    let path = match style {
+        AddressStyle::Simple => loaded.path.rsplit('/').next().unwrap_or_default(),
+        _ => &loaded.path,
     };
-    let Some(symbol) = space
+    let symbol = modules
         .locate(within)
-        .and_then(|(module, within)| module.symbol_at(within))
-    else {
+        .and_then(|(module, within)| module.symbol_at(within));
+    let Some(symbol) = symbol else {
         return match style {
-            Style::Name | Style::Brief => format!("{addr:#x}"),
-            _ => format!("{addr:#x} [{path}+{:#x}]", addr - mapped.range.start),
+            AddressStyle::Name | AddressStyle::Brief => format!("{addr:#x}"),
+            _ => format!("{addr:#x} [{path}+{:#x}]", addr - loaded.range.start),
         };
     };
-    let (name, offset) = (
-        &symbol.name,
-        addr.wrapping_sub(symbol.addr.loaded_at(mapped.bias).0),
-    );
-    let source = (style == Style::Source)
-        .then(|| line_at(space, within))
-        .flatten();
-    let source = source
-        .map(|(file, line)| format!(" at {file}:{line}"))
-        .unwrap_or_default();
+    let name = &symbol.name;
+    let offset = addr.wrapping_sub(symbol.addr.loaded_at(loaded.bias).0);
+    let mut source = String::new();
+    if style == AddressStyle::Source
+        && let Some((file, line)) = line_at(modules, within)
+    {
+        source = format!(" at {file}:{line}");
+    }
     match style {
-        Style::Name => name.clone(),
-        Style::Brief => format!("{name}+{offset:#x}"),
-        Style::Simple => format!("{name}+{offset:#x} [{path}]"),
-        Style::Data | Style::Full | Style::Source => {
+        AddressStyle::Name => name.clone(),
+        AddressStyle::Brief => format!("{name}+{offset:#x}"),
+        AddressStyle::Simple => format!("{name}+{offset:#x} [{path}]"),
+        AddressStyle::Data | AddressStyle::Full | AddressStyle::Source => {
             format!("{name}+{offset:#x}/{:#x}{source} [{path}]", symbol.size)
         }
     }

@@ -1,19 +1,25 @@
 //! Clocks. Each gives the time of the event, which can be well before its handler runs.
 
-use super::{Builtin, Call, Needs, Outcome, builtin};
-use crate::script::program::JIFFY_NANOS;
+use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinNeeds, BuiltinResult, builtin};
+use super::state::Stopwatch;
 use crate::script::value::Value;
+use jiff::{Timestamp, tz::Offset};
 
+/// The tick of `timer.jiffies`, `timer.profile` and `jiffies()`: that of a kernel with `HZ=250`.
+pub const JIFFY_NANOS: u64 = 4_000_000;
+
+/// Units, in nanoseconds.
 const MICRO: u64 = 1000;
 const MILLI: u64 = 1_000_000;
 const SECOND: u64 = 1_000_000_000;
 
-const fn clock(
-    signature: &'static str,
-    doc: &'static str,
-    run: fn(&mut Call) -> Outcome,
-) -> Builtin {
-    builtin(signature, doc, run).needs(Needs::Clock)
+/// Dates and their weekdays repeat every 400 years, which have 146,097 days.
+const CALENDAR_CYCLE_YEARS: i64 = 400;
+const CALENDAR_CYCLE_SECONDS: i64 = 146_097 * 24 * 60 * 60;
+
+/// An entry that reads the time of the event.
+const fn clock(signature: &'static str, doc: &'static str, run: BuiltinFunction) -> Builtin {
+    builtin(signature, doc, run).needs(BuiltinNeeds::Clock)
 }
 
 #[rustfmt::skip]
@@ -36,7 +42,7 @@ pub const TABLE: &[Builtin] = &[
     clock("start_stopwatch(name:string)", "Starts a stopwatch, or lets it run on.", |call| stopwatch(call, true)),
     clock("stop_stopwatch(name:string)", "Stops it, keeping its time.", |call| stopwatch(call, false)),
     clock("delete_stopwatch(name:string)", "Forgets it.", |call| {
-        call.world.stopwatches.remove(call.text(0));
+        call.state.stopwatches.remove(call.text(0));
         Ok(Value::NOTHING)
     }),
     clock("read_stopwatch_ns:long(name:string)", "How long it has run, in nanoseconds.", elapsed::<1>),
@@ -45,76 +51,54 @@ pub const TABLE: &[Builtin] = &[
     clock("read_stopwatch_s:long(name:string)", "In seconds.", elapsed::<SECOND>),
 ];
 
-fn wall<const UNIT: u64>(call: &mut Call) -> Outcome {
-    Ok((call.world.wall_origin.wrapping_add(call.event.nanos) / UNIT).into())
+fn wall<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok((call.state.wall_origin.wrapping_add(call.event.nanos) / UNIT).into())
 }
 
-fn monotonic<const UNIT: u64>(call: &mut Call) -> Outcome {
-    Ok((call.world.monotonic_origin.wrapping_add(call.event.nanos) / UNIT).into())
+fn monotonic<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok((call.state.monotonic_origin.wrapping_add(call.event.nanos) / UNIT).into())
 }
 
-fn elapsed<const UNIT: u64>(call: &mut Call) -> Outcome {
-    let (total, since) = call
-        .world
+/// How long the stopwatch that the call names has run.
+fn elapsed<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
+    let stopwatch = call
+        .state
         .stopwatches
         .get(call.text(0))
         .copied()
         .unwrap_or_default();
-    Ok(
-        (total.wrapping_add(since.map_or(0, |since| call.event.nanos.saturating_sub(since)))
-            / UNIT)
-            .into(),
-    )
+    let mut nanos = stopwatch.nanos;
+    if let Some(since) = stopwatch.running_since {
+        nanos = nanos.wrapping_add(call.event.nanos.saturating_sub(since));
+    }
+    Ok((nanos / UNIT).into())
 }
 
-fn stopwatch(call: &mut Call, runs: bool) -> Outcome {
-    let (name, total) = (call.text(0), elapsed::<1>(call)?.long() as u64);
-    let stopwatches = &mut call.world.stopwatches;
-    if stopwatches.len() >= call.world.limits.map_entries && !stopwatches.contains_key(name) {
+/// Starts or stops the stopwatch that the call names.
+fn stopwatch(call: &mut BuiltinCall, runs: bool) -> BuiltinResult {
+    let name = call.text(0);
+    let nanos = elapsed::<1>(call)?.long() as u64;
+    let stopwatches = &mut call.state.stopwatches;
+    if stopwatches.len() >= call.state.limits.map_entries && !stopwatches.contains_key(name) {
         return Err("there are more stopwatches than MAXMAPENTRIES allows".into());
     }
-    stopwatches.insert(name.into(), (total, runs.then_some(call.event.nanos)));
+    let running_since = if runs { Some(call.event.nanos) } else { None };
+    stopwatches.insert(
+        name.into(),
+        Stopwatch {
+            nanos,
+            running_since,
+        },
+    );
     Ok(Value::NOTHING)
 }
 
+/// A time in UTC, as C's `ctime` writes it. A script can give any number, and `jiff` ends at the
+/// year 9999, so whole cycles of the calendar are taken off first and added back to the year.
 fn date(seconds: i64) -> String {
-    const DAYS_IN_400_YEARS: i64 = 146_097;
-    let (days, time) = (seconds.div_euclid(86_400), seconds.rem_euclid(86_400));
-    let weekday = ["Thu", "Fri", "Sat", "Sun", "Mon", "Tue", "Wed"][days.rem_euclid(7) as usize];
-    let (mut year, mut day) = (
-        1970 + days.div_euclid(DAYS_IN_400_YEARS) * 400,
-        days.rem_euclid(DAYS_IN_400_YEARS),
-    );
-    let leap_days = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-    while day >= 365 + leap_days(year) {
-        day -= 365 + leap_days(year);
-        year += 1;
-    }
-    let lengths = [
-        31,
-        28 + leap_days(year),
-        31,
-        30,
-        31,
-        30,
-        31,
-        31,
-        30,
-        31,
-        30,
-        31,
-    ];
-    let mut month = 0;
-    while day >= lengths[month] {
-        day -= lengths[month];
-        month += 1;
-    }
-    let month = &"JanFebMarAprMayJunJulAugSepOctNovDec"[month * 3..][..3];
-    format!(
-        "{weekday} {month} {:2} {:02}:{:02}:{:02} {year}",
-        day + 1,
-        time / 3600,
-        time / 60 % 60,
-        time % 60
-    )
+    let cycles = seconds.div_euclid(CALENDAR_CYCLE_SECONDS);
+    let within_cycle = Timestamp::from_second(seconds.rem_euclid(CALENDAR_CYCLE_SECONDS));
+    let time = Offset::UTC.to_datetime(within_cycle.expect("it is before the year 2370"));
+    let year = i64::from(time.year()) + cycles * CALENDAR_CYCLE_YEARS;
+    format!("{} {year}", time.strftime("%a %b %e %H:%M:%S"))
 }

@@ -1,19 +1,22 @@
-//! Checking calls: of functions, built-ins, the `print` family, and the operators that start with `@`.
+//! Checking calls: of functions, built-ins, the `print` family, and the operators that start
+//! with `@`.
 
-use super::budget::BYTES_A_NODE;
+use super::body::{BodyChecker, Usage};
+use super::budget::BYTES_PER_NODE;
 use super::expression::{Typed, literal_text};
-use super::scope::{Body, Usage};
 use crate::script::builtins;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::format::{self, Count, Directive, Piece};
+use crate::script::format::{self, Count, Directive, FormatPiece};
+use crate::script::front::ast::{Expression, ExpressionKind, Identifier};
 use crate::script::operator::Extractor;
-use crate::script::program::{Node, Op, Shape, Unplanned};
-use crate::script::syntax::ast::{Expr, ExprKind, Name};
-use crate::script::value::{Type, Value};
+use crate::script::program::{HistogramShape, Node, Operation, Unplanned};
+use crate::script::value::Type;
 use std::rc::Rc;
 
+/// Each entry of an array of aggregates has all the buckets.
 const MAX_LINEAR_BUCKETS: i128 = 4096;
 
+/// These take any number of values, and so are in no table of built-ins.
 const PRINTERS: [&str; 10] = [
     "print",
     "println",
@@ -26,6 +29,7 @@ const PRINTERS: [&str; 10] = [
     "sprintdln",
     "sprintf",
 ];
+/// Suggested, with the extractors, in place of an unknown operator.
 const OPERATORS: [&str; 8] = [
     "@cast",
     "@var",
@@ -37,66 +41,68 @@ const OPERATORS: [&str; 8] = [
     "@hist_linear",
 ];
 
-pub fn usage(name: &Name, form: &str) -> Diagnostic {
+/// The error for a call that does not have this form.
+pub fn usage(name: &Identifier, form: &str) -> Diagnostic {
     Diagnostic::semantic(name.span, format!("wrong arguments for `{}`", name.text))
         .help(format!("write `{form}`"))
 }
 
-impl Body<'_, '_> {
-    pub fn call(&mut self, name: &Name, arguments: &[Expr], span: Span) -> Result<Typed> {
+impl BodyChecker<'_, '_> {
+    pub fn call(
+        &mut self,
+        name: &Identifier,
+        arguments: &[Expression],
+        span: Span,
+    ) -> Result<Typed> {
         if name.text.starts_with('@') {
             return self.operator(name, arguments, span);
         }
         if PRINTERS.contains(&&*name.text) {
             return self.print(name, arguments, span);
         }
-        if let Some(index) = self.checker.overloads(self.file, name, arguments.len())? {
-            let signature = &self.checker.signatures[index];
-            let (parameters, result) = (signature.parameters.clone(), signature.result);
-            let operands = arguments
-                .iter()
-                .zip(parameters)
-                .map(|(given, ty)| self.like(given, ty));
+        let mut operands = Vec::new();
+        if let Some(index) = self
+            .checker
+            .use_function(self.file, name, arguments.len())?
+        {
+            let signature = self.checker.signatures[index].clone();
+            for (argument, ty) in arguments.iter().zip(signature.parameters) {
+                operands.push(self.value_like(argument, ty)?);
+            }
             return Ok((
-                Node::new(Op::Call(index), operands.collect::<Result<_>>()?, span),
-                result,
+                Node::new(Operation::Call(index), operands, span),
+                signature.result,
             ));
         }
-        let builtin = builtins::named(&name.text)
-            .find(|builtin| builtin.parameters().count() == arguments.len());
-        let builtin = builtin.ok_or_else(|| self.unknown_function(name, arguments.len()))?;
-        let operands = arguments
-            .iter()
-            .zip(builtin.parameters())
-            .map(|(given, ty)| self.typed(given, ty));
-        let operands = operands.collect::<Result<_>>()?;
-        self.giving(
-            builtin.result(),
-            Op::Builtin {
-                builtin,
-                read: None,
-            },
-            operands,
-            span,
-        )
+        let mut entries = builtins::named(&name.text);
+        let Some(builtin) = entries.find(|entry| entry.parameters().count() == arguments.len())
+        else {
+            return Err(self.unknown_function(name, arguments.len()));
+        };
+        for (argument, ty) in arguments.iter().zip(builtin.parameters()) {
+            operands.push(self.value_of_type(argument, ty)?);
+        }
+        let op = Operation::Builtin {
+            builtin,
+            read: None,
+        };
+        self.node_of_type(builtin.result(), op, operands, span)
     }
 
-    fn unknown_function(&self, name: &Name, given: usize) -> Diagnostic {
-        let functions = &self.checker.declarations.functions;
-        let own = functions.get(&*name.text).into_iter().flatten();
-        let own = own
-            .filter(|(file, function)| !function.private || *file == self.file)
-            .map(|(_, function)| {
-                let parameters: Vec<_> = function
-                    .parameters
-                    .iter()
-                    .map(|(parameter, _)| &*parameter.text)
-                    .collect();
-                format!("{}({})", name.text, parameters.join(", "))
-            });
-        let forms: Vec<_> = own
-            .chain(builtins::named(&name.text).map(|builtin| builtin.signature.into()))
-            .collect();
+    /// The error for a call with `given` arguments that no function takes.
+    fn unknown_function(&self, name: &Identifier, given: usize) -> Diagnostic {
+        let declarations = &self.checker.declarations;
+        let mut forms = Vec::new();
+        for function in declarations.functions_named(&name.text) {
+            if function.is_visible_from(self.file) {
+                let parameters = function.item.parameters.iter();
+                let names: Vec<&str> = parameters.map(|parameter| &*parameter.name.text).collect();
+                forms.push(format!("{}({})", name.text, names.join(", ")));
+            }
+        }
+        for builtin in builtins::named(&name.text) {
+            forms.push(builtin.signature.into());
+        }
         if !forms.is_empty() {
             return Diagnostic::semantic(
                 name.span,
@@ -110,9 +116,8 @@ impl Body<'_, '_> {
                 "the kernel is out of reach; `user_{rest}` reads the traced process"
             ));
         }
-        let known = functions
-            .keys()
-            .copied()
+        let known = declarations
+            .function_names()
             .chain(builtins::all().map(|builtin| builtin.name()))
             .chain(PRINTERS);
         error
@@ -120,7 +125,12 @@ impl Body<'_, '_> {
             .suggest(&name.text, known)
     }
 
-    fn operator(&mut self, name: &Name, arguments: &[Expr], span: Span) -> Result<Typed> {
+    fn operator(
+        &mut self,
+        name: &Identifier,
+        arguments: &[Expression],
+        span: Span,
+    ) -> Result<Typed> {
         if let Some(extractor) = Extractor::named(&name.text) {
             // SystemTap's second argument trades range for precision, and we lack neither.
             let (([aggregate], _) | ([aggregate, _], Extractor::Variance)) = (arguments, extractor)
@@ -128,37 +138,34 @@ impl Body<'_, '_> {
                 return Err(usage(name, &format!("{}(aggregate)", name.text)));
             };
             let (global, keys) = self.aggregate(aggregate, Usage::Read)?;
-            return self.giving(Type::Long, Op::Extract(global, extractor), keys, span);
+            return self.node_of_type(
+                Type::Long,
+                Operation::Extract(global, extractor),
+                keys,
+                span,
+            );
         }
-        let unplanned = |what| Op::Unplanned(Rc::new(what));
+        let unplanned = |what| Operation::Unplanned(Rc::new(what));
         match (&*name.text, arguments) {
             ("@hist_log" | "@hist_linear", _) => {
                 let (global, keys) = self.histogram(name, arguments)?;
-                self.giving(Type::Text, Op::Histogram(global), keys, span)
+                self.node_of_type(Type::Text, Operation::Histogram(global), keys, span)
             }
             ("@defined", [what]) => {
                 let operands = vec![self.value(what)?.0];
-                self.giving(Type::Long, unplanned(Unplanned::Defined), operands, span)
+                self.node_of_type(Type::Long, unplanned(Unplanned::Defined), operands, span)
             }
             ("@entry", [what]) => {
                 let (what, ty) = self.value(what)?;
                 Ok((Node::new(unplanned(Unplanned::Entry), vec![what], span), ty))
             }
             ("@const", [what]) => {
-                let limit = self
-                    .checker
-                    .limits
-                    .get(&String::from_utf8_lossy(literal_text(
-                        what,
-                        "a constant's name",
-                    )?));
-                let limit = limit.ok_or_else(|| {
-                    Diagnostic::semantic(
-                        what.span,
-                        "`@const` knows only the limits of -D, since no C is compiled",
-                    )
-                })?;
-                self.giving(Type::Long, Op::Const(limit.into()), Vec::new(), span)
+                let constant = String::from_utf8_lossy(literal_text(what, "a constant's name")?);
+                let Some(limit) = self.checker.limits.get(&constant) else {
+                    let message = "`@const` knows only the limits of -D, since no C is compiled";
+                    return Err(Diagnostic::semantic(what.span, message));
+                };
+                self.node_of_type(Type::Long, Operation::Const(limit.into()), Vec::new(), span)
             }
             ("@defined" | "@entry" | "@const", _) => {
                 Err(usage(name, &format!("{}(expression)", name.text)))
@@ -177,9 +184,14 @@ impl Body<'_, '_> {
         }
     }
 
-    pub fn histogram(&mut self, name: &Name, arguments: &[Expr]) -> Result<(usize, Vec<Node>)> {
+    /// `@hist_log(..)` or `@hist_linear(..)`. Gives the aggregate's global and its keys.
+    pub fn histogram(
+        &mut self,
+        name: &Identifier,
+        arguments: &[Expression],
+    ) -> Result<(usize, Vec<Node>)> {
         let (aggregate, shape) = match (&*name.text, arguments) {
-            ("@hist_log", [aggregate]) => (aggregate, Shape::Log),
+            ("@hist_log", [aggregate]) => (aggregate, HistogramShape::Log),
             ("@hist_log", _) => return Err(usage(name, "@hist_log(aggregate)")),
             ("@hist_linear", [aggregate, bounds @ ..]) => (aggregate, linear(name, bounds)?),
             _ => {
@@ -205,19 +217,24 @@ impl Body<'_, '_> {
     }
 
     /// `@hist_log(x)[index]`
-    pub fn bucket(&mut self, histogram: &Expr, index: &[Expr], span: Span) -> Result<Typed> {
-        let (ExprKind::Call(name, arguments), [index]) = (&histogram.kind, index) else {
+    pub fn bucket(
+        &mut self,
+        histogram: &Expression,
+        index: &[Expression],
+        span: Span,
+    ) -> Result<Typed> {
+        let (ExpressionKind::Call(name, arguments), [index]) = (&histogram.kind, index) else {
             return Err(Diagnostic::semantic(
                 span,
                 "a histogram has one key, the number of the bucket",
             ));
         };
         let (global, mut operands) = self.histogram(name, arguments)?;
-        operands.insert(0, self.typed(index, Type::Long)?);
-        self.giving(Type::Long, Op::Bucket(global), operands, span)
+        operands.insert(0, self.value_of_type(index, Type::Long)?);
+        self.node_of_type(Type::Long, Operation::Bucket(global), operands, span)
     }
 
-    fn print(&mut self, name: &Name, arguments: &[Expr], span: Span) -> Result<Typed> {
+    fn print(&mut self, name: &Identifier, arguments: &[Expression], span: Span) -> Result<Typed> {
         let to_string = name.text.starts_with('s');
         let (mut pieces, operands) = match (name.text.trim_start_matches('s'), arguments) {
             ("printf", [format, values @ ..]) => self.formatted(format, values)?,
@@ -231,7 +248,7 @@ impl Body<'_, '_> {
                 let delimiter = literal_text(between, "a delimiter")?;
                 self.checker
                     .budget
-                    .spend(values.len() * delimiter.len() / BYTES_A_NODE, span)?;
+                    .spend(values.len() * delimiter.len() / BYTES_PER_NODE, span)?;
                 self.plain(delimiter, values)?
             }
             ("printd" | "printdln", []) => {
@@ -239,36 +256,42 @@ impl Body<'_, '_> {
             }
             _ => self.plain(b"", arguments)?,
         };
-        pieces.extend(
-            name.text
-                .ends_with("ln")
-                .then(|| Piece::Literal(b"\n".into())),
-        );
+        if name.text.ends_with("ln") {
+            pieces.push(FormatPiece::Literal(b"\n".into()));
+        }
         let ty = if to_string { Type::Text } else { Type::Void };
-        self.giving(
-            ty,
-            Op::Print {
-                pieces: pieces.into(),
-                to_string,
-            },
-            operands,
-            span,
-        )
+        let op = Operation::Print {
+            pieces: pieces.into(),
+            to_string,
+        };
+        self.node_of_type(ty, op, operands, span)
     }
 
-    fn plain(&mut self, between: &[u8], values: &[Expr]) -> Result<(Vec<Piece>, Vec<Node>)> {
-        let (mut pieces, mut operands) = (Vec::new(), Vec::new());
+    /// The pieces and the operands that print each value as it is, with `between` between them.
+    fn plain(
+        &mut self,
+        between: &[u8],
+        values: &[Expression],
+    ) -> Result<(Vec<FormatPiece>, Vec<Node>)> {
+        let mut pieces = Vec::new();
+        let mut operands = Vec::new();
         for value in values {
-            pieces.extend(
-                (!pieces.is_empty() && !between.is_empty()).then(|| Piece::Literal(between.into())),
-            );
-            pieces.push(Piece::Plain);
-            operands.push(self.value(value)?.0);
+            if !pieces.is_empty() && !between.is_empty() {
+                pieces.push(FormatPiece::Literal(between.into()));
+            }
+            pieces.push(FormatPiece::Plain);
+            let (operand, _) = self.value(value)?;
+            operands.push(operand);
         }
         Ok((pieces, operands))
     }
 
-    fn formatted(&mut self, format: &Expr, values: &[Expr]) -> Result<(Vec<Piece>, Vec<Node>)> {
+    /// The pieces and the operands of a `printf`.
+    fn formatted(
+        &mut self,
+        format: &Expression,
+        values: &[Expression],
+    ) -> Result<(Vec<FormatPiece>, Vec<Node>)> {
         let text = literal_text(format, "a format")
             .map_err(|error| error.help("`print(s)` prints any string"))?;
         self.checker.budget.spend(text.len(), format.span)?;
@@ -276,23 +299,19 @@ impl Body<'_, '_> {
             Diagnostic::semantic(format.span, why)
                 .help("there are %d %i %u %o %x %X %p %c %s %b %m %M, and %% for a `%`")
         })?;
-        let (mut values, mut operands) = (values.iter(), Vec::new());
+        let mut values = values.iter();
+        let mut operands = Vec::new();
         for piece in &mut pieces {
-            let Piece::Directive(directive) = piece else {
+            let FormatPiece::Directive(directive) = piece else {
                 continue;
             };
-            let counts = [directive.width, directive.precision]
-                .into_iter()
-                .filter(|&it| it == Some(Count::Given));
-            for ty in counts.map(|_| Type::Long).chain([directive.takes()]) {
-                let value = values.next().ok_or_else(|| {
-                    Diagnostic::semantic(
-                        format.span,
-                        "this format takes more values than it is given",
-                    )
-                    .help("give one value for each `%` and each `*`")
-                })?;
-                operands.push(self.typed(value, ty)?);
+            for ty in directive.value_types() {
+                let Some(value) = values.next() else {
+                    let message = "this format takes more values than it is given";
+                    return Err(Diagnostic::semantic(format.span, message)
+                        .help("give one value for each `%` and each `*`"));
+                };
+                operands.push(self.value_of_type(value, ty)?);
             }
             if directive.shows_memory() {
                 read_memory(directive, &mut operands);
@@ -309,7 +328,8 @@ impl Body<'_, '_> {
     }
 }
 
-/// Turns the address that ends `operands`, and any length before it, into the bytes that are there.
+/// For `%m` and `%M`: replaces the address that ends `operands`, and any length before it, with a
+/// call that reads the bytes that are there.
 fn read_memory(directive: &mut Directive, operands: &mut Vec<Node>) {
     let address = operands
         .pop()
@@ -322,7 +342,7 @@ fn read_memory(directive: &mut Directive, operands: &mut Vec<Node>) {
             .expect("the precision's value was just added"),
     };
     operands.push(Node::new(
-        Op::Builtin {
+        Operation::Builtin {
             builtin: &builtins::MEMORY,
             read: None,
         },
@@ -331,16 +351,10 @@ fn read_memory(directive: &mut Directive, operands: &mut Vec<Node>) {
     ));
 }
 
-fn linear(name: &Name, bounds: &[Expr]) -> Result<Shape> {
-    let number = |bound: &Expr| {
-        if let ExprKind::Literal(Value::Long(number)) = bound.kind {
-            Some(number)
-        } else {
-            None
-        }
-    };
-    let [Some(low), Some(high), Some(step)] = bounds.iter().map(number).collect::<Vec<_>>()[..]
-    else {
+/// The shape of `@hist_linear`, from its arguments after the aggregate.
+fn linear(name: &Identifier, bounds: &[Expression]) -> Result<HistogramShape> {
+    let numbers: Vec<Option<i64>> = bounds.iter().map(Expression::literal_number).collect();
+    let [Some(low), Some(high), Some(step)] = numbers[..] else {
         return Err(usage(name, "@hist_linear(aggregate, LOW, HIGH, STEP)"));
     };
     if step <= 0
@@ -354,5 +368,5 @@ fn linear(name: &Name, bounds: &[Expr]) -> Result<Shape> {
             Diagnostic::semantic(name.span, message).help("widen the step, or use `@hist_log`")
         );
     }
-    Ok(Shape::Linear { low, high, step })
+    Ok(HistogramShape::Linear { low, high, step })
 }

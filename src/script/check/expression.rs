@@ -1,28 +1,24 @@
-//! Checking expressions, calls and the target's variables aside.
+//! Checking expressions, other than calls and the target's variables.
 
-use super::scope::{Body, Usage};
+use super::body::{BodyChecker, Usage};
 use super::types::TypeVar;
-use super::{Checker, budget};
+
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::front::ast::{Expression, ExpressionKind};
 use crate::script::operator::Binary;
-use crate::script::program::{Node, Op, Slot};
-use crate::script::syntax::ast::{Expr, ExprKind};
+use crate::script::program::{Node, Operation, Storage};
 use crate::script::value::{Type, Value};
-use std::rc::Rc;
-
-/// Room for some thousands of characters and classes, with repetitions written out.
-const MAX_REGEX_BYTES: usize = 256 << 10;
-
+/// A checked expression, and its type.
 pub type Typed = (Node, TypeVar);
 
-impl Body<'_, '_> {
+impl BodyChecker<'_, '_> {
     /// An expression whose value is thrown away. A global that is only counted up is then not read.
-    pub fn effect(&mut self, expr: &Expr) -> Result<Node> {
+    pub fn effect(&mut self, expr: &Expression) -> Result<Node> {
         Ok(self.expression(expr, Usage::Write)?.0)
     }
 
     /// An expression that gives a number or a string.
-    pub fn value(&mut self, expr: &Expr) -> Result<Typed> {
+    pub fn value(&mut self, expr: &Expression) -> Result<Typed> {
         let (node, ty) = self.expression(expr, Usage::Both)?;
         if self.checker.types.of(ty) == Some(Type::Void) {
             return Err(
@@ -34,148 +30,165 @@ impl Body<'_, '_> {
         Ok((node, ty))
     }
 
-    pub fn typed(&mut self, expr: &Expr, wanted: Type) -> Result<Node> {
+    /// An expression that must give this type.
+    pub fn value_of_type(&mut self, expr: &Expression, wanted: Type) -> Result<Node> {
         let (node, found) = self.value(expr)?;
-        self.checker
-            .types
-            .require(found, wanted, expr.span)
-            .map(|()| node)
+        self.checker.types.require(found, wanted, expr.span)?;
+        Ok(node)
     }
 
-    pub fn like(&mut self, expr: &Expr, wanted: TypeVar) -> Result<Node> {
+    /// An expression that must give the same type as something else, which may not be known yet.
+    pub fn value_like(&mut self, expr: &Expression, wanted: TypeVar) -> Result<Node> {
         let (node, found) = self.value(expr)?;
-        self.checker
-            .types
-            .unify(found, wanted, expr.span)
-            .map(|()| node)
+        self.checker.types.unify(found, wanted, expr.span)?;
+        Ok(node)
     }
 
-    pub fn giving(&mut self, ty: Type, op: Op, operands: Vec<Node>, span: Span) -> Result<Typed> {
-        Ok((
-            Node::new(op, operands, span),
-            self.checker.types.known(ty, span),
-        ))
+    /// Makes the node of an operation whose result has this type.
+    pub fn node_of_type(
+        &mut self,
+        ty: Type,
+        op: Operation,
+        operands: Vec<Node>,
+        span: Span,
+    ) -> Result<Typed> {
+        let ty = self.checker.types.known(ty, span);
+        Ok((Node::new(op, operands, span), ty))
     }
 
     /// `assigned` is how a variable is used if `expr` assigns to it.
-    fn expression(&mut self, expr: &Expr, assigned: Usage) -> Result<Typed> {
+    fn expression(&mut self, expr: &Expression, assigned: Usage) -> Result<Typed> {
         let span = expr.span;
         self.checker.budget.spend(1, span)?;
         match &expr.kind {
-            ExprKind::Literal(value) => Ok((
-                Node::constant(value.clone(), span),
-                self.checker.types.of_value(value, span),
-            )),
-            ExprKind::Index(base, index) if matches!(base.kind, ExprKind::Call(..)) => {
+            ExpressionKind::Literal(value) => self.node_of_type(
+                value.ty(),
+                Operation::Const(value.clone()),
+                Vec::new(),
+                span,
+            ),
+            ExpressionKind::Index(base, index) if matches!(base.kind, ExpressionKind::Call(..)) => {
                 self.bucket(base, index, span)
             }
-            ExprKind::Variable(_) | ExprKind::Index(..) => {
+            ExpressionKind::Variable(_) | ExpressionKind::Index(..) => {
                 let (slot, keys, ty) = self.variable(expr, Usage::Read)?;
-                Ok((Node::new(Op::Load(slot), keys, span), ty))
+                Ok((Node::new(Operation::Load(slot), keys, span), ty))
             }
-            ExprKind::Wildcard => Err(Diagnostic::semantic(
+            ExpressionKind::Wildcard => Err(Diagnostic::semantic(
                 span,
                 "`*` stands for any key, and gives no single entry",
             )
             .help("use it with `in`, `delete` or `foreach`")),
-            ExprKind::Unary(op, operand) => self.on_numbers(Op::Unary(*op), &[operand], span),
-            ExprKind::Binary(op, left, right) => self.binary(*op, left, right, span),
-            ExprKind::And(left, right) => self.on_numbers(Op::And, &[left, right], span),
-            ExprKind::Or(left, right) => self.on_numbers(Op::Or, &[left, right], span),
-            ExprKind::Choice(parts) => self.choice(parts, assigned, span),
-            ExprKind::Matches {
+            ExpressionKind::Unary(op, operand) => {
+                self.on_numbers(Operation::Unary(*op), &[operand], span)
+            }
+            ExpressionKind::Binary(op, left, right) => self.binary(*op, left, right, span),
+            ExpressionKind::And(left, right) => {
+                self.on_numbers(Operation::And, &[left, right], span)
+            }
+            ExpressionKind::Or(left, right) => self.on_numbers(Operation::Or, &[left, right], span),
+            ExpressionKind::Choice(parts) => self.choice(parts, assigned, span),
+            ExpressionKind::Matches {
                 text,
                 pattern,
                 negated,
             } => {
-                let operands = vec![self.typed(text, Type::Text)?];
-                let pattern = self.checker.regex(pattern)?;
-                self.giving(
-                    Type::Long,
-                    Op::Matches {
-                        pattern,
-                        negated: *negated,
-                    },
-                    operands,
-                    span,
-                )
+                let operands = vec![self.value_of_type(text, Type::Text)?];
+                let source = literal_text(pattern, "a regular expression")?;
+                let checker = &mut *self.checker;
+                let pattern =
+                    checker
+                        .patterns
+                        .compile(source, pattern.span, &mut checker.budget)?;
+                let op = Operation::Matches {
+                    pattern,
+                    negated: *negated,
+                };
+                self.node_of_type(Type::Long, op, operands, span)
             }
-            ExprKind::Contains { keys, array } => {
+            ExpressionKind::Contains { keys, array } => {
                 let global = self.global(&array.text, array.span, Usage::Read)?;
                 let keys = self.keys(global, keys, true, span)?;
-                self.giving(Type::Long, Op::Contains(global), keys, span)
+                self.node_of_type(Type::Long, Operation::Contains(global), keys, span)
             }
-            ExprKind::Assign { to, op, value } => self.assign(to, *op, value, assigned, span),
-            ExprKind::Step {
+            ExpressionKind::Assign { to, op, value } => self.assign(to, *op, value, assigned, span),
+            ExpressionKind::Increment {
                 variable,
                 by,
                 yields_old,
             } => {
                 let (slot, keys, ty) = self.variable(variable, assigned)?;
                 self.checker.types.require(ty, Type::Long, variable.span)?;
-                Ok((
-                    Node::new(
-                        Op::Step {
-                            slot,
-                            by: *by,
-                            yields_old: *yields_old,
-                        },
-                        keys,
-                        span,
-                    ),
-                    ty,
-                ))
+                let op = Operation::Increment {
+                    slot,
+                    by: *by,
+                    yields_old: *yields_old,
+                };
+                Ok((Node::new(op, keys, span), ty))
             }
-            ExprKind::Accumulate { into, value } => {
+            ExpressionKind::Accumulate { into, value } => {
                 let (global, mut operands) = self.aggregate(into, Usage::Write)?;
-                operands.insert(0, self.typed(value, Type::Long)?);
-                self.giving(Type::Long, Op::Accumulate(global), operands, span)
+                operands.insert(0, self.value_of_type(value, Type::Long)?);
+                self.node_of_type(Type::Long, Operation::Accumulate(global), operands, span)
             }
-            ExprKind::Call(name, arguments) => self.call(name, arguments, span),
-            ExprKind::Target(target) => self.target(target, span),
+            ExpressionKind::Call(name, arguments) => self.call(name, arguments, span),
+            ExpressionKind::Target(target) => self.target(target, span),
         }
     }
 
-    fn on_numbers(&mut self, op: Op, operands: &[&Expr], span: Span) -> Result<Typed> {
-        let operands = operands
-            .iter()
-            .map(|operand| self.typed(operand, Type::Long))
-            .collect::<Result<_>>()?;
-        self.giving(Type::Long, op, operands, span)
+    /// An operation that takes numbers and gives a number.
+    fn on_numbers(&mut self, op: Operation, operands: &[&Expression], span: Span) -> Result<Typed> {
+        let mut nodes = Vec::new();
+        for operand in operands {
+            nodes.push(self.value_of_type(operand, Type::Long)?);
+        }
+        self.node_of_type(Type::Long, op, nodes, span)
     }
 
-    fn binary(&mut self, op: Binary, left: &Expr, right: &Expr, span: Span) -> Result<Typed> {
+    fn binary(
+        &mut self,
+        op: Binary,
+        left: &Expression,
+        right: &Expression,
+        span: Span,
+    ) -> Result<Typed> {
         if op.is_comparison() {
             let (left, ty) = self.value(left)?;
-            let operands = vec![left, self.like(right, ty)?];
-            return self.giving(Type::Long, Op::Binary(op), operands, span);
+            let operands = vec![left, self.value_like(right, ty)?];
+            return self.node_of_type(Type::Long, Operation::Binary(op), operands, span);
         }
         let ty = operand_type(op);
-        let operands = vec![self.typed(left, ty)?, self.typed(right, ty)?];
-        self.giving(ty, Op::Binary(op), operands, span)
+        let operands = vec![
+            self.value_of_type(left, ty)?,
+            self.value_of_type(right, ty)?,
+        ];
+        self.node_of_type(ty, Operation::Binary(op), operands, span)
     }
 
     fn choice(
         &mut self,
-        [test, then, otherwise]: &[Expr; 3],
+        [test, then, otherwise]: &[Expression; 3],
         assigned: Usage,
         span: Span,
     ) -> Result<Typed> {
-        let test = self.typed(test, Type::Long)?;
+        let test = self.value_of_type(test, Type::Long)?;
         let (then, wanted) = self.expression(then, assigned)?;
         let (otherwise, found) = self.expression(otherwise, assigned)?;
         // Where the value is thrown away, the two need not agree.
         if assigned != Usage::Write {
             self.checker.types.unify(found, wanted, otherwise.span)?;
         }
-        Ok((Node::new(Op::If, vec![test, then, otherwise], span), wanted))
+        Ok((
+            Node::new(Operation::If, vec![test, then, otherwise], span),
+            wanted,
+        ))
     }
 
     fn assign(
         &mut self,
-        to: &Expr,
+        to: &Expression,
         op: Option<Binary>,
-        value: &Expr,
+        value: &Expression,
         usage: Usage,
         span: Span,
     ) -> Result<Typed> {
@@ -183,53 +196,57 @@ impl Body<'_, '_> {
         if let Some(op) = op {
             self.checker.types.require(ty, operand_type(op), to.span)?;
         }
-        operands.insert(0, self.like(value, ty)?);
-        Ok((Node::new(Op::Store(slot, op), operands, span), ty))
+        operands.insert(0, self.value_like(value, ty)?);
+        Ok((Node::new(Operation::Store(slot, op), operands, span), ty))
     }
 
     /// A scalar or an element of an array, with its keys.
-    fn variable(&mut self, expr: &Expr, usage: Usage) -> Result<(Slot, Vec<Node>, TypeVar)> {
-        if let ExprKind::Variable(name) = &expr.kind {
-            return self
-                .scalar(name, expr.span, usage)
-                .map(|(slot, ty)| (slot, Vec::new(), ty));
+    fn variable(
+        &mut self,
+        expr: &Expression,
+        usage: Usage,
+    ) -> Result<(Storage, Vec<Node>, TypeVar)> {
+        if let ExpressionKind::Variable(name) = &expr.kind {
+            let (slot, ty) = self.scalar(name, expr.span, usage)?;
+            return Ok((slot, Vec::new(), ty));
         }
         let (global, keys) = self.element(expr, usage, false)?;
         Ok((
-            Slot::Element(global),
+            Storage::Element(global),
             keys,
             self.value_type(global, expr.span)?,
         ))
     }
 
     /// `name` or `name[keys]`, holding an aggregate.
-    pub fn aggregate(&mut self, expr: &Expr, usage: Usage) -> Result<(usize, Vec<Node>)> {
+    pub fn aggregate(&mut self, expr: &Expression, usage: Usage) -> Result<(usize, Vec<Node>)> {
         let (global, keys) = self.element(expr, usage, false)?;
-        self.use_as_aggregate(global, expr.span)
-            .map(|()| (global, keys))
+        self.use_as_aggregate(global, expr.span)?;
+        Ok((global, keys))
     }
 
     /// `name[keys]`, where a key may be `*`.
-    pub fn slice(&mut self, expr: &Expr, usage: Usage) -> Result<(usize, Vec<Node>)> {
+    pub fn slice(&mut self, expr: &Expression, usage: Usage) -> Result<(usize, Vec<Node>)> {
         self.element(expr, usage, true)
     }
 
+    /// A global and its keys, of which it may have none.
     fn element(
         &mut self,
-        expr: &Expr,
+        expr: &Expression,
         usage: Usage,
         wildcards: bool,
     ) -> Result<(usize, Vec<Node>)> {
         let (base, keys): (_, &[_]) = match &expr.kind {
-            ExprKind::Index(base, keys) => (&**base, keys),
+            ExpressionKind::Index(base, keys) => (&**base, keys),
             _ => (expr, &[]),
         };
         match &base.kind {
-            ExprKind::Variable(name) => {
+            ExpressionKind::Variable(name) => {
                 let global = self.global(name, base.span, usage)?;
                 Ok((global, self.keys(global, keys, wildcards, expr.span)?))
             }
-            ExprKind::Target(_) if usage != Usage::Read => Err(Diagnostic::semantic(
+            ExpressionKind::Target(_) if usage != Usage::Read => Err(Diagnostic::semantic(
                 expr.span,
                 "a script cannot change the target's variables",
             )
@@ -246,16 +263,20 @@ impl Body<'_, '_> {
     fn keys(
         &mut self,
         global: usize,
-        keys: &[Expr],
+        keys: &[Expression],
         wildcards: bool,
         span: Span,
     ) -> Result<Vec<Node>> {
         let types = self.key_types(global, keys.len(), span)?;
-        let check = |(key, ty): (&Expr, _)| match key.kind {
-            ExprKind::Wildcard if wildcards => Ok(Node::new(Op::Wildcard, Vec::new(), key.span)),
-            _ => self.like(key, ty),
-        };
-        keys.iter().zip(types).map(check).collect()
+        let mut nodes = Vec::new();
+        for (key, ty) in keys.iter().zip(types) {
+            if wildcards && matches!(key.kind, ExpressionKind::Wildcard) {
+                nodes.push(Node::new(Operation::Wildcard, Vec::new(), key.span));
+            } else {
+                nodes.push(self.value_like(key, ty)?);
+            }
+        }
+        Ok(nodes)
     }
 }
 
@@ -267,91 +288,13 @@ fn operand_type(op: Binary) -> Type {
     }
 }
 
-pub fn literal_text<'e>(expr: &'e Expr, what: &str) -> Result<&'e [u8]> {
+/// The string that an expression must be. `what` is how the error calls it.
+pub fn literal_text<'e>(expr: &'e Expression, what: &str) -> Result<&'e [u8]> {
     match &expr.kind {
-        ExprKind::Literal(Value::Text(text)) => Ok(text),
+        ExpressionKind::Literal(Value::Text(text)) => Ok(text),
         _ => Err(Diagnostic::semantic(
             expr.span,
             format!("{what} must be a string literal"),
         )),
     }
-}
-
-/// Between POSIX's brackets `[`, `&` and `~` stand for themselves, where the regex crate makes sets with them.
-fn literal_brackets(pattern: &str) -> String {
-    if !pattern.contains('[') {
-        return pattern.to_owned();
-    }
-    let bracket = regex::Regex::new(r"(?s)\\.|\[\^?(\]?(?:\[:\w+:\]|\\.|[^\]])*)\]")
-        .expect("it is well formed");
-    let special = regex::Regex::new(r"(\[:\w+:\]|\\.)|[\[&~]").expect("it is well formed");
-    let escape = |found: &regex::Captures| {
-        format!(
-            "{}{}",
-            if found.get(1).is_some() { "" } else { "\\" },
-            &found[0]
-        )
-    };
-    let rewrite = |found: &regex::Captures| match found.get(1) {
-        Some(inner) => {
-            format!(
-                "{}{}]",
-                &found[0][..found[0].len() - inner.len() - 1],
-                special.replace_all(inner.as_str(), escape)
-            )
-        }
-        None => found[0].to_owned(),
-    };
-    bracket.replace_all(pattern, rewrite).into_owned()
-}
-
-impl Checker<'_> {
-    fn regex(&mut self, pattern: &Expr) -> Result<Rc<regex::bytes::Regex>> {
-        let text = literal_text(pattern, "a regular expression")?;
-        if let Some(known) = self.regexes.get(text) {
-            return Ok(known.clone());
-        }
-        self.budget.spend(budget::REGEX, pattern.span)?;
-        let mut builder = regex::bytes::RegexBuilder::new(&literal_brackets(&ascii(text)));
-        let built = builder
-            .unicode(false)
-            .dot_matches_new_line(true)
-            .size_limit(MAX_REGEX_BYTES)
-            .build();
-        let built = built.map_err(|error| match error {
-            regex::Error::Syntax(error) => {
-                let reason = error
-                    .lines()
-                    .last()
-                    .unwrap_or_default()
-                    .trim_start_matches("error: ");
-                Diagnostic::semantic(
-                    pattern.span,
-                    format!("a malformed regular expression: {reason}"),
-                )
-                .help("a special character stands for itself in brackets, as in `[(]`")
-            }
-            _ => Diagnostic::semantic(pattern.span, "this regular expression is too large")
-                .help("write `*` or `+` in place of a large count"),
-        })?;
-        Ok(self
-            .regexes
-            .entry(text.into())
-            .or_insert(built.into())
-            .clone())
-    }
-}
-
-/// Strings are bytes, and so a pattern's bytes stand for themselves, UTF-8 or not.
-fn ascii(pattern: &[u8]) -> String {
-    pattern
-        .iter()
-        .map(|&byte| {
-            if byte.is_ascii() {
-                char::from(byte).into()
-            } else {
-                format!("\\x{byte:02x}")
-            }
-        })
-        .collect()
 }

@@ -1,22 +1,31 @@
-//! From probe points as written to what they match: aliases, `?` and `!`, timers, and the refusal of kernel probes.
+//! From probe points as written to what they match: aliases, `?` and `!`, timers, and the refusal
+//! of kernel probes.
 
-use super::{Checker, budget};
+use super::budget;
+use super::checker::Checker;
+use super::declarations::{AliasName, InFile};
 use crate::matcher::{Argument, Component, ProbePoint, dotted};
+use crate::script::builtins::JIFFY_NANOS;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::find::Finder;
-use crate::script::program::{JIFFY_NANOS, When};
-use crate::script::syntax::ast::{Alias, Expr, File, Point, Statement};
+use crate::script::front::ast::{Alias, Expression, Point, Statement};
+use crate::script::program::FiresAt;
 use std::rc::Rc;
 
+/// Expansion recurses once for each alias that names another.
 const MAX_ALIAS_DEPTH: usize = 32;
 
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
+/// What a probe point can start with.
 const ROOTS: [&str; 7] = [
     "begin", "end", "error", "never", "oneshot", "timer", "process",
 ];
-const KERNEL_ROOTS: &str = "kernel module kprobe kprocess syscall syscall_any nd_syscall tp_syscall dw_syscall vfs vm \
-    scheduler signal perf procfs netfilter netdev tcp udp socket ioblock nfs softirq irq_handler";
+/// What SystemTap's kernel probes start with. They get a message of their own.
+const KERNEL_ROOTS: &str = "kernel module kprobe kprocess syscall syscall_any nd_syscall \
+    tp_syscall dw_syscall vfs vm scheduler signal perf procfs netfilter netdev tcp udp socket \
+    ioblock nfs softirq irq_handler";
+/// The units of timers, in nanoseconds.
 const UNITS: [(&str, u64); 9] = [
     ("s", NANOS_PER_SECOND),
     ("sec", NANOS_PER_SECOND),
@@ -29,230 +38,247 @@ const UNITS: [(&str, u64); 9] = [
     ("jiffies", JIFFY_NANOS),
 ];
 
-/// A point that is no alias, with what the aliases on the way to it add. Each part has the index of its file.
+/// A point that is no alias, with what the aliases on the way to it add.
 #[derive(Clone, Default)]
-pub struct Leaf<'a> {
-    pub whens: Vec<When>,
-    pub point: String,
+pub struct ExpandedPoint<'a> {
+    /// There are several if it has wildcards, as in `.function("f").*`.
+    pub events: Vec<FiresAt>,
+    pub text: String,
+    /// The outermost alias through which it was named.
     pub alias: Option<String>,
     pub span: Span,
-    pub gates: Vec<(usize, Rc<Expr>)>,
-    pub prologues: Vec<(usize, &'a Statement)>,
-    pub epilogues: Vec<(usize, &'a Statement)>,
+    /// Each `if (..)` on the way, outermost first.
+    pub conditions: Vec<InFile<Rc<Expression>>>,
+    /// In the order in which they run.
+    pub prologues: Vec<InFile<&'a Statement>>,
+    pub epilogues: Vec<InFile<&'a Statement>>,
+    /// It may match nothing.
     optional: bool,
+}
+
+/// Expands the points of a probe in `file`.
+pub fn expand<'a>(
+    checker: &mut Checker<'a>,
+    finder: &mut Finder,
+    file: usize,
+    points: &[Point],
+) -> Result<Vec<ExpandedPoint<'a>>> {
+    let mut expansion = Expansion {
+        checker,
+        finder,
+        expanded: Vec::new(),
+        open_aliases: Vec::new(),
+    };
+    expansion.expand_list(file, points, &[], &ExpandedPoint::default())?;
+    Ok(expansion.expanded)
 }
 
 struct Expansion<'e, 'a> {
     checker: &'e mut Checker<'a>,
     finder: &'e mut Finder,
-    leaves: Vec<Leaf<'a>>,
-    /// The aliases that are being expanded.
-    open: Vec<&'a Alias>,
+    expanded: Vec<ExpandedPoint<'a>>,
+    /// The aliases that are being expanded. Within itself, an alias's name is not an alias.
+    open_aliases: Vec<&'a Alias>,
 }
 
-/// Each name of each alias, with the index of its file.
-pub type Aliases<'a> = Vec<(usize, &'a Alias, &'a [Component])>;
-
-pub fn aliases_of(files: &[File]) -> Aliases<'_> {
-    let aliases = files
-        .iter()
-        .enumerate()
-        .flat_map(|(index, file)| file.aliases.iter().map(move |alias| (index, alias)));
-    aliases
-        .flat_map(|(file, alias)| {
-            alias
-                .names
-                .iter()
-                .map(move |name| (file, alias, &name.components[..]))
-        })
-        .collect()
-}
-
-impl<'a> Checker<'a> {
-    pub fn expand(
-        &mut self,
-        file: usize,
-        points: &[Point],
-        finder: &mut Finder,
-    ) -> Result<Vec<Leaf<'a>>> {
-        let mut expansion = Expansion {
-            checker: self,
-            finder,
-            leaves: Vec::new(),
-            open: Vec::new(),
-        };
-        expansion.list(file, points, &[], &Leaf::default())?;
-        Ok(expansion.leaves)
-    }
+/// An alias that a point starts with.
+struct AliasMatch<'a, 'c> {
+    named: AliasName<'a>,
+    /// What follows the alias's name in the point.
+    suffix: &'c [Component],
 }
 
 impl<'a> Expansion<'_, 'a> {
     /// Expands each point with `suffix` added. `outer` has what the aliases around the list add.
-    fn list(
+    fn expand_list(
         &mut self,
         file: usize,
         points: &[Point],
         suffix: &[Component],
-        outer: &Leaf<'a>,
+        outer: &ExpandedPoint<'a>,
     ) -> Result<()> {
         for point in points {
-            let mut leaf = Leaf {
-                span: point.span,
-                optional: outer.optional || point.optional,
-                ..outer.clone()
-            };
-            leaf.gates
-                .extend(point.gate.clone().map(|gate| (file, gate)));
-            let before = self.leaves.len();
-            self.point(&[&point.components, suffix].concat(), leaf)?;
-            if point.sufficient && self.leaves.len() > before {
+            let mut so_far = outer.clone();
+            so_far.span = point.span;
+            so_far.optional |= point.optional;
+            if let Some(condition) = &point.condition {
+                so_far.conditions.push(InFile {
+                    file,
+                    item: condition.clone(),
+                });
+            }
+            let count_before = self.expanded.len();
+            self.expand_point(&[&point.components, suffix].concat(), so_far)?;
+            if point.sufficient && self.expanded.len() > count_before {
                 break;
             }
         }
         Ok(())
     }
 
-    fn point(&mut self, components: &[Component], leaf: Leaf<'a>) -> Result<()> {
-        if self.open.len() > MAX_ALIAS_DEPTH {
-            return Err(Diagnostic::semantic(
-                leaf.span,
-                format!("aliases nest more than {MAX_ALIAS_DEPTH} deep"),
-            ));
+    fn expand_point(&mut self, components: &[Component], so_far: ExpandedPoint<'a>) -> Result<()> {
+        let span = so_far.span;
+        if self.open_aliases.len() > MAX_ALIAS_DEPTH {
+            let message = format!("aliases nest more than {MAX_ALIAS_DEPTH} deep");
+            return Err(Diagnostic::semantic(span, message));
         }
         let bytes: usize = components.iter().map(Component::bytes).sum();
-        let searched = self.checker.aliases.len() / budget::ALIASES_A_NODE;
-        self.checker.budget.spend(
-            budget::POINT + self.open.len() + bytes / budget::BYTES_A_NODE + searched,
-            leaf.span,
-        )?;
-        let aliases = self.aliases(components);
+        let size = budget::POINT + self.open_aliases.len() + bytes / budget::BYTES_PER_NODE;
+        let search = self.checker.declarations.aliases.len() / budget::ALIASES_PER_NODE;
+        self.checker.budget.spend(size + search, span)?;
+
+        let aliases = self.matching_aliases(components);
         if aliases.is_empty() {
-            match self.builtin(components, leaf.span, leaf.optional) {
-                Ok(whens) => self.leaves.push(Leaf {
-                    whens,
-                    point: dotted(components),
-                    ..leaf
-                }),
-                Err(_) if leaf.optional => {}
+            match self.events(components, span, so_far.optional) {
+                Ok(events) => {
+                    let text = dotted(components);
+                    self.expanded.push(ExpandedPoint {
+                        events,
+                        text,
+                        ..so_far
+                    });
+                }
+                Err(_) if so_far.optional => {}
                 Err(error) => return Err(error),
             }
             return Ok(());
         }
-        let wild = components
+        // Of the aliases that a wildcard names, it is enough that one matches something.
+        let has_wildcard = components
             .iter()
             .any(|component| component.name.contains('*'));
-        let before = self.leaves.len();
-        for (file, alias, name, suffix) in aliases {
-            let mut inner = Leaf {
-                optional: leaf.optional || wild,
-                ..leaf.clone()
-            };
-            inner
-                .alias
-                .get_or_insert_with(|| dotted(&[name, suffix].concat()));
-            inner
-                .prologues
-                .splice(0..0, alias.prologue.iter().map(|prologue| (file, prologue)));
-            inner
-                .epilogues
-                .extend(alias.epilogue.iter().map(|epilogue| (file, epilogue)));
-            self.checker.use_file(file);
-            self.open.push(alias);
-            self.list(file, &alias.points, suffix, &inner)?;
-            self.open.pop();
+        let count_before = self.expanded.len();
+        for matched in aliases {
+            let mut inner = so_far.clone();
+            inner.optional |= has_wildcard;
+            self.expand_alias(matched, inner)?;
         }
-        if wild && !leaf.optional && self.leaves.len() == before {
-            return Err(Diagnostic::semantic(
-                leaf.span,
-                "none of the aliases that this names matches anything",
-            ));
+        if has_wildcard && !so_far.optional && self.expanded.len() == count_before {
+            let message = "none of the aliases that this names matches anything";
+            return Err(Diagnostic::semantic(span, message));
         }
         Ok(())
     }
 
-    /// The aliases that `components` name, each with its file, its name, and what follows that. Only the longest
-    /// names count, so that `a.return` is not also `a` with a suffix.
-    fn aliases<'c>(
-        &self,
-        components: &'c [Component],
-    ) -> Vec<(usize, &'a Alias, &'a [Component], &'c [Component])> {
-        let mut found = Vec::new();
-        for &(file, alias, name) in &self.checker.aliases {
-            let suffix = strip_name(components, name)
-                .filter(|_| !self.open.iter().any(|&open| std::ptr::eq(open, alias)));
-            found.extend(suffix.map(|suffix| (file, alias, name, suffix)));
+    fn expand_alias(
+        &mut self,
+        matched: AliasMatch<'a, '_>,
+        mut so_far: ExpandedPoint<'a>,
+    ) -> Result<()> {
+        let AliasName { file, alias, name } = matched.named;
+        if so_far.alias.is_none() {
+            so_far.alias = Some(dotted(&[name, matched.suffix].concat()));
         }
-        let shortest = found.iter().map(|(.., suffix)| suffix.len()).min();
-        found.retain(|(.., suffix)| Some(suffix.len()) == shortest);
+        // An inner alias's prologue runs before an outer one's, and its epilogue after.
+        if let Some(prologue) = &alias.prologue {
+            so_far.prologues.insert(
+                0,
+                InFile {
+                    file,
+                    item: prologue,
+                },
+            );
+        }
+        if let Some(epilogue) = &alias.epilogue {
+            so_far.epilogues.push(InFile {
+                file,
+                item: epilogue,
+            });
+        }
+        self.checker.use_file(file);
+        self.open_aliases.push(alias);
+        self.expand_list(file, &alias.points, matched.suffix, &so_far)?;
+        self.open_aliases.pop();
+        Ok(())
+    }
+
+    /// The aliases that `components` start with. Only the longest names count, so that `a.return`
+    /// is not also `a` with a suffix.
+    fn matching_aliases<'c>(&self, components: &'c [Component]) -> Vec<AliasMatch<'a, 'c>> {
+        let mut found = Vec::new();
+        for &named in &self.checker.declarations.aliases {
+            if let Some(suffix) = strip_name(components, named.name)
+                && !self
+                    .open_aliases
+                    .iter()
+                    .any(|&open| std::ptr::eq(open, named.alias))
+            {
+                found.push(AliasMatch { named, suffix });
+            }
+        }
+        let shortest = found.iter().map(|matched| matched.suffix.len()).min();
+        found.retain(|matched| Some(matched.suffix.len()) == shortest);
         found
     }
 
-    fn builtin(
+    /// What a point that is no alias fires at.
+    fn events(
         &mut self,
         components: &[Component],
         span: Span,
         optional: bool,
-    ) -> Result<Vec<When>> {
-        let root = components[0].name.as_str();
-        let order = number(&components[0]).or(components[0].argument.is_none().then_some(0));
-        let when = match (root, order, &components[1..]) {
-            ("begin", Some(order), []) => When::Begin(order),
-            ("end", Some(order), []) => When::End(order),
-            ("error", Some(order), []) => When::Error(order),
-            ("never", Some(0), []) => When::Never,
-            ("timer", Some(0), rest) => timer(rest).ok_or_else(|| {
-                Diagnostic::semantic(span, format!("`{}` is no timer", dotted(components)))
-                    .help("write `timer.s(N)`, `.ms(N)`, `.us(N)`, `.ns(N)`, `.hz(N)`, `.jiffies(N)` or `.profile`")
-            })?,
-            ("process", ..) => return self.process(components, span),
+    ) -> Result<Vec<FiresAt>> {
+        let root = &components[0];
+        let sequence_number = match root.argument {
+            None => Some(0),
+            Some(_) => number(root),
+        };
+        let event = match (root.name.as_str(), sequence_number, &components[1..]) {
+            ("begin", Some(number), []) => FiresAt::Begin(number),
+            ("end", Some(number), []) => FiresAt::End(number),
+            ("error", Some(number), []) => FiresAt::Error(number),
+            ("never", Some(0), []) => FiresAt::Never,
+            ("timer", Some(0), rest) => timer(rest).ok_or_else(|| no_timer(components, span))?,
+            ("process", ..) => return self.process_events(components, span),
             // Finding the nearest name takes long, and nobody would read it.
             _ if optional => return Err(Diagnostic::semantic(span, "unknown probe point")),
-            _ => return Err(self.unknown(components, span)),
+            _ => return Err(self.unknown_point(components, span)),
         };
-        Ok(vec![when])
+        Ok(vec![event])
     }
 
-    fn unknown(&self, components: &[Component], span: Span) -> Diagnostic {
-        let (root, written) = (&components[0].name, dotted(components));
+    fn unknown_point(&self, components: &[Component], span: Span) -> Diagnostic {
+        let root = &components[0].name;
         if KERNEL_ROOTS.split(' ').any(|known| known == root) {
-            return Diagnostic::semantic(
-                span,
-                format!("`{root}` is a kernel probe, and stepdiff traces only user space"),
-            )
-            .help(
-                "probe `process(\"name\").function(..)`, or `process.syscall` for its system calls",
-            );
+            let message =
+                format!("`{root}` is a kernel probe, and stepdiff traces only user space");
+            let help = "probe `process(\"name\").function(..)`, or `process.syscall` for its \
+                        system calls";
+            return Diagnostic::semantic(span, message).help(help);
         }
-        let names: Vec<_> = self
-            .checker
-            .aliases
-            .iter()
-            .map(|(.., name)| dotted(name))
-            .collect();
+        let written = dotted(components);
+        let aliases = &self.checker.declarations.aliases;
+        let alias_names: Vec<String> = aliases.iter().map(|alias| dotted(alias.name)).collect();
+        let roots = ROOTS.join(", ");
         Diagnostic::semantic(span, format!("unknown probe point `{written}`"))
-            .help(format!(
-                "a probe point starts with {}, or is an alias",
-                ROOTS.join(", ")
-            ))
+            .help(format!("a probe point starts with {roots}, or is an alias"))
             .suggest(root, ROOTS)
-            .suggest(&written, names.iter().map(String::as_str))
+            .suggest(&written, alias_names.iter().map(String::as_str))
     }
 
     /// Wildcards give several points, of which one must match.
-    fn process(&mut self, components: &[Component], span: Span) -> Result<Vec<When>> {
+    fn process_events(&mut self, components: &[Component], span: Span) -> Result<Vec<FiresAt>> {
         let points = ProbePoint::from_components(components);
-        let (mut whens, mut failure) = (Vec::new(), None);
-        for point in points.map_err(|error| Diagnostic::semantic(span, error.to_string()))? {
+        let points = points.map_err(|error| Diagnostic::semantic(span, error.to_string()))?;
+        let mut events = Vec::new();
+        let mut first_failure = None;
+        for point in points {
             match self.finder.find(point, span) {
-                Ok(found) => whens.push(When::Process(Rc::new(found))),
-                Err(error) => failure = failure.or(Some(error)),
+                Ok(matched) => events.push(FiresAt::Process(Rc::new(matched))),
+                Err(error) => {
+                    first_failure.get_or_insert(error);
+                }
             }
         }
-        failure.filter(|_| whens.is_empty()).map_or(Ok(whens), Err)
+        match first_failure {
+            Some(error) if events.is_empty() => Err(error),
+            _ => Ok(events),
+        }
     }
 }
 
-/// What follows `name` in `pattern`, if that starts with it. A final `**` stands for the rest of the name.
+/// What follows `name` in `pattern`, if that starts with it. A final `**` stands for the rest of
+/// the name.
 fn strip_name<'c>(pattern: &'c [Component], name: &[Component]) -> Option<&'c [Component]> {
     for (index, part) in name.iter().enumerate() {
         match pattern.get(index..)? {
@@ -264,35 +290,43 @@ fn strip_name<'c>(pattern: &'c [Component], name: &[Component]) -> Option<&'c [C
     Some(&pattern[name.len()..])
 }
 
+/// The argument of a component, if that is a number.
 fn number(component: &Component) -> Option<i64> {
-    if let Some(Argument::Number(number)) = component.argument {
-        Some(number)
-    } else {
-        None
+    match component.argument {
+        Some(Argument::Number(number)) => Some(number),
+        _ => None,
     }
 }
 
-fn timer(components: &[Component]) -> Option<When> {
+/// What follows `timer.`: `profile`, or a unit with its count and perhaps `.randomize(N)`.
+fn timer(components: &[Component]) -> Option<FiresAt> {
     let (unit, spread) = match components {
-        [first, ..] if first.name == "profile" => return Some(When::Profile),
+        [first, ..] if first.name == "profile" => return Some(FiresAt::Profile),
         [unit] => (unit, 0),
         [unit, random] if random.name == "randomize" => {
             (unit, u64::try_from(number(random)?).ok()?)
         }
         _ => return None,
     };
-    let count = u64::try_from(number(unit)?)
-        .ok()
-        .filter(|&count| count > 0 && spread <= count)?;
+    let count = u64::try_from(number(unit)?).ok()?;
+    if count == 0 || spread > count {
+        return None;
+    }
     if unit.name == "hz" && spread == 0 {
-        return Some(When::Timer {
+        return Some(FiresAt::Timer {
             period: NANOS_PER_SECOND / count,
             spread,
         });
     }
     let (_, nanos) = UNITS.into_iter().find(|(name, _)| *name == unit.name)?;
-    Some(When::Timer {
+    Some(FiresAt::Timer {
         period: count.saturating_mul(nanos),
         spread: spread.saturating_mul(nanos),
     })
+}
+
+fn no_timer(components: &[Component], span: Span) -> Diagnostic {
+    let help = "write `timer.s(N)`, `.ms(N)`, `.us(N)`, `.ns(N)`, `.hz(N)`, `.jiffies(N)` or \
+                `.profile`";
+    Diagnostic::semantic(span, format!("`{}` is no timer", dotted(components))).help(help)
 }

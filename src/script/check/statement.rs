@@ -1,39 +1,40 @@
 //! Checking statements.
 
-use super::scope::{Body, Usage};
+use super::body::{BodyChecker, Usage};
+use super::types::TypeVar;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::program::{Foreach, Node, Op, Slot};
-use crate::script::syntax::ast::{
-    self, Expr, ExprKind, Name, Order, SortKey, Statement, StatementKind,
+use crate::script::front::ast::{
+    self, Expression, ExpressionKind, Identifier, Order, SortKey, Statement, StatementKind,
 };
+use crate::script::program::{ForeachLoop, Node, Operation, Storage};
 use crate::script::value::Type;
 use std::rc::Rc;
 
-impl Body<'_, '_> {
+impl BodyChecker<'_, '_> {
     pub fn statement(&mut self, statement: &Statement) -> Result<Node> {
         let span = statement.span;
         self.checker.budget.spend(1, span)?;
         let node = |op, operands| Ok(Node::new(op, operands, span));
         match &statement.kind {
-            StatementKind::Expr(expr) => self.effect(expr),
-            StatementKind::Block(statements) => node(
-                Op::Block,
-                statements
-                    .iter()
-                    .map(|statement| self.statement(statement))
-                    .collect::<Result<_>>()?,
-            ),
+            StatementKind::Expression(expr) => self.effect(expr),
+            StatementKind::Block(statements) => {
+                let mut operands = Vec::new();
+                for statement in statements {
+                    operands.push(self.statement(statement)?);
+                }
+                node(Operation::Block, operands)
+            }
             StatementKind::If { arms, otherwise } => {
                 let mut operands = Vec::new();
                 for (test, then) in arms {
-                    operands.extend([self.typed(test, Type::Long)?, self.statement(then)?]);
+                    operands.push(self.value_of_type(test, Type::Long)?);
+                    operands.push(self.statement(then)?);
                 }
-                operands.push(
-                    otherwise
-                        .as_ref()
-                        .map_or(Ok(Node::nothing(span)), |it| self.statement(it))?,
-                );
-                node(Op::If, operands)
+                operands.push(match otherwise {
+                    Some(otherwise) => self.statement(otherwise)?,
+                    None => Node::nothing(span),
+                });
+                node(Operation::If, operands)
             }
             StatementKind::Loop {
                 start,
@@ -41,24 +42,15 @@ impl Body<'_, '_> {
                 step,
                 body,
             } => {
-                let start = start
-                    .as_ref()
-                    .map_or(Ok(Node::nothing(span)), |start| self.effect(start))?;
-                let test = test
-                    .as_ref()
-                    .map_or(Ok(Node::constant(true, span)), |test| {
-                        self.typed(test, Type::Long)
-                    })?;
-                let step = step
-                    .as_ref()
-                    .map_or(Ok(Node::nothing(span)), |step| self.effect(step))?;
-                node(
-                    Op::Block,
-                    vec![
-                        start,
-                        Node::new(Op::Loop, vec![test, self.loop_body(body)?, step], span),
-                    ],
-                )
+                let start = self.optional_effect(start.as_ref(), span)?;
+                let test = match test {
+                    Some(test) => self.value_of_type(test, Type::Long)?,
+                    None => Node::constant(true, span),
+                };
+                let step = self.optional_effect(step.as_ref(), span)?;
+                let body = self.loop_body(body)?;
+                let repeat = Node::new(Operation::Loop, vec![test, body, step], span);
+                node(Operation::Block, vec![start, repeat])
             }
             StatementKind::Foreach(foreach) => self.foreach(foreach, span),
             StatementKind::Try {
@@ -67,70 +59,67 @@ impl Body<'_, '_> {
                 handler,
             } => {
                 let body = self.statement(body)?;
-                let message = message
-                    .as_ref()
-                    .map(|name| self.bind(name, Type::Text))
-                    .transpose()?;
-                node(Op::Try { message }, vec![body, self.statement(handler)?])
+                let message = match message {
+                    Some(name) => Some(self.assigned_variable(name, Type::Text)?),
+                    None => None,
+                };
+                let handler = self.statement(handler)?;
+                node(Operation::Try { message }, vec![body, handler])
             }
             StatementKind::Delete(what) => self.delete(what),
             StatementKind::Return(value) => self.return_statement(value.as_ref(), span),
-            StatementKind::Next => node(Op::Next, Vec::new()),
+            StatementKind::Next => node(Operation::Next, Vec::new()),
             StatementKind::Break | StatementKind::Continue if self.open_loops == 0 => {
                 Err(Diagnostic::semantic(span, "this is in no loop")
                     .help("`next` leaves a handler"))
             }
-            StatementKind::Break => node(Op::Break, Vec::new()),
-            StatementKind::Continue => node(Op::Continue, Vec::new()),
+            StatementKind::Break => node(Operation::Break, Vec::new()),
+            StatementKind::Continue => node(Operation::Continue, Vec::new()),
         }
     }
 
-    /// `if (gate) {} else next`. It is checked before any local is known.
-    pub fn gate(&mut self, file: usize, gate: &Expr) -> Result<Node> {
-        self.file = file;
-        let test = self.typed(gate, Type::Long)?;
+    fn optional_effect(&mut self, expr: Option<&Expression>, span: Span) -> Result<Node> {
+        match expr {
+            Some(expr) => self.effect(expr),
+            None => Ok(Node::nothing(span)),
+        }
+    }
+
+    /// Turns a point's `if (condition)` into the statement `if (condition) {} else next`. It must be
+    /// checked before any local is known.
+    pub fn condition(&mut self, condition: &Expression) -> Result<Node> {
+        let span = condition.span;
+        let test = self.value_of_type(condition, Type::Long)?;
         if let Some((name, local)) = self.locals.first() {
             let error = Diagnostic::semantic(local.span, format!("`{name}` is not a global"));
-            return Err(error.help("a probe's gate can use only globals"));
+            return Err(error.help("a probe's condition can use only globals"));
         }
-        let leave = Node::new(Op::Next, Vec::new(), gate.span);
+        let leave = Node::new(Operation::Next, Vec::new(), span);
         Ok(Node::new(
-            Op::If,
-            vec![test, Node::nothing(gate.span), leave],
-            gate.span,
+            Operation::If,
+            vec![test, Node::nothing(span), leave],
+            span,
         ))
     }
 
-    /// A `.plt.return` has no `$return`, for want of a type. Scripts find its result in a local `retval`.
+    /// A `.plt.return` has no `$return`, since its type is not known. Scripts find its result in a
+    /// local `retval`. If the handler uses that, this gives `try { retval = returnval() } catch {}`.
     pub fn implicit_retval(&mut self) -> Result<Option<Node>> {
-        let Some(local) = self.locals.get("retval").filter(|local| !local.is_assigned) else {
-            return Ok(None);
+        let span = match self.locals.get("retval") {
+            Some(local) if !local.is_assigned => local.span,
+            _ => return Ok(None),
         };
-        let (name, span) = (
-            Name {
-                text: "retval".into(),
-                span: local.span,
-            },
-            local.span,
-        );
-        let result = self
-            .call(
-                &Name {
-                    text: "returnval".into(),
-                    span,
-                },
-                &[],
-                span,
-            )?
-            .0;
-        let store = Node::new(
-            Op::Store(self.bind(&name, Type::Long)?, None),
-            vec![result],
+        let identifier = |text: &str| Identifier {
+            text: text.into(),
             span,
-        );
+        };
+        let (result, _) = self.call(&identifier("returnval"), &[], span)?;
+        let retval = self.assigned_variable(&identifier("retval"), Type::Long)?;
+        let store = Node::new(Operation::Store(retval, None), vec![result], span);
+        let operands = vec![store, Node::nothing(span)];
         Ok(Some(Node::new(
-            Op::Try { message: None },
-            vec![store, Node::nothing(span)],
+            Operation::Try { message: None },
+            operands,
             span,
         )))
     }
@@ -143,58 +132,64 @@ impl Body<'_, '_> {
     }
 
     /// A variable that a statement sets to a value of this type.
-    fn bind(&mut self, name: &Name, ty: Type) -> Result<Slot> {
+    fn assigned_variable(&mut self, name: &Identifier, ty: Type) -> Result<Storage> {
         let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
-        self.checker
-            .types
-            .require(found, ty, name.span)
-            .map(|()| slot)
+        self.checker.types.require(found, ty, name.span)?;
+        Ok(slot)
     }
 
-    fn return_statement(&mut self, value: Option<&Expr>, span: Span) -> Result<Node> {
-        let result = (self.result).ok_or_else(|| {
-            Diagnostic::semantic(span, "`return` is in no function").help("`next` leaves a handler")
-        })?;
-        let value = value.map(|value| self.like(value, result)).transpose()?;
-        Ok(Node::new(Op::Return, value.into_iter().collect(), span))
+    fn return_statement(&mut self, value: Option<&Expression>, span: Span) -> Result<Node> {
+        let Some(result) = self.result else {
+            let error = Diagnostic::semantic(span, "`return` is in no function");
+            return Err(error.help("`next` leaves a handler"));
+        };
+        let mut operands = Vec::new();
+        if let Some(value) = value {
+            operands.push(self.value_like(value, result)?);
+        }
+        Ok(Node::new(Operation::Return, operands, span))
     }
 
-    fn delete(&mut self, what: &Expr) -> Result<Node> {
+    fn delete(&mut self, what: &Expression) -> Result<Node> {
         let (slot, keys) = match &what.kind {
-            ExprKind::Variable(name) => match self.visible_global(name, Usage::Write) {
-                Some(global) => (Slot::Global(global), Vec::new()),
+            ExpressionKind::Variable(name) => match self.visible_global(name, Usage::Write) {
+                Some(global) => (Storage::Global(global), Vec::new()),
                 None => (self.scalar(name, what.span, Usage::Write)?.0, Vec::new()),
             },
             _ => {
                 let (global, keys) = self.slice(what, Usage::Write)?;
-                (Slot::Element(global), keys)
+                (Storage::Element(global), keys)
             }
         };
-        Ok(Node::new(Op::Delete(slot), keys, what.span))
+        Ok(Node::new(Operation::Delete(slot), keys, what.span))
     }
 
-    fn foreach(&mut self, written: &ast::Foreach, span: Span) -> Result<Node> {
+    fn foreach(&mut self, written: &ast::ForeachStatement, span: Span) -> Result<Node> {
         let (foreach, keys) = match &written.over.kind {
-            ExprKind::Call(name, arguments) => self.over_buckets(written, name, arguments)?,
+            ExpressionKind::Call(name, arguments) => self.over_buckets(written, name, arguments)?,
             _ => self.over_entries(written)?,
         };
-        let limit = written
-            .limit
-            .as_ref()
-            .map_or(Ok(Node::constant(i64::MAX, span)), |it| {
-                self.typed(it, Type::Long)
-            })?;
-        let operands = [self.loop_body(&written.body)?, limit]
-            .into_iter()
-            .chain(keys)
-            .collect();
-        Ok(Node::new(Op::Foreach(Rc::new(foreach)), operands, span))
+        let limit = match &written.limit {
+            Some(limit) => self.value_of_type(limit, Type::Long)?,
+            None => Node::constant(i64::MAX, span),
+        };
+        let mut operands = vec![self.loop_body(&written.body)?, limit];
+        operands.extend(keys);
+        Ok(Node::new(
+            Operation::Foreach(Rc::new(foreach)),
+            operands,
+            span,
+        ))
     }
 
-    fn over_entries(&mut self, written: &ast::Foreach) -> Result<(Foreach, Vec<Node>)> {
+    /// A loop over an array, and the keys of its slice if it has one.
+    fn over_entries(
+        &mut self,
+        written: &ast::ForeachStatement,
+    ) -> Result<(ForeachLoop, Vec<Node>)> {
         let span = written.over.span;
         let (global, slice) = match &written.over.kind {
-            ExprKind::Variable(name) => (self.global(name, span, Usage::Read)?, Vec::new()),
+            ExpressionKind::Variable(name) => (self.global(name, span, Usage::Read)?, Vec::new()),
             _ => self.slice(&written.over, Usage::Read)?,
         };
         if let Some(Order {
@@ -204,39 +199,37 @@ impl Body<'_, '_> {
         {
             self.use_as_aggregate(global, span)?;
         }
-        let mut types = self.key_types(global, written.keys.len(), span)?;
-        types.extend(
-            written
-                .value
-                .as_ref()
-                .map(|name| self.value_type(global, name.span))
-                .transpose()?,
-        );
-        let mut keys = Vec::new();
-        for (name, wanted) in written.keys.iter().chain(&written.value).zip(types) {
-            let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
-            self.checker.types.unify(found, wanted, name.span)?;
-            keys.push(slot);
+        let key_types = self.key_types(global, written.keys.len(), span)?;
+        let mut foreach = ForeachLoop {
+            global,
+            buckets: false,
+            keys: Vec::new(),
+            value: None,
+            order: written.order,
+        };
+        for (name, ty) in written.keys.iter().zip(key_types) {
+            foreach.keys.push(self.loop_variable(name, ty)?);
         }
-        let value = written.value.as_ref().and_then(|_| keys.pop());
-        Ok((
-            Foreach {
-                global,
-                buckets: false,
-                keys,
-                value,
-                order: written.order,
-            },
-            slice,
-        ))
+        if let Some(name) = &written.value {
+            let ty = self.value_type(global, name.span)?;
+            foreach.value = Some(self.loop_variable(name, ty)?);
+        }
+        Ok((foreach, slice))
     }
 
+    fn loop_variable(&mut self, name: &Identifier, wanted: TypeVar) -> Result<Storage> {
+        let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
+        self.checker.types.unify(found, wanted, name.span)?;
+        Ok(slot)
+    }
+
+    /// A loop over a histogram, and the keys of its aggregate.
     fn over_buckets(
         &mut self,
-        written: &ast::Foreach,
-        name: &Name,
-        arguments: &[Expr],
-    ) -> Result<(Foreach, Vec<Node>)> {
+        written: &ast::ForeachStatement,
+        name: &Identifier,
+        arguments: &[Expression],
+    ) -> Result<(ForeachLoop, Vec<Node>)> {
         let (global, keys) = self.histogram(name, arguments)?;
         let [index] = &written.keys[..] else {
             return Err(Diagnostic::semantic(
@@ -244,21 +237,17 @@ impl Body<'_, '_> {
                 "a histogram has one key, the number of the bucket",
             ));
         };
-        let index = self.bind(index, Type::Long)?;
-        let value = written
-            .value
-            .as_ref()
-            .map(|name| self.bind(name, Type::Long))
-            .transpose()?;
-        Ok((
-            Foreach {
-                global,
-                buckets: true,
-                keys: vec![index],
-                value,
-                order: written.order,
-            },
-            keys,
-        ))
+        let index = self.assigned_variable(index, Type::Long)?;
+        let mut foreach = ForeachLoop {
+            global,
+            buckets: true,
+            keys: vec![index],
+            value: None,
+            order: written.order,
+        };
+        if let Some(name) = &written.value {
+            foreach.value = Some(self.assigned_variable(name, Type::Long)?);
+        }
+        Ok((foreach, keys))
     }
 }

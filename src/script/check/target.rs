@@ -1,18 +1,19 @@
 //! Checking what names the target's variables: `$x->y`, `$$vars`, `@cast` and `@var`.
 //!
-//! Whether they exist differs from place to place, and is found out when a handler is bound to each.
+//! Whether they exist differs from place to place, and is found out when a handler is bound.
 
+use super::body::BodyChecker;
 use super::budget;
 use super::call::usage;
 use super::expression::{Typed, literal_text};
-use super::scope::Body;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::program::{Access, Form, Node, Op, Root, Unplanned};
-use crate::script::syntax::ast::{Expr, ExprKind, Step, Target};
+use crate::script::front::ast::{AccessStep, Expression, ExpressionKind, TargetAccess};
+use crate::script::program::{Access, AccessRoot, Node, Operation, ReadForm, Unplanned};
 use crate::script::value::Type;
 use crate::vars::{Depth, Group};
 use std::rc::Rc;
 
+/// The variables that are strings, and stand for no single variable of the target.
 const WHOLES: [&str; 6] = [
     "$$vars",
     "$$parms",
@@ -22,13 +23,13 @@ const WHOLES: [&str; 6] = [
     "$$provider",
 ];
 
-impl Body<'_, '_> {
-    pub fn target(&mut self, target: &Target, span: Span) -> Result<Typed> {
-        if let ExprKind::Variable(name) = &target.root.kind
+impl BodyChecker<'_, '_> {
+    pub fn target(&mut self, target: &TargetAccess, span: Span) -> Result<Typed> {
+        if let ExpressionKind::Variable(name) = &target.root.kind
             && name.starts_with("$$")
         {
-            let op = Op::Unplanned(Rc::new(Unplanned::Whole(whole(name, target, span)?)));
-            return self.giving(Type::Text, op, Vec::new(), span);
+            let op = Operation::Unplanned(Rc::new(Unplanned::Whole(whole(name, target, span)?)));
+            return self.node_of_type(Type::Text, op, Vec::new(), span);
         }
         let mut operands = Vec::new();
         let root = self.root(&target.root, &mut operands)?;
@@ -38,9 +39,9 @@ impl Body<'_, '_> {
         let mut steps = Vec::new();
         for step in &target.steps {
             steps.push(match step {
-                Step::Member(name) => Some(name.clone()),
-                Step::Index(index) => {
-                    operands.push(self.typed(index, Type::Long)?);
+                AccessStep::Member(name) => Some(name.clone()),
+                AccessStep::Index(index) => {
+                    operands.push(self.value_of_type(index, Type::Long)?);
                     None
                 }
             });
@@ -56,69 +57,71 @@ impl Body<'_, '_> {
         } else {
             Type::Long
         };
-        self.giving(
+        self.node_of_type(
             ty,
-            Op::Unplanned(Rc::new(Unplanned::Access(access))),
+            Operation::Unplanned(Rc::new(Unplanned::Access(access))),
             operands,
             span,
         )
     }
 
-    fn root(&mut self, root: &Expr, operands: &mut Vec<Node>) -> Result<Root> {
+    /// What an access starts at. If that is computed by the script, it is added to `operands`.
+    fn root(&mut self, root: &Expression, operands: &mut Vec<Node>) -> Result<AccessRoot> {
         let text = |expr, what| {
             literal_text(expr, what).map(|text| String::from_utf8_lossy(text).into_owned())
         };
         match &root.kind {
-            ExprKind::Variable(name) if name.starts_with('$') => {
-                Ok(Root::Variable(name[1..].into()))
+            ExpressionKind::Variable(name) if name.starts_with('$') => {
+                Ok(AccessRoot::Variable(name[1..].into()))
             }
-            ExprKind::Call(name, arguments) if &*name.text == "@cast" => {
+            ExpressionKind::Call(name, arguments) if &*name.text == "@cast" => {
                 let [value, ty, rest @ ..] = &arguments[..] else {
                     return Err(usage(name, "@cast(address, \"type\")"));
                 };
-                operands.push(self.typed(value, Type::Long)?);
-                Ok(Root::Cast {
+                operands.push(self.value_of_type(value, Type::Long)?);
+                Ok(AccessRoot::Cast {
                     ty: text(ty, "a type's name")?,
                     module: module(rest)?,
                 })
             }
-            ExprKind::Call(name, arguments) if &*name.text == "@var" => {
+            ExpressionKind::Call(name, arguments) if &*name.text == "@var" => {
                 let [variable, rest @ ..] = &arguments[..] else {
                     return Err(usage(name, "@var(\"name@file.c\")"));
                 };
                 let variable = text(variable, "a variable's name")?;
-                let (name, file) = variable
-                    .split_once('@')
-                    .map_or((&*variable, None), |(name, file)| (name, Some(file)));
-                Ok(Root::Global {
-                    name: name.into(),
-                    file: file.map(Into::into),
+                let (name, file) = match variable.split_once('@') {
+                    Some((name, file)) => (name.to_owned(), Some(file.to_owned())),
+                    None => (variable, None),
+                };
+                Ok(AccessRoot::Global {
+                    name,
+                    file,
                     module: module(rest)?,
                 })
             }
             _ => {
-                operands.push(self.typed(root, Type::Long)?);
-                Ok(Root::Pointer)
+                operands.push(self.value_of_type(root, Type::Long)?);
+                Ok(AccessRoot::Pointer)
             }
         }
     }
 }
 
-fn whole(name: &str, target: &Target, span: Span) -> Result<Form> {
+fn whole(name: &str, target: &TargetAccess, span: Span) -> Result<ReadForm> {
     if !target.steps.is_empty() || target.address_of {
         return Err(Diagnostic::semantic(
             span,
             format!("`{name}` is a string, with no members and no address"),
         ));
     }
-    let group = |group| Ok(Form::Group(group, target.pretty.unwrap_or(Depth::Raw)));
+    let group = |group| Ok(ReadForm::Group(group, target.pretty.unwrap_or(Depth::Raw)));
     match name {
         "$$vars" => group(Group::Vars),
         "$$parms" => group(Group::Parms),
         "$$locals" => group(Group::Locals),
         "$$return" => group(Group::Return),
-        "$$name" => Ok(Form::MarkName),
-        "$$provider" => Ok(Form::MarkProvider),
+        "$$name" => Ok(ReadForm::MarkName),
+        "$$provider" => Ok(ReadForm::MarkProvider),
         _ => Err(
             Diagnostic::semantic(span, format!("unknown variable `{name}`"))
                 .help(format!("there are {}", WHOLES.join(", ")))
@@ -128,7 +131,7 @@ fn whole(name: &str, target: &Target, span: Span) -> Result<Form> {
 }
 
 /// The last argument of `@cast` and `@var`, which is optional.
-fn module(arguments: &[Expr]) -> Result<Rc<str>> {
+fn module(arguments: &[Expression]) -> Result<Rc<str>> {
     let argument = match arguments {
         [] => return Ok("".into()),
         [argument] => argument,

@@ -1,4 +1,8 @@
-//! Type inference: sets of things that must have one type, each remembering where it got it.
+//! Type inference by unification.
+//!
+//! Each variable and expression has a `TypeVar`. Those that must have the same type are joined into
+//! a set, as in the union-find algorithm. A set that has a type also remembers where it got it, so
+//! that a mismatch can point at both places.
 
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::value::{Type, Value};
@@ -6,97 +10,99 @@ use crate::script::value::{Type, Value};
 #[derive(Clone, Copy, PartialEq)]
 pub struct TypeVar(usize);
 
-enum Entry {
+enum Inferred {
     SameAs(TypeVar),
-    /// With the length of the longest chain that leads here.
-    Unknown(u8),
-    Known(Type, Span),
+    /// `rank` is the length of the longest chain of `SameAs` that leads here.
+    Unknown {
+        rank: u8,
+    },
+    Known(TypeOrigin),
+}
+
+/// A type, and the code that gave it to a set.
+#[derive(Clone, Copy)]
+struct TypeOrigin {
+    ty: Type,
+    span: Span,
 }
 
 #[derive(Default)]
-pub struct Types(Vec<Entry>);
+pub struct TypeInference(Vec<Inferred>);
 
-impl Types {
-    fn add(&mut self, entry: Entry) -> TypeVar {
+impl TypeInference {
+    fn add(&mut self, entry: Inferred) -> TypeVar {
         self.0.push(entry);
         TypeVar(self.0.len() - 1)
     }
 
     pub fn unknown(&mut self) -> TypeVar {
-        self.add(Entry::Unknown(0))
+        self.add(Inferred::Unknown { rank: 0 })
     }
 
     pub fn known(&mut self, ty: Type, span: Span) -> TypeVar {
-        self.add(Entry::Known(ty, span))
-    }
-
-    pub fn of_value(&mut self, value: &Value, span: Span) -> TypeVar {
-        self.known(
-            if matches!(value, Value::Long(_)) {
-                Type::Long
-            } else {
-                Type::Text
-            },
-            span,
-        )
+        self.add(Inferred::Known(TypeOrigin { ty, span }))
     }
 
     fn root(&self, mut var: TypeVar) -> TypeVar {
-        while let Entry::SameAs(other) = self.0[var.0] {
+        while let Inferred::SameAs(other) = self.0[var.0] {
             var = other;
         }
         var
     }
 
-    fn origin(&self, var: TypeVar) -> Option<(Type, Span)> {
-        if let Entry::Known(ty, span) = self.0[self.root(var).0] {
-            Some((ty, span))
-        } else {
-            None
+    fn origin(&self, var: TypeVar) -> Option<TypeOrigin> {
+        match self.0[self.root(var).0] {
+            Inferred::Known(origin) => Some(origin),
+            _ => None,
         }
     }
 
+    /// The type, if it is known by now.
     pub fn of(&self, var: TypeVar) -> Option<Type> {
-        self.origin(var).map(|(ty, _)| ty)
+        Some(self.origin(var)?.ty)
     }
 
-    /// What nothing constrains is a number.
+    /// The first value of a variable of this type. One whose type is still unknown is a number.
     pub fn zero(&self, var: TypeVar) -> Value {
         self.of(var).unwrap_or(Type::Long).zero()
     }
 
+    /// Makes the expression at `span` have this type, or fails.
     pub fn require(&mut self, found: TypeVar, wanted: Type, span: Span) -> Result<()> {
         let wanted = self.known(wanted, span);
         self.unify(found, wanted, span)
     }
 
-    /// The shorter chains are made longer, which keeps all of them short.
-    fn join(&mut self, one: TypeVar, other: TypeVar) {
-        let mut both = [one, other].map(|var| {
-            (
-                if let Entry::Unknown(len) = self.0[var.0] {
-                    len
-                } else {
-                    0
-                },
-                var.0,
-            )
-        });
-        both.sort_unstable();
-        let [(short, joining), (long, root)] = both;
-        self.0[joining] = Entry::SameAs(TypeVar(root));
-        self.0[root] = Entry::Unknown(long.max(short + 1));
+    fn rank(&self, root: TypeVar) -> u8 {
+        match self.0[root.0] {
+            Inferred::Unknown { rank } => rank,
+            _ => 0,
+        }
     }
 
-    /// `found` is the type of the expression at `span`.
+    /// Joins two sets of unknown type. The one of lower rank goes under the other, which keeps all
+    /// chains short.
+    fn join(&mut self, one: TypeVar, other: TypeVar) {
+        let (lower, higher) = if self.rank(one) < self.rank(other) {
+            (one, other)
+        } else {
+            (other, one)
+        };
+        let rank = self.rank(higher).max(self.rank(lower) + 1);
+        self.0[lower.0] = Inferred::SameAs(higher);
+        self.0[higher.0] = Inferred::Unknown { rank };
+    }
+
+    /// Makes two types the same, or fails. `found` is the type of the expression at `span`.
     pub fn unify(&mut self, found: TypeVar, wanted: TypeVar, span: Span) -> Result<()> {
-        let (found, wanted) = (self.root(found), self.root(wanted));
+        let found = self.root(found);
+        let wanted = self.root(wanted);
         match (self.origin(found), self.origin(wanted)) {
             _ if found == wanted => {}
             (None, None) => self.join(found, wanted),
-            (None, _) => self.0[found.0] = Entry::SameAs(wanted),
-            (_, None) => self.0[wanted.0] = Entry::SameAs(found),
-            (Some(found), Some(wanted)) if found.0 != wanted.0 => {
+            (None, _) => self.0[found.0] = Inferred::SameAs(wanted),
+            (_, None) => self.0[wanted.0] = Inferred::SameAs(found),
+            (Some(found), Some(wanted)) if found.ty != wanted.ty => {
                 return Err(mismatch(found, wanted, span));
             }
             _ => {}
@@ -105,13 +111,13 @@ impl Types {
     }
 }
 
-fn mismatch(found: (Type, Span), wanted: (Type, Span), span: Span) -> Diagnostic {
+fn mismatch(found: TypeOrigin, wanted: TypeOrigin, span: Span) -> Diagnostic {
     let message = format!(
         "type mismatch: expected {}, found {}",
-        wanted.0.noun(),
-        found.0.noun()
+        wanted.ty.noun(),
+        found.ty.noun()
     );
-    let error = Diagnostic::semantic(span, message).help(match (found.0, wanted.0) {
+    let help = match (found.ty, wanted.ty) {
         (Type::Long, Type::Text) => {
             "`sprint(n)` writes a number out; `user_string(p)` reads the string at an address"
         }
@@ -119,12 +125,12 @@ fn mismatch(found: (Type, Span), wanted: (Type, Span), span: Span) -> Diagnostic
             "`strtol(s, 10)` reads a number from a string; `.` joins strings"
         }
         _ => "a function that returns nothing can only be a statement",
-    });
-    let elsewhere = |(_, at): &(Type, Span)| {
-        at.source != span.source || at.end <= span.start || at.start >= span.end
     };
-    match [wanted, found].into_iter().find(elsewhere) {
-        Some((ty, at)) => error.related(at, format!("this made it {}", ty.noun())),
-        None => error,
+    let error = Diagnostic::semantic(span, message).help(help);
+    for origin in [wanted, found] {
+        if !origin.span.overlaps(span) {
+            return error.related(origin.span, format!("this made it {}", origin.ty.noun()));
+        }
     }
+    error
 }

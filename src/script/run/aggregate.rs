@@ -1,7 +1,7 @@
-//! What `<<<` collects, and the pictures of its histograms.
+//! What `<<<` collects, and its histograms, drawn as SystemTap draws them.
 
 use crate::script::operator::Extractor;
-use crate::script::program::Shape;
+use crate::script::program::HistogramShape;
 use std::fmt::Write;
 
 /// The length of the longest bar.
@@ -18,14 +18,15 @@ pub struct Aggregate {
     min: i64,
     max: i64,
     first: i64,
-    /// Of the distances from `first`, which are small even for clocks and addresses. `None` once it overflows.
+    /// The sum of the squared distances from `first`, which are small even for clocks and addresses.
+    /// It is `None` once it has overflowed.
     sum_of_squares: Option<i128>,
     pub buckets: Vec<u64>,
 }
 
 impl Aggregate {
-    pub fn new(first: i64, shape: Option<Shape>) -> Aggregate {
-        let buckets = vec![0; shape.map_or(0, Shape::buckets)];
+    pub fn new(first: i64, shape: Option<HistogramShape>) -> Aggregate {
+        let buckets = vec![0; shape.map_or(0, HistogramShape::buckets)];
         let mut new = Aggregate {
             count: 0,
             sum: 0,
@@ -40,7 +41,7 @@ impl Aggregate {
     }
 
     #[inline]
-    pub fn add(&mut self, number: i64, shape: Option<Shape>) {
+    pub fn add(&mut self, number: i64, shape: Option<HistogramShape>) {
         self.count += 1;
         self.sum += i128::from(number);
         self.min = self.min.min(number);
@@ -72,7 +73,8 @@ impl Aggregate {
         }
     }
 
-    pub fn picture(&self, shape: Shape) -> String {
+    /// The histogram as text. A `~` stands for a stretch of empty buckets.
+    pub fn draw(&self, shape: HistogramShape) -> String {
         let rows: Vec<usize> = (0..self.buckets.len())
             .filter(|&index| self.is_shown(shape, index))
             .collect();
@@ -81,7 +83,8 @@ impl Aggregate {
             .iter()
             .map(|&index| shape.label(index).len())
             .fold("value".len(), usize::max);
-        let (scale, count_width) = (most.div_ceil(BAR).max(1), most.to_string().len());
+        let count_per_mark = most.div_ceil(BAR).max(1);
+        let count_width = most.to_string().len();
         let mut text = format!(
             "{:>label_width$} |{} count\n",
             "value",
@@ -92,8 +95,9 @@ impl Aggregate {
             if position > 0 && rows[position - 1] + 1 != index {
                 let _ = writeln!(text, "{:label_width$} ~", "");
             }
-            let (label, count) = (shape.label(index), self.buckets[index]);
-            let bar = "@".repeat((count / scale) as usize);
+            let label = shape.label(index);
+            let count = self.buckets[index];
+            let bar = "@".repeat((count / count_per_mark) as usize);
             let _ = writeln!(
                 text,
                 "{label:>label_width$} |{bar:0$} {count:count_width$}",
@@ -103,12 +107,14 @@ impl Aggregate {
         text + "\n"
     }
 
-    fn is_shown(&self, shape: Shape, index: usize) -> bool {
-        let is_beyond = match shape {
-            Shape::Log => index < LOG_ZERO && self.min >= 0,
-            Shape::Linear { .. } => index == 0 || index == self.buckets.len() - 1,
+    /// Whether a bucket has a count, or is near one that has.
+    fn is_shown(&self, shape: HistogramShape, index: usize) -> bool {
+        // Buckets for numbers outside the expected range are shown only if they have a count.
+        let is_outside = match shape {
+            HistogramShape::Log => index < LOG_ZERO && self.min >= 0,
+            HistogramShape::Linear { .. } => index == 0 || index == self.buckets.len() - 1,
         };
-        let margin = if is_beyond { 0 } else { MARGIN };
+        let margin = if is_outside { 0 } else { MARGIN };
         self.buckets
             .iter()
             .take(index + margin + 1)
@@ -117,22 +123,25 @@ impl Aggregate {
     }
 }
 
-impl Shape {
-    /// A linear histogram has one more at each end, for what lies outside it.
+impl HistogramShape {
+    /// The number of buckets. A linear histogram has one for each step from `low` up to and with
+    /// `high`, and one more at each end for what lies outside it.
     pub fn buckets(self) -> usize {
         match self {
-            Shape::Log => 2 * LOG_ZERO,
-            Shape::Linear { low, high, step } => (high.abs_diff(low) / step as u64) as usize + 3,
+            HistogramShape::Log => 2 * LOG_ZERO,
+            HistogramShape::Linear { low, high, step } => {
+                (high.abs_diff(low) / step as u64) as usize + 3
+            }
         }
     }
 
     fn bucket_of(self, number: i64) -> usize {
         let bits = (u64::BITS - number.unsigned_abs().leading_zeros()) as usize;
         match self {
-            Shape::Log if number < 0 => LOG_ZERO - bits,
-            Shape::Log => LOG_ZERO + bits,
-            Shape::Linear { low, .. } if number < low => 0,
-            Shape::Linear { low, step, .. } => {
+            HistogramShape::Log if number < 0 => LOG_ZERO - bits,
+            HistogramShape::Log => LOG_ZERO + bits,
+            HistogramShape::Linear { low, .. } if number < low => 0,
+            HistogramShape::Linear { low, step, .. } => {
                 ((number.abs_diff(low) / step as u64) as usize).min(self.buckets() - 2) + 1
             }
         }
@@ -142,13 +151,13 @@ impl Shape {
         let start =
             |low: i64, step: i64, steps: usize| i128::from(low) + i128::from(step) * steps as i128;
         match self {
-            Shape::Log if index < LOG_ZERO => (i64::MIN >> index).to_string(),
-            Shape::Log => ((1u64 << (index - LOG_ZERO)) / 2).to_string(),
-            Shape::Linear { low, .. } if index == 0 => format!("<{low}"),
-            Shape::Linear { low, step, .. } if index == self.buckets() - 1 => {
+            HistogramShape::Log if index < LOG_ZERO => (i64::MIN >> index).to_string(),
+            HistogramShape::Log => ((1u64 << (index - LOG_ZERO)) / 2).to_string(),
+            HistogramShape::Linear { low, .. } if index == 0 => format!("<{low}"),
+            HistogramShape::Linear { low, step, .. } if index == self.buckets() - 1 => {
                 format!(">{}", start(low, step, index - 2))
             }
-            Shape::Linear { low, step, .. } => start(low, step, index - 1).to_string(),
+            HistogramShape::Linear { low, step, .. } => start(low, step, index - 1).to_string(),
         }
     }
 }

@@ -6,21 +6,27 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub type Key = Rc<[Value]>;
+pub type ArrayKey = Rc<[Value]>;
 
-pub enum Cell {
+pub enum Element {
     Value(Value),
     Aggregate(Box<Aggregate>),
 }
 
-pub struct Full;
+/// The array has no room for another entry, and does not wrap.
+pub struct ArrayFull;
+
+struct NumberedElement {
+    /// Counts insertions. It keeps their order without making removal slow.
+    serial: u64,
+    element: Element,
+}
 
 pub struct Array {
-    /// Each entry has the serial number of its insertion, which keeps their order without making removal slow.
-    entries: FxHashMap<Key, (u64, Cell)>,
+    entries: FxHashMap<ArrayKey, NumberedElement>,
     /// The keys by serial number, if the array wraps.
-    by_age: Option<BTreeMap<u64, Key>>,
-    inserted: u64,
+    by_age: Option<BTreeMap<u64, ArrayKey>>,
+    last_serial: u64,
     capacity: usize,
 }
 
@@ -28,64 +34,73 @@ impl Array {
     pub fn new(capacity: usize, wraps: bool) -> Array {
         Array {
             entries: FxHashMap::default(),
-            by_age: wraps.then(BTreeMap::new),
-            inserted: 0,
+            by_age: if wraps { Some(BTreeMap::new()) } else { None },
+            last_serial: 0,
             capacity,
         }
     }
 
     #[inline]
-    pub fn get(&self, key: &[Value]) -> Option<&Cell> {
-        self.entries.get(key).map(|(_, cell)| cell)
+    pub fn get(&self, key: &[Value]) -> Option<&Element> {
+        Some(&self.entries.get(key)?.element)
     }
 
     #[inline]
-    pub fn get_mut(&mut self, key: &[Value]) -> Option<&mut Cell> {
-        self.entries.get_mut(key).map(|(_, cell)| cell)
+    pub fn get_mut(&mut self, key: &[Value]) -> Option<&mut Element> {
+        Some(&mut self.entries.get_mut(key)?.element)
     }
 
-    /// `key` is not in the array yet.
-    pub fn insert(&mut self, key: &[Value], cell: Cell) -> Result<(), Full> {
+    /// Adds an entry whose key is not in the array yet. If a wrapping array is full, its oldest
+    /// entry makes room.
+    pub fn insert(&mut self, key: &[Value], element: Element) -> Result<(), ArrayFull> {
         if self.entries.len() >= self.capacity {
-            let (_, oldest) = self
-                .by_age
-                .as_mut()
-                .and_then(BTreeMap::pop_first)
-                .ok_or(Full)?;
+            let by_age = self.by_age.as_mut().ok_or(ArrayFull)?;
+            let (_, oldest) = by_age.pop_first().ok_or(ArrayFull)?;
             self.entries.remove(&oldest);
         }
-        let key = Key::from(key);
-        self.inserted += 1;
+        let key = ArrayKey::from(key);
+        self.last_serial += 1;
+        let serial = self.last_serial;
         if let Some(by_age) = &mut self.by_age {
-            by_age.insert(self.inserted, key.clone());
+            by_age.insert(serial, key.clone());
         }
-        self.entries.insert(key, (self.inserted, cell));
+        self.entries
+            .insert(key, NumberedElement { serial, element });
         Ok(())
     }
 
     pub fn remove(&mut self, key: &[Value]) {
-        if let (Some((serial, _)), Some(by_age)) = (self.entries.remove(key), &mut self.by_age) {
-            by_age.remove(&serial);
+        if let Some(removed) = self.entries.remove(key)
+            && let Some(by_age) = &mut self.by_age
+        {
+            by_age.remove(&removed.serial);
         }
     }
 
     pub fn clear(&mut self) {
         self.entries.clear();
-        self.by_age.iter_mut().for_each(BTreeMap::clear);
+        if let Some(by_age) = &mut self.by_age {
+            by_age.clear();
+        }
     }
 
-    /// The entries whose keys agree with `pattern`, in the order of their insertion.
-    pub fn slice(&self, pattern: &[Option<Value>]) -> Vec<(&Key, &Cell)> {
-        let agrees = |key: &Key| {
-            key.iter()
-                .zip(pattern)
-                .all(|(part, wanted)| wanted.as_ref().is_none_or(|it| it == part))
-        };
-        let mut found: Vec<_> = self.entries.iter().filter(|(key, _)| agrees(key)).collect();
-        found.sort_unstable_by_key(|(_, (serial, _))| *serial);
+    /// The entries whose keys match `pattern`, in the order of their insertion. `None` in the
+    /// pattern matches any key, and so does an empty pattern.
+    pub fn slice(&self, pattern: &[Option<Value>]) -> Vec<(&ArrayKey, &Element)> {
+        let mut found: Vec<_> = self
+            .entries
+            .iter()
+            .filter(|(key, _)| matches(key, pattern))
+            .collect();
+        found.sort_unstable_by_key(|(_, numbered)| numbered.serial);
         found
             .into_iter()
-            .map(|(key, (_, cell))| (key, cell))
+            .map(|(key, numbered)| (key, &numbered.element))
             .collect()
     }
+}
+
+fn matches(key: &[Value], pattern: &[Option<Value>]) -> bool {
+    let mut parts = key.iter().zip(pattern);
+    parts.all(|(part, wanted)| wanted.as_ref().is_none_or(|wanted| wanted == part))
 }

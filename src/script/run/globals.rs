@@ -3,41 +3,46 @@
 //! `keys` is where an element's keys start on the stack; they run to its top.
 
 use super::aggregate::Aggregate;
-use super::array::{Cell, Full, Key};
-use super::{Flow, Run, Runtime, Unwind, fail};
+use super::array::{ArrayFull, ArrayKey, Element};
+use super::{EvalResult, HandlerRun, Runtime, Unwind, fail};
 use crate::script::diagnostic::{Diagnostic, Span};
+use crate::script::front::ast::{Order, SortKey};
 use crate::script::operator::Extractor;
-use crate::script::program::{Foreach, Global, Node, Op, Slot};
-use crate::script::syntax::ast::{Order, SortKey};
+use crate::script::program::{ForeachLoop, GlobalVariable, Node, Operation, Storage};
 use crate::script::value::{Value, quoted};
 
-/// An entry as `foreach` sees it: its keys, and what it is worth for sorting.
-type Row = (Key, Value);
+/// An entry of an array or a bucket of a histogram, as `foreach` sees it.
+struct SortableEntry {
+    key: ArrayKey,
+    value: Value,
+}
 
-impl Cell {
-    fn worth(&self, extractor: Option<Extractor>) -> Value {
+impl Element {
+    /// The value itself, or of an aggregate what the extractor gives, which is its count by default.
+    fn sort_value(&self, extractor: Option<Extractor>) -> Value {
         match self {
-            Cell::Value(value) => value.clone(),
-            Cell::Aggregate(aggregate) => aggregate
-                .extract(extractor.unwrap_or(Extractor::Count))
-                .unwrap_or(i64::MAX)
-                .into(),
+            Element::Value(value) => value.clone(),
+            Element::Aggregate(aggregate) => {
+                let number = aggregate.extract(extractor.unwrap_or(Extractor::Count));
+                // Only a variance can be missing, when it is too large.
+                number.unwrap_or(i64::MAX).into()
+            }
         }
     }
 }
 
-impl Run<'_, '_> {
-    fn cell(&self, global: usize, keys: usize) -> Option<&Cell> {
+impl HandlerRun<'_, '_> {
+    fn element(&self, global: usize, keys: usize) -> Option<&Element> {
         self.runtime.arrays[global].get(&self.runtime.stack[keys..])
     }
 
     #[inline]
-    pub(super) fn load(&self, slot: Slot, keys: usize) -> Value {
+    pub(super) fn load(&self, slot: Storage, keys: usize) -> Value {
         match slot {
-            Slot::Local(index) => &self.runtime.stack[self.base + index],
-            Slot::Global(global) => &self.runtime.scalars[global],
-            Slot::Element(global) => match self.cell(global, keys) {
-                Some(Cell::Value(value)) => value,
+            Storage::Local(index) => &self.runtime.stack[self.base + index],
+            Storage::Global(global) => &self.runtime.scalars[global],
+            Storage::Element(global) => match self.element(global, keys) {
+                Some(Element::Value(value)) => value,
                 _ => &self.runtime.declared[global].initial,
             },
         }
@@ -45,92 +50,112 @@ impl Run<'_, '_> {
     }
 
     #[inline]
-    pub(super) fn store(&mut self, slot: Slot, keys: usize, value: Value, span: Span) -> Flow<()> {
+    pub(super) fn store(
+        &mut self,
+        slot: Storage,
+        keys: usize,
+        value: Value,
+        span: Span,
+    ) -> EvalResult<()> {
         match slot {
-            Slot::Local(index) => self.runtime.stack[self.base + index] = value,
-            Slot::Global(global) => self.runtime.scalars[global] = value,
-            Slot::Element(global) => {
+            Storage::Local(index) => self.runtime.stack[self.base + index] = value,
+            Storage::Global(global) => self.runtime.scalars[global] = value,
+            Storage::Element(global) => {
                 match self.runtime.arrays[global].get_mut(&self.runtime.stack[keys..]) {
-                    Some(cell) => *cell = Cell::Value(value),
-                    None => self.insert(global, keys, Cell::Value(value), span)?,
+                    Some(element) => *element = Element::Value(value),
+                    None => self.insert(global, keys, Element::Value(value), span)?,
                 }
             }
         }
         Ok(())
     }
 
-    fn insert(&mut self, global: usize, keys: usize, cell: Cell, span: Span) -> Flow<()> {
-        let Global { name, capacity, .. } = &self.runtime.declared[global];
-        self.runtime.arrays[global].insert(&self.runtime.stack[keys..], cell).map_err(|Full| {
-            let message = format!("Array overflow: `{name}` is full at {capacity} entries (MAXMAPENTRIES)");
-            let help =
-                format!("raise it with `-D MAXMAPENTRIES=N` or `global {name}[N]`; `global {name}%` drops the oldest");
-            Unwind::Error(Diagnostic::runtime(span, message).help(help))
-        })
+    fn insert(
+        &mut self,
+        global: usize,
+        keys: usize,
+        element: Element,
+        span: Span,
+    ) -> EvalResult<()> {
+        let key = &self.runtime.stack[keys..];
+        let Err(ArrayFull) = self.runtime.arrays[global].insert(key, element) else {
+            return Ok(());
+        };
+        let GlobalVariable { name, capacity, .. } = &self.runtime.declared[global];
+        let message =
+            format!("Array overflow: `{name}` is full at {capacity} entries (MAXMAPENTRIES)");
+        let help = format!(
+            "raise it with `-D MAXMAPENTRIES=N` or `global {name}[N]`; `global {name}%` drops the \
+             oldest"
+        );
+        Err(Unwind::Error(Diagnostic::runtime(span, message).help(help)))
     }
 
-    fn pattern(&mut self, keys: &[Node]) -> Flow<Vec<Option<Value>>> {
-        keys.iter()
-            .map(|key| (!is_wildcard(key)).then(|| self.eval(key)).transpose())
-            .collect()
+    /// Evaluates the keys of a slice. A wildcard gives `None`.
+    fn pattern(&mut self, keys: &[Node]) -> EvalResult<Vec<Option<Value>>> {
+        let mut pattern = Vec::with_capacity(keys.len());
+        for key in keys {
+            pattern.push(if is_wildcard(key) {
+                None
+            } else {
+                Some(self.eval(key)?)
+            });
+        }
+        Ok(pattern)
     }
 
-    pub(super) fn contains(&mut self, global: usize, keys: &[Node]) -> Flow {
+    pub(super) fn contains(&mut self, global: usize, keys: &[Node]) -> EvalResult {
         if !keys.iter().any(is_wildcard) {
             return self.with(keys, |run, keys| {
-                Ok(run.cell(global, keys).is_some().into())
+                Ok(run.element(global, keys).is_some().into())
             });
         }
         let pattern = self.pattern(keys)?;
         Ok((!self.runtime.arrays[global].slice(&pattern).is_empty()).into())
     }
 
-    pub(super) fn delete(&mut self, slot: Slot, keys: &[Node]) -> Flow {
+    pub(super) fn delete(&mut self, slot: Storage, keys: &[Node]) -> EvalResult {
         match slot {
-            Slot::Element(global) if keys.iter().any(is_wildcard) => {
+            Storage::Element(global) if keys.iter().any(is_wildcard) => {
                 let pattern = self.pattern(keys)?;
                 let array = &mut self.runtime.arrays[global];
-                let doomed: Vec<Key> = array
-                    .slice(&pattern)
-                    .into_iter()
-                    .map(|(key, _)| key.clone())
-                    .collect();
-                doomed.iter().for_each(|key| array.remove(key));
+                let matching = array.slice(&pattern).into_iter();
+                let matching: Vec<ArrayKey> = matching.map(|(key, _)| key.clone()).collect();
+                for key in matching {
+                    array.remove(&key);
+                }
             }
-            Slot::Element(global) => self.with(keys, |run, keys| {
+            Storage::Element(global) => self.with(keys, |run, keys| {
                 run.runtime.arrays[global].remove(&run.runtime.stack[keys..]);
                 Ok(())
             })?,
-            Slot::Global(global) => {
+            Storage::Global(global) => {
                 self.runtime.arrays[global].clear();
                 self.runtime.scalars[global].clear();
             }
-            Slot::Local(index) => self.runtime.stack[self.base + index].clear(),
+            Storage::Local(index) => self.runtime.stack[self.base + index].clear(),
         }
         Ok(Value::NOTHING)
     }
 
-    /// The number lies at `start`, before the keys.
-    pub(super) fn accumulate(&mut self, global: usize, start: usize, span: Span) -> Flow {
-        let (number, shape) = (
-            self.runtime.stack[start].long(),
-            self.runtime.declared[global].histogram,
-        );
-        match self.runtime.arrays[global].get_mut(&self.runtime.stack[start + 1..]) {
-            Some(Cell::Aggregate(aggregate)) => aggregate.add(number, shape),
-            _ => self.insert(
-                global,
-                start + 1,
-                Cell::Aggregate(Box::new(Aggregate::new(number, shape))),
-                span,
-            )?,
+    /// `<<<`. The number lies at `start`, before the keys.
+    pub(super) fn accumulate(&mut self, global: usize, start: usize, span: Span) -> EvalResult {
+        let number = self.runtime.stack[start].long();
+        let shape = self.runtime.declared[global].histogram;
+        let keys = start + 1;
+        match self.runtime.arrays[global].get_mut(&self.runtime.stack[keys..]) {
+            Some(Element::Aggregate(aggregate)) => aggregate.add(number, shape),
+            _ => {
+                let aggregate = Box::new(Aggregate::new(number, shape));
+                self.insert(global, keys, Element::Aggregate(aggregate), span)?;
+            }
         }
         Ok(number.into())
     }
 
-    fn aggregate(&self, global: usize, keys: usize, span: Span) -> Flow<&Aggregate> {
-        match self.cell(global, keys) {
-            Some(Cell::Aggregate(aggregate)) => Ok(aggregate),
+    fn aggregate(&self, global: usize, keys: usize, span: Span) -> EvalResult<&Aggregate> {
+        match self.element(global, keys) {
+            Some(Element::Aggregate(aggregate)) => Ok(aggregate),
             _ => Err(Unwind::Error(
                 Diagnostic::runtime(span, "empty aggregate").help("test its `@count` first"),
             )),
@@ -143,167 +168,178 @@ impl Run<'_, '_> {
         keys: usize,
         extractor: Extractor,
         span: Span,
-    ) -> Flow {
+    ) -> EvalResult {
         if matches!(extractor, Extractor::Count | Extractor::Sum)
-            && self.cell(global, keys).is_none()
+            && self.element(global, keys).is_none()
         {
             return Ok(Value::Long(0));
         }
-        let number = self.aggregate(global, keys, span)?.extract(extractor);
-        number.map_or_else(
-            || fail(span, "the variance does not fit in 64 bits"),
-            |number| Ok(number.into()),
-        )
+        match self.aggregate(global, keys, span)?.extract(extractor) {
+            Some(number) => Ok(number.into()),
+            None => fail(span, "the variance does not fit in 64 bits"),
+        }
     }
 
-    pub(super) fn histogram(&self, global: usize, keys: usize, span: Span) -> Flow {
+    pub(super) fn histogram(&self, global: usize, keys: usize, span: Span) -> EvalResult {
         let shape = self.runtime.declared[global]
             .histogram
             .expect("the checker noted the shape");
-        Ok(self.aggregate(global, keys, span)?.picture(shape).into())
+        Ok(self.aggregate(global, keys, span)?.draw(shape).into())
     }
 
-    /// The bucket's number lies at `start`, before the keys.
-    pub(super) fn bucket(&self, global: usize, start: usize, span: Span) -> Flow {
-        let count = self
-            .aggregate(global, start + 1, span)?
-            .buckets
-            .get(self.runtime.stack[start].long() as usize);
-        count.map_or_else(
-            || fail(span, "histogram index out of range"),
-            |&count| Ok(count.into()),
-        )
+    /// The count of one bucket. Its index lies at `start`, before the keys.
+    pub(super) fn bucket(&self, global: usize, start: usize, span: Span) -> EvalResult {
+        let index = self.runtime.stack[start].long() as usize;
+        match self.aggregate(global, start + 1, span)?.buckets.get(index) {
+            Some(&count) => Ok(count.into()),
+            None => fail(span, "histogram index out of range"),
+        }
     }
 
     /// It runs over a copy, so the body may change the array.
-    pub(super) fn foreach(&mut self, foreach: &Foreach, node: &Node) -> Flow {
+    pub(super) fn foreach(&mut self, foreach: &ForeachLoop, node: &Node) -> EvalResult {
         let [body, limit, keys @ ..] = &node.operands[..] else {
             unreachable!("a `Foreach` has a body and a limit")
         };
         let limit = self.long(limit)?.max(0) as usize;
-        let rows = if foreach.buckets {
-            let counts = self.with(keys, |run, keys| {
-                Ok(run
-                    .aggregate(foreach.global, keys, node.span)?
-                    .buckets
-                    .clone())
-            })?;
-            let rows = counts
-                .into_iter()
-                .enumerate()
-                .map(|(index, count)| (Key::from([index.into()]), count.into()));
-            sorted(rows.collect(), foreach.order)
+        let mut entries = if foreach.buckets {
+            self.with(keys, |run, keys| {
+                run.buckets(foreach.global, keys, node.span)
+            })?
         } else {
             let pattern = self.pattern(keys)?;
-            self.runtime.rows(foreach.global, &pattern, foreach.order)
+            self.runtime
+                .entries(foreach.global, &pattern, foreach.order)
         };
-        for (key, value) in rows.into_iter().take(limit) {
-            for (&slot, value) in foreach
-                .keys
-                .iter()
-                .chain(&foreach.value)
-                .zip(key.iter().chain([&value]))
-            {
-                self.store(slot, 0, value.clone(), node.span)?;
+        if let Some(order) = foreach.order {
+            sort(&mut entries, order);
+        }
+        for entry in entries.into_iter().take(limit) {
+            for (&variable, key) in foreach.keys.iter().zip(entry.key.iter()) {
+                self.store(variable, 0, key.clone(), node.span)?;
             }
-            if !self.turn(body, node.span)? {
+            if let Some(variable) = foreach.value {
+                self.store(variable, 0, entry.value, node.span)?;
+            }
+            if !self.iterate(body, node.span)? {
                 break;
             }
         }
         Ok(Value::NOTHING)
     }
+
+    /// The counts of a histogram, by the index of their bucket.
+    fn buckets(&self, global: usize, keys: usize, span: Span) -> EvalResult<Vec<SortableEntry>> {
+        let mut entries = Vec::new();
+        for (index, &count) in self
+            .aggregate(global, keys, span)?
+            .buckets
+            .iter()
+            .enumerate()
+        {
+            entries.push(SortableEntry {
+                key: ArrayKey::from([index.into()]),
+                value: count.into(),
+            });
+        }
+        Ok(entries)
+    }
 }
 
 fn is_wildcard(key: &Node) -> bool {
-    matches!(key.op, Op::Wildcard)
+    matches!(key.op, Operation::Wildcard)
 }
 
-fn sorted(mut rows: Vec<Row>, order: Option<Order>) -> Vec<Row> {
-    if let Some(Order { by, descending }) = order {
-        rows.sort_by(|left, right| {
-            let (left, right) = if descending {
-                (right, left)
-            } else {
-                (left, right)
-            };
-            match by {
-                SortKey::Key(index) => left.0[index].cmp(&right.0[index]),
-                SortKey::Value(_) => left.1.cmp(&right.1),
-            }
-        });
-    }
-    rows
+/// Entries that are equal keep the order of their insertion, in either direction.
+fn sort(entries: &mut [SortableEntry], order: Order) {
+    entries.sort_by(|left, right| {
+        let ascending = match order.by {
+            SortKey::Key(index) => left.key[index].cmp(&right.key[index]),
+            SortKey::Value(_) => left.value.cmp(&right.value),
+        };
+        if order.descending {
+            ascending.reverse()
+        } else {
+            ascending
+        }
+    });
 }
 
 impl Runtime<'_> {
-    fn rows(&self, global: usize, pattern: &[Option<Value>], order: Option<Order>) -> Vec<Row> {
-        let extractor = if let Some(Order {
-            by: SortKey::Value(extractor),
-            ..
-        }) = order
-        {
-            extractor
-        } else {
-            None
+    /// The entries that match `pattern`, unsorted, each with the value that `order` would sort by.
+    fn entries(
+        &self,
+        global: usize,
+        pattern: &[Option<Value>],
+        order: Option<Order>,
+    ) -> Vec<SortableEntry> {
+        let extractor = match order.map(|order| order.by) {
+            Some(SortKey::Value(extractor)) => extractor,
+            _ => None,
         };
-        let rows = self.arrays[global]
-            .slice(pattern)
-            .into_iter()
-            .map(|(key, cell)| (key.clone(), cell.worth(extractor)));
-        sorted(rows.collect(), order)
+        let mut entries = Vec::new();
+        for (key, element) in self.arrays[global].slice(pattern) {
+            entries.push(SortableEntry {
+                key: key.clone(),
+                value: element.sort_value(extractor),
+            });
+        }
+        entries
     }
 
     /// Prints the globals that the script writes and never reads.
     pub fn report_globals(&mut self) {
-        let shown = |value: &Value| match value {
-            Value::Long(number) => number.to_string(),
-            Value::Text(text) => quoted(text),
-        };
-        let mut report = String::new();
-        for (index, global) in self
-            .declared
-            .iter()
-            .enumerate()
-            .filter(|(_, global)| global.is_reported)
-        {
-            let name = &global.name;
-            let rows = self.rows(
-                index,
-                &[],
-                Some(Order {
-                    by: SortKey::Value(None),
-                    descending: true,
-                }),
-            );
-            if global.arity == 0 && rows.is_empty() {
-                let value = if global.is_aggregate {
-                    " @count=0".into()
-                } else {
-                    format!("={}", shown(&self.scalars[index]))
-                };
-                report += &format!("{name}{value}\n");
-            }
-            for (key, value) in rows {
-                let keys = key.iter().map(shown).collect::<Vec<_>>().join(",");
-                let keys = if key.is_empty() {
-                    keys
-                } else {
-                    format!("[{keys}]")
-                };
-                let value = match self.arrays[index].get(&key) {
-                    Some(cell @ Cell::Aggregate(_)) => summary(cell),
-                    _ => format!("={}", shown(&value)),
-                };
-                report += &format!("{name}{keys}{value}\n");
+        for (index, global) in self.declared.iter().enumerate() {
+            if global.is_reported {
+                let report = self.report(index);
+                self.state.out.extend(report.as_bytes());
             }
         }
-        self.world.out.extend(report.as_bytes());
+    }
+
+    /// A line for a scalar, or for each entry of an array from the greatest value down.
+    fn report(&self, index: usize) -> String {
+        let global = &self.declared[index];
+        let name = &global.name;
+        let mut entries = self.entries(index, &[], None);
+        if global.arity == 0 && entries.is_empty() {
+            if global.is_aggregate {
+                return format!("{name} @count=0\n");
+            }
+            return format!("{name}={}\n", literal(&self.scalars[index]));
+        }
+        sort(
+            &mut entries,
+            Order {
+                by: SortKey::Value(None),
+                descending: true,
+            },
+        );
+        let mut report = String::new();
+        for SortableEntry { key, value } in entries {
+            report += name;
+            if !key.is_empty() {
+                let keys: Vec<String> = key.iter().map(literal).collect();
+                report += &format!("[{}]", keys.join(","));
+            }
+            if let Some(aggregate @ Element::Aggregate(_)) = self.arrays[index].get(&key) {
+                for extractor in ["@count", "@min", "@max", "@sum", "@avg"] {
+                    let number = aggregate.sort_value(Extractor::named(extractor)).long();
+                    report += &format!(" {extractor}={number}");
+                }
+            } else {
+                report += &format!("={}", literal(&value));
+            }
+            report.push('\n');
+        }
+        report
     }
 }
 
-fn summary(aggregate: &Cell) -> String {
-    let part = |name| format!(" {name}={}", aggregate.worth(Extractor::named(name)).long());
-    ["@count", "@min", "@max", "@sum", "@avg"]
-        .map(part)
-        .concat()
+/// A value as a script would write it.
+fn literal(value: &Value) -> String {
+    match value {
+        Value::Long(number) => number.to_string(),
+        Value::Text(text) => quoted(text),
+    }
 }

@@ -1,39 +1,49 @@
 //! The interpreter: walks a routine's tree for one event.
 //!
-//! Locals, arguments and keys share one stack of values, so a handler allocates only for the strings that it makes.
+//! Locals, arguments and keys share one stack of values, so a handler allocates only for the
+//! strings that it makes. An operation pushes its operands, works on them where they lie, and pops
+//! them. `break`, `return` and errors all leave a node as an `Unwind`, which the enclosing loop,
+//! call or `try` takes.
 
 mod aggregate;
 mod array;
 mod globals;
 
-use super::builtins::{Call, World};
+use super::builtins::{BuiltinCall, BuiltinState};
 use super::diagnostic::{Diagnostic, Span};
-use super::event::Event;
+use super::event::ProbeEvent;
 use super::format;
+use super::limits::BEGIN_END_ACTION_FACTOR;
 use super::operator::Binary;
-use super::program::{Global, Node, Op, Routine, Slot};
+use super::program::{GlobalVariable, HandlerRoutine, Node, Operation, Storage};
 use super::value::Value;
 use array::Array;
 
-/// What nested calls may use of our own stack, whatever `MAXNESTING` allows. The main thread has 8 MiB as a rule.
+/// What nested calls may use of our own stack, whatever `MAXNESTING` allows. It is half of the
+/// 8 MiB that a main thread usually has.
 const MAX_STACK_BYTES: usize = 4 << 20;
 
-/// What one run of a handler may leave to be written, since that is done only once it is through.
+/// What one run of a handler may print. It is all kept in memory until the handler has ended.
 const MAX_OUTPUT_BYTES: usize = 256 << 20;
-/// What a warning or a command counts as.
+/// How much of that a warning or a command counts as.
 const MESSAGE_BYTES: usize = 4 << 10;
+
+/// With `MAXACTION` raised, a handler could ignore Ctrl-C for ever. It looks for one each time that
+/// it has run so many statements.
+const ACTIONS_BETWEEN_INTERRUPT_CHECKS: usize = 1 << 16;
 
 /// All that lasts from one event to the next.
 pub struct Runtime<'p> {
-    declared: &'p [Global],
+    declared: &'p [GlobalVariable],
+    /// Each global has an entry in both of these, and uses one.
     scalars: Vec<Value>,
     arrays: Vec<Array>,
     stack: Vec<Value>,
-    pub world: World,
+    pub state: BuiltinState,
 }
 
 impl<'p> Runtime<'p> {
-    pub fn new(declared: &'p [Global], world: World) -> Runtime<'p> {
+    pub fn new(declared: &'p [GlobalVariable], state: BuiltinState) -> Runtime<'p> {
         Runtime {
             declared,
             scalars: declared
@@ -45,7 +55,7 @@ impl<'p> Runtime<'p> {
                 .map(|global| Array::new(global.capacity, global.wraps))
                 .collect(),
             stack: Vec::new(),
-            world,
+            state,
         }
     }
 
@@ -53,14 +63,14 @@ impl<'p> Runtime<'p> {
     #[inline]
     pub fn run(
         &mut self,
-        routine: &Routine,
+        routine: &HandlerRoutine,
         root: usize,
-        event: &Event,
+        event: &ProbeEvent,
         actions: usize,
     ) -> Result<Value, Diagnostic> {
         self.stack.clear();
-        self.world.start_handler();
-        let mut run = Run {
+        self.state.start_handler();
+        let mut run = HandlerRun {
             runtime: self,
             routine,
             event,
@@ -71,17 +81,19 @@ impl<'p> Runtime<'p> {
         };
         match run.enter(root, 0) {
             Ok(value) | Err(Unwind::Return(value)) => Ok(value),
-            Err(Unwind::Error(error)) if !self.world.aborted => Err(error),
+            Err(Unwind::Error(error)) if !self.state.aborted => Err(error),
             Err(_) => Ok(Value::NOTHING),
         }
     }
 }
 
+/// About where our own stack pointer is.
 #[inline(always)]
 fn stack_position() -> usize {
     std::ptr::from_ref(&std::hint::black_box(0u8)).addr()
 }
 
+/// Why a node was left before its end.
 enum Unwind {
     Break,
     Continue,
@@ -92,131 +104,136 @@ enum Unwind {
     Error(Diagnostic),
 }
 
-type Flow<T = Value> = Result<T, Unwind>;
+type EvalResult<T = Value> = Result<T, Unwind>;
 
 #[cold]
-fn fail<T>(span: Span, message: impl Into<String>) -> Flow<T> {
+fn fail<T>(span: Span, message: impl Into<String>) -> EvalResult<T> {
     Err(Unwind::Error(Diagnostic::runtime(span, message)))
 }
 
+/// Fails because of a limit that `-D` can raise.
 #[cold]
-fn past_limit<T>(span: Span, message: String, limit: &str) -> Flow<T> {
-    Err(Unwind::Error(Diagnostic::runtime(span, message).help(
-        format!("if that is meant, raise it with `-D {limit}=N`"),
-    )))
+fn past_limit<T>(span: Span, message: String, limit: &str) -> EvalResult<T> {
+    let help = format!("if that is meant, raise it with `-D {limit}=N`");
+    Err(Unwind::Error(Diagnostic::runtime(span, message).help(help)))
 }
 
+/// Fails if the handler has left too much to be written.
 #[inline]
-fn check_room(world: &World, span: Span) -> Flow<()> {
-    if world.out.len() + MESSAGE_BYTES * (world.warnings.len() + world.commands.len())
-        <= MAX_OUTPUT_BYTES
-    {
+fn check_room(state: &BuiltinState, span: Span) -> EvalResult<()> {
+    let messages = state.warnings.len() + state.commands.len();
+    if state.out.len() + messages * MESSAGE_BYTES <= MAX_OUTPUT_BYTES {
         return Ok(());
     }
-    let (mebibytes, messages) = (MAX_OUTPUT_BYTES >> 20, MAX_OUTPUT_BYTES / MESSAGE_BYTES);
-    fail(
-        span,
-        format!(
-            "one run of a handler may print {mebibytes} MiB, or {messages} warnings; spread it over a timer"
-        ),
-    )
+    let message = format!(
+        "one run of a handler may print {} MiB, or {} warnings; spread it over a timer",
+        MAX_OUTPUT_BYTES >> 20,
+        MAX_OUTPUT_BYTES / MESSAGE_BYTES
+    );
+    fail(span, message)
 }
 
-struct Run<'a, 'p> {
+/// One run of one routine.
+struct HandlerRun<'a, 'p> {
     runtime: &'a mut Runtime<'p>,
-    routine: &'a Routine,
-    event: &'a Event<'a>,
+    routine: &'a HandlerRoutine,
+    event: &'a ProbeEvent<'a>,
     /// Where the running function's locals start on the stack.
     base: usize,
+    /// How many of the script's functions are running.
     depth: usize,
     actions_left: usize,
     /// Our own stack's position when the handler began.
     top: usize,
 }
 
-impl Run<'_, '_> {
-    /// Leaves are most of a tree, and are spared a call.
+impl HandlerRun<'_, '_> {
+    /// Constants and locals are most of a tree, so they are evaluated without a call.
     #[inline(always)]
-    fn eval(&mut self, node: &Node) -> Flow {
+    fn eval(&mut self, node: &Node) -> EvalResult {
         match &node.op {
-            Op::Const(value) => Ok(value.clone()),
-            Op::Load(Slot::Local(index)) => Ok(self.runtime.stack[self.base + index].clone()),
+            Operation::Const(value) => Ok(value.clone()),
+            Operation::Load(Storage::Local(index)) => {
+                Ok(self.runtime.stack[self.base + index].clone())
+            }
             _ => self.eval_any(node),
         }
     }
 
     #[inline]
-    fn long(&mut self, node: &Node) -> Flow<i64> {
+    fn long(&mut self, node: &Node) -> EvalResult<i64> {
         Ok(self.eval(node)?.long())
     }
 
-    fn eval_any(&mut self, node: &Node) -> Flow {
-        let (operands, span) = (&node.operands[..], node.span);
+    fn eval_any(&mut self, node: &Node) -> EvalResult {
+        let operands = &node.operands[..];
+        let span = node.span;
         match &node.op {
-            Op::Const(value) => Ok(value.clone()),
-            Op::Load(slot) => self.with(operands, |run, keys| Ok(run.load(*slot, keys))),
-            Op::Store(slot, op) => self.assign(*slot, *op, node),
-            Op::Step {
+            Operation::Const(value) => Ok(value.clone()),
+            Operation::Load(slot) => self.with(operands, |run, keys| Ok(run.load(*slot, keys))),
+            Operation::Store(slot, op) => self.assign(*slot, *op, node),
+            Operation::Increment {
                 slot,
                 by,
                 yields_old,
             } => self.with(operands, |run, keys| {
                 let old = run.load(*slot, keys).long();
-                run.store(*slot, keys, old.wrapping_add(*by).into(), span)?;
-                Ok(if *yields_old {
-                    old
-                } else {
-                    old.wrapping_add(*by)
-                }
-                .into())
+                let new = old.wrapping_add(*by);
+                run.store(*slot, keys, new.into(), span)?;
+                Ok(Value::Long(if *yields_old { old } else { new }))
             }),
-            Op::Delete(slot) => self.delete(*slot, operands),
-            Op::Contains(global) => self.contains(*global, operands),
-            Op::Accumulate(global) => {
+            Operation::Delete(slot) => self.delete(*slot, operands),
+            Operation::Contains(global) => self.contains(*global, operands),
+            Operation::Accumulate(global) => {
                 self.with(operands, |run, start| run.accumulate(*global, start, span))
             }
-            Op::Extract(global, extractor) => self.with(operands, |run, keys| {
+            Operation::Extract(global, extractor) => self.with(operands, |run, keys| {
                 run.extract(*global, keys, *extractor, span)
             }),
-            Op::Histogram(global) => {
+            Operation::Histogram(global) => {
                 self.with(operands, |run, keys| run.histogram(*global, keys, span))
             }
-            Op::Bucket(global) => {
+            Operation::Bucket(global) => {
                 self.with(operands, |run, start| run.bucket(*global, start, span))
             }
 
-            Op::Unary(op) => Ok(op.apply(self.long(&operands[0])?).into()),
-            Op::Binary(op) => {
-                let (left, right) = (self.eval(&operands[0])?, self.eval(&operands[1])?);
+            Operation::Unary(op) => Ok(op.apply(self.long(&operands[0])?).into()),
+            Operation::Binary(op) => {
+                let left = self.eval(&operands[0])?;
+                let right = self.eval(&operands[1])?;
                 self.binary(*op, &left, &right, span)
             }
-            Op::And => Ok((self.long(&operands[0])? != 0 && self.long(&operands[1])? != 0).into()),
-            Op::Or => Ok((self.long(&operands[0])? != 0 || self.long(&operands[1])? != 0).into()),
-            Op::Matches { pattern, negated } => {
-                let text = self.eval(&operands[0])?;
-                Ok((self.runtime.world.try_match(pattern, text) != *negated).into())
+            Operation::And => {
+                Ok((self.long(&operands[0])? != 0 && self.long(&operands[1])? != 0).into())
             }
-            Op::Call(function) => {
+            Operation::Or => {
+                Ok((self.long(&operands[0])? != 0 || self.long(&operands[1])? != 0).into())
+            }
+            Operation::Matches { pattern, negated } => {
+                let text = self.eval(&operands[0])?;
+                Ok((self.runtime.state.try_match(pattern, text) != *negated).into())
+            }
+            Operation::Call(function) => {
                 self.with(operands, |run, start| run.call(*function, start, span))
             }
-            Op::Builtin { builtin, read } => self.with(operands, |run, start| {
-                let Runtime { stack, world, .. } = run.runtime;
-                check_room(world, span)?;
-                let mut call = Call {
+            Operation::Builtin { builtin, read } => self.with(operands, |run, start| {
+                let Runtime { stack, state, .. } = run.runtime;
+                check_room(state, span)?;
+                let mut call = BuiltinCall {
                     arguments: &stack[start..],
                     event: run.event,
-                    world,
+                    state,
                     read: *read,
                     span,
                 };
                 (builtin.run)(&mut call).or_else(|message| fail(span, message))
             }),
-            Op::Print { pieces, to_string } => self.with(operands, |run, start| {
+            Operation::Print { pieces, to_string } => self.with(operands, |run, start| {
                 run.print(pieces, *to_string, start, span)
             }),
 
-            Op::Block => self.block(operands),
-            Op::If => {
+            Operation::Block => self.block(operands),
+            Operation::If => {
                 let mut rest = operands;
                 while let [test, then, others @ ..] = rest {
                     if self.long(test)? != 0 {
@@ -226,111 +243,130 @@ impl Run<'_, '_> {
                 }
                 self.eval(&rest[0])
             }
-            Op::Loop => self.repeat(node),
-            Op::Foreach(foreach) => self.foreach(foreach, node),
-            Op::Try { message } => self.try_catch(*message, node),
-            Op::Return => Err(match operands.first() {
+            Operation::Loop => self.repeat(node),
+            Operation::Foreach(foreach) => self.foreach(foreach, node),
+            Operation::Try { message } => self.try_catch(*message, node),
+            Operation::Return => Err(match operands.first() {
                 Some(value) => Unwind::Return(self.eval(value)?),
                 None => Unwind::Leave,
             }),
-            Op::Next => Err(Unwind::Next),
-            Op::Break => Err(Unwind::Break),
-            Op::Continue => Err(Unwind::Continue),
+            Operation::Next => Err(Unwind::Next),
+            Operation::Break => Err(Unwind::Break),
+            Operation::Continue => Err(Unwind::Continue),
 
-            Op::Read(index) => self.with(operands, |run, start| {
+            Operation::Read(index) => self.with(operands, |run, start| {
                 run.event
                     .read(*index, &run.runtime.stack[start..])
                     .or_else(|message| fail(span, message))
             }),
-            Op::Saved(index) => self.event.saved[*index].clone().map_err(Unwind::Error),
-            Op::Syscall(field) => Ok(self.event.syscall_field(*field).into()),
-            Op::Wildcard | Op::Unplanned(_) => {
+            Operation::Saved(index) => self.event.saved[*index].clone().map_err(Unwind::Error),
+            Operation::Syscall(field) => Ok(self.event.syscall_field(*field).into()),
+            Operation::Wildcard | Operation::Unplanned(_) => {
                 unreachable!("the checker leaves none of these to be run")
             }
         }
     }
 
-    /// Pushes the values of `operands`, and gives `then` the position of the first on the stack.
+    /// Pushes the values of `operands`, calls `then` with the position of the first on the stack,
+    /// and pops them again.
     #[inline]
     fn with<T>(
         &mut self,
         operands: &[Node],
-        then: impl FnOnce(&mut Self, usize) -> Flow<T>,
-    ) -> Flow<T> {
+        then: impl FnOnce(&mut Self, usize) -> EvalResult<T>,
+    ) -> EvalResult<T> {
         let start = self.runtime.stack.len();
-        let pushed = operands
-            .iter()
-            .try_for_each(|operand| self.eval(operand).map(|it| self.runtime.stack.push(it)));
-        let result = pushed.and_then(|()| then(self, start));
+        let result = match self.push_all(operands) {
+            Ok(()) => then(self, start),
+            Err(unwind) => Err(unwind),
+        };
         self.runtime.stack.truncate(start);
         result
     }
 
-    fn assign(&mut self, slot: Slot, op: Option<Binary>, node: &Node) -> Flow {
+    #[inline]
+    fn push_all(&mut self, operands: &[Node]) -> EvalResult<()> {
+        for operand in operands {
+            let value = self.eval(operand)?;
+            self.runtime.stack.push(value);
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, slot: Storage, op: Option<Binary>, node: &Node) -> EvalResult {
         self.with(&node.operands[1..], |run, keys| {
             let mut value = run.eval(&node.operands[0])?;
             if let Some(op) = op {
                 value = run.binary(op, &run.load(slot, keys), &value, node.span)?;
             }
-            run.store(slot, keys, value.clone(), node.span)
-                .map(|()| value)
+            run.store(slot, keys, value.clone(), node.span)?;
+            Ok(value)
         })
     }
 
     #[inline]
-    fn binary(&mut self, op: Binary, left: &Value, right: &Value, span: Span) -> Flow {
+    fn binary(&mut self, op: Binary, left: &Value, right: &Value, span: Span) -> EvalResult {
         let result = match (left, right) {
             (Value::Long(left), Value::Long(right)) => op.apply(*left, *right),
             _ if op == Binary::Concatenate => {
                 return Ok(self
                     .runtime
-                    .world
+                    .state
                     .string(&[left.text(), right.text()].concat(), span));
             }
+            // Strings are compared as C does it: the result of `strcmp` is compared with 0.
             _ => op.apply(left.cmp(right) as i64, 0),
         };
-        result.map_or_else(|| fail(span, "division by 0"), |number| Ok(number.into()))
+        match result {
+            Some(number) => Ok(number.into()),
+            None => fail(span, "division by 0"),
+        }
     }
 
     fn print(
         &mut self,
-        pieces: &[format::Piece],
+        pieces: &[format::FormatPiece],
         to_string: bool,
         start: usize,
         span: Span,
-    ) -> Flow {
-        let Runtime { stack, world, .. } = self.runtime;
+    ) -> EvalResult {
+        let Runtime { stack, state, .. } = self.runtime;
         if !to_string {
-            format::write(pieces, &stack[start..], MAX_OUTPUT_BYTES, &mut world.out);
-            return check_room(world, span).map(|()| Value::NOTHING);
+            format::write(pieces, &stack[start..], MAX_OUTPUT_BYTES, &mut state.out);
+            check_room(state, span)?;
+            return Ok(Value::NOTHING);
         }
         let mut text = Vec::new();
-        format::write(pieces, &stack[start..], world.limits.string_len, &mut text);
-        Ok(world.string(&text, span))
+        format::write(pieces, &stack[start..], state.limits.string_len, &mut text);
+        Ok(state.string(&text, span))
     }
 
+    /// Counts one statement or one iteration against `MAXACTION`.
     #[inline]
-    fn act(&mut self, span: Span) -> Flow<()> {
+    fn count_action(&mut self, span: Span) -> EvalResult<()> {
         if self.actions_left == 0 {
-            let limit = self.runtime.world.limits.actions;
+            let limit = self.runtime.state.limits.actions;
             let message = format!(
                 "MAXACTION exceeded: a handler may run {limit} statements, or in begin and end {}",
-                limit * 10
+                limit * BEGIN_END_ACTION_FACTOR
             );
             return past_limit(span, message, "MAXACTION");
         }
-        // With the limit raised, a handler could otherwise hold out against Ctrl-C.
-        if self.actions_left.is_multiple_of(1 << 16) && self.runtime.world.must_give_up() {
+        if self
+            .actions_left
+            .is_multiple_of(ACTIONS_BETWEEN_INTERRUPT_CHECKS)
+            && self.runtime.state.abort_if_interrupted()
+        {
             return fail(span, "the handler was interrupted");
         }
         self.actions_left -= 1;
         Ok(())
     }
 
-    fn block(&mut self, statements: &[Node]) -> Flow {
+    fn block(&mut self, statements: &[Node]) -> EvalResult {
         for statement in statements {
-            if !matches!(statement.op, Op::Block) {
-                self.act(statement.span)?;
+            if !matches!(statement.op, Operation::Block) {
+                self.count_action(statement.span)?;
             }
             self.eval_any(statement)?;
         }
@@ -338,8 +374,8 @@ impl Run<'_, '_> {
     }
 
     /// Runs a loop's body once, and says whether the loop goes on.
-    fn turn(&mut self, body: &Node, span: Span) -> Flow<bool> {
-        self.act(span)?;
+    fn iterate(&mut self, body: &Node, span: Span) -> EvalResult<bool> {
+        self.count_action(span)?;
 
         match self.eval(body) {
             Ok(_) | Err(Unwind::Continue) => Ok(true),
@@ -348,19 +384,20 @@ impl Run<'_, '_> {
         }
     }
 
-    fn repeat(&mut self, node: &Node) -> Flow {
+    fn repeat(&mut self, node: &Node) -> EvalResult {
         let [test, body, step] = &node.operands[..] else {
             unreachable!("a `Loop` has three operands")
         };
-        while self.long(test)? != 0 && self.turn(body, node.span)? {
+        while self.long(test)? != 0 && self.iterate(body, node.span)? {
             self.eval(step)?;
         }
         Ok(Value::NOTHING)
     }
 
-    fn try_catch(&mut self, message: Option<Slot>, node: &Node) -> Flow {
+    fn try_catch(&mut self, message: Option<Storage>, node: &Node) -> EvalResult {
         match self.eval(&node.operands[0]) {
-            Err(Unwind::Error(error)) if !self.runtime.world.aborted && self.actions_left > 0 => {
+            // Neither `abort()` nor the end of `MAXACTION` can be caught.
+            Err(Unwind::Error(error)) if !self.runtime.state.aborted && self.actions_left > 0 => {
                 if let Some(slot) = message {
                     self.store(slot, 0, error.message().into(), node.span)?;
                 }
@@ -370,9 +407,10 @@ impl Run<'_, '_> {
         }
     }
 
-    /// The arguments lie on the stack from `start`.
-    fn call(&mut self, function: usize, start: usize, span: Span) -> Flow {
-        let limit = self.runtime.world.limits.nesting;
+    /// Calls a function, and each overload that `next` passes on to. The arguments lie on the stack
+    /// from `start`.
+    fn call(&mut self, function: usize, start: usize, span: Span) -> EvalResult {
+        let limit = self.runtime.state.limits.nesting;
         if self.depth >= limit {
             return past_limit(
                 span,
@@ -389,7 +427,8 @@ impl Run<'_, '_> {
                 ),
             );
         }
-        let (base, arguments) = (self.base, start..self.runtime.stack.len());
+        let callers_base = self.base;
+        let arguments = start..self.runtime.stack.len();
         let mut overload = Some(function);
         let mut result = Err(Unwind::Next);
         self.depth += 1;
@@ -400,7 +439,8 @@ impl Run<'_, '_> {
             self.runtime.stack.extend_from_within(arguments.clone());
             result = self.enter(function, arguments.end);
         }
-        (self.base, self.depth) = (base, self.depth - 1);
+        self.base = callers_base;
+        self.depth -= 1;
         match result {
             Err(Unwind::Return(value)) => Ok(value),
             Err(Unwind::Next) => fail(
@@ -411,8 +451,9 @@ impl Run<'_, '_> {
         }
     }
 
+    /// Runs a function whose arguments lie on the stack from `base`.
     #[inline]
-    fn enter(&mut self, function: usize, base: usize) -> Flow {
+    fn enter(&mut self, function: usize, base: usize) -> EvalResult {
         let function = &self.routine.functions[function];
         let stack = &mut self.runtime.stack;
         stack.extend_from_slice(&function.locals[stack.len() - base..]);

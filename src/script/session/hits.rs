@@ -1,239 +1,221 @@
-//! From hits to events: the path that every probed statement takes.
+//! From hits to runs of handlers: the path that every probed statement takes.
 
 use super::Session;
-use super::sites::{Firing, Role, Site};
-use super::tasks::{Away, FrameData, Task};
+use super::returns::{FrameData, PendingReturn};
+use super::sites::{BoundSite, CallerTest, Firing, PlaceRole};
+use super::tasks::ScriptTask;
 use crate::base::RuntimeAddr;
 use crate::dwarf::Detail;
-use crate::matcher::{CodePoint, ProcessSpec, Trigger};
-use crate::script::event::{Event, Process};
+use crate::matcher::ProcessSpec;
+use crate::script::event::ProbeEvent;
+use crate::script::process::ScriptProcess;
 use crate::script::program::Handler;
 use crate::trace::raw::{Batch, Record, SiteId, TaskId};
 use crate::vars::Machine;
 use crate::vars::capture;
-use std::sync::Arc;
 
-/// Functions that call each other in tail position can do so for ever, in one frame.
-const MAX_AWAY: usize = 1 << 16;
-
-struct Hit<'a> {
-    site: &'a Site,
+/// One hit, with its capture split into slots.
+struct SiteHit<'a> {
+    site: &'a BoundSite,
     frame: u32,
     slots: &'a [&'a [u64]],
     /// The last watched site in the same frame.
     previous: Option<SiteId>,
+    /// The thread, if it is stopped at the site.
     thread: Option<&'a dyn Machine>,
 }
 
 impl Session<'_> {
+    /// Runs the handlers for a batch of one task's hits, and the timers that fall between them.
     pub(super) fn take_hits(
         &mut self,
         id: TaskId,
         mut batch: Batch<'_>,
         thread: Option<&dyn Machine>,
     ) {
-        // The task leaves its table for the batch, so that handlers and timers can have the rest of the session.
+        // The task leaves its table for the batch, so that handlers and timers can borrow the rest
+        // of the session.
         let Some(mut task) = self.tasks.threads.remove(&id) else {
             return;
         };
         let mut slots = Vec::new();
         let mut is_intact = true;
         for record in &mut batch {
+            if self.runner.is_over() {
+                continue;
+            }
             match record {
-                _ if self.runner.is_over() => {}
                 Record::Stamp { nanos } => {
                     task.nanos = nanos;
                     self.pass_time(nanos);
                 }
                 Record::Hit {
-                    site: id,
+                    site: site_id,
                     frame,
                     capture,
-                } => match self.sites.get(id) {
-                    Some(site) => {
-                        slots.clear();
-                        slots.extend(capture::slots(capture));
-                        let previous = task.frames.step(id, site.shape, frame).previous;
-                        self.take_hit(
-                            &mut task,
-                            &Hit {
-                                site: &site,
-                                frame,
-                                slots: &slots,
-                                previous,
-                                thread,
-                            },
-                        );
-                    }
-                    None => is_intact = false,
-                },
+                } => {
+                    let Some(site) = self.sites.get(site_id) else {
+                        is_intact = false;
+                        continue;
+                    };
+                    slots.clear();
+                    slots.extend(capture::slots(capture));
+                    let previous = task.frames.step(site_id, site.shape, frame).previous;
+                    let hit = SiteHit {
+                        site: &site,
+                        frame,
+                        slots: &slots,
+                        previous,
+                        thread,
+                    };
+                    self.take_hit(&mut task, &hit);
+                }
             }
         }
         if !is_intact || !batch.words.is_empty() {
+            let pid = task.pid;
             self.warn(format!(
-                "events were lost: process {} has written over their buffer",
-                task.pid
+                "events were lost: process {pid} has written over their buffer"
             ));
         }
         self.tasks.threads.insert(id, task);
     }
 
     #[inline]
-    fn take_hit(&mut self, task: &mut Task, hit: &Hit) {
-        let Task {
+    fn take_hit(&mut self, task: &mut ScriptTask, hit: &SiteHit) {
+        let ScriptTask {
             pid,
             tid,
             name,
             nanos,
             frames,
-            away,
+            pending_returns,
         } = task;
-        let (Some(process), Some(frame)) = (self.tasks.processes.get(pid), frames.data_mut())
+        let Some(process) = self.tasks.processes.get(pid) else {
+            return;
+        };
+        let Some(FrameData {
+            entry_slot,
+            saved: saved_in_frame,
+        }) = frames.data_mut()
         else {
             return;
         };
         if let Some(index) = hit.site.entry_slot {
-            frame.entry_slot = hit.slots.get(index).map(|&slot| slot.into());
+            *entry_slot = hit.slots.get(index).map(|&slot| slot.into());
         }
-        let FrameData { entry_slot, saved } = frame;
         let types = self.sites.binder.planner.types();
-        let event = |probe| Event {
+        let event_of = |probe| ProbeEvent {
             site: Some((&hit.site.module, hit.site.addr)),
             slots: hit.slots,
             entry_slot: entry_slot.as_deref(),
             thread: hit.thread,
-            ..Event::new(*nanos, (*tid, name), process, probe, types)
+            ..ProbeEvent::new(*nanos, *tid, name, process, probe, types)
         };
-        let earlier = away.len();
+
+        let pending_before = pending_returns.len();
         for firing in &hit.site.firings {
-            let (index, handler) = (firing.tag.handler, &self.handlers[firing.tag.handler]);
-            if self.runner.is_over() || !firing.applies(handler, hit, process) {
+            let key = firing.return_key();
+            let handler = &self.handlers[key.handler];
+            if self.runner.is_over() || !applies(firing, handler, hit, process) {
                 continue;
             }
-            let leave = |saved| Away {
-                frame: hit.frame,
-                handler: index,
-                function: firing.function,
-                saved,
-            };
-            let is_plt = || {
-                matches!(
-                    handler.trigger(),
-                    Some(Trigger::Code(CodePoint::Plt { .. }))
-                )
-            };
-            let in_frame = || {
-                saved
-                    .iter()
-                    .find(|(owner, _)| *owner == index)
-                    .map(|(_, saved)| saved.clone())
-            };
-            let from_entry = match firing.tag.role {
-                Role::Resume(_) => continue,
-                Role::Entry if is_plt() => {
-                    away.retain(|call| !is_below(call.frame, hit.frame));
-                    away.push(leave(self.runner.save(handler, &event(&firing.probe))));
-                    continue;
+            let frame = hit.frame;
+            match firing.tag.role {
+                // These run below, after the handlers of the function that returns here.
+                PlaceRole::TailCallReturn(_) => {}
+                PlaceRole::Entry => {
+                    let saved = self.runner.save(handler, &event_of(&firing.probe));
+                    if handler.probes_plt() {
+                        pending_returns.enter_plt(PendingReturn { key, frame, saved });
+                    } else {
+                        saved_in_frame.set(key.handler, saved);
+                    }
                 }
-                Role::Entry => {
-                    saved.retain(|(owner, _)| *owner != index);
-                    saved.push((index, self.runner.save(handler, &event(&firing.probe))));
-                    continue;
+                PlaceRole::Body | PlaceRole::TailCall => {
+                    let saved = if handler.entry.roots.is_empty() {
+                        Some(Vec::new())
+                    } else if handler.probes_plt() {
+                        pending_returns.leave_plt(key)
+                    } else {
+                        saved_in_frame.get(key.handler)
+                    };
+                    let Some(saved) = saved else {
+                        self.unpaired_returns += 1;
+                        continue;
+                    };
+                    if matches!(firing.tag.role, PlaceRole::Body) {
+                        let event = ProbeEvent {
+                            saved: &saved,
+                            ..event_of(&firing.probe)
+                        };
+                        self.runner.fire(handler, &event);
+                        continue;
+                    }
+                    let call = PendingReturn { key, frame, saved };
+                    if !pending_returns.defer(pending_before, call) {
+                        self.unpaired_returns += 1;
+                    }
                 }
-                _ if handler.entry.roots.is_empty() => Some(Vec::new()),
-                _ if is_plt() => away
-                    .iter()
-                    .rposition(|call| firing.ends(call))
-                    .map(|at| away.remove(at).saved),
-                _ => in_frame(),
-            };
-            match (from_entry, &firing.tag.role) {
-                (Some(saved), Role::Body) => self.runner.fire(
-                    handler,
-                    &Event {
-                        saved: &saved,
-                        ..event(&firing.probe)
-                    },
-                ),
-                // They come back in the reverse order, and the handlers of one event should not.
-                (Some(saved), _) if away.len() < MAX_AWAY => {
-                    away.insert(earlier.min(away.len()), leave(saved))
-                }
-                _ => self.unpaired_returns += 1,
             }
         }
-        if away.is_empty() || !hit.site.shape.returns {
+
+        if pending_returns.is_empty() || !hit.site.shape.returns {
             return;
         }
-        // Calls from deeper frames that are still away were left by an exception or a jump.
-        while away
-            .pop_if(|call| is_below(call.frame, hit.frame))
-            .is_some()
-        {}
-        let resumes = || {
-            hit.site
-                .firings
-                .iter()
-                .filter(|firing| matches!(firing.tag.role, Role::Resume(_)))
-        };
-        while let Some(firing) = away
-            .last()
-            .filter(|call| call.frame == hit.frame)
-            .and_then(|call| resumes().find(|it| it.ends(call)))
+        // The functions that came here by tail calls return too, innermost first.
+        pending_returns.forget_deeper_than(hit.frame);
+        while let Some(key) = pending_returns.innermost_in(hit.frame)
+            && let Some(firing) = hit.site.tail_call_return(key)
         {
-            let saved = away.pop().map(|call| call.saved).unwrap_or_default();
+            let saved = pending_returns.pop();
             if !self.runner.is_over() {
-                self.runner.fire(
-                    &self.handlers[firing.tag.handler],
-                    &Event {
-                        saved: &saved,
-                        ..event(&firing.probe)
-                    },
-                );
+                let event = ProbeEvent {
+                    saved: &saved,
+                    ..event_of(&firing.probe)
+                };
+                self.runner.fire(&self.handlers[key.handler], &event);
             }
         }
     }
 }
 
-/// Frame addresses are the low halves of real ones, and are compared by their difference.
-fn is_below(frame: u32, other: u32) -> bool {
-    (frame.wrapping_sub(other) as i32) < 0
-}
-
-impl Firing {
-    #[inline]
-    fn applies(&self, handler: &Handler, hit: &Hit, process: &Process) -> bool {
-        let is_quiet = hit
-            .previous
-            .is_some_and(|previous| self.quiet_after.contains(&previous));
-        // A forked child has its parent's sites.
-        let is_another = handler.found().is_some_and(
-            |it| matches!(it.point.process, ProcessSpec::Pid(pid) if pid != process.pid),
-        );
-        let has_caller = |(slot, detail): &(usize, Arc<Detail>)| {
-            is_called_from(hit, *slot, detail, process) == Some(true)
-        };
-        !is_quiet && !is_another && self.caller.as_ref().is_none_or(has_caller)
+/// Whether a handler is to run for this hit of its site.
+#[inline]
+fn applies(firing: &Firing, handler: &Handler, hit: &SiteHit, process: &ScriptProcess) -> bool {
+    // Control has only moved on within one line.
+    if let Some(previous) = hit.previous
+        && firing.quiet_after.contains(&previous)
+    {
+        return false;
     }
-
-    fn ends(&self, call: &Away) -> bool {
-        (call.handler, call.function) == (self.tag.handler, self.function)
+    // A forked child has its parent's sites, but `process(PID)` names only the parent.
+    if let Some(matched) = handler.matched_point()
+        && let ProcessSpec::Pid(pid) = matched.point.process
+        && pid != process.pid
+    {
+        return false;
+    }
+    match &firing.caller {
+        Some(test) => has_wanted_caller(test, hit, process),
+        None => true,
     }
 }
 
-fn is_called_from(hit: &Hit, slot: usize, detail: &Detail, process: &Process) -> Option<bool> {
-    let (
-        Detail::Callee {
-            return_addresses, ..
-        },
-        [_, word],
-    ) = (detail, hit.slots.get(slot)?)
+/// For a `.callee` probe: whether the call came from the function that the point names.
+fn has_wanted_caller(test: &CallerTest, hit: &SiteHit, process: &ScriptProcess) -> bool {
+    let Detail::Callee {
+        return_addresses, ..
+    } = &*test.detail
     else {
-        return None;
+        return false;
     };
-    Some(
-        return_addresses
-            .binary_search(&RuntimeAddr(*word).linked(process.space.bias(&hit.site.module)?))
-            .is_ok(),
-    )
+    let Some([_header, return_address]) = hit.slots.get(test.slot) else {
+        return false;
+    };
+    let Some(bias) = process.modules.bias(&hit.site.module) else {
+        return false;
+    };
+    let return_address = RuntimeAddr(*return_address).linked(bias);
+    return_addresses.binary_search(&return_address).is_ok()
 }

@@ -1,23 +1,25 @@
 //! Where a script prints.
 //!
-//! While a target may be waiting for us, output goes through an `Outlet`, which cannot block for ever. At other times
-//! it is written at once, so that what `begin` prints comes before anything that the target prints.
+//! While a target may be waiting for us, output goes through an `Outlet`, which cannot block for
+//! ever. At other times it is written at once, so that what `begin` prints comes before anything
+//! that the target prints.
 
 use crate::base::{Outlet, Patience};
 use std::fs::File;
 use std::io::{self, Write};
 
-pub struct Output {
+pub struct ScriptOutput {
     file: File,
-    /// It is set while a target may be waiting.
+    /// How long a write may block. It is set while a target may be waiting.
     pub(super) patience: Option<Patience>,
     outlet: Option<Outlet>,
+    /// The first error. Nothing is written after it.
     failure: Option<io::Error>,
 }
 
-impl Output {
-    pub fn new(file: File) -> Output {
-        Output {
+impl ScriptOutput {
+    pub fn new(file: File) -> ScriptOutput {
+        ScriptOutput {
             file,
             patience: None,
             outlet: None,
@@ -32,20 +34,24 @@ impl Output {
     }
 
     fn try_write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let outlet = match (self.outlet.take(), self.patience) {
-            (Some(outlet), _) => outlet,
-            (None, Some(patience)) => Outlet::new(self.file.try_clone()?, patience)?,
-            (None, None) => return self.file.write_all(bytes),
+        if self.outlet.is_none()
+            && let Some(patience) = self.patience
+        {
+            self.outlet = Some(Outlet::new(self.file.try_clone()?, patience)?);
+        }
+        let Some(outlet) = &mut self.outlet else {
+            return self.file.write_all(bytes);
         };
-        let outlet = self.outlet.insert(outlet);
-        // A refusal shows in `has_failed`. Waiting for its reason could hold the target, so that is left to `settle`.
+        // A failure shows in `has_failed`. Waiting for its reason could hold the target, so that is
+        // left to `wait_until_written`.
         let _ = outlet.write_all(bytes).and_then(|()| outlet.flush());
         Ok(())
     }
 
-    /// Waits until all is written.
-    pub(super) fn settle(&mut self) {
-        if let Some(Err(error)) = self.outlet.take().map(Outlet::finish) {
+    pub(super) fn wait_until_written(&mut self) {
+        if let Some(outlet) = self.outlet.take()
+            && let Err(error) = outlet.finish()
+        {
             self.failure.get_or_insert(error);
         }
     }
@@ -54,11 +60,12 @@ impl Output {
         self.failure.is_some() || self.outlet.as_ref().is_some_and(Outlet::has_failed)
     }
 
-    /// A reader that has gone is a normal end.
+    /// Writes what is left, and gives the first error. A reader that has gone is a normal end.
     pub(super) fn finish(mut self) -> io::Result<()> {
-        self.settle();
-        self.failure
-            .filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
-            .map_or(Ok(()), Err)
+        self.wait_until_written();
+        match self.failure {
+            Some(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,79 +1,135 @@
 //! The script's sites: which to arm in a module, and what to capture and run at each.
+//!
+//! The work is done in two steps. When a module is mapped, the places of all handlers that cover it
+//! are joined into sites. A site's plan is worked out only when the engine first asks for it, since
+//! most sites of a wide pattern are never hit.
 
+use super::returns::ReturnKey;
+use crate::arch::{self, Reg};
 use crate::base::LinkAddr;
-use crate::dwarf::{Detail, Module, Place, PlaceKind};
+use crate::dwarf::{CfaRule, Detail, Module, Place, PlaceKind};
 use crate::probe::{Armed, Catalog};
-use crate::script::bind::{Binder, Bound};
-use crate::script::diagnostic::Diagnostic;
-use crate::script::event::Probe;
-use crate::script::find::{Found, Identity};
-use crate::script::program::{Handler, Routine};
+use crate::script::bind::{Binder, PlaceInModule};
+use crate::script::bound::BoundRead;
+use crate::script::diagnostic::{Diagnostic, Result};
+use crate::script::event::BoundProbe;
+use crate::script::process::ProcessIdentity;
+use crate::script::program::{Handler, HandlerRoutine, RoutineKind};
 use crate::trace::{Shape, raw::SiteId};
-use crate::vars::plan::{Address, Op, Operand, Plan, Slot};
+use crate::vars::plan::{Address, Op, Operand, Plan, Slot, Temp};
 use rustc_hash::FxHashMap;
 use std::{rc::Rc, sync::Arc};
 
+const ADDRESS_BYTES: u8 = size_of::<u64>() as u8;
+
+/// Stands in where a function has no unwind table: the return address is on top of the stack.
+const CFA_AT_ENTRY: CfaRule =
+    CfaRule::direct(Reg::STACK_POINTER, -(arch::RETURN_ADDRESS_OFFSET as i64));
+
 /// What happens at a place, and for which handler.
 #[derive(Clone)]
-pub struct Tag {
+pub struct HandlerTag {
     pub handler: usize,
-    pub role: Role,
+    pub role: PlaceRole,
 }
 
 #[derive(Clone)]
-pub enum Role {
+pub enum PlaceRole {
+    /// The handler runs.
     Body,
     /// The entry routine of a `.return` handler runs.
     Entry,
-    /// The function leaves by a tail call, and its handler waits for the result.
-    Defer,
-    /// The function that was jumped to returns, and so does the one that left at this place.
-    Resume(Rc<Place>),
+    /// The function leaves by a tail call, and its `.return` handler waits for the result.
+    TailCall,
+    /// The function that was jumped to returns, and so does the one that left at this other place.
+    TailCallReturn(Rc<Place>),
 }
 
-impl Tag {
-    fn routine<'h>(&self, handlers: &'h [Handler]) -> Option<&'h Routine> {
+impl HandlerTag {
+    /// Which of the handler's routines runs at the place, if any.
+    fn routine_kind(&self) -> Option<RoutineKind> {
         match self.role {
-            Role::Body | Role::Resume(_) => Some(&handlers[self.handler].body),
-            Role::Entry => Some(&handlers[self.handler].entry),
-            Role::Defer => None,
+            PlaceRole::Body | PlaceRole::TailCallReturn(_) => Some(RoutineKind::Body),
+            PlaceRole::Entry => Some(RoutineKind::Entry),
+            PlaceRole::TailCall => None,
         }
+    }
+
+    fn routine<'h>(&self, handlers: &'h [Handler]) -> Option<&'h HandlerRoutine> {
+        Some(handlers[self.handler].routine(self.routine_kind()?))
     }
 }
 
-pub struct Site {
+/// A site with its plan, and with the reads of each handler bound to that plan's slots.
+pub struct BoundSite {
     pub module: Arc<Module>,
     pub addr: LinkAddr,
     pub shape: Shape,
     pub plan: Arc<Plan>,
+    /// At a function's entry: the slot that holds the registers of the call.
     pub entry_slot: Option<usize>,
     /// In firing order.
     pub firings: Vec<Firing>,
 }
 
-pub struct Firing {
-    pub tag: Tag,
-    pub probe: Probe,
-    /// The entry of the function that it speaks of.
-    pub function: LinkAddr,
-    pub quiet_after: Vec<SiteId>,
-    /// For `.callee`: the slot with the return address, and the place's `Detail` with those that count.
-    pub caller: Option<(usize, Arc<Detail>)>,
+impl BoundSite {
+    /// The firing that ends a function which made a tail call to the one that returns here.
+    pub fn tail_call_return(&self, key: ReturnKey) -> Option<&Firing> {
+        self.firings.iter().find(|firing| {
+            matches!(firing.tag.role, PlaceRole::TailCallReturn(_)) && firing.return_key() == key
+        })
+    }
 }
 
-pub struct Sites<'p> {
+/// One handler at one place of a site.
+pub struct Firing {
+    pub tag: HandlerTag,
+    pub probe: BoundProbe,
+    /// The entry of the function that the probe is about.
+    function: LinkAddr,
+    /// It does not fire if the frame's last watched site was one of these.
+    pub quiet_after: Vec<SiteId>,
+    pub caller: Option<CallerTest>,
+}
+
+impl Firing {
+    #[inline]
+    pub fn return_key(&self) -> ReturnKey {
+        ReturnKey {
+            handler: self.tag.handler,
+            function: self.function,
+        }
+    }
+}
+
+/// A `.callee` probe fires only for the calls that one function makes.
+pub struct CallerTest {
+    /// The slot that holds the return address.
+    pub slot: usize,
+    /// It lists the return addresses of those calls.
+    pub detail: Arc<Detail>,
+}
+
+/// Processes that have the same module under the same handlers share their sites.
+#[derive(PartialEq, Eq, Hash)]
+struct CoveredModule {
+    /// Its address identifies it, since the loader keeps every module alive.
+    module: *const Module,
+    handlers: Vec<usize>,
+}
+
+pub struct SiteTable<'p> {
     handlers: &'p [Handler],
     pub binder: Binder,
-    catalog: Catalog<Tag>,
-    /// By the module's address, which the loader keeps alive, and the handlers that cover it.
-    armed: FxHashMap<(*const Module, Vec<usize>), Arc<[Armed]>>,
-    /// Worked out on first use, since most sites of a wide pattern are never hit.
-    bound: Vec<Option<Rc<Site>>>,
+    catalog: Catalog<HandlerTag>,
+    armed: FxHashMap<CoveredModule, Arc<[Armed]>>,
+    /// By site id. An entry is `None` until its site is first needed.
+    bound: Vec<Option<Rc<BoundSite>>>,
 }
 
-impl<'p> Sites<'p> {
-    pub fn new(handlers: &'p [Handler], binder: Binder) -> Sites<'p> {
-        Sites {
+impl<'p> SiteTable<'p> {
+    pub fn new(handlers: &'p [Handler], binder: Binder) -> SiteTable<'p> {
+        SiteTable {
             handlers,
             binder,
             catalog: Catalog::default(),
@@ -82,168 +138,177 @@ impl<'p> Sites<'p> {
         }
     }
 
-    pub fn arm(
+    /// The sites of a module that this process has mapped. A handler that should have places there,
+    /// and has none, adds a warning.
+    pub fn sites_to_arm(
         &mut self,
-        process: &Identity,
+        process: &ProcessIdentity,
         module: &Arc<Module>,
         warnings: &mut Vec<Diagnostic>,
     ) -> Arc<[Armed]> {
-        let covers = |found: &Found| found.code().is_some() && found.covers_module(process, module);
-        let covering = (0..self.handlers.len())
-            .filter(|&index| self.handlers[index].found().is_some_and(covers));
-        let key = (Arc::as_ptr(module), covering.collect::<Vec<_>>());
-        if let Some(armed) = self.armed.get(&key) {
+        let mut covered = CoveredModule {
+            module: Arc::as_ptr(module),
+            handlers: Vec::new(),
+        };
+        for (index, handler) in self.handlers.iter().enumerate() {
+            if let Some(matched) = handler.matched_point()
+                && matched.code().is_some()
+                && matched.covers_module(process, module)
+            {
+                covered.handlers.push(index);
+            }
+        }
+        if let Some(armed) = self.armed.get(&covered) {
             return armed.clone();
         }
         let mut places = Vec::new();
-        for &index in &key.1 {
-            match self.places(index, module) {
+        for &index in &covered.handlers {
+            match self.tagged_places(index, module) {
                 Ok(found) => places.extend(found),
                 Err(error) => warnings.push(error.into_warning()),
             }
         }
-        warnings.extend(
-            module
-                .take_warnings()
-                .into_iter()
-                .map(|text| Diagnostic::warning(None, text)),
-        );
-        // What a `.return` handler saves is the last thing to happen at the call.
-        places.sort_by_key(|(place, tag)| (place.firing_order(), matches!(tag.role, Role::Entry)));
-        let handlers = self.handlers;
-        let needs_entry = |place: &Place, tag: &Tag| {
-            // Values that survive only in the registers of the call are joined from there.
-            matches!(place.kind, PlaceKind::Statement | PlaceKind::Inline)
-                && tag.routine(handlers).is_some_and(|it| !it.reads.is_empty())
-        };
-        let mut armed = self.catalog.add(module, places, needs_entry);
-        for armed in &mut armed {
-            armed.stopping = self
-                .catalog
-                .places(armed.site)
-                .iter()
-                .any(|(_, tag)| tag.routine(handlers).is_some_and(|it| it.stops.is_some()));
+        for text in module.take_warnings() {
+            warnings.push(Diagnostic::warning(None, text));
         }
-        self.bound.resize(self.bound.len() + armed.len(), None);
-        self.armed.entry(key).or_insert(armed.into()).clone()
+        let armed: Arc<[Armed]> = self.add_sites(module, places).into();
+        tracing::debug!(
+            module = %module.path().display(),
+            handlers = covered.handlers.len(),
+            sites = armed.len(),
+            "chose the script's sites"
+        );
+        self.armed.insert(covered, armed.clone());
+        armed
     }
 
-    fn places(&self, index: usize, module: &Arc<Module>) -> Result<Vec<(Place, Tag)>, Diagnostic> {
+    fn add_sites(
+        &mut self,
+        module: &Arc<Module>,
+        mut places: Vec<(Place, HandlerTag)>,
+    ) -> Vec<Armed> {
+        // What a `.return` handler saves is the last thing to happen at the call.
+        places.sort_by_key(|(place, tag)| {
+            (place.firing_order(), matches!(tag.role, PlaceRole::Entry))
+        });
+        let handlers = self.handlers;
+        // Values that survive only in the registers of the call need a site at the function's entry.
+        let needs_entry = |place: &Place, tag: &HandlerTag| {
+            let reads_target = tag
+                .routine(handlers)
+                .is_some_and(|routine| !routine.reads.is_empty());
+            reads_target && matches!(place.kind, PlaceKind::Statement | PlaceKind::Inline)
+        };
+        let mut sites = self.catalog.add(module, places, needs_entry);
+        for armed in &mut sites {
+            let tags = self.catalog.places(armed.site).iter().map(|(_, tag)| tag);
+            let mut routines = tags.filter_map(|tag| tag.routine(handlers));
+            armed.stopping = routines.any(|routine| routine.stops.is_some());
+        }
+        self.bound.resize(self.bound.len() + sites.len(), None);
+        sites
+    }
+
+    /// Every place in the module at which something must happen for one handler.
+    fn tagged_places(
+        &self,
+        index: usize,
+        module: &Arc<Module>,
+    ) -> Result<Vec<(Place, HandlerTag)>> {
         let handler = &self.handlers[index];
-        let Some((found, code)) = handler
-            .found()
-            .and_then(|found| Some((found, found.code()?)))
-        else {
+        let Some(matched) = handler.matched_point() else {
             return Ok(Vec::new());
         };
-        let complain =
-            |error: crate::dwarf::Error| Diagnostic::semantic(handler.span, error.to_string());
-        let places = match found
-            .matches
-            .iter()
-            .find(|(known, _)| Arc::ptr_eq(known, module))
-        {
-            Some((_, places)) => places.clone(),
-            None => match module.places(code).map_err(complain)? {
-                none if none.is_empty() && found.point.library.is_none() => {
-                    Err(complain(module.explain_no_match(code)))?
-                }
-                places => places,
-            },
+        let tag = |role| HandlerTag {
+            handler: index,
+            role,
         };
         let mut tagged = Vec::new();
-        let mut add = |place, role| {
-            tagged.push((
-                place,
-                Tag {
-                    handler: index,
-                    role,
-                },
-            ))
-        };
-        for place in places {
-            let is_tail_call = matches!(place.kind, PlaceKind::Return { tail_call: true });
-            let ends = if is_tail_call {
-                module.tail_callee_returns(&place)
-            } else {
-                Vec::new()
+        for place in matched.places_in(module, handler.span)? {
+            let callee_returns = match place.kind {
+                PlaceKind::Return { tail_call: true } => module.tail_callee_returns(&place),
+                _ => Vec::new(),
             };
-            let role = if ends.is_empty() {
-                Role::Body
-            } else {
-                Role::Defer
-            };
-            for end in ends {
-                let origin = Rc::new(Place {
-                    kind: end.kind.clone(),
-                    ..place.clone()
-                });
-                add(end, Role::Resume(origin));
+            if callee_returns.is_empty() {
+                tagged.push((place, tag(PlaceRole::Body)));
+                continue;
             }
-            add(place, role);
+            for callee_return in callee_returns {
+                let origin = Place {
+                    kind: callee_return.kind.clone(),
+                    ..place.clone()
+                };
+                tagged.push((
+                    callee_return,
+                    tag(PlaceRole::TailCallReturn(Rc::new(origin))),
+                ));
+            }
+            tagged.push((place, tag(PlaceRole::TailCall)));
         }
-        crate::script::entry_places(handler, found, module)?
-            .into_iter()
-            .for_each(|place| add(place, Role::Entry));
+        for place in handler.entry_places(module)? {
+            tagged.push((place, tag(PlaceRole::Entry)));
+        }
         Ok(tagged)
     }
 
     /// `None` for an id that was never given out.
     #[inline]
-    pub fn get(&mut self, id: SiteId) -> Option<Rc<Site>> {
-        self.bound
-            .get(id.0 as usize)?
-            .clone()
-            .or_else(|| Some(self.bind(id)))
+    pub fn get(&mut self, id: SiteId) -> Option<Rc<BoundSite>> {
+        match self.bound.get(id.0 as usize)? {
+            Some(site) => Some(site.clone()),
+            None => Some(self.bind(id)),
+        }
     }
 
     #[cold]
-    fn bind(&mut self, id: SiteId) -> Rc<Site> {
-        let (shape, module, addr) = (
-            self.catalog.shape(id),
-            self.catalog.module(id).clone(),
-            self.catalog.addr(id),
-        );
+    fn bind(&mut self, id: SiteId) -> Rc<BoundSite> {
+        let shape = self.catalog.shape(id);
+        let module = self.catalog.module(id).clone();
+        let addr = self.catalog.addr(id);
         let mut plan = Plan::default();
         let mut firings = Vec::new();
         for (here, tag) in self.catalog.places(id) {
-            let place = if let Role::Resume(origin) = &tag.role {
-                origin
-            } else {
-                here
+            let handler = &self.handlers[tag.handler];
+            // The handler of a function that left by a tail call sees that function.
+            let place = match &tag.role {
+                PlaceRole::TailCallReturn(origin) => origin,
+                _ => here,
             };
-            let (at, at_entry) = (Some((&module, place)), matches!(tag.role, Role::Entry));
-            let reads = tag
-                .routine(self.handlers)
-                .map(|routine| self.binder.bind(routine, at_entry, at, &mut plan));
-            let caller = here
-                .detail
-                .clone()
-                .filter(|detail| depends_on_caller(detail));
+            let at = PlaceInModule {
+                module: &module,
+                place,
+            };
+            let reads = match tag.routine_kind() {
+                Some(kind) => self.binder.bind(handler, kind, Some(at), &mut plan),
+                None => Vec::new(),
+            };
+            let caller = match &here.detail {
+                Some(detail) if depends_on_caller(detail) => Some(CallerTest {
+                    slot: capture_return_address(&module, addr, &mut plan),
+                    detail: detail.clone(),
+                }),
+                _ => None,
+            };
             firings.push(Firing {
                 tag: tag.clone(),
-                probe: describe(
-                    &self.handlers[tag.handler],
-                    &module,
-                    place,
-                    reads.unwrap_or_default(),
-                ),
+                probe: probe_at(handler, &module, place, reads),
                 function: place
                     .function
                     .as_ref()
                     .map_or(place.addr, |function| function.entry),
                 quiet_after: self.catalog.quiet_after(id, here),
-                caller: caller.map(|detail| (return_address(&module, addr, &mut plan), detail)),
+                caller,
             });
         }
-        let reads_anything = self
+        let reads_target = self
             .handlers
             .iter()
             .any(|handler| !handler.body.reads.is_empty());
-        let entry_slot = (shape.entry && reads_anything)
-            .then(|| self.binder.planner.entry_slot(&module, addr, &mut plan))
-            .flatten();
-        let site = Rc::new(Site {
+        let mut entry_slot = None;
+        if shape.entry && reads_target {
+            entry_slot = self.binder.planner.entry_slot(&module, addr, &mut plan);
+        }
+        let site = Rc::new(BoundSite {
             module,
             addr,
             shape,
@@ -251,33 +316,39 @@ impl<'p> Sites<'p> {
             entry_slot,
             firings,
         });
-        self.bound[id.0 as usize].insert(site).clone()
+        self.bound[id.0 as usize] = Some(site.clone());
+        site
     }
 }
 
-fn describe(handler: &Handler, module: &Module, place: &Place, reads: Vec<Bound>) -> Probe {
-    let found = handler.found().expect("only a process probe has places");
-    let program = found
-        .programs
-        .first()
-        .filter(|_| found.point.library.is_some())
-        .map_or(module, |program| program);
-    let pn = handler
-        .alias
-        .clone()
-        .unwrap_or_else(|| place.pn(program, module, &found.point));
-    let is_function = found.code().is_some_and(|code| code.spec().is_some());
-    Probe {
-        pp: place.pp(module, &found.point).as_bytes().into(),
+/// What `pp()`, `pn()` and `ppfunc()` give for a handler at a place.
+fn probe_at(
+    handler: &Handler,
+    module: &Module,
+    place: &Place,
+    reads: Vec<BoundRead>,
+) -> BoundProbe {
+    let matched = handler
+        .matched_point()
+        .expect("only a process probe has places");
+    let program: &Module = match matched.programs.first() {
+        Some(program) if matched.point.library.is_some() => program,
+        _ => module,
+    };
+    let pn = match &handler.alias {
+        Some(alias) => alias.clone(),
+        None => place.pn(program, module, &matched.point),
+    };
+    let names_function = matched.code().is_some_and(|code| code.spec().is_some());
+    let function: &str = match &place.function {
+        Some(function) if names_function => &function.name,
+        _ => "",
+    };
+    BoundProbe {
+        pp: place.pp(module, &matched.point).as_bytes().into(),
         pn: pn.as_bytes().into(),
-        function: place
-            .function
-            .as_ref()
-            .filter(|_| is_function)
-            .map_or("", |function| &function.name)
-            .as_bytes()
-            .into(),
-        is_return: found.entry_point().is_some(),
+        function: function.as_bytes().into(),
+        is_return: matched.entry_point().is_some(),
         reads,
     }
 }
@@ -286,23 +357,33 @@ fn depends_on_caller(detail: &Detail) -> bool {
     matches!(detail, Detail::Callee { return_addresses, .. } if !return_addresses.is_empty())
 }
 
-/// Adds a slot for the word under the frame's address.
-fn return_address(module: &Module, addr: LinkAddr, plan: &mut Plan) -> usize {
-    let (reg, offset) = module
-        .cfa_rule(addr)
-        .map_or((crate::arch::Reg::RSP, 0), |rule| {
-            (rule.reg, rule.offset as i32 - 8)
-        });
-    let from = Address {
-        base: Operand::Reg(reg),
-        offset,
+/// Adds a slot for the return address of the function at `addr`, and gives its index.
+fn capture_return_address(module: &Module, addr: LinkAddr, plan: &mut Plan) -> usize {
+    let rule = module.cfa_rule(addr).unwrap_or(CFA_AT_ENTRY);
+    let mut ops = Vec::new();
+    let mut cfa = Address {
+        base: Operand::Reg(rule.reg),
+        offset: rule.offset as i32,
     };
-    plan.add(Slot {
-        key: 0,
-        ops: vec![Op::EmitBytes {
-            from,
-            len: Operand::Const(8),
-            max: 8,
-        }],
-    })
+    if let Some(addend) = rule.after_load {
+        let loaded = Temp(0);
+        ops.push(Op::Load {
+            to: loaded,
+            from: cfa,
+            size: ADDRESS_BYTES,
+        });
+        cfa = Address {
+            base: Operand::Temp(loaded),
+            offset: addend as i32,
+        };
+    }
+    ops.push(Op::EmitBytes {
+        from: Address {
+            offset: cfa.offset.wrapping_add(arch::RETURN_ADDRESS_OFFSET),
+            ..cfa
+        },
+        len: Operand::Const(ADDRESS_BYTES.into()),
+        max: ADDRESS_BYTES.into(),
+    });
+    plan.add(Slot { key: 0, ops })
 }

@@ -1,106 +1,57 @@
-//! What is known of the traced threads and processes, kept up from the engine's notes.
+//! What is known of the traced threads and processes, kept up to date from the engine's notes.
 
-use crate::base::LinkAddr;
+use super::returns::{FrameData, PendingReturns};
 use crate::dwarf::Module;
-use crate::matcher::Trigger;
-use crate::script::diagnostic::Diagnostic;
-use crate::script::event::{Mapped, Process};
-use crate::script::find::Identity;
-use crate::script::value::{Text, Value};
-use crate::trace::note::{Birth, Ending, Note};
+use crate::script::process::{LoadedModule, ScriptProcess};
+use crate::script::value::Text;
+use crate::trace::note::{Birth, Note};
 use crate::trace::{Frames, raw::TaskId};
 use rustc_hash::FxHashMap;
 use std::{rc::Rc, sync::Arc};
 
-/// What one frame keeps from its entry.
-#[derive(Clone, Default)]
-pub struct FrameData {
-    pub entry_slot: Option<Box<[u64]>>,
-    /// For each `.return` handler, what its entry routine gave.
-    pub saved: Vec<(usize, Saved)>,
-}
-
-pub type Saved = Vec<Result<Value, Diagnostic>>;
-
-/// A call that will return outside the frame that it began in: through a tail call, or a PLT stub.
-#[derive(Clone)]
-pub struct Away {
-    pub frame: u32,
-    pub handler: usize,
-    pub function: LinkAddr,
-    pub saved: Saved,
-}
-
-pub struct Task {
+/// One traced thread.
+pub struct ScriptTask {
     pub pid: i32,
     pub tid: i32,
     pub name: Text,
     /// The time of its latest stamp or note.
     pub nanos: u64,
     pub frames: Frames<FrameData>,
-    /// Innermost last.
-    pub away: Vec<Away>,
+    pub pending_returns: PendingReturns,
 }
 
 #[derive(Default)]
-pub struct Tasks {
-    pub threads: FxHashMap<TaskId, Task>,
-    pub processes: FxHashMap<i32, Process>,
-    /// The first process. It is kept after its end, so that `end` probes can name its addresses.
-    pub first: Option<i32>,
+pub struct TaskTable {
+    pub threads: FxHashMap<TaskId, ScriptTask>,
+    pub processes: FxHashMap<i32, ScriptProcess>,
+    /// The first process is kept after its end, so that `end` probes can name its addresses.
+    first_pid: Option<i32>,
+    /// The modules that the engine has shown us, by path.
     modules: FxHashMap<String, Arc<Module>>,
 }
 
-impl Process {
-    pub fn identity(&self) -> Identity<'_> {
-        let invoked_as = self.context.invoked_as.as_ref().map(|path| path.as_path());
-        Identity {
-            pid: self.pid,
-            program: self.context.program.as_path(),
-            invoked_as,
-        }
+impl TaskTable {
+    /// The first process that was traced, even if it has ended.
+    pub fn first_process(&self) -> Option<&ScriptProcess> {
+        self.processes.get(&self.first_pid?)
     }
-}
 
-/// The probes that a note fires before it takes effect, and after.
-pub fn triggers(note: &Note) -> (Option<Trigger>, Option<Trigger>) {
-    match note {
-        Note::Begin {
-            birth: Birth::Fork, ..
-        } => (None, Some(Trigger::Begin)),
-        Note::Begin { pid, tid, .. } if pid != tid => (None, Some(Trigger::ThreadBegin)),
-        Note::Exec { .. } => (Some(Trigger::End), Some(Trigger::Begin)),
-        Note::End {
-            how: Ending::Detached,
-            ..
-        } => (None, None),
-        Note::End { last, .. } => (
-            Some(if *last {
-                Trigger::End
-            } else {
-                Trigger::ThreadEnd
-            }),
-            None,
-        ),
-        _ => (None, None),
-    }
-}
-
-impl Tasks {
-    /// A note names a module only by its path, and can come before or after the engine shows the module itself.
-    pub fn learn(&mut self, module: &Arc<Module>) {
+    /// Remembers a module that the engine has opened. A note names a module only by its path, and
+    /// can come before or after this.
+    pub fn add_module(&mut self, module: &Arc<Module>) {
         let path = module.path().to_string_lossy().into_owned();
-        let mapped = self
-            .processes
-            .values_mut()
-            .flat_map(|process| &mut process.space.0);
-        mapped
-            .filter(|mapped| mapped.module.is_none() && mapped.path == path)
-            .for_each(|it| it.module = Some(module.clone()));
+        for process in self.processes.values_mut() {
+            for loaded in &mut process.modules.0 {
+                if loaded.module.is_none() && loaded.path == path {
+                    loaded.module = Some(module.clone());
+                }
+            }
+        }
         self.modules.insert(path, module.clone());
     }
 
-    pub fn note(&mut self, id: TaskId, nanos: u64, note: Note) {
+    /// Brings the table up to date with what has happened to a task.
+    pub fn apply_note(&mut self, id: TaskId, nanos: u64, note: Note) {
         if let Note::Begin {
             pid,
             tid,
@@ -109,21 +60,15 @@ impl Tasks {
             name,
         } = note
         {
-            let (frames, away) = self
-                .inherit(pid, parent, birth)
-                .map(|forker| (forker.frames.clone(), forker.away.clone()))
-                .unwrap_or_default();
-            self.threads.insert(
-                id,
-                Task {
-                    pid,
-                    tid,
-                    name: name.as_bytes().into(),
-                    nanos,
-                    frames,
-                    away,
-                },
-            );
+            let task = ScriptTask {
+                pid,
+                tid,
+                name: name.as_bytes().into(),
+                nanos,
+                frames: Frames::default(),
+                pending_returns: PendingReturns::default(),
+            };
+            self.add_task(id, task, parent, birth);
             return;
         }
         let Some(task) = self.threads.get_mut(&id) else {
@@ -134,10 +79,12 @@ impl Tasks {
         task.frames.note(&note);
         match note {
             Note::Exec { name, context } => {
-                (task.tid, task.name) = (task.pid, name.as_bytes().into());
+                // Whichever thread calls exec goes on under the id of the process.
+                task.tid = task.pid;
+                task.name = name.as_bytes().into();
+                task.pending_returns.clear();
                 process.context = Rc::from(context);
-                process.space.0.clear();
-                task.away.clear();
+                process.modules.0.clear();
             }
             Note::Load {
                 path,
@@ -146,16 +93,22 @@ impl Tasks {
                 end,
                 ..
             } => {
-                process.space.0.push(Mapped {
-                    module: self.modules.get(&path).cloned(),
+                let module = self.modules.get(&path).cloned();
+                process.modules.0.push(LoadedModule {
+                    module,
                     path,
                     range: start..end,
                     bias,
                 });
             }
-            Note::Unload { start } => process.space.0.retain(|mapped| mapped.range.start != start),
+            Note::Unload { start } => {
+                process
+                    .modules
+                    .0
+                    .retain(|loaded| loaded.range.start != start);
+            }
             Note::End { last, .. } => {
-                if last && self.first != Some(task.pid) {
+                if last && self.first_pid != Some(task.pid) {
                     self.processes.remove(&task.pid);
                 }
                 self.threads.remove(&id);
@@ -164,40 +117,27 @@ impl Tasks {
         }
     }
 
-    /// Sets up the process of a new task, and returns the task whose calls it is in the middle of.
-    fn inherit(&mut self, pid: i32, parent: Option<TaskId>, birth: Birth) -> Option<&Task> {
-        self.first.get_or_insert(pid);
-        let forker = parent
-            .filter(|_| birth == Birth::Fork)
-            .and_then(|parent| self.threads.get(&parent));
-        if let Some((forker, original)) =
-            forker.and_then(|forker| Some((forker, self.processes.get(&forker.pid)?)))
+    /// Adds a task, and its process if that is new. A forked child is in the middle of the same
+    /// calls as the thread that forked, and has the same modules.
+    fn add_task(&mut self, id: TaskId, mut task: ScriptTask, parent: Option<TaskId>, birth: Birth) {
+        let pid = task.pid;
+        self.first_pid.get_or_insert(pid);
+        if birth == Birth::Fork
+            && let Some(parent) = parent
+            && let Some(parent_task) = self.threads.get(&parent)
+            && let Some(parent_process) = self.processes.get(&parent_task.pid)
         {
-            let copy = Process {
+            task.frames = parent_task.frames.clone();
+            task.pending_returns = parent_task.pending_returns.clone();
+            let process = ScriptProcess {
                 pid,
-                parent: Some(forker.pid),
-                ..original.clone()
+                parent: Some(parent_task.pid),
+                ..parent_process.clone()
             };
-            self.processes.insert(pid, copy);
-            return Some(forker);
+            self.processes.insert(pid, process);
+        } else if birth == Birth::Caught || !self.processes.contains_key(&pid) {
+            self.processes.insert(pid, ScriptProcess::running(pid));
         }
-        if birth == Birth::Caught || !self.processes.contains_key(&pid) {
-            self.processes.insert(
-                pid,
-                Process {
-                    pid,
-                    parent: parent_of(pid),
-                    ..Process::default()
-                },
-            );
-        }
-        None
+        self.threads.insert(id, task);
     }
-}
-
-pub fn parent_of(pid: i32) -> Option<i32> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
 }

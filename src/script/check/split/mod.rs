@@ -1,47 +1,64 @@
 //! Splits a handler into what it reads from the target and the rest.
 //!
-//! A read whose address is known ahead goes into the site's plan: the engine captures it as the thread passes, and
-//! the handler runs later, on the copy. Any other read needs the thread to wait, which costs microseconds. So this
-//! pass works to know addresses. It interprets the handler abstractly, keeping for each local either an expression
-//! over the target's state or nothing. Whatever is assigned in a branch or a loop is forgotten around it. Each call
-//! gets its own copy of the function, with what is known of that call's arguments, so a read inside a helper is
-//! planned like one outside. Recursion, and calls past a budget, share one copy that knows nothing.
+//! A read whose address is known ahead goes into the site's plan: the engine captures it as the
+//! thread passes, and the handler runs later, on the copy. Any other read needs the thread to be
+//! stopped, which costs microseconds. So this pass works to know addresses. It interprets the
+//! handler abstractly, keeping for each local either an expression over the target's state or
+//! nothing. Whatever is assigned in a branch or a loop is forgotten around it. Each call gets its
+//! own copy of the function, with what is known of that call's arguments, so a read inside a helper
+//! is planned like one outside. Recursion, and calls past a budget, share one generic copy that
+//! knows nothing.
 //!
-//! Planning a read that the handler then skips is harmless: a fault is kept as a value, and raised only on use.
-//! But `$x` under `if (@defined($x))` must not be an error where there is no `x`, so each read also notes the
-//! conditions under which it is reached.
+//! Planning a read that the handler then skips is harmless: a fault is kept as a value, and raised
+//! only on use. But `$x` under `if (@defined($x))` must not be an error where there is no `x`, so
+//! each read also notes the conditions under which it is reached.
 //!
-//! In a `.return` probe, `@entry(e)` and the function's own variables move into a second routine that runs at entry.
+//! In a `.return` probe, `@entry(e)` and the function's own variables move into a second routine,
+//! which runs at entry.
 
-mod known;
+mod abstract_value;
+mod access;
 mod reads;
 mod unused;
 
 use super::budget::{self, Budget};
 use crate::matcher::Trigger;
 use crate::script::diagnostic::Result;
-use crate::script::program::{Condition, Function, Global, Node, Op, Routine, Slot, When};
+use crate::script::program::{
+    CheckedFunction, Condition, FiresAt, GlobalVariable, HandlerRoutine, Node, Operation,
+    RoutineKind, Storage,
+};
 use crate::script::value::Value;
-use known::{Known, and, not};
+use abstract_value::AbstractValue;
 use rustc_hash::FxHashMap;
 
-/// Copies of functions that one handler gets, and how deep they go.
+/// How many copies of functions one handler gets, and how deep they go. Without a bound, a few
+/// functions that each call the next twice would have exponentially many.
 const MAX_COPIES: usize = 256;
 const MAX_COPY_DEPTH: usize = 6;
-/// A call that lies under this many nodes gets no copy, whose own height would come on top of theirs on our stack.
+/// A call that lies under this many nodes gets no copy of its own. This pass would recurse through
+/// those nodes and then through the copy's, which could overflow our stack.
 const MAX_COPY_HEIGHT: usize = 128;
-/// Conditions that are kept for one read. With fewer, it only counts as reached more often.
+/// How many conditions are kept for one read. Dropping the rest is safe, since the read then only
+/// counts as reached more often.
 const MAX_CONDITIONS: usize = 64;
 
-/// The body and the entry routine of a handler. The first `preamble` statements of `root` come from its aliases.
+/// The two routines of a handler.
+#[derive(Default)]
+pub struct SplitHandler {
+    pub body: HandlerRoutine,
+    pub entry: HandlerRoutine,
+}
+
+/// Splits the handler `root`, whose first `preamble` statements come from its aliases.
 pub fn split(
-    root: &Function,
+    root: &CheckedFunction,
     preamble: usize,
-    when: &When,
-    functions: &[Function],
-    globals: &[Global],
+    when: &FiresAt,
+    functions: &[CheckedFunction],
+    globals: &[GlobalVariable],
     budget: &mut Budget,
-) -> Result<[Routine; 2]> {
+) -> Result<SplitHandler> {
     let mut root = root.clone();
     unused::drop_reads(&mut root.body, preamble);
     let mut splitter = Splitter {
@@ -49,27 +66,27 @@ pub fn split(
         globals,
         budget,
         height: 0,
-        setting: Setting::of(when),
-        routines: Default::default(),
-        at_entry: false,
+        context: ProbeContext::of(when),
+        routines: SplitHandler::default(),
+        current: RoutineKind::Body,
         frames: Vec::new(),
-        reached: Vec::new(),
-        shared: FxHashMap::default(),
-        pending: Vec::new(),
+        conditions: Vec::new(),
+        generic_copies: FxHashMap::default(),
+        unvisited: Vec::new(),
     };
-    splitter.root(root)?;
-    while let Some((at_entry, original, copy)) = splitter.pending.pop() {
-        splitter.at_entry = at_entry;
-        let mut function = functions[original].clone();
-        splitter.function(Some(original), &mut function, Vec::new())?;
-        splitter.routine().functions[copy] = function;
+    splitter.add_root(root)?;
+    while let Some(copy) = splitter.unvisited.pop() {
+        splitter.current = copy.routine;
+        let mut function = functions[copy.original].clone();
+        splitter.walk_function(Some(copy.original), &mut function, Vec::new())?;
+        splitter.routine().functions[copy.index] = function;
     }
     Ok(splitter.routines)
 }
 
 /// What a handler has to read from.
 #[derive(Clone, Copy, PartialEq)]
-enum Setting {
+enum ProbeContext {
     /// No place that is known ahead, and perhaps no thread.
     Nowhere,
     Syscall {
@@ -80,129 +97,157 @@ enum Setting {
     },
 }
 
-impl Setting {
-    fn of(when: &When) -> Setting {
-        let When::Process(found) = when else {
-            return Setting::Nowhere;
+impl ProbeContext {
+    fn of(when: &FiresAt) -> ProbeContext {
+        let FiresAt::Process(found) = when else {
+            return ProbeContext::Nowhere;
         };
         match found.point.trigger {
-            Trigger::Code(_) => Setting::Place {
+            Trigger::Code(_) => ProbeContext::Place {
                 returns: found.entry_point().is_some(),
             },
-            Trigger::Syscall => Setting::Syscall { returned: false },
-            Trigger::SyscallReturn => Setting::Syscall { returned: true },
-            _ => Setting::Nowhere,
+            Trigger::Syscall => ProbeContext::Syscall { returned: false },
+            Trigger::SyscallReturn => ProbeContext::Syscall { returned: true },
+            _ => ProbeContext::Nowhere,
         }
     }
 }
 
 struct Splitter<'a> {
-    functions: &'a [Function],
-    globals: &'a [Global],
+    functions: &'a [CheckedFunction],
+    globals: &'a [GlobalVariable],
     budget: &'a mut Budget,
-    /// The nodes that are being gone over, through all calls.
+    /// How many nodes are being walked at once, through all calls.
     height: usize,
-    setting: Setting,
-    /// The body, and the entry routine.
-    routines: [Routine; 2],
-    at_entry: bool,
-    frames: Vec<Frame>,
-    reached: Vec<Condition>,
-    /// For each routine, the copies of functions that know nothing of their arguments.
-    shared: FxHashMap<(bool, usize), usize>,
-    /// Those still to be gone over: in which routine, of which function, and under which index.
-    pending: Vec<(bool, usize, usize)>,
+    context: ProbeContext,
+    routines: SplitHandler,
+    /// The routine that is being built.
+    current: RoutineKind,
+    frames: Vec<AbstractFrame>,
+    /// What must hold for control to reach the node that is being walked.
+    conditions: Vec<Condition>,
+    /// By routine and original function, the index of the copy that knows nothing of its arguments.
+    generic_copies: FxHashMap<(RoutineKind, usize), usize>,
+    /// Those of them that are still to be walked.
+    unvisited: Vec<GenericCopy>,
 }
 
-struct Frame {
+struct GenericCopy {
+    routine: RoutineKind,
+    /// Its index among the script's functions.
+    original: usize,
+    /// Its index among the routine's.
+    index: usize,
+}
+
+/// A function that is being walked.
+struct AbstractFrame {
+    /// Its index among the script's functions, or `None` for a root.
     original: Option<usize>,
-    locals: Vec<Known>,
-    returned: Vec<Known>,
+    locals: Vec<AbstractValue>,
+    /// The value of each `return` so far.
+    returned: Vec<AbstractValue>,
 }
 
 impl Splitter<'_> {
-    fn routine(&mut self) -> &mut Routine {
-        &mut self.routines[usize::from(self.at_entry)]
+    fn routine(&mut self) -> &mut HandlerRoutine {
+        match self.current {
+            RoutineKind::Body => &mut self.routines.body,
+            RoutineKind::Entry => &mut self.routines.entry,
+        }
     }
 
-    fn frame(&mut self) -> &mut Frame {
+    fn frame(&mut self) -> &mut AbstractFrame {
         self.frames.last_mut().expect("a node is in a function")
     }
 
-    fn add(&mut self, function: Function) -> usize {
+    /// Adds a function to the routine, and gives its index there.
+    fn add_function(&mut self, function: CheckedFunction) -> usize {
         let functions = &mut self.routine().functions;
         functions.push(function);
         functions.len() - 1
     }
 
-    fn root(&mut self, mut function: Function) -> Result<Known> {
-        let result = self.function(None, &mut function, Vec::new())?;
-        let index = self.add(function);
+    fn add_root(&mut self, mut function: CheckedFunction) -> Result<AbstractValue> {
+        let result = self.walk_function(None, &mut function, Vec::new())?;
+        let index = self.add_function(function);
         self.routine().roots.push(index);
         Ok(result)
     }
 
-    /// Goes over a copy of a function, given what is known of its arguments.
-    fn function(
+    /// Walks a copy of a function, given what is known of its arguments, and says what is known of
+    /// its result.
+    fn walk_function(
         &mut self,
         original: Option<usize>,
-        copy: &mut Function,
-        mut locals: Vec<Known>,
-    ) -> Result<Known> {
-        locals.resize(copy.locals.len(), Known::default());
-        self.frames.push(Frame {
+        copy: &mut CheckedFunction,
+        arguments: Vec<AbstractValue>,
+    ) -> Result<AbstractValue> {
+        let mut locals = arguments;
+        locals.resize(copy.locals.len(), AbstractValue::default());
+        self.frames.push(AbstractFrame {
             original,
             locals,
             returned: Vec::new(),
         });
         self.walk(&mut copy.body)?;
-        let mut returned = self
-            .frames
-            .pop()
-            .map(|frame| frame.returned)
-            .unwrap_or_default();
-        let is_certain = returned.len() == 1 && leaves(&copy.body) && copy.successor.is_none();
-        copy.successor = copy.successor.map(|successor| self.shared_copy(successor));
-        let like = returned.iter().find_map(|known| known.like.clone());
-        Ok(Known {
-            like,
-            ..returned.pop().filter(|_| is_certain).unwrap_or_default()
-        })
-    }
-
-    fn shared_copy(&mut self, original: usize) -> usize {
-        if let Some(&copy) = self.shared.get(&(self.at_entry, original)) {
-            return copy;
+        let mut returned = self.frames.pop().expect("it was pushed above").returned;
+        if let Some(successor) = copy.successor {
+            copy.successor = Some(self.generic_copy(successor));
         }
-        let copy = self.add(self.functions[original].clone());
-        self.shared.insert((self.at_entry, original), copy);
-        self.pending.push((self.at_entry, original, copy));
-        copy
+        let has_one_result =
+            returned.len() == 1 && always_leaves(&copy.body) && copy.successor.is_none();
+        if has_one_result {
+            return Ok(returned.remove(0));
+        }
+        let typed_like = returned.into_iter().find_map(|value| value.typed_like);
+        Ok(AbstractValue::only_typed(typed_like))
     }
 
-    fn call(&mut self, original: usize, mut arguments: Vec<Known>) -> Result<(usize, Known)> {
+    /// The index of the routine's copy of a function that knows nothing of its arguments.
+    fn generic_copy(&mut self, original: usize) -> usize {
+        let routine = self.current;
+        if let Some(&index) = self.generic_copies.get(&(routine, original)) {
+            return index;
+        }
+        let index = self.add_function(self.functions[original].clone());
+        self.generic_copies.insert((routine, original), index);
+        self.unvisited.push(GenericCopy {
+            routine,
+            original,
+            index,
+        });
+        index
+    }
+
+    /// Gives the index of the copy that a call is to run, and what is known of its result.
+    fn call(
+        &mut self,
+        original: usize,
+        mut arguments: Vec<AbstractValue>,
+    ) -> Result<(usize, AbstractValue)> {
         let recurses = self
             .frames
             .iter()
             .any(|frame| frame.original == Some(original));
         let is_deep = self.frames.len() > MAX_COPY_DEPTH || self.height > MAX_COPY_HEIGHT;
         if recurses || is_deep || self.routine().functions.len() > MAX_COPIES {
-            return Ok((self.shared_copy(original), Known::default()));
+            return Ok((self.generic_copy(original), AbstractValue::default()));
         }
-        // A compound condition could be multiplied at each call.
-        for argument in arguments
-            .iter_mut()
-            .filter(|it| matches!(it.truth, Condition::Not(_) | Condition::And(_)))
-        {
-            argument.truth = Condition::Unknown;
+        for argument in &mut arguments {
+            // A compound condition could double in size at each call.
+            if matches!(argument.truth, Condition::Not(_) | Condition::And(_)) {
+                argument.truth = Condition::Unknown;
+            }
         }
         let mut copy = self.functions[original].clone();
-        let result = self.function(Some(original), &mut copy, arguments)?;
-        Ok((self.add(copy), result))
+        let result = self.walk_function(Some(original), &mut copy, arguments)?;
+        Ok((self.add_function(copy), result))
     }
 
-    fn walk(&mut self, node: &mut Node) -> Result<Known> {
-        let may_read = matches!(node.op, Op::Unplanned(_) | Op::Builtin { .. });
+    /// Replaces the reads under a node, and says what is known of its value.
+    fn walk(&mut self, node: &mut Node) -> Result<AbstractValue> {
+        let may_read = matches!(node.op, Operation::Unplanned(_) | Operation::Builtin { .. });
         self.budget
             .spend(if may_read { budget::READ } else { 1 }, node.span)?;
         self.height += 1;
@@ -211,33 +256,35 @@ impl Splitter<'_> {
         known
     }
 
-    fn walk_operation(&mut self, node: &mut Node) -> Result<Known> {
+    fn walk_operation(&mut self, node: &mut Node) -> Result<AbstractValue> {
         let operands = &mut node.operands[..];
         match &node.op {
-            Op::Block => {
-                let conditions = self.reached.len();
+            Operation::Block => {
+                let outer_conditions = self.conditions.len();
                 self.walk_all(operands)?;
-                self.reached.truncate(conditions);
+                self.conditions.truncate(outer_conditions);
             }
-            Op::If => return self.branch(operands),
-            Op::And | Op::Or => return self.short_circuit(matches!(node.op, Op::And), operands),
-            Op::Loop | Op::Foreach(_) | Op::Try { .. } => {
-                self.routine().shares_state |= matches!(node.op, Op::Foreach(_));
+            Operation::If => return self.branch(operands),
+            Operation::And | Operation::Or => {
+                return self.short_circuit(matches!(node.op, Operation::And), operands);
+            }
+            Operation::Loop | Operation::Foreach(_) | Operation::Try { .. } => {
+                self.routine().shares_state |= matches!(node.op, Operation::Foreach(_));
                 self.forget(node);
                 for operand in &mut node.operands {
-                    self.maybe(operand, Condition::Unknown)?;
+                    self.walk_if(operand, Condition::Unknown)?;
                 }
             }
-            Op::Unplanned(what) => return self.unplanned(&what.clone(), node),
+            Operation::Unplanned(what) => return self.unplanned(&what.clone(), node),
             _ => {
                 let operands = self.walk_all(operands)?;
                 return self.apply(node, operands);
             }
         }
-        Ok(Known::default())
+        Ok(AbstractValue::default())
     }
 
-    fn walk_all(&mut self, nodes: &mut [Node]) -> Result<Vec<Known>> {
+    fn walk_all(&mut self, nodes: &mut [Node]) -> Result<Vec<AbstractValue>> {
         let mut known = Vec::with_capacity(nodes.len());
         for node in nodes {
             known.push(self.walk(node)?);
@@ -246,152 +293,163 @@ impl Splitter<'_> {
     }
 
     fn assume(&mut self, condition: Condition) {
-        if !matches!(condition, Condition::Unknown) && self.reached.len() < MAX_CONDITIONS {
-            self.reached.push(condition);
+        if !matches!(condition, Condition::Unknown) && self.conditions.len() < MAX_CONDITIONS {
+            self.conditions.push(condition);
         }
     }
 
-    /// Goes over a node that runs only if `condition` holds, and perhaps only in part.
-    fn maybe(&mut self, node: &mut Node, condition: Condition) -> Result<Known> {
-        let conditions = self.reached.len();
+    /// Walks a node that runs only if `condition` holds, and perhaps only in part.
+    fn walk_if(&mut self, node: &mut Node, condition: Condition) -> Result<AbstractValue> {
+        let outer_conditions = self.conditions.len();
         self.assume(condition);
         let known = self.walk(node)?;
-        self.reached.truncate(conditions);
+        self.conditions.truncate(outer_conditions);
         self.forget(node);
         Ok(known)
     }
 
     /// Forgets the values of the locals that `node` assigns, but not their types.
     fn forget(&mut self, node: &Node) {
-        let locals = &mut self.frame().locals;
-        let mut forget = |slot: &Slot| {
-            if let Slot::Local(index) = *slot {
-                locals[index] = Known {
-                    like: locals[index].like.take(),
-                    ..Known::default()
-                };
-            }
-        };
+        let mut assigned: Vec<Storage> = Vec::new();
         node.each(&mut |node| match &node.op {
-            Op::Store(slot, _)
-            | Op::Step { slot, .. }
-            | Op::Delete(slot)
-            | Op::Try {
+            Operation::Store(slot, _)
+            | Operation::Increment { slot, .. }
+            | Operation::Delete(slot)
+            | Operation::Try {
                 message: Some(slot),
-            } => forget(slot),
-            Op::Foreach(foreach) => foreach
-                .keys
-                .iter()
-                .chain(&foreach.value)
-                .for_each(&mut forget),
+            } => assigned.push(*slot),
+            Operation::Foreach(foreach) => {
+                assigned.extend(&foreach.keys);
+                assigned.extend(foreach.value);
+            }
             _ => {}
         });
+        for variable in assigned {
+            if let Storage::Local(index) = variable {
+                let local = &mut self.frame().locals[index];
+                *local = AbstractValue::only_typed(local.typed_like.take());
+            }
+        }
     }
 
-    fn branch(&mut self, operands: &mut [Node]) -> Result<Known> {
+    /// Walks a chain of `if`s, or a `?:`.
+    fn branch(&mut self, operands: &mut [Node]) -> Result<AbstractValue> {
         let (arms, [otherwise]) = operands.as_chunks_mut() else {
             unreachable!("an `If` ends with its `else`")
         };
-        let (conditions, mut first, mut like) = (self.reached.len(), None, None);
+        let outer_conditions = self.conditions.len();
+        let mut first_test = None;
+        let mut typed_like = None;
         for [test, then] in &mut *arms {
             let holds = self.walk(test)?.truth;
-            like = like.or(self.maybe(then, holds.clone())?.like);
-            self.assume(not(holds.clone()));
-            first.get_or_insert(holds);
+            typed_like = typed_like.or(self.walk_if(then, holds.clone())?.typed_like);
+            self.assume(holds.clone().negated());
+            first_test.get_or_insert(holds);
         }
-        like = like.or(self.maybe(otherwise, Condition::Unknown)?.like);
-        self.reached.truncate(conditions);
-        arms[1..].iter().for_each(|[test, _]| self.forget(test));
-        // These last to the end of the enclosing block.
-        let first = first.unwrap_or_default();
-        if leaves(&arms[0][1]) {
-            self.assume(not(first));
-        } else if arms.len() == 1 && leaves(otherwise) {
-            self.assume(first);
+        typed_like = typed_like.or(self.walk_if(otherwise, Condition::Unknown)?.typed_like);
+        self.conditions.truncate(outer_conditions);
+        // Only the first test is certain to have run.
+        for [test, _] in &arms[1..] {
+            self.forget(test);
         }
-        Ok(Known {
-            like,
-            ..Known::default()
-        })
+        // After `if (test) next`, the test is false to the end of the enclosing block.
+        let first_test = first_test.unwrap_or_default();
+        let [_, first_branch] = &arms[0];
+        if always_leaves(first_branch) {
+            self.assume(first_test.negated());
+        } else if arms.len() == 1 && always_leaves(otherwise) {
+            self.assume(first_test);
+        }
+        Ok(AbstractValue::only_typed(typed_like))
     }
 
-    fn short_circuit(&mut self, is_and: bool, operands: &mut [Node]) -> Result<Known> {
+    fn short_circuit(&mut self, is_and: bool, operands: &mut [Node]) -> Result<AbstractValue> {
         // `a || b` is `!(!a && !b)`.
-        let flip = |condition| if is_and { condition } else { not(condition) };
+        let flip = |condition: Condition| {
+            if is_and {
+                condition
+            } else {
+                condition.negated()
+            }
+        };
         let left = flip(self.walk(&mut operands[0])?.truth);
-        let right = flip(self.maybe(&mut operands[1], left.clone())?.truth);
-        Ok(Known::truth(flip(and(left, right))))
+        let right = flip(self.walk_if(&mut operands[1], left.clone())?.truth);
+        Ok(AbstractValue::truth(flip(left.and(right))))
     }
 
-    /// An operation that runs all its operands first.
-    fn apply(&mut self, node: &mut Node, mut operands: Vec<Known>) -> Result<Known> {
+    /// What is known of an operation that runs all its operands first, given what is known of them.
+    fn apply(
+        &mut self,
+        node: &mut Node,
+        mut operands: Vec<AbstractValue>,
+    ) -> Result<AbstractValue> {
         let mut last = || operands.pop().unwrap_or_default();
         Ok(match node.op {
-            Op::Const(Value::Long(number)) => Known::constant(number),
-            Op::Load(Slot::Local(index)) => self.frame().locals[index].clone(),
-            Op::Load(Slot::Global(index)) if !self.globals[index].is_written => {
+            Operation::Const(Value::Long(number)) => AbstractValue::constant(number),
+            Operation::Load(Storage::Local(index)) => self.frame().locals[index].clone(),
+            Operation::Load(Storage::Global(index)) if !self.globals[index].is_written => {
                 match self.globals[index].initial {
-                    Value::Long(number) => Known::constant(number),
-                    Value::Text(_) => Known::default(),
+                    Value::Long(number) => AbstractValue::constant(number),
+                    Value::Text(_) => AbstractValue::default(),
                 }
             }
-            Op::Store(Slot::Local(index), op) => {
+            Operation::Store(Storage::Local(index), op) => {
                 let local = &mut self.frame().locals[index];
                 let new = if let Some(op) = op {
                     local.clone().binary(op, last())
                 } else {
                     last()
                 };
-                // A condition that is kept in locals could be built up without bound.
-                *local = Known {
-                    like: new.like.or(local.like.take()),
-                    ..Known::of(new.value)
+                // The condition is dropped, since through locals one could be built up without bound.
+                *local = AbstractValue {
+                    typed_like: new.typed_like.or(local.typed_like.take()),
+                    ..AbstractValue::of(new.value)
                 };
                 local.clone()
             }
-            Op::Step {
-                slot: Slot::Local(_),
+            Operation::Increment {
+                slot: Storage::Local(_),
                 ..
             }
-            | Op::Delete(Slot::Local(_)) => {
+            | Operation::Delete(Storage::Local(_)) => {
                 self.forget(node);
-                Known::default()
+                AbstractValue::default()
             }
-            Op::Unary(op) => last().unary(op),
-            Op::Binary(op) => {
+            Operation::Unary(op) => last().unary(op),
+            Operation::Binary(op) => {
                 let right = last();
                 last().binary(op, right)
             }
-            Op::Return => {
+            Operation::Return => {
                 let value = last();
                 self.frame().returned.push(value);
-                Known::default()
+                AbstractValue::default()
             }
-            Op::Call(original) => {
+            Operation::Call(original) => {
                 let (copy, result) = self.call(original, operands)?;
-                node.op = Op::Call(copy);
+                node.op = Operation::Call(copy);
                 result
             }
-            Op::Builtin { builtin, .. } => self.builtin(builtin, node, &operands),
-            Op::Load(_)
-            | Op::Store(..)
-            | Op::Step { .. }
-            | Op::Delete(_)
-            | Op::Contains(_)
-            | Op::Extract(..) => {
+            Operation::Builtin { builtin, .. } => self.builtin(builtin, node, &operands),
+            Operation::Load(_)
+            | Operation::Store(..)
+            | Operation::Increment { .. }
+            | Operation::Delete(_)
+            | Operation::Contains(_)
+            | Operation::Extract(..) => {
                 self.routine().shares_state = true;
-                Known::default()
+                AbstractValue::default()
             }
-            _ => Known::default(),
+            _ => AbstractValue::default(),
         })
     }
 }
 
 /// Whether control never passes from the statement to the one after it.
-fn leaves(statement: &Node) -> bool {
+fn always_leaves(statement: &Node) -> bool {
     match statement.op {
-        Op::Next | Op::Return => true,
-        Op::Block => statement.operands.last().is_some_and(leaves),
+        Operation::Next | Operation::Return => true,
+        Operation::Block => statement.operands.last().is_some_and(always_leaves),
         _ => false,
     }
 }

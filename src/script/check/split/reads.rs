@@ -1,258 +1,287 @@
-//! The operations that read the target, and the `Read` that each becomes.
+//! The operations that read the target, and the `TargetRead` that each becomes.
 
-use super::known::{self, Known, Path, Planned};
-use super::{Setting, Splitter};
-use crate::script::builtins::{Builtin, Needs};
+use super::abstract_value::AbstractValue;
+use super::access::{AccessBuilder, expression_of_same_type, plan_capture};
+use super::{ProbeContext, Splitter};
+use crate::script::builtins::{Builtin, BuiltinNeeds};
+use crate::script::capture::BuiltinCapture;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::event::SyscallField;
 use crate::script::program::{
-    Access, Condition, Form, Function, Node, Op, Read, Root, Slot, SyscallField, Unplanned,
+    Access, AccessRoot, CheckedFunction, Condition, Node, Operation, ReadForm, RoutineKind,
+    StopReason, Storage, TargetRead, Unplanned,
 };
 use crate::script::value::{Type, Value};
 use crate::vars::Group;
 use std::rc::Rc;
 
 impl Splitter<'_> {
-    fn at_place(&self) -> bool {
-        matches!(self.setting, Setting::Place { .. })
+    fn is_at_place(&self) -> bool {
+        matches!(self.context, ProbeContext::Place { .. })
     }
 
-    fn is_dead(&self) -> bool {
-        self.reached
-            .iter()
-            .any(|condition| condition.decide(&|_, _| None) == Some(false))
+    /// Whether control never comes here, at any place.
+    fn is_unreachable(&self) -> bool {
+        let mut conditions = self.conditions.iter();
+        conditions.any(|condition| condition.decide(&|_, _| None) == Some(false))
     }
 
-    fn stop(&mut self, span: Span, why: &'static str) {
-        if self.at_place() && !self.is_dead() {
-            self.routine().stops.get_or_insert((span, why));
+    /// Notes that the thread must be stopped at the handler's sites.
+    fn require_stop(&mut self, span: Span, why: &'static str) {
+        if self.is_at_place() && !self.is_unreachable() {
+            self.routine().stops.get_or_insert(StopReason { span, why });
         }
     }
 
-    fn read(&mut self, form: Form, module: Option<Rc<str>>, live: bool, span: Span) -> usize {
+    /// Adds a read to the routine, and gives its index. It is `live` if it depends on the script's
+    /// state.
+    fn add_read(
+        &mut self,
+        form: ReadForm,
+        module: Option<Rc<str>>,
+        live: bool,
+        span: Span,
+    ) -> usize {
         if live {
-            self.stop(span, "where this reads is not known until the handler runs");
+            self.require_stop(span, "where this reads is not known until the handler runs");
         }
-        let (module, live) = (
-            module.filter(|name| !name.is_empty()),
-            live || !self.at_place(),
-        );
-        let read = Read {
+        let read = TargetRead {
             form,
-            like: None,
-            module,
-            live,
-            reached: self.reached.clone(),
+            typed_like: None,
+            module: module.filter(|name| !name.is_empty()),
+            // Without a site there is no plan that could capture it.
+            live: live || !self.is_at_place(),
+            conditions: self.conditions.clone(),
             span,
         };
-        self.routine().reads.push(read);
-        self.routine().reads.len() - 1
+        let reads = &mut self.routine().reads;
+        reads.push(read);
+        reads.len() - 1
     }
 
+    /// Notes what a call of a built-in needs, and says what is known of its result.
     pub fn builtin(
         &mut self,
         builtin: &'static Builtin,
         node: &mut Node,
-        arguments: &[Known],
-    ) -> Known {
+        arguments: &[AbstractValue],
+    ) -> AbstractValue {
         match builtin.needs {
-            Needs::Nothing => {}
-            Needs::Clock => self.routine().reads_clock = true,
-            Needs::Order => self.routine().shares_state = true,
-            Needs::Stop(why) => self.stop(node.span, why),
-            Needs::Capture(capture) => {
-                let planned = known::plan_capture(capture, &node.operands, arguments)
-                    .filter(|_| self.at_place());
-                let live = planned.is_none();
-                let direct = Planned {
-                    form: Form::Direct(capture),
-                    module: None,
-                    result: Known::default(),
-                };
-                let Planned {
-                    form,
-                    module,
-                    result,
-                } = planned.unwrap_or(direct);
-                node.op = Op::Builtin {
+            BuiltinNeeds::Nothing => {}
+            BuiltinNeeds::Clock => self.routine().reads_clock = true,
+            BuiltinNeeds::Order => self.routine().shares_state = true,
+            BuiltinNeeds::Stop(why) => self.require_stop(node.span, why),
+            BuiltinNeeds::Capture(capture) => {
+                let (read, result) = self.add_capture(capture, node, arguments);
+                node.op = Operation::Builtin {
                     builtin,
-                    read: Some(self.read(form, module, live, node.span)),
+                    read: Some(read),
                 };
-                return if builtin.result() == Type::Long {
-                    result
-                } else {
-                    Known::default()
-                };
+                if builtin.result() == Type::Long {
+                    return result;
+                }
             }
         }
-        Known::default()
+        AbstractValue::default()
     }
 
-    pub fn unplanned(&mut self, what: &Unplanned, node: &mut Node) -> Result<Known> {
-        let at_return = self.setting == Setting::Place { returns: true } && !self.at_entry;
+    /// Adds the read of a built-in. Gives its index, and what is known of its value.
+    fn add_capture(
+        &mut self,
+        capture: BuiltinCapture,
+        call: &Node,
+        arguments: &[AbstractValue],
+    ) -> (usize, AbstractValue) {
+        if self.is_at_place()
+            && let Some(planned) = plan_capture(capture, &call.operands, arguments)
+        {
+            let read = self.add_read(planned.form, planned.module, false, call.span);
+            return (read, planned.result);
+        }
+        let read = self.add_read(ReadForm::Direct(capture), None, true, call.span);
+        (read, AbstractValue::default())
+    }
+
+    /// Replaces a use of the target's variables, and says what is known of its value.
+    pub fn unplanned(&mut self, what: &Unplanned, node: &mut Node) -> Result<AbstractValue> {
+        let is_at_return = self.context == ProbeContext::Place { returns: true }
+            && self.current == RoutineKind::Body;
         match what {
-            Unplanned::Entry if at_return => {
+            Unplanned::Entry if is_at_return => {
                 *node = node.operands.remove(0);
                 self.save_at_entry(node)
             }
-            Unplanned::Entry => Err(Diagnostic::semantic(
-                node.span,
-                "`@entry` works only in a `.return` probe",
-            )
-            .help("elsewhere, write the expression by itself")),
-            _ if at_return && is_gone_by_return(node) => self.save_at_entry(node),
+            Unplanned::Entry => {
+                let message = "`@entry` works only in a `.return` probe";
+                Err(Diagnostic::semantic(node.span, message)
+                    .help("elsewhere, write the expression by itself"))
+            }
+            _ if is_at_return && names_parameter_or_local(node) => self.save_at_entry(node),
             Unplanned::Defined => self.defined(node),
             Unplanned::Access(access) => self.access(access, node),
-            Unplanned::Whole(form) if self.at_place() => {
-                node.op = Op::Read(self.read(form.clone(), None, false, node.span));
-                Ok(Known::default())
+            Unplanned::Whole(form) if self.is_at_place() => {
+                node.op = Operation::Read(self.add_read(form.clone(), None, false, node.span));
+                Ok(AbstractValue::default())
             }
             Unplanned::Whole(_) => self.unavailable(node),
         }
     }
 
-    fn save_at_entry(&mut self, node: &mut Node) -> Result<Known> {
-        let mut local = None;
-        node.each(&mut |node| {
-            local = local.or(node
-                .slot()
-                .filter(|slot| matches!(slot, Slot::Local(_)))
-                .map(|_| node.span))
-        });
-        if let Some(local) = local {
-            return Err(Diagnostic::semantic(
-                local,
-                "this local does not exist yet when the function is entered",
-            )
-            .help("`$x` in a `.return` probe is read at entry; take the pointer first: `p = $x`"));
+    /// Moves an expression into the entry routine, and leaves in its place the value saved there.
+    fn save_at_entry(&mut self, node: &mut Node) -> Result<AbstractValue> {
+        if let Some(local) = first_local(node) {
+            let message = "this local does not exist yet when the function is entered";
+            return Err(Diagnostic::semantic(local, message).help(
+                "`$x` in a `.return` probe is read at entry; take the pointer first: `p = $x`",
+            ));
         }
-        let saved = Node::new(
-            Op::Saved(self.routines[1].roots.len()),
-            Vec::new(),
-            node.span,
-        );
-        let body = Node::new(Op::Return, vec![std::mem::replace(node, saved)], node.span);
-        self.at_entry = true;
-        let known = self.root(Function {
+        let span = node.span;
+        let saved = Operation::Saved(self.routines.entry.roots.len());
+        let expression = std::mem::replace(node, Node::new(saved, Vec::new(), span));
+        let function = CheckedFunction {
             locals: Vec::new(),
-            body,
+            body: Node::new(Operation::Return, vec![expression], span),
             fallthrough: Value::NOTHING,
             successor: None,
-        })?;
-        self.at_entry = false;
-        Ok(Known {
+        };
+        self.current = RoutineKind::Entry;
+        let at_entry = self.add_root(function)?;
+        self.current = RoutineKind::Body;
+        // The same expression would have another value at the return.
+        Ok(AbstractValue {
             value: None,
-            ..known
+            ..at_entry
         })
     }
 
     /// A variable in a probe that has none. That is an error unless `@defined` guards it.
-    fn unavailable(&mut self, node: &mut Node) -> Result<Known> {
-        if self.is_dead() {
+    fn unavailable(&mut self, node: &mut Node) -> Result<AbstractValue> {
+        if self.is_unreachable() {
             *node = Node::nothing(node.span);
-            return Ok(Known::default());
+            return Ok(AbstractValue::default());
         }
-        Err(Diagnostic::semantic(node.span, "this probe has no such variable").help(match self.setting {
-            Setting::Syscall { .. } => "it has `$syscall`, `$arg1` to `$arg6`, and on return `$return`",
+        let help = match self.context {
+            ProbeContext::Syscall { .. } => {
+                "it has `$syscall`, `$arg1` to `$arg6`, and on return `$return`"
+            }
             _ => "the target's variables exist in `.function`, `.statement` and `.mark` probes",
-        }))
+        };
+        Err(Diagnostic::semantic(node.span, "this probe has no such variable").help(help))
     }
 
+    /// The variable of a system call's probe that an access names, if it names one.
     fn syscall_field(&self, access: &Access) -> Option<SyscallField> {
-        let (Setting::Syscall { returned }, Root::Variable(name)) = (self.setting, &access.root)
-        else {
+        let ProbeContext::Syscall { returned } = self.context else {
             return None;
         };
-        let field = match name.as_bytes() {
-            b"syscall" => SyscallField::Number,
-            b"return" if returned => SyscallField::Result,
-            [b'a', b'r', b'g', digit @ b'1'..=b'6'] => {
-                SyscallField::Argument(usize::from(digit - b'1'))
-            }
-            _ => return None,
+        let AccessRoot::Variable(name) = &access.root else {
+            return None;
         };
-        (access.steps.is_empty() && !access.address_of && access.pretty.is_none()).then_some(field)
+        if !access.steps.is_empty() || access.address_of || access.pretty.is_some() {
+            return None;
+        }
+        match name.as_bytes() {
+            b"syscall" => Some(SyscallField::Number),
+            b"return" if returned => Some(SyscallField::Result),
+            [b'a', b'r', b'g', digit @ b'1'..=b'6'] => {
+                Some(SyscallField::Argument(usize::from(digit - b'1')))
+            }
+            _ => None,
+        }
     }
 
-    fn access(&mut self, access: &Access, node: &mut Node) -> Result<Known> {
+    fn access(&mut self, access: &Access, node: &mut Node) -> Result<AbstractValue> {
         if let Some(field) = self.syscall_field(access) {
-            node.op = Op::Syscall(field);
-            return Ok(Known::default());
+            node.op = Operation::Syscall(field);
+            return Ok(AbstractValue::default());
         }
-        if matches!(access.root, Root::Variable(_)) && !self.at_place() {
+        if matches!(access.root, AccessRoot::Variable(_)) && !self.is_at_place() {
             return self.unavailable(node);
         }
         let operands = self.walk_all(&mut node.operands)?;
-        // A plan knows where its own module lies and no other, so another module's global is read on the spot.
-        let foreign = matches!(&access.root, Root::Global { module, .. } if !module.is_empty());
-        let mut path = Path::new(&operands, foreign || !self.at_place());
-        let Some(followed) = path.follow(access) else {
-            return Err(Diagnostic::semantic(
-                node.operands[0].span,
-                "the type that this points to is not known",
-            )
-            .help("name it: `@cast(pointer, \"struct name\")->member`"));
+        // A plan knows where its own module lies and no other, so another module's global is read
+        // from the stopped thread.
+        let is_foreign =
+            matches!(&access.root, AccessRoot::Global { module, .. } if !module.is_empty());
+        let mut builder = AccessBuilder::new(&operands, is_foreign || !self.is_at_place());
+        let Some(built) = builder.build(access) else {
+            let message = "the type that this points to is not known";
+            return Err(Diagnostic::semantic(node.operands[0].span, message)
+                .help("name it: `@cast(pointer, \"struct name\")->member`"));
         };
-        let live = path.has_inputs || foreign;
+        let live = builder.has_inputs || is_foreign;
         let form = match access.pretty {
-            Some(depth) => Form::Pretty(followed.expr.clone(), depth),
-            None => Form::Number(followed.expr.clone()),
+            Some(depth) => ReadForm::Pretty(built.expr.clone(), depth),
+            None => ReadForm::Number(built.expr.clone()),
         };
-        let read = self.read(form, followed.module.clone(), live, node.span);
-        let value = (!live && access.pretty.is_none() && path.like.is_none()).then_some(followed);
-        self.routine().reads[read].like = path.like;
-        node.op = Op::Read(read);
-        Ok(Known {
-            like: known::likeness(access, &operands),
-            ..Known::of(value)
-        })
+        let read = self.add_read(form, built.module.clone(), live, node.span);
+        node.op = Operation::Read(read);
+
+        let mut result = AbstractValue::default();
+        let is_plannable_number = !live && access.pretty.is_none() && builder.typed_like.is_none();
+        if is_plannable_number {
+            result = AbstractValue::of(Some(built));
+        }
+        result.typed_like = expression_of_same_type(access, &operands);
+        self.routine().reads[read].typed_like = builder.typed_like;
+        Ok(result)
     }
 
     /// `@defined(e)` asks only whether `e` has a meaning here, so it reads nothing.
-    fn defined(&mut self, node: &mut Node) -> Result<Known> {
+    fn defined(&mut self, node: &mut Node) -> Result<AbstractValue> {
         let mut asked = node.operands.remove(0);
-        self.reached.push(Condition::Fixed(false));
+        self.conditions.push(Condition::Fixed(false));
         self.walk(&mut asked)?;
-        self.reached.pop();
+        self.conditions.pop();
         self.forget(&asked);
-        let read = if let Op::Read(index) = asked.op {
-            Some(&self.routine().reads[index])
-        } else {
-            None
-        };
-        let Some(Read {
-            form: Form::Number(expr) | Form::Pretty(expr, _),
-            module,
-            like,
-            ..
-        }) = read
-        else {
-            // What is unavailable has become an empty block.
-            let exists = !matches!(asked.op, Op::Block);
-            *node = Node::constant(exists, node.span);
-            return Ok(Known::constant(exists.into()));
-        };
-        let (form, module, like) = (Form::Defined(expr.clone()), module.clone(), like.clone());
-        let read = self.read(form, module, false, node.span);
-        self.routine().reads[read].like = like;
-        node.op = Op::Read(read);
-        Ok(Known::truth(Condition::Defined {
-            read,
-            at_entry: self.at_entry,
-        }))
+
+        if let Operation::Read(index) = asked.op
+            && let asked_read = &self.routine().reads[index]
+            && let ReadForm::Number(expr) | ReadForm::Pretty(expr, _) = &asked_read.form
+        {
+            let form = ReadForm::Defined(expr.clone());
+            let module = asked_read.module.clone();
+            let typed_like = asked_read.typed_like.clone();
+            let read = self.add_read(form, module, false, node.span);
+            self.routine().reads[read].typed_like = typed_like;
+            node.op = Operation::Read(read);
+            return Ok(AbstractValue::truth(Condition::Defined {
+                read,
+                routine: self.current,
+            }));
+        }
+        // The answer is the same at every place. What is unavailable has become an empty block.
+        let exists = !matches!(asked.op, Operation::Block);
+        *node = Node::constant(exists, node.span);
+        Ok(AbstractValue::constant(exists.into()))
     }
 }
 
-/// Whether it names the parameters or locals of a function, which a `.return` probe sees as they were at entry.
-fn is_gone_by_return(node: &Node) -> bool {
-    let Op::Unplanned(what) = &node.op else {
+/// Where an expression first uses a local of the script.
+fn first_local(expression: &Node) -> Option<Span> {
+    let mut first = None;
+    expression.each(&mut |node| {
+        if let Some(Storage::Local(_)) = node.slot() {
+            first.get_or_insert(node.span);
+        }
+    });
+    first
+}
+
+/// Whether it names the parameters or locals of the target's function, which a `.return` probe sees
+/// as they were at entry.
+fn names_parameter_or_local(node: &Node) -> bool {
+    let Operation::Unplanned(what) = &node.op else {
         return false;
     };
     match &**what {
         Unplanned::Access(access) => {
-            matches!(&access.root, Root::Variable(name) if name != "return" && name != "errno")
+            matches!(&access.root, AccessRoot::Variable(name) if name != "return" && name != "errno")
         }
-        Unplanned::Whole(form) => matches!(form, Form::Group(group, _) if *group != Group::Return),
-        Unplanned::Defined => is_gone_by_return(&node.operands[0]),
+        Unplanned::Whole(form) => {
+            matches!(form, ReadForm::Group(group, _) if *group != Group::Return)
+        }
+        Unplanned::Defined => names_parameter_or_local(&node.operands[0]),
         Unplanned::Entry => false,
     }
 }

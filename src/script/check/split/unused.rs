@@ -1,37 +1,48 @@
-//! An alias sets locals that most of its users never look at. Reading those would cost time, and could fail.
+//! An alias sets locals that most of its users never look at. Reading the target for those would
+//! cost time, and could fail.
 
-use crate::script::builtins::Needs;
-use crate::script::program::{Node, Op, Slot};
+use crate::script::builtins::BuiltinNeeds;
+use crate::script::program::{Node, Operation, Storage};
 
 /// Empties such assignments in the first `preamble` blocks of a handler.
 pub fn drop_reads(handler: &mut Node, preamble: usize) {
-    let mut used = Vec::new();
     let (prologues, rest) = handler.operands.split_at_mut(preamble);
-    rest.iter()
-        .for_each(|part| part.each(&mut |node| used.extend(node.slot())));
-    for statement in prologues
-        .iter_mut()
-        .flat_map(|prologue| &mut prologue.operands)
-        .rev()
-    {
-        match statement.op {
-            Op::Store(slot @ Slot::Local(_), None)
-                if !used.contains(&slot) && only_reads(&statement.operands[0]) =>
+    let mut used = Vec::new();
+    for part in rest {
+        add_variables(part, &mut used);
+    }
+    // Going backwards, a local is known to be used before its assignment is met.
+    for prologue in prologues.iter_mut().rev() {
+        for statement in prologue.operands.iter_mut().rev() {
+            if let Operation::Store(local @ Storage::Local(_), None) = statement.op
+                && !used.contains(&local)
+                && only_reads(&statement.operands[0])
             {
                 *statement = Node::nothing(statement.span);
+            } else {
+                add_variables(statement, &mut used);
             }
-            _ => statement.each(&mut |node| used.extend(node.slot())),
         }
     }
 }
 
+fn add_variables(node: &Node, variables: &mut Vec<Storage>) {
+    node.each(&mut |node| variables.extend(node.slot()));
+}
+
+/// Whether an expression has no side effects.
 fn only_reads(node: &Node) -> bool {
     let harmless = match &node.op {
-        Op::Builtin { builtin, .. } => matches!(builtin.needs, Needs::Capture(_)),
-        Op::Print { to_string, .. } => *to_string,
+        Operation::Builtin { builtin, .. } => matches!(builtin.needs, BuiltinNeeds::Capture(_)),
+        Operation::Print { to_string, .. } => *to_string,
         op => matches!(
             op,
-            Op::Const(_) | Op::Load(_) | Op::Unary(_) | Op::Binary(_) | Op::If | Op::Unplanned(_)
+            Operation::Const(_)
+                | Operation::Load(_)
+                | Operation::Unary(_)
+                | Operation::Binary(_)
+                | Operation::If
+                | Operation::Unplanned(_)
         ),
     };
     harmless && node.operands.iter().all(only_reads)

@@ -1,17 +1,17 @@
 //! Tokens to expressions, by precedence climbing.
 
-use super::ast::{Expr, ExprKind, Name, Step, Target};
-use super::lexer::{Kind, Token};
-use super::parser::Parser;
+use super::lexer::{Token, TokenKind};
+use super::parser::StapParser;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::front::ast::{AccessStep, Expression, ExpressionKind, Identifier, TargetAccess};
 use crate::script::operator::{Binary, Unary};
 use crate::vars::Depth;
 
-/// The parser's own depth does not bound this, since it reads a chain such as `a || b || c` in a loop. Every later
-/// pass recurses over the tree.
+/// Every later pass recurses over the tree. The parser's own depth does not bound its height, since
+/// a chain such as `a || b || c` is read in a loop.
 const MAX_HEIGHT: u16 = 1024;
 
-/// Loosest first.
+/// The infix operators by precedence, loosest first.
 const LEVELS: [&[&str]; 11] = [
     &["||"],
     &["&&"],
@@ -26,24 +26,30 @@ const LEVELS: [&[&str]; 11] = [
     &["*", "/", "%"],
 ];
 
+/// If the token is an infix operator: its index in `LEVELS`, and its symbol.
 fn infix(token: &Token) -> Option<(usize, &'static str)> {
-    let find = |(level, symbols): (usize, &&[&'static str])| {
-        Some((level, *symbols.iter().find(|it| token.is(it))?))
-    };
-    LEVELS.iter().enumerate().find_map(find)
+    for (level, symbols) in LEVELS.iter().enumerate() {
+        if let Some(symbol) = symbols.iter().find(|symbol| token.is(symbol)) {
+            return Some((level, symbol));
+        }
+    }
+    None
 }
 
 /// Splits the `$` or `$$` that asks for pretty-printing off a name.
 fn split_pretty(word: &str) -> (&str, Option<Depth>) {
     let name = word.trim_end_matches('$');
-    (
-        name,
-        [None, Some(Depth::Flat), Some(Depth::Deep)][(word.len() - name.len()).min(2)],
-    )
+    let depth = match word.len() - name.len() {
+        0 => None,
+        1 => Some(Depth::Flat),
+        _ => Some(Depth::Deep),
+    };
+    (name, depth)
 }
 
-impl Parser<'_> {
-    fn finish(&self, start: Span, kind: ExprKind) -> Result<Expr> {
+impl StapParser<'_> {
+    /// Makes the expression that runs from `start` to the token last taken.
+    fn finish(&self, start: Span, kind: ExpressionKind) -> Result<Expression> {
         let height = kind.operand_height() + 1;
         if height > MAX_HEIGHT {
             let error = Diagnostic::parse(
@@ -54,28 +60,29 @@ impl Parser<'_> {
                 error.help("split it into several statements, or look the values up in an array")
             );
         }
-        Ok(Expr {
+        Ok(Expression {
             kind,
             span: self.since(start),
             height,
         })
     }
 
-    pub(super) fn parenthesised(&mut self) -> Result<Expr> {
+    pub(super) fn parenthesised(&mut self) -> Result<Expression> {
         self.expect("(")?;
         let inner = self.expression()?;
         self.expect(")")?;
         Ok(inner)
     }
 
-    pub(super) fn expression(&mut self) -> Result<Expr> {
+    pub(super) fn expression(&mut self) -> Result<Expression> {
         self.nested(Self::assignment)
     }
 
-    fn assignment(&mut self) -> Result<Expr> {
+    /// The operators that group to the right: assignments, `<<<` and `?:`.
+    fn assignment(&mut self) -> Result<Expression> {
         let left = self.binary(0)?;
         let start = left.span;
-        let Kind::Operator(symbol) = self.peek().kind else {
+        let TokenKind::Operator(symbol) = self.peek().kind else {
             return Ok(left);
         };
         let op = symbol.strip_suffix('=').and_then(Binary::from_symbol);
@@ -87,13 +94,13 @@ impl Parser<'_> {
         let kind = match symbol {
             "?" => {
                 self.expect(":")?;
-                ExprKind::Choice(Box::new([left, right, self.expression()?]))
+                ExpressionKind::Choice(Box::new([left, right, self.expression()?]))
             }
-            "<<<" => ExprKind::Accumulate {
+            "<<<" => ExpressionKind::Accumulate {
                 into: Box::new(left),
                 value: Box::new(right),
             },
-            _ => ExprKind::Assign {
+            _ => ExpressionKind::Assign {
                 to: Box::new(left),
                 op,
                 value: Box::new(right),
@@ -103,52 +110,51 @@ impl Parser<'_> {
     }
 
     /// Operators of `LEVELS[loosest]` and tighter.
-    fn binary(&mut self, loosest: usize) -> Result<Expr> {
+    fn binary(&mut self, loosest: usize) -> Result<Expression> {
         let mut left = self.unary()?;
-        while let Some((level, symbol)) = infix(self.peek()).filter(|&(level, _)| level >= loosest)
+        while let Some((level, symbol)) = infix(self.peek())
+            && level >= loosest
         {
             self.advance();
             let start = left.span;
             let kind = if symbol == "in" {
-                ExprKind::Contains {
+                ExpressionKind::Contains {
                     keys: vec![left],
                     array: self.name("an array")?,
                 }
             } else {
-                join(
-                    symbol,
-                    Box::new(left),
-                    Box::new(self.nested(|parser| parser.binary(level + 1))?),
-                )
+                let right = self.nested(|parser| parser.binary(level + 1))?;
+                join(symbol, Box::new(left), Box::new(right))
             };
             left = self.finish(start, kind)?;
         }
         Ok(left)
     }
 
-    fn unary(&mut self) -> Result<Expr> {
+    fn unary(&mut self) -> Result<Expression> {
         let start = self.peek().span;
-        let Kind::Operator(symbol @ ("+" | "-" | "!" | "~" | "++" | "--" | "&")) = self.peek().kind
+        let TokenKind::Operator(symbol @ ("+" | "-" | "!" | "~" | "++" | "--" | "&")) =
+            self.peek().kind
         else {
-            return self.stepped();
+            return self.post_increment();
         };
-        if symbol == "-" && matches!(self.peek_at(1).kind, Kind::Number(_)) {
+        if symbol == "-" && matches!(self.peek_at(1).kind, TokenKind::Number(_)) {
             let literal = self.literal()?;
-            return self.finish(start, ExprKind::Literal(literal));
+            return self.finish(start, ExpressionKind::Literal(literal));
         }
         self.advance();
         let operand = Box::new(self.nested(Self::unary)?);
         let kind = match symbol {
-            "+" => ExprKind::Unary(Unary::Plus, operand),
-            "-" => ExprKind::Unary(Unary::Negate, operand),
-            "!" => ExprKind::Unary(Unary::Not, operand),
-            "~" => ExprKind::Unary(Unary::Complement, operand),
-            "++" => ExprKind::Step {
+            "+" => ExpressionKind::Unary(Unary::Plus, operand),
+            "-" => ExpressionKind::Unary(Unary::Negate, operand),
+            "!" => ExpressionKind::Unary(Unary::Not, operand),
+            "~" => ExpressionKind::Unary(Unary::Complement, operand),
+            "++" => ExpressionKind::Increment {
                 variable: operand,
                 by: 1,
                 yields_old: false,
             },
-            "--" => ExprKind::Step {
+            "--" => ExpressionKind::Increment {
                 variable: operand,
                 by: -1,
                 yields_old: false,
@@ -158,19 +164,23 @@ impl Parser<'_> {
         self.finish(start, kind)
     }
 
-    fn stepped(&mut self) -> Result<Expr> {
+    /// An operand, with any `++` or `--` after it.
+    fn post_increment(&mut self) -> Result<Expression> {
         let operand = self.postfix()?;
         // Statements need no separator, so after anything else `++` starts the next one.
-        let assignable = matches!(operand.kind, ExprKind::Variable(_) | ExprKind::Index(..));
+        let assignable = matches!(
+            operand.kind,
+            ExpressionKind::Variable(_) | ExpressionKind::Index(..)
+        );
         let by = match self.peek().kind {
-            Kind::Operator("++") if assignable => 1,
-            Kind::Operator("--") if assignable => -1,
+            TokenKind::Operator("++") if assignable => 1,
+            TokenKind::Operator("--") if assignable => -1,
             _ => return Ok(operand),
         };
         self.advance();
         self.finish(
             operand.span,
-            ExprKind::Step {
+            ExpressionKind::Increment {
                 variable: Box::new(operand),
                 by,
                 yields_old: true,
@@ -178,7 +188,7 @@ impl Parser<'_> {
         )
     }
 
-    pub(super) fn postfix(&mut self) -> Result<Expr> {
+    pub(super) fn postfix(&mut self) -> Result<Expression> {
         let start = self.peek().span;
         if let Some(word) = self.peek().word().filter(|word| word.starts_with('$')) {
             let (name, pretty) = split_pretty(word);
@@ -187,8 +197,8 @@ impl Parser<'_> {
             }
             self.advance();
             return self.target(
-                Expr {
-                    kind: ExprKind::Variable(name.into()),
+                Expression {
+                    kind: ExpressionKind::Variable(name.into()),
                     span: start,
                     height: 1,
                 },
@@ -196,7 +206,7 @@ impl Parser<'_> {
             );
         }
         let mut base = self.primary()?;
-        let called = if let ExprKind::Call(name, _) = &base.kind {
+        let called = if let ExpressionKind::Call(name, _) = &base.kind {
             &*name.text
         } else {
             ""
@@ -204,10 +214,11 @@ impl Parser<'_> {
         if matches!(called, "@cast" | "@var") {
             return self.target(base, None);
         }
-        let indexable = called.starts_with("@hist_") || matches!(base.kind, ExprKind::Variable(_));
+        let indexable =
+            called.starts_with("@hist_") || matches!(base.kind, ExpressionKind::Variable(_));
         if indexable && self.take("[") {
             let keys = self.list_to("]", Self::key)?;
-            base = self.finish(start, ExprKind::Index(Box::new(base), keys))?;
+            base = self.finish(start, ExpressionKind::Index(Box::new(base), keys))?;
         }
         if self.peek().is("->") {
             self.target(base, None)
@@ -217,7 +228,7 @@ impl Parser<'_> {
     }
 
     /// The members, indices and `$` that follow `root`.
-    fn target(&mut self, root: Expr, mut pretty: Option<Depth>) -> Result<Expr> {
+    fn target(&mut self, root: Expression, mut pretty: Option<Depth>) -> Result<Expression> {
         let depth = self.depth;
         let mut steps = Vec::new();
         while pretty.is_none() {
@@ -227,12 +238,12 @@ impl Parser<'_> {
                     .peek()
                     .word()
                     .ok_or_else(|| self.expected("the name of a member"))?;
-                let member;
-                (member, pretty) = split_pretty(word);
-                steps.push(Step::Member(member.into()));
+                let (member, depth) = split_pretty(word);
+                pretty = depth;
+                steps.push(AccessStep::Member(member.into()));
                 self.advance();
             } else if self.take("[") {
-                steps.push(Step::Index(self.expression()?));
+                steps.push(AccessStep::Index(self.expression()?));
                 self.expect("]")?;
             } else if self.take("$") {
                 pretty = Some(Depth::Flat);
@@ -245,7 +256,7 @@ impl Parser<'_> {
         self.depth = depth;
         self.finish(
             root.span,
-            ExprKind::Target(Box::new(Target {
+            ExpressionKind::Target(Box::new(TargetAccess {
                 root,
                 steps,
                 pretty,
@@ -254,59 +265,63 @@ impl Parser<'_> {
         )
     }
 
-    fn key(&mut self) -> Result<Expr> {
+    fn key(&mut self) -> Result<Expression> {
         let start = self.peek().span;
         if self.take("*") {
-            self.finish(start, ExprKind::Wildcard)
+            self.finish(start, ExpressionKind::Wildcard)
         } else {
             self.expression()
         }
     }
 
-    fn primary(&mut self) -> Result<Expr> {
+    fn primary(&mut self) -> Result<Expression> {
         let token = self.peek();
         let kind = match &token.kind {
-            Kind::Number(_) | Kind::Text(_) => ExprKind::Literal(self.literal()?),
-            Kind::Operator("(") => self.parenthesised()?.kind,
-            Kind::Operator("[") => {
+            TokenKind::Number(_) | TokenKind::Text(_) => ExpressionKind::Literal(self.literal()?),
+            TokenKind::Operator("(") => self.parenthesised()?.kind,
+            TokenKind::Operator("[") => {
                 self.advance();
                 let keys = self.list_to("]", Self::key)?;
                 self.expect("in")?;
-                ExprKind::Contains {
+                ExpressionKind::Contains {
                     keys,
                     array: self.name("an array")?,
                 }
             }
-            Kind::Word(word) if word.starts_with('@') => {
+            TokenKind::Word(word) if word.starts_with('@') => {
                 self.advance();
                 let arguments = if self.take("(") {
                     self.list_to(")", Self::expression)?
                 } else {
                     Vec::new()
                 };
-                ExprKind::Call(
-                    Name {
+                ExpressionKind::Call(
+                    Identifier {
                         text: word.clone(),
                         span: token.span,
                     },
                     arguments,
                 )
             }
-            _ => match (self.name("an expression")?, self.take("(")) {
-                (name, true) => ExprKind::Call(name, self.list_to(")", Self::expression)?),
-                (name, false) => ExprKind::Variable(name.text),
-            },
+            _ => {
+                let name = self.name("an expression")?;
+                if self.take("(") {
+                    ExpressionKind::Call(name, self.list_to(")", Self::expression)?)
+                } else {
+                    ExpressionKind::Variable(name.text)
+                }
+            }
         };
         self.finish(token.span, kind)
     }
 }
 
-fn join(symbol: &str, left: Box<Expr>, right: Box<Expr>) -> ExprKind {
+fn join(symbol: &str, left: Box<Expression>, right: Box<Expression>) -> ExpressionKind {
     match (Binary::from_symbol(symbol), symbol) {
-        (Some(op), _) => ExprKind::Binary(op, left, right),
-        (None, "&&") => ExprKind::And(left, right),
-        (None, "||") => ExprKind::Or(left, right),
-        (None, _) => ExprKind::Matches {
+        (Some(op), _) => ExpressionKind::Binary(op, left, right),
+        (None, "&&") => ExpressionKind::And(left, right),
+        (None, "||") => ExpressionKind::Or(left, right),
+        (None, _) => ExpressionKind::Matches {
             text: left,
             pattern: right,
             negated: symbol == "!~",
@@ -314,11 +329,11 @@ fn join(symbol: &str, left: Box<Expr>, right: Box<Expr>) -> ExprKind {
     }
 }
 
-fn address_of(operand: Expr) -> Result<ExprKind> {
+fn address_of(operand: Expression) -> Result<ExpressionKind> {
     match operand.kind {
-        ExprKind::Target(mut target) if target.pretty.is_none() && !target.address_of => {
+        ExpressionKind::Target(mut target) if target.pretty.is_none() && !target.address_of => {
             target.address_of = true;
-            Ok(ExprKind::Target(target))
+            Ok(ExpressionKind::Target(target))
         }
         _ => Err(Diagnostic::parse(operand.span, "this has no address")
             .help("`&` applies to the target's variables: `&$x`, `&@cast(p, \"node\")->next`")),

@@ -1,12 +1,14 @@
 //! The tests of `%( TEST %? .. %)`.
 
-use super::lexer::{Kind, Token};
+use super::lexer::{Token, TokenKind};
+use crate::arch;
 use crate::matcher::Glob;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use std::cmp::Ordering;
 
 /// The release whose language we speak.
 const SYSTEMTAP_VERSION: &str = "4.8";
+/// The names that can be tested, besides those that start with `CONFIG_`.
 const FACTS: [&str; 7] = [
     "arch",
     "kernel_v",
@@ -32,29 +34,32 @@ pub fn holds(opening: Span, tokens: &[Token]) -> Result<bool> {
 
 fn compare(opening: Span, tokens: &[Token]) -> Result<bool> {
     let malformed = || {
-        let span = tokens
-            .first()
-            .zip(tokens.last())
-            .map_or(opening, |(first, last)| first.span.to(last.span));
-        Diagnostic::parse(span, "a malformed test")
-            .help("compare like with like: `$# > 1`, `arch == \"x86_64\"`")
+        let span = match (tokens.first(), tokens.last()) {
+            (Some(first), Some(last)) => first.span.to(last.span),
+            _ => opening,
+        };
+        Diagnostic::parse(span, "a malformed test").help(format!(
+            "compare like with like: `$# > 1`, `arch == \"{}\"`",
+            arch::NAME
+        ))
     };
     let [left, operator, right] = &join_signs(tokens)[..] else {
         return Err(malformed());
     };
     let order = match (&left.kind, &right.kind) {
-        (Kind::Number(left), Kind::Number(right)) => left.cmp(right),
-        (Kind::Text(left), Kind::Text(right)) => left.cmp(right),
-        (Kind::Word(name), Kind::Number(right))
+        (TokenKind::Number(left), TokenKind::Number(right)) => left.cmp(right),
+        (TokenKind::Text(left), TokenKind::Text(right)) => left.cmp(right),
+        (TokenKind::Word(name), TokenKind::Number(right))
             if **name == *"guru_mode" || name.starts_with("CONFIG_") =>
         {
             0.cmp(right)
         }
-        (Kind::Word(one), Kind::Word(other)) => {
+        (TokenKind::Word(one), TokenKind::Word(other)) => {
             fact(one, left.span)?.cmp(&fact(other, right.span)?)
         }
-        (Kind::Word(name), Kind::Text(right)) => {
-            let (known, right) = (fact(name, left.span)?, String::from_utf8_lossy(right));
+        (TokenKind::Word(name), TokenKind::Text(right)) => {
+            let known = fact(name, left.span)?;
+            let right = String::from_utf8_lossy(right);
             if Glob::new(&right).matches(&known) {
                 Ordering::Equal
             } else {
@@ -64,12 +69,12 @@ fn compare(opening: Span, tokens: &[Token]) -> Result<bool> {
         _ => return Err(malformed()),
     };
     match operator.kind {
-        Kind::Operator("==") => Ok(order.is_eq()),
-        Kind::Operator("!=") => Ok(order.is_ne()),
-        Kind::Operator("<") => Ok(order.is_lt()),
-        Kind::Operator("<=") => Ok(order.is_le()),
-        Kind::Operator(">") => Ok(order.is_gt()),
-        Kind::Operator(">=") => Ok(order.is_ge()),
+        TokenKind::Operator("==") => Ok(order.is_eq()),
+        TokenKind::Operator("!=") => Ok(order.is_ne()),
+        TokenKind::Operator("<") => Ok(order.is_lt()),
+        TokenKind::Operator("<=") => Ok(order.is_le()),
+        TokenKind::Operator(">") => Ok(order.is_gt()),
+        TokenKind::Operator(">=") => Ok(order.is_ge()),
         _ => Err(malformed()),
     }
 }
@@ -79,8 +84,8 @@ fn join_signs(tokens: &[Token]) -> Vec<Token> {
     let mut joined: Vec<Token> = Vec::new();
     for token in tokens {
         match (joined.last_mut(), &token.kind) {
-            (Some(sign), Kind::Number(number)) if sign.is("-") => {
-                sign.kind = Kind::Number(number.wrapping_neg())
+            (Some(sign), TokenKind::Number(number)) if sign.is("-") => {
+                sign.kind = TokenKind::Number(number.wrapping_neg())
             }
             _ => joined.push(token.clone()),
         }
@@ -88,6 +93,7 @@ fn join_signs(tokens: &[Token]) -> Vec<Token> {
     joined
 }
 
+/// What a name in a test stands for on this machine.
 fn fact(name: &str, span: Span) -> Result<String> {
     let release = || {
         std::fs::read_to_string("/proc/sys/kernel/osrelease")
@@ -96,7 +102,7 @@ fn fact(name: &str, span: Span) -> Result<String> {
             .to_owned()
     };
     Ok(match name {
-        "arch" => std::env::consts::ARCH.into(),
+        "arch" => arch::NAME.into(),
         "kernel_vr" => release(),
         "kernel_v" => release().split('-').next().unwrap_or_default().into(),
         "systemtap_v" => SYSTEMTAP_VERSION.into(),
@@ -116,10 +122,7 @@ fn fact(name: &str, span: Span) -> Result<String> {
 
 /// A key by which versions sort: the numbers in the text, and then the text.
 fn version(text: &str) -> (Vec<u64>, &str) {
-    (
-        text.split(|c: char| !c.is_ascii_digit())
-            .filter_map(|digits| digits.parse().ok())
-            .collect(),
-        text,
-    )
+    let runs_of_digits = text.split(|c: char| !c.is_ascii_digit());
+    let numbers = runs_of_digits.filter_map(|digits| digits.parse().ok());
+    (numbers.collect(), text)
 }

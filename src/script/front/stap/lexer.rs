@@ -1,16 +1,17 @@
 //! Bytes to tokens.
 
 use crate::script::diagnostic::{Diagnostic, Result, SourceId, Span};
-use crate::script::value::Text;
+use crate::script::value::{LETTER_ESCAPES, Text, parse_number};
 use std::rc::Rc;
 
-/// Of one file, as it is written and as it is expanded. A few nested macros can ask for more than any machine has.
+/// The most that one file may have, as it is written and as it is expanded. A few nested macros can
+/// ask for more than any machine has.
 pub const MAX_TOKENS: usize = 4 << 20;
 /// A long word or string counts as one more token for each so many bytes.
-pub const BYTES_A_TOKEN: usize = 32;
+pub const BYTES_PER_TOKEN: usize = 32;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Kind {
+pub enum TokenKind {
     /// A name or a keyword, with any `$` or `@` that it starts with.
     Word(Rc<str>),
     Number(i64),
@@ -23,7 +24,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Token {
-    pub kind: Kind,
+    pub kind: TokenKind,
     pub span: Span,
 }
 
@@ -31,14 +32,14 @@ impl Token {
     /// Whether it is this operator or this word.
     pub fn is(&self, text: &str) -> bool {
         match &self.kind {
-            Kind::Operator(operator) => *operator == text,
-            Kind::Word(word) => **word == *text,
+            TokenKind::Operator(operator) => *operator == text,
+            TokenKind::Word(word) => **word == *text,
             _ => false,
         }
     }
 
     pub fn word(&self) -> Option<&Rc<str>> {
-        if let Kind::Word(word) = &self.kind {
+        if let TokenKind::Word(word) = &self.kind {
             Some(word)
         } else {
             None
@@ -48,20 +49,21 @@ impl Token {
     /// How many tokens it counts as.
     pub fn weight(&self) -> usize {
         match &self.kind {
-            Kind::Word(word) => 1 + word.len() / BYTES_A_TOKEN,
-            Kind::Text(text) => 1 + text.len() / BYTES_A_TOKEN,
+            TokenKind::Word(word) => 1 + word.len() / BYTES_PER_TOKEN,
+            TokenKind::Text(text) => 1 + text.len() / BYTES_PER_TOKEN,
             _ => 1,
         }
     }
 
+    /// What a message calls it.
     pub fn describe(&self) -> String {
         match &self.kind {
-            Kind::Word(word) => format!("`{word}`"),
-            Kind::Operator(operator) => format!("`{operator}`"),
-            Kind::Number(number) => format!("the number {number}"),
-            Kind::Text(_) => "a string".into(),
-            Kind::EmbeddedC => "embedded C".into(),
-            Kind::End => "the end of the script".into(),
+            TokenKind::Word(word) => format!("`{word}`"),
+            TokenKind::Operator(operator) => format!("`{operator}`"),
+            TokenKind::Number(number) => format!("the number {number}"),
+            TokenKind::Text(_) => "a string".into(),
+            TokenKind::EmbeddedC => "embedded C".into(),
+            TokenKind::End => "the end of the script".into(),
         }
     }
 }
@@ -93,23 +95,6 @@ pub fn tokens(source: SourceId, text: &[u8]) -> Result<Vec<Token>> {
         });
     }
     Ok(tokens)
-}
-
-/// A number as C writes it. Those from 2^63 up wrap around.
-pub fn parse_number(text: &str) -> Option<i64> {
-    let (negative, text) = text
-        .strip_prefix('-')
-        .map_or((false, text), |rest| (true, rest));
-    let (digits, radix) = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
-        Some(digits) => (digits, 16),
-        None => (text, if text.starts_with('0') { 8 } else { 10 }),
-    };
-    let number = u64::from_str_radix(digits, radix).ok()? as i64;
-    Some(if negative {
-        number.wrapping_neg()
-    } else {
-        number
-    })
 }
 
 struct Lexer<'a> {
@@ -153,15 +138,15 @@ impl<'a> Lexer<'a> {
     fn skip_until(&mut self, closing: &str, what: &str) -> Result<()> {
         self.at += 2;
         let found = memchr::memmem::find(self.rest(), closing.as_bytes());
-        self.at += closing.len()
-            + found.ok_or_else(|| {
-                self.error(format!("{what} never ends"))
-                    .help(format!("close it with `{closing}`"))
-            })?;
+        let Some(len) = found else {
+            let error = self.error(format!("{what} never ends"));
+            return Err(error.help(format!("close it with `{closing}`")));
+        };
+        self.at += len + closing.len();
         Ok(())
     }
 
-    /// Whether a token follows.
+    /// Skips white space and comments, and says whether a token follows.
     fn skip_blanks(&mut self) -> Result<bool> {
         loop {
             self.start = self.at;
@@ -177,16 +162,16 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    fn token(&mut self) -> Result<Kind> {
+    fn token(&mut self) -> Result<TokenKind> {
         let in_word = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'$';
         match *self.rest() {
             [sigil @ (b'$' | b'@'), b'#', ..] => {
                 self.at += 2;
-                Ok(Kind::Word(format!("{}#", char::from(sigil)).into()))
+                Ok(TokenKind::Word(format!("{}#", char::from(sigil)).into()))
             }
             [b'0'..=b'9', ..] => {
                 let digits = self.take(usize::MAX, in_word);
-                parse_number(digits).map(Kind::Number).ok_or_else(|| {
+                parse_number(digits).map(TokenKind::Number).ok_or_else(|| {
                     self.error(format!("`{digits}` is not a number of 64 bits"))
                         .help("write 42, 0x2a or 052")
                 })
@@ -194,11 +179,11 @@ impl<'a> Lexer<'a> {
             [b'"', ..] => self.string(),
             [b'%', b'{', ..] => {
                 self.skip_until("%}", "this embedded C")?;
-                Ok(Kind::EmbeddedC)
+                Ok(TokenKind::EmbeddedC)
             }
             [first, ..] if in_word(first) || first == b'@' => {
                 self.at += 1;
-                Ok(Kind::Word(
+                Ok(TokenKind::Word(
                     format!("{}{}", char::from(first), self.take(usize::MAX, in_word)).into(),
                 ))
             }
@@ -206,26 +191,24 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    fn operator(&mut self) -> Result<Kind> {
+    fn operator(&mut self) -> Result<TokenKind> {
         let rest = self.rest();
-        let found = OPERATORS
-            .iter()
-            .find(|operator| rest.starts_with(operator.as_bytes()));
-        self.at += found.map_or(1, |operator| operator.len());
-        found
-            .map(|operator| Kind::Operator(operator))
-            .ok_or_else(|| match rest[0] {
-                b'\'' => self
-                    .error("single quotes mean nothing here")
-                    .help("write strings in double quotes"),
-                byte => self.error(format!(
-                    "the character `{}` means nothing here",
-                    byte.escape_ascii()
-                )),
-            })
+        for operator in OPERATORS {
+            if rest.starts_with(operator.as_bytes()) {
+                self.at += operator.len();
+                return Ok(TokenKind::Operator(operator));
+            }
+        }
+        self.at += 1;
+        if rest[0] == b'\'' {
+            let error = self.error("single quotes mean nothing here");
+            return Err(error.help("write strings in double quotes"));
+        }
+        let character = rest[0].escape_ascii();
+        Err(self.error(format!("the character `{character}` means nothing here")))
     }
 
-    fn string(&mut self) -> Result<Kind> {
+    fn string(&mut self) -> Result<TokenKind> {
         let mut bytes = Vec::new();
         self.at += 1;
         loop {
@@ -237,7 +220,7 @@ impl<'a> Lexer<'a> {
                 }
                 [b'"', ..] => {
                     self.at += 1;
-                    return Ok(Kind::Text(bytes.into()));
+                    return Ok(TokenKind::Text(bytes.into()));
                 }
                 [b'\\', ..] => self.escape(&mut bytes),
                 [byte, ..] => {
@@ -248,27 +231,31 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    /// Takes an escape in a string, and appends what it stands for. A byte follows the backslash.
     fn escape(&mut self, bytes: &mut Vec<u8>) {
         self.at += 1;
-        if let Ok(code) = u32::from_str_radix(self.take(3, |byte| matches!(byte, b'0'..=b'7')), 8) {
-            return bytes.push(code as u8);
+        let octal = self.take(3, |byte| matches!(byte, b'0'..=b'7'));
+        if let Ok(code) = u32::from_str_radix(octal, 8) {
+            bytes.push(code as u8);
+            return;
         }
         let letter = self.rest()[0];
         self.at += 1;
         match letter {
-            b'x' => bytes.push(
-                u8::from_str_radix(self.take(2, |byte| byte.is_ascii_hexdigit()), 16)
-                    .unwrap_or(b'x'),
-            ),
+            b'x' => {
+                let digits = self.take(2, |byte| byte.is_ascii_hexdigit());
+                bytes.push(u8::from_str_radix(digits, 16).unwrap_or(b'x'));
+            }
             b'e' => bytes.push(0x1b),
+            // The string goes on in the next line.
             b'\n' => {}
-            b'\r' => drop(self.take(1, |byte| byte == b'\n')),
-            _ => bytes.push(
-                b"abtnvfr"
-                    .iter()
-                    .position(|&known| known == letter)
-                    .map_or(letter, |at| at as u8 + 7),
-            ),
+            b'\r' => {
+                self.take(1, |byte| byte == b'\n');
+            }
+            _ => match LETTER_ESCAPES.iter().find(|(known, _)| *known == letter) {
+                Some(&(_, code)) => bytes.push(code),
+                None => bytes.push(letter),
+            },
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A script as it was written.
+//! The syntax tree that a front end produces. Macros have been expanded, and names mean nothing yet.
 
 use crate::matcher::Component;
 use crate::script::diagnostic::Span;
@@ -8,42 +8,52 @@ use crate::vars::Depth;
 use std::rc::Rc;
 
 #[derive(Default)]
-pub struct File {
-    pub globals: Vec<Global>,
-    pub functions: Vec<Function>,
+pub struct ScriptFile {
+    pub globals: Vec<GlobalDeclaration>,
+    pub functions: Vec<FunctionDeclaration>,
     pub aliases: Vec<Alias>,
-    pub probes: Vec<Probe>,
+    pub probes: Vec<ProbeDeclaration>,
 }
 
 #[derive(Clone)]
-pub struct Name {
+pub struct Identifier {
     pub text: Rc<str>,
     pub span: Span,
 }
 
-pub struct Global {
-    pub name: Name,
+pub struct GlobalDeclaration {
+    pub name: Identifier,
+    /// Only its own file sees it.
     pub private: bool,
+    /// When the array is full, a new entry takes the place of the oldest.
     pub wraps: bool,
     pub capacity: Option<usize>,
     pub initial: Option<Value>,
 }
 
-pub struct Function {
-    pub name: Name,
+pub struct FunctionDeclaration {
+    pub name: Identifier,
     pub private: bool,
     pub returns: Option<Type>,
-    pub parameters: Vec<(Name, Option<Type>)>,
-    /// Of functions with one name and arity, the lowest runs first, and `next` passes on to the following one.
+    pub parameters: Vec<ParameterDeclaration>,
+    /// Of functions with one name and arity, the lowest runs first, and `next` passes on to the
+    /// following one.
     pub priority: Option<i64>,
     pub body: Statement,
 }
 
-pub struct Probe {
+pub struct ParameterDeclaration {
+    pub name: Identifier,
+    /// `None` leaves it to be inferred.
+    pub ty: Option<Type>,
+}
+
+pub struct ProbeDeclaration {
     pub points: Vec<Point>,
     pub body: Statement,
 }
 
+/// New names for some probe points, with code that runs before or after any handler of theirs.
 pub struct Alias {
     pub names: Vec<Point>,
     pub points: Vec<Point>,
@@ -59,7 +69,8 @@ pub struct Point {
     pub optional: bool,
     /// `!`: if it matches, the rest of its list is dropped.
     pub sufficient: bool,
-    pub gate: Option<Rc<Expr>>,
+    /// `if (..)`: the handler runs only while this holds.
+    pub condition: Option<Rc<Expression>>,
     pub span: Span,
 }
 
@@ -69,40 +80,40 @@ pub struct Statement {
 }
 
 pub enum StatementKind {
-    Expr(Expr),
+    Expression(Expression),
     Block(Vec<Statement>),
     /// A whole chain of `else if`, so that its length adds nothing to the height of the tree.
     If {
-        arms: Vec<(Expr, Statement)>,
+        arms: Vec<(Expression, Statement)>,
         otherwise: Option<Box<Statement>>,
     },
     /// Both `for` and `while`.
     Loop {
-        start: Option<Expr>,
-        test: Option<Expr>,
-        step: Option<Expr>,
+        start: Option<Expression>,
+        test: Option<Expression>,
+        step: Option<Expression>,
         body: Box<Statement>,
     },
-    Foreach(Box<Foreach>),
+    Foreach(Box<ForeachStatement>),
     Try {
         body: Box<Statement>,
-        message: Option<Name>,
+        message: Option<Identifier>,
         handler: Box<Statement>,
     },
-    Delete(Expr),
-    Return(Option<Expr>),
+    Delete(Expression),
+    Return(Option<Expression>),
     Next,
     Break,
     Continue,
 }
 
-pub struct Foreach {
-    pub value: Option<Name>,
-    pub keys: Vec<Name>,
+pub struct ForeachStatement {
+    pub value: Option<Identifier>,
+    pub keys: Vec<Identifier>,
     /// An array, a slice of one, or a histogram.
-    pub over: Expr,
+    pub over: Expression,
     pub order: Option<Order>,
-    pub limit: Option<Expr>,
+    pub limit: Option<Expression>,
     pub body: Statement,
 }
 
@@ -119,70 +130,83 @@ pub enum SortKey {
     Value(Option<Extractor>),
 }
 
-pub struct Expr {
-    pub kind: ExprKind,
+pub struct Expression {
+    pub kind: ExpressionKind,
     pub span: Span,
-    /// The levels of its tree, itself included.
+    /// The levels of its tree, itself included. A front end must bound it, since every later pass
+    /// recurses over the tree.
     pub height: u16,
 }
 
-pub enum ExprKind {
+impl Expression {
+    /// The number, if it is written as one.
+    pub fn literal_number(&self) -> Option<i64> {
+        match self.kind {
+            ExpressionKind::Literal(Value::Long(number)) => Some(number),
+            _ => None,
+        }
+    }
+}
+
+pub enum ExpressionKind {
     Literal(Value),
     Variable(Rc<str>),
     /// Of an array or a histogram.
-    Index(Box<Expr>, Vec<Expr>),
+    Index(Box<Expression>, Vec<Expression>),
     /// `*` among the keys of a slice.
     Wildcard,
-    Unary(Unary, Box<Expr>),
-    Binary(Binary, Box<Expr>, Box<Expr>),
-    And(Box<Expr>, Box<Expr>),
-    Or(Box<Expr>, Box<Expr>),
-    Choice(Box<[Expr; 3]>),
+    Unary(Unary, Box<Expression>),
+    Binary(Binary, Box<Expression>, Box<Expression>),
+    And(Box<Expression>, Box<Expression>),
+    Or(Box<Expression>, Box<Expression>),
+    /// `test ? then : otherwise`
+    Choice(Box<[Expression; 3]>),
+    /// `=~` and `!~`
     Matches {
-        text: Box<Expr>,
-        pattern: Box<Expr>,
+        text: Box<Expression>,
+        pattern: Box<Expression>,
         negated: bool,
     },
     Contains {
-        keys: Vec<Expr>,
-        array: Name,
+        keys: Vec<Expression>,
+        array: Identifier,
     },
     Assign {
-        to: Box<Expr>,
+        to: Box<Expression>,
         op: Option<Binary>,
-        value: Box<Expr>,
+        value: Box<Expression>,
     },
     /// `++` and `--`
-    Step {
-        variable: Box<Expr>,
+    Increment {
+        variable: Box<Expression>,
         by: i64,
         yields_old: bool,
     },
     /// `<<<`
     Accumulate {
-        into: Box<Expr>,
-        value: Box<Expr>,
+        into: Box<Expression>,
+        value: Box<Expression>,
     },
     /// Of a function, or of an operator such as `@count`.
-    Call(Name, Vec<Expr>),
-    Target(Box<Target>),
+    Call(Identifier, Vec<Expression>),
+    Target(Box<TargetAccess>),
 }
 
-impl ExprKind {
-    /// That of its highest operand.
+impl ExpressionKind {
+    /// The height of its highest operand.
     pub fn operand_height(&self) -> u16 {
-        fn highest<'e>(operands: impl IntoIterator<Item = &'e Expr>) -> u16 {
+        fn highest<'e>(operands: impl IntoIterator<Item = &'e Expression>) -> u16 {
             operands
                 .into_iter()
                 .map(|operand| operand.height)
                 .max()
                 .unwrap_or(0)
         }
-        use ExprKind::*;
+        use ExpressionKind::*;
         match self {
             Literal(_) | Variable(_) | Wildcard => 0,
             Unary(_, operand)
-            | Step {
+            | Increment {
                 variable: operand, ..
             } => operand.height,
             Binary(_, left, right)
@@ -205,31 +229,31 @@ impl ExprKind {
             Choice(parts) => highest(&**parts),
             Index(base, keys) => highest(keys).max(base.height),
             Contains { keys: operands, .. } | Call(_, operands) => highest(operands),
-            Target(target) => {
-                highest(target.steps.iter().filter_map(self::Step::index)).max(target.root.height)
-            }
+            Target(target) => highest(target.steps.iter().filter_map(self::AccessStep::index))
+                .max(target.root.height),
         }
     }
 }
 
 /// Something in the traced process: `&$p->items[i]`, `$$parms$`.
-pub struct Target {
-    /// A `Variable` whose name starts with `$`, a call of `@cast` or `@var`, or any expression that gives a pointer.
-    pub root: Expr,
-    pub steps: Vec<Step>,
+pub struct TargetAccess {
+    /// A `Variable` whose name starts with `$`, a call of `@cast` or `@var`, or any expression that
+    /// gives a pointer.
+    pub root: Expression,
+    pub steps: Vec<AccessStep>,
     /// Set by a trailing `$` or `$$`.
     pub pretty: Option<Depth>,
     pub address_of: bool,
 }
 
-pub enum Step {
+pub enum AccessStep {
     Member(String),
-    Index(Expr),
+    Index(Expression),
 }
 
-impl Step {
-    fn index(&self) -> Option<&Expr> {
-        if let Step::Index(index) = self {
+impl AccessStep {
+    fn index(&self) -> Option<&Expression> {
+        if let AccessStep::Index(index) = self {
             Some(index)
         } else {
             None

@@ -1,15 +1,16 @@
 //! Macros, `%( .. %? .. %: .. %)`, and the script's arguments, all in one pass over tokens.
 //!
-//! Only the chosen branch of a conditional is expanded, so the other may name arguments that were not given.
+//! Only the chosen branch of a conditional is expanded, so the other may name arguments that were
+//! not given.
 
 use super::condition;
-use super::lexer::{self, BYTES_A_TOKEN, Kind, MAX_TOKENS, Token};
-use crate::script::diagnostic::{Diagnostic, Result, SourceId, Sources, Span};
+use super::lexer::{self, BYTES_PER_TOKEN, MAX_TOKENS, Token, TokenKind};
+use crate::script::diagnostic::{Diagnostic, Result, SourceId, SourceMap, Span};
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// Macros within macros, and conditionals within conditionals.
+/// How deep macros and conditionals may lie within each other. It stops a macro that uses itself.
 const MAX_DEPTH: usize = 64;
 
 struct Macro {
@@ -19,16 +20,17 @@ struct Macro {
 
 #[derive(Clone)]
 pub struct Preprocessor<'a> {
-    sources: &'a Sources,
+    sources: &'a SourceMap,
     arguments: &'a [Vec<u8>],
     /// By name, with its `@`.
     macros: FxHashMap<Rc<str>, Rc<Macro>>,
     depth: usize,
+    /// The tokens that have been gone through for the current file.
     work: usize,
 }
 
 impl<'a> Preprocessor<'a> {
-    pub fn new(sources: &'a Sources, arguments: &'a [Vec<u8>]) -> Preprocessor<'a> {
+    pub fn new(sources: &'a SourceMap, arguments: &'a [Vec<u8>]) -> Preprocessor<'a> {
         Preprocessor {
             sources,
             arguments,
@@ -42,11 +44,12 @@ impl<'a> Preprocessor<'a> {
     pub fn run(&mut self, source: SourceId) -> Result<Vec<Token>> {
         let tokens = lexer::tokens(source, &self.sources.text(source))?;
         let mut out = Vec::new();
-        (self.depth, self.work) = (0, 0);
+        self.depth = 0;
+        self.work = 0;
         self.expand(&tokens, &mut out)?;
         let end = tokens.last().map_or(0, |last| last.span.end);
         out.push(Token {
-            kind: Kind::End,
+            kind: TokenKind::End,
             span: Span {
                 source,
                 start: end,
@@ -64,10 +67,14 @@ impl<'a> Preprocessor<'a> {
         self.spend(rest.iter().map(Token::weight).sum(), first.span)?;
         while let Some(token) = rest.split_off_first() {
             match &token.kind {
-                Kind::Operator("%(") => self.conditional(token.span, &mut rest, out)?,
-                Kind::Word(word) if **word == *"@define" => self.define(token.span, &mut rest)?,
-                Kind::Word(word) if is_argument(word) => self.argument(word, token.span, out)?,
-                Kind::Word(word) if self.macros.contains_key(word) => {
+                TokenKind::Operator("%(") => self.conditional(token.span, &mut rest, out)?,
+                TokenKind::Word(word) if **word == *"@define" => {
+                    self.define(token.span, &mut rest)?
+                }
+                TokenKind::Word(word) if is_argument(word) => {
+                    self.argument(word, token.span, out)?
+                }
+                TokenKind::Word(word) if self.macros.contains_key(word) => {
                     self.invoke(word, token.span, &mut rest, out)?
                 }
                 _ => out.push(token.clone()),
@@ -77,6 +84,7 @@ impl<'a> Preprocessor<'a> {
         Ok(())
     }
 
+    /// Counts so many tokens, and fails if the expansion has grown too large or too deep.
     fn spend(&mut self, work: usize, span: Span) -> Result<()> {
         self.work += work;
         if self.depth > MAX_DEPTH {
@@ -110,14 +118,8 @@ impl<'a> Preprocessor<'a> {
         };
         let mut expanded = Vec::new();
         self.expand(test, &mut expanded)?;
-        self.expand(
-            if condition::holds(opening, &expanded)? {
-                then
-            } else {
-                otherwise
-            },
-            out,
-        )
+        let holds = condition::holds(opening, &expanded)?;
+        self.expand(if holds { then } else { otherwise }, out)
     }
 
     fn define(&mut self, at: Span, rest: &mut &[Token]) -> Result<()> {
@@ -125,14 +127,15 @@ impl<'a> Preprocessor<'a> {
             Diagnostic::parse(at, "a malformed macro")
                 .help("write `@define name(a, b) %( @a + @b %)`")
         };
-        let name_of = |tokens: &[Token]| match tokens {
-            [
-                Token {
-                    kind: Kind::Word(word),
-                    ..
-                },
-            ] if !word.starts_with('@') => Ok(Rc::from(format!("@{word}"))),
-            _ => Err(malformed()),
+        // A macro and its parameters are declared without their `@`, and used with it.
+        let name_of = |tokens: &[Token]| {
+            if let [token] = tokens
+                && let Some(word) = token.word()
+                && !word.starts_with('@')
+            {
+                return Ok(Rc::from(format!("@{word}")));
+            }
+            Err(malformed())
         };
         let name = name_of(rest.split_off(..1).unwrap_or_default())?;
         let parameters = parenthesised(at, rest)?
@@ -173,10 +176,13 @@ impl<'a> Preprocessor<'a> {
         }
         let mut body = Vec::new();
         for token in &called.body {
-            let index = token
+            let parameter = token
                 .word()
                 .and_then(|word| called.parameters.get_index_of(word));
-            let tokens = index.map_or(std::slice::from_ref(token), |index| given[index]);
+            let tokens = match parameter {
+                Some(index) => given[index],
+                None => std::slice::from_ref(token),
+            };
             self.spend(tokens.len(), at)?;
             body.extend_from_slice(tokens);
         }
@@ -186,22 +192,23 @@ impl<'a> Preprocessor<'a> {
     /// Pastes `$1` as tokens and `@1` as a string; `$#` and `@#` are the count.
     fn argument(&mut self, word: &str, span: Span, out: &mut Vec<Token>) -> Result<()> {
         let (sigil, index) = word.split_at(1);
-        let count = self.arguments.len().to_string().into_bytes();
-        let given = || {
-            self.arguments
-                .get(index.parse::<usize>().ok()?.checked_sub(1)?)
+        let count = self.arguments.len().to_string();
+        let text = match index.parse::<usize>() {
+            Ok(number) if (1..=self.arguments.len()).contains(&number) => {
+                &self.arguments[number - 1]
+            }
+            _ if index == "#" => count.as_bytes(),
+            _ => {
+                let message =
+                    format!("the script uses `{word}`, and was given {count} argument(s)");
+                let help = "put its arguments after it on the command line";
+                return Err(Diagnostic::parse(span, message).help(help));
+            }
         };
-        let text = if index == "#" { Some(&count) } else { given() }.ok_or_else(|| {
-            let message = format!(
-                "the script uses `{word}`, and was given {} argument(s)",
-                self.arguments.len()
-            );
-            Diagnostic::parse(span, message).help("put its arguments after it on the command line")
-        })?;
-        self.spend(text.len() / BYTES_A_TOKEN, span)?;
+        self.spend(text.len() / BYTES_PER_TOKEN, span)?;
         if sigil == "@" {
             out.push(Token {
-                kind: Kind::Text(text.as_slice().into()),
+                kind: TokenKind::Text(text.into()),
                 span,
             });
             return Ok(());
@@ -229,7 +236,11 @@ fn section<'t>(
             *rest = &tokens[index + 1..];
             return Ok((&tokens[..index], token));
         }
-        depth += i32::from(token.is("%(")) - i32::from(token.is("%)"));
+        if token.is("%(") {
+            depth += 1;
+        } else if token.is("%)") {
+            depth -= 1;
+        }
     }
     Err(Diagnostic::parse(
         opening,
@@ -244,17 +255,22 @@ fn parenthesised<'t>(at: Span, rest: &mut &'t [Token]) -> Result<Vec<&'t [Token]
     if !tokens.first().is_some_and(|token| token.is("(")) {
         return Ok(items);
     }
-    let (mut depth, mut start) = (0, 1);
+    let mut depth = 0;
+    // Where the current item starts.
+    let mut start = 1;
     for (index, token) in tokens.iter().enumerate() {
         match token.kind {
-            Kind::Operator("(" | "[" | "{") => depth += 1,
-            Kind::Operator(")" | "]" | "}") if depth > 1 => depth -= 1,
-            Kind::Operator(",") if depth == 1 => {
+            TokenKind::Operator("(" | "[" | "{") => depth += 1,
+            TokenKind::Operator(")" | "]" | "}") if depth > 1 => depth -= 1,
+            TokenKind::Operator(",") if depth == 1 => {
                 items.push(&tokens[start..index]);
                 start = index + 1;
             }
-            Kind::Operator(")") => {
-                items.extend((index > 1).then(|| &tokens[start..index]));
+            TokenKind::Operator(")") => {
+                // `()` has no items, and not one that is empty.
+                if index > 1 {
+                    items.push(&tokens[start..index]);
+                }
                 *rest = &tokens[index + 1..];
                 return Ok(items);
             }

@@ -1,0 +1,124 @@
+//! One entry of a table of built-ins, and one call of it.
+
+use super::state::BuiltinState;
+use crate::script::capture::BuiltinCapture;
+use crate::script::diagnostic::{Diagnostic, Span};
+use crate::script::event::ProbeEvent;
+use crate::script::value::{Type, Value};
+
+/// A failure is the message that `catch` gets.
+pub type BuiltinResult<T = Value> = Result<T, String>;
+
+pub type BuiltinFunction = fn(&mut BuiltinCall) -> BuiltinResult;
+
+pub struct Builtin {
+    /// As a script function is declared: `name:result(parameter:type, ...)`. Entries may share a
+    /// name if they differ in the number of parameters.
+    pub signature: &'static str,
+    /// Its line of the reference page, which a test generates.
+    #[cfg(test)]
+    pub doc: &'static str,
+    pub needs: BuiltinNeeds,
+    pub run: BuiltinFunction,
+}
+
+/// What a call asks of the engine.
+#[derive(Clone, Copy)]
+pub enum BuiltinNeeds {
+    Nothing,
+    /// Each hit must have its own time.
+    Clock,
+    /// It keeps state between events, so they must come in their true order.
+    Order,
+    /// It reads the target, and gets the result from `BuiltinCall::captured`.
+    Capture(BuiltinCapture),
+    /// The thread must be stopped while it runs, for this reason.
+    Stop(&'static str),
+}
+
+/// An entry that needs nothing from the engine.
+pub const fn builtin(signature: &'static str, _doc: &'static str, run: BuiltinFunction) -> Builtin {
+    Builtin {
+        signature,
+        #[cfg(test)]
+        doc: _doc,
+        needs: BuiltinNeeds::Nothing,
+        run,
+    }
+}
+
+impl Builtin {
+    pub(super) const fn needs(self, needs: BuiltinNeeds) -> Builtin {
+        Builtin { needs, ..self }
+    }
+
+    pub(super) const fn captures(self, capture: BuiltinCapture) -> Builtin {
+        self.needs(BuiltinNeeds::Capture(capture))
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.signature.split([':', '(']).next().unwrap_or_default()
+    }
+
+    /// The type of its result.
+    pub fn result(&self) -> Type {
+        annotated_type(self.signature.split('(').next().unwrap_or_default())
+    }
+
+    /// The types of its parameters.
+    pub fn parameters(&self) -> impl Iterator<Item = Type> {
+        let list = self.signature.split(['(', ')']).nth(1).unwrap_or_default();
+        list.split_terminator(", ").map(annotated_type)
+    }
+}
+
+/// The type in `name:type`.
+fn annotated_type(declaration: &str) -> Type {
+    match declaration.split_once(':') {
+        Some((_, "long")) => Type::Long,
+        Some((_, "string")) => Type::Text,
+        _ => Type::Void,
+    }
+}
+
+/// One call. The arguments have the number and the types that the signature gives.
+pub struct BuiltinCall<'a> {
+    pub arguments: &'a [Value],
+    pub event: &'a ProbeEvent<'a>,
+    pub state: &'a mut BuiltinState,
+    /// Which of the routine's reads is this call's capture.
+    pub read: Option<usize>,
+    pub span: Span,
+}
+
+impl<'a> BuiltinCall<'a> {
+    /// An argument that is a number.
+    pub(super) fn long(&self, index: usize) -> i64 {
+        self.arguments[index].long()
+    }
+
+    /// An argument that is a string.
+    pub(super) fn text(&self, index: usize) -> &'a [u8] {
+        self.arguments[index].text()
+    }
+
+    /// What the entry's `BuiltinCapture` describes.
+    pub(super) fn captured(&self) -> BuiltinResult {
+        let read = self.read.expect("the entry declares a capture");
+        self.event.read(read, self.arguments)
+    }
+
+    /// Makes a result of a string that could be longer than `MAXSTRINGLEN` allows.
+    pub(super) fn string(&mut self, text: impl AsRef<[u8]>) -> BuiltinResult {
+        Ok(self.state.string(text.as_ref(), self.span))
+    }
+
+    pub(super) fn print(&mut self, text: impl AsRef<[u8]>) -> BuiltinResult {
+        self.state.out.extend_from_slice(text.as_ref());
+        Ok(Value::NOTHING)
+    }
+
+    pub(super) fn warn(&mut self, message: String) {
+        self.state.warnings.push(Diagnostic::warning(None, message));
+    }
+}

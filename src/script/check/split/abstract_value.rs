@@ -1,0 +1,163 @@
+//! What is known of a value before the event, as an expression over the target's registers and
+//! memory.
+
+use crate::script::operator::{Binary, Unary};
+use crate::script::program::Condition;
+use crate::vars::{Expr, plan::Arithmetic};
+use std::rc::Rc;
+
+/// Past this many operations a value counts as unknown. `x = x + x`, repeated, would double its
+/// size every time.
+const MAX_SIZE: usize = 96;
+
+/// An expression that a plan can compute.
+#[derive(Clone)]
+pub struct Symbolic {
+    pub expr: Expr,
+    /// Where the types and globals that it names are found, if it names any. It is empty for the
+    /// probe's own module.
+    pub module: Option<Rc<str>>,
+    /// The number of its operations.
+    size: usize,
+}
+
+/// What is known of a number before the script runs. By default that is nothing.
+#[derive(Clone, Default)]
+pub struct AbstractValue {
+    pub value: Option<Symbolic>,
+    /// An expression of the same type in the target, which lets `->` follow a pointer that was kept
+    /// in a local.
+    pub typed_like: Option<Symbolic>,
+    /// When it is not 0.
+    pub truth: Condition,
+}
+
+impl AbstractValue {
+    pub fn constant(number: i64) -> AbstractValue {
+        AbstractValue {
+            value: Some(Symbolic::leaf(Expr::Const(number))),
+            typed_like: None,
+            truth: Condition::Fixed(number != 0),
+        }
+    }
+
+    /// The value of an expression, if there is one and it is not too large.
+    pub fn of(value: Option<Symbolic>) -> AbstractValue {
+        AbstractValue {
+            value: value.filter(Symbolic::is_small),
+            ..AbstractValue::default()
+        }
+    }
+
+    /// One of which only the type is known, if that.
+    pub fn only_typed(typed_like: Option<Symbolic>) -> AbstractValue {
+        AbstractValue {
+            typed_like,
+            ..AbstractValue::default()
+        }
+    }
+
+    /// One of which it is only known when it is true.
+    pub fn truth(truth: Condition) -> AbstractValue {
+        AbstractValue {
+            truth,
+            ..AbstractValue::default()
+        }
+    }
+
+    /// The number, if it is a constant.
+    pub fn number(&self) -> Option<i64> {
+        match self.value.as_ref()?.expr {
+            Expr::Const(number) => Some(number),
+            _ => None,
+        }
+    }
+
+    pub fn unary(self, op: Unary) -> AbstractValue {
+        if let Some(number) = self.number() {
+            return AbstractValue::constant(op.apply(number));
+        }
+        match op {
+            Unary::Plus => self,
+            Unary::Not => AbstractValue::truth(self.truth.negated()),
+            Unary::Negate => AbstractValue::constant(0).binary(Binary::Subtract, self),
+            Unary::Complement => self.binary(Binary::Xor, AbstractValue::constant(-1)),
+        }
+    }
+
+    pub fn binary(self, op: Binary, right: AbstractValue) -> AbstractValue {
+        if let (Some(left), Some(right)) = (self.number(), right.number()) {
+            return op
+                .apply(left, right)
+                .map(AbstractValue::constant)
+                .unwrap_or_default();
+        }
+        let op = match op {
+            Binary::Add => Arithmetic::Add,
+            Binary::Subtract => Arithmetic::Sub,
+            Binary::Multiply => Arithmetic::Mul,
+            Binary::And => Arithmetic::And,
+            Binary::Or => Arithmetic::Or,
+            Binary::Xor => Arithmetic::Xor,
+            Binary::ShiftLeft => Arithmetic::ShiftLeft,
+            Binary::ShiftRight => Arithmetic::ShiftRightSigned,
+            Binary::ShiftRightUnsigned => Arithmetic::ShiftRight,
+            _ => return AbstractValue::default(),
+        };
+        let (Some(left), Some(right)) = (self.value, right.value) else {
+            return AbstractValue::default();
+        };
+        AbstractValue::of(left.join(&right, |left, right| Expr::Compute(op, left, right)))
+    }
+}
+
+impl Symbolic {
+    /// An expression of one operation, which names nothing in any module.
+    pub fn leaf(expr: Expr) -> Symbolic {
+        Symbolic {
+            expr,
+            module: None,
+            size: 1,
+        }
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.size <= MAX_SIZE
+    }
+
+    /// The same expression, with its names looked up in `module`.
+    pub fn in_module(self, module: Option<Rc<str>>) -> Symbolic {
+        Symbolic { module, ..self }
+    }
+
+    /// Applies an operation of one operand.
+    pub fn wrap(self, operation: impl FnOnce(Box<Expr>) -> Expr) -> Symbolic {
+        Symbolic {
+            expr: operation(Box::new(self.expr)),
+            module: self.module,
+            size: self.size + 1,
+        }
+    }
+
+    /// Whether it can be part of an expression that names things in `module`. One expression can
+    /// name the types of only one module.
+    pub fn fits(&self, module: &Option<Rc<str>>) -> bool {
+        self.module.is_none() || module.is_none() || self.module == *module
+    }
+
+    /// Applies an operation of two operands, unless they name things in different modules.
+    pub fn join(
+        self,
+        other: &Symbolic,
+        operation: impl FnOnce(Box<Expr>, Box<Expr>) -> Expr,
+    ) -> Option<Symbolic> {
+        if !self.fits(&other.module) {
+            return None;
+        }
+        Some(Symbolic {
+            expr: operation(Box::new(self.expr), Box::new(other.expr.clone())),
+            module: self.module.or_else(|| other.module.clone()),
+            size: self.size + other.size + 1,
+        })
+    }
+}

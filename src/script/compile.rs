@@ -1,0 +1,219 @@
+//! From a script's text to a `Script`, which has passed every check that needs no running process.
+
+use super::bind::{Binder, PlaceInModule};
+use super::check::{self, Listed};
+use super::diagnostic::{Diagnostic, Result, SourceMap};
+use super::find::Finder;
+use super::front::stap;
+use super::limits::ScriptLimits;
+use super::program::{CheckedScript, FiresAt, Handler, RoutineKind, StopReason};
+use super::target::processes_to_trace;
+use crate::dwarf::{Loader, Module, Place, PlaceKind};
+use crate::matcher::ProbePoint;
+use crate::probe::{Engine, Target};
+use std::{path::PathBuf, sync::Arc};
+
+/// A script, and all that the command line says about it.
+#[derive(Default)]
+pub struct CompileRequest {
+    /// What messages call the script.
+    pub name: String,
+    pub text: Vec<u8>,
+    pub arguments: Vec<Vec<u8>>,
+    /// `-I`
+    pub folders: Vec<PathBuf>,
+    /// `-G`
+    pub globals: Vec<Vec<u8>>,
+    /// `-D`
+    pub limits: Vec<String>,
+    /// `-c`, `-x`, and where to watch for names.
+    pub target: Target,
+    pub engine: Engine,
+}
+
+/// A script that has passed every check.
+pub struct Script {
+    pub(super) program: CheckedScript,
+    pub(super) limits: ScriptLimits,
+    /// The target as the command line gave it, before the probe points added to it.
+    pub(super) given_target: Target,
+    /// The processes to trace, or `None` if the script needs none.
+    pub target: Option<Target>,
+}
+
+impl Script {
+    /// Parses and checks a script. Its text is added to `sources`, into which the messages point.
+    pub fn compile(
+        request: CompileRequest,
+        loader: &Loader,
+        sources: &SourceMap,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<Script> {
+        let mut limits = ScriptLimits::default();
+        for definition in &request.limits {
+            limits.define(definition)?;
+        }
+        let source = sources.add(request.name, &request.text);
+        let files = stap::parse_with_libraries(
+            sources,
+            source,
+            &request.arguments,
+            &request.folders,
+            warnings,
+        )?;
+        let mut finder = Finder {
+            loader: loader.clone(),
+            target: request.target.clone(),
+        };
+        let program = check::check(&files, &request.globals, limits, &mut finder, warnings)?;
+        let mut binder = Binder::new(finder, limits);
+        for handler in &program.handlers {
+            check_reads(handler, &mut binder)?;
+            check_engine(handler, request.engine)?;
+            take_module_warnings(handler, warnings);
+        }
+        let target = processes_to_trace(&program, request.target.clone(), warnings)?;
+        tracing::debug!(
+            handlers = program.handlers.len(),
+            globals = program.globals.len(),
+            traces = target.is_some(),
+            "compiled the script"
+        );
+        Ok(Script {
+            program,
+            limits,
+            given_target: request.target,
+            target,
+        })
+    }
+
+    /// For `-v`: a line for each probe of the target's code, which says how it is served.
+    pub fn explain(&self, sources: &SourceMap) -> Vec<String> {
+        let mut lines = Vec::new();
+        for handler in &self.program.handlers {
+            let Some(matched) = handler.matched_point() else {
+                continue;
+            };
+            if matched.code().is_none() {
+                continue;
+            }
+            let count: usize = matched.known.iter().map(|known| known.places.len()).sum();
+            let plural = if count == 1 { "" } else { "s" };
+            let how = match handler.stops() {
+                Some(StopReason { span, why }) => {
+                    format!("stops the target: {why} ({})", sources.locate(span))
+                }
+                None => "is planned, and runs without stopping the target".into(),
+            };
+            lines.push(format!(
+                "{}: {count} place{plural}; the handler {how}",
+                handler.point
+            ));
+        }
+        lines
+    }
+}
+
+/// For `-l` and `-L`: what points other than a process's stand for, such as timers and the aliases
+/// under `folders`.
+pub fn list(
+    points: &str,
+    folders: &[PathBuf],
+    finder: &mut Finder,
+    sources: &SourceMap,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<Listed>> {
+    let source = sources.add("<input>", format!("probe {points} {{}}").as_bytes());
+    let files = stap::parse_with_libraries(sources, source, &[], folders, warnings)?;
+    check::list(&files, finder, warnings)
+}
+
+/// Fails unless the variables that a handler names exist at every place that is known ahead.
+fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
+    let matched = match &handler.when {
+        FiresAt::Never => return Ok(()),
+        FiresAt::Process(matched) if matched.code().is_some() => matched,
+        _ => return binder.check(handler, RoutineKind::Body, None),
+    };
+    for known in &matched.known {
+        if known.places.is_empty() {
+            continue;
+        }
+        let module = &known.module;
+        let entries = handler.entry_places(module)?;
+        for place in &known.places {
+            check_reads_at(
+                handler,
+                RoutineKind::Body,
+                &matched.point,
+                module,
+                place,
+                binder,
+            )?;
+        }
+        for place in &entries {
+            check_reads_at(
+                handler,
+                RoutineKind::Entry,
+                &matched.point,
+                module,
+                place,
+                binder,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn check_reads_at(
+    handler: &Handler,
+    kind: RoutineKind,
+    point: &ProbePoint,
+    module: &Arc<Module>,
+    place: &Place,
+    binder: &mut Binder,
+) -> Result<()> {
+    let mut place = place.clone();
+    // Whether a tail call's result can be had is known only when the call is made.
+    if let PlaceKind::Return { tail_call } = &mut place.kind {
+        *tail_call = false;
+    }
+    let at = PlaceInModule {
+        module,
+        place: &place,
+    };
+    let checked = binder.check(handler, kind, Some(at));
+    checked.map_err(|error| error.help(format!("at {}", place.pp(module, point))))
+}
+
+/// Fails if the handler must stop the target, and the engine that was asked for cannot do that.
+fn check_engine(handler: &Handler, engine: Engine) -> Result<()> {
+    if engine != Engine::Uprobe {
+        return Ok(());
+    }
+    let StopReason { span, why } = match handler.stops() {
+        Some(reason) => reason,
+        None if handler.stops_at_no_site() => StopReason {
+            span: handler.span,
+            why: "this kind of probe is served by ptrace",
+        },
+        None => return Ok(()),
+    };
+    let message = format!("this must stop the target, which `--engine uprobe` cannot do: {why}");
+    Err(Diagnostic::semantic(span, message).help(
+        "leave out --engine; or read only through `$variables` and constants, with `@entry(..)` \
+         in a `.return`",
+    ))
+}
+
+/// Passes on what went wrong in reading the debug info of the handler's modules.
+fn take_module_warnings(handler: &Handler, warnings: &mut Vec<Diagnostic>) {
+    let Some(matched) = handler.matched_point() else {
+        return;
+    };
+    for known in &matched.known {
+        for text in known.module.take_warnings() {
+            warnings.push(Diagnostic::warning(None, text));
+        }
+    }
+}

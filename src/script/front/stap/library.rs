@@ -1,0 +1,109 @@
+//! Parsing a script together with the files that it may draw on: the prelude, and those under `-I`.
+
+use super::parser;
+use super::preprocessor::Preprocessor;
+use crate::script::diagnostic::{Diagnostic, Result, SourceId, SourceMap, read_source};
+use crate::script::front::ast::ScriptFile;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+/// So many of `argv_n` exist whether or not they were given, as in SystemTap.
+const ARGUMENT_GLOBALS: usize = 32;
+
+/// The trees of the script, which comes first, and of its libraries. Of two files that define a
+/// name, the earlier counts.
+pub fn parse_with_libraries(
+    sources: &SourceMap,
+    script: SourceId,
+    arguments: &[Vec<u8>],
+    folders: &[PathBuf],
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<ScriptFile>> {
+    // The macros of the prelude and of `.stpm` files are defined in every file.
+    let mut shared_macros = Preprocessor::new(sources, arguments);
+    let prelude = sources.add("<prelude>", include_bytes!("prelude.stp"));
+    let prelude = parser::parse(&shared_macros.run(prelude)?)?;
+    let mut paths = Vec::new();
+    for folder in folders {
+        paths.extend(files_in(folder)?);
+    }
+    for path in &paths {
+        if has_extension(path, "stpm") {
+            shared_macros.run(load(sources, path)?)?;
+        }
+    }
+
+    // Any other file's macros are its own.
+    let parse = |source| parser::parse(&shared_macros.clone().run(source)?);
+    let mut files = vec![parse(script)?];
+    for path in &paths {
+        if !has_extension(path, "stp") {
+            continue;
+        }
+        // The script may not need this file, and then it must not fail because of it.
+        match parse(load(sources, path)?) {
+            Ok(file) => files.push(file),
+            Err(error) => warnings.push(error.into_warning().help("this library file is left out")),
+        }
+    }
+    files.push(prelude);
+    let argument_globals = argument_globals(arguments.len());
+    files.push(parse(
+        sources.add("<arguments>", argument_globals.as_bytes()),
+    )?);
+    Ok(files)
+}
+
+/// The source of a library that defines `argc`, `argv[n]` and `argv_n`.
+fn argument_globals(count: usize) -> String {
+    let mut text = String::from("global argc = $#, argv");
+    for n in 1..=count {
+        text += &format!(", argv_{n} = @{n}");
+    }
+    for n in count + 1..=ARGUMENT_GLOBALS {
+        text += &format!(", argv_{n} = \"\"");
+    }
+    // This runs before any other probe. The `if` gives `argv` its types if there are no arguments.
+    text += &format!("\nprobe begin({}) {{ if (0) argv[0] = \"\"", i64::MIN);
+    for n in 1..=count {
+        text += &format!("; argv[{n}] = argv_{n}");
+    }
+    text + " }"
+}
+
+/// The files in a folder and in its subfolder for this processor, in the order of their names.
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut listings = Vec::new();
+    match fs::read_dir(folder) {
+        Ok(listing) => listings.push(listing),
+        Err(error) => {
+            let message = format!("cannot read -I {}: {error}", folder.display());
+            return Err(Diagnostic::semantic(None, message));
+        }
+    }
+    if let Ok(listing) = fs::read_dir(folder.join(crate::arch::NAME)) {
+        listings.push(listing);
+    }
+    let mut paths = Vec::new();
+    for listing in listings {
+        paths.extend(listing.flatten().map(|entry| entry.path()));
+    }
+    paths.retain(|path| path.is_file());
+    paths.sort();
+    Ok(paths)
+}
+
+fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension()
+        .is_some_and(|extension| extension == wanted)
+}
+
+fn load(sources: &SourceMap, path: &Path) -> Result<SourceId> {
+    match File::open(path).and_then(read_source) {
+        Ok(text) => Ok(sources.add(path.to_string_lossy(), &text)),
+        Err(error) => {
+            let message = format!("cannot read {}: {error}", path.display());
+            Err(Diagnostic::semantic(None, message))
+        }
+    }
+}

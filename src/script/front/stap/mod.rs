@@ -1,0 +1,18 @@
+//! SystemTap's syntax.
+//!
+//! ```text
+//! text -> lexer -> preprocessor (macros, conditionals, arguments) -> parser -> syntax tree
+//! ```
+//!
+//! `library` does that for a script and for each file that it may draw on.
+
+mod condition;
+mod expression;
+mod lexer;
+mod library;
+mod parser;
+mod points;
+mod preprocessor;
+mod statement;
+
+pub use library::parse_with_libraries;

@@ -1,0 +1,172 @@
+//! A session as an engine sees it: what it needs, which sites it wants, and where events go.
+
+use super::{ScriptPhase, Session, TaskEvent};
+use crate::base::LoadBias;
+use crate::dwarf::Module;
+use crate::matcher::Trigger;
+use crate::probe::{self, Armed, Needs, Observer, Root, Syscall};
+use crate::script::builtins::JIFFY_NANOS;
+use crate::script::process::ProcessIdentity;
+use crate::script::program::FiresAt;
+use crate::trace::note::{Birth, Ending, Note};
+use crate::trace::raw::{Batch, SiteId, TaskId};
+use crate::vars::{Machine, plan::Plan};
+use std::sync::Arc;
+
+impl Observer for Session<'_> {
+    fn needs(&self) -> Needs {
+        let mut needs = Needs {
+            ordered: true,
+            exact_time: self.settings.exact_time,
+            ..Needs::default()
+        };
+        for handler in self.handlers {
+            if handler.fires_at_sites() {
+                needs.exact_time |=
+                    handler.body.needs_exact_time() || handler.entry.needs_exact_time();
+            }
+            needs.syscalls |= handler.probes_syscalls();
+            needs.stops |= handler.stops().is_some();
+            if matches!(handler.when, FiresAt::Profile) {
+                needs.sample_every = Some(JIFFY_NANOS);
+            }
+        }
+        needs
+    }
+
+    fn started(&mut self, root: Option<i32>, nanos: u64) {
+        let stop_requested = self.settings.stop_requested;
+        let state = &mut self.runner.runtime.state;
+        state.set_time(nanos);
+        state.stop_requested = Some(stop_requested);
+        // `target()` is only what `-c` or `-x` gave, and not a pid that a probe point names.
+        if self.script.given_target.root.is_some()
+            && let Some(pid) = root
+        {
+            state.target = pid;
+            state.target_set.insert(pid);
+        }
+        self.has_started = true;
+        self.fire_phase(ScriptPhase::Begin, nanos);
+        self.runner.flush();
+        if let Some(target) = &self.script.target {
+            self.runner.output.patience = Some(target.patience(stop_requested));
+        }
+        self.start_timers();
+    }
+
+    fn sites(
+        &mut self,
+        process: &probe::Process,
+        module: &Arc<Module>,
+        _: LoadBias,
+    ) -> Arc<[Armed]> {
+        self.tasks.add_module(module);
+        let identity = ProcessIdentity {
+            pid: process.pid,
+            program: &process.program,
+            invoked_as: process.invoked_as.as_deref(),
+        };
+        let warnings = &mut self.runner.runtime.state.warnings;
+        self.sites.sites_to_arm(&identity, module, warnings)
+    }
+
+    fn plan(&mut self, site: SiteId) -> Arc<Plan> {
+        match self.sites.get(site) {
+            Some(site) => site.plan.clone(),
+            None => Arc::default(),
+        }
+    }
+
+    fn hits(&mut self, task: TaskId, batch: Batch<'_>) {
+        self.take_hits(task, batch, None);
+    }
+
+    fn stopped(&mut self, task: TaskId, batch: Batch<'_>, thread: &dyn Machine) {
+        self.take_hits(task, batch, Some(thread));
+    }
+
+    fn syscall(&mut self, task: TaskId, nanos: u64, call: &Syscall, thread: &dyn Machine) {
+        self.fire_in_task(task, nanos, TaskEvent::Syscall(call, thread));
+    }
+
+    fn sampled(&mut self, task: TaskId, nanos: u64, thread: &dyn Machine) {
+        self.fire_in_task(task, nanos, TaskEvent::Sample(thread));
+    }
+
+    fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
+        if let Some(trigger) = what_ends(&note) {
+            self.fire_in_task(task, nanos, TaskEvent::Lifecycle(trigger));
+        }
+        match &note {
+            Note::Begin { pid, .. } => self.process_began(*pid),
+            Note::End { last: true, .. } => self.process_ended(task),
+            Note::Gap { lost: 0, reason } => self.warn(format!("events were lost: {reason}")),
+            Note::Gap { lost, reason } => self.warn(format!("{lost} events were lost: {reason}")),
+            _ => {}
+        }
+        let begins = what_begins(&note);
+        self.tasks.apply_note(task, nanos, note);
+        if let Some(trigger) = begins {
+            self.fire_in_task(task, nanos, TaskEvent::Lifecycle(trigger));
+        }
+    }
+
+    fn tick(&mut self, nanos: u64) -> Option<u64> {
+        self.pass_time(nanos);
+        self.runner.flush();
+        self.timers.next_due()
+    }
+
+    fn is_done(&self) -> bool {
+        self.runner.is_over() || self.command_has_ended || self.runner.output.has_failed()
+    }
+}
+
+impl Session<'_> {
+    fn process_began(&mut self, pid: i32) {
+        let state = self.state();
+        if state.target != 0 {
+            state.target_set.insert(pid);
+        }
+    }
+
+    /// `last_task` is the thread that ended last.
+    fn process_ended(&mut self, last_task: TaskId) {
+        let state = &mut self.runner.runtime.state;
+        match self.tasks.threads.get(&last_task) {
+            Some(task) if task.pid != state.target => {
+                state.target_set.remove(&task.pid);
+            }
+            _ => {
+                let root = &self.script.given_target.root;
+                self.command_has_ended = matches!(root, Some(Root::Command(_)));
+            }
+        }
+    }
+}
+
+/// The probe that a note fires before it takes effect. An exec ends the old program.
+fn what_ends(note: &Note) -> Option<Trigger> {
+    match note {
+        Note::End {
+            how: Ending::Detached,
+            ..
+        } => None,
+        Note::Exec { .. } | Note::End { last: true, .. } => Some(Trigger::End),
+        Note::End { .. } => Some(Trigger::ThreadEnd),
+        _ => None,
+    }
+}
+
+/// The probe that a note fires after it has taken effect. An exec begins the new program.
+fn what_begins(note: &Note) -> Option<Trigger> {
+    match note {
+        Note::Exec { .. }
+        | Note::Begin {
+            birth: Birth::Fork, ..
+        } => Some(Trigger::Begin),
+        Note::Begin { pid, tid, .. } if pid != tid => Some(Trigger::ThreadBegin),
+        _ => None,
+    }
+}
