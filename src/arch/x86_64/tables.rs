@@ -1,6 +1,6 @@
 //! How compilers for x86-64 build jump tables, and which addresses code computes.
 
-use super::decode::decoder;
+use super::decode::Sweep;
 use crate::arch::flow::instruction::{AddressTaken, Image, IndirectJump, TableUses};
 use crate::base::LinkAddr;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
@@ -12,7 +12,10 @@ const LOOK_BACK: usize = 8;
 
 /// The indirect jumps of the function that consists of `parts`, and the addresses that it takes.
 pub fn table_uses(image: &dyn Image, parts: &[Range<LinkAddr>]) -> TableUses {
-    let function: Vec<Instruction> = parts.iter().flat_map(|part| decoder(image, part)).collect();
+    let function: Vec<Instruction> = parts
+        .iter()
+        .flat_map(|part| Sweep::new(image, part))
+        .collect();
     let mut uses = TableUses::default();
     for (index, instruction) in function.iter().enumerate() {
         if let Some(addr) = address_taken(instruction) {
@@ -97,8 +100,7 @@ fn address_taken(instruction: &Instruction) -> Option<LinkAddr> {
 /// The addresses that the code in `range` loads into registers, such as the candidates of an ifunc's
 /// resolver.
 pub fn addresses_taken(image: &dyn Image, range: &Range<LinkAddr>) -> Vec<LinkAddr> {
-    decoder(image, range)
-        .into_iter()
+    Sweep::new(image, range)
         .filter_map(|instruction| address_taken(&instruction))
         .collect()
 }
@@ -110,7 +112,7 @@ pub fn transfers_through_slots(
     range: &Range<LinkAddr>,
 ) -> Vec<(LinkAddr, LinkAddr)> {
     let mut transfers = Vec::new();
-    for instruction in decoder(image, range) {
+    for instruction in Sweep::new(image, range) {
         let is_indirect = instruction.is_jmp_near_indirect() || instruction.is_call_near_indirect();
         if is_indirect && instruction.is_ip_rel_memory_operand() {
             let slot = instruction.ip_rel_memory_address();
