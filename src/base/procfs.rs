@@ -3,7 +3,8 @@
 //! The `procfs` crate parses the files. What is read by hand says why, and the usual reason is that
 //! names and paths must stay bytes: the crate fails on any that is not UTF-8.
 //!
-//! A thread can end at any moment, so most functions give `None`, or nothing, for one that has gone.
+//! A thread can end at any moment, so most functions give `None`, or nothing, for one that has
+//! gone.
 
 use procfs::process::{Process, Syscall};
 use procfs::{FromRead, ProcError};

@@ -1,7 +1,7 @@
 //! `stepdiff doctor`
 //!
-//! To learn whether an engine works here, it has stepdiff trace stepdiff with that engine, and looks
-//! for the hit. So whatever would stop a real run stops the trial too, with the same message.
+//! To learn whether an engine works here, it has stepdiff trace stepdiff with that engine, and
+//! looks for the hit. So whatever would stop a real run stops the trial too, with the same message.
 
 use super::common::printed;
 use crate::attach::doctor::{

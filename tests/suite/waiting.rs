@@ -40,7 +40,8 @@ fn passes(scratch: &Scratch, marker: &str) -> Vec<serde_json::Value> {
         .collect()
 }
 
-/// Waits, runs the shell line, and returns the arguments of the processes that were caught from their start.
+/// Waits, runs the shell line, and returns the arguments of the processes that were caught from
+/// their start.
 fn caught(scratch: &Scratch, flags: &[&str], line: &str) -> Vec<String> {
     let tracer = wait(scratch, flags);
     scratch.shell(line);

@@ -73,8 +73,8 @@ impl ExecGroup {
         }
     }
 
-    /// Takes one event, if there is any. It waits for as long as opening the event's file takes, and
-    /// an error means that this failed and the exec was refused.
+    /// Takes one event, if there is any. It waits for as long as opening the event's file takes,
+    /// and an error means that this failed and the exec was refused.
     ///
     /// nix reads many events at once, so that one slow file would delay all the others.
     pub fn read(&self) -> Result<Option<ExecEvent>, Errno> {

@@ -1,9 +1,9 @@
 //! Whether a process goes by a name.
 //!
 //! The kernel's own name for a process is cut to 15 bytes, and the process can change it, so it is
-//! never used. A name matches the path that was passed to exec, the file that this led to, or a file
-//! that the name itself leads to now. The last rule has one exception, for multi-call programs: of
-//! two links to one file, neither stands for the other.
+//! never used. A name matches the path that was passed to exec, the file that this led to, or a
+//! file that the name itself leads to now. The last rule has one exception, for multi-call
+//! programs: of two links to one file, neither stands for the other.
 
 use super::exec::{Exec, Inode, Runnable};
 use super::scan;

@@ -1,4 +1,5 @@
-//! Yields the processes that may go by one of the names, by the best method that the machine allows.
+//! Yields the processes that may go by one of the names, by the best method that the machine
+//! allows.
 
 use super::exec::Exec;
 use super::folders::Folders;
@@ -190,8 +191,8 @@ impl Watcher {
     /// Lets a locked exec go on, and seizes and interrupts its thread before that returns to user
     /// space. Gives the id that the thread has by then.
     ///
-    /// Its next stop is as a rule the exec's. It is the interruption instead if the exec has failed,
-    /// or if the kernel had passed the point where it reports an exec.
+    /// Its next stop is as a rule the exec's. It is the interruption instead if the exec has
+    /// failed, or if the kernel had passed the point where it reports an exec.
     pub fn seize_locked(&mut self, candidate: ExecCandidate, options: i32) -> io::Result<i32> {
         let tid = candidate.tid;
         let pid = procfs::process_of(tid);

@@ -26,7 +26,8 @@ const MAX_READERS: usize = 32;
 /// Readers beyond this many end when they have nothing to do.
 const MAX_IDLE_READERS: usize = 4;
 /// Descriptors that held execs may not use up, since with none left the kernel would refuse execs.
-/// A reader needs one for its event and up to three to judge it; the rest are for the other threads.
+/// A reader needs one for its event and up to three to judge it; the rest are for the other
+/// threads.
 const SPARE_DESCRIPTORS: usize = 4 * MAX_READERS + 16;
 /// How long we stay for a reader that waits for a lease. The kernel breaks one after 45 s, unless
 /// `fs.lease-break-time` says otherwise.
