@@ -1,7 +1,9 @@
 //! Why a run could not start or go on.
 
+use super::limits;
 use super::target::context::ChangeError;
-use crate::base::procfs::Status;
+use crate::base::exit::OUR_FAILURE;
+use crate::base::procfs;
 use std::{ffi::OsString, io};
 
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +27,13 @@ pub enum Error {
         "no permission to trace process {pid}: {reason}; `stepdiff doctor` lists what this machine allows"
     )]
     NotPermitted { pid: i32, reason: &'static str },
+    #[error("cannot attach to process {pid}: {reason}")]
+    CannotTrace { pid: i32, reason: String },
+    #[error(
+        "/proc is missing, or shows the processes of another pid namespace; mount one for this \
+         namespace, as `unshare --mount-proc` does"
+    )]
+    ForeignProc,
     #[error(
         "a library alone names no process; use --engine uprobe as root, or give -c CMD or -x PID"
     )]
@@ -57,16 +66,25 @@ impl Error {
 
     /// Finds the real reason behind a refusal to seize `pid`, for which the kernel has a single errno.
     pub fn of_seize(pid: i32, source: io::Error) -> Error {
-        let Some(status) = Status::of(pid).filter(|status| !status.is_dead()) else {
-            return Error::NoSuchProcess(pid);
-        };
-        if source.raw_os_error() != Some(libc::EPERM) {
-            return Error::System {
-                action: "attach with ptrace",
-                source,
+        if let Some(reason) = limits::advice(&source) {
+            return Error::CannotTrace {
+                pid,
+                reason: reason.to_owned(),
             };
         }
-        if let Some(tracer) = status.number("TracerPid").filter(|&tracer| tracer != 0) {
+        let Some(status) = procfs::status(pid) else {
+            return Error::NoSuchProcess(pid);
+        };
+        if !procfs::is_alive(pid) {
+            return Error::NoSuchProcess(pid);
+        }
+        if source.raw_os_error() != Some(libc::EPERM) {
+            return Error::CannotTrace {
+                pid,
+                reason: source.to_string(),
+            };
+        }
+        if let Some(tracer) = procfs::tracer_of(pid) {
             return Error::AlreadyTraced { pid, tracer };
         }
         let me = nix::unistd::geteuid();
@@ -79,7 +97,7 @@ impl Error {
             _ if me.is_root() => {
                 "root lacks CAP_SYS_PTRACE here, or a filter forbids ptrace; grant the capability"
             }
-            _ if status.number("Uid") != Some(me.as_raw() as i32) => {
+            _ if status.ruid != me.as_raw() => {
                 "it belongs to another user; run as that user, as root, or with CAP_SYS_PTRACE"
             }
             "1" => {
@@ -96,7 +114,7 @@ impl Error {
         match self {
             Error::Launch { source, .. } if source.kind() == io::ErrorKind::NotFound => 127,
             Error::Launch { .. } => 126,
-            _ => 125,
+            _ => OUR_FAILURE,
         }
     }
 }

@@ -3,10 +3,10 @@
 //! A tracer that dies leaves traps in its target, and the next one kills it. So the process that a shell, a
 //! `timeout` or a service manager knows about holds nothing. Its death, by any signal, asks the back one to let go.
 
+use super::limits;
 use super::sys::{process, ptrace};
 use crate::base::exit::OUR_FAILURE;
 use crate::base::remark;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::{prctl, signal::SigSet, signal::Signal};
 use nix::unistd::{getpid, getppid, setsid};
 
@@ -54,12 +54,10 @@ fn wait_for_back(back: i32) -> u8 {
 pub fn leave_terminal() {
     // It fails only if this was done before.
     let _ = setsid();
-    // We hold a descriptor for each traced process, module and link. The command has kept the limit that it was given.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    limits::allow_all_descriptors();
 }
 
-/// Whether SIGINT or SIGTERM has come, or the front process has died.
+/// Whether a signal has asked us to stop, or the front process has died.
 pub fn stop_requested() -> bool {
     process::stop_signal().is_some()
 }

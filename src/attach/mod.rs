@@ -4,6 +4,7 @@ pub mod doctor;
 mod engine;
 mod error;
 mod front;
+mod limits;
 mod run;
 mod supervisor;
 mod sys;
@@ -19,6 +20,7 @@ pub use run::{Options, TraceOutcome};
 pub use sys::process::catch_interrupts;
 pub use target::context;
 
+use crate::base::procfs;
 use crate::dwarf::Loader;
 use crate::probe::Observer;
 use engine::uprobe;
@@ -30,6 +32,10 @@ pub fn trace(
     loader: &Loader,
     observer: &mut dyn Observer,
 ) -> Result<TraceOutcome, Error> {
+    if !procfs::is_our_namespace() {
+        // Each pid would lead to the memory of some bystander.
+        return Err(Error::ForeignProc);
+    }
     match uprobe::choose(options, observer.needs())? {
         Some(kernel) => uprobe::trace(kernel, options, loader, observer),
         None => supervisor::trace(options, loader, observer),

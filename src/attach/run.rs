@@ -56,13 +56,12 @@ impl TraceOutcome {
             // Any child is waited for: a tracee that was exiting when we let go can be reaped by
             // its parent only after us.
             match ptrace::wait(-1, false) {
-                Ok(Some((tid, status))) => {
-                    if let Stop::Ended(how) = Stop::decode(status)
-                        && Some(tid) == self.command_pid
-                    {
-                        self.command = Some(how);
-                    }
-                }
+                Ok(Some((tid, status))) => match Stop::decode(status) {
+                    Stop::Ended(how) if Some(tid) == self.command_pid => self.command = Some(how),
+                    Stop::Ended(_) => {}
+                    // A thread that could not be stopped when we left is let go now.
+                    stop => _ = ptrace::resume(tid, ptrace::Resume::Detach, stop.signal()),
+                },
                 Ok(None) => std::thread::sleep(COMMAND_POLL),
                 Err(_) => return,
             }

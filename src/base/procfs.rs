@@ -259,6 +259,7 @@ pub fn children(pid: i32) -> Vec<i32> {
 pub struct Map {
     pub range: Range<u64>,
     pub executable: bool,
+    pub writable: bool,
     pub shared: bool,
     pub offset: u64,
     pub inode: u64,
@@ -296,6 +297,7 @@ fn parse_map(line: &[u8]) -> Option<Map> {
     Some(Map {
         range: hex(start)?..hex(end)?,
         executable: mode.contains('x'),
+        writable: mode.contains('w'),
         shared: mode.contains('s'),
         offset: hex(offset)?,
         inode: inode.parse().ok()?,

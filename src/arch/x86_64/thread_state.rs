@@ -165,6 +165,15 @@ pub fn state_change(number: i64, arguments: &[u64; 6]) -> Option<StateChange> {
 /// Why a program that uses the area register is served by traps.
 pub const AREA_REGISTER_IS_TAKEN: &str = "the program uses %gs";
 
+/// The calls that only this processor has, and that the kernel does not restart after a stop.
+pub const OLDER_CALLS_NOT_RESTARTED: [i64; 1] = [libc::SYS_epoll_wait];
+
+/// Whether the thread's return addresses are checked against a second stack.
+pub fn has_shadow_stack(tid: i32) -> bool {
+    let features = crate::base::procfs::status_field(tid, "x86_Thread_features");
+    features.is_some_and(|features| features.split_whitespace().any(|word| word == "shstk"))
+}
+
 /// For the calls that are older than `clone`: the flags of `clone` that they stand for.
 pub fn implied_clone_flags(number: i64) -> Option<u64> {
     match number {

@@ -1,148 +1,226 @@
-//! Planting traps in modules as they are mapped.
+//! Keeping a space's traps in step with the modules that it has mapped.
 
-use super::Supervisor;
-use super::arena::Arena;
-use super::space::{Loaded, add_to_semaphore};
+use super::space::MappedFiles;
 use super::task::Task;
-use crate::attach::engine::rewrite::INT3;
-use crate::attach::target::modules;
-use crate::attach::target::modules::Mapped;
-use crate::attach::target::rseq::{IN_SEQUENCE, Sequences};
-use crate::base::procfs;
-use crate::probe::{Armed, Engine};
+use super::tracer::Tracer;
+use crate::attach::engine::trap::{Arena, ArmedModule, Unplanted};
+use crate::attach::target::modules::{Mapped, ModuleChanges, overlap};
+use crate::attach::target::rseq::IN_SEQUENCE;
+use crate::attach::target::stops::is_gone;
+use crate::base::procfs::{self, Map};
+use crate::base::remark;
+use crate::dwarf::Module;
+use crate::probe::Armed;
 use crate::trace::note::Note;
-use std::collections::BTreeSet;
-use std::{io, rc::Rc};
+use std::io;
+use std::sync::Arc;
+use tracing::debug;
 
-impl Supervisor<'_> {
-    pub(super) fn rewrites(&self) -> bool {
-        self.options.engine != Engine::Ptrace
+const CHANGED: &str = "the code differs from its file, as under another tracer's breakpoint";
+const WRITABLE: &str = "the program has made the code writable, or shares it";
+
+/// Forgets the modules that are gone, and arms the new ones. Returns the process's mappings.
+pub fn update_modules(tracer: &mut Tracer, task: &mut Task) -> io::Result<Vec<Map>> {
+    let engine = if tracer.rewrites() {
+        "rewrite"
+    } else {
+        "ptrace"
+    };
+    tracer.output.tally.engine = Some(engine);
+    let maps = procfs::maps(task.tid)?;
+    let changes = {
+        let space = task.space.borrow();
+        let modules = space.patcher.traps.modules.iter();
+        let known: Vec<&Mapped> = modules.map(|module| &module.mapped).collect();
+        ModuleChanges::find(task.tid, &maps, &known, tracer.loader)
+    };
+    task.space.borrow_mut().mapped_files = MappedFiles::of(&maps);
+    for start in changes.gone {
+        unload(tracer, task, start);
     }
-
-    /// Brings the task's space up to date with what is mapped. Returns the note of all mappings.
-    pub(super) fn arm_modules(&mut self, task: &mut Task) -> io::Result<Note> {
-        self.tally.engine = Some(if self.rewrites() { "rewrite" } else { "ptrace" });
-        let maps = procfs::maps(task.tid)?;
-        loop {
-            let gone = task
-                .space
-                .borrow()
-                .modules
-                .iter()
-                .position(|loaded| !loaded.mapped.is_in(&maps));
-            let Some(index) = gone else { break };
-            let loaded = task.space.borrow_mut().forget(index);
-            if !loaded.arena.is_empty() {
-                // At worst some addresses stay taken.
-                let _ = task.inject(&mut self.stops, |injector| loaded.arena.unmap(injector));
+    for warning in changes.warnings {
+        tracer.output.tally.warn(warning);
+    }
+    for mapped in changes.new {
+        tracer.output.note(task, mapped.note());
+        arm(tracer, task, mapped, &maps)?;
+    }
+    // What another thread has mapped may be a load that is still under way.
+    if let Some(addr) = task.new_code.take() {
+        for partial in changes.partial {
+            if partial.range.contains(&addr) {
+                report_partial(tracer, task, &partial.module);
             }
-            self.note(
-                task,
-                Note::Unload {
-                    start: loaded.mapped.range.start,
-                },
-            );
         }
-        let mut warnings = Vec::new();
-        let new = {
-            let space = task.space.borrow();
-            let known: Vec<&Mapped> = space.modules.iter().map(|loaded| &loaded.mapped).collect();
-            modules::discover(task.tid, &maps, &known, self.loader, &mut warnings)
-        };
-        warnings
-            .into_iter()
-            .for_each(|warning| self.tally.warn(warning));
-        for mapped in new {
-            self.note(task, mapped.note());
-            self.arm(task, mapped)?;
-        }
-        Ok(modules::mappings_note(&maps))
     }
+    Ok(maps)
+}
 
-    fn arm(&mut self, task: &Task, mapped: Mapped) -> io::Result<()> {
-        let mut sites = self
-            .delivery
-            .observer
-            .sites(&task.process.borrow().about, &mapped.module, mapped.bias)
-            .to_vec();
-        sites.sort_by_key(|site| site.addr);
-        let sequences = Rc::new(Sequences::of(&mapped.module));
-        let forbidden = sites.extract_if(.., |site| {
-            sequences.forbid_trap_at(&mapped.module, site.addr)
-        });
-        self.tally.skip(&forbidden.collect::<Vec<_>>(), IN_SEQUENCE);
-        let mut loaded = Loaded {
-            mapped,
-            sites: [].into(),
-            semaphores: Vec::new(),
-            arena: Arena::default(),
-            sequences,
-        };
-        let result = if sites.is_empty() {
-            Ok(())
-        } else {
-            self.plant(task, &mut loaded, sites)
-        };
-        task.space.borrow_mut().modules.push(loaded);
-        result
+fn unload(tracer: &mut Tracer, task: &Task, start: u64) {
+    let Some(index) = task.space.borrow().patcher.traps.module_at(start) else {
+        return;
+    };
+    let module = task.space.borrow_mut().patcher.forget(index);
+    debug!(pid = task.pid, path = ?module.mapped.module.path(), "a module is unloaded");
+    if !module.arena.is_empty() {
+        // At worst some addresses stay taken.
+        let _ = task
+            .injectable(&mut tracer.stops)
+            .inject(|injector| module.arena.unmap(injector));
     }
+    tracer.output.note(task, Note::Unload { start });
+}
 
-    fn plant(&mut self, task: &Task, loaded: &mut Loaded, mut sites: Vec<Armed>) -> io::Result<()> {
-        let (range, path) = (
-            loaded.mapped.range.clone(),
-            loaded.mapped.module.path().display().to_string(),
+/// Says that code which has sites elsewhere in the process can now run without them.
+fn report_partial(tracer: &mut Tracer, task: &Task, module: &Arc<Module>) {
+    let has_sites =
+        |armed: &ArmedModule| Arc::ptr_eq(&armed.mapped.module, module) && !armed.wanted.is_empty();
+    if task
+        .space
+        .borrow()
+        .patcher
+        .traps
+        .modules
+        .iter()
+        .any(has_sites)
+    {
+        let warning = format!(
+            "process {} has mapped a part of {} a second time, and what runs there is not traced",
+            task.pid,
+            module.path().display()
         );
-        match task.inject(&mut self.stops, |injector| {
-            Arena::with_slots(injector, &range, sites.len())
-        }) {
-            Ok(arena) => loaded.arena = arena,
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
+        tracer.output.note_gap(task, warning);
+    }
+}
+
+fn arm(tracer: &mut Tracer, task: &Task, mapped: Mapped, maps: &[Map]) -> io::Result<()> {
+    let mut module = ArmedModule::new(mapped);
+    let sites = choose_sites(tracer, task, &module);
+    let path = module.mapped.module.path().display().to_string();
+    debug!(pid = task.pid, path, sites = sites.len(), "arming a module");
+    let visible_sites = sites.iter().filter(|site| !site.internal).count();
+    if !sites.is_empty() {
+        let range = &module.mapped.range;
+        let arena = task
+            .injectable(&mut tracer.stops)
+            .inject(|injector| Arena::with_slots(injector, range, sites.len()));
+        match arena {
+            Ok(arena) => {
+                module.arena = arena;
+                module.wanted = sites.into();
+            }
+            Err(error) if is_gone(&error) => {}
             Err(error) => {
-                self.tally
-                    .skip(&sites, &format!("{path} cannot be armed: {error}"));
-                return Ok(());
+                let reason = format!("{path} cannot be armed: {error}");
+                tracer.output.tally.skip(&sites, &reason);
             }
         }
-        if loaded.mapped.module.is_go() {
-            task.space.borrow_mut().traps_only =
-                Some("Go's runtime inspects the pc of each thread".to_owned());
+    }
+    let has_sites = !module.wanted.is_empty();
+    let is_go = has_sites && module.mapped.module.is_go();
+
+    // The module is on the books before memory changes, so that even a failed write is undone.
+    let (unplanted, misplaced) = {
+        let patcher = &mut task.space.borrow_mut().patcher;
+        if is_go {
+            let reason = "Go's runtime inspects the pc of each thread";
+            patcher.copies.traps_only = Some(reason.to_owned());
         }
-        let (memory, mut changed) = (task.space.borrow().memory.clone(), Vec::new());
-        // First on the books, so that even a write that fails halfway is undone.
-        loaded.sites = sites.as_slice().into();
-        loaded.edit_sites(&memory, &sites, |site, byte, original| {
-            match *byte == original {
-                true => *byte = INT3,
-                false => changed.push(*site),
-            }
-        })?;
-        if !changed.is_empty() {
-            self.tally.skip(
-                &changed,
-                "the code differs from its file, as under another tracer's breakpoint",
-            );
-            sites.retain(|site| {
-                changed
-                    .binary_search_by_key(&site.addr, |other| other.addr)
-                    .is_err()
-            });
-            loaded.sites = sites.as_slice().into();
-        }
-        let semaphores: BTreeSet<u64> = sites
+        let module = patcher.traps.modules.push_mut(module);
+        let unplanted = module.plant(&patcher.memory, maps)?;
+        (unplanted, module.raise_semaphores(&patcher.memory, maps)?)
+    };
+    let tally = &mut tracer.output.tally;
+    tally.skip(&unplanted.changed, CHANGED);
+    tally.skip(&unplanted.writable, WRITABLE);
+    tally.skip(
+        &misplaced,
+        "the mark's semaphore is not in its module's memory",
+    );
+    if has_sites && tracer.options.verbose {
+        let pid = task.pid;
+        remark(format_args!(
+            "process {pid}: {visible_sites} sites in {path}"
+        ));
+    }
+    Ok(())
+}
+
+/// The sites that the observer wants in a module and that can take a trap, by rising address.
+fn choose_sites(tracer: &mut Tracer, task: &Task, armed: &ArmedModule) -> Vec<Armed> {
+    let Mapped { module, bias, .. } = &armed.mapped;
+    let about = &task.process.borrow().described.about;
+    let mut sites = tracer
+        .output
+        .observer()
+        .sites(about, module, *bias)
+        .to_vec();
+    sites.sort_by_key(|site| site.addr);
+
+    let code: Vec<_> = armed.mapped.code_ranges().collect();
+    let is_outside = |site: &mut Armed| {
+        let pc = armed.pc_of(site.addr);
+        !code
             .iter()
-            .filter_map(|site| Some(loaded.pc_of(site.semaphore?)))
-            .collect();
-        for semaphore in semaphores {
-            add_to_semaphore(&memory, semaphore, 1)?;
-            loaded.semaphores.push(semaphore);
+            .any(|code| overlap(code, &(pc..pc.saturating_add(1))))
+    };
+    let outside: Vec<Armed> = sites.extract_if(.., is_outside).collect();
+    let is_forbidden = |site: &mut Armed| armed.sequences.forbid_trap_at(module, site.addr);
+    let forbidden: Vec<Armed> = sites.extract_if(.., is_forbidden).collect();
+    let tally = &mut tracer.output.tally;
+    tally.skip(
+        &outside,
+        "the debug info puts the site outside the module's code",
+    );
+    tally.skip(&forbidden, IN_SEQUENCE);
+    sites
+}
+
+/// Plants the traps of each stale module afresh. Every task of the space must be parked, and the
+/// copies be out.
+pub fn replant(tracer: &mut Tracer, task: &mut Task) -> io::Result<()> {
+    let is_stale = |module: &ArmedModule| module.is_stale;
+    if !task
+        .space
+        .borrow()
+        .patcher
+        .traps
+        .modules
+        .iter()
+        .any(is_stale)
+    {
+        return Ok(());
+    }
+    let maps = update_modules(tracer, task)?;
+    loop {
+        let mut space = task.space.borrow_mut();
+        let Some(index) = space.patcher.traps.modules.iter().position(is_stale) else {
+            return Ok(());
+        };
+        let unplanted = space.patcher.replant(index, &maps)?;
+        let module = &space.patcher.traps.modules[index];
+        let path = module.mapped.module.path().display().to_string();
+        let is_relocation = module.is_being_relocated();
+        drop(space);
+        debug!(pid = task.pid, path, "planted its traps afresh");
+        if !is_relocation {
+            report_unplanted(tracer, task, &path, &unplanted);
         }
-        if self.options.verbose {
-            let count = sites.iter().filter(|site| !site.internal).count();
-            crate::base::remark(format_args!(
-                "process {}: {count} sites in {path}",
-                task.pid
-            ));
-        }
-        Ok(())
+    }
+}
+
+fn report_unplanted(tracer: &mut Tracer, task: &Task, path: &str, unplanted: &Unplanted) {
+    let pid = task.pid;
+    if !unplanted.writable.is_empty() {
+        let warning = format!(
+            "process {pid} has made code of {path} writable, and it is not traced while it is so"
+        );
+        tracer.output.note_gap(task, warning);
+    }
+    if !unplanted.changed.is_empty() {
+        let warning = format!(
+            "process {pid} has changed code of {path}, and some lines are no longer traced"
+        );
+        tracer.output.note_gap(task, warning);
     }
 }

@@ -1,169 +1,131 @@
 //! Hands hits and notes to the observer, merged by time if it asks for that.
 //!
-//! Each task's events arrive in order, but tasks are drained one after another. So an observer that needs one order
-//! gets nothing until the engine names a watermark: a time up to which every task has been drained.
+//! Each task's events arrive in order, but tasks are drained one after another. So an observer that
+//! needs one order gets nothing until the engine names a watermark: a time up to which every task
+//! has been drained.
 
-use crate::base::LoadBias;
-use crate::dwarf::Module;
-use crate::probe::{Armed, Needs, Observer, Process};
+use crate::probe::Observer;
 use crate::trace::note::Note;
-use crate::trace::raw::{Batch, Record, SiteId, TaskId, Timebase};
-use crate::vars::plan::Plan;
+use crate::trace::raw::{Batch, Record, TaskId, Timebase};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
-use std::sync::Arc;
 
 pub struct Delivery<'o> {
     pub observer: &'o mut dyn Observer,
     pub timebase: Timebase,
-    ordered: bool,
+    is_ordered: bool,
     /// Tasks that have begun and not yet ended. One alone needs no merging.
-    live: usize,
-    queues: BTreeMap<TaskId, Queue>,
+    live_tasks: usize,
+    queues: BTreeMap<TaskId, HeldEvents>,
 }
 
+/// The events of one task that wait for a watermark.
 #[derive(Default)]
-struct Queue {
-    items: VecDeque<Item>,
+struct HeldEvents {
+    events: VecDeque<HeldEvent>,
     /// The time of the last event that was handed over.
     nanos: u64,
 }
 
-enum Item {
-    Hits { words: Vec<u64>, sent: usize },
-    Note(u64, Note),
+enum HeldEvent {
+    /// The words before `sent` have been handed over.
+    Hits {
+        words: Vec<u64>,
+        sent: usize,
+    },
+    Note {
+        nanos: u64,
+        note: Note,
+    },
 }
 
 impl<'o> Delivery<'o> {
     pub fn new(observer: &'o mut dyn Observer, timebase: Timebase) -> Delivery<'o> {
-        let ordered = observer.needs().ordered;
         Delivery {
+            is_ordered: observer.needs().ordered,
             observer,
             timebase,
-            ordered,
-            live: 0,
+            live_tasks: 0,
             queues: BTreeMap::new(),
         }
     }
 
-    /// After a panic the observer may be broken, and must not keep us from letting the target go.
-    pub fn mute(&mut self) {
-        self.observer = Box::leak(Box::new(Mute));
+    /// Whether events are being held back for a watermark.
+    fn is_merging(&self) -> bool {
+        self.is_ordered && (self.live_tasks > 1 || !self.queues.is_empty())
     }
 
-    /// Whether events are being held back for a watermark.
-    pub fn is_merging(&self) -> bool {
-        self.ordered && (self.live > 1 || !self.queues.is_empty())
+    fn hold(&mut self, task: TaskId, event: HeldEvent) {
+        self.queues.entry(task).or_default().events.push_back(event);
     }
 
     /// `words` are whole records.
     pub fn hits(&mut self, task: TaskId, words: &[u64]) {
         if self.is_merging() {
-            self.queues
-                .entry(task)
-                .or_default()
-                .items
-                .push_back(Item::Hits {
-                    words: words.to_vec(),
-                    sent: 0,
-                });
+            let words = words.to_vec();
+            self.hold(task, HeldEvent::Hits { words, sent: 0 });
         } else {
-            self.observer.hits(
-                task,
-                Batch {
-                    words,
-                    timebase: self.timebase,
-                },
-            );
+            let timebase = self.timebase;
+            self.observer.hits(task, Batch { words, timebase });
         }
     }
 
     pub fn note(&mut self, task: TaskId, ticks: u64, note: Note) {
         let nanos = self.timebase.nanos(ticks);
-        let (begins, ends) = (
-            matches!(note, Note::Begin { .. }),
-            matches!(note, Note::End { .. }),
-        );
-        self.live += usize::from(begins);
+        let is_end = matches!(note, Note::End { .. });
+        if matches!(note, Note::Begin { .. }) {
+            self.live_tasks += 1;
+        }
         if self.is_merging() {
-            self.queues
-                .entry(task)
-                .or_default()
-                .items
-                .push_back(Item::Note(nanos, note));
+            self.hold(task, HeldEvent::Note { nanos, note });
         } else {
             self.observer.note(task, nanos, note);
         }
-        self.live = self.live.saturating_sub(usize::from(ends));
+        if is_end {
+            self.live_tasks = self.live_tasks.saturating_sub(1);
+        }
     }
 
     /// Hands over, in time order, all that was held back up to the watermark `ticks`.
     pub fn release(&mut self, ticks: u64) {
-        let (timebase, watermark) = (self.timebase, self.timebase.nanos(ticks));
-        let head = |task: TaskId, queue: &Queue| {
-            queue
-                .next_nanos(timebase)
-                .filter(|&nanos| nanos <= watermark)
-                .map(|nanos| Reverse((nanos, task)))
-        };
-        let mut heads: BinaryHeap<_> = self
-            .queues
-            .iter()
-            .filter_map(|(&task, queue)| head(task, queue))
-            .collect();
-        while let Some(Reverse((_, task))) = heads.pop() {
-            let limit = heads.peek().map_or(watermark, |Reverse((nanos, _))| *nanos);
-            if let Some(queue) = self.queues.get_mut(&task) {
-                queue.send_next(task, limit, timebase, self.observer);
-                heads.extend(head(task, queue));
+        let timebase = self.timebase;
+        let watermark = timebase.nanos(ticks);
+        // Each task with the time of its next event, the earliest on top.
+        let mut due = BinaryHeap::new();
+        for (&task, queue) in &self.queues {
+            if let Some(nanos) = queue.next_nanos(timebase) {
+                due.push(Reverse((nanos, task)));
             }
         }
-        self.queues.retain(|_, queue| !queue.items.is_empty());
+        while let Some(Reverse((nanos, task))) = due.pop()
+            && nanos <= watermark
+        {
+            let limit = match due.peek() {
+                Some(&Reverse((next_other, _))) => next_other.min(watermark),
+                None => watermark,
+            };
+            let queue = self.queues.entry(task).or_default();
+            queue.send_next(task, limit, timebase, self.observer);
+            if let Some(nanos) = queue.next_nanos(timebase) {
+                due.push(Reverse((nanos, task)));
+            }
+        }
+        self.queues.retain(|_, queue| !queue.events.is_empty());
     }
 }
 
-struct Mute;
-
-impl Observer for Mute {
-    fn needs(&self) -> Needs {
-        Needs::default()
-    }
-
-    fn sites(&mut self, _: &Process, _: &Arc<Module>, _: LoadBias) -> Arc<[Armed]> {
-        Arc::default()
-    }
-
-    fn plan(&mut self, _: SiteId) -> Arc<Plan> {
-        Arc::default()
-    }
-
-    fn hits(&mut self, _: TaskId, _: Batch<'_>) {}
-
-    fn note(&mut self, _: TaskId, _: u64, _: Note) {}
-
-    fn tick(&mut self, _: u64) -> Option<u64> {
-        None
-    }
-
-    fn is_done(&self) -> bool {
-        true
-    }
-}
-
-impl Queue {
+impl HeldEvents {
+    /// The time of the first event.
     fn next_nanos(&self, timebase: Timebase) -> Option<u64> {
-        Some(match self.items.front()? {
-            Item::Note(nanos, _) => *nanos,
-            Item::Hits { words, sent } => match (Batch {
-                words: &words[*sent..],
-                timebase,
-            })
-            .next()
-            {
-                Some(Record::Stamp { nanos }) => nanos,
-                _ => self.nanos,
-            },
-        })
+        let words = match self.events.front()? {
+            HeldEvent::Note { nanos, .. } => return Some(*nanos),
+            HeldEvent::Hits { words, sent } => &words[*sent..],
+        };
+        let mut records = Batch { words, timebase };
+        match records.next() {
+            Some(Record::Stamp { nanos }) => Some(nanos),
+            _ => Some(self.nanos),
+        }
     }
 
     /// Sends one note, or the hits up to the first stamp later than `limit`.
@@ -174,36 +136,36 @@ impl Queue {
         timebase: Timebase,
         observer: &mut dyn Observer,
     ) {
-        match self.items.pop_front() {
+        match self.events.pop_front() {
             None => {}
-            Some(Item::Note(nanos, note)) => {
+            Some(HeldEvent::Note { nanos, note }) => {
                 self.nanos = nanos;
                 observer.note(task, nanos, note);
             }
-            Some(Item::Hits { words, sent }) => {
-                let mut rest = Batch {
-                    words: &words[sent..],
+            Some(HeldEvent::Hits { words, sent }) => {
+                let end = sent + self.words_up_to(&words[sent..], limit, timebase);
+                let batch = Batch {
+                    words: &words[sent..end],
                     timebase,
                 };
-                let end = loop {
-                    let position = words.len() - rest.words.len();
-                    match rest.next() {
-                        Some(Record::Stamp { nanos }) if nanos > limit => break position,
-                        Some(Record::Stamp { nanos }) => self.nanos = nanos,
-                        Some(Record::Hit { .. }) => {}
-                        None => break words.len(),
-                    }
-                };
-                observer.hits(
-                    task,
-                    Batch {
-                        words: &words[sent..end],
-                        timebase,
-                    },
-                );
+                observer.hits(task, batch);
                 if end < words.len() {
-                    self.items.push_front(Item::Hits { words, sent: end });
+                    self.events.push_front(HeldEvent::Hits { words, sent: end });
                 }
+            }
+        }
+    }
+
+    /// The number of words before the first stamp later than `limit`. Notes the last stamp in them.
+    fn words_up_to(&mut self, words: &[u64], limit: u64, timebase: Timebase) -> usize {
+        let mut rest = Batch { words, timebase };
+        loop {
+            let position = words.len() - rest.words.len();
+            match rest.next() {
+                Some(Record::Stamp { nanos }) if nanos > limit => return position,
+                Some(Record::Stamp { nanos }) => self.nanos = nanos,
+                Some(Record::Hit { .. }) => {}
+                None => return words.len(),
             }
         }
     }

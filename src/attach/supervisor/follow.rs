@@ -1,73 +1,144 @@
-//! Threads that are not traced, but seized so that we see what they start. They stop only for signals and for
-//! ptrace's events, and nothing in them is changed.
+//! Threads that are not traced, but seized so that we see what they start. They stop only for
+//! signals and for ptrace's events, and nothing in them is changed.
 
-use super::Supervisor;
+use super::task::Tasks;
+use crate::attach::error::Error;
 use crate::attach::sys::ptrace::{self, Resume};
 use crate::attach::target::restart::hide_interruption;
-use crate::attach::target::stops::Stop;
+use crate::attach::target::stops::{OPTIONS, Stop};
 use crate::base::procfs;
+use rustc_hash::FxHashMap;
 
-#[derive(Clone, Copy, Default)]
-pub struct Followed {
-    /// It will stop no more, so it can neither be let go nor needs to be.
-    pub exiting: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FollowedState {
+    /// It will stop again, and can be let go then.
+    Live,
+    /// It is exiting or stuck in the kernel, and we do not wait for it.
+    Abandoned,
 }
 
-impl Supervisor<'_> {
-    /// Under a root, any descendant may start what we wait for. Otherwise a thread is seized for one exec.
-    fn keeps_following(&self) -> bool {
-        !self.leaving && self.options.target.root.is_some() && self.catcher.wants_more()
+#[derive(Default)]
+pub struct Followed(FxHashMap<i32, FollowedState>);
+
+impl Followed {
+    /// Notes a thread that is our tracee already.
+    pub fn add(&mut self, tid: i32) {
+        self.0.insert(tid, FollowedState::Live);
+    }
+
+    pub fn remove(&mut self, tid: i32) {
+        self.0.remove(&tid);
+    }
+
+    pub fn has(&self, tid: i32) -> bool {
+        self.0.contains_key(&tid)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether any thread is left that we must still let go.
+    pub fn has_live(&self) -> bool {
+        self.0.values().any(|&state| state == FollowedState::Live)
+    }
+
+    /// Stops waiting for the threads. The kernel lets them go when we exit.
+    pub fn abandon_all(&mut self) {
+        for state in self.0.values_mut() {
+            *state = FollowedState::Abandoned;
+        }
+    }
+
+    pub fn seize_thread(&mut self, tid: i32) -> Result<(), Error> {
+        ptrace::seize(tid, OPTIONS).map_err(|error| Error::of_seize(tid, error))?;
+        self.add(tid);
+        Ok(())
+    }
+
+    /// Seizes all threads of a process, without stopping any. It succeeds if any thread is ours.
+    pub fn seize_process(&mut self, pid: i32) -> Result<(), Error> {
+        let mut refusal = Error::NoSuchProcess(pid);
+        let mut has_any = false;
+        let mut tried = Vec::new();
+        // A thread that is seized reports those that it starts, so the list comes to an end.
+        loop {
+            let mut threads = procfs::threads(pid);
+            threads.retain(|tid| !tried.contains(tid));
+            if threads.is_empty() {
+                return if has_any { Ok(()) } else { Err(refusal) };
+            }
+            for tid in threads {
+                tried.push(tid);
+                match self.seize_thread(tid) {
+                    Ok(()) => has_any = true,
+                    Err(_) if procfs::is_our_tracee(tid) => {
+                        self.add(tid);
+                        has_any = true;
+                    }
+                    Err(error) => refusal = error,
+                }
+            }
+        }
+    }
+
+    /// Asks each thread to stop, so that it can be let go.
+    pub fn interrupt_all(&mut self) {
+        self.0.retain(|&tid, state| {
+            *state == FollowedState::Abandoned || ptrace::interrupt(tid).is_ok()
+        });
     }
 
     /// Whether a followed thread is on its way out of a successful exec for which no event came.
     /// `Watcher::seize_locked` can seize it that late.
-    pub(super) fn is_unreported_exec(&self, tid: i32, stop: Stop) -> bool {
-        stop == Stop::Interrupted
-            && self.followed.contains_key(&tid)
-            && ptrace::registers(tid).is_ok_and(|registers| {
-                let is_exec = matches!(
-                    registers.syscall_number(),
-                    Some(libc::SYS_execve | libc::SYS_execveat)
-                );
-                is_exec && registers.syscall_result() == 0
-            })
+    pub fn is_unreported_exec(&self, tid: i32, stop: Stop) -> bool {
+        if stop != Stop::Interrupted || !self.has(tid) {
+            return false;
+        }
+        let Ok(registers) = ptrace::registers(tid) else {
+            return false;
+        };
+        let number = registers.syscall_number();
+        matches!(number, Some(libc::SYS_execve | libc::SYS_execveat))
+            && registers.syscall_result() == 0
     }
 
-    pub(super) fn follow(&mut self, tid: i32, stop: Stop) {
-        let (how, signal) = match stop {
-            Stop::Ended(_) => {
-                self.followed.remove(&tid);
-                return;
-            }
+    /// Resumes a thread that has stopped, or lets it go unless we are to `keep` following.
+    pub fn handle(&mut self, tid: i32, stop: Stop, keep: bool, tasks: &Tasks) {
+        match stop {
+            Stop::Ended(_) => return self.remove(tid),
             Stop::Exiting => {
-                self.followed.insert(tid, Followed { exiting: true });
-                return drop(ptrace::resume(tid, Resume::Run, 0));
+                self.0.insert(tid, FollowedState::Abandoned);
+                // It fails only if the thread has gone on by itself.
+                let _ = ptrace::resume(tid, Resume::Run, 0);
+                return;
             }
             Stop::Spawned => {
                 // The child's first stop may have been handled already, and so may its end.
-                let child = ptrace::event_message(tid).map_or(0, |child| child as i32);
-                if !self.tasks.contains_key(&child) && procfs::is_our_tracee(child) {
-                    self.followed.entry(child).or_default();
+                if let Ok(child) = ptrace::event_message(tid).map(|child| child as i32)
+                    && !tasks.has(child)
+                    && !self.has(child)
+                    && procfs::is_our_tracee(child)
+                {
+                    self.add(child);
                 }
-                (Resume::Run, 0)
             }
-            Stop::Signal(signal) => (Resume::Run, signal),
-            Stop::Group => (Resume::Listen, 0),
-            Stop::Interrupted | Stop::Syscall | Stop::Exec => (Resume::Run, 0),
-        };
-        // These requests fail only if the thread has been killed, and then it stays on the books until we hear so.
-        let _ =
-            ptrace::registers(tid).and_then(|mut registers| hide_interruption(tid, &mut registers));
-        if !self.keeps_following() && ptrace::resume(tid, Resume::Detach, signal).is_ok() {
-            self.followed.remove(&tid);
-        } else {
-            self.followed.entry(tid).or_default();
-            let _ = ptrace::resume(tid, how, signal);
+            _ => {}
         }
-    }
-
-    /// For a stopped thread that is not to be traced.
-    pub(super) fn follow_on(&mut self, tid: i32) {
-        self.follow(tid, Stop::Interrupted);
+        // These requests fail only if the thread has been killed. It then stays on the books until
+        // we hear of its end.
+        if let Ok(mut registers) = ptrace::registers(tid) {
+            let _ = hide_interruption(tid, &mut registers);
+        }
+        if !keep && ptrace::resume(tid, Resume::Detach, stop.signal()).is_ok() {
+            return self.remove(tid);
+        }
+        self.0.entry(tid).or_insert(FollowedState::Live);
+        let how = if stop == Stop::Group {
+            Resume::Listen
+        } else {
+            Resume::Run
+        };
+        let _ = ptrace::resume(tid, how, stop.signal());
     }
 }

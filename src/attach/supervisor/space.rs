@@ -1,290 +1,163 @@
-//! One address space: its modules, and all that we have changed in it.
+//! One address space: what we have changed in it, and what is to be done with it next.
 
-use super::arena::Arena;
-use crate::attach::engine::rewrite::{Area, Code, Copied, INT3, Position, SharedClock};
-use crate::attach::sys::ptrace::Registers;
-use crate::attach::target::inject::find_gadget;
+use crate::attach::engine::patcher::Patcher;
 use crate::attach::target::memory::Memory;
-use crate::attach::target::modules::Mapped;
-use crate::attach::target::rseq::Sequences;
-use crate::base::{LinkAddr, LoadBias, RuntimeAddr};
-use crate::dwarf::CfaRule;
-use crate::probe::Armed;
-use crate::vars::plan::Plan;
-use rustc_hash::{FxHashMap, FxHashSet};
+use crate::attach::target::modules::overlap;
+use crate::base::procfs::Map;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::{io, ops::Range, rc::Rc, sync::Arc};
+use std::time::Instant;
+use std::{io, ops::Range, rc::Rc};
 
-/// Sites at most this far apart are written in one go.
-const RUN_GAP: u64 = 4096;
+/// A handler that leaves by `longjmp` never returns its frame, so the oldest are forgotten.
+const MOST_SIGNAL_FRAMES: usize = 1024;
 
-/// A module, with our changes to it.
-#[derive(Clone)]
-pub struct Loaded {
-    pub mapped: Mapped,
-    /// The sites that have a trap, by rising address.
-    pub sites: Rc<[Armed]>,
-    /// The addresses of the semaphores that we raised.
-    pub semaphores: Vec<u64>,
-    pub arena: Arena,
-    pub sequences: Rc<Sequences>,
-}
+pub type SharedSpace = Rc<RefCell<Space>>;
 
-/// A site that is served by its trap.
-pub struct Trap {
-    pub armed: Armed,
-    pub plan: Arc<Plan>,
-    pub cfa: CfaRule,
-    pub bias: LoadBias,
-    pub slot: u64,
-}
-
-#[derive(Clone)]
-pub enum Piece {
-    Slot(Rc<Code>),
-    Function(Rc<Copied>),
-}
-
-/// One range of a promoted function's original text.
-#[derive(Clone)]
-pub struct Covered {
-    pub end: u64,
-    pub function: Rc<Copied>,
-    /// The space's epoch from which on it was covered.
-    pub since: u64,
-}
-
-/// Why all tasks of a space are being brought to a stop.
+/// Why all tasks of a space are being brought to a stop. A later variant overrides an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
-    /// To go back from copies to traps.
-    Demote,
+    /// To go back from copies to traps, and to plant those afresh where the code has changed.
+    Refresh,
     Leave,
 }
 
-pub struct Space {
-    pub memory: Rc<Memory>,
-    pub gadget: u64,
-    pub modules: Vec<Loaded>,
-    /// By address, for the sites that have been hit.
-    pub traps: FxHashMap<u64, Rc<Trap>>,
-    /// Our code, by its first address.
-    pub pieces: BTreeMap<u64, Piece>,
-    pub covered: BTreeMap<u64, Covered>,
-    /// The entries of functions that keep their traps.
-    pub refused: FxHashSet<u64>,
-    /// The number of promotions so far.
-    pub epoch: u64,
-    /// Why no function is promoted here, if that is so although the engine is `rewrite`.
-    pub traps_only: Option<String>,
-    pub clock: Option<Rc<SharedClock>>,
-    pub spare_areas: Vec<Area>,
-    /// The stack pointer and pc of each signal frame whose site has fired already, the latest last.
-    pub fired_frames: Vec<(u64, u64)>,
-    pub gathering: Option<Purpose>,
+#[derive(Clone, Copy)]
+pub struct Gathering {
+    pub purpose: Purpose,
+    /// When the tasks were asked to stop. `None` until the current stop has been handled.
+    pub asked_at: Option<Instant>,
 }
 
-impl Loaded {
-    pub fn pc_of(&self, addr: LinkAddr) -> u64 {
-        addr.loaded_at(self.mapped.bias).0
-    }
-
-    pub fn linked(&self, pc: u64) -> LinkAddr {
-        RuntimeAddr(pc).linked(self.mapped.bias)
-    }
-
-    pub fn sites_in(&self, range: &Range<LinkAddr>) -> &[Armed] {
-        let [first, end] = [range.start, range.end]
-            .map(|addr| self.sites.partition_point(|site| site.addr < addr));
-        &self.sites[first..end.max(first)]
-    }
-
-    pub fn site_at(&self, pc: u64) -> Option<Armed> {
-        let index = self
-            .sites
-            .binary_search_by_key(&self.linked(pc), |site| site.addr)
-            .ok()?;
-        Some(self.sites[index])
-    }
-
-    /// Lets `edit` see the first byte of each site, in memory and in the file, and writes back what it leaves.
-    pub fn edit_sites(
-        &self,
-        memory: &Memory,
-        sites: &[Armed],
-        mut edit: impl FnMut(&Armed, &mut u8, u8),
-    ) -> io::Result<()> {
-        for run in sites.chunk_by(|a, b| b.addr.0 - a.addr.0 <= RUN_GAP) {
-            let (first, end) = (run[0].addr, LinkAddr(run[run.len() - 1].addr.0 + 1));
-            let mut text = memory.bytes(self.pc_of(first)..self.pc_of(end))?;
-            for site in run {
-                let file = self
-                    .mapped
-                    .module
-                    .bytes(site.addr..LinkAddr(site.addr.0 + 1));
-                let original =
-                    file.ok_or_else(|| io::Error::other("a site lies outside its file"))?[0];
-                edit(site, &mut text[(site.addr.0 - first.0) as usize], original);
-            }
-            memory.write(self.pc_of(first), &text)?;
-        }
-        Ok(())
-    }
+pub struct Space {
+    pub patcher: Patcher,
+    pub gathering: Option<Gathering>,
+    pub fired_frames: FiredFrames,
+    pub mapped_files: MappedFiles,
 }
 
 impl Space {
-    pub fn new(tid: i32) -> io::Result<Space> {
-        let memory = Rc::new(Memory::open(tid)?);
-        Ok(Space {
-            gadget: find_gadget(tid, &memory)?,
-            memory,
-            modules: Vec::new(),
-            traps: FxHashMap::default(),
-            pieces: BTreeMap::new(),
-            covered: BTreeMap::new(),
-            refused: FxHashSet::default(),
-            epoch: 0,
-            traps_only: None,
-            clock: None,
-            spare_areas: Vec::new(),
-            fired_frames: Vec::new(),
+    /// The space of the thread `tid`, with nothing of ours in it.
+    pub fn open(tid: i32) -> io::Result<SharedSpace> {
+        let memory = Memory::open(tid)?;
+        // It is looked for now, because the process may hide its mappings from us later.
+        memory.syscall_instruction(tid)?;
+        Ok(Rc::new(RefCell::new(Space {
+            patcher: Patcher::new(memory),
             gathering: None,
-        })
+            fired_frames: FiredFrames::default(),
+            mapped_files: MappedFiles::default(),
+        })))
     }
 
-    /// The space of a forked child, which has all that its parent has but the areas.
-    pub fn forked(&self, child: i32) -> io::Result<Space> {
-        Ok(Space {
-            memory: Rc::new(Memory::open(child)?),
-            modules: self.modules.clone(),
-            traps: self.traps.clone(),
-            pieces: self.pieces.clone(),
-            covered: self.covered.clone(),
-            refused: self.refused.clone(),
-            traps_only: self.traps_only.clone(),
-            clock: self.clock.clone(),
-            spare_areas: Vec::new(),
+    /// The space of a forked child. `patcher` is what the parent's was when its memory was copied.
+    pub fn forked(&self, patcher: &Patcher, child: i32) -> io::Result<SharedSpace> {
+        let mut space = Space {
+            patcher: patcher.forked(child)?,
+            gathering: None,
             fired_frames: self.fired_frames.clone(),
-            ..*self
-        })
-    }
-
-    pub fn module_at(&self, pc: u64) -> Option<usize> {
-        self.modules
-            .iter()
-            .position(|loaded| loaded.mapped.range.contains(&pc))
-    }
-
-    pub fn code_at(&self, addr: u64) -> Option<&Code> {
-        let code = match self.pieces.range(..=addr).next_back()?.1 {
-            Piece::Slot(code) => code,
-            Piece::Function(function) => &function.code,
+            mapped_files: self.mapped_files.clone(),
         };
-        code.range.contains(&addr).then_some(code)
-    }
-
-    pub fn covered_at(&self, pc: u64) -> Option<&Covered> {
-        self.covered
-            .range(..=pc)
-            .next_back()
-            .map(|(_, covered)| covered)
-            .filter(|covered| pc < covered.end)
-    }
-
-    /// Whether an `int3` at this address is ours.
-    pub fn has_trap_at(&self, pc: u64) -> bool {
-        self.traps.contains_key(&pc) || self.covered_at(pc).is_some() || self.has_site_at(pc)
-    }
-
-    pub fn has_site_at(&self, pc: u64) -> bool {
-        self.module_at(pc)
-            .is_some_and(|index| self.modules[index].site_at(pc).is_some())
-    }
-
-    /// Turns a thread's registers into the program's own, and says where it is.
-    pub fn roll_back(&self, registers: &mut Registers, area: Option<&Area>) -> Position {
-        let pc = registers.rip;
-        let position = (self
-            .code_at(pc)
-            .and_then(|code| code.roll_back(registers, area)))
-        .or_else(|| {
-            self.covered_at(pc)
-                .map(|covered| covered.function.position_in_overlay(pc))
-        })
-        .unwrap_or(Position { pc, fired: false });
-        registers.rip = position.pc;
-        position
-    }
-
-    /// The address at which a thread goes on from a position in the program.
-    pub fn continuation(&self, position: Position) -> u64 {
-        let in_copy = self
-            .covered_at(position.pc)
-            .and_then(|covered| covered.function.continuation(position));
-        let in_slot = || {
-            self.traps
-                .get(&position.pc)
-                .filter(|_| position.fired)
-                .map(|trap| trap.slot)
-        };
-        in_copy.or_else(in_slot).unwrap_or(position.pc)
-    }
-
-    /// Gives promoted functions their text back, with a trap at each site. No thread may be in them.
-    pub fn demote(&mut self) -> io::Result<()> {
-        for (start, covered) in std::mem::take(&mut self.covered) {
-            let (Some(index), texts) = (self.module_at(start), &covered.function.texts) else {
-                continue;
-            };
-            let loaded = &self.modules[index];
-            for text in texts.iter().filter(|text| text.start == start) {
-                let (mut bytes, first) = (text.original.clone(), loaded.linked(start));
-                for site in loaded.sites_in(&(first..loaded.linked(covered.end))) {
-                    bytes[(site.addr.0 - first.0) as usize] = INT3;
-                }
-                self.memory.write(start, &bytes)?;
-            }
+        // What the parent's memory was waiting for, the child's needs too.
+        if let Some(gathering) = self.gathering {
+            space.request(gathering.purpose);
         }
-        self.pieces
-            .retain(|_, piece| matches!(piece, Piece::Slot(_)));
-        Ok(())
+        Ok(Rc::new(RefCell::new(space)))
     }
 
-    /// Puts text and semaphores back. One failure does not keep it from trying the rest.
-    pub fn restore(&mut self) -> io::Result<()> {
-        let mut result = self.demote();
-        for loaded in &self.modules {
-            result = result.and(loaded.edit_sites(
-                &self.memory,
-                &loaded.sites,
-                |_, byte, original| *byte = original,
-            ));
-            for &semaphore in &loaded.semaphores {
-                result = result.and(add_to_semaphore(&self.memory, semaphore, -1));
-            }
-        }
-        result
+    /// Has all tasks brought to a stop, once the current stop has been handled.
+    pub fn request(&mut self, purpose: Purpose) {
+        let gathering = self.gathering.get_or_insert(Gathering {
+            purpose,
+            asked_at: None,
+        });
+        gathering.purpose = gathering.purpose.max(purpose);
     }
 
-    /// Drops all that we know of a module that has been unmapped, and returns it.
-    pub fn forget(&mut self, index: usize) -> Loaded {
-        let loaded = self.modules.remove(index);
-        let outside = |pc: &u64| !loaded.mapped.range.contains(pc);
-        self.traps.retain(|pc, _| outside(pc));
-        self.covered.retain(|pc, _| outside(pc));
-        self.refused.retain(outside);
-        self.pieces.retain(|&addr, _| !loaded.arena.contains(addr));
-        loaded
+    pub fn is_being_left(&self) -> bool {
+        self.gathering
+            .is_some_and(|gathering| gathering.purpose == Purpose::Leave)
+    }
+
+    /// Has the whole space go back to traps, and stay with them.
+    pub fn fall_back_to_traps(&mut self, reason: &str) {
+        tracing::debug!(reason, "falling back to traps");
+        let traps_only = &mut self.patcher.copies.traps_only;
+        traps_only.get_or_insert_with(|| reason.to_owned());
+        self.request(Purpose::Refresh);
     }
 }
 
-pub fn add_to_semaphore(memory: &Memory, addr: u64, amount: i16) -> io::Result<()> {
-    let mut count = [0; 2];
-    memory.read(addr, &mut count)?;
-    memory.write(
-        addr,
-        &u16::from_le_bytes(count)
-            .saturating_add_signed(amount)
-            .to_le_bytes(),
-    )
+/// The signal frames whose site had fired when the signal came, and must not fire again when the
+/// handler returns.
+#[derive(Clone, Default)]
+pub struct FiredFrames(Vec<SignalFrame>);
+
+#[derive(Clone, Copy)]
+struct SignalFrame {
+    sp: u64,
+    pc: u64,
+}
+
+impl FiredFrames {
+    /// A handler interrupts code whose stack pointer is `sp`. `fired_at` is where that code will go
+    /// on, if the site there has fired.
+    pub fn enter(&mut self, sp: u64, fired_at: Option<u64>) {
+        self.0.retain(|frame| frame.sp != sp);
+        if let Some(pc) = fired_at {
+            self.0.push(SignalFrame { sp, pc });
+        }
+        if self.0.len() > MOST_SIGNAL_FRAMES {
+            self.0.remove(0);
+        }
+    }
+
+    /// A handler has returned to `sp` and `pc`. Returns whether the site there has fired.
+    pub fn leave(&mut self, sp: u64, pc: u64) -> bool {
+        match self.0.iter().rposition(|frame| frame.sp == sp) {
+            Some(index) => self.0.remove(index).pc == pc,
+            None => false,
+        }
+    }
+}
+
+/// Where files are mapped, as far as we have seen. Memory that is made executable there may be a new
+/// module. Elsewhere it is generated code, which some programs protect anew thousands of times a
+/// second, so that reading the list of mappings each time would be expensive.
+#[derive(Clone, Default)]
+pub struct MappedFiles {
+    /// The end of each range by its start. Ranges that were unmapped may still be here.
+    ends: BTreeMap<u64, u64>,
+}
+
+impl MappedFiles {
+    pub fn of(maps: &[Map]) -> MappedFiles {
+        let mut files = MappedFiles::default();
+        for map in maps {
+            if map.inode != 0 && !map.shared && !map.executable {
+                files.add(map.range.clone());
+            }
+        }
+        files
+    }
+
+    pub fn add(&mut self, range: Range<u64>) {
+        let end = self.ends.entry(range.start).or_default();
+        *end = range.end.max(*end);
+    }
+
+    pub fn remove(&mut self, range: &Range<u64>) {
+        if self
+            .ends
+            .get(&range.start)
+            .is_some_and(|&end| end <= range.end)
+        {
+            self.ends.remove(&range.start);
+        }
+    }
+
+    pub fn has_any_of(&self, range: &Range<u64>) -> bool {
+        let mut earlier = self.ends.range(..range.end);
+        earlier.any(|(&start, &end)| overlap(&(start..end), range))
+    }
 }

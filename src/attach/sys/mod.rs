@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod fanotify;
+pub mod fatal;
 pub mod helper;
 pub mod mark;
 pub mod priority;

@@ -4,13 +4,36 @@
 //! difference that a user is looking for, so a constructor notes them first, and a command gets them back.
 
 use super::check;
+use crate::base::exit::OUR_FAILURE;
 use nix::NixPath;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::time::TimeSpec;
 use std::ffi::{CStr, CString, c_char};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
 use std::{io, mem, path::Path, ptr};
 
+/// The signals besides SIGINT and SIGTERM that end a process by default, and that no fault of its
+/// own raises. Those that a fault raises are in `fatal`.
+const OTHER_ENDING_SIGNALS: [i32; 11] = [
+    libc::SIGHUP,
+    libc::SIGQUIT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGSTKFLT,
+    libc::SIGXCPU,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGIO,
+    libc::SIGPWR,
+];
+/// As a shell's, for a command that cannot be run. The real reason goes through a pipe.
+const CANNOT_RUN: i32 = 127;
+
+/// The state that we were started with.
 struct Inherited {
     /// Indexed by signal.
     ignored: [bool; 32],
@@ -31,11 +54,7 @@ extern "C" fn note_inherited() {
     let inherited = unsafe {
         let mut mask = mem::zeroed();
         libc::sigprocmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
-        let ignored = std::array::from_fn(|signal| {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(signal as i32, ptr::null(), &mut action);
-            action.sa_sigaction == libc::SIG_IGN
-        });
+        let ignored = std::array::from_fn(|signal| is_ignored(signal as i32));
         Inherited {
             ignored,
             mask,
@@ -55,8 +74,13 @@ fn set_handler(signal: i32, handler: libc::sighandler_t) {
     }
 }
 
-extern "C" fn on_stop_signal(signal: i32) {
+/// Makes `stop_signal` return this signal, unless another came first. It is async-signal-safe.
+pub fn request_stop(signal: i32) {
     let _ = STOP_SIGNAL.compare_exchange(0, signal, Ordering::SeqCst, Ordering::SeqCst);
+}
+
+extern "C" fn on_stop_signal(signal: i32) {
+    request_stop(signal);
     let to = FORWARD_TO.load(Ordering::SeqCst);
     if to > 0 {
         // SAFETY: `kill` takes no pointers, and is async-signal-safe.
@@ -64,19 +88,26 @@ extern "C" fn on_stop_signal(signal: i32) {
     }
 }
 
-/// From now on SIGINT, SIGTERM and SIGHUP only set `stop_signal`. SIGHUP stays ignored under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: the call only queries, into a zeroed value of its own type.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// From now on a signal that would end us only sets `stop_signal`. One that we were given as ignored
+/// stays so, as SIGHUP under `nohup`. SIGINT and SIGTERM always count.
 pub fn catch_interrupts() {
-    let under_nohup = INHERITED
-        .get()
-        .is_some_and(|inherited| inherited.ignored[libc::SIGHUP as usize]);
-    for signal in [libc::SIGINT, libc::SIGTERM]
-        .into_iter()
-        .chain((!under_nohup).then_some(libc::SIGHUP))
-    {
-        set_handler(
-            signal,
-            on_stop_signal as extern "C" fn(i32) as libc::sighandler_t,
-        );
+    let handler = on_stop_signal as extern "C" fn(i32) as libc::sighandler_t;
+    set_handler(libc::SIGINT, handler);
+    set_handler(libc::SIGTERM, handler);
+    let real_time = libc::SIGRTMIN()..=libc::SIGRTMAX();
+    for signal in OTHER_ENDING_SIGNALS.into_iter().chain(real_time) {
+        if !is_ignored(signal) {
+            set_handler(signal, handler);
+        }
     }
     // Children must be waited for.
     set_handler(libc::SIGCHLD, libc::SIG_DFL);
@@ -89,6 +120,7 @@ pub fn catch_stop_signals() {
     set_handler(libc::SIGXFSZ, libc::SIG_IGN);
 }
 
+/// Passes each stop signal on to another process, also one that has come already.
 pub fn forward_stop_signals(to: i32) {
     FORWARD_TO.store(to, Ordering::SeqCst);
     if let Some(signal) = stop_signal() {
@@ -96,8 +128,20 @@ pub fn forward_stop_signals(to: i32) {
     }
 }
 
+/// The first signal that asked us to stop.
 pub fn stop_signal() -> Option<i32> {
-    Some(STOP_SIGNAL.load(Ordering::SeqCst)).filter(|&signal| signal != 0)
+    match STOP_SIGNAL.load(Ordering::SeqCst) {
+        0 => None,
+        signal => Some(signal),
+    }
+}
+
+/// Sleeps until SIGCHLD is pending, which must be blocked, or until the time is up.
+pub fn await_child_signal(limit: Duration) {
+    let child = SigSet::from(Signal::SIGCHLD);
+    let limit = TimeSpec::from_duration(limit);
+    // SAFETY: the kernel reads the set and the time, and a null `info` is allowed.
+    unsafe { libc::sigtimedwait(child.as_ref(), ptr::null_mut(), limit.as_ref()) };
 }
 
 /// Returns the child's pid in the parent, and `None` in the child.
@@ -107,7 +151,7 @@ pub fn fork_single_threaded() -> io::Result<Option<i32>> {
     }
     // SAFETY: there is no other thread whose locks the child could inherit.
     let pid = check(unsafe { libc::fork() })?;
-    Ok((pid != 0).then_some(pid))
+    Ok(if pid == 0 { None } else { Some(pid) })
 }
 
 /// Whether running the file grants capabilities, as `ping` often does.
@@ -146,8 +190,10 @@ pub fn fork_command(
     let inherited = INHERITED
         .get()
         .ok_or_else(|| io::Error::other("the inherited signal state was not noted"))?;
-    // SAFETY: other threads may hold locks, so the child makes only async-signal-safe calls, on memory that was
-    // prepared above, and never returns.
+    // SAFETY: other threads may hold locks, so the child must neither allocate nor lock. It uses
+    // memory that was prepared above, and never returns. POSIX does not list `execvp` and `setgroups`
+    // as async-signal-safe. But in glibc and musl the first searches PATH on the stack, and the
+    // second is a bare system call in a process with one thread.
     unsafe {
         let pid = check(libc::fork())?;
         if pid != 0 {
@@ -168,7 +214,7 @@ pub fn fork_command(
         }
         libc::sigprocmask(libc::SIG_SETMASK, &inherited.mask, ptr::null_mut());
         if libc::read(go.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {
-            libc::_exit(125);
+            libc::_exit(OUR_FAILURE.into());
         }
         for fd in (0..3).filter(|&fd| inherited.closed[fd as usize]) {
             libc::close(fd);
@@ -183,6 +229,6 @@ pub fn fork_command(
         }
         let errno = (*libc::__errno_location()).to_ne_bytes();
         libc::write(failure.as_raw_fd(), errno.as_ptr().cast(), errno.len());
-        libc::_exit(127)
+        libc::_exit(CANNOT_RUN)
     }
 }

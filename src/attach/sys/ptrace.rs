@@ -7,6 +7,9 @@ use std::{io, mem::MaybeUninit, ptr};
 pub use crate::arch::Registers;
 use crate::arch::VectorRegisters;
 
+/// What a system-call stop reports in place of a signal.
+pub const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
+
 /// The requests that let a stopped thread go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resume {
@@ -60,6 +63,7 @@ fn set<T>(request: c_uint, tid: i32, addr: usize, value: &T) -> io::Result<()> {
     check(unsafe { libc::ptrace(request, tid, addr, ptr::from_ref(value)) }).map(drop)
 }
 
+/// Becomes the thread's tracer without stopping it.
 pub fn seize(tid: i32, options: i32) -> io::Result<()> {
     plain(libc::PTRACE_SEIZE, tid, 0, options as usize)
 }
@@ -68,10 +72,12 @@ pub fn set_options(tid: i32, options: i32) -> io::Result<()> {
     plain(libc::PTRACE_SETOPTIONS, tid, 0, options as usize)
 }
 
+/// Asks the thread to stop. Any stop that comes first counts as the answer.
 pub fn interrupt(tid: i32) -> io::Result<()> {
     plain(libc::PTRACE_INTERRUPT, tid, 0, 0)
 }
 
+/// Lets a stopped thread go on, with `signal` if it stopped for one and that is not 0.
 pub fn resume(tid: i32, how: Resume, signal: i32) -> io::Result<()> {
     plain(how as c_uint, tid, 0, signal as usize)
 }
@@ -99,6 +105,7 @@ pub fn vector_registers(tid: i32) -> io::Result<VectorRegisters> {
     unsafe { get(VectorRegisters::READ_REQUEST, tid, 0) }
 }
 
+/// The detail of an event: a new child's id, the former id at an exec, or an exit status.
 pub fn event_message(tid: i32) -> io::Result<u64> {
     // SAFETY: the request writes one word.
     unsafe { get(libc::PTRACE_GETEVENTMSG, tid, 0) }
@@ -114,7 +121,7 @@ pub fn set_signal_info(tid: i32, info: &SignalInfo) -> io::Result<()> {
 }
 
 /// The signal at this position in the queue of the thread itself.
-pub fn pending_signal(tid: i32, position: u64) -> Option<SignalInfo> {
+fn pending_signal(tid: i32, position: u64) -> Option<SignalInfo> {
     let query = libc::ptrace_peeksiginfo_args {
         off: position,
         flags: 0,
@@ -129,10 +136,23 @@ pub fn pending_signal(tid: i32, position: u64) -> Option<SignalInfo> {
         )
     }
     .ok()?;
-    (info.number != 0).then_some(info)
+    if info.number == 0 { None } else { Some(info) }
 }
 
-/// Bit 0 is signal 1.
+/// Whether an instruction has raised a signal that has not been reported yet. The pc may then be
+/// just past a trap.
+pub fn has_pending_fault(tid: i32) -> bool {
+    let mut position = 0;
+    while let Some(info) = pending_signal(tid, position) {
+        if info.is_fault() {
+            return true;
+        }
+        position += 1;
+    }
+    false
+}
+
+/// The blocked signals. Bit 0 is signal 1.
 pub fn signal_mask(tid: i32) -> io::Result<u64> {
     // SAFETY: the request writes as many bytes as `addr` says.
     unsafe { get(libc::PTRACE_GETSIGMASK, tid, 8) }
@@ -142,16 +162,20 @@ pub fn set_signal_mask(tid: i32, mask: u64) -> io::Result<()> {
     set(libc::PTRACE_SETSIGMASK, tid, 8, &mask)
 }
 
-/// At a system-call stop: whether it is an entry, and whether the call follows the 64-bit convention.
-pub fn syscall_side(tid: i32) -> io::Result<(bool, bool)> {
-    const ENTRY: u8 = 1;
-    const ARCH_X86_64: u32 = 0xc000_003e;
-    // SAFETY: the request writes as many bytes as `addr` says.
-    let [side, _, _, _, arch @ ..]: [u8; 8] =
-        unsafe { get(libc::PTRACE_GET_SYSCALL_INFO, tid, 8) }?;
-    Ok((side == ENTRY, u32::from_le_bytes(arch) == ARCH_X86_64))
+/// Writes one word, whatever the protection of its page.
+pub fn poke(tid: i32, addr: u64, word: u64) -> io::Result<()> {
+    plain(libc::PTRACE_POKEDATA, tid, addr as usize, word as usize)
 }
 
+/// Whether the id is still a thread's, be it a zombie. This works where `/proc` hides the thread.
+pub fn exists(tid: i32) -> bool {
+    match signal_thread(tid, 0) {
+        Ok(()) => true,
+        Err(error) => error.raw_os_error() != Some(libc::ESRCH),
+    }
+}
+
+/// Sends a signal to one thread.
 pub fn signal_thread(tid: i32, signal: i32) -> io::Result<()> {
     // SAFETY: the call takes no pointers.
     check(unsafe { libc::syscall(libc::SYS_tkill, tid, signal) }).map(drop)
@@ -172,7 +196,7 @@ pub fn peek() -> Option<(i32, i32)> {
         libc::CLD_KILLED | libc::CLD_DUMPED => status,
         _ => status << 8 | 0x7f,
     };
-    (tid != 0).then_some((tid, status))
+    if tid == 0 { None } else { Some((tid, status)) }
 }
 
 /// The next id and wait status of `who`, or with -1 of any child or tracee of this thread.
@@ -181,5 +205,5 @@ pub fn wait(who: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
     let mut status = 0;
     // SAFETY: the kernel writes one integer.
     let tid = check(unsafe { libc::waitpid(who, &mut status, flags) })?;
-    Ok((tid != 0).then_some((tid, status)))
+    Ok(if tid == 0 { None } else { Some((tid, status)) })
 }

@@ -1,191 +1,226 @@
 //! Making a stopped thread run system calls of ours.
 //!
-//! The thread borrows a `syscall` instruction from the vDSO, with all signals blocked, and then gets its registers
-//! and mask back. It must be at a stop from which it would return to user code: not at the entry of a system call,
-//! nor at an event within one. A signal that it was about to receive is discarded, unless `keep_signal` is called.
+//! The thread runs a system-call instruction that its process already has, with all signals
+//! blocked, and then gets its registers and mask back. It must be at a stop from which it would
+//! return to user code: not at the entry of a system call, nor at an event within one. A signal that
+//! it was about to receive is discarded, unless `keep_signal` is called.
 //!
-//! A seccomp filter may answer a call that the program never makes by killing it. So a thread whose filters are not
-//! the ones that we run under is used only if the kernel lets us suspend them.
+//! A seccomp filter may answer a call that the program never makes by killing it. So a thread with
+//! a filter of its own is used only if the kernel lets us suspend that.
 
 use super::memory::Memory;
-use super::stops::{OPTIONS, Stop, Stops};
-use crate::attach::sys::ptrace;
-use crate::attach::sys::ptrace::{Registers, Resume};
-use crate::attach::sys::shared::Shared;
+use super::stops::{OPTIONS, Stop, Stops, thread_is_gone};
+use crate::arch::{self, RED_ZONE_BYTES, Registers};
+use crate::attach::sys::process;
+use crate::attach::sys::ptrace::{self, Resume};
+use crate::attach::sys::shared::SharedMemory;
 use crate::base::procfs;
-use crate::base::procfs::Status;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use std::rc::Rc;
+use std::time::Duration;
 use std::{fs::File, io};
 
-/// The kernel leaves this much below the stack pointer to the running function.
-const RED_ZONE: u64 = 128;
+/// Once a stop is requested, a thread that takes longer than this over a call of ours is given up.
+/// One in a frozen cgroup would never finish.
+const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(1);
+/// The stack pointer is a multiple of this at a call, and no argument needs more.
+const STACK_ALIGNMENT: u64 = 16;
 
-/// Dropping it puts the thread back as it was. Its next stop is then `Interrupted` or `Group`, on the way through
-/// which the kernel restarts a call that it was in, and takes up a group stop again.
+/// A stopped thread that can be made to run system calls.
+pub struct Injectable<'s> {
+    pub tid: i32,
+    pub memory: Rc<Memory>,
+    pub has_own_filter: bool,
+    pub stops: &'s mut Stops,
+}
+
+impl Injectable<'_> {
+    /// Runs the calls of `work`, and puts the thread back as it was. Its next stop is then
+    /// `Interrupted` or `Group`. On the way through that stop the kernel restarts a call that the
+    /// thread was in, and takes up a group stop again.
+    pub fn inject<T>(
+        &mut self,
+        work: impl FnOnce(&mut Injector) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let tid = self.tid;
+        let (registers, mask) = (ptrace::registers(tid)?, ptrace::signal_mask(tid)?);
+        let instruction = self.memory.syscall_instruction(tid)?;
+        if self.has_own_filter
+            && ptrace::set_options(tid, OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP).is_err()
+        {
+            return Err(io::Error::other(
+                "a seccomp filter might kill it for a system call of ours; run as root, \
+                 under no filter",
+            ));
+        }
+        let mut injector = Injector {
+            tid,
+            memory: &self.memory,
+            stops: self.stops,
+            instruction,
+            registers,
+            mask,
+            suspended_seccomp: self.has_own_filter,
+            signal_to_pass: 0,
+            is_lost: false,
+        };
+        ptrace::set_signal_mask(tid, u64::MAX)?;
+        work(&mut injector)
+    }
+}
+
+/// A thread that is running calls of ours. Dropping this puts the thread back as it was.
 pub struct Injector<'a> {
     pub tid: i32,
     pub memory: &'a Memory,
     stops: &'a mut Stops,
-    gadget: u64,
+    /// The address of the system-call instruction.
+    instruction: u64,
     /// What the thread will go on with. In the mask, bit 0 is signal 1.
     pub registers: Registers,
     pub mask: u64,
     suspended_seccomp: bool,
-    swallowed_stop: bool,
-    kept_signal: i32,
+    /// Passed on the next time that the thread is resumed.
+    signal_to_pass: i32,
+    /// It has been killed, and its id may even be another thread's by now.
+    is_lost: bool,
 }
 
-/// The address of a `syscall` instruction in the process.
-pub fn find_gadget(tid: i32, memory: &Memory) -> io::Result<u64> {
-    let mut maps = procfs::maps(tid)?;
-    maps.retain(|map| map.executable);
-    maps.sort_by_key(|map| map.name != "[vdso]");
-    let search = |map: &procfs::Map| {
-        let code = memory
-            .bytes(map.range.start..map.range.end.min(map.range.start + (4 << 20)))
-            .ok()?;
-        Some(map.range.start + memchr::memmem::find(&code, &[0x0f, 0x05])? as u64)
-    };
-    maps.iter()
-        .find_map(search)
-        .ok_or_else(|| io::Error::other("its code has no system call to borrow"))
-}
-
-impl<'a> Injector<'a> {
-    pub fn new(
-        tid: i32,
-        memory: &'a Memory,
-        gadget: u64,
-        stops: &'a mut Stops,
-    ) -> io::Result<Injector<'a>> {
-        let (registers, mask) = (ptrace::registers(tid)?, ptrace::signal_mask(tid)?);
-        let suspended_seccomp = has_own_filter(tid);
-        if suspended_seccomp
-            && ptrace::set_options(tid, OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP).is_err()
-        {
-            return Err(io::Error::other(
-                "a seccomp filter might kill it for a system call of ours; run as root",
-            ));
-        }
-        ptrace::set_signal_mask(tid, u64::MAX)?;
-        Ok(Injector {
-            tid,
-            memory,
-            stops,
-            gadget,
-            registers,
-            mask,
-            suspended_seccomp,
-            swallowed_stop: false,
-            kept_signal: 0,
-        })
-    }
-
-    /// For a thread that has stopped for `signal`: our first call passes it on. It is blocked by then, so the kernel
-    /// queues it again with all its details.
+impl Injector<'_> {
+    /// For a thread that has stopped for `signal`: our first call passes it on. It is blocked by
+    /// then, so the kernel queues it again with all its details.
     pub fn keep_signal(&mut self, signal: i32) {
-        self.kept_signal = signal;
+        self.signal_to_pass = signal;
     }
 
-    /// The result is the kernel's: a failure of the call itself is a negative errno, not an `Err`.
+    /// Runs a call. The result is the kernel's: if the call itself fails, it is a negative errno.
     pub fn syscall(&mut self, number: i64, arguments: [u64; 6]) -> io::Result<i64> {
-        if self.stops.has(self.tid) {
-            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        if self.is_lost || self.stops.has(self.tid) {
+            return Err(thread_is_gone());
         }
         let mut registers = self.registers;
-        registers.prepare_syscall(self.gadget, number, arguments);
+        registers.prepare_syscall(self.instruction, number, arguments);
         ptrace::set_registers(self.tid, &registers)?;
+        // To the entry of the call, and then to its exit.
         self.run_to_syscall_stop()?;
         self.run_to_syscall_stop()?;
-        Ok(ptrace::registers(self.tid)?.rax as i64)
+        let result = ptrace::registers(self.tid)?.syscall_result();
+        tracing::trace!(tid = self.tid, number, result, "injected a call");
+        Ok(result)
     }
 
-    /// Runs a call, and turns its failure into an error.
+    /// Runs a call with up to six arguments, and turns its failure into an error.
     pub fn call(&mut self, number: i64, arguments: &[u64]) -> io::Result<u64> {
-        let all = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
-        match self.syscall(number, all)? {
-            result @ -4095..0 => Err(io::Error::from_raw_os_error(-result as i32)),
-            result => Ok(result as u64),
+        let mut all = [0; 6];
+        all[..arguments.len()].copy_from_slice(arguments);
+        let result = self.syscall(number, all)?;
+        match arch::syscalls::error_number(result) {
+            Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+            None => Ok(result as u64),
         }
     }
 
-    /// Lends `bytes` to the calls in `work`, below the thread's stack, and leaves in them what those wrote. The
-    /// stack gets its old contents back: a small one may have other data beneath it.
+    /// Puts `bytes` below the thread's stack for the calls in `work`, which is given their address,
+    /// and leaves in them what those calls wrote. The stack gets its old contents back, since a
+    /// small one may have other data beneath it.
     pub fn with_bytes<T>(
         &mut self,
         bytes: &mut [u8],
         work: impl FnOnce(&mut Self, u64) -> io::Result<T>,
     ) -> io::Result<T> {
-        let addr = self
-            .registers
-            .rsp
-            .wrapping_sub(RED_ZONE + bytes.len() as u64)
-            & !15;
-        let old = self
-            .memory
-            .bytes(addr..addr.saturating_add(bytes.len() as u64))?;
+        let len = bytes.len() as u64;
+        let lowest = self.registers.sp().wrapping_sub(RED_ZONE_BYTES + len);
+        let addr = lowest - lowest % STACK_ALIGNMENT;
+        let old = self.memory.bytes(addr..addr.saturating_add(len))?;
         self.memory.write(addr, bytes)?;
         let result = work(self, addr);
-        self.memory.read(addr, bytes)?;
-        self.memory.write(addr, &old)?;
+        let read = self.memory.read(addr, bytes);
+        let restored = self.memory.write(addr, &old);
+        let value = result?;
+        read.and(restored)?;
+        Ok(value)
+    }
+
+    /// Gives the thread an empty memory file for the calls in `work`, which is given its descriptor.
+    pub fn with_memory_file<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self, u64) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let flags = u64::from(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
+        let fd = self.with_bytes(&mut b"stepdiff\0".to_owned(), |this, name| {
+            this.call(libc::SYS_memfd_create, &[name, flags])
+        })?;
+        let result = work(self, fd);
+        self.call(libc::SYS_close, &[fd])?;
         result
     }
 
-    /// Maps new memory into both the thread's process and ours, leaving no descriptor behind. Returns its address
-    /// in the target.
-    pub fn share(&mut self, bytes: usize) -> io::Result<(u64, Shared)> {
-        let create = |this: &mut Self, name| {
-            this.call(libc::SYS_memfd_create, &[name, libc::MFD_CLOEXEC.into()])
-        };
-        let fd = self.with_bytes(&mut b"stepdiff\0".to_owned(), create)?;
-        let mut map = || {
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .open(procfs::path(self.tid, &format!("fd/{fd}")))?;
-            file.set_len(bytes as u64)?;
-            let ours = Shared::map(&file, bytes)?;
+    /// Opens a memory file of the thread's on our side, and fixes its size. The thread is not asked
+    /// to do that, as its own limit on the size of files might kill it.
+    pub fn size_memory_file(&self, fd: u64, bytes: u64) -> io::Result<File> {
+        let path = procfs::path(self.tid, &format!("fd/{fd}"));
+        let file = File::options().read(true).write(true).open(path)?;
+        file.set_len(bytes)?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+        Ok(file)
+    }
+
+    /// Maps new memory into both the thread's process and ours, leaving no descriptor behind.
+    /// Returns its address in the target.
+    pub fn share(&mut self, bytes: usize) -> io::Result<(u64, SharedMemory)> {
+        self.with_memory_file(|this, fd| {
+            let ours = SharedMemory::map(&this.size_memory_file(fd, bytes as u64)?, bytes)?;
             let protection = (libc::PROT_READ | libc::PROT_WRITE) as u64;
-            Ok((
-                self.call(
-                    libc::SYS_mmap,
-                    &[0, bytes as u64, protection, libc::MAP_SHARED as u64, fd],
-                )?,
-                ours,
-            ))
-        };
-        let mapped = map();
-        self.call(libc::SYS_close, &[fd])?;
-        mapped
+            let arguments = [0, bytes as u64, protection, libc::MAP_SHARED as u64, fd];
+            Ok((this.call(libc::SYS_mmap, &arguments)?, ours))
+        })
     }
 
     fn run_to_syscall_stop(&mut self) -> io::Result<()> {
+        let mut is_given_up = false;
         loop {
-            ptrace::resume(
-                self.tid,
-                Resume::ToSyscall,
-                std::mem::take(&mut self.kept_signal),
-            )?;
-            match self.stops.next_of(self.tid)? {
+            let signal = std::mem::take(&mut self.signal_to_pass);
+            ptrace::resume(self.tid, Resume::ToSyscall, signal)?;
+            match self.next_stop(&mut is_given_up)? {
                 Stop::Syscall => return Ok(()),
+                Stop::Interrupted | Stop::Group if is_given_up => {
+                    return Err(io::Error::other("it does not run, and may be frozen"));
+                }
+                // The thread finishes our calls first, and joins the group stop afterwards.
                 Stop::Interrupted | Stop::Group => {}
-                Stop::Signal(libc::SIGSTOP) => self.swallowed_stop = true,
+                // It cannot be blocked, and sending it again later would undo a SIGCONT.
+                Stop::Signal(libc::SIGSTOP) => self.signal_to_pass = libc::SIGSTOP,
                 Stop::Signal(signal) => {
                     return Err(io::Error::other(format!(
                         "a call of ours raised signal {signal}"
                     )));
                 }
                 stop => {
+                    self.is_lost = true;
                     self.stops.put_back(self.tid, stop);
-                    return Err(io::Error::from_raw_os_error(libc::ESRCH));
+                    return Err(thread_is_gone());
                 }
             }
         }
+    }
+
+    /// If the thread takes too long while we are asked to leave, it is interrupted.
+    fn next_stop(&mut self, is_given_up: &mut bool) -> io::Result<Stop> {
+        let tid = self.tid;
+        let stop = self.stops.next_unless(tid, |waited| {
+            if waited > PATIENCE_WHEN_LEAVING && process::stop_signal().is_some() {
+                *is_given_up = ptrace::interrupt(tid).is_ok();
+            }
+            false
+        });
+        self.is_lost = stop.is_err();
+        stop?.ok_or_else(thread_is_gone)
     }
 }
 
 impl Drop for Injector<'_> {
     fn drop(&mut self) {
-        if self.stops.has(self.tid) {
+        if self.is_lost || self.stops.has(self.tid) {
             return;
         }
         // Each of these fails only if the thread has been killed.
@@ -194,19 +229,6 @@ impl Drop for Injector<'_> {
         if self.suspended_seccomp {
             let _ = ptrace::set_options(self.tid, OPTIONS);
         }
-        if self.swallowed_stop {
-            let _ = ptrace::signal_thread(self.tid, libc::SIGSTOP);
-        }
         let _ = ptrace::interrupt(self.tid);
-    }
-}
-
-fn has_own_filter(tid: i32) -> bool {
-    let filters = |tid| {
-        Status::of(tid).map(|status| (status.number("Seccomp"), status.number("Seccomp_filters")))
-    };
-    match filters(tid) {
-        Some((Some(1..), _)) => filters(tid) != filters(std::process::id() as i32),
-        _ => false,
     }
 }

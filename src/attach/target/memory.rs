@@ -1,39 +1,122 @@
 //! Reading and writing a target, and a stopped thread as plans see it.
 
-use crate::arch::Reg;
+use crate::arch::{Reg, Registers, SYSCALL_INSTRUCTION};
+use crate::attach::limits;
 use crate::attach::sys::ptrace;
-use crate::attach::sys::ptrace::Registers;
 use crate::base::procfs;
 use crate::vars::Machine;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::{fs::File, io};
 
-/// One address space. It ignores page protections, and stays valid as long as any thread uses that space.
-pub struct Memory(File);
+/// A system-call instruction is looked for in this much of each mapping. The vDSO and the start of
+/// any C library have one.
+const SEARCHED_BYTES: u64 = 4 << 20;
+const WORD_BYTES: u64 = 8;
+
+/// One address space. It ignores page protections, and stays valid as long as any thread uses that
+/// space.
+pub struct Memory {
+    file: File,
+    /// A thread of the space that is at a ptrace stop, if we know one.
+    stopped_thread: Cell<Option<i32>>,
+    syscall_instruction: Cell<Option<u64>>,
+}
 
 impl Memory {
     pub fn open(tid: i32) -> io::Result<Memory> {
-        File::options()
-            .read(true)
-            .write(true)
-            .open(procfs::path(tid, "mem"))
-            .map(Memory)
+        let path = procfs::path(tid, "mem");
+        Ok(Memory {
+            file: File::options().read(true).write(true).open(path)?,
+            stopped_thread: Cell::new(None),
+            syscall_instruction: Cell::new(None),
+        })
+    }
+
+    /// Whether opening this has used up our spare descriptors.
+    pub fn is_near_descriptor_limit(&self) -> bool {
+        limits::is_near_limit(self.file.as_fd())
+    }
+
+    /// Names a stopped thread through which `write` can go if the kernel refuses the file.
+    pub fn use_thread(&self, tid: i32) {
+        self.stopped_thread.set(Some(tid));
     }
 
     pub fn read(&self, addr: u64, into: &mut [u8]) -> io::Result<()> {
-        self.0.read_exact_at(into, addr)
+        self.file.read_exact_at(into, addr)
     }
 
     pub fn bytes(&self, range: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.read(range.start, &mut bytes).map(|()| bytes)
+        let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+        self.read(range.start, &mut bytes)?;
+        Ok(bytes)
     }
 
+    /// A kernel that was booted with `proc_mem.force_override` may refuse to write to read-only
+    /// pages through the file: always, or once the thread that it was opened for has ended. ptrace
+    /// itself can still write there, a word at a time.
     pub fn write(&self, addr: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all_at(bytes, addr)
+        let Err(error) = self.file.write_all_at(bytes, addr) else {
+            return Ok(());
+        };
+        match self.stopped_thread.get() {
+            Some(tid) if error.raw_os_error() == Some(libc::EIO) => self.poke(tid, addr, bytes),
+            _ => Err(error),
+        }
+    }
+
+    fn poke(&self, tid: i32, addr: u64, bytes: &[u8]) -> io::Result<()> {
+        let start = addr - addr % WORD_BYTES;
+        let end = (addr + bytes.len() as u64).next_multiple_of(WORD_BYTES);
+        let old = self.bytes(start..end)?;
+        let mut new = old.clone();
+        new[(addr - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+        let words = old.as_chunks().0.iter().zip(new.as_chunks().0);
+        for (index, (old, new)) in (0..).zip(words) {
+            if old != new {
+                ptrace::poke(tid, start + index * WORD_BYTES, u64::from_ne_bytes(*new))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The address of a system-call instruction in the process, to which `tid` belongs. One that was
+    /// found earlier is checked again, since a program can move even its vDSO.
+    pub fn syscall_instruction(&self, tid: i32) -> io::Result<u64> {
+        let mut found = [0; SYSCALL_INSTRUCTION.len()];
+        if let Some(addr) = self.syscall_instruction.get()
+            && self.read(addr, &mut found).is_ok()
+            && found == SYSCALL_INSTRUCTION
+        {
+            return Ok(addr);
+        }
+        let mut maps = procfs::maps(tid)?;
+        maps.retain(|map| map.executable);
+        // We never patch the vDSO, so it comes first.
+        maps.sort_by_key(|map| map.name != "[vdso]");
+        for map in maps {
+            let start = map.range.start;
+            if let Ok(code) = self.bytes(start..map.range.end.min(start + SEARCHED_BYTES))
+                && let Some(offset) = memchr::memmem::find(&code, &SYSCALL_INSTRUCTION)
+            {
+                self.syscall_instruction.set(Some(start + offset as u64));
+                return Ok(start + offset as u64);
+            }
+        }
+        Err(io::Error::other("its code has no system call to borrow"))
+    }
+
+    /// The memory of a child that was forked from this space.
+    pub fn forked(&self, child: i32) -> io::Result<Memory> {
+        let memory = Memory::open(child)?;
+        memory
+            .syscall_instruction
+            .set(self.syscall_instruction.get());
+        Ok(memory)
     }
 }
 

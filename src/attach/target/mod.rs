@@ -8,5 +8,6 @@ pub mod memory;
 pub mod modules;
 pub mod restart;
 pub mod rseq;
+pub mod seccomp;
 pub mod stops;
 pub mod wait;

@@ -1,0 +1,176 @@
+//! All that the supervisor tells its client: hits from the threads' buffers, notes and warnings.
+//!
+//! We read a buffer while its thread goes on writing, so encoding runs beside the target. Only a
+//! thread that reaches the end of its buffer waits for us.
+
+use super::delivery::Delivery;
+use super::space::Purpose;
+use super::task::{Task, Tasks};
+use crate::arch::{Registers, ticks_now};
+use crate::attach::engine::promote::Clocks;
+use crate::attach::engine::trap::TrapSite;
+use crate::attach::tally::Tally;
+use crate::attach::target::memory::Stopped;
+use crate::probe::Observer;
+use crate::trace::Service;
+use crate::trace::note::Note;
+use crate::trace::raw::{Batch, TaskId, Timebase};
+
+/// A drain of fewer words than this is no sign that more is coming.
+const BUSY_WORDS: usize = 512;
+const OVERWRITTEN: &str = "the program wrote over its trace buffer";
+
+pub struct EventOutput<'o> {
+    delivery: Delivery<'o>,
+    pub clocks: Clocks,
+    pub tally: Tally,
+    exact_time: bool,
+    /// Reused for each trap's record.
+    record: Vec<u64>,
+}
+
+impl<'o> EventOutput<'o> {
+    pub fn new(observer: &'o mut dyn Observer, timebase: Timebase) -> EventOutput<'o> {
+        EventOutput {
+            exact_time: observer.needs().exact_time,
+            delivery: Delivery::new(observer, timebase),
+            clocks: Clocks::default(),
+            tally: Tally::default(),
+            record: Vec::new(),
+        }
+    }
+
+    pub fn observer(&mut self) -> &mut dyn Observer {
+        self.delivery.observer
+    }
+
+    /// The time since the run began.
+    pub fn nanos(&self) -> u64 {
+        self.delivery.timebase.nanos(ticks_now())
+    }
+
+    /// Hands over what is new in a task's buffer, and returns the number of words. `None` means that
+    /// the program has written over the buffer's cursor.
+    fn hand_over(&mut self, task: &Task) -> Option<usize> {
+        let Some(area) = &task.area else {
+            return Some(0);
+        };
+        let words = area.take()?;
+        if !words.is_empty() {
+            self.delivery.hits(task.id, words);
+        }
+        Some(words.len())
+    }
+
+    /// Hands over all that a stopped task has recorded.
+    pub fn drain(&mut self, task: &Task) {
+        if self.hand_over(task).is_none() {
+            self.delivery.note(task.id, ticks_now(), gap(OVERWRITTEN));
+            task.space.borrow_mut().fall_back_to_traps(OVERWRITTEN);
+        }
+    }
+
+    /// Hands over what running tasks have recorded. Returns whether they are busy recording.
+    pub fn drain_all(&mut self, tasks: &Tasks) -> bool {
+        let mut words = 0;
+        for task in tasks.iter() {
+            words += self.hand_over(task).unwrap_or(0);
+        }
+        words >= BUSY_WORDS
+    }
+
+    /// Hands over everything up to now, and returns that time. A task that is not among `tasks` must
+    /// have been drained.
+    pub fn flush(&mut self, tasks: &mut Tasks) -> u64 {
+        let mut new_stamps: u64 = 0;
+        for task in tasks.iter_mut() {
+            if let Some(area) = &task.area {
+                let stamps = area.stamps();
+                new_stamps = new_stamps.saturating_add(stamps.wrapping_sub(task.stamps_seen));
+                task.stamps_seen = stamps;
+            }
+        }
+        let ticks = ticks_now();
+        let nanos = self.delivery.timebase.nanos(ticks);
+        self.clocks.review(nanos, new_stamps, self.exact_time);
+        self.clocks.advance(ticks);
+        self.drain_all(tasks);
+        self.delivery.release(ticks);
+        nanos
+    }
+
+    /// Puts a note after all that the stopped task has recorded.
+    pub fn note(&mut self, task: &Task, note: Note) {
+        self.drain(task);
+        let ticks = ticks_now();
+        self.delivery.note(task.id, ticks, note);
+        self.clocks.advance(ticks);
+    }
+
+    /// Says that events are missing from here on: with a gap in the trace, and with a warning.
+    pub fn note_gap(&mut self, task: &Task, warning: String) {
+        tracing::debug!(tid = task.tid, warning, "a gap");
+        self.note(task, gap(&warning));
+        self.tally.warn(warning);
+    }
+
+    /// Has a task's whole space let go, because we cannot trace it safely.
+    pub fn give_up_on(&mut self, task: &Task, reason: impl std::fmt::Display) {
+        if task.space.borrow().is_being_left() {
+            return;
+        }
+        self.note_gap(task, format!("process {} was let go: {reason}", task.pid));
+        task.space.borrow_mut().request(Purpose::Leave);
+    }
+
+    /// Records one hit of a thread that is stopped at a site, with the program's own registers.
+    pub fn hit(&mut self, task: &Task, site: &TrapSite, registers: &Registers, others: &mut Tasks) {
+        self.drain(task);
+        let thread = Stopped::new(task.tid, registers);
+        let ticks = ticks_now();
+        let mut record = std::mem::take(&mut self.record);
+        record.clear();
+        site.record(&thread, ticks, &mut record);
+        if site.armed.stopping {
+            self.flush(others);
+            let batch = Batch {
+                words: &record,
+                timebase: self.delivery.timebase,
+            };
+            self.observer().stopped(task.id, batch, &thread);
+        } else {
+            self.delivery.hits(task.id, &record);
+        }
+        self.clocks.advance(ticks);
+        self.record = record;
+    }
+
+    /// Shows the observer a stopped thread with the program's own registers, after all that came
+    /// before. `look` is also given the time.
+    pub fn show_thread(
+        &mut self,
+        task: &Task,
+        mut registers: Registers,
+        others: &mut Tasks,
+        look: impl FnOnce(&mut dyn Observer, TaskId, u64, &Stopped),
+    ) {
+        task.space.borrow().patcher.roll_back(&mut registers);
+        self.drain(task);
+        let nanos = self.flush(others);
+        let thread = Stopped::new(task.tid, &registers);
+        look(self.observer(), task.id, nanos, &thread);
+    }
+
+    /// Hands over what was held back, and gives the account of the run.
+    pub fn finish(mut self, has_inputs: bool) -> Service {
+        self.delivery.release(u64::MAX);
+        self.tally.into_service(has_inputs)
+    }
+}
+
+fn gap(reason: &str) -> Note {
+    Note::Gap {
+        lost: 0,
+        reason: reason.to_owned(),
+    }
+}

@@ -1,0 +1,50 @@
+//! The rate of the processor's counter, which rewritten code can read without a call.
+
+use crate::arch::ticks_now;
+use crate::trace::raw::Timebase;
+use std::time::{Duration, Instant};
+
+/// Long enough to learn the rate within about 50 parts in a million.
+const CALIBRATION: Duration = Duration::from_millis(1);
+/// An interrupt can spoil one reading, and hardly all of these.
+const READINGS: usize = 8;
+
+/// Both clocks at one moment.
+struct Reading {
+    ticks: u64,
+    time: Instant,
+}
+
+/// Measures the counter's rate. Time 0 is now.
+pub fn calibrate() -> Timebase {
+    let start = read_both();
+    std::thread::sleep(CALIBRATION);
+    let end = read_both();
+    let ticks = end.ticks.saturating_sub(start.ticks).max(1);
+    // The rate is a fraction with 32 bits after the point.
+    let nanos_per_tick = ((end.time - start.time).as_nanos() << 32) / u128::from(ticks);
+    Timebase {
+        origin: start.ticks,
+        nanos_per_tick: nanos_per_tick as u64,
+    }
+}
+
+/// The reading that took the least time.
+fn read_both() -> Reading {
+    let mut best = Reading {
+        ticks: ticks_now(),
+        time: Instant::now(),
+    };
+    let mut shortest = u64::MAX;
+    for _ in 0..READINGS {
+        let before = ticks_now();
+        let time = Instant::now();
+        let after = ticks_now();
+        if after.wrapping_sub(before) < shortest {
+            shortest = after.wrapping_sub(before);
+            let ticks = before.midpoint(after);
+            best = Reading { ticks, time };
+        }
+    }
+    best
+}

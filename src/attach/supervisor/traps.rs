@@ -1,0 +1,295 @@
+//! The signals that our own code raises: traps at sites, and faults in stubs.
+
+use super::rescue::{self, TrapInHand};
+use super::task::{Next, Task};
+use super::tracer::Tracer;
+use crate::arch::{self, Registers};
+use crate::attach::engine::promote::Promotion;
+use crate::attach::engine::rewrite::{
+    Area, CopyOptions, CopyPatch, CopySite, FunctionCopy, ProgramPoint, SharedClock,
+};
+use crate::attach::engine::trap::{ArmedModule, ServedTrap, SlotError, TrapSite};
+use crate::attach::sys::ptrace::{self, SignalInfo};
+use crate::attach::target::modules::frame_rule;
+use crate::attach::target::stops::is_gone;
+use crate::probe::Armed;
+use std::{io, rc::Rc};
+use tracing::{debug, trace};
+
+/// Puts back what the kernel changed when our code raised `signal`.
+pub fn repair_signal(tracer: &mut Tracer, task: &Task, signal: i32) -> io::Result<()> {
+    let Some(action) = task.process.borrow().actions.of(signal) else {
+        return Ok(());
+    };
+    let was_blocked = task.blocks(signal);
+    if was_blocked {
+        ptrace::set_signal_mask(task.tid, task.mask)?;
+    }
+    if action.is_ignored() || (was_blocked && action.has_handler()) {
+        task.injectable(&mut tracer.stops)
+            .inject(|injector| action.install(injector, signal))?;
+    }
+    Ok(())
+}
+
+/// The thread has just run a trap of ours.
+pub fn trapped(tracer: &mut Tracer, task: &mut Task, mut registers: Registers) -> io::Result<Next> {
+    let pc = arch::trap_before(registers.pc());
+    registers.set_pc(pc);
+    trace!(tid = task.tid, pc = format_args!("{pc:#x}"), "a trap");
+    rescue::set_trap_in_hand(Some(TrapInHand { tid: task.tid, pc }));
+    let goes_on_at = serve(tracer, task, &registers);
+    task.epoch = task.space.borrow().patcher.copies.epoch();
+    // Whatever has failed, the thread must not resume in the middle of an instruction.
+    let moved = ptrace::set_pc(task.tid, *goes_on_at.as_ref().unwrap_or(&pc));
+    rescue::set_trap_in_hand(None);
+    goes_on_at.and(moved)?;
+    Ok(Next::Run(0))
+}
+
+/// Records the hit, unless a copy will. Returns the address at which the thread goes on.
+fn serve(tracer: &mut Tracer, task: &mut Task, registers: &Registers) -> io::Result<u64> {
+    let pc = registers.pc();
+    repair_signal(tracer, task, libc::SIGTRAP)?;
+    let has_fired = task.skips_site.take() == Some(pc);
+    let mut trap = task.space.borrow().patcher.traps.served_at(pc).cloned();
+    if trap.is_none() {
+        trap = first_hit(tracer, task, pc)?;
+    }
+    let Some(trap) = trap else {
+        let position = ProgramPoint {
+            pc,
+            fired: has_fired,
+        };
+        return Ok(task.space.borrow().patcher.continuation(position));
+    };
+    if !has_fired {
+        let others = &mut tracer.others;
+        tracer.output.hit(task, &trap.site, registers, others);
+    }
+    Ok(trap.slot)
+}
+
+/// Decides how the site at `pc` is served. `None` means that it is not by its trap.
+fn first_hit(tracer: &mut Tracer, task: &Task, pc: u64) -> io::Result<Option<Rc<ServedTrap>>> {
+    let mut space = task.space.borrow_mut();
+    let patcher = &mut space.patcher;
+    if patcher.copies.cover_at(pc).is_some() {
+        if patcher
+            .copies
+            .continuation(ProgramPoint { pc, fired: false })
+            .is_none()
+        {
+            space.fall_back_to_traps("the program jumps into the middle of an instruction");
+        }
+        return Ok(None);
+    }
+    if patcher.traps.is_lifted(pc) {
+        return Ok(None);
+    }
+    let Some((index, armed)) = patcher.traps.site_at(pc) else {
+        return Err(io::Error::other(format!("the trap at {pc:#x} has no site")));
+    };
+    patcher.traps.modules[index].was_hit = true;
+    let module = patcher.traps.modules[index].clone();
+    // A copy would be taken out again at once, and the code may be changing.
+    let is_changing = space.gathering.is_some() && space.patcher.copies.traps_only.is_none();
+    // Reading debug info may run out of memory, and the rescue then needs the space.
+    drop(space);
+    if tracer.rewrites() && !is_changing && promote(tracer, task, module.clone(), armed)? {
+        return Ok(None);
+    }
+    make_slot(tracer, task, index, &module, armed)
+}
+
+fn make_slot(
+    tracer: &mut Tracer,
+    task: &Task,
+    index: usize,
+    module: &ArmedModule,
+    armed: Armed,
+) -> io::Result<Option<Rc<ServedTrap>>> {
+    let site = TrapSite {
+        armed,
+        plan: tracer.output.observer().plan(armed.site),
+        frame_rule: frame_rule(&module.mapped.module, armed.addr),
+        bias: module.mapped.bias,
+    };
+    let patcher = &mut task.space.borrow_mut().patcher;
+    match patcher.traps.serve(&patcher.memory, index, site) {
+        Ok(trap) => Ok(Some(trap)),
+        Err(SlotError::Memory(error)) => Err(error),
+        Err(SlotError::Unmovable(reason)) => {
+            debug!(
+                addr = format_args!("{:#x}", armed.addr.0),
+                reason, "a site is skipped"
+            );
+            patcher.traps.lift(&patcher.memory, index, armed)?;
+            tracer.output.tally.skip(&[armed], &reason);
+            Ok(None)
+        }
+    }
+}
+
+/// Returns whether the function around `site` now has a copy.
+fn promote(
+    tracer: &mut Tracer,
+    task: &Task,
+    mut module: ArmedModule,
+    site: Armed,
+) -> io::Result<bool> {
+    let Some(body) = module.mapped.module.body_at(site.addr) else {
+        let reason = "the bounds of the function are unknown";
+        tracer.output.tally.fall_back(&[site], reason);
+        return Ok(false);
+    };
+    let entry = module.pc_of(body.entry);
+    if task.space.borrow().patcher.copies.refused.contains(&entry) {
+        return Ok(false);
+    }
+    let mut sites = Vec::new();
+    for range in &body.ranges {
+        sites.extend_from_slice(module.sites_in(range));
+    }
+    let examined = {
+        let patcher = &task.space.borrow().patcher;
+        let builder = &mut tracer.builder;
+        builder.examine(&patcher.memory, &patcher.copies, &module, body, &sites)
+    };
+    let generated =
+        examined.and_then(|function| generate(tracer, task, &mut module, &function, &sites));
+    {
+        // The arena may have grown, even if the copy has failed.
+        let traps = &mut task.space.borrow_mut().patcher.traps;
+        if let Some(index) = traps.module_at(entry) {
+            traps.modules[index].arena = module.arena;
+        }
+    }
+    let entry_text = format_args!("{entry:#x}");
+    match generated {
+        Ok((function, patch)) => {
+            debug!(pid = task.pid, entry = entry_text, "a function is promoted");
+            tracer.pause_others(task)?;
+            let patcher = &mut task.space.borrow_mut().patcher;
+            patcher.copies.install(&patcher.memory, function, patch)?;
+            Ok(true)
+        }
+        Err(reason) => {
+            debug!(pid = task.pid, entry = entry_text, %reason, "a function keeps its traps");
+            tracer.output.tally.fall_back(&sites, &reason.to_string());
+            task.space.borrow_mut().patcher.copies.refused.insert(entry);
+            Ok(false)
+        }
+    }
+}
+
+fn generate(
+    tracer: &mut Tracer,
+    task: &Task,
+    module: &mut ArmedModule,
+    function: &Promotion,
+    sites: &[Armed],
+) -> Result<(FunctionCopy, CopyPatch), Box<dyn std::error::Error>> {
+    let options = CopyOptions {
+        bias: module.mapped.bias,
+        clock: clock_address(tracer, task)?,
+        exact_time: tracer.needs.exact_time,
+    };
+    let mut stubs = Vec::with_capacity(sites.len());
+    for site in sites {
+        stubs.push(CopySite {
+            pc: module.pc_of(site.addr),
+            site: site.site,
+            plan: tracer.output.observer().plan(site.site),
+            cfa: frame_rule(&module.mapped.module, site.addr),
+        });
+    }
+    let mut thread = task.injectable(&mut tracer.stops);
+    function.generate(
+        &stubs,
+        options,
+        &mut module.arena,
+        &module.mapped.range,
+        &mut thread,
+    )
+}
+
+/// The address of the space's clock, which is mapped for its first copy.
+fn clock_address(tracer: &mut Tracer, task: &Task) -> io::Result<u64> {
+    if let Some(clock) = &task.space.borrow().patcher.copies.clock {
+        return Ok(clock.addr);
+    }
+    let clock = Rc::new(
+        task.injectable(&mut tracer.stops)
+            .inject(SharedClock::create)?,
+    );
+    tracer.output.clocks.add(&clock);
+    let addr = clock.addr;
+    task.space.borrow_mut().patcher.copies.clock = Some(clock);
+    Ok(addr)
+}
+
+/// A stub has faulted: the thread has no area yet, its buffer is full, or a plan has met a wild
+/// pointer.
+pub fn faulted(
+    tracer: &mut Tracer,
+    task: &mut Task,
+    mut registers: Registers,
+    info: &SignalInfo,
+) -> io::Result<Next> {
+    repair_signal(tracer, task, info.number)?;
+    let Some(area) = task.area.clone() else {
+        give_area(tracer, task, &mut registers)?;
+        return Ok(Next::Run(0));
+    };
+    let pc = registers.pc();
+    let recovery = match task.space.borrow().patcher.code_at(pc) {
+        Some(code) => code.recovery(pc),
+        None => None,
+    };
+    if let Some(recovery) = recovery {
+        // Only a page fault tells the address.
+        if info.code != libc::SI_KERNEL {
+            area.note_bad_page(info.addr);
+        }
+        registers.set_pc(recovery);
+    } else if area.is_guard(info.addr) {
+        tracer.output.drain(task);
+        let patcher = &task.space.borrow().patcher;
+        let position = patcher.roll_back(&mut registers);
+        registers.set_pc(patcher.continuation(position));
+        area.rewind();
+    } else {
+        let reason = "the program forbids an instruction that stubs use";
+        task.space.borrow_mut().fall_back_to_traps(reason);
+    }
+    ptrace::set_registers(task.tid, &registers)?;
+    Ok(Next::Run(0))
+}
+
+/// Gives a thread its area, or has the space go back to traps.
+fn give_area(tracer: &mut Tracer, task: &mut Task, registers: &mut Registers) -> io::Result<()> {
+    let area = match find_area(tracer, task) {
+        Ok(area) => area,
+        Err(error) if is_gone(&error) => return Err(error),
+        Err(error) => {
+            let reason = format!("a thread cannot be given a buffer: {error}");
+            task.space.borrow_mut().fall_back_to_traps(&reason);
+            return Ok(());
+        }
+    };
+    area.rewind();
+    area.forget_bad_pages();
+    registers.set_area_base(area.base);
+    task.stamps_seen = area.stamps();
+    task.area = Some(area);
+    ptrace::set_registers(task.tid, registers)
+}
+
+fn find_area(tracer: &mut Tracer, task: &Task) -> io::Result<Rc<Area>> {
+    if let Some(spare) = task.space.borrow_mut().patcher.copies.take_spare_area() {
+        return Ok(spare);
+    }
+    let area = task.injectable(&mut tracer.stops).inject(Area::create)?;
+    Ok(task.space.borrow_mut().patcher.copies.add_area(area))
+}
