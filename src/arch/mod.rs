@@ -30,5 +30,4 @@ compile_error!("stepdiff supports only x86-64; ARCHITECTURE.md says how to add a
 pub use flow::graph::{Graph, Handler};
 pub use flow::instruction::{DirectBranch, Effect, Image, Instruction};
 pub use flow::loops::LoopPosition;
-pub use flow::loops::LoopPosition as Position;
 pub use native::*;

@@ -265,6 +265,8 @@ pub struct Map {
     pub inode: u64,
     /// Without ` (deleted)`. Empty for anonymous memory.
     pub name: OsString,
+    /// The file no longer has that name.
+    pub deleted: bool,
 }
 
 /// By hand, because one file name that is not UTF-8 would make the crate give up the whole list.
@@ -301,6 +303,7 @@ fn parse_map(line: &[u8]) -> Option<Map> {
         shared: mode.contains('s'),
         offset: hex(offset)?,
         inode: inode.parse().ok()?,
+        deleted: without_deleted(OsStr::from_bytes(&name)).len() < name.len(),
         name: without_deleted(OsStr::from_bytes(&name)).to_owned(),
     })
 }

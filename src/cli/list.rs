@@ -41,7 +41,7 @@ enum Error {
 }
 
 pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
-    let planner = args.with_variables.is_some().then(Planner::default);
+    let planner = args.with_variables.as_ref().map(|_| Planner::default());
     let finder = Finder {
         loader: common.loader(),
         target: Target {
@@ -53,7 +53,7 @@ pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
         finder,
         planner,
         lines: Vec::new(),
-        misses: Vec::new(),
+        first_miss: None,
     };
     let text = args.points.or(args.with_variables).unwrap_or_default();
     match listing.fill(&text) {
@@ -75,43 +75,45 @@ struct Listing {
     /// Only for `-L`.
     planner: Option<Planner>,
     lines: Vec<String>,
-    misses: Vec<(Arc<Module>, CodePoint)>,
+    /// The first point that matched nothing, and the module in which it did not.
+    first_miss: Option<(Arc<Module>, CodePoint)>,
 }
 
 impl Listing {
     fn fill(&mut self, text: &str) -> Result<(), Error> {
-        let mut refusal = None;
+        let mut first_error = None;
         for point in ProbePoint::parse(text)? {
-            refusal = refusal.or(self.add_point(&point).err());
+            if let Err(error) = self.add_point(&point) {
+                first_error.get_or_insert(error);
+            }
         }
-        let explain = || {
-            self.misses
-                .first()
-                .map(|(module, code)| module.explain_no_match(code).into())
-        };
-        self.lines
-            .is_empty()
-            .then(|| refusal.or_else(explain))
-            .flatten()
-            .map_or(Ok(()), Err)
+        // A list of points is met if any of them matches.
+        if !self.lines.is_empty() {
+            return Ok(());
+        }
+        if let Some(error) = first_error {
+            return Err(error);
+        }
+        match &self.first_miss {
+            Some((module, code)) => Err(module.explain_no_match(code).into()),
+            None => Ok(()),
+        }
     }
 
     /// Timers and aliases are known only to the script language.
     fn fill_as_script(&mut self, text: &str, folders: &[PathBuf]) {
         let (sources, mut warnings) = (Sources::default(), Vec::new());
         let listed = script::list(text, folders, &mut self.finder, &sources, &mut warnings);
-        warnings
-            .iter()
-            .chain(listed.as_ref().err())
-            .for_each(|diagnostic| sources.report(diagnostic));
-        let line = |Listed { name, locals }| {
+        for diagnostic in warnings.iter().chain(listed.as_ref().err()) {
+            sources.report(diagnostic);
+        }
+        for Listed { name, locals } in listed.unwrap_or_default() {
+            let mut words = vec![name];
             if self.planner.is_some() {
-                [vec![name], locals].concat().join(" ")
-            } else {
-                name
+                words.extend(locals);
             }
-        };
-        self.lines.extend(listed.into_iter().flatten().map(line));
+            self.lines.push(words.join(" "));
+        }
     }
 
     fn add_point(&mut self, point: &ProbePoint) -> Result<(), Error> {
@@ -138,8 +140,9 @@ impl Listing {
                 for warning in module.take_warnings() {
                     remark(format_args!("warning: {}", escaped_lines(&warning)));
                 }
-                self.misses
-                    .extend(places.is_empty().then(|| (module, code.clone())));
+                if places.is_empty() && self.first_miss.is_none() {
+                    self.first_miss = Some((module, code.clone()));
+                }
             }
         }
         Ok(())
@@ -158,12 +161,12 @@ impl Listing {
                 .and_modify(|all| all.retain(|variable| here.contains(variable)))
                 .or_insert(here);
         }
-        let line = |(name, variables): (String, Vec<_>)| {
-            variables
-                .iter()
-                .fold(name, |line, (name, ty)| format!("{line} ${name}:{ty}"))
-        };
-        self.lines.extend(readable.into_iter().map(line));
+        for (mut line, variables) in readable {
+            for (name, ty) in variables {
+                line += &format!(" ${name}:{ty}");
+            }
+            self.lines.push(line);
+        }
     }
 
     fn event(&self, trigger: &Trigger) -> &'static str {
@@ -186,9 +189,9 @@ impl Listing {
         self.lines.sort_unstable();
         self.lines.dedup();
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-        self.lines
-            .iter()
-            .try_for_each(|line| writeln!(out, "{}", escaped(line)))?;
+        for line in &self.lines {
+            writeln!(out, "{}", escaped(line))?;
+        }
         out.flush()
     }
 }

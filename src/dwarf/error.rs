@@ -1,6 +1,7 @@
 //! Why a module cannot be opened, or a probe point matches nothing in it.
 
-use super::find::packages;
+use super::packages;
+use crate::arch;
 use std::{io, path::PathBuf, sync::Arc};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -17,7 +18,7 @@ pub enum Error {
     NoProgram { name: String, near: Vec<String> },
     #[error("{} is not an ELF program or library, nor a script with a #! line", path.display())]
     NotElf { path: PathBuf },
-    #[error("{} is {what}; stepdiff traces only 64-bit x86-64 programs and libraries", path.display())]
+    #[error("{} is {what}; stepdiff traces only 64-bit {} programs and libraries", path.display(), arch::DISPLAY_NAME)]
     Foreign { path: PathBuf, what: String },
     #[error("{} is damaged: {reason}; rebuild or reinstall it", path.display())]
     Damaged { path: PathBuf, reason: String },
@@ -80,6 +81,22 @@ pub enum Error {
         function: String,
         reason: &'static str,
     },
+    #[error(
+        "\"{function}\" in {} was folded into the identical \"{survivor}\"; probe that, \
+         or link without --icf",
+        path.display()
+    )]
+    Folded {
+        path: PathBuf,
+        function: String,
+        survivor: String,
+    },
+    #[error(
+        "there is not enough memory to trace {}; raise the limit (ulimit -v or -d), \
+         or select less of it",
+        path.display()
+    )]
+    OutOfMemory { path: PathBuf },
     #[error("{} has no {what}{advice}", path.display())]
     Lacks {
         path: PathBuf,
@@ -99,9 +116,20 @@ pub enum Error {
 
 impl Error {
     pub(super) fn open(path: impl Into<PathBuf>, source: io::Error) -> Error {
+        let path = path.into();
+        if source.kind() == io::ErrorKind::OutOfMemory {
+            return Error::OutOfMemory { path };
+        }
         Error::Open {
-            path: path.into(),
+            path,
             source: Arc::new(source),
+        }
+    }
+
+    pub(super) fn damaged(path: impl Into<PathBuf>, reason: impl std::fmt::Display) -> Error {
+        Error::Damaged {
+            path: path.into(),
+            reason: reason.to_string(),
         }
     }
 }

@@ -1,25 +1,21 @@
 //! Asks every question of a module made from arbitrary bytes.
 
-use super::Module;
-use super::elf::file::Elf;
-use super::find::search::Root;
+use super::elf::marks::read_note;
+use super::{Loader, Search, mark_arguments};
+use crate::base::LinkAddr;
 use crate::matcher::{ProbePoint, Trigger};
-use std::{fs::File, path::Path, sync::Arc};
+use std::io::Write;
 
 const POINTS: &str = r#"process.{statement("*@*:*"), statement("m*@*.c*:9").nearest, function("*").*, function("nothing"),
     function("*").label("*"), function("main").callees(3), mark("*"), plt, plt.return, statement(0x1100)}"#;
 
 /// Modules are never freed, so a fuzzer must be told not to look for leaks.
 pub fn fuzz(data: &[u8]) {
-    let Ok((elf, file)) = Elf::parse(data.to_vec().leak(), Path::new("/nonexistent/fuzz"))
-        .map(|elf| (elf, File::open("/dev/null")))
-    else {
-        return;
-    };
-    let Some(module) = file
-        .ok()
-        .and_then(|file| Module::new(file, elf, Root::hold(Path::new("/")), Arc::default()).ok())
-    else {
+    let mut file = tempfile::NamedTempFile::new().expect("a temporary file can be made");
+    file.write_all(data).expect("it can be written");
+    let loader = Loader::new(Search::default());
+    loader.go_offline();
+    let Ok(module) = loader.open(file.path()) else {
         return;
     };
     for point in ProbePoint::parse(POINTS).expect("the points are well formed") {
@@ -32,7 +28,7 @@ pub fn fuzz(data: &[u8]) {
         }
         for place in places.iter().step_by(8) {
             assert!(
-                module.text_at(place.addr).is_some(),
+                module.layout().text_at(place.addr).is_some(),
                 "a place lies outside the code"
             );
             place.pn(&module, &module, &point);
@@ -43,7 +39,7 @@ pub fn fuzz(data: &[u8]) {
                 module.body_at(addr),
                 module.flow_at(addr),
                 module.symbol_at(addr),
-                super::inline_chain(&module, addr),
+                module.inline_chain(addr),
             ));
         }
     }
@@ -52,6 +48,18 @@ pub fn fuzz(data: &[u8]) {
         module.is_runtime(),
         module.units(),
     ));
+}
+
+/// Reads the body of one SDT note, and its arguments.
+pub fn fuzz_mark(note: &[u8]) {
+    let Some(mark) = read_note(note, Some(0x2000)) else {
+        return;
+    };
+    let symbol = |name: &str| name.starts_with('t').then_some(LinkAddr(u64::MAX - 8));
+    assert_eq!(
+        mark_arguments(&mark.arguments, &symbol).len(),
+        mark.arguments.split_whitespace().count()
+    );
 }
 
 #[cfg(test)]
@@ -111,16 +119,29 @@ mod tests {
             let outcome = TestRunner::new(config).run(&edits, |edits| {
                 let mut bytes = sample.clone();
                 for (at, byte, len) in edits {
-                    bytes
-                        .iter_mut()
-                        .skip(at.index(sample.len()))
-                        .take(len)
-                        .for_each(|old| *old = byte);
+                    let start = at.index(sample.len());
+                    bytes[start..sample.len().min(start + len)].fill(byte);
                 }
                 super::fuzz(&bytes);
                 Ok(())
             });
             outcome.unwrap();
+        }
+    }
+
+    const NOTE: &[u8] =
+        b"address.base....counter.provider\0name\0-1@%sil 8f@%xmm1 -4@$-0x5 4@8+table(%rip) 2@-8(%rbp,%r9,4)\0";
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #[test]
+        fn a_damaged_note_never_panics(edits in prop::collection::vec(any::<(Index, Index)>(), 0..12), len in 0..2 * NOTE.len()) {
+            let mut note = NOTE.to_vec();
+            for (to, from) in edits {
+                note.insert(to.index(NOTE.len()), *from.get(NOTE));
+            }
+            note.truncate(len);
+            super::fuzz_mark(&note);
         }
     }
 }

@@ -1,8 +1,20 @@
 //! ELF files and their debug info: answers a probe point with places in a module.
 //!
-//! From the bottom up: `elf`, `search` and `debuginfod` get the files; `unit` and `die` read entries in any of them;
-//! `routine` and `lines` index one unit; `outline` joins the two for one function; `statements` and `calls` put places
-//! in it; `select` and `resolve` do so for all that a pattern means, and `explain` says why that was nothing.
+//! Each layer imports only from those above it in this table.
+//!
+//! | Layer | Its job | Its main type |
+//! |---|---|---|
+//! | `error`, `warnings` | what goes wrong; `packages` says what to install | `Error` |
+//! | `elf/` | what a file says without DWARF: segments, symbols, unwind tables | `Binary` |
+//! | `find/` | finding a module's debug files and source, also through debuginfod | `Locator` |
+//! | `read/` | reading DWARF: units, entries, line tables and functions | `DebugInfo` |
+//! | `places/` | answering a probe point with places | `Resolver` |
+//! | `module` | the handle that the rest of the program holds; it only delegates | `Module` |
+//! | `loader`, `libraries` | opening modules by name, by process and as dependencies | `Loader` |
+//! | `data/`, `unwind` | types, variables and their locations; walking a stack | |
+//!
+//! `runtimes` lists the libraries that are traced only on request, and `place_names` gives places
+//! SystemTap's names.
 
 mod data;
 mod elf;
@@ -10,11 +22,17 @@ mod error;
 mod find;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod libraries;
+mod loader;
+mod module;
+mod packages;
+mod place_names;
 mod places;
 mod read;
+mod runtimes;
 mod unwind;
+mod warnings;
 
-use crate::base::parallel;
 pub use data::locations::{Frame, Location};
 pub use data::lookup::Names;
 pub use data::operands::{MarkArgument, mark_arguments};
@@ -22,19 +40,18 @@ pub use data::scopes::{Declared, Scopes, entry_values, result};
 pub use data::term::{Class, Dimension, Extent, Leaf, Operator, Part, Term};
 pub use data::tls::{errno, seen_from};
 pub use data::types::{Field, Language, Scalar, Shape, TypeDie, Variants};
-pub use elf::cfi::CfaRule;
-#[cfg(fuzzing)]
-pub use elf::marks::fuzz as fuzz_mark;
-pub use elf::module::{Module, is_runtime_name};
+pub use elf::cfa::CfaRule;
+pub use elf::file::Reader;
 pub use elf::symbols::Symbol;
 pub use error::Error;
-pub use find::loader::Loader;
-pub use find::search::Search;
-pub use find::source::SourceFile;
+pub use find::locator::Search;
+pub use find::source_file::SourceFile;
 #[cfg(fuzzing)]
-pub use fuzz::fuzz;
+pub use fuzz::{fuzz, fuzz_mark};
+pub use loader::Loader;
+pub use module::Module;
 pub use places::flow::Body;
-pub use places::place::{Detail, Function, Guard, Mark, Place, PlaceKind};
+pub use places::place::{Detail, Function, Place, PlaceKind};
 pub use read::die::Die;
-pub use read::unit::{Reader, Unit};
-pub use unwind::{Stack, backtrace, inline_chain};
+pub use runtimes::is_runtime_name;
+pub use unwind::{Stack, backtrace};

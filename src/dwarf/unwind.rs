@@ -3,9 +3,9 @@
 use super::Module;
 use super::elf::cfi::{Expressions, UnwindRow};
 use crate::arch::Reg;
-use crate::base::{LinkAddr, LoadBias, RuntimeAddr};
+use crate::base::{LoadBias, RuntimeAddr};
 use gimli::{EvaluationResult, RegisterRule};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 /// The expressions of signal frames, stubs and realigned stacks have about ten operations.
 const MAX_OPERATIONS: u32 = 1000;
@@ -144,54 +144,4 @@ impl Step<'_> {
             }
         }
     }
-}
-
-/// One level of the source's call stack at an address.
-#[derive(Debug, PartialEq, Eq)]
-pub struct SourceFrame {
-    pub function: Option<String>,
-    pub file: Option<String>,
-    pub line: u32,
-}
-
-/// The functions at an address, innermost first: those inlined there, and last the real one. For a return address,
-/// ask about the byte before it.
-pub fn inline_chain(module: &Module, addr: LinkAddr) -> Vec<SourceFrame> {
-    let mut chain = Vec::new();
-    module.debug().ok().and_then(|debug| {
-        let start = || {
-            addr2line::Context::from_arc_dwarf(debug.store.dwarf.clone())
-                .ok()
-                .map(Mutex::new)
-        };
-        let context = debug.frames.get_or_init(start).as_ref()?.lock().ok()?;
-        let code = debug.routine_at(module, addr)?.0;
-        let mut frames = match context.find_frames(addr.0) {
-            addr2line::LookupResult::Output(frames) => frames,
-            addr2line::LookupResult::Load { continuation, .. } => {
-                let split =
-                    Some(code.entries().store).filter(|store| store.links.skeleton.is_some());
-                addr2line::LookupContinuation::resume(
-                    continuation,
-                    split.map(|store| store.dwarf.clone()),
-                )
-                .skip_all_loads()
-            }
-        }
-        .ok()?;
-        while let Some(frame) = frames.next().ok()? {
-            let location = frame.location.as_ref();
-            chain.push(SourceFrame {
-                function: frame
-                    .function
-                    .and_then(|name| Some(super::read::naming::demangle(&name.raw_name().ok()?))),
-                file: location
-                    .and_then(|location| location.file)
-                    .map(str::to_owned),
-                line: location.and_then(|location| location.line).unwrap_or(0),
-            });
-        }
-        Some(())
-    });
-    chain
 }

@@ -2,47 +2,57 @@
 
 use std::fmt;
 
-/// An fnmatch pattern in which `*` crosses slashes. The text is tried literally first, as C++ names contain `[]`
-/// and `*`.
+/// The matcher recurses once for each `*`. A pattern with more than this is taken literally.
+const MAX_STARS: usize = 64;
+
+/// An fnmatch pattern in which `*` crosses slashes. The text is tried literally first, as C++ names
+/// contain `[]` and `*`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob {
     text: Box<str>,
-    /// The pattern, and the same behind `*/`. `None` if it has no wildcard, or cannot be read as a pattern.
-    wild: Option<Box<[glob::Pattern; 2]>>,
+    /// `None` if it has no wildcard, or cannot be read as a pattern.
+    wild: Option<Box<Wildcards>>,
     /// Where its last component starts, if it is a literal that ends in a plain identifier.
     identifier: Option<u32>,
 }
 
-/// The matcher recurses once for each `*`. A pattern with more than this is taken literally.
-const MAX_STARS: usize = 64;
+#[derive(Clone, Debug, PartialEq)]
+struct Wildcards {
+    whole: glob::Pattern,
+    /// The same behind `*/`.
+    after_slash: glob::Pattern,
+}
+
+impl Wildcards {
+    fn compile(pattern: &str) -> Option<Box<Wildcards>> {
+        let whole = translate(pattern);
+        Some(Box::new(Wildcards {
+            whole: glob::Pattern::new(&whole).ok()?,
+            after_slash: glob::Pattern::new(&format!("*/{whole}")).ok()?,
+        }))
+    }
+}
 
 impl Glob {
     pub fn new(pattern: &str) -> Glob {
-        let is_wild =
-            pattern.contains(['*', '?', '[', '\\']) && pattern.matches('*').count() <= MAX_STARS;
-        let compile = || {
-            let whole = translate(pattern);
-            Some(Box::new([
-                glob::Pattern::new(&whole).ok()?,
-                glob::Pattern::new(&format!("*/{whole}")).ok()?,
-            ]))
-        };
-        let start = pattern
-            .trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            .len();
-        let is_component =
-            start < pattern.len() && (start == 0 || pattern[..start].ends_with([':', '~']));
-        let identifier =
-            (is_component && !is_wild && !pattern.contains("operator")).then_some(start as u32);
-        Glob {
-            text: pattern.into(),
-            wild: is_wild.then(compile).flatten(),
-            identifier,
+        let text = pattern.into();
+        if pattern.contains(['*', '?', '[', '\\']) && pattern.matches('*').count() <= MAX_STARS {
+            Glob {
+                text,
+                wild: Wildcards::compile(pattern),
+                identifier: None,
+            }
+        } else {
+            Glob {
+                text,
+                wild: None,
+                identifier: last_identifier(pattern),
+            }
         }
     }
 
-    /// Whether a function's name, bare, scoped or mangled, lacks the identifier that any match would have. This is far
-    /// cheaper than demangling it or finding its scope.
+    /// Whether a function's name, bare, scoped or mangled, lacks the identifier that any match would
+    /// have. This is far cheaper than demangling it or finding its scope.
     pub fn rules_out(&self, name: &str) -> bool {
         self.identifier
             .is_some_and(|start| !name.contains(&self.text[start as usize..]))
@@ -68,7 +78,10 @@ impl Glob {
     pub fn matches(&self, text: &str) -> bool {
         self.matches_all()
             || self.as_str() == text
-            || self.wild.as_ref().is_some_and(|wild| wild[0].matches(text))
+            || self
+                .wild
+                .as_ref()
+                .is_some_and(|wild| wild.whole.matches(text))
     }
 
     /// Matches the whole path, or any part of it that follows a slash.
@@ -77,11 +90,14 @@ impl Glob {
             || path
                 .strip_suffix(self.as_str())
                 .is_some_and(|folder| folder.ends_with('/'))
-            || self.wild.as_ref().is_some_and(|wild| wild[1].matches(path))
+            || self
+                .wild
+                .as_ref()
+                .is_some_and(|wild| wild.after_slash.matches(path))
     }
 
-    /// Matches whole trailing components of a name such as `ns::List<int>::push`, with or without template arguments.
-    /// A pattern with no scope of its own sees only the last component.
+    /// Matches whole trailing components of a name such as `ns::List<int>::push`, with or without
+    /// template arguments. A pattern with no scope of its own sees only the last component.
     pub fn matches_function(&self, name: &str) -> bool {
         if self.matches_all() || !name.contains([':', '<']) {
             return self.matches(name);
@@ -110,7 +126,19 @@ impl fmt::Display for Glob {
     }
 }
 
-/// From fnmatch's syntax to the `glob` crate's, which has no backslash or `[^`, and another meaning for `**`.
+/// Where the last component of a name starts, if that is a plain identifier. Mangling spells those
+/// out, but not operators.
+fn last_identifier(name: &str) -> Option<u32> {
+    let before = name.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+    let is_component = before.is_empty() || before.ends_with([':', '~']);
+    if before.len() == name.len() || !is_component || name.contains("operator") {
+        return None;
+    }
+    u32::try_from(before.len()).ok()
+}
+
+/// From fnmatch's syntax to the `glob` crate's, which has no backslash or `[^`, and has another
+/// meaning for `**`.
 fn translate(pattern: &str) -> String {
     let mut translated = String::new();
     let mut chars = pattern.chars();
@@ -125,36 +153,37 @@ fn translate(pattern: &str) -> String {
     translated
 }
 
-/// Each character with its position, and whether it is part of a `<...>` list. The brackets of `operator<<` are not.
-fn nesting(name: &str) -> impl Iterator<Item = (usize, char, bool)> {
-    let (mut depth, mut in_operator, mut previous) = (0usize, false, ' ');
-    name.char_indices().map(move |(at, c)| {
+/// The characters that are not part of a `<...>` list, with their positions. The brackets of
+/// `operator<<` and of `->` open and close no list.
+fn outside_arguments(name: &str) -> impl Iterator<Item = (usize, char)> {
+    let mut depth = 0usize;
+    let mut in_operator = false;
+    name.char_indices().filter(move |&(at, c)| {
+        let before = &name[..at];
         in_operator =
-            matches!(c, '<' | '>' | '=' | '-') && (in_operator || name[..at].ends_with("operator"));
-        let before = depth;
+            matches!(c, '<' | '>' | '=' | '-') && (in_operator || before.ends_with("operator"));
+        let was_outside = depth == 0;
         match c {
             '<' if !in_operator => depth += 1,
-            '>' if !in_operator && previous != '-' => depth = depth.saturating_sub(1),
+            '>' if !in_operator && !before.ends_with('-') => depth = depth.saturating_sub(1),
             _ => {}
         }
-        previous = c;
-        (at, c, before.max(depth) > 0)
+        was_outside && depth == 0
     })
 }
 
 fn component_starts(name: &str) -> Vec<usize> {
-    let separators =
-        nesting(name).filter(|&(at, _, nested)| !nested && name[at..].starts_with("::"));
-    std::iter::once(0)
-        .chain(separators.map(|(at, ..)| at + 2))
-        .collect()
+    let mut starts = vec![0];
+    for (at, _) in outside_arguments(name) {
+        if name[at..].starts_with("::") {
+            starts.push(at + "::".len());
+        }
+    }
+    starts
 }
 
 fn without_arguments(name: &str) -> String {
-    let kept: String = nesting(name)
-        .filter(|&(.., nested)| !nested)
-        .map(|(_, c, _)| c)
-        .collect();
+    let kept: String = outside_arguments(name).map(|(_, c)| c).collect();
     // Rust's `f::<T>` leaves its separator behind, and C++'s `operator< <T>` a space.
     kept.trim_end_matches([':', ' ']).to_owned()
 }

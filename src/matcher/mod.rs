@@ -1,15 +1,21 @@
 //! Probe points, globs and function names: parsing and matching, with no I/O.
 
+mod component;
+mod error;
 mod glob;
 mod near;
 mod point;
 mod spec;
+mod spelling;
 mod text;
 
+pub use component::{Argument, Component, dotted};
+pub use error::PointError;
 pub use glob::Glob;
 pub use near::nearest_names;
-pub use point::*;
+pub use point::{CodePoint, ProbePoint, ProcessSpec, Suffix, Trigger};
 pub use spec::{Lines, SourceSpec, Spec};
+pub use spelling::{MarkName, MatchedPlace, SourceLine};
 pub use text::{MAX_COMPONENTS, MAX_POINTS};
 
 /// Parses the bytes as probe points, and uses each pattern that they hold.
@@ -21,12 +27,12 @@ pub fn fuzz(data: &[u8]) {
             && let Some(Spec::Source(spec)) = code.spec()
         {
             spec.function.matches_function(&text);
-            spec.file
-                .iter()
-                .for_each(|file| _ = file.matches_path(&text));
-            spec.lines
-                .iter()
-                .for_each(|lines| _ = lines.contains(u32::MAX, 1));
+            if let Some(file) = &spec.file {
+                file.matches_path(&text);
+            }
+            if let Some(lines) = &spec.lines {
+                lines.contains(u32::MAX, 1);
+            }
         }
     }
 }
@@ -44,7 +50,9 @@ mod tests {
         #[test]
         fn mutated_points_never_panic(edits in prop::collection::vec((0..SAMPLE.len(), 0..SAMPLE.len()), 0..4)) {
             let mut bytes = SAMPLE.replace(",}", r#",library("m")}"#).into_bytes();
-            edits.into_iter().for_each(|(to, from)| bytes[to] = bytes[from]);
+            for (to, from) in edits {
+                bytes[to] = bytes[from];
+            }
             super::fuzz(&bytes);
         }
     }

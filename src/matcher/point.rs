@@ -1,20 +1,11 @@
 //! Probe points: what `process("x").statement("f@a.c:*")` means.
 
-use super::{Glob, SourceSpec, Spec, nearest_names};
-use std::{borrow::Cow, ffi::OsString, fmt};
-
-/// One dotted part of a probe point, as written: `statement("f@a.c:*")`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Component {
-    pub name: String,
-    pub argument: Option<Argument>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Argument {
-    Text(OsString),
-    Number(i64),
-}
+use super::component::{Argument, Component, dotted};
+use super::error::PointError;
+use super::glob::Glob;
+use super::spec::{SourceSpec, Spec};
+use super::text::split_into_components;
+use std::{ffi::OsString, fmt};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProbePoint {
@@ -43,7 +34,7 @@ pub enum Trigger {
     SyscallReturn,
 }
 
-/// The part of a probe point that picks addresses in a module: `.statement(..)`, `.function(..).return`, `.mark(..)`.
+/// The part of a probe point that picks addresses in a module, such as `.function(..).return`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CodePoint {
     Statement {
@@ -87,52 +78,6 @@ pub enum Suffix {
     Return,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum PointError {
-    #[error("cannot read the probe point `{text}`: expected {expected} at column {column}")]
-    Syntax {
-        text: String,
-        column: usize,
-        expected: &'static str,
-    },
-    #[error(
-        "the braces stand for more than {points} probe points or nest more than {nesting} deep; use wildcards"
-    )]
-    TooLarge { points: usize, nesting: usize },
-    #[error("a probe point has at most {components} components")]
-    TooLong { components: usize },
-    #[error("cannot read \"{text}\" as FUNCTION@FILE:LINE: {reason}")]
-    Spec { text: String, reason: &'static str },
-    #[error(
-        "`{found}` is not a point in a process; write one such as process(\"NAME\").function(\"main\")"
-    )]
-    NotProcess { found: String },
-    #[error("`{component}` takes {wanted}")]
-    Argument {
-        component: String,
-        wanted: &'static str,
-    },
-    #[error("`.{found}` cannot follow `{after}`; {}", advice(found, choices))]
-    Unknown {
-        after: String,
-        found: String,
-        choices: Vec<&'static str>,
-    },
-    #[error("`{point}` is not a whole probe point; add one of .{}", choices.join(", ."))]
-    Incomplete {
-        point: String,
-        choices: Vec<&'static str>,
-    },
-}
-
-fn advice(found: &str, choices: &[&str]) -> String {
-    match nearest_names(found, choices).first() {
-        Some(nearest) => format!("did you mean `.{nearest}`?"),
-        None if choices.is_empty() => "the point ends there".to_owned(),
-        None => format!("the choices are .{}", choices.join(", .")),
-    }
-}
-
 /// What may follow `process`, or `process.library`. The last six cannot follow a library.
 const FORMS: &[&[&str]] = &[
     &["statement"],
@@ -163,10 +108,11 @@ const FORMS: &[&[&str]] = &[
 const FORMS_OF_PROCESS_ONLY: usize = 6;
 
 impl ProbePoint {
-    /// Parses a comma-separated list. Braces and wildcard components, such as `.function("f").*`, give several points.
+    /// Parses a comma-separated list. Braces give several points, and so do wildcard components, as
+    /// in `.function("f").*`.
     pub fn parse(text: &str) -> Result<Vec<ProbePoint>, PointError> {
         let mut points = Vec::new();
-        for components in super::text::components(text)? {
+        for components in split_into_components(text)? {
             points.extend(ProbePoint::from_components(&components)?);
         }
         Ok(points)
@@ -174,25 +120,25 @@ impl ProbePoint {
 
     /// The points that components starting with `process` stand for.
     pub fn from_components(components: &[Component]) -> Result<Vec<ProbePoint>, PointError> {
-        let Some((first, rest)) = components
-            .split_first()
-            .filter(|(first, _)| first.name == "process")
-        else {
-            return Err(PointError::NotProcess {
-                found: dotted(components),
-            });
+        let (process, mut rest) = match components {
+            [first, rest @ ..] if first.name == "process" => (process_spec(first)?, rest),
+            _ => {
+                return Err(PointError::NotProcess {
+                    found: dotted(components),
+                });
+            }
         };
-        let process = process_spec(first)?;
-        let (library, rest, forms) = match rest {
-            [library, rest @ ..] if library.name == "library" => (
-                Some(library.glob()?),
-                rest,
-                &FORMS[..FORMS.len() - FORMS_OF_PROCESS_ONLY],
-            ),
-            _ => (None, rest, FORMS),
-        };
+        let mut library = None;
+        let mut forms = FORMS;
+        if let [first, after @ ..] = rest
+            && first.name == "library"
+        {
+            library = Some(first.glob()?);
+            forms = &FORMS[..FORMS.len() - FORMS_OF_PROCESS_ONLY];
+            rest = after;
+        }
         let mut points = Vec::new();
-        let mut refusal = None;
+        let mut first_error = None;
         for form in forms.iter().filter(|form| fits(rest, form)) {
             match trigger(form, rest) {
                 Ok(trigger) => points.push(ProbePoint {
@@ -200,11 +146,11 @@ impl ProbePoint {
                     library: library.clone(),
                     trigger,
                 }),
-                Err(error) => refusal = refusal.or(Some(error)),
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
         if points.is_empty() {
-            return Err(refusal.unwrap_or_else(|| misfit(components, rest, forms)));
+            return Err(first_error.unwrap_or_else(|| explain_mismatch(components, rest, forms)));
         }
         Ok(points)
     }
@@ -224,43 +170,57 @@ impl CodePoint {
 }
 
 fn process_spec(component: &Component) -> Result<ProcessSpec, PointError> {
+    const MAX_PID: i64 = i32::MAX as i64;
     match &component.argument {
-        None => Some(ProcessSpec::Target),
-        Some(Argument::Text(name)) => (!name.is_empty()).then(|| ProcessSpec::Name(name.clone())),
-        Some(Argument::Number(pid)) => i32::try_from(*pid)
-            .ok()
-            .filter(|&pid| pid > 0)
-            .map(ProcessSpec::Pid),
+        None => Ok(ProcessSpec::Target),
+        Some(Argument::Text(name)) if !name.is_empty() => Ok(ProcessSpec::Name(name.clone())),
+        Some(Argument::Number(pid @ 1..=MAX_PID)) => Ok(ProcessSpec::Pid(*pid as i32)),
+        Some(_) => Err(component.takes("a name, a path or a pid")),
     }
-    .ok_or_else(|| component.takes("a name, a path or a pid"))
 }
 
-/// `**` at the end stands for one component or more.
+/// Whether the components spell a form. `**` at the end stands for one component or more.
 fn fits(components: &[Component], form: &[&str]) -> bool {
-    let is_open = components.last().is_some_and(|last| last.name == "**");
-    (form.len() == components.len() || is_open && form.len() > components.len())
-        && form
-            .iter()
-            .enumerate()
-            .all(|(at, name)| components[at.min(components.len() - 1)].is(name))
+    let Some(last) = components.last() else {
+        return false;
+    };
+    let is_open = last.name == "**" && form.len() > components.len();
+    if form.len() != components.len() && !is_open {
+        return false;
+    }
+    let padded = components.iter().chain(std::iter::repeat(last));
+    padded
+        .zip(form)
+        .all(|(component, name)| component.stands_for(name))
 }
 
-/// Explains the first component at which every form fails.
-fn misfit(all: &[Component], rest: &[Component], forms: &[&[&'static str]]) -> PointError {
+/// Names the first component at which every form fails. `rest` is the end of `all` that follows the
+/// process and the library.
+fn explain_mismatch(
+    all: &[Component],
+    rest: &[Component],
+    forms: &[&[&'static str]],
+) -> PointError {
     let agreed = |form: &[&str]| {
         rest.iter()
             .zip(form)
-            .take_while(|(component, name)| component.is(name))
+            .take_while(|(component, name)| component.stands_for(name))
             .count()
     };
     let known = forms.iter().map(|form| agreed(form)).max().unwrap_or(0);
-    let best = forms.iter().filter(|form| agreed(form) == known);
-    let mut choices: Vec<_> = best.filter_map(|form| form.get(known).copied()).collect();
-    choices.dedup();
-    if all.len() == rest.len() + 1 && known == 0 {
-        choices.insert(0, "library");
+    let before = &all[..all.len() - rest.len() + known];
+    let mut choices = Vec::new();
+    let follows_process = before.len() == 1;
+    if follows_process {
+        choices.push("library");
     }
-    let point = dotted(&all[..all.len() - rest.len() + known]);
+    for form in forms {
+        if agreed(form) == known {
+            choices.extend(form.get(known));
+        }
+    }
+    choices.dedup();
+    let point = dotted(before);
     match rest.get(known) {
         Some(found) => PointError::Unknown {
             after: point,
@@ -282,12 +242,14 @@ fn trigger(form: &[&str], components: &[Component]) -> Result<Trigger, PointErro
         "mark",
         "plt",
     ];
-    let mut named = components.iter().zip(form);
-    if let Some((extra, _)) =
-        named.find(|(given, name)| given.argument.is_some() && !WITH_ARGUMENT.contains(name))
-    {
-        return Err(extra.takes("no argument"));
+    for (component, name) in components.iter().zip(form) {
+        if component.argument.is_some() && !WITH_ARGUMENT.contains(name) {
+            return Err(component.takes("no argument"));
+        }
     }
+    // After `**` there are fewer components than the form has.
+    let first = &components[0];
+    let second = components.get(1).unwrap_or(first);
     Ok(match form {
         ["begin"] => Trigger::Begin,
         ["end"] => Trigger::End,
@@ -295,11 +257,7 @@ fn trigger(form: &[&str], components: &[Component]) -> Result<Trigger, PointErro
         ["thread", "end"] => Trigger::ThreadEnd,
         ["syscall"] => Trigger::Syscall,
         ["syscall", "return"] => Trigger::SyscallReturn,
-        _ => Trigger::Code(code_point(
-            form,
-            &components[0],
-            &components[1.min(components.len() - 1)],
-        )?),
+        _ => Trigger::Code(code_point(form, first, second)?),
     })
 }
 
@@ -357,91 +315,6 @@ fn code_point(
             suffix,
         },
     })
-}
-
-impl Component {
-    /// Whether its name, which may hold wildcards, is this one.
-    pub fn matches(&self, name: &str) -> bool {
-        self.name == name || self.name.contains('*') && Glob::new(&self.name).matches(name)
-    }
-
-    /// The memory that a copy takes.
-    pub fn bytes(&self) -> usize {
-        size_of::<Component>()
-            + self.name.len()
-            + if let Some(Argument::Text(text)) = &self.argument {
-                text.len()
-            } else {
-                0
-            }
-    }
-
-    /// A wildcard never stands for `callees`, which would repeat the calls that the other suffixes give.
-    fn is(&self, name: &str) -> bool {
-        self.name == name || name != "callees" && self.matches(name)
-    }
-
-    /// Names from debug info lose the bytes that are not UTF-8 in the same way.
-    fn text(&self) -> Result<Cow<'_, str>, PointError> {
-        match &self.argument {
-            Some(Argument::Text(text)) => Ok(text.to_string_lossy()),
-            _ => Err(self.takes("a pattern in double quotes, such as (\"*\")")),
-        }
-    }
-
-    fn glob(&self) -> Result<Glob, PointError> {
-        Ok(Glob::new(&self.text()?))
-    }
-
-    /// DTrace writes `gc-start` for the note's `gc__start`.
-    fn mark_name(&self) -> Result<Glob, PointError> {
-        let name = self.text()?;
-        Ok(if name.contains('[') {
-            Glob::new(&name)
-        } else {
-            Glob::new(&name.replace('-', "__"))
-        })
-    }
-
-    fn spec(&self) -> Result<Spec, PointError> {
-        match self.argument {
-            Some(Argument::Number(address)) => Ok(Spec::Address(address as u64)),
-            _ => SourceSpec::parse(&self.text()?).map(Spec::Source),
-        }
-    }
-
-    fn depth(&self) -> Result<u32, PointError> {
-        match self.argument {
-            None => Ok(1),
-            Some(Argument::Number(depth @ 1..)) => Ok(u32::try_from(depth).unwrap_or(u32::MAX)),
-            _ => Err(self.takes("a depth of 1 or more")),
-        }
-    }
-
-    fn takes(&self, wanted: &'static str) -> PointError {
-        PointError::Argument {
-            component: self.name.clone(),
-            wanted,
-        }
-    }
-}
-
-pub fn dotted(components: &[Component]) -> String {
-    components
-        .iter()
-        .map(Component::to_string)
-        .collect::<Vec<_>>()
-        .join(".")
-}
-
-impl fmt::Display for Component {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.argument {
-            None => f.write_str(&self.name),
-            Some(Argument::Text(text)) => write!(f, "{}({text:?})", self.name),
-            Some(Argument::Number(number)) => write!(f, "{}({number})", self.name),
-        }
-    }
 }
 
 impl fmt::Display for Suffix {

@@ -1,6 +1,7 @@
 //! The argument of `.function()` and `.statement()`: `FUNCTION[@FILE[:LINES|+LINES]]`, or an address.
 
-use super::{Glob, PointError};
+use super::error::PointError;
+use super::glob::Glob;
 use std::ops::RangeInclusive;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,9 +30,10 @@ impl SourceSpec {
             text: text.to_owned(),
             reason,
         };
-        let (function, place) = text
-            .split_once('@')
-            .map_or((text, None), |(name, place)| (name, Some(place)));
+        let (function, place) = match text.split_once('@') {
+            Some((function, place)) => (function, Some(place)),
+            None => (text, None),
+        };
         if function.is_empty() {
             return Err(bad("the function is missing; `*` stands for any"));
         }
@@ -62,7 +64,8 @@ fn split_lines(place: &str) -> Option<(&str, Option<Lines>)> {
     let Some(at) = place.rfind([':', '+']) else {
         return Some((place, None));
     };
-    let (relative, rest) = (place[at..].starts_with('+'), &place[at + 1..]);
+    let relative = place[at..].starts_with('+');
+    let rest = &place[at + 1..];
     match Lines::parse(rest, relative) {
         Some(lines) => Some((&place[..at], Some(lines))),
         None if relative || rest.contains(['/', '.']) => Some((place, None)),
@@ -85,6 +88,7 @@ impl Lines {
         Some(Lines { relative, ranges })
     }
 
+    /// Whether it was written `:*`.
     pub fn is_all(&self) -> bool {
         self.ranges == [0..=u32::MAX]
     }

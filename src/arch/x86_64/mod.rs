@@ -2,19 +2,23 @@
 
 pub mod decode;
 pub mod layout;
+pub mod linking;
 pub mod machine;
 pub mod regs;
 pub mod syscalls;
 pub mod tables;
 pub mod thread_state;
+pub mod thunks;
 pub mod ticks;
 pub mod trap;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
 pub use layout::*;
+pub use linking::*;
 pub use machine::*;
 pub use regs::Reg;
-pub use tables::{addresses_taken, transfers_through_slots};
+pub use tables::addresses_taken;
 pub use thread_state::*;
+pub use thunks::*;
 pub use ticks::ticks_now;
 pub use trap::*;

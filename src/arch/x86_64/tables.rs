@@ -104,20 +104,3 @@ pub fn addresses_taken(image: &dyn Image, range: &Range<LinkAddr>) -> Vec<LinkAd
         .filter_map(|instruction| address_taken(&instruction))
         .collect()
 }
-
-/// Each call or jump in `range` through a pointer at a fixed address, as in `jmp *slot(%rip)`: the
-/// address of the instruction, and that of the pointer.
-pub fn transfers_through_slots(
-    image: &dyn Image,
-    range: &Range<LinkAddr>,
-) -> Vec<(LinkAddr, LinkAddr)> {
-    let mut transfers = Vec::new();
-    for instruction in Sweep::new(image, range) {
-        let is_indirect = instruction.is_jmp_near_indirect() || instruction.is_call_near_indirect();
-        if is_indirect && instruction.is_ip_rel_memory_operand() {
-            let slot = instruction.ip_rel_memory_address();
-            transfers.push((LinkAddr(instruction.ip()), LinkAddr(slot)));
-        }
-    }
-    transfers
-}

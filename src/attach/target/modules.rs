@@ -328,7 +328,7 @@ fn open(tid: i32, maps: &[Map], map: &Map, loader: &Loader) -> Result<Option<Arc
     if file.read_exact_at(&mut magic, 0).is_err() || magic != object::elf::ELFMAG {
         return Ok(None);
     }
-    match loader.open_mapped(file, path, &root) {
+    match loader.open_mapped(file, path, tid) {
         Ok(module) => Ok(Some(module)),
         Err(error) => Err(error.to_string()),
     }

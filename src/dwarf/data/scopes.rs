@@ -279,14 +279,11 @@ pub fn result(place: &Place) -> Option<(TypeDie, Location)> {
 
 /// The registers whose values at the function's entry its variables ask for, those of inlined code included.
 pub fn entry_values(module: &Module, entry: LinkAddr) -> Vec<Reg> {
-    let routine = module
-        .debug()
-        .ok()
-        .and_then(|debug| debug.routine_at(module, entry));
-    let mut scopes: Vec<Die> = routine
-        .and_then(|(_, routine)| routine.instances.first()?.die)
-        .into_iter()
-        .collect();
+    let mut scopes = Vec::from_iter(
+        module
+            .routine_at(entry)
+            .and_then(|(_, routine)| routine.die()),
+    );
     let mut registers = Vec::new();
     while let Some(scope) = scopes.pop() {
         for child in members(scope) {

@@ -1,73 +1,97 @@
 //! One ELF file in memory, and its sections, decompressed.
 //!
-//! Files stay mapped until the process ends; `unit` gives the reason.
+//! Opening a file copies its headers, code, data and symbols. Its DWARF, which is most of a large
+//! file and is often never needed, is read later, section by section.
 
-use crate::dwarf::Error;
-use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
-use object::{CompressedData, CompressionFormat, LittleEndian as LE, Object, ObjectSection, elf};
-use std::os::unix::fs::OpenOptionsExt;
+use super::copy::{self, FileCopy};
+use crate::arch;
+use crate::dwarf::error::Error;
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, SectionHeader};
+use object::{LittleEndian as LE, Object, ObjectSection, ReadCache, elf};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fs::File, io, path::Path, path::PathBuf};
 
-/// A file's sections may unpack to this much, and to so many times its size besides. Real debug info stays below
-/// 20 to 1.
+/// A file's sections may unpack to this much, and to so many times its size besides. Real debug
+/// info stays below 20 to 1.
 const UNPACKED_ALLOWANCE: u64 = 256 << 20;
 const MAX_COMPRESSION_RATIO: u64 = 32;
 
-pub struct Elf {
-    pub path: PathBuf,
-    pub parsed: ElfFile64<'static, LE>,
-    /// The size of the sections read so far. One bound holds for all, since any number can share their stored bytes.
+/// A section of plain data that is larger than this is a payload, such as code for a graphics card.
+const PAYLOAD_BYTES: u64 = 64 << 20;
+
+/// The data that is needed however large it is: jump tables and unwind tables.
+const NEEDED_DATA: [&str; 4] = [".rodata", ".data.rel.ro", ".eh_frame", ".gcc_except_table"];
+
+/// How gimli reads the bytes of a file.
+pub type Reader = gimli::EndianSlice<'static, gimli::LittleEndian>;
+
+pub fn reader(bytes: &'static [u8]) -> Reader {
+    Reader::new(bytes, gimli::LittleEndian)
+}
+
+type Header = elf::FileHeader64<LE>;
+
+pub struct ElfFile {
+    path: PathBuf,
+    copy: FileCopy,
+    parsed: ElfFile64<'static, LE>,
+    /// The size of the sections read so far. One limit holds for all, since any number of them can
+    /// share their stored bytes.
     unpacked: AtomicU64,
 }
 
-/// Refuses all but regular files, and does not wait on a pipe to do so.
-pub fn open_file(path: &Path) -> io::Result<File> {
-    regular(
-        File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?,
-    )
+/// The bytes of a section, and how they are packed.
+struct Packed<'b> {
+    method: elf::CompressionType,
+    bytes: &'b [u8],
+    unpacked_size: u64,
 }
 
-pub fn regular(file: File) -> io::Result<File> {
-    if file.metadata()?.is_file() {
-        Ok(file)
-    } else {
-        Err(io::Error::other("not a regular file"))
-    }
-}
-
-pub use crate::base::hex;
-
-impl Elf {
-    pub fn map(file: &File, path: &Path) -> Result<Elf, Error> {
-        // SAFETY: the mapping is read-only, and all that is read from it is checked like any outside data. Linkers and
-        // package managers replace a file rather than write into it, which would break the programs that run it too.
-        #[allow(unsafe_code)]
-        let map =
-            unsafe { memmap2::Mmap::map(file) }.map_err(|source| Error::open(path, source))?;
-        check_kind(&map, path)?;
-        Elf::parse(Box::leak(Box::new(map)), path)
+impl ElfFile {
+    /// Copies what is needed of the file, which the caller can then close.
+    pub fn read(file: &File, path: &Path) -> Result<ElfFile, Error> {
+        let mut start = [0; size_of::<Header>()];
+        let len = file
+            .read_at(&mut start, 0)
+            .map_err(|source| Error::open(path, source))?;
+        check_kind(&start[..len], path)?;
+        let left_out = parts_to_leave_out(file).map_err(|error| Error::damaged(path, error))?;
+        let copy = FileCopy::read(file, left_out).map_err(|source| Error::open(path, source))?;
+        ElfFile::parse(copy, path)
     }
 
-    pub fn parse(data: &'static [u8], path: &Path) -> Result<Elf, Error> {
-        let damaged = |error: object::Error| Error::Damaged {
+    pub fn parse(copy: FileCopy, path: &Path) -> Result<ElfFile, Error> {
+        Ok(ElfFile {
             path: path.into(),
-            reason: error.to_string(),
-        };
-        Ok(Elf {
-            path: path.into(),
-            parsed: ElfFile64::parse(data).map_err(damaged)?,
+            parsed: ElfFile64::parse(copy.padded()).map_err(|error| Error::damaged(path, error))?,
+            copy,
             unpacked: AtomicU64::new(0),
         })
     }
 
-    pub fn data(&self) -> &'static [u8] {
-        self.parsed.data()
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
+    /// The headers and tables. Sections of DWARF are to be read with `section` instead.
+    pub fn parsed(&self) -> &ElfFile64<'static, LE> {
+        &self.parsed
+    }
+
+    pub fn copy(&self) -> &FileCopy {
+        &self.copy
+    }
+
+    /// The size of the file.
+    pub fn size(&self) -> u64 {
+        self.copy.padded().len() as u64
+    }
+
+    /// A build-id of under two bytes counts as none, since it cannot name a debug file.
     pub fn build_id(&self) -> Option<&'static [u8]> {
         self.parsed.build_id().ok()?.filter(|id| id.len() >= 2)
     }
@@ -76,130 +100,262 @@ impl Elf {
         self.stored_size(name) > 0
     }
 
-    /// What the section takes up in the file.
-    pub fn stored_size(&self, name: &str) -> u64 {
-        self.parsed
-            .section_by_name(name)
-            .and_then(|section| section.file_range())
-            .map_or(0, |(_, size)| size)
+    pub fn has_dwarf(&self) -> bool {
+        self.has_section(".debug_info") && self.has_section(".debug_line")
     }
 
-    /// The address and the bytes of a section that is never compressed.
+    /// What the section takes up in the file.
+    pub fn stored_size(&self, name: &str) -> u64 {
+        let mut ranges = self
+            .headers_named(name)
+            .filter_map(|header| header.file_range(LE));
+        ranges.next().map_or(0, |(_, size)| size)
+    }
+
+    /// The address and the bytes of a section that is not DWARF, and is never compressed.
     pub fn plain_section(&self, name: &str) -> Option<(u64, &'static [u8])> {
         let section = self.parsed.section_by_name(name)?;
         Some((section.address(), section.data().ok()?))
     }
 
-    /// Empty if there is none. Each call decompresses anew, so callers keep the result.
-    pub fn section(&self, name: &'static str) -> Result<&'static [u8], Error> {
-        let Some(first) = self.parsed.section_by_name(name) else {
-            return Ok(&[]);
-        };
-        // A split object is never linked, so it has a section of one name for each of its type units.
-        let repeats = self
-            .parsed
-            .sections()
-            .filter(|other| other.index().0 > first.index().0 && other.name() == Ok(name));
-        let mut parts = vec![self.contents(name, &first)?];
-        for section in repeats {
-            parts.push(self.contents(name, &section)?);
+    /// The unpacked bytes of a section; empty if there is none. One that the copy has left out is
+    /// read from `file`. Each call reads and unpacks anew, so callers keep the result.
+    pub fn section(&self, name: &'static str, file: Option<&File>) -> Result<&'static [u8], Error> {
+        // A split object is never linked, so it has a section of one name for each type unit.
+        let mut parts = Vec::new();
+        for header in self.headers_named(name) {
+            parts.push(self.contents(name, header, file)?);
         }
-        Ok(if let [only] = parts[..] {
-            only
-        } else {
-            parts.concat().leak()
+        Ok(match parts[..] {
+            [] => &[],
+            [only] => only,
+            _ => copy::keep(parts.concat()),
         })
+    }
+
+    /// GNU's older form of compression renames `.debug_x` to `.zdebug_x`.
+    fn headers_named(&self, name: &str) -> impl Iterator<Item = &'static elf::SectionHeader64<LE>> {
+        self.parsed
+            .elf_section_table()
+            .iter()
+            .filter(move |header| {
+                let own = self.name_of(header);
+                own == name.as_bytes()
+                    || own.starts_with(b".zdebug_") && name.as_bytes().get(1..) == own.get(2..)
+            })
+    }
+
+    fn name_of(&self, header: &elf::SectionHeader64<LE>) -> &'static [u8] {
+        self.parsed
+            .elf_section_table()
+            .section_name(LE, header)
+            .unwrap_or_default()
     }
 
     fn contents(
         &self,
         name: &'static str,
-        section: &object::read::elf::ElfSection64<'static, '_, LE>,
+        header: &elf::SectionHeader64<LE>,
+        file: Option<&File>,
     ) -> Result<&'static [u8], Error> {
-        let damaged = |reason: String| Error::Damaged {
-            path: self.path.clone(),
-            reason: format!("{name}: {reason}"),
+        let Some((offset, size)) = header.file_range(LE) else {
+            return Ok(&[]);
         };
-        if let Ok(Some((header, ..))) = section.elf_section_header().compression(LE, self.data())
-            && let method = header.ch_type.get(LE)
-            && ![elf::ELFCOMPRESS_ZLIB, elf::ELFCOMPRESS_ZSTD].contains(&method)
-        {
+        if offset.saturating_add(size) > self.size() {
+            return Err(self.damaged(name, "it lies past the end of the file"));
+        }
+        let is_packed = header.sh_flags(LE).contains(elf::SHF_COMPRESSED)
+            || self.name_of(header).starts_with(b".zdebug_");
+        if !is_packed {
+            self.count_unpacked(name, size, size)?;
+        }
+        if let Some(stored) = self.copy.bytes_from(offset as usize).get(..size as usize) {
+            return if is_packed {
+                self.unpack(name, header, stored)
+            } else {
+                Ok(stored)
+            };
+        }
+        let file = file.ok_or_else(|| self.damaged(name, "it overlaps another section"))?;
+        let stored = copy::read_part(file, byte_range(offset, size))
+            .map_err(|source| Error::open(&self.path, source))?;
+        if is_packed {
+            self.unpack(name, header, &stored)
+        } else {
+            Ok(copy::keep(stored))
+        }
+    }
+
+    fn unpack(
+        &self,
+        name: &'static str,
+        header: &elf::SectionHeader64<LE>,
+        stored: &[u8],
+    ) -> Result<&'static [u8], Error> {
+        let packed = if header.sh_flags(LE).contains(elf::SHF_COMPRESSED) {
+            Packed::standard(stored)
+        } else {
+            Packed::gnu(stored)
+        };
+        let packed = packed.ok_or_else(|| self.damaged(name, "it has no compression header"))?;
+        if ![elf::ELFCOMPRESS_ZLIB, elf::ELFCOMPRESS_ZSTD].contains(&packed.method) {
             return Err(Error::UnknownCompression {
                 path: self.path.clone(),
                 section: name,
-                method: method.0,
+                method: packed.method.0,
             });
         }
-        let stored = section
-            .compressed_data()
-            .map_err(|error| damaged(error.to_string()))?;
-        let (size, limit) = (
-            stored.uncompressed_size,
-            UNPACKED_ALLOWANCE + MAX_COMPRESSION_RATIO * self.data().len() as u64,
-        );
+        self.count_unpacked(name, packed.bytes.len() as u64, packed.unpacked_size)?;
+        let mut bytes = Vec::new();
+        if bytes
+            .try_reserve_exact(packed.unpacked_size as usize)
+            .is_err()
+        {
+            return Err(Error::open(&self.path, io::ErrorKind::OutOfMemory.into()));
+        }
+        packed
+            .unpack_into(&mut bytes)
+            .map_err(|reason| self.damaged(name, &reason))?;
+        Ok(copy::keep(bytes))
+    }
+
+    /// Adds a section to the total that has been unpacked, unless that would pass the limit.
+    fn count_unpacked(&self, name: &str, stored: u64, size: u64) -> Result<(), Error> {
+        let limit = UNPACKED_ALLOWANCE + MAX_COMPRESSION_RATIO.saturating_mul(self.size());
         let with_it = |total: u64| total.checked_add(size).filter(|&total| total <= limit);
         if self
             .unpacked
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, with_it)
-            .is_err()
+            .is_ok()
         {
-            let len = stored.data.len();
-            return Err(damaged(format!(
-                "{len} bytes claim to unpack to {size}, and this file's limit is {limit} in all"
-            )));
+            return Ok(());
         }
-        decompress(stored).map_err(damaged)
+        let reason = format!(
+            "{stored} bytes claim to unpack to {size}, and this file's limit is {limit} in all"
+        );
+        Err(self.damaged(name, &reason))
+    }
+
+    fn damaged(&self, section: &str, reason: &str) -> Error {
+        Error::damaged(&self.path, format_args!("{section}: {reason}"))
     }
 }
 
-fn decompress(stored: CompressedData<'static>) -> Result<&'static [u8], String> {
-    if stored.format == CompressionFormat::None {
-        return Ok(stored.data);
-    }
-    let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(stored.uncompressed_size as usize)
-        .map_err(|error| error.to_string())?;
-    if stored.format == CompressionFormat::Zstandard {
-        zstd::zstd_safe::decompress(&mut bytes, stored.data)
-            .map_err(|code| zstd::zstd_safe::get_error_name(code).to_owned())?;
-    } else {
-        let has_zlib_header = true;
-        flate2::Decompress::new(has_zlib_header)
-            .decompress_vec(stored.data, &mut bytes, flate2::FlushDecompress::Finish)
-            .map_err(|error| error.to_string())?;
-    }
-    if bytes.len() as u64 != stored.uncompressed_size {
-        return Err(format!(
-            "it unpacks to {} bytes, and claims {}",
-            bytes.len(),
-            stored.uncompressed_size
-        ));
-    }
-    Ok(bytes.leak())
-}
-
-fn check_kind(data: &[u8], path: &Path) -> Result<(), Error> {
-    let foreign = |what: &str| {
-        Err(Error::Foreign {
-            path: path.into(),
-            what: what.to_owned(),
+impl<'b> Packed<'b> {
+    /// A section with `SHF_COMPRESSED`, which starts with an `Elf64_Chdr`.
+    fn standard(stored: &'b [u8]) -> Option<Packed<'b>> {
+        let (method, rest) = stored.split_first_chunk()?;
+        let (_reserved, rest) = rest.split_first_chunk::<4>()?;
+        let (size, rest) = rest.split_first_chunk()?;
+        let (_alignment, bytes) = rest.split_first_chunk::<8>()?;
+        Some(Packed {
+            method: elf::CompressionType(u32::from_le_bytes(*method)),
+            bytes,
+            unpacked_size: u64::from_le_bytes(*size),
         })
-    };
-    match data {
-        [0x7f, b'E', b'L', b'F', 1, ..] => foreign("a 32-bit binary"),
-        [0x7f, b'E', b'L', b'F', _, 2, ..] => foreign("a big-endian binary for another processor"),
-        [0x7f, b'E', b'L', b'F', ..] => {
-            match elf::FileHeader64::<LE>::parse(data).map(|header| header.e_machine(LE)) {
-                Ok(elf::EM_X86_64) | Err(_) => Ok(()),
-                Ok(elf::EM_AARCH64) => foreign("built for another processor (AArch64)"),
-                Ok(elf::EM_RISCV) => foreign("built for another processor (RISC-V)"),
-                Ok(machine) => foreign(&format!(
-                    "built for another processor (ELF machine {})",
-                    machine.0
-                )),
-            }
-        }
-        _ => Err(Error::NotElf { path: path.into() }),
     }
+
+    /// A `.zdebug_` section.
+    fn gnu(stored: &'b [u8]) -> Option<Packed<'b>> {
+        let (size, bytes) = stored.strip_prefix(b"ZLIB")?.split_first_chunk()?;
+        Some(Packed {
+            method: elf::ELFCOMPRESS_ZLIB,
+            bytes,
+            unpacked_size: u64::from_be_bytes(*size),
+        })
+    }
+
+    /// Fills the spare capacity of `bytes`, and never grows it.
+    fn unpack_into(&self, bytes: &mut Vec<u8>) -> Result<(), String> {
+        if self.method == elf::ELFCOMPRESS_ZSTD {
+            zstd::zstd_safe::decompress(bytes, self.bytes)
+                .map_err(|code| zstd::zstd_safe::get_error_name(code).to_owned())?;
+        } else {
+            let has_zlib_header = true;
+            flate2::Decompress::new(has_zlib_header)
+                .decompress_vec(self.bytes, bytes, flate2::FlushDecompress::Finish)
+                .map_err(|error| error.to_string())?;
+        }
+        let (len, claimed) = (bytes.len(), self.unpacked_size);
+        if len as u64 != claimed {
+            return Err(format!("it unpacks to {len} bytes, and claims {claimed}"));
+        }
+        Ok(())
+    }
+}
+
+fn byte_range(offset: u64, size: u64) -> Range<usize> {
+    offset as usize..offset.saturating_add(size) as usize
+}
+
+/// The DWARF, payloads, and whatever has been appended to the file, as an archive can be.
+fn parts_to_leave_out(file: &File) -> object::Result<Vec<Range<usize>>> {
+    let data = &ReadCache::new(file);
+    let header = Header::parse(data)?;
+    let segments = header.program_headers(LE, data)?;
+    let sections = header.sections(LE, data)?;
+    let section_table_size = sections.len() * size_of::<elf::SectionHeader64<LE>>();
+    let mut end = size_of::<Header>()
+        .max(byte_range(header.e_phoff(LE), size_of_val(segments) as u64).end)
+        .max(byte_range(header.e_shoff(LE), section_table_size as u64).end);
+    for segment in segments {
+        end = end.max(byte_range(segment.p_offset(LE), segment.p_filesz(LE)).end);
+    }
+    let mut left_out = Vec::new();
+    for section in sections.iter() {
+        let Some((offset, size)) = section.file_range(LE) else {
+            continue;
+        };
+        end = end.max(byte_range(offset, size).end);
+        let name = String::from_utf8_lossy(sections.section_name(LE, section).unwrap_or_default());
+        if is_read_later(&name, section) || is_payload(&name, section) {
+            left_out.push(byte_range(offset, size));
+        }
+    }
+    left_out.push(end..usize::MAX);
+    Ok(left_out)
+}
+
+/// Unwind tables and the link to dwz's file are wanted without the rest of the DWARF.
+fn is_read_later(name: &str, section: &elf::SectionHeader64<LE>) -> bool {
+    let kind = name
+        .strip_prefix(".debug_")
+        .or(name.strip_prefix(".zdebug_"));
+    kind.is_some_and(|kind| kind != "frame" && kind != "sup")
+        && !section.sh_flags(LE).contains(elf::SHF_ALLOC)
+}
+
+fn is_payload(name: &str, section: &elf::SectionHeader64<LE>) -> bool {
+    section.sh_size(LE) > PAYLOAD_BYTES
+        && section.sh_type(LE) == elf::SHT_PROGBITS
+        && section.sh_flags(LE).contains(elf::SHF_ALLOC)
+        && !section.sh_flags(LE).contains(elf::SHF_EXECINSTR)
+        && !NEEDED_DATA.iter().any(|needed| name.starts_with(needed))
+}
+
+/// Refuses all but 64-bit ELF for our own processor, from the first bytes of a file.
+fn check_kind(start: &[u8], path: &Path) -> Result<(), Error> {
+    const MACHINE_AT: usize = std::mem::offset_of!(Header, e_machine);
+    let what = match start.strip_prefix(&elf::ELFMAG) {
+        None => return Err(Error::NotElf { path: path.into() }),
+        Some([1, ..]) => "a 32-bit binary".to_owned(),
+        Some([_, 2, ..]) => "a big-endian binary for another processor".to_owned(),
+        Some(_) => {
+            // The parser reports a header that is cut short.
+            let Some(&[low, high]) = start.get(MACHINE_AT..MACHINE_AT + 2) else {
+                return Ok(());
+            };
+            let name = match elf::Machine(u16::from_le_bytes([low, high])) {
+                arch::ELF_MACHINE => return Ok(()),
+                elf::EM_AARCH64 => "AArch64".to_owned(),
+                elf::EM_RISCV => "RISC-V".to_owned(),
+                other => format!("ELF machine {}", other.0),
+            };
+            format!("built for another processor ({name})")
+        }
+    };
+    Err(Error::Foreign {
+        path: path.into(),
+        what,
+    })
 }

@@ -1,38 +1,37 @@
-//! Landing pads, from the call-site tables in `.gcc_except_table`, which C++, Rust and C's cleanups share.
+//! Landing pads, from the call-site tables in `.gcc_except_table`, which C++, Rust and C's cleanups
+//! share. The ABI calls such a table the language-specific data area (LSDA).
 
+use super::cfi::EhFrameTable;
+use super::file::{Reader, reader};
+use super::layout::LoadLayout;
 use crate::arch::Handler;
 use crate::base::LinkAddr;
-use crate::dwarf::Module;
-use crate::dwarf::read::unit::{Reader, reader};
 use gimli::{DwEhPe, Reader as _};
 use std::ops::Range;
 
-impl Module {
-    /// `None` if a table cannot be read.
-    pub fn handlers(&self, parts: &[Range<LinkAddr>]) -> Option<Vec<Handler>> {
-        let mut handlers = Vec::new();
-        for part in parts {
-            let mut addr = part.start;
-            while let Some(fde) = self.fde(addr).filter(|_| addr < part.end) {
-                if let Some(table) = fde
-                    .lsda()
-                    .map(|pointer| pointer.direct())
-                    .transpose()
-                    .ok()?
-                    .filter(|&table| table != 0)
-                {
-                    read_table(
-                        self.loaded_from(LinkAddr(table)),
-                        table,
-                        fde.initial_address(),
-                        &mut handlers,
-                    )?;
+/// The handlers of the code in `parts`; `None` if a table cannot be read.
+pub fn handlers(
+    layout: &LoadLayout,
+    eh_frame: &EhFrameTable,
+    parts: &[Range<LinkAddr>],
+) -> Option<Vec<Handler>> {
+    let mut handlers = Vec::new();
+    for part in parts {
+        let mut addr = part.start;
+        while addr < part.end
+            && let Some(fde) = eh_frame.fde(addr)
+        {
+            if let Some(pointer) = fde.lsda() {
+                let table = pointer.direct().ok()?;
+                if table != 0 {
+                    let bytes = layout.loaded_from(LinkAddr(table));
+                    read_table(bytes, table, fde.initial_address(), &mut handlers)?;
                 }
-                addr = LinkAddr(fde.end_address());
             }
+            addr = LinkAddr(fde.end_address());
         }
-        Some(handlers)
     }
+    Some(handlers)
 }
 
 /// `bytes` lie at `addr`, and speak of the code at `function`.

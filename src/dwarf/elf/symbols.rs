@@ -1,16 +1,24 @@
 //! Symbol tables: the module's own, its debug file's, and the compressed one of MiniDebugInfo.
 
-use super::file::Elf;
-use crate::base::LinkAddr;
-use crate::dwarf::read::naming;
-use crate::dwarf::{Module, parallel};
+use super::copy::FileCopy;
+use super::demangle::demangle;
+use super::file::ElfFile;
+use super::layout::LoadLayout;
+use crate::base::{LinkAddr, parallel};
+use crate::dwarf::warnings::Warnings;
 use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
-use std::{io::Read, sync::OnceLock};
+use std::io::Read;
+use std::ops::Range;
+use std::sync::OnceLock;
 
 /// Fedora's largest is a few megabytes.
 const MAX_MINI_DEBUG_INFO: u64 = 256 << 20;
 
+/// Fewer symbols than this are demangled too soon for threads to be worth starting.
+const SYMBOLS_WORTH_THREADS: usize = 20_000;
+
+/// A function or a variable, by its demangled name.
 pub struct Symbol {
     pub name: String,
     pub addr: LinkAddr,
@@ -18,10 +26,11 @@ pub struct Symbol {
     pub is_function: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SymbolKind {
     Function,
-    /// An ifunc: its address is that of the resolver, which picks the real function as the program starts.
+    /// An ifunc. Its address is that of the resolver, which picks the real function as the program
+    /// starts.
     Indirect,
     Data,
 }
@@ -32,189 +41,211 @@ pub struct RawSymbol {
     pub name: &'static str,
     pub addr: LinkAddr,
     pub size: u64,
-    pub kind: Kind,
+    pub kind: SymbolKind,
     pub is_global: bool,
 }
 
-#[derive(Default)]
-pub struct Cache {
-    mini: OnceLock<Option<Elf>>,
-    raw: OnceLock<Vec<RawSymbol>>,
-    demangled: OnceLock<Vec<Symbol>>,
-}
-
 impl RawSymbol {
-    /// Code that the compiler moved out of a function because it seldom runs.
+    /// Stands for a function whose symbol is not known.
+    pub fn unnamed(code: Range<LinkAddr>) -> RawSymbol {
+        RawSymbol {
+            name: "",
+            addr: code.start,
+            size: code.end.0 - code.start.0,
+            kind: SymbolKind::Function,
+            is_global: false,
+        }
+    }
+
+    pub fn range(&self) -> Range<LinkAddr> {
+        self.addr..LinkAddr(self.addr.0.saturating_add(self.size))
+    }
+
+    /// Whether it is code that the compiler moved out of a function because it seldom runs.
     pub fn is_cold(&self) -> bool {
         self.name.ends_with(".cold") || self.name.contains(".cold.")
     }
 
-    pub fn demangled(&self) -> Symbol {
+    fn demangled(&self) -> Symbol {
         Symbol {
-            name: naming::demangle(self.name),
+            name: demangle(self.name),
             addr: self.addr,
             size: self.size,
-            is_function: self.kind != Kind::Data,
+            is_function: self.kind != SymbolKind::Data,
         }
     }
 }
 
-impl Module {
-    /// Functions and data, demangled, in rising order.
-    pub fn symbols(&self) -> &[Symbol] {
-        self.symbols
-            .demangled
-            .get_or_init(|| parallel::map(self.raw_symbols(), 20_000, RawSymbol::demangled))
-    }
+/// All the symbols of a module, in rising order. At one address the best name comes first.
+pub struct SymbolTable {
+    raw: Vec<RawSymbol>,
+    demangled: OnceLock<Vec<Symbol>>,
+}
 
-    pub fn symbol_at(&self, addr: LinkAddr) -> Option<&Symbol> {
-        self.symbols().get(around(self.raw_symbols(), addr)?)
-    }
-
-    /// Looks in the file's own tables only, and so never searches for debug info.
-    pub fn symbol_named(&self, name: &str) -> Option<Symbol> {
-        let tables = [
-            self.elf().elf_dynamic_symbol_table(),
-            self.elf().elf_symbol_table(),
-        ];
-        let named = tables.into_iter().flat_map(|table| {
-            let is_named = move |symbol: &&elf::Sym64<LE>| {
-                table.symbol_name(LE, symbol) == Ok(name.as_bytes())
-            };
-            table
-                .iter()
-                .filter(is_named)
-                .filter_map(|symbol| raw(table, symbol))
+impl SymbolTable {
+    /// `debug_file` is the module's separate debug file, if it has one.
+    pub fn read(
+        layout: &LoadLayout,
+        debug_file: Option<&ElfFile>,
+        warnings: &Warnings,
+    ) -> SymbolTable {
+        let mini = mini_debug_info(layout.elf()).unwrap_or_else(|error| {
+            warnings.add(format_args!(
+                "cannot read the symbols in .gnu_debugdata: {error}"
+            ));
+            None
         });
-        // An ifunc's address is not the function's.
-        named
-            .filter(|symbol| symbol.kind != Kind::Indirect)
-            .min_by_key(|symbol| !symbol.is_global)
-            .map(|symbol| symbol.demangled())
+        let mut raw = Vec::new();
+        for file in [Some(layout.elf()), mini.as_ref(), debug_file]
+            .into_iter()
+            .flatten()
+        {
+            for table in [
+                file.parsed().elf_symbol_table(),
+                file.parsed().elf_dynamic_symbol_table(),
+            ] {
+                raw.extend(table.iter().filter_map(|symbol| read_symbol(table, symbol)));
+            }
+        }
+        raw.sort_unstable_by_key(|symbol| (symbol.addr, symbol.name, !symbol.is_global));
+        raw.dedup_by_key(|symbol| (symbol.addr, symbol.name));
+        // The best name has a size, is global, does not look internal, and is short.
+        raw.sort_by_key(|symbol| {
+            let looks_internal = symbol.name.starts_with('_');
+            (
+                symbol.addr,
+                symbol.size == 0,
+                !symbol.is_global,
+                looks_internal,
+                symbol.name.len(),
+            )
+        });
+        fill_in_sizes(&mut raw, layout);
+        SymbolTable {
+            raw,
+            demangled: OnceLock::new(),
+        }
     }
 
-    /// In rising order; at one address the best name comes first.
-    pub fn raw_symbols(&self) -> &[RawSymbol] {
-        self.symbols.raw.get_or_init(|| {
-            let debug_file = self
-                .debug_elf()
-                .ok()
-                .filter(|elf| !std::ptr::eq(*elf, &self.elf));
-            let mut symbols: Vec<RawSymbol> = self
-                .own_symbols()
-                .chain(debug_file.into_iter().flat_map(defined))
-                .collect();
-            symbols.sort_unstable_by_key(|symbol| (symbol.addr, symbol.name, !symbol.is_global));
-            symbols.dedup_by_key(|symbol| (symbol.addr, symbol.name));
-            symbols.sort_by_key(|symbol| {
-                (
-                    symbol.addr,
-                    symbol.size == 0,
-                    !symbol.is_global,
-                    symbol.name.starts_with('_'),
-                    symbol.name.len(),
-                )
-            });
-            self.fill_in_sizes(&mut symbols);
-            symbols
-        })
+    pub fn raw(&self) -> &[RawSymbol] {
+        &self.raw
     }
 
-    /// Reading them can cost a search for the debug file, which some callers would rather do without.
-    pub fn symbols_are_read(&self) -> bool {
-        self.symbols.raw.get().is_some()
+    /// In the order of `raw`.
+    pub fn demangled(&self) -> &[Symbol] {
+        self.demangled
+            .get_or_init(|| parallel::map(&self.raw, SYMBOLS_WORTH_THREADS, RawSymbol::demangled))
+    }
+
+    /// The best symbol that covers an address.
+    pub fn demangled_at(&self, addr: LinkAddr) -> Option<&Symbol> {
+        self.demangled().get(self.index_at(addr)?)
+    }
+
+    /// The best symbol that covers an address, unless that is one of data.
+    pub fn function_at(&self, addr: LinkAddr) -> Option<&RawSymbol> {
+        self.raw
+            .get(self.index_at(addr)?)
+            .filter(|symbol| symbol.kind != SymbolKind::Data)
     }
 
     /// All the names of exactly this address.
     pub fn aliases(&self, addr: LinkAddr) -> &[RawSymbol] {
-        let symbols = self.raw_symbols();
-        let rest = &symbols[symbols.partition_point(|symbol| symbol.addr < addr)..];
+        let rest = &self.raw[self.raw.partition_point(|symbol| symbol.addr < addr)..];
         &rest[..rest.iter().take_while(|symbol| symbol.addr == addr).count()]
     }
 
-    pub fn function_symbol_at(&self, addr: LinkAddr) -> Option<&RawSymbol> {
-        Some(&self.raw_symbols()[around(self.raw_symbols(), addr)?])
-            .filter(|symbol| symbol.kind != Kind::Data)
+    pub fn starting_in(&self, range: &Range<LinkAddr>) -> &[RawSymbol] {
+        let rest = &self.raw[self.raw.partition_point(|symbol| symbol.addr < range.start)..];
+        &rest[..rest.partition_point(|symbol| symbol.addr < range.end)]
     }
 
-    fn own_symbols(&self) -> impl Iterator<Item = RawSymbol> {
-        let mini = self.symbols.mini.get_or_init(|| self.mini_debug_info());
-        defined(&self.elf).chain(mini.iter().flat_map(defined))
-    }
-
-    fn mini_debug_info(&self) -> Option<Elf> {
-        let (_, packed) = self.elf.plain_section(".gnu_debugdata")?;
-        let mut unpacked = Vec::new();
-        let parsed = match lzma_rust2::XzReader::new(packed, false)
-            .take(MAX_MINI_DEBUG_INFO)
-            .read_to_end(&mut unpacked)
-        {
-            Ok(len) if len as u64 == MAX_MINI_DEBUG_INFO => {
-                Err(format!("it unpacks to {} MiB or more", len >> 20))
-            }
-            Ok(_) => Elf::parse(unpacked.leak(), self.path()).map_err(|error| error.to_string()),
-            Err(error) => Err(error.to_string()),
-        };
-        parsed
-            .inspect_err(|error| {
-                self.warn(format_args!(
-                    "cannot read the symbols in .gnu_debugdata: {error}"
-                ))
-            })
-            .ok()
-    }
-
-    /// Start-up code and some assembly give no size. Such a function reaches to the next symbol.
-    fn fill_in_sizes(&self, symbols: &mut [RawSymbol]) {
-        for index in 0..symbols.len() {
-            let RawSymbol {
-                addr, size, kind, ..
-            } = symbols[index];
-            if let Some(text) = self.text_at(addr).filter(|_| kind != Kind::Data) {
-                let next = || {
-                    symbols
-                        .get(symbols.partition_point(|other| other.addr <= addr))
-                        .map_or(u64::MAX, |next| next.addr.0 - addr.0)
-                };
-                symbols[index].size =
-                    (if size == 0 { next() } else { size }).min(text.end.0 - addr.0);
-            }
+    fn index_at(&self, addr: LinkAddr) -> Option<usize> {
+        let before = &self.raw[..self.raw.partition_point(|symbol| symbol.addr <= addr)];
+        let start = before.last()?.addr;
+        let best = before.partition_point(|symbol| symbol.addr < start);
+        if addr.0 - start.0 < before[best].size.max(1) {
+            Some(best)
+        } else {
+            None
         }
     }
 }
 
-/// The index of the best symbol that covers `addr`.
-fn around(symbols: &[RawSymbol], addr: LinkAddr) -> Option<usize> {
-    let start = symbols[..symbols.partition_point(|symbol| symbol.addr <= addr)]
-        .last()?
-        .addr;
-    let index = symbols.partition_point(|symbol| symbol.addr < start);
-    (addr.0 - start.0 < symbols[index].size.max(1)).then_some(index)
+/// Looks a name up in the file's own tables, and prefers a global symbol to a local one.
+pub fn find_by_name(elf: &ElfFile, name: &str) -> Option<Symbol> {
+    let mut named = Vec::new();
+    for table in [
+        elf.parsed().elf_dynamic_symbol_table(),
+        elf.parsed().elf_symbol_table(),
+    ] {
+        for symbol in table.iter() {
+            if table.symbol_name(LE, symbol) == Ok(name.as_bytes()) {
+                named.extend(read_symbol(table, symbol));
+            }
+        }
+    }
+    // An ifunc's address is not the function's.
+    named.retain(|symbol| symbol.kind != SymbolKind::Indirect);
+    named
+        .iter()
+        .min_by_key(|symbol| !symbol.is_global)
+        .map(RawSymbol::demangled)
 }
 
-type Table = object::read::elf::SymbolTable<'static, elf::FileHeader64<LE>>;
-
-fn defined(elf: &Elf) -> impl Iterator<Item = RawSymbol> {
-    let tables = [
-        elf.parsed.elf_symbol_table(),
-        elf.parsed.elf_dynamic_symbol_table(),
-    ];
-    tables
-        .into_iter()
-        .flat_map(|table| table.iter().filter_map(|symbol| raw(table, symbol)))
+/// The ELF file that is packed into `.gnu_debugdata`, if there is that section.
+fn mini_debug_info(elf: &ElfFile) -> Result<Option<ElfFile>, String> {
+    let Some((_, packed)) = elf.plain_section(".gnu_debugdata") else {
+        return Ok(None);
+    };
+    let mut unpacked = Vec::new();
+    let len = lzma_rust2::XzReader::new(packed, false)
+        .take(MAX_MINI_DEBUG_INFO)
+        .read_to_end(&mut unpacked)
+        .map_err(|error| error.to_string())?;
+    if len as u64 == MAX_MINI_DEBUG_INFO {
+        return Err(format!("it unpacks to {} MiB or more", len >> 20));
+    }
+    let parsed = ElfFile::parse(FileCopy::of_bytes(unpacked), elf.path());
+    parsed.map(Some).map_err(|error| error.to_string())
 }
 
-fn raw(table: &Table, symbol: &elf::Sym64<LE>) -> Option<RawSymbol> {
+/// Start-up code and some assembly give no size. Such a function reaches to the next symbol, and no
+/// function reaches past its section.
+fn fill_in_sizes(symbols: &mut [RawSymbol], layout: &LoadLayout) {
+    for index in 0..symbols.len() {
+        let symbol = symbols[index];
+        if symbol.kind == SymbolKind::Data {
+            continue;
+        }
+        let Some(text) = layout.text_at(symbol.addr) else {
+            continue;
+        };
+        let mut size = symbol.size;
+        if size == 0 {
+            let next = symbols.get(symbols.partition_point(|other| other.addr <= symbol.addr));
+            size = next.map_or(u64::MAX, |next| next.addr.0 - symbol.addr.0);
+        }
+        symbols[index].size = size.min(text.end.0 - symbol.addr.0);
+    }
+}
+
+type ElfSymbols = object::read::elf::SymbolTable<'static, elf::FileHeader64<LE>>;
+
+/// `None` unless it is a function or a variable that is defined here.
+fn read_symbol(table: &ElfSymbols, symbol: &elf::Sym64<LE>) -> Option<RawSymbol> {
+    if symbol.is_undefined(LE) || symbol.is_absolute(LE) {
+        return None;
+    }
     let kind = match symbol.st_type() {
-        _ if symbol.is_undefined(LE) || symbol.is_absolute(LE) => return None,
-        elf::STT_FUNC => Kind::Function,
-        elf::STT_GNU_IFUNC => Kind::Indirect,
-        elf::STT_OBJECT => Kind::Data,
+        elf::STT_FUNC => SymbolKind::Function,
+        elf::STT_GNU_IFUNC => SymbolKind::Indirect,
+        elf::STT_OBJECT => SymbolKind::Data,
         _ => return None,
     };
     // `.symtab` spells out versions, as in `memcpy@@GLIBC_2.14`.
-    let name = str::from_utf8(table.symbol_name(LE, symbol).ok()?)
-        .ok()?
+    let versioned = str::from_utf8(table.symbol_name(LE, symbol).ok()?).ok()?;
+    let name = versioned
         .split('@')
         .next()
         .filter(|name| !name.is_empty())?;

@@ -1,9 +1,9 @@
-//! Finds files: modules, their libraries, their debug info and their source.
+//! Finds the files that belong to a module: its debug info and its source.
 
+pub mod debug_files;
 pub mod debuginfod;
-pub mod libraries;
-pub mod loader;
-pub mod packages;
-pub mod search;
+pub mod download;
+pub mod locator;
+pub mod root;
 pub mod source;
-pub mod split;
+pub mod source_file;

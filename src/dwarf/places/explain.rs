@@ -1,193 +1,221 @@
 //! Why a probe point matches nothing: the point is loosened part by part, until something does.
 
-use super::select::Filter;
-use crate::dwarf::elf::symbols::Kind;
-use crate::dwarf::read::naming;
-use crate::dwarf::{Detail, Error, Module, Place};
-use crate::matcher::{CodePoint, Glob, SourceSpec, Spec, Suffix, nearest_names};
+use super::filter::SourceFilter;
+use super::folding::folded_by_rows;
+use super::place::Place;
+use super::resolver::Resolver;
+use super::select::FunctionSelector;
+use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::demangle::{demangle, symbol_matches, without_clone_suffix};
+use crate::dwarf::elf::marks::marks;
+use crate::dwarf::elf::symbols::SymbolKind;
+use crate::dwarf::error::Error;
+use crate::dwarf::find::source_file::SourceFile;
+use crate::dwarf::read::info::{CodeUnit, DebugInfo, LazyDebugInfo};
+use crate::matcher::{CodePoint, Glob, Lines, SourceSpec, Spec, Suffix, nearest_names};
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
-/// Where nothing is near, up to this many names are listed anyway.
-const FEW: usize = 12;
+/// Where no name is near, up to this many are listed anyway, which still fit on a few lines.
+const MAX_LISTED: usize = 12;
 
-impl Module {
-    /// Why `point` matches nothing here, with the nearest names or lines, or the package to install.
-    pub fn explain_no_match(&self, point: &CodePoint) -> Error {
-        let path = self.path().to_owned();
-        match (point, point.spec()) {
-            (_, Some(Spec::Address(addr))) => Error::NoCode { path, addr: *addr },
-            (_, Some(Spec::Source(spec))) => self
-                .explain_spec(point, spec)
-                .unwrap_or_else(|| self.explain_suffix(point, spec)),
-            (CodePoint::Mark { provider, name }, _) => self.explain_mark(provider.as_ref(), name),
-            (CodePoint::Plt { name, .. }, _) if !self.stubs().is_empty() => self.no_name(
-                "PLT entry",
-                name,
-                self.stubs()
-                    .iter()
-                    .map(|stub| naming::demangle(stub.symbol)),
-            ),
-            _ => Error::Lacks {
-                path,
-                what: "PLT entries",
-                advice: "; it is static or was built with -fno-plt, so probe .function() in its libraries",
+/// Why `point` matches nothing, with the nearest names or lines, or the package to install.
+pub fn explain_no_match(binary: &Binary, debug: &LazyDebugInfo, point: &CodePoint) -> Error {
+    let explainer = NoMatchExplainer {
+        binary,
+        debug,
+        resolver: Resolver::new(binary, debug),
+    };
+    match point {
+        CodePoint::Mark { provider, name } => explainer.explain_mark(provider.as_ref(), name),
+        CodePoint::Plt { name, .. } => explainer.explain_plt(name),
+        CodePoint::Statement { spec, .. }
+        | CodePoint::Function { spec, .. }
+        | CodePoint::Label { spec, .. }
+        | CodePoint::Callee { spec, .. } => match spec {
+            Spec::Address(addr) => Error::NoCode {
+                path: explainer.path(),
+                addr: *addr,
             },
-        }
+            Spec::Source(spec) => match explainer.check_spec(point, spec) {
+                Ok(()) => explainer.explain_suffix(point, spec),
+                Err(error) => error,
+            },
+        },
     }
+}
 
-    /// `None` if the functions, file and lines are all there.
-    fn explain_spec(&self, point: &CodePoint, spec: &SourceSpec) -> Option<Error> {
-        let everywhere = Filter {
-            files: &[],
-            ..Filter::of(spec)
-        };
-        let homes = self.visit_functions(everywhere, |outline, named| {
-            let scopes = outline
-                .scopes
-                .iter()
-                .zip(named)
-                .filter(|(_, is_named)| **is_named);
-            scopes
-                .map(|(scope, _)| {
-                    scope
-                        .declaration
-                        .file
-                        .or(outline.rows.first().map(|(row, _)| row.file))
-                })
-                .collect()
-        });
-        let needs_lines = spec.file.is_some()
-            || matches!(
-                point,
-                CodePoint::Label { .. }
-                    | CodePoint::Function {
-                        suffix: Suffix::Inline,
-                        ..
-                    }
-            );
-        if let Err(error) = self.require_lines()
-            && (needs_lines || homes.is_empty() && self.elf().elf_symbol_table().is_empty())
-        {
-            return Some(error);
+struct NoMatchExplainer<'m> {
+    binary: &'m Binary,
+    debug: &'m LazyDebugInfo,
+    resolver: Resolver<'m>,
+}
+
+impl NoMatchExplainer<'_> {
+    /// `Ok` if the functions, the file and the lines are all there.
+    fn check_spec(&self, point: &CodePoint, spec: &SourceSpec) -> Result<(), Error> {
+        let homes = self.declaring_files(&spec.function)?;
+        if let Err(error) = self.debug.get() {
+            let needs_debug_info = spec.file.is_some()
+                || matches!(
+                    point,
+                    CodePoint::Label { .. }
+                        | CodePoint::Function {
+                            suffix: Suffix::Inline,
+                            ..
+                        }
+                );
+            let is_stripped = self.binary.elf().parsed().elf_symbol_table().is_empty();
+            if needs_debug_info || homes.is_empty() && is_stripped {
+                return Err(error.clone());
+            }
         }
         if homes.is_empty() {
-            return Some(self.explain_function(&spec.function));
+            return Err(self.explain_function(&spec.function));
         }
-        let (file, function) = (spec.file.as_ref()?, spec.function.to_string());
-        if homes.iter().all(Option::is_none) {
-            return Some(self.not_applicable(
+        let Some(file) = &spec.file else {
+            return Ok(());
+        };
+        let homes: Vec<&SourceFile> = homes.into_iter().flatten().collect();
+        if homes.is_empty() {
+            return Err(self.not_applicable(
                 &spec.function,
-                "has a symbol but no debug info; rebuild its file with -g, or probe it as .function(\"NAME\")",
+                "has a symbol but no debug info; rebuild its file with -g, \
+                 or probe it as .function(\"NAME\")",
             ));
         }
-        let lines = self.all_lines(spec);
-        if lines.is_empty() {
-            let files = self.source_paths();
-            if !files.iter().any(|path| file.matches_path(path))
-                && !homes.iter().flatten().any(|home| home.matches(file))
-            {
-                return Some(self.no_name("source file", file, files));
-            }
-            let files: BTreeSet<String> = homes
-                .into_iter()
-                .flatten()
-                .map(|home| home.path.clone())
-                .collect();
-            return Some(Error::OtherFile {
-                path: self.path().into(),
-                function,
-                file: file.to_string(),
-                files: files.into_iter().take(FEW).collect(),
-            });
+        let places = self.resolver.all_lines(spec)?;
+        if places.is_empty() {
+            return Err(self.explain_file(&spec.function, file, &homes));
         }
-        let asked = spec
-            .lines
-            .as_ref()
-            .filter(|_| matches!(point, CodePoint::Statement { .. }))?;
-        let range = asked.ranges(lines[0].function.as_ref()?.line).next()?;
-        let before = lines
-            .iter()
-            .map(|place| place.line)
-            .filter(|line| line < range.start())
-            .max();
-        let after = lines
-            .iter()
-            .map(|place| place.line)
-            .filter(|line| line > range.end())
-            .min();
-        let near = before.into_iter().chain(after).collect();
-        Some(Error::NoLine {
-            path: self.path().into(),
-            function,
-            file: file.to_string(),
-            line: *range.start(),
-            near,
+        if let CodePoint::Statement { .. } = point
+            && let Some(asked) = &spec.lines
+            && let Some(error) = self.explain_lines(&spec.function, file, asked, &places)
+        {
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// For each function that matches, in any file, the file that declares it if that is known.
+    fn declaring_files(&self, function: &Glob) -> Result<Vec<Option<&'static SourceFile>>, Error> {
+        let anywhere = SourceFilter {
+            functions: std::slice::from_ref(function),
+            files: &[],
+        };
+        FunctionSelector::new(self.binary, self.debug).visit_matching(anywhere, |outline, named| {
+            let scopes = (0..named.len()).filter(|&scope| named[scope]);
+            scopes
+                .map(|scope| outline.declaring_file(scope).map(|file| &**file))
+                .collect()
         })
     }
 
+    /// The function is declared in `homes`, and has no code in `file`.
+    fn explain_file(&self, function: &Glob, file: &Glob, homes: &[&SourceFile]) -> Error {
+        let known = self
+            .debug
+            .get()
+            .into_iter()
+            .flat_map(DebugInfo::source_files);
+        let paths: BTreeSet<String> = known.map(|known| known.path.clone()).collect();
+        if !paths.iter().any(|path| file.matches_path(path))
+            && !homes.iter().any(|home| home.matches(file))
+        {
+            return self.no_name("source file", file, paths);
+        }
+        let files: BTreeSet<String> = homes.iter().map(|home| home.path.clone()).collect();
+        Error::OtherFile {
+            path: self.path(),
+            function: function.to_string(),
+            file: file.to_string(),
+            files: files.into_iter().take(MAX_LISTED).collect(),
+        }
+    }
+
+    /// The function has the lines of `places` in the file, but not those that were asked for.
+    fn explain_lines(
+        &self,
+        function: &Glob,
+        file: &Glob,
+        asked: &Lines,
+        places: &[Place],
+    ) -> Option<Error> {
+        let range = asked
+            .ranges(places.first()?.function.as_ref()?.line)
+            .next()?;
+        let lines = places.iter().map(|place| place.line);
+        let before = lines.clone().filter(|line| line < range.start()).max();
+        let after = lines.filter(|line| line > range.end()).min();
+        Some(Error::NoLine {
+            path: self.path(),
+            function: function.to_string(),
+            file: file.to_string(),
+            line: *range.start(),
+            near: before.into_iter().chain(after).collect(),
+        })
+    }
+
+    /// No function has the name.
     fn explain_function(&self, pattern: &Glob) -> Error {
-        let is_named = |name| !pattern.matches_all() && naming::symbol_matches(name, pattern);
-        if self
-            .raw_symbols()
+        let symbols = self.binary.symbols();
+        let is_named = |name| !pattern.matches_all() && symbol_matches(name, pattern);
+        if symbols
+            .raw()
             .iter()
-            .any(|symbol| symbol.kind == Kind::Indirect && is_named(symbol.name))
+            .any(|symbol| symbol.kind == SymbolKind::Indirect && is_named(symbol.name))
         {
             return self.not_applicable(
                 pattern,
-                "is an ifunc whose choices could not be found; probe the implementation by its own name",
+                "is an ifunc whose choices could not be found; \
+                 probe the implementation by its own name",
             );
         }
-        if self.stubs().iter().any(|stub| is_named(stub.symbol)) {
+        if self.binary.stubs().iter().any(|stub| is_named(stub.symbol)) {
             return self.not_applicable(
                 pattern,
-                "is only called there, and defined in a library; add .library(\"*\"), or probe the calls with .plt()",
+                "is only called there, and defined in a library; add .library(\"*\"), \
+                 or probe the calls with .plt()",
             );
         }
-        let described = self.debug().into_iter().flat_map(|debug| {
-            debug.map_units(self, |code| {
-                let instances = code
-                    .routines()
-                    .all
-                    .iter()
-                    .flat_map(|routine| &routine.instances);
-                instances
-                    .map(|instance| instance.origin.declaration().name.as_str())
-                    .collect::<BTreeSet<_>>()
-            })
-        });
-        let symbols = self
-            .symbols()
-            .iter()
-            .filter(|symbol| symbol.is_function)
-            .map(|symbol| naming::without_clone_suffix(&symbol.name));
-        self.no_name(
-            "function",
-            pattern,
-            described.flatten().chain(symbols).map(str::to_owned),
-        )
+        let mut names: Vec<&str> = Vec::new();
+        if let Ok(debug) = self.debug.get() {
+            if let Some(survivor) = folded_into(debug, pattern) {
+                return Error::Folded {
+                    path: self.path(),
+                    function: pattern.to_string(),
+                    survivor,
+                };
+            }
+            names.extend(debug.map_units(function_names).into_iter().flatten());
+        }
+        for symbol in symbols.demangled() {
+            if symbol.is_function {
+                names.push(without_clone_suffix(&symbol.name));
+            }
+        }
+        self.no_name("function", pattern, names.into_iter().map(str::to_owned))
     }
 
-    fn explain_suffix(&self, point: &CodePoint, spec: &SourceSpec) -> Error {
-        let whole = Spec::Source(spec.clone());
-        let find = |point| self.places(&point).unwrap_or_default();
+    /// The function is there, but not what follows it in the point.
+    fn explain_suffix(&self, point: &CodePoint, source: &SourceSpec) -> Error {
+        let spec = || Spec::Source(source.clone());
+        let find = |point| self.resolver.places(&point).unwrap_or_default();
         let has = |suffix| {
             !find(CodePoint::Function {
-                spec: whole.clone(),
+                spec: spec(),
                 suffix,
             })
             .is_empty()
         };
-        let reason = match point {
+        let suffix = match point {
             CodePoint::Label { label, .. } => {
                 let all = find(CodePoint::Label {
-                    spec: whole.clone(),
+                    spec: spec(),
                     label: Glob::new("*"),
                 });
-                return self.no_name(
-                    "label of that function",
-                    label,
-                    all.iter().filter_map(label_name),
-                );
+                let names = all.iter().filter_map(Place::label).map(str::to_owned);
+                return self.no_name("label of that function", label, names);
             }
             CodePoint::Callee { callee, depth, .. } => {
                 let any = SourceSpec {
@@ -196,7 +224,7 @@ impl Module {
                     lines: None,
                 };
                 let all = find(CodePoint::Callee {
-                    spec: whole.clone(),
+                    spec: spec(),
                     callee: any,
                     depth: *depth,
                     suffix: Suffix::None,
@@ -206,51 +234,57 @@ impl Module {
                     .filter_map(|place| Some(place.function.as_ref()?.name.clone()));
                 return self.no_name("direct callee of that function", &callee.function, names);
             }
-            CodePoint::Function {
-                suffix: Suffix::Inline,
-                ..
-            } => "is not inlined anywhere; use .call",
+            CodePoint::Function { suffix, .. } => *suffix,
+            _ => Suffix::None,
+        };
+        let reason = match suffix {
+            Suffix::Inline => "is not inlined anywhere; use .call",
             _ if !has(Suffix::Call) && has(Suffix::Inline) => {
                 "exists only inlined, so it has no call or return; use .inline or .statement()"
             }
-            CodePoint::Function {
-                suffix: Suffix::Exported,
-                ..
-            } => "is not exported; use .call",
-            CodePoint::Function {
-                suffix: Suffix::Return,
-                ..
-            } => "never returns; use .call",
-            _ => "has no entry left after optimisation; use .statement()",
+            Suffix::Exported => "is not exported; use .call",
+            Suffix::Return => "never returns; use .call",
+            Suffix::None | Suffix::Call => "has no entry left after optimisation; use .statement()",
         };
-        self.not_applicable(&spec.function, reason)
+        self.not_applicable(&source.function, reason)
     }
 
     fn explain_mark(&self, provider: Option<&Glob>, name: &Glob) -> Error {
-        let marks: Vec<_> = self.marks().into_iter().map(|(_, mark)| mark).collect();
-        match provider {
-            _ if marks.is_empty() => Error::Lacks {
-                path: self.path().into(),
+        let marks = marks(self.binary);
+        if marks.is_empty() {
+            return Error::Lacks {
+                path: self.path(),
                 what: "static probes",
                 advice: "; they come from the macros of <sys/sdt.h>",
-            },
-            Some(pattern) if !marks.iter().any(|mark| pattern.matches(&mark.provider)) => self
-                .no_name(
-                    "provider",
-                    pattern,
-                    marks.into_iter().map(|mark| mark.provider),
-                ),
-            _ => self.no_name("mark", name, marks.into_iter().map(|mark| mark.name)),
+            };
         }
+        if let Some(pattern) = provider
+            && !marks.iter().any(|mark| pattern.matches(&mark.provider))
+        {
+            return self.no_name(
+                "provider",
+                pattern,
+                marks.into_iter().map(|mark| mark.provider),
+            );
+        }
+        self.no_name("mark", name, marks.into_iter().map(|mark| mark.name))
     }
 
-    fn source_paths(&self) -> BTreeSet<String> {
-        let files = self
-            .debug()
-            .into_iter()
-            .flat_map(|debug| debug.store.units())
-            .flat_map(|unit| unit.files());
-        files.map(|file| file.path.clone()).collect()
+    fn explain_plt(&self, name: &Glob) -> Error {
+        let stubs = self.binary.stubs();
+        if stubs.is_empty() {
+            return Error::Lacks {
+                path: self.path(),
+                what: "PLT entries",
+                advice: "; it is static or was built with -fno-plt, \
+                         so probe .function() in its libraries",
+            };
+        }
+        self.no_name(
+            "PLT entry",
+            name,
+            stubs.iter().map(|stub| demangle(stub.symbol)),
+        )
     }
 
     fn no_name(
@@ -261,11 +295,11 @@ impl Module {
     ) -> Error {
         let names: BTreeSet<String> = names.into_iter().collect();
         let mut near = nearest_names(pattern.as_str(), &names);
-        if near.is_empty() && names.len() <= FEW {
+        if near.is_empty() && names.len() <= MAX_LISTED {
             near.extend(names);
         }
         Error::NoName {
-            path: self.path().into(),
+            path: self.path(),
             what,
             pattern: pattern.to_string(),
             near,
@@ -274,17 +308,35 @@ impl Module {
 
     fn not_applicable(&self, function: &Glob, reason: &'static str) -> Error {
         Error::NotApplicable {
-            path: self.path().into(),
+            path: self.path(),
             function: function.to_string(),
             reason,
         }
     }
+
+    fn path(&self) -> PathBuf {
+        self.binary.path().into()
+    }
 }
 
-fn label_name(place: &Place) -> Option<String> {
-    if let Detail::Label(name) = place.detail.as_deref()? {
-        Some(name.clone())
-    } else {
-        None
-    }
+/// The names of a unit's functions, inlined ones included.
+fn function_names(code: CodeUnit<'_>) -> BTreeSet<&str> {
+    let instances = code
+        .routines()
+        .all
+        .iter()
+        .flat_map(|routine| &routine.instances);
+    instances
+        .map(|instance| instance.origin.declaration().name.as_str())
+        .collect()
+}
+
+/// The name of the function into which one that matches was folded.
+fn folded_into(debug: &DebugInfo, pattern: &Glob) -> Option<String> {
+    let mut folded = debug
+        .map_units(|code| folded_by_rows(debug, code))
+        .into_iter()
+        .flatten();
+    let wanted = folded.find(|one| one.origin.matches(std::slice::from_ref(pattern)))?;
+    Some(wanted.survivor.declaration().name.clone())
 }

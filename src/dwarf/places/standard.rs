@@ -1,10 +1,14 @@
-//! Recognises the standard libraries' source, which is compiled into programs but is seldom what their users ask about.
+//! Recognises the standard libraries' source, which is compiled into programs but is seldom what
+//! their users ask about.
 
-use super::select::Filter;
-use crate::dwarf::{Module, SourceFile};
+use super::filter::SourceFilter;
+use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::find::source_file::SourceFile;
+use crate::dwarf::read::info::DebugInfo;
 use crate::matcher::Glob;
 
-/// Found anywhere in a path: libstdc++ and libc++, the compilers' own headers, and Rust's library and its dependencies.
+/// Found anywhere in a path: libstdc++ and libc++, the compilers' own headers, and Rust's library
+/// and its dependencies.
 const FOLDERS: &[&str] = &[
     "/include/c++/",
     "/lib/gcc/",
@@ -14,7 +18,7 @@ const FOLDERS: &[&str] = &[
     "/rustlib/src/",
 ];
 
-/// The C library's headers that define inline functions, as they end.
+/// The C library's headers that define inline functions, and its folders under `/usr/include`.
 const C_HEADERS: &[&str] = &[
     "stdlib.h",
     "stdio.h",
@@ -27,86 +31,117 @@ const C_HEADERS: &[&str] = &[
     "pthread.h",
     "argz.h",
 ];
+const C_HEADER_FOLDERS: &[&str] = &["bits/", "sys/", "c++/"];
 
+/// The top folders of Go's library, which are all that `go build -trimpath` leaves to know it by.
+const GO_PACKAGES: &str = "bufio bytes compress context crypto encoding errors fmt hash internal \
+    io log math net os path reflect regexp runtime sort strconv strings sync syscall time unicode \
+    vendor";
+
+/// A function pattern that starts with one of these asks for the library.
 const NAMESPACES: &[&str] = &["std::", "__gnu_cxx::", "core::", "alloc::", "runtime."];
+
+/// So does a file pattern that contains one of these.
+const TELLING_PATH_PARTS: &[&str] = &["c++", "rustc", "library/", "bits/", "runtime/"];
 
 pub struct StandardLibrary<'f> {
     /// The user asked for some of its functions, and the function patterns alone decide.
     is_asked_for: bool,
-    naming: Vec<&'f Glob>,
+    /// The patterns by which the user may have asked for some of its files.
+    file_patterns: Vec<&'f Glob>,
     /// `$GOROOT/src/`, or empty after `go build -trimpath`.
     go_root: Option<String>,
 }
 
 impl<'f> StandardLibrary<'f> {
-    /// A pattern such as `*.rs` or `src/*` matches the library only by accident, and does not count as naming it.
-    pub fn unless_named(module: &Module, filter: Filter<'f>) -> StandardLibrary<'f> {
-        let names_file = |pattern: &&Glob| {
-            pattern.is_literal()
-                || pattern.as_str().starts_with('/')
-                || ["c++", "rustc", "library/", "bits/", "runtime/"]
-                    .iter()
-                    .any(|part| pattern.as_str().contains(part))
-        };
-        let names_function = |pattern: &Glob| {
-            let name = pattern.as_str().trim_start_matches(['<', '*']);
-            pattern.is_literal()
-                || NAMESPACES
-                    .iter()
-                    .any(|namespace| name.starts_with(namespace))
-        };
+    /// A pattern such as `*.rs` or `src/*` matches the library only by accident, and does not count
+    /// as naming it.
+    pub fn unless_named(
+        binary: &Binary,
+        debug: &DebugInfo,
+        filter: SourceFilter<'f>,
+    ) -> StandardLibrary<'f> {
         StandardLibrary {
-            is_asked_for: filter.functions.iter().any(names_function),
-            naming: filter.files.iter().filter(names_file).collect(),
-            go_root: module.is_go().then(|| go_root(module)).flatten(),
+            is_asked_for: filter.functions.iter().any(may_name_function),
+            file_patterns: filter
+                .files
+                .iter()
+                .filter(|pattern| may_name_file(pattern))
+                .collect(),
+            go_root: if binary.layout().is_go() {
+                go_root(debug)
+            } else {
+                None
+            },
         }
     }
 
-    pub fn has(&self, file: &SourceFile) -> bool {
+    /// Whether the file is the library's, and was not asked for.
+    pub fn hides(&self, file: &SourceFile) -> bool {
         let path = &file.full_path;
         let is_standard = FOLDERS.iter().any(|folder| path.contains(folder))
             || is_c_header(path)
-            || self.is_go(file);
+            || self.is_of_go(file);
         is_standard
             && !self.is_asked_for
-            && !self.naming.iter().any(|pattern| file.matches(pattern))
+            && !self
+                .file_patterns
+                .iter()
+                .any(|pattern| file.matches(pattern))
     }
 
-    fn is_go(&self, file: &SourceFile) -> bool {
-        const PACKAGES: &str = "bufio bytes compress context crypto encoding errors fmt hash internal io log math net os path \
-                                reflect regexp runtime sort strconv strings sync syscall time unicode vendor";
-        match self.go_root.as_deref() {
-            None => false,
-            Some(_) if file.path.ends_with("<autogenerated>") => true,
-            Some("") => file
-                .full_path
-                .split('/')
-                .next()
-                .is_some_and(|top| PACKAGES.split_whitespace().any(|name| name == top)),
-            Some(root) => file.full_path.starts_with(root),
+    fn is_of_go(&self, file: &SourceFile) -> bool {
+        let Some(root) = &self.go_root else {
+            return false;
+        };
+        if file.path.ends_with("<autogenerated>") {
+            return true;
         }
+        if !root.is_empty() {
+            return file.full_path.starts_with(root);
+        }
+        let top = file.full_path.split('/').next().unwrap_or_default();
+        GO_PACKAGES.split_whitespace().any(|package| package == top)
     }
+}
+
+fn may_name_function(pattern: &Glob) -> bool {
+    let name = pattern.as_str().trim_start_matches(['<', '*']);
+    pattern.is_literal()
+        || NAMESPACES
+            .iter()
+            .any(|namespace| name.starts_with(namespace))
+}
+
+fn may_name_file(pattern: &Glob) -> bool {
+    let text = pattern.as_str();
+    pattern.is_literal()
+        || text.starts_with('/')
+        || TELLING_PATH_PARTS.iter().any(|part| text.contains(part))
 }
 
 fn is_c_header(path: &str) -> bool {
-    path.strip_prefix("/usr/include/").is_some_and(|rest| {
-        let rest = rest
-            .split_once('/')
-            .filter(|(first, _)| first.starts_with("x86_64-"))
-            .map_or(rest, |(_, rest)| rest);
-        ["bits/", "sys/", "c++/"]
-            .iter()
-            .any(|folder| rest.starts_with(folder))
-            || C_HEADERS.contains(&rest)
-    })
+    let Some(mut rest) = path.strip_prefix("/usr/include/") else {
+        return false;
+    };
+    // Debian keeps some headers in a folder that is named for the processor and the system.
+    if let Some((first, within)) = rest.split_once('/')
+        && first
+            .strip_prefix(crate::arch::NAME)
+            .is_some_and(|system| system.starts_with('-'))
+    {
+        rest = within;
+    }
+    C_HEADER_FOLDERS
+        .iter()
+        .any(|folder| rest.starts_with(folder))
+        || C_HEADERS.contains(&rest)
 }
 
-fn go_root(module: &Module) -> Option<String> {
-    let mut files = module
-        .debug()
-        .ok()?
-        .store
-        .units()
-        .flat_map(|unit| unit.files());
-    files.find_map(|file| Some(file.full_path.strip_suffix("runtime/proc.go")?.to_owned()))
+/// Every Go program has the scheduler, so the path of that file gives the root.
+fn go_root(debug: &DebugInfo) -> Option<String> {
+    let root = debug
+        .source_files()
+        .find_map(|file| file.full_path.strip_suffix("runtime/proc.go"))?;
+    Some(root.to_owned())
 }

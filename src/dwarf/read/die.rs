@@ -2,10 +2,16 @@
 //!
 //! An entry that cannot be read has no tag, attributes or children, so callers treat damage as absence.
 
-use super::unit::{Reader, Unit};
-use gimli::{Attribute, AttributeValue, DwAt, DwTag, UnitOffset};
+use super::unit::Unit;
+use crate::base::LinkAddr;
+use crate::dwarf::elf::file::Reader;
+use crate::dwarf::elf::layout::LoadLayout;
+use crate::dwarf::find::source_file::SourceFile;
+use gimli::{Attribute, AttributeValue, DebugInfoOffset, DwAt, DwTag, UnitOffset};
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
 
 /// Real chains have at most four links (clone, abstract instance, definition, declaration); damaged ones can loop.
 const MAX_ORIGINS: usize = 16;
@@ -14,6 +20,23 @@ const MAX_ORIGINS: usize = 16;
 pub struct Die {
     pub unit: &'static Unit,
     pub offset: UnitOffset,
+}
+
+/// The ways from a unit to its entries.
+impl Unit {
+    pub fn root(&'static self) -> Die {
+        self.die(self.raw.header.root_offset())
+    }
+
+    pub fn die(&'static self, offset: UnitOffset) -> Die {
+        Die { unit: self, offset }
+    }
+
+    /// The entry at an offset into the `.debug_info` that this unit is in.
+    pub fn die_in_section(&self, offset: DebugInfoOffset) -> Option<Die> {
+        let (unit, offset) = self.dwarf_file.unit_at(offset)?;
+        Some(unit.die(offset))
+    }
 }
 
 impl Die {
@@ -56,6 +79,22 @@ impl Die {
         )
     }
 
+    pub fn address(self, name: DwAt) -> Option<LinkAddr> {
+        self.unit
+            .gimli()
+            .attr_address(self.value(name)?)
+            .ok()?
+            .map(LinkAddr)
+    }
+
+    /// The file that an attribute such as `DW_AT_decl_file` names.
+    pub fn source_file(self, name: DwAt) -> Option<&'static Arc<SourceFile>> {
+        let AttributeValue::FileIndex(index) = self.value(name)? else {
+            return None;
+        };
+        self.unit.file(index)
+    }
+
     /// The entry that an attribute of this very entry refers to.
     pub fn follow(self, name: DwAt) -> Option<Die> {
         self.resolve(self.value(name)?)
@@ -63,14 +102,15 @@ impl Die {
 
     /// The entry that a reference means, if it was read in this entry's unit.
     pub fn resolve(self, reference: AttributeValue<Reader>) -> Option<Die> {
-        let store = self.unit.store;
-        match reference {
-            AttributeValue::UnitRef(offset) => Some(self.unit.die(offset)),
-            AttributeValue::DebugInfoRef(offset) => store.die_at(offset),
-            AttributeValue::DebugInfoRefSup(offset) => store.links.alternate?.die_at(offset),
-            AttributeValue::DebugTypesRef(signature) => store.type_with(signature),
-            _ => None,
-        }
+        let file = self.unit.dwarf_file;
+        let (unit, offset) = match reference {
+            AttributeValue::UnitRef(offset) => (self.unit, offset),
+            AttributeValue::DebugInfoRef(offset) => file.unit_at(offset)?,
+            AttributeValue::DebugInfoRefSup(offset) => file.links.alternate?.unit_at(offset)?,
+            AttributeValue::DebugTypesRef(signature) => file.type_unit(signature)?,
+            _ => return None,
+        };
+        Some(unit.die(offset))
     }
 
     /// This entry, and then those that it completes, through `DW_AT_abstract_origin` and `DW_AT_specification`.
@@ -96,14 +136,16 @@ impl Die {
         let mut cursor = self.unit.raw.entries_at_offset(self.offset).ok();
         let first = cursor.as_mut().and_then(|cursor| {
             let has_children = cursor.next_dfs().ok()??.has_children();
-            (has_children && cursor.next_entry().ok()?)
-                .then(|| cursor.current().map(|entry| entry.offset()))?
+            if !has_children || !cursor.next_entry().ok()? {
+                return None;
+            }
+            Some(cursor.current()?.offset())
         });
         let sibling = move |_: &UnitOffset| Some(cursor.as_mut()?.next_sibling().ok()??.offset());
         std::iter::successors(first, sibling).map(move |offset| self.unit.die(offset))
     }
 
-    /// The first call in a unit skims all of that unit.
+    /// The first call in a unit scans all of that unit.
     pub fn parent(self) -> Option<Die> {
         Some(self.unit.die(self.unit.parent_of(self.offset)?))
     }
@@ -115,6 +157,19 @@ impl Die {
             .and_then(|entry| self.unit.gimli().die_ranges(&entry))
             .unwrap_or_default()
             .map_while(Result::ok)
+    }
+
+    /// Its ranges in the order given, less those of code that the linker discarded.
+    pub fn live_ranges(self, layout: &LoadLayout) -> Vec<Range<LinkAddr>> {
+        let mut live = Vec::new();
+        for range in self.ranges() {
+            if range.begin < range.end
+                && let Some(text) = layout.text_at(LinkAddr(range.begin))
+            {
+                live.push(LinkAddr(range.begin)..text.end.min(LinkAddr(range.end)));
+            }
+        }
+        live
     }
 
     fn entries(self) -> Option<gimli::EntriesRaw<'static, Reader>> {

@@ -1,219 +1,280 @@
-//! A module's DWARF: its sections, and for each compilation unit the functions and rows, read on first use.
+//! A module's DWARF, with the functions and rows of each compilation unit, read on first use.
 
+use super::inline_chain::{InlineChains, SourceFrame};
 use super::lines::LineTable;
 use super::routine::{Routine, Routines};
-use super::unit::{Links, Reader, Store, Unit, reader};
-use crate::base::LinkAddr;
-use crate::dwarf::elf::file::Elf;
-use crate::dwarf::find::split::Splits;
-use crate::dwarf::{Error, Module, parallel};
-use gimli::SectionId;
+use super::sections::{BYTES_WORTH_THREADS, read_sections};
+use super::split::SplitUnits;
+use super::unit::{DwarfFile, ExternalLinks, Unit};
+use crate::base::{LinkAddr, parallel};
+use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::copy::address_space;
+use crate::dwarf::elf::file::{ElfFile, Reader};
+use crate::dwarf::error::Error;
+use crate::dwarf::find::debug_files::find_alternate;
+use crate::dwarf::find::locator::Locator;
+use crate::dwarf::find::source_file::SourceFile;
+use gimli::Section;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-/// The likeliest to be large come first, so that they are unpacked side by side. Macros and name indexes are not read.
-const SECTIONS: [SectionId; 13] = [
-    SectionId::DebugInfo,
-    SectionId::DebugAbbrev,
-    SectionId::DebugAddr,
-    SectionId::DebugAranges,
-    SectionId::DebugLineStr,
-    SectionId::DebugStrOffsets,
-    SectionId::DebugTypes,
-    SectionId::DebugLine,
-    SectionId::DebugLoc,
-    SectionId::DebugLocLists,
-    SectionId::DebugRanges,
-    SectionId::DebugRngLists,
-    SectionId::DebugStr,
-];
+/// The memory that the indexes of all units take, for each byte of `.debug_info` and `.debug_line`.
+/// Finding one function in Debian's libpython3.11d needs under 2; a row takes more than an entry.
+const INDEX_BYTES_PER_BYTE: usize = 3;
 
-/// Threads pay for themselves from about this much DWARF.
-const LARGE: u64 = 100 << 10;
+/// The debug info of a module, which is found and read when it is first asked for.
+pub struct LazyDebugInfo {
+    binary: Arc<Binary>,
+    locator: Arc<Locator>,
+    loaded: OnceLock<Result<DebugInfo, Error>>,
+}
+
+impl LazyDebugInfo {
+    pub fn new(binary: Arc<Binary>, locator: Arc<Locator>) -> LazyDebugInfo {
+        LazyDebugInfo {
+            binary,
+            locator,
+            loaded: OnceLock::new(),
+        }
+    }
+
+    pub fn get(&self) -> Result<&DebugInfo, &Error> {
+        let load = || {
+            DebugInfo::load(self.binary.clone(), self.locator.clone()).inspect_err(|_| {
+                tracing::debug!(module = ?self.binary.path(), "no debug info can be read");
+            })
+        };
+        self.loaded.get_or_init(load).as_ref()
+    }
+
+    /// For callers that would rather do without it than search for it.
+    pub fn if_read(&self) -> Option<&DebugInfo> {
+        self.loaded.get()?.as_ref().ok()
+    }
+}
 
 pub struct DebugInfo {
-    pub store: &'static Store,
-    pub splits: Splits,
-    /// One for each of the store's units.
-    units: Vec<UnitCache>,
-    by_address: OnceLock<Vec<(Range<LinkAddr>, usize)>>,
-    pub frames: OnceLock<Option<Mutex<addr2line::Context<Reader>>>>,
-    is_large: bool,
+    binary: Arc<Binary>,
+    locator: Arc<Locator>,
+    main: &'static DwarfFile,
+    splits: SplitUnits,
+    /// One for each unit of the main file.
+    indexes: Vec<UnitIndexes>,
+    by_address: OnceLock<Vec<UnitSpan>>,
+    inline_chains: InlineChains,
+    is_worth_threads: bool,
 }
 
 #[derive(Default)]
-struct UnitCache {
+struct UnitIndexes {
     entries: OnceLock<&'static Unit>,
     routines: OnceLock<Routines>,
     lines: OnceLock<LineTable>,
 }
 
+/// One range of a unit's code. Spans are sorted by their starts.
+struct UnitSpan {
+    start: LinkAddr,
+    /// The greatest end of this span and of those before it, so that ends can be searched too.
+    furthest_end: LinkAddr,
+    unit: usize,
+}
+
 /// A unit that can have code.
 #[derive(Clone, Copy)]
 pub struct CodeUnit<'m> {
-    pub module: &'m Module,
     /// In the module's own debug file; the skeleton, if the unit is split.
     pub unit: &'static Unit,
     debug: &'m DebugInfo,
-    cache: &'m UnitCache,
-}
-
-/// `name` gives a section's name in this kind of file.
-pub fn read_sections(
-    elf: &Elf,
-    name: fn(SectionId) -> Option<&'static str>,
-) -> Result<gimli::Dwarf<Reader>, Error> {
-    let is_large = name(SectionId::DebugInfo).is_some_and(|name| elf.stored_size(name) > LARGE);
-    let read = |&id: &SectionId| name(id).map_or(Ok(&[][..]), |name| elf.section(name));
-    let sections = parallel::map(&SECTIONS, if is_large { 0 } else { usize::MAX }, read);
-    gimli::Dwarf::load(|id| {
-        SECTIONS
-            .iter()
-            .position(|&known| known == id)
-            .map_or(Ok(&[][..]), |at| sections[at].clone())
-            .map(reader)
-    })
+    indexes: &'m UnitIndexes,
 }
 
 impl DebugInfo {
-    pub fn load(module: &Module) -> Result<DebugInfo, Error> {
-        let elf = module.debug_elf().map_err(Error::clone)?;
-        let read = |elf: &Elf| read_sections(elf, |id| Some(id.name()));
-        let mut dwarf = read(elf)?;
-        let mut links = Links::default();
-        if let Some(alternate) = module.find_alternate(elf)? {
-            let shared = Arc::new(read(&alternate)?);
+    fn load(binary: Arc<Binary>, locator: Arc<Locator>) -> Result<DebugInfo, Error> {
+        let elf = binary.dwarf_file().map_err(Error::clone)?;
+        let mut dwarf = read_whole(&locator, elf)?;
+        let mut links = ExternalLinks::default();
+        if let Some(alternate) = find_alternate(&locator, binary.path(), elf)? {
+            let shared = Arc::new(read_whole(&locator, &alternate)?);
             dwarf.sup = Some(shared.clone());
-            links.alternate = Some(Store::new(shared, Links::default()));
+            links.alternate = Some(DwarfFile::new(shared, ExternalLinks::default()));
         }
-        let store = Store::new(Arc::new(dwarf), links);
-        match store.cut_short {
-            Some(error) if store.len() == 0 => {
-                return Err(Error::Damaged {
-                    path: elf.path.clone(),
-                    reason: format!(".debug_info: {error}"),
-                });
+        let indexed = dwarf.debug_info.reader().len() + dwarf.debug_line.reader().len();
+        require_memory(&binary, indexed.saturating_mul(INDEX_BYTES_PER_BYTE))?;
+        let main = DwarfFile::new(Arc::new(dwarf), links);
+        let units = main.unit_count();
+        if let Some(error) = main.cut_short {
+            if units == 0 {
+                return Err(Error::damaged(
+                    elf.path(),
+                    format_args!(".debug_info: {error}"),
+                ));
             }
-            Some(error) => module.warn(format_args!(
-                "cannot read the debug info past unit {}: {error}",
-                store.len()
-            )),
-            None => {}
+            binary.warnings().add(format_args!(
+                "cannot read the debug info past unit {units}: {error}"
+            ));
         }
+        tracing::debug!(module = ?binary.path(), from = ?elf.path(), units, "read debug info");
+        let stored = elf
+            .stored_size(".debug_info")
+            .saturating_add(elf.stored_size(".debug_line"));
         Ok(DebugInfo {
-            store,
-            splits: Splits::default(),
-            units: (0..store.len()).map(|_| UnitCache::default()).collect(),
+            binary,
+            locator,
+            main,
+            splits: SplitUnits::default(),
+            indexes: (0..units).map(|_| UnitIndexes::default()).collect(),
             by_address: OnceLock::new(),
-            frames: OnceLock::new(),
-            is_large: elf.stored_size(".debug_info") + elf.stored_size(".debug_line") > LARGE,
+            inline_chains: InlineChains::default(),
+            is_worth_threads: stored > BYTES_WORTH_THREADS,
         })
     }
 
-    /// Maps in order, and in parallel if the module is large.
+    /// Applies `work` to each item, in parallel if the module is large. The results keep the order.
     pub fn spread<T: Sync, U: Send>(&self, items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
-        parallel::map(items, if self.is_large { 2 } else { usize::MAX }, work)
+        let worth = if self.is_worth_threads { 2 } else { usize::MAX };
+        parallel::map(items, worth, work)
     }
 
     /// What `work` makes of each unit that can have code.
-    pub fn map_units<'m, U: Send>(
-        &'m self,
-        module: &'m Module,
-        work: impl Fn(CodeUnit<'m>) -> U + Sync,
-    ) -> Vec<U> {
-        let indexes: Vec<usize> = (0..self.store.len()).collect();
-        self.spread(&indexes, |&index| self.code_unit(module, index).map(&work))
-            .into_iter()
-            .flatten()
-            .collect()
+    pub fn map_units<'m, U: Send>(&'m self, work: impl Fn(CodeUnit<'m>) -> U + Sync) -> Vec<U> {
+        let indexes: Vec<usize> = (0..self.main.unit_count()).collect();
+        let results = self.spread(&indexes, |&index| self.code_unit(index).map(&work));
+        results.into_iter().flatten().collect()
     }
 
-    pub fn all_units(&self, module: &Module) -> Vec<&'static Unit> {
-        let splits = self.map_units(module, |code| {
-            Some(code.entries().store).filter(|store| store.links.skeleton.is_some())
-        });
-        let stores = [Some(self.store), self.store.links.alternate]
-            .into_iter()
-            .chain(splits)
-            .flatten();
-        stores.flat_map(Store::units).collect()
+    /// Every unit that can be read: the module's own, those of dwz's alternate file, and split ones.
+    pub fn all_units(&self) -> Vec<&'static Unit> {
+        let mut files = vec![self.main];
+        files.extend(self.main.links.alternate);
+        files.extend(self.map_units(CodeUnit::split_file).into_iter().flatten());
+        files.into_iter().flat_map(DwarfFile::units).collect()
+    }
+
+    /// Each source file that a unit names, once for each such unit.
+    pub fn source_files(&self) -> impl Iterator<Item = &'static Arc<SourceFile>> + use<> {
+        self.main.units().flat_map(Unit::files)
     }
 
     /// The function around an address. Only its own unit's entries are read.
-    pub fn routine_at<'m>(
-        &'m self,
-        module: &'m Module,
-        addr: LinkAddr,
-    ) -> Option<(CodeUnit<'m>, &'m Routine)> {
-        let spans = self.by_address.get_or_init(|| self.spans(module));
-        let before = &spans[..spans.partition_point(|(range, _)| range.start <= addr)];
-        // Linkers point the units that lost a shared template at the copy that won, so ranges can repeat.
-        let first = before.partition_point(|(range, _)| range.end <= addr);
-        let mut units = before[first..]
-            .iter()
-            .filter_map(|&(_, index)| self.code_unit(module, index));
-        units.find_map(|code| Some((code, code.routines().at(addr)?)))
+    pub fn routine_at(&self, addr: LinkAddr) -> Option<(CodeUnit<'_>, &Routine)> {
+        let spans = self.by_address.get_or_init(|| self.read_spans());
+        let before = &spans[..spans.partition_point(|span| span.start <= addr)];
+        // Linkers point the units that lost a shared template at the copy that won, so several
+        // units can claim one address.
+        let first = before.partition_point(|span| span.furthest_end <= addr);
+        for span in &before[first..] {
+            if let Some(code) = self.code_unit(span.unit)
+                && let Some(routine) = code.routines().at(addr)
+            {
+                return Some((code, routine));
+            }
+        }
+        None
     }
 
-    /// Sorted by start, with each end raised to the greatest so far, so that both can be searched.
-    fn spans(&self, module: &Module) -> Vec<(Range<LinkAddr>, usize)> {
-        let units =
-            (0..self.store.len()).filter_map(|index| Some((self.code_unit(module, index)?, index)));
-        let mut spans: Vec<_> = units
-            .flat_map(|(code, index)| code.ranges().into_iter().map(move |range| (range, index)))
-            .collect();
-        spans.sort_by_key(|(range, _)| range.start);
+    /// The functions at an address, innermost first: those inlined there, and last the real one.
+    pub fn inline_chain(&self, addr: LinkAddr) -> Vec<SourceFrame> {
+        match self.routine_at(addr) {
+            Some((code, _)) => self.inline_chains.at(addr, self.main, code.split_file()),
+            None => Vec::new(),
+        }
+    }
+
+    fn read_spans(&self) -> Vec<UnitSpan> {
+        let mut spans = Vec::new();
+        for unit in 0..self.main.unit_count() {
+            for range in self
+                .code_unit(unit)
+                .map(CodeUnit::ranges)
+                .unwrap_or_default()
+            {
+                spans.push(UnitSpan {
+                    start: range.start,
+                    furthest_end: range.end,
+                    unit,
+                });
+            }
+        }
+        spans.sort_by_key(|span| span.start);
         let mut furthest = LinkAddr(0);
-        for (range, _) in &mut spans {
-            furthest = furthest.max(range.end);
-            range.end = furthest;
+        for span in &mut spans {
+            furthest = furthest.max(span.furthest_end);
+            span.furthest_end = furthest;
         }
         spans
     }
 
-    fn code_unit<'m>(&'m self, module: &'m Module, index: usize) -> Option<CodeUnit<'m>> {
-        let warn = |error: &gimli::Error| {
-            module.warn(format_args!(
-                "cannot read unit {index} of the debug info: {error}"
-            ))
+    fn code_unit(&self, index: usize) -> Option<CodeUnit<'_>> {
+        let unit = match self.main.unit(index) {
+            Ok(unit) => unit,
+            Err(error) => {
+                let warnings = self.binary.warnings();
+                warnings.add(format_args!(
+                    "cannot read unit {index} of the debug info: {error}"
+                ));
+                return None;
+            }
         };
-        let unit = self.store.unit(index).inspect_err(warn).ok()?;
         let root = unit.root();
-        let has_code = root
-            .attr(gimli::DW_AT_low_pc)
-            .or(root.attr(gimli::DW_AT_ranges))
-            .is_some();
-        has_code.then_some(CodeUnit {
-            module,
+        if root.attr(gimli::DW_AT_low_pc).is_none() && root.attr(gimli::DW_AT_ranges).is_none() {
+            return None;
+        }
+        Some(CodeUnit {
             unit,
             debug: self,
-            cache: &self.units[index],
+            indexes: &self.indexes[index],
         })
+    }
+}
+
+fn read_whole(locator: &Locator, elf: &ElfFile) -> Result<gimli::Dwarf<Reader>, Error> {
+    let file = locator
+        .reopen(elf, None)
+        .map_err(|source| Error::open(elf.path(), source))?;
+    read_sections(elf, &file, |id| Some(id.name()))
+}
+
+/// Refuses work that is estimated to need more memory than can be had. It consists of a great many
+/// small allocations, and the failure of any of those would end the tracer.
+pub fn require_memory(binary: &Binary, bytes: usize) -> Result<(), Error> {
+    match address_space(bytes) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(Error::OutOfMemory {
+            path: binary.path().into(),
+        }),
     }
 }
 
 impl<'m> CodeUnit<'m> {
     /// The unit that has the entries: the split one, if there is one and it can be found.
-    pub fn entries(self) -> &'static Unit {
-        self.cache.entries.get_or_init(|| {
-            self.debug
+    fn entries(self) -> &'static Unit {
+        let debug = self.debug;
+        self.indexes.entries.get_or_init(|| {
+            debug
                 .splits
-                .find(self.module, self.unit)
+                .find(&debug.binary, &debug.locator, self.unit)
                 .unwrap_or(self.unit)
         })
     }
 
+    /// The split object that has the entries, if one does.
+    fn split_file(self) -> Option<&'static DwarfFile> {
+        Some(self.entries().dwarf_file).filter(|file| file.links.skeleton.is_some())
+    }
+
     pub fn routines(self) -> &'m Routines {
-        self.cache.routines.get_or_init(|| Routines::read(self))
+        let read = || Routines::read(&self.debug.binary, self.entries(), &self.ranges());
+        self.indexes.routines.get_or_init(read)
     }
 
     pub fn lines(self) -> &'m LineTable {
-        self.cache
+        self.indexes
             .lines
-            .get_or_init(|| LineTable::read(self.module, self.unit))
+            .get_or_init(|| LineTable::read(&self.debug.binary, self.unit))
     }
 
-    pub fn ranges(self) -> Vec<Range<LinkAddr>> {
-        self.module.code_ranges(self.unit.root())
+    fn ranges(self) -> Vec<Range<LinkAddr>> {
+        self.unit.root().live_ranges(self.debug.binary.layout())
     }
 }

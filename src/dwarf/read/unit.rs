@@ -1,179 +1,188 @@
 //! The units of one file of DWARF, each parsed when it is first needed.
 //!
-//! A module's debug info can span many files: its own or its debug file, the alternate file that dwz shares between
-//! programs, and the split objects of `-gsplit-dwarf`. Each is one `Store`. References between them are resolved
-//! here and in `Die`, so nothing else needs to know which file an entry came from.
+//! A module's debug info can span many files: its own or its debug file, the alternate file that
+//! dwz shares between programs, and the split objects of `-gsplit-dwarf`. Each is one `DwarfFile`.
+//! References between them are resolved here and in `Die`, so nothing else needs to know which file
+//! an entry came from.
 //!
-//! Stores live until the process ends, as the loader's cache does. That makes a `Die` a plain pair of words that can
-//! be copied, hashed and shared between threads, and keeps reference counts out of the readers.
+//! A `DwarfFile` lives until the process ends, as the loader's cache does. That makes a `Die` a
+//! plain pair of words that can be copied, hashed and shared between threads, and keeps reference
+//! counts out of the readers.
 
-use super::die::Die;
+use crate::dwarf::elf::file::Reader;
+use crate::dwarf::find::source_file::SourceFile;
 use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwLang, UnitOffset, UnitType};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub type Reader = gimli::EndianSlice<'static, gimli::LittleEndian>;
+/// A `.dwp` file.
 pub type Package = gimli::DwarfPackage<Reader>;
 
-pub fn reader(bytes: &'static [u8]) -> Reader {
-    Reader::new(bytes, gimli::LittleEndian)
-}
-
-/// What a store refers to outside its own sections.
+/// What a file refers to outside its own sections.
 #[derive(Clone, Copy, Default)]
-pub struct Links {
-    pub alternate: Option<&'static Store>,
+pub struct ExternalLinks {
+    pub alternate: Option<&'static DwarfFile>,
     /// For a split object: the unit in the main file that has its addresses and its line table.
     pub skeleton: Option<&'static Unit>,
     /// For a part of a `.dwp` file: where its type units are.
     pub package: Option<&'static Package>,
 }
 
-pub struct Store {
+pub struct DwarfFile {
     pub dwarf: Arc<gimli::Dwarf<Reader>>,
-    pub links: Links,
-    /// The units of `.debug_info` in rising order, and then those of `.debug_types`.
-    slots: Vec<Slot>,
-    in_debug_info: usize,
-    signatures: FxHashMap<DebugTypeSignature, (usize, UnitOffset)>,
-    packaged_types: Mutex<FxHashMap<DebugTypeSignature, &'static Store>>,
+    pub links: ExternalLinks,
     /// Why the list of units ends before its section does.
     pub cut_short: Option<gimli::Error>,
+    /// The units of `.debug_info` in rising order, and then those of `.debug_types`.
+    units: Vec<LazyUnit>,
+    /// How many of the units are in `.debug_info`.
+    in_debug_info: usize,
+    /// For each type unit, its index and the offset of the type in it.
+    signatures: FxHashMap<DebugTypeSignature, (usize, UnitOffset)>,
+    /// The type units that have been taken from packages, for all of this file's split units.
+    packaged_types: Mutex<FxHashMap<DebugTypeSignature, &'static DwarfFile>>,
 }
 
-struct Slot {
+struct LazyUnit {
     header: gimli::UnitHeader<Reader>,
     unit: OnceLock<gimli::Result<Box<Unit>>>,
 }
 
-impl Store {
-    pub fn new(dwarf: Arc<gimli::Dwarf<Reader>>, links: Links) -> &'static Store {
-        let mut cut_short = None;
-        let mut slot = |header: gimli::Result<_>| match header {
-            Ok(header) => Some(Slot {
-                header,
-                unit: OnceLock::new(),
-            }),
-            Err(error) => {
-                cut_short = Some(error);
-                None
+impl DwarfFile {
+    /// Reads only the headers of the units.
+    pub fn new(dwarf: Arc<gimli::Dwarf<Reader>>, links: ExternalLinks) -> &'static DwarfFile {
+        let mut units = Vec::new();
+        let info_error = add_units(&mut units, dwarf.units()).err();
+        let in_debug_info = units.len();
+        let types_error = add_units(&mut units, dwarf.type_units()).err();
+        let mut signatures = FxHashMap::default();
+        for (index, unit) in units.iter().enumerate() {
+            if let UnitType::Type {
+                type_signature,
+                type_offset,
             }
-        };
-        let mut slots: Vec<Slot> = dwarf.units().map_while(&mut slot).collect();
-        let in_debug_info = slots.len();
-        slots.extend(dwarf.type_units().map_while(&mut slot));
-        let signatures =
-            slots
-                .iter()
-                .enumerate()
-                .filter_map(|(index, slot)| match slot.header.type_() {
-                    UnitType::Type {
-                        type_signature,
-                        type_offset,
-                    }
-                    | UnitType::SplitType {
-                        type_signature,
-                        type_offset,
-                    } => Some((type_signature, (index, type_offset))),
-                    _ => None,
-                });
-        let signatures = signatures.collect();
-        let packaged_types = Mutex::default();
-        Box::leak(Box::new(Store {
+            | UnitType::SplitType {
+                type_signature,
+                type_offset,
+            } = unit.header.type_()
+            {
+                signatures.insert(type_signature, (index, type_offset));
+            }
+        }
+        Box::leak(Box::new(DwarfFile {
             dwarf,
             links,
-            slots,
+            cut_short: types_error.or(info_error),
+            units,
             in_debug_info,
             signatures,
-            packaged_types,
-            cut_short,
+            packaged_types: Mutex::default(),
         }))
     }
 
-    pub fn len(&self) -> usize {
-        self.slots.len()
+    pub fn unit_count(&self) -> usize {
+        self.units.len()
     }
 
     pub fn unit(&'static self, index: usize) -> gimli::Result<&'static Unit> {
-        let slot = &self.slots[index];
-        slot.unit
-            .get_or_init(|| Unit::parse(self, slot.header).map(Box::new))
-            .as_deref()
-            .map_err(|error| *error)
+        let lazy = &self.units[index];
+        let parsed = lazy
+            .unit
+            .get_or_init(|| Unit::parse(self, lazy.header).map(Box::new));
+        parsed.as_deref().map_err(|error| *error)
     }
 
     /// The units that can be read.
     pub fn units(&'static self) -> impl Iterator<Item = &'static Unit> {
-        (0..self.len()).filter_map(|index| self.unit(index).ok())
+        (0..self.unit_count()).filter_map(|index| self.unit(index).ok())
     }
 
-    pub fn index_of(&self, offset: DebugInfoOffset) -> Option<usize> {
-        self.slots[..self.in_debug_info]
-            .partition_point(|slot| slot.header.offset().0 <= offset.0)
-            .checked_sub(1)
+    /// The unit that holds an offset into `.debug_info`, and the offset within that unit.
+    pub fn unit_at(&'static self, offset: DebugInfoOffset) -> Option<(&'static Unit, UnitOffset)> {
+        let units = &self.units[..self.in_debug_info];
+        let after = units.partition_point(|unit| unit.header.offset().0 <= offset.0);
+        let unit = self.unit(after.checked_sub(1)?).ok()?;
+        Some((unit, offset.to_unit_offset(&unit.raw.header)?))
     }
 
-    pub fn die_at(&'static self, offset: DebugInfoOffset) -> Option<Die> {
-        let unit = self.unit(self.index_of(offset)?).ok()?;
-        Some(unit.die(offset.to_unit_offset(&unit.raw.header)?))
-    }
-
-    pub fn type_with(&'static self, signature: DebugTypeSignature) -> Option<Die> {
-        let store = if self.signatures.contains_key(&signature) {
+    /// The type unit with this signature, and the offset of its type.
+    pub fn type_unit(
+        &'static self,
+        signature: DebugTypeSignature,
+    ) -> Option<(&'static Unit, UnitOffset)> {
+        let file = if self.signatures.contains_key(&signature) {
             self
         } else {
             self.packaged_type(signature)?
         };
-        let &(index, offset) = store.signatures.get(&signature)?;
-        Some(store.unit(index).ok()?.die(offset))
+        let &(index, offset) = file.signatures.get(&signature)?;
+        Some((file.unit(index).ok()?, offset))
     }
 
-    fn packaged_type(&self, signature: DebugTypeSignature) -> Option<&'static Store> {
-        let (package, main) = (self.links.package?, self.links.skeleton?.store);
+    fn packaged_type(&self, signature: DebugTypeSignature) -> Option<&'static DwarfFile> {
+        let package = self.links.package?;
+        let main = self.links.skeleton?.dwarf_file;
         let mut known = main.packaged_types.lock().ok()?;
-        if let Some(store) = known.get(&signature) {
-            return Some(store);
+        if let Some(file) = known.get(&signature) {
+            return Some(file);
         }
-        let store = Store::new(
-            Arc::new(package.find_tu(signature, &main.dwarf).ok()??),
-            self.links,
-        );
-        known.insert(signature, store);
-        Some(store)
+        let dwarf = package.find_tu(signature, &main.dwarf).ok()??;
+        let file = DwarfFile::new(Arc::new(dwarf), self.links);
+        known.insert(signature, file);
+        Some(file)
     }
+}
+
+fn add_units(
+    units: &mut Vec<LazyUnit>,
+    headers: impl Iterator<Item = gimli::Result<gimli::UnitHeader<Reader>>>,
+) -> gimli::Result<()> {
+    for header in headers {
+        units.push(LazyUnit {
+            header: header?,
+            unit: OnceLock::new(),
+        });
+    }
+    Ok(())
 }
 
 /// A compilation, partial or type unit.
 pub struct Unit {
-    pub store: &'static Store,
+    pub dwarf_file: &'static DwarfFile,
     pub raw: gimli::Unit<Reader>,
     language: Option<DwLang>,
-    parents: OnceLock<Vec<Parent>>,
-    pub files: crate::dwarf::find::source::Files,
+    /// In rising order.
+    parents: OnceLock<Vec<ParentEntry>>,
+    /// The file table of its line program.
+    files: OnceLock<Box<[LazySourceFile]>>,
 }
 
-/// An entry that has children.
-struct Parent {
+type LazySourceFile = OnceLock<Option<Arc<SourceFile>>>;
+
+/// An entry that has children, which lie between `start` and `end`.
+struct ParentEntry {
     start: UnitOffset,
     end: UnitOffset,
+    /// The index of its own parent.
     parent: Option<u32>,
 }
 
 impl Unit {
-    fn parse(store: &'static Store, header: gimli::UnitHeader<Reader>) -> gimli::Result<Unit> {
-        let mut raw = store.dwarf.unit(header)?;
-        if let Some(skeleton) = store.links.skeleton {
+    fn parse(
+        dwarf_file: &'static DwarfFile,
+        header: gimli::UnitHeader<Reader>,
+    ) -> gimli::Result<Unit> {
+        let mut raw = dwarf_file.dwarf.unit(header)?;
+        if let Some(skeleton) = dwarf_file.links.skeleton {
             raw.copy_relocated_attributes(&skeleton.raw);
         }
-        let language = match raw
-            .entry(raw.header.root_offset())?
-            .attr_value(gimli::DW_AT_language)
-        {
+        let root = raw.entry(raw.header.root_offset())?;
+        let language = match root.attr_value(gimli::DW_AT_language) {
             Some(AttributeValue::Language(language)) => Some(language),
             _ => None,
         };
         Ok(Unit {
-            store,
+            dwarf_file,
             raw,
             language,
             parents: OnceLock::new(),
@@ -183,7 +192,7 @@ impl Unit {
 
     /// For all that gimli reads through a unit: strings, addresses, range and location lists.
     pub fn gimli(&self) -> gimli::UnitRef<'_, Reader> {
-        self.raw.unit_ref(&self.store.dwarf)
+        self.raw.unit_ref(&self.dwarf_file.dwarf)
     }
 
     /// `None` in most of dwz's partial units.
@@ -191,19 +200,37 @@ impl Unit {
         self.language
     }
 
-    pub fn root(&'static self) -> Die {
-        self.die(self.raw.header.root_offset())
+    /// The source file that `DW_AT_decl_file` or a line-table row means by `index`.
+    pub fn file(&'static self, index: u64) -> Option<&'static Arc<SourceFile>> {
+        let unit = self.with_line_program();
+        let lazy = unit.file_table().get(index as usize)?;
+        lazy.get_or_init(|| SourceFile::read(unit.gimli(), index).map(Arc::new))
+            .as_ref()
     }
 
-    pub fn die(&'static self, offset: UnitOffset) -> Die {
-        Die { unit: self, offset }
+    /// Each source file that the unit names.
+    pub fn files(&'static self) -> impl Iterator<Item = &'static Arc<SourceFile>> {
+        let count = self.with_line_program().file_table().len();
+        (0..count as u64).filter_map(|index| self.file(index))
     }
 
-    /// The entry at an offset into the `.debug_info` that this unit is in.
-    pub fn die_in_section(&self, offset: DebugInfoOffset) -> Option<Die> {
-        self.store.die_at(offset)
+    fn with_line_program(&'static self) -> &'static Unit {
+        self.dwarf_file.links.skeleton.unwrap_or(self)
     }
 
+    fn file_table(&self) -> &[LazySourceFile] {
+        self.files.get_or_init(|| {
+            let Some(program) = &self.raw.line_program else {
+                return Box::default();
+            };
+            // Before DWARF 5, files are counted from 1.
+            (0..=program.header().file_names().len())
+                .map(|_| OnceLock::new())
+                .collect()
+        })
+    }
+
+    /// The parent of the entry at an offset. The first call scans the whole unit.
     pub fn parent_of(&self, offset: UnitOffset) -> Option<UnitOffset> {
         let parents = self.parents.get_or_init(|| {
             let mut parents = Vec::new();
@@ -211,16 +238,15 @@ impl Unit {
             let _ = self.read_parents(&mut parents);
             parents
         });
-        let mut candidate = &parents[parents
-            .partition_point(|parent| parent.start < offset)
-            .checked_sub(1)?];
+        let before = &parents[..parents.partition_point(|parent| parent.start < offset)];
+        let mut candidate = before.last()?;
         while candidate.end <= offset {
             candidate = &parents[candidate.parent? as usize];
         }
         Some(candidate.start)
     }
 
-    fn read_parents(&self, parents: &mut Vec<Parent>) -> gimli::Result<()> {
+    fn read_parents(&self, parents: &mut Vec<ParentEntry>) -> gimli::Result<()> {
         let mut entries = self.raw.entries_raw(None)?;
         let mut open = None;
         while !entries.is_empty() {
@@ -228,7 +254,7 @@ impl Unit {
             if let Some(abbreviation) = entries.read_abbreviation()? {
                 entries.skip_attributes(abbreviation.attributes())?;
                 if abbreviation.has_children() {
-                    parents.push(Parent {
+                    parents.push(ParentEntry {
                         start,
                         end: UnitOffset(usize::MAX),
                         parent: open,

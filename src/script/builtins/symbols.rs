@@ -120,7 +120,7 @@ fn source(call: &BuiltinCall, write: fn(&str, u32) -> String) -> BuiltinResult {
 
 fn line_at(modules: &ModuleMap, addr: u64) -> Option<(String, u32)> {
     let (module, addr) = modules.locate(addr)?;
-    let innermost = dwarf::inline_chain(module, addr).into_iter().next()?;
+    let innermost = module.inline_chain(addr).into_iter().next()?;
     Some((innermost.file?, innermost.line))
 }
 

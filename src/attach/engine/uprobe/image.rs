@@ -138,7 +138,7 @@ impl Image {
         let Some(program) = self.program.as_ref().filter(|_| !self.traps.is_empty()) else {
             return Ok(None);
         };
-        let file = self.wish.module.file();
+        let file = &self.wish.module.reopen(pid)?;
         let stamped = |(uprobe, _): &(Uprobe, _)| Uprobe {
             cookie: hit::cookie(generation, uprobe.cookie as u32),
             ..*uprobe
