@@ -3,14 +3,13 @@
 use super::common::{Common, fail};
 use super::selection::{SelectionArgs, TargetArgs};
 use crate::attach;
-use crate::attach::context::Changes;
 use crate::base::remark;
 use crate::probe::Root;
-use crate::record::{self, Options, Recorded};
-use crate::trace::{Limit, note::Ending};
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use crate::record::{self, RecordOptions, Recorded};
+use crate::trace::SizeLimit;
 use indicatif::{HumanBytes, HumanCount};
-use std::{io::IsTerminal, path::PathBuf};
+use std::io::IsTerminal;
+use std::path::PathBuf;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,18 +47,6 @@ pub struct Args {
     /// Say which engine runs, what is probed, and what was written
     #[arg(short, long)]
     verbose: bool,
-    /// For `why`: record context and inputs only
-    #[arg(long, hide = true)]
-    no_sites: bool,
-    /// For `why`: change the target's context as this JSON file says
-    #[arg(long, hide = true, value_parser = PathBufValueParser::new().try_map(changes))]
-    change_context: Option<Changes>,
-    /// For `why`: let the target go after about this many hits
-    #[arg(long, hide = true, default_value_t = u64::MAX)]
-    max_hits: u64,
-    /// For `why`: leave stderr to the target, except for a failure
-    #[arg(long, hide = true)]
-    quiet: bool,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -67,63 +54,57 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> u8 {
-    let target = args.target.target();
-    let is_running = matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
-    let (engine, user, verbose) = (args.selection.engine, args.target.user, args.verbose);
-    let options = Options {
-        attach: attach::Options {
-            target,
-            engine,
-            user,
-            verbose,
-            changes: args.change_context,
-        },
-        selection: record::Selection {
-            nothing: args.no_sites,
-            ..args.selection.selection()
-        },
-        output: args.output,
-        limit: args
-            .last
-            .map(Limit::Last)
-            .or(args.max_size.map(Limit::First))
-            .unwrap_or(record::DEFAULT_LIMIT),
-        max_hits: args.max_hits,
-        inputs: args.inputs.unwrap_or(!is_running),
-        allow_empty: args.allow_empty || args.no_sites,
-        progress: true,
-    };
+    let options = args.into_options();
     attach::in_back_process(|| match record::record(&options, &common.loader()) {
-        Ok(recorded) => conclude(recorded, &options, args.quiet),
+        Ok(recorded) => {
+            report(&recorded, &options);
+            if let Some(error) = &recorded.failure {
+                fail(error, error.exit_status());
+            }
+            recorded.await_exit_status()
+        }
         Err(error) => fail(&error, error.exit_status()),
     })
 }
 
-fn conclude(mut recorded: Recorded, options: &Options, quiet: bool) -> u8 {
-    if !quiet {
-        report(&recorded, options);
+impl Args {
+    fn into_options(self) -> RecordOptions {
+        let target = self.target.target();
+        let is_already_running =
+            matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
+        let limit = match (self.last, self.max_size) {
+            (Some(bytes), _) => SizeLimit::Last(bytes),
+            (None, Some(bytes)) => SizeLimit::First(bytes),
+            (None, None) => record::DEFAULT_LIMIT,
+        };
+        RecordOptions {
+            attach: attach::Options {
+                target,
+                engine: self.selection.engine,
+                user: self.target.user,
+                verbose: self.verbose,
+                changes: None,
+            },
+            selection: self.selection.selection(),
+            output: self.output,
+            limit,
+            max_hits: u64::MAX,
+            inputs: self.inputs.unwrap_or(!is_already_running),
+            allow_empty: self.allow_empty,
+        }
     }
-    let failed = recorded
-        .failure
-        .map(|error| fail(&error, error.exit_status()));
-    recorded.outcome.await_command();
-    failed.unwrap_or(match recorded.outcome.command {
-        Some(Ending::Exited(status)) => status as u8,
-        Some(Ending::Killed(signal)) => 128 + signal as u8,
-        Some(Ending::Detached) => recorded
-            .outcome
-            .interrupted
-            .map_or(0, |signal| 128 + signal as u8),
-        None => 0,
-    })
 }
 
-fn report(recorded: &Recorded, options: &Options) {
-    let (path, service) = (options.output.display(), &recorded.outcome.service);
-    service
-        .warnings
-        .iter()
-        .for_each(|warning| remark(format_args!("warning: {warning}")));
+/// Says on stderr what the trace lacks, and on a terminal also what it holds.
+fn report(recorded: &Recorded, options: &RecordOptions) {
+    let path = options.output.display();
+    let service = &recorded.outcome.service;
+    let failure = recorded.failure.as_ref().map(ToString::to_string);
+    for warning in &service.warnings {
+        if !failure.as_ref().is_some_and(|text| text.contains(warning)) {
+            remark(format_args!("warning: {warning}"));
+        }
+    }
     for (reason, count) in &service.skipped {
         let sites = if *count == 1 {
             "site was"
@@ -139,47 +120,39 @@ fn report(recorded: &Recorded, options: &Options) {
             "recording stopped early and the target was let go: {cut}; {path} has what came before"
         ));
     }
+    if failure.is_some() {
+        return;
+    }
     if recorded.processes == 0 {
         remark(format_args!("no process was caught, so {path} is empty"));
-    } else if recorded.failure.is_none()
-        && (options.attach.verbose || std::io::stderr().is_terminal())
-    {
-        remark(format_args!(
-            "wrote {path}: {} hits, {}",
-            HumanCount(recorded.hits),
-            HumanBytes(recorded.bytes)
-        ));
+    } else if options.attach.verbose || std::io::stderr().is_terminal() {
+        let (hits, bytes) = (HumanCount(recorded.hits), HumanBytes(recorded.bytes));
+        remark(format_args!("wrote {path}: {hits} hits, {bytes}"));
     }
 }
 
-fn changes(path: PathBuf) -> std::io::Result<Changes> {
-    Ok(serde_json::from_reader(std::io::BufReader::new(
-        std::fs::File::open(path)?,
-    ))?)
-}
-
-/// `4096`, `64K`, `1.5GiB`. All units are powers of 1024.
+/// Reads a size such as `4096`, `64K` or `1.5GiB`. All units are powers of 1024.
 fn size(text: &str) -> Result<u64, &'static str> {
     const FORM: &str =
         "write a number of bytes, with K, M, G or T after it if you like, such as 64M";
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    const PREFIXES: [&str; 5] = ["", "K", "M", "G", "T"];
+
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let number: f64 = number.trim().parse().map_err(|_| FORM)?;
     let unit = unit.to_ascii_uppercase();
-    let unit = unit
+    let prefix = unit
         .strip_suffix("IB")
         .or(unit.strip_suffix('B'))
         .unwrap_or(&unit);
-    let power = ["", "K", "M", "G", "T"]
+    let power = PREFIXES
         .iter()
-        .position(|&known| known == unit)
+        .position(|&known| known == prefix)
         .ok_or(FORM)?;
-    let bytes =
-        (number.trim().parse::<f64>().map_err(|_| FORM)? * 1024f64.powi(power as i32)) as u64;
+    let bytes = (number * 1024f64.powi(power as i32)) as u64;
     if bytes < SMALLEST_LIMIT {
-        Err("a trace needs at least 4K")
-    } else {
-        Ok(bytes)
+        return Err("a trace needs at least 4K");
     }
+    Ok(bytes)
 }
 
 #[cfg(test)]

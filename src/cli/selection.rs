@@ -34,19 +34,27 @@ pub struct TargetArgs {
 }
 
 impl TargetArgs {
+    /// The processes that these flags mean.
     pub fn target(&self) -> Target {
-        let command = (!self.command.is_empty()).then(|| Root::Command(self.command.clone()));
-        let count = self
-            .count
-            .or(command.is_none().then_some(1))
-            .filter(|&count| count != 0 && !self.name.is_empty());
-        let root = command.or_else(|| (!self.pid.is_empty()).then(|| Root::Pids(self.pid.clone())));
-        let (names, watch) = (self.name.clone(), self.watch.clone());
+        let root = if !self.command.is_empty() {
+            Some(Root::Command(self.command.clone()))
+        } else if !self.pid.is_empty() {
+            Some(Root::Pids(self.pid.clone()))
+        } else {
+            None
+        };
+        let count = match self.count {
+            Some(0) => None,
+            Some(count) => Some(count),
+            // A command has an end, so all the processes under it can be waited for.
+            None if self.name.is_empty() || !self.command.is_empty() => None,
+            None => Some(1),
+        };
         Target {
             root,
-            names,
+            names: self.name.clone(),
             count,
-            watch,
+            watch: self.watch.clone(),
             everywhere: self.everywhere,
             ..Target::default()
         }
@@ -88,6 +96,7 @@ pub enum Time {
 }
 
 impl SelectionArgs {
+    /// What these flags select, and how it is recorded.
     pub fn selection(&self) -> Selection {
         Selection {
             libraries: self.lib.clone(),
@@ -96,7 +105,7 @@ impl SelectionArgs {
             probes: self.probe.clone(),
             vars: self.vars,
             exact_time: self.time == Time::Exact,
-            nothing: false,
+            without_usual: false,
         }
     }
 }

@@ -4,14 +4,21 @@ use super::common::{Common, fail};
 use super::report::{ReportArgs, TROUBLE};
 use super::selection::SelectionArgs;
 use crate::attach;
-use crate::diff;
-use crate::diff::html::Page;
-use crate::diff::{Bound, Report};
-use crate::why::{self, Answer, Options, Pair, Proof};
-use clap::ValueEnum;
+use crate::base::{Bytes, Pair};
+use crate::diff::html::HtmlPage;
+use crate::diff::{self, Report, TimeBound};
+use crate::probe::Engine;
+use crate::record::{self, RecorderSettings, RerunEngine};
+use crate::why::{self, Answer, Proof, WhyHelper, WhyOptions};
 use owo_colors::OwoColorize;
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::path::PathBuf;
+use std::time::Duration;
+
+const NO_UPROBES: &str = "\
+why cannot use --engine uprobe: it changes a process's context at its exec, and only the rewrite \
+and ptrace engines can do that; leave the flag out";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,21 +34,21 @@ Examples:
 )]
 pub struct Args {
     /// The trace of a run that went well; its command is run again
-    #[arg(value_name = "GOOD", requires = "bad_trace", conflicts_with_all = ["good", "bad"], required_unless_present_any = ["good", "bad"])]
+    #[arg(value_name = "GOOD", requires = "bad_trace", conflicts_with_all = ["good", "bad"], required_unless_present_any = ["good", "bad", "helper"])]
     good_trace: Option<PathBuf>,
     /// The trace of a run that went wrong
     #[arg(value_name = "BAD")]
     bad_trace: Option<PathBuf>,
-    /// A shell line that goes well
+    /// A shell command that goes well
     #[arg(long, value_name = "CMD", requires = "bad")]
     good: Option<OsString>,
-    /// A shell line that goes wrong
+    /// A shell command that goes wrong
     #[arg(long, value_name = "CMD", requires = "good")]
     bad: Option<OsString>,
     /// The process whose context to compare and change [default: the one that goes differently]
     #[arg(long, value_name = "NAME")]
     name: Option<OsString>,
-    /// A shell line that follows each run, reads its output, and succeeds if the run was good
+    /// A shell command that follows each run, reads its output, and succeeds if the run was good
     #[arg(long, value_name = "CMD")]
     check: Option<OsString>,
     /// Show what the traces ask to run, compare them, and run nothing
@@ -74,22 +81,38 @@ pub struct Args {
     max_hits: u64,
     #[command(flatten)]
     selection: SelectionArgs,
+    /// Act as one of the processes that `why` starts, with requests on standard input
+    #[arg(long, hide = true, exclusive = true)]
+    helper: Option<WhyHelper>,
 }
 
 #[derive(serde::Serialize)]
-struct Json<'a> {
+struct WhyJson<'a> {
     #[serde(flatten)]
     report: &'a Report,
     proof: &'a Proof,
 }
 
 pub fn run(args: Args, common: &Common) -> u8 {
+    match args.helper {
+        Some(WhyHelper::Keeper) => return why::serve_as_keeper(),
+        Some(WhyHelper::Recorder) => return record::serve_rerun(),
+        None => {}
+    }
+    let engine = match args.selection.engine {
+        Engine::Auto => RerunEngine::Auto,
+        Engine::Rewrite => RerunEngine::Rewrite,
+        Engine::Ptrace => RerunEngine::Ptrace,
+        Engine::Uprobe => return fail(NO_UPROBES, TROUBLE),
+    };
     attach::catch_interrupts();
-    let options = args.options(common);
-    let answer = match (args.good, args.bad, args.good_trace, args.bad_trace) {
-        (Some(good), Some(bad), ..) => why::from_lines(&Pair { good, bad }, &options),
-        (.., Some(good), Some(bad)) => why::from_traces(&Pair { good, bad }, &options),
-        _ => unreachable!("clap asks for two lines or two traces"),
+    let options = args.options(engine, common);
+    let commands = Pair::new(args.good, args.bad).transpose();
+    let paths = Pair::new(args.good_trace, args.bad_trace).transpose();
+    let answer = match (commands, paths) {
+        (Some(commands), _) => why::from_commands(&commands, &options),
+        (None, Some(paths)) => why::from_traces(&paths, &options),
+        (None, None) => unreachable!("clap asks for two commands or two traces"),
     };
     let answer = match answer {
         Ok(_) if attach::stop_requested() => return fail(why::Error::Interrupted, TROUBLE),
@@ -101,52 +124,43 @@ pub fn run(args: Args, common: &Common) -> u8 {
         proof,
         traces,
     } = &answer;
-    let page = Page {
+    let page = HtmlPage {
         report,
         traces: Some([&traces.good, &traces.bad]),
         options: &options.diff,
         proof: &proof.rows(),
     };
-    let delivered = args
+    let json = WhyJson { report, proof };
+    match args
         .report
-        .deliver(&page, &Json { report, proof }, |mut out| {
-            print(&answer, &mut out)
-        });
-    delivered.unwrap_or_else(|error| fail(error, TROUBLE))
+        .deliver(&page, &json, |mut out| print(&answer, &mut out))
+    {
+        Ok(status) => status,
+        Err(error) => fail(error, TROUBLE),
+    }
 }
 
 impl Args {
-    fn options(&self, common: &Common) -> Options {
-        let engine = self
-            .selection
-            .engine
-            .to_possible_value()
-            .expect("no engine is hidden");
-        let mut record_flags = vec![format!("--engine={}", engine.get_name()).into()];
-        for (flag, folders) in [
-            ("--debug-dir", &common.debug_dir),
-            ("--source-dir", &common.source_dir),
-        ] {
-            record_flags.extend(
-                folders
-                    .iter()
-                    .flat_map(|folder| [flag.into(), folder.into()]),
-            );
-        }
-        for (old, new) in &common.source_map {
-            record_flags.extend([
-                "--source-map".into(),
-                [old.as_os_str(), new.as_os_str()].join("=".as_ref()),
-            ]);
-        }
-        let bound = Bound {
+    fn options(&self, engine: RerunEngine, common: &Common) -> WhyOptions {
+        let bytes = |path: &PathBuf| Bytes::from(path.clone());
+        let recorder = RecorderSettings {
+            engine,
+            debug_dirs: common.debug_dir.iter().map(bytes).collect(),
+            source_dirs: common.source_dir.iter().map(bytes).collect(),
+            source_maps: common
+                .source_map
+                .iter()
+                .map(|(old, new)| (bytes(old), bytes(new)))
+                .collect(),
+        };
+        let bound = TimeBound {
             time: why::longest_step(self.max_time),
             is_interrupted: attach::stop_requested,
         };
-        Options {
+        WhyOptions {
             name: self.name.clone(),
             selection: self.selection.selection(),
-            record_flags,
+            recorder,
             check: self.check.clone(),
             runs: self.runs.into(),
             max_runs: self.max_runs,

@@ -1,14 +1,20 @@
 //! Judges a selection before the target is touched.
 //!
-//! This is also when debug info may be downloaded. A selection that matches nothing in a program and its libraries is
-//! hopeless only if no other code can come: a shell will run other programs, and `dlopen` will load other libraries.
+//! This is also when debug info may be downloaded. A selection that matches nothing in a program
+//! and its libraries is hopeless only if no other code can come: a shell will run other programs,
+//! and `dlopen` will load other libraries.
 
-use super::{Error, selector::Selector};
+use super::error::Error;
+use super::selector::Selector;
+use super::unmatched;
 use crate::dwarf::{Loader, Module};
 use crate::probe::{Process, Root, Target};
+use nix::unistd::{AccessFlags, access};
 use object::{Object, ObjectSymbol};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::{ffi::OsStr, path::Path, path::PathBuf, sync::Arc};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 const LOADS_CODE: [&str; 2] = ["dlopen", "dlmopen"];
 const RUNS_PROGRAMS: [&str; 13] = [
@@ -27,89 +33,123 @@ const RUNS_PROGRAMS: [&str; 13] = [
     "system",
 ];
 
-pub enum Verdict {
+/// Whether the selection can be expected to match anything.
+#[derive(Debug)]
+pub enum Prospect {
     Fine,
     /// Worth saying now, since the user waits for the end.
     Doubtful(Error),
     Hopeless(Error),
 }
 
-/// A process as it is expected to be, with its program first.
-struct Expected {
+/// A process as it is expected to be.
+struct ExpectedProcess {
     process: Process,
-    modules: Vec<Arc<Module>>,
+    program: Arc<Module>,
+    libraries: Vec<Arc<Module>>,
 }
 
-pub fn check(target: &Target, selector: &mut Selector, loader: &Loader) -> Verdict {
-    let expected = expect(target, loader);
-    for Expected { process, modules } in &expected {
-        modules
-            .iter()
-            .for_each(|module| selector.prepare(process, module, true));
+impl ExpectedProcess {
+    fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
+        [&self.program].into_iter().chain(&self.libraries)
     }
-    for module in selector
-        .named_files()
-        .iter()
-        .filter_map(|path| loader.open(path).ok())
-    {
-        if !expected
-            .iter()
-            .flat_map(|it| &it.modules)
-            .any(|known| Arc::ptr_eq(known, &module))
-        {
-            let program = if module.is_library() {
-                PathBuf::new()
-            } else {
-                module.path().into()
-            };
-            selector.prepare(
-                &Process {
-                    pid: 0,
-                    program,
-                    invoked_as: None,
-                    names: Vec::new(),
-                },
-                &module,
-                false,
-            );
+
+    /// Whether more code may come than we can see now.
+    fn may_grow(&self, follows_exec: bool) -> bool {
+        let brings_code = |name: &str| {
+            LOADS_CODE.contains(&name) || (follows_exec && RUNS_PROGRAMS.contains(&name))
+        };
+        if std::env::var_os("LD_PRELOAD").is_some() || refers_to(&self.program, brings_code) {
+            return true;
+        }
+        // Many system libraries can load plug-ins and never do, so only those that are being
+        // debugged count.
+        self.libraries.iter().any(|library| {
+            !library.is_runtime()
+                && library.require_lines().is_ok()
+                && refers_to(library, brings_code)
+        })
+    }
+}
+
+/// Looks up the places of the modules that the target is expected to map. `selector` keeps them.
+pub fn check(target: &Target, selector: &mut Selector, loader: &Loader) -> Prospect {
+    let expected = expected_processes(target, loader);
+    for process in &expected {
+        for module in process.modules() {
+            selector.prepare(&process.process, module, true);
         }
     }
-    let verdict = judge(target, &expected, selector);
+    for path in selector.named_files() {
+        let Ok(module) = loader.open(&path) else {
+            continue;
+        };
+        let mut known = expected.iter().flat_map(ExpectedProcess::modules);
+        if !known.any(|other| Arc::ptr_eq(other, &module)) {
+            let mut program = PathBuf::new();
+            if !module.is_library() {
+                program = module.path().into();
+            }
+            selector.prepare(&process_of(0, program), &module, false);
+        }
+    }
+    let prospect = judge(target, &expected, selector);
     selector.restart();
-    verdict
+    prospect
 }
 
-fn judge(target: &Target, expected: &[Expected], selector: &Selector) -> Verdict {
-    let Some(error) = selector.failed_point().or_else(|| selector.verdict()) else {
-        return Verdict::Fine;
+fn judge(target: &Target, expected: &[ExpectedProcess], selector: &Selector) -> Prospect {
+    let error = unmatched::failed_point(selector).or_else(|| unmatched::nothing_selected(selector));
+    let Some(error) = error else {
+        return Prospect::Fine;
     };
-    let by_name = !target.names.is_empty();
-    let more_to_come = expected.iter().any(|it| may_grow(&it.modules, !by_name))
-        || expected.len() < target.names.len().max(1);
-    let is_settled = match error {
-        // The name may come to mean another file, and `why` can use a trace without lines.
-        Error::NoDebugInfo(_) | Error::NotMapped { .. } if by_name => false,
-        // The C library loads modules of its own, for names and character sets.
-        _ if selector.awaits_module() => false,
-        _ => !more_to_come || selector.names_failed_file(),
-    };
+    if is_hopeless(&error, target, expected, selector) {
+        return Prospect::Hopeless(error);
+    }
+    // A command soon tells by itself, so there is no need to warn.
+    if matches!(target.root, Some(Root::Command(_))) {
+        return Prospect::Fine;
+    }
     match error {
-        _ if is_settled => Verdict::Hopeless(error),
-        _ if matches!(target.root, Some(Root::Command(_))) => Verdict::Fine,
-        Error::NoDebugInfo(error) => Verdict::Doubtful(Error::NoMatch(error)),
-        _ => Verdict::Doubtful(error),
+        // The advice to add `--allow-empty` would be wrong, since the recording goes ahead.
+        Error::NoDebugInfo(error) => Prospect::Doubtful(Error::NoMatch(error)),
+        _ => Prospect::Doubtful(error),
     }
 }
 
-fn expect(target: &Target, loader: &Loader) -> Vec<Expected> {
-    match &target.root {
-        _ if !target.names.is_empty() => target
+fn is_hopeless(
+    error: &Error,
+    target: &Target,
+    expected: &[ExpectedProcess],
+    selector: &Selector,
+) -> bool {
+    let is_by_name = !target.names.is_empty();
+    // The name may come to mean another file, and `why` can use a trace without lines.
+    if is_by_name && matches!(error, Error::NoDebugInfo(_) | Error::NotMapped { .. }) {
+        return false;
+    }
+    // The C library loads modules of its own, for names and character sets.
+    if unmatched::awaits_module(selector) {
+        return false;
+    }
+    if unmatched::failed_point_names_its_file(selector) {
+        return true;
+    }
+    let has_unknown_process = expected.len() < target.names.len().max(1);
+    !has_unknown_process && !expected.iter().any(|process| process.may_grow(!is_by_name))
+}
+
+fn expected_processes(target: &Target, loader: &Loader) -> Vec<ExpectedProcess> {
+    if !target.names.is_empty() {
+        return target
             .names
             .iter()
             .filter_map(|name| by_name(name, loader))
-            .collect(),
+            .collect();
+    }
+    match &target.root {
         Some(Root::Command(words)) => {
-            Vec::from_iter(words.first().and_then(|name| by_name(name, loader)))
+            Vec::from_iter(words.first().and_then(|it| by_name(it, loader)))
         }
         Some(Root::Pids(pids)) => pids
             .iter()
@@ -119,70 +159,58 @@ fn expect(target: &Target, loader: &Loader) -> Vec<Expected> {
     }
 }
 
+/// A process that has not started has the pid 0.
+fn process_of(pid: i32, program: PathBuf) -> Process {
+    Process {
+        pid,
+        program,
+        invoked_as: None,
+        names: Vec::new(),
+    }
+}
+
 /// A name that leads nowhere, or to no executable, is left for the engine to report.
-fn by_name(name: &OsStr, loader: &Loader) -> Option<Expected> {
+fn by_name(name: &OsStr, loader: &Loader) -> Option<ExpectedProcess> {
     let program = loader.find(name).ok()?.into_iter().next()?;
-    let named = if name.as_bytes().contains(&b'/') {
+    let path = if name.as_bytes().contains(&b'/') {
         Path::new(name)
     } else {
         program.path()
     };
-    nix::unistd::access(named, nix::unistd::AccessFlags::X_OK).ok()?;
-    let process = Process {
-        pid: 0,
-        program: program.path().into(),
-        invoked_as: Some(name.into()),
-        names: Vec::new(),
-    };
-    let libraries = loader.dependencies(&program);
-    Some(Expected {
-        process,
-        modules: [program].into_iter().chain(libraries).collect(),
-    })
-}
-
-fn running(pid: i32, loader: &Loader) -> Option<Expected> {
-    let own = loader.open_process(pid).ok()?;
-    // With a library that cannot be read from here, nothing can be said of the process.
-    let mut modules = loader
-        .open_code_of(pid)
-        .ok()?
-        .into_iter()
-        .collect::<Result<Vec<_>, _>>()
-        .ok()?;
-    modules.retain(|module| !Arc::ptr_eq(module, &own));
-    let program = own.path().to_owned();
-    modules.insert(0, own);
-    Some(Expected {
+    access(path, AccessFlags::X_OK).ok()?;
+    Some(ExpectedProcess {
         process: Process {
-            pid,
-            program,
-            invoked_as: None,
-            names: Vec::new(),
+            invoked_as: Some(name.into()),
+            ..process_of(0, program.path().into())
         },
-        modules,
+        libraries: loader.dependencies(&program),
+        program,
     })
 }
 
-fn may_grow(modules: &[Arc<Module>], follows_exec: bool) -> bool {
-    let wanted =
-        |name: &str| LOADS_CODE.contains(&name) || follows_exec && RUNS_PROGRAMS.contains(&name);
-    // Many system libraries can load plug-ins and never do, so only those that are being debugged count.
-    let mut own = modules
-        .iter()
-        .skip(1)
-        .filter(|module| !module.is_runtime() && module.require_lines().is_ok());
-    std::env::var_os("LD_PRELOAD").is_some()
-        || refers_to(&modules[0], wanted)
-        || own.any(|it| refers_to(it, wanted))
+fn running(pid: i32, loader: &Loader) -> Option<ExpectedProcess> {
+    let program = loader.open_process(pid).ok()?;
+    let mut libraries = Vec::new();
+    for module in loader.open_code_of(pid).ok()? {
+        // With a library that cannot be read from here, nothing can be said of the process.
+        let module = module.ok()?;
+        if !Arc::ptr_eq(&module, &program) {
+            libraries.push(module);
+        }
+    }
+    Some(ExpectedProcess {
+        process: process_of(pid, program.path().into()),
+        program,
+        libraries,
+    })
 }
 
-fn refers_to(module: &Module, wanted: impl Fn(&str) -> bool) -> bool {
+fn refers_to(module: &Module, is_wanted: impl Fn(&str) -> bool) -> bool {
     let elf = module.elf();
     let mut symbols = if elf.dynamic_symbols().next().is_some() {
         elf.dynamic_symbols()
     } else {
         elf.symbols()
     };
-    symbols.any(|symbol| symbol.name().is_ok_and(&wanted))
+    symbols.any(|symbol| symbol.name().is_ok_and(&is_wanted))
 }

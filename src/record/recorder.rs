@@ -1,29 +1,37 @@
 //! The observer that writes a trace.
 //!
-//! A site's variables are planned twice: for the engine, which may ask about every site before the target runs, and
-//! again at the first hit, for the trace. Keeping them in between would cost far more than planning the few that are hit.
+//! A site's variables are planned twice: for the engine, which may ask about every site before the
+//! target runs, and again at the first hit, for the trace. Keeping them in between would cost far
+//! more than planning the few that are hit.
+//!
+//! Most hits go straight from the engine's batch into the writer. The writer hands back those that
+//! need us: a site's first hit, since the site must be defined before it, and any hit in `getenv`,
+//! which becomes an input.
 
-use super::getenv::{self, Moment};
-use super::selector::{Choice, Selector};
-use super::{Options, spool::Spool};
-
+use super::getenv::{self, GetenvCalls, GetenvSite};
+use super::options::RecordOptions;
+use super::selector::{RuleChoice, Selector};
+use super::spool::Spool;
 use crate::base::LoadBias;
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::probe::{self, Armed, Catalog, Needs, Observer, Process};
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
-use crate::trace::{RawHit, Recording, Writer};
-use crate::vars::{Group, Planner, Variable, plan::Plan};
+use crate::trace::{RawHit, Recording, TraceWriter};
+use crate::vars::plan::Plan;
+use crate::vars::{Group, Planner, Variable};
 use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use std::{collections::BTreeSet, sync::Arc};
 
-/// What a killed tracer can lose.
+/// How often the trace is written out, and so how much a killed tracer can lose.
 const FLUSH_NANOS: u64 = 250_000_000;
 /// About what a symbol takes in a file.
 const SYMBOL_BYTES: u64 = 16;
-const OVERWRITTEN: &str = "the target wrote over its buffer of events";
+/// Symbols may take one part in this many of a size limit, so that a small trace still has events.
+const SYMBOL_SHARE: u64 = 8;
 
 /// Why a place is probed.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,62 +39,75 @@ enum Purpose {
     Events,
     /// To see where a frame ends.
     Exit,
-    Getenv(Moment),
+    Getenv(GetenvSite),
 }
 
-struct Planned {
+#[derive(Default)]
+struct PlannedSite {
     plan: Plan,
     /// Those of each place that gives events.
     variables: Vec<Vec<Variable>>,
     entry_slot: Option<usize>,
     /// How many of the plan's slots go into the trace.
-    stored: usize,
+    stored_slots: usize,
 }
 
-pub struct Recorder<'o> {
-    options: &'o Options,
-    selector: Selector,
-    catalog: Catalog<Purpose>,
-    armed: FxHashMap<Choice, Arc<[Armed]>>,
-    planner: Planner,
-    empty_plan: Arc<Plan>,
-    writer: Writer<Spool>,
-    getenv: getenv::Calls,
-    symbols: Symbols,
-    next_flush: u64,
-    pids: FxHashSet<i32>,
-}
-
-/// Symbols name the pointers among values, so they are stored once there are values.
-struct Symbols {
-    wanted: bool,
+/// Symbols name the pointers among values, so they are stored only once there are values.
+#[derive(Default)]
+struct PendingSymbols {
+    are_wanted: bool,
     waiting: Vec<Arc<Module>>,
+    /// The addresses of the modules that are waiting or stored.
     seen: FxHashSet<usize>,
-    /// The share of a size limit that they may still take.
+    /// How many bytes they may still take.
     allowance: u64,
 }
 
-pub struct Parts {
-    pub spool: Spool,
-    pub selector: Selector,
+/// What tells whether anything could be traced.
+#[derive(Debug, Default)]
+pub struct RecorderCounts {
     pub hits: u64,
     pub processes: usize,
+    /// The sites that give events, whether or not the engine could arm them.
+    pub selected_sites: usize,
+    /// The reason of the first gap.
+    pub first_gap: Option<String>,
+}
+
+pub struct FinishedRecorder {
+    pub spool: Spool,
+    pub selector: Selector,
+    pub counts: RecorderCounts,
+}
+
+pub struct Recorder<'o> {
+    options: &'o RecordOptions,
+    selector: Selector,
+    catalog: Catalog<Purpose>,
+    armed: FxHashMap<RuleChoice, Arc<[Armed]>>,
+    planner: Planner,
+    /// Shared by all sites that capture nothing.
+    empty_plan: Arc<Plan>,
+    writer: TraceWriter<Spool>,
+    getenv: GetenvCalls,
+    symbols: PendingSymbols,
+    next_flush: u64,
+    pids: FxHashSet<i32>,
+    first_gap: Option<String>,
 }
 
 impl<'o> Recorder<'o> {
-    pub fn new(options: &'o Options, selector: Selector, spool: Spool) -> Recorder<'o> {
+    pub fn new(options: &'o RecordOptions, selector: Selector, spool: Spool) -> Recorder<'o> {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
         let recording = Recording {
             stepdiff: env!("CARGO_PKG_VERSION").into(),
-            unix_nanos: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .map_or(0, |since| since.as_nanos() as u64),
-            monotonic_nanos: clock_gettime(ClockId::CLOCK_MONOTONIC)
-                .map_or(0, |now| Duration::from(now).as_nanos() as u64),
+            unix_nanos: since_1970.as_nanos() as u64,
+            monotonic_nanos: monotonic.unwrap_or_default().as_nanos() as u64,
             vars: options.selection.vars.depth(),
             exact_time: options.selection.exact_time,
-            selection: options.selection.words(),
+            selection: options.selection.as_flags(),
         };
-        let allowance = options.limit.bytes() / 8;
         Recorder {
             options,
             selector,
@@ -94,141 +115,131 @@ impl<'o> Recorder<'o> {
             armed: FxHashMap::default(),
             planner: Planner::default(),
             empty_plan: Arc::default(),
-            writer: Writer::new(spool, recording, options.limit.bytes()),
-            getenv: getenv::Calls::default(),
-            symbols: Symbols {
-                wanted: false,
-                waiting: Vec::new(),
-                seen: FxHashSet::default(),
-                allowance,
+            writer: TraceWriter::new(spool, recording, options.limit.bytes()),
+            getenv: GetenvCalls::default(),
+            symbols: PendingSymbols {
+                allowance: options.limit.bytes() / SYMBOL_SHARE,
+                ..PendingSymbols::default()
             },
             next_flush: 0,
             pids: FxHashSet::default(),
+            first_gap: None,
         }
     }
 
-    pub fn finish(mut self) -> Parts {
+    /// Hands the last events to the spool.
+    pub fn finish(mut self) -> FinishedRecorder {
         self.flush();
-        Parts {
+        let all_sites = self.armed.values().flat_map(|sites| sites.iter());
+        let counts = RecorderCounts {
             hits: self.writer.hits(),
+            processes: self.pids.len(),
+            selected_sites: all_sites.filter(|armed| !armed.internal).count(),
+            first_gap: self.first_gap,
+        };
+        FinishedRecorder {
             spool: self.writer.sink,
             selector: self.selector,
-            processes: self.pids.len(),
+            counts,
         }
     }
 
-    fn arm(&mut self, module: &Arc<Module>, choice: &Choice) -> Arc<[Armed]> {
+    fn make_sites(&mut self, module: &Arc<Module>, choice: &RuleChoice) -> Arc<[Armed]> {
         let selected = self.selector.places(choice);
-        let exits = if self.options.selection.is_narrow() {
-            exits(module, &selected)
-        } else {
-            Vec::new()
-        };
-        let mut places: Vec<(Place, Purpose)> = selected
-            .into_iter()
-            .map(|place| (place, Purpose::Events))
-            .collect();
+        // With all statements traced, the caller's next one shows that a frame has ended.
+        let mut exits = Vec::new();
+        if self.options.selection.is_narrow() {
+            exits = exits_of(module, &selected);
+        }
+        let mut places = Vec::new();
+        places.extend(selected.into_iter().map(|place| (place, Purpose::Events)));
         places.extend(exits.into_iter().map(|place| (place, Purpose::Exit)));
         if self.options.inputs {
-            places.extend(
-                getenv::places(module)
-                    .into_iter()
-                    .map(|(place, moment)| (place, Purpose::Getenv(moment))),
-            );
+            for (place, site) in getenv::places(module) {
+                places.push((place, Purpose::Getenv(site)));
+            }
         }
         let needs_entry =
             |place: &Place, purpose: &Purpose| *purpose == Purpose::Events && needs_frame(place);
-        let mut armed = self.catalog.add(module, places, needs_entry);
-        armed
-            .iter_mut()
-            .for_each(|armed| armed.internal = !self.has_events(armed.site));
-        armed.into()
+        let mut sites = self.catalog.add(module, places, needs_entry);
+        for armed in &mut sites {
+            armed.internal = !self.purposes(armed.site).any(|it| it == Purpose::Events);
+        }
+        sites.into()
     }
 
-    fn has_events(&self, site: SiteId) -> bool {
+    fn purposes(&self, site: SiteId) -> impl Iterator<Item = Purpose> {
         self.catalog
             .places(site)
             .iter()
-            .any(|(_, purpose)| *purpose == Purpose::Events)
+            .map(|&(_, purpose)| purpose)
     }
 
+    /// Whether the site's hits go into the trace. Those that only serve `getenv` do not.
     fn is_stored(&self, site: SiteId) -> bool {
-        let is_getenv = |(_, purpose): &(Place, Purpose)| matches!(purpose, Purpose::Getenv(_));
-        self.catalog.serves_others(site) || !self.catalog.places(site).iter().all(is_getenv)
+        self.catalog.serves_others(site)
+            || self
+                .purposes(site)
+                .any(|it| !matches!(it, Purpose::Getenv(_)))
     }
 
-    fn moment(&self, site: SiteId) -> Option<Moment> {
-        self.catalog
-            .places(site)
-            .iter()
-            .find_map(|&(_, purpose)| match purpose {
-                Purpose::Getenv(moment) => Some(moment),
-                _ => None,
-            })
+    fn getenv_site(&self, site: SiteId) -> Option<GetenvSite> {
+        self.purposes(site).find_map(|purpose| match purpose {
+            Purpose::Getenv(site) => Some(site),
+            _ => None,
+        })
     }
 
-    fn planned(&mut self, site: SiteId) -> Planned {
-        let (mut plan, mut variables, mut entry_slot) = (Plan::default(), Vec::new(), None);
-        if let Some(depth) = self
-            .options
-            .selection
-            .vars
-            .depth()
-            .filter(|_| self.is_stored(site))
+    fn plan_site(&mut self, site: SiteId) -> PlannedSite {
+        let mut planned = PlannedSite::default();
+        if let Some(depth) = self.options.selection.vars.depth()
+            && self.is_stored(site)
         {
             let is_entry = self.catalog.shape(site).entry;
             let module = self.catalog.module(site);
+            let plan = &mut planned.plan;
             if is_entry {
-                entry_slot = self
+                planned.entry_slot = self
                     .planner
-                    .entry_slot(module, self.catalog.addr(site), &mut plan);
+                    .entry_slot(module, self.catalog.addr(site), plan);
             }
-            for (place, _) in self
-                .catalog
-                .places(site)
-                .iter()
-                .filter(|(_, purpose)| *purpose == Purpose::Events)
-            {
-                variables.push(self.planner.variables(
-                    module,
-                    place,
-                    group_at(place),
-                    depth,
-                    &mut plan,
-                ));
+            for (place, purpose) in self.catalog.places(site) {
+                if *purpose == Purpose::Events {
+                    let variables =
+                        self.planner
+                            .variables(module, place, group_at(place), depth, plan);
+                    planned.variables.push(variables);
+                }
             }
         }
-        let stored = plan.slots.len();
-        plan.slots.extend(self.moment(site).map(Moment::slot));
-        Planned {
-            plan,
-            variables,
-            entry_slot,
-            stored,
-        }
+        planned.stored_slots = planned.plan.slots.len();
+        planned
+            .plan
+            .slots
+            .extend(self.getenv_site(site).map(GetenvSite::slot));
+        planned
     }
 
+    /// Writes the definition of a site, with the probes that give events.
     fn define(&mut self, id: SiteId) {
-        let Planned {
-            plan,
-            variables,
-            entry_slot,
-            stored,
-        } = self.planned(id);
+        let planned = self.plan_site(id);
         let mut site = self.catalog.describe(id);
-        let mut purposes = self.catalog.places(id).iter().map(|(_, purpose)| purpose);
-        site.probes
-            .retain(|_| purposes.next() == Some(&Purpose::Events));
-        site.probes
-            .iter_mut()
-            .zip(variables)
-            .for_each(|(probe, variables)| probe.variables = variables);
-        site.slots = plan.slots[..stored].iter().map(|slot| slot.key).collect();
-        site.entry_slot = entry_slot;
-        self.symbols.wanted |= stored > 0;
+        let mut variables = planned.variables.into_iter();
+        let all_probes = std::mem::take(&mut site.probes);
+        for (mut probe, purpose) in all_probes.into_iter().zip(self.purposes(id)) {
+            if purpose == Purpose::Events {
+                probe.variables = variables.next().unwrap_or_default();
+                site.probes.push(probe);
+            }
+        }
+        let stored = &planned.plan.slots[..planned.stored_slots];
+        site.slots = stored.iter().map(|slot| slot.key).collect();
+        site.entry_slot = planned.entry_slot;
+        self.symbols.are_wanted |= !stored.is_empty();
         self.store_symbols();
+        let is_diverted = self.getenv_site(id).is_some();
         self.writer
-            .define_site(id, &site, self.planner.types(), self.moment(id).is_some());
+            .define_site(id, &site, self.planner.types(), is_diverted);
     }
 
     /// A site's first hit, or any hit in `getenv`.
@@ -240,30 +251,35 @@ impl<'o> Recorder<'o> {
             }
             self.writer.hit(task, hit);
         }
-        if let Some(input) = self
-            .moment(hit.site)
-            .and_then(|moment| self.getenv.hit(task, moment, hit.capture))
+        if let Some(site) = self.getenv_site(hit.site)
+            && let Some(input) = self.getenv.hit(task, site, hit.capture)
         {
             self.writer.note(task, 0, Note::Input(input));
         }
     }
 
+    /// The rest of a batch makes no sense.
+    #[cold]
+    fn note_overwritten_buffer(&mut self, task: TaskId) {
+        let reason = "the target wrote over its buffer of events".into();
+        self.note(task, 0, Note::Gap { lost: 0, reason });
+    }
+
     fn store_symbols(&mut self) {
-        if !self.symbols.wanted {
+        if !self.symbols.are_wanted {
             return;
         }
         for module in self.symbols.waiting.drain(..) {
             let symbols = module.symbols();
-            if let Some(left) = self
-                .symbols
-                .allowance
-                .checked_sub(symbols.len() as u64 * SYMBOL_BYTES)
-            {
-                self.symbols.allowance = left;
-                let (path, build_id) = (module.path().to_string_lossy(), probe::build_id(&module));
-                self.writer
-                    .define_symbols(&path, build_id.as_deref(), symbols);
+            let bytes = symbols.len() as u64 * SYMBOL_BYTES;
+            if bytes > self.symbols.allowance {
+                tracing::debug!(module = ?module.path(), "no room in the trace for its symbols");
+                continue;
             }
+            self.symbols.allowance -= bytes;
+            let path = module.path().to_string_lossy();
+            self.writer
+                .define_symbols(&path, probe::build_id(&module).as_deref(), symbols);
         }
     }
 
@@ -279,19 +295,22 @@ fn needs_frame(place: &Place) -> bool {
 }
 
 /// The returns of the functions that hold `places`.
-fn exits(module: &Module, places: &[Place]) -> Vec<Place> {
-    let bodies: BTreeSet<_> = places
-        .iter()
-        .filter(|place| needs_frame(place))
-        .map(|place| probe::body(module, place))
-        .collect();
-    let symbols = bodies.into_iter().filter_map(|body| module.symbol_at(body));
-    let places = symbols.flat_map(|symbol| module.symbol_places(symbol));
-    places
-        .filter(|place| matches!(place.kind, PlaceKind::Return { .. }))
-        .collect()
+fn exits_of(module: &Module, places: &[Place]) -> Vec<Place> {
+    let mut bodies = BTreeSet::new();
+    for place in places {
+        if needs_frame(place) {
+            bodies.insert(probe::body(module, place));
+        }
+    }
+    let mut exits = Vec::new();
+    for symbol in bodies.into_iter().filter_map(|body| module.symbol_at(body)) {
+        exits.extend(module.symbol_places(symbol));
+    }
+    exits.retain(|place| matches!(place.kind, PlaceKind::Return { .. }));
+    exits
 }
 
+/// The variables that are captured at a place.
 fn group_at(place: &Place) -> Group {
     match place.kind {
         PlaceKind::Statement | PlaceKind::Mark(_) => Group::Vars,
@@ -314,16 +333,16 @@ impl Observer for Recorder<'_> {
             self.symbols.waiting.push(module.clone());
         }
         let choice = self.selector.choose(process, module);
-        if let Some(armed) = self.armed.get(&choice) {
-            return armed.clone();
+        if let Some(sites) = self.armed.get(&choice) {
+            return sites.clone();
         }
-        let armed = self.arm(module, &choice);
-        self.armed.insert(choice, armed.clone());
-        armed
+        let sites = self.make_sites(module, &choice);
+        self.armed.insert(choice, sites.clone());
+        sites
     }
 
     fn plan(&mut self, site: SiteId) -> Arc<Plan> {
-        let plan = self.planned(site).plan;
+        let plan = self.plan_site(site).plan;
         if plan.slots.is_empty() {
             self.empty_plan.clone()
         } else {
@@ -334,32 +353,24 @@ impl Observer for Recorder<'_> {
     fn hits(&mut self, task: TaskId, mut batch: Batch<'_>) {
         while let Some(hit) = self.writer.append(task, &mut batch) {
             if !self.catalog.contains(hit.site) {
-                return self.writer.note(
-                    task,
-                    0,
-                    Note::Gap {
-                        lost: 0,
-                        reason: OVERWRITTEN.into(),
-                    },
-                );
+                self.note_overwritten_buffer(task);
+                return;
             }
             self.unusual_hit(task, hit);
         }
         if !batch.words.is_empty() {
-            self.writer.note(
-                task,
-                0,
-                Note::Gap {
-                    lost: 0,
-                    reason: OVERWRITTEN.into(),
-                },
-            );
+            self.note_overwritten_buffer(task);
         }
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-        match note {
-            Note::Begin { pid, birth, .. } if birth != Birth::Thread => drop(self.pids.insert(pid)),
+        match &note {
+            Note::Begin { pid, birth, .. } if *birth != Birth::Thread => {
+                self.pids.insert(*pid);
+            }
+            Note::Gap { reason, .. } if self.first_gap.is_none() => {
+                self.first_gap = Some(reason.clone());
+            }
             _ => {}
         }
         self.writer.note(task, nanos, note);

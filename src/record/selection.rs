@@ -1,8 +1,10 @@
 //! What to record, as the user says it.
 
+use crate::trace::Recording;
 use crate::vars::Depth;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selection {
     /// Libraries to trace besides the usual ones.
     pub libraries: Vec<String>,
@@ -12,11 +14,11 @@ pub struct Selection {
     pub probes: Vec<String>,
     pub vars: Vars,
     pub exact_time: bool,
-    /// Not even the usual statements.
-    pub nothing: bool,
+    /// Leave out the statements that are traced when no flag says otherwise.
+    pub without_usual: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Vars {
     /// No values
     None,
@@ -38,43 +40,62 @@ impl Vars {
 }
 
 impl Selection {
-    /// Whether it leaves out parts of the modules that it takes.
-    pub(super) fn is_narrow(&self) -> bool {
-        !(self.files.is_empty() && self.functions.is_empty() && self.probes.is_empty())
+    /// For a trace of the context and the inputs alone.
+    pub fn no_sites() -> Selection {
+        Selection {
+            without_usual: true,
+            ..Selection::default()
+        }
     }
 
-    /// The flags that pick sites, each followed by its value. `with_words` is the inverse.
-    pub fn words(&self) -> Vec<String> {
+    /// The selection with which a trace was recorded. Flags that we do not know are passed over.
+    pub fn of_recording(recording: &Recording) -> Selection {
+        let mut selection = Selection {
+            exact_time: recording.exact_time,
+            ..Selection::default()
+        };
+        for vars in [Vars::None, Vars::Flat, Vars::Deep] {
+            if vars.depth() == recording.vars {
+                selection.vars = vars;
+            }
+        }
+        for [flag, value] in recording.selection.as_chunks().0 {
+            let patterns = match flag.as_str() {
+                "--lib" => &mut selection.libraries,
+                "--file" => &mut selection.files,
+                "--function" => &mut selection.functions,
+                "--probe" => &mut selection.probes,
+                _ => continue,
+            };
+            patterns.push(value.clone());
+        }
+        selection
+    }
+
+    /// The flags that pick sites, each followed by its value. A trace stores them so.
+    pub fn as_flags(&self) -> Vec<String> {
         let flags = [
             ("--lib", &self.libraries),
             ("--file", &self.files),
             ("--function", &self.functions),
             ("--probe", &self.probes),
         ];
-        let pairs = flags
-            .into_iter()
-            .flat_map(|(flag, values)| values.iter().map(move |value| [flag, value]));
-        pairs.flatten().map(String::from).collect()
+        let mut words = Vec::new();
+        for (flag, patterns) in flags {
+            for pattern in patterns {
+                words.extend([flag.to_owned(), pattern.clone()]);
+            }
+        }
+        words
     }
 
-    /// The same values and times, at the sites that a trace's `Recording::selection` names.
-    pub fn with_words(&self, words: &[String]) -> Selection {
-        let values = |flag| {
-            words
-                .as_chunks()
-                .0
-                .iter()
-                .filter(|[name, _]| name == flag)
-                .map(|[_, value]| value.clone())
-                .collect()
-        };
-        let (libraries, files) = (values("--lib"), values("--file"));
-        Selection {
-            libraries,
-            files,
-            functions: values("--function"),
-            probes: values("--probe"),
-            ..*self
-        }
+    /// Whether any flag picks sites.
+    pub fn names_places(&self) -> bool {
+        self.is_narrow() || !self.libraries.is_empty()
+    }
+
+    /// Whether it leaves out parts of the modules that it takes.
+    pub(super) fn is_narrow(&self) -> bool {
+        !(self.files.is_empty() && self.functions.is_empty() && self.probes.is_empty())
     }
 }

@@ -1,19 +1,21 @@
 //! The thread that packs blocks and writes the file.
 
-use super::progress::Progress;
-use crate::base::{Inbox, Patience, Refusal, Relay};
-use crate::trace::{Block, BlockSink, Limit, Store, StoreError, Trailer};
+use super::progress::SizeProgress;
+use crate::base::{Inbox, Patience, Relay, SendFailure};
+use crate::trace::{Block, BlockSink, BlockStore, SizeLimit, StoreError, Trailer};
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs::File, io};
 
-enum Message {
+enum SpoolMessage {
     Block(Block),
     End(Trailer),
 }
 
+/// What became of the file.
 #[derive(Default)]
-pub struct Written {
+pub struct WrittenTrace {
     pub bytes: u64,
     /// Why blocks were left out.
     pub cut: Option<String>,
@@ -21,27 +23,26 @@ pub struct Written {
 }
 
 pub struct Spool {
-    relay: Relay<Message, Written>,
+    relay: Relay<SpoolMessage, WrittenTrace>,
     /// No more blocks are taken: after one is left out, later ones could not be read.
     closed: Arc<AtomicBool>,
-    stalled: bool,
+    /// The thread took too long over a write.
+    has_stalled: bool,
 }
 
 impl Spool {
-    pub fn start(
-        file: File,
-        limit: Limit,
-        patience: Patience,
-        progress: bool,
-    ) -> io::Result<Spool> {
-        let store = Store::new(file, limit)?;
+    /// `patience` bounds how long the target is kept waiting for a slow file.
+    pub fn start(file: File, limit: SizeLimit, patience: Patience) -> io::Result<Spool> {
+        let store = BlockStore::new(file, limit)?;
         let closed = Arc::new(AtomicBool::new(false));
-        let (flag, progress) = (closed.clone(), Progress::new(progress));
-        let relay = Relay::spawn(patience, move |inbox| write(inbox, store, &flag, progress))?;
+        let closed_for_thread = closed.clone();
+        let relay = Relay::spawn(patience, move |inbox| {
+            write(inbox, store, &closed_for_thread)
+        })?;
         Ok(Spool {
             relay,
             closed,
-            stalled: false,
+            has_stalled: false,
         })
     }
 
@@ -49,16 +50,17 @@ impl Spool {
         self.closed.load(Ordering::Relaxed)
     }
 
-    pub fn finish(self, mut trailer: Trailer) -> Written {
-        let stall = || io::Error::from(Refusal::Stalled);
-        if self.stalled {
-            trailer.cut = Some(stall().to_string());
+    /// Writes the trailer, and waits for the thread.
+    pub fn finish(self, mut trailer: Trailer) -> WrittenTrace {
+        let stall = io::Error::from(SendFailure::Stalled);
+        if self.has_stalled {
+            trailer.cut = Some(stall.to_string());
         }
         self.relay
-            .finish(Message::End(trailer))
-            .unwrap_or_else(|| Written {
-                error: Some(stall()),
-                ..Written::default()
+            .finish(SpoolMessage::End(trailer))
+            .unwrap_or(WrittenTrace {
+                error: Some(stall),
+                ..WrittenTrace::default()
             })
     }
 }
@@ -66,48 +68,46 @@ impl Spool {
 impl BlockSink for Spool {
     fn put(&mut self, block: Block) {
         if !self.is_closed()
-            && let Err(refusal) = self.relay.send(Message::Block(block))
+            && let Err(failure) = self.relay.send(SpoolMessage::Block(block))
         {
-            self.stalled = refusal == Refusal::Stalled;
+            self.has_stalled = failure == SendFailure::Stalled;
             self.closed.store(true, Ordering::Relaxed);
         }
     }
 }
 
+/// The thread's main function.
 fn write(
-    inbox: &mut Inbox<Message>,
-    mut store: Store<File>,
+    inbox: &mut Inbox<SpoolMessage>,
+    mut store: BlockStore<File>,
     closed: &AtomicBool,
-    mut progress: Progress,
-) -> Written {
-    let mut written = Written::default();
-    let mut trailer = loop {
-        match inbox.next() {
-            Some(Message::Block(_)) if written.cut.is_some() => {}
-            Some(Message::Block(block)) => {
+) -> WrittenTrace {
+    let mut progress = SizeProgress::new();
+    let mut written = WrittenTrace::default();
+    while let Some(message) = inbox.next() {
+        match message {
+            SpoolMessage::Block(_) if written.cut.is_some() => {}
+            SpoolMessage::Block(block) => {
                 if let Err(error) = store.put(&block) {
+                    tracing::debug!(%error, "the trace takes no more blocks");
                     closed.store(true, Ordering::Relaxed);
                     written.cut = Some(error.to_string());
                     if let StoreError::Io(error) = error {
                         // A trailer after part of a block would never be found.
-                        return Written {
-                            error: Some(error),
-                            bytes: store.bytes(),
-                            ..written
-                        };
+                        written.error = Some(error);
+                        break;
                     }
                 }
                 progress.show(store.bytes());
             }
-            Some(Message::End(trailer)) => break trailer,
-            None => return written,
+            SpoolMessage::End(mut trailer) => {
+                trailer.cut = written.cut.or(trailer.cut);
+                written.error = store.finish(&trailer).err();
+                written.cut = trailer.cut;
+                break;
+            }
         }
-    };
-    trailer.cut = written.cut.or(trailer.cut);
-    let error = store.finish(&trailer).err();
-    Written {
-        bytes: store.bytes(),
-        cut: trailer.cut,
-        error,
     }
+    written.bytes = store.bytes();
+    written
 }

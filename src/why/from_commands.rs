@@ -1,154 +1,229 @@
-//! `why` on two shell lines.
+//! `why` on two shell commands.
+//!
+//! Each re-run runs one of the two commands whole. Only the context of one program in it, the
+//! target, is changed.
 
+use super::answer::{Answer, add_to_context, confirmed_cause, suspected_cause};
+use super::error::Error;
 use super::locate::examine::{Examination, Examined};
-use super::proof::{BY_DIVERGENCE, Proof, cause, secrets};
-use super::prove::hybrid::Sides;
-use super::prove::judge::{Judge, Outlook, sample};
-use super::prove::search::{Conclusion, Experiment};
+use super::options::WhyOptions;
+use super::proof::{BY_DIVERGENCE, Proof, secrets};
+use super::prove::hybrid::{ContextSource, Sides};
+use super::prove::judge::{RunJudge, Separation, sample};
+use super::prove::mixing::{MixingRules, TargetTree};
+use super::prove::search::{Conclusion, Experiment, Proved};
 use super::prove::suspect::suspect;
 use super::prove::target;
-use super::run::runner::{Launch, Run, Runner, Status, Tracing};
-use super::run::survey::Program;
-use super::{Answer, Error, Options, Pair, Side, reproduce};
-use crate::base::Bytes;
-use crate::base::remark;
-use crate::diff::{self, Cause, ContextEntry, Report};
+use super::repro;
+use super::run::rerun::{Coverage, Launch, Rerun, RunStatus};
+use super::run::runner::Rerunner;
+use super::run::survey::{StartedProgram, TraceSurvey};
+use crate::attach::context::capture;
+use crate::base::{Bytes, Pair, Side, remark};
+use crate::diff::{self, Cause, Report};
 use crate::trace::Trace;
-use crate::trace::context::{Difference, Kind};
+use crate::trace::context::{ContextDifference, ContextKind};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-/// How many of a line's programs are tried as the target.
+/// How many of a command's programs are tried as the target. Each costs at least eight runs.
 const MAX_TARGETS: usize = 3;
 
+/// Runs both commands, proves the cause if it can, and finds the line at which it acts.
+pub fn from_commands(commands: &Pair<OsString>, options: &WhyOptions) -> Result<Answer, Error> {
+    remark(format_args!(
+        "running both commands repeatedly, some with a changed context (at most {} runs, {} s)",
+        options.max_runs,
+        options.max_time.as_secs_f64()
+    ));
+    let mut runner = Rerunner::new(options)?;
+    let commands = UserCommands::survey(&mut runner, commands)?;
+    let mut targets = commands.targets(options).into_iter();
+    let first = targets.next().unwrap_or_else(|| commands.launches.clone());
+    let mut investigation = Investigation::start(&mut runner, &commands, first)?;
+    if investigation.may_have_wrong_target() {
+        for launches in targets {
+            match Investigation::start(&mut runner, &commands, launches) {
+                Ok(other) if other.proved().is_some() => {
+                    investigation = other;
+                    break;
+                }
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
+                // The first investigation still has its answer.
+                Ok(_) | Err(_) => {}
+            }
+        }
+    }
+    investigation.explain(&mut runner)
+}
+
+/// The two commands as the user gave them.
+struct UserCommands<'c> {
+    texts: &'c Pair<OsString>,
+    /// With no target named.
+    launches: Pair<Launch>,
+    /// One run of each with all of its programs, unless the user has named the target.
+    surveys: Option<Pair<TraceSurvey>>,
+}
+
+impl<'c> UserCommands<'c> {
+    fn survey(runner: &mut Rerunner, texts: &'c Pair<OsString>) -> Result<UserCommands<'c>, Error> {
+        let launches = Pair::of(|side| Launch::shell(&texts[side]));
+        let mut surveys = None;
+        if runner.options.name.is_none() {
+            let runs = Pair::try_of(|side| runner.run_plain(&launches[side], side))?;
+            surveys = Some(runs.map(|run| run.observed.survey));
+        }
+        Ok(UserCommands {
+            texts,
+            launches,
+            surveys,
+        })
+    }
+
+    /// The launches to try, the likeliest target first. There are none if only our shell ran.
+    fn targets(&self, options: &WhyOptions) -> Vec<Pair<Launch>> {
+        let mut names: Vec<Pair<&OsStr>> = Vec::new();
+        if let Some(name) = &options.name {
+            names.push(Pair::of(|_| name.as_os_str()));
+        }
+        if let Some(surveys) = &self.surveys {
+            for pair in target::candidates(surveys.each_ref(), |it| !self.is_our_shell(it)) {
+                if names.iter().all(|known| known.bad != pair.bad.name()) {
+                    names.push(pair.map(StartedProgram::name));
+                }
+            }
+        }
+        names.truncate(MAX_TARGETS);
+        tracing::debug!(?names, "the candidates for the target");
+        let with_name = |names: Pair<&OsStr>| {
+            Pair::of(|side| Launch {
+                name: Some(names[side].to_owned()),
+                ..self.launches[side].clone()
+            })
+        };
+        names.into_iter().map(with_name).collect()
+    }
+
+    fn is_our_shell(&self, program: &StartedProgram) -> bool {
+        self.launches
+            .any(|launch| program.context.arguments == launch.command)
+    }
+
+    fn is_target(&self, program: &StartedProgram, launches: &Pair<Launch>) -> bool {
+        let has_name = |it: &Launch| it.name.as_ref().is_some_and(|name| program.goes_by(name));
+        launches.any(has_name) && !self.is_our_shell(program)
+    }
+
+    /// What experiments need to know of the target of `launches`, from its first `runs`.
+    fn sides(&self, launches: Pair<Launch>, runs: &Pair<Vec<Rerun>>) -> Sides {
+        let surveys = Pair::of(|side| &runs[side][0].observed.survey);
+        let is_target = |program: &StartedProgram| self.is_target(program, &launches);
+        // Where only our own shell ran, the commands are all that differs, and nothing is swapped.
+        let contexts = match target::candidates(surveys, is_target).first() {
+            Some(pair) => pair.map(|program| program.context.clone()),
+            None => Pair::default(),
+        };
+        let ours = capture(std::process::id() as i32);
+        let trees = Pair::of(|side| {
+            let mut others = surveys[side].tree(is_target);
+            // A run with a named target does not show the other programs that it starts.
+            if let Some(whole) = &self.surveys {
+                others.extend(whole[side].tree(is_target));
+            }
+            TargetTree {
+                target: &contexts[side],
+                others,
+                starter: ours.confinement.as_ref(),
+            }
+        });
+        Sides {
+            rules: MixingRules::new(&trees),
+            launches,
+            contexts,
+            source: ContextSource::Commands,
+        }
+    }
+}
+
+/// Runs a side as it stands. It is an error if its target is not among the programs that it starts.
+fn run_to_target(runner: &mut Rerunner, launch: &Launch, side: Side) -> Result<Rerun, Error> {
+    let run = runner.run_plain(launch, side)?;
+    let Some(name) = &launch.name else {
+        return Ok(run);
+    };
+    if !run.observed.survey.programs.is_empty() {
+        return Ok(run);
+    }
+    let mut complaints = run.observed.output.stderr.split(|&byte| byte == b'\n');
+    let said = match complaints.find(|line| !line.is_empty()) {
+        Some(line) => format!(" and said \"{}\"", Bytes::from(line)),
+        None => String::new(),
+    };
+    Err(Error::NoTarget {
+        side: side.name(),
+        name: Bytes::from(name.clone()).to_string(),
+        hint: format!(
+            "it gave {}{said}. Correct the command, or --name",
+            run.observed.status
+        ),
+    })
+}
+
 /// What is known with one program as the target.
-struct Inquiry {
+struct Investigation<'c> {
+    commands: &'c UserCommands<'c>,
     sides: Sides,
-    /// Of the lines as they stand, with no statement traced.
-    runs: Pair<Vec<Run>>,
-    judge: Option<Judge>,
+    /// Of the commands as they stand, with no statement traced.
+    runs: Pair<Vec<Rerun>>,
+    /// `None` if the runs look alike from outside.
+    judge: Option<RunJudge>,
     conclusion: Option<Conclusion>,
     proof: Proof,
 }
 
-pub fn from_lines(lines: &Pair<OsString>, options: &Options) -> Result<Answer, Error> {
-    let (runs, seconds) = (options.max_runs, options.max_time.as_secs_f64());
-    remark(format_args!(
-        "running both commands repeatedly, some with a changed context (at most {runs} runs, {seconds} s)"
-    ));
-    let mut runner = Runner::new(options)?;
-    let mut targets = targets(&mut runner, lines)?.into_iter();
-    let mut inquiry = Inquiry::open(
-        &mut runner,
-        targets.next().expect("there is always a target"),
-    )?;
-    if matches!(
-        inquiry.conclusion,
-        Some(Conclusion::Elsewhere(_) | Conclusion::Unclear)
-    ) && inquiry.suspect().is_none()
-    {
-        let mut others = targets.filter_map(|launches| Inquiry::open(&mut runner, launches).ok());
-        inquiry = others
-            .find(|other| matches!(other.conclusion, Some(Conclusion::Proved(_))))
-            .unwrap_or(inquiry);
-    }
-    inquiry.explain(&mut runner, &lines.bad)
-}
-
-/// The launches to try, at least one pair.
-fn targets(runner: &mut Runner, lines: &Pair<OsString>) -> Result<Vec<Pair<Launch>>, Error> {
-    let whole = Pair::of(|side| Launch::shell(&lines[side]));
-    let named = |name: &dyn Fn(Side) -> OsString| {
-        Pair::of(|side| Launch {
-            name: Some(name(side)),
-            ..whole[side].clone()
-        })
-    };
-    if let Some(name) = &runner.options.name {
-        return Ok(vec![named(&|_| name.clone())]);
-    }
-    let runs = Pair::try_of(|side| run_plain(runner, &whole, side))?;
-    let mut pairs = target::candidates(&Pair::of(|side| &runs[side].survey), |program| {
-        !is_our_shell(program, &whole)
-    });
-    let mut seen = std::collections::HashSet::new();
-    pairs.retain(|pair| seen.insert(pair.bad.name()));
-    let launches: Vec<_> = pairs
-        .iter()
-        .take(MAX_TARGETS)
-        .map(|pair| named(&|side| pair[side].name().into()))
-        .collect();
-    Ok(if launches.is_empty() {
-        vec![whole]
-    } else {
-        launches
-    })
-}
-
-fn is_our_shell(program: &Program, launches: &Pair<Launch>) -> bool {
-    let arguments = || program.context.arguments.iter().map(Bytes::as_os_str);
-    Side::turns(1).any(|side| arguments().eq(&launches[side].command))
-}
-
-fn run_plain(runner: &mut Runner, launches: &Pair<Launch>, side: Side) -> Result<Run, Error> {
-    let run = runner.run_plain(&launches[side], side)?;
-    match &launches[side].name {
-        Some(name) if run.survey.programs.is_empty() => Err(no_target(side, name, &run)),
-        _ => Ok(run),
-    }
-}
-
-fn no_target(side: Side, name: &OsStr, run: &Run) -> Error {
-    let complaint = run.output[1]
-        .split(|&byte| byte == b'\n')
-        .find(|line| !line.is_empty());
-    let said = complaint
-        .map(|line| format!(" and said \"{}\"", Bytes::from(line)))
-        .unwrap_or_default();
-    let hint = format!(
-        "it gave {}{said}. Correct the command, or --name",
-        run.status
-    );
-    Error::NoTarget {
-        side: side.name(),
-        name: Bytes::from(name.to_owned()).to_string(),
-        hint,
-    }
-}
-
-impl Inquiry {
-    /// Runs both lines, and searches for the cause if they differ from outside.
-    fn open(runner: &mut Runner, launches: Pair<Launch>) -> Result<Inquiry, Error> {
-        let runs = sample(runner.options.runs, |side| {
-            run_plain(runner, &launches, side)
+impl<'c> Investigation<'c> {
+    /// Runs both commands, and searches for the cause if they differ from outside.
+    fn start(
+        runner: &mut Rerunner,
+        commands: &'c UserCommands,
+        launches: Pair<Launch>,
+    ) -> Result<Investigation<'c>, Error> {
+        let options = runner.options;
+        let runs = sample(options.runs, |side| {
+            run_to_target(runner, &launches[side], side)
         })?;
-        let sides = sides(launches, &runs);
+        let sides = commands.sides(launches, &runs);
         let mut proof = Proof::default();
-        let judge = match Judge::learn(&runs) {
-            Outlook::Differs(judge) => Some(judge),
-            Outlook::Flaky(judge) => {
+        let judge = match RunJudge::learn(&runs) {
+            Separation::Differ(judge) => Some(judge),
+            Separation::Flaky(judge) => {
                 proof.say_flaky();
                 Some(judge)
             }
-            Outlook::Alike => None,
+            Separation::Alike => None,
         };
-        proof.describe(&runs, judge.as_ref(), runner.options.diff.show_secrets);
-        if !matches!(judge, Some(Judge::Check)) && runner.options.check.is_some() {
+        proof.describe(&runs, judge.as_ref(), options.diff.show_secrets);
+        if options.check.is_some() && !matches!(judge, Some(RunJudge::Check)) {
             proof.say(
                 "the check does not pass the good runs and fail the bad ones, so it was not used",
             );
         }
         let mut conclusion = None;
-        if let Some(judge) = judge.as_ref().filter(|_| !proof.flaky) {
+        if let Some(judge) = &judge
+            && !proof.flaky
+        {
             let mut experiment = Experiment {
                 runner,
                 sides: &sides,
-                tracing: Tracing::Outside,
-                judge: &|run| judge.side_of(run),
+                coverage: Coverage::Outside,
+                judge: &|run| judge.side_of(&run.observed),
             };
-            conclusion = proof.conclude(experiment.search(&runs.bad[0].survey))?;
+            let searched = experiment.search(&runs.bad[0].observed.survey);
+            conclusion = proof.conclude(searched, sides.experiments_left_out())?;
         }
-        Ok(Inquiry {
+        Ok(Investigation {
+            commands,
             sides,
             runs,
             judge,
@@ -157,66 +232,122 @@ impl Inquiry {
         })
     }
 
-    fn suspect(&self) -> Option<Difference> {
+    fn proved(&self) -> Option<&Proved> {
+        match &self.conclusion {
+            Some(Conclusion::Proved(proved)) => Some(proved),
+            _ => None,
+        }
+    }
+
+    /// Whether the search came to an end with nothing to show.
+    fn may_have_wrong_target(&self) -> bool {
+        use Conclusion::{Elsewhere, Unclear, Unsafe};
+        matches!(self.conclusion, Some(Elsewhere(_) | Unclear | Unsafe)) && self.suspect().is_none()
+    }
+
+    /// A cause that cannot be swapped, if the search has shown that no other is to blame.
+    fn suspect(&self) -> Option<ContextDifference> {
         let unmoved = match self.conclusion.as_ref()? {
-            Conclusion::Elsewhere(unmoved) => unmoved,
-            Conclusion::Unclear => &Pair::default(),
-            Conclusion::Proved(_) | Conclusion::Unsteady => return None,
+            Conclusion::Elsewhere(unmoved) => unmoved.each_ref().map(Option::as_ref),
+            Conclusion::Unclear => Pair::default(),
+            Conclusion::Proved(_) | Conclusion::Unsteady | Conclusion::Unsafe => return None,
         };
         let surveys = Pair::of(|side| {
-            self.runs[side]
-                .iter()
-                .chain(&unmoved[side])
-                .map(|run| &run.survey)
-                .collect()
+            let plain = self.runs[side].iter().map(|run| &run.observed.survey);
+            plain.chain(unmoved[side]).collect()
         });
         suspect(&surveys, &self.sides.contexts)
     }
 
     fn cause(&self) -> Option<Cause> {
-        match &self.conclusion {
-            Some(Conclusion::Proved(proved)) => Some(cause(&proved.differences, true)),
-            _ => self.suspect().map(|difference| cause(&[difference], false)),
+        match self.proved() {
+            Some(proved) => Some(confirmed_cause(&proved.differences)),
+            None => self.suspect().as_ref().map(suspected_cause),
         }
     }
 
-    fn explain(mut self, runner: &mut Runner, bad_line: &OsStr) -> Result<Answer, Error> {
+    /// Traces statements to find the line, and makes the report.
+    fn explain(mut self, runner: &mut Rerunner) -> Result<Answer, Error> {
         // Runs that look alike from outside must be traced before there can be a search.
-        let first = if self.judge.is_none() {
-            self.examine(runner, None)?
-        } else {
-            None
-        };
-        let has_news = match &first {
-            Some(first) => self.search_by_divergence(runner, first)?,
-            None => self.judge.is_some(),
-        };
-        if let Some(Conclusion::Proved(proved)) = &self.conclusion {
-            let whole = secrets(&self.runs, runner.options.diff.show_secrets)
-                .hide(bad_line.as_bytes())
-                .to_string();
-            self.proof.reproduce =
-                reproduce::line(runner, &self.sides, proved, self.judge.as_ref())?.or(Some(whole));
-            remark(format_args!(
-                "the cause is {}; looking for the line",
-                cause(&proved.differences, true).phrase()
-            ));
+        let mut examined = None;
+        let mut needs_tracing = self.judge.is_some();
+        if self.judge.is_none() {
+            examined = self.examine(runner, None)?;
+            if let Some(examined) = &examined {
+                self.search_by_divergence(runner, examined)?;
+                needs_tracing = self.cause().is_some();
+            }
         }
-        let tracing = first.as_ref().map(|first| first.tracing.clone());
-        let examined = if has_news {
-            self.examine(runner, tracing)?.or(first)
-        } else {
-            first
+        if let Some(proved) = self.proved() {
+            let cause = confirmed_cause(&proved.differences).phrase();
+            self.proof.reproduce = Some(self.repro(runner, proved)?);
+            remark(format_args!("the cause is {cause}; looking for the line"));
+        }
+        if needs_tracing {
+            let coverage = examined.as_ref().map(|it| it.coverage.clone());
+            examined = self.examine(runner, coverage)?.or(examined);
+        }
+        self.proof.runs = runner.runs;
+        Ok(self.into_answer(examined, runner.options))
+    }
+
+    /// A short command if one can be composed, and otherwise the user's own bad one.
+    fn repro(&self, runner: &mut Rerunner, proved: &Proved) -> Result<String, Error> {
+        if let Some(short) = self.short_repro(runner, proved)? {
+            return Ok(short);
+        }
+        let secrets = secrets(&self.runs, runner.options.diff.show_secrets);
+        Ok(repro::users_command(
+            &secrets.hide(self.commands.texts.bad.as_bytes()),
+        ))
+    }
+
+    fn short_repro(&self, runner: &mut Rerunner, proved: &Proved) -> Result<Option<String>, Error> {
+        if !repro::ends_as_its_target(&self.runs.bad[0].observed) {
+            return Ok(None);
+        }
+        let extra_run;
+        let whole_good = match &self.commands.surveys {
+            Some(surveys) => &surveys.good,
+            None => match runner.run(&self.commands.launches.good, &Coverage::Outside) {
+                Ok(run) => {
+                    extra_run = run;
+                    &extra_run.observed.survey
+                }
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
+                // The cause is proved, and the user's own command will do.
+                Err(_) => return Ok(None),
+            },
         };
-        let (cause, suspect) = (self.cause(), self.suspect());
-        let outside = self.compare_outside(runner.options, cause.clone());
+        let is_target = |it: &StartedProgram| self.commands.is_target(it, &self.sides.launches);
+        let Some(shell) = repro::shell_that_only_starts(whole_good, is_target) else {
+            tracing::debug!("the good command does more than start its target");
+            return Ok(None);
+        };
+        repro::good_with_cause(runner, &self.sides, proved, shell, self.judge.as_ref())
+    }
+
+    fn into_answer(mut self, examined: Option<Examined>, options: &WhyOptions) -> Answer {
+        let cause = self.cause();
+        let suspect = self.suspect();
+        let timed_out = self
+            .runs
+            .bad
+            .iter()
+            .any(|it| it.observed.status == RunStatus::TimedOut);
+        let plain = Pair::of(|side| self.runs[side].swap_remove(0).trace);
+        let outside = diff::compare(
+            &plain.good,
+            &plain.bad,
+            &[],
+            &[],
+            &options.diff_with(cause.clone()),
+        );
         let (mut report, traces) = match examined {
             Some(examined) => examined.into_parts(),
-            None => (
-                outside.clone(),
-                Pair::of(|side| self.runs[side].swap_remove(0).trace),
-            ),
+            None => (outside.clone(), plain),
         };
+
         // The untraced runs were seen to their ends.
         if report.findings.is_empty() && self.proof.bounded && self.judge.is_some() {
             report.findings = outside.findings;
@@ -225,177 +356,115 @@ impl Inquiry {
         report.bad.ending = report.bad.ending.or(outside.bad.ending);
         // The traced runs may have differed in the cause alone, but the user's did not.
         report.context = outside.context;
-        add_to_context(&mut report, suspect);
+        if let Some(suspect) = &suspect {
+            add_to_context(&mut report, suspect);
+        }
         report.cause = cause;
         report.diverged |= self.judge.is_some();
-        if self
-            .runs
-            .bad
-            .iter()
-            .any(|run| run.status == Status::TimedOut)
-        {
-            report.caveats.push(
-                "the bad run did not end in time, so it was killed; --timeout gives it longer"
-                    .into(),
-            );
+        if timed_out {
+            let caveat =
+                "the bad run did not end in time, so it was killed; --timeout gives it longer";
+            report.caveats.push(caveat.into());
         }
         if self.proof.bounded {
             report.look_next.clear();
-        } else if !report.look_next.is_empty() && runner.options.selection.words().is_empty() {
-            report.look_next = vec![advice(&traces.bad).to_owned()];
+        } else if !options.selection.names_places() {
+            replace_advice(&mut report, &traces.bad);
         }
-        self.proof.runs = runner.runs;
-        Ok(Answer {
+        Answer {
             report,
             proof: self.proof,
             traces,
-        })
-    }
-
-    /// `None` if the runs or the time ran out, or if tracing failed through no mistake of the user's.
-    fn examine(
-        &mut self,
-        runner: &mut Runner,
-        tracing: Option<Tracing>,
-    ) -> Result<Option<Examined>, Error> {
-        let launches = match &self.conclusion {
-            Some(Conclusion::Proved(proved)) => &proved.pair,
-            // The bad side's variables are known to be innocent, so the good side gets them too.
-            Some(Conclusion::Elsewhere(unmoved)) if !unmoved.good.is_empty() => {
-                let mut variables = self.sides.swappable();
-                variables.retain(|difference| difference.kind == Kind::Env);
-                let good = self.sides.launch(
-                    Side::Good,
-                    &self.sides.hybrid(Side::Good, &variables),
-                    &mut runner.streams,
-                )?;
-                &Pair {
-                    good,
-                    bad: self.sides.launches.bad.clone(),
-                }
-            }
-            _ => &self.sides.launches,
-        };
-        let (runs, is_our_choice) = (
-            runner.options.runs,
-            runner.options.selection.words().is_empty(),
-        );
-        let is_typical = |run: &Run, side| {
-            self.judge
-                .as_ref()
-                .is_none_or(|judge| judge.side_of(run) == Some(side))
-        };
-        let cause = self.cause();
-        let mut examination = Examination {
-            runner,
-            launches,
-            cause,
-            is_typical: &is_typical,
-            proof: &mut self.proof,
-        };
-        match tracing
-            .map_or_else(|| examination.choose(), Ok)
-            .and_then(|tracing| examination.compare(&tracing, runs))
-        {
-            Ok(examined) => Ok(Some(examined)),
-            Err(error @ Error::Interrupted) => Err(error),
-            Err(error @ Error::Record(_)) if !is_our_choice => Err(error),
-            Err(error) if error.is_out_of_budget() => {
-                self.proof
-                    .say_bound(format!("the tracing of statements was cut short: {error}"));
-                Ok(None)
-            }
-            Err(error) => {
-                self.proof
-                    .say(format!("statements could not be traced: {error}"));
-                Ok(None)
-            }
         }
     }
 
-    /// Returns whether it found a cause.
+    /// The two launches that differ in as little as is known not to matter.
+    fn closest_launches(&self, runner: &mut Rerunner) -> Result<Pair<Launch>, Error> {
+        let mut launches = self.sides.launches.clone();
+        match &self.conclusion {
+            Some(Conclusion::Proved(proved)) => launches = proved.launches.clone(),
+            // The bad side's variables are known to be innocent, so the good side gets them too.
+            Some(Conclusion::Elsewhere(unmoved)) if unmoved.good.is_some() => {
+                let mut variables = self.sides.swappable();
+                variables.retain(|difference| difference.kind() == ContextKind::Env);
+                if let Some(context) = self.sides.hybrid(Side::Good, &variables) {
+                    launches.good = self
+                        .sides
+                        .launch(Side::Good, &context, &mut runner.streams)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(launches)
+    }
+
+    /// Traces and compares the two sides, choosing the statements unless `coverage` has them.
+    /// `None` if the runs or the time ran out, or if tracing failed through no mistake of the user's.
+    fn examine(
+        &mut self,
+        runner: &mut Rerunner,
+        coverage: Option<Coverage>,
+    ) -> Result<Option<Examined>, Error> {
+        let is_users_selection = runner.options.selection.names_places();
+        let mut examination = Examination {
+            launches: &self.closest_launches(runner)?,
+            runner,
+            cause: self.cause(),
+            judge: self.judge.as_ref(),
+            proof: &mut self.proof,
+        };
+        let coverage = match coverage {
+            Some(coverage) => Ok(coverage),
+            None => examination.choose_coverage(),
+        };
+        match coverage.and_then(|coverage| examination.compare(&coverage)) {
+            Ok(examined) => return Ok(Some(examined)),
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(error @ Error::Record(_)) if is_users_selection => return Err(error),
+            Err(error) if error.is_out_of_budget() => {
+                self.proof
+                    .say_bound(format!("the tracing of statements was cut short: {error}"));
+            }
+            Err(error) => self
+                .proof
+                .say(format!("statements could not be traced: {error}")),
+        }
+        Ok(None)
+    }
+
     fn search_by_divergence(
         &mut self,
-        runner: &mut Runner,
+        runner: &mut Rerunner,
         examined: &Examined,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         let Some(finding) = examined.report.findings.first() else {
-            return Ok(false);
+            return Ok(());
         };
         self.proof.judged_by = Some(BY_DIVERGENCE);
-        let judge = |run: &Run| examined.side_of(run, finding);
         let mut experiment = Experiment {
             runner,
             sides: &self.sides,
-            tracing: examined.tracing.clone(),
-            judge: &judge,
+            coverage: examined.coverage.clone(),
+            judge: &|run| examined.side_of(run, finding),
         };
+        let searched = experiment.search(&self.runs.bad[0].observed.survey);
         self.conclusion = self
             .proof
-            .conclude(experiment.search(&self.runs.bad[0].survey))?;
-        Ok(self.cause().is_some())
-    }
-
-    fn compare_outside(&self, options: &Options, cause: Option<Cause>) -> Report {
-        let (good, bad) = (&self.runs.good[0].trace, &self.runs.bad[0].trace);
-        diff::compare(
-            good,
-            bad,
-            &[],
-            &[],
-            &diff::Options {
-                cause,
-                ..options.diff.clone()
-            },
-        )
+            .conclude(searched, self.sides.experiments_left_out())?;
+        Ok(())
     }
 }
 
 /// The comparison's own advice is about the selection, which the user did not make.
-fn advice(trace: &Trace) -> &'static str {
-    if trace.sites().is_empty() {
+fn replace_advice(report: &mut Report, bad: &Trace) {
+    if report.look_next.is_empty() {
+        return;
+    }
+    let advice = if bad.sites().is_empty() {
         "no statement was traced: build the program with -g, or install its debug package"
     } else {
-        "the code that was chosen for tracing shows nothing; name other code with --lib, --file or --function"
-    }
-}
-
-fn sides(launches: Pair<Launch>, runs: &Pair<Vec<Run>>) -> Sides {
-    let surveys = Pair::of(|side| &runs[side][0].survey);
-    let is_target = |program: &Program| {
-        let is_named = |side| {
-            launches[side]
-                .name
-                .as_ref()
-                .is_some_and(|name| program.goes_by(name))
-        };
-        Side::turns(1).any(is_named) && !is_our_shell(program, &launches)
+        "the code that was chosen for tracing shows nothing; \
+         name other code with --lib, --file or --function"
     };
-    let pair = target::candidates(&surveys, is_target).into_iter().next();
-    // Where only our own shell ran, the lines themselves are all that differs, and there is nothing to swap.
-    let contexts = pair.map_or_else(Pair::default, |pair| {
-        Pair::of(|side| pair[side].context.clone())
-    });
-    Sides {
-        launches,
-        contexts,
-        recorded: false,
-    }
-}
-
-/// A file that is named as the cause leads the list of what differs.
-pub fn add_to_context(report: &mut Report, suspect: Option<Difference>) {
-    let is_new = |new: &Difference| !report.context.iter().any(|known| known.item == new.item());
-    if let Some(difference) = suspect.filter(is_new) {
-        report.context.insert(
-            0,
-            ContextEntry {
-                item: difference.item(),
-                good: difference.good,
-                bad: difference.bad,
-                read: true,
-                numbers: Default::default(),
-            },
-        );
-    }
+    report.look_next = vec![advice.to_owned()];
 }

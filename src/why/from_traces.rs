@@ -1,37 +1,43 @@
 //! `why` on two traces: runs the recorded program again, in the recorded contexts.
 //!
-//! A trace is a file like any other, and may come from anyone. So what it asks to run is shown first, it runs under
-//! the recorded ids or not at all, and a file that belongs to one user cannot ask for the ids of another.
+//! What the traces ask to run is shown first, and is run only as far as `trust` allows.
 //!
-//! A daemon's output often goes nowhere, and a user's to a terminal, which would make any two such runs differ in
-//! what we see of them. So both first write into our pipes. Only if they then look alike do they get descriptors of
-//! the recorded kinds, and are judged by their status or by the recorded divergence.
+//! A daemon's output often goes nowhere, and a user's to a terminal, which would make any two such
+//! runs differ in what we see of them. So both first write into our pipes. Only if they then look
+//! alike do they get descriptors of the recorded kinds, and are judged by their status or by the
+//! recorded divergence.
 
-use super::from_commands::add_to_context;
-use super::locate::examine::{Examination, is_same};
-use super::proof::{BY_DIVERGENCE, Proof, cause};
-use super::prove::hybrid::Sides;
-use super::prove::judge::{Judge, Outlook, sample};
+use super::answer::{Answer, add_to_context, confirmed_cause, suspected_cause};
+use super::error::Error;
+use super::locate::examine::{Examination, is_same_finding};
+use super::options::WhyOptions;
+use super::proof::{BY_DIVERGENCE, Proof};
+use super::prove::hybrid::{ContextSource, Sides};
+use super::prove::judge::{RunJudge, Separation, sample};
+use super::prove::mixing::{MixingRules, TargetTree, ids_of_hybrids};
 use super::prove::search::{Conclusion, Experiment};
-use super::prove::suspect::suspect;
+use super::prove::suspect::{differing_filter, suspect};
 use super::prove::target;
-use super::run::runner::{Launch, Run, Runner, Tracing};
-use super::run::survey::{Program, Survey};
-use super::{Answer, Error, Options, Pair, Side, reproduce};
+use super::repro::{self, BashCommand};
+use super::run::rerun::{Coverage, Launch, Rerun};
+use super::run::runner::Rerunner;
+use super::run::survey::{StartedProgram, TraceSurvey};
+use super::trust::{self, TraceOrigin};
 use crate::attach::context::capture;
-use crate::base::Bytes;
-use crate::base::remark;
+use crate::base::{Pair, Side, remark};
 use crate::diff::{self, Finding};
-use crate::record::{Selection, Vars};
+use crate::record::Selection;
 use crate::trace::Trace;
-use crate::trace::context::{Context, Descriptor, FileKind, Ids, Limit};
+use crate::trace::context::{Context, Descriptor, FileKind};
 use crate::trace::note::Ending;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-pub fn from_traces(paths: &Pair<PathBuf>, options: &Options) -> Result<Answer, Error> {
-    let traces = Pair::try_of(|side| Trace::open(&paths[side]))?;
-    let surveys = Pair::of(|side| Survey::of(&traces[side]));
+/// Compares two traces, and looks for the cause by running their programs again.
+pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer, Error> {
+    let (good, good_origin) = trust::open_trace(&paths.good)?;
+    let (bad, bad_origin) = trust::open_trace(&paths.bad)?;
+    let traces = Pair { good, bad };
+    let surveys = traces.each_ref().map(TraceSurvey::of);
     let programs = choose_programs(&surveys, paths, options)?;
     let compare = |cause| {
         diff::compare(
@@ -39,55 +45,51 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &Options) -> Result<Answer, E
             &traces.bad,
             &[],
             &[],
-            &diff::Options {
-                cause,
-                ..options.diff.clone()
-            },
+            &options.diff_with(cause),
         )
     };
     let mut report = compare(None);
 
-    let (mut proof, mut conclusion) = (Proof::default(), None);
-    let contexts = Pair::try_of(|side| runnable_context(programs[side], &paths[side]));
-    if let Ok(contexts) = &contexts {
-        announce(contexts, paths, options);
-    }
-    match contexts {
-        Err(reason) => proof.say(format!("none: nothing was run, since {reason}")),
-        Ok(_) if options.dry_run => proof.say("none: nothing was run, since --dry-run was given"),
-        Ok(contexts) => {
-            let mut replay = Replay {
-                runner: Runner::new(options)?,
-                programs: &programs,
-                asked: &surveys.bad,
-                proof: &mut proof,
-            };
-            let tracing = tracing_of(&traces.bad);
-            let searched = replay.search(contexts, report.findings.first(), tracing);
-            proof.runs = replay.runner.runs;
-            // The comparison of the traces stands, whatever becomes of the re-runs.
-            match searched {
-                Ok(found) => conclusion = found,
-                Err(error @ Error::Interrupted) => return Err(error),
-                Err(error) => proof.say_given_up(&error),
-            }
+    let mut proof = Proof::default();
+    let mut conclusion = None;
+    let origins = Pair::new(good_origin, bad_origin);
+    if let Some(contexts) = contexts_to_run(programs, &origins, options, &mut proof) {
+        let mut reruns = TraceReruns {
+            runner: Rerunner::new(options)?,
+            programs,
+            surveys: &surveys,
+            proof: &mut proof,
+        };
+        let searched = reruns.search(contexts, report.findings.first(), coverage_of(&traces.bad));
+        proof.runs = reruns.runner.runs;
+        // The comparison of the traces stands, whatever becomes of the re-runs.
+        match searched {
+            Ok(found) => conclusion = found,
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(error) => proof.say_given_up(&error),
         }
     }
 
-    let recorded = Pair::of(|side| programs[side].context.clone());
-    let suspect =
-        suspect(&Pair::of(|side| vec![&surveys[side]]), &recorded).filter(|_| report.diverged);
-    match (conclusion, suspect) {
-        (Some(Conclusion::Proved(proved)), _) => {
-            report = compare(Some(cause(&proved.differences, true)))
+    let recorded = programs.map(|program| program.context.clone());
+    let mut suspected = None;
+    match conclusion {
+        Some(Conclusion::Proved(proved)) => {
+            report = compare(Some(confirmed_cause(&proved.differences)));
         }
         _ if proof.flaky => report.cause = None,
-        (Some(_), None) => report.cause = None,
-        (Some(_), Some(difference)) => {
-            report = compare(Some(cause(std::slice::from_ref(&difference), false)));
-            add_to_context(&mut report, Some(difference));
+        // With no experiment to go by, the comparison's own guess stands. But it cannot see that a
+        // filter is behind a failed call.
+        None | Some(Conclusion::Unsafe) => suspected = differing_filter(&recorded),
+        Some(_) => {
+            report.cause = None;
+            suspected = suspect(&surveys.each_ref().map(|survey| vec![survey]), &recorded);
         }
-        (None, _) => {}
+    }
+    if let Some(difference) = suspected
+        && report.diverged
+    {
+        report = compare(Some(suspected_cause(&difference)));
+        add_to_context(&mut report, &difference);
     }
     proof.say_if_unfinished(&report);
     report.diverged |= proof.judged_by.is_some();
@@ -99,310 +101,305 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &Options) -> Result<Answer, E
 }
 
 fn choose_programs<'s>(
-    surveys: &'s Pair<Survey>,
+    surveys: &'s Pair<TraceSurvey>,
     paths: &Pair<PathBuf>,
-    options: &Options,
-) -> Result<Pair<&'s Program>, Error> {
-    let is_eligible = |program: &Program| {
-        options
-            .name
-            .as_ref()
-            .is_none_or(|name| program.goes_by(name))
+    options: &WhyOptions,
+) -> Result<Pair<&'s StartedProgram>, Error> {
+    let no_context = |side: Side| Error::NoContext {
+        path: paths[side].clone(),
     };
-    if let Some(side) = Side::turns(1).find(|&side| !surveys[side].programs.iter().any(is_eligible))
-    {
-        return Err(match &options.name {
-            Some(name) if !surveys[side].programs.is_empty() => {
-                let hint = format!(
+    let name = options.name.as_ref();
+    for side in Side::BOTH {
+        let programs = &surveys[side].programs;
+        if programs.is_empty() {
+            return Err(no_context(side));
+        }
+        if let Some(name) = name
+            && !programs.iter().any(|program| program.goes_by(name))
+        {
+            return Err(Error::NoTarget {
+                side: side.name(),
+                name: name.display().to_string(),
+                hint: format!(
                     "`stepdiff show --summary {}` tells what it ran",
                     paths[side].display()
-                );
-                Error::NoTarget {
-                    side: side.name(),
-                    name: name.display().to_string(),
-                    hint,
-                }
-            }
-            _ => Error::NoContext {
-                path: paths[side].clone(),
-            },
-        });
-    }
-    let pairs = target::candidates(&Pair::of(|side| &surveys[side]), is_eligible);
-    pairs.into_iter().next().ok_or_else(|| Error::NoContext {
-        path: paths.bad.clone(),
-    })
-}
-
-/// The recorded context as far as we can bring it about, or why it must not be run.
-fn runnable_context(program: &Program, trace: &Path) -> Result<Context, String> {
-    let (mut context, ours) = (program.context.clone(), capture(std::process::id() as i32));
-    let (Some(ids), Some(our_ids)) = (&context.ids, &ours.ids) else {
-        return Err(format!(
-            "{} does not say which user ran it",
-            trace.display()
-        ));
-    };
-    let is_root = our_ids.euid == 0;
-    if !context.program.as_path().is_file() || context.arguments.is_empty() {
-        return Err(format!("{} is not on this machine", context.program));
-    } else if let Some(directory) = context
-        .directory
-        .as_ref()
-        .filter(|directory| !directory.as_path().is_dir())
-    {
-        return Err(format!("the directory {directory} is not on this machine"));
-    } else if is_root {
-        let owner = std::fs::metadata(trace).map_or(0, |file| file.uid());
-        if owner != 0 {
-            context.ids = Some(ids_of_owner(ids, owner).ok_or_else(|| {
-                format!(
-                    "{} belongs to user {owner} but asks for other ids; if you trust it, copy it",
-                    trace.display()
-                )
-            })?);
+                ),
+            });
         }
-    } else if [0, our_ids.uid].contains(&ids.uid) {
-        context.ids.clone_from(&ours.ids);
-    } else {
-        return Err(format!(
-            "{} was recorded as user {}; run this as that user, or as root",
-            trace.display(),
-            ids.uid
-        ));
     }
-    for (name, limit) in &mut context.limits {
-        // A hard limit cannot be raised without a capability that even root often lacks.
-        let ceiling = ours.limits.get(name).and_then(|limit| limit.hard);
-        let clamp = |value: Option<u64>| value.into_iter().chain(ceiling).min();
-        *limit = Limit {
-            soft: clamp(limit.soft),
-            hard: clamp(limit.hard),
-        };
-    }
-    // A process that was found running has opened the others itself, and will again.
-    context
-        .descriptors
-        .retain(|descriptor| !program.attached || descriptor.number <= 2);
-    Ok(context)
-}
-
-/// The recorded ids, if they are no more than the file's owner has.
-fn ids_of_owner(ids: &Ids, owner: u32) -> Option<Ids> {
-    use nix::unistd::{Gid, User, getgrouplist};
-    let user = User::from_uid(owner.into()).ok().flatten();
-    let groups =
-        user.and_then(|user| getgrouplist(&std::ffi::CString::new(user.name).ok()?, user.gid).ok());
-    // A user without an entry has no groups but the one of the same number.
-    let groups = groups.unwrap_or_else(|| vec![owner.into()]);
-    let is_member = [ids.gid, ids.egid]
-        .iter()
-        .chain(&ids.groups)
-        .all(|&group| groups.contains(&Gid::from_raw(group)));
-    (ids.uid == owner && ids.euid == owner && is_member).then(|| ids.clone())
-}
-
-fn announce(contexts: &Pair<Context>, paths: &Pair<PathBuf>, options: &Options) {
-    for side in Side::turns(1) {
-        let context = &contexts[side];
-        let user = context.ids.as_ref().map_or(0, |ids| ids.euid);
-        // The loader's variables choose code to run, as the command does.
-        let is_shown =
-            |entry: &Bytes| options.dry_run || options.verbose || entry.starts_with(b"LD_");
-        let (environment, unshown): (Vec<_>, Vec<_>) =
-            context.environment.iter().cloned().partition(is_shown);
-        let line = reproduce::whole_line(
-            &Context {
-                environment,
-                ..context.clone()
-            },
-            unshown.is_empty(),
-            options.diff.show_secrets,
-        );
-        let more = if unshown.is_empty() {
-            String::new()
-        } else {
-            format!(" with {} variables (--dry-run lists them)", unshown.len())
-        };
-        remark(format_args!(
-            "{} asks to run, as user {user}{more}: {line}",
-            paths[side].display()
-        ));
-    }
-    if !options.dry_run {
-        let (runs, seconds) = (options.max_runs, options.max_time.as_secs_f64());
-        remark(format_args!(
-            "re-running these, and mixtures of the two (at most {runs} runs, {seconds} s)"
-        ));
-    }
-}
-
-/// As the trace was recorded.
-fn tracing_of(trace: &Trace) -> Tracing {
-    if trace.sites().is_empty() {
-        return Tracing::Outside;
-    }
-    let recording = trace.recording();
-    let vars = [Vars::None, Vars::Deep]
+    let is_eligible = |program: &StartedProgram| name.is_none_or(|name| program.goes_by(name));
+    let pairs = target::candidates(surveys.each_ref(), is_eligible);
+    let best = pairs
         .into_iter()
-        .find(|vars| vars.depth() == recording.vars)
-        .unwrap_or_default();
-    // The words come from the file, so only those that select places are let through.
-    let selection = Selection::default().with_words(&recording.selection);
-    Tracing::Statements(selection.words(), vars)
+        .next()
+        .ok_or_else(|| no_context(Side::Bad))?;
+    tracing::debug!(good = ?best.good.name(), bad = ?best.bad.name(), "chose the target");
+    Ok(best)
 }
 
-struct Replay<'a, 'o> {
-    runner: Runner<'o>,
-    programs: &'a Pair<&'a Program>,
-    asked: &'a Survey,
+/// Tells the user what will be run. `None` if nothing will, and then `proof` says why.
+fn contexts_to_run(
+    programs: Pair<&StartedProgram>,
+    origins: &Pair<TraceOrigin>,
+    options: &WhyOptions,
+    proof: &mut Proof,
+) -> Option<Pair<Context>> {
+    let ours = capture(std::process::id() as i32);
+    let runnable = Pair::try_of(|it| trust::runnable_context(programs[it], &origins[it], &ours));
+    // Without hybrids there would be nothing to learn from re-runs.
+    let mixable = runnable.and_then(|contexts| {
+        ids_of_hybrids(contexts.each_ref())?;
+        Ok(contexts)
+    });
+    let contexts = match mixable {
+        Ok(contexts) => contexts,
+        Err(reason) => {
+            proof.say(format!("none: nothing was run, since {reason}"));
+            return None;
+        }
+    };
+    for side in Side::BOTH {
+        announce(&contexts[side], &origins[side], options);
+    }
+    if options.dry_run {
+        proof.say("none: nothing was run, since --dry-run was given");
+        return None;
+    }
+    remark(format_args!(
+        "re-running these, and mixtures of the two (at most {} runs, {} s)",
+        options.max_runs,
+        options.max_time.as_secs_f64()
+    ));
+    Some(contexts)
+}
+
+fn announce(context: &Context, origin: &TraceOrigin, options: &WhyOptions) {
+    let variables = context.variables();
+    let mut shown: Vec<&[u8]> = variables.keys().copied().collect();
+    if !options.dry_run && !options.verbose {
+        // The loader's variables choose code to run, as the command does.
+        shown.retain(|name| name.starts_with(b"LD_"));
+    }
+    let unshown = match variables.len() - shown.len() {
+        0 => String::new(),
+        count => format!(" with {count} variables (--dry-run lists them)"),
+    };
+    remark(format_args!(
+        "{} asks to run, as user {}{unshown}: {}",
+        origin.path.display(),
+        context.ids.as_ref().map_or(0, |ids| ids.euid),
+        BashCommand::describe(context, &shown, options.diff.show_secrets)
+    ));
+}
+
+/// What was traced when the trace was recorded.
+fn coverage_of(trace: &Trace) -> Coverage {
+    if trace.sites().is_empty() {
+        return Coverage::Outside;
+    }
+    Coverage::Statements {
+        selection: Selection {
+            exact_time: false,
+            ..Selection::of_recording(trace.recording())
+        },
+        allow_empty: false,
+    }
+}
+
+struct TraceReruns<'a, 'o> {
+    runner: Rerunner<'o>,
+    programs: Pair<&'a StartedProgram>,
+    surveys: &'a Pair<TraceSurvey>,
     proof: &'a mut Proof,
 }
 
-impl Replay<'_, '_> {
-    /// `None` if the search was cut short.
+impl TraceReruns<'_, '_> {
+    /// `finding` is the first of the recorded traces, which were made with `coverage`. Returns
+    /// `None` if there was no search, or it was cut short.
     fn search(
         &mut self,
         contexts: Pair<Context>,
         finding: Option<&Finding>,
-        tracing: Tracing,
+        coverage: Coverage,
     ) -> Result<Option<Conclusion>, Error> {
-        let piped = sides(Pair::of(|side| with_piped_output(&contexts[side])));
-        let recorded = sides(contexts);
-        for (sides, shows_output) in [(&piped, true), (&recorded, false)] {
-            let runs = self.run_both(sides)?;
-            match Judge::learn(&runs) {
-                Outlook::Flaky(judge) if shows_output => {
-                    self.proof.say_flaky();
-                    self.proof
-                        .describe(&runs, Some(&judge), self.runner.options.diff.show_secrets);
-                    return Ok(None);
-                }
-                Outlook::Differs(judge)
-                    if (shows_output || matches!(judge, Judge::Status(_) | Judge::Check))
-                        && self.is_faithful(&runs) =>
-                {
-                    self.proof
-                        .describe(&runs, Some(&judge), self.runner.options.diff.show_secrets);
-                    return self.experiment(
-                        sides,
-                        Tracing::Outside,
-                        &|run| judge.side_of(run),
-                        Some(&judge),
-                    );
-                }
-                _ => self.proof.describe(&runs, None, false),
+        let show_secrets = self.runner.options.diff.show_secrets;
+
+        tracing::debug!("running both with their output in our pipes");
+        let piped = self.sides(contexts.each_ref().map(with_piped_output));
+        let runs = self.run_both(&piped)?;
+        match RunJudge::learn(&runs) {
+            Separation::Flaky(judge) => {
+                self.proof.say_flaky();
+                self.proof.describe(&runs, Some(&judge), show_secrets);
+                return Ok(None);
             }
+            Separation::Differ(judge) if self.is_faithful(&runs) => {
+                return self.search_from_outside(&piped, &runs, &judge);
+            }
+            _ => self.proof.describe(&runs, None, show_secrets),
         }
-        let Some(finding) = finding else {
-            return Ok(None);
-        };
-        let launches = self.launches(&recorded)?;
-        let runs = self.runner.options.runs;
-        let (runner, proof) = (&mut self.runner, &mut *self.proof);
+
+        // The output now differs by where it goes, so only the check and the status can count.
+        tracing::debug!("running both with descriptors of the recorded kinds");
+        let recorded = self.sides(contexts);
+        let runs = self.run_both(&recorded)?;
+        match RunJudge::learn(&runs) {
+            Separation::Differ(judge @ (RunJudge::Check | RunJudge::Status(_)))
+                if self.is_faithful(&runs) =>
+            {
+                return self.search_from_outside(&recorded, &runs, &judge);
+            }
+            _ => self.proof.describe(&runs, None, show_secrets),
+        }
+
+        match finding {
+            Some(finding) => self.search_by_divergence(&recorded, finding, coverage),
+            None => Ok(None),
+        }
+    }
+
+    fn search_from_outside(
+        &mut self,
+        sides: &Sides,
+        runs: &Pair<Vec<Rerun>>,
+        judge: &RunJudge,
+    ) -> Result<Option<Conclusion>, Error> {
+        self.proof
+            .describe(runs, Some(judge), self.runner.options.diff.show_secrets);
+        let side_of = |run: &Rerun| judge.side_of(&run.observed);
+        self.experiment(sides, Coverage::Outside, &side_of, Some(judge))
+    }
+
+    fn search_by_divergence(
+        &mut self,
+        sides: &Sides,
+        finding: &Finding,
+        coverage: Coverage,
+    ) -> Result<Option<Conclusion>, Error> {
+        tracing::debug!("tracing both, to see whether they part as the recorded runs did");
+        let launches = self.launches(sides)?;
         let mut examination = Examination {
-            runner,
+            runner: &mut self.runner,
             launches: &launches,
             cause: None,
-            is_typical: &|_, _| true,
-            proof,
+            judge: None,
+            proof: self.proof,
         };
-        let examined = examination.compare(&tracing, runs)?;
+        let examined = examination.compare(&coverage)?;
         if !examined
             .report
             .findings
             .iter()
-            .any(|found| is_same(found, finding))
+            .any(|found| is_same_finding(found, finding))
         {
             self.proof
                 .say("none: run again in their recorded contexts, the two do not part as they did");
             return Ok(Some(Conclusion::Elsewhere(Pair::default())));
         }
         self.proof.judged_by = Some(BY_DIVERGENCE);
-        self.experiment(
-            &recorded,
-            tracing,
-            &|run| examined.side_of(run, finding),
-            None,
-        )
+        self.experiment(sides, coverage, &|run| examined.side_of(run, finding), None)
     }
 
+    /// `outside_judge` is the judge behind `side_of`, if that needs no statements.
     fn experiment(
         &mut self,
         sides: &Sides,
-        tracing: Tracing,
-        judge: &dyn Fn(&Run) -> Option<Side>,
-        from_outside: Option<&Judge>,
+        coverage: Coverage,
+        side_of: &dyn Fn(&Rerun) -> Option<Side>,
+        outside_judge: Option<&RunJudge>,
     ) -> Result<Option<Conclusion>, Error> {
-        let searched = Experiment {
+        let mut experiment = Experiment {
             runner: &mut self.runner,
             sides,
-            tracing,
-            judge,
-        }
-        .search(self.asked);
-        let conclusion = self.proof.conclude(searched)?;
+            coverage,
+            judge: side_of,
+        };
+        let searched = experiment.search(&self.surveys.bad);
+        let conclusion = self
+            .proof
+            .conclude(searched, sides.experiments_left_out())?;
         if let Some(Conclusion::Proved(proved)) = &conclusion {
-            let whole = reproduce::whole_line(
-                &sides.contexts.bad,
-                true,
-                self.runner.options.diff.show_secrets,
-            );
-            self.proof.reproduce =
-                reproduce::line(&mut self.runner, sides, proved, from_outside)?.or(Some(whole));
+            let shell = repro::our_shell();
+            let show_secrets = self.runner.options.diff.show_secrets;
+            let cause = &proved.differences;
+            let short =
+                repro::good_with_cause(&mut self.runner, sides, proved, &shell, outside_judge)?;
+            self.proof.reproduce = short.or_else(|| {
+                repro::compose(
+                    &sides.contexts.bad,
+                    &shell,
+                    cause,
+                    sides.source,
+                    show_secrets,
+                )
+            });
         }
         Ok(conclusion)
+    }
+
+    fn sides(&self, contexts: Pair<Context>) -> Sides {
+        // Each re-run starts in our own confinement, which `trust` has found to be enough. What is
+        // left to compare is what the targets add to it.
+        let targets = Pair::of(|side| Context {
+            confinement: None,
+            ..contexts[side].clone()
+        });
+        let trees = Pair::of(|side| {
+            let program = self.programs[side];
+            let mut others = self.surveys[side].tree(|it| std::ptr::eq(it, program));
+            others.retain(|other| other.is_set_apart_from(&program.context));
+            TargetTree {
+                target: &targets[side],
+                others,
+                starter: program.context.confinement.as_ref(),
+            }
+        });
+        Sides {
+            launches: Pair::of(|side| Launch {
+                command: vec![contexts[side].program.clone()],
+                ..Launch::default()
+            }),
+            rules: MixingRules::new(&trees),
+            contexts,
+            source: ContextSource::Traces,
+        }
     }
 
     fn launches(&mut self, sides: &Sides) -> Result<Pair<Launch>, Error> {
         Pair::try_of(|side| sides.launch(side, &sides.contexts[side], &mut self.runner.streams))
     }
 
-    fn run_both(&mut self, sides: &Sides) -> Result<Pair<Vec<Run>>, Error> {
+    fn run_both(&mut self, sides: &Sides) -> Result<Pair<Vec<Rerun>>, Error> {
         let launches = self.launches(sides)?;
         sample(self.runner.options.runs, |side| {
             self.runner.run_plain(&launches[side], side)
         })
     }
 
-    /// If the recorded runs ended differently, so must the re-runs, or they show some other difference.
-    fn is_faithful(&self, runs: &Pair<Vec<Run>>) -> bool {
-        let recorded = Pair::of(|side| {
-            self.programs[side]
-                .ending
-                .filter(|&ending| ending != Ending::Detached)
-        });
-        let is_known_to_differ =
-            recorded.good.is_some() && recorded.bad.is_some() && recorded.good != recorded.bad;
-        !is_known_to_differ
-            || runs.good[0].status != runs.bad[0].status
-            || runs.good[0].check.is_some()
-    }
-}
-
-fn sides(contexts: Pair<Context>) -> Sides {
-    let launch = |side| Launch {
-        command: vec![contexts[side].program.as_os_str().into()],
-        ..Launch::default()
-    };
-    Sides {
-        launches: Pair::of(launch),
-        contexts,
-        recorded: true,
+    /// If the recorded runs ended differently, so must the re-runs, or they show some other
+    /// difference. The user's check overrides that.
+    fn is_faithful(&self, runs: &Pair<Vec<Rerun>>) -> bool {
+        let endings = self
+            .programs
+            .map(|it| it.ending.filter(|&how| how != Ending::Detached));
+        let are_known_to_differ = endings.transpose().is_some_and(|it| it.good != it.bad);
+        let first = Pair::of(|side| &runs[side][0].observed);
+        !are_known_to_differ
+            || first.good.status != first.bad.status
+            || first.good.passed_check.is_some()
     }
 }
 
 fn with_piped_output(context: &Context) -> Context {
     let mut context = context.clone();
-    context
-        .descriptors
-        .retain(|descriptor| !matches!(descriptor.number, 1 | 2));
-    let pipe = |number| Descriptor {
-        number,
-        kind: FileKind::Pipe,
-        flags: libc::O_WRONLY,
-        ..Descriptor::default()
-    };
-    context.descriptors.extend([1, 2].map(pipe));
+    for number in [libc::STDOUT_FILENO, libc::STDERR_FILENO] {
+        let pipe = Descriptor {
+            number,
+            kind: FileKind::Pipe,
+            flags: libc::O_WRONLY,
+            ..Descriptor::default()
+        };
+        context.set_descriptor(number, Some(pipe));
+    }
     context
 }

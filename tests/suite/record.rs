@@ -388,7 +388,7 @@ fn a_trace_can_be_read_while_it_is_written_and_a_signal_finishes_it() {
     assert_eq!(scratch.summary("t")["complete"], false);
     let _keeps_the_shell_waiting = recording.child.stdin.take();
     recording.signal(Signal::SIGTERM);
-    assert_eq!(recording.child.wait().unwrap().code(), Some(143));
+    assert_eq!(recording.exit_status(), 143);
     assert_eq!(scratch.summary("t")["complete"], true);
 }
 
@@ -416,12 +416,46 @@ fn planted_links_are_not_followed() {
     scratch
         .stepdiff(&["record", "-o", "mine/t", "--", "./steps"])
         .success();
-    if is_root() {
-        scratch.shell("ln -s . theirs; chown -h nobody theirs");
-        scratch
-            .stepdiff(&["record", "-o", "theirs/victim", "--", "./steps"])
-            .exits(125)
-            .says("another user");
-    }
     assert_eq!(std::fs::read_to_string(victim).unwrap(), "precious");
+}
+
+#[test]
+fn a_folder_link_of_another_user_is_not_followed() {
+    require!(is_root(), "making another user's link needs root");
+    let scratch = with("steps");
+    let victim = scratch.write("victim", "precious");
+    scratch.shell("ln -s . theirs; chown -h nobody theirs");
+    scratch
+        .stepdiff(&["record", "-o", "theirs/victim", "--", "./steps"])
+        .exits(125)
+        .says("another user");
+    assert_eq!(std::fs::read_to_string(victim).unwrap(), "precious");
+}
+
+#[test]
+fn a_run_that_reaches_no_selected_line_is_no_failure() {
+    let scratch = with("steps");
+    let ran = record(&scratch, "--function square -- ./steps 0 7").exits(7);
+    assert_eq!(ran.stderr, "");
+    assert!(of_kind(&scratch, "statement").is_empty());
+}
+
+#[test]
+fn a_command_that_cannot_be_traced_is_a_failure_with_its_reason() {
+    require!(is_root(), "running as another user needs root");
+    let scratch = with("steps");
+    scratch.shell("chmod 711 steps");
+    let words = ["record", "-o", "t", "--", "./steps"];
+    let ran = run(scratch.unprivileged().args(words)).exits(125);
+    assert_eq!(
+        ran.says("nothing could be traced")
+            .says("may not read it")
+            .stdout,
+        "5\n"
+    );
+
+    let words = ["record", "-o", "t", "--allow-empty", "--", "./steps"];
+    run(scratch.unprivileged().args(words))
+        .success()
+        .says("is not traced");
 }

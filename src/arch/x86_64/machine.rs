@@ -17,3 +17,6 @@ pub const FUNCTION_ALIGNMENT: u64 = 16;
 
 /// Where a function's return address lies, in bytes from its canonical frame address.
 pub const RETURN_ADDRESS_OFFSET: i32 = -8;
+
+/// Part of the path of each of glibc's sources that is written for this processor.
+pub const LIBC_SOURCES: &str = "sysdeps/x86";

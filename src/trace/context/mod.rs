@@ -9,7 +9,6 @@ mod confinement;
 mod difference;
 mod input;
 mod item;
-mod legacy;
 mod process;
 mod secret;
 
@@ -17,8 +16,7 @@ pub use call::InputCall;
 pub use confinement::{Confinement, Namespace, ROOT_DIRECTORY};
 pub use difference::{ContextDifference, compare_contexts, paired_arguments};
 pub use input::{Input, NO_CHILD_YET, is_same_path};
-pub use item::{ContextItem, ContextKind, ContextKind as Kind};
-pub use legacy::{Difference, differences};
+pub use item::{ContextItem, ContextKind};
 pub use process::{
     Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit, SIGNALS, signal_bit, signal_name,
 };

@@ -59,6 +59,23 @@ impl Context {
         self.descriptors.extend(descriptor);
     }
 
+    /// Whether this process runs as another user than `parent`, or is confined in a way that
+    /// `parent` is not.
+    pub fn is_set_apart_from(&self, parent: &Context) -> bool {
+        let user = |context: &Context| context.ids.as_ref().map(|ids| ids.uid);
+        user(self) != user(parent) || self.is_more_confined_than(parent)
+    }
+
+    /// For two processes of one run. It is false if either's confinement is unknown.
+    pub fn is_more_confined_than(&self, other: &Context) -> bool {
+        let (Some(own), Some(other)) = (&self.confinement, &other.confinement) else {
+            return false;
+        };
+        own.as_set_up_under(other)
+            .missing_from(&other.as_set_up_under(other))
+            .is_some()
+    }
+
     pub fn signal_state(&self, signal: i32) -> SignalState {
         SignalState {
             ignored: self.ignored_signals & signal_bit(signal) != 0,

@@ -1,4 +1,5 @@
-//! The demonstration: a status program that works by hand, and ignores its option when a daemon runs it.
+//! The demonstration: a status program that works by hand, and ignores its option when a daemon
+//! runs it.
 //!
 //! It runs the commands that it prints, so what it shows is what a user would get.
 
@@ -15,6 +16,7 @@ const SOURCES: [(&str, &str); 4] = [
     ("daemon.c", include_str!("daemon.c")),
 ];
 
+/// The flags of `cc` for each file.
 const BUILDS: [&str; 3] = [
     "-g -fPIC -shared -o libopt.so opt.c",
     "-g -o status status.c -L. -lopt -Wl,-rpath,$ORIGIN",
@@ -51,9 +53,9 @@ pub fn run(out: &mut dyn Write, keep: Option<&Path>, report_flags: &[&str]) -> R
     let scratch = scratch.map_err(|source| unwritable(&std::env::temp_dir(), source))?;
     let folder = &std::path::absolute(keep.unwrap_or(scratch.path()))?;
     write_sources(folder).map_err(|source| unwritable(folder, source))?;
-    BUILDS
-        .into_iter()
-        .try_for_each(|flags| compile(folder, flags))?;
+    for flags in BUILDS {
+        compile(folder, flags)?;
+    }
 
     let mut demo = Demo { out, folder };
     let status = folder.join("status");
@@ -85,18 +87,17 @@ pub fn run(out: &mut dyn Write, keep: Option<&Path>, report_flags: &[&str]) -> R
     demo.say("Where do the two runs part, and what in the daemon's surroundings did it?")?;
     let report = demo.step(&["why", "good.trace", "bad.trace"], report_flags, 1)?;
     demo.say("In short:")?;
-    Ok(writeln!(
-        demo.out,
-        "{}",
-        report.lines().next().unwrap_or_default()
-    )?)
+    let verdict = report.lines().next().unwrap_or_default();
+    writeln!(demo.out, "{verdict}")?;
+    Ok(())
 }
 
 fn write_sources(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    SOURCES.iter().try_for_each(|(name, text)| {
-        crate::base::create_output(&folder.join(name))?.write_all(text.as_bytes())
-    })
+    for (name, text) in SOURCES {
+        crate::base::create_output(&folder.join(name))?.write_all(text.as_bytes())?;
+    }
+    Ok(())
 }
 
 fn compile(folder: &Path, flags: &str) -> Result<(), Error> {
@@ -122,7 +123,8 @@ impl Demo<'_> {
         writeln!(self.out, "{}", format_args!("# {text}").dimmed())
     }
 
-    /// Returns the command's output.
+    /// Shows and runs a stepdiff command, which must exit with the status `expected`, and returns
+    /// its output. The `unshown` flags are added to it in silence.
     fn step(&mut self, words: &[&str], unshown: &[&str], expected: i32) -> Result<String, Error> {
         let command = format!(
             "stepdiff {}",

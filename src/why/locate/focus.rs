@@ -1,282 +1,219 @@
 //! Chooses the code to trace with values, from two traces of all code without them.
 //!
-//! First come the functions that were running when the program asked about the cause, then those on the stacks of the
-//! leading findings, then the other functions of their files, each as long as the hits fit a budget. A hot function
-//! such as an interpreter's loop is thus passed over unless the runs part in it. A small program is taken whole,
-//! since runs that take one path can still differ in their values.
+//! First come the functions that were running when the program asked about the cause, then those on
+//! the stacks of the leading findings, and then the other functions of their files, each as long as
+//! the hits fit a budget. A hot function such as an interpreter's loop is thus passed over unless
+//! the runs part in it. A small program is taken whole, since runs that take one path can still
+//! differ in their values.
 
-use crate::base::base_name;
+use super::profile::{CallStack, HitProfile, LEADING, STACK_DEPTH, TracedFunction};
+use crate::base::{Pair, base_name};
 use crate::diff::{Cause, Report};
-use crate::trace::context::{Difference, Input};
-use crate::trace::{Item, Stream, Trace, note::Note};
-use crate::why::{Pair, Side};
+use crate::dwarf::is_runtime_name;
+use crate::record::Selection;
+use crate::trace::Trace;
 use indexmap::{IndexMap, IndexSet};
-use rustc_hash::FxHashSet;
 
-/// Hits in a run.
-const BUDGET: u64 = 50_000;
+/// How many hits with values one run may have. Up to six such runs are recorded and compared.
+const HIT_BUDGET: u64 = 50_000;
 /// Comparing two runs with more hits than this takes seconds.
 const LONG_RUN: u64 = 3_000_000;
 /// Planning the capture of a function's variables takes longer than most runs do.
 const MAX_FUNCTIONS: usize = 80;
-const LEADING: usize = 4;
-const CALLERS: usize = 14;
+/// With nothing to say where the runs part, it is worth planning more.
+const MAX_FUNCTIONS_UNGUIDED: usize = 10 * MAX_FUNCTIONS;
+/// How many of a stack's innermost functions bring the rest of their files along: the one that
+/// asked, and the one that acts on the answer.
+const FUNCTIONS_WITH_NEIGHBOURS: usize = 2;
+/// The sources of the C library's start-up code, wrappers, string functions and allocator. They
+/// decide nothing, and with them left out an input stands at the statement that called them.
+const UNDECIDING_SOURCES: [&str; 7] = [
+    "csu/",
+    "libc_start",
+    "sysdeps/unix/",
+    crate::arch::LIBC_SOURCES,
+    "malloc/",
+    "string/",
+    "getenv.c",
+];
+const HEADER_SUFFIXES: [&str; 4] = [".h", ".hh", ".hpp", ".tcc"];
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Function<'t> {
-    module: &'t str,
-    file: &'t str,
-    name: &'t str,
-}
-
-impl Function<'_> {
-    fn is_runtime(&self) -> bool {
-        let name = base_name(self.module);
-        ["libc.so", "libc-", "ld-linux", "ld-musl", "libstdc++"]
-            .iter()
-            .any(|start| name.starts_with(start))
-    }
-
-    /// The C library's start-up code, wrappers, string functions and allocator decide nothing. With them left out,
-    /// an input stands at the statement that called them.
-    fn is_plumbing(&self) -> bool {
-        let parts = [
-            "csu/",
-            "libc_start",
-            "sysdeps/unix/",
-            "sysdeps/x86",
-            "malloc/",
-            "string/",
-            "getenv.c",
-        ];
-        self.is_runtime() && parts.iter().any(|part| self.file.contains(part))
-    }
-
-    /// Code from a header is inlined all over, so tracing it means reading all debug info.
-    fn is_in_header(&self) -> bool {
-        [".h", ".hh", ".hpp", ".tcc"]
-            .iter()
-            .any(|ending| self.file.ends_with(ending))
-    }
-}
-
-/// What one trace says without the other.
-struct Profile<'t> {
-    hits_by_site: Vec<u64>,
-    /// The inputs that could reveal the cause, each with the functions that were running, innermost first.
-    askers: Vec<(Input, Vec<&'t str>)>,
-}
-
-/// Flags for `record`; none if no statement ran. `compare` is spared where the traces are long and the inputs
-/// already show where the cause comes in.
+/// The places to trace with values. It names none if no statement ran.
+///
+/// `compare` compares the two traces. It is not called if they are long and their inputs already
+/// show where the cause comes in.
 pub fn choose(
-    traces: &Pair<&Trace>,
+    traces: Pair<&Trace>,
     cause: Option<&Cause>,
     compare: impl FnOnce() -> Report,
-) -> Vec<String> {
-    let profiles = Pair::of(|side| Profile::of(traces[side], cause));
-    let costs = costs(traces, &profiles);
-    let mut stacks: Vec<Vec<&str>> = askers(&profiles).collect();
-    let is_long = costs.values().sum::<u64>() > LONG_RUN;
-    let report = if is_long && cause.is_some() && !stacks.is_empty() {
+) -> Selection {
+    let profile = HitProfile::of(traces, cause);
+    let is_long = profile.hits.values().sum::<u64>() > LONG_RUN;
+    let report = if is_long && cause.is_some() && !profile.asking_stacks.is_empty() {
+        tracing::debug!("the traces are long, so their inputs alone choose the code");
         Report::default()
     } else {
         compare()
     };
-    let leading = report
+    let mut stacks = profile.asking_stacks;
+    let placed = report
         .findings
         .iter()
-        .filter(|finding| finding.location.is_some())
-        .take(LEADING);
-    stacks.extend(leading.map(|finding| {
-        finding
-            .stack
-            .iter()
-            .map(String::as_str)
-            .take(CALLERS)
-            .collect()
-    }));
+        .filter(|finding| finding.location.is_some());
+    for finding in placed.take(LEADING) {
+        stacks.push(
+            finding
+                .stack
+                .iter()
+                .map(String::as_str)
+                .take(STACK_DEPTH)
+                .collect(),
+        );
+    }
+    selection_of(&choose_functions(&profile.hits, &stacks))
+}
 
-    let candidates = || {
-        costs
-            .keys()
-            .copied()
-            .filter(|function| !function.is_plumbing())
-    };
-    let named = |name: &str| {
-        candidates()
-            .filter(|function| function.name == name)
-            .collect::<Vec<_>>()
-    };
-    let stacks: Vec<Vec<Function>> = stacks
-        .iter()
-        .map(|stack| stack.iter().flat_map(|name| named(name)).collect())
-        .collect();
-    let first = stacks.iter().flatten().next().copied();
-    let innermost = stacks.iter().flat_map(|stack| {
-        stack
-            .iter()
-            .filter(|function| !function.is_in_header())
-            .take(2)
-    });
-    let neighbours = innermost.flat_map(|running| {
-        candidates()
-            .filter(|function| (function.module, function.file) == (running.module, running.file))
-    });
-    let mut own: Vec<_> = candidates()
-        .filter(|function| !function.is_runtime())
-        .collect();
+/// `stacks` are those at which the runs seem to part, the likeliest first.
+fn choose_functions<'t>(
+    hits: &IndexMap<TracedFunction<'t>, u64>,
+    stacks: &[CallStack],
+) -> Vec<TracedFunction<'t>> {
+    let mut candidates: Vec<TracedFunction> = hits.keys().copied().collect();
+    candidates.retain(|function| !decides_nothing(function));
+
+    let mut wanted = IndexSet::<TracedFunction>::new();
+    let mut neighbours = Vec::<TracedFunction>::new();
+    for stack in stacks {
+        let mut running = Vec::<TracedFunction>::new();
+        for name in stack {
+            running.extend(candidates.iter().filter(|function| function.name == *name));
+        }
+        let outside_headers = running.iter().filter(|function| !is_in_header(function));
+        for inner in outside_headers.take(FUNCTIONS_WITH_NEIGHBOURS) {
+            let shares_file =
+                |it: &&TracedFunction| it.module == inner.module && it.file == inner.file;
+            neighbours.extend(candidates.iter().filter(shares_file));
+        }
+        wanted.extend(running);
+    }
+    let parting = wanted.first().copied();
+    wanted.extend(neighbours);
+
+    let mut own = candidates;
+    own.retain(|function| !is_in_runtime(function));
     let is_small = own.len() <= MAX_FUNCTIONS;
-    own.retain(|_| is_small || first.is_none());
-    own.sort_by_key(|function| costs[function]);
-    let mut wanted: IndexSet<Function> = stacks
-        .iter()
-        .flatten()
-        .copied()
-        .chain(neighbours)
-        .chain(own)
-        .collect();
-    let mut left = BUDGET;
-    let mut fits = |function: &Function| {
-        left.checked_sub(costs[function])
-            .map(|rest| left = rest)
-            .is_some()
-    };
-    // The function in which the runs part is traced at any price.
-    wanted.retain(|function| {
-        Some(*function) == first || ((is_small || !function.is_in_header()) && fits(function))
-    });
-    wanted.truncate(if first.is_none() {
-        10 * MAX_FUNCTIONS
-    } else {
-        MAX_FUNCTIONS
-    });
-    flags(&wanted)
-}
+    if is_small || parting.is_none() {
+        own.sort_by_key(|function| hits[function]);
+        wanted.extend(own);
+    }
 
-fn flags(functions: &IndexSet<Function>) -> Vec<String> {
-    let runtimes = functions
-        .iter()
-        .filter(|function| function.is_runtime())
-        .map(|function| ["--lib", function.module]);
-    let places = functions.iter().flat_map(|function| {
-        [
-            ["--file", base_name(function.file)],
-            ["--function", function.name],
-        ]
-    });
-    runtimes
-        .chain(places)
-        .collect::<IndexSet<_>>()
-        .into_iter()
-        .flatten()
-        .map(String::from)
-        .collect()
-}
-
-/// The stacks at the first inputs about the cause that got an answer which the other run never got.
-fn askers<'p>(profiles: &'p Pair<Profile>) -> impl Iterator<Item = Vec<&'p str>> {
-    [Side::Bad, Side::Good].into_iter().flat_map(|side| {
-        let others: FxHashSet<String> = profiles[side.other()]
-            .askers
-            .iter()
-            .map(|(input, _)| input.to_string())
-            .collect();
-        let own = profiles[side]
-            .askers
-            .iter()
-            .filter(move |(input, _)| !others.contains(&input.to_string()));
-        own.map(|(_, stack)| stack.clone())
-            .collect::<IndexSet<_>>()
-            .into_iter()
-            .take(LEADING)
-    })
-}
-
-/// For each function that ran, its hits in the run that had more. Optimised code has stray lines of other files in a
-/// function, so its file is the one with most of its sites.
-fn costs<'t>(traces: &Pair<&'t Trace>, profiles: &Pair<Profile>) -> IndexMap<Function<'t>, u64> {
-    let mut seen = IndexMap::<(&str, &str), (Pair<u64>, IndexMap<&str, usize>)>::new();
-    for side in Side::turns(1) {
-        for (site, count) in traces[side]
-            .sites()
-            .iter()
-            .zip(&profiles[side].hits_by_site)
-        {
-            for probe in &site.probes {
-                let (hits, files) = seen.entry((&site.module, &probe.function)).or_default();
-                hits[side] += count;
-                *files.entry(&probe.file).or_default() += 1;
-            }
+    let mut chosen = Vec::new();
+    let mut hits_left = HIT_BUDGET;
+    for function in wanted {
+        if Some(function) == parting {
+            // The function in which the runs part is traced at any price.
+            chosen.push(function);
+        } else if (is_small || !is_in_header(&function)) && hits[&function] <= hits_left {
+            hits_left -= hits[&function];
+            chosen.push(function);
         }
     }
-    let costs = seen
-        .into_iter()
-        .filter_map(|((module, name), (hits, files))| {
-            let (file, _) = files.into_iter().max_by_key(|&(_, sites)| sites)?;
-            Some((Function { module, file, name }, hits.good.max(hits.bad)))
-        });
-    costs.collect()
+    chosen.truncate(match parting {
+        Some(_) => MAX_FUNCTIONS,
+        None => MAX_FUNCTIONS_UNGUIDED,
+    });
+    chosen
 }
 
-impl<'t> Profile<'t> {
-    fn of(trace: &'t Trace, cause: Option<&Cause>) -> Profile<'t> {
-        const MAX_ASKERS: usize = 10_000;
-        let with = cause
+fn is_in_runtime(function: &TracedFunction) -> bool {
+    is_runtime_name(base_name(function.module))
+}
+
+fn decides_nothing(function: &TracedFunction) -> bool {
+    is_in_runtime(function)
+        && UNDECIDING_SOURCES
             .iter()
-            .flat_map(|cause| &cause.with)
-            .map(|other| (other.kind(), other.name()));
-        let parts = cause
-            .map(|cause| (cause.item.kind(), cause.item.name()))
-            .into_iter()
-            .chain(with);
-        let parts: Vec<_> = parts
-            .map(|(kind, name)| Difference {
-                kind,
-                name: name.clone(),
-                good: None,
-                bad: None,
-            })
-            .collect();
-        let is_telling = |input: &Input| {
-            !input.is_volatile() && (parts.is_empty() || parts.iter().any(|part| input.reads(part)))
-        };
-        let mut profile = Profile {
-            hits_by_site: vec![0; trace.sites().len()],
-            askers: Vec::new(),
-        };
-        for task in trace.tasks() {
-            let mut stream = trace.stream(task);
-            while let Some(item) = stream.next() {
-                match item {
-                    Item::Hit(hit) => profile.hits_by_site[hit.id.0 as usize] += 1,
-                    Item::Note(Note::Input(input))
-                        if profile.askers.len() < MAX_ASKERS && is_telling(input) =>
-                    {
-                        let input = input.clone();
-                        profile
-                            .askers
-                            .push((input, running_functions(trace, &stream)));
-                    }
-                    Item::Note(_) => {}
-                }
-            }
+            .any(|part| function.file.contains(part))
+}
+
+/// Code from a header is inlined all over, so tracing it means reading all debug info.
+fn is_in_header(function: &TracedFunction) -> bool {
+    HEADER_SUFFIXES
+        .iter()
+        .any(|suffix| function.file.ends_with(suffix))
+}
+
+fn selection_of(functions: &[TracedFunction]) -> Selection {
+    let mut runtimes = IndexSet::new();
+    let mut files = IndexSet::new();
+    let mut names = IndexSet::new();
+    for function in functions {
+        if is_in_runtime(function) {
+            runtimes.insert(function.module);
         }
-        profile
+        files.insert(base_name(function.file));
+        names.insert(function.name);
+    }
+    let list = |patterns: IndexSet<&str>| patterns.into_iter().map(String::from).collect();
+    Selection {
+        libraries: list(runtimes),
+        files: list(files),
+        functions: list(names),
+        ..Selection::default()
     }
 }
 
-fn running_functions<'t>(trace: &'t Trace, stream: &Stream) -> Vec<&'t str> {
-    let probes = stream
-        .frames()
-        .stack()
-        .iter()
-        .rev()
-        .filter_map(|frame| trace.site(frame.site).probes.last());
-    let names = probes.flat_map(|probe| {
-        [&probe.function]
-            .into_iter()
-            .chain(probe.inlined_into.iter().map(|(name, _)| name))
-    });
-    names.take(CALLERS).map(|name| &**name).collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIBC: &str = "/lib/libc.so.6";
+
+    /// Each function is given as its module, its file, its name and its hits.
+    fn chosen(functions: &[(&str, &str, &str, u64)], stack: &[&str]) -> Selection {
+        let mut hits = IndexMap::new();
+        for &(module, file, name, count) in functions {
+            hits.insert(TracedFunction { module, file, name }, count);
+        }
+        selection_of(&choose_functions(&hits, &[stack.to_vec()]))
+    }
+
+    #[test]
+    fn a_hot_function_is_traced_only_if_the_runs_part_in_it() {
+        let program = [
+            ("app", "a.c", "main", 9),
+            ("app", "b.c", "eval", 2 * HIT_BUDGET),
+        ];
+        assert_eq!(chosen(&program, &["main"]).functions, ["main"]);
+        assert_eq!(
+            chosen(&program, &["eval", "main"]).functions,
+            ["eval", "main"]
+        );
+    }
+
+    #[test]
+    fn of_the_c_library_only_the_code_that_decides_is_traced() {
+        let program = [
+            ("app", "a.c", "main", 9),
+            (LIBC, "stdlib/getenv.c", "getenv", 9),
+            (LIBC, "posix/getopt.c", "initialize", 9),
+            (LIBC, "posix/getopt.c", "exchange", 9),
+            (LIBC, "libio/ioputs.c", "puts", 9),
+        ];
+        let selection = chosen(&program, &["getenv", "initialize", "main"]);
+        assert_eq!(selection.functions, ["initialize", "main", "exchange"]);
+        assert_eq!(selection.files, ["getopt.c", "a.c"]);
+        assert_eq!(selection.libraries, [LIBC]);
+    }
+
+    #[test]
+    fn of_a_large_program_only_the_files_near_the_parting_are_traced() {
+        let names: Vec<String> = (0..2 * MAX_FUNCTIONS)
+            .map(|index| format!("f{index}"))
+            .collect();
+        let mut program = vec![("app", "a.c", "check", 9), ("app", "a.c", "helper", 9)];
+        program.extend(names.iter().map(|name| ("app", "rest.c", name.as_str(), 1)));
+        assert_eq!(chosen(&program, &["check"]).functions, ["check", "helper"]);
+        assert_eq!(chosen(&program, &[]).functions.len(), program.len());
+    }
 }

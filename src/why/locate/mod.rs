@@ -1,4 +1,5 @@
-//! Finding the line at which a proved cause takes effect.
+//! Finding the line at which the cause acts.
 
 pub mod examine;
-pub mod focus;
+mod focus;
+mod profile;

@@ -1,85 +1,88 @@
 //! Runs whose context is one side's, with some of its differences taken from the other.
 
-use crate::attach::context::Changes;
-use crate::base::Bytes;
-use crate::trace::context::{
-    Context, Difference, Ids, Kind, differences, paired_arguments, signal_name,
-};
-use crate::why::run::runner::Launch;
+use super::changes::changes_between;
+use super::mixing::MixingRules;
+use super::swap::{is_swappable, with_swapped};
+use crate::attach::context::{Changes, capture};
+use crate::base::{Bytes, Pair, Side};
+use crate::trace::context::{Context, ContextDifference, ContextKind, FileKind, compare_contexts};
+use crate::why::error::Error;
+use crate::why::run::rerun::Launch;
 use crate::why::run::streams::Streams;
-use crate::why::{Error, Pair, Side};
 
+/// Where the two contexts come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ContextSource {
+    /// Each launch is one of the user's commands, which gives the target its side's context.
+    Commands,
+    /// Each launch only names the program, and its whole context is set at its exec.
+    Traces,
+}
+
+/// The two sides, as far as experiments need them.
 pub struct Sides {
     pub launches: Pair<Launch>,
     /// What the target is given on each side.
     pub contexts: Pair<Context>,
-    /// The contexts come from traces, and the launches give the target nothing of them.
-    pub recorded: bool,
+    pub source: ContextSource,
+    pub rules: MixingRules,
 }
 
 impl Sides {
-    /// The differences that a re-run can swap.
-    pub fn swappable(&self) -> Vec<Difference> {
-        let mut all = differences(&self.contexts.good, &self.contexts.bad);
-        all.retain(|difference| difference.kind != Kind::Other);
+    /// The differences that a re-run can swap, and may.
+    pub fn swappable(&self) -> Vec<ContextDifference> {
+        let mut all = compare_contexts(&self.contexts.good, &self.contexts.bad);
+        all.retain(is_swappable);
+        if self.rules.keeps_arguments {
+            all.retain(|difference| difference.kind() != ContextKind::Arg);
+        }
         all
     }
 
-    /// The context of `base`, with the other side's half of each of `swapped`.
-    pub fn hybrid(&self, base: Side, swapped: &[Difference]) -> Context {
-        let (mut context, other) = (self.contexts[base].clone(), &self.contexts[base.other()]);
-        for difference in swapped {
-            swap(&mut context, other, difference);
-        }
-        context.arguments = self.arguments(base, swapped);
-        if self.recorded && !swapped.is_empty() {
-            context.ids = self.lesser_ids().cloned();
-        }
-        context
+    /// Whether `base` may be run with any of the other side's values.
+    pub fn may_change(&self, base: Side) -> bool {
+        self.rules.refusals[base].is_none()
     }
 
-    /// A variable or a directory that one user chose must not reach a process that has another's rights. So a mixture
-    /// of two recorded contexts never runs as root unless both did.
-    fn lesser_ids(&self) -> Option<&Ids> {
-        let Pair { good, bad } = Pair::of(|side| self.contexts[side].ids.as_ref());
-        if bad.is_some_and(|ids| ids.uid == 0 || ids.euid == 0) {
-            good
-        } else {
-            bad
+    /// Whether the arguments differ, and must not be swapped.
+    pub fn has_kept_arguments(&self) -> bool {
+        self.rules.keeps_arguments && self.contexts.good.arguments != self.contexts.bad.arguments
+    }
+
+    /// A sentence for each kind of experiment that the rules leave out.
+    pub fn experiments_left_out(&self) -> Vec<String> {
+        let mut sentences = Vec::new();
+        if !self.swappable().is_empty() {
+            sentences.extend(self.rules.refusals.iter().flatten().cloned());
+            sentences.dedup();
         }
+        if self.has_kept_arguments() {
+            sentences.push(
+                "the target's arguments were not swapped, since it confines what it starts or \
+                 changes its user; name the program inside with --name"
+                    .to_owned(),
+            );
+        }
+        sentences
     }
 
-    fn arguments(&self, base: Side, swapped: &[Difference]) -> Vec<Bytes> {
-        let lists = Pair::of(|side| &self.contexts[side].arguments);
-        let choose = |crate::base::Pair { good, bad }: crate::base::Pair<Option<usize>>| {
-            let words = Pair {
-                good: good.map(|at| &lists.good[at]),
-                bad: bad.map(|at| &lists.bad[at]),
-            };
-            let is_this = |difference: &Difference| {
-                difference.kind == Kind::Arg
-                    && Some(&difference.name)
-                        == bad.or(good).map(|index| index.to_string()).as_ref()
-                    && (&difference.good, &difference.bad)
-                        == (
-                            &words.good.map(Bytes::to_string),
-                            &words.bad.map(Bytes::to_string),
-                        )
-            };
-            words[if swapped.iter().any(is_this) {
-                base.other()
-            } else {
-                base
-            }]
-            .cloned()
-        };
-        paired_arguments(lists.good, lists.bad)
-            .into_iter()
-            .filter_map(choose)
-            .collect()
+    /// The context of `base`, with the other side's value of each of `swapped`. `None` if the rules
+    /// forbid it.
+    pub fn hybrid(&self, base: Side, swapped: &[ContextDifference]) -> Option<Context> {
+        if swapped.is_empty() {
+            return Some(self.contexts[base].clone());
+        }
+        if !self.may_change(base) {
+            return None;
+        }
+        let mut context = with_swapped(&self.contexts, base, swapped);
+        if self.rules.ids.is_some() {
+            context.ids.clone_from(&self.rules.ids);
+        }
+        Some(context)
     }
 
-    /// Starts `base` in such a way that its target has the context `wanted`.
+    /// How to start `base` so that its target has the context `wanted`.
     pub fn launch(
         &self,
         base: Side,
@@ -87,24 +90,9 @@ impl Sides {
         streams: &mut Streams,
     ) -> Result<Launch, Error> {
         let launch = &self.launches[base];
-        let changes = if self.recorded {
-            let arguments = launch.command.iter().cloned().map(Bytes::from).collect();
-            // It starts as a child of ours.
-            let ours = crate::attach::context::capture(std::process::id() as i32);
-            let given = Context {
-                arguments,
-                descriptors: ours.descriptors,
-                limits: ours.limits,
-                ..Context::default()
-            };
-            Changes {
-                clear_environment: true,
-                ignored_signals: Some(wanted.ignored_signals),
-                blocked_signals: Some(wanted.blocked_signals),
-                ..changes_between(&given, wanted, streams)?
-            }
-        } else {
-            changes_between(&self.contexts[base], wanted, streams)?
+        let changes = match self.source {
+            ContextSource::Commands => changes_between(&self.contexts[base], wanted, streams)?,
+            ContextSource::Traces => changes_from_scratch(launch, wanted, streams)?,
         };
         Ok(Launch {
             changes,
@@ -113,132 +101,159 @@ impl Sides {
     }
 }
 
-fn swap(context: &mut Context, other: &Context, difference: &Difference) {
-    let name = &difference.name;
-    match difference.kind {
-        Kind::Env => {
-            let is_named =
-                |entry: &Bytes| Bytes::from(entry.split_variable().0).to_string() == *name;
-            context.environment.retain(|entry| !is_named(entry));
-            context.environment.extend(
-                other
-                    .environment
-                    .iter()
-                    .find(|entry| is_named(entry))
-                    .cloned(),
-            );
-        }
-        Kind::Cwd => context.directory.clone_from(&other.directory),
-        Kind::Umask => context.umask = other.umask,
-        Kind::Rlimit => context
-            .limits
-            .extend(other.limits.get(name).map(|limit| (name.clone(), *limit))),
-        Kind::Fd => {
-            context
-                .descriptors
-                .retain(|descriptor| descriptor.number.to_string() != *name);
-            context.descriptors.extend(
-                name.parse()
-                    .ok()
-                    .and_then(|number| other.descriptor(number))
-                    .cloned(),
-            );
-        }
-        Kind::Signal => {
-            let bit = (1..=64)
-                .find(|&signal| signal_name(signal) == *name)
-                .map_or(0, |signal| 1 << (signal - 1));
-            context.ignored_signals ^= (context.ignored_signals ^ other.ignored_signals) & bit;
-            context.blocked_signals ^= (context.blocked_signals ^ other.blocked_signals) & bit;
-        }
-        Kind::Id => match (&mut context.ids, &other.ids, name.as_str()) {
-            (Some(ids), Some(other), "uid") => (ids.uid, ids.euid) = (other.uid, other.euid),
-            (Some(ids), Some(other), "gid") => (ids.gid, ids.egid) = (other.gid, other.egid),
-            (Some(ids), Some(other), _) => ids.groups.clone_from(&other.groups),
-            _ => {}
-        },
-        Kind::Arg | Kind::File | Kind::Library | Kind::Other => {}
-    }
-}
-
-fn changes_between(
-    given: &Context,
+/// Changes that leave a program which we start ourselves nothing of our own context.
+fn changes_from_scratch(
+    launch: &Launch,
     wanted: &Context,
     streams: &mut Streams,
 ) -> Result<Changes, Error> {
-    fn changed<T: PartialEq + Clone>(given: &T, wanted: &T) -> Option<T> {
-        (given != wanted).then(|| wanted.clone())
+    let ours = capture(std::process::id() as i32);
+    let mut given = Context {
+        arguments: launch.command.clone(),
+        descriptors: ours.descriptors,
+        limits: ours.limits,
+        ..Context::default()
+    };
+    // It inherits our other descriptors, but its standard streams are the runner's.
+    for descriptor in &mut given.descriptors {
+        if descriptor.number <= libc::STDERR_FILENO {
+            descriptor.kind = FileKind::Other;
+        }
     }
-    let (old, new) = (given.variables(), wanted.variables());
-    let removed = old
-        .keys()
-        .filter(|&name| !new.contains_key(name))
-        .map(|&name| (name.into(), None));
-    let entries = wanted.environment.iter().map(Bytes::split_variable);
-    let set = entries
-        .filter(|(name, value)| new.get(name) == Some(value) && old.get(name) != Some(value));
-    let mut descriptors = Vec::new();
-    for descriptor in wanted
-        .descriptors
-        .iter()
-        .filter(|&wanted| !given.descriptors.contains(wanted))
-    {
-        let file = streams
-            .stand_in(descriptor, wanted.ids.as_ref())
-            .map_err(Error::io("stand in for a descriptor"))?;
-        descriptors.push((descriptor.number, Some(file)));
-    }
-    let closed = given
-        .descriptors
-        .iter()
-        .filter(|given| wanted.descriptor(given.number).is_none());
-    descriptors.extend(closed.map(|given| (given.number, None)));
     Ok(Changes {
-        arguments: changed(&given.arguments, &wanted.arguments).map(|new| {
-            crate::attach::context::ReplacedArguments {
-                old: given.arguments.clone(),
-                new,
-            }
-        }),
-        variables: removed
-            .chain(set.map(|(name, value)| (name.into(), Some(value.into()))))
-            .collect(),
-        clear_environment: false,
-        directory: changed(&given.directory, &wanted.directory).flatten(),
-        umask: changed(&given.umask, &wanted.umask).flatten(),
-        limits: wanted
-            .limits
-            .clone()
-            .into_iter()
-            .filter(|(name, limit)| given.limits.get(name) != Some(limit))
-            .collect(),
-        ids: changed(&given.ids, &wanted.ids).flatten(),
-        descriptors,
-        ignored_signals: changed(&given.ignored_signals, &wanted.ignored_signals),
-        blocked_signals: changed(&given.blocked_signals, &wanted.blocked_signals),
-        hash_seed: None,
+        clear_environment: true,
+        ignored_signals: Some(wanted.ignored_signals),
+        blocked_signals: Some(wanted.blocked_signals),
+        ..changes_between(&given, wanted, streams)?
     })
 }
 
 /// Adds to `context` a meaningless variable of the same size for each that only `other` has.
 ///
-/// Any variable lengthens each search of the environment and moves the stack. With the placebo, what is left between
-/// the two runs is the variable's meaning.
+/// Any variable lengthens each search of the environment and moves the stack. With the placebo,
+/// what is left between the two runs is the variable's meaning.
 pub fn add_placebos(context: &mut Context, other: &Context) {
-    let lacking = other
-        .environment
-        .iter()
-        .filter(|entry| !context.variables().contains_key(entry.split_variable().0));
-    let placebo = |(index, entry): (usize, &Bytes)| {
-        let (name, value) = entry.split_variable();
-        let stem = format!("{}_PLACEBO", char::from(b'Q' + (index % 10) as u8));
-        let name = stem.bytes().chain(std::iter::repeat(b'_')).take(name.len());
-        Bytes(
-            name.chain([b'='])
-                .chain(value.iter().map(|_| b'0'))
-                .collect(),
-        )
-    };
-    let placebos: Vec<Bytes> = lacking.enumerate().map(placebo).collect();
+    let own = context.variables();
+    let mut placebos = Vec::new();
+    for (name, value) in other.environment.iter().map(Bytes::split_variable) {
+        if own.contains_key(name) {
+            continue;
+        }
+        // The first letter goes round from Q to Z, so that names cut to one length still differ.
+        let letter = char::from(b'Q' + (placebos.len() % 10) as u8);
+        let mut entry = format!("{letter}_PLACEBO").into_bytes();
+        entry.resize(name.len(), b'_');
+        entry.push(b'=');
+        entry.resize(entry.len() + value.len(), b'0');
+        placebos.push(Bytes(entry));
+    }
     context.environment.extend(placebos);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::context::{ContextItem, Descriptor, Ids, Limit};
+
+    fn words(text: &str) -> Vec<Bytes> {
+        text.split_whitespace().map(Bytes::from).collect()
+    }
+
+    fn sides() -> Sides {
+        let context = |side, arguments, environment, number: u32| Context {
+            arguments: words(arguments),
+            environment: words(environment),
+            directory: Some(format!("/{side}").into()),
+            umask: Some(number),
+            limits: [(
+                "RLIMIT_NOFILE".to_owned(),
+                Limit {
+                    soft: Some(number.into()),
+                    hard: None,
+                },
+            )]
+            .into(),
+            ids: Some(Ids {
+                uid: 1,
+                euid: 1,
+                gid: number,
+                egid: number,
+                groups: vec![number],
+            }),
+            descriptors: vec![Descriptor {
+                number: number as i32,
+                ..Descriptor::default()
+            }],
+            ignored_signals: number.into(),
+            ..Context::default()
+        };
+        Sides {
+            launches: Pair::default(),
+            contexts: Pair::new(
+                context("good", "ls a b", "A=1 B=1", 3),
+                context("bad", "ls -l a c", "B=2 C=2", 4),
+            ),
+            source: ContextSource::Commands,
+            rules: MixingRules::default(),
+        }
+    }
+
+    #[test]
+    fn swapping_every_difference_gives_the_other_side() {
+        let sides = sides();
+        for base in Side::BOTH {
+            let hybrid = sides.hybrid(base, &sides.swappable()).unwrap();
+            assert_eq!(compare_contexts(&hybrid, &sides.contexts[base.other()]), []);
+        }
+    }
+
+    #[test]
+    fn swapping_one_difference_changes_nothing_else() {
+        let sides = sides();
+        for difference in sides.swappable() {
+            let hybrid = sides
+                .hybrid(Side::Good, std::slice::from_ref(&difference))
+                .unwrap();
+            let changed = compare_contexts(&sides.contexts.good, &hybrid);
+            let shown: Vec<_> = changed.iter().map(ContextDifference::shown).collect();
+            assert_eq!(shown, [difference.shown()]);
+        }
+    }
+
+    #[test]
+    fn an_inserted_argument_keeps_its_position() {
+        let sides = sides();
+        let mut swapped = sides.swappable();
+        swapped.retain(|difference| difference.item() == ContextItem::Argument(1));
+        assert_eq!(
+            sides.hybrid(Side::Good, &swapped).unwrap().arguments,
+            words("ls -l a b")
+        );
+        assert_eq!(
+            sides.hybrid(Side::Bad, &swapped).unwrap().arguments,
+            words("ls a c")
+        );
+    }
+
+    #[test]
+    fn a_side_that_may_not_be_changed_has_no_hybrid() {
+        let mut sides = sides();
+        sides.rules.refusals.good = Some("confined".to_owned());
+        assert_eq!(sides.hybrid(Side::Good, &sides.swappable()), None);
+        assert_eq!(
+            sides.hybrid(Side::Good, &[]),
+            Some(sides.contexts.good.clone())
+        );
+    }
+
+    #[test]
+    fn a_placebo_has_the_size_of_the_missing_variable() {
+        let with = |text| Context {
+            environment: words(text),
+            ..Context::default()
+        };
+        let mut context = with("A=1");
+        add_placebos(&mut context, &with("A=2 POSIXLY_CORRECT=yes TZ=UTC"));
+        assert_eq!(context, with("A=1 Q_PLACEBO______=000 R_=000"));
+    }
 }

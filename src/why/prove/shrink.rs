@@ -1,9 +1,11 @@
 //! Shrinks a set of differences to one in which each is needed.
 //!
-//! This is delta debugging by bisection, in the form known as QuickXplain. It takes about `2k log(n/k)` trials to find
-//! `k` among `n`, and of several sets that would do it finds the one that lies earliest, so likely suspects go first.
+//! This is delta debugging by bisection, in the form known as QuickXplain. It takes about
+//! `2k log(n/k)` trials to find `k` among `n`. Of several sets that would do, it finds the one that
+//! lies earliest, so likely suspects go first.
 
-/// `suffices` must hold for all of `items`, and not for none.
+/// A subset of `items` for which `suffices` holds, and from which nothing can be left out.
+/// `suffices` must hold for all of `items`, and must not hold for the empty set.
 pub fn shrink<T: Clone, E>(
     items: &[T],
     suffices: &mut impl FnMut(&[T]) -> Result<bool, E>,
@@ -11,7 +13,8 @@ pub fn shrink<T: Clone, E>(
     needed(&[], items, suffices)
 }
 
-/// Those of `items` that `kept` needs. It is known that it needs some, and that all would do.
+/// Those of `items` that must be added to `kept` for it to suffice. It is known that `kept` alone
+/// does not, and that it does with all of `items`.
 fn needed<T: Clone, E>(
     kept: &[T],
     items: &[T],

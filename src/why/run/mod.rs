@@ -1,6 +1,12 @@
 //! Running a command again, and collecting what it did.
+//!
+//! `runner` is the way in. It has the `keeper` process start a recorder for each run, reads the
+//! run's output through `streams`, and ends the run when `timing` or `watch` says so.
 
+pub mod keeper;
+pub mod rerun;
 pub mod runner;
 pub mod streams;
 pub mod survey;
+mod timing;
 pub mod watch;

@@ -1,23 +1,36 @@
-//! The files to which a re-run's descriptors refer: where its output is collected, and stand-ins for the pipes,
-//! terminals and output files of another run.
+//! The files to which a re-run's descriptors refer: where its output is collected, and stand-ins
+//! for the pipes, terminals and output files of another run.
 //!
-//! A change of descriptor is an `open` in the target, so everything here has a path. That is why output is collected
-//! through FIFOs: the target can be pointed back at them after its command line has redirected it elsewhere.
+//! A change of descriptor is an `open` in the target, so everything here has a path. That is why
+//! output is collected through FIFOs: the target can be pointed back at them after its command has
+//! redirected it elsewhere.
 
+use super::keeper::Job;
+use super::rerun::RunOutput;
 use crate::attach::context::Reopen;
+use crate::base::Bytes;
 use crate::trace::context::{Descriptor, FileKind, Ids};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::{stat::Mode, termios};
-use std::fs::{self, File, OpenOptions};
+use nix::sys::stat::Mode;
+use nix::sys::termios;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-/// Of each stream. The rest is read and dropped.
+/// How much of each stream is kept in memory, for each run. The rest is read and dropped.
 const MAX_OUTPUT: usize = 4 << 20;
-const FIFOS: [&str; 3] = ["stdin", "stdout", "stderr"];
+/// How long one read waits for output. It bounds how late a time-out or a Ctrl-C is noticed.
+const POLL_MILLIS: u8 = 20;
+/// What a pipe holds by default.
+const PIPE_BYTES: usize = 64 << 10;
+/// The names of the FIFOs. Nobody writes to the first, so it reads as empty.
+const STDIN: &str = "stdin";
+const STDOUT: &str = "stdout";
+const STDERR: &str = "stderr";
 /// Opening one of these changes nothing.
 const HARMLESS_DEVICES: [&str; 6] = [
     "/dev/null",
@@ -30,26 +43,13 @@ const HARMLESS_DEVICES: [&str; 6] = [
 
 pub struct Streams {
     folder: PathBuf,
-    terminal: Option<Terminal>,
-}
-
-struct Terminal {
-    master: File,
-    path: PathBuf,
-    /// With no one on this end, the master would signal a hang-up at every poll.
-    slave: File,
-}
-
-/// The output of one run.
-pub struct Collector<'s> {
-    pipes: [File; 2],
-    terminal: Option<&'s File>,
-    pub output: [Vec<u8>; 2],
+    /// Made when a run first needs one.
+    terminal: Option<PseudoTerminal>,
 }
 
 impl Streams {
     pub fn new(folder: &Path) -> io::Result<Streams> {
-        for name in FIFOS {
+        for name in [STDIN, STDOUT, STDERR] {
             nix::unistd::mkfifo(&folder.join(name), Mode::S_IRUSR | Mode::S_IWUSR)?;
         }
         Ok(Streams {
@@ -58,96 +58,119 @@ impl Streams {
         })
     }
 
-    /// Also returns the ends that become the run's stdout and stderr.
-    pub fn collect(&self) -> io::Result<(Collector<'_>, [File; 2])> {
-        let [stdout, stderr] = [FIFOS[1], FIFOS[2]].map(|name| self.folder.join(name));
-        let reader = |path| {
-            OpenOptions::new()
+    /// A job whose output goes where `collect` reads it.
+    pub fn job(&self, command: Vec<Bytes>, stdin: &Path) -> Job {
+        Job {
+            command,
+            variables: Vec::new(),
+            stdin: stdin.to_owned().into(),
+            stdout: self.folder.join(STDOUT).into(),
+            stderr: self.folder.join(STDERR).into(),
+        }
+    }
+
+    /// Opens the reading ends for one run. It must be called before the run's job is started.
+    pub fn collect(&self) -> io::Result<OutputCollector<'_>> {
+        let open = |name| {
+            let path = self.folder.join(name);
+            File::options()
                 .read(true)
                 .custom_flags(libc::O_NONBLOCK)
                 .open(path)
         };
-        let writer = |path| OpenOptions::new().write(true).open(path);
         if let Some(terminal) = &self.terminal {
             terminal.type_end_of_file()?;
         }
-        let terminal = self.terminal.as_ref().map(|terminal| &terminal.master);
-        let collector = Collector {
-            pipes: [reader(&stdout)?, reader(&stderr)?],
-            terminal,
-            output: Default::default(),
-        };
-        Ok((collector, [writer(&stdout)?, writer(&stderr)?]))
+        Ok(OutputCollector {
+            stdout: open(STDOUT)?,
+            stderr: open(STDERR)?,
+            terminal: self.terminal.as_ref().map(|terminal| &terminal.master),
+            output: RunOutput::default(),
+        })
     }
 
-    /// A file of the same kind for a process with these ids. A file that another run wrote is never written again.
+    /// A file of the same kind as `descriptor`'s, for a process with these ids. A file that another
+    /// run wrote is never written again.
     pub fn stand_in(&mut self, descriptor: &Descriptor, ids: Option<&Ids>) -> io::Result<Reopen> {
-        let flags =
-            descriptor.flags & (libc::O_ACCMODE | libc::O_APPEND | libc::O_NONBLOCK | libc::O_PATH);
-        let only_reads = flags & libc::O_ACCMODE == libc::O_RDONLY;
-        let path = descriptor.path.as_path();
-        let is_readable_file =
-            only_reads && fs::metadata(path).is_ok_and(|file| file.is_file() || file.is_dir());
-        let (ours, flags) = match descriptor.kind {
-            _ if is_readable_file
-                || HARMLESS_DEVICES
-                    .iter()
-                    .any(|device| path == Path::new(device)) =>
-            {
-                return Ok(Reopen {
-                    path: descriptor.path.clone(),
-                    flags,
-                });
+        let kept_flags = libc::O_ACCMODE | libc::O_APPEND | libc::O_NONBLOCK | libc::O_PATH;
+        let mut flags = descriptor.flags & kept_flags;
+        if can_be_opened_again(descriptor) {
+            let path = descriptor.path.clone();
+            return Ok(Reopen { path, flags });
+        }
+        let path = match descriptor.kind {
+            FileKind::Terminal => self.terminal()?.path.clone(),
+            FileKind::Pipe | FileKind::Socket => {
+                let (fifo, access) = match descriptor.number {
+                    number if number == 0 || descriptor.is_read_only() => (STDIN, libc::O_RDONLY),
+                    2 => (STDERR, libc::O_WRONLY),
+                    _ => (STDOUT, libc::O_WRONLY),
+                };
+                flags = (flags & !libc::O_ACCMODE) | access;
+                self.folder.join(fifo)
             }
-            FileKind::Terminal => (self.terminal()?.path.clone(), flags),
-            FileKind::Pipe | FileKind::Socket if only_reads || descriptor.number == 0 => {
-                (self.folder.join(FIFOS[0]), flags & !libc::O_ACCMODE)
-            }
-            FileKind::Pipe | FileKind::Socket => (
-                self.folder
-                    .join(FIFOS[if descriptor.number == 2 { 2 } else { 1 }]),
-                flags & !libc::O_ACCMODE | libc::O_WRONLY,
-            ),
-            FileKind::File if !only_reads => {
+            FileKind::File if !descriptor.is_read_only() => {
                 let path = self.folder.join(format!("fd-{}", descriptor.number));
-                OpenOptions::new()
+                File::options()
                     .write(true)
                     .create(true)
                     .truncate(true)
                     .mode(0o600)
                     .open(&path)?;
-                (path, flags | libc::O_TRUNC)
+                flags |= libc::O_TRUNC;
+                path
             }
             _ => {
-                return Ok(Reopen {
-                    path: "/dev/null".into(),
-                    flags,
-                });
+                let path = "/dev/null".into();
+                return Ok(Reopen { path, flags });
             }
         };
-        if let Some(ids) = ids.filter(|_| nix::unistd::geteuid().is_root()) {
-            std::os::unix::fs::chown(&ours, Some(ids.euid), None)?;
+        // At most one side is not root, and root can open that side's files.
+        if let Some(ids) = ids
+            && ids.euid != 0
+            && nix::unistd::geteuid().is_root()
+        {
+            std::os::unix::fs::chown(&path, Some(ids.euid), None)?;
         }
-        Ok(Reopen {
-            path: ours.into(),
-            flags,
-        })
+        let path = path.into();
+        Ok(Reopen { path, flags })
     }
 
-    fn terminal(&mut self) -> io::Result<&Terminal> {
-        let terminal = self.terminal.take().map_or_else(Terminal::open, Ok)?;
+    fn terminal(&mut self) -> io::Result<&PseudoTerminal> {
+        let terminal = match self.terminal.take() {
+            Some(terminal) => terminal,
+            None => PseudoTerminal::open()?,
+        };
         Ok(self.terminal.insert(terminal))
     }
 }
 
-impl Terminal {
-    fn open() -> io::Result<Terminal> {
-        let master = nix::pty::posix_openpt(
-            OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK,
-        )?;
+/// Whether a re-run can be given the very file, since opening it changes nothing.
+pub fn can_be_opened_again(descriptor: &Descriptor) -> bool {
+    let path = descriptor.path.as_path();
+    if HARMLESS_DEVICES
+        .iter()
+        .any(|device| path == Path::new(device))
+    {
+        return true;
+    }
+    descriptor.is_read_only() && fs::metadata(path).is_ok_and(|it| it.is_file() || it.is_dir())
+}
+
+struct PseudoTerminal {
+    master: File,
+    path: PathBuf,
+    /// With no one on this end, the master would signal a hang-up at every poll.
+    slave: File,
+}
+
+impl PseudoTerminal {
+    fn open() -> io::Result<PseudoTerminal> {
+        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
+        let master = nix::pty::posix_openpt(flags)?;
         nix::pty::unlockpt(&master)?;
         let path = PathBuf::from(nix::pty::ptsname_r(&master)?);
-        let slave = OpenOptions::new()
+        let slave = File::options()
             .read(true)
             .write(true)
             .custom_flags(libc::O_NOCTTY)
@@ -156,52 +179,77 @@ impl Terminal {
         let mut settings = termios::tcgetattr(&slave)?;
         settings.output_flags.remove(termios::OutputFlags::OPOST);
         termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &settings)?;
-        Ok(Terminal {
+        Ok(PseudoTerminal {
             master: OwnedFd::from(master).into(),
             path,
             slave,
         })
     }
 
-    /// A program that reads its terminal must not wait for a user.
+    /// A program that reads its terminal must not wait for a user. Each Ctrl-D ends one read, and
+    /// a program may try a few times.
     fn type_end_of_file(&self) -> io::Result<()> {
+        const CTRL_D: u8 = 4;
         termios::tcflush(&self.slave, termios::FlushArg::TCIFLUSH)?;
-        (&self.master).write_all(&[4; 8])
+        (&self.master).write_all(&[CTRL_D; 8])
     }
 }
 
-impl Collector<'_> {
-    /// For a loop that waits for something else: closed pipes would let it spin.
+/// Gathers the output of one run. What it writes to the terminal counts as stdout.
+pub struct OutputCollector<'s> {
+    stdout: File,
+    stderr: File,
+    terminal: Option<&'s File>,
+    pub output: RunOutput,
+}
+
+impl OutputCollector<'_> {
+    /// For a loop that waits for something else, and would spin once the pipes are closed.
     pub fn read_or_pause(&mut self) -> io::Result<()> {
-        if !self.drain()? {
-            std::thread::sleep(std::time::Duration::from_millis(1));
+        if !self.read_some()? {
+            std::thread::sleep(Duration::from_millis(1));
         }
         Ok(())
     }
 
-    /// Reads what arrives within a moment, and returns whether anyone still has the pipes open.
-    pub fn drain(&mut self) -> io::Result<bool> {
-        let sources: Vec<&File> = self.pipes.iter().chain(self.terminal).collect();
+    /// Reads what arrives within a moment, and returns whether more may come.
+    pub fn read_some(&mut self) -> io::Result<bool> {
+        let sources = [&self.stdout, &self.stderr]
+            .into_iter()
+            .chain(self.terminal);
         let mut polled: Vec<_> = sources
-            .iter()
             .map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN))
             .collect();
         // Whatever made it fail, the reads below do not wait.
-        let _ = poll(&mut polled, PollTimeout::from(20u8));
-        let (mut is_open, mut buffer) = (false, [0; 1 << 16]);
-        for (index, mut source) in sources.into_iter().enumerate() {
-            match source.read(&mut buffer) {
-                Ok(len) => {
-                    let output = &mut self.output[index % 2];
-                    output.extend(&buffer[..len.min(MAX_OUTPUT - output.len())]);
-                    is_open |= len > 0;
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    is_open |= index < self.pipes.len()
-                }
-                Err(error) => return Err(error),
-            }
+        let _ = poll(&mut polled, PollTimeout::from(POLL_MILLIS));
+
+        let stdout = read_into(&self.stdout, &mut self.output.stdout)?;
+        let stderr = read_into(&self.stderr, &mut self.output.stderr)?;
+        let mut may_come = stdout != ReadResult::Closed || stderr != ReadResult::Closed;
+        if let Some(terminal) = self.terminal {
+            // We hold the terminal open ourselves, so it is never closed.
+            may_come |= read_into(terminal, &mut self.output.stdout)? == ReadResult::Data;
         }
-        Ok(is_open)
+        Ok(may_come)
+    }
+}
+
+#[derive(PartialEq)]
+enum ReadResult {
+    Data,
+    NothingYet,
+    Closed,
+}
+
+fn read_into(mut source: &File, output: &mut Vec<u8>) -> io::Result<ReadResult> {
+    let mut buffer = [0; PIPE_BYTES];
+    match source.read(&mut buffer) {
+        Ok(0) => Ok(ReadResult::Closed),
+        Ok(len) => {
+            output.extend(&buffer[..len.min(MAX_OUTPUT - output.len())]);
+            Ok(ReadResult::Data)
+        }
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(ReadResult::NothingYet),
+        Err(error) => Err(error),
     }
 }

@@ -1,21 +1,25 @@
-//! A trace seen from outside: which programs ran, what they were given and asked for, and how they ended.
+//! A trace seen from outside: which programs ran, what they were given and asked for, and how they
+//! ended.
 
 use crate::trace::context::{Context, FileKind, Input};
 use crate::trace::note::{Birth, Ending, Note};
-use crate::trace::{Item, Trace};
+use crate::trace::{StreamItem, Trace};
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-/// What a program needs from its surroundings it mostly asks for early.
+/// Each run's survey stays in memory. What a program needs from outside it mostly asks for early.
 const MAX_INPUTS: usize = 100_000;
+/// Each of these files is read after every run.
 const MAX_WRITTEN: usize = 256;
 
 /// One exec, with the threads and forked children that go on running its program.
-#[derive(Clone)]
-pub struct Program {
+#[derive(Clone, Default)]
+pub struct StartedProgram {
     pub context: Context,
+    /// The index of the program that started it, if that was traced.
+    pub parent: Option<usize>,
     /// It was found running, so its context has what it did to itself.
     pub attached: bool,
     /// That of its process, whatever that went on to run.
@@ -24,75 +28,105 @@ pub struct Program {
     pub is_wrapper: bool,
 }
 
-impl Program {
+impl StartedProgram {
     /// What `--name` would catch it by.
     pub fn name(&self) -> &OsStr {
-        let path = self
-            .context
-            .invoked_as
-            .as_ref()
-            .unwrap_or(&self.context.program);
+        let context = &self.context;
+        let path = context.invoked_as.as_ref().unwrap_or(&context.program);
         path.as_path().file_name().unwrap_or_default()
     }
 
-    /// `name` may be a path.
+    /// Whether `--name` would catch it by this name, which may be a path.
     pub fn goes_by(&self, name: &OsStr) -> bool {
         let name = Path::new(name).file_name();
         name == Some(self.name()) || name == self.context.program.as_path().file_name()
     }
 }
 
-#[derive(Default)]
-pub struct Survey {
-    /// In the order of their starts.
-    pub programs: Vec<Program>,
-    /// In time order, each with the index of the program that asked.
-    pub inputs: Vec<(usize, Input)>,
-    /// The path and build-id of each module.
-    pub modules: IndexSet<(String, Option<String>)>,
+pub struct SurveyedInput {
+    /// The index of the program that asked.
+    pub program: usize,
+    pub input: Input,
 }
 
-impl Survey {
-    pub fn of(trace: &Trace) -> Survey {
-        let mut survey = Survey::default();
-        // For each task its program, and whether that was started in the task's own process.
-        let mut running = FxHashMap::default();
+#[derive(PartialEq, Eq, Hash)]
+pub struct LoadedFile {
+    pub path: String,
+    pub build_id: Option<String>,
+}
+
+#[derive(Default)]
+pub struct TraceSurvey {
+    /// In the order of their starts.
+    pub programs: Vec<StartedProgram>,
+    /// In time order.
+    pub inputs: Vec<SurveyedInput>,
+    pub modules: IndexSet<LoadedFile>,
+}
+
+/// The program that a task runs.
+#[derive(Clone, Copy)]
+struct Running {
+    program: usize,
+    /// The program was started in the task's own process, and not in one that forked it.
+    is_own: bool,
+}
+
+impl TraceSurvey {
+    pub fn of(trace: &Trace) -> TraceSurvey {
+        let mut survey = TraceSurvey::default();
+        let mut by_task = FxHashMap::<_, Running>::default();
         let mut items = trace.merged(trace.tasks());
         while let Some((stream, item)) = items.next() {
-            let (task, Item::Note(note)) = (stream.task(), item) else {
+            let StreamItem::Note(note) = item else {
                 continue;
             };
-            match (note, running.get(&task.id).copied()) {
-                (
-                    Note::Begin {
-                        parent: Some(parent),
-                        birth,
-                        ..
-                    },
-                    _,
-                ) => {
-                    if let Some(&(program, is_own)) = running.get(parent) {
-                        running.insert(task.id, (program, is_own && *birth == Birth::Thread));
+            let task = stream.task();
+            let running = by_task.get(&task.id).copied();
+            match note {
+                Note::Begin {
+                    parent: Some(parent),
+                    birth,
+                    ..
+                } => {
+                    if let Some(mut inherited) = by_task.get(parent).copied() {
+                        inherited.is_own &= *birth == Birth::Thread;
+                        by_task.insert(task.id, inherited);
                     }
                 }
-                (Note::Exec { context, .. }, before) => {
-                    if let Some((program, true)) = before {
-                        let wrapper: &mut Program = &mut survey.programs[program];
-                        wrapper.is_wrapper = true;
+                Note::Exec { context, .. } => {
+                    if let Some(previous) = running
+                        && previous.is_own
+                    {
+                        survey.programs[previous.program].is_wrapper = true;
                     }
-                    running.insert(task.id, (survey.programs.len(), true));
-                    survey.programs.push(Program {
+                    let program = survey.programs.len();
+                    by_task.insert(
+                        task.id,
+                        Running {
+                            program,
+                            is_own: true,
+                        },
+                    );
+                    survey.programs.push(StartedProgram {
                         context: Context::clone(context),
-                        attached: task.birth == Birth::Attached && before.is_none(),
+                        parent: running.map(|previous| previous.program),
+                        attached: task.birth == Birth::Attached && running.is_none(),
                         ending: task.ending(),
                         is_wrapper: false,
                     });
                 }
-                (Note::Input(input), Some((program, _))) if survey.inputs.len() < MAX_INPUTS => {
-                    survey.inputs.push((program, input.clone()));
+                Note::Input(input) if survey.inputs.len() < MAX_INPUTS => {
+                    if let Some(Running { program, .. }) = running {
+                        let input = input.clone();
+                        survey.inputs.push(SurveyedInput { program, input });
+                    }
                 }
-                (Note::Load { path, build_id, .. }, _) => {
-                    survey.modules.insert((path.clone(), build_id.clone()));
+                Note::Load { path, build_id, .. } => {
+                    survey.modules.insert(LoadedFile {
+                        path: path.clone(),
+                        build_id: build_id.clone(),
+                    });
                 }
                 _ => {}
             }
@@ -100,26 +134,49 @@ impl Survey {
         survey
     }
 
+    /// The inputs of all programs.
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {
-        self.inputs.iter().map(|(_, input)| input)
+        self.inputs.iter().map(|surveyed| &surveyed.input)
     }
 
-    /// The files that it created or was given for its output, in the order in which it came to them.
+    /// For each program, whether it or one of its ancestors satisfies `is_root`.
+    pub fn membership(&self, is_root: impl Fn(&StartedProgram) -> bool) -> Vec<bool> {
+        let mut is_member = Vec::new();
+        for program in &self.programs {
+            // A parent starts before its children.
+            let is_descendant = program.parent.is_some_and(|parent| is_member[parent]);
+            is_member.push(is_descendant || is_root(program));
+        }
+        is_member
+    }
+
+    /// The contexts of the programs that satisfy `is_root`, and of their descendants.
+    pub fn tree(&self, is_root: impl Fn(&StartedProgram) -> bool) -> Vec<&Context> {
+        let mut contexts = Vec::new();
+        for (program, is_member) in self.programs.iter().zip(self.membership(is_root)) {
+            if is_member {
+                contexts.push(&program.context);
+            }
+        }
+        contexts
+    }
+
+    /// The files that the run was given for its output or created, in the order in which it came to
+    /// them.
     pub fn written_files(&self) -> Vec<PathBuf> {
-        let descriptors = self
-            .programs
-            .iter()
-            .flat_map(|program| &program.context.descriptors);
-        let given = descriptors
-            .filter(|given| given.kind == FileKind::File && given.flags & libc::O_ACCMODE != 0);
-        let mut paths: IndexSet<PathBuf> =
-            given.map(|given| given.path.as_path().to_owned()).collect();
-        for (program, input) in &self.inputs {
+        let mut paths = IndexSet::new();
+        for given in self.programs.iter().flat_map(|it| &it.context.descriptors) {
+            if given.kind == FileKind::File && !given.is_read_only() {
+                paths.insert(given.path.as_path().to_owned());
+            }
+        }
+        for SurveyedInput { program, input } in &self.inputs {
             if input.creates_file() {
-                let directory = self.programs[*program].context.directory.as_ref();
+                let directory = self.programs[*program].context.directory.clone();
                 paths.insert(
                     directory
-                        .map_or(Path::new(""), |path| path.as_path())
+                        .unwrap_or_default()
+                        .as_path()
                         .join(input.name.as_path()),
                 );
             }

@@ -1,88 +1,96 @@
-//! Tells when `record` should stop before it would by itself.
+//! Tells when a recorder should stop before it would by itself.
 //!
-//! **A slow run.** `record` bounds its own hits, but under traps even those can take too long. The time that it needs
-//! to read debug info is no reason to stop, so a run goes on at least until its trace has a hit.
+//! **A slow run.** The recorder bounds its own hits, but under traps even those can take too long.
+//! The time that it needs to read debug info is no reason to stop, so a run goes on at least until
+//! its trace has a hit.
 //!
-//! **A daemon.** `record` follows a command's descendants to their ends, but a run is over when its command is.
+//! **A daemon.** The recorder follows a command's descendants to their ends, but a run is over when
+//! its command is.
 
-use crate::trace::{Task, Trace};
+use crate::base::procfs;
+use crate::trace::{RecordedTask, Trace};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// Most runs are over before the first look.
+/// Most runs are over before the first check.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
-/// A pause is at least this many times as long as the last look.
-const PAUSE_TO_LOOK: u32 = 4;
-/// For what a command has left running to finish its work.
+/// A check reads the whole trace. The pause after it is at least this many times as long, so that
+/// checking takes little of a core.
+const PAUSE_PER_CHECK: u32 = 4;
+/// How long we wait after the command has ended, in case a child is still at work.
 const LINGER: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reason {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReasonToLetGo {
     Slow,
     CommandEnded,
 }
 
-pub struct Watch<'p> {
+pub struct RecorderWatch<'p> {
     trace: &'p Path,
-    /// How long statements may be traced.
-    patience: Option<Duration>,
+    /// How long statements may be traced, if any are.
+    tracing_limit: Option<Duration>,
     start: Instant,
-    next_look: Instant,
+    next_check: Instant,
     /// When the command was first seen to have ended.
-    ended: Option<Instant>,
+    command_ended: Option<Instant>,
 }
 
-impl Watch<'_> {
-    pub fn new(trace: &Path, patience: Option<Duration>) -> Watch<'_> {
+impl RecorderWatch<'_> {
+    pub fn new(trace: &Path, tracing_limit: Option<Duration>) -> RecorderWatch<'_> {
         let start = Instant::now();
-        Watch {
+        RecorderWatch {
             trace,
-            patience,
+            tracing_limit,
             start,
-            next_look: start + LEAST_PAUSE,
-            ended: None,
+            next_check: start + LEAST_PAUSE,
+            command_ended: None,
         }
     }
 
-    /// `record` is the pid of its front process.
-    pub fn reason_to_stop(&mut self, record: u32) -> Option<Reason> {
+    /// May be called as often as is convenient. `recorder` is the pid of its front process.
+    pub fn reason_to_stop(&mut self, recorder: i32) -> Option<ReasonToLetGo> {
         let now = Instant::now();
-        if now < self.next_look {
+        if now < self.next_check {
             return None;
         }
-        let reason = self.look(record);
-        self.next_look = Instant::now() + LEAST_PAUSE.max(PAUSE_TO_LOOK * now.elapsed());
+        let reason = self.check(recorder);
+        self.next_check = Instant::now() + LEAST_PAUSE.max(PAUSE_PER_CHECK * now.elapsed());
         reason
     }
 
-    fn look(&mut self, record: u32) -> Option<Reason> {
-        let has_no_command = has_no_command(record);
-        if !has_no_command
-            && self
-                .patience
-                .is_none_or(|patience| self.start.elapsed() < patience)
-        {
-            return None;
+    fn check(&mut self, recorder: i32) -> Option<ReasonToLetGo> {
+        // Until the command has started there is no trace, or no task in it.
+        if has_no_command(recorder) {
+            let trace = Trace::open(self.trace).ok()?;
+            if trace.tasks().iter().any(|task| task.ending().is_none()) {
+                let ended = self.command_ended.get_or_insert_with(Instant::now);
+                if ended.elapsed() >= LINGER {
+                    return Some(ReasonToLetGo::CommandEnded);
+                }
+            }
+        } else if self.start.elapsed() >= self.tracing_limit? {
+            let trace = Trace::open(self.trace).ok()?;
+            if hits(&trace) > 0 {
+                return Some(ReasonToLetGo::Slow);
+            }
         }
-        // Until the command has started there is no file, or no task in it.
-        let trace = Trace::open(self.trace).ok()?;
-        if has_no_command && trace.tasks().iter().any(|task| task.ending().is_none()) {
-            return (self.ended.get_or_insert_with(Instant::now).elapsed() >= LINGER)
-                .then_some(Reason::CommandEnded);
-        }
-        (!has_no_command && hits(&trace) > 0).then_some(Reason::Slow)
+        None
     }
 }
 
+/// How many hits a trace holds.
 pub fn hits(trace: &Trace) -> u64 {
-    trace.tasks().iter().map(Task::known_hits).sum()
+    trace.tasks().iter().map(RecordedTask::known_hits).sum()
 }
 
-/// The command is the child of the back process. Some kernels do not list children, and there this is never true.
-fn has_no_command(front: u32) -> bool {
-    let children =
-        |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok();
-    children(&front.to_string())
-        .and_then(|back| children(back.trim()))
-        .is_some_and(|list| list.is_empty())
+/// The command is the child of the recorder's back process. Some kernels do not list children, and
+/// there this is never true.
+fn has_no_command(front: i32) -> bool {
+    let children = |pid: i32| {
+        let list = procfs::path(pid, &format!("task/{pid}/children"));
+        std::fs::read_to_string(list).ok()
+    };
+    let back = children(front).and_then(|list| list.trim().parse().ok());
+    back.and_then(children).is_some_and(|list| list.is_empty())
 }

@@ -1,7 +1,10 @@
 //! `why`, `demo` and the HTML report.
 
-use crate::require;
+mod safety;
+mod tracing;
+
 use crate::support::{Ran, STEPDIFF, Scratch, fixture, installed, is_root, run};
+use crate::{require, test_each};
 use serde_json::{Value, json};
 
 /// Most tests are about the cause, which needs few statements; choosing them has tests of its own.
@@ -45,54 +48,29 @@ fn record(scratch: &Scratch, trace: &str, line: &str) {
     ]);
 }
 
-#[test]
-fn each_kind_of_cause_is_proved_and_its_line_reproduces_the_failure() {
+fn is_proved_and_reproduced(good: &str, bad: &str, kind: &str, name: &str) {
     let scratch = picky();
     scratch.write("here/setting", "1");
-    let cases = [
-        ("./picky env", "GUILTY='a b' ./picky env", "env", "GUILTY"),
-        (
-            "HOME=/ ./picky home",
-            "env -u HOME ./picky home",
-            "env",
-            "HOME",
-        ),
-        ("./picky arg x right", "./picky arg -v x wrong", "arg", "4"),
-        ("cd here; ../picky file", "./picky file", "cwd", "cwd"),
-        (
-            "./picky limit",
-            "ulimit -n 20; ./picky limit",
-            "rlimit",
-            "RLIMIT_NOFILE",
-        ),
-        ("./picky stdin", "./picky stdin <&-", "fd", "0"),
-        ("./picky terminal >/dev/ptmx", "./picky terminal", "fd", "1"),
-        (
-            "./picky signal",
-            "trap '' USR1 HUP; ./picky signal",
-            "signal",
-            "SIGUSR1",
-        ),
-        (
-            "./picky signal",
-            "env --block-signal=USR2 ./picky signal",
-            "signal",
-            "SIGUSR2",
-        ),
-    ];
-    for (good, bad, kind, name) in cases {
-        let report = report(
-            &scratch,
-            &format!("export DESK=1; {good}"),
-            &format!("export JOB=2; umask 7; {bad}"),
-            &[],
-        );
-        assert_eq!(report["cause"], cause(kind, name, true), "{bad}");
-        let line = report["proof"]["reproduce"].as_str().unwrap();
-        assert!(!line.contains("JOB") && !line.contains("DESK"), "{line}");
-        run(&mut scratch.command("bash", &["-c", line])).exits(1);
-    }
+    let good = format!("export DESK=1; {good}");
+    let bad = format!("export JOB=2; umask 7; {bad}");
+    let report = report(&scratch, &good, &bad, &[]);
+    assert_eq!(report["cause"], cause(kind, name, true), "{report:#}");
+    let repro = report["proof"]["reproduce"].as_str().unwrap();
+    assert!(!repro.contains("JOB") && !repro.contains("DESK"), "{repro}");
+    run(&mut scratch.command("bash", &["-c", repro])).exits(1);
 }
+
+test_each!(is_proved_and_reproduced {
+    set_variable("./picky env", "GUILTY='a b' ./picky env", "env", "GUILTY"),
+    unset_variable("HOME=/ ./picky home", "env -u HOME ./picky home", "env", "HOME"),
+    argument("./picky arg x right", "./picky arg -v x wrong", "arg", "4"),
+    directory("cd here; ../picky file", "./picky file", "cwd", "cwd"),
+    limit("./picky limit", "ulimit -n 20; ./picky limit", "rlimit", "RLIMIT_NOFILE"),
+    closed_stdin("./picky stdin", "./picky stdin <&-", "fd", "0"),
+    terminal("./picky terminal >/dev/ptmx", "./picky terminal", "fd", "1"),
+    ignored_signal("./picky signal", "trap '' USR1 HUP; ./picky signal", "signal", "SIGUSR1"),
+    blocked_signal("./picky signal", "env --block-signal=USR2 ./picky signal", "signal", "SIGUSR2"),
+});
 
 #[test]
 fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
@@ -271,27 +249,6 @@ fn runs_are_announced_and_bounded() {
     )
     .exits(2)
     .says("raise --timeout");
-}
-
-#[test]
-fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
-    let flags = [
-        "--name=picky",
-        "--runs=1",
-        "--engine=ptrace",
-        "--max-hits=100",
-    ];
-    let flags = [&OWN_CODE[..], &["--json"], &flags].concat();
-    let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags)
-        .exits(1)
-        .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
-    assert_eq!(report["findings"][0]["variable"], "getenv(\"GUILTY\")");
-    let bounds = report["proof"]["bounds"].to_string();
-    assert!(
-        report["proof"]["bounded"] == true && bounds.contains("--max-hits"),
-        "{report:#}"
-    );
 }
 
 #[test]
@@ -482,97 +439,6 @@ fn traces_that_differ_in_a_descriptor_or_only_inside_are_proved_too() {
 }
 
 #[test]
-fn nothing_from_a_users_trace_runs_as_root() {
-    require!(is_root(), "changing ids needs root");
-    let scratch = picky();
-    scratch.shell("chmod 755 .; touch ids; chmod 666 ids");
-    record(&scratch, "good", "./picky witness");
-    record(
-        &scratch,
-        "bad",
-        "GUILTY=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky witness",
-    );
-    let witnessed = || std::fs::read_to_string(scratch.path("ids")).unwrap();
-    let report = scratch
-        .stepdiff(&["why", "--json", "good", "bad"])
-        .exits(1)
-        .says("as user 65534")
-        .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
-    assert!(
-        witnessed().lines().all(|line| line != "0 1"),
-        "{}",
-        witnessed()
-    );
-
-    let before = witnessed();
-    scratch
-        .stepdiff(&["why", "--dry-run", "good", "bad"])
-        .exits(1)
-        .says("GUILTY=1");
-    scratch.shell("chown 65534 good");
-    assert!(
-        scratch
-            .stepdiff(&["why", "good", "bad"])
-            .exits(1)
-            .stdout
-            .contains("belongs to user 65534")
-    );
-    assert_eq!(witnessed(), before);
-}
-
-#[test]
-fn ls_is_explained_inside_libc_without_hints() {
-    let scratch = Scratch::new();
-    let listed = scratch.stepdiff(&[
-        "-l",
-        r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#,
-    ]);
-    require!(
-        listed.stdout.contains("getopt.c"),
-        "libc6-dbg is not installed"
-    );
-    scratch.write("d/.hidden", "");
-    let report = why(
-        &scratch,
-        "ls d -A",
-        "POSIXLY_CORRECT=1 ls d -A",
-        &["--json"],
-    )
-    .exits(1)
-    .json();
-    assert_eq!(report["cause"], cause("env", "POSIXLY_CORRECT", true));
-    assert!(
-        report["findings"][0]["function"]
-            .as_str()
-            .unwrap()
-            .starts_with("_getopt_"),
-        "{}",
-        report["findings"][0]
-    );
-    assert_eq!(report["proof"]["reproduce"], "POSIXLY_CORRECT=1 ls d -A");
-}
-
-#[test]
-fn the_cause_in_the_real_smbstatus_is_proved() {
-    require!(
-        is_root() && installed("smbstatus"),
-        "it needs root and Samba"
-    );
-    // It writes under these folders.
-    let private = "for d in /run /var/log /var/lib/samba /var/cache; do mount -t tmpfs none $d; done; mkdir /run/samba";
-    let bad = innocents("V", 20) + "POSIXLY_CORRECT=1 smbstatus --version";
-    let line =
-        format!("{private}; exec \"$0\" why --json --good 'smbstatus --version' --bad '{bad}'");
-    let ran =
-        run(&mut Scratch::new().command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
-    assert_eq!(
-        ran.exits(1).json()["cause"],
-        cause("env", "POSIXLY_CORRECT", true)
-    );
-}
-
-#[test]
 fn the_demo_ends_with_the_proved_cause() {
     let shown = Scratch::new().stepdiff(&["demo"]).success().stdout;
     let (_, verdict) = shown.split_once("$ stepdiff why").unwrap();
@@ -591,43 +457,69 @@ fn the_demo_ends_with_the_proved_cause() {
     );
 }
 
-#[test]
-fn the_page_works_in_a_browser_and_text_stays_text() {
-    require!(installed("chromium"), "Chromium is not installed");
-    let scratch = picky();
-    record(&scratch, "good", "./picky env");
-    record(&scratch, "bad", "GUILTY='</script><img src=x>' ./picky env");
-    scratch
-        .stepdiff(&["diff", "--html", "page.html", "good", "bad"])
-        .exits(1);
-    let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
-    assert!(
-        page.contains("&lt;img src=x&gt;") && !page.contains("http:") && !page.contains("https:")
-    );
+mod oracles {
+    use super::*;
 
-    let probed = scratch.write(
-        "probed.html",
-        page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap(),
-    );
-    let flags = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--user-data-dir=profile",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ];
-    let dumped = run(scratch
-        .command("chromium", &flags)
-        .arg("--dump-dom")
-        .arg(probed))
-    .success()
-    .stdout;
-    let seen: Value = serde_json::from_str(dumped.split("SEEN").nth(1).unwrap()).unwrap();
-    assert_eq!(
-        seen["cards"],
-        json!(["finding-1", "finding-2", "finding-1"])
-    );
-    assert_ne!(seen["backgrounds"][0], seen["backgrounds"][1]);
-    assert!(seen["row"].as_str().unwrap().contains("guilty"), "{seen}");
-    assert_eq!(seen["injected"], 0);
+    #[test]
+    fn the_cause_in_the_real_smbstatus_is_proved() {
+        require!(
+            is_root() && installed("smbstatus"),
+            "it needs root and Samba"
+        );
+        // It writes under these folders.
+        let private = "for d in /run /var/log /var/lib/samba /var/cache; do mount -t tmpfs none $d; done; mkdir /run/samba";
+        let bad = innocents("V", 20) + "POSIXLY_CORRECT=1 smbstatus --version";
+        let line =
+            format!("{private}; exec \"$0\" why --json --good 'smbstatus --version' --bad '{bad}'");
+        let ran =
+            run(&mut Scratch::new()
+                .command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
+        assert_eq!(
+            ran.exits(1).json()["cause"],
+            cause("env", "POSIXLY_CORRECT", true)
+        );
+    }
+
+    #[test]
+    fn the_page_works_in_a_browser_and_text_stays_text() {
+        require!(installed("chromium"), "Chromium is not installed");
+        let scratch = picky();
+        record(&scratch, "good", "./picky env");
+        record(&scratch, "bad", "GUILTY='</script><img src=x>' ./picky env");
+        scratch
+            .stepdiff(&["diff", "--html", "page.html", "good", "bad"])
+            .exits(1);
+        let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
+        assert!(
+            page.contains("&lt;img src=x&gt;")
+                && !page.contains("http:")
+                && !page.contains("https:")
+        );
+
+        let probed = scratch.write(
+            "probed.html",
+            page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap(),
+        );
+        let flags = [
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--user-data-dir=profile",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+        ];
+        let dumped = run(scratch
+            .command("chromium", &flags)
+            .arg("--dump-dom")
+            .arg(probed))
+        .success()
+        .stdout;
+        let seen: Value = serde_json::from_str(dumped.split("SEEN").nth(1).unwrap()).unwrap();
+        assert_eq!(
+            seen["cards"],
+            json!(["finding-1", "finding-2", "finding-1"])
+        );
+        assert_ne!(seen["backgrounds"][0], seen["backgrounds"][1]);
+        assert!(seen["row"].as_str().unwrap().contains("guilty"), "{seen}");
+        assert_eq!(seen["injected"], 0);
+    }
 }

@@ -1,0 +1,22 @@
+//! What one recording is asked to do.
+
+use super::selection::Selection;
+use crate::attach;
+use crate::trace::SizeLimit;
+use std::path::PathBuf;
+
+/// Hours of a busy program's lines, or minutes with their values, and little of a disk.
+pub const DEFAULT_LIMIT: SizeLimit = SizeLimit::First(2 << 30);
+
+pub struct RecordOptions {
+    pub attach: attach::Options,
+    pub selection: Selection,
+    pub output: PathBuf,
+    pub limit: SizeLimit,
+    /// The target is let go once there are more.
+    pub max_hits: u64,
+    /// Record `getenv` and system calls.
+    pub inputs: bool,
+    /// A trace without statements is no error: context and inputs are recorded all the same.
+    pub allow_empty: bool,
+}

@@ -1,0 +1,165 @@
+//! One recording from start to end.
+
+use super::error::Error;
+use super::options::RecordOptions;
+use super::preflight::{self, Prospect};
+use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
+use super::selector::Selector;
+use super::spool::Spool;
+use super::unmatched;
+use crate::attach;
+use crate::base::{create_output, remark};
+use crate::dwarf::Loader;
+use crate::trace::Trailer;
+use crate::trace::note::Ending;
+
+/// A shell reports a command that a signal killed with this status plus the signal's number.
+const KILLED: u8 = 128;
+
+pub struct Recorded {
+    /// The warnings are in its `service`.
+    pub outcome: attach::Outcome,
+    pub hits: u64,
+    /// The size of the file.
+    pub bytes: u64,
+    /// How many processes were traced.
+    pub processes: usize,
+    /// Why recording stopped before the target did.
+    pub cut: Option<String>,
+    /// What makes the recording a failure, though the target has run and the trace is kept.
+    pub failure: Option<Error>,
+}
+
+impl Recorded {
+    /// Waits for a command that was let go before its end, and returns the status with which
+    /// `record` exits.
+    pub fn await_exit_status(mut self) -> u8 {
+        self.outcome.await_command();
+        if let Some(error) = self.failure {
+            return error.exit_status();
+        }
+        match (self.outcome.command, self.outcome.interrupted) {
+            (Some(Ending::Exited(status)), _) => status as u8,
+            (Some(Ending::Killed(signal)), _) => KILLED + signal as u8,
+            (Some(Ending::Detached), Some(signal)) => KILLED + signal as u8,
+            (Some(Ending::Detached), None) | (None, _) => 0,
+        }
+    }
+}
+
+/// Traces the target into the output file. Must run under `attach::in_back_process`.
+pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Error> {
+    let unwritable = |source| Error::Output {
+        path: options.output.clone(),
+        source,
+    };
+    let mut selector = Selector::new(&options.selection, loader)?;
+    let prospect = preflight::check(&options.attach.target, &mut selector, loader);
+    tracing::debug!(?prospect, "judged the selection before the start");
+    match prospect {
+        _ if options.allow_empty => {}
+        Prospect::Fine => {}
+        Prospect::Doubtful(error) => remark(format_args!("warning: {error}")),
+        Prospect::Hopeless(error) => return Err(error),
+    }
+    loader.go_offline();
+
+    let file = create_output(&options.output).map_err(unwritable)?;
+    let patience = options.attach.target.patience(attach::stop_requested);
+    let spool = Spool::start(file, options.limit, patience).map_err(unwritable)?;
+    let mut recorder = Recorder::new(options, selector, spool);
+    let traced = attach::trace(&options.attach, loader, &mut recorder);
+    let FinishedRecorder {
+        spool,
+        selector,
+        counts,
+    } = recorder.finish();
+    tracing::debug!(?counts, "the tracing has ended");
+    let mut outcome = match traced {
+        Ok(outcome) => outcome,
+        Err(error) => {
+            // The error that matters is the first, so those of writing and removing are dropped.
+            spool.finish(Trailer {
+                cut: Some(error.to_string()),
+                ..Trailer::default()
+            });
+            let is_plain_file = options
+                .output
+                .symlink_metadata()
+                .is_ok_and(|it| it.is_file());
+            if counts.processes == 0 && is_plain_file {
+                let _ = std::fs::remove_file(&options.output);
+            }
+            return Err(error.into());
+        }
+    };
+
+    let mut failure = None;
+    if !options.allow_empty {
+        failure = refusal(&counts, &selector, &outcome)
+            .or_else(|| unmatched::nothing_selected(&selector));
+    }
+    let warnings = &mut outcome.service.warnings;
+    // A run that was caught may not come again, and its context and inputs are enough for `why`.
+    if let Some(Error::NoDebugInfo(error)) = &failure {
+        warnings.push(format!(
+            "the trace has context and inputs, but no lines: {error}"
+        ));
+        failure = None;
+    }
+    if failure.is_none() && !options.allow_empty {
+        warnings.extend(
+            unmatched::unused_flags(&selector)
+                .iter()
+                .map(Error::to_string),
+        );
+    }
+    warnings.extend(selector.warnings());
+    let written = spool.finish(Trailer {
+        service: outcome.service.clone(),
+        cut: None,
+    });
+    Ok(Recorded {
+        outcome,
+        hits: counts.hits,
+        bytes: written.bytes,
+        processes: counts.processes,
+        cut: written.cut,
+        failure: written.error.map(unwritable).or(failure),
+    })
+}
+
+/// The error if there are no events because the engine could not get any. A run that merely reached
+/// no selected line has none either, and is no failure.
+fn refusal(
+    counts: &RecorderCounts,
+    selector: &Selector,
+    outcome: &attach::Outcome,
+) -> Option<Error> {
+    let service = &outcome.service;
+    if counts.hits > 0 {
+        return None;
+    }
+    if counts.selected_sites > 0 {
+        if service.skipped.values().sum::<u64>() >= counts.selected_sites as u64 {
+            return Some(Error::Refused(service.skipped.keys().cloned().collect()));
+        }
+        let reason = counts.first_gap.clone()?;
+        return Some(Error::Refused(vec![reason]));
+    }
+    // The user may have given up on a wait, and the warnings may be about that wait.
+    if selector.has_met_program() || (counts.processes == 0 && outcome.interrupted.is_some()) {
+        return None;
+    }
+    let mut reasons = service.warnings.clone();
+    if reasons.is_empty() {
+        reasons.extend(counts.first_gap.clone());
+    }
+    if !reasons.is_empty() {
+        Some(Error::Refused(reasons))
+    } else if counts.processes > 0 {
+        Some(Error::ProgramNotMapped)
+    } else {
+        None
+    }
+}

@@ -1,0 +1,102 @@
+//! The re-runs of `why` in which statements are traced.
+
+use super::{OWN_CODE, cause, picky, why};
+use crate::require;
+use crate::support::{STEPDIFF, Scratch, run};
+
+#[test]
+fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
+    let flags = [
+        "--name=picky",
+        "--runs=1",
+        "--engine=ptrace",
+        "--max-hits=100",
+    ];
+    let flags = [&OWN_CODE[..], &["--json"], &flags].concat();
+    let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags)
+        .exits(1)
+        .json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(report["findings"][0]["variable"], "getenv(\"GUILTY\")");
+    let bounds = report["proof"]["bounds"].to_string();
+    assert!(
+        report["proof"]["bounded"] == true && bounds.contains("--max-hits"),
+        "{report:#}"
+    );
+}
+
+#[test]
+fn ls_is_explained_inside_libc_without_hints() {
+    let scratch = Scratch::new();
+    let listed = scratch.stepdiff(&[
+        "-l",
+        r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#,
+    ]);
+    require!(
+        listed.stdout.contains("getopt.c"),
+        "libc6-dbg is not installed"
+    );
+    scratch.write("d/.hidden", "");
+    let report = why(
+        &scratch,
+        "ls d -A",
+        "POSIXLY_CORRECT=1 ls d -A",
+        &["--json"],
+    )
+    .exits(1)
+    .json();
+    assert_eq!(report["cause"], cause("env", "POSIXLY_CORRECT", true));
+    assert!(
+        report["findings"][0]["function"]
+            .as_str()
+            .unwrap()
+            .starts_with("_getopt_"),
+        "{}",
+        report["findings"][0]
+    );
+    assert_eq!(report["proof"]["reproduce"], "POSIXLY_CORRECT=1 ls d -A");
+}
+
+#[test]
+fn the_uprobe_engine_is_refused_before_anything_runs() {
+    let scratch = Scratch::new();
+    why(&scratch, "touch ran", "touch ran", &["--engine", "uprobe"])
+        .exits(2)
+        .says("--engine uprobe");
+    assert!(!scratch.path("ran").exists());
+}
+
+#[test]
+fn a_command_that_fails_as_stepdiff_does_is_not_taken_for_a_failed_recording() {
+    let scratch = picky();
+    let imitation = "./picky env || { echo 'stepdiff: no such file' >&2; exit 125; }";
+    let flags = [&OWN_CODE[..], &["--json", "--runs=1"]].concat();
+    let report = why(
+        &scratch,
+        imitation,
+        &format!("GUILTY=1 {imitation}"),
+        &flags,
+    )
+    .exits(1)
+    .json();
+    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+}
+
+#[test]
+fn the_debug_log_tells_of_each_run_and_stays_out_of_the_runs() {
+    let scratch = picky();
+    let words = [
+        "why",
+        "--json",
+        "--good",
+        "./picky print",
+        "--bad",
+        "GUILTY=hunter22 ./picky print",
+    ];
+    let mut command = scratch.command(STEPDIFF, &words);
+    let ran = run(command.args(OWN_CODE).env("STEPDIFF_LOG", "debug")).exits(1);
+    let proof = &ran.json()["proof"];
+    assert_eq!(proof["runs"], ran.stderr.matches("starting a run").count());
+    assert_eq!(proof["bad"].as_str().unwrap().find("stderr"), None);
+    assert!(!ran.says("trying a hybrid").stderr.contains("hunter22"));
+}
