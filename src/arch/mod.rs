@@ -13,6 +13,9 @@
 //! | `ticks.rs` | a counter of time that user code can read |
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
+//! | `footprint.rs` | the registers and memory that one instruction changes |
+//! | `uprobe_hazards.rs` | which instructions can take a uprobe |
+//! | `uprobe_state.rs` | where the kernel saves a thread's registers, and a trial of its uprobes |
 //!
 //! The rewrite engine's code generator is the one other part that is written for each processor. It
 //! is in `attach/engine/rewrite/`, since it needs plans and the trace's records.

@@ -1,8 +1,8 @@
 //! A live daemon comes to no harm. `soak.rs` tries the same at random moments.
 
 use crate::require;
+use crate::support::{NO_UPROBES, has_uprobes};
 use crate::support::{Running, Scratch, wait_until};
-use crate::uprobe::{NO_UPROBES, has_uprobes};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::io::Write;

@@ -1,15 +1,16 @@
 //! The uprobe engine, and `doctor`.
 
-use crate::require;
+mod safety;
+
 use crate::safety::{ask, back_of};
 use crate::support::{
-    self, Running, STEPDIFF, Scratch, installed, marked_line, run, unique_name, wait_until,
+    self, NO_UPROBES, Ran, Running, STEPDIFF, Scratch, has_uprobes, installed, marked_line, run,
+    unique_name, wait_until,
 };
+use crate::{require, test_each};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use std::process::Stdio;
-
-pub use crate::support::{NO_UPROBES, has_uprobes};
 
 fn point(source: &str, marker: &str) -> String {
     format!(
@@ -55,7 +56,7 @@ fn only_child(pid: i32) -> i32 {
 }
 
 /// The events of a run, without what differs from one run to the next. Addresses stay the same.
-fn comparable(scratch: &Scratch, engine: &str, command: &[&str]) -> (i32, String, Vec<Value>) {
+fn comparable(scratch: &Scratch, engine: &str) -> (Ran, Vec<Value>) {
     let probes = [
         "process.statement(\"*@*:*\")",
         "process.function(\"*\").call",
@@ -67,8 +68,7 @@ fn comparable(scratch: &Scratch, engine: &str, command: &[&str]) -> (i32, String
     );
     let ran = run(record
         .args(probes.iter().flat_map(|probe| ["--probe", probe]))
-        .arg("--")
-        .args(command));
+        .args(["--", "./program"]));
     let mut events = scratch.events("trace");
     events.retain(|event| event["kind"] != "input");
     for event in &mut events {
@@ -77,55 +77,51 @@ fn comparable(scratch: &Scratch, engine: &str, command: &[&str]) -> (i32, String
             .unwrap()
             .retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
         // Vector registers are beyond uprobes.
-        event["vars"]
-            .as_object_mut()
-            .into_iter()
-            .for_each(|vars| drop(vars.remove("real")));
+        if let Some(vars) = event["vars"].as_object_mut() {
+            vars.remove("real");
+        }
     }
-    assert_eq!(
-        scratch.summary("trace")["skipped"],
-        json!({}),
-        "{engine}, {command:?}"
-    );
-    (ran.status, ran.stdout, events)
+    assert_eq!(scratch.summary("trace")["skipped"], json!({}), "{engine}");
+    (ran, events)
 }
 
-#[test]
-fn uprobes_give_the_events_and_values_that_ptrace_does() {
-    require!(has_uprobes() && installed("clang"), NO_UPROBES);
+const HOT: &str = "../../bench/hot.c";
+
+test_each!(uprobes_give_the_events_and_values_that_ptrace_does {
+    unoptimised("gcc -O0", HOT, true),
+    with_endbr("gcc -O2 -fcf-protection", HOT, true),
+    fixed_address("clang -O2 -no-pie", HOT, true),
+    lld("clang -O1 -fuse-ld=lld", HOT, true),
+    linked_statically("gcc -O3 -static", HOT, true),
+    wild_pointers("gcc -O1", "engines/wild.c", true),
+    // These have variables that are shown before they are set, or that hold random numbers.
+    control_flow("gcc -O2", "engines/control.c", false),
+    exceptions("g++ -O0", "engines/throws.cc", false),
+    crash("gcc -O0", "engines/crash.c", false),
+});
+
+fn uprobes_give_the_events_and_values_that_ptrace_does(
+    compiler: &str,
+    source: &str,
+    with_values: bool,
+) {
+    require!(has_uprobes(), NO_UPROBES);
+    require!(installed("clang"), "clang is not installed");
     let scratch = Scratch::new();
-    let cases = [
-        ("gcc -O0", "../../bench/hot.c", true),
-        ("gcc -O2 -fcf-protection", "../../bench/hot.c", true),
-        ("clang -O2 -no-pie", "../../bench/hot.c", true),
-        ("clang -O1 -fuse-ld=lld", "../../bench/hot.c", true),
-        ("gcc -O3 -static", "../../bench/hot.c", true),
-        ("gcc -O1", "engines/wild.c", true),
-        // These have variables that are shown before they are set, or that hold random numbers.
-        ("gcc -O2", "engines/control.c", false),
-        ("g++ -O0", "engines/throws.cc", false),
-        ("gcc -O0", "engines/crash.c", false),
-    ];
-    for (compiler, source, with_values) in cases {
-        scratch.build(compiler, source, "program");
-        let [reference, found] =
-            ["ptrace", "uprobe"].map(|engine| comparable(&scratch, engine, &["./program"]));
-        assert_eq!(
-            (found.0, &found.1),
-            (reference.0, &reference.1),
-            "{compiler} {source}"
-        );
-        assert!(reference.2.len() > 3);
-        for (found, reference) in found.2.iter().zip(&reference.2) {
-            let place =
-                |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
-            assert_eq!(place(found), place(reference), "{compiler} {source}");
-            if with_values && reference["function"] != "main" {
-                assert_eq!(found, reference, "{compiler} {source}");
-            }
+    scratch.build(compiler, source, "program");
+    let (reference_ran, reference) = comparable(&scratch, "ptrace");
+    let (found_ran, found) = comparable(&scratch, "uprobe");
+    assert_eq!(found_ran.status, reference_ran.status);
+    assert_eq!(found_ran.stdout, reference_ran.stdout);
+    assert!(reference.len() > 3);
+    let place = |event: &Value| ["kind", "function", "line"].map(|key| event[key].to_string());
+    for (found, reference) in found.iter().zip(&reference) {
+        assert_eq!(place(found), place(reference));
+        if with_values && reference["function"] != "main" {
+            assert_eq!(found, reference);
         }
-        assert_eq!(found.2.len(), reference.2.len(), "{compiler} {source}");
     }
+    assert_eq!(found.len(), reference.len());
 }
 
 #[test]
@@ -220,47 +216,61 @@ fn a_vector_register_is_not_guessed() {
     );
 }
 
-#[test]
-fn awkward_instructions_are_served_or_reported_and_never_harm() {
+test_each!(an_awkward_instruction_is_served_or_reported_and_never_harms {
+    lock("lock"),
+    rep("rep"),
+    pushf("pushf"),
+    syscall("syscall"),
+    nop5("nop5"),
+});
+
+fn an_awkward_instruction_is_served_or_reported_and_never_harms(marker: &str) {
     require!(has_uprobes(), NO_UPROBES);
     let scratch = Scratch::new();
     scratch.build("gcc -O0", "uprobe/awkward.c", "awkward");
     let untraced = run(&mut scratch.command("./awkward", &[])).success().stdout;
-    for marker in ["lock", "rep", "pushf", "syscall", "nop5"] {
-        for vars in ["none", "flat"] {
-            let probe = point("uprobe/awkward.c", marker);
-            let ran = scratch.stepdiff(&[
-                "record",
-                "-o",
-                "trace",
-                "--engine",
-                "uprobe",
-                "--vars",
-                vars,
-                "--probe",
-                &probe,
-                "--",
-                "./awkward",
-            ]);
-            assert_eq!(ran.stdout, untraced, "{marker}: {}", ran.stderr);
-            let is_skipped = scratch.summary("trace")["skipped"] != json!({});
-            assert_eq!(
-                statements(&scratch, "trace").len(),
-                if is_skipped { 0 } else { 20 },
-                "{marker}, {vars}"
-            );
-            assert!(
-                !is_skipped || ran.stderr.contains("uprobe"),
-                "{}",
-                ran.stderr
-            );
-            assert!(
-                !is_skipped || marker == "pushf",
-                "{marker}, {vars}: {}",
-                ran.stderr
-            );
-        }
+
+    for vars in ["none", "flat"] {
+        let probe = point("uprobe/awkward.c", marker);
+        let ran = scratch.stepdiff(&[
+            "record",
+            "-o",
+            "trace",
+            "--engine",
+            "uprobe",
+            "--vars",
+            vars,
+            "--probe",
+            &probe,
+            "--",
+            "./awkward",
+        ]);
+        assert_eq!(ran.stdout, untraced, "{marker}: {}", ran.stderr);
+        let is_skipped = scratch.summary("trace")["skipped"] != json!({});
+        assert_eq!(
+            statements(&scratch, "trace").len(),
+            if is_skipped { 0 } else { 20 },
+            "{marker}, {vars}"
+        );
+        assert!(
+            !is_skipped || ran.stderr.contains("uprobe"),
+            "{}",
+            ran.stderr
+        );
+        assert!(
+            !is_skipped || marker == "pushf",
+            "{marker}, {vars}: {}",
+            ran.stderr
+        );
     }
+}
+
+#[test]
+fn awkward_instructions_do_no_harm_when_every_line_is_probed() {
+    require!(has_uprobes(), NO_UPROBES);
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "uprobe/awkward.c", "awkward");
+    let untraced = run(&mut scratch.command("./awkward", &[])).success().stdout;
     assert_eq!(
         scratch
             .stepdiff(&[
@@ -487,9 +497,9 @@ fn a_library_alone_is_probed_in_every_process_that_has_the_name() {
         "private.so",
     );
     let names = [unique_name("a"), unique_name("b")];
-    names
-        .iter()
-        .for_each(|name| drop(scratch.build("gcc", "engines/host.c", name)));
+    for name in &names {
+        scratch.build("gcc", "engines/host.c", name);
+    }
     let point = format!(
         "process(\"{}\").statement(\"answer@*:{}\")",
         library.display(),
@@ -501,9 +511,9 @@ fn a_library_alone_is_probed_in_every_process_that_has_the_name() {
     ] {
         let script = format!("probe {point} {{ {guard} println(execname(), \" \", $number) }}");
         let tracer = scratch.stepdiff_ready(&["-e", &script]);
-        names
-            .iter()
-            .for_each(|name| drop(scratch.shell(&format!("./{name} ./private.so"))));
+        for name in &names {
+            scratch.shell(&format!("./{name} ./private.so"));
+        }
         tracer.signal(Signal::SIGINT);
         let ran = tracer.finish().success();
         assert_eq!(

@@ -1,6 +1,7 @@
 //! x86-64. The parent module lists what each file provides.
 
 pub mod decode;
+pub mod footprint;
 pub mod layout;
 pub mod linking;
 pub mod machine;
@@ -11,6 +12,8 @@ pub mod thread_state;
 pub mod thunks;
 pub mod ticks;
 pub mod trap;
+pub mod uprobe_hazards;
+pub mod uprobe_state;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
 pub use layout::*;

@@ -1,57 +1,37 @@
 //! Plans, lowered to the flat code that the interpreter in the kernel runs.
 //!
-//! Compiling each plan to BPF would have the verifier walk every one, and it gives up at a million instructions. So
-//! plans are data. Registers, temporaries, loop counters and the interpreter's own state are all numbered cells, and
-//! every operand is a cell plus a constant, which leaves few cases and no decoding.
+//! Compiling each plan to BPF would have the verifier walk every one, and it gives up at a million
+//! instructions. So plans are data. Registers, temporaries, loop counters and the interpreter's own
+//! state are all numbered cells, and every operand is a cell plus a constant, which leaves few
+//! cases and no decoding.
 
-use super::placement::{Stop, Trap};
+use super::scratch::cell;
+use super::trap::{PlannedSite, TrapAction, UprobeTrap};
 use crate::arch::Reg;
 use crate::vars::capture::{ChunkKind, Header};
-use crate::vars::plan::{
-    self, Address, Arithmetic, Comparison, MAX_NESTING, Op, Plan, Slot, TEMPS,
-};
+use crate::vars::plan::{self, Address, Arithmetic, Comparison, Op, Operand, Plan, Slot};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 
-/// The indices of cells. The general registers and the pc come first, under their DWARF numbers.
-pub mod cell {
-    pub const COUNT: u8 = 64;
-    pub const TEMPS: u8 = 17;
-    pub const TURNS: u8 = TEMPS + super::TEMPS;
-    pub const ZERO: u8 = TURNS + super::MAX_NESTING as u8;
-    pub const BIAS: u8 = ZERO + 1;
-    /// The offset of the next instruction.
-    pub const NEXT: u8 = ZERO + 2;
-    /// Where `Finish` goes on.
-    pub const RETURN: u8 = ZERO + 3;
-    /// The bytes emitted so far.
-    pub const CURSOR: u8 = ZERO + 4;
-    /// Where the current capture's length belongs.
-    pub const MARK: u8 = ZERO + 5;
-    pub const HITS: u8 = ZERO + 6;
-    /// Not zero at the dynamic loader's hook.
-    pub const REMAPPED: u8 = ZERO + 7;
-    pub const HALTED: u8 = ZERO + 8;
-    /// A string's length, as far as it has been measured.
-    pub const LENGTH: u8 = ZERO + 9;
-    pub const HASHED: u8 = ZERO + 10;
-    pub const HASH: u8 = ZERO + 11;
-}
-
-/// `a` and `b` are the operands' values.
-#[derive(Clone, Copy, PartialEq)]
+/// `a` and `b` are the values of the operands. The interpreter tests for the opcodes in this order,
+/// so the common ones come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Opcode {
+    /// Ends a trap's code.
+    Halt,
     /// Emits `extra`, which is a chunk's header, and `a`.
     Value,
     /// Emits up to `b` bytes at `a`. `extra` has the bound, and the header's top bit.
     Bytes,
+    /// Sets the cell `to` to `a`.
     Set,
-    /// Reads `b` bytes at `a`. A fault jumps.
+    /// Sets the cell `to` to the `b` bytes at `a`, or to 0 if they are unreadable.
     Load,
-    /// Starts a hit with the tag `extra` and the frame `a`. With an odd tag, it calls the plan at `target`.
+    /// Starts a hit with the tag `extra` and the frame `a`. With an odd tag, it calls the plan at
+    /// `target`.
     Begin,
     /// Returns from a plan.
     Finish,
-    Halt,
     /// Emits up to `b` bytes of the string at `a`, and jumps unless a digest must follow.
     String,
     /// `extra` is the comparison's position in `COMPARISONS`.
@@ -67,35 +47,30 @@ pub enum Opcode {
     Digest,
 }
 
-pub const COMPARISONS: [Comparison; 6] = {
-    use Comparison::*;
-    [
-        Equal,
-        NotEqual,
-        Below,
-        AboveOrEqual,
-        LessSigned,
-        GreaterOrEqualSigned,
-    ]
-};
-pub const ARITHMETIC: [Arithmetic; 11] = {
-    use Arithmetic::*;
-    [
-        Add,
-        Sub,
-        And,
-        Or,
-        Xor,
-        Mul,
-        ShiftLeft,
-        ShiftRight,
-        ShiftRightSigned,
-        DivUnsigned,
-        RemUnsigned,
-    ]
-};
+pub const COMPARISONS: [Comparison; 6] = [
+    Comparison::Equal,
+    Comparison::NotEqual,
+    Comparison::Below,
+    Comparison::AboveOrEqual,
+    Comparison::LessSigned,
+    Comparison::GreaterOrEqualSigned,
+];
 
-/// The offsets of an instruction's fields.
+pub const ARITHMETIC: [Arithmetic; 11] = [
+    Arithmetic::Add,
+    Arithmetic::Sub,
+    Arithmetic::And,
+    Arithmetic::Or,
+    Arithmetic::Xor,
+    Arithmetic::Mul,
+    Arithmetic::ShiftLeft,
+    Arithmetic::ShiftRight,
+    Arithmetic::ShiftRightSigned,
+    Arithmetic::DivUnsigned,
+    Arithmetic::RemUnsigned,
+];
+
+/// The offsets of an encoded instruction's fields.
 pub mod field {
     pub const OPCODE: i32 = 0;
     pub const A_CELL: i32 = 1;
@@ -108,275 +83,303 @@ pub mod field {
     pub const END: i32 = 32;
 }
 
+/// The value of a cell, plus a constant.
 #[derive(Clone, Copy)]
-struct Operand(u8, u64);
+struct CellOperand {
+    cell: u8,
+    addend: u64,
+}
 
-const fn constant(value: u64) -> Operand {
-    Operand(cell::ZERO, value)
+const fn cell_plus(cell: u8, addend: u64) -> CellOperand {
+    CellOperand { cell, addend }
+}
+
+const fn constant(value: u64) -> CellOperand {
+    cell_plus(cell::ZERO, value)
 }
 
 #[derive(Clone, Copy)]
-struct Instruction {
+struct CellInstruction {
     opcode: Opcode,
     to: u8,
-    a: Operand,
-    b: Operand,
+    a: CellOperand,
+    b: CellOperand,
     /// The index of an instruction.
     target: usize,
     extra: u64,
 }
 
-const BLANK: Instruction = Instruction {
-    opcode: Opcode::Halt,
-    to: 0,
-    a: constant(0),
-    b: constant(0),
-    target: 0,
-    extra: 0,
-};
-
-fn set(to: u8, a: Operand) -> Instruction {
-    Instruction {
-        opcode: Opcode::Set,
-        to,
-        a,
-        ..BLANK
+impl CellInstruction {
+    /// With all other fields 0.
+    fn new(opcode: Opcode) -> CellInstruction {
+        CellInstruction {
+            opcode,
+            to: 0,
+            a: constant(0),
+            b: constant(0),
+            target: 0,
+            extra: 0,
+        }
     }
-}
 
-fn jump_if(when: Comparison, a: Operand, b: Operand) -> Instruction {
-    Instruction {
-        opcode: Opcode::JumpIf,
-        a,
-        b,
-        extra: position(&COMPARISONS, when),
-        ..BLANK
+    fn set(to: u8, value: CellOperand) -> CellInstruction {
+        CellInstruction {
+            to,
+            a: value,
+            ..CellInstruction::new(Opcode::Set)
+        }
+    }
+
+    fn load(to: u8, from: CellOperand, bytes: u8) -> CellInstruction {
+        CellInstruction {
+            to,
+            a: from,
+            b: constant(bytes.into()),
+            ..CellInstruction::new(Opcode::Load)
+        }
+    }
+
+    fn jump_if(when: Comparison, a: CellOperand, b: CellOperand) -> CellInstruction {
+        CellInstruction {
+            a,
+            b,
+            extra: position(&COMPARISONS, when),
+            ..CellInstruction::new(Opcode::JumpIf)
+        }
+    }
+
+    /// Appends the fields in the order of `field`.
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(&[self.opcode as u8, self.a.cell, self.b.cell, self.to]);
+        bytes.extend_from_slice(&byte_offset(self.target).to_le_bytes());
+        for word in [self.a.addend, self.b.addend, self.extra] {
+            bytes.extend_from_slice(&word.to_le_bytes());
+        }
     }
 }
 
 fn position<T: PartialEq>(all: &[T], one: T) -> u64 {
-    all.iter()
-        .position(|other| *other == one)
-        .expect("the list is complete") as u64
+    let index = all.iter().position(|other| *other == one);
+    index.expect("the list is complete") as u64
+}
+
+/// Code that is too large for this is also too large for a map, which the kernel then refuses.
+fn byte_offset(index: usize) -> u32 {
+    u32::try_from(index * field::END as usize).unwrap_or(u32::MAX)
 }
 
 /// The code for all the traps of one module.
+pub struct Bytecode {
+    bytes: Vec<u8>,
+    opcodes: BTreeSet<Opcode>,
+}
+
+impl Bytecode {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The opcodes that occur in it.
+    pub fn opcodes(&self) -> &BTreeSet<Opcode> {
+        &self.opcodes
+    }
+}
+
 #[derive(Default)]
-pub struct Bytecode<'p> {
-    instructions: Vec<Instruction>,
+pub struct BytecodeBuilder<'p> {
+    instructions: Vec<CellInstruction>,
+    /// Where each plan starts. Neighbouring sites often have the same plan.
     plans: FxHashMap<&'p Plan, usize>,
 }
 
-impl<'p> Bytecode<'p> {
+impl<'p> BytecodeBuilder<'p> {
     /// Returns the offset at which the trap's code starts.
-    pub fn add(&mut self, trap: &'p Trap) -> u32 {
-        let hits: Vec<Instruction> = trap.stops.iter().map(|stop| self.stop(stop)).collect();
+    pub fn add(&mut self, trap: &'p UprobeTrap) -> u32 {
+        let bias = cell_plus(Reg::PC.0 as u8, trap.addr.0.wrapping_neg());
+        let mut code = vec![CellInstruction::set(cell::BIAS, bias)];
+        for action in &trap.actions {
+            match action {
+                TrapAction::Capture(site) => self.capture(site, &mut code),
+                TrapAction::Hook(hook) => {
+                    let kind = constant(hook.kind as u64);
+                    code.push(CellInstruction::set(cell::RECORD_KIND, kind));
+                }
+            }
+        }
+        code.push(CellInstruction::new(Opcode::Halt));
         let start = self.instructions.len();
-        self.instructions.push(set(
-            cell::BIAS,
-            Operand(Reg::PC.0 as u8, trap.addr.0.wrapping_neg()),
-        ));
-        self.instructions.extend(hits);
-        self.instructions.push(BLANK);
-        offset(start)
+        self.instructions.extend(code);
+        byte_offset(start)
     }
 
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(offset(self.instructions.len()) as usize);
-        for &Instruction {
-            opcode,
-            to,
-            a,
-            b,
-            target,
-            extra,
-        } in &self.instructions
-        {
-            bytes.extend_from_slice(&[opcode as u8, a.0, b.0, to]);
-            bytes.extend_from_slice(&offset(target).to_le_bytes());
-            bytes.extend_from_slice(
-                [a.1.to_le_bytes(), b.1.to_le_bytes(), extra.to_le_bytes()].as_flattened(),
-            );
+    pub fn build(self) -> Bytecode {
+        let mut bytes = Vec::with_capacity(self.instructions.len() * field::END as usize);
+        let mut opcodes = BTreeSet::new();
+        for instruction in &self.instructions {
+            instruction.encode(&mut bytes);
+            opcodes.insert(instruction.opcode);
         }
-        bytes
+        Bytecode { bytes, opcodes }
     }
 
-    fn stop(&mut self, stop: &'p Stop) -> Instruction {
-        let Stop::Site(site) = stop else {
-            return set(cell::REMAPPED, constant(1));
-        };
+    /// Appends the code for one hit to a trap's `code`.
+    fn capture(&mut self, site: &'p PlannedSite, code: &mut Vec<CellInstruction>) {
+        let mut frame = cell_plus(site.frame.reg.0 as u8, site.frame.offset as u64);
+        if let Some(addend) = site.frame.after_load {
+            // No plan is running, so the temporaries are free.
+            code.push(CellInstruction::load(cell::FIRST_TEMP, frame, 8));
+            frame = cell_plus(cell::FIRST_TEMP, addend as u64);
+        }
         let captures = !site.plan.slots.is_empty();
-        let target = if captures { self.plan(&site.plan) } else { 0 };
-        let a = Operand(site.frame.reg.0 as u8, site.frame.offset as u64);
-        Instruction {
-            opcode: Opcode::Begin,
-            a,
-            target,
+        code.push(CellInstruction {
+            a: frame,
+            target: if captures { self.plan(&site.plan) } else { 0 },
             extra: site.armed.site.tag(captures).into(),
-            ..BLANK
-        }
+            ..CellInstruction::new(Opcode::Begin)
+        });
     }
 
+    /// Returns the index at which the plan's code starts.
     fn plan(&mut self, plan: &'p Plan) -> usize {
         *self.plans.entry(plan).or_insert_with(|| {
             let start = self.instructions.len();
-            plan.slots
-                .iter()
-                .for_each(|slot| lower_slot(slot, &mut self.instructions));
-            self.instructions.push(Instruction {
-                opcode: Opcode::Finish,
-                ..BLANK
-            });
+            for slot in &plan.slots {
+                lower_slot(slot, &mut self.instructions);
+            }
+            self.instructions.push(CellInstruction::new(Opcode::Finish));
             start
         })
     }
 }
 
-fn offset(index: usize) -> u32 {
-    u32::try_from(index * field::END as usize).unwrap_or(u32::MAX)
-}
-
-fn lower_slot(slot: &Slot, out: &mut Vec<Instruction>) {
-    let mut lowering = Lowering {
+fn lower_slot(slot: &Slot, out: &mut Vec<CellInstruction>) {
+    let mut lowering = SlotLowering {
         out,
         loops: Vec::new(),
         jumps: Vec::new(),
         opens_slot: true,
     };
-    let mut starts = Vec::with_capacity(slot.ops.len() + 1);
+    let mut starts = Vec::with_capacity(slot.ops.len());
     for op in &slot.ops {
         starts.push(lowering.out.len());
         lowering.op(*op);
     }
     let end = lowering.out.len();
-    for (at, label) in lowering.jumps {
-        lowering.out[at].target = starts.get(label.0 as usize).copied().unwrap_or(end);
+    for (jump, label) in lowering.jumps {
+        lowering.out[jump].target = starts.get(label.0 as usize).copied().unwrap_or(end);
     }
 }
 
-struct Lowering<'o> {
-    out: &'o mut Vec<Instruction>,
-    /// The first instruction of each open loop's body.
+struct SlotLowering<'o> {
+    out: &'o mut Vec<CellInstruction>,
+    /// The index of the first instruction of each open loop's body.
     loops: Vec<usize>,
+    /// The jumps whose targets are still to be filled in, by index.
     jumps: Vec<(usize, plan::Label)>,
+    /// No chunk has been emitted yet.
     opens_slot: bool,
 }
 
-impl Lowering<'_> {
+impl SlotLowering<'_> {
     fn op(&mut self, op: Op) {
-        let temp = |temp: plan::Temp| cell::TEMPS + temp.0;
+        let zero = constant(0);
         match op {
-            Op::Set { to, value } => self.out.push(set(temp(to), operand(value))),
+            Op::Set { to, value } => self
+                .out
+                .push(CellInstruction::set(temp(to), operand(value))),
             Op::Compute {
                 to,
                 op,
                 left,
                 right,
-            } => {
-                let (a, b, extra) = (operand(left), operand(right), position(&ARITHMETIC, op));
-                self.out.push(Instruction {
-                    opcode: Opcode::Compute,
-                    to: temp(to),
-                    a,
-                    b,
-                    extra,
-                    ..BLANK
-                });
-            }
-            Op::Load { to, from, size } => {
-                let (a, b, target) = (address(from), constant(size.into()), self.out.len() + 1);
-                self.branch(
-                    Instruction {
-                        opcode: Opcode::Load,
-                        to: temp(to),
-                        a,
-                        b,
-                        target,
-                        extra: 0,
-                    },
-                    None,
-                );
-            }
-            Op::ThreadPointer { to } => self.out.push(Instruction {
-                opcode: Opcode::ThreadPointer,
+            } => self.out.push(CellInstruction {
                 to: temp(to),
-                ..BLANK
+                a: operand(left),
+                b: operand(right),
+                extra: position(&ARITHMETIC, op),
+                ..CellInstruction::new(Opcode::Compute)
             }),
-            Op::Jump { to } => self.branch(
-                jump_if(Comparison::Equal, constant(0), constant(0)),
-                Some(to),
-            ),
+            Op::Load { to, from, size } => {
+                self.out
+                    .push(CellInstruction::load(temp(to), address(from), size));
+            }
+            Op::ThreadPointer { to } => self.out.push(CellInstruction {
+                to: temp(to),
+                ..CellInstruction::new(Opcode::ThreadPointer)
+            }),
+            Op::Jump { to } => self.jump_if(Comparison::Equal, zero, zero, to),
             Op::JumpIf {
                 when,
                 left,
                 right,
                 to,
-            } => self.branch(jump_if(when, operand(left), operand(right)), Some(to)),
-            Op::Repeat { times } => {
-                self.out
-                    .push(set(self.turns(), constant(times.max(1).into())));
-                self.loops.push(self.out.len());
-            }
-            Op::EndRepeat => {
-                let Some(target) = self.loops.pop() else {
-                    return;
-                };
-                self.out
-                    .push(set(self.turns(), Operand(self.turns(), u64::MAX)));
-                self.out.push(Instruction {
-                    target,
-                    ..jump_if(Comparison::NotEqual, Operand(self.turns(), 0), constant(0))
-                });
-            }
-            Op::EmitValue(value) => {
-                self.emit(Opcode::Value, operand(value), constant(0), value_header(8))
-            }
-            // The kernel has not saved the vector registers when it runs us, and BPF cannot name them.
-            Op::EmitVector(_) => {
-                self.emit(Opcode::Header, constant(0), constant(0), value_header(0))
-            }
+            } => self.jump_if(when, operand(left), operand(right), to),
+            Op::Repeat { times } => self.begin_loop(times),
+            Op::EndRepeat => self.end_loop(),
+            Op::EmitValue(value) => self.emit(Opcode::Value, operand(value), zero, value_header(8)),
+            // The kernel has not saved the vector registers when it runs us, and BPF cannot name
+            // them.
+            Op::EmitVector(_) => self.emit(Opcode::Header, zero, zero, value_header(0)),
             Op::EmitBytes { from, len, max } => {
-                self.emit(Opcode::Bytes, address(from), operand(len), max.into())
+                self.emit(Opcode::Bytes, address(from), operand(len), max.into());
             }
             Op::EmitString { from, max } => self.string(address(from), max),
-            Op::EmitDigest { from, len } => self.digest(address(from), operand(len)),
+            Op::EmitDigest { from, len } => {
+                self.emit(Opcode::Digest, address(from), operand(len), 0)
+            }
         }
     }
 
-    fn turns(&self) -> u8 {
-        cell::TURNS + self.loops.len() as u8
+    fn jump_if(&mut self, when: Comparison, a: CellOperand, b: CellOperand, to: plan::Label) {
+        self.jumps.push((self.out.len(), to));
+        self.out.push(CellInstruction::jump_if(when, a, b));
     }
 
-    fn branch(&mut self, instruction: Instruction, to: Option<plan::Label>) {
-        self.jumps.extend(to.map(|label| (self.out.len(), label)));
-        self.out.push(instruction);
+    /// The counter of a loop that lies within those that are open.
+    fn counter(&self) -> u8 {
+        cell::FIRST_COUNTER + self.loops.len() as u8
     }
 
-    fn emit(&mut self, opcode: Opcode, a: Operand, b: Operand, extra: u64) {
-        let opens = Header::new(ChunkKind::Value, 0, 0, std::mem::take(&mut self.opens_slot));
-        self.out.push(Instruction {
-            opcode,
+    fn begin_loop(&mut self, times: u16) {
+        let times = constant(times.max(1).into());
+        self.out.push(CellInstruction::set(self.counter(), times));
+        self.loops.push(self.out.len());
+    }
+
+    fn end_loop(&mut self) {
+        let Some(body) = self.loops.pop() else {
+            return;
+        };
+        let counter = self.counter();
+        let one_less = cell_plus(counter, 1u64.wrapping_neg());
+        self.out.push(CellInstruction::set(counter, one_less));
+        self.out.push(CellInstruction {
+            target: body,
+            ..CellInstruction::jump_if(Comparison::NotEqual, cell_plus(counter, 0), constant(0))
+        });
+    }
+
+    /// Adds an instruction that emits a chunk.
+    fn emit(&mut self, opcode: Opcode, a: CellOperand, b: CellOperand, extra: u64) {
+        let opens_slot_bit = Header::new(ChunkKind::Value, 0, 0, self.opens_slot).0;
+        self.opens_slot = false;
+        self.out.push(CellInstruction {
             a,
             b,
-            extra: extra | opens.0,
-            ..BLANK
+            extra: extra | opens_slot_bit,
+            ..CellInstruction::new(opcode)
         });
     }
 
-    fn string(&mut self, from: Operand, max: u16) {
-        let head = self.out.len();
+    fn string(&mut self, from: CellOperand, max: u16) {
+        let first = self.out.len();
         self.emit(Opcode::String, from, constant(max.into()), 0);
-        self.out.push(Instruction {
-            opcode: Opcode::Measure,
+        self.out.push(CellInstruction {
             a: from,
-            ..BLANK
+            ..CellInstruction::new(Opcode::Measure)
         });
-        self.digest(from, Operand(cell::LENGTH, 0));
-        self.out[head].target = self.out.len();
-    }
-
-    fn digest(&mut self, from: Operand, len: Operand) {
-        self.emit(Opcode::Digest, from, len, 0);
+        self.emit(Opcode::Digest, from, cell_plus(cell::LENGTH, 0), 0);
+        self.out[first].target = self.out.len();
     }
 }
 
@@ -384,19 +387,26 @@ fn value_header(len: u16) -> u64 {
     Header::new(ChunkKind::Value, 0, len, false).0
 }
 
-fn operand(operand: plan::Operand) -> Operand {
+fn temp(temp: plan::Temp) -> u8 {
+    cell::FIRST_TEMP + temp.0
+}
+
+fn operand(operand: Operand) -> CellOperand {
     match operand {
-        plan::Operand::Const(value) => constant(value),
-        plan::Operand::Reg(reg) => Operand(reg.0 as u8, 0),
-        plan::Operand::Temp(temp) => Operand(cell::TEMPS + temp.0, 0),
-        plan::Operand::Module(addr) => Operand(cell::BIAS, addr.0),
-        plan::Operand::Input(_) => {
+        Operand::Const(value) => constant(value),
+        Operand::Reg(reg) => cell_plus(reg.0 as u8, 0),
+        Operand::Temp(number) => cell_plus(temp(number), 0),
+        Operand::Module(addr) => cell_plus(cell::BIAS, addr.0),
+        Operand::Input(_) => {
             unreachable!("only stopping sites have inputs, and this engine serves none")
         }
     }
 }
 
-fn address(address: Address) -> Operand {
-    let Operand(cell, value) = operand(address.base);
-    Operand(cell, value.wrapping_add_signed(address.offset.into()))
+fn address(address: Address) -> CellOperand {
+    let base = operand(address.base);
+    cell_plus(
+        base.cell,
+        base.addend.wrapping_add_signed(address.offset.into()),
+    )
 }

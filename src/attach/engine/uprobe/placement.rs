@@ -1,372 +1,308 @@
 //! Where the trap for each site goes.
 //!
-//! A site's trap may stand anywhere that is reached exactly when the site is, with all that its plan reads unchanged.
-//! So it slides forwards along straight code, to an instruction that the kernel emulates or to the next site's trap,
-//! which then serves both. It passes nothing that could fault, since the last line before a crash is the one that
-//! matters most. A site on an instruction that cannot take a uprobe at all is less choosy, and may also go backwards.
-//! Traps never overtake each other.
+//! A site's trap may stand anywhere that is reached exactly when the site is, with all that its
+//! plan reads unchanged. So it slides forwards along straight code, to an instruction that the
+//! kernel emulates or to the next site's trap, which then serves both. It passes nothing that could
+//! fault, since the last line before a crash is the one that matters most.
+//!
+//! A site on an instruction that cannot take a uprobe at all may pass one that could fault, and may
+//! also go back by one instruction. Traps never overtake each other.
 
-use super::hazard::{self, Verdict};
-use super::{interpreter::scratch, trial};
-use crate::arch::Reg;
+use super::live_code::{InstructionState, LiveCode, RunningCode};
+use super::scratch::MAX_HITS_BYTES;
+use super::trap::{PlannedSite, TrapAction, UprobeTrap};
+use super::trial;
+use crate::arch::footprint::{AccessBase, Footprint, FootprintFinder, InstructionSurvey};
+use crate::arch::uprobe_hazards::{UprobeFitness, uprobe_fitness};
+use crate::arch::{LONGEST_INSTRUCTION, Reg, sweep};
 use crate::attach::target::rseq::{IN_SEQUENCE, Sequences};
 use crate::base::LinkAddr;
-use crate::dwarf::{CfaRule, Module};
+use crate::dwarf::Module;
 use crate::probe::Armed;
-use crate::vars::plan::{Address, Op, Operand, Plan};
-use iced_x86::{
-    Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register,
-    UsedMemory,
-};
-use rustc_hash::{FxHashMap, FxHashSet};
+use crate::vars::plan::{Address, Op, Operand};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 
-/// In instructions.
+/// The most instructions that are tried for one site. It bounds the time that placing takes.
 const MAX_SLIDE: usize = 16;
-const MAX_INSTRUCTION_BYTES: u64 = 15;
 
-pub struct Site {
-    pub armed: Armed,
-    pub plan: Arc<Plan>,
-    pub frame: CfaRule,
-}
-
-pub enum Stop {
-    Site(Site),
-    /// The dynamic loader says that it has mapped or unmapped something.
-    LoaderHook(LinkAddr),
-}
-
-pub struct Trap {
-    pub addr: LinkAddr,
-    /// In firing order.
-    pub stops: Vec<Stop>,
-}
-
-#[derive(Default)]
-pub struct Placed {
-    pub traps: Vec<Trap>,
+pub struct Placement {
+    /// In rising order.
+    pub traps: Vec<UprobeTrap>,
     /// The sites that have no trap, and why.
     pub skipped: Vec<(Armed, &'static str)>,
 }
 
-impl Stop {
-    fn addr(&self) -> LinkAddr {
-        match self {
-            Stop::Site(site) => site.armed.addr,
-            Stop::LoaderHook(addr) => *addr,
-        }
-    }
-
-    pub fn armed(&self) -> Option<Armed> {
-        if let Stop::Site(site) = self {
-            Some(site.armed)
-        } else {
-            None
-        }
-    }
-
-    fn max_bytes(&self) -> usize {
-        if let Stop::Site(site) = self {
-            site.plan.max_bytes().saturating_add(16)
-        } else {
-            0
-        }
-    }
-}
-
-impl Trap {
-    pub fn semaphore(&self) -> Option<LinkAddr> {
-        self.stops.iter().find_map(|stop| stop.armed()?.semaphore)
-    }
-}
-
-/// `is_occupied` tells where another tracer has a breakpoint.
+/// `running` is the process for which the traps are placed, if it may have changed its code.
 pub fn place(
     module: &Module,
-    mut stops: Vec<Stop>,
-    is_occupied: &dyn Fn(LinkAddr) -> bool,
-) -> Placed {
-    let ((traps, functions), sequences) = (Default::default(), Sequences::of(module));
+    mut actions: Vec<TrapAction>,
+    running: Option<RunningCode>,
+) -> Placement {
     let mut placer = Placer {
         module,
-        is_occupied,
-        sequences,
-        traps,
-        functions,
-        info: InstructionInfoFactory::new(),
+        live_code: LiveCode::new(module, running),
+        sequences: Sequences::of(module),
+        traps: BTreeMap::new(),
+        functions: FxHashMap::default(),
+        footprints: FootprintFinder::default(),
     };
     let mut skipped = Vec::new();
-    stops.sort_by_key(Stop::addr);
-    for stop in stops.into_iter().rev() {
-        match placer.position(&stop) {
+    // From the last to the first, so that a trap knows those that it may join or must not pass.
+    actions.sort_by_key(TrapAction::addr);
+    for action in actions.into_iter().rev() {
+        match placer.address_for(&action) {
             Ok(addr) => {
-                let (bytes, stops) = placer.traps.entry(addr).or_default();
-                *bytes += stop.max_bytes();
-                stops.insert(0, stop);
+                let trap = placer.traps.entry(addr).or_default();
+                trap.max_bytes += action.max_bytes();
+                trap.actions.insert(0, action);
             }
-            Err(reason) => skipped.extend(stop.armed().map(|armed| (armed, reason))),
+            Err(reason) => {
+                if let Some(site) = action.site() {
+                    skipped.push((site, reason));
+                }
+            }
         }
     }
-    Placed {
-        traps: placer
-            .traps
-            .into_iter()
-            .map(|(addr, (_, stops))| Trap { addr, stops })
-            .collect(),
+    let traps = placer.traps.into_iter().map(|(addr, trap)| UprobeTrap {
+        addr,
+        actions: trap.actions,
+    });
+    Placement {
+        traps: traps.collect(),
         skipped,
     }
 }
 
 struct Placer<'m> {
     module: &'m Module,
-    is_occupied: &'m dyn Fn(LinkAddr) -> bool,
+    live_code: LiveCode<'m>,
     sequences: Sequences,
-    /// Those of the sites at higher addresses, with the most that each can emit.
-    traps: BTreeMap<LinkAddr, (usize, Vec<Stop>)>,
+    /// Those of the sites at higher addresses.
+    traps: BTreeMap<LinkAddr, GrowingTrap>,
     /// By entry.
-    functions: FxHashMap<LinkAddr, Arc<Function>>,
-    info: InstructionInfoFactory,
+    functions: FxHashMap<LinkAddr, Rc<InstructionSurvey>>,
+    footprints: FootprintFinder,
 }
 
 #[derive(Default)]
-struct Function {
-    /// Where control arrives other than from the instruction before; `None` if that could be anywhere.
-    joins: Option<FxHashSet<u64>>,
-    starts: Vec<u64>,
-    /// Compilers keep data below the stack pointer only in functions that don't.
-    calls: bool,
+struct GrowingTrap {
+    actions: Vec<TrapAction>,
+    /// The most that they can emit together.
+    max_bytes: usize,
 }
 
-impl<'m> Placer<'m> {
-    fn position(&mut self, stop: &Stop) -> Result<LinkAddr, &'static str> {
-        let addr = stop.addr();
-        let here = self.fitness(addr).and_then(|_| {
-            self.has_room(addr, stop)
-                .then_some(addr)
-                .ok_or("the values at one instruction are too large for a uprobe")
-        });
-        let Stop::Site(site) = stop else { return here };
+#[derive(Clone, Copy, PartialEq)]
+enum TrapCost {
+    Emulated,
+    Stepped,
+}
+
+/// Why a trap looks for another instruction.
+#[derive(Clone, Copy, PartialEq)]
+enum Motive {
+    /// Its own would do, and another may be faster.
+    Speed,
+    /// Its own cannot take it.
+    Necessity,
+}
+
+impl Placer<'_> {
+    /// Where the action's trap goes, or why it can have none.
+    fn address_for(&mut self, action: &TrapAction) -> Result<LinkAddr, &'static str> {
+        let own = self.cost_at(action.addr(), action).map(|_| action.addr());
+        let TrapAction::Capture(site) = action else {
+            return own;
+        };
+        // The kernel allows one semaphore for each address, so such traps stay apart.
         if site.armed.semaphore.is_some() {
-            return here;
+            return own;
         }
-        let reads = Reads::of(site);
-        let better = self.slide(stop, &reads, here.is_err());
-        better
-            .map_or(here, Ok)
-            .or_else(|reason| self.step_back(stop, &reads).ok_or(reason))
-    }
-
-    fn has_room(&self, addr: LinkAddr, stop: &Stop) -> bool {
-        self.traps
-            .get(&addr)
-            .map_or(0, |(bytes, _)| *bytes)
-            .saturating_add(stop.max_bytes())
-            <= scratch::MAX_HITS_BYTES as usize
-    }
-
-    /// Whether a trap here is cheap, or why there can be none.
-    fn fitness(&mut self, addr: LinkAddr) -> Result<bool, &'static str> {
-        let (instruction, bytes) = self
-            .decode(addr)
-            .ok_or("the site is outside the file's code")?;
-        match hazard::judge(&instruction, bytes) {
-            Verdict::Unfit(reason) => Err(reason),
-            _ if self.sequences.forbid_trap_at(self.module, addr) => Err(IN_SEQUENCE),
-            _ if (self.is_occupied)(addr) => {
-                Err("a uprobe would take over another tracer's breakpoint")
-            }
-            Verdict::Cheap => Ok(true),
-            Verdict::Stepped => Ok(false),
-            Verdict::NeedsStack if self.function(addr).calls => Ok(false),
-            Verdict::NeedsStack => {
-                Err("a uprobe on a 5-byte no-op can overwrite a leaf function's variables")
-            }
-            Verdict::NeedsVex if trial::understands_vex() => Ok(false),
-            Verdict::NeedsVex => Err("this kernel's uprobes misread some AVX instructions"),
+        let inputs = PlanInputs::of(site);
+        match own {
+            Ok(addr) => Ok(self.slide(action, &inputs, Motive::Speed).unwrap_or(addr)),
+            Err(reason) => self
+                .slide(action, &inputs, Motive::Necessity)
+                .or_else(|| self.step_back(action, &inputs))
+                .ok_or(reason),
         }
     }
 
-    fn slide(&mut self, stop: &Stop, reads: &Reads, must: bool) -> Option<LinkAddr> {
-        let (mut addr, mut passed, mut found) = (stop.addr(), Vec::new(), None);
+    /// What a trap for the action would cost at `addr`, or why there can be none.
+    fn cost_at(&mut self, addr: LinkAddr, action: &TrapAction) -> Result<TrapCost, &'static str> {
+        let fitness =
+            uprobe_fitness(self.module, addr).ok_or("the site is outside the file's code")?;
+        if let UprobeFitness::Unfit(reason) = fitness {
+            return Err(reason);
+        }
+        if self.sequences.forbid_trap_at(self.module, addr) {
+            return Err(IN_SEQUENCE);
+        }
+        match self.state_at(addr) {
+            InstructionState::AsInFile => {}
+            InstructionState::UnderBreakpoint => {
+                return Err("a uprobe would take over another tracer's breakpoint");
+            }
+            InstructionState::Relocated | InstructionState::Patched => {
+                return Err(
+                    "a uprobe would run the file's instruction, which the process has changed",
+                );
+            }
+        }
+        let cost = match fitness {
+            UprobeFitness::Emulated => TrapCost::Emulated,
+            UprobeFitness::UnfitInLeaf(reason) if !self.makes_calls(addr) => return Err(reason),
+            UprobeFitness::UnfitOnSomeKernels(reason) if !trial::runs_sample_correctly() => {
+                return Err(reason);
+            }
+            _ => TrapCost::Stepped,
+        };
+        let taken = self.traps.get(&addr).map_or(0, |trap| trap.max_bytes);
+        if taken.saturating_add(action.max_bytes()) > MAX_HITS_BYTES as usize {
+            return Err("the values at one instruction are too large for a uprobe");
+        }
+        Ok(cost)
+    }
+
+    /// The first address from the action's own onwards that is worth moving to.
+    fn slide(
+        &mut self,
+        action: &TrapAction,
+        inputs: &PlanInputs,
+        motive: Motive,
+    ) -> Option<LinkAddr> {
+        let mut addr = action.addr();
+        let mut reached = Vec::new();
         for _ in 0..MAX_SLIDE {
-            let taken = self.traps.contains_key(&addr);
-            match self.fitness(addr) {
-                Ok(cheap) if (cheap || taken || must) && self.has_room(addr, stop) => {
-                    found = Some(addr);
-                    break;
+            let has_trap = self.traps.contains_key(&addr);
+            if let Ok(cost) = self.cost_at(addr, action)
+                && (cost == TrapCost::Emulated || has_trap || motive == Motive::Necessity)
+            {
+                if self.are_only_fallen_into(action.addr(), &reached) {
+                    return Some(addr);
                 }
-                _ if taken => break,
-                _ => {}
+                return None;
             }
-            let (instruction, _) = self.decode(addr)?;
-            if !self.leaves_alone(&instruction, reads, must) {
-                break;
+            if has_trap {
+                return None;
             }
-            addr = LinkAddr(instruction.next_ip());
-            passed.push(addr.0);
+            let footprint = self.footprint_at(addr)?;
+            if !inputs.survive(&footprint, motive) {
+                return None;
+            }
+            addr = footprint.end;
+            reached.push(addr);
         }
-        let found = found?;
-        if passed.is_empty() {
-            return Some(found);
-        }
-        let function = self.function(stop.addr());
-        let joins = function.joins.as_ref()?;
-        passed
-            .iter()
-            .all(|addr| !joins.contains(addr) && function.starts.binary_search(addr).is_ok())
-            .then_some(found)
+        None
     }
 
-    fn step_back(&mut self, stop: &Stop, reads: &Reads) -> Option<LinkAddr> {
-        let function = self.function(stop.addr());
-        let index = function.starts.binary_search(&stop.addr().0).ok()?;
-        let before = LinkAddr(function.starts[index.checked_sub(1)?]);
-        let (instruction, _) = self.decode(before)?;
-        let only_way = instruction.next_ip() == stop.addr().0
-            && !function.joins.as_ref()?.contains(&stop.addr().0);
-        let fits = self.fitness(before).is_ok() && self.has_room(before, stop);
-        (only_way && fits && self.leaves_alone(&instruction, reads, true)).then_some(before)
+    /// The instruction before the action's own, if a trap there would do.
+    fn step_back(&mut self, action: &TrapAction, inputs: &PlanInputs) -> Option<LinkAddr> {
+        let own = action.addr();
+        let function = self.function_at(own)?;
+        let index = function.starts.binary_search(&own).ok()?;
+        let before = function.starts[index.checked_sub(1)?];
+        let footprint = self.footprint_at(before)?;
+        if footprint.end == own
+            && self.are_only_fallen_into(own, &[own])
+            && self.cost_at(before, action).is_ok()
+            && inputs.survive(&footprint, Motive::Necessity)
+        {
+            return Some(before);
+        }
+        None
     }
 
-    /// Whether a plan gives the same before and after the instruction, and control goes from one to the other.
-    fn leaves_alone(&mut self, instruction: &Instruction, reads: &Reads, may_fault: bool) -> bool {
-        let writes = |access| {
-            !matches!(
-                access,
-                OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
-            )
+    /// Whether control reaches each of these instructions only from the one before it. They lie in
+    /// the function around `site`.
+    fn are_only_fallen_into(&mut self, site: LinkAddr, instructions: &[LinkAddr]) -> bool {
+        if instructions.is_empty() {
+            return true;
+        }
+        let Some(function) = self.function_at(site) else {
+            return false;
         };
-        let is_global = |memory: &UsedMemory| {
-            memory.base() == Register::None && memory.index() == Register::None
-        };
-        let is_safe = |memory: &UsedMemory| {
-            let in_frame =
-                memory.base() == Register::RSP || dwarf_number(memory.base()) == Some(reads.frame);
-            is_global(memory) || (in_frame && memory.index() == Register::None)
-        };
-        let info = self.info.info(instruction);
-        let clobbers = info.used_registers().iter().any(|used| {
-            writes(used.access())
-                && dwarf_number(used.register())
-                    .is_some_and(|reg| reads.registers & 1 << reg.0 != 0)
+        !function.has_unknown_targets
+            && instructions.iter().all(|addr| {
+                !function.targets.contains(addr) && function.starts.binary_search(addr).is_ok()
+            })
+    }
+
+    fn state_at(&mut self, addr: LinkAddr) -> InstructionState {
+        let reach = addr..LinkAddr(addr.0.saturating_add(LONGEST_INSTRUCTION));
+        match sweep(self.module, &reach).next() {
+            Some(instruction) => self.live_code.state_of(addr..instruction.end()),
+            None => InstructionState::AsInFile,
+        }
+    }
+
+    /// `None` for an instruction that no trap may pass.
+    fn footprint_at(&mut self, addr: LinkAddr) -> Option<Footprint> {
+        if self.state_at(addr) == InstructionState::Patched {
+            return None;
+        }
+        self.footprints.at(self.module, addr)
+    }
+
+    fn makes_calls(&mut self, addr: LinkAddr) -> bool {
+        self.function_at(addr)
+            .is_some_and(|function| function.makes_calls)
+    }
+
+    /// `None` for code that was not compiled, which may follow none of a compiler's rules.
+    fn function_at(&mut self, addr: LinkAddr) -> Option<Rc<InstructionSurvey>> {
+        let body = self.module.body_at(addr).filter(|body| body.compiled)?;
+        let survey = self.functions.entry(body.entry).or_insert_with(|| {
+            let mut survey = InstructionSurvey::of(self.module, &body.ranges);
+            survey.targets.insert(body.entry);
+            match &body.landing_pads {
+                Some(pads) => survey.targets.extend(pads.iter().copied()),
+                None => survey.has_unknown_targets = true,
+            }
+            Rc::new(survey)
         });
-        let overwrites = info
-            .used_memory()
-            .iter()
-            .filter(|memory| writes(memory.access()))
-            .any(|memory| match reads.memory {
-                Reach::Nothing => false,
-                Reach::Frame => !is_global(memory),
-                Reach::Anything => true,
-            });
-        let faults = !info.used_memory().iter().all(is_safe)
-            || matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
-        let plain = instruction.flow_control() == FlowControl::Next
-            && !instruction.is_privileged()
-            && instruction.mnemonic() != Mnemonic::Wrfsbase;
-        plain && !clobbers && !overwrites && (may_fault || !faults)
+        Some(survey.clone())
     }
-
-    fn decode(&self, addr: LinkAddr) -> Option<(Instruction, &'m [u8])> {
-        let up_to = |length| {
-            self.module
-                .bytes(addr..LinkAddr(addr.0.checked_add(length)?))
-        };
-        let bytes = (1..=MAX_INSTRUCTION_BYTES).rev().find_map(up_to)?;
-        let instruction = Decoder::with_ip(64, bytes, addr.0, 0).decode();
-        Some((instruction, bytes.get(..instruction.len())?))
-    }
-
-    fn function(&mut self, addr: LinkAddr) -> Arc<Function> {
-        let Some(body) = self.module.body_at(addr).filter(|body| body.compiled) else {
-            return Arc::default();
-        };
-        let survey = || {
-            let pads = body.landing_pads.as_ref();
-            let joins = pads.map(|pads| {
-                pads.iter()
-                    .chain([&body.entry])
-                    .map(|addr| addr.0)
-                    .collect()
-            });
-            let mut function = Function {
-                joins,
-                ..Function::default()
-            };
-            for range in &body.ranges {
-                let bytes = self.module.bytes(range.clone()).unwrap_or_default();
-                Decoder::with_ip(64, bytes, range.start.0, 0)
-                    .into_iter()
-                    .for_each(|it| function.add(&it));
-            }
-            Arc::new(function)
-        };
-        self.functions
-            .entry(body.entry)
-            .or_insert_with(survey)
-            .clone()
-    }
-}
-
-impl Function {
-    fn add(&mut self, instruction: &Instruction) {
-        self.starts.push(instruction.ip());
-        self.calls |= matches!(instruction.mnemonic(), Mnemonic::Call);
-        if instruction.is_invalid() || instruction.flow_control() == FlowControl::IndirectBranch {
-            self.joins = None;
-        }
-        if let Some(joins) = &mut self.joins {
-            joins.insert(instruction.near_branch_target());
-        }
-    }
-}
-
-fn dwarf_number(register: Register) -> Option<Reg> {
-    use Register::*;
-    let general = [
-        RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15,
-    ];
-    general
-        .iter()
-        .position(|&full| full == register.full_register())
-        .map(|number| Reg(number as u16))
 }
 
 /// What a site's record depends on.
-struct Reads {
+struct PlanInputs {
     /// A bit for each, by its DWARF number.
     registers: u64,
-    memory: Reach,
-    frame: Reg,
+    memory: MemoryReach,
+    /// The register from which the frame's address is computed.
+    frame_register: Reg,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum MemoryReach {
     Nothing,
-    Frame,
+    OwnFrame,
     Anything,
 }
 
-impl Reads {
-    fn of(site: &Site) -> Reads {
-        let mut reads = Reads {
+impl PlanInputs {
+    fn of(site: &PlannedSite) -> PlanInputs {
+        let mut inputs = PlanInputs {
             registers: 1 << site.frame.reg.0,
-            memory: Reach::Nothing,
-            frame: site.frame.reg,
+            memory: match site.frame.after_load {
+                Some(_) => MemoryReach::OwnFrame,
+                None => MemoryReach::Nothing,
+            },
+            frame_register: site.frame.reg,
         };
         for op in site.plan.slots.iter().flat_map(|slot| &slot.ops) {
             match *op {
-                Op::Set { value, .. } | Op::EmitValue(value) => reads.operand(value),
+                Op::Set { value, .. } | Op::EmitValue(value) => inputs.add_operand(value),
                 Op::Compute { left, right, .. } | Op::JumpIf { left, right, .. } => {
-                    reads.operand(left);
-                    reads.operand(right);
+                    inputs.add_operand(left);
+                    inputs.add_operand(right);
                 }
-                Op::Load { from, .. } | Op::EmitString { from, .. } => reads.address(from),
+                Op::Load { from, .. } | Op::EmitString { from, .. } => inputs.add_read(from),
                 Op::EmitBytes { from, len, .. } | Op::EmitDigest { from, len } => {
-                    reads.address(from);
-                    reads.operand(len);
+                    inputs.add_read(from);
+                    inputs.add_operand(len);
                 }
                 Op::ThreadPointer { .. }
                 | Op::Jump { .. }
@@ -375,24 +311,50 @@ impl Reads {
                 | Op::EmitVector(_) => {}
             }
         }
-        reads
+        inputs
     }
 
-    fn operand(&mut self, operand: Operand) {
+    fn add_operand(&mut self, operand: Operand) {
         if let Operand::Reg(reg) = operand {
             self.registers |= 1 << reg.0;
         }
     }
 
-    fn address(&mut self, address: Address) {
-        self.operand(address.base);
-        let in_frame = [Reg::RSP, self.frame]
-            .map(Operand::Reg)
-            .contains(&address.base);
-        self.memory = self.memory.max(if in_frame {
-            Reach::Frame
-        } else {
-            Reach::Anything
-        });
+    fn add_read(&mut self, address: Address) {
+        self.add_operand(address.base);
+        let reach = match address.base {
+            Operand::Reg(reg) if self.points_into_frame(reg) => MemoryReach::OwnFrame,
+            _ => MemoryReach::Anything,
+        };
+        self.memory = self.memory.max(reach);
+    }
+
+    fn points_into_frame(&self, reg: Reg) -> bool {
+        reg == Reg::STACK_POINTER || reg == self.frame_register
+    }
+
+    /// Whether a trap may pass the instruction: the record is the same before it and after it, and
+    /// unless the trap has no choice, it cannot fault.
+    fn survive(&self, footprint: &Footprint, motive: Motive) -> bool {
+        if footprint.written_registers & self.registers != 0 {
+            return false;
+        }
+        let mut may_fault = footprint.may_fault;
+        for access in &footprint.accesses {
+            let may_be_read = match self.memory {
+                MemoryReach::Nothing => false,
+                MemoryReach::OwnFrame => access.base != AccessBase::Fixed,
+                MemoryReach::Anything => true,
+            };
+            if access.writes && may_be_read {
+                return false;
+            }
+            may_fault |= match access.base {
+                AccessBase::Fixed => false,
+                AccessBase::Register(reg) => !self.points_into_frame(reg),
+                AccessBase::Computed => true,
+            };
+        }
+        !may_fault || motive == Motive::Necessity
     }
 }

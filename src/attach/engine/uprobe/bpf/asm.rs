@@ -1,9 +1,9 @@
 //! An assembler for BPF, with labels and functions.
 
-use super::sys::Map;
 use std::os::fd::{AsFd, AsRawFd};
 
-/// `R1` to `R5` carry arguments and `R0` the result; `R6` to `R9` survive calls; `FP` is the top of the frame.
+/// `R1` to `R5` carry arguments and `R0` the result. `R6` to `R9` survive calls, and `Fp` is the
+/// top of the frame.
 #[derive(Clone, Copy)]
 pub enum Register {
     R0,
@@ -20,20 +20,20 @@ pub enum Register {
 }
 
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum BpfOperand {
     Register(Register),
     Immediate(i32),
 }
 
-impl From<Register> for Source {
-    fn from(register: Register) -> Source {
-        Source::Register(register)
+impl From<Register> for BpfOperand {
+    fn from(register: Register) -> BpfOperand {
+        BpfOperand::Register(register)
     }
 }
 
-impl From<i32> for Source {
-    fn from(value: i32) -> Source {
-        Source::Immediate(value)
+impl From<i32> for BpfOperand {
+    fn from(value: i32) -> BpfOperand {
+        BpfOperand::Immediate(value)
     }
 }
 
@@ -55,7 +55,7 @@ pub enum Alu {
 
 /// Unsigned, unless the name says otherwise.
 #[derive(Clone, Copy)]
-pub enum When {
+pub enum Relation {
     Equal = 0x10,
     Above = 0x20,
     AboveOrEqual = 0x30,
@@ -65,6 +65,24 @@ pub enum When {
     Below = 0xa0,
     BelowOrEqual = 0xb0,
     LessSigned = 0xc0,
+    LessOrEqualSigned = 0xd0,
+}
+
+impl Relation {
+    fn opposite(self) -> Relation {
+        match self {
+            Relation::Equal => Relation::NotEqual,
+            Relation::NotEqual => Relation::Equal,
+            Relation::Above => Relation::BelowOrEqual,
+            Relation::BelowOrEqual => Relation::Above,
+            Relation::Below => Relation::AboveOrEqual,
+            Relation::AboveOrEqual => Relation::Below,
+            Relation::GreaterSigned => Relation::LessOrEqualSigned,
+            Relation::LessOrEqualSigned => Relation::GreaterSigned,
+            Relation::LessSigned => Relation::GreaterOrEqualSigned,
+            Relation::GreaterOrEqualSigned => Relation::LessSigned,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +102,7 @@ pub enum Helper {
     Processor = 8,
     PidTgid = 14,
     Comm = 16,
+    ReadUser = 112,
     ReadKernel = 113,
     ReadUserString = 114,
     RingOutput = 130,
@@ -92,19 +111,20 @@ pub enum Helper {
     CurrentTask = 158,
     Cookie = 174,
     TaskRegisters = 175,
+    FindMapping = 180,
     Loop = 181,
     CopyFromTask = 191,
 }
 
 #[derive(Clone, Copy)]
-pub struct Label(usize);
+pub struct BpfLabel(usize);
 
 /// A base register and an offset.
-pub type Place = (Register, i32);
+pub type Pointer = (Register, i32);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Instruction {
+pub struct BpfInstruction {
     code: u8,
     registers: u8,
     offset: i16,
@@ -113,10 +133,11 @@ pub struct Instruction {
 
 /// A finished program, and where each of its functions starts.
 pub struct Code {
-    pub instructions: Vec<Instruction>,
+    pub instructions: Vec<BpfInstruction>,
     pub functions: Vec<u32>,
 }
 
+// The parts of an opcode, as in the kernel's `bpf_common.h`.
 const LOAD_WIDE: u8 = 0x18;
 const LOAD: u8 = 0x61;
 const STORE_IMMEDIATE: u8 = 0x62;
@@ -128,15 +149,28 @@ const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 const FROM_REGISTER: u8 = 0x08;
 
-type Body<'a> = Box<dyn FnOnce(&mut Asm<'a>) + 'a>;
+/// What the source register's field says about a call or a wide constant.
+const PLAIN: u8 = 0;
+const CALL_OF_FUNCTION: u8 = 1;
+const WIDE_MAP: u8 = 1;
+const WIDE_MAP_VALUE: u8 = 2;
+const WIDE_FUNCTION: u8 = 4;
+
+/// The most iterations that the kernel allows one loop.
+const MAX_ITERATIONS: i32 = 1 << 23;
+
+type FunctionBody<'a> = Box<dyn FnOnce(&mut Asm<'a>) + 'a>;
 
 #[derive(Default)]
 pub struct Asm<'a> {
-    instructions: Vec<Instruction>,
+    instructions: Vec<BpfInstruction>,
+    /// By label: the index of the instruction to which it is bound.
     labels: Vec<Option<usize>>,
-    /// Instructions that name a label.
-    uses: Vec<(usize, Label)>,
-    unwritten: Vec<(Label, Body<'a>)>,
+    /// The instructions that name a label, by index.
+    uses: Vec<(usize, BpfLabel)>,
+    /// The functions that have been asked for, by name.
+    functions: Vec<(&'static str, BpfLabel)>,
+    unwritten: Vec<(BpfLabel, FunctionBody<'a>)>,
 }
 
 impl<'a> Asm<'a> {
@@ -145,24 +179,20 @@ impl<'a> Asm<'a> {
         let mut asm = Asm::default();
         let mut functions = vec![0];
         main(&mut asm);
-        asm.finish(0);
+        asm.ret(0);
         while let Some((label, body)) = asm.unwritten.pop() {
             functions.push(asm.instructions.len() as u32);
             asm.bind(label);
             body(&mut asm);
         }
-        for (at, label) in asm.uses {
-            let distance =
-                asm.labels[label.0].expect("every label is bound") as i32 - at as i32 - 1;
-            match &mut asm.instructions[at] {
-                Instruction {
-                    code: CALL | LOAD_WIDE,
-                    immediate,
-                    ..
-                } => *immediate = distance,
-                Instruction { offset, .. } => {
-                    *offset = distance.try_into().expect("programs are short")
-                }
+        for (index, label) in asm.uses {
+            let target = asm.labels[label.0].expect("every label is bound");
+            let distance = target as i32 - index as i32 - 1;
+            let instruction = &mut asm.instructions[index];
+            if matches!(instruction.code, CALL | LOAD_WIDE) {
+                instruction.immediate = distance;
+            } else {
+                instruction.offset = distance.try_into().expect("programs are short");
             }
         }
         Code {
@@ -171,131 +201,168 @@ impl<'a> Asm<'a> {
         }
     }
 
-    /// A function with a frame of its own, written after the current one. The kernel rejects one that isn't used.
-    pub fn function(&mut self, body: impl FnOnce(&mut Asm<'a>) + 'a) -> Label {
+    /// A function with a frame of its own. It is written once for each name, after the current
+    /// function. The kernel rejects a program with a function that is not used.
+    pub fn function(
+        &mut self,
+        name: &'static str,
+        body: impl FnOnce(&mut Asm<'a>) + 'a,
+    ) -> BpfLabel {
+        if let Some(&(_, label)) = self.functions.iter().find(|(known, _)| *known == name) {
+            return label;
+        }
         let label = self.label();
+        self.functions.push((name, label));
         self.unwritten.push((label, Box::new(body)));
         label
     }
 
-    pub fn label(&mut self) -> Label {
+    pub fn label(&mut self) -> BpfLabel {
         self.labels.push(None);
-        Label(self.labels.len() - 1)
+        BpfLabel(self.labels.len() - 1)
     }
 
-    pub fn bind(&mut self, label: Label) {
+    pub fn bind(&mut self, label: BpfLabel) {
         self.labels[label.0] = Some(self.instructions.len());
     }
 
-    pub fn alu(&mut self, op: Alu, to: Register, source: impl Into<Source>) {
+    pub fn alu(&mut self, op: Alu, to: Register, source: impl Into<BpfOperand>) {
         self.with_source(ALU | op as u8, to, source.into());
     }
 
-    pub fn mov(&mut self, to: Register, source: impl Into<Source>) {
+    pub fn mov(&mut self, to: Register, source: impl Into<BpfOperand>) {
         self.alu(Alu::Mov, to, source);
     }
 
-    pub fn address(&mut self, to: Register, (base, offset): Place) {
+    /// Computes the address, and reads nothing.
+    pub fn address(&mut self, to: Register, (base, offset): Pointer) {
         self.mov(to, base);
         self.alu(Alu::Add, to, offset);
     }
 
     pub fn constant(&mut self, to: Register, value: u64) {
-        self.wide(to, 0, [value as i32, (value >> 32) as i32]);
+        self.wide(to, PLAIN, [value as i32, (value >> 32) as i32]);
     }
 
-    pub fn map(&mut self, to: Register, map: &Map) {
-        self.wide(to, 1, [map.as_fd().as_raw_fd(), 0]);
+    pub fn map(&mut self, to: Register, map: &impl AsFd) {
+        self.wide(to, WIDE_MAP, [map.as_fd().as_raw_fd(), 0]);
     }
 
     /// The address of the value of an array that has just one.
-    pub fn sole_value(&mut self, to: Register, map: &Map) {
-        self.wide(to, 2, [map.as_fd().as_raw_fd(), 0]);
+    pub fn sole_value(&mut self, to: Register, map: &impl AsFd) {
+        self.wide(to, WIDE_MAP_VALUE, [map.as_fd().as_raw_fd(), 0]);
     }
 
-    pub fn load(&mut self, size: Size, to: Register, (base, offset): Place) {
+    pub fn load(&mut self, size: Size, to: Register, (base, offset): Pointer) {
         self.push(LOAD | size as u8, to, base as u8, offset, 0);
     }
 
-    pub fn store(&mut self, size: Size, (base, offset): Place, source: impl Into<Source>) {
+    pub fn store(&mut self, size: Size, (base, offset): Pointer, source: impl Into<BpfOperand>) {
         match source.into() {
-            Source::Register(from) => self.push(STORE | size as u8, base, from as u8, offset, 0),
-            Source::Immediate(value) => {
+            BpfOperand::Register(from) => {
+                self.push(STORE | size as u8, base, from as u8, offset, 0)
+            }
+            BpfOperand::Immediate(value) => {
                 self.push(STORE_IMMEDIATE | size as u8, base, 0, offset, value)
             }
         }
     }
 
-    pub fn get(&mut self, to: Register, from: Place) {
+    /// Loads a word.
+    pub fn get(&mut self, to: Register, from: Pointer) {
         self.load(Size::U64, to, from);
     }
 
-    pub fn put(&mut self, to: Place, source: impl Into<Source>) {
+    /// Stores a word.
+    pub fn put(&mut self, to: Pointer, source: impl Into<BpfOperand>) {
         self.store(Size::U64, to, source);
     }
 
-    pub fn atomic_add(&mut self, (base, offset): Place, amount: Register) {
+    pub fn atomic_add(&mut self, (base, offset): Pointer, amount: Register) {
         self.push(ATOMIC, base, amount as u8, offset, 0);
     }
 
-    pub fn atomic_swap(&mut self, (base, offset): Place, value: Register) {
+    pub fn atomic_swap(&mut self, (base, offset): Pointer, value: Register) {
         const EXCHANGE: i32 = 0xe1;
         self.push(ATOMIC, base, value as u8, offset, EXCHANGE);
     }
 
-    pub fn jump(&mut self, to: Label) {
+    pub fn jump(&mut self, to: BpfLabel) {
         self.uses.push((self.instructions.len(), to));
         self.push(JUMP, Register::R0, 0, 0, 0);
     }
 
-    pub fn jump_if(&mut self, left: Register, when: When, right: impl Into<Source>, to: Label) {
+    pub fn jump_if(
+        &mut self,
+        left: Register,
+        when: Relation,
+        right: impl Into<BpfOperand>,
+        to: BpfLabel,
+    ) {
         self.uses.push((self.instructions.len(), to));
         self.with_source(JUMP | when as u8, left, right.into());
     }
 
-    /// Runs `body` unless the condition holds.
-    pub fn unless(
+    /// Runs `body` if the condition holds.
+    pub fn only_if(
         &mut self,
         left: Register,
-        when: When,
-        right: impl Into<Source>,
+        when: Relation,
+        right: impl Into<BpfOperand>,
         body: impl FnOnce(&mut Self),
     ) {
         let after = self.label();
-        self.jump_if(left, when, right, after);
+        self.jump_if(left, when.opposite(), right, after);
         body(self);
         self.bind(after);
+    }
+
+    /// Returns `result` from the function if the condition holds.
+    pub fn return_if(
+        &mut self,
+        left: Register,
+        when: Relation,
+        right: impl Into<BpfOperand>,
+        result: i32,
+    ) {
+        self.only_if(left, when, right, |a| a.ret(result));
     }
 
     pub fn helper(&mut self, helper: Helper) {
         self.push(CALL, Register::R0, 0, 0, helper as i32);
     }
 
-    pub fn call(&mut self, function: Label) {
+    pub fn call(&mut self, function: BpfLabel) {
         self.uses.push((self.instructions.len(), function));
-        self.push(CALL, Register::R0, 1, 0, 0);
+        self.push(CALL, Register::R0, CALL_OF_FUNCTION, 0, 0);
     }
 
-    /// Calls `turn` with a count and with `context`, until it returns 1 or the kernel's limit of 2^23 is reached.
-    pub fn repeat(&mut self, turn: Label, context: Place) {
+    /// The address of a function, for a helper that takes a callback.
+    pub fn callback(&mut self, to: Register, function: BpfLabel) {
+        self.uses.push((self.instructions.len(), function));
+        self.wide(to, WIDE_FUNCTION, [0, 0]);
+    }
+
+    /// Calls `body` with a count in `R1` and `context` in `R2`, until it returns 1 or has been
+    /// called `MAX_ITERATIONS` times.
+    pub fn repeat(&mut self, body: BpfLabel, context: Pointer) {
         self.address(Register::R3, context);
-        self.mov(Register::R1, 1 << 23);
-        self.uses.push((self.instructions.len(), turn));
-        self.wide(Register::R2, 4, [0, 0]);
+        self.mov(Register::R1, MAX_ITERATIONS);
+        self.callback(Register::R2, body);
         self.mov(Register::R4, 0);
         self.helper(Helper::Loop);
     }
 
     /// Returns from the function.
-    pub fn finish(&mut self, result: impl Into<Source>) {
+    pub fn ret(&mut self, result: impl Into<BpfOperand>) {
         self.mov(Register::R0, result);
         self.push(EXIT, Register::R0, 0, 0, 0);
     }
 
-    fn with_source(&mut self, code: u8, to: Register, source: Source) {
+    fn with_source(&mut self, code: u8, to: Register, source: BpfOperand) {
         match source {
-            Source::Register(from) => self.push(code | FROM_REGISTER, to, from as u8, 0, 0),
-            Source::Immediate(value) => self.push(code, to, 0, 0, value),
+            BpfOperand::Register(from) => self.push(code | FROM_REGISTER, to, from as u8, 0, 0),
+            BpfOperand::Immediate(value) => self.push(code, to, 0, 0, value),
         }
     }
 
@@ -307,7 +374,7 @@ impl<'a> Asm<'a> {
 
     fn push(&mut self, code: u8, to: Register, from: u8, offset: i32, immediate: i32) {
         let offset = offset.try_into().expect("offsets are small");
-        self.instructions.push(Instruction {
+        self.instructions.push(BpfInstruction {
             code,
             registers: to as u8 | from << 4,
             offset,

@@ -6,4 +6,4 @@ mod ring;
 mod sys;
 
 pub use ring::Ring;
-pub use sys::{Hook, Map, MapKind, Program, Uprobe, Words, links_filter_by_process};
+pub use sys::{BpfMap, BpfProgram, Hook, MapKind, MappedWords, Uprobe, links_filter_by_process};

@@ -1,49 +1,58 @@
 //! The reader's side of a BPF ring buffer.
 //!
-//! Positions count bytes from the ring's creation and never wrap, so they also serve to say "once this has been read".
+//! Positions count bytes from the ring's creation and never wrap, so they also serve to say "once
+//! this has been read".
 
-use super::sys::{Map, MapKind, Words};
+use super::sys::{BpfMap, MapKind, MappedWords};
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-const PAGE: usize = 4096;
+const PAGE: usize = crate::arch::PAGE_BYTES as usize;
 /// In a record's first word, above its length: it is still being written.
 const BUSY: u64 = 1 << 31;
 const LENGTH_MASK: u64 = (1 << 30) - 1;
 
 pub struct Ring {
-    pub map: Map,
-    consumer: Words,
+    pub map: BpfMap,
+    consumer: MappedWords,
     /// A page with the producers' position, and then the data twice, so that no record wraps.
-    producer: Words,
+    producer: MappedWords,
     bytes: usize,
 }
 
 impl Ring {
     /// `bytes` is a power of two, and at least a page.
     pub fn new(bytes: usize) -> io::Result<Ring> {
-        let map = Map::new(MapKind::Ring, 0, 0, bytes)?;
+        let map = BpfMap::new(MapKind::Ring, 0, 0, bytes)?;
         Ok(Ring {
-            consumer: Words::writable(&map, PAGE)?,
-            producer: Words::read_only(&map, PAGE, PAGE + 2 * bytes)?,
+            consumer: MappedWords::writable(&map, PAGE)?,
+            producer: MappedWords::read_only(&map, PAGE, PAGE + 2 * bytes)?,
             map,
             bytes,
         })
     }
 
+    /// The position after the newest record.
     pub fn produced(&self) -> u64 {
         self.producer[0].load(Acquire)
     }
 
+    /// The position of the oldest record that has not been given back.
     pub fn consumed(&self) -> u64 {
         self.consumer[0].load(Acquire)
     }
 
-    /// Copies the oldest record, if it is complete, and returns the position to pass to `consume` when done with it.
+    /// Copies the oldest record, if it is complete. Returns the position to pass to `consume`.
     pub fn peek(&self, into: &mut Vec<u64>) -> Option<u64> {
-        let position = Some(self.consumed()).filter(|&position| position < self.produced())?;
+        let position = self.consumed();
+        if position >= self.produced() {
+            return None;
+        }
         let words = &self.producer[(PAGE + position as usize % self.bytes) / 8..];
-        let header = Some(words[0].load(Acquire)).filter(|header| header & BUSY == 0)?;
+        let header = words[0].load(Acquire);
+        if header & BUSY != 0 {
+            return None;
+        }
         let count = (header & LENGTH_MASK).div_ceil(8);
         into.clear();
         into.extend(
@@ -54,6 +63,7 @@ impl Ring {
         Some(position + 8 + 8 * count)
     }
 
+    /// Gives the records before `position` back to the kernel.
     pub fn consume(&self, position: u64) {
         self.consumer[0].store(position, Release);
     }

@@ -1,364 +1,514 @@
 //! Keeping each process's links in step with what it has mapped.
+//!
+//! A dynamic loader announces each change at its hook, where the thread waits for us. All other
+//! changes are found late, by an audit, and leave a gap.
 
-use super::{Process, Reader, targets::is_debugged};
-use crate::attach::Error;
-use crate::attach::engine::rewrite::INT3;
-use crate::attach::engine::uprobe::channel::{Following, Shared};
-use crate::attach::engine::uprobe::hit::Audience;
-use crate::attach::engine::uprobe::image::{Image, Wish, Workshop};
+use super::events::EventSink;
+use super::linker::Linker;
+use super::process::{FollowedProcess, LinkKey, LoadedModule, live_thread};
+use crate::attach::engine::uprobe::channel::{Channel, ControlWord, FollowEntry};
+use crate::attach::engine::uprobe::holder::{is_debugged, uses_ptrace};
+use crate::attach::engine::uprobe::live_code::{RunningCode, is_code};
+use crate::attach::engine::uprobe::probe_set::{
+    AMBIGUOUS_SEMAPHORE, LinkStage, LinkTarget, ProbeRequest,
+};
+use crate::attach::engine::uprobe::record::RecordKind;
+use crate::attach::engine::uprobe::trap::ReaderHook;
+use crate::attach::error::Error;
+use crate::attach::limits;
 use crate::attach::target::memory::Memory;
-use crate::attach::target::modules;
-use crate::attach::target::modules::Mapped;
-use crate::base::procfs;
-use crate::base::{LinkAddr, LoadBias};
+use crate::attach::target::modules::{Mapped, ModuleChanges, mappings_note};
+use crate::base::LinkAddr;
+use crate::base::procfs::{self, Map};
+use crate::dwarf::Loader;
 use crate::probe;
 use crate::trace::note::Note;
+use crate::trace::raw::TaskId;
 use std::io;
-use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use tracing::debug;
 
-/// Dynamic loaders call this for debuggers, after they have mapped a library and before its constructors run.
+/// Dynamic loaders call this for debuggers, after they have mapped a library and before its
+/// constructors run.
 const LOADER_HOOK: &str = "_dl_debug_state";
+/// The C library's functions that end a program. Its memory is audited there for the last time. The
+/// holder does that at the exit of a process that it holds, however that comes.
+const END_HOOKS: [&str; 3] = ["execve", "execveat", "_exit"];
+const RAN_AHEAD: &str = "the process could not be held until its uprobes were in place";
 
-#[derive(Clone, Copy, PartialEq)]
+/// How long a thread of somebody else's process is held for a reader that makes no progress. A
+/// service has work to do. Reading a large module's debug info is allowed longer.
+const HOLD_LIMIT: Duration = Duration::from_secs(2);
+const HOLD_LIMIT_WHILE_ARMING: Duration = Duration::from_secs(30);
+
+/// Why we look at a process's modules.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Occasion {
     /// Nothing is promised about what came before.
     Attach,
-    /// A record told of it, and a thread waits for us if it could be held.
-    Record,
-    /// We look of our own accord, and late.
-    Round,
+    /// It is a new child or runs a new program, and waits for us if it is held.
+    Start,
+    /// A thread waits for us at a hook of the probe set with this number.
+    Hook(usize),
+    /// We look of our own accord, and so too late.
+    Poll,
 }
 
-impl Reader<'_> {
-    pub(super) fn describe(&self, pid: i32) -> (probe::Process, bool) {
-        let described = self.catcher.describe(pid, live_thread(pid));
-        (described.about, described.is_script)
+pub struct Armer<'a> {
+    channel: &'a Channel,
+    pub loader: &'a Loader,
+    pub linker: Linker<'a>,
+    /// The target is a command of ours, which may wait for ever, as it would for a full pipe.
+    holds_without_limit: bool,
+    last_generation: u32,
+}
+
+impl<'a> Armer<'a> {
+    pub fn new(
+        channel: &'a Channel,
+        loader: &'a Loader,
+        linker: Linker<'a>,
+        holds_without_limit: bool,
+    ) -> Armer<'a> {
+        let armer = Armer {
+            channel,
+            loader,
+            linker,
+            holds_without_limit,
+            last_generation: 0,
+        };
+        armer.set_hold_limit(HOLD_LIMIT);
+        armer
     }
 
-    /// Reads debug info and loads our programs while the process is still untouched.
-    pub(super) fn prepare(&mut self, about: &probe::Process) -> Result<(), Error> {
+    fn set_hold_limit(&self, limit: Duration) {
+        let nanos = if self.holds_without_limit {
+            u64::MAX
+        } else {
+            limit.as_nanos() as u64
+        };
+        self.channel.set(ControlWord::HoldLimit, nanos);
+    }
+
+    /// Reads debug info and loads our programs while a running process is still untouched.
+    pub fn prepare(
+        &mut self,
+        about: &probe::Process,
+        events: &mut EventSink<'_>,
+    ) -> Result<(), Error> {
         let tid = live_thread(about.pid);
-        let maps = procfs::maps(tid).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => {
-                Error::of_seize(about.pid, io::Error::from_raw_os_error(libc::EPERM))
+        let maps = match procfs::maps(tid) {
+            Ok(maps) => maps,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                let refusal = io::Error::from_raw_os_error(libc::EPERM);
+                return Err(Error::of_seize(about.pid, refusal));
             }
-            _ => Error::NoSuchProcess(about.pid),
-        })?;
-        let hooked = !is_debugged(about.pid);
-        for mapped in modules::discover(tid, &maps, &[], self.loader, &mut Vec::new()) {
-            self.image_for(about, &mapped, hooked);
+            Err(error) if limits::advice(&error).is_some() => {
+                return Err(Error::system("read the process's mappings")(error));
+            }
+            Err(_) => return Err(Error::NoSuchProcess(about.pid)),
+        };
+        let debugged = is_debugged(about.pid);
+        for mapped in ModuleChanges::find(tid, &maps, &[], self.loader).new {
+            self.set_for(about, &mapped, debugged, Occasion::Attach, events);
         }
         Ok(())
     }
 
     /// Tells the observer what the process has mapped and unmapped, and links what is new.
-    pub(super) fn update_modules(&mut self, pid: i32, occasion: Occasion) {
-        let Some(mut process) = self.processes.remove(&pid) else {
+    pub fn update(
+        &mut self,
+        process: &mut FollowedProcess,
+        occasion: Occasion,
+        events: &mut EventSink<'_>,
+    ) {
+        let (Some(traced), Some(task)) = (process.traced.clone(), process.first_task()) else {
             return;
         };
-        self.set_patience(true);
+        debug!(pid = process.pid, ?occasion, "looking at the modules");
+        self.set_hold_limit(HOLD_LIMIT_WHILE_ARMING);
         // A process that runs meanwhile may load more before our hook is in place.
-        while self.update_once(&mut process, occasion)
-            && (occasion == Occasion::Attach || !process.held)
-        {}
-        self.set_patience(false);
-        self.processes.insert(pid, process);
+        let keeps_running = occasion == Occasion::Attach || !process.held;
+        while self.update_once(process, &traced.about, task, occasion, events) && keeps_running {}
+        self.set_hold_limit(HOLD_LIMIT);
     }
 
     /// Returns whether there were new modules.
-    fn update_once(&mut self, process: &mut Process, occasion: Occasion) -> bool {
-        let (Some(about), Some(task)) = (
-            process.about.clone(),
-            process.threads.values().find_map(|task| *task),
-        ) else {
-            return false;
-        };
-        let tid = live_thread(about.pid);
-        let Some(maps) = procfs::maps(tid).ok().filter(|maps| !maps.is_empty()) else {
-            if occasion == Occasion::Record && self.ran_ahead(process) && !self.is_system_wide() {
-                self.note(task, unarmed_gap());
+    fn update_once(
+        &mut self,
+        process: &mut FollowedProcess,
+        about: &probe::Process,
+        task: TaskId,
+        occasion: Occasion,
+        events: &mut EventSink<'_>,
+    ) -> bool {
+        let tid = live_thread(process.pid);
+        let maps = match procfs::maps(tid) {
+            Ok(maps) if !maps.is_empty() => maps,
+            Err(error) if limits::advice(&error).is_some() => {
+                let reason = format!(
+                    "process {} cannot be armed: {}",
+                    process.pid,
+                    explain(&error)
+                );
+                events.gap_with_warning(task, reason);
+                return false;
             }
-            return false;
+            // It has ended, perhaps after running code that we never armed.
+            _ => {
+                if occasion != Occasion::Poll && self.has_run_ahead(process, occasion) {
+                    events.gap(task, RAN_AHEAD);
+                }
+                return false;
+            }
         };
-        for gone in process
+        let program = &mut process.program;
+        program.code_starts = code_starts(&maps);
+        program.has_unannounced_code = false;
+        let known: Vec<&Mapped> = program
             .modules
-            .extract_if(.., |mapped| !mapped.is_in(&maps))
-            .collect::<Vec<_>>()
-        {
-            self.note(
-                task,
-                Note::Unload {
-                    start: gone.range.start,
-                },
-            );
+            .iter()
+            .map(|module| &module.mapped)
+            .collect();
+        let changes = ModuleChanges::find(tid, &maps, &known, self.loader);
+        for warning in changes.warnings {
+            events.tally.warn(warning);
         }
-        let mut warnings = Vec::new();
-        let new = modules::discover(
-            tid,
-            &maps,
-            &process.modules.iter().collect::<Vec<_>>(),
-            self.loader,
-            &mut warnings,
-        );
-        warnings
-            .into_iter()
-            .for_each(|warning| self.tally.warn(warning));
-        let mut images = Vec::new();
-        for mapped in &new {
-            self.note(task, mapped.note());
-            if self.is_system_wide() {
-                self.observer.sites(&about, &mapped.module, mapped.bias);
-            } else {
-                images.extend(self.image_for(&about, mapped, !process.debugged));
+        for &start in &changes.gone {
+            program
+                .modules
+                .retain(|module| module.mapped.range.start != start);
+            events.note(task, Note::Unload { start });
+        }
+        let any_new = !changes.new.is_empty();
+        for mapped in changes.new {
+            events.note(task, mapped.note());
+            program.uses_ptrace |= process.held && uses_ptrace(mapped.module.elf());
+            let set = self.set_for(about, &mapped, process.debugged, occasion, events);
+            program.modules.push(LoadedModule::new(mapped, set));
+        }
+        if any_new {
+            for map in maps.iter().filter(|map| is_code_of_file(map)) {
+                self.channel.add_module_inode(map.inode);
             }
         }
-        let any_new = !new.is_empty();
-        process.modules.extend(new);
-        if any_new || occasion != Occasion::Round {
-            self.note(task, modules::mappings_note(&maps));
+        if any_new || occasion != Occasion::Poll {
+            events.note(task, mappings_note(&maps));
         }
-        let has_sites = self.link(about.pid, process, images);
-        if has_sites && occasion != Occasion::Attach && self.ran_ahead(process) {
-            self.note(task, unarmed_gap());
+        if !changes.gone.is_empty() {
+            self.release_urgent_links(process);
         }
+        let wanted = self.wanted_links(process, &maps, occasion, events);
+        self.link(process, wanted, occasion, events);
         any_new
     }
 
-    pub(super) fn ran_ahead(&self, process: &Process) -> bool {
-        !process.held || self.channel.shared(Shared::Stalled).load(SeqCst) != 0
-    }
-
-    /// The index of the image with the module's sites, if it has any.
-    fn image_for(
+    /// The number of the probe set for a module in this process, if it needs one.
+    fn set_for(
         &mut self,
         about: &probe::Process,
         mapped: &Mapped,
-        hooked: bool,
+        debugged: bool,
+        occasion: Occasion,
+        events: &mut EventSink<'_>,
     ) -> Option<usize> {
-        let sites = self.observer.sites(about, &mapped.module, mapped.bias);
-        let loader_hook = hooked.then(|| loader_hook(about, mapped)).flatten();
-        let memory = (!hooked).then(|| Memory::open(about.pid).ok()).flatten();
-        let is_occupied = |addr: LinkAddr| {
-            let mut byte = [0];
-            memory.as_ref().is_some_and(|memory| {
-                memory
-                    .read(addr.loaded_at(mapped.bias).0, &mut byte)
-                    .is_ok()
-                    && byte == [INT3]
-            })
-        };
-        self.image(
-            Wish {
-                module: mapped.module.clone(),
-                sites,
-                loader_hook,
-            },
-            &is_occupied,
-        )
-    }
-
-    fn image(&mut self, wish: Wish, is_occupied: &dyn Fn(LinkAddr) -> bool) -> Option<usize> {
-        if wish.sites.is_empty() && wish.loader_hook.is_none() {
+        let sites = events.observer.sites(about, &mapped.module, mapped.bias);
+        if self.linker.is_system_wide() {
             return None;
         }
-        if let Some(index) = self.images.iter().position(|image| image.wish == wish) {
-            return Some(index);
-        }
-        let audience = match self.is_system_wide() {
-            true => Audience::Everyone {
-                names: self.execnames.as_ref(),
-            },
-            false => Audience::Followed,
+        let mut request = ProbeRequest {
+            module: mapped.module.clone(),
+            sites,
+            hooks: Vec::new(),
         };
-        let (path, sites) = (wish.module.path().to_owned(), wish.sites.clone());
-        let workshop = Workshop {
-            channel: self.channel,
-            audience,
-            observer: self.observer,
-            tally: &mut self.tally,
-            is_occupied,
-        };
-        match Image::new(wish, self.images.len(), workshop) {
-            Ok(image) => {
-                if self.options.verbose && !sites.is_empty() {
-                    let count = sites.iter().filter(|site| !site.internal).count();
-                    crate::base::remark(format_args!(
-                        "{count} sites in {}, at {} uprobes",
-                        path.display(),
-                        image.trap_count()
-                    ));
-                }
-                self.images.push(image);
-                Some(self.images.len() - 1)
-            }
-            Err(error) => {
-                let reason = format!("{} cannot be armed: {error}", path.display());
-                self.tally.skip(&sites, &reason);
-                self.tally.warn(reason);
-                None
-            }
+        if !debugged {
+            request.hooks = hooks_in(about, mapped);
         }
+        let mut running = None;
+        if (debugged || matches!(occasion, Occasion::Attach | Occasion::Poll))
+            && let Ok(memory) = Memory::open(live_thread(about.pid))
+        {
+            running = Some(RunningCode {
+                memory,
+                bias: mapped.bias,
+                is_debugged: debugged,
+            });
+        }
+        self.linker.set_for(request, running, events)
     }
 
-    /// Returns whether any of the images that were not linked yet has sites. A link outlasts an unloaded library,
-    /// and serves it if it comes back.
-    pub(super) fn link(&mut self, pid: i32, process: &mut Process, mut images: Vec<usize>) -> bool {
-        images.retain(|index| !process.links.contains_key(index));
-        let is_first = process.generation == 0 && !images.is_empty();
+    /// The links that the process's modules can have now.
+    fn wanted_links(
+        &self,
+        process: &FollowedProcess,
+        maps: &[Map],
+        occasion: Occasion,
+        events: &mut EventSink<'_>,
+    ) -> Vec<LinkKey> {
+        let mut wanted = Vec::new();
+        for module in &process.program.modules {
+            let Some(number) = module.set else {
+                continue;
+            };
+            wanted.push(LinkKey::at_load(number));
+            let late = LinkKey::after_relocation(number);
+            if process.program.links.contains_key(&late) {
+                continue;
+            }
+            let set = self.linker.set(number);
+            if set.is_relocated(maps, module.mapped.bias) {
+                wanted.push(late);
+            } else if occasion == Occasion::Hook(number) {
+                events
+                    .tally
+                    .skip(&set.sites_of(late.stage), AMBIGUOUS_SEMAPHORE);
+            }
+        }
+        wanted
+    }
+
+    /// Gives a new child, whose task has begun, the links that its modules had in its parent.
+    pub fn arm_child(
+        &mut self,
+        child: &mut FollowedProcess,
+        parent: &FollowedProcess,
+        events: &mut EventSink<'_>,
+    ) {
+        let mut wanted = Vec::new();
+        for set in child.program.modules.iter().filter_map(|module| module.set) {
+            wanted.push(LinkKey::at_load(set));
+            if parent
+                .program
+                .links
+                .contains_key(&LinkKey::after_relocation(set))
+            {
+                wanted.push(LinkKey::after_relocation(set));
+            }
+        }
+        self.link(child, wanted, Occasion::Start, events);
+    }
+
+    /// Makes those of the links that the process does not have yet.
+    fn link(
+        &mut self,
+        process: &mut FollowedProcess,
+        mut wanted: Vec<LinkKey>,
+        occasion: Occasion,
+        events: &mut EventSink<'_>,
+    ) {
+        let pid = process.pid;
+        wanted.retain(|key| !process.program.links.contains_key(key));
+        let Some(task) = process.first_task() else {
+            return;
+        };
+        if wanted.is_empty() || self.channel.is_set(ControlWord::Stopped) {
+            return;
+        }
+        let program = &mut process.program;
+        if std::mem::take(&mut program.has_closing_links) {
+            self.linker.wait_for_closes();
+        }
+        let is_first = program.generation == 0;
         if is_first {
-            self.generations += 1;
-            process.generation = self.generations;
+            self.last_generation += 1;
+            program.generation = self.last_generation;
         }
+        let into = LinkTarget {
+            pid: Some(pid),
+            generation: program.generation,
+        };
         let mut has_sites = false;
-        for index in images {
-            let image = &mut self.images[index];
-            has_sites |= !image.wish.sites.is_empty();
-            let link = image
-                .link(Some(pid), process.generation, &mut self.tally)
-                .unwrap_or_else(|error| {
-                    if error.raw_os_error() != Some(libc::ESRCH) {
-                        let reason = format!(
-                            "{} cannot be armed: {error}",
-                            image.wish.module.path().display()
-                        );
-                        self.tally.skip(&image.wish.sites, &reason);
-                        self.tally.warn(reason);
-                    }
-                    None
-                });
-            process.links.insert(index, link);
+        for key in wanted {
+            // A module that is loaded twice has one link for both.
+            if program.links.contains_key(&key) {
+                continue;
+            }
+            let set = self.linker.set(key.set);
+            has_sites |= !set.request.sites.is_empty() && set.traps_of(key.stage).next().is_some();
+            match self.linker.link(key, into, &mut events.tally) {
+                Ok(link) => program.links.insert(key, link),
+                Err(error) => {
+                    self.report_failed_link(pid, task, key, &error, events);
+                    program.links.insert(key, None)
+                }
+            };
         }
-        // Only now, so that a running process's trace doesn't begin with half of its sites.
-        if is_first
-            && let Err(error) = self.channel.follow(
-                pid,
-                Following {
-                    generation: process.generation,
-                    held: process.held,
-                },
-            )
-        {
-            self.tally
-                .warn(format!("process {pid} is not traced: {error}"));
+        if program.memory.is_none() && program.links.values().any(Option::is_some) {
+            // Without it there are no audits.
+            program.memory = Memory::open(live_thread(pid)).ok();
+        }
+        // Only now, so that a running process's trace does not begin with half of its sites.
+        if is_first {
+            let entry = FollowEntry {
+                generation: program.generation,
+                held: process.held,
+            };
+            if let Err(error) = self.channel.follow(pid, entry) {
+                events.gap_with_warning(task, format!("process {pid} is not traced: {error}"));
+            }
         }
         if has_sites && live_thread(pid) != pid {
-            self.tally
-                .warn(format!("the first thread of process {pid} has ended, so uprobes miss it; use --engine rewrite"));
+            events.tally.warn(format!(
+                "the first thread of process {pid} has ended, so uprobes miss it; use --engine rewrite"
+            ));
         }
-        has_sites
-    }
-
-    pub(super) fn unlink(&mut self, process: &mut Process) {
-        std::mem::take(&mut process.links)
-            .into_values()
-            .flatten()
-            .for_each(|link| self.closer.close(link));
-        process.modules.clear();
-        process.generation = 0;
-    }
-
-    /// Links the libraries in every process, and says `ready`.
-    pub(super) fn probe_everywhere(&mut self) -> Result<(), Error> {
-        let target = &self.options.target;
-        for path in &target.libraries {
-            let module = self.loader.open(path).map_err(|error| {
-                Error::system("open the library")(io::Error::other(error.to_string()))
-            })?;
-            let nobody = probe::Process {
-                pid: 0,
-                program: path.clone(),
-                invoked_as: None,
-                names: Vec::new(),
-            };
-            let sites = self.observer.sites(&nobody, &module, LoadBias(0));
-            let known = self.images.len();
-            if let Some(index) = self
-                .image(
-                    Wish {
-                        module,
-                        sites,
-                        loader_hook: None,
-                    },
-                    &|_| false,
-                )
-                .filter(|&index| index == known)
-            {
-                self.system_links.extend(
-                    self.images[index]
-                        .link(None, 0, &mut self.tally)
-                        .map_err(Error::system("plant uprobes"))?,
-                );
-            }
+        if has_sites && self.has_run_ahead(process, occasion) {
+            events.gap(task, RAN_AHEAD);
         }
-        let paths: Vec<_> = target
-            .libraries
-            .iter()
-            .map(|path| path.to_string_lossy())
-            .collect();
-        let whose = if target.execnames.is_empty() {
-            String::new()
-        } else {
-            format!(" called {}", target.execnames.join(" or "))
-        };
-        crate::base::remark(format_args!(
-            "ready: probing {} with uprobes, in every process{whose}",
-            paths.join(", ")
-        ));
-        Ok(())
     }
 
-    /// For a system-wide hit in a module that we haven't seen the process map: it is new, or the process is gone.
-    pub(super) fn account_for(&mut self, pid: i32, image: usize, bias: LoadBias) {
-        let is_known = |process: &Process| process.links.contains_key(&image);
-        if self.processes.get(&pid).is_none_or(is_known) {
+    fn report_failed_link(
+        &self,
+        pid: i32,
+        task: TaskId,
+        key: LinkKey,
+        error: &io::Error,
+        events: &mut EventSink<'_>,
+    ) {
+        let has_ended = error.raw_os_error() == Some(libc::ESRCH) || !procfs::is_alive(pid);
+        if has_ended && limits::advice(error).is_none() {
             return;
         }
-        self.update_modules(pid, Occasion::Round);
-        let (Some(process), Some(found)) = (self.processes.get_mut(&pid), self.images.get(image))
-        else {
+        let set = self.linker.set(key.set);
+        let path = set.module().path().display();
+        let reason = format!("{path} cannot be armed: {}", explain(error));
+        events.tally.skip(&set.sites_of(key.stage), &reason);
+        events.gap_with_warning(task, reason);
+    }
+
+    /// Whether the process may have run code between the occasion and now.
+    fn has_run_ahead(&self, process: &FollowedProcess, occasion: Occasion) -> bool {
+        if self.linker.is_system_wide() {
+            return false;
+        }
+        let wait_timed_out = self.channel.is_set(ControlWord::Stalled);
+        match occasion {
+            Occasion::Attach => false,
+            Occasion::Start => wait_timed_out || !process.held,
+            // A thread that is not held spins at the hook.
+            Occasion::Hook(_) => wait_timed_out,
+            Occasion::Poll => true,
+        }
+    }
+
+    /// Closes all links of a process that ends, runs an exec or is no longer traced.
+    pub fn release_all_links(&mut self, process: &mut FollowedProcess) {
+        let links = std::mem::take(&mut process.program.links);
+        if self.linker.release(links) && process.held {
+            self.linker.wait_for_closes();
+        }
+    }
+
+    /// After an unload, closes the links that must be gone before the thread runs on: those that
+    /// could be in the way of an unmount, and those that must not see the library's next load. The
+    /// others stay for a while, since many programs load one library again and again.
+    fn release_urgent_links(&mut self, process: &mut FollowedProcess) {
+        let mut urgent = unused_links(process);
+        let is_held = process.held;
+        urgent.retain(|key| {
+            key.stage == LinkStage::AfterRelocation
+                || (is_held && self.linker.may_be_unmounted(key.set))
+        });
+        if self.release_links(process, urgent) && is_held {
+            process.program.has_closing_links = false;
+            self.linker.wait_for_closes();
+        }
+    }
+
+    /// Closes the links of the libraries that have been unloaded. A process that is not held keeps
+    /// them, since it could not wait for the close if a library came back.
+    pub fn release_unused_links(&mut self, process: &mut FollowedProcess) {
+        if process.held {
+            self.release_links(process, unused_links(process));
+        }
+    }
+
+    /// Returns whether any of them was open.
+    fn release_links(&mut self, process: &mut FollowedProcess, keys: Vec<LinkKey>) -> bool {
+        let program = &mut process.program;
+        let mut any_open = false;
+        for key in keys {
+            let link = program.links.remove(&key).flatten();
+            any_open |= link.is_some();
+            self.linker.release([(key, link)]);
+        }
+        program.has_closing_links |= any_open;
+        any_open
+    }
+
+    /// Looks for modules that no hook has announced. A loader may be on its way to the hook, so
+    /// unless this is the last chance, they count only if the last look saw them too.
+    pub fn find_unannounced_modules(
+        &mut self,
+        process: &mut FollowedProcess,
+        is_last_chance: bool,
+        events: &mut EventSink<'_>,
+    ) {
+        let Ok(maps) = procfs::maps(live_thread(process.pid)) else {
             return;
         };
-        process.links.insert(image, None);
-        let (module, task) = (
-            found.wish.module.clone(),
-            process.threads.values().find_map(|task| *task),
-        );
-        if let (Some(about), Some(task)) = (process.about.clone(), task)
-            && !process
-                .modules
-                .iter()
-                .any(|mapped| mapped.bias == bias && mapped.module.build_id() == module.build_id())
+        let program = &mut process.program;
+        let is_new = |start: &u64| program.code_starts.binary_search(start).is_err();
+        let has_new_code = code_starts(&maps).iter().any(is_new);
+        let had_new_code = std::mem::replace(&mut program.has_unannounced_code, has_new_code);
+        if has_new_code && (had_new_code || is_last_chance) {
+            self.update(process, Occasion::Poll, events);
+        }
+    }
+}
+
+fn explain(error: &io::Error) -> String {
+    match limits::advice(error) {
+        Some(advice) => advice.to_owned(),
+        None => error.to_string(),
+    }
+}
+
+/// The links whose modules are no longer loaded.
+fn unused_links(process: &FollowedProcess) -> Vec<LinkKey> {
+    let program = &process.program;
+    let is_loaded = |set| program.modules.iter().any(|module| module.set == Some(set));
+    let keys = program.links.keys().copied();
+    keys.filter(|key| !is_loaded(key.set)).collect()
+}
+
+fn is_code_of_file(map: &Map) -> bool {
+    map.executable && !map.shared && map.inode != 0
+}
+
+/// In rising order.
+fn code_starts(maps: &[Map]) -> Vec<u64> {
+    let code = maps.iter().filter(|map| is_code_of_file(map));
+    code.map(|map| map.range.start).collect()
+}
+
+fn hooks_in(about: &probe::Process, mapped: &Mapped) -> Vec<ReaderHook> {
+    let mut hooks = Vec::new();
+    if let Some(addr) = loader_hook(about, mapped) {
+        let kind = RecordKind::ModulesHook;
+        hooks.push(ReaderHook { addr, kind });
+    }
+    for name in END_HOOKS {
+        if let Some(symbol) = mapped.module.symbol_named(name)
+            && is_code(&mapped.module, symbol.addr)
         {
-            self.note(task, Mapped::at(module.clone(), bias).note());
-            self.observer.sites(&about, &module, bias);
+            hooks.push(ReaderHook {
+                addr: symbol.addr,
+                kind: RecordKind::EndHook,
+            });
         }
     }
+    hooks
 }
 
-pub fn unarmed_gap() -> Note {
-    Note::Gap {
-        lost: 0,
-        reason: "the process could not be held until its uprobes were in place".to_owned(),
-    }
-}
-
-/// `/proc` shows no memory for a first thread that has ended before the others.
-fn live_thread(pid: i32) -> i32 {
-    if procfs::is_alive(pid) {
-        pid
-    } else {
-        procfs::live_threads(pid).next().unwrap_or(pid)
-    }
-}
-
-/// In the interpreter, or in a program that has none.
+/// The hook is in the interpreter, or in a program that has none.
 fn loader_hook(about: &probe::Process, mapped: &Mapped) -> Option<LinkAddr> {
     let is_loader = match procfs::auxiliary(live_thread(about.pid), libc::AT_BASE)? {
         0 => mapped.module.path() == about.program,
         base => mapped.range.contains(&base),
     };
-    is_loader
-        .then(|| mapped.module.symbol_named(LOADER_HOOK))
-        .flatten()
-        .map(|symbol| symbol.addr)
+    if !is_loader {
+        return None;
+    }
+    Some(mapped.module.symbol_named(LOADER_HOOK)?.addr)
 }
