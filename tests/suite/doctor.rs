@@ -68,7 +68,8 @@ fn it_agrees_with_a_real_recording(lack: &str, cause: &str) {
 }
 crate::test_each!(it_agrees_with_a_real_recording {
     without_ptrace("ptrace", "ptrace"),
-    without_executable_memory("execmem", ""),
+    without_executable_memory("execmem", "execmem"),
+    without_get_syscall_info("syscall-info", "ptrace"),
 });
 
 #[test]
