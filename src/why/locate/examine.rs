@@ -4,7 +4,7 @@
 //! all code without values, and then what `focus` picks from that, with values.
 
 use super::focus;
-use crate::base::{Pair, Side, escaped, remark};
+use crate::base::{Pair, Side, remark};
 use crate::diff::{self, Cause, Finding, Report};
 use crate::record::{Selection, Vars};
 use crate::trace::Trace;
@@ -72,7 +72,7 @@ impl Examination<'_, '_> {
                 tracing::debug!("no statement ran, so there is nothing to trace with values");
                 return Ok(Coverage::Outside);
             }
-            let flags = escaped(&selection.as_flags().join(" "));
+            let flags = selection.as_flags().join(" ");
             tracing::debug!(flags, "chose the code to trace with values");
             if options.verbose {
                 remark(format_args!("tracing with {flags}"));

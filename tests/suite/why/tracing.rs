@@ -100,3 +100,57 @@ fn the_debug_log_tells_of_each_run_and_stays_out_of_the_runs() {
     assert_eq!(proof["bad"].as_str().unwrap().find("stderr"), None);
     assert!(!ran.says("trying a hybrid").stderr.contains("hunter22"));
 }
+
+fn with_seeds() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.build("gcc -pthread", "why/seeds.c", "seeds");
+    scratch
+}
+
+/// What the fixture noted under `label` in each run of a whole `why`. The last two runs are those
+/// whose statements were traced.
+fn noted_in_each_run(scratch: &Scratch, label: &str) -> Vec<String> {
+    let notes = std::fs::read_to_string(scratch.path("notes")).unwrap();
+    notes
+        .lines()
+        .filter_map(|line| line.strip_prefix(label))
+        .map(String::from)
+        .collect()
+}
+
+fn explain_seeds(scratch: &Scratch) {
+    why(
+        scratch,
+        "./seeds",
+        "GUILTY=1 ./seeds",
+        &["--runs=1", "--file", "seeds.c"],
+    )
+    .exits(1);
+}
+
+#[test]
+fn traced_runs_share_a_hash_seed_in_every_thread_and_after_an_exec() {
+    let scratch = with_seeds();
+    explain_seeds(&scratch);
+    for label in ["first ", "thread ", "exec "] {
+        let seeds = noted_in_each_run(&scratch, label);
+        assert_ne!(seeds[0], seeds[1], "a proof must hold for any seed");
+        assert_eq!(seeds[seeds.len() - 2], seeds[seeds.len() - 1], "{label}");
+    }
+    let later = noted_in_each_run(&scratch, "again ");
+    assert_ne!(later[later.len() - 2], later[later.len() - 1]);
+}
+
+#[test]
+fn traced_runs_do_not_find_the_getrandom_of_the_vdso() {
+    let scratch = with_seeds();
+    scratch.shell("./seeds");
+    require!(
+        noted_in_each_run(&scratch, "vdso ")[0] == "1",
+        "this kernel's vDSO has no getrandom"
+    );
+    explain_seeds(&scratch);
+    // Each run looks before and after its exec.
+    let found = noted_in_each_run(&scratch, "vdso ");
+    assert_eq!(found[found.len() - 5..], ["1", "0", "0", "0", "0"]);
+}
