@@ -33,13 +33,21 @@ mod runtimes;
 mod unwind;
 mod warnings;
 
-pub use data::locations::{Frame, Location};
-pub use data::lookup::Names;
-pub use data::operands::{MarkArgument, mark_arguments};
-pub use data::scopes::{Declared, Scopes, entry_values, result};
-pub use data::term::{Class, Dimension, Extent, Leaf, Operator, Part, Term};
-pub use data::tls::{errno, seen_from};
-pub use data::types::{Field, Language, Scalar, Shape, TypeDie, Variants};
+pub use data::bounds::array_extent;
+pub use data::callers::CallIndex;
+pub use data::convention::{function_result, result_type};
+pub use data::frame::PlaceFrame;
+pub use data::got::seen_from;
+pub use data::language::Language;
+pub use data::location::Location;
+pub use data::lookup::NameIndex;
+pub use data::mark_arguments::mark_arguments;
+pub use data::scopes::{DeclaredVariable, Scopes, entry_values, host_variable};
+pub use data::term::{
+    ArrayExtent, BitField, Dimension, NumberClass, Operator, Term, TermLeaf, ValuePart,
+};
+pub use data::tls::errno;
+pub use data::types::{DataMember, ScalarEncoding, TypeDie, TypeShape, VariantPart};
 pub use elf::cfa::CfaRule;
 pub use elf::file::Reader;
 pub use elf::symbols::Symbol;
@@ -54,4 +62,5 @@ pub use places::flow::Body;
 pub use places::place::{Detail, Function, Place, PlaceKind};
 pub use read::die::Die;
 pub use runtimes::is_runtime_name;
-pub use unwind::{Stack, backtrace};
+pub use unwind::ThreadStack as Stack;
+pub use unwind::{ThreadStack, backtrace};

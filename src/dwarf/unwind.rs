@@ -2,7 +2,7 @@
 
 use super::Module;
 use super::elf::cfi::{Expressions, UnwindRow};
-use crate::arch::Reg;
+use crate::arch::{Reg, abi};
 use crate::base::{LoadBias, RuntimeAddr};
 use gimli::{EvaluationResult, RegisterRule};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 const MAX_OPERATIONS: u32 = 1000;
 
 /// The thread whose stack is walked.
-pub trait Stack {
+pub trait ThreadStack {
     /// A general register, or `Reg::PC`.
     fn register(&self, reg: Reg) -> Option<u64>;
     fn word(&self, addr: u64) -> Option<u64>;
@@ -19,11 +19,11 @@ pub trait Stack {
 }
 
 /// The general registers and the pc, by their DWARF numbers.
-type Registers = [Option<u64>; 17];
+type FrameRegisters = [Option<u64>; Reg::GENERAL_COUNT + 1];
 
 /// The pc, and then each return address, as far as they can be found and up to `limit` in all.
-pub fn backtrace(stack: &dyn Stack, limit: usize) -> Vec<RuntimeAddr> {
-    let innermost = Frame {
+pub fn backtrace(stack: &dyn ThreadStack, limit: usize) -> Vec<RuntimeAddr> {
+    let innermost = MachineFrame {
         registers: std::array::from_fn(|index| stack.register(Reg(index as u16))),
         was_calling: false,
     };
@@ -35,61 +35,68 @@ pub fn backtrace(stack: &dyn Stack, limit: usize) -> Vec<RuntimeAddr> {
         .collect()
 }
 
-struct Frame {
-    registers: Registers,
+struct MachineFrame {
+    registers: FrameRegisters,
     /// The pc is a return address, which may lie past the end of its function.
     was_calling: bool,
 }
 
-impl Frame {
+impl MachineFrame {
     fn get(&self, reg: Reg) -> Option<u64> {
         *self.registers.get(usize::from(reg.0))?
     }
 
-    fn caller(&self, stack: &dyn Stack) -> Option<Frame> {
+    fn caller(&self, stack: &dyn ThreadStack) -> Option<MachineFrame> {
         let pc = RuntimeAddr(self.get(Reg::PC)?.checked_sub(self.was_calling.into())?);
         let (module, bias) = stack.module(pc)?;
         let addr = pc.linked(bias);
         let mut caller = None;
         module.visit_unwind_rows(addr, &mut |fde, row, expressions| {
             if row.contains(addr.0) {
-                let step = Step {
+                let unwinder = RowUnwinder {
                     frame: self,
                     stack,
                     expressions,
                     encoding: fde.cie().encoding(),
                 };
-                caller = step.apply(row).map(|registers| Frame {
+                caller = unwinder.apply(row).map(|registers| MachineFrame {
                     registers,
                     was_calling: !fde.is_signal_trampoline(),
                 });
             }
         });
-        let caller =
-            caller.or_else(|| module.is_stub(addr).then(|| self.leave_frameless(stack))?)?;
-        (caller.registers != self.registers).then_some(caller)
+        if caller.is_none() && module.is_stub(addr) {
+            caller = self.leave_frameless(stack);
+        }
+        // Damaged rules can lead from a frame to itself.
+        caller.filter(|caller| caller.registers != self.registers)
     }
 
-    fn leave_frameless(&self, stack: &dyn Stack) -> Option<Frame> {
-        let (mut registers, top) = (self.registers, self.get(Reg::RSP)?);
-        registers[usize::from(Reg::PC.0)] = stack.word(top);
-        registers[usize::from(Reg::RSP.0)] = top.checked_add(8);
-        Some(Frame {
+    /// The caller of code that has put nothing on the stack, as a PLT stub has not.
+    fn leave_frameless(&self, stack: &dyn ThreadStack) -> Option<MachineFrame> {
+        let top = self.get(Reg::STACK_POINTER)?;
+        let mut registers = self.registers;
+        registers[usize::from(Reg::PC.0)] =
+            abi::entry_return_address(|reg| self.get(reg), |addr| stack.word(addr));
+        registers[usize::from(Reg::STACK_POINTER.0)] =
+            top.checked_add(abi::CFA_ABOVE_ENTRY_STACK_POINTER);
+        Some(MachineFrame {
             registers,
             was_calling: true,
         })
     }
 }
 
-struct Step<'s> {
-    frame: &'s Frame,
-    stack: &'s dyn Stack,
+/// Applies one row of call frame information to a frame, to get the registers of its caller.
+struct RowUnwinder<'s> {
+    frame: &'s MachineFrame,
+    stack: &'s dyn ThreadStack,
     expressions: &'s Expressions<'s>,
     encoding: gimli::Encoding,
 }
 
-impl Step<'_> {
-    fn apply(&self, row: &UnwindRow) -> Option<Registers> {
+impl RowUnwinder<'_> {
+    fn apply(&self, row: &UnwindRow) -> Option<FrameRegisters> {
         let cfa = match *row.cfa() {
             gimli::CfaRule::RegisterAndOffset { register, offset } => {
                 self.frame.get(Reg(register.0))?.wrapping_add_signed(offset)
@@ -99,7 +106,7 @@ impl Step<'_> {
         Some(std::array::from_fn(|index| {
             let reg = Reg(index as u16);
             match row.register(gimli::Register(reg.0)) {
-                None if reg == Reg::RSP => Some(cfa),
+                None if reg == Reg::STACK_POINTER => Some(cfa),
                 None if reg == Reg::PC => None,
                 None | Some(RegisterRule::SameValue) => self.frame.get(reg),
                 Some(RegisterRule::Offset(offset)) => {
@@ -125,8 +132,9 @@ impl Step<'_> {
     ) -> Option<u64> {
         let mut evaluation = (self.expressions)(expression)?.evaluation(self.encoding);
         evaluation.set_max_iterations(MAX_OPERATIONS);
-        cfa.into_iter()
-            .for_each(|cfa| evaluation.set_initial_value(cfa));
+        if let Some(cfa) = cfa {
+            evaluation.set_initial_value(cfa);
+        }
         let mut state = evaluation.evaluate();
         loop {
             state = match state.ok()? {

@@ -9,14 +9,14 @@ use crate::dwarf::{Loader, Search};
 use std::io::Write;
 
 /// What a trace holds of one hit.
-type Stored = (Vec<Type>, Vec<Variable>, Vec<u64>);
+type StoredHit = (Vec<Type>, Vec<Variable>, Vec<u64>);
 
-/// `data` is an ELF file, or a `Stored` in JSON.
+/// `data` is an ELF file, or a `StoredHit` in JSON.
 pub fn fuzz(data: &[u8]) {
     if data.starts_with(b"\x7fELF") {
         return drop(capture_everything(data));
     }
-    if let Ok((all, variables, words)) = serde_json::from_slice::<Stored>(data) {
+    if let Ok((all, variables, words)) = serde_json::from_slice::<StoredHit>(data) {
         let mut types = Types::default();
         for ty in all {
             types.push(ty);
@@ -26,24 +26,26 @@ pub fn fuzz(data: &[u8]) {
 }
 
 /// Runs the plan of every statement on a made-up thread, and returns the hit that emitted most.
-fn capture_everything(elf: &[u8]) -> Option<Stored> {
+fn capture_everything(elf: &[u8]) -> Option<StoredHit> {
     let mut file = tempfile::NamedTempFile::new().ok()?;
     file.write_all(elf).ok()?;
     let module = Loader::new(Search::default()).open(file.path()).ok()?;
-    let (mut planner, mut largest) = (Planner::default(), (Vec::new(), Vec::new()));
+    let mut planner = Planner::default();
+    let mut largest = (Vec::new(), Vec::new());
     for (index, place) in module.statements(&[], &[]).ok()?.iter().enumerate() {
-        let (mut plan, mut words) = (Plan::default(), Vec::new());
+        let mut plan = Plan::default();
+        let mut words = Vec::new();
         let depth = [Depth::Flat, Depth::Deep, Depth::Raw][index % 3];
         let variables = planner.variables(&module, place, Group::Vars, depth, &mut plan);
         planner.listing(&module, place);
         planner.entry_slot(&module, place.addr, &mut plan);
-        plan.run(&Noise, LoadBias(0), &[], &mut words);
+        plan.run(&MadeUpThread, LoadBias(0), &[], &mut words);
         let slots: Vec<_> = capture::slots(&words).collect();
         assert_eq!(slots.len(), plan.slots.len());
         assert!(words.len() * 8 <= plan.max_bytes() && plan.max_bytes() <= MAX_CAPTURE_BYTES);
-        plan.slots
-            .iter()
-            .for_each(|slot| assert_opens_unconditionally(&slot.ops));
+        for slot in &plan.slots {
+            assert_opens_unconditionally(&slot.ops);
+        }
         join(&variables, planner.types(), &Slots(slots));
         if words.len() > largest.1.len() {
             largest = (variables, words);
@@ -80,9 +82,9 @@ impl Captured for Slots<'_> {
 }
 
 /// A thread with one mapping, whose words are small numbers and pointers back into it.
-struct Noise;
+struct MadeUpThread;
 
-impl Noise {
+impl MadeUpThread {
     const MAPPED: std::ops::Range<u64> = 0x10000..0x20000;
 
     fn word(seed: u64) -> u64 {
@@ -90,14 +92,14 @@ impl Noise {
         if mixed.is_multiple_of(3) {
             mixed % 5
         } else {
-            Noise::MAPPED.start + mixed % 0x2000 * 8
+            MadeUpThread::MAPPED.start + mixed % 0x2000 * 8
         }
     }
 }
 
-impl Machine for Noise {
+impl Machine for MadeUpThread {
     fn register(&self, reg: Reg) -> u64 {
-        Noise::MAPPED.start + 0x8000 + u64::from(reg.0) * 8
+        MadeUpThread::MAPPED.start + 0x8000 + u64::from(reg.0) * 8
     }
 
     fn vector(&self, index: u8) -> Option<[u8; 16]> {
@@ -105,16 +107,19 @@ impl Machine for Noise {
     }
 
     fn thread_pointer(&self) -> u64 {
-        Noise::MAPPED.end
+        MadeUpThread::MAPPED.end
     }
 
     fn read(&self, addr: u64, into: &mut [u8]) -> Option<()> {
-        (addr >= Noise::MAPPED.start && addr.checked_add(into.len() as u64)? <= Noise::MAPPED.end)
-            .then(|| {
-                into.iter_mut()
-                    .zip(addr..)
-                    .for_each(|(byte, at)| *byte = (Noise::word(at / 8) >> (at % 8 * 8)) as u8);
-            })
+        if addr < MadeUpThread::MAPPED.start
+            || addr.checked_add(into.len() as u64)? > MadeUpThread::MAPPED.end
+        {
+            return None;
+        }
+        for (byte, at) in into.iter_mut().zip(addr..) {
+            *byte = (MadeUpThread::word(at / 8) >> (at % 8 * 8)) as u8;
+        }
+        Some(())
     }
 }
 
@@ -172,7 +177,9 @@ mod tests {
             let edits = proptest::collection::vec((select(offsets), any::<u8>()), 1..6);
             let survives = |edits: Vec<(usize, u8)>| {
                 let mut damaged = elf.clone();
-                edits.into_iter().for_each(|(at, byte)| damaged[at] = byte);
+                for (at, byte) in edits {
+                    damaged[at] = byte;
+                }
                 fuzz(&damaged);
                 Ok(())
             };
@@ -184,7 +191,7 @@ mod tests {
     fn damaged_types_and_captures_still_print() {
         let stored = capture_everything(&built("g++", "-std=c++17", "garbage.cc")).unwrap();
         let text = serde_json::to_string(&stored).unwrap();
-        let (types, variables, _): Stored = serde_json::from_str(&text).unwrap();
+        let (types, variables, _): StoredHit = serde_json::from_str(&text).unwrap();
         assert!(types.iter().any(Type::is_container) && !variables.is_empty());
         let numbers: Vec<_> = regex::Regex::new(r"[:,\[](\d+)")
             .unwrap()
@@ -204,9 +211,9 @@ mod tests {
                 .map(|(at, number)| (at.index(numbers.len()), number))
                 .collect();
             let mut damaged = text.clone();
-            edits.into_iter().rev().for_each(|(at, number)| {
-                damaged.replace_range(numbers[at].clone(), &number.to_string())
-            });
+            for (at, number) in edits.into_iter().rev() {
+                damaged.replace_range(numbers[at].clone(), &number.to_string());
+            }
             fuzz(damaged.as_bytes());
             Ok(())
         };

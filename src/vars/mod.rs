@@ -14,10 +14,11 @@ mod value;
 
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz;
+pub use lower::Depth;
 pub use plan::expression::{Expr, Want};
 pub use plan::interpret::Machine;
-pub use plan::planner::{Depth, Group, Planner};
-pub use value::capture;
-pub use value::tree::{Absence, Data, Rest, UNKNOWN_LEN, Value};
-pub use value::types::{Kind as TypeKind, Type, Types};
-pub use value::variable::{Captured, Role, Variable, join};
+pub use plan::planner::{Group, Planner};
+pub use value::capture::{self, Captured};
+pub use value::tree::{Absence, Data, Rest, Value};
+pub use value::types::{Type, TypeKind, Types, UNKNOWN_LEN};
+pub use value::variable::{Role, Variable, join};

@@ -1,16 +1,21 @@
 //! x86-64. The parent module lists what each file provides.
 
+pub mod abi;
 pub mod decode;
 pub mod footprint;
 pub mod layout;
 pub mod linking;
 pub mod machine;
 pub mod regs;
+pub mod results;
+pub mod sdt_operands;
+pub mod static_chain;
 pub mod syscalls;
 pub mod tables;
 pub mod thread_state;
 pub mod thunks;
 pub mod ticks;
+pub mod tls;
 pub mod trap;
 pub mod uprobe_hazards;
 pub mod uprobe_state;

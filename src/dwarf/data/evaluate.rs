@@ -1,215 +1,247 @@
 //! Runs a DWARF expression on terms instead of numbers.
 //!
-//! gimli's evaluator wants each register and load answered on the spot, but a plan is made before any thread gets
-//! there. A branch is followed both ways and becomes a `Select`. A loop runs into the bounds, and like all else that
-//! cannot be expressed it makes the variable absent.
+//! gimli's evaluator wants each register and load answered on the spot, but a plan is made before any
+//! thread gets there. So a branch is followed both ways and becomes a `Select`. A loop runs into the
+//! bounds, and like all else that cannot be expressed it makes the variable absent.
 
-use super::locations::{Frame, Location};
-use super::term::{Class, Leaf, Operator, Part, Term};
-use super::tls;
-use super::types::{Scalar, Shape, TypeDie};
+use super::location::Location;
+use super::term::{NumberClass, Operator, Term, TermLeaf, ValuePart};
+use super::types::{ScalarEncoding, TypeDie, TypeShape};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
 use crate::dwarf::{Die, Reader};
 use gimli::{DieReference, Expression, Operation, Reader as _, UnitOffset};
 
-const MAX_STEPS: u32 = 1000;
+/// Ends a loop, and bounds the time that a damaged expression takes.
+const MAX_OPERATIONS: u32 = 1000;
+/// Each branch is followed both ways, so they double the work.
 const MAX_BRANCHES: u32 = 12;
 /// `dup` doubles a term at each step.
 const MAX_TERM_NODES: usize = 300;
 /// Keeps a term's JSON within the nesting that its reader allows.
 const MAX_TERM_DEPTH: usize = 24;
 
-/// An entry of the stack. With no class it has the generic type: a word, whose sign depends on the operator.
-#[derive(Clone)]
-struct Item {
-    term: Term,
-    class: Option<Class>,
+/// What an expression can ask about its surroundings. Each answer is `None` where it is not known.
+pub trait ExpressionContext {
+    /// `None` if the thread is running other code, whose registers mean nothing to the expression.
+    fn pc(&self) -> Option<LinkAddr>;
+    fn cfa(&self) -> Option<Term>;
+    fn frame_base(&self) -> Option<Term>;
+    /// The address of what lies at this offset in the module's thread-local segment.
+    fn thread_local(&self, offset: u64) -> Option<Term>;
+    fn variable_location(&self, variable: Die) -> Location;
+    fn variable_value(&self, variable: Die) -> Option<Term>;
 }
 
-impl Item {
-    fn generic(term: Term) -> Item {
-        Item { term, class: None }
+/// With no class it has DWARF's generic type: a word, whose sign depends on the operator.
+#[derive(Clone)]
+struct StackEntry {
+    term: Term,
+    class: Option<NumberClass>,
+}
+
+impl StackEntry {
+    fn generic(term: Term) -> StackEntry {
+        StackEntry { term, class: None }
     }
 
-    fn class(&self) -> Class {
-        self.class.unwrap_or(Class::WORD)
+    fn class(&self) -> NumberClass {
+        self.class.unwrap_or(NumberClass::WORD)
     }
 
-    fn signed_class(&self) -> Class {
-        self.class.unwrap_or(Class::SIGNED_WORD)
+    fn signed_class(&self) -> NumberClass {
+        self.class.unwrap_or(NumberClass::SIGNED_WORD)
     }
 }
 
 /// What a run of ops comes to, up to a piece or the end.
-enum Outcome {
+enum Evaluated {
     Address(Term),
-    Value(Item),
+    Value(StackEntry),
     Other(Location),
 }
 
-pub struct Evaluation<'a> {
+pub struct Evaluator<'a> {
     /// The entry that holds the expression.
     die: Die,
-    frame: Option<&'a Frame<'a>>,
-    steps: u32,
+    context: &'a dyn ExpressionContext,
+    operations: u32,
     branches: u32,
 }
 
 /// The ops of one expression, and how far they have been read.
 #[derive(Clone, Copy)]
-struct Cursor {
+struct OperationCursor {
     all: Reader,
     rest: Reader,
 }
 
-impl Cursor {
-    fn jumped(self, distance: i16) -> Option<Cursor> {
+impl OperationCursor {
+    fn new(expression: Expression<Reader>) -> OperationCursor {
+        OperationCursor {
+            all: expression.0,
+            rest: expression.0,
+        }
+    }
+
+    fn jumped(self, distance: i16) -> Option<OperationCursor> {
         let mut rest = self.all;
         rest.skip((self.all.len() - self.rest.len()).checked_add_signed(distance.into())?)
             .ok()?;
-        Some(Cursor { rest, ..self })
+        Some(OperationCursor { rest, ..self })
     }
 }
 
-impl<'a> Evaluation<'a> {
-    pub fn new(die: Die, frame: Option<&'a Frame<'a>>) -> Evaluation<'a> {
-        Evaluation {
+impl<'a> Evaluator<'a> {
+    pub fn new(die: Die, context: &'a dyn ExpressionContext) -> Evaluator<'a> {
+        Evaluator {
             die,
-            frame,
-            steps: 0,
+            context,
+            operations: 0,
             branches: 0,
         }
     }
 
-    pub fn number(mut self, expression: Expression<Reader>, pushed: Option<Term>) -> Option<Term> {
-        match self.run(
-            Cursor {
-                all: expression.0,
-                rest: expression.0,
-            },
-            pushed.map(Item::generic).into_iter().collect(),
-        )? {
-            Outcome::Address(term) | Outcome::Value(Item { term, .. }) => Some(term),
-            Outcome::Other(location) => location.read(0, 64),
+    /// For an expression that computes a number, such as the bound of an array.
+    pub fn number(mut self, expression: Expression<Reader>) -> Option<Term> {
+        match self.run(OperationCursor::new(expression), Vec::new())? {
+            Evaluated::Address(term) | Evaluated::Value(StackEntry { term, .. }) => Some(term),
+            Evaluated::Other(location) => location.read(0, 64),
         }
     }
 
+    /// For an expression that says where a variable is.
     pub fn location(mut self, expression: Expression<Reader>) -> Location {
-        let mut cursor = Cursor {
-            all: expression.0,
-            rest: expression.0,
-        };
-        let mut parts: Vec<Part> = Vec::new();
-        while !cursor.rest.is_empty() && self.steps < MAX_STEPS {
+        let mut cursor = OperationCursor::new(expression);
+        let mut parts: Vec<ValuePart> = Vec::new();
+        while !cursor.rest.is_empty() && self.operations < MAX_OPERATIONS {
             // A piece that cannot be expressed spoils only itself.
             let location = match self.run(cursor, Vec::new()) {
-                Some(Outcome::Address(addr)) => Location::Memory(addr),
-                Some(Outcome::Value(item)) => {
+                Some(Evaluated::Address(addr)) => Location::Memory(addr),
+                Some(Evaluated::Value(item)) => {
                     Location::value(item.term.clone(), item.class().bytes().min(16))
                 }
-                Some(Outcome::Other(location)) => location,
+                Some(Evaluated::Other(location)) => location,
                 None => Location::Absent,
             };
             match self.next_piece(&mut cursor) {
-                Some((skip, bits)) => parts.extend(location.parts(skip..skip.saturating_add(bits))),
+                Some(bits) => parts.extend(location.parts(bits)),
                 None if parts.is_empty() => return location,
                 None => break,
             }
         }
-        if parts.iter().any(|part| part.1.is_some()) {
+        if parts.iter().any(|part| part.term.is_some()) {
             Location::Parts(parts)
         } else {
             Location::Absent
         }
     }
 
-    fn next_piece(&self, cursor: &mut Cursor) -> Option<(u64, u64)> {
+    /// Moves past the next piece, and returns which bits of its location that piece takes.
+    fn next_piece(&self, cursor: &mut OperationCursor) -> Option<std::ops::Range<u64>> {
         loop {
             if let Operation::Piece {
                 size_in_bits,
                 bit_offset,
             } = self.next(cursor)?
             {
-                return Some((bit_offset.unwrap_or(0), size_in_bits));
+                let start = bit_offset.unwrap_or(0);
+                return Some(start..start.saturating_add(size_in_bits));
             }
         }
     }
 
-    fn next(&self, cursor: &mut Cursor) -> Option<Operation<Reader>> {
+    fn next(&self, cursor: &mut OperationCursor) -> Option<Operation<Reader>> {
         Operation::parse(&mut cursor.rest, self.die.unit.gimli().encoding()).ok()
     }
 
-    fn run(&mut self, mut cursor: Cursor, mut stack: Vec<Item>) -> Option<Outcome> {
+    fn run(
+        &mut self,
+        mut cursor: OperationCursor,
+        mut stack: Vec<StackEntry>,
+    ) -> Option<Evaluated> {
         let mut outcome = None;
         while !cursor.rest.is_empty() {
-            self.steps += 1;
-            match self.next(&mut cursor).filter(|_| self.steps < MAX_STEPS)? {
+            self.operations += 1;
+            if self.operations >= MAX_OPERATIONS {
+                return None;
+            }
+            match self.next(&mut cursor)? {
                 Operation::Piece { .. } => break,
                 Operation::Skip { target } => cursor = cursor.jumped(target)?,
                 Operation::Bra { target } => {
                     let condition = stack.pop()?;
                     return self.branch(condition, [cursor.jumped(target)?, cursor], stack);
                 }
-                Operation::StackValue => outcome = Some(Outcome::Value(stack.pop()?)),
+                Operation::StackValue => outcome = Some(Evaluated::Value(stack.pop()?)),
                 Operation::Register { register } => {
                     self.register(register.0)?;
-                    outcome = Some(Outcome::Other(Location::register(Reg(register.0))));
+                    outcome = Some(Evaluated::Other(Location::register(Reg(register.0))));
                 }
                 Operation::ImplicitValue { data } => {
-                    outcome = Some(Outcome::Other(Location::constant(data.slice())))
+                    outcome = Some(Evaluated::Other(Location::constant(data.slice())))
                 }
                 Operation::ImplicitPointer { value, byte_offset } => {
-                    let target = self.frame?.locate(self.die.unit.die_in_section(value)?);
+                    let target = self
+                        .context
+                        .variable_location(self.die.unit.die_in_section(value)?);
                     let target = target.plus(u64::try_from(byte_offset).ok()?);
-                    outcome = Some(Outcome::Other(Location::Pointee(Box::new(target))));
+                    outcome = Some(Evaluated::Other(Location::Pointee(Box::new(target))));
                 }
                 // gfortran calls a variable's location in place of naming the variable.
                 Operation::Call {
                     offset: DieReference::UnitRef(offset),
-                } => match self.frame?.locate(self.die.unit.die(offset)) {
-                    Location::Memory(addr) => stack.push(Item::generic(addr)),
-                    location if cursor.rest.is_empty() => outcome = Some(Outcome::Other(location)),
+                } => match self.context.variable_location(self.die.unit.die(offset)) {
+                    Location::Memory(addr) => stack.push(StackEntry::generic(addr)),
+                    location if cursor.rest.is_empty() => {
+                        outcome = Some(Evaluated::Other(location))
+                    }
                     _ => return None,
                 },
                 operation => {
                     self.step(operation, &mut stack)?;
-                    stack
-                        .last()
-                        .map_or(Some(()), |top| within_bounds(&top.term))?;
+                    if stack.last().is_some_and(|top| is_too_large(&top.term)) {
+                        return None;
+                    }
                 }
             }
         }
-        outcome.or_else(|| Some(Outcome::Address(stack.pop()?.term)))
+        outcome.or_else(|| Some(Evaluated::Address(stack.pop()?.term)))
     }
 
     fn branch(
         &mut self,
-        condition: Item,
-        [taken, passed]: [Cursor; 2],
-        stack: Vec<Item>,
-    ) -> Option<Outcome> {
+        condition: StackEntry,
+        [taken, passed]: [OperationCursor; 2],
+        stack: Vec<StackEntry>,
+    ) -> Option<Evaluated> {
         self.branches += 1;
         if self.branches > MAX_BRANCHES {
             return None;
         }
         let select = |then, otherwise| {
-            Some(condition.term.select(then, otherwise))
-                .filter(|term| within_bounds(term).is_some())
+            let term = condition.term.select(then, otherwise);
+            if is_too_large(&term) {
+                None
+            } else {
+                Some(term)
+            }
         };
         match (self.run(taken, stack.clone())?, self.run(passed, stack)?) {
-            (Outcome::Address(then), Outcome::Address(otherwise)) => {
-                Some(Outcome::Address(select(then, otherwise)?))
+            (Evaluated::Address(then), Evaluated::Address(otherwise)) => {
+                Some(Evaluated::Address(select(then, otherwise)?))
             }
-            (Outcome::Value(then), Outcome::Value(otherwise)) => Some(Outcome::Value(Item {
-                term: select(then.term, otherwise.term)?,
-                class: then.class,
-            })),
+            (Evaluated::Value(then), Evaluated::Value(otherwise)) => {
+                Some(Evaluated::Value(StackEntry {
+                    term: select(then.term, otherwise.term)?,
+                    class: then.class,
+                }))
+            }
             _ => None,
         }
     }
 
-    fn step(&self, operation: Operation<Reader>, stack: &mut Vec<Item>) -> Option<()> {
+    fn step(&self, operation: Operation<Reader>, stack: &mut Vec<StackEntry>) -> Option<()> {
         let len = stack.len();
         match operation {
             Operation::Nop => {}
@@ -229,53 +261,55 @@ impl<'a> Evaluation<'a> {
     }
 
     /// The ops that take nothing from the stack.
-    fn source(&self, operation: &Operation<Reader>) -> Option<Item> {
+    fn source(&self, operation: &Operation<Reader>) -> Option<StackEntry> {
         let unit = self.die.unit.gimli();
-        Some(Item::generic(match *operation {
+        Some(StackEntry::generic(match *operation {
             Operation::UnsignedConstant { value } => Term::Const(value),
             Operation::SignedConstant { value } => Term::Const(value as u64),
             Operation::ConstantIndex { index } => Term::Const(unit.address(index).ok()?),
             Operation::Address { address } => static_address(address)?,
             Operation::AddressIndex { index } => static_address(unit.address(index).ok()?)?,
-            Operation::FrameOffset { offset } => self.frame?.base.clone()?.plus(offset as u64),
-            Operation::CallFrameCFA => self.frame?.cfa.clone()?,
+            Operation::FrameOffset { offset } => self.context.frame_base()?.plus(offset as u64),
+            Operation::CallFrameCFA => self.context.cfa()?,
             Operation::PushObjectAddress => Term::Object,
             Operation::VariableValue { offset } => self
-                .frame?
-                .value_of(self.die.unit.die_in_section(offset)?)?,
+                .context
+                .variable_value(self.die.unit.die_in_section(offset)?)?,
             Operation::RegisterOffset {
                 register,
                 offset,
                 base_type,
             } => {
-                return Some(Item {
-                    term: self.register(register.0)?.plus(offset as u64),
-                    class: self.class(base_type)?,
-                });
+                return self.typed(self.register(register.0)?.plus(offset as u64), base_type);
             }
             Operation::EntryValue { expression } => {
                 let (reg, base_type) = entry_register(self.die, expression)?;
-                return Some(Item {
-                    term: Term::Leaf(Leaf::Entry(reg.0)),
-                    class: self.class(base_type)?,
-                });
+                self.context.pc()?;
+                return self.typed(Term::Leaf(TermLeaf::Entry(reg.0)), base_type);
             }
             Operation::TypedLiteral { base_type, value } => {
-                let (class, bytes) = (self.class(base_type)?, Location::constant(value.slice()));
+                let bytes = Location::constant(value.slice());
                 let mut term = bytes.read(0, value.len().min(8) as u8 * 8)?;
                 if let Some(high) = bytes.read(64, 64) {
-                    let high = high.binary(Operator::Shl, Class::Unsigned(16), Term::Const(64));
-                    term = high.binary(Operator::Or, Class::Unsigned(16), term);
+                    let high =
+                        high.binary(Operator::Shl, NumberClass::Unsigned(16), Term::Const(64));
+                    term = high.binary(Operator::Or, NumberClass::Unsigned(16), term);
                 }
-                return Some(Item { term, class });
+                return self.typed(term, base_type);
             }
             _ => return None,
         }))
     }
 
-    fn compute(&self, operation: &Operation<Reader>, stack: &mut Vec<Item>) -> Option<Item> {
+    /// The operations that take their operands from the stack.
+    fn compute(
+        &self,
+        operation: &Operation<Reader>,
+        stack: &mut Vec<StackEntry>,
+    ) -> Option<StackEntry> {
         let top = stack.pop()?;
-        let (class, signed) = (top.class(), top.signed_class());
+        let class = top.class();
+        let signed = top.signed_class();
         let negated = |term: Term| Term::Const(0).binary(Operator::Sub, class, term);
         let term = match *operation {
             Operation::Deref {
@@ -283,27 +317,17 @@ impl<'a> Evaluation<'a> {
                 size,
                 space: false,
             } if size <= 16 => {
-                return Some(Item {
-                    term: top.term.load(size),
-                    class: self.class(base_type)?,
-                });
+                return self.typed(top.term.load(size), base_type);
             }
             Operation::Convert { base_type } => {
-                let to = self.class(base_type)?;
-                return Some(Item {
-                    term: top.term.convert(class, to.unwrap_or(Class::WORD)),
-                    class: to,
-                });
+                let StackEntry { term, class: to } = self.typed(top.term, base_type)?;
+                let term = term.convert(class, to.unwrap_or(NumberClass::WORD));
+                return Some(StackEntry { term, class: to });
             }
-            Operation::Reinterpret { base_type } => {
-                return Some(Item {
-                    class: self.class(base_type)?,
-                    ..top
-                });
-            }
+            Operation::Reinterpret { base_type } => return self.typed(top.term, base_type),
             Operation::TLS => match top.term {
-                Term::Const(offset) | Term::Leaf(Leaf::Module(LinkAddr(offset))) => {
-                    tls::address(self.frame?.module, offset)?
+                Term::Const(offset) | Term::Leaf(TermLeaf::Module(LinkAddr(offset))) => {
+                    self.context.thread_local(offset)?
                 }
                 _ => return None,
             },
@@ -321,42 +345,53 @@ impl<'a> Evaluation<'a> {
             }
             _ => return binary(operation, stack.pop()?, top),
         };
-        Some(Item {
+        Some(StackEntry {
             term,
             class: top.class,
         })
     }
 
     fn register(&self, number: u16) -> Option<Term> {
+        let pc = self.context.pc()?;
         match Reg(number) {
-            Reg::PC => Some(Term::module(self.frame?.addr())),
-            reg => (reg.is_general() || reg.vector_index().is_some()).then(|| Term::reg(reg)),
+            Reg::PC => Some(Term::module(pc)),
+            reg if reg.is_general() || reg.vector_index().is_some() => Some(Term::reg(reg)),
+            _ => None,
         }
     }
 
-    /// `Some(None)` is the generic type.
-    fn class(&self, base_type: UnitOffset) -> Option<Option<Class>> {
+    /// The term as a value of a base type. The offset 0 stands for the generic type.
+    fn typed(&self, term: Term, base_type: UnitOffset) -> Option<StackEntry> {
         if base_type.0 == 0 {
-            return Some(None);
+            return Some(StackEntry::generic(term));
         }
         let ty = TypeDie::new(self.die.unit.die(base_type));
         let size = u8::try_from(ty.size()?)
             .ok()
             .filter(|size| (1..=16).contains(size))?;
-        Some(Some(match ty.shape() {
-            Shape::Scalar(Scalar::Float) => Class::Float(size),
-            Shape::Scalar(Scalar::Integer { signed: true } | Scalar::Char { signed: true }) => {
-                Class::Signed(size)
-            }
-            _ => Class::Unsigned(size),
-        }))
+        let class = match ty.shape() {
+            TypeShape::Scalar(ScalarEncoding::Float) => NumberClass::Float(size),
+            TypeShape::Scalar(
+                ScalarEncoding::Integer { signed: true } | ScalarEncoding::Char { signed: true },
+            ) => NumberClass::Signed(size),
+            _ => NumberClass::Unsigned(size),
+        };
+        Some(StackEntry {
+            term,
+            class: Some(class),
+        })
     }
 }
 
-fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item> {
-    let (class, signed) = (left.class(), left.signed_class());
-    let compare = |operator, left: Item, right: Item| {
-        Some(Item::generic(
+fn binary(
+    operation: &Operation<Reader>,
+    left: StackEntry,
+    right: StackEntry,
+) -> Option<StackEntry> {
+    let class = left.class();
+    let signed = left.signed_class();
+    let compare = |operator, left: StackEntry, right: StackEntry| {
+        Some(StackEntry::generic(
             left.term.binary(operator, signed, right.term),
         ))
     };
@@ -370,8 +405,8 @@ fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item
         Operation::Or => (Operator::Or, class),
         Operation::Xor => (Operator::Xor, class),
         Operation::Shl => (Operator::Shl, class),
-        Operation::Shr => (Operator::Shr, Class::Unsigned(class.bytes())),
-        Operation::Shra => (Operator::Shr, Class::Signed(class.bytes())),
+        Operation::Shr => (Operator::Shr, NumberClass::Unsigned(class.bytes())),
+        Operation::Shra => (Operator::Shr, NumberClass::Signed(class.bytes())),
         Operation::Eq => return compare(Operator::Eq, left, right),
         Operation::Ne => return compare(Operator::Ne, left, right),
         Operation::Lt => return compare(Operator::Lt, left, right),
@@ -380,7 +415,7 @@ fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item
         Operation::Ge => return compare(Operator::Le, right, left),
         _ => return None,
     };
-    Some(Item {
+    Some(StackEntry {
         term: left.term.binary(operator, class, right.term),
         class: left.class,
     })
@@ -388,15 +423,19 @@ fn binary(operation: &Operation<Reader>, left: Item, right: Item) -> Option<Item
 
 /// Linkers write 0 or -1 for the address of what they discarded.
 fn static_address(address: u64) -> Option<Term> {
-    (address != 0 && address < u64::MAX - 1).then(|| Term::module(LinkAddr(address)))
+    if address == 0 || address >= u64::MAX - 1 {
+        return None;
+    }
+    Some(Term::module(LinkAddr(address)))
 }
 
-/// The register whose value at the function's entry the operand of `DW_OP_entry_value` asks for, and its type.
+/// The register that the operand of `DW_OP_entry_value` asks for, and the base type of its value.
 fn entry_register(die: Die, mut operand: Reader) -> Option<(Reg, UnitOffset)> {
-    match Operation::parse(&mut operand, die.unit.gimli().encoding())
-        .ok()
-        .filter(|_| operand.is_empty())?
-    {
+    let operation = Operation::parse(&mut operand, die.unit.gimli().encoding()).ok()?;
+    if !operand.is_empty() {
+        return None;
+    }
+    match operation {
         Operation::Register { register } => Some((Reg(register.0), UnitOffset(0))),
         Operation::RegisterOffset {
             register,
@@ -408,20 +447,24 @@ fn entry_register(die: Die, mut operand: Reader) -> Option<(Reg, UnitOffset)> {
 }
 
 /// The registers whose entry values the expression uses.
-pub fn entry_registers(die: Die, expression: Expression<Reader>) -> impl Iterator<Item = Reg> {
+pub fn entry_registers(die: Die, expression: Expression<Reader>) -> Vec<Reg> {
+    let mut registers = Vec::new();
     let mut operations = expression.operations(die.unit.gimli().encoding());
-    std::iter::from_fn(move || operations.next().ok()?).filter_map(move |operation| match operation
-    {
-        Operation::EntryValue { expression } => Some(entry_register(die, expression)?.0),
-        _ => None,
-    })
+    while let Ok(Some(operation)) = operations.next() {
+        if let Operation::EntryValue { expression } = operation
+            && let Some((reg, _)) = entry_register(die, expression)
+        {
+            registers.push(reg);
+        }
+    }
+    registers
 }
 
-fn within_bounds(term: &Term) -> Option<()> {
+fn is_too_large(term: &Term) -> bool {
     fn depth(term: &Term) -> usize {
         1 + term.operands().iter().map(depth).max().unwrap_or(0)
     }
     let mut nodes = 0;
     term.each(&mut |_| nodes += 1);
-    (nodes <= MAX_TERM_NODES && depth(term) <= MAX_TERM_DEPTH).then_some(())
+    nodes > MAX_TERM_NODES || depth(term) > MAX_TERM_DEPTH
 }

@@ -1,26 +1,34 @@
-//! Finds types and file-level variables by name. The nearest unit is tried first, and the others only if that fails.
+//! Finds types and file-level variables by name.
+//!
+//! The unit of the place is tried first, and the others are read only if that fails.
 
-use super::locations::{Frame, Location};
-use super::scopes::Declared;
+use super::frame::PlaceFrame;
+use super::location::Location;
+use super::scopes::DeclaredVariable;
 use super::term::Term;
 use super::types::{TypeDie, keyword, scope_of};
+use super::{got, tls};
 use crate::base::parallel;
 use crate::dwarf::{Die, Module};
 use crate::matcher::Glob;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 
+/// Fewer units than this are read on one thread.
+const UNITS_WORTH_THREADS: usize = 8;
+
 /// The types and variables outside functions in one unit, by their unqualified names.
 #[derive(Default)]
-struct Index {
+struct UnitNames {
     named: FxHashMap<Cow<'static, str>, Vec<Die>>,
     /// The roots of the partial units that it imports.
     imports: Vec<Die>,
 }
 
-impl Index {
-    fn read(root: Die) -> Index {
-        let (mut index, mut scopes) = (Index::default(), vec![root]);
+impl UnitNames {
+    fn read(root: Die) -> UnitNames {
+        let mut index = UnitNames::default();
+        let mut scopes = vec![root];
         while let Some(scope) = scopes.pop() {
             for child in scope.children() {
                 let tag = child.tag();
@@ -46,14 +54,15 @@ fn is_type(die: Die) -> bool {
         || matches!(die.tag(), gimli::DW_TAG_typedef | gimli::DW_TAG_base_type)
 }
 
+/// The names of the units that have been searched so far.
 #[derive(Default)]
-pub struct Names {
+pub struct NameIndex {
     /// By the unit's root.
-    units: FxHashMap<Die, Index>,
+    units: FxHashMap<Die, UnitNames>,
     definitions: FxHashMap<TypeDie, TypeDie>,
 }
 
-impl Names {
+impl NameIndex {
     /// The type under typedefs and qualifiers, with its members, if any unit has those.
     pub fn complete(&mut self, module: &Module, ty: TypeDie) -> Option<TypeDie> {
         let ty = ty.peeled()?;
@@ -102,41 +111,58 @@ impl Names {
         found.map(TypeDie::new)
     }
 
-    /// `file` is a pattern for the source file of the variable's unit.
+    /// The variable outside functions that `text` means in the function `near`. `file` is a pattern
+    /// for the source file of the variable's unit.
     pub fn variable(
         &mut self,
-        frame: &Frame,
+        frame: &PlaceFrame,
         near: Option<Die>,
         text: &str,
         file: Option<&str>,
     ) -> Option<(TypeDie, Location)> {
-        let ((scope, name), file) = (split_scope(text), file.map(Glob::new));
-        let fits = |die: Die| {
-            let in_file = |file: &Glob| die.origins().any(|die| file.matches_path(&unit_path(die)));
+        let (scope, name) = split_scope(text);
+        let file = file.map(Glob::new);
+        let fits = |die: &Die| {
+            let is_in_file =
+                |file: &Glob| die.origins().any(|die| file.matches_path(&unit_path(die)));
             die.tag() == gimli::DW_TAG_variable
-                && is_in(die, scope)
-                && file.as_ref().is_none_or(in_file)
+                && is_in(*die, scope)
+                && file.as_ref().is_none_or(is_in_file)
         };
-        let locate =
-            |die| Declared::new(die).map(|variable| (variable.ty, variable.location(frame)));
-        let is_located =
-            |die| locate(die).is_some_and(|(_, location)| location != Location::Absent);
-        if let Some(defined) =
-            self.find(frame.module, near, name, |die| fits(die) && is_located(die))
-        {
-            return locate(defined);
+        let own_scope = near.map(scope_of).unwrap_or_default();
+        let distance = |die: &Die| scope_distance(&own_scope, &scope_of(*die));
+
+        let mut candidates = self.named_nearby(near, name);
+        candidates.retain(fits);
+        // As in the source, the name means the variable in the nearest enclosing namespace or class.
+        let meant = candidates.iter().copied().min_by_key(distance);
+        if let Some(meant) = meant {
+            let meant_scope = scope_of(meant);
+            candidates.retain(|&die| scope_of(die) == meant_scope);
+            if let Some(found) = candidates.iter().find_map(|&die| located(die, frame)) {
+                return Some(found);
+            }
         }
-        // A library's variable that the program uses, such as `optind`, is copied into the program.
-        let declared = self.find(frame.module, near, name, fits)?;
-        let symbol = frame
-            .module
-            .symbol_named(name)
-            .filter(|symbol| !symbol.is_function && symbol.addr.0 != 0);
+
+        let mut candidates = self.named_anywhere(frame.module, name);
+        candidates.retain(fits);
+        if let Some(meant) = meant {
+            // A static variable of another file is not the one that this file declares, and a static
+            // one of this file can only be completed by an entry that refers to it, as under LTO.
+            let is_same = |die: Die| {
+                is_external(meant) && is_external(die) && scope_of(die) == scope_of(meant)
+            };
+            candidates.retain(|&die| is_same(die) || die.origins().any(|origin| origin == meant));
+        }
+        candidates.sort_by_cached_key(|die| (distance(die), !is_external(*die)));
+        if let Some(found) = candidates.iter().find_map(|&die| located(die, frame)) {
+            return Some(found);
+        }
+        let declared = meant.or(candidates.first().copied())?;
+        let address = linked_address(frame.module, declared);
         Some((
             TypeDie::of(declared)?,
-            symbol.map_or(Location::Absent, |symbol| {
-                Location::Memory(Term::module(symbol.addr))
-            }),
+            address.map_or(Location::Absent, Location::Memory),
         ))
     }
 
@@ -147,36 +173,89 @@ impl Names {
         name: &str,
         fits: impl Fn(Die) -> bool,
     ) -> Option<Die> {
-        let first_in = |index: &Index| {
-            index
-                .named
-                .get(name)?
-                .iter()
-                .copied()
+        let nearby = self
+            .named_nearby(near, name)
+            .into_iter()
+            .find(|&die| fits(die));
+        nearby.or_else(|| {
+            self.named_anywhere(module, name)
+                .into_iter()
                 .find(|&die| fits(die))
-        };
-        let mut nearby: Vec<Die> = near
-            .iter()
-            .flat_map(|die| die.origins())
-            .map(|die| die.unit.root())
-            .collect();
+        })
+    }
+
+    /// The entries of this name in the units of `near`, and in those that they import.
+    fn named_nearby(&mut self, near: Option<Die>, name: &str) -> Vec<Die> {
+        let origins = near.iter().flat_map(|die| die.origins());
+        let mut roots: Vec<Die> = origins.map(|die| die.unit.root()).collect();
         let mut seen = FxHashSet::default();
-        while let Some(root) = nearby.pop() {
-            let index = self.units.entry(root).or_insert_with(|| Index::read(root));
-            if let Some(found) = first_in(index) {
-                return Some(found);
+        let mut found = Vec::new();
+        while let Some(root) = roots.pop() {
+            if seen.insert(root) {
+                let unit = self
+                    .units
+                    .entry(root)
+                    .or_insert_with(|| UnitNames::read(root));
+                found.extend(unit.named.get(name).into_iter().flatten());
+                roots.extend(&unit.imports);
             }
-            nearby.extend(index.imports.iter().filter(|&&import| seen.insert(import)));
         }
+        found
+    }
+
+    fn named_anywhere(&mut self, module: &Module, name: &str) -> Vec<Die> {
         let roots: Vec<Die> = module.units().into_iter().map(|unit| unit.root()).collect();
-        let unread: Vec<Die> = roots
-            .iter()
-            .copied()
-            .filter(|root| !self.units.contains_key(root))
-            .collect();
+        let mut unread = roots.clone();
+        unread.retain(|root| !self.units.contains_key(root));
+        let read = |&root: &Die| (root, UnitNames::read(root));
         self.units
-            .extend(parallel::map(&unread, 8, |&root| (root, Index::read(root))));
-        roots.iter().find_map(|root| first_in(&self.units[root]))
+            .extend(parallel::map(&unread, UNITS_WORTH_THREADS, read));
+        let named = roots
+            .iter()
+            .filter_map(|root| self.units[root].named.get(name));
+        named.flatten().copied().collect()
+    }
+}
+
+/// The type and the location of a variable, if its entry gives it a location.
+fn located(die: Die, frame: &PlaceFrame) -> Option<(TypeDie, Location)> {
+    let variable = DeclaredVariable::new(die)?;
+    match variable.location(frame) {
+        Location::Absent => None,
+        location => Some((variable.ty, location)),
+    }
+}
+
+fn is_external(die: Die) -> bool {
+    die.holder(gimli::DW_AT_external).is_some()
+}
+
+/// The address of a variable that the module only declares. A library's variable that a program uses,
+/// such as `optind`, is copied into the program. Otherwise the loader tells the module where it is.
+fn linked_address(module: &Module, declared: Die) -> Option<Term> {
+    if !is_external(declared) {
+        return None;
+    }
+    let mangled = declared
+        .origins()
+        .find_map(|die| die.string(gimli::DW_AT_linkage_name));
+    let name = mangled.or_else(|| declared.name())?;
+    match module.symbol_named(&name) {
+        Some(symbol) if !symbol.is_function && symbol.addr.0 != 0 => {
+            got::exported_address(module, symbol.addr).or(Some(Term::module(symbol.addr)))
+        }
+        _ => got::imported_address(module, &name).or_else(|| tls::imported_address(module, &name)),
+    }
+}
+
+/// How many scopes must be left from `inner` to reach `outer`; the most if `outer` does not enclose it.
+fn scope_distance(inner: &str, outer: &str) -> usize {
+    let components = |scope: &str| scope.split("::").filter(|name| !name.is_empty()).count();
+    match inner.strip_prefix(outer) {
+        Some(rest) if outer.is_empty() || rest.is_empty() || rest.starts_with("::") => {
+            components(rest)
+        }
+        _ => usize::MAX,
     }
 }
 

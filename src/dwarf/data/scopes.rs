@@ -1,161 +1,218 @@
 //! The variables that are in scope at a place. Each function's blocks are read once.
 
-use super::abi;
+use super::convention::{entry_arguments, is_promoted_float, scope_members};
+use super::description::LocationDescription;
 use super::evaluate::entry_registers;
-use super::locations::{Frame, Location, Locations};
-use super::term::Term;
-use super::types::{Language, Shape, TypeDie};
+use super::frame::{PlaceFrame, stack_offset};
+use super::got;
+use super::location::Location;
+use super::term::{Term, TermLeaf};
+use super::types::{TypeDie, TypeShape};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
-use crate::dwarf::{Die, Module, Place, PlaceKind};
+use crate::dwarf::{Die, Module, Place};
 use rustc_hash::FxHashMap;
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 /// Rust opens a block for each `let`, so this is also the most of them in a row.
 const MAX_BLOCK_DEPTH: u32 = 400;
 
-pub struct Declared {
+pub struct DeclaredVariable {
     pub name: String,
     pub ty: TypeDie,
     /// 0 if unknown.
     pub line: u32,
     pub is_parameter: bool,
     pub die: Die,
-    locations: Locations,
+    description: LocationDescription,
     /// Go moved it to the heap, and the debug info describes a pointer to it.
     is_boxed: bool,
-    /// Where the calling convention puts it.
+    /// Where the calling convention puts it, if this copy was made for its function's entry.
     on_entry: Option<Location>,
+    /// For a variable that its module exports: where the module's own code finds it.
+    exported_address: OnceLock<Option<Term>>,
 }
 
-impl Declared {
-    pub fn new(die: Die) -> Option<Declared> {
-        let (mut name, mut ty) = (die.name()?.into_owned(), TypeDie::of(die)?);
+impl DeclaredVariable {
+    /// `None` if the entry has no name or no type.
+    pub(super) fn new(die: Die) -> Option<DeclaredVariable> {
+        let mut name = die.name()?.into_owned();
+        let mut ty = TypeDie::of(die)?;
         let is_boxed = name.starts_with('&');
         if is_boxed {
-            let Shape::Pointer { to, .. } = ty.shape() else {
+            let TypeShape::Pointer { to, .. } = ty.shape() else {
                 return None;
             };
-            (name, ty) = (name.split_off(1), to?);
+            name.remove(0);
+            ty = to?;
         }
         let line = die
             .origins()
-            .find_map(|die| die.number(gimli::DW_AT_decl_line))
-            .unwrap_or(0) as u32;
-        let is_parameter = die.tag() == gimli::DW_TAG_formal_parameter;
-        Some(Declared {
+            .find_map(|die| die.number(gimli::DW_AT_decl_line));
+        Some(DeclaredVariable {
             name,
             ty,
-            line,
-            is_parameter,
+            line: line.unwrap_or(0) as u32,
+            is_parameter: die.tag() == gimli::DW_TAG_formal_parameter,
             die,
-            locations: Locations::of(die),
+            description: LocationDescription::of(die),
             is_boxed,
             on_entry: None,
+            exported_address: OnceLock::new(),
         })
     }
 
-    pub fn location(&self, frame: &Frame) -> Location {
-        match self.locations.at(frame) {
-            Location::Absent if frame.at_entry => self.on_entry.clone().unwrap_or(Location::Absent),
-            pointer if self.is_boxed => pointer
-                .read(0, 64)
-                .map_or(Location::Absent, Location::Memory),
-            location => location,
+    pub fn location(&self, frame: &PlaceFrame) -> Location {
+        if let Some(passed) = &self.on_entry {
+            return passed.clone();
         }
+        let location = frame.location(&self.description);
+        if self.is_boxed {
+            return location.target();
+        }
+        if let Location::Memory(Term::Leaf(TermLeaf::Module(addr))) = location
+            && let Some(exported) = self.exported_address(frame.module, addr)
+        {
+            return Location::Memory(exported.clone());
+        }
+        location
+    }
+
+    fn exported_address(&self, module: &Module, linked: LinkAddr) -> Option<&Term> {
+        let find = || {
+            self.die.holder(gimli::DW_AT_external)?;
+            got::exported_address(module, linked)
+        };
+        self.exported_address.get_or_init(find).as_ref()
     }
 
     /// Whether the debug info gives it a location here, even one that is not in use yet.
-    pub fn has_location(&self, frame: &Frame) -> bool {
-        self.is_always_there() || self.locations.stated(frame) != Location::Absent
+    pub fn has_location(&self, frame: &PlaceFrame) -> bool {
+        self.has_one_location() || frame.stated_location(&self.description) != Location::Absent
     }
 
     /// Whether it has one place throughout its scope, and so holds garbage until it is set.
-    pub fn is_always_there(&self) -> bool {
-        matches!(self.locations, Locations::Single(..))
+    pub fn has_one_location(&self) -> bool {
+        self.description.is_single()
+    }
+
+    /// Whether it is a parameter that the prologue may still have to store or convert, when no
+    /// instruction of the function has run. One convention stores it in the caller's frame.
+    fn may_await_prologue(&self, function: Die, frame: &PlaceFrame) -> bool {
+        if !self.is_parameter {
+            return false;
+        }
+        if is_promoted_float(function, self.die) {
+            return true;
+        }
+        if !self.has_one_location() {
+            return false;
+        }
+        let location = frame.location(&self.description);
+        location == Location::Absent || stack_offset(&location).is_some()
+    }
+
+    /// `__func__`, `__for_range` and the like, but not `this` or what a lambda has captured.
+    fn is_compilers_own(&self) -> bool {
+        if self.name.starts_with(['~', '.']) {
+            return true;
+        }
+        let has_reserved_name = self.name.starts_with('_') || self.name.contains('.');
+        has_reserved_name
+            && self
+                .die
+                .origins()
+                .any(|die| die.flag(gimli::DW_AT_artificial))
     }
 }
 
-struct Block {
+/// A function, an inlined instance or a lexical block.
+struct LexicalScope {
     ranges: Vec<Range<u64>>,
-    variables: Vec<Arc<Declared>>,
-    blocks: Vec<Block>,
+    variables: Vec<Arc<DeclaredVariable>>,
+    blocks: Vec<LexicalScope>,
 }
 
-impl Block {
-    fn read(die: Die, depth: u32, too_deep: &dyn Fn()) -> Block {
-        let (mut dies, mut blocks, mut origins) = (Vec::new(), Vec::new(), Vec::new());
-        for child in members(die) {
-            origins.extend(child.follow(gimli::DW_AT_abstract_origin));
-            match child.tag() {
-                gimli::DW_TAG_lexical_block if depth < MAX_BLOCK_DEPTH => {
-                    blocks.push(Block::read(child, depth + 1, too_deep))
-                }
-                gimli::DW_TAG_lexical_block => too_deep(),
-                _ if is_variable(child) => dies.push(child),
-                _ => {}
+impl LexicalScope {
+    fn read(die: Die, depth: u32, too_deep: &dyn Fn()) -> LexicalScope {
+        let mut blocks = Vec::new();
+        for block in die
+            .children()
+            .filter(|child| child.tag() == gimli::DW_TAG_lexical_block)
+        {
+            if depth < MAX_BLOCK_DEPTH {
+                blocks.push(LexicalScope::read(block, depth + 1, too_deep));
+            } else {
+                too_deep();
             }
         }
-        // An instance lists only what it has a location for, and gcc lists its parameters backwards.
-        if let Some(origin) = die.follow(gimli::DW_AT_abstract_origin) {
-            let declared: Vec<Die> = members(origin)
-                .filter(|&child| is_variable(child))
-                .collect();
-            let is_variadic = |child: &Die| {
-                child.tag() == gimli::DW_TAG_formal_parameter && child.name().is_none()
-            };
-            dies.extend(
-                declared
-                    .iter()
-                    .filter(|child| !origins.contains(child) && !is_variadic(child)),
-            );
-            dies.sort_by_cached_key(|die| {
-                die.origins()
-                    .find_map(|die| declared.iter().position(|&known| known == die))
-                    .unwrap_or(usize::MAX)
-            });
-        }
-        let mut variables: Vec<Declared> = dies.into_iter().filter_map(Declared::new).collect();
-        variables.retain(|variable| !is_compilers_own(variable));
-        Block {
+        let variables = variable_entries(die)
+            .into_iter()
+            .filter_map(DeclaredVariable::new)
+            .filter(|variable| !variable.is_compilers_own());
+        LexicalScope {
             ranges: die.ranges().map(|range| range.begin..range.end).collect(),
-            variables: variables.into_iter().map(Arc::new).collect(),
+            variables: variables.map(Arc::new).collect(),
             blocks,
         }
     }
 
-    /// Innermost first.
-    fn collect(&self, addr: u64, into: &mut Vec<Arc<Declared>>) {
-        let holds = |block: &&Block| block.ranges.iter().any(|range| range.contains(&addr));
+    /// Adds the variables that are visible at the address, innermost first.
+    fn collect(&self, addr: u64, visible: &mut Vec<Arc<DeclaredVariable>>) {
+        let holds = |block: &&LexicalScope| block.ranges.iter().any(|range| range.contains(&addr));
         if let Some(inner) = self.blocks.iter().find(holds) {
-            inner.collect(addr, into);
+            inner.collect(addr, visible);
         }
-        // Rust declares a name again in one block, and the later one hides the earlier.
-        let outer = into.len();
+        let from_inner_blocks = visible.len();
         for variable in &self.variables {
-            match into.iter().position(|known| known.name == variable.name) {
-                Some(index) if index < outer => {}
-                Some(index)
-                    if variable.is_parameter
-                        && into[index].is_parameter
-                        && into[index].line == variable.line => {}
-                Some(index) => into[index] = variable.clone(),
-                None => into.push(variable.clone()),
+            let Some(index) = visible.iter().position(|known| known.name == variable.name) else {
+                visible.push(variable.clone());
+                continue;
+            };
+            let known = &visible[index];
+            let is_same_parameter =
+                variable.is_parameter && known.is_parameter && known.line == variable.line;
+            // Rust declares a name again in one block, and the later one hides the earlier.
+            if index >= from_inner_blocks && !is_same_parameter {
+                visible[index] = variable.clone();
             }
         }
     }
 }
 
-/// The children of a scope, with the parameters of a pack in its place.
-fn members(scope: Die) -> impl Iterator<Item = Die> {
-    scope.children().flat_map(|child| {
-        let is_pack = child.tag() == gimli::DW_TAG_GNU_formal_parameter_pack;
-        is_pack
-            .then(|| child.children())
-            .into_iter()
-            .flatten()
-            .chain((!is_pack).then_some(child))
-    })
+/// The entries of the variables that a scope itself declares, in the order of the source.
+fn variable_entries(scope: Die) -> Vec<Die> {
+    let mut entries = own_variable_entries(scope);
+    let Some(origin) = scope.follow(gimli::DW_AT_abstract_origin) else {
+        return entries;
+    };
+    // An instance lists only what it has a location for, and gcc lists its parameters backwards.
+    let declared = own_variable_entries(origin);
+    let described: Vec<Die> = entries
+        .iter()
+        .filter_map(|entry| entry.follow(gimli::DW_AT_abstract_origin))
+        .collect();
+    entries.extend(declared.iter().filter(|entry| !described.contains(entry)));
+    entries.sort_by_cached_key(|entry| {
+        let position = entry
+            .origins()
+            .find_map(|die| declared.iter().position(|&known| known == die));
+        position.unwrap_or(usize::MAX)
+    });
+    entries
+}
+
+fn own_variable_entries(scope: Die) -> Vec<Die> {
+    let mut entries = Vec::new();
+    for member in scope_members(scope) {
+        if member.tag() == gimli::DW_TAG_common_block {
+            entries.extend(member.children().filter(|&child| is_variable(child)));
+        } else if is_variable(member) {
+            entries.push(member);
+        }
+    }
+    entries
 }
 
 fn is_variable(die: Die) -> bool {
@@ -165,85 +222,60 @@ fn is_variable(die: Die) -> bool {
     ) && !die.origins().any(|die| die.flag(gimli::DW_AT_declaration))
 }
 
-/// `__func__`, `__for_range` and the like, but not `this` or what a lambda has captured.
-fn is_compilers_own(variable: &Declared) -> bool {
-    let is_odd = variable.name.starts_with(['_', '.']) || variable.name.contains('.');
-    variable.name.starts_with(['~', '.'])
-        || (is_odd
-            && variable
-                .die
-                .origins()
-                .any(|die| die.flag(gimli::DW_AT_artificial)))
-}
-
+/// The scopes of the functions that have been asked about.
 #[derive(Default)]
 pub struct Scopes {
-    functions: FxHashMap<Die, Block>,
+    functions: FxHashMap<Die, LexicalScope>,
 }
 
 impl Scopes {
-    /// Innermost scope first, without the variables that an inner one hides. An inlined instance has only its own.
-    pub fn variables(&mut self, place: &Place, frame: &Frame) -> Vec<Arc<Declared>> {
-        let Some(die) = place.function.as_ref().and_then(|function| function.die) else {
+    /// Innermost scope first, without the variables that an inner one hides. An inlined instance has
+    /// only its own.
+    pub fn variables(&mut self, place: &Place, frame: &PlaceFrame) -> Vec<Arc<DeclaredVariable>> {
+        let Some(function) = place.function.as_ref().and_then(|function| function.die) else {
             return Vec::new();
         };
-        let mut variables = Vec::new();
         let too_deep = || {
             let message =
                 format!("variables more than {MAX_BLOCK_DEPTH} blocks deep are left out in");
             frame
                 .module
-                .warn_about(message, die.name().map(String::from));
+                .warn_about(message, function.name().map(String::from));
         };
-        self.functions
-            .entry(die)
-            .or_insert_with(|| Block::read(die, 0, &too_deep))
-            .collect(place.addr.0, &mut variables);
-        if frame.at_entry && die.tag() == gimli::DW_TAG_subprogram {
-            add_entry_locations(die, frame, &mut variables);
+        let scope = self
+            .functions
+            .entry(function)
+            .or_insert_with(|| LexicalScope::read(function, 0, &too_deep));
+        let mut variables = Vec::new();
+        scope.collect(place.addr.0, &mut variables);
+        if frame.at_entry && function.tag() == gimli::DW_TAG_subprogram {
+            locate_arguments(function, place, frame, &mut variables);
         }
         variables
     }
 }
 
-fn add_entry_locations(function: Die, frame: &Frame, variables: &mut [Arc<Declared>]) {
-    let is_early = |variable: &Declared| {
-        variable.is_parameter
-            && variable.is_always_there()
-            && variable.locations.at(frame) == Location::Absent
-    };
-    if !variables.iter().any(|variable| is_early(variable)) {
-        return;
-    }
-    let parameters: Vec<Die> = members(function)
-        .filter(|die| die.tag() == gimli::DW_TAG_formal_parameter)
-        .collect();
-    // An optimiser may change how a function is called, if it sees all the callers or makes a clone.
-    let is_unoptimised = parameters
+/// At a function's entry, points the parameters that are not stored yet at where they were passed.
+fn locate_arguments(
+    function: Die,
+    place: &Place,
+    frame: &PlaceFrame,
+    variables: &mut [Arc<DeclaredVariable>],
+) {
+    if !variables
         .iter()
-        .all(|&die| matches!(Locations::of(die), Locations::Single(..)));
-    let is_public = function.attr(gimli::DW_AT_abstract_origin).is_none()
-        && function.holder(gimli::DW_AT_external).is_some();
-    if !is_unoptimised && !is_public {
+        .any(|variable| variable.may_await_prologue(function, frame))
+    {
         return;
     }
-    let is_indirect = |die| {
-        matches!(
-            Locations::of(die).stated(frame),
-            Location::Memory(Term::Load(..))
-        )
-    };
-    for (&die, location) in
-        parameters
-            .iter()
-            .zip(abi::arguments(function, &parameters, is_indirect))
-    {
-        if let Some(variable) = variables
-            .iter_mut()
-            .find(|variable| variable.die == die && is_early(variable))
-            && let Some(declared) = Declared::new(die)
+    for (die, location) in entry_arguments(frame.module, place) {
+        let awaits = |variable: &&mut Arc<DeclaredVariable>| {
+            variable.die == die && variable.may_await_prologue(function, frame)
+        };
+        if let Some(variable) = variables.iter_mut().find(awaits)
+            && let Some(declared) = DeclaredVariable::new(die)
         {
-            *variable = Arc::new(Declared {
+            *variable = Arc::new(DeclaredVariable {
                 on_entry: Some(location),
                 ..declared
             });
@@ -251,33 +283,46 @@ fn add_entry_locations(function: Die, frame: &Frame, variables: &mut [Arc<Declar
     }
 }
 
-/// The type of the function's result and where that is, if the place is a return. At a tail call there is none yet.
-pub fn result(place: &Place) -> Option<(TypeDie, Location)> {
-    let PlaceKind::Return { tail_call } = place.kind else {
-        return None;
-    };
-    let function = place.function.as_ref()?.outermost().die?;
-    let (ty, location) = match Language::of(function) {
-        Language::Go => {
-            let is_result = |die: &Die| {
-                die.origins()
-                    .any(|die| die.flag(gimli::DW_AT_variable_parameter))
-            };
-            let ty = TypeDie::of(function.children().find(is_result)?)?;
-            (ty, abi::go_result(ty))
-        }
-        language => {
-            let ty = TypeDie::of(function).filter(|ty| ty.peeled().is_some())?;
-            (ty, abi::result(ty, language))
-        }
-    };
-    Some((
-        ty,
-        location.filter(|_| !tail_call).unwrap_or(Location::Absent),
-    ))
+/// A variable of a function that encloses the one at the place.
+pub struct HostVariable<'m> {
+    pub variable: DeclaredVariable,
+    /// The frame of that function, in which its location and the bounds of its type are found.
+    pub frame: PlaceFrame<'m>,
 }
 
-/// The registers whose values at the function's entry its variables ask for, those of inlined code included.
+/// Looks a name up in the blocks and functions within which the place's function is declared. That
+/// is how a Fortran internal procedure, a GNU C nested function or a C++ lambda sees its host.
+pub fn host_variable<'m>(
+    place: &Place,
+    frame: &PlaceFrame<'m>,
+    name: &str,
+) -> Option<HostVariable<'m>> {
+    let function = place.function.as_ref()?;
+    let mut inner = function.die?;
+    // An inlined instance has no static link.
+    let mut frame = frame.host(inner);
+    for _ in 0..MAX_BLOCK_DEPTH {
+        let scope = inner.origins().last()?.parent()?;
+        let named = own_variable_entries(scope)
+            .into_iter()
+            .filter_map(DeclaredVariable::new)
+            .find(|variable| variable.name == name);
+        let is_function = scope.tag() == gimli::DW_TAG_subprogram;
+        if let Some(variable) = named
+            && (is_function || scope.tag() == gimli::DW_TAG_lexical_block)
+        {
+            return Some(HostVariable { variable, frame });
+        }
+        if is_function {
+            frame = frame.host(scope);
+        }
+        inner = scope;
+    }
+    None
+}
+
+/// The registers whose values at the entry of a function its variables ask for, with those of the
+/// code that is inlined into it.
 pub fn entry_values(module: &Module, entry: LinkAddr) -> Vec<Reg> {
     let mut scopes = Vec::from_iter(
         module
@@ -286,19 +331,18 @@ pub fn entry_values(module: &Module, entry: LinkAddr) -> Vec<Reg> {
     );
     let mut registers = Vec::new();
     while let Some(scope) = scopes.pop() {
-        for child in members(scope) {
-            match child.tag() {
+        for member in scope_members(scope) {
+            match member.tag() {
                 gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => {
-                    scopes.push(child)
+                    scopes.push(member)
                 }
                 gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
-                    let expressions =
-                        Locations::in_attribute(child, gimli::DW_AT_location).expressions();
-                    registers.extend(
-                        expressions
-                            .into_iter()
-                            .flat_map(|(die, ops)| entry_registers(die, ops)),
-                    );
+                    for expression in
+                        LocationDescription::in_attribute(member, gimli::DW_AT_location)
+                            .expressions()
+                    {
+                        registers.extend(entry_registers(member, expression));
+                    }
                 }
                 _ => {}
             }

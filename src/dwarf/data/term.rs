@@ -1,7 +1,7 @@
-//! A DWARF expression as a tree, with the frame base, the CFA and the stack discipline worked out of it.
+//! A DWARF expression as a tree, with the frame base, the CFA and the stack worked out of it.
 //!
-//! A term is used twice: a plan is made from it to fetch what it reads, and later it is evaluated over what was
-//! fetched. Traces store terms, so the names here are part of their format.
+//! A term is used twice. First a plan is made from it, to fetch what it reads. Later it is evaluated
+//! over what was fetched. Traces store terms, so the JSON of all types here is part of their format.
 
 use crate::arch::Reg;
 use crate::base::LinkAddr;
@@ -11,16 +11,16 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum Term {
     Const(u64),
-    Leaf(Leaf),
+    Leaf(TermLeaf),
     /// The address of the object whose type holds the term.
     Object,
     /// So many bytes at this offset into that object, which may be in registers.
     Field(u64, u8),
     /// So many bytes at an address.
     Load(Box<Term>, u8),
-    Binary(Operator, Class, Box<[Term; 2]>),
+    Binary(Operator, NumberClass, Box<[Term; 2]>),
     /// From the first class to the second.
-    Convert(Class, Class, Box<Term>),
+    Convert(NumberClass, NumberClass, Box<Term>),
     /// The second term if the first is not zero, and otherwise the third.
     Select(Box<[Term; 3]>),
 }
@@ -28,7 +28,7 @@ pub enum Term {
 /// A number that only the running thread knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Leaf {
+pub enum TermLeaf {
     /// By its DWARF number.
     Reg(u16),
     /// What the register held when the function was entered.
@@ -43,7 +43,7 @@ pub enum Leaf {
 /// How bits are understood, with their size in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Class {
+pub enum NumberClass {
     Unsigned(u8),
     Signed(u8),
     Float(u8),
@@ -71,13 +71,14 @@ pub enum Operator {
 
 impl Term {
     pub fn reg(reg: Reg) -> Term {
-        Term::Leaf(Leaf::Reg(reg.0))
+        Term::Leaf(TermLeaf::Reg(reg.0))
     }
 
     pub fn module(addr: LinkAddr) -> Term {
-        Term::Leaf(Leaf::Module(addr))
+        Term::Leaf(TermLeaf::Module(addr))
     }
 
+    /// The number in `size` bytes at the address that this term gives.
     pub fn load(self, size: u8) -> Term {
         match self.split_offset() {
             (Term::Object, offset) => Term::Field(offset, size),
@@ -85,24 +86,25 @@ impl Term {
         }
     }
 
+    /// Adds a constant, wrapping, and folds it into one that is there already.
     pub fn plus(self, offset: u64) -> Term {
         match self.split_offset() {
             (&Term::Const(base), _) => Term::Const(base.wrapping_add(offset)),
-            (&Term::Leaf(Leaf::Module(base)), _) => {
+            (&Term::Leaf(TermLeaf::Module(base)), _) => {
                 Term::module(LinkAddr(base.0.wrapping_add(offset)))
             }
             (base, known) if known.wrapping_add(offset) == 0 => base.clone(),
             (base, known) => {
                 let terms = [base.clone(), Term::Const(known.wrapping_add(offset))];
-                Term::Binary(Operator::Add, Class::WORD, Box::new(terms))
+                Term::Binary(Operator::Add, NumberClass::WORD, Box::new(terms))
             }
         }
     }
 
-    /// The term as another plus a constant.
+    /// Splits the term into another term and a constant that is added to it, which may be 0.
     pub fn split_offset(&self) -> (&Term, u64) {
         match self {
-            Term::Binary(Operator::Add, Class::WORD, terms) => match &**terms {
+            Term::Binary(Operator::Add, NumberClass::WORD, terms) => match &**terms {
                 [base, Term::Const(offset)] => (base, *offset),
                 _ => (self, 0),
             },
@@ -112,10 +114,11 @@ impl Term {
 
     /// Arithmetic on unsigned 64-bit words.
     pub fn word(self, operator: Operator, right: Term) -> Term {
-        self.binary(operator, Class::WORD, right)
+        self.binary(operator, NumberClass::WORD, right)
     }
 
-    pub fn binary(self, operator: Operator, class: Class, right: Term) -> Term {
+    /// Applies an operator, and folds constants and operations that change nothing.
+    pub fn binary(self, operator: Operator, class: NumberClass, right: Term) -> Term {
         if let (&Term::Const(left), &Term::Const(right)) = (&self, &right)
             && let Some(Ok(folded)) = operator
                 .apply(class, left.into(), right.into())
@@ -124,15 +127,17 @@ impl Term {
             return Term::Const(folded);
         }
         match (operator, class, right) {
-            (Operator::Add, Class::WORD, Term::Const(offset)) => self.plus(offset),
-            (Operator::Sub, Class::WORD, Term::Const(offset)) => self.plus(offset.wrapping_neg()),
-            (Operator::Mul | Operator::Div, Class::WORD, Term::Const(1)) => self,
-            (Operator::Shl | Operator::Shr, Class::WORD, Term::Const(0)) => self,
+            (Operator::Add, NumberClass::WORD, Term::Const(offset)) => self.plus(offset),
+            (Operator::Sub, NumberClass::WORD, Term::Const(offset)) => {
+                self.plus(offset.wrapping_neg())
+            }
+            (Operator::Mul | Operator::Div, NumberClass::WORD, Term::Const(1)) => self,
+            (Operator::Shl | Operator::Shr, NumberClass::WORD, Term::Const(0)) => self,
             (_, _, right) => Term::Binary(operator, class, Box::new([self, right])),
         }
     }
 
-    pub fn convert(self, from: Class, to: Class) -> Term {
+    pub fn convert(self, from: NumberClass, to: NumberClass) -> Term {
         if let Term::Const(bits) = self
             && let Some(Ok(folded)) = from.convert(bits.into(), to).map(u64::try_from)
         {
@@ -141,6 +146,7 @@ impl Term {
         Term::Convert(from, to, Box::new(self))
     }
 
+    /// `then` if this term is not zero, and `otherwise` if it is.
     pub fn select(self, then: Term, otherwise: Term) -> Term {
         Term::Select(Box::new([self, then, otherwise]))
     }
@@ -162,17 +168,19 @@ impl Term {
         visit(self);
     }
 
+    /// Whether the test holds for the term or for any within it.
     pub fn any(&self, test: &impl Fn(&Term) -> bool) -> bool {
         test(self) || self.operands().iter().any(|operand| operand.any(test))
     }
 }
 
-impl Class {
-    pub const WORD: Class = Class::Unsigned(8);
-    pub const SIGNED_WORD: Class = Class::Signed(8);
+impl NumberClass {
+    pub const WORD: NumberClass = NumberClass::Unsigned(8);
+    pub const SIGNED_WORD: NumberClass = NumberClass::Signed(8);
 
     pub fn bytes(self) -> u8 {
-        let (Class::Unsigned(bytes) | Class::Signed(bytes) | Class::Float(bytes)) = self;
+        let (NumberClass::Unsigned(bytes) | NumberClass::Signed(bytes) | NumberClass::Float(bytes)) =
+            self;
         bytes
     }
 
@@ -190,40 +198,44 @@ impl Class {
 
     fn float(self, bits: u128) -> Option<f64> {
         match self {
-            Class::Float(4) => Some(f32::from_bits(bits as u32).into()),
-            Class::Float(8) => Some(f64::from_bits(bits as u64)),
+            NumberClass::Float(4) => Some(f32::from_bits(bits as u32).into()),
+            NumberClass::Float(8) => Some(f64::from_bits(bits as u64)),
             _ => None,
         }
     }
 
     fn float_bits(self, value: f64) -> Option<u128> {
         match self {
-            Class::Float(4) => Some((value as f32).to_bits().into()),
-            Class::Float(8) => Some(value.to_bits().into()),
+            NumberClass::Float(4) => Some((value as f32).to_bits().into()),
+            NumberClass::Float(8) => Some(value.to_bits().into()),
             _ => None,
         }
     }
 
     /// `None` for the floats that are wider than a `double`.
-    pub fn convert(self, bits: u128, to: Class) -> Option<u128> {
+    pub fn convert(self, bits: u128, to: NumberClass) -> Option<u128> {
         match (self, to) {
-            (Class::Unsigned(_), Class::Float(_)) => to.float_bits(self.truncate(bits) as f64),
-            (Class::Signed(_), Class::Float(_)) => to.float_bits(self.extend(bits) as f64),
-            (Class::Float(_), Class::Float(_)) => to.float_bits(self.float(bits)?),
-            (Class::Float(_), _) => Some(to.truncate(self.float(bits)? as i128 as u128)),
-            (Class::Unsigned(_), _) => Some(to.truncate(self.truncate(bits))),
-            (Class::Signed(_), _) => Some(to.truncate(self.extend(bits) as u128)),
+            (NumberClass::Unsigned(_), NumberClass::Float(_)) => {
+                to.float_bits(self.truncate(bits) as f64)
+            }
+            (NumberClass::Signed(_), NumberClass::Float(_)) => {
+                to.float_bits(self.extend(bits) as f64)
+            }
+            (NumberClass::Float(_), NumberClass::Float(_)) => to.float_bits(self.float(bits)?),
+            (NumberClass::Float(_), _) => Some(to.truncate(self.float(bits)? as i128 as u128)),
+            (NumberClass::Unsigned(_), _) => Some(to.truncate(self.truncate(bits))),
+            (NumberClass::Signed(_), _) => Some(to.truncate(self.extend(bits) as u128)),
         }
     }
 }
 
 impl Operator {
     /// `None` where there is no result, as in a division by zero.
-    pub fn apply(self, class: Class, left: u128, right: u128) -> Option<u128> {
-        if let Class::Float(_) = class {
+    pub fn apply(self, class: NumberClass, left: u128, right: u128) -> Option<u128> {
+        if let NumberClass::Float(_) = class {
             return self.apply_to_floats(class, class.float(left)?, class.float(right)?);
         }
-        let signed = matches!(class, Class::Signed(_));
+        let signed = matches!(class, NumberClass::Signed(_));
         let (left, right) = (class.truncate(left), class.truncate(right));
         let (signed_left, signed_right) = (class.extend(left), class.extend(right));
         let order = if signed {
@@ -253,7 +265,7 @@ impl Operator {
         }))
     }
 
-    fn apply_to_floats(self, class: Class, left: f64, right: f64) -> Option<u128> {
+    fn apply_to_floats(self, class: NumberClass, left: f64, right: f64) -> Option<u128> {
         match self {
             Operator::Add => class.float_bits(left + right),
             Operator::Sub => class.float_bits(left - right),
@@ -270,16 +282,66 @@ impl Operator {
 
 /// A run of bits of a value that has no address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Part(
-    /// How many bits; at most 128 if it has a term.
-    pub u32,
+#[serde(from = "(u32, Option<Term>)", into = "(u32, Option<Term>)")]
+pub struct ValuePart {
+    /// At most 128 if it has a term.
+    pub bits: u32,
     /// `None` if these bits were optimised out.
-    pub Option<Term>,
-);
+    pub term: Option<Term>,
+}
+
+impl ValuePart {
+    pub fn new(bits: u32, term: Term) -> ValuePart {
+        ValuePart {
+            bits,
+            term: Some(term),
+        }
+    }
+}
+
+impl From<(u32, Option<Term>)> for ValuePart {
+    fn from((bits, term): (u32, Option<Term>)) -> ValuePart {
+        ValuePart { bits, term }
+    }
+}
+
+impl From<ValuePart> for (u32, Option<Term>) {
+    fn from(part: ValuePart) -> Self {
+        (part.bits, part.term)
+    }
+}
+
+/// Which bits of its bytes a bit-field takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(u8, u8)", into = "(u8, u8)")]
+pub struct BitField {
+    /// The bits of its first byte that lie below it.
+    pub skip: u8,
+    pub width: u8,
+}
+
+impl BitField {
+    /// How many bytes it touches.
+    pub fn bytes(self) -> u64 {
+        (u64::from(self.skip) + u64::from(self.width)).div_ceil(8)
+    }
+}
+
+impl From<(u8, u8)> for BitField {
+    fn from((skip, width): (u8, u8)) -> BitField {
+        BitField { skip, width }
+    }
+}
+
+impl From<BitField> for (u8, u8) {
+    fn from(bits: BitField) -> Self {
+        (bits.skip, bits.width)
+    }
+}
 
 /// Where the items of an array lie, if that is only known at run time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Extent {
+pub struct ArrayExtent {
     /// Zero while the array is not allocated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub present: Option<Term>,
@@ -296,9 +358,10 @@ pub struct Dimension {
     pub stride: Term,
 }
 
-impl Extent {
-    pub fn contiguous(data: Term, len: Term, stride: u64) -> Extent {
-        Extent {
+impl ArrayExtent {
+    /// One row of `len` items, each `stride` bytes after the one before.
+    pub fn contiguous(data: Term, len: Term, stride: u64) -> ArrayExtent {
+        ArrayExtent {
             present: None,
             data,
             dimensions: vec![Dimension {
@@ -308,6 +371,7 @@ impl Extent {
         }
     }
 
+    /// All the terms that must be evaluated to find the items.
     pub fn terms(&self) -> impl Iterator<Item = &Term> {
         let dimensions = self
             .dimensions

@@ -1,155 +1,162 @@
-//! Addresses that only the dynamic loader knows: thread-locals, and the variables of other modules.
+//! The addresses of thread-locals, `errno` among them.
 //!
-//! A plan cannot call `__tls_get_addr`, and does not know where other modules are. But the loader has written what
-//! the module's own code needs into its global offset table, and the relocations say where.
+//! A program's own block is at a distance from the thread pointer that the linker fixed. A library's
+//! is wherever the loader put it, and a plan cannot call `__tls_get_addr` to ask. So it does what that
+//! function does, starting from an entry that the library has in its global offset table.
+//!
+//! A block that the thread has not touched yet may not exist. Its variables are then at address 0, and
+//! so are unreadable.
 
-use super::term::{Leaf, Operator, Term};
+use super::got::{self, GotEntry, GotSymbol};
+use super::term::{Operator, Term, TermLeaf};
+use crate::arch::tls::{self as layout, GotContents, ThreadDistance};
 use crate::base::LinkAddr;
-use crate::dwarf::{Location, Module};
-use object::read::elf::{FileHeader, ProgramHeader, Rela, SectionHeader, Sym};
-use object::{LittleEndian, elf};
+use crate::dwarf::Module;
+use object::read::elf::{ProgramHeader, Sym};
+use object::{LittleEndian as LE, elf};
 
-/// A word of the global offset table.
-struct Slot {
-    kind: elf::RelocationType,
-    contents: Term,
-    /// The name of its symbol, if that is defined in another module.
-    import: Option<&'static [u8]>,
-    /// Its symbol's value in this module, plus the addend.
-    value: u64,
+/// `__errno_location` is about 20 bytes long.
+const MAX_ERRNO_FUNCTION_BYTES: usize = 64;
+
+fn thread_pointer() -> Term {
+    Term::Leaf(TermLeaf::ThreadPointer)
 }
 
-fn slots(module: &Module) -> impl Iterator<Item = Slot> {
-    let (file, endian) = (module.elf(), LittleEndian);
-    let symbols = file.elf_dynamic_symbol_table();
-    let tables = file
-        .elf_section_table()
-        .iter()
-        .filter_map(move |section| section.rela(endian, file.data()).ok()?);
-    let relocations = tables
-        .filter(|(_, link)| *link == symbols.section())
-        .flat_map(|(relocations, _)| relocations);
-    relocations
-        .filter(move |rela| rela.r_type(endian, false) != elf::R_X86_64_RELATIVE)
-        .map(move |rela| {
-            let symbol = rela
-                .symbol(endian, false)
-                .and_then(|index| symbols.symbol(index).ok());
-            let import = symbol.filter(|symbol| symbol.is_undefined(endian));
-            Slot {
-                kind: rela.r_type(endian, false),
-                contents: Term::module(LinkAddr(rela.r_offset(endian))).load(8),
-                import: import
-                    .map(|symbol| symbols.symbol_name(endian, symbol).unwrap_or_default()),
-                value: symbol
-                    .map_or(0, |symbol| symbol.st_value(endian))
-                    .wrapping_add_signed(rela.r_addend(endian)),
-            }
-        })
-}
-
-/// The address of the running thread's copy of what lies at `offset` in the module's thread-local segment.
-pub fn address(module: &Module, offset: u64) -> Option<Term> {
-    let thread = Term::Leaf(Leaf::ThreadPointer);
+/// The address of the running thread's copy of what lies at `offset` in the module's TLS segment.
+pub(super) fn address(module: &Module, offset: u64) -> Option<Term> {
     if !module.is_library() {
-        // The program's block ends at the thread pointer.
-        let endian = LittleEndian;
-        let segment = module
-            .elf()
-            .elf_program_headers()
-            .iter()
-            .find(|header| header.p_type(endian) == elf::PT_TLS)?;
-        let (start, align) = (segment.p_vaddr(endian), segment.p_align(endian).max(1));
-        let end = start
-            .checked_add(segment.p_memsz(endian))?
-            .checked_next_multiple_of(align)?;
-        return Some(thread.plus(offset.wrapping_sub(end - start)));
+        return Some(thread_pointer().plus(program_distance(module, offset)?));
     }
-    let own = |kind| slots(module).find(|slot| slot.kind == kind && slot.import.is_none());
-    if let Some(slot) = own(elf::R_X86_64_TPOFF64) {
-        return Some(
-            thread
-                .word(Operator::Add, slot.contents)
-                .plus(offset.wrapping_sub(slot.value)),
-        );
-    }
-    // The thread's vector of blocks, by module number. A block that it has not touched yet is null or -1.
-    // Its entries are half the size under musl, which shows in that it has no symbol versions.
-    let is_musl = module
-        .elf()
-        .elf_section_table()
-        .versions(LittleEndian, module.elf().data())
-        .ok()?
-        .is_none();
-    let index = own(elf::R_X86_64_DTPMOD64)?
-        .contents
-        .word(Operator::Mul, Term::Const(if is_musl { 8 } else { 16 }));
-    Some(
-        thread
-            .plus(8)
-            .load(8)
-            .word(Operator::Add, index)
-            .load(8)
-            .plus(offset),
-    )
-}
-
-/// How far `library` was loaded from where it was linked, as a plan for `module` can find out.
-fn bias(module: &Module, library: &Module) -> Option<Term> {
-    // Unlike calls through the PLT, these slots are filled at load time. The two functions are among them in all that
-    // starts up through libc, and are neither indirect nor, in practice, interposed.
-    const ANCHORS: [&str; 2] = ["__libc_start_main", "__cxa_finalize"];
-    ANCHORS.iter().find_map(|name| {
-        let slot = slots(module).find(|slot| {
-            slot.kind == elf::R_X86_64_GLOB_DAT && slot.import == Some(name.as_bytes())
-        })?;
-        Some(
-            slot.contents
-                .plus(library.symbol_named(name)?.addr.0.wrapping_neg()),
+    // The variable's own entry is right even if another module's definition has taken its place. For a
+    // neighbour's entry that would be wrong, so one that cannot be interposed comes next.
+    let preference = |entry: &GotEntry| {
+        let is_own = entry.symbol == GotSymbol::Exported && entry.value == offset;
+        (
+            !is_own,
+            entry.symbol != GotSymbol::Local,
+            entry.contents != GotContents::ThreadOffset,
         )
-    })
+    };
+    let entry = got::entries(module)
+        .filter(|entry| {
+            entry.contents != GotContents::Address
+                && !matches!(entry.symbol, GotSymbol::Imported(_))
+        })
+        .min_by_key(preference)?;
+    if entry.contents == GotContents::ModuleNumber && entry.symbol == GotSymbol::Local {
+        // The linker has filled in the second word, and no relocation says with what.
+        return Some(in_block(entry.word(0), Term::Const(offset)));
+    }
+    address_from(&entry, offset.wrapping_sub(entry.value))
 }
 
-/// The location of a variable of `owner`, for a plan in `module`. That takes a fixed address, or the C library.
-pub fn seen_from(module: &Module, owner: &Module, location: &Location) -> Option<Location> {
-    let &Location::Memory(Term::Leaf(Leaf::Module(addr))) = location else {
-        return None;
-    };
-    let is_fixed = owner.elf().elf_header().e_type(LittleEndian) == elf::ET_EXEC;
-    Some(Location::Memory(if is_fixed {
-        Term::Const(addr.0)
-    } else {
-        bias(module, owner)?.plus(addr.0)
-    }))
+/// The address of a thread-local that the module's code uses and another module defines.
+pub(super) fn imported_address(module: &Module, name: &str) -> Option<Term> {
+    let entry = got::entries(module).find(|entry| entry.imports(name))?;
+    address_from(&entry, 0)
 }
 
-/// The address of `errno`, for a plan in `module`, which uses the C library `libc`.
-pub fn errno(module: &Module, libc: &Module) -> Option<Term> {
-    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-    const LOAD_RAX: &[u8] = &[0x48, 0x8b, 0x05];
-    // glibc's `__errno_location` loads the variable's offset from a GOT slot and adds the thread pointer.
-    let entry = libc.symbol_named("__errno_location")?.addr.0;
-    let code = libc.bytes(LinkAddr(entry)..LinkAddr(entry.checked_add(11)?))?;
-    let skipped = if code.starts_with(ENDBR64) {
-        ENDBR64.len()
-    } else {
-        0
-    };
-    let distance = i32::from_le_bytes(*code[skipped..].strip_prefix(LOAD_RAX)?.first_chunk()?);
-    let slot = (entry + skipped as u64 + 7).wrapping_add_signed(distance.into());
-    let bias = if std::ptr::eq(module, libc) {
-        Term::module(LinkAddr(0))
-    } else {
-        bias(module, libc)?
-    };
-    let address =
-        Term::Leaf(Leaf::ThreadPointer).word(Operator::Add, bias.clone().plus(slot).load(8));
-    // The process may have another libc than the one that we found; then the variable is unreadable.
-    let expected = Term::Const(u64::from_le_bytes(*code.first_chunk()?));
-    Some(
-        bias.plus(entry)
+/// The address that lies `beyond` bytes further on than the thread-local for which the entry was made.
+fn address_from(entry: &GotEntry, beyond: u64) -> Option<Term> {
+    let at_distance = |distance| thread_pointer().word(Operator::Add, distance).plus(beyond);
+    match entry.contents {
+        GotContents::Address => None,
+        GotContents::ThreadOffset => Some(at_distance(entry.word(0))),
+        GotContents::ModuleNumber => Some(in_block(entry.word(0), entry.word(1).plus(beyond))),
+        GotContents::TlsDescriptor => {
+            let argument = entry.word(1);
+            let is_address = argument.clone().word(
+                Operator::Lt,
+                Term::Const(layout::LOWEST_DESCRIPTOR_DISTANCE),
+            );
+            let number = argument.clone().load(8);
+            let offset = argument.clone().plus(8).load(8).plus(beyond);
+            Some(is_address.select(in_block(number, offset), at_distance(argument)))
+        }
+    }
+}
+
+/// The address at `offset` in the thread's block for the module with this number, found through the
+/// thread's vector of blocks.
+///
+/// Under musl the vector is its length and then a word for each module. Under glibc its entries are
+/// two words, and the length is in the one before the first. Nothing in a library's file says which
+/// C library it will run under, so the plan looks at the thread.
+fn in_block(module_number: Term, offset: Term) -> Term {
+    let points_at_itself = |at| {
+        thread_pointer()
+            .plus(at)
             .load(8)
-            .word(Operator::Eq, expected)
-            .select(address, Term::Const(0)),
-    )
+            .word(Operator::Eq, thread_pointer())
+    };
+    let is_glibc = points_at_itself(layout::GLIBC_NOT_SELF_OFFSET)
+        .word(Operator::Lt, points_at_itself(layout::GLIBC_SELF_OFFSET));
+    let vector = thread_pointer().plus(layout::DTV_POINTER_OFFSET).load(8);
+    let header_bytes = is_glibc.clone().word(Operator::Mul, Term::Const(16));
+    let len = vector.clone().word(Operator::Sub, header_bytes).load(8);
+    let entry_offset = module_number.clone().word(Operator::Shl, is_glibc.plus(3));
+    let block = vector.word(Operator::Add, entry_offset).load(8);
+    // glibc marks a block that it has not allocated with 0 or -1.
+    let is_allocated = Term::Const(1).word(Operator::Lt, block.clone().plus(1));
+    let address = is_allocated.select(block.word(Operator::Add, offset), Term::Const(0));
+    // The vector of a thread that is older than the module may be too short to have its entry.
+    module_number
+        .word(Operator::Le, len)
+        .select(address, Term::Const(0))
+}
+
+/// The distance from the thread pointer to what lies at `offset` in a program's TLS segment.
+fn program_distance(program: &Module, offset: u64) -> Option<u64> {
+    let headers = program.elf().elf_program_headers();
+    let segment = headers
+        .iter()
+        .find(|header| header.p_type(LE) == elf::PT_TLS)?;
+    let block = layout::program_block_distance(
+        segment.p_vaddr(LE),
+        segment.p_memsz(LE),
+        segment.p_align(LE),
+    )?;
+    Some(block.wrapping_add(offset))
+}
+
+/// The distance from the thread pointer to the thread-local of a program that has this symbol.
+pub(super) fn symbol_distance(program: &Module, name: &str) -> Option<u64> {
+    if program.is_library() {
+        return None;
+    }
+    let table = program.elf().elf_symbol_table();
+    let mut named = table.iter().filter(|symbol| {
+        symbol.st_type() == elf::STT_TLS
+            && !symbol.is_undefined(LE)
+            && table.symbol_name(LE, symbol) == Ok(name.as_bytes())
+    });
+    match (named.next(), named.next()) {
+        (Some(only), None) => program_distance(program, only.st_value(LE)),
+        _ => None,
+    }
+}
+
+/// The address of `errno`, for a plan in `module`, if `libc` holds the C library. In a static program
+/// they are the same.
+pub fn errno(module: &Module, libc: &Module) -> Option<Term> {
+    // A static glibc uses its variable directly, and may not have the function.
+    if let Some(distance) = symbol_distance(libc, "errno") {
+        return Some(thread_pointer().plus(distance));
+    }
+    let function = libc.symbol_named("__errno_location")?.addr;
+    let code = libc.layout().loaded_from(function);
+    let code = &code[..code.len().min(MAX_ERRNO_FUNCTION_BYTES)];
+    let stored_at = match layout::distance_returned_by(code, function)? {
+        ThreadDistance::Constant(distance) => return Some(thread_pointer().plus(distance)),
+        ThreadDistance::StoredAt(addr) => addr,
+    };
+    let bias = got::libc_bias(module, libc)?;
+    let word_at = |addr: LinkAddr| bias.clone().plus(addr.0).load(8);
+    // The process may have another libc than the one that we found. Then the variable is unreadable.
+    let first_word = Term::Const(u64::from_le_bytes(*code.first_chunk()?));
+    let is_same_libc = word_at(function).word(Operator::Eq, first_word);
+    Some(is_same_libc.select(
+        thread_pointer().word(Operator::Add, word_at(stored_at)),
+        Term::Const(0),
+    ))
 }

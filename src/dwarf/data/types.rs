@@ -1,49 +1,23 @@
-//! Source types, one level at a time. Their entries can be damaged, so every chain is followed only so far.
+//! Source types, one level at a time, as far as they are known without a running thread.
+//!
+//! Their entries can be damaged, so every chain of them is followed only so far.
 
-use super::locations::Frame;
-use super::term::{Class, Dimension, Extent, Operator, Term};
+use super::language::{Language, Producer};
+use super::location::Location;
+use super::term::{BitField, NumberClass, Operator, Term};
+use crate::arch::abi::LONG_DOUBLE_IS_EXTENDED;
 use crate::dwarf::Die;
-use gimli::{AttributeValue, DwAt, DwAte, DwTag};
+use gimli::{AttributeValue, DwAt, DwAte, DwTag, EvaluationResult};
 use std::borrow::Cow;
 
 /// The most typedefs, qualifiers, pointers and array ranks that are followed in a row.
 const MAX_CHAIN: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Language {
-    C,
-    Cpp,
-    Rust,
-    Go,
-    Fortran,
-}
-
-impl Language {
-    /// Under LTO a function's own unit is an artificial one, so the unit of its origin counts.
-    pub fn of(die: Die) -> Language {
-        match die.origins().filter_map(|die| die.unit.language()).last() {
-            Some(
-                gimli::DW_LANG_C_plus_plus
-                | gimli::DW_LANG_C_plus_plus_03
-                | gimli::DW_LANG_C_plus_plus_11,
-            ) => Language::Cpp,
-            Some(
-                gimli::DW_LANG_C_plus_plus_14
-                | gimli::DW_LANG_C_plus_plus_17
-                | gimli::DW_LANG_C_plus_plus_20,
-            ) => Language::Cpp,
-            Some(gimli::DW_LANG_Rust) => Language::Rust,
-            Some(gimli::DW_LANG_Go) => Language::Go,
-            Some(
-                gimli::DW_LANG_Fortran77 | gimli::DW_LANG_Fortran90 | gimli::DW_LANG_Fortran95,
-            ) => Language::Fortran,
-            Some(
-                gimli::DW_LANG_Fortran03 | gimli::DW_LANG_Fortran08 | gimli::DW_LANG_Fortran18,
-            ) => Language::Fortran,
-            _ => Language::C,
-        }
-    }
-}
+/// The most members that are visited to find an alignment, since a damaged type can contain itself.
+const MAX_ALIGNED_MEMBERS: u32 = 256;
+/// Compilers give a member's offset in one operation, and that of a virtual base in about six.
+const MAX_OFFSET_OPERATIONS: u32 = 16;
+/// Stated alignments are cut to this, so that a damaged one cannot make an offset overflow.
+const MAX_ALIGNMENT: u64 = 4096;
 
 /// A type other than `void`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,8 +28,8 @@ pub struct TypeDie {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shape {
-    Scalar(Scalar),
+pub enum TypeShape {
+    Scalar(ScalarEncoding),
     Enum,
     Pointer {
         to: Option<TypeDie>,
@@ -78,7 +52,7 @@ pub enum Shape {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scalar {
+pub enum ScalarEncoding {
     Integer { signed: bool },
     Char { signed: bool },
     Rune,
@@ -89,19 +63,31 @@ pub enum Scalar {
 
 /// A data member, or a base class.
 #[derive(Clone, Debug)]
-pub struct Field {
+pub struct DataMember {
     pub name: Cow<'static, str>,
     pub ty: TypeDie,
     pub offset: u64,
-    /// For a bit-field: its first bit, counted from `offset`, and its width.
-    pub bits: Option<(u8, u8)>,
+    pub bits: Option<BitField>,
     pub is_base: bool,
 }
 
-/// The alternatives of a Rust enum, each with its value of the tag; the default has none.
-pub struct Variants {
-    pub tag: Option<Field>,
-    pub alternatives: Vec<(Option<u64>, Field)>,
+/// The alternatives of a Rust enum.
+pub struct VariantPart {
+    /// An enum with one alternative has none.
+    pub tag: Option<DataMember>,
+    pub alternatives: Vec<Alternative>,
+}
+
+pub struct Alternative {
+    /// `None` for the alternative that holds when no other's value matches.
+    pub tag_value: Option<u64>,
+    pub member: DataMember,
+}
+
+pub struct Enumerators {
+    pub is_signed: bool,
+    /// A negative number is in two's complement.
+    pub names: Vec<(String, u64)>,
 }
 
 impl TypeDie {
@@ -136,54 +122,68 @@ impl TypeDie {
         self.die.tag() == gimli::DW_TAG_typedef || qualifier(self.die.tag()).is_some()
     }
 
-    fn layers(self) -> impl Iterator<Item = Option<TypeDie>> {
-        let inner = |layer: &Option<TypeDie>| {
-            layer
-                .filter(|ty| ty.is_transparent())
-                .map(|ty| TypeDie::of(ty.die))
+    /// The type itself, and then what each typedef or qualifier stands for, short of `void`.
+    fn layers(self) -> impl Iterator<Item = TypeDie> {
+        let inner = |ty: &TypeDie| {
+            if ty.is_transparent() {
+                TypeDie::of(ty.die)
+            } else {
+                None
+            }
         };
-        std::iter::successors(Some(Some(self)), inner).take(MAX_CHAIN)
+        std::iter::successors(Some(self), inner).take(MAX_CHAIN)
     }
 
     /// Without typedefs and qualifiers; `None` for `void`.
     pub fn peeled(self) -> Option<TypeDie> {
-        self.layers().last().flatten()
+        let mut ty = self;
+        for _ in 0..MAX_CHAIN {
+            if !ty.is_transparent() {
+                return Some(ty);
+            }
+            ty = TypeDie::of(ty.die)?;
+        }
+        None
     }
 
     /// Its typedefs, outermost first.
     pub fn aliases(self) -> Vec<String> {
         let typedefs = self
             .layers()
-            .flatten()
             .filter(|ty| ty.die.tag() == gimli::DW_TAG_typedef);
         typedefs.map(|ty| ty.name().into_owned()).collect()
     }
 
     /// As `stap -L` writes it: `char const* const`.
     pub fn spelling(self, language: Language) -> String {
-        let mut suffixes = Vec::new();
+        let is_c = matches!(language, Language::C | Language::Cpp);
+        let mut suffixes = String::new();
         let mut layer = Some(self);
-        while let Some(ty) = layer.filter(|_| suffixes.len() < MAX_CHAIN) {
-            let (tag, name) = (ty.die.tag(), ty.name());
-            let is_c = matches!(language, Language::C | Language::Cpp);
-            let stem = match (suffix(tag), keyword(tag).filter(|_| is_c)) {
-                (Some(suffix), _) if is_c || name.is_empty() => {
-                    suffixes.push(suffix);
-                    layer = TypeDie::of(ty.die);
-                    continue;
-                }
-                (_, Some(keyword)) if name.is_empty() => format!("{keyword} {{...}}"),
-                (_, Some(keyword)) => format!("{keyword} {name}"),
-                _ if !name.is_empty() => name.into_owned(),
-                _ if tag == gimli::DW_TAG_subroutine_type => "<function>".into(),
-                _ if tag == gimli::DW_TAG_string_type => "character".into(),
-                _ => "<unknown>".into(),
+        for _ in 0..MAX_CHAIN {
+            let Some(ty) = layer else {
+                break;
             };
-            return suffixes.iter().rfold(stem, |text, suffix| text + suffix);
+            // Other languages give their pointer types names of their own.
+            match suffix(ty.die.tag()) {
+                Some(suffix) if is_c || ty.name().is_empty() => suffixes.insert_str(0, suffix),
+                _ => return ty.spelling_without_suffixes(is_c) + &suffixes,
+            }
+            layer = TypeDie::of(ty.die);
         }
-        suffixes
-            .iter()
-            .rfold("void".to_owned(), |text, suffix| text + suffix)
+        format!("void{suffixes}")
+    }
+
+    fn spelling_without_suffixes(self, is_c: bool) -> String {
+        let tag = self.die.tag();
+        let name = self.name();
+        match keyword(tag) {
+            Some(keyword) if is_c && name.is_empty() => format!("{keyword} {{...}}"),
+            Some(keyword) if is_c => format!("{keyword} {name}"),
+            _ if !name.is_empty() => name.into_owned(),
+            _ if tag == gimli::DW_TAG_subroutine_type => "<function>".into(),
+            _ if tag == gimli::DW_TAG_string_type => "character".into(),
+            _ => "<unknown>".into(),
+        }
     }
 
     /// Whether its members are described elsewhere, if at all.
@@ -191,92 +191,142 @@ impl TypeDie {
         self.die.flag(gimli::DW_AT_declaration)
     }
 
-    /// For a float of 16 bytes: whether it is the x87's, with six of padding. Only its name tells.
-    pub fn is_x87(self) -> bool {
-        !self.name().contains("128") && !self.name().contains("kind=16")
+    /// For a float of 16 bytes: whether it has the x87's 80 bits and padding. Only its name tells.
+    pub fn is_extended_float(self) -> bool {
+        let name = self.name();
+        let is_quad = name.contains("128")
+            || name.contains("kind=16")
+            || Producer::of(self.die).has_flag("-mlong-double-128");
+        LONG_DOUBLE_IS_EXTENDED && !is_quad
     }
 
+    /// Whether it is an array that the processor handles as one value, such as `__m128`.
+    pub(super) fn is_vector(self) -> bool {
+        self.die.flag(gimli::DW_AT_GNU_vector)
+    }
+
+    /// In bytes. An array with no length has a size of 0.
     pub fn size(self) -> Option<u64> {
-        let (mut ty, mut count) = (self.peeled()?, 1u64);
+        let mut ty = self.peeled()?;
+        let mut count = 1u64;
         for _ in 0..MAX_CHAIN {
-            match ty.shape() {
-                Shape::Array { of, len } => {
-                    (ty, count) = (of.peeled()?, count.checked_mul(len.unwrap_or(0))?)
+            let stated = ty.die.number(gimli::DW_AT_byte_size);
+            match (ty.shape(), stated) {
+                (TypeShape::Array { of, len }, _) => {
+                    ty = of.peeled()?;
+                    count = count.checked_mul(len.unwrap_or(0))?;
                 }
-                Shape::Pointer { .. } => return count.checked_mul(8),
-                _ => match ty.die.number(gimli::DW_AT_byte_size) {
-                    Some(size) => return size.checked_mul(count),
-                    None if ty.die.tag() == gimli::DW_TAG_enumeration_type => {
-                        ty = TypeDie::of(ty.die)?.peeled()?
-                    }
-                    None => return None,
-                },
+                (TypeShape::Pointer { .. }, _) => return count.checked_mul(8),
+                (_, Some(size)) => return size.checked_mul(count),
+                (TypeShape::Enum, None) => ty = TypeDie::of(ty.die)?.peeled()?,
+                (_, None) => return None,
             }
         }
         None
     }
 
-    /// As the psABI has it, unless it is stated.
+    /// The alignment that is stated, or else the natural one: a scalar's size, or the largest within.
     pub fn alignment(self) -> u64 {
-        self.alignment_within(&mut 256)
+        self.alignment_within(&mut { MAX_ALIGNED_MEMBERS })
     }
 
     fn alignment_within(self, budget: &mut u32) -> u64 {
-        let stated = self
+        if let Some(stated) = self
             .layers()
-            .flatten()
-            .find_map(|ty| ty.die.number(gimli::DW_AT_alignment));
-        let Some(ty) = self.peeled().filter(|_| stated.is_none() && *budget > 0) else {
-            return stated.unwrap_or(8).clamp(1, 4096);
+            .find_map(|ty| ty.die.number(gimli::DW_AT_alignment))
+        {
+            return stated.clamp(1, MAX_ALIGNMENT);
+        }
+        let (Some(ty), Some(left)) = (self.peeled(), budget.checked_sub(1)) else {
+            return 8;
         };
-        *budget -= 1;
+        *budget = left;
         match ty.shape() {
-            Shape::Array { of, .. } => of.alignment_within(budget),
-            Shape::Record { .. } if !ty.is_declaration() => ty
-                .fields()
-                .iter()
-                .map(|field| field.ty.alignment_within(budget))
-                .max()
-                .unwrap_or(1),
-            Shape::Scalar(Scalar::Complex) => (ty.size().unwrap_or(16) / 2).clamp(1, 16),
+            TypeShape::Array { .. } if ty.is_vector() => {
+                ty.size().unwrap_or(16).clamp(1, MAX_ALIGNMENT)
+            }
+            TypeShape::Array { of, .. } => of.alignment_within(budget),
+            TypeShape::Record { .. } if !ty.is_declaration() => {
+                let members = ty.fields().into_iter();
+                members
+                    .map(|member| member.ty.alignment_within(budget))
+                    .max()
+                    .unwrap_or(1)
+            }
+            TypeShape::Scalar(ScalarEncoding::Complex) => {
+                (ty.size().unwrap_or(16) / 2).clamp(1, 16)
+            }
             _ => ty.size().unwrap_or(8).clamp(1, 16),
         }
     }
 
+    /// The integer or pointer of this type at a location, widened to 64 bits. A float gives the bits
+    /// of a `double`.
+    pub fn number_at(self, location: &Location, bits: Option<BitField>) -> Option<Term> {
+        let size = u8::try_from(self.size()?)
+            .ok()
+            .filter(|size| (1..=8).contains(size))?;
+        let BitField { skip, width } = bits.unwrap_or(BitField {
+            skip: 0,
+            width: size * 8,
+        });
+        let term = location.read(skip, width)?;
+        let is_signed = match self.shape() {
+            TypeShape::Scalar(ScalarEncoding::Float) => {
+                return Some(term.convert(NumberClass::Float(size), NumberClass::Float(8)));
+            }
+            TypeShape::Scalar(
+                ScalarEncoding::Integer { signed } | ScalarEncoding::Char { signed },
+            ) => signed,
+            TypeShape::Scalar(ScalarEncoding::Bool | ScalarEncoding::Rune)
+            | TypeShape::Pointer { .. } => false,
+            TypeShape::Enum => self.peeled()?.enumerators().is_signed,
+            _ => return None,
+        };
+        if !is_signed || width >= 64 {
+            return Some(term);
+        }
+        let spare = Term::Const(64 - u64::from(width));
+        let raised = term.word(Operator::Shl, spare.clone());
+        Some(raised.binary(Operator::Shr, NumberClass::SIGNED_WORD, spare))
+    }
+
     /// The shape of the type under its typedefs and qualifiers.
-    pub fn shape(self) -> Shape {
+    pub fn shape(self) -> TypeShape {
         let Some(ty) = self.peeled() else {
-            return Shape::Unknown;
+            return TypeShape::Unknown;
         };
         match ty.die.tag() {
             gimli::DW_TAG_base_type => match ty.die.value(gimli::DW_AT_encoding) {
                 Some(AttributeValue::Encoding(encoding)) => {
-                    scalar(encoding).map_or(Shape::Unknown, Shape::Scalar)
+                    scalar(encoding).map_or(TypeShape::Unknown, TypeShape::Scalar)
                 }
-                _ => Shape::Unknown,
+                _ => TypeShape::Unknown,
             },
-            gimli::DW_TAG_enumeration_type => Shape::Enum,
-            gimli::DW_TAG_pointer_type | gimli::DW_TAG_unspecified_type => Shape::Pointer {
+            gimli::DW_TAG_enumeration_type => TypeShape::Enum,
+            gimli::DW_TAG_pointer_type | gimli::DW_TAG_unspecified_type => TypeShape::Pointer {
                 to: TypeDie::of(ty.die),
                 is_reference: false,
             },
-            gimli::DW_TAG_reference_type | gimli::DW_TAG_rvalue_reference_type => Shape::Pointer {
-                to: TypeDie::of(ty.die),
-                is_reference: true,
-            },
-            gimli::DW_TAG_subroutine_type => Shape::Function,
-            gimli::DW_TAG_array_type => ty.array_shape().unwrap_or(Shape::Unknown),
-            gimli::DW_TAG_string_type => Shape::Dynamic { of: None },
-            gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type => {
-                Shape::Record { is_union: false }
+            gimli::DW_TAG_reference_type | gimli::DW_TAG_rvalue_reference_type => {
+                TypeShape::Pointer {
+                    to: TypeDie::of(ty.die),
+                    is_reference: true,
+                }
             }
-            gimli::DW_TAG_union_type => Shape::Record { is_union: true },
-            _ => Shape::Unknown,
+            gimli::DW_TAG_subroutine_type => TypeShape::Function,
+            gimli::DW_TAG_array_type => ty.array_shape().unwrap_or(TypeShape::Unknown),
+            gimli::DW_TAG_string_type => TypeShape::Dynamic { of: None },
+            gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type => {
+                TypeShape::Record { is_union: false }
+            }
+            gimli::DW_TAG_union_type => TypeShape::Record { is_union: true },
+            _ => TypeShape::Unknown,
         }
     }
 
     /// The ranks that are not indexed yet, outermost first.
-    fn ranks(self) -> Vec<Die> {
+    pub(super) fn ranks(self) -> Vec<Die> {
         let ranks = self
             .die
             .children()
@@ -288,21 +338,22 @@ impl TypeDie {
         ranks.split_off(usize::from(self.rank).min(ranks.len()))
     }
 
-    fn array_shape(self) -> Option<Shape> {
+    fn array_shape(self) -> Option<TypeShape> {
         const BOUNDS: [DwAt; 4] = [
             gimli::DW_AT_count,
             gimli::DW_AT_lower_bound,
             gimli::DW_AT_upper_bound,
             gimli::DW_AT_byte_stride,
         ];
-        let (item, ranks) = (TypeDie::of(self.die)?, self.ranks());
+        let item = TypeDie::of(self.die)?;
+        let ranks = self.ranks();
         let varies = |rank: &Die| {
             BOUNDS
                 .iter()
                 .any(|&name| rank.attr(name).is_some() && constant(*rank, name).is_none())
         };
         if self.die.attr(gimli::DW_AT_data_location).is_some() || ranks.iter().any(varies) {
-            return Some(Shape::Dynamic { of: Some(item) });
+            return Some(TypeShape::Dynamic { of: Some(item) });
         }
         let of = if ranks.len() > 1 {
             TypeDie {
@@ -312,74 +363,24 @@ impl TypeDie {
         } else {
             item
         };
-        let len = match ranks.first().and_then(|&rank| self.rank_len(rank, None)) {
-            Some(Term::Const(len)) => Some(len),
-            _ => None,
-        };
-        Some(Shape::Array { of, len })
+        let len = ranks.first().and_then(|&rank| self.constant_len(rank));
+        Some(TypeShape::Array { of, len })
     }
 
-    fn rank_len(self, rank: Die, frame: Option<&Frame>) -> Option<Term> {
-        let property = |name| Frame::property(frame, rank, name);
-        if rank.attr(gimli::DW_AT_count).is_some() {
-            return property(gimli::DW_AT_count);
+    fn constant_len(self, rank: Die) -> Option<u64> {
+        if let Some(count) = constant(rank, gimli::DW_AT_count) {
+            return Some(count);
         }
-        let is_fortran = self.language() == Language::Fortran;
-        let lower = match rank.attr(gimli::DW_AT_lower_bound) {
-            Some(_) => property(gimli::DW_AT_lower_bound)?,
-            None => Term::Const(is_fortran.into()),
-        };
-        let len = property(gimli::DW_AT_upper_bound)?
-            .word(Operator::Sub, lower)
-            .plus(1);
-        Some(match len {
-            Term::Const(len) => Term::Const((len as i64).max(0) as u64),
-            // An empty Fortran array can have any upper bound below its lower one.
-            _ if is_fortran => len
-                .clone()
-                .binary(Operator::Lt, Class::SIGNED_WORD, Term::Const(0))
-                .select(Term::Const(0), len),
-            _ => len,
-        })
+        let upper = constant(rank, gimli::DW_AT_upper_bound)?;
+        let lower = constant(rank, gimli::DW_AT_lower_bound)
+            .unwrap_or_else(|| self.language().first_index());
+        let len = upper.wrapping_sub(lower).wrapping_add(1) as i64;
+        Some(len.max(0) as u64)
     }
 
-    /// For `Shape::Dynamic`. Bounds that are not in the object itself need the frame.
-    pub fn extent(self, item_size: u64, frame: Option<&Frame>) -> Option<Extent> {
-        let ty = self.peeled()?;
-        let optional = |name| {
-            ty.die.attr(name).map_or(Some(None), |_| {
-                Frame::property(frame, ty.die, name).map(Some)
-            })
-        };
-        let present = optional(gimli::DW_AT_allocated)?.or(optional(gimli::DW_AT_associated)?);
-        let data = optional(gimli::DW_AT_data_location)?.unwrap_or(Term::Object);
-        if ty.die.tag() == gimli::DW_TAG_string_type {
-            let len = Frame::string_length(frame, ty.die).or_else(|| ty.size().map(Term::Const))?;
-            return Some(Extent {
-                present,
-                ..Extent::contiguous(data, len, 1)
-            });
-        }
-        let mut dimensions = Vec::new();
-        let mut packed = Term::Const(item_size);
-        for rank in ty.ranks().into_iter().rev().take(7) {
-            let len = ty.rank_len(rank, frame)?;
-            let stride = match rank.attr(gimli::DW_AT_byte_stride) {
-                Some(_) => Frame::property(frame, rank, gimli::DW_AT_byte_stride)?,
-                None => packed.clone(),
-            };
-            packed = len.clone().word(Operator::Mul, packed);
-            dimensions.insert(0, Dimension { len, stride });
-        }
-        Some(Extent {
-            present,
-            data,
-            dimensions,
-        })
-    }
-
-    /// Its data members and bases, in the order of declaration. Virtual bases, whose offset varies, are left out.
-    pub fn fields(self) -> Vec<Field> {
+    /// Its data members and bases, in the order of declaration. Virtual bases are left out, since
+    /// their offset varies.
+    pub fn fields(self) -> Vec<DataMember> {
         self.peeled()
             .map_or_else(Vec::new, |ty| ty.die.children().filter_map(field).collect())
     }
@@ -392,29 +393,29 @@ impl TypeDie {
             .is_some_and(|ty| ty.die.children().any(is_virtual))
     }
 
-    pub fn variants(self) -> Option<Variants> {
+    /// `None` unless it is a Rust enum that has data.
+    pub fn variants(self) -> Option<VariantPart> {
         let part = self
             .die
             .children()
             .find(|child| child.tag() == gimli::DW_TAG_variant_part)?;
-        let variants = part
+        let mut alternatives = Vec::new();
+        for variant in part
             .children()
-            .filter(|child| child.tag() == gimli::DW_TAG_variant);
-        let alternative = |variant: Die| {
-            Some((
-                constant(variant, gimli::DW_AT_discr_value),
-                variant.children().find_map(field)?,
-            ))
-        };
-        let alternatives = variants.filter_map(alternative).collect();
-        Some(Variants {
+            .filter(|child| child.tag() == gimli::DW_TAG_variant)
+        {
+            if let Some(member) = variant.children().find_map(field) {
+                let tag_value = constant(variant, gimli::DW_AT_discr_value);
+                alternatives.push(Alternative { tag_value, member });
+            }
+        }
+        Some(VariantPart {
             tag: part.follow(gimli::DW_AT_discr).and_then(field),
             alternatives,
         })
     }
 
-    /// Whether an enum is signed, and its enumerators.
-    pub fn enumerators(self) -> (bool, Vec<(String, u64)>) {
+    pub fn enumerators(self) -> Enumerators {
         let enumerators: Vec<Die> = self
             .die
             .children()
@@ -426,8 +427,10 @@ impl TypeDie {
                 Some(AttributeValue::Sdata(..0))
             )
         };
-        let signed = match TypeDie::of(self.die).map(TypeDie::shape) {
-            Some(Shape::Scalar(Scalar::Integer { signed } | Scalar::Char { signed })) => signed,
+        let is_signed = match TypeDie::of(self.die).map(TypeDie::shape) {
+            Some(TypeShape::Scalar(
+                ScalarEncoding::Integer { signed } | ScalarEncoding::Char { signed },
+            )) => signed,
             _ => enumerators.iter().any(is_negative),
         };
         let named = |die: Die| {
@@ -436,7 +439,10 @@ impl TypeDie {
                 constant(die, gimli::DW_AT_const_value)?,
             ))
         };
-        (signed, enumerators.into_iter().filter_map(named).collect())
+        Enumerators {
+            is_signed,
+            names: enumerators.into_iter().filter_map(named).collect(),
+        }
     }
 
     /// The argument of a template or generic type, counting types only.
@@ -450,7 +456,8 @@ impl TypeDie {
     }
 }
 
-pub fn scope_of(die: Die) -> String {
+/// The namespaces, modules and classes around an entry, joined by `::`.
+pub(super) fn scope_of(die: Die) -> String {
     let declared = die.origins().last().unwrap_or(die);
     let parents = std::iter::successors(declared.parent(), |die| die.parent()).take(MAX_CHAIN);
     let scopes = parents.filter(|die| {
@@ -462,8 +469,9 @@ pub fn scope_of(die: Die) -> String {
     names.join("::")
 }
 
-/// An attribute that is a number, with a negative one in two's complement. Of a wider one, the low 64 bits.
-pub fn constant(die: Die, name: DwAt) -> Option<u64> {
+/// An attribute that is a number. A negative one is in two's complement, and a wider one is cut to
+/// its low 64 bits.
+pub(super) fn constant(die: Die, name: DwAt) -> Option<u64> {
     match die.attr(name)?.raw_value() {
         AttributeValue::Sdata(number) => Some(number as u64),
         AttributeValue::Data16(number) => Some(number as u64),
@@ -481,14 +489,14 @@ pub fn constant(die: Die, name: DwAt) -> Option<u64> {
     }
 }
 
-fn field(die: Die) -> Option<Field> {
+fn field(die: Die) -> Option<DataMember> {
     let is_base = die.tag() == gimli::DW_TAG_inheritance;
     if !is_base && (die.tag() != gimli::DW_TAG_member || die.flag(gimli::DW_AT_declaration)) {
         return None;
     }
     let ty = TypeDie::of(die)?;
     let mut offset = match die.attr(gimli::DW_AT_data_member_location) {
-        Some(_) => Frame::member_offset(die)?,
+        Some(_) => member_offset(die)?,
         None => 0,
     };
     let mut bits = None;
@@ -508,9 +516,12 @@ fn field(die: Die) -> Option<Field> {
             (None, None) => 0,
         };
         offset = offset.wrapping_add(first / 8);
-        bits = Some(((first % 8) as u8, u8::try_from(width).ok()?));
+        bits = Some(BitField {
+            skip: (first % 8) as u8,
+            width: u8::try_from(width).ok()?,
+        });
     }
-    Some(Field {
+    Some(DataMember {
         name: die.name().unwrap_or_default(),
         ty,
         offset,
@@ -519,16 +530,35 @@ fn field(die: Die) -> Option<Field> {
     })
 }
 
-fn scalar(encoding: DwAte) -> Option<Scalar> {
+/// `None` if it is not a constant, as for a virtual base.
+fn member_offset(member: Die) -> Option<u64> {
+    let name = gimli::DW_AT_data_member_location;
+    if let Some(offset) = constant(member, name) {
+        return Some(offset);
+    }
+    // Before DWARF 4 it is an expression that adds to the address of the object.
+    let mut evaluation = member
+        .attr(name)?
+        .exprloc_value()?
+        .evaluation(member.unit.gimli().encoding());
+    evaluation.set_max_iterations(MAX_OFFSET_OPERATIONS);
+    evaluation.set_initial_value(0);
+    match evaluation.evaluate().ok()? {
+        EvaluationResult::Complete => evaluation.value_result()?.to_u64(u64::MAX).ok(),
+        _ => None,
+    }
+}
+
+fn scalar(encoding: DwAte) -> Option<ScalarEncoding> {
     Some(match encoding {
-        gimli::DW_ATE_signed => Scalar::Integer { signed: true },
-        gimli::DW_ATE_unsigned | gimli::DW_ATE_address => Scalar::Integer { signed: false },
-        gimli::DW_ATE_signed_char => Scalar::Char { signed: true },
-        gimli::DW_ATE_unsigned_char | gimli::DW_ATE_ASCII => Scalar::Char { signed: false },
-        gimli::DW_ATE_UTF | gimli::DW_ATE_UCS => Scalar::Rune,
-        gimli::DW_ATE_boolean => Scalar::Bool,
-        gimli::DW_ATE_float => Scalar::Float,
-        gimli::DW_ATE_complex_float => Scalar::Complex,
+        gimli::DW_ATE_signed => ScalarEncoding::Integer { signed: true },
+        gimli::DW_ATE_unsigned | gimli::DW_ATE_address => ScalarEncoding::Integer { signed: false },
+        gimli::DW_ATE_signed_char => ScalarEncoding::Char { signed: true },
+        gimli::DW_ATE_unsigned_char | gimli::DW_ATE_ASCII => ScalarEncoding::Char { signed: false },
+        gimli::DW_ATE_UTF | gimli::DW_ATE_UCS => ScalarEncoding::Rune,
+        gimli::DW_ATE_boolean => ScalarEncoding::Bool,
+        gimli::DW_ATE_float => ScalarEncoding::Float,
+        gimli::DW_ATE_complex_float => ScalarEncoding::Complex,
         _ => return None,
     })
 }
@@ -553,7 +583,8 @@ fn suffix(tag: DwTag) -> Option<&'static str> {
     }
 }
 
-pub fn keyword(tag: DwTag) -> Option<&'static str> {
+/// The word that C and C++ put before the name of such a type.
+pub(super) fn keyword(tag: DwTag) -> Option<&'static str> {
     Some(match tag {
         gimli::DW_TAG_structure_type => "struct",
         gimli::DW_TAG_class_type => "class",

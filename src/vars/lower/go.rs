@@ -1,59 +1,62 @@
 //! Go's strings, slices and, up to Go 1.23, maps.
 
-use super::layout::{Found, text};
-use super::{Lowering, Reach};
-use crate::dwarf::{Shape, TypeDie};
-use crate::vars::value::types::{Buckets, Kind, Walk};
+use super::layout::{CollectionLayout, LibraryLayout, NestedMember, SequenceLength};
+use crate::dwarf::{TypeDie, TypeShape};
+use crate::vars::value::walk::{BucketTable, Walk};
 
-/// A map is a pointer to this.
-pub(super) fn is_map(table: TypeDie) -> bool {
-    table.name().starts_with("hash<")
+/// A map is a pointer to such a table.
+pub fn is_map_table(ty: TypeDie) -> bool {
+    ty.name().starts_with("hash<")
 }
 
-impl Lowering<'_> {
-    pub(super) fn go(&mut self, ty: TypeDie, reach: Reach) -> Option<Kind> {
-        let whole = Found::whole(ty);
-        if is_map(ty) {
-            return self.map(whole, reach);
-        }
-        match ty
-            .fields()
-            .iter()
-            .map(|field| &*field.name)
-            .collect::<Vec<_>>()[..]
-        {
-            ["str", "len"] => Some(text(whole.find("str")?.word(), whole.find("len")?.word())),
-            ["array", "len", "cap"] => {
-                let (data, len) = (whole.find("array")?, whole.find("len")?);
-                Some(self.sequence(data.pointee()?, data.word(), |_| len.word(), reach))
-            }
-            _ => None,
-        }
+pub fn layout(ty: TypeDie) -> Option<LibraryLayout> {
+    let whole = NestedMember::whole(ty);
+    if is_map_table(ty) {
+        return map(whole);
     }
+    let names: Vec<_> = ty.fields().into_iter().map(|field| field.name).collect();
+    if names == ["str", "len"] {
+        return Some(LibraryLayout::Text {
+            data: whole.find("str")?.word(),
+            len: whole.find("len")?.word(),
+        });
+    }
+    if names == ["array", "len", "cap"] {
+        let data = whole.find("array")?;
+        let len = SequenceLength::Items(whole.find("len")?.word());
+        return Some(LibraryLayout::Sequence {
+            item: data.pointee()?,
+            data: data.word(),
+            len,
+        });
+    }
+    None
+}
 
-    fn map(&mut self, table: Found, reach: Reach) -> Option<Kind> {
-        let first = table.find("buckets")?;
-        let bucket = Found::whole(first.pointee()?);
-        let (keys, values) = (bucket.find("keys")?, bucket.find("values")?);
-        let (Shape::Array { of: key, .. }, Shape::Array { of: value, .. }) =
-            (keys.ty.shape(), values.ty.shape())
-        else {
-            return None;
-        };
-        let buckets = Buckets {
+fn map(table: NestedMember) -> Option<LibraryLayout> {
+    let first = table.find("buckets")?;
+    let bucket = NestedMember::whole(first.pointee()?);
+    let keys = bucket.find("keys")?;
+    let values = bucket.find("values")?;
+    Some(LibraryLayout::Collection(CollectionLayout {
+        key: item_of(keys.ty)?,
+        value: Some(item_of(values.ty)?),
+        len: Some(table.find("count")?.word()),
+        ordered: false,
+        walk: Walk::Buckets(BucketTable {
             first: first.word(),
             log_count: table.find("B")?.number()?,
             size: bucket.ty.size()?,
             keys: keys.at,
             values: values.at,
             overflow: bucket.find("overflow")?.at,
-        };
-        Some(self.collection(
-            (key, Some(value)),
-            table.find("count")?.word(),
-            false,
-            Walk::Buckets(buckets),
-            reach,
-        ))
+        }),
+    }))
+}
+
+fn item_of(array: TypeDie) -> Option<TypeDie> {
+    match array.shape() {
+        TypeShape::Array { of, .. } => Some(of),
+        _ => None,
     }
 }

@@ -1,262 +1,266 @@
 //! Rust's enums, tuples and fat pointers, and the containers of its standard library.
 
-use super::layout::{Found, named, stem, text};
-use super::{Lowering, Reach};
-use crate::dwarf::{Field, Shape, Term, TypeDie, Variants};
-use crate::vars::value::types::{BTree, Kind, Member, Variant, Walk};
+use super::layout::{
+    CollectionLayout, LibraryLayout, MAX_MEMBERS, NamedMember, NestedMember, SequenceLength,
+    VariantLayout, stem,
+};
+use crate::dwarf::{Term, TypeDie, TypeShape, VariantPart};
+use crate::vars::value::types::size_mask;
+use crate::vars::value::walk::{BTree, ItemOffsets, RingBuffer, SwissTable, Walk};
 
-/// The two counts in front of what an `Rc` or `Arc` holds.
-const COUNTS: u64 = 16;
+/// The size of the two counts in front of what an `Rc` or an `Arc` holds.
+const REFERENCE_COUNTS_BYTES: u64 = 16;
 /// Unsized types that are bytes of text.
-const TEXTS: [&str; 4] = [
+const TEXT_TYPES: [&str; 4] = [
     "str",
     "std::path::Path",
     "std::ffi::os_str::OsStr",
     "core::ffi::c_str::CStr",
 ];
+const STANDARD_CRATES: [&str; 3] = ["core", "alloc", "std"];
 
-impl Lowering<'_> {
-    pub(super) fn rust(&mut self, ty: TypeDie, reach: Reach) -> Option<Kind> {
-        if let Some(variants) = ty.variants() {
-            return self.enumeration(variants, reach);
-        }
-        let (name, fields) = (ty.name(), ty.fields());
-        let whole = Found::whole(ty);
-        match fields.iter().map(|field| &*field.name).collect::<Vec<_>>()[..] {
-            ["data_ptr", "length"] => return self.fat_pointer(&name, whole, reach),
-            ["pointer", "vtable"] => return Some(self.address_at(whole.find("pointer")?.at)),
-            _ => {}
-        }
-        let scope = ty.scope();
-        if ["core", "alloc", "std"].contains(&scope.split("::").next().unwrap_or_default())
-            && let Some(kind) = self.standard(stem(&name), &scope, whole, reach)
-        {
-            return Some(kind);
-        }
-        let is_tuple = fields.first().is_none_or(|field| field.name == "__0")
-            && ty.shape() == Shape::Record { is_union: false };
-        is_tuple.then(|| {
-            match (
-                self.variant_members(&fields, 0, reach),
-                name.starts_with('('),
-            ) {
-                (members, true) if !members.is_empty() => Kind::Struct {
-                    members,
-                    is_union: false,
-                    cut: false,
-                },
-                (members, _) => named(stem(&name).to_owned(), members),
-            }
-        })
+pub fn layout(ty: TypeDie) -> Option<LibraryLayout> {
+    let whole = NestedMember::whole(ty);
+    if let Some(variants) = ty.variants() {
+        return enumeration(whole, variants);
     }
-
-    fn enumeration(
-        &mut self,
-        Variants { tag, alternatives }: Variants,
-        reach: Reach,
-    ) -> Option<Kind> {
-        let (tag, mask) = match tag {
-            Some(tag) => (
-                Found {
-                    at: tag.offset,
-                    ty: tag.ty,
-                }
-                .number()?,
-                u64::MAX >> (64 - tag.ty.size()?.clamp(1, 8) * 8),
-            ),
-            None => (Term::Const(0), 0),
-        };
-        let variant = |(tag, field): (Option<u64>, Field)| Variant {
-            tag: tag.map(|tag| tag & mask),
-            name: Some(field.name.to_string()),
-            members: self.variant_members(&field.ty.fields(), field.offset, reach),
-        };
-        Some(Kind::Variants {
-            tag,
-            variants: alternatives.into_iter().map(variant).collect(),
-        })
+    let names: Vec<_> = ty.fields().into_iter().map(|field| field.name).collect();
+    if names == ["data_ptr", "length"] {
+        return fat_pointer(whole);
     }
-
-    /// Tuples and variants cost no level, so that `Some(point)` shows as much as `point`.
-    fn variant_members(&mut self, fields: &[Field], start: u64, reach: Reach) -> Vec<Member> {
-        let member = |field: &Field| {
-            let number = field
-                .name
-                .strip_prefix("__")
-                .filter(|number| number.parse::<u32>().is_ok());
-            let name = number.unwrap_or(&field.name).to_owned();
-            Member {
-                name,
-                at: start.wrapping_add(field.offset),
-                ..self.member(field, reach)
-            }
-        };
-        fields.iter().take(super::MAX_MEMBERS).map(member).collect()
+    if names == ["pointer", "vtable"] {
+        return Some(LibraryLayout::Address {
+            at: whole.find("pointer")?.at,
+        });
     }
-
-    /// `&[T]`, `&str`, `Box<str>` and their kin.
-    fn fat_pointer(&mut self, name: &str, whole: Found, reach: Reach) -> Option<Kind> {
-        let (data, len) = (whole.find("data_ptr")?, whole.find("length")?.word());
-        let target = ["&mut ", "&", "alloc::boxed::Box<"]
-            .iter()
-            .find_map(|prefix| name.strip_prefix(prefix))?;
-        if is_text(target) {
-            return Some(text(data.word(), len));
-        }
-        target.starts_with('[').then_some(self.sequence(
-            data.pointee()?,
-            data.word(),
-            |_| len,
-            reach,
-        ))
+    let scope = ty.scope();
+    let is_standard = STANDARD_CRATES.contains(&scope.split("::").next().unwrap_or_default());
+    if is_standard && let Some(layout) = standard(whole, &scope) {
+        return Some(layout);
     }
-
-    fn standard(&mut self, name: &str, scope: &str, whole: Found, reach: Reach) -> Option<Kind> {
-        let argument = |index| whole.ty.argument(index);
-        Some(match name {
-            "String" | "PathBuf" | "OsString" => {
-                text(whole.find("pointer")?.word(), whole.find("len")?.word())
-            }
-            "CString" => Kind::Wrapper {
-                of: self.table.synthetic("*const c_char", 8, Kind::CString),
-                at: whole.find("data_ptr")?.at,
-            },
-            "Vec" => {
-                let len = whole.find("len")?.word();
-                self.sequence(argument(0)?, whole.find("pointer")?.word(), |_| len, reach)
-            }
-            "VecDeque" => {
-                let (data, head, capacity) = (
-                    whole.find("pointer")?.word(),
-                    whole.find("head")?.word(),
-                    whole.find("cap")?.word(),
-                );
-                self.collection(
-                    (argument(0)?, None),
-                    whole.find("len")?.word(),
-                    true,
-                    Walk::Ring {
-                        data,
-                        head,
-                        capacity,
-                    },
-                    reach,
-                )
-            }
-            "Rc" | "Arc" => self.counted(
-                &whole.ty.name()[name.len()..],
-                whole.find("pointer")?,
-                reach,
-            )?,
-            "Weak" | "NonNull" => self.address_at(whole.find("pointer")?.at),
-            "HashMap" | "HashSet" if scope.contains("collections") => {
-                self.hash_map(whole, name == "HashMap", reach)?
-            }
-            "BTreeMap" => self.btree(whole, true, reach)?,
-            "BTreeSet" => self.btree(whole.find("map")?, false, reach)?,
-            "Cell" | "RefCell" | "UnsafeCell" | "ManuallyDrop" => {
-                self.wrapper(whole.find("value")?, reach)
-            }
-            "Mutex" | "RwLock" | "BinaryHeap" => self.wrapper(whole.find("data")?, reach),
-            "Pin" => self.wrapper(
-                whole.find("pointer").or_else(|| whole.find("__pointer"))?,
-                reach,
-            ),
-            "NonZero" => self.wrapper(Found::whole(argument(0)?), reach),
-            "Range" | "RangeInclusive" | "Duration" => self.plain_record(whole.ty, reach.part()),
-            _ if name.starts_with("Atomic") => self.wrapper(whole.find("value")?, reach),
-            _ => return None,
-        })
+    let has_numbered_members = names.first().is_none_or(|first| first == "__0");
+    if has_numbered_members && ty.shape() == (TypeShape::Record { is_union: false }) {
+        return Some(tuple(whole));
     }
+    None
+}
 
-    /// `arguments` is the type's name from its `<` on.
-    fn counted(&mut self, arguments: &str, pointer: Found, reach: Reach) -> Option<Kind> {
-        let held = |inner: TypeDie| {
-            inner
-                .fields()
-                .into_iter()
-                .find(|field| field.name == "value" || field.name == "data")
-        };
-        if let Some(inner) = pointer.pointee() {
-            let held = held(inner)?;
-            return Some(self.pointer_to(held.ty, reach.contents(), pointer.at, held.offset));
-        }
-        let (Some(data), Some(len)) = (pointer.find("data_ptr"), pointer.find("length")) else {
-            return Some(self.address_at(pointer.find("pointer")?.at));
-        };
-        let target = arguments.strip_prefix('<')?;
-        if is_text(target) {
-            return Some(text(data.word().plus(COUNTS), len.word()));
-        }
-        let items = held(data.pointee()?).filter(|_| target.starts_with('['))?;
-        Some(self.sequence(
-            items.ty,
-            data.word().plus(items.offset),
-            |_| len.word(),
-            reach,
-        ))
+/// A tuple, or a tuple struct, which is shown with its name in front: `Meters(5)`.
+fn tuple(whole: NestedMember) -> LibraryLayout {
+    let name = whole.ty.name();
+    let members = members(whole);
+    if name.starts_with('(') && !members.is_empty() {
+        return LibraryLayout::Tuple(members);
     }
-
-    fn hash_map(&mut self, whole: Found, is_map: bool, reach: Reach) -> Option<Kind> {
-        let table = whole.find("table")?;
-        let entry = Found::whole(table.ty.argument(0)?);
-        let (key, value) = (entry.find("__0")?, entry.find("__1")?);
-        let (control, mask) = (
-            table.find("ctrl")?.word(),
-            table.find("bucket_mask")?.word(),
-        );
-        let walk = Walk::Swiss {
-            control,
-            mask,
-            bucket: entry.ty.size()?,
-            key: key.at,
-            value: value.at,
-        };
-        Some(self.collection(
-            (key.ty, is_map.then_some(value.ty)),
-            table.find("items")?.word(),
-            false,
-            walk,
-            reach,
-        ))
-    }
-
-    fn btree(&mut self, map: Found, is_map: bool, reach: Reach) -> Option<Kind> {
-        let root = map.find("root")?;
-        let node = root.find("node")?.find("pointer")?;
-        let leaf = Found::whole(node.pointee()?);
-        let at = |name| {
-            Some(
-                leaf.ty
-                    .fields()
-                    .iter()
-                    .find(|field| field.name == name)?
-                    .offset,
-            )
-        };
-        let tree = BTree {
-            root: node.word(),
-            height: root.find("height")?.word(),
-            parent: at("parent")?,
-            index_in_parent: at("parent_idx")?,
-            len: at("len")?,
-            keys: at("keys")?,
-            values: at("vals")?,
-            // An inner node is a leaf followed by its edges.
-            edges: leaf.ty.size()?,
-        };
-        let types = (map.ty.argument(0)?, map.ty.argument(1).filter(|_| is_map));
-        Some(self.collection(
-            types,
-            map.find("length")?.word(),
-            true,
-            Walk::BTree(tree),
-            reach,
-        ))
+    let only = VariantLayout {
+        tag: None,
+        name: Some(stem(&name).to_owned()),
+        members,
+    };
+    LibraryLayout::Variants {
+        tag: Term::Const(0),
+        variants: vec![only],
     }
 }
 
-/// `target` may go on with further arguments.
+fn enumeration(whole: NestedMember, part: VariantPart) -> Option<LibraryLayout> {
+    let (tag, mask) = match &part.tag {
+        Some(tag) => (whole.child(tag).number()?, size_mask(tag.ty.size()?)),
+        None => (Term::Const(0), 0),
+    };
+    let variants = part.alternatives.iter().map(|alternative| VariantLayout {
+        tag: alternative.tag_value.map(|value| value & mask),
+        name: Some(alternative.member.name.to_string()),
+        members: members(whole.child(&alternative.member)),
+    });
+    Some(LibraryLayout::Variants {
+        tag,
+        variants: variants.collect(),
+    })
+}
+
+/// The members of a tuple or a variant, with `__0` renamed to `0`.
+fn members(record: NestedMember) -> Vec<NamedMember> {
+    let mut members = Vec::new();
+    for field in record.ty.fields().iter().take(MAX_MEMBERS) {
+        let number = field
+            .name
+            .strip_prefix("__")
+            .filter(|number| number.parse::<u32>().is_ok());
+        members.push(NamedMember {
+            name: number.unwrap_or(&field.name).to_owned(),
+            member: record.child(field),
+        });
+    }
+    members
+}
+
+/// `&[T]`, `&str`, `Box<str>` and their kin.
+fn fat_pointer(whole: NestedMember) -> Option<LibraryLayout> {
+    let name = whole.ty.name();
+    let target = ["&mut ", "&", "alloc::boxed::Box<"]
+        .iter()
+        .find_map(|prefix| name.strip_prefix(prefix))?;
+    let data = whole.find("data_ptr")?;
+    let len = whole.find("length")?.word();
+    if is_text(target) {
+        Some(LibraryLayout::Text {
+            data: data.word(),
+            len,
+        })
+    } else if target.starts_with('[') {
+        Some(LibraryLayout::Sequence {
+            item: data.pointee()?,
+            data: data.word(),
+            len: SequenceLength::Items(len),
+        })
+    } else {
+        None
+    }
+}
+
+fn standard(whole: NestedMember, scope: &str) -> Option<LibraryLayout> {
+    let word = |name| Some(whole.find(name)?.word());
+    Some(match stem(&whole.ty.name()) {
+        "String" | "PathBuf" | "OsString" => LibraryLayout::Text {
+            data: word("pointer")?,
+            len: word("len")?,
+        },
+        "CString" => LibraryLayout::CString {
+            at: whole.find("data_ptr")?.at,
+        },
+        "Vec" => LibraryLayout::Sequence {
+            item: whole.ty.argument(0)?,
+            data: word("pointer")?,
+            len: SequenceLength::Items(word("len")?),
+        },
+        "VecDeque" => LibraryLayout::Collection(CollectionLayout {
+            key: whole.ty.argument(0)?,
+            value: None,
+            len: Some(word("len")?),
+            ordered: true,
+            walk: Walk::Ring(RingBuffer {
+                data: word("pointer")?,
+                head: word("head")?,
+                capacity: word("cap")?,
+            }),
+        }),
+        "Rc" | "Arc" => counted(whole)?,
+        "Weak" | "NonNull" => LibraryLayout::Address {
+            at: whole.find("pointer")?.at,
+        },
+        name @ ("HashMap" | "HashSet") if scope.contains("collections") => {
+            hash_table(whole, name == "HashMap")?
+        }
+        "BTreeMap" => btree(whole, true)?,
+        "BTreeSet" => btree(whole.find("map")?, false)?,
+        "Cell" | "RefCell" | "UnsafeCell" | "ManuallyDrop" => {
+            LibraryLayout::Wrapper(whole.find("value")?)
+        }
+        "Mutex" | "RwLock" | "BinaryHeap" => LibraryLayout::Wrapper(whole.find("data")?),
+        "Pin" => LibraryLayout::Wrapper(whole.find_any(&["pointer", "__pointer"])?),
+        "NonZero" => LibraryLayout::Wrapper(NestedMember::whole(whole.ty.argument(0)?)),
+        "Range" | "RangeInclusive" | "Duration" => LibraryLayout::OpenStruct,
+        name if name.starts_with("Atomic") => LibraryLayout::Wrapper(whole.find("value")?),
+        _ => return None,
+    })
+}
+
+/// `Rc` and `Arc`, whose pointer is a fat one if they hold text, a slice or a trait object.
+fn counted(whole: NestedMember) -> Option<LibraryLayout> {
+    let held_by = |inner: TypeDie| {
+        inner
+            .fields()
+            .into_iter()
+            .find(|field| field.name == "value" || field.name == "data")
+    };
+    let pointer = whole.find("pointer")?;
+    if let Some(inner) = pointer.pointee() {
+        let held = held_by(inner)?;
+        return Some(LibraryLayout::Owner {
+            of: held.ty,
+            at: pointer.at,
+            skip: held.offset,
+        });
+    }
+    let (Some(data), Some(len)) = (pointer.find("data_ptr"), pointer.find("length")) else {
+        return Some(LibraryLayout::Address {
+            at: pointer.find("pointer")?.at,
+        });
+    };
+    let name = whole.ty.name();
+    let (_, target) = name.split_once('<')?;
+    if is_text(target) {
+        return Some(LibraryLayout::Text {
+            data: data.word().plus(REFERENCE_COUNTS_BYTES),
+            len: len.word(),
+        });
+    }
+    if !target.starts_with('[') {
+        return None;
+    }
+    let items = held_by(data.pointee()?)?;
+    Some(LibraryLayout::Sequence {
+        item: items.ty,
+        data: data.word().plus(items.offset),
+        len: SequenceLength::Items(len.word()),
+    })
+}
+
+fn hash_table(whole: NestedMember, is_map: bool) -> Option<LibraryLayout> {
+    let table = whole.find("table")?;
+    let entry = NestedMember::whole(table.ty.argument(0)?);
+    let key = entry.find("__0")?;
+    let value = entry.find("__1")?;
+    Some(LibraryLayout::Collection(CollectionLayout {
+        key: key.ty,
+        value: if is_map { Some(value.ty) } else { None },
+        len: Some(table.find("items")?.word()),
+        ordered: false,
+        walk: Walk::Swiss(SwissTable {
+            control: table.find("ctrl")?.word(),
+            mask: table.find("bucket_mask")?.word(),
+            bucket_bytes: entry.ty.size()?,
+            item: ItemOffsets {
+                key: key.at,
+                value: value.at,
+            },
+        }),
+    }))
+}
+
+fn btree(map: NestedMember, is_map: bool) -> Option<LibraryLayout> {
+    let root = map.find("root")?;
+    let node = root.find("node")?.find("pointer")?;
+    let leaf = node.pointee()?;
+    let offset = |name| {
+        Some(
+            leaf.fields()
+                .iter()
+                .find(|field| field.name == name)?
+                .offset,
+        )
+    };
+    Some(LibraryLayout::Collection(CollectionLayout {
+        key: map.ty.argument(0)?,
+        value: if is_map { map.ty.argument(1) } else { None },
+        len: Some(map.find("length")?.word()),
+        ordered: true,
+        walk: Walk::BTree(BTree {
+            root: node.word(),
+            height: root.find("height")?.word(),
+            parent: offset("parent")?,
+            index_in_parent: offset("parent_idx")?,
+            len: offset("len")?,
+            keys: offset("keys")?,
+            values: offset("vals")?,
+            // An inner node is a leaf followed by its edges.
+            edges: leaf.size()?,
+        }),
+    }))
+}
+
+/// `target` is the name of a type, and may go on with further arguments.
 fn is_text(target: &str) -> bool {
-    TEXTS.contains(&target.split([',', '>']).next().unwrap_or(target))
+    TEXT_TYPES.contains(&target.split([',', '>']).next().unwrap_or(target))
 }

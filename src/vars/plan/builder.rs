@@ -1,108 +1,93 @@
 //! Assembles the ops of one slot: labels, temporaries, and terms turned into arithmetic.
 //!
-//! Temporaries and loops are few, and some terms cannot be computed in a plan at all. So whatever might not fit is
-//! built inside `attempt`, which takes it all back if it doesn't, and the value is then cut short at that point.
+//! Temporaries and loops are few, and some terms cannot be computed in a plan at all. A method returns
+//! `None` in those cases. Whatever might not fit is built inside `attempt`, which then takes all of
+//! it back, and the value is cut short at that point.
+//!
+//! Temporaries are handed out as a stack. Computing a term may use several, but only the one that
+//! holds its result stays in use. The private methods are given `free`, the first temporary that was
+//! free when their term was begun, and put their result there.
 
-use super::{Address, Arithmetic, Comparison, Label, MAX_NESTING, Op, Operand, TEMPS, Temp};
+use super::ops::{Address, Arithmetic, Comparison, Label, MAX_NESTING, Op, Operand, TEMPS, Temp};
 use crate::arch::Reg;
-use crate::dwarf::{Class, Leaf, Location, Operator, Term};
-use crate::vars::value::snapshot::LOCAL;
+use crate::dwarf::{Location, NumberClass, Operator, Term, TermLeaf};
+use crate::vars::value::snapshot::ASSEMBLED_ADDRESS;
 
 /// Where an object is while the plan runs.
 #[derive(Clone, Copy)]
-pub enum Spot<'a> {
+pub enum ObjectLocation<'a> {
     Memory(Address),
     /// So many bytes into a value that has no address.
     Within(&'a Location, u64),
 }
 
-impl<'a> Spot<'a> {
-    pub const NOWHERE: Spot<'static> = Spot::Within(&Location::Absent, 0);
+impl<'a> ObjectLocation<'a> {
+    /// For a term that does not speak of an object.
+    pub const NOWHERE: ObjectLocation<'static> = ObjectLocation::Within(&Location::Absent, 0);
 
-    pub fn plus(self, bytes: u64) -> Option<Spot<'a>> {
+    pub fn plus(self, bytes: u64) -> Option<ObjectLocation<'a>> {
         Some(match self {
-            Spot::Memory(address) => Spot::Memory(address.plus(bytes)?),
-            Spot::Within(location, offset) => Spot::Within(location, offset.checked_add(bytes)?),
+            ObjectLocation::Memory(address) => ObjectLocation::Memory(address.plus(bytes)?),
+            ObjectLocation::Within(location, offset) => {
+                ObjectLocation::Within(location, offset.checked_add(bytes)?)
+            }
         })
-    }
-}
-
-impl Address {
-    pub fn at(base: impl Into<Operand>) -> Address {
-        Address {
-            base: base.into(),
-            offset: 0,
-        }
-    }
-
-    pub fn plus(self, bytes: u64) -> Option<Address> {
-        Some(Address {
-            offset: self.offset.checked_add(i32::try_from(bytes as i64).ok()?)?,
-            ..self
-        })
-    }
-}
-
-impl From<Temp> for Operand {
-    fn from(temp: Temp) -> Operand {
-        Operand::Temp(temp)
-    }
-}
-
-impl From<u64> for Operand {
-    fn from(value: u64) -> Operand {
-        Operand::Const(value)
     }
 }
 
 #[derive(Default)]
-pub struct Builder {
+pub struct SlotBuilder {
     /// Until `finish`, a jump's label is an index into `labels`.
     ops: Vec<Op>,
     labels: Vec<u32>,
+    /// How many temporaries are in use.
     temps: u8,
+    /// How many loops are open.
     loops: usize,
-    leaves: Vec<Leaf>,
+    /// The registers and the like that the decoder will need.
+    leaves: Vec<TermLeaf>,
 }
 
-impl Builder {
+impl SlotBuilder {
     /// The ops, and the leaves that they emit first.
-    pub fn finish(self) -> (Vec<Op>, Vec<Leaf>) {
-        let mut ops: Vec<Op> = self
-            .leaves
-            .iter()
-            .flat_map(|&leaf| emit_leaf(leaf))
-            .flatten()
-            .collect();
+    pub fn finish(self) -> (Vec<Op>, Vec<TermLeaf>) {
+        let mut leaves = self.leaves;
         let first_effect = self
             .ops
             .iter()
-            .find(|op| op.max_bytes() > 0 || matches!(op, Op::JumpIf { .. } | Op::Repeat { .. }));
-        if ops.is_empty() && first_effect.is_none() {
-            return (Vec::new(), Vec::new());
+            .find(|op| op.emits() || matches!(op, Op::JumpIf { .. } | Op::Repeat { .. }));
+        if leaves.is_empty() {
+            match first_effect {
+                None => return (Vec::new(), Vec::new()),
+                // A slot must open with an op that always runs, and any register will do.
+                Some(op) if !op.emits() => leaves.push(TermLeaf::Reg(Reg::STACK_POINTER.0)),
+                Some(_) => {}
+            }
         }
-        let mut leaves = self.leaves;
-        if ops.is_empty() && first_effect.is_some_and(|op| op.max_bytes() == 0) {
-            // A slot must open with an op that always runs.
-            leaves.push(Leaf::Reg(Reg::RSP.0));
-            ops.push(Op::EmitValue(Operand::Reg(Reg::RSP)));
-        }
+        let mut ops: Vec<Op> = leaves.iter().copied().flat_map(emit_leaf).collect();
         let start = ops.len() as u32;
-        ops.extend(self.ops.into_iter().map(|mut op| {
+        for mut op in self.ops {
             if let Op::Jump { to } | Op::JumpIf { to, .. } = &mut op {
                 to.0 = start + self.labels[to.0 as usize];
             }
-            op
-        }));
+            ops.push(op);
+        }
         (ops, leaves)
     }
 
+    /// How many ops it has so far.
     pub fn len(&self) -> usize {
         self.ops.len()
     }
 
-    pub fn has_emitted_since(&self, len: usize) -> bool {
-        self.ops[len..].iter().any(|op| op.max_bytes() > 0)
+    /// `None` if no op that emits has been added since it had `len` ops. That makes `attempt` take
+    /// back ops whose results nothing uses.
+    pub fn require_emitted_since(&self, len: usize) -> Option<()> {
+        if self.ops[len..].iter().any(Op::emits) {
+            Some(())
+        } else {
+            None
+        }
     }
 
     pub fn push(&mut self, op: Op) {
@@ -111,19 +96,24 @@ impl Builder {
 
     /// Takes back what `build` added if it fails, and frees its temporaries either way. `build` is given a label for
     /// its own end.
-    pub fn attempt(&mut self, build: impl FnOnce(&mut Builder, Label) -> Option<()>) {
-        let (ops, temps, loops, end) = (self.ops.len(), self.temps, self.loops, self.label());
+    pub fn attempt(&mut self, build: impl FnOnce(&mut SlotBuilder, Label) -> Option<()>) {
+        let ops = self.ops.len();
+        let temps = self.temps;
+        let loops = self.loops;
+        let end = self.label();
         if build(self, end).is_none() {
             self.ops.truncate(ops);
         }
-        (self.temps, self.loops) = (temps, loops);
+        self.temps = temps;
+        self.loops = loops;
         self.bind(end);
     }
 
+    /// Adds a loop. The temporaries that its body takes are free again after it.
     pub fn repeat(
         &mut self,
         times: u16,
-        body: impl FnOnce(&mut Builder) -> Option<()>,
+        body: impl FnOnce(&mut SlotBuilder) -> Option<()>,
     ) -> Option<()> {
         if self.loops == MAX_NESTING || times == 0 {
             return None;
@@ -133,7 +123,8 @@ impl Builder {
         self.push(Op::Repeat { times });
         body(self)?;
         self.push(Op::EndRepeat);
-        (self.temps, self.loops) = (temps, self.loops - 1);
+        self.temps = temps;
+        self.loops -= 1;
         Some(())
     }
 
@@ -142,6 +133,7 @@ impl Builder {
         Label(self.labels.len() as u32 - 1)
     }
 
+    /// Makes the label mean the next op that is added.
     pub fn bind(&mut self, label: Label) {
         self.labels[label.0 as usize] = self.ops.len() as u32;
     }
@@ -166,10 +158,11 @@ impl Builder {
     }
 
     pub fn temp(&mut self) -> Option<Temp> {
-        (self.temps < TEMPS).then(|| {
-            self.temps += 1;
-            Temp(self.temps - 1)
-        })
+        if self.temps == TEMPS {
+            return None;
+        }
+        self.temps += 1;
+        Some(Temp(self.temps - 1))
     }
 
     pub fn set(&mut self, to: Temp, value: impl Into<Operand>) {
@@ -212,9 +205,9 @@ impl Builder {
     }
 
     /// Emits what the decoder needs to evaluate the term, apart from the object's own fields.
-    pub fn prefetch(&mut self, term: &Term, object: Spot) {
+    pub fn prefetch(&mut self, term: &Term, object: ObjectLocation) {
         term.each(&mut |term| match term {
-            Term::Leaf(Leaf::Entry(_)) => {}
+            Term::Leaf(TermLeaf::Entry(_)) => {}
             Term::Leaf(leaf) if !self.leaves.contains(leaf) => self.leaves.push(*leaf),
             &Term::Load(ref addr, size) => self.attempt(|builder, _| {
                 let from = builder.address(addr, object)?;
@@ -229,10 +222,11 @@ impl Builder {
         });
     }
 
-    pub fn address(&mut self, term: &Term, object: Spot) -> Option<Address> {
+    /// Computes a term that is an address.
+    pub fn address(&mut self, term: &Term, object: ObjectLocation) -> Option<Address> {
         let (base, offset) = term.split_offset();
         match (base, object, i32::try_from(offset as i64)) {
-            (Term::Object, Spot::Memory(address), _) => address.plus(offset),
+            (Term::Object, ObjectLocation::Memory(address), _) => address.plus(offset),
             (_, _, Ok(offset)) => Some(Address {
                 base: self.operand(base, object)?,
                 offset,
@@ -242,15 +236,17 @@ impl Builder {
     }
 
     /// The address that the decoder knows the object by.
-    pub fn identity(&mut self, object: Spot) -> Option<Operand> {
+    pub fn snapshot_address(&mut self, object: ObjectLocation) -> Option<Operand> {
         match object {
-            Spot::Memory(_) => self.operand(&Term::Object, object),
-            Spot::Within(_, offset) => Some(LOCAL.wrapping_add(offset).into()),
+            ObjectLocation::Memory(_) => self.operand(&Term::Object, object),
+            ObjectLocation::Within(_, offset) => {
+                Some(ASSEMBLED_ADDRESS.wrapping_add(offset).into())
+            }
         }
     }
 
     /// A new temporary that holds the term's value.
-    pub fn variable(&mut self, term: &Term, object: Spot) -> Option<Temp> {
+    pub fn variable(&mut self, term: &Term, object: ObjectLocation) -> Option<Temp> {
         let fresh = Temp(self.temps);
         let value = self.operand(term, object)?;
         if value != fresh.into() || self.temps == fresh.0 {
@@ -261,36 +257,39 @@ impl Builder {
         Some(fresh)
     }
 
-    /// Takes at most one temporary for good. Entry values, floats and vector registers are beyond a plan.
-    pub fn operand(&mut self, term: &Term, object: Spot) -> Option<Operand> {
+    /// Computes a term. At most one more temporary is in use afterwards. A plan cannot compute with
+    /// entry values, floats or vector registers.
+    pub fn operand(&mut self, term: &Term, object: ObjectLocation) -> Option<Operand> {
         let free = self.temps;
         match (term, object) {
             (&Term::Const(value), _) => Some(value.into()),
-            (&Term::Leaf(Leaf::Reg(reg)), _) => {
-                Reg(reg).is_general().then_some(Operand::Reg(Reg(reg)))
+            (&Term::Leaf(TermLeaf::Reg(reg)), _) if Reg(reg).is_general() => {
+                Some(Operand::Reg(Reg(reg)))
             }
-            (&Term::Leaf(Leaf::Module(addr)), _) => Some(Operand::Module(addr)),
-            (&Term::Leaf(Leaf::Input(index)), _) => Some(Operand::Input(index)),
-            (Term::Leaf(Leaf::ThreadPointer), _) => {
+            (&Term::Leaf(TermLeaf::Module(addr)), _) => Some(Operand::Module(addr)),
+            (&Term::Leaf(TermLeaf::Input(index)), _) => Some(Operand::Input(index)),
+            (Term::Leaf(TermLeaf::ThreadPointer), _) => {
                 self.result(free, |to| Op::ThreadPointer { to })
             }
-            (Term::Leaf(Leaf::Entry(_)), _) | (Term::Object, Spot::Within(..)) => None,
-            (Term::Object, Spot::Memory(Address { base, offset: 0 })) => Some(base),
-            (Term::Object, Spot::Memory(Address { base, offset })) => self.apply(
+            (Term::Leaf(TermLeaf::Reg(_) | TermLeaf::Entry(_)), _)
+            | (Term::Object, ObjectLocation::Within(..)) => None,
+            (Term::Object, ObjectLocation::Memory(Address { base, offset: 0 })) => Some(base),
+            (Term::Object, ObjectLocation::Memory(Address { base, offset })) => self.apply(
                 free,
                 base,
                 Arithmetic::Add,
                 (i64::from(offset) as u64).into(),
             ),
-            (&Term::Field(at, size), Spot::Memory(address)) => {
+            (&Term::Field(at, size), ObjectLocation::Memory(address)) => {
                 self.loaded(free, address.plus(at)?, size)
             }
-            (&Term::Field(at, size), Spot::Within(location, offset)) => self.operand(
-                &location
-                    .plus(offset.checked_add(at)?)
-                    .read(0, size.checked_mul(8)?)?,
-                Spot::NOWHERE,
-            ),
+            (&Term::Field(at, size), ObjectLocation::Within(location, offset)) => {
+                let field = location.plus(offset.checked_add(at)?);
+                self.operand(
+                    &field.read(0, size.checked_mul(8)?)?,
+                    ObjectLocation::NOWHERE,
+                )
+            }
             (Term::Load(addr, size), _) => {
                 let from = self.address(addr, object)?;
                 self.loaded(free, from, *size)
@@ -309,6 +308,7 @@ impl Builder {
         }
     }
 
+    /// Frees the temporaries from `free` on, and adds an op that writes the first of them.
     fn result(&mut self, free: u8, op: impl FnOnce(Temp) -> Op) -> Option<Operand> {
         self.temps = free;
         let to = self.temp()?;
@@ -332,15 +332,22 @@ impl Builder {
     }
 
     fn loaded(&mut self, free: u8, from: Address, size: u8) -> Option<Operand> {
-        [1, 2, 4, 8]
-            .contains(&size)
-            .then(|| self.result(free, |to| Op::Load { to, from, size }))?
+        if ![1, 2, 4, 8].contains(&size) {
+            return None;
+        }
+        self.result(free, |to| Op::Load { to, from, size })
     }
 
-    fn widened(&mut self, term: &Term, class: Class, object: Spot) -> Option<Operand> {
+    /// Computes a term of this class, extended to 64 bits.
+    fn widened(
+        &mut self,
+        term: &Term,
+        class: NumberClass,
+        object: ObjectLocation,
+    ) -> Option<Operand> {
         let free = self.temps;
         let value = self.operand(term, object)?;
-        let Class::Signed(bytes @ 1..8) = class else {
+        let NumberClass::Signed(bytes @ 1..8) = class else {
             return self.narrowed(free, value, class);
         };
         let spare = (64 - 8 * u64::from(bytes)).into();
@@ -348,10 +355,11 @@ impl Builder {
         self.apply(free, raised, Arithmetic::ShiftRightSigned, spare)
     }
 
-    fn narrowed(&mut self, free: u8, value: Operand, class: Class) -> Option<Operand> {
+    /// Cuts a value to the size of its class.
+    fn narrowed(&mut self, free: u8, value: Operand, class: NumberClass) -> Option<Operand> {
         match class {
-            Class::WORD | Class::SIGNED_WORD => Some(value),
-            Class::Unsigned(bytes @ 1..8) | Class::Signed(bytes @ 1..8) => self.apply(
+            NumberClass::WORD | NumberClass::SIGNED_WORD => Some(value),
+            NumberClass::Unsigned(bytes @ 1..8) | NumberClass::Signed(bytes @ 1..8) => self.apply(
                 free,
                 value,
                 Arithmetic::And,
@@ -365,13 +373,14 @@ impl Builder {
         &mut self,
         free: u8,
         operator: Operator,
-        class: Class,
+        class: NumberClass,
         [left, right]: [Operand; 2],
     ) -> Option<Operand> {
-        let signed = matches!(class, Class::Signed(_));
-        let (below, not_below) = match signed {
-            true => (Comparison::LessSigned, Comparison::GreaterOrEqualSigned),
-            false => (Comparison::Below, Comparison::AboveOrEqual),
+        let signed = matches!(class, NumberClass::Signed(_));
+        let (below, not_below) = if signed {
+            (Comparison::LessSigned, Comparison::GreaterOrEqualSigned)
+        } else {
+            (Comparison::Below, Comparison::AboveOrEqual)
         };
         let op = match operator {
             Operator::Add => Arithmetic::Add,
@@ -394,6 +403,7 @@ impl Builder {
         self.apply(free, left, op, right)
     }
 
+    /// Computes 1 if the comparison holds, and 0 if it does not.
     fn truth(
         &mut self,
         free: u8,
@@ -401,7 +411,8 @@ impl Builder {
         when: Comparison,
         right: Operand,
     ) -> Option<Operand> {
-        let (truth, end) = (self.temp()?, self.label());
+        let truth = self.temp()?;
+        let end = self.label();
         self.set(truth, 1);
         self.jump_if(left, when, right, end);
         self.set(truth, 0);
@@ -415,9 +426,11 @@ impl Builder {
     fn select(
         &mut self,
         [condition, then, otherwise]: &[Term; 3],
-        object: Spot,
+        object: ObjectLocation,
     ) -> Option<Operand> {
-        let (result, second, end) = (self.temp()?, self.label(), self.label());
+        let result = self.temp()?;
+        let second = self.label();
+        let end = self.label();
         let condition = self.operand(condition, object)?;
         self.jump_if(condition, Comparison::Equal, 0, second);
         let then = self.operand(then, object)?;
@@ -437,15 +450,15 @@ pub fn emit_register(reg: Reg) -> Op {
         .map_or(Op::EmitValue(Operand::Reg(reg)), Op::EmitVector)
 }
 
-fn emit_leaf(leaf: Leaf) -> [Option<Op>; 2] {
-    let value = |operand| [None, Some(Op::EmitValue(operand))];
+fn emit_leaf(leaf: TermLeaf) -> Vec<Op> {
     match leaf {
-        Leaf::Reg(reg) | Leaf::Entry(reg) => [None, Some(emit_register(Reg(reg)))],
-        Leaf::Module(addr) => value(Operand::Module(addr)),
-        Leaf::Input(index) => value(Operand::Input(index)),
-        Leaf::ThreadPointer => [
-            Some(Op::ThreadPointer { to: Temp(0) }),
-            Some(Op::EmitValue(Temp(0).into())),
+        TermLeaf::Reg(reg) | TermLeaf::Entry(reg) => vec![emit_register(Reg(reg))],
+        TermLeaf::Module(addr) => vec![Op::EmitValue(Operand::Module(addr))],
+        TermLeaf::Input(index) => vec![Op::EmitValue(Operand::Input(index))],
+        // The leaves come before all other ops, so no temporary is in use yet.
+        TermLeaf::ThreadPointer => vec![
+            Op::ThreadPointer { to: Temp(0) },
+            Op::EmitValue(Temp(0).into()),
         ],
     }
 }

@@ -1,106 +1,172 @@
-//! Plans the reads for one variable: the bytes of it that are shown, and then whatever its type says to follow.
+//! Plans the reads for one variable.
+//!
+//! First come the bytes of the object itself that are shown, in as few reads as is cheap. Then comes
+//! whatever its type says to follow: strings, pointers and containers, each of which is planned in the
+//! same way. Whatever does not fit is left out, and the decoder shows it as cut short.
 
-use super::builder::{Builder, Spot};
-use super::{Address, Arithmetic, Comparison, Label, Op, Operand};
-use crate::dwarf::{Dimension, Extent, Leaf, Location, Part, Term};
-use crate::vars::capture::MAX_CHUNK_BYTES;
+use super::builder::{ObjectLocation, SlotBuilder};
+use super::ops::{Address, Arithmetic, Comparison, Label, Op, Operand};
+use super::walks::{WalkRequest, add_walk};
+use crate::dwarf::{ArrayExtent, Dimension, Location, Term, TermLeaf, ValuePart};
+use crate::vars::value::capture::MAX_CHUNK_BYTES;
 use crate::vars::value::snapshot::FIRST_PAGE_END;
 use crate::vars::value::types::{
-    Kind, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, TypeId, Types, Variant,
+    MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, TypeId, TypeKind, Types, Variant,
 };
-use crate::vars::value::variable::{Recipe, Source};
+use crate::vars::value::variable::{Recipe, ValueSource};
 use std::{cell::Cell, ops::Range};
 
 /// Two reads that are this close cost less as one.
 const MAX_GAP: u64 = 32;
 /// Items up to this size are read in one piece, whatever of them is shown.
 const SMALL_ITEM: u64 = 64;
-/// Past these, the rest of a variable is cut short. They bound the code that an engine makes, and the time to plan.
+/// Past this many ops the rest of a variable is cut short, which bounds the code that an engine makes.
 const MAX_OPS: usize = 600;
-const MAX_STEPS: u32 = 10_000;
+/// The same for the types that are visited, which bounds the time to plan.
+const MAX_VISITS: u32 = 10_000;
+/// An array of characters is read this far whatever the limits, since it costs only one read.
+const CHARS_ALWAYS_READ: u32 = 256;
+/// A complex number of two `__float128`s.
+const LARGEST_SCALAR: u64 = 32;
 
-/// How much of a string or container is read.
+/// How much of a string or a container is read.
 #[derive(Clone, Copy)]
-pub struct Limits {
-    /// 0 if nothing is followed.
+pub struct FetchLimits {
+    /// Bytes of a string; 0 if nothing at all is followed.
     pub text: u32,
-    /// For items that are plain numbers there are twice as many.
+    /// Items of an array or a container. Of plain numbers there are twice as many.
     pub items: u16,
 }
 
-impl Limits {
-    pub const NO_FOLLOWING: Limits = Limits { text: 0, items: 8 };
+impl FetchLimits {
+    /// However deep a container lies, this much of it and of its strings is read.
+    pub const FEWEST_ITEMS: u16 = 2;
+    const SHORTEST_TEXT: u32 = 64;
+    /// The last resort for a variable that does not fit: its own bytes, and the start of its arrays.
+    const NO_FOLLOWING: FetchLimits = FetchLimits { text: 0, items: 8 };
 
     /// For what lies within a container.
-    pub fn halved(self) -> Limits {
-        Limits {
-            text: (self.text / 2).max(self.text.min(64)),
-            items: (self.items / 2).max(2),
+    fn halved(self) -> FetchLimits {
+        FetchLimits {
+            text: (self.text / 2).max(self.text.min(FetchLimits::SHORTEST_TEXT)),
+            items: (self.items / 2).max(FetchLimits::FEWEST_ITEMS),
         }
+    }
+
+    /// The limits to try for a variable, in order, until it fits in its plan.
+    pub fn and_lower_ones(self) -> [FetchLimits; 5] {
+        let fewer_items = FetchLimits {
+            text: self.text,
+            ..self.halved()
+        };
+        [
+            self,
+            fewer_items,
+            fewer_items.halved(),
+            fewer_items.halved().halved(),
+            FetchLimits::NO_FOLLOWING,
+        ]
     }
 }
 
 /// The ops that fetch the object, and how to find it in what they emit. The caller fills in the slot.
-pub fn plan(types: &Types, ty: TypeId, location: &Location, limits: Limits) -> (Vec<Op>, Recipe) {
-    let fetch = Fetch {
+pub fn plan_object(
+    types: &Types,
+    ty: TypeId,
+    location: &Location,
+    limits: FetchLimits,
+) -> (Vec<Op>, Recipe) {
+    let fetcher = Fetcher {
         types,
-        steps: Cell::new(0),
+        visits: Cell::new(0),
     };
-    let mut builder = Builder::default();
+    let mut builder = SlotBuilder::default();
     let source = match location {
-        Location::Absent | Location::Pointee(_) => Source::OptimisedOut,
-        _ if types.get(ty).kind == Kind::Opaque => {
-            Source::Parts(vec![Part(8, Some(Term::Const(0)))])
+        Location::Absent | Location::Pointee(_) => ValueSource::OptimisedOut,
+        // Nothing of it is read, so any constant will do.
+        _ if types.get(ty).kind == TypeKind::Opaque => {
+            ValueSource::Parts(vec![ValuePart::new(8, Term::Const(0))])
         }
-        Location::Memory(addr) => fetch.in_memory(&mut builder, ty, addr, limits),
+        Location::Memory(addr) => fetcher.in_memory(&mut builder, ty, addr, limits),
         Location::Parts(parts) => {
-            let parts = fetch.needed_parts(ty, parts, limits);
-            parts
-                .iter()
-                .filter_map(|part| part.1.as_ref())
-                .for_each(|term| builder.prefetch(term, Spot::NOWHERE));
-            fetch.follow(&mut builder, ty, Spot::Within(location, 0), limits);
-            Source::Parts(parts)
+            let parts = fetcher.needed_parts(ty, parts, limits);
+            for term in parts.iter().filter_map(|part| part.term.as_ref()) {
+                builder.prefetch(term, ObjectLocation::NOWHERE);
+            }
+            fetcher.follow(
+                &mut builder,
+                ty,
+                ObjectLocation::Within(location, 0),
+                limits,
+            );
+            ValueSource::Parts(parts)
         }
     };
     let (ops, leaves) = builder.finish();
-    let recipe = match (&source, &leaves[..]) {
-        (Source::Parts(parts), [leaf]) if is_whole(parts, *leaf, types.get(ty).size) => {
-            Source::Register.into()
-        }
-        _ => Recipe {
+    if is_one_register(&source, &leaves, types.size(ty)) {
+        return (ops, ValueSource::Register.into());
+    }
+    (
+        ops,
+        Recipe {
             source,
             slot: None,
             leaves,
         },
+    )
+}
+
+/// Whether all of the value is the slot's only leaf. That is the usual case, and has a short recipe.
+fn is_one_register(source: &ValueSource, leaves: &[TermLeaf], size: u64) -> bool {
+    let ValueSource::Parts(parts) = source else {
+        return false;
     };
-    (ops, recipe)
+    let ([part], &[leaf]) = (&parts[..], leaves) else {
+        return false;
+    };
+    part.term == Some(Term::Leaf(leaf))
+        && size > 0
+        && u64::from(part.bits) >= size.saturating_mul(8)
 }
 
-fn is_whole(parts: &[Part], leaf: Leaf, size: u64) -> bool {
-    matches!(parts, [Part(bits, Some(term))] if *term == Term::Leaf(leaf) && u64::from(*bits) >= size.saturating_mul(8) && size > 0)
+struct Fetcher<'a> {
+    types: &'a Types,
+    visits: Cell<u32>,
 }
 
-pub struct Fetch<'a> {
-    pub types: &'a Types,
-    steps: Cell<u32>,
+/// The items of an array that is sized at run time, or of one row of it.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    item: TypeId,
+    /// The address of the first item.
+    data: Operand,
+    /// Those that are left, outermost first.
+    dimensions: &'a [Dimension],
+    /// The object that the terms of the dimensions speak of.
+    array: ObjectLocation<'a>,
 }
 
-impl Fetch<'_> {
-    fn in_memory(&self, builder: &mut Builder, ty: TypeId, addr: &Term, limits: Limits) -> Source {
+impl Fetcher<'_> {
+    fn in_memory(
+        &self,
+        builder: &mut SlotBuilder,
+        ty: TypeId,
+        addr: &Term,
+        limits: FetchLimits,
+    ) -> ValueSource {
         // A load that faults yields 0 in a plan, so only the decoder can tell whether such an address is real.
         let is_indirect = addr.any(&|term| matches!(term, Term::Load(..)));
         if is_indirect {
-            builder.prefetch(addr, Spot::NOWHERE);
+            builder.prefetch(addr, ObjectLocation::NOWHERE);
         }
-        let mut source = Source::OptimisedOut;
+        let mut source = ValueSource::OptimisedOut;
         builder.attempt(|builder, _| {
-            let address = builder.address(addr, Spot::NOWHERE)?;
+            let address = builder.address(addr, ObjectLocation::NOWHERE)?;
             self.object(builder, ty, address, limits);
             source = if is_indirect {
-                Source::At(addr.clone())
+                ValueSource::At(addr.clone())
             } else {
-                Source::Memory
+                ValueSource::Memory
             };
             Some(())
         });
@@ -108,30 +174,35 @@ impl Fetch<'_> {
     }
 
     /// Drops the parts that hold nothing that is shown.
-    fn needed_parts(&self, ty: TypeId, parts: &[Part], limits: Limits) -> Vec<Part> {
-        let end = self
-            .ranges(ty, limits)
+    fn needed_parts(&self, ty: TypeId, parts: &[ValuePart], limits: FetchLimits) -> Vec<ValuePart> {
+        let ranges = self.ranges(ty, limits);
+        let needed_bits = ranges
             .last()
             .map_or(1, |range| range.end.max(1))
             .saturating_mul(8);
+        let mut needed = Vec::new();
         let mut start = 0;
-        let is_needed = |part: &&Part| {
-            start += u64::from(part.0);
-            start - u64::from(part.0) < end
-        };
-        parts.iter().take_while(is_needed).cloned().collect()
+        for part in parts {
+            if start >= needed_bits {
+                break;
+            }
+            needed.push(part.clone());
+            start += u64::from(part.bits);
+        }
+        needed
     }
 
-    fn step(&self) -> bool {
-        self.steps.set(self.steps.get() + 1);
-        self.steps.get() < MAX_STEPS
+    /// Counts a visit to a type, and returns whether it is still within the bound.
+    fn may_visit(&self) -> bool {
+        self.visits.set(self.visits.get() + 1);
+        self.visits.get() < MAX_VISITS
     }
 
-    /// Its first chunk always has the object's address.
-    pub fn object(&self, builder: &mut Builder, ty: TypeId, address: Address, limits: Limits) {
+    /// Fetches an object in memory. Its first chunk always has the object's address.
+    fn object(&self, builder: &mut SlotBuilder, ty: TypeId, address: Address, limits: FetchLimits) {
         let mut ranges = self.ranges(ty, limits);
-        let is_string =
-            matches!(self.types.get(ty).kind, Kind::Chars { open: true, .. }) && limits.text > 0;
+        let is_string = matches!(self.types.get(ty).kind, TypeKind::Chars { open: true, .. })
+            && limits.text > 0;
         match ranges.first_mut() {
             Some(first) if first.start <= MAX_GAP => first.start = 0,
             _ if is_string => {}
@@ -147,11 +218,11 @@ impl Fetch<'_> {
                 });
             }
         }
-        self.follow(builder, ty, Spot::Memory(address), limits);
+        self.follow(builder, ty, ObjectLocation::Memory(address), limits);
     }
 
     /// The bytes of an object that the decoder reads, in rising order.
-    fn ranges(&self, ty: TypeId, limits: Limits) -> Vec<Range<u64>> {
+    fn ranges(&self, ty: TypeId, limits: FetchLimits) -> Vec<Range<u64>> {
         let mut ranges = Vec::new();
         self.add_ranges(ty, 0, limits, &mut ranges);
         ranges.retain(|range| !range.is_empty());
@@ -168,8 +239,14 @@ impl Fetch<'_> {
         ranges
     }
 
-    fn add_ranges(&self, id: TypeId, start: u64, limits: Limits, ranges: &mut Vec<Range<u64>>) {
-        if !self.step() {
+    fn add_ranges(
+        &self,
+        id: TypeId,
+        start: u64,
+        limits: FetchLimits,
+        ranges: &mut Vec<Range<u64>>,
+    ) {
+        if !self.may_visit() {
             return;
         }
         let ty = self.types.get(id);
@@ -178,24 +255,27 @@ impl Fetch<'_> {
         };
         let mut add_fields = |term: &Term| {
             term.each(&mut |term| {
-                ranges.extend(if let &Term::Field(at, size) = term {
-                    Some(span(at, size.into()))
-                } else {
-                    None
-                })
+                if let &Term::Field(at, size) = term {
+                    ranges.push(span(at, size.into()));
+                }
             });
         };
         match &ty.kind {
-            Kind::Opaque | Kind::Chars { open: true, .. } | Kind::Array { len: None, .. } => {}
-            Kind::Chars { .. } => ranges.push(span(0, ty.size.min(limits.text.max(256).into()))),
-            Kind::Pointer { at, .. } => ranges.push(span(*at, 8)),
-            Kind::Wrapper { of, at } => self.add_ranges(*of, span(*at, 0).start, limits, ranges),
-            Kind::Run { of, .. } => self.add_ranges(*of, start, limits, ranges),
-            Kind::Array { of, len: Some(len) } => {
-                let (count, size) = (
-                    (*len).min(self.item_limit(*of, limits).into()),
-                    self.types.get(*of).size,
-                );
+            TypeKind::Opaque
+            | TypeKind::Chars { open: true, .. }
+            | TypeKind::Array { len: None, .. } => {}
+            TypeKind::Chars { .. } => ranges.push(span(
+                0,
+                ty.size.min(limits.text.max(CHARS_ALWAYS_READ).into()),
+            )),
+            TypeKind::Pointer { at, .. } => ranges.push(span(*at, 8)),
+            TypeKind::Wrapper { of, at } => {
+                self.add_ranges(*of, span(*at, 0).start, limits, ranges)
+            }
+            TypeKind::Run { of, .. } => self.add_ranges(*of, start, limits, ranges),
+            TypeKind::Array { of, len: Some(len) } => {
+                let count = (*len).min(self.item_limit(*of, limits).into());
+                let size = self.types.get(*of).size;
                 if self.is_read_whole(*of) {
                     return ranges.push(span(0, count * size));
                 }
@@ -208,17 +288,26 @@ impl Fetch<'_> {
                     );
                 }
             }
-            Kind::Sequence { extent, .. } => extent.terms().for_each(add_fields),
-            Kind::Bits { data, len, .. } => [data, len].into_iter().for_each(add_fields),
-            Kind::Collection(collection) => add_fields(&collection.len),
-            Kind::Struct { members, .. } => self.add_member_ranges(members, start, limits, ranges),
-            Kind::Variants { tag, variants } => {
-                add_fields(tag);
-                variants.iter().for_each(|variant| {
-                    self.add_member_ranges(&variant.members, start, limits, ranges)
-                });
+            TypeKind::Sequence { extent, .. } => {
+                for term in extent.terms() {
+                    add_fields(term);
+                }
             }
-            _ => ranges.push(span(0, ty.size.min(32))),
+            TypeKind::Bits { data, len, .. } => {
+                add_fields(data);
+                add_fields(len);
+            }
+            TypeKind::Collection(collection) => add_fields(&collection.len),
+            TypeKind::Struct { members, .. } => {
+                self.add_member_ranges(members, start, limits, ranges)
+            }
+            TypeKind::Variants { tag, variants } => {
+                add_fields(tag);
+                for variant in variants {
+                    self.add_member_ranges(&variant.members, start, limits, ranges);
+                }
+            }
+            _ => ranges.push(span(0, ty.size.min(LARGEST_SCALAR))),
         }
     }
 
@@ -226,15 +315,13 @@ impl Fetch<'_> {
         &self,
         members: &[Member],
         start: u64,
-        limits: Limits,
+        limits: FetchLimits,
         ranges: &mut Vec<Range<u64>>,
     ) {
         for member in members {
             let start = start.saturating_add(member.at);
             match member.bits {
-                Some((skip, width)) => ranges.push(
-                    start..start.saturating_add((u64::from(skip) + u64::from(width)).div_ceil(8)),
-                ),
+                Some(bits) => ranges.push(start..start.saturating_add(bits.bytes())),
                 None => self.add_ranges(member.ty, start, limits, ranges),
             }
         }
@@ -242,127 +329,163 @@ impl Fetch<'_> {
 
     fn is_read_whole(&self, item: TypeId) -> bool {
         let item = self.types.get(item);
-        item.size <= SMALL_ITEM && item.kind != Kind::Opaque
+        item.size <= SMALL_ITEM && item.kind != TypeKind::Opaque
     }
 
-    fn item_limit(&self, item: TypeId, limits: Limits) -> u16 {
+    fn item_limit(&self, item: TypeId, limits: FetchLimits) -> u16 {
         match self.types.get(item).kind {
-            Kind::Opaque => 0,
-            Kind::Signed | Kind::Unsigned | Kind::Bool | Kind::Char | Kind::Rune => {
-                limits.items * 2
-            }
-            Kind::Float(_) | Kind::Enum { .. } | Kind::Address | Kind::Function => limits.items * 2,
+            TypeKind::Opaque => 0,
+            TypeKind::Signed
+            | TypeKind::Unsigned
+            | TypeKind::Bool
+            | TypeKind::Char
+            | TypeKind::Rune
+            | TypeKind::Float(_)
+            | TypeKind::Enum { .. }
+            | TypeKind::Address
+            | TypeKind::Function => limits.items * 2,
             _ => limits.items,
         }
     }
 
     /// Fetches what lies outside the object's own bytes.
-    fn follow(&self, builder: &mut Builder, id: TypeId, spot: Spot, limits: Limits) {
-        let ty = self.types.get(id);
-        let is_leaf = matches!(
-            ty.kind,
-            Kind::Signed | Kind::Unsigned | Kind::Address | Kind::Opaque
+    fn follow(
+        &self,
+        builder: &mut SlotBuilder,
+        id: TypeId,
+        object: ObjectLocation,
+        limits: FetchLimits,
+    ) {
+        let kind = &self.types.get(id).kind;
+        let is_plain = matches!(
+            kind,
+            TypeKind::Signed | TypeKind::Unsigned | TypeKind::Address | TypeKind::Opaque
         );
-        let is_first = builder.len() == 0 || matches!(ty.kind, Kind::Chars { .. });
-        if is_leaf || limits.text == 0 || !(is_first || (builder.len() < MAX_OPS && self.step())) {
+        if is_plain || limits.text == 0 {
             return;
         }
-        builder.attempt(|builder, end| {
-            let before = builder.len();
-            match (&ty.kind, spot) {
-                (Kind::CString, _) => {
-                    let text = pointer(builder, 0, spot, end)?;
+        // An open array of characters has no other read, and its object's first chunk must be there.
+        let is_required = builder.len() == 0 || matches!(kind, TypeKind::Chars { .. });
+        let has_room = || builder.len() < MAX_OPS && self.may_visit();
+        if is_required || has_room() {
+            builder.attempt(|builder, end| {
+                let before = builder.len();
+                self.follow_kind(builder, kind, object, limits, end)?;
+                builder.require_emitted_since(before)
+            });
+        }
+    }
+
+    fn follow_kind(
+        &self,
+        builder: &mut SlotBuilder,
+        kind: &TypeKind,
+        object: ObjectLocation,
+        limits: FetchLimits,
+        end: Label,
+    ) -> Option<()> {
+        match kind {
+            TypeKind::CString => {
+                let text = load_pointer(builder, 0, object, end)?;
+                emit_string(builder, text, limits);
+            }
+            TypeKind::Chars { open: true, .. } => {
+                if let ObjectLocation::Memory(text) = object {
                     emit_string(builder, text, limits);
                 }
-                (Kind::Chars { open: true, .. }, Spot::Memory(text)) => {
-                    emit_string(builder, text, limits)
-                }
-                (Kind::Pointer { to, at, skip }, _) => {
-                    let target = pointer(builder, *at, spot, end)?.plus(*skip)?;
-                    self.object(builder, *to, target, limits);
-                }
-                (Kind::Wrapper { of, at }, _) => self.follow(builder, *of, spot.plus(*at)?, limits),
-                (
-                    Kind::Run {
-                        of,
-                        terminated: false,
-                    },
-                    _,
-                ) => self.follow(builder, *of, spot, limits),
-                (
-                    Kind::Run {
-                        of,
-                        terminated: true,
-                    },
-                    _,
-                ) => self.terminated(builder, *of, spot, limits, end)?,
-                (Kind::Array { of, len: Some(len) }, _) => {
-                    self.follow_array(builder, *of, *len, spot, limits)?
-                }
-                (Kind::Sequence { of, extent }, _) => {
-                    self.sequence(builder, *of, extent, spot, limits, end)?
-                }
-                // They are stored in whole words.
-                (Kind::Bits { data, .. }, _) => {
-                    let (data, max) = (builder.operand(data, spot)?, MAX_LISTED_BITS / 8);
-                    builder.jump_if(data, Comparison::Below, FIRST_PAGE_END, end);
-                    builder.push(Op::EmitBytes {
-                        from: Address::at(data),
-                        len: max.into(),
-                        max: max as u16,
-                    });
-                }
-                (Kind::Collection(collection), _) => {
-                    self.collection(builder, collection, spot, limits, end)?
-                }
-                (Kind::Struct { members, .. }, _) => {
-                    self.follow_members(builder, members, spot, limits)
-                }
-                (Kind::Variants { tag, variants }, _) => {
-                    self.follow_variants(builder, tag, variants, spot, limits, end)?
-                }
-                _ => {}
             }
-            builder.has_emitted_since(before).then_some(())
-        });
+            TypeKind::Pointer { to, at, skip } => {
+                let target = load_pointer(builder, *at, object, end)?.plus(*skip)?;
+                self.object(builder, *to, target, limits);
+            }
+            TypeKind::Wrapper { of, at } => self.follow(builder, *of, object.plus(*at)?, limits),
+            TypeKind::Run {
+                of,
+                terminated: false,
+            } => self.follow(builder, *of, object, limits),
+            TypeKind::Run {
+                of,
+                terminated: true,
+            } => self.terminated(builder, *of, object, limits, end)?,
+            TypeKind::Array { of, len: Some(len) } => {
+                self.follow_array(builder, *of, *len, object, limits)?
+            }
+            TypeKind::Sequence { of, extent } => {
+                self.sequence(builder, *of, extent, object, limits, end)?
+            }
+            TypeKind::Bits { data, .. } => {
+                // They are stored in whole words, so the first word can always be read.
+                let bytes = MAX_LISTED_BITS / 8;
+                let data = builder.operand(data, object)?;
+                builder.jump_if(data, Comparison::Below, FIRST_PAGE_END, end);
+                builder.push(Op::EmitBytes {
+                    from: Address::at(data),
+                    len: bytes.into(),
+                    max: bytes as u16,
+                });
+            }
+            TypeKind::Collection(collection) => {
+                let request = WalkRequest {
+                    types: self.types,
+                    collection,
+                    container: object,
+                    max_items: limits.items,
+                    fetch: &|builder, ty, address| {
+                        self.object(builder, ty, address, limits.halved())
+                    },
+                    end,
+                };
+                add_walk(builder, request)?;
+            }
+            TypeKind::Struct { members, .. } => {
+                self.follow_members(builder, members, object, limits)
+            }
+            TypeKind::Variants { tag, variants } => {
+                self.follow_variants(builder, tag, variants, object, limits, end)?
+            }
+            _ => {}
+        }
+        Some(())
     }
 
     fn follow_members(
         &self,
-        builder: &mut Builder,
+        builder: &mut SlotBuilder,
         members: &[Member],
-        spot: Spot,
-        limits: Limits,
+        object: ObjectLocation,
+        limits: FetchLimits,
     ) {
         for member in members.iter().filter(|member| member.bits.is_none()) {
-            if let Some(spot) = spot.plus(member.at) {
-                self.follow(builder, member.ty, spot, limits);
+            if let Some(object) = object.plus(member.at) {
+                self.follow(builder, member.ty, object, limits);
             }
         }
     }
 
     fn follow_variants(
         &self,
-        builder: &mut Builder,
+        builder: &mut SlotBuilder,
         tag: &Term,
         variants: &[Variant],
-        spot: Spot,
-        limits: Limits,
+        object: ObjectLocation,
+        limits: FetchLimits,
         end: Label,
     ) -> Option<()> {
-        let tag = builder.operand(tag, spot)?;
+        let tag = builder.operand(tag, object)?;
         for variant in variants {
             builder.attempt(|builder, next| {
                 match variant.tag {
                     Some(own) => builder.jump_if(tag, Comparison::NotEqual, own, next),
-                    None => variants
-                        .iter()
-                        .filter_map(|other| other.tag)
-                        .for_each(|other| builder.jump_if(tag, Comparison::Equal, other, next)),
+                    None => {
+                        for other in variants.iter().filter_map(|other| other.tag) {
+                            builder.jump_if(tag, Comparison::Equal, other, next);
+                        }
+                    }
                 }
                 let before = builder.len();
-                self.follow_members(builder, &variant.members, spot, limits);
-                builder.has_emitted_since(before).then(|| builder.jump(end))
+                self.follow_members(builder, &variant.members, object, limits);
+                builder.jump(end);
+                builder.require_emitted_since(before)
             });
         }
         Some(())
@@ -370,33 +493,31 @@ impl Fetch<'_> {
 
     fn follow_array(
         &self,
-        builder: &mut Builder,
+        builder: &mut SlotBuilder,
         of: TypeId,
         len: u64,
-        spot: Spot,
-        limits: Limits,
+        object: ObjectLocation,
+        limits: FetchLimits,
     ) -> Option<()> {
-        let (count, size) = (
-            len.min(self.item_limit(of, limits).into()),
-            self.types.get(of).size,
-        );
-        if matches!(spot, Spot::Within(..)) || count == 1 {
+        let count = len.min(self.item_limit(of, limits).into());
+        let size = self.types.get(of).size;
+        if matches!(object, ObjectLocation::Within(..)) || count == 1 {
             for index in 0..count {
                 self.follow(
                     builder,
                     of,
-                    spot.plus(index.checked_mul(size)?)?,
+                    object.plus(index.checked_mul(size)?)?,
                     limits.halved(),
                 );
             }
             return Some(());
         }
-        let item = builder.variable(&Term::Object, spot)?;
+        let item = builder.variable(&Term::Object, object)?;
         builder.repeat(count as u16, |builder| {
             self.follow(
                 builder,
                 of,
-                Spot::Memory(Address::at(item)),
+                ObjectLocation::Memory(Address::at(item)),
                 limits.halved(),
             );
             builder.add(item, size);
@@ -407,21 +528,27 @@ impl Fetch<'_> {
     /// Pointers up to a null one. They are read singly, since the array may end just before an unmapped page.
     fn terminated(
         &self,
-        builder: &mut Builder,
+        builder: &mut SlotBuilder,
         of: TypeId,
-        spot: Spot,
-        limits: Limits,
+        object: ObjectLocation,
+        limits: FetchLimits,
         end: Label,
     ) -> Option<()> {
-        let (item, pointer) = (builder.variable(&Term::Object, spot)?, builder.temp()?);
-        let limits = Limits {
+        let item = builder.variable(&Term::Object, object)?;
+        let pointer = builder.temp()?;
+        let limits = FetchLimits {
             items: limits.items * 2,
             ..limits
         };
         builder.repeat(limits.items, |builder| {
             builder.load(pointer, item, 0, 8)?;
             builder.jump_if(pointer, Comparison::Equal, 0, end);
-            self.follow(builder, of, Spot::Memory(Address::at(item)), limits);
+            self.follow(
+                builder,
+                of,
+                ObjectLocation::Memory(Address::at(item)),
+                limits,
+            );
             builder.add(item, 8);
             builder.push(Op::EmitBytes {
                 from: Address::at(item),
@@ -434,35 +561,29 @@ impl Fetch<'_> {
 
     fn sequence(
         &self,
-        builder: &mut Builder,
+        builder: &mut SlotBuilder,
         of: Option<TypeId>,
-        extent: &Extent,
-        spot: Spot,
-        limits: Limits,
+        extent: &ArrayExtent,
+        object: ObjectLocation,
+        limits: FetchLimits,
         end: Label,
     ) -> Option<()> {
-        extent.terms().for_each(|term| builder.prefetch(term, spot));
+        for term in extent.terms() {
+            builder.prefetch(term, object);
+        }
         if let Some(present) = &extent.present {
-            let present = builder.operand(present, spot)?;
+            let present = builder.operand(present, object)?;
             builder.jump_if(present, Comparison::Equal, 0, end);
         }
-        let data = builder.operand(&extent.data, spot)?;
+        let data = builder.operand(&extent.data, object)?;
         builder.jump_if(data, Comparison::Below, FIRST_PAGE_END, end);
         match (of, &extent.dimensions[..]) {
             (None, [only]) => {
-                let len = builder.operand(&only.len, spot)?;
+                let len = builder.operand(&only.len, object)?;
                 emit_text(builder, data, len, limits.text, end)
             }
-            (
-                Some(of),
-                [
-                    Dimension {
-                        len,
-                        stride: Term::Const(1),
-                    },
-                ],
-            ) if self.types.is_byte(of) => {
-                let len = builder.operand(len, spot)?;
+            (Some(of), [only]) if only.stride == Term::Const(1) && self.types.is_byte(of) => {
+                let len = builder.operand(&only.len, object)?;
                 emit_text(
                     builder,
                     data,
@@ -471,73 +592,91 @@ impl Fetch<'_> {
                     end,
                 )
             }
-            (Some(of), dimensions) => self.rows(builder, of, data, dimensions, spot, limits, end),
+            (Some(item), dimensions) => self.rows(
+                builder,
+                Rows {
+                    item,
+                    data,
+                    dimensions,
+                    array: object,
+                },
+                limits,
+                end,
+            ),
             (None, _) => None,
         }
     }
 
-    #[expect(
-        clippy::too_many_arguments,
-        reason = "the state of a recursion over the dimensions"
-    )]
     fn rows(
         &self,
-        builder: &mut Builder,
-        of: TypeId,
-        data: Operand,
-        dimensions: &[Dimension],
-        spot: Spot,
-        limits: Limits,
+        builder: &mut SlotBuilder,
+        rows: Rows,
+        limits: FetchLimits,
         end: Label,
     ) -> Option<()> {
-        let (Dimension { len, stride }, inner) = dimensions.split_first()?;
+        let (Dimension { len, stride }, inner) = rows.dimensions.split_first()?;
         let count = if inner.is_empty() {
-            self.item_limit(of, limits)
+            self.item_limit(rows.item, limits)
         } else {
             limits.items
         };
-        let (left, size) = (builder.variable(len, spot)?, self.types.get(of).size);
-        let is_packed = inner.is_empty() && *stride == Term::Const(size) && self.is_read_whole(of);
+        let size = self.types.size(rows.item);
+        let items_left = builder.variable(len, rows.array)?;
         let item = builder.temp()?;
+        // Small items with no gaps between them are read together, and then only followed one by one.
+        let is_packed =
+            inner.is_empty() && *stride == Term::Const(size) && self.is_read_whole(rows.item);
         if is_packed {
-            builder.compute(item, left, Arithmetic::Mul, size);
             let max = (u64::from(count) * size).min(MAX_CHUNK_BYTES.into()) as u16;
+            builder.compute(item, items_left, Arithmetic::Mul, size);
             builder.push(Op::EmitBytes {
-                from: Address::at(data),
+                from: Address::at(rows.data),
                 len: item.into(),
                 max,
             });
         }
         builder.attempt(|builder, _| {
-            let (stride, before) = (builder.operand(stride, spot)?, builder.len());
-            builder.set(item, data);
+            let stride = builder.operand(stride, rows.array)?;
+            let before = builder.len();
+            builder.set(item, rows.data);
             builder.repeat(count, |builder| {
-                builder.jump_if(left, Comparison::Equal, 0, end);
-                match inner {
-                    [] if is_packed => self.follow(
+                builder.jump_if(items_left, Comparison::Equal, 0, end);
+                let address = Address::at(item);
+                if is_packed {
+                    self.follow(
                         builder,
-                        of,
-                        Spot::Memory(Address::at(item)),
+                        rows.item,
+                        ObjectLocation::Memory(address),
                         limits.halved(),
-                    ),
-                    [] => self.object(builder, of, Address::at(item), limits.halved()),
-                    _ => builder.attempt(|builder, end| {
-                        self.rows(builder, of, item.into(), inner, spot, limits.halved(), end)
-                    }),
+                    );
+                } else if inner.is_empty() {
+                    self.object(builder, rows.item, address, limits.halved());
+                } else {
+                    let row = Rows {
+                        data: item.into(),
+                        dimensions: inner,
+                        ..rows
+                    };
+                    builder.attempt(|builder, end| self.rows(builder, row, limits.halved(), end));
                 }
                 builder.add(item, stride);
-                builder.count_down(left);
+                builder.count_down(items_left);
                 Some(())
             })?;
-            builder.has_emitted_since(before).then_some(())
+            builder.require_emitted_since(before)
         });
         Some(())
     }
 }
 
 /// Loads the pointer at this offset, and goes to `end` if it is null or nearly so.
-fn pointer(builder: &mut Builder, at: u64, spot: Spot, end: Label) -> Option<Address> {
-    let pointer = builder.operand(&Term::Field(at, 8), spot)?;
+fn load_pointer(
+    builder: &mut SlotBuilder,
+    at: u64,
+    object: ObjectLocation,
+    end: Label,
+) -> Option<Address> {
+    let pointer = builder.operand(&Term::Field(at, 8), object)?;
     match pointer {
         Operand::Const(..FIRST_PAGE_END) => return None,
         Operand::Module(_) => {}
@@ -546,7 +685,7 @@ fn pointer(builder: &mut Builder, at: u64, spot: Spot, end: Label) -> Option<Add
     Some(Address::at(pointer))
 }
 
-fn emit_string(builder: &mut Builder, from: Address, limits: Limits) {
+fn emit_string(builder: &mut SlotBuilder, from: Address, limits: FetchLimits) {
     builder.push(Op::EmitString {
         from,
         max: limits.text.next_multiple_of(8).min(MAX_CHUNK_BYTES.into()) as u16,
@@ -555,13 +694,14 @@ fn emit_string(builder: &mut Builder, from: Address, limits: Limits) {
 
 /// Up to `limit` bytes, and a digest if there are more.
 fn emit_text(
-    builder: &mut Builder,
+    builder: &mut SlotBuilder,
     data: Operand,
     mut len: Operand,
     limit: u32,
     end: Label,
 ) -> Option<()> {
-    let (whole, left) = (len, builder.temp()?);
+    let whole = len;
+    let left = builder.temp()?;
     for start in (0..limit).step_by(MAX_CHUNK_BYTES.into()) {
         let max = (limit - start).min(MAX_CHUNK_BYTES.into()) as u16;
         if start > 0 {

@@ -1,17 +1,18 @@
 //! Runs a plan against a stopped thread. This is the reference for the engines that compile plans.
 
-use super::{Address, Arithmetic, Comparison, MAX_SCAN_BYTES, Op, Operand, Plan, Slot, TEMPS};
-use crate::arch::Reg;
+use super::ops::{Address, Arithmetic, Comparison, MAX_SCAN_BYTES, Op, Operand, Plan, Slot, TEMPS};
+use crate::arch::{PAGE_BYTES, Reg};
 use crate::base::LoadBias;
-use crate::vars::capture::{ChunkKind, DIGEST_INCOMPLETE, Header};
-use crate::vars::value::capture;
+use crate::vars::value::capture::{self, ChunkKind, DIGEST_INCOMPLETE, Header};
 
-const PAGE: u64 = 4096;
+/// Most strings are shorter than this. Each further read doubles what has been read.
+const FIRST_STRING_READ: usize = 256;
 
 /// The registers and memory of a stopped thread.
 pub trait Machine {
     /// A general register, or the pc.
     fn register(&self, reg: Reg) -> u64;
+    /// The low 16 bytes of a vector register, if the engine can read them.
     fn vector(&self, index: u8) -> Option<[u8; 16]>;
     fn thread_pointer(&self) -> u64;
     /// Fills all of `into`, or fails.
@@ -29,9 +30,9 @@ pub trait Machine {
         while text.len() < max {
             let start = text.len();
             let at = addr.wrapping_add(start as u64);
-            let step = ((PAGE - at % PAGE) as usize)
+            let step = ((PAGE_BYTES - at % PAGE_BYTES) as usize)
                 .min(max - start)
-                .min(start.max(256));
+                .min(start.max(FIRST_STRING_READ));
             text.resize(start + step, 0);
             self.read(at, &mut text[start..])?;
             if let Some(nul) = memchr::memchr(0, &text[start..]) {
@@ -48,7 +49,7 @@ impl Plan {
     pub fn run(&self, machine: &dyn Machine, bias: LoadBias, inputs: &[u64], out: &mut Vec<u64>) {
         for slot in &self.slots {
             let start = out.len();
-            Run {
+            SlotInterpreter {
                 machine,
                 bias,
                 inputs,
@@ -92,7 +93,7 @@ impl Comparison {
     }
 }
 
-struct Run<'a> {
+struct SlotInterpreter<'a> {
     machine: &'a dyn Machine,
     bias: LoadBias,
     inputs: &'a [u64],
@@ -104,10 +105,10 @@ struct Run<'a> {
 
 struct OpenLoop {
     body: std::ops::RangeInclusive<usize>,
-    turns_left: u16,
+    iterations_left: u16,
 }
 
-impl Run<'_> {
+impl SlotInterpreter<'_> {
     fn slot(&mut self, slot: &Slot) {
         let mut loops: Vec<OpenLoop> = Vec::new();
         let mut at = 0;
@@ -117,12 +118,12 @@ impl Run<'_> {
                 Op::Repeat { times } => {
                     loops.push(OpenLoop {
                         body: at..=slot.end_of_loop(at - 1),
-                        turns_left: times,
+                        iterations_left: times,
                     });
                 }
                 Op::EndRepeat => match loops.last_mut() {
-                    Some(open) if open.turns_left > 1 => {
-                        open.turns_left -= 1;
+                    Some(open) if open.iterations_left > 1 => {
+                        open.iterations_left -= 1;
                         at = *open.body.start();
                     }
                     _ => drop(loops.pop()),
@@ -166,9 +167,9 @@ impl Run<'_> {
                 right,
                 to,
             } => {
-                return when
-                    .holds(self.value(left), self.value(right))
-                    .then_some(to.0 as usize);
+                if when.holds(self.value(left), self.value(right)) {
+                    return Some(to.0 as usize);
+                }
             }
             Op::Repeat { .. } | Op::EndRepeat => {}
             Op::EmitValue(value) => {
@@ -261,21 +262,5 @@ impl Run<'_> {
         self.out
             .push(Header::new(kind, addr, data.len() as u16, self.out.len() == self.start).0);
         self.out.extend(capture::words_of(data));
-    }
-}
-
-impl Slot {
-    /// The index of the `EndRepeat` that closes the `Repeat` at `start`.
-    pub fn end_of_loop(&self, start: usize) -> usize {
-        let mut depth = 0;
-        let closes = |op: &Op| {
-            depth +=
-                i32::from(matches!(op, Op::Repeat { .. })) - i32::from(matches!(op, Op::EndRepeat));
-            depth == 0
-        };
-        self.ops[start..]
-            .iter()
-            .position(closes)
-            .map_or(self.ops.len(), |offset| start + offset)
     }
 }

@@ -1,13 +1,18 @@
-//! From variables at a place to the plan that captures them.
+//! From the variables at a place to the plan that captures them.
+//!
+//! `ops` says what a plan is, and `interpret` what it means. `builder` assembles the ops of one slot,
+//! `fetch` chooses them for a type, and `walks` for a container. `planner` does so for all variables
+//! at a place, and `resolve` for a script's `expression`.
 
-pub mod builder;
+mod builder;
 pub mod expression;
-pub mod fetch;
+mod fetch;
 pub mod interpret;
 mod ops;
 pub mod planner;
 #[cfg(test)]
 pub mod random;
-pub mod walks;
+mod resolve;
+mod walks;
 
 pub use ops::*;

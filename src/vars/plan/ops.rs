@@ -1,11 +1,11 @@
 //! Capture plans: what an engine copies out of the target at a site.
 //!
-//! A plan is worked out once from DWARF and run at every hit: interpreted, as x86-64 code or as BPF. It computes no
-//! values. It only fetches the registers and memory that a printer will ask for, as chunks that carry their own
-//! addresses (see `capture`), so a capture is read without the plan that made it.
+//! A plan is worked out once from DWARF and run at every hit: interpreted, as machine code or as BPF.
+//! It computes no values. It only fetches the registers and memory that the decoder will ask for, as
+//! chunks that carry their own addresses (see `capture`), so a capture is read without its plan.
 //!
-//! Every plan ends: jumps go forwards, and the only way back is a loop with a constant bound. A read that faults is
-//! a result like any other, and the target never learns of it.
+//! Every plan ends: jumps go forwards, and the only way back is a loop with a constant bound. A read
+//! that faults is a result like any other, and the target never learns of it.
 
 use crate::arch::Reg;
 use crate::base::LinkAddr;
@@ -59,6 +59,35 @@ pub enum Operand {
 pub struct Address {
     pub base: Operand,
     pub offset: i32,
+}
+
+impl Address {
+    pub fn at(base: impl Into<Operand>) -> Address {
+        Address {
+            base: base.into(),
+            offset: 0,
+        }
+    }
+
+    /// `None` if the offset would not fit.
+    pub fn plus(self, bytes: u64) -> Option<Address> {
+        Some(Address {
+            offset: self.offset.checked_add(i32::try_from(bytes as i64).ok()?)?,
+            ..self
+        })
+    }
+}
+
+impl From<Temp> for Operand {
+    fn from(temp: Temp) -> Operand {
+        Operand::Temp(temp)
+    }
+}
+
+impl From<u64> for Operand {
+    fn from(value: u64) -> Operand {
+        Operand::Const(value)
+    }
 }
 
 /// All wrap. Shift counts are taken modulo 64. Dividing by zero gives 0, and the remainder is then the dividend.
@@ -126,7 +155,7 @@ pub enum Op {
     EndRepeat,
     /// Emits a `Value` chunk of 8 bytes.
     EmitValue(Operand),
-    /// Emits a `Value` chunk with the 16 bytes of `xmm<n>`, or an empty one if the engine cannot read it.
+    /// Emits a `Value` chunk with the 16 bytes of this vector register, or an empty one if the engine cannot read it.
     EmitVector(u8),
     /// Emits a `Memory` chunk of the lesser of `len` and `max` bytes, or `Unreadable` if any of them is.
     EmitBytes {
@@ -148,6 +177,10 @@ pub enum Op {
 }
 
 impl Op {
+    pub fn emits(&self) -> bool {
+        self.max_bytes() > 0
+    }
+
     /// The most that one run of the op emits.
     pub fn max_bytes(&self) -> usize {
         const HEADER: usize = 8;
@@ -164,33 +197,51 @@ impl Op {
 }
 
 impl Slot {
+    /// The most that one run of the slot emits.
     pub fn max_bytes(&self) -> usize {
-        let mut turns = vec![1usize];
+        let mut iterations = vec![1usize];
         let mut total = 0usize;
         for op in &self.ops {
-            let current = turns.last().copied().unwrap_or(1);
+            let current = iterations.last().copied().unwrap_or(1);
             match op {
-                Op::Repeat { times } => turns.push(current.saturating_mul(usize::from(*times))),
-                Op::EndRepeat => drop(turns.pop()),
+                Op::Repeat { times } => {
+                    iterations.push(current.saturating_mul(usize::from(*times)))
+                }
+                Op::EndRepeat => drop(iterations.pop()),
                 _ => total = total.saturating_add(current.saturating_mul(op.max_bytes())),
             }
         }
         total
+    }
+
+    /// The index of the `EndRepeat` that closes the `Repeat` at `start`.
+    pub fn end_of_loop(&self, start: usize) -> usize {
+        let mut depth = 0;
+        for (index, op) in self.ops.iter().enumerate().skip(start) {
+            match op {
+                Op::Repeat { .. } => depth += 1,
+                Op::EndRepeat => depth -= 1,
+                _ => {}
+            }
+            if depth == 0 {
+                return index;
+            }
+        }
+        self.ops.len()
     }
 }
 
 impl Plan {
     /// Adds a slot unless an equal one is there, and returns its index.
     pub fn add(&mut self, slot: Slot) -> usize {
-        self.slots
-            .iter()
-            .position(|known| *known == slot)
-            .unwrap_or_else(|| {
-                self.slots.push(slot);
-                self.slots.len() - 1
-            })
+        if let Some(index) = self.slots.iter().position(|known| *known == slot) {
+            return index;
+        }
+        self.slots.push(slot);
+        self.slots.len() - 1
     }
 
+    /// The most that the plan emits at one hit.
     pub fn max_bytes(&self) -> usize {
         self.slots
             .iter()

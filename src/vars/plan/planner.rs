@@ -1,31 +1,22 @@
-//! Chooses the variables at a place and adds their reads to its plan.
+//! Chooses the variables at a place, and adds their reads to its plan.
 
 use super::builder::emit_register;
-use super::fetch::{self, Limits};
-use super::{MAX_CAPTURE_BYTES, Plan, Slot};
-use crate::arch::Reg;
+use super::fetch::{self, FetchLimits};
+use super::ops::{MAX_CAPTURE_BYTES, Plan, Slot};
+use crate::arch::abi::ENTRY_REGISTERS;
+use crate::base::LinkAddr;
 use crate::dwarf::{
-    self, Class, Declared, Frame, Language, Loader, Location, MarkArgument, Module, Names,
+    self, CallIndex, DeclaredVariable, Language, Loader, Location, Module, NameIndex, NumberClass,
+    Place, PlaceFrame, PlaceKind, Scopes, Term, TypeDie, TypeShape,
 };
-use crate::dwarf::{Place, PlaceKind, Scopes, Shape, TypeDie};
-use crate::vars::lower::{Lowering, Reach, Table};
-use crate::vars::value::snapshot::ENTRY_REGISTERS;
-use crate::vars::value::types::{Floating, Kind, TypeId, Types};
-use crate::vars::value::variable::{Recipe, Role, Source, Variable};
+use crate::vars::lower::{Depth, Lowering, Reach, TypeTable};
+use crate::vars::value::float::FloatFormat;
+use crate::vars::value::types::{TypeId, TypeKind, Types};
+use crate::vars::value::variable::{Recipe, Role, ValueSource, Variable};
 use rustc_hash::FxBuildHasher;
-use serde::{Deserialize, Serialize};
 use std::hash::{BuildHasher, Hash};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Depth {
-    /// `$$vars`: numbers in hex, and nothing followed.
-    Raw,
-    /// `$$vars$`
-    Flat,
-    /// `$$vars$$`
-    Deep,
-}
-
+/// Which of the variables at a place are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     /// Parameters and locals; at a mark, its arguments.
@@ -37,24 +28,25 @@ pub enum Group {
 
 /// How much is read for one variable.
 #[derive(Clone, Copy)]
-pub struct Allowance {
-    pub limits: Limits,
+pub(super) struct Allowance {
+    pub limits: FetchLimits,
     /// If the most that it could emit is more than this, its limits are lowered.
     pub bytes: usize,
 }
 
-impl Depth {
-    pub fn allowance(self) -> Allowance {
-        match self {
+impl Allowance {
+    /// `docs/values.md` states these bounds.
+    pub fn at(depth: Depth) -> Allowance {
+        match depth {
             Depth::Raw | Depth::Flat => Allowance {
-                limits: Limits {
+                limits: FetchLimits {
                     text: 256,
                     items: 16,
                 },
                 bytes: 16 << 10,
             },
             Depth::Deep => Allowance {
-                limits: Limits {
+                limits: FetchLimits {
                     text: 512,
                     items: 64,
                 },
@@ -64,39 +56,43 @@ impl Depth {
     }
 }
 
+/// An object as it will be shown: its stored type, and the location that goes with that type.
+pub(super) struct ShownObject {
+    pub ty: TypeId,
+    pub location: Location,
+}
+
 /// Turns DWARF into plans, and collects the types that it meets.
 #[derive(Default)]
 pub struct Planner {
-    pub table: Table,
-    pub scopes: Scopes,
-    pub names: Names,
-    pub loader: Option<Loader>,
+    pub(super) table: TypeTable,
+    pub(super) scopes: Scopes,
+    pub(super) names: NameIndex,
+    pub(super) calls: CallIndex,
+    pub(super) loader: Option<Loader>,
 }
 
 /// What the planning at one place has in hand.
-pub struct Context<'a> {
+pub(super) struct PlaceContext<'a> {
     /// Where types are looked for.
     pub module: &'a Module,
-    pub frame: Frame<'a>,
+    pub frame: PlaceFrame<'a>,
     pub language: Language,
 }
 
-impl<'a> Context<'a> {
-    pub fn new(module: &'a Module, place: &Place) -> Context<'a> {
-        let language = place
-            .function
-            .as_ref()
-            .and_then(|function| function.die)
-            .map_or(Language::C, Language::of);
-        Context {
+impl<'a> PlaceContext<'a> {
+    pub fn new(module: &'a Module, place: &Place) -> PlaceContext<'a> {
+        let function = place.function.as_ref().and_then(|function| function.die);
+        PlaceContext {
             module,
-            frame: Frame::new(module, place),
-            language,
+            frame: PlaceFrame::new(module, place),
+            language: function.map_or(Language::C, Language::of),
         }
     }
 }
 
 impl Planner {
+    /// The stored types of all the variables that have been planned so far.
     pub fn types(&self) -> &Types {
         &self.table.types
     }
@@ -106,8 +102,8 @@ impl Planner {
         self.loader = Some(loader);
     }
 
-    /// The variables at a place, in SystemTap's order. Their reads are added to `plan`, which all places at one
-    /// address share.
+    /// The variables at a place, in SystemTap's order. Their reads are added to `plan`, which all places
+    /// at one address share.
     pub fn variables(
         &mut self,
         module: &Module,
@@ -116,120 +112,128 @@ impl Planner {
         depth: Depth,
         plan: &mut Plan,
     ) -> Vec<Variable> {
-        let context = Context::new(module, place);
+        let context = PlaceContext::new(module, place);
         if group == Group::Return {
-            return self
-                .result(&context, place, depth, plan)
-                .into_iter()
-                .collect();
+            return Vec::from_iter(self.result(&context, place, depth, plan));
         }
         if matches!(place.kind, PlaceKind::Mark(_)) && group != Group::Locals {
-            let argument = |(index, argument): (usize, MarkArgument)| {
-                let (ty, location) = self.shown_number(argument.class, argument.location, depth);
-                let recipe = self.fetch(
-                    ty,
-                    &location,
-                    depth.allowance(),
-                    key((place.addr, index)),
-                    plan,
-                );
-                Variable {
-                    name: format!("$arg{}", index + 1),
-                    ty,
-                    role: Role::Parameter,
-                    line: 0,
-                    recipe,
-                }
-            };
-            return mark_arguments(module, place)
-                .into_iter()
-                .enumerate()
-                .map(argument)
-                .collect();
+            return self.mark_arguments(module, place, depth, plan);
         }
-        let mut declared = self.scopes.variables(place, &context.frame);
-        declared.retain(|variable| {
-            group == Group::Vars || variable.is_parameter == (group == Group::Parms)
-        });
-        declared
-            .iter()
-            .map(|variable| self.variable(&context, place, variable, depth, plan))
-            .collect()
+        let mut variables = Vec::new();
+        for declared in self.scopes.variables(place, &context.frame) {
+            let own_group = if declared.is_parameter {
+                Group::Parms
+            } else {
+                Group::Locals
+            };
+            if group == Group::Vars || group == own_group {
+                variables.push(self.variable(&context, place, &declared, depth, plan));
+            }
+        }
+        variables
+    }
+
+    /// Whether the place is a return of a function that has a result, but that result cannot be read.
+    pub fn result_is_unknown(&mut self, module: &Module, place: &Place) -> bool {
+        dwarf::function_result(module, place, &mut self.calls)
+            .is_some_and(|result| result.location == Location::Absent)
+    }
+
+    fn mark_arguments(
+        &mut self,
+        module: &Module,
+        place: &Place,
+        depth: Depth,
+        plan: &mut Plan,
+    ) -> Vec<Variable> {
+        let mut variables = Vec::new();
+        for (index, argument) in dwarf::mark_arguments(module, place).into_iter().enumerate() {
+            let shown = self.shown_number(argument.class, argument.location, depth);
+            variables.push(Variable {
+                name: format!("$arg{}", index + 1),
+                ty: shown.ty,
+                role: Role::Parameter,
+                line: 0,
+                recipe: self.fetch(
+                    &shown,
+                    Allowance::at(depth),
+                    slot_key((place.addr, index)),
+                    plan,
+                ),
+            });
+        }
+        variables
     }
 
     fn variable(
         &mut self,
-        context: &Context,
+        context: &PlaceContext,
         place: &Place,
-        variable: &Declared,
+        declared: &DeclaredVariable,
         depth: Depth,
         plan: &mut Plan,
     ) -> Variable {
-        let location = variable.location(&context.frame);
-        let role = match variable.is_parameter {
-            true => Role::Parameter,
-            false if location.is_static() => Role::Static,
-            false => Role::Local,
+        let location = declared.location(&context.frame);
+        let role = if declared.is_parameter {
+            Role::Parameter
+        } else if location.is_static() {
+            Role::Static
+        } else {
+            Role::Local
         };
-        let (ty, mut location) = self.shown(context, variable.ty, location, &variable.name, depth);
-        let mut allowance = depth.allowance();
-        // Before its declaration has run a local holds garbage, which is shown but not followed. Rust's scopes open
-        // only after that, and the head of a loop both declares its variable and is passed again.
-        let in_own_file = place.function.as_ref().is_some_and(|function| {
-            function.file.as_ref().map(|file| &file.path)
-                == place.file.as_ref().map(|file| &file.path)
-        });
-        if role == Role::Local
-            && variable.is_always_there()
-            && context.language != Language::Rust
-            && in_own_file
-        {
-            let is_container = self.types().get(ty).is_container();
-            if is_container && variable.line >= place.line {
-                location = Location::Absent;
-            } else if variable.line > place.line {
+        let mut shown = self.shown(context, declared.ty, location, &declared.name, depth);
+        let mut allowance = Allowance::at(depth);
+        // Before its declaration has run a local holds garbage, which is shown but not followed. Rust's
+        // scopes open only after that.
+        let may_be_unset = role == Role::Local
+            && declared.has_one_location()
+            && context.language != Language::Rust;
+        if may_be_unset && is_in_its_functions_file(place) {
+            // The head of a loop both declares its variable and is passed again, so only a container
+            // is hidden on the line of its declaration.
+            if self.types().get(shown.ty).is_container() && declared.line >= place.line {
+                shown.location = Location::Absent;
+            } else if declared.line > place.line {
                 allowance.limits.text = 0;
             }
         }
-        let recipe = self.fetch(ty, &location, allowance, key((variable.die, depth)), plan);
         Variable {
-            name: variable.name.clone(),
-            ty,
+            name: declared.name.clone(),
+            ty: shown.ty,
             role,
-            line: variable.line,
-            recipe,
+            line: declared.line,
+            recipe: self.fetch(&shown, allowance, slot_key((declared.die, depth)), plan),
         }
     }
 
     fn result(
         &mut self,
-        context: &Context,
+        context: &PlaceContext,
         place: &Place,
         depth: Depth,
         plan: &mut Plan,
     ) -> Option<Variable> {
-        let (declared, location) = dwarf::result(place)?;
-        if depth == Depth::Raw && matches!(declared.shape(), Shape::Record { .. }) {
+        let result = dwarf::function_result(context.module, place, &mut self.calls)?;
+        // SystemTap's `$$return` is empty for a struct.
+        if depth == Depth::Raw && matches!(result.ty.shape(), TypeShape::Record { .. }) {
             return None;
         }
-        let (ty, location) = self.shown(context, declared, location, "", depth);
-        let recipe = self.fetch(
-            ty,
-            &location,
-            depth.allowance(),
-            key((declared, depth)),
-            plan,
-        );
+        let shown = self.shown(context, result.ty, result.location, "", depth);
         Some(Variable {
             name: "return".into(),
-            ty,
+            ty: shown.ty,
             role: Role::Return,
             line: 0,
-            recipe,
+            recipe: self.fetch(
+                &shown,
+                Allowance::at(depth),
+                slot_key((result.ty, depth)),
+                plan,
+            ),
         })
     }
 
-    pub fn lowering<'a>(&'a mut self, context: &'a Context) -> Lowering<'a> {
+    pub(super) fn lowering<'a>(&'a mut self, context: &'a PlaceContext) -> Lowering<'a> {
         Lowering::new(
             &mut self.table,
             &mut self.names,
@@ -239,210 +243,202 @@ impl Planner {
         )
     }
 
-    /// The stored type for an object at this depth, and the location that goes with that type.
-    pub fn shown(
+    /// How an object of a source type is shown at this depth.
+    pub(super) fn shown(
         &mut self,
-        context: &Context,
-        ty: TypeDie,
+        context: &PlaceContext,
+        declared: TypeDie,
         location: Location,
         name: &str,
         depth: Depth,
-    ) -> (TypeId, Location) {
+    ) -> ShownObject {
         if depth == Depth::Raw {
-            return self.raw(ty, location);
+            return self.shown_raw(declared, location);
         }
-        let id = self.lowering(context).lower(ty, Reach::of(depth, name));
-        match (location, &self.types().get(id).kind) {
-            (Location::Pointee(target), &Kind::Pointer { to, at: 0, skip: 0 }) => (to, *target),
+        let ty = self
+            .lowering(context)
+            .lower(declared, Reach::of(depth, name));
+        match (location, &self.types().get(ty).kind) {
+            (Location::Pointee(target), &TypeKind::Pointer { to, at: 0, skip: 0 }) => ShownObject {
+                ty: to,
+                location: *target,
+            },
             // Its bounds are not known here.
-            (_, Kind::Opaque) if matches!(ty.shape(), Shape::Dynamic { .. }) => {
-                (id, Location::Absent)
+            (_, TypeKind::Opaque) if matches!(declared.shape(), TypeShape::Dynamic { .. }) => {
+                ShownObject {
+                    ty,
+                    location: Location::Absent,
+                }
             }
-            (location, _) => (id, location),
+            (location, _) => ShownObject { ty, location },
         }
     }
 
-    fn raw(&mut self, ty: TypeDie, location: Location) -> (TypeId, Location) {
-        let opaque = self.table.synthetic("", 0, Kind::Opaque);
-        match ty.shape() {
-            Shape::Record { .. } => (opaque, location),
-            Shape::Array { .. } | Shape::Dynamic { .. } => {
-                let array = self.table.synthetic(
+    /// SystemTap's `$$vars` has `{...}` for a struct, `[...]` for an array, and all else in hex.
+    fn shown_raw(&mut self, declared: TypeDie, location: Location) -> ShownObject {
+        let opaque = self.table.synthetic("", 0, TypeKind::Opaque);
+        match declared.shape() {
+            TypeShape::Record { .. } => ShownObject {
+                ty: opaque,
+                location,
+            },
+            TypeShape::Array { .. } | TypeShape::Dynamic { .. } => {
+                let ty = self.table.synthetic(
                     "",
                     0,
-                    Kind::Array {
+                    TypeKind::Array {
                         of: opaque,
                         len: None,
                     },
                 );
-                (
-                    array,
-                    if location == Location::Absent {
-                        location
-                    } else {
-                        Location::value(dwarf::Term::Const(0), 1)
-                    },
-                )
+                // Nothing of it is read, so any constant will do.
+                let location = match location {
+                    Location::Absent => Location::Absent,
+                    _ => Location::value(Term::Const(0), 1),
+                };
+                ShownObject { ty, location }
             }
-            _ => self.shown_number(
-                Class::WORD,
-                location
-                    .number(ty, None)
-                    .map_or(Location::Absent, |term| Location::value(term, 8)),
-                Depth::Raw,
-            ),
+            _ => {
+                let number = Location::word(declared.number_at(&location, None));
+                self.shown_number(NumberClass::WORD, number, Depth::Raw)
+            }
         }
     }
 
-    /// The same for a number that has no type in the source.
-    pub fn shown_number(
+    /// How a number that has no type in the source is shown at this depth.
+    pub(super) fn shown_number(
         &mut self,
-        class: Class,
+        class: NumberClass,
         location: Location,
         depth: Depth,
-    ) -> (TypeId, Location) {
+    ) -> ShownObject {
         if depth == Depth::Raw {
-            let word =
-                widened(class, &location).map_or(Location::Absent, |term| Location::value(term, 8));
-            return (self.table.synthetic("long", 8, Kind::Address), word);
+            let ty = self.table.synthetic("long", 8, TypeKind::Address);
+            return ShownObject {
+                ty,
+                location: Location::word(script_number(class, &location)),
+            };
         }
         let (name, kind) = match class {
-            Class::Signed(_) => ("long", Kind::Signed),
-            Class::Unsigned(_) => ("unsigned long", Kind::Unsigned),
-            Class::Float(4) => ("float", Kind::Float(Floating::SINGLE)),
-            Class::Float(8) => ("double", Kind::Float(Floating::DOUBLE)),
-            Class::Float(_) => ("long double", Kind::Float(Floating::X87)),
+            NumberClass::Signed(_) => ("long", TypeKind::Signed),
+            NumberClass::Unsigned(_) => ("unsigned long", TypeKind::Unsigned),
+            NumberClass::Float(4) => ("float", TypeKind::Float(FloatFormat::SINGLE)),
+            NumberClass::Float(8) => ("double", TypeKind::Float(FloatFormat::DOUBLE)),
+            NumberClass::Float(_) => ("long double", TypeKind::Float(FloatFormat::EXTENDED)),
         };
-        (
-            self.table.synthetic(name, class.bytes().into(), kind),
+        ShownObject {
+            ty: self.table.synthetic(name, class.bytes().into(), kind),
             location,
-        )
+        }
     }
 
     /// Adds the reads for one object to the plan, as many as there is room for.
-    pub fn fetch(
+    pub(super) fn fetch(
         &self,
-        ty: TypeId,
-        location: &Location,
+        object: &ShownObject,
         allowance: Allowance,
         key: u64,
         plan: &mut Plan,
     ) -> Recipe {
-        let Allowance { limits, bytes } = allowance;
-        let lower = Limits {
-            items: (limits.items / 2).max(2),
-            ..limits
-        };
-        let mut room = None;
-        for limits in [
-            limits,
-            lower,
-            lower.halved(),
-            lower.halved().halved(),
-            Limits::NO_FOLLOWING,
-        ] {
-            let (ops, recipe) = fetch::plan(self.types(), ty, location, limits);
-            let slot = Slot { key, ops };
-            if slot.ops.is_empty() {
+        for limits in allowance.limits.and_lower_ones() {
+            let (ops, recipe) =
+                fetch::plan_object(self.types(), object.ty, &object.location, limits);
+            if ops.is_empty() {
                 return recipe;
             }
-            if let Some(shared) = plan.slots.iter().position(|known| known.ops == slot.ops) {
+            if let Some(shared) = plan.slots.iter().position(|known| known.ops == ops) {
                 return Recipe {
                     slot: Some(shared),
                     ..recipe
                 };
             }
-            if slot.max_bytes()
-                <= *room.get_or_insert_with(|| {
-                    bytes.min(MAX_CAPTURE_BYTES.saturating_sub(plan.max_bytes()))
-                })
-            {
+            let slot = Slot { key, ops };
+            let room = allowance
+                .bytes
+                .min(MAX_CAPTURE_BYTES.saturating_sub(plan.max_bytes()));
+            if slot.max_bytes() <= room {
                 return Recipe {
                     slot: Some(plan.add(slot)),
                     ..recipe
                 };
             }
         }
-        Source::CutShort.into()
+        tracing::debug!(
+            ty = self.types().get(object.ty).name,
+            "the plan has no room for a variable"
+        );
+        ValueSource::CutShort.into()
     }
 
-    /// For the plan at a function's entry: if later places may ask for entry values, adds the slot that has them
-    /// and returns its index.
+    /// For the plan at a function's entry. If later places may ask for entry values, this adds the slot
+    /// that has them and returns its index.
     pub fn entry_slot(
         &mut self,
         module: &Module,
-        entry: crate::base::LinkAddr,
+        entry: LinkAddr,
         plan: &mut Plan,
     ) -> Option<usize> {
         let wanted = dwarf::entry_values(module, entry);
         let last = ENTRY_REGISTERS
             .iter()
-            .rposition(|&reg| wanted.contains(&Reg(reg)))?;
-        let ops = ENTRY_REGISTERS[..=last]
-            .iter()
-            .map(|&reg| emit_register(Reg(reg)))
-            .collect();
+            .rposition(|reg| wanted.contains(reg))?;
+        let ops = ENTRY_REGISTERS[..=last].iter().copied().map(emit_register);
         let slot = Slot {
-            key: key(entry),
-            ops,
+            key: slot_key(entry),
+            ops: ops.collect(),
         };
-        (plan.max_bytes() + slot.max_bytes() <= MAX_CAPTURE_BYTES).then(|| plan.add(slot))
+        if plan.max_bytes() + slot.max_bytes() > MAX_CAPTURE_BYTES {
+            return None;
+        }
+        Some(plan.add(slot))
     }
 
-    /// For `-L`: the names and type names of the variables that have a location at the place.
+    /// For `-L`: the name and the type's name of each variable that has a location at the place.
     pub fn listing(&mut self, module: &Module, place: &Place) -> Vec<(String, String)> {
         if matches!(place.kind, PlaceKind::Mark(_)) {
-            let numbers = 1..=mark_arguments(module, place).len();
+            let numbers = 1..=dwarf::mark_arguments(module, place).len();
             return numbers
                 .map(|number| (format!("arg{number}"), "long".to_owned()))
                 .collect();
         }
-        let Context {
+        let PlaceContext {
             frame, language, ..
-        } = Context::new(module, place);
-        let result =
-            dwarf::result(place).map(|(ty, _)| ("return".to_owned(), ty.spelling(language)));
-        let mut variables = self.scopes.variables(place, &frame);
-        variables.retain(|variable| variable.has_location(&frame));
-        result
-            .into_iter()
-            .chain(
-                variables
-                    .iter()
-                    .map(|variable| (variable.name.clone(), variable.ty.spelling(language))),
-            )
-            .collect()
+        } = PlaceContext::new(module, place);
+        let mut listed = Vec::new();
+        if let Some(ty) = dwarf::result_type(place) {
+            listed.push(("return".to_owned(), ty.spelling(language)));
+        }
+        for variable in self.scopes.variables(place, &frame) {
+            if variable.has_location(&frame) {
+                listed.push((variable.name.clone(), variable.ty.spelling(language)));
+            }
+        }
+        listed
     }
 }
 
-pub fn key(identity: impl Hash) -> u64 {
+/// If not, the place's line cannot be compared with the line of a declaration.
+fn is_in_its_functions_file(place: &Place) -> bool {
+    let Some(function) = &place.function else {
+        return false;
+    };
+    function.file.as_ref().map(|file| &file.path) == place.file.as_ref().map(|file| &file.path)
+}
+
+/// The `Slot::key` for whatever identifies a variable.
+pub(super) fn slot_key(identity: impl Hash) -> u64 {
     FxBuildHasher.hash_one(identity)
 }
 
-/// As a script sees it: an integer in 64 bits, or the bits of a `double`.
-pub fn widened(class: Class, location: &Location) -> Option<dwarf::Term> {
-    let bits = location.read(0, Some(class.bytes()).filter(|&bytes| bytes <= 8)? * 8)?;
+/// A number as a script sees it: an integer in 64 bits, or the bits of a `double`.
+pub(super) fn script_number(class: NumberClass, location: &Location) -> Option<Term> {
+    if class.bytes() > 8 {
+        return None;
+    }
+    let bits = location.read(0, class.bytes() * 8)?;
     Some(match class {
-        Class::Float(4) => bits.convert(class, Class::Float(8)),
-        Class::Signed(..8) => bits.convert(class, Class::SIGNED_WORD),
+        NumberClass::Float(4) => bits.convert(class, NumberClass::Float(8)),
+        NumberClass::Signed(..8) => bits.convert(class, NumberClass::SIGNED_WORD),
         _ => bits,
-    })
-}
-
-pub fn mark_arguments(module: &Module, place: &Place) -> Vec<MarkArgument> {
-    let PlaceKind::Mark(mark) = &place.kind else {
-        return Vec::new();
-    };
-    dwarf::mark_arguments(&mark.arguments, &|name| {
-        // Two files can each have a static of one name, and the note does not say which it means.
-        let mut same = module
-            .symbols()
-            .iter()
-            .filter(|symbol| symbol.name == name)
-            .map(|symbol| symbol.addr);
-        match same.next() {
-            Some(addr) => same.all(|other| other == addr).then_some(addr),
-            None => module.symbol_named(name).map(|symbol| symbol.addr),
-        }
     })
 }

@@ -3,10 +3,11 @@
 //! A chunk is a header and then its data, padded with zeros to whole words. In the header, bits 0 to 47 are the
 //! address, 48 to 60 the length of the data in bytes, 61 and 62 the kind, and 63 is set in a slot's first chunk.
 
-/// The most data in one chunk.
+/// The most data in one chunk: the whole words that the 13 bits of a header's length can count.
 pub const MAX_CHUNK_BYTES: u16 = 8184;
 /// Set in a digest's length if the end was not reached: the bound came first, or unreadable memory.
 pub const DIGEST_INCOMPLETE: u64 = 1 << 63;
+/// These two define the hash of a digest, so they are part of the format.
 pub const DIGEST_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 pub const DIGEST_ROTATION: u32 = 29;
 
@@ -57,6 +58,7 @@ impl Header {
         }
     }
 
+    /// Whether it is the first chunk of its slot.
     pub fn opens_slot(self) -> bool {
         self.0 >> 63 == 1
     }
@@ -101,6 +103,7 @@ pub fn digest(bytes: &[u8]) -> u64 {
     })
 }
 
+/// Bytes as words, of which the last is padded with zeros.
 pub fn words_of(bytes: &[u8]) -> impl Iterator<Item = u64> {
     bytes.chunks(8).map(|part| {
         let mut word = [0; 8];
@@ -121,4 +124,14 @@ pub fn slots(mut words: &[u64]) -> impl Iterator<Item = &[u64]> {
         words = rest;
         Some(slot)
     })
+}
+
+/// The capture of one hit, and what else is known when it is read.
+pub trait Captured {
+    /// The chunks of the slot with this index in the site's plan.
+    fn slot(&self, index: usize) -> &[u64];
+    /// The slot that `Planner::entry_slot` added at the entry of this frame, if that was seen.
+    fn entry_slot(&self) -> Option<&[u64]>;
+    /// The symbol around an address of the process, and the offset into it.
+    fn symbol(&self, addr: u64) -> Option<(&str, u64)>;
 }

@@ -1,12 +1,14 @@
 //! Walks a type over a snapshot and gives the value. Whatever was not fetched is cut short.
 
+use super::display::write_code_point;
+use super::float::FloatFormat;
 use super::snapshot::Snapshot;
-use super::tree::{Absence, Data, Rest, UNKNOWN_LEN, Value, write_code_point};
+use super::tree::{Absence, Data, Rest, Value};
 use super::types::{
-    Collection, Floating, Kind, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, Type, TypeId, Types,
-    Variant,
+    Collection, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, Type, TypeId, TypeKind, Types,
+    UNKNOWN_LEN, Variant, size_mask,
 };
-use crate::dwarf::{Dimension, Extent};
+use crate::dwarf::{ArrayExtent, BitField, Term};
 
 /// The types in a damaged trace can loop or fan out. Real values stay well within both bounds, as their plans do.
 const MAX_DEPTH: u32 = 64;
@@ -20,16 +22,23 @@ const MAX_CONTAINER_BYTES: u64 = 1 << 47;
 
 type Decoded = Result<Data, Absence>;
 
-pub struct Decoder<'a> {
+/// One dimension of an array, as it was at a hit.
+#[derive(Clone, Copy)]
+struct RowSize {
+    len: u64,
+    stride: u64,
+}
+
+pub struct ValueDecoder<'a> {
     types: &'a Types,
     memory: &'a Snapshot<'a>,
     depth: u32,
     values: usize,
 }
 
-impl<'a> Decoder<'a> {
-    pub fn new(types: &'a Types, memory: &'a Snapshot<'a>) -> Decoder<'a> {
-        Decoder {
+impl<'a> ValueDecoder<'a> {
+    pub fn new(types: &'a Types, memory: &'a Snapshot<'a>) -> ValueDecoder<'a> {
+        ValueDecoder {
             types,
             memory,
             depth: 0,
@@ -41,6 +50,7 @@ impl<'a> Decoder<'a> {
         self.nested(id, |decoder| decoder.data(id, addr))
     }
 
+    /// Decodes a value that lies within another, unless a bound has been reached.
     fn nested(&mut self, ty: TypeId, decode: impl FnOnce(&mut Self) -> Decoded) -> Value {
         if self.depth == MAX_DEPTH || self.values >= MAX_VALUES {
             return Value {
@@ -64,61 +74,63 @@ impl<'a> Decoder<'a> {
                 .map(|word| word as u64)
         };
         match &ty.kind {
-            Kind::Signed
-            | Kind::Unsigned
-            | Kind::Bool
-            | Kind::Char
-            | Kind::Rune
-            | Kind::Enum { .. } => self.integer(ty, addr, 0, ty.size.min(16) as u32 * 8),
-            Kind::Float(format) => self.float(*format, addr),
-            Kind::Complex(format) => self.complex(id, *format, addr),
-            Kind::Address => Ok(Data::Pointer {
+            TypeKind::Signed
+            | TypeKind::Unsigned
+            | TypeKind::Bool
+            | TypeKind::Char
+            | TypeKind::Rune
+            | TypeKind::Enum { .. } => self.integer(ty, addr, 0, ty.size.min(16) as u32 * 8),
+            TypeKind::Float(format) => self.float(*format, addr),
+            TypeKind::Complex(format) => self.complex(id, *format, addr),
+            TypeKind::Address => Ok(Data::Pointer {
                 addr: word(0)?,
                 target: None,
             }),
-            Kind::Function => Ok(self.function(word(0)?)),
-            Kind::CString => Ok(self.c_string(id, word(0)?)),
-            Kind::Pointer { to, at, skip } => Ok(self.pointer(*to, word(*at)?, *skip)),
-            Kind::Chars { open: true, .. } => self.open_chars(addr, ty.size),
-            Kind::Chars {
+            TypeKind::Function => Ok(self.function(word(0)?)),
+            TypeKind::CString => Ok(self.c_string(id, word(0)?)),
+            TypeKind::Pointer { to, at, skip } => Ok(self.pointer(*to, word(*at)?, *skip)),
+            TypeKind::Chars { open: true, .. } => self.open_chars(addr, ty.size),
+            TypeKind::Chars {
                 open: false,
                 binary,
             } => self.chars(addr, ty.size, *binary),
-            Kind::Array { len: None, .. } => Ok(list(Vec::new(), UNKNOWN_LEN)),
-            Kind::Array { of, len: Some(len) } => {
+            TypeKind::Array { len: None, .. } => Ok(list(Vec::new(), UNKNOWN_LEN)),
+            TypeKind::Array { of, len: Some(len) } => {
                 self.list(*of, addr, *len, self.types.get(*of).size)
             }
-            Kind::Run { of, terminated } => Ok(self.run(*of, addr, *terminated)),
-            Kind::Sequence { of, extent } => self.sequence(id, *of, extent, addr),
-            Kind::Bits { of, data, len } => self.bits(
+            TypeKind::Run { of, terminated } => Ok(self.run(*of, addr, *terminated)),
+            TypeKind::Sequence { of, extent } => self.sequence(id, *of, extent, addr),
+            TypeKind::Bits { of, data, len } => self.bits(
                 *of,
                 self.memory.word(data, addr)?,
                 self.memory.word(len, addr)?,
             ),
-            Kind::Collection(collection) => self.collection(collection, addr),
-            Kind::Struct {
+            TypeKind::Collection(collection) => self.collection(collection, addr),
+            TypeKind::Struct {
                 members,
                 is_union,
                 cut,
             } => {
-                if let Err(absence @ Absence::Unreadable { .. }) = self.memory.reach(addr)
+                if let Err(absence @ Absence::Unreadable { .. }) = self.memory.check_readable(addr)
                     && !members.is_empty()
                 {
                     return Err(absence);
                 }
                 let mut fields = self.fields(members, addr);
-                fields.extend(cut.then(|| left_out(id)));
+                if *cut {
+                    fields.push(left_out(id));
+                }
                 Ok(Data::Struct {
                     name: None,
                     is_union: *is_union,
                     fields,
                 })
             }
-            Kind::Variants { tag, variants } => {
+            TypeKind::Variants { tag, variants } => {
                 self.variant(variants, self.memory.word(tag, addr)?, addr)
             }
-            Kind::Wrapper { of, at } => Ok(self.value(*of, addr.wrapping_add(*at)).data),
-            Kind::Opaque => Ok(Data::Struct {
+            TypeKind::Wrapper { of, at } => Ok(self.value(*of, addr.wrapping_add(*at)).data),
+            TypeKind::Opaque => Ok(Data::Struct {
                 name: None,
                 is_union: false,
                 fields: vec![left_out(id)],
@@ -131,43 +143,53 @@ impl<'a> Decoder<'a> {
         let spare = 128 - width.clamp(1, 128);
         let extended = (bits as i128) << spare >> spare;
         Ok(match &ty.kind {
-            Kind::Signed => Data::Signed(extended),
-            Kind::Bool if bits <= 1 => Data::Bool(bits == 1),
-            Kind::Char if width == 8 => Data::Char(bits as u32),
+            TypeKind::Signed => Data::Signed(extended),
+            TypeKind::Bool if bits <= 1 => Data::Bool(bits == 1),
+            TypeKind::Char if width == 8 => Data::Char(bits as u32),
             // These would be taken for bytes.
-            Kind::Rune if (0x80..=0xff).contains(&bits) => {
+            TypeKind::Rune if (0x80..=0xff).contains(&bits) => {
                 let mut text = String::from("'");
                 write_code_point(&mut text, bits as u32).map_err(|_| Absence::CutShort)?;
                 Data::Literal(text + "'")
             }
-            Kind::Rune => Data::Char(bits as u32),
-            Kind::Enum {
+            TypeKind::Rune => Data::Char(bits as u32),
+            TypeKind::Enum {
                 signed,
                 flags,
                 names,
             } => {
                 let number = if *signed { extended } else { bits as i128 };
-                let stored = number as u64 & u64::MAX >> (64 - ty.size.clamp(1, 8) * 8);
-                let exact = names
-                    .iter()
-                    .find(|(_, known)| *known == stored)
-                    .map(|(name, _)| name.clone());
-                Data::Enum {
-                    number,
-                    name: exact.or_else(|| flags.then(|| flag_names(names, stored))?),
-                }
+                let stored = number as u64 & size_mask(ty.size);
+                let name = match names.iter().find(|(_, known)| *known == stored) {
+                    Some((name, _)) => Some(name.clone()),
+                    None if *flags => flag_names(names, stored),
+                    None => None,
+                };
+                Data::Enum { number, name }
             }
             _ => Data::Unsigned(bits),
         })
     }
 
-    fn float(&self, format: Floating, addr: u64) -> Decoded {
-        format
-            .decode(self.memory.bits(addr, 0, format.bits())?)
-            .ok_or(Absence::NotCaptured)
+    fn float(&self, format: FloatFormat, addr: u64) -> Decoded {
+        let bits = self.memory.bits(addr, 0, format.bits())?;
+        match format {
+            FloatFormat::SINGLE => {
+                // Through its text, so that 0.1f is shown as 0.1 and not as the double nearest to it.
+                let text = format!("{:e}", f32::from_bits(bits as u32));
+                text.parse()
+                    .map(Data::Float)
+                    .map_err(|_| Absence::NotCaptured)
+            }
+            FloatFormat::DOUBLE => Ok(Data::Float(f64::from_bits(bits as u64))),
+            FloatFormat::HALF | FloatFormat::EXTENDED | FloatFormat::QUAD => {
+                Ok(Data::Literal(format.text(bits)))
+            }
+            _ => Err(Absence::NotCaptured),
+        }
     }
 
-    fn complex(&self, ty: TypeId, format: Floating, addr: u64) -> Decoded {
+    fn complex(&self, ty: TypeId, format: FloatFormat, addr: u64) -> Decoded {
         let part = |addr| {
             Ok(Value {
                 ty,
@@ -175,10 +197,8 @@ impl<'a> Decoder<'a> {
             }
             .to_string())
         };
-        let (real, imaginary) = (
-            part(addr)?,
-            part(addr.wrapping_add(self.types.get(ty).size / 2))?,
-        );
+        let real = part(addr)?;
+        let imaginary = part(addr.wrapping_add(self.types.size(ty) / 2))?;
         let sign = if imaginary.starts_with('-') { "" } else { "+" };
         Ok(Data::Literal(format!("{real}{sign}{imaginary}i")))
     }
@@ -213,11 +233,11 @@ impl<'a> Decoder<'a> {
             self.types.get(to),
             Type {
                 size: 0,
-                kind: Kind::Struct { .. },
+                kind: TypeKind::Struct { .. },
                 ..
             }
         );
-        match self.memory.reach(target) {
+        match self.memory.check_readable(target) {
             Err(absence) if addr == 0 || !is_empty => unfollowed(to, addr, absence),
             _ => Data::Pointer {
                 addr,
@@ -243,18 +263,21 @@ impl<'a> Decoder<'a> {
 
     fn chars(&self, addr: u64, size: u64, binary: bool) -> Decoded {
         let mut bytes = self.memory.bytes(addr, size)?;
-        let mut rest = ((bytes.len() as u64) < size).then_some(Rest::Unknown);
+        let mut rest = if (bytes.len() as u64) < size {
+            Some(Rest::Unknown)
+        } else {
+            None
+        };
         match memchr::memchr(0, &bytes) {
             Some(end) if !binary || looks_like_text(&bytes[..end]) => {
                 bytes.truncate(end);
                 rest = None;
             }
-            _ if rest.is_none() => bytes.truncate(
-                bytes
-                    .iter()
-                    .rposition(|&byte| byte != 0)
-                    .map_or(0, |last| last + 1),
-            ),
+            _ if rest.is_none() => {
+                while bytes.last() == Some(&0) {
+                    bytes.pop();
+                }
+            }
             _ => {}
         }
         Ok(Data::Text {
@@ -320,7 +343,7 @@ impl<'a> Decoder<'a> {
         &mut self,
         id: TypeId,
         of: Option<TypeId>,
-        extent: &Extent,
+        extent: &ArrayExtent,
         object: u64,
     ) -> Decoded {
         if let Some(present) = &extent.present
@@ -329,42 +352,36 @@ impl<'a> Decoder<'a> {
             return Ok(Data::Literal("<not allocated>".into()));
         }
         let data = self.memory.word(&extent.data, object)?;
-        let measure = |Dimension { len, stride }: &Dimension| {
-            let (len, stride) = (
-                self.memory.word(len, object)?,
-                self.memory.word(stride, object)?,
-            );
-            let plausible =
-                len.saturating_mul((stride as i64).unsigned_abs()) < MAX_CONTAINER_BYTES;
-            if plausible {
-                Ok((len, stride))
-            } else {
-                Err(Absence::Unreadable { addr: data })
+        let mut sizes = Vec::new();
+        for dimension in &extent.dimensions {
+            let len = self.memory.word(&dimension.len, object)?;
+            let stride = self.memory.word(&dimension.stride, object)?;
+            if len.saturating_mul((stride as i64).unsigned_abs()) >= MAX_CONTAINER_BYTES {
+                return Err(Absence::Unreadable { addr: data });
             }
-        };
-        let dimensions = extent
-            .dimensions
-            .iter()
-            .map(measure)
-            .collect::<Result<Vec<_>, _>>()?;
-        match (of, &dimensions[..]) {
-            (None, &[(len, _)]) => self.text(data, len),
-            (Some(of), &[(len, 1)]) if self.types.is_byte(of) && len > MAX_LISTED_BYTES => {
+            sizes.push(RowSize { len, stride });
+        }
+        match (of, &sizes[..]) {
+            (None, &[RowSize { len, .. }]) => self.text(data, len),
+            (Some(of), &[RowSize { len, stride: 1 }])
+                if self.types.is_byte(of) && len > MAX_LISTED_BYTES =>
+            {
                 self.text(data, len)
             }
-            (Some(of), _) => self.rows(id, of, data, &dimensions),
+            (Some(of), _) => self.rows(id, of, data, &sizes),
             (None, _) => Err(Absence::CutShort),
         }
     }
 
-    fn rows(&mut self, id: TypeId, of: TypeId, addr: u64, dimensions: &[(u64, u64)]) -> Decoded {
-        match *dimensions {
-            [] => Err(Absence::CutShort),
-            [(len, stride)] => self.list(of, addr, len, stride),
-            [(len, stride), ref inner @ ..] => self.row(addr, len, stride, |decoder, addr| {
-                decoder.nested(id, |row| row.rows(id, of, addr, inner))
-            }),
+    /// `id` is the type of the array, and `of` that of its items.
+    fn rows(&mut self, id: TypeId, of: TypeId, addr: u64, sizes: &[RowSize]) -> Decoded {
+        let (&RowSize { len, stride }, inner) = sizes.split_first().ok_or(Absence::CutShort)?;
+        if inner.is_empty() {
+            return self.list(of, addr, len, stride);
         }
+        self.row(addr, len, stride, |decoder, addr| {
+            decoder.nested(id, |row| row.rows(id, of, addr, inner))
+        })
     }
 
     fn bits(&self, ty: TypeId, addr: u64, len: u64) -> Decoded {
@@ -387,7 +404,11 @@ impl<'a> Decoder<'a> {
 
     fn text(&self, addr: u64, len: u64) -> Decoded {
         let bytes = self.memory.bytes(addr, len)?;
-        let rest = ((bytes.len() as u64) < len).then(|| self.memory.digest(addr, len));
+        let rest = if (bytes.len() as u64) < len {
+            Some(self.memory.digest(addr, len))
+        } else {
+            None
+        };
         Ok(Data::Text {
             addr: None,
             bytes,
@@ -402,37 +423,37 @@ impl<'a> Decoder<'a> {
             ordered,
             ..
         } = collection;
-        let len = self.memory.word(&collection.len, owner)?;
-        if len >= MAX_CONTAINER_BYTES {
-            return Err(Absence::Unreadable { addr: owner });
+        let mut addresses: Vec<u64> = self.memory.items(owner).collect();
+        // A container that was reached along two paths was walked twice.
+        let per_item = if value.is_some() { 2 } else { 1 };
+        let mut later_items = (per_item..addresses.len()).step_by(per_item);
+        if let Some(second_walk) = later_items.find(|&index| addresses[index] == addresses[0]) {
+            addresses.truncate(second_walk);
         }
-        let found: Vec<u64> = self.memory.items(owner).collect();
-        let entries = found.chunks_exact(if value.is_some() { 2 } else { 1 });
-        let once = entries
-            .enumerate()
-            .take_while(|&(index, entry)| index == 0 || entry[0] != found[0]);
-        let entries = once.take(len as usize).map(|(_, entry)| entry);
+        let len = self.collection_len(collection, owner, &addresses)?;
+        let items = addresses.chunks_exact(per_item).take(len as usize);
         if value.is_none() && ordered {
             return Ok(list(
-                entries.map(|entry| self.value(key, entry[0])).collect(),
+                items.map(|item| self.value(key, item[0])).collect(),
                 len,
             ));
         }
-        let unit = Value {
-            ty: key,
-            data: Data::Struct {
-                name: None,
-                is_union: false,
-                fields: Vec::new(),
-            },
-        };
-        let decode = |entry: &[u64]| {
-            (
-                self.value(key, entry[0]),
-                value.map_or(unit.clone(), |ty| self.value(ty, entry[1])),
-            )
-        };
-        let mut entries: Vec<_> = entries.map(decode).collect();
+        let mut entries = Vec::new();
+        for item in items {
+            let decoded_key = self.value(key, item[0]);
+            let decoded_value = match value {
+                Some(ty) => self.value(ty, item[1]),
+                None => Value {
+                    ty: key,
+                    data: Data::Struct {
+                        name: None,
+                        is_union: false,
+                        fields: Vec::new(),
+                    },
+                },
+            };
+            entries.push((decoded_key, decoded_value));
+        }
         if !ordered {
             // The order in a hash table changes from run to run, and means nothing.
             entries.sort_by_cached_key(|(key, _)| (sort_number(key), key.to_string()));
@@ -442,6 +463,24 @@ impl<'a> Decoder<'a> {
             len,
             ordered,
         })
+    }
+
+    /// `addresses` are those of the items that the plan found.
+    fn collection_len(
+        &self,
+        collection: &Collection,
+        owner: u64,
+        addresses: &[u64],
+    ) -> Result<u64, Absence> {
+        if collection.len == Term::Const(UNKNOWN_LEN) {
+            self.memory.check_readable(owner)?;
+            let end = addresses.iter().position(|&addr| addr == 0);
+            return Ok(end.map_or(UNKNOWN_LEN, |count| count as u64));
+        }
+        match self.memory.word(&collection.len, owner)? {
+            MAX_CONTAINER_BYTES.. => Err(Absence::Unreadable { addr: owner }),
+            len => Ok(len),
+        }
     }
 
     fn variant(&mut self, variants: &[Variant], tag: u64, addr: u64) -> Decoded {
@@ -471,7 +510,7 @@ impl<'a> Decoder<'a> {
             }
             let addr = addr.wrapping_add(*at);
             let value = self.nested(*ty, |decoder| match *bits {
-                Some((skip, width)) => {
+                Some(BitField { skip, width }) => {
                     decoder.integer(decoder.types.get(*ty), addr, skip, width.into())
                 }
                 None => decoder.data(*ty, addr),
@@ -486,6 +525,7 @@ fn list(items: Vec<Value>, len: u64) -> Data {
     Data::List { items, len }
 }
 
+/// The field that stands for all those that are not shown.
 fn left_out(ty: TypeId) -> (String, Value) {
     (
         String::new(),
@@ -496,19 +536,22 @@ fn left_out(ty: TypeId) -> (String, Value) {
     )
 }
 
+/// A pointer whose target was not fetched. If it is not null but could not be read, that is shown.
 fn unfollowed(ty: TypeId, addr: u64, why: Absence) -> Data {
-    let is_wild = addr != 0 && matches!(why, Absence::Unreadable { .. });
+    if addr == 0 || !matches!(why, Absence::Unreadable { .. }) {
+        return Data::Pointer { addr, target: None };
+    }
+    let target = Value {
+        ty,
+        data: Data::Absent(why),
+    };
     Data::Pointer {
         addr,
-        target: is_wild.then(|| {
-            Box::new(Value {
-                ty,
-                data: Data::Absent(why),
-            })
-        }),
+        target: Some(Box::new(target)),
     }
 }
 
+/// The bytes of text that a value holds, apart from those of the values within it.
 fn own_bytes(data: &Data) -> usize {
     match data {
         Data::Text { bytes, .. } => bytes.len(),
@@ -562,10 +605,13 @@ fn flag_names(names: &[(String, u64)], mut bits: u64) -> Option<String> {
             bits &= !flag;
         }
     }
-    let unnamed = if bits == 0 {
-        String::new()
+    if set.is_empty() {
+        return None;
+    }
+    let named = set.join("|");
+    Some(if bits == 0 {
+        named
     } else {
-        format!("|{bits:#x}")
-    };
-    (!set.is_empty()).then(|| set.join("|") + &unnamed)
+        format!("{named}|{bits:#x}")
+    })
 }

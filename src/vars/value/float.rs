@@ -1,27 +1,33 @@
-//! Floating-point numbers of every width, each as the shortest decimal that tells it from its neighbours.
+//! FloatFormat-point numbers of every width, each as the shortest decimal that tells it from its neighbours.
 
-use super::tree::Data;
-use super::types::Floating;
+use serde::{Deserialize, Serialize};
 
-impl Floating {
-    pub const HALF: Floating = Floating {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct FloatFormat {
+    /// Bits of exponent, and of fraction: 11 and 52 in a `double`. The x87's format has 15 and 64.
+    pub exponent: u8,
+    pub fraction: u8,
+}
+
+impl FloatFormat {
+    pub const HALF: FloatFormat = FloatFormat {
         exponent: 5,
         fraction: 10,
     };
-    pub const SINGLE: Floating = Floating {
+    pub const SINGLE: FloatFormat = FloatFormat {
         exponent: 8,
         fraction: 23,
     };
-    pub const DOUBLE: Floating = Floating {
+    pub const DOUBLE: FloatFormat = FloatFormat {
         exponent: 11,
         fraction: 52,
     };
-    /// Its fraction includes the leading bit, which the other formats imply.
-    pub const X87: Floating = Floating {
+    /// The x87's. Its fraction includes the leading bit, which the other formats imply.
+    pub const EXTENDED: FloatFormat = FloatFormat {
         exponent: 15,
         fraction: 64,
     };
-    pub const QUAD: Floating = Floating {
+    pub const QUAD: FloatFormat = FloatFormat {
         exponent: 15,
         fraction: 112,
     };
@@ -31,21 +37,8 @@ impl Floating {
         1 + u32::from(self.exponent) + u32::from(self.fraction)
     }
 
-    /// `None` for a format that is not known.
-    pub fn decode(self, bits: u128) -> Option<Data> {
-        match self {
-            // Through its text, so that 0.1f is shown as 0.1 and not as the double nearest to it.
-            Floating::SINGLE => format!("{:e}", f32::from_bits(bits as u32))
-                .parse()
-                .ok()
-                .map(Data::Float),
-            Floating::DOUBLE => Some(Data::Float(f64::from_bits(bits as u64))),
-            Floating::HALF | Floating::X87 | Floating::QUAD => Some(Data::Literal(self.text(bits))),
-            _ => None,
-        }
-    }
-
-    fn text(self, bits: u128) -> String {
+    /// The shortest decimal for a number of this format, which must be one of the constants here.
+    pub fn text(self, bits: u128) -> String {
         let sign = if bits >> (self.bits() - 1) & 1 == 1 {
             "-"
         } else {
@@ -53,12 +46,12 @@ impl Floating {
         };
         let highest = (1 << self.exponent) - 1;
         let exponent = (bits >> self.fraction) as i32 & highest;
-        let point = i32::from(self.fraction) - i32::from(self == Floating::X87);
+        let point = i32::from(self.fraction) - i32::from(self == FloatFormat::EXTENDED);
         let fraction = bits & ((1 << point) - 1);
         if exponent == highest {
             return format!("{sign}{}", if fraction == 0 { "inf" } else { "nan" });
         }
-        let leading = if self == Floating::X87 {
+        let leading = if self == FloatFormat::EXTENDED {
             bits & 1 << point
         } else {
             u128::from(exponent != 0) << point
@@ -97,7 +90,9 @@ fn shortest(mantissa: u128, exponent: i32) -> (String, i32) {
 
 /// The decimal digits of `number * 2^exponent`; for a negative exponent, of that times `10^-exponent`.
 fn expand(number: u128, exponent: i32) -> String {
+    /// Each limb holds nine digits, and five limbs hold any `u128`.
     const BASE: u64 = 1_000_000_000;
+    /// A limb times five to this power still fits in 64 bits.
     const MOST_AT_ONCE: u32 = 13;
     let mut limbs: Vec<u64> = (0..5)
         .map(|place| (number / u128::from(BASE).pow(place) % u128::from(BASE)) as u64)
@@ -106,10 +101,12 @@ fn expand(number: u128, exponent: i32) -> String {
     let mut left = exponent.unsigned_abs();
     while left > 0 {
         let step = left.min(MOST_AT_ONCE);
-        let (multiplier, mut carry) = (factor.pow(step), 0);
+        let multiplier = factor.pow(step);
+        let mut carry = 0;
         for limb in &mut limbs {
             let product = *limb * multiplier + carry;
-            (*limb, carry) = (product % BASE, product / BASE);
+            *limb = product % BASE;
+            carry = product / BASE;
         }
         while carry > 0 {
             limbs.push(carry % BASE);
@@ -125,6 +122,7 @@ fn expand(number: u128, exponent: i32) -> String {
     digits.trim_start_matches('0').to_owned()
 }
 
+/// Rounds decimal digits to the first `kept` of them, and fills up with zeros.
 fn round(digits: &[u8], kept: usize) -> Vec<u8> {
     let mut rounded = digits[..kept].to_vec();
     if digits[kept] >= b'5'
@@ -137,6 +135,7 @@ fn round(digits: &[u8], kept: usize) -> Vec<u8> {
     rounded
 }
 
+/// Writes a number plainly unless it is very large or very small, and then with an exponent.
 fn place_point(digits: &str, magnitude: i32) -> String {
     let whole = magnitude.max(0) as usize;
     match magnitude {
@@ -157,7 +156,8 @@ mod tests {
 
     #[test]
     fn long_doubles_get_their_shortest_digits() {
-        let text = |exponent: u128, mantissa: u128| Floating::X87.text(exponent << 64 | mantissa);
+        let text =
+            |exponent: u128, mantissa: u128| FloatFormat::EXTENDED.text(exponent << 64 | mantissa);
         assert_eq!(text(0x3ffb, 0xcccc_cccc_cccc_cccd), "0.1");
         assert_eq!(text(0xc000, 0xa000_0000_0000_0000), "-2.5");
         assert_eq!(text(0x3fff, 0x8000_0000_0000_0001), "1.0000000000000000001");
@@ -174,7 +174,7 @@ mod tests {
         for _ in 0..500 {
             bits = bits.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let number = f64::from_bits(bits);
-            let read: f64 = Floating::DOUBLE.text(bits.into()).parse().unwrap();
+            let read: f64 = FloatFormat::DOUBLE.text(bits.into()).parse().unwrap();
             assert!(
                 read == number || number.is_nan(),
                 "{number:e} came back as {read:e}"

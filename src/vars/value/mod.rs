@@ -1,9 +1,14 @@
 //! From captured bytes to values. Nothing here needs debug info.
+//!
+//! `snapshot` sees a slot of a `capture` as sparse memory. `decode` walks one of the stored `types`
+//! over it to build a `tree`, which `display` writes out. `variable` joins these steps.
 
 pub mod capture;
-pub mod decode;
+mod decode;
+mod display;
 pub mod float;
 pub mod snapshot;
 pub mod tree;
 pub mod types;
 pub mod variable;
+pub mod walk;

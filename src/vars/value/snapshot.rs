@@ -1,23 +1,21 @@
 //! One slot of a capture, seen as sparse memory.
 //!
-//! A value that lies in registers is put together at `LOCAL`, an address that no process has, so that the decoder
-//! deals in addresses alone. Slots come from traces and from buffers that the target can overwrite: nothing in them
-//! is trusted.
+//! A value that lies in registers is put together at `ASSEMBLED_ADDRESS`, so that the decoder deals in
+//! addresses alone. Slots come from traces and from buffers that the target can overwrite, so nothing
+//! in them is trusted.
 
-use super::capture::{Chunk, ChunkKind, DIGEST_INCOMPLETE, chunks};
+use super::capture::{Captured, Chunk, ChunkKind, DIGEST_INCOMPLETE, chunks};
 use super::tree::{Absence, Rest};
-use super::variable::Captured;
-use crate::dwarf::{Leaf, Part, Term};
+use crate::arch::{PAGE_BYTES, abi::ENTRY_REGISTERS};
+use crate::dwarf::{Term, TermLeaf, ValuePart};
 use std::{cell::Cell, ops::Range};
 
-pub const LOCAL: u64 = 0xa5a5 << 48;
+/// An address that no process has, and that no chunk's header can hold.
+pub const ASSEMBLED_ADDRESS: u64 = 0xa5a5 << 48;
 /// Plans follow no pointer below this, which spares the engines a fault for each null pointer.
-pub const FIRST_PAGE_END: u64 = 4096;
-/// The chunks of an entry slot, by DWARF number: the integer arguments, and then `xmm0` to `xmm7`. A slot ends after
-/// the last one that its function needs.
-pub const ENTRY_REGISTERS: [u16; 14] = [5, 4, 1, 2, 8, 9, 17, 18, 19, 20, 21, 22, 23, 24];
+pub const FIRST_PAGE_END: u64 = PAGE_BYTES;
 /// Compilers split only small objects into parts; the bound is for damaged recipes.
-const MAX_LOCAL_BITS: u64 = 8 << 12;
+const MAX_ASSEMBLED_BITS: u64 = 8 << 12;
 /// The end of what a chunk's header can address.
 const ADDRESS_END: u64 = 1 << 48;
 
@@ -30,7 +28,10 @@ impl Chunk<'_> {
     fn span(self, addr: u64) -> Option<Range<usize>> {
         let start = addr.checked_sub(self.header.addr())? as usize;
         let end = self.header.data_bytes();
-        (self.header.kind() == ChunkKind::Memory && start < end).then_some(start..end)
+        if self.header.kind() != ChunkKind::Memory || start >= end {
+            return None;
+        }
+        Some(start..end)
     }
 
     fn byte(self, index: usize) -> u8 {
@@ -50,59 +51,70 @@ pub struct Snapshot<'a> {
     words: &'a [u64],
     /// The chunks from the one that was last read, since reads mostly come in the order of the fetches.
     recent: Cell<&'a [u64]>,
-    leaves: &'a [Leaf],
+    leaves: &'a [TermLeaf],
     pub captured: &'a dyn Captured,
-    /// The parts at `LOCAL`, each with the bits that it covers.
-    local: Vec<(Range<u64>, Result<u128, Absence>)>,
+    assembled: Vec<AssembledPart>,
+}
+
+/// Some bits of the value at `ASSEMBLED_ADDRESS`.
+struct AssembledPart {
+    bits: Range<u64>,
+    value: Result<u128, Absence>,
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn new(words: &'a [u64], leaves: &'a [Leaf], captured: &'a dyn Captured) -> Snapshot<'a> {
+    pub fn new(
+        words: &'a [u64],
+        leaves: &'a [TermLeaf],
+        captured: &'a dyn Captured,
+    ) -> Snapshot<'a> {
         Snapshot {
             words,
             recent: Cell::new(words),
             leaves,
             captured,
-            local: Vec::new(),
+            assembled: Vec::new(),
         }
     }
 
-    pub fn take_register(&mut self) -> Result<u64, Absence> {
+    /// Takes the slot's first chunk as the value, and returns its address.
+    pub fn assemble_register(&mut self) -> Result<u64, Absence> {
         let chunk = chunks(self.words).next().ok_or(Absence::NotCaptured)?;
-        self.local
-            .push((0..chunk.data.len() as u64 * 64, Ok(chunk.number()?)));
-        Ok(LOCAL)
+        self.assembled.push(AssembledPart {
+            bits: 0..chunk.data.len() as u64 * 64,
+            value: Ok(chunk.number()?),
+        });
+        Ok(ASSEMBLED_ADDRESS)
     }
 
+    /// The address of the first chunk after the leaves.
     pub fn first_address(&self) -> Result<u64, Absence> {
-        Ok(chunks(self.words)
+        let chunk = chunks(self.words)
             .nth(self.leaves.len())
-            .ok_or(Absence::NotCaptured)?
-            .header
-            .addr())
+            .ok_or(Absence::NotCaptured)?;
+        Ok(chunk.header.addr())
     }
 
-    pub fn assemble(&mut self, parts: &[Part]) -> Result<u64, Absence> {
+    /// Puts a value together, and returns its address. If no part of it is known, the first one says why.
+    pub fn assemble(&mut self, parts: &[ValuePart]) -> Result<u64, Absence> {
         let mut start = 0;
-        for Part(bits, term) in parts {
-            let end = (start + u64::from(*bits)).min(MAX_LOCAL_BITS);
-            let value = term
-                .as_ref()
-                .filter(|_| *bits <= 128)
-                .ok_or(Absence::OptimisedOut);
-            self.local
-                .push((start..end, value.and_then(|term| self.evaluate(term, 0))));
+        for part in parts {
+            let end = (start + u64::from(part.bits)).min(MAX_ASSEMBLED_BITS);
+            let value = match &part.term {
+                Some(term) if part.bits <= 128 => self.evaluate(term, 0),
+                _ => Err(Absence::OptimisedOut),
+            };
+            self.assembled.push(AssembledPart {
+                bits: start..end,
+                value,
+            });
             start = end;
         }
-        match self
-            .local
-            .iter()
-            .find(|(_, value)| value.is_ok())
-            .or(self.local.first())
-        {
-            Some((_, value)) => value.map(|_| LOCAL),
-            None => Err(Absence::OptimisedOut),
+        if self.assembled.iter().any(|part| part.value.is_ok()) {
+            return Ok(ASSEMBLED_ADDRESS);
         }
+        let reason = self.assembled.first().and_then(|part| part.value.err());
+        Err(reason.unwrap_or(Absence::OptimisedOut))
     }
 
     /// `object` is the address of the object whose type holds the term.
@@ -114,10 +126,8 @@ impl<'a> Snapshot<'a> {
             Term::Field(offset, size) => self.number(object.wrapping_add(*offset), (*size).into()),
             Term::Load(addr, size) => self.number(self.word(addr, object)?, (*size).into()),
             Term::Binary(operator, class, terms) => {
-                let (left, right) = (
-                    self.evaluate(&terms[0], object)?,
-                    self.evaluate(&terms[1], object)?,
-                );
+                let left = self.evaluate(&terms[0], object)?;
+                let right = self.evaluate(&terms[1], object)?;
                 operator
                     .apply(*class, left, right)
                     .ok_or(Absence::OptimisedOut)
@@ -125,24 +135,26 @@ impl<'a> Snapshot<'a> {
             Term::Convert(from, to, term) => from
                 .convert(self.evaluate(term, object)?, *to)
                 .ok_or(Absence::OptimisedOut),
-            Term::Select(terms) => self.evaluate(
-                &terms[if self.word(&terms[0], object)? != 0 {
-                    1
+            Term::Select(terms) => {
+                let [condition, then, otherwise] = &**terms;
+                let chosen = if self.word(condition, object)? != 0 {
+                    then
                 } else {
-                    2
-                }],
-                object,
-            ),
+                    otherwise
+                };
+                self.evaluate(chosen, object)
+            }
         }
     }
 
+    /// The low 64 bits of `evaluate`.
     pub fn word(&self, term: &Term, object: u64) -> Result<u64, Absence> {
         Ok(self.evaluate(term, object)? as u64)
     }
 
-    fn leaf(&self, leaf: Leaf) -> Result<u128, Absence> {
-        if let Leaf::Entry(reg) = leaf {
-            let index = ENTRY_REGISTERS.iter().position(|&known| known == reg);
+    fn leaf(&self, leaf: TermLeaf) -> Result<u128, Absence> {
+        if let TermLeaf::Entry(reg) = leaf {
+            let index = ENTRY_REGISTERS.iter().position(|known| known.0 == reg);
             let chunk = index.and_then(|index| chunks(self.captured.entry_slot()?).nth(index));
             return chunk.ok_or(Absence::OptimisedOut)?.number();
         }
@@ -160,19 +172,21 @@ impl<'a> Snapshot<'a> {
 
     /// `count` bits, at most 128, that start `skip` bits beyond `addr`.
     pub fn bits(&self, addr: u64, skip: u8, count: u32) -> Result<u128, Absence> {
-        let (skip, count) = (u32::from(skip), count.min(128));
+        let skip = u32::from(skip);
+        let count = count.min(128);
         if count == 0 {
             return Ok(0);
         }
         let mask = u128::MAX >> (128 - count);
-        if let Some(offset) = local_offset(addr) {
+        if let Some(offset) = assembled_offset(addr) {
             let start = offset * 8 + u64::from(skip);
-            return Ok(self.local_bits(start..start + u64::from(count))? & mask);
+            return Ok(self.assembled_bits(start..start + u64::from(count))? & mask);
         }
-        let (addr, skip) = (addr.wrapping_add(u64::from(skip / 8)), skip % 8);
+        let addr = addr.wrapping_add(u64::from(skip / 8));
+        let skip = skip % 8;
         let size = ((skip + count).div_ceil(8) as usize).min(16);
         let (chunk, span) = self
-            .find(addr, |_, span| span.len() >= size)
+            .find(addr, size)
             .ok_or_else(|| self.why_missing(addr))?;
         let bytes = (span.start..span.start + size)
             .rev()
@@ -180,9 +194,10 @@ impl<'a> Snapshot<'a> {
         Ok(bytes >> skip & mask)
     }
 
-    fn local_bits(&self, wanted: Range<u64>) -> Result<u128, Absence> {
-        let (mut bits, mut reached) = (0, wanted.start);
-        for (range, value) in &self.local {
+    fn assembled_bits(&self, wanted: Range<u64>) -> Result<u128, Absence> {
+        let mut bits = 0;
+        let mut reached = wanted.start;
+        for AssembledPart { bits: range, value } in &self.assembled {
             if range.contains(&reached) && reached < wanted.end {
                 let end = range.end.min(wanted.end);
                 let part =
@@ -198,23 +213,19 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    fn find(
-        &self,
-        addr: u64,
-        fits: impl Fn(Chunk, &Range<usize>) -> bool,
-    ) -> Option<(Chunk<'a>, Range<usize>)> {
-        [self.recent.get(), self.words]
-            .into_iter()
-            .find_map(|mut words| {
-                for chunk in chunks(words) {
-                    if let Some(span) = chunk.span(addr).filter(|span| fits(chunk, span)) {
-                        self.recent.set(words);
-                        return Some((chunk, span));
-                    }
-                    words = &words[1 + chunk.data.len()..];
+    /// A chunk that has at least `len` bytes from `addr` on, and where in its data those start and end.
+    fn find(&self, addr: u64, len: usize) -> Option<(Chunk<'a>, Range<usize>)> {
+        for words in [self.recent.get(), self.words] {
+            for chunk in chunks(words) {
+                if let Some(span) = chunk.span(addr)
+                    && span.len() >= len
+                {
+                    self.recent.set(&words[chunk.index..]);
+                    return Some((chunk, span));
                 }
-                None
-            })
+            }
+        }
+        None
     }
 
     fn why_missing(&self, addr: u64) -> Absence {
@@ -227,8 +238,8 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Whether the object at this address can be read, as far as its first byte tells.
-    pub fn reach(&self, addr: u64) -> Result<(), Absence> {
-        if local_offset(addr).is_some() {
+    pub fn check_readable(&self, addr: u64) -> Result<(), Absence> {
+        if assembled_offset(addr).is_some() {
             Ok(())
         } else {
             self.number(addr, 1).map(drop)
@@ -240,7 +251,7 @@ impl<'a> Snapshot<'a> {
         let mut bytes = Vec::new();
         while (bytes.len() as u64) < len {
             let at = addr.wrapping_add(bytes.len() as u64);
-            if let Some((chunk, span)) = self.find(at, |_, _| true) {
+            if let Some((chunk, span)) = self.find(at, 1) {
                 bytes.extend(
                     span.take((len - bytes.len() as u64) as usize)
                         .map(|index| chunk.byte(index)),
@@ -260,7 +271,7 @@ impl<'a> Snapshot<'a> {
     pub fn digest(&self, addr: u64, len: u64) -> Rest {
         let mut digests = chunks(self.words)
             .filter(|chunk| chunk.is(ChunkKind::Digest, addr))
-            .map(rest);
+            .map(digest_of);
         digests
             .find(|rest| matches!(rest, Rest::Digest { len: known, .. } if *known == len))
             .unwrap_or(Rest::Unknown)
@@ -281,7 +292,7 @@ impl<'a> Snapshot<'a> {
             match all
                 .peek()
                 .filter(|next| next.is(ChunkKind::Digest, addr))
-                .map(|&next| rest(next))
+                .map(|&next| digest_of(next))
             {
                 Some(Rest::Digest { len, .. }) if len == text.len() as u64 => {
                     return Ok((text, None));
@@ -305,12 +316,12 @@ impl<'a> Snapshot<'a> {
     }
 }
 
-fn local_offset(addr: u64) -> Option<u64> {
-    addr.checked_sub(LOCAL)
-        .filter(|&offset| offset < MAX_LOCAL_BITS / 8)
+fn assembled_offset(addr: u64) -> Option<u64> {
+    addr.checked_sub(ASSEMBLED_ADDRESS)
+        .filter(|&offset| offset < MAX_ASSEMBLED_BITS / 8)
 }
 
-fn rest(digest: Chunk) -> Rest {
+fn digest_of(digest: Chunk) -> Rest {
     match *digest.data {
         [len, hash] if len & DIGEST_INCOMPLETE == 0 => Rest::Digest { len, hash },
         _ => Rest::Unknown,

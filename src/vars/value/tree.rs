@@ -1,10 +1,6 @@
-//! Values, as structures that can be compared and as text in SystemTap's syntax.
+//! Values, as structures that can be compared.
 
 use super::types::TypeId;
-use std::fmt::{self, Display, Formatter, Write};
-
-/// The `len` of a list whose end is not known.
-pub const UNKNOWN_LEN: u64 = u64::MAX;
 
 /// `Display` writes it in SystemTap's syntax, with the target's text escaped.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,7 +46,7 @@ pub enum Data {
         is_union: bool,
         fields: Vec<(String, Value)>,
     },
-    /// `len` may exceed the items that were captured.
+    /// `len` may exceed the items that were captured, and may be `UNKNOWN_LEN`.
     List {
         items: Vec<Value>,
         len: u64,
@@ -63,6 +59,7 @@ pub enum Data {
     },
 }
 
+/// Why there is no value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Absence {
     OptimisedOut,
@@ -75,239 +72,9 @@ pub enum Absence {
     NotCaptured,
 }
 
+/// What is known of a text that is longer than what was captured of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rest {
     Digest { len: u64, hash: u64 },
     Unknown,
-}
-
-impl Display for Value {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match &self.data {
-            Data::Absent(Absence::OptimisedOut) => f.write_str("?"),
-            Data::Absent(Absence::Unreadable { .. }) => f.write_str("<unreadable>"),
-            Data::Absent(Absence::CutShort) => f.write_str("..."),
-            Data::Absent(Absence::NotCaptured) => f.write_str("<not captured>"),
-            Data::Signed(number) | Data::Enum { number, name: None } => write!(f, "{number}"),
-            Data::Unsigned(number) => write!(f, "{number}"),
-            Data::Bool(truth) => write!(f, "{truth}"),
-            Data::Char(code) => write_char(f, *code),
-            Data::Float(number) => write_float(f, *number),
-            Data::Literal(text)
-            | Data::Enum {
-                name: Some(text), ..
-            } => write_name(f, text),
-            Data::Pointer { addr, target: None } => write!(f, "{addr:#x}"),
-            Data::Pointer {
-                addr,
-                target: Some(target),
-            } => match target.data {
-                Data::Absent(Absence::Unreadable { .. }) => write!(f, "{addr:#x}{target}"),
-                _ => target.fmt(f),
-            },
-            Data::Function { addr: 0, .. } => f.write_str("0x0"),
-            Data::Function { addr, name: None } => write!(f, "<function>:{addr:#x}"),
-            Data::Function {
-                name: Some(name), ..
-            } => f
-                .write_str("<function>:")
-                .and_then(|()| write_name(f, name)),
-            Data::Text { bytes, rest, .. } => write_text(f, bytes, *rest),
-            Data::Struct {
-                name,
-                is_union,
-                fields,
-            } => write_struct(f, name.as_deref(), *is_union, fields),
-            Data::List { items, len } => {
-                write_items(f, ['[', ']'], items, *len, |f, item| item.fmt(f))
-            }
-            Data::Map { entries, len, .. } => {
-                write_items(f, ['{', '}'], entries, *len, write_entry)
-            }
-        }
-    }
-}
-
-fn write_items<T>(
-    f: &mut Formatter<'_>,
-    [open, close]: [char; 2],
-    items: &[T],
-    len: u64,
-    write_item: impl Fn(&mut Formatter<'_>, &T) -> fmt::Result,
-) -> fmt::Result {
-    f.write_char(open)?;
-    let mut separator = "";
-    for item in items {
-        f.write_str(std::mem::replace(&mut separator, ", "))?;
-        write_item(f, item)?;
-    }
-    if len > items.len() as u64 {
-        write!(f, "{separator}...")?;
-        if len != UNKNOWN_LEN && !items.is_empty() {
-            write!(f, "({len} items)")?;
-        }
-    }
-    f.write_char(close)
-}
-
-fn write_entry(f: &mut Formatter<'_>, (key, value): &(Value, Value)) -> fmt::Result {
-    match &value.data {
-        Data::Struct {
-            name: None, fields, ..
-        } if fields.is_empty() => key.fmt(f),
-        _ => write!(f, "[{key}]={value}"),
-    }
-}
-
-fn write_struct(
-    f: &mut Formatter<'_>,
-    name: Option<&str>,
-    is_union: bool,
-    fields: &[(String, Value)],
-) -> fmt::Result {
-    if let Some(name) = name {
-        write_name(f, name)?;
-        if fields.is_empty() {
-            return Ok(());
-        }
-    }
-    if !is_union && fields.first().is_some_and(|(name, _)| name == "0") {
-        return write_items(f, ['(', ')'], fields, 0, |f, (_, value)| value.fmt(f));
-    }
-    write_items(f, ['{', '}'], fields, 0, |f, (name, value)| {
-        match (name.as_str(), &value.data) {
-            ("", Data::Absent(Absence::CutShort)) => value.fmt(f),
-            ("", _) => write!(f, "<union>={value}"),
-            _ => {
-                f.write_char('.')?;
-                write_name(f, name)?;
-                write!(f, "={value}")
-            }
-        }
-    })
-}
-
-/// Names come from debug info, which is no more to be trusted with a terminal than the target's strings are.
-fn write_name(f: &mut Formatter<'_>, name: &str) -> fmt::Result {
-    if !name.contains(char::is_control) {
-        return f.write_str(name);
-    }
-    name.chars().try_for_each(|c| {
-        if c.is_control() {
-            write_escaped(f, c, '"')
-        } else {
-            f.write_char(c)
-        }
-    })
-}
-
-fn write_float(f: &mut Formatter<'_>, number: f64) -> fmt::Result {
-    if number.is_nan() {
-        f.write_str(if number.is_sign_negative() {
-            "-nan"
-        } else {
-            "nan"
-        })
-    } else if number == 0.0 || (1e-5..1e17).contains(&number.abs()) {
-        write!(f, "{number}")
-    } else {
-        write!(f, "{number:e}")
-    }
-}
-
-fn write_char(f: &mut Formatter<'_>, code: u32) -> fmt::Result {
-    f.write_char('\'')?;
-    match u8::try_from(code) {
-        Ok(byte) if byte.is_ascii() => write_escaped(f, byte.into(), '\'')?,
-        Ok(byte) => write!(f, "\\{byte:03o}")?,
-        Err(_) => write_code_point(f, code)?,
-    }
-    f.write_char('\'')
-}
-
-fn write_text(f: &mut Formatter<'_>, bytes: &[u8], rest: Option<Rest>) -> fmt::Result {
-    f.write_char('"')?;
-    for chunk in bytes.utf8_chunks() {
-        let mut text = chunk.valid();
-        while let Some((at, c)) = text
-            .char_indices()
-            .find(|&(_, c)| !matches!(c, ' '..='~') || c == '"' || c == '\\')
-        {
-            f.write_str(&text[..at])?;
-            write_escaped(f, c, '"')?;
-            text = &text[at + c.len_utf8()..];
-        }
-        f.write_str(text)?;
-        chunk
-            .invalid()
-            .iter()
-            .try_for_each(|byte| write!(f, "\\{byte:03o}"))?;
-    }
-    f.write_char('"')?;
-    match rest {
-        None => Ok(()),
-        Some(Rest::Unknown) => f.write_str("..."),
-        Some(Rest::Digest { len, hash }) => write!(f, "...({len} bytes, hash {hash:016x})"),
-    }
-}
-
-fn write_escaped(f: &mut Formatter<'_>, c: char, quote: char) -> fmt::Result {
-    match c {
-        '\x07'..='\r' => write!(f, "\\{}", char::from(b"abtnvfr"[c as usize - 7])),
-        _ if c == quote || c == '\\' => write!(f, "\\{c}"),
-        ' '..='~' => f.write_char(c),
-        _ if c.is_ascii() => write!(f, "\\{:03o}", u32::from(c)),
-        _ => write_code_point(f, c.into()),
-    }
-}
-
-pub fn write_code_point(out: &mut impl Write, code: u32) -> fmt::Result {
-    if code <= 0xffff {
-        write!(out, "\\u{code:04X}")
-    } else {
-        write!(out, "\\U{code:08X}")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn shown(data: Data) -> String {
-        Value {
-            ty: TypeId(0),
-            data,
-        }
-        .to_string()
-    }
-
-    #[test]
-    fn characters_are_escaped_as_systemtap_does() {
-        let all = [b'A', b'\n', 7, b'\'', b'"', b'\\', 0, 0o310]
-            .map(|byte| shown(Data::Char(byte.into())));
-        assert_eq!(
-            all.join(" "),
-            r#"'A' '\n' '\a' '\'' '"' '\\' '\000' '\310'"#
-        );
-    }
-
-    #[test]
-    fn text_cannot_reach_a_terminal_raw() {
-        let bytes = b"a\"\\\t\x1b[0m\xc3\xa9\xff\xf0\x9f\x98\x80".to_vec();
-        assert_eq!(
-            shown(Data::Text {
-                addr: None,
-                bytes,
-                rest: None
-            }),
-            r#""a\"\\\t\033[0m\u00E9\377\U0001F600""#
-        );
-        assert_eq!(
-            shown(Data::Enum {
-                number: 1,
-                name: Some("A\x1b".into())
-            }),
-            r"A\033"
-        );
-    }
 }

@@ -1,16 +1,21 @@
 //! The types that a trace stores. Their JSON is part of its format.
 //!
-//! A `Type` is a source type as seen to a given depth: it says what is shown of an object and nothing more. A struct
-//! that lies too deep is `Opaque`, a pointer that is not followed has no target, and a known container has lost its
-//! private members. So the planner and the decoder hold no policy, a type refers only to types with lower ids, and
-//! the copies of one type in many units become one entry.
+//! A `Type` is a source type as seen to a given depth: it says what is shown of an object and nothing
+//! more. A struct that lies too deep is `Opaque`, a pointer that is not followed has no target, and a
+//! known container has lost its private members. So the planner and the decoder hold no policy, a type
+//! refers only to types with lower ids, and the copies of one type in many units become one entry.
 
-use crate::dwarf::{Extent, Term};
+use super::float::FloatFormat;
+use super::walk::Walk;
+use crate::dwarf::{ArrayExtent, BitField, Term};
 use serde::{Deserialize, Serialize};
 
 /// A sequence of more bytes than this is text, so that it keeps a digest of the whole.
 pub const MAX_LISTED_BYTES: u64 = 32;
+/// One word of a vector of bits is read.
 pub const MAX_LISTED_BITS: u64 = 64;
+/// The length of a list whose end is not known.
+pub const UNKNOWN_LEN: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TypeId(pub u32);
@@ -23,20 +28,20 @@ pub struct Type {
     pub aliases: Vec<String>,
     pub size: u64,
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: TypeKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Kind {
+pub enum TypeKind {
     Signed,
     Unsigned,
     Bool,
     Char,
     /// A code point.
     Rune,
-    Float(Floating),
-    Complex(Floating),
+    Float(FloatFormat),
+    Complex(FloatFormat),
     /// The numbers in `names` are cut to the type's size.
     Enum {
         signed: bool,
@@ -73,7 +78,7 @@ pub enum Kind {
     /// Items that lie in a row; text, if there is no `of`.
     Sequence {
         of: Option<TypeId>,
-        extent: Extent,
+        extent: ArrayExtent,
     },
     /// Booleans packed eight to a byte.
     Bits {
@@ -104,21 +109,13 @@ pub enum Kind {
     Opaque,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Floating {
-    /// Bits of exponent, and of fraction: 11 and 52 in a `double`. The x87's format has 15 and 64.
-    pub exponent: u8,
-    pub fraction: u8,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
     pub ty: TypeId,
     pub at: u64,
-    /// For a bit-field: its first bit, counted from `at`, and its width.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub bits: Option<(u8, u8)>,
+    pub bits: Option<BitField>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -134,6 +131,7 @@ pub struct Variant {
 /// and each value, so that reading a capture takes no knowledge of trees or hash tables.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Collection {
+    /// `UNKNOWN_LEN` if it keeps no count. Its last item is then followed by one at address 0.
     pub len: Term,
     pub key: TypeId,
     pub value: Option<TypeId>,
@@ -142,69 +140,24 @@ pub struct Collection {
     pub walk: Option<Walk>,
 }
 
-/// How a plan finds the items of a collection. All numbers are offsets or sizes in bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Walk {
-    /// Nodes that each point to the next.
-    Chain {
-        first: Term,
-        next: u64,
-        key: u64,
-        value: u64,
-    },
-    /// A binary tree whose nodes know their parents.
-    Tree {
-        first: Term,
-        parent: u64,
-        left: u64,
-        right: u64,
-        key: u64,
-        value: u64,
-    },
-    /// Control bytes, with the buckets below them in falling order.
-    Swiss {
-        control: Term,
-        mask: Term,
-        bucket: u64,
-        key: u64,
-        value: u64,
-    },
-    Ring {
-        data: Term,
-        head: Term,
-        capacity: Term,
-    },
-    /// Blocks of `per_block` items, found through an array of pointers; the first `skip` items are unused.
-    Blocks {
-        blocks: Term,
-        skip: Term,
-        per_block: u64,
-    },
-    BTree(BTree),
-    Buckets(Buckets),
+impl TypeKind {
+    /// A value that has no contents, and is shown as this name.
+    pub fn named(name: String) -> TypeKind {
+        let only = Variant {
+            tag: None,
+            name: Some(name),
+            members: Vec::new(),
+        };
+        TypeKind::Variants {
+            tag: Term::Const(0),
+            variants: vec![only],
+        }
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct BTree {
-    pub root: Term,
-    pub height: Term,
-    pub parent: u64,
-    pub index_in_parent: u64,
-    pub len: u64,
-    pub keys: u64,
-    pub values: u64,
-    pub edges: u64,
-}
-
-/// Go's table: buckets of eight entries, each with a byte that tells whether it is used.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Buckets {
-    pub first: Term,
-    pub log_count: Term,
-    pub size: u64,
-    pub keys: u64,
-    pub values: u64,
-    pub overflow: u64,
+/// All the bits of an integer of this many bytes, or of the low eight bytes of a wider one.
+pub fn size_mask(size: u64) -> u64 {
+    u64::MAX >> (64 - size.clamp(1, 8) * 8)
 }
 
 impl Type {
@@ -212,7 +165,10 @@ impl Type {
     pub fn is_container(&self) -> bool {
         matches!(
             self.kind,
-            Kind::Sequence { .. } | Kind::Bits { .. } | Kind::Collection(_) | Kind::Variants { .. }
+            TypeKind::Sequence { .. }
+                | TypeKind::Bits { .. }
+                | TypeKind::Collection(_)
+                | TypeKind::Variants { .. }
         )
     }
 }
@@ -256,7 +212,7 @@ impl Types {
             name: String::new(),
             aliases: Vec::new(),
             size: 0,
-            kind: Kind::Opaque,
+            kind: TypeKind::Opaque,
         };
         self.0.get(id.0 as usize).unwrap_or(&UNKNOWN)
     }
@@ -267,7 +223,7 @@ impl Types {
             self.get(id),
             Type {
                 size: 1,
-                kind: Kind::Char | Kind::Unsigned,
+                kind: TypeKind::Char | TypeKind::Unsigned,
                 ..
             }
         )

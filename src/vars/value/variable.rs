@@ -1,10 +1,11 @@
 //! A variable at one place: what a trace stores to turn captures into values. Its JSON is part of the format.
 
-use super::decode::Decoder;
+use super::capture::Captured;
+use super::decode::ValueDecoder;
 use super::snapshot::Snapshot;
 use super::tree::{Absence, Data, Value};
 use super::types::{TypeId, Types};
-use crate::dwarf::{Leaf, Part, Term};
+use crate::dwarf::{Term, TermLeaf, ValuePart};
 use serde::{Deserialize, Serialize};
 use std::fmt::Write;
 
@@ -29,20 +30,21 @@ pub struct Variable {
     pub recipe: Recipe,
 }
 
+/// How to find a variable's bytes in a capture.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
-    pub source: Source,
+    pub source: ValueSource,
     /// Constants and absent variables have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<usize>,
     /// What the first chunks of the slot hold, for the terms of the source and of the type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub leaves: Vec<Leaf>,
+    pub leaves: Vec<TermLeaf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum ValueSource {
     OptimisedOut,
     /// The plan had no room for it.
     CutShort,
@@ -50,12 +52,14 @@ pub enum Source {
     Register,
     /// At the address of the first chunk after the leaves.
     Memory,
+    /// At the address that this term gives.
     At(Term),
-    Parts(Vec<Part>),
+    /// Put together from registers, constants and pieces of memory.
+    Parts(Vec<ValuePart>),
 }
 
-impl From<Source> for Recipe {
-    fn from(source: Source) -> Recipe {
+impl From<ValueSource> for Recipe {
+    fn from(source: ValueSource) -> Recipe {
         Recipe {
             source,
             slot: None,
@@ -64,17 +68,8 @@ impl From<Source> for Recipe {
     }
 }
 
-/// The capture of one hit, and what else is known when it is read.
-pub trait Captured {
-    /// The chunks of the slot with this index in the site's plan.
-    fn slot(&self, index: usize) -> &[u64];
-    /// The slot that `Planner::entry_slot` added at the entry of this frame, if that was seen.
-    fn entry_slot(&self) -> Option<&[u64]>;
-    /// The symbol around an address of the process, and the offset into it.
-    fn symbol(&self, addr: u64) -> Option<(&str, u64)>;
-}
-
 impl Variable {
+    /// Its value at one hit.
     pub fn value(&self, types: &Types, captured: &dyn Captured) -> Value {
         let Recipe {
             source,
@@ -87,15 +82,15 @@ impl Variable {
             captured,
         );
         let addr = match source {
-            Source::OptimisedOut => Err(Absence::OptimisedOut),
-            Source::CutShort => Err(Absence::CutShort),
-            Source::Register => snapshot.take_register(),
-            Source::Memory => snapshot.first_address(),
-            Source::At(term) => snapshot.word(term, 0),
-            Source::Parts(parts) => snapshot.assemble(parts),
+            ValueSource::OptimisedOut => Err(Absence::OptimisedOut),
+            ValueSource::CutShort => Err(Absence::CutShort),
+            ValueSource::Register => snapshot.assemble_register(),
+            ValueSource::Memory => snapshot.first_address(),
+            ValueSource::At(term) => snapshot.word(term, 0),
+            ValueSource::Parts(parts) => snapshot.assemble(parts),
         };
         match addr {
-            Ok(addr) => Decoder::new(types, &snapshot).value(self.ty, addr),
+            Ok(addr) => ValueDecoder::new(types, &snapshot).value(self.ty, addr),
             Err(absence) => Value {
                 ty: self.ty,
                 data: Data::Absent(absence),
@@ -103,13 +98,13 @@ impl Variable {
         }
     }
 
-    /// If so, it has a place there even before it has a value.
+    /// A variable in memory can be read even before it has been set.
     pub fn is_in_memory(&self) -> bool {
-        matches!(self.recipe.source, Source::Memory | Source::At(_))
+        matches!(self.recipe.source, ValueSource::Memory | ValueSource::At(_))
     }
 
     pub fn is_optimised_out(&self) -> bool {
-        self.recipe.source == Source::OptimisedOut
+        self.recipe.source == ValueSource::OptimisedOut
     }
 
     /// The slot of the site's plan that holds its value. Constants and absent variables have none.
