@@ -37,29 +37,18 @@ pub fn trace(data: &[u8]) {
     let Ok(damaged) = trace::Trace::open(file.path()) else {
         return;
     };
-    for form in [
-        show::Form::Text,
-        show::Form::Json,
-        show::Form::Summary { json: false },
+    for format in [
+        show::OutputFormat::Text,
+        show::OutputFormat::Json,
+        show::OutputFormat::Summary { json: false },
     ] {
-        let (filter, painter) = (
-            show::Filter::default(),
-            show::Painter {
-                rules: Vec::new(),
-                colour: true,
-            },
-        );
-        let options = show::Options {
-            form,
-            filter,
-            painter,
-            headers_only: false,
-            changes: false,
-            sort: false,
-            stamp: None,
+        let mut options = show::ShowOptions {
+            format,
+            ..Default::default()
         };
+        options.highlighter.colour = true;
         let _ = show::show(
-            show::Source::open(file.path()).unwrap(),
+            show::ShowInput::open(file.path()).unwrap(),
             &options,
             &mut io::sink(),
         );

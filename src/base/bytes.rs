@@ -1,12 +1,14 @@
 //! Text from a process, which need not be UTF-8.
 
+use super::escape::write_escaped;
 use serde::{Deserialize, Serialize};
 use std::ffi::{OsStr, OsString};
-use std::fmt::{self, Write};
+use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-/// In JSON it is a string if it is UTF-8, and otherwise a list of numbers. `Display` escapes it for a terminal.
+/// In JSON it is a string if it is UTF-8, and otherwise a list of numbers. `Display` escapes it for
+/// a terminal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub struct Bytes(pub Vec<u8>);
@@ -46,24 +48,7 @@ impl std::ops::Deref for Bytes {
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for chunk in self.utf8_chunks() {
-            for c in chunk.valid().chars() {
-                match c {
-                    '\n' | '\r' | '\t' => write!(f, "{}", c.escape_default())?,
-                    _ if c.is_ascii_control() => write!(f, "\\x{:02x}", c as u32)?,
-                    // Marks that reverse the direction of the text can disguise what follows them.
-                    '\u{80}'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                        write!(f, "{}", c.escape_unicode())?
-                    }
-                    _ => f.write_char(c)?,
-                }
-            }
-            chunk
-                .invalid()
-                .iter()
-                .try_for_each(|byte| write!(f, "\\x{byte:02x}"))?;
-        }
-        Ok(())
+        write_escaped(f, self)
     }
 }
 
@@ -78,8 +63,10 @@ impl From<Stored> for Bytes {
 
 impl From<Bytes> for Stored {
     fn from(bytes: Bytes) -> Stored {
-        String::from_utf8(bytes.0)
-            .map_or_else(|error| Stored::Raw(error.into_bytes()), Stored::Text)
+        match String::from_utf8(bytes.0) {
+            Ok(text) => Stored::Text(text),
+            Err(error) => Stored::Raw(error.into_bytes()),
+        }
     }
 }
 

@@ -27,4 +27,4 @@ pub use pair::{Pair, Side};
 pub use paths::{base_name, library_name};
 pub use shebang::shebang;
 pub use stderr::remark;
-pub use text::{is_utf16, read_text, unmarked};
+pub use text::{decoded, read_text};

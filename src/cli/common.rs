@@ -1,11 +1,13 @@
 //! The flags that every command takes, and how failures are reported.
 
+use crate::base::stderr;
 use crate::dwarf::{Loader, Search};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use owo_colors::OwoColorize;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
-use std::{fmt::Display, os::unix::ffi::OsStrExt, path::PathBuf};
+use std::{fmt::Display, io, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
+
+/// Times are multiplied and added to the clock, which must not overflow. This is over 100 years.
+const LONGEST_TIME: Duration = Duration::from_secs(u32::MAX as u64);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
@@ -54,27 +56,42 @@ fn prefix_map(text: OsString) -> Result<(PathBuf, PathBuf), &'static str> {
     ))
 }
 
-/// For a pattern. Bytes that are not UTF-8 are replaced, as they are in the names that it is matched against.
+/// For a pattern. Bytes that are not UTF-8 are replaced, as they are in the names that it is
+/// matched against.
 pub fn glob_parser() -> impl TypedValueParser<Value = String> {
     OsStringValueParser::new().map(|text| text.to_string_lossy().into_owned())
 }
 
-/// For probe points. Bytes that are not UTF-8 become the escapes that stand for them.
+/// For probe points. Bytes that are not UTF-8 become the octal escapes that stand for them.
 pub fn point_parser() -> impl TypedValueParser<Value = String> {
-    let escaped = |chunk: std::str::Utf8Chunk| {
-        chunk
-            .invalid()
-            .iter()
-            .fold(chunk.valid().to_owned(), |text, byte| {
-                format!("{text}\\{byte:o}")
-            })
-    };
-    OsStringValueParser::new().map(move |text| {
-        text.as_bytes()
-            .utf8_chunks()
-            .map(escaped)
-            .collect::<String>()
+    OsStringValueParser::new().map(|bytes| {
+        let mut text = String::new();
+        for chunk in bytes.as_bytes().utf8_chunks() {
+            text += chunk.valid();
+            for byte in chunk.invalid() {
+                text += &format!("\\{byte:o}");
+            }
+        }
+        text
     })
+}
+
+/// For a length of time in seconds, which may be 0.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    if let Ok(number) = text.parse()
+        && let Ok(duration) = Duration::try_from_secs_f64(number)
+    {
+        return Ok(duration.min(LONGEST_TIME));
+    }
+    Err("write a number of seconds, such as 5 or 0.5")
+}
+
+/// The same as `seconds`, where 0 would make no sense.
+pub fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
+    match seconds(text) {
+        Ok(duration) if !duration.is_zero() => Ok(duration),
+        _ => Err("write a number of seconds above 0, such as 2.5"),
+    }
 }
 
 /// The status of a command whose only work was to print. A reader that has gone wants no more.
@@ -89,7 +106,6 @@ pub fn printed(result: io::Result<()>, failure: u8) -> u8 {
 
 /// Reports an error on stderr, and returns `status`.
 pub fn fail(error: impl Display, status: u8) -> u8 {
-    // There is nowhere to report a failure to print.
-    let _ = writeln!(anstream::stderr(), "{} {error}", "stepdiff:".red().bold());
+    stderr::error(error);
     status
 }

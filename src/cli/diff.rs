@@ -38,7 +38,7 @@ pub struct Args {
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
-    words: words::Flags,
+    words: words::WordFlags,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -28,7 +28,11 @@ pub fn run(args: Args, command: clap::Command) -> u8 {
 }
 
 fn write_all(share: &Path, mut command: clap::Command) -> io::Result<()> {
-    let folder = |name: &str| fs::create_dir_all(share.join(name)).map(|()| share.join(name));
+    let folder = |name: &str| -> io::Result<PathBuf> {
+        let path = share.join(name);
+        fs::create_dir_all(&path)?;
+        Ok(path)
+    };
     clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
     for (shell, place, name) in [
         (Shell::Bash, "bash-completion/completions", "stepdiff"),

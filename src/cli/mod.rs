@@ -13,6 +13,8 @@ mod selection;
 mod show;
 mod why;
 
+use crate::base::{exit::OUR_FAILURE, stderr};
+use clap::builder::Styles;
 use clap::{
     CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource,
 };
@@ -24,6 +26,10 @@ Examples:
   stepdiff record -o bad.trace --name smbstatus
   stepdiff -e 'probe process.statement(\"*@*:*\") { println(pp(), \" \", $$vars$) }' -c ./prog";
 
+const ENVIRONMENT: &str = "\
+Environment:
+  STEPDIFF_LOG=debug  Log what stepdiff does, and why, on stderr";
+
 const USAGE: &str = "\
 stepdiff <COMMAND> [OPTIONS]
        stepdiff [OPTIONS] <FILE.stp | -e SCRIPT> [ARG]...
@@ -31,7 +37,8 @@ stepdiff <COMMAND> [OPTIONS]
 
 /// Trace a process line by line, and find where two runs part and why
 #[derive(Parser)]
-#[command(name = "stepdiff", version, before_help = EXAMPLES, override_usage = USAGE, arg_required_else_help = true)]
+#[command(name = "stepdiff", version, arg_required_else_help = true)]
+#[command(before_help = EXAMPLES, override_usage = USAGE, after_help = ENVIRONMENT)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -55,7 +62,7 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let cli = match parse() {
+    let cli = match parse(Cli::command()) {
         Ok(cli) => cli,
         Err(error) => return ExitCode::from(usage_status(&error)),
     };
@@ -70,7 +77,7 @@ pub fn run() -> ExitCode {
         Some(Command::Doctor(args)) => doctor::run(args),
         Some(Command::Generate(args)) => generate::run(args, Cli::command()),
         None if cli.list.is_given() => list::run(cli.list, &cli.script, common),
-        None if cli.script.is_given() => script::run(cli.script, common),
+        None if cli.script.is_given() => script::run(cli.script, common, &Cli::command()),
         None => common::fail(
             "there is no script to run; name a .stp file, or give its text with -e",
             1,
@@ -78,47 +85,57 @@ pub fn run() -> ExitCode {
     })
 }
 
-/// A command's name is only a word where it follows a script.
-fn parse() -> Result<Cli, clap::Error> {
-    let without_commands = Cli::command()
-        .args_conflicts_with_subcommands(true)
-        .try_get_matches();
-    if let Ok(cli) = without_commands.and_then(|matches| Cli::from_arg_matches(&matches))
-        && (cli.command.is_some() || cli.script.has_script())
+/// Parses our own command line by this definition of it.
+fn parse(mut definition: clap::Command) -> Result<Cli, clap::Error> {
+    // After a script, a command's name is only one of that script's arguments.
+    let as_script = definition.clone().args_conflicts_with_subcommands(true);
+    if let Ok(matches) = as_script.try_get_matches()
+        && let Ok(cli) = Cli::from_arg_matches(&matches)
+        && (cli.command.is_some() || cli.script.has_script(&definition))
     {
         return Ok(cli);
     }
-    let mut definition = Cli::command();
     let matches = definition.try_get_matches_from_mut(std::env::args_os())?;
-    let is_given = |flag: &&clap::Arg| {
-        matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
-    };
-    let misplaced = definition
-        .get_arguments()
-        .filter(|flag| !flag.is_global_set())
-        .find(is_given)
-        .map(ToString::to_string);
-    match matches.subcommand_name().zip(misplaced) {
-        Some((command, flag)) => Err(definition.error(
-            ErrorKind::ArgumentConflict,
-            format!("`{flag}` is for scripts; the flags of `{command}` go after its name"),
-        )),
-        None => Cli::from_arg_matches(&matches),
+    if let Some(command) = matches.subcommand_name()
+        && let Some(flag) = script_flag_given(&definition, &matches)
+    {
+        let message =
+            format!("`{flag}` is for scripts; the flags of `{command}` go after its name");
+        return Err(definition.error(ErrorKind::ArgumentConflict, message));
     }
+    Cli::from_arg_matches(&matches)
 }
 
-/// Prints clap's message. A mistake in the flags has the status that its command gives to its own failures.
-fn usage_status(error: &clap::Error) -> u8 {
-    let printed = error.print();
-    if !error.use_stderr() {
-        return common::printed(printed, 2);
+/// The first flag on the command line that only a script takes.
+fn script_flag_given(definition: &clap::Command, matches: &clap::ArgMatches) -> Option<String> {
+    for flag in definition.get_arguments() {
+        let source = matches.value_source(flag.get_id().as_str());
+        if !flag.is_global_set() && source == Some(ValueSource::CommandLine) {
+            return Some(flag.to_string());
+        }
     }
-    let partial = Cli::command().ignore_errors(true).try_get_matches().ok();
-    match partial
-        .as_ref()
-        .and_then(|matches| matches.subcommand_name())
-    {
-        Some("record") => 125,
+    None
+}
+
+/// Prints clap's message. A mistake in the flags has the status that its command gives to its own
+/// failures.
+fn usage_status(error: &clap::Error) -> u8 {
+    let is_help_or_version = !error.use_stderr();
+    if is_help_or_version {
+        return common::printed(error.print(), 2);
+    }
+    // The message repeats arguments, in which there may be anything. clap puts its colours in as it
+    // goes, so the plain message comes from parsing again without them.
+    if let Err(plain) = parse(Cli::command().styles(Styles::plain())) {
+        stderr::write_in_colour(&plain.render().ansi().to_string(), || {
+            error.render().ansi().to_string()
+        });
+    }
+    let Ok(partial) = Cli::command().ignore_errors(true).try_get_matches() else {
+        return 1;
+    };
+    match partial.subcommand_name() {
+        Some("record") => OUR_FAILURE,
         Some(_) => 2,
         None => 1,
     }

@@ -1,22 +1,29 @@
 //! `stepdiff -e SCRIPT` and `stepdiff FILE.stp`
 
-use super::common::{Common, fail};
+use super::common::{Common, fail, seconds};
 use super::selection::Time;
 use crate::attach;
-use crate::base::remark;
+use crate::base::{remark, stderr};
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Observer, Root, Target};
 use crate::script::{
-    self, CompileRequest, Script, ScriptOutput, Session, SessionSettings, SourceMap,
+    self, CompileRequest, NothingTraced, Script, ScriptOutput, Session, SessionSettings, SourceMap,
 };
 use crate::trace::note::Ending;
 use std::ffi::OsString;
 use std::io;
-use std::os::{fd::AsFd, unix::ffi::OsStringExt};
-use std::{fs::File, path::PathBuf, time::Duration};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::{fs::File, path::Path, path::PathBuf, time::Duration};
 
-/// How often a script that only waits looks for a signal.
+/// How often a script that only waits looks for a signal. Nobody notices so short a delay.
 const POLL: Duration = Duration::from_millis(20);
+
+/// What `--suppress-time-limits` raises `MAXACTION` to. No handler lives to reach it.
+const UNLIMITED_ACTIONS: u64 = 1 << 60;
+
+/// The pass in which `stap` runs a script. The earlier ones only check and build it.
+const RUNNING_PASS: u8 = 5;
 
 #[derive(clap::Args)]
 #[group(id = "script-flags")]
@@ -83,7 +90,8 @@ pub struct Args {
     _ignored: Ignored,
 }
 
-/// Flags that tell `stap` how to build its kernel module. We need none of that, and command lines have them.
+/// Flags that tell `stap` how to build its kernel module. We build none, but existing command lines
+/// have them.
 #[derive(clap::Args)]
 #[group(skip)]
 struct Ignored {
@@ -110,48 +118,45 @@ struct Ignored {
     runtime: Option<String>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration
-        .filter(|duration| duration.as_secs() <= u32::MAX.into())
-        .ok_or("write a number of seconds, such as 5 or 0.5")
-}
-
 impl Args {
     pub fn is_given(&self) -> bool {
         self.text.is_some() || !self.words.is_empty()
     }
 
-    /// Whether there is a script, even if the first word is taken for a command.
-    pub fn has_script(&self) -> bool {
-        let is_command = |word| {
-            <super::Cli as clap::CommandFactory>::command()
-                .find_subcommand(word)
-                .is_some()
-                || word == "help"
-        };
-        self.text.is_some() || self.words.first().is_some_and(|word| !is_command(word))
+    /// Whether there is a script, and not only a first word that names one of the `commands`.
+    pub fn has_script(&self, commands: &clap::Command) -> bool {
+        if self.text.is_some() {
+            return true;
+        }
+        match self.words.first() {
+            Some(word) => word != "help" && commands.find_subcommand(word).is_none(),
+            None => false,
+        }
     }
 
     /// The process of `-c` or `-x`.
     pub fn root(&self) -> Option<Root> {
-        let command = self
-            .command
-            .as_ref()
-            .map(|line| Root::Command(script::command::words(line)));
-        command.or(self.pid.map(|pid| Root::Pids(vec![pid])))
+        if let Some(line) = &self.command {
+            return Some(Root::Command(script::command::words(line)));
+        }
+        Some(Root::Pids(vec![self.pid?]))
     }
 
-    fn request(&self) -> Result<CompileRequest, String> {
+    /// Reads the script. `commands` are suggested in place of a file that is not there.
+    fn request(&self, commands: &clap::Command) -> Result<CompileRequest, String> {
         let mut words = self.words.iter().cloned();
-        let (name, text) = match self.text.clone() {
-            Some(text) => ("<input>".into(), text.into_vec()),
-            None => load(words.next().unwrap_or_default().into())?,
+        let (name, text) = match &self.text {
+            Some(text) => ("<input>".into(), script::read_source(text.as_bytes())),
+            None => read_script(Path::new(&words.next().unwrap_or_default())),
         };
-        let (watch, everywhere) = (self.watch.clone(), self.everywhere);
+        let text = text.map_err(|error| {
+            let advice = advice_for_unreadable(&name, commands);
+            format!("cannot read the script {name}: {error}; {advice}")
+        })?;
+        let mut limits = self.limits.clone();
+        if self.suppress_time_limits {
+            limits.push(format!("MAXACTION={UNLIMITED_ACTIONS}"));
+        }
         Ok(CompileRequest {
             name,
             text,
@@ -160,75 +165,56 @@ impl Args {
             globals: self
                 .globals
                 .iter()
-                .cloned()
-                .map(OsString::into_vec)
+                .map(|text| text.as_bytes().into())
                 .collect(),
-            limits: self
-                .limits
-                .iter()
-                .cloned()
-                .chain(
-                    self.suppress_time_limits
-                        .then(|| format!("MAXACTION={}", 1u64 << 60)),
-                )
-                .collect(),
+            limits,
             target: Target {
                 root: self.root(),
-                watch,
-                everywhere,
+                watch: self.watch.clone(),
+                everywhere: self.everywhere,
                 ..Target::default()
             },
             engine: self.engine,
         })
     }
 
+    /// The file of `-o`, or stdout.
     fn output(&self) -> Result<ScriptOutput, String> {
-        let file = match &self.output {
-            Some(path) => crate::base::create_output(path)
-                .map_err(|error| format!("cannot write {}: {error}", path.display())),
-            None => io::stdout()
-                .as_fd()
-                .try_clone_to_owned()
-                .map(File::from)
-                .map_err(|error| format!("no stdout: {error}")),
-        };
-        file.map(ScriptOutput::new)
+        if let Some(path) = &self.output {
+            return match crate::base::create_output(path) {
+                Ok(file) => Ok(ScriptOutput::new(file)),
+                Err(error) => Err(format!("cannot write {}: {error}", path.display())),
+            };
+        }
+        match io::stdout().as_fd().try_clone_to_owned() {
+            Ok(stdout) => Ok(ScriptOutput::new(File::from(stdout))),
+            Err(error) => Err(format!("no stdout: {error}")),
+        }
     }
 }
 
-/// The name and the text of the script.
-fn load(path: PathBuf) -> Result<(String, Vec<u8>), String> {
-    let is_stdin = path.as_os_str() == "-";
-    let name = if is_stdin {
-        "<stdin>".into()
-    } else {
-        path.to_string_lossy().into_owned()
-    };
-    let text = if is_stdin {
-        script::read_source(io::stdin())
-    } else {
-        File::open(&path).and_then(script::read_source)
-    };
-    let text = text.map_err(|error| {
-        let commands = <super::Cli as clap::CommandFactory>::command();
-        let advice = match crate::matcher::nearest_names(
-            &name,
-            commands.get_subcommands().map(|it| it.get_name()),
-        )
-        .first()
-        {
-            Some(command) if !name.contains(['/', '.']) => {
-                format!("did you mean `stepdiff {command}`?")
-            }
-            _ => "name a .stp file, give its text with -e, or see `stepdiff --help`".into(),
-        };
-        format!("cannot read the script {name}: {error}; {advice}")
-    })?;
-    Ok((name, text))
+/// What messages call the script at `path`, and its text.
+fn read_script(path: &Path) -> (String, io::Result<Vec<u8>>) {
+    if path.as_os_str() == "-" {
+        return ("<stdin>".into(), script::read_source(io::stdin()));
+    }
+    let text = File::open(path).and_then(script::read_source);
+    (path.to_string_lossy().into_owned(), text)
 }
 
-pub fn run(args: Args, common: &Common) -> u8 {
-    match args.request() {
+/// A misspelt command is taken for the name of a script.
+fn advice_for_unreadable(name: &str, commands: &clap::Command) -> String {
+    let names = commands.get_subcommands().map(clap::Command::get_name);
+    let looks_like_a_path = name.contains(['/', '.']);
+    match crate::matcher::nearest_names(name, names).first() {
+        Some(command) if !looks_like_a_path => format!("did you mean `stepdiff {command}`?"),
+        _ => "name a .stp file, give its text with -e, or see `stepdiff --help`".into(),
+    }
+}
+
+/// Runs the script. `commands` is the definition of the whole command line.
+pub fn run(args: Args, common: &Common, commands: &clap::Command) -> u8 {
+    match args.request(commands) {
         Ok(request) => {
             attach::in_back_process(|| compile_and_run(&args, request, &common.loader()))
         }
@@ -237,20 +223,27 @@ pub fn run(args: Args, common: &Common) -> u8 {
 }
 
 fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 {
-    let (sources, mut warnings) = (SourceMap::default(), Vec::new());
-    let report = |diagnostic: &_| sources.report(diagnostic);
+    let sources = SourceMap::default();
+    let mut warnings = Vec::new();
     let compiled = Script::compile(request, loader, &sources, &mut warnings);
-    warnings
-        .iter()
-        .filter(|_| !args.no_warnings)
-        .for_each(report);
-    let Ok(script) = compiled.inspect_err(report) else {
-        return 1;
+    if !args.no_warnings {
+        for warning in &warnings {
+            sources.report(warning);
+        }
+    }
+    let script = match compiled {
+        Ok(script) => script,
+        Err(error) => {
+            sources.report(&error);
+            return 1;
+        }
     };
     if args.verbose > 0 {
-        script.explain(&sources).into_iter().for_each(remark);
+        for line in script.explain(&sources) {
+            remark(line);
+        }
     }
-    if args.last_pass.is_some_and(|pass| pass < 5) {
+    if args.last_pass.is_some_and(|pass| pass < RUNNING_PASS) {
         return 0;
     }
     let output = match args.output() {
@@ -268,41 +261,51 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
     let traced = match script.target.clone() {
         Some(target) => trace(args, target, loader, &mut session),
         None => {
-            keep_time(&mut session);
+            run_without_target(&mut session);
             Ok(())
         }
     };
-    match session.finish(traced.map_err(|error| fail(error, 1)).is_err()) {
-        Ok(succeeded) => u8::from(!succeeded),
+    if let Err(error) = &traced {
+        stderr::error(error);
+    }
+    // A script that traced nothing has made no error of its own, so its `end` probes still run.
+    match session.finish(matches!(traced, Err(TracingError::Engine(_)))) {
+        Ok(true) if traced.is_ok() => 0,
+        Ok(_) => 1,
         Err(error) => fail(format_args!("cannot write the script's output: {error}"), 1),
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+enum TracingError {
+    #[error(transparent)]
+    Engine(#[from] attach::Error),
+    #[error(transparent)]
+    NothingTraced(#[from] NothingTraced),
+}
+
+/// Runs an engine for the session, and reports what it could not do.
 fn trace(
     args: &Args,
     target: Target,
     loader: &Loader,
     session: &mut Session,
-) -> Result<(), attach::Error> {
-    let (engine, user, verbose) = (args.engine, args.user.clone(), args.verbose > 0);
+) -> Result<(), TracingError> {
+    let options = attach::Options {
+        target,
+        engine: args.engine,
+        user: args.user.clone(),
+        verbose: args.verbose > 0,
+        ..Default::default()
+    };
+    // A download would keep the target waiting.
     loader.go_offline();
-    let outcome = attach::trace(
-        &attach::Options {
-            target,
-            engine,
-            user,
-            verbose,
-            ..Default::default()
-        },
-        loader,
-        session,
-    )?;
-    outcome
-        .service
-        .warnings
-        .iter()
-        .for_each(|warning| session.warn(warning));
-    for (reason, count) in &outcome.service.skipped {
+    let outcome = attach::trace(&options, loader, session)?;
+    let service = &outcome.service;
+    for warning in &service.warnings {
+        session.warn(warning);
+    }
+    for (reason, count) in &service.skipped {
         session.warn(format!("{count} sites were not probed: {reason}"));
     }
     match outcome.command {
@@ -312,22 +315,17 @@ fn trace(
         Some(killed @ Ending::Killed(_)) => session.warn(format!("the command was {killed}")),
         _ => {}
     }
-    if verbose {
-        remark(format_args!(
-            "engines: {}",
-            outcome.service.engines.join(", ")
-        ));
-        outcome
-            .service
-            .fallbacks
-            .iter()
-            .for_each(|(reason, count)| remark(format_args!("{count} sites used traps: {reason}")));
+    if options.verbose {
+        remark(format_args!("engines: {}", service.engines.join(", ")));
+        for (reason, count) in &service.fallbacks {
+            remark(format_args!("{count} sites used traps: {reason}"));
+        }
     }
-    Ok(())
+    Ok(session.check_coverage(service)?)
 }
 
-/// Stands in for the tracer where a script has nothing to trace.
-fn keep_time(session: &mut Session) {
+/// Stands in for an engine where a script has nothing to trace, and only its timers can fire.
+fn run_without_target(session: &mut Session) {
     session.started(None, 0);
     if !session.is_done() {
         remark("ready; the script runs until it calls exit(), or until Ctrl-C");
@@ -337,8 +335,10 @@ fn keep_time(session: &mut Session) {
         if session.is_done() {
             break;
         }
-        std::thread::sleep(due.map_or(POLL, |due| {
-            Duration::from_nanos(due.saturating_sub(session.now())).min(POLL)
-        }));
+        let until_due = match due {
+            Some(due) => Duration::from_nanos(due.saturating_sub(session.now())),
+            None => Duration::MAX,
+        };
+        std::thread::sleep(until_due.min(POLL));
     }
 }

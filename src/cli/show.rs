@@ -4,9 +4,15 @@ use super::common::{fail, glob_parser};
 use crate::base::remark;
 use crate::logs::view;
 use crate::matcher::Glob;
-use crate::show::{self, Error, Filter, Form, Options, Pager, Painter, Rule};
+use crate::show::{
+    self, Error, EventFilter, HighlightRule, Highlighter, OutputFormat, Pager, ShowInput,
+    ShowOptions,
+};
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
+
+/// As much as a pipe holds.
+const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,7 +37,7 @@ pub struct Args {
     perfetto: Option<PathBuf>,
     /// Colour what matches, by name or as #RRGGBB; may be repeated
     #[arg(long, value_name = "REGEX=COLOR", allow_hyphen_values = true)]
-    highlight: Vec<Rule>,
+    highlight: Vec<HighlightRule>,
     /// Read such rules from FILE, one a line
     #[arg(long, value_name = "FILE")]
     highlight_file: Vec<PathBuf>,
@@ -77,62 +83,66 @@ struct FilterArgs {
     until: Option<String>,
 }
 
-pub fn run(args: Args) -> u8 {
-    match print(args) {
-        Ok(said) => said.into_iter().for_each(remark),
-        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}
-        Err(error) => return fail(error, 2),
+impl FilterArgs {
+    fn into_filter(self) -> EventFilter {
+        let globs = |patterns: &[String]| patterns.iter().map(|text| Glob::new(text)).collect();
+        EventFilter {
+            pids: self.pid,
+            threads: self.thread,
+            functions: globs(&self.function),
+            files: globs(&self.file),
+            since: self.since,
+            until: self.until,
+        }
     }
-    0
 }
 
-fn print(args: Args) -> Result<Option<String>, Error> {
+pub fn run(args: Args) -> u8 {
+    match print(args) {
+        Ok(remarks) => {
+            for text in remarks {
+                remark(text);
+            }
+            0
+        }
+        // A reader that has gone wants no more.
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
+        Err(error) => fail(error, 2),
+    }
+}
+
+/// Returns the remarks that are due once the pager has gone.
+fn print(args: Args) -> Result<Vec<String>, Error> {
     let mut rules = args.highlight;
     for path in &args.highlight_file {
-        rules.extend(Rule::read_all(path)?);
+        rules.extend(HighlightRule::read_all(path)?);
     }
-    let form = match args.perfetto {
-        Some(path) => Form::Perfetto(path),
-        None if args.summary => Form::Summary { json: args.json },
-        None if args.json => Form::Json,
-        None => Form::Text,
-    };
-    let FilterArgs {
-        pid: pids,
-        thread: threads,
-        function,
-        file,
-        since,
-        until,
-    } = args.filter;
-    let [functions, files] =
-        [function, file].map(|patterns| patterns.iter().map(|text| Glob::new(text)).collect());
     // The pager's pipe is no terminal, so the choice is made for the stream behind it.
     let colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
-    let options = Options {
-        form,
-        filter: Filter {
-            pids,
-            threads,
-            functions,
-            files,
-            since,
-            until,
-        },
-        painter: Painter { rules, colour },
+    let format = match args.perfetto {
+        Some(path) => OutputFormat::Perfetto(path),
+        None if args.summary => OutputFormat::Summary { json: args.json },
+        None if args.json => OutputFormat::Json,
+        None => OutputFormat::Text,
+    };
+    let options = ShowOptions {
+        format,
+        filter: args.filter.into_filter(),
+        highlighter: Highlighter { rules, colour },
         headers_only: args.headers_only,
         changes: args.changes,
         sort: args.sort,
         stamp: args.stamp,
     };
-    let mut out = BufWriter::with_capacity(64 << 10, Pager::new(!args.no_pager && !args.summary));
-    let source = show::Source::open(&args.input)?;
-    let said = if matches!(options.form, Form::Text) && view::is_log(&source) {
-        view::show_log(source, &options, &mut out)?;
-        None
+    let pager = Pager::new(!args.no_pager && !args.summary);
+    let mut out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, pager);
+    let input = ShowInput::open(&args.input)?;
+    let mut remarks = Vec::new();
+    if matches!(options.format, OutputFormat::Text) && view::is_log(&input) {
+        view::show_log(input, &options, &mut out)?;
     } else {
-        show::show(source, &options, &mut out)?
-    };
+        remarks = show::show(input, &options, &mut out)?;
+    }
     out.flush()?;
-    Ok(said)
+    Ok(remarks)
 }

@@ -1,4 +1,4 @@
-//! Text logs from any tool: viewing one, and comparing two word by word.
+//! Text logs from any tool. `view/` shows one, and `words/` compares two word by word.
 
 pub mod view;
 pub mod words;

@@ -10,7 +10,7 @@ use super::diagnostic::Diagnostic;
 use super::event::BoundProbe;
 use super::find::Finder;
 use super::limits::ScriptLimits;
-use super::program::{Handler, ReadForm, RoutineKind, TargetRead};
+use super::program::{ProbeHandler, ReadForm, RoutineKind, TargetRead};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
 use crate::dwarf::{Module, Place, PlaceKind};
@@ -62,7 +62,7 @@ impl Binder {
     }
 
     /// Binds a handler that fires at no site.
-    pub fn bind_siteless(&mut self, handler: &Handler) -> BoundProbe {
+    pub fn bind_siteless(&mut self, handler: &ProbeHandler) -> BoundProbe {
         let point = point_with_full_path(handler);
         BoundProbe {
             pp: point.as_bytes().into(),
@@ -77,7 +77,7 @@ impl Binder {
     /// is added to `plan`.
     pub fn bind(
         &mut self,
-        handler: &Handler,
+        handler: &ProbeHandler,
         kind: RoutineKind,
         at: Option<PlaceInModule>,
         plan: &mut Plan,
@@ -105,7 +105,7 @@ impl Binder {
     /// Fails if a read that the routine can reach has no meaning at the place.
     pub fn check(
         &mut self,
-        handler: &Handler,
+        handler: &ProbeHandler,
         kind: RoutineKind,
         at: Option<PlaceInModule>,
     ) -> Result<(), Diagnostic> {
@@ -318,7 +318,7 @@ impl Binder {
 }
 
 /// The handler's probe point, with the path of its program in place of the name that was written.
-fn point_with_full_path(handler: &Handler) -> String {
+fn point_with_full_path(handler: &ProbeHandler) -> String {
     if let Some(matched) = handler.matched_point()
         && let ProcessSpec::Name(_) = matched.point.process
         && let [program] = &matched.programs[..]

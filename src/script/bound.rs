@@ -3,7 +3,7 @@
 use super::capture::{BuiltinCapture, length_limit, read_fault};
 use super::limits::ScriptLimits;
 use super::process::ModuleMap;
-use super::value::Value;
+use super::value::ScriptValue;
 use crate::arch::Reg;
 use crate::dwarf::Module;
 use crate::vars::plan::Plan;
@@ -14,7 +14,7 @@ pub const NO_THREAD: &str =
     "no thread of the target is at hand in this probe, so nothing can be read from it";
 
 pub enum BoundRead {
-    Const(Value),
+    Const(ScriptValue),
     /// It has no meaning at the place, for this reason.
     Failed(String),
     /// Control never comes to it at the place.
@@ -71,7 +71,11 @@ impl ReadContext<'_> {
 
 impl BoundRead {
     /// The value at one event, or the message of the error that the handler gets in its place.
-    pub fn read(&self, context: &ReadContext, inputs: &[Value]) -> Result<Value, String> {
+    pub fn read(
+        &self,
+        context: &ReadContext,
+        inputs: &[ScriptValue],
+    ) -> Result<ScriptValue, String> {
         match self {
             BoundRead::Const(value) => Ok(value.clone()),
             BoundRead::Failed(why) => Err(why.clone()),
@@ -79,7 +83,7 @@ impl BoundRead {
                 Err("this was taken to be unreachable, and so was not captured".into())
             }
             BoundRead::Number(variable) => match context.data(variable) {
-                Data::Signed(number) => Ok(Value::Long(number as i64)),
+                Data::Signed(number) => Ok(ScriptValue::Long(number as i64)),
                 other => Err(why_absent(&other)),
             },
             BoundRead::Pretty(variable) => {
@@ -115,7 +119,7 @@ impl BoundRead {
 }
 
 impl LiveRead {
-    fn run(&self, context: &ReadContext, inputs: &[Value]) -> Result<Value, String> {
+    fn run(&self, context: &ReadContext, inputs: &[ScriptValue]) -> Result<ScriptValue, String> {
         let inputs: Vec<u64> = inputs.iter().map(|input| input.long() as u64).collect();
         let thread = context.thread.unwrap_or(&NoThread);
         let bias = context.modules.bias(&self.module).unwrap_or_default();

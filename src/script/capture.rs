@@ -4,7 +4,7 @@
 //! Otherwise it is taken straight from the stopped thread, which this file does.
 
 use super::limits::ScriptLimits;
-use super::value::Value;
+use super::value::ScriptValue;
 use crate::arch::Reg;
 use crate::vars::{Machine, capture};
 
@@ -25,7 +25,7 @@ pub enum BuiltinCapture {
 }
 
 /// Picks a register by a call's arguments.
-pub type ChooseRegister = fn(&[Value]) -> Result<RegisterPart, String>;
+pub type ChooseRegister = fn(&[ScriptValue]) -> Result<RegisterPart, String>;
 
 /// The low `size` bytes of a register.
 #[derive(Clone, Copy)]
@@ -55,9 +55,9 @@ impl BuiltinCapture {
     pub fn read_from(
         self,
         thread: &dyn Machine,
-        arguments: &[Value],
+        arguments: &[ScriptValue],
         limits: &ScriptLimits,
-    ) -> Result<Value, String> {
+    ) -> Result<ScriptValue, String> {
         match self {
             BuiltinCapture::Number { size, signed } => {
                 let bytes = read_bytes(thread, arguments[0].long() as u64, size.into())?;
@@ -90,7 +90,7 @@ fn read_bytes(thread: &dyn Machine, addr: u64, len: usize) -> Result<Vec<u8>, St
 }
 
 /// How many bytes a call asks for. A `bounded` one says so in its second argument.
-pub fn length_limit(bounded: bool, arguments: &[Value]) -> usize {
+pub fn length_limit(bounded: bool, arguments: &[ScriptValue]) -> usize {
     if bounded {
         arguments[1].long().max(0) as usize
     } else {

@@ -6,7 +6,7 @@ use super::diagnostic::{Diagnostic, Result, SourceMap};
 use super::find::Finder;
 use super::front::stap;
 use super::limits::ScriptLimits;
-use super::program::{CheckedScript, FiresAt, Handler, RoutineKind, StopReason};
+use super::program::{CheckedScript, FiresAt, ProbeHandler, RoutineKind, StopReason};
 use super::target::processes_to_trace;
 use crate::dwarf::{Loader, Module, Place, PlaceKind};
 use crate::matcher::ProbePoint;
@@ -129,7 +129,7 @@ pub fn list(
 }
 
 /// Fails unless the variables that a handler names exist at every place that is known ahead.
-fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
+fn check_reads(handler: &ProbeHandler, binder: &mut Binder) -> Result<()> {
     let matched = match &handler.when {
         FiresAt::Never => return Ok(()),
         FiresAt::Process(matched) if matched.code().is_some() => matched,
@@ -166,7 +166,7 @@ fn check_reads(handler: &Handler, binder: &mut Binder) -> Result<()> {
 }
 
 fn check_reads_at(
-    handler: &Handler,
+    handler: &ProbeHandler,
     kind: RoutineKind,
     point: &ProbePoint,
     module: &Arc<Module>,
@@ -187,7 +187,7 @@ fn check_reads_at(
 }
 
 /// Fails if the handler must stop the target, and the engine that was asked for cannot do that.
-fn check_engine(handler: &Handler, engine: Engine) -> Result<()> {
+fn check_engine(handler: &ProbeHandler, engine: Engine) -> Result<()> {
     if engine != Engine::Uprobe {
         return Ok(());
     }
@@ -207,7 +207,7 @@ fn check_engine(handler: &Handler, engine: Engine) -> Result<()> {
 }
 
 /// Passes on what went wrong in reading the debug info of the handler's modules.
-fn take_module_warnings(handler: &Handler, warnings: &mut Vec<Diagnostic>) {
+fn take_module_warnings(handler: &ProbeHandler, warnings: &mut Vec<Diagnostic>) {
     let Some(matched) = handler.matched_point() else {
         return;
     };

@@ -3,7 +3,7 @@
 use super::bound::{BoundRead, ReadContext};
 use super::diagnostic::Diagnostic;
 use super::process::{ModuleMap, ScriptProcess};
-use super::value::{Text, Value};
+use super::value::{ScriptValue, Text};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
 use crate::dwarf::Module;
@@ -11,7 +11,7 @@ use crate::probe::Syscall;
 use crate::vars::{Captured, Machine, Types};
 
 /// What `@entry(..)` computed at a call. An error is raised only if the value is used.
-pub type SavedValue = Result<Value, Diagnostic>;
+pub type SavedValue = Result<ScriptValue, Diagnostic>;
 
 #[derive(Clone, Copy)]
 pub struct ProbeEvent<'a> {
@@ -87,7 +87,7 @@ impl<'a> ProbeEvent<'a> {
     }
 
     /// The value of one of the routine's reads. `inputs` are the operands of the node that reads.
-    pub fn read(&self, index: usize, inputs: &[Value]) -> Result<Value, String> {
+    pub fn read(&self, index: usize, inputs: &[ScriptValue]) -> Result<ScriptValue, String> {
         let context = ReadContext {
             captured: self,
             types: self.types,

@@ -1,6 +1,6 @@
 //! The formats of `printf`: parsing them, and writing values by them.
 
-use super::value::{Type, Value, escape};
+use super::value::{ScriptType, ScriptValue, escape};
 
 /// A wider field is a mistake, and would be an allocation of any size.
 const MAX_WIDTH: usize = 1 << 16;
@@ -75,7 +75,7 @@ fn count(rest: &mut &[u8]) -> Option<Count> {
 
 /// Appends the pieces to `out`, and stops early once that is longer than `most`. The checker has
 /// seen to it that `values` are what the pieces take, in number and type.
-pub fn write(pieces: &[FormatPiece], values: &[Value], most: usize, out: &mut Vec<u8>) {
+pub fn write(pieces: &[FormatPiece], values: &[ScriptValue], most: usize, out: &mut Vec<u8>) {
     let mut values = values.iter();
     let mut next_value = || values.next().expect("the checker counted the values");
     for piece in pieces {
@@ -134,17 +134,17 @@ impl Directive {
     }
 
     /// The types of the values that it takes: one for each `*`, and then the one to be written.
-    pub fn value_types(self) -> Vec<Type> {
+    pub fn value_types(self) -> Vec<ScriptType> {
         let mut types = Vec::new();
         for count in [self.width, self.precision] {
             if count == Some(Count::Given) {
-                types.push(Type::Long);
+                types.push(ScriptType::Long);
             }
         }
         types.push(if self.conversion == b's' {
-            Type::Text
+            ScriptType::Text
         } else {
-            Type::Long
+            ScriptType::Long
         });
         types
     }
@@ -154,7 +154,7 @@ impl Directive {
         matches!(self.conversion, b'm' | b'M')
     }
 
-    fn write(self, value: &Value, width: usize, precision: Option<usize>, out: &mut Vec<u8>) {
+    fn write(self, value: &ScriptValue, width: usize, precision: Option<usize>, out: &mut Vec<u8>) {
         let start = out.len();
         match self.conversion {
             b's' | b'm' => out.extend(value.text().iter().take(precision.unwrap_or(usize::MAX))),

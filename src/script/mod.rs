@@ -10,7 +10,13 @@
 //! rest is interpreted here, later and in order, on what was captured. Everything that can be known
 //! to be wrong is refused before a process is touched.
 //!
-//! Only `front` knows how a script is spelt. `compile` joins the steps up to the program.
+//! | Folder | Its job |
+//! |---|---|
+//! | `front/` | Makes a syntax tree. Nothing else knows how a script is spelt. |
+//! | `check/` | Makes a `program` of that tree. `compile` joins these two steps. |
+//! | `session/` | Turns an engine's hits, and the passing of time, into runs of handlers. |
+//! | `run/` | Interprets one handler for one event. |
+//! | `builtins/` | The functions that a handler can call. |
 
 mod bind;
 mod bound;
@@ -41,4 +47,4 @@ pub use diagnostic::{SourceMap, SourceMap as Sources, read_source};
 pub use find::Finder;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
-pub use session::{ScriptOutput, Session, SessionSettings};
+pub use session::{NothingTraced, ScriptOutput, Session, SessionSettings};

@@ -66,6 +66,27 @@ impl ScriptProcess {
             invoked_as: self.context.invoked_as.as_ref().map(|path| path.as_path()),
         }
     }
+
+    /// A second identity for a process that was started as `ld.so ./program`: that of the program,
+    /// once the loader has mapped it.
+    pub fn identity_through_loader(&self) -> Option<ProcessIdentity<'_>> {
+        let modules = || {
+            self.modules
+                .0
+                .iter()
+                .filter_map(|loaded| loaded.module.as_deref())
+        };
+        let executed = modules().find(|module| module.path() == self.context.program.as_path())?;
+        if !executed.is_library() {
+            return None;
+        }
+        let program = modules().find(|module| !module.is_library())?;
+        Some(ProcessIdentity {
+            pid: self.pid,
+            program: program.path(),
+            invoked_as: None,
+        })
+    }
 }
 
 /// The modules that a process has mapped.

@@ -9,7 +9,7 @@ use super::find::MatchedPoint;
 use super::format::FormatPiece;
 use super::front::ast::Order;
 use super::operator::{Binary, Extractor, Unary};
-use super::value::Value;
+use super::value::ScriptValue;
 use crate::dwarf::{Module, Place};
 use crate::matcher::{CodePoint, Trigger};
 use crate::vars::{self, Depth, Group};
@@ -18,13 +18,13 @@ use std::rc::Rc;
 pub struct CheckedScript {
     pub globals: Vec<GlobalVariable>,
     /// In the order of the script, which is the order in which those of one event run.
-    pub handlers: Vec<Handler>,
+    pub handlers: Vec<ProbeHandler>,
 }
 
 pub struct GlobalVariable {
     pub name: Rc<str>,
     /// Of a scalar, its first value; of an array, what a missing key reads as.
-    pub initial: Value,
+    pub initial: ScriptValue,
     /// The number of keys.
     pub arity: usize,
     pub capacity: usize,
@@ -44,7 +44,7 @@ pub enum HistogramShape {
 }
 
 /// What runs for one probe point.
-pub struct Handler {
+pub struct ProbeHandler {
     pub when: FiresAt,
     /// The point as it was written, with aliases expanded.
     pub point: String,
@@ -71,7 +71,7 @@ pub struct StopReason {
     pub why: &'static str,
 }
 
-impl Handler {
+impl ProbeHandler {
     pub fn routine(&self, kind: RoutineKind) -> &HandlerRoutine {
         match kind {
             RoutineKind::Body => &self.body,
@@ -172,10 +172,10 @@ impl HandlerRoutine {
 #[derive(Clone)]
 pub struct CheckedFunction {
     /// The first value of each local. The parameters come first.
-    pub locals: Vec<Value>,
+    pub locals: Vec<ScriptValue>,
     pub body: Node,
     /// The result if it ends without a `return`.
-    pub fallthrough: Value,
+    pub fallthrough: ScriptValue,
     /// The overload to which `next` passes on.
     pub successor: Option<usize>,
 }
@@ -201,7 +201,7 @@ pub enum Storage {
 /// What a node does. A bare `usize` is the index of a global, unless the comment says otherwise.
 #[derive(Clone)]
 pub enum Operation {
-    Const(Value),
+    Const(ScriptValue),
     /// Gives a variable. Operands: its keys.
     Load(Storage),
     /// `=`, or with an operator `+=` and the like. Operands: the value, then the keys.
@@ -271,7 +271,7 @@ pub enum Operation {
     Unplanned(Rc<Unplanned>),
     /// Gives the routine's read with this index. Operands: the inputs of that read.
     Read(usize),
-    /// Gives what the root of `Handler::entry` with this index computed.
+    /// Gives what the root of `ProbeHandler::entry` with this index computed.
     Saved(usize),
     Syscall(SyscallField),
 }
@@ -443,7 +443,7 @@ impl Node {
         Node { op, operands, span }
     }
 
-    pub fn constant(value: impl Into<Value>, span: Span) -> Node {
+    pub fn constant(value: impl Into<ScriptValue>, span: Span) -> Node {
         Node::new(Operation::Const(value.into()), Vec::new(), span)
     }
 

@@ -6,8 +6,8 @@
 use super::diagnostic::{Diagnostic, Result};
 use super::find::{MatchedPoint, NO_TARGET};
 use super::operator::{Binary, Unary};
-use super::program::{CheckedScript, Handler, Node, Operation};
-use super::value::Value;
+use super::program::{CheckedScript, Node, Operation, ProbeHandler};
+use super::value::ScriptValue;
 use crate::matcher::ProcessSpec;
 use crate::probe::{Root, Target};
 use std::ffi::{OsStr, OsString};
@@ -56,7 +56,7 @@ pub fn processes_to_trace(
 }
 
 /// If the handler's point is `process(PID)`, adds that process to the target.
-fn add_pid(handler: &Handler, target: &mut Target) -> Result<()> {
+fn add_pid(handler: &ProbeHandler, target: &mut Target) -> Result<()> {
     let Some(matched) = handler.matched_point() else {
         return Ok(());
     };
@@ -127,7 +127,7 @@ fn execnames_of_script(program: &CheckedScript) -> Option<Vec<String>> {
 
 /// The names that a handler tests `execname()` against, if it is `if (TEST) next; ...` or nothing
 /// but `if (TEST) { ... }`.
-fn execnames_of_handler(handler: &Handler) -> Option<Vec<String>> {
+fn execnames_of_handler(handler: &ProbeHandler) -> Option<Vec<String>> {
     let root = &handler.body.functions[handler.body.roots[0]];
     let statements = without_blocks(std::slice::from_ref(&root.body));
     let first = statements.first()?;
@@ -187,8 +187,8 @@ fn execnames_for_result(test: &Node, result: bool) -> Option<Vec<String>> {
 
 fn name_compared_with_execname(left: &Node, right: &Node) -> Option<String> {
     match (&left.op, &right.op) {
-        (Operation::Builtin { builtin, .. }, Operation::Const(Value::Text(name)))
-        | (Operation::Const(Value::Text(name)), Operation::Builtin { builtin, .. })
+        (Operation::Builtin { builtin, .. }, Operation::Const(ScriptValue::Text(name)))
+        | (Operation::Const(ScriptValue::Text(name)), Operation::Builtin { builtin, .. })
             if builtin.name() == "execname" =>
         {
             String::from_utf8(name.to_vec()).ok()

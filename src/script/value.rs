@@ -7,49 +7,49 @@ use std::rc::Rc;
 pub type Text = Rc<[u8]>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Value {
+pub enum ScriptValue {
     Long(i64),
     Text(Text),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Type {
+pub enum ScriptType {
     Long,
     Text,
     /// What a function that returns nothing gives.
     Void,
 }
 
-impl Type {
+impl ScriptType {
     /// The value of a variable that was never assigned.
-    pub fn zero(self) -> Value {
-        if self == Type::Text {
-            Value::Text(Text::default())
+    pub fn zero(self) -> ScriptValue {
+        if self == ScriptType::Text {
+            ScriptValue::Text(Text::default())
         } else {
-            Value::NOTHING
+            ScriptValue::NOTHING
         }
     }
 
     /// What messages call a value of this type.
     pub fn noun(self) -> &'static str {
         match self {
-            Type::Long => "a number",
-            Type::Text => "a string",
-            Type::Void => "no value",
+            ScriptType::Long => "a number",
+            ScriptType::Text => "a string",
+            ScriptType::Void => "no value",
         }
     }
 }
 
-impl Value {
+impl ScriptValue {
     /// The result of a statement, which the checker lets nobody look at.
-    pub const NOTHING: Value = Value::Long(0);
+    pub const NOTHING: ScriptValue = ScriptValue::Long(0);
 
     /// The number that the checker has found it to be.
     #[inline]
     pub fn long(&self) -> i64 {
         match self {
-            Value::Long(number) => *number,
-            Value::Text(_) => unreachable!("the checker let a string pass for a number"),
+            ScriptValue::Long(number) => *number,
+            ScriptValue::Text(_) => unreachable!("the checker let a string pass for a number"),
         }
     }
 
@@ -57,15 +57,15 @@ impl Value {
     #[inline]
     pub fn text(&self) -> &[u8] {
         match self {
-            Value::Text(text) => text,
-            Value::Long(_) => unreachable!("the checker let a number pass for a string"),
+            ScriptValue::Text(text) => text,
+            ScriptValue::Long(_) => unreachable!("the checker let a number pass for a string"),
         }
     }
 
-    pub fn ty(&self) -> Type {
+    pub fn ty(&self) -> ScriptType {
         match self {
-            Value::Long(_) => Type::Long,
-            Value::Text(_) => Type::Text,
+            ScriptValue::Long(_) => ScriptType::Long,
+            ScriptValue::Text(_) => ScriptType::Text,
         }
     }
 
@@ -78,18 +78,18 @@ impl Value {
     #[inline]
     pub fn print(&self, out: &mut Vec<u8>) {
         match self {
-            Value::Text(text) => out.extend_from_slice(text),
+            ScriptValue::Text(text) => out.extend_from_slice(text),
             // Writing to a vector cannot fail.
-            Value::Long(number) => _ = write!(out, "{number}"),
+            ScriptValue::Long(number) => _ = write!(out, "{number}"),
         }
     }
 }
 
 macro_rules! convert {
     ($($from:ty => |$it:ident| $value:expr;)*) => {
-        $(impl From<$from> for Value {
+        $(impl From<$from> for ScriptValue {
             #[inline]
-            fn from($it: $from) -> Value {
+            fn from($it: $from) -> ScriptValue {
                 $value
             }
         })*
@@ -97,14 +97,14 @@ macro_rules! convert {
 }
 
 convert! {
-    i64 => |number| Value::Long(number);
-    u64 => |number| Value::Long(number as i64);
-    usize => |number| Value::Long(number as i64);
-    i32 => |number| Value::Long(number.into());
-    u32 => |number| Value::Long(number.into());
-    bool => |truth| Value::Long(truth.into());
-    &[u8] => |bytes| Value::Text(bytes.into());
-    Vec<u8> => |bytes| Value::Text(bytes.into());
+    i64 => |number| ScriptValue::Long(number);
+    u64 => |number| ScriptValue::Long(number as i64);
+    usize => |number| ScriptValue::Long(number as i64);
+    i32 => |number| ScriptValue::Long(number.into());
+    u32 => |number| ScriptValue::Long(number.into());
+    bool => |truth| ScriptValue::Long(truth.into());
+    &[u8] => |bytes| ScriptValue::Text(bytes.into());
+    Vec<u8> => |bytes| ScriptValue::Text(bytes.into());
     &str => |text| text.as_bytes().into();
     String => |text| text.as_bytes().into();
 }

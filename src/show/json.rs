@@ -1,15 +1,16 @@
 //! A trace as one JSON object a line.
 
-use super::filter::Sieve;
+use super::filter::TraceFilter;
 use crate::trace::context::Input;
 use crate::trace::note::Note;
-use crate::trace::{Hit, Item, Probe, ProbeKind, Site, Stream, Trace};
+use crate::trace::{Hit, Probe, ProbeKind, Site, Stream, StreamItem, Trace};
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 use std::io::{self, Write};
 
+/// The keys that every line has, and then those of its kind.
 #[derive(Serialize)]
-struct Event<T> {
+struct JsonLine<T> {
     kind: &'static str,
     pid: i32,
     tid: i32,
@@ -19,18 +20,19 @@ struct Event<T> {
 }
 
 #[derive(Serialize)]
-struct Location<'a> {
+struct JsonLocation<'a> {
     module: &'a str,
     function: &'a str,
     file: &'a str,
     line: u32,
 }
 
+/// A statement, a call, a return or a mark.
 #[derive(Serialize)]
-struct Fired<'a> {
+struct JsonEvent<'a> {
     address: String,
     #[serde(flatten)]
-    location: Location<'a>,
+    location: JsonLocation<'a>,
     depth: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     provider: Option<&'a str>,
@@ -39,11 +41,11 @@ struct Fired<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     tail_call: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    vars: Option<Values<'a>>,
+    vars: Option<JsonVariables<'a>>,
 }
 
 #[derive(Serialize)]
-struct Asked<'a> {
+struct JsonInput<'a> {
     call: &'a str,
     name: String,
     fd: Option<i32>,
@@ -51,56 +53,74 @@ struct Asked<'a> {
     errno: Option<i32>,
     value: Option<String>,
     hash: Option<String>,
-    at: Option<Location<'a>>,
+    /// The statement that asked for it.
+    at: Option<JsonLocation<'a>>,
 }
 
 #[derive(Serialize)]
-struct Missing<'a> {
+struct JsonGap<'a> {
     lost: u64,
     reason: &'a str,
 }
 
-struct Values<'a> {
+/// The variables of one event, which are decoded as they are written.
+struct JsonVariables<'a> {
     trace: &'a Trace,
     hit: &'a Hit<'a>,
     probe: &'a Probe,
 }
 
+/// With `headers_only`, events have no `vars`.
 pub fn write(
     trace: &Trace,
-    sieve: &Sieve,
+    filter: &TraceFilter,
     headers_only: bool,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let (mut merged, mut lines) = (sieve.merged(), Vec::new());
-    while let Some((stream, item)) = merged.next().filter(|(stream, _)| !sieve.is_past(stream)) {
+    let mut merged = filter.merged();
+    // A line is made of many small writes, which cost less in a vector than through `out`.
+    let mut lines = Vec::new();
+    while let Some((stream, item)) = merged.next() {
+        if filter.is_after_period(stream) {
+            break;
+        }
+        if !filter.is_in_period(stream) {
+            continue;
+        }
         match item {
-            _ if !sieve.is_in_time(stream) => {}
-            Item::Hit(hit) => {
-                for (_, probe) in sieve.probes(&hit) {
-                    let vars = (!headers_only).then_some(Values {
-                        trace,
-                        hit: &hit,
-                        probe,
-                    });
-                    event(
-                        &mut lines,
-                        kind_name(&probe.kind),
-                        stream,
-                        fired(&hit, probe, vars),
-                    )?;
+            StreamItem::Hit(hit) => {
+                for (_, probe) in filter.probes(&hit) {
+                    let mut event = json_event(&hit, probe);
+                    if !headers_only {
+                        event.vars = Some(JsonVariables {
+                            trace,
+                            hit: &hit,
+                            probe,
+                        });
+                    }
+                    add_line(&mut lines, kind_name(&probe.kind), stream, event)?;
                 }
             }
-            Item::Note(Note::Input(input)) if sieve.takes_input(stream) => {
-                let at = sieve.asker(stream).map(|(site, probe)| {
-                    location(trace.site(site), &trace.site(site).probes[probe])
-                });
-                event(&mut lines, "input", stream, asked(input, at))?;
+            StreamItem::Note(Note::Input(input)) if filter.accepts_input(stream) => {
+                let mut input = json_input(input);
+                if let Some(index) = filter.running_statement(stream) {
+                    let site = trace.site(index.site);
+                    input.at = Some(json_location(site, &site.probes[index.probe]));
+                }
+                add_line(&mut lines, "input", stream, input)?;
             }
-            Item::Note(&Note::Gap { lost, ref reason }) => {
-                event(&mut lines, "gap", stream, Missing { lost, reason })?
+            StreamItem::Note(Note::Gap { lost, reason }) => {
+                add_line(
+                    &mut lines,
+                    "gap",
+                    stream,
+                    JsonGap {
+                        lost: *lost,
+                        reason,
+                    },
+                )?;
             }
-            Item::Note(_) => {}
+            StreamItem::Note(_) => {}
         }
         out.write_all(&lines)?;
         lines.clear();
@@ -108,23 +128,21 @@ pub fn write(
     Ok(())
 }
 
-fn event(
+fn add_line(
     lines: &mut Vec<u8>,
     kind: &'static str,
     stream: &Stream,
     rest: impl Serialize,
 ) -> io::Result<()> {
     let task = stream.task();
-    serde_json::to_writer(
-        &mut *lines,
-        &Event {
-            kind,
-            pid: task.pid,
-            tid: task.tid,
-            time_ns: stream.nanos(),
-            rest,
-        },
-    )?;
+    let line = JsonLine {
+        kind,
+        pid: task.pid,
+        tid: task.tid,
+        time_ns: stream.nanos(),
+        rest,
+    };
+    serde_json::to_writer(&mut *lines, &line)?;
     lines.push(b'\n');
     Ok(())
 }
@@ -138,8 +156,8 @@ fn kind_name(kind: &ProbeKind) -> &'static str {
     }
 }
 
-fn location<'a>(site: &'a Site, probe: &'a Probe) -> Location<'a> {
-    Location {
+fn json_location<'a>(site: &'a Site, probe: &'a Probe) -> JsonLocation<'a> {
+    JsonLocation {
         module: &site.module,
         function: &probe.function,
         file: &probe.file,
@@ -147,28 +165,25 @@ fn location<'a>(site: &'a Site, probe: &'a Probe) -> Location<'a> {
     }
 }
 
-fn fired<'a>(hit: &Hit<'a>, probe: &'a Probe, vars: Option<Values<'a>>) -> Fired<'a> {
-    let (provider, name) = match &probe.kind {
-        ProbeKind::Mark { provider, name } => (Some(provider.as_str()), Some(name.as_str())),
-        _ => (None, None),
-    };
-    let (depth, tail_call) = (
-        hit.step.depth + probe.inlined_into.len(),
-        probe.kind == ProbeKind::Return { tail_call: true },
-    );
-    Fired {
+fn json_event<'a>(hit: &Hit<'a>, probe: &'a Probe) -> JsonEvent<'a> {
+    let mut event = JsonEvent {
         address: format!("{:#x}", hit.site.addr.0),
-        location: location(hit.site, probe),
-        depth,
-        provider,
-        name,
-        tail_call,
-        vars,
+        location: json_location(hit.site, probe),
+        depth: hit.step.depth + probe.inlined_into.len(),
+        provider: None,
+        name: None,
+        tail_call: probe.kind == ProbeKind::Return { tail_call: true },
+        vars: None,
+    };
+    if let ProbeKind::Mark { provider, name } = &probe.kind {
+        event.provider = Some(provider);
+        event.name = Some(name);
     }
+    event
 }
 
-fn asked<'a>(input: &'a Input, at: Option<Location<'a>>) -> Asked<'a> {
-    Asked {
+fn json_input(input: &Input) -> JsonInput<'_> {
+    JsonInput {
         call: input.call.name(),
         name: input.name.to_string(),
         fd: input.fd,
@@ -176,22 +191,23 @@ fn asked<'a>(input: &'a Input, at: Option<Location<'a>>) -> Asked<'a> {
         errno: input.errno,
         value: input.value.as_ref().map(ToString::to_string),
         hash: input.hash.map(|hash| format!("{hash:016x}")),
-        at,
+        at: None,
     }
 }
 
-impl Serialize for Values<'_> {
+impl Serialize for JsonVariables<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let variables = &self.probe.variables;
         let mut map = serializer.serialize_map(Some(variables.len()))?;
         for (index, variable) in variables.iter().enumerate() {
-            match variables[..index]
+            // Keys must be unique, so a second variable of one name is `name#2`.
+            let name = &variable.name;
+            let earlier = variables[..index]
                 .iter()
-                .filter(|earlier| earlier.name == variable.name)
-                .count()
-            {
-                0 => map.serialize_key(&variable.name)?,
-                shadows => map.serialize_key(&format_args!("{}#{}", variable.name, shadows + 1))?,
+                .filter(|other| other.name == *name);
+            match earlier.count() {
+                0 => map.serialize_key(name)?,
+                count => map.serialize_key(&format_args!("{name}#{}", count + 1))?,
             }
             map.serialize_value(&variable.value(self.trace.types(), self.hit).to_string())?;
         }

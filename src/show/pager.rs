@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 /// The pager starts at the first write, so that errors and progress before it stay in sight.
 pub struct Pager {
+    /// A pager is wanted, and has not been tried yet.
     wanted: bool,
     child: Option<Child>,
 }
@@ -28,7 +29,8 @@ impl Pager {
             }
             None => Command::new("less"),
         };
-        // Colours must pass whatever else the user has set; with nothing set, a short text is just printed.
+        // `-R` lets colours pass, whatever else the user has set. With nothing set, `-FX` makes
+        // less print a short text and quit.
         let mut less = std::env::var_os("LESS").unwrap_or("-FX".into());
         less.push(" -R");
         let child = command
@@ -61,6 +63,8 @@ impl Write for Pager {
 impl Drop for Pager {
     fn drop(&mut self) {
         // Waiting closes the pipe first. How the pager ends is the user's affair.
-        let _ = self.child.as_mut().map(Child::wait);
+        if let Some(child) = &mut self.child {
+            let _ = child.wait();
+        }
     }
 }

@@ -1,30 +1,49 @@
 //! What a trace holds, in figures.
 
-use super::{filter::Sieve, progress};
+use super::filter::TraceFilter;
+use super::progress::progress_bar;
 use crate::base::escaped;
 use crate::trace::note::Note;
-use crate::trace::{Item, Task, Trace};
+use crate::trace::{RecordedTask, StreamItem, Trace};
+use indicatif::ProgressBar;
 use rayon::prelude::*;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-/// Hits between two steps of the progress bar.
-const STRIDE: u64 = 1 << 22;
+/// Moving the progress bar for every hit would cost more than counting it.
+const HITS_PER_PROGRESS_STEP: u64 = 1 << 22;
+/// With fewer steps than this, the counting is over too soon for a bar to help.
+const MIN_PROGRESS_STEPS: u64 = 8;
 
 #[derive(Clone, Copy, Default, Serialize)]
-struct Counts {
+struct EventCounts {
     events: u64,
     inputs: u64,
     gaps: u64,
+    /// The hits that are known to be missing in those gaps.
     lost: u64,
     duration_ns: u64,
 }
 
+impl EventCounts {
+    /// The counts of two tasks together.
+    fn merge(self, other: EventCounts) -> EventCounts {
+        EventCounts {
+            events: self.events + other.events,
+            inputs: self.inputs + other.inputs,
+            gaps: self.gaps + other.gaps,
+            lost: self.lost.saturating_add(other.lost),
+            duration_ns: self.duration_ns.max(other.duration_ns),
+        }
+    }
+}
+
+/// Its fields are the keys of `show --summary --json`.
 #[derive(Serialize)]
 struct Summary<'t> {
     #[serde(flatten)]
-    counts: Counts,
+    counts: EventCounts,
     processes: usize,
     threads: usize,
     engines: &'t [String],
@@ -37,146 +56,130 @@ struct Summary<'t> {
     warnings: &'t [String],
 }
 
-pub fn write(trace: &Trace, sieve: &Sieve, json: bool, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    trace: &Trace,
+    filter: &TraceFilter,
+    json: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let service = trace.service();
-    let probed = || trace.sites().iter().filter(|site| !site.probes.is_empty());
+    let probed_sites = || trace.sites().iter().filter(|site| !site.probes.is_empty());
+    let processes: BTreeSet<_> = filter.tasks.iter().map(|task| task.process).collect();
     let summary = Summary {
-        counts: count_all(trace, sieve),
-        processes: sieve
-            .tasks
-            .iter()
-            .map(|task| task.process)
-            .collect::<BTreeSet<_>>()
-            .len(),
-        threads: sieve.tasks.len(),
+        counts: count_all(trace, filter),
+        processes: processes.len(),
+        threads: filter.tasks.len(),
         engines: &service.engines,
         complete: trace.cut().is_none(),
         cut: trace.cut(),
-        sites: probed().count(),
-        modules: probed().map(|site| &*site.module).collect(),
+        sites: probed_sites().count(),
+        modules: probed_sites().map(|site| &*site.module).collect(),
         fallbacks: &service.fallbacks,
         skipped: &service.skipped,
         warnings: &service.warnings,
     };
     if json {
-        return writeln!(out, "{}", serde_json::to_string(&summary)?);
+        writeln!(out, "{}", serde_json::to_string(&summary)?)
+    } else {
+        write_table(&summary, &filter.tasks, out)
     }
-    rows(&summary, sieve)
-        .iter()
-        .try_for_each(|(label, text)| writeln!(out, "{label:10} {}", escaped(text)))
 }
 
-fn count_all(trace: &Trace, sieve: &Sieve) -> Counts {
-    let total = sieve
-        .tasks
-        .iter()
-        .map(|task| task.known_hits())
-        .fold(0, u64::saturating_add);
-    let bar = (total > 8 * STRIDE).then(|| progress("counting", Some(total)));
-    let step = || bar.iter().for_each(|bar| bar.inc(STRIDE));
-    sieve
+fn count_all(trace: &Trace, filter: &TraceFilter) -> EventCounts {
+    let total = filter.known_hits();
+    let bar = if total > MIN_PROGRESS_STEPS * HITS_PER_PROGRESS_STEP {
+        progress_bar("counting", Some(total))
+    } else {
+        ProgressBar::hidden()
+    };
+    let by_task = filter
         .tasks
         .par_iter()
-        .map(|task| count(trace, task, sieve, step))
-        .reduce(Counts::default, |a, b| Counts {
-            events: a.events + b.events,
-            inputs: a.inputs + b.inputs,
-            gaps: a.gaps + b.gaps,
-            lost: a.lost.saturating_add(b.lost),
-            duration_ns: a.duration_ns.max(b.duration_ns),
-        })
+        .map(|task| count_task(trace, task, filter, &bar));
+    by_task.reduce(EventCounts::default, EventCounts::merge)
 }
 
-fn count(trace: &Trace, task: &Task, sieve: &Sieve, step: impl Fn()) -> Counts {
-    let (mut stream, mut counts) = (trace.stream(task), Counts::default());
+fn count_task(
+    trace: &Trace,
+    task: &RecordedTask,
+    filter: &TraceFilter,
+    bar: &ProgressBar,
+) -> EventCounts {
+    let mut stream = trace.stream(task);
+    let mut counts = EventCounts::default();
     while let Some(item) = stream.next() {
-        let (events, is_input, lost) = match item {
-            Item::Hit(hit) => (sieve.probes(&hit).count() as u64, false, None),
-            Item::Note(&Note::Gap { lost, .. }) => (0, false, Some(lost)),
-            Item::Note(note) => (0, matches!(note, Note::Input(_)), None),
-        };
-        if sieve.is_in_time(&stream) {
-            counts.events += events;
-            counts.inputs += u64::from(is_input && sieve.takes_input(&stream));
-            counts.gaps += u64::from(lost.is_some());
-            counts.lost = counts.lost.saturating_add(lost.unwrap_or(0));
-        }
-        if stream.hits() % STRIDE == STRIDE - 1 {
-            step();
+        match item {
+            StreamItem::Hit(hit) => {
+                if filter.is_in_period(hit.stream()) {
+                    counts.events += filter.probes(&hit).count() as u64;
+                }
+                if hit.stream().hits() % HITS_PER_PROGRESS_STEP == HITS_PER_PROGRESS_STEP - 1 {
+                    bar.inc(HITS_PER_PROGRESS_STEP);
+                }
+            }
+            StreamItem::Note(&Note::Gap { lost, .. }) => {
+                if filter.is_in_period(&stream) {
+                    counts.gaps += 1;
+                    counts.lost = counts.lost.saturating_add(lost);
+                }
+            }
+            StreamItem::Note(Note::Input(_)) => {
+                if filter.is_in_period(&stream) && filter.accepts_input(&stream) {
+                    counts.inputs += 1;
+                }
+            }
+            StreamItem::Note(_) => {}
         }
     }
-    Counts {
-        duration_ns: stream.nanos(),
-        ..counts
-    }
+    counts.duration_ns = stream.nanos();
+    counts
 }
 
-fn rows(summary: &Summary, sieve: &Sieve) -> Vec<(&'static str, String)> {
-    let Counts {
-        events,
-        inputs,
-        gaps,
-        lost,
-        duration_ns,
-    } = summary.counts;
-    let mut rows = vec![
-        ("events", events.to_string()),
-        ("inputs", inputs.to_string()),
-        (
-            "lost",
-            if gaps == 0 {
-                "0".into()
-            } else {
-                format!("{lost} or more, in {gaps} gaps")
-            },
-        ),
-        ("processes", summary.processes.to_string()),
-        ("threads", summary.threads.to_string()),
-        ("duration", format!("{:.6} s", duration_ns as f64 / 1e9)),
-        ("engines", summary.engines.join(", ")),
-        (
-            "complete",
-            summary
-                .cut
-                .map_or("yes".into(), |why| format!("no, it was cut short: {why}")),
-        ),
-        ("sites hit", summary.sites.to_string()),
-    ];
-    rows.extend(
-        summary
-            .modules
-            .iter()
-            .map(|&module| ("module", module.into())),
-    );
-    for (label, reasons) in [
-        ("on traps", summary.fallbacks),
-        ("not probed", summary.skipped),
-    ] {
-        rows.extend(
-            reasons
-                .iter()
-                .map(|(reason, count)| (label, format!("{count} sites: {reason}"))),
-        );
+fn write_table(summary: &Summary, tasks: &[&RecordedTask], out: &mut dyn Write) -> io::Result<()> {
+    let mut row = |label: &str, text: &str| writeln!(out, "{label:10} {}", escaped(text));
+    let counts = summary.counts;
+    row("events", &counts.events.to_string())?;
+    row("inputs", &counts.inputs.to_string())?;
+    match counts.gaps {
+        0 => row("lost", "0")?,
+        gaps => row("lost", &format!("{} or more, in {gaps} gaps", counts.lost))?,
     }
-    rows.extend(
-        summary
-            .warnings
-            .iter()
-            .map(|warning| ("warning", warning.replace('\n', " "))),
-    );
-    rows.extend(
-        sieve
-            .tasks
-            .iter()
-            .filter(|task| task.process == task.id)
-            .map(|task| ("process", process(task))),
-    );
-    rows
-}
-
-fn process(task: &Task) -> String {
-    let ending = task
-        .ending()
-        .map_or("end unknown".into(), |ending| ending.to_string());
-    format!("{} {}, {ending}", task.pid, task.last_name())
+    row("processes", &summary.processes.to_string())?;
+    row("threads", &summary.threads.to_string())?;
+    row(
+        "duration",
+        &format!("{:.6} s", counts.duration_ns as f64 / 1e9),
+    )?;
+    row("engines", &summary.engines.join(", "))?;
+    match summary.cut {
+        Some(why) => row("complete", &format!("no, it was cut short: {why}"))?,
+        None => row("complete", "yes")?,
+    }
+    row("sites hit", &summary.sites.to_string())?;
+    for module in &summary.modules {
+        row("module", module)?;
+    }
+    for (reason, count) in summary.fallbacks {
+        row("on traps", &format!("{count} sites: {reason}"))?;
+    }
+    for (reason, count) in summary.skipped {
+        row("not probed", &format!("{count} sites: {reason}"))?;
+    }
+    for warning in summary.warnings {
+        row("warning", &warning.replace('\n', " "))?;
+    }
+    for task in tasks {
+        let is_main_thread = task.process == task.id;
+        if is_main_thread {
+            let ending = match task.ending() {
+                Some(ending) => ending.to_string(),
+                None => "end unknown".into(),
+            };
+            row(
+                "process",
+                &format!("{} {}, {ending}", task.pid, task.last_name()),
+            )?;
+        }
+    }
+    Ok(())
 }

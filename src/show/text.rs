@@ -1,20 +1,26 @@
 //! A trace as lines to read: a header for each event, and its values indented under it.
 
-use super::{Options, filter::Sieve};
-use crate::base::escaped;
+use super::filter::TraceFilter;
+use super::highlight::StyledSpan;
+use super::options::ShowOptions;
+use crate::base::{base_name, escaped};
 use crate::trace::context::signal_name;
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
-use crate::trace::{Hit, Item, Probe, ProbeKind, Stream, Trace};
+use crate::trace::{Hit, Probe, ProbeKind, Stream, StreamItem, Trace};
 use crate::vars::{Role, Variable};
 use owo_colors::Style;
 use rustc_hash::FxHashMap;
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
-use std::ops::Range;
 
-/// Deep recursion would push the text off the screen.
+/// Deeper frames are indented no further, or recursion would push the text off the screen.
 const MAX_INDENT: usize = 24;
+
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
+
+/// How a value is printed that could not be read.
+const UNKNOWN_VALUE: &str = "?";
 
 const PLAIN: Style = Style::new();
 const QUIET: Style = Style::new().dimmed();
@@ -24,83 +30,97 @@ const NOTE: Style = Style::new().magenta();
 const ALARM: Style = Style::new().red().bold();
 
 #[derive(Default)]
-struct Line {
+struct StyledLine {
     text: String,
-    spans: Vec<(Range<usize>, Style)>,
+    spans: Vec<StyledSpan>,
 }
 
-impl Line {
+impl StyledLine {
     fn add(&mut self, style: Style, text: impl Display) {
         let start = self.text.len();
         write!(self.text, "{text}").expect("a string takes any text");
         if style != PLAIN {
-            self.spans.push((start..self.text.len(), style));
+            self.spans.push(StyledSpan {
+                range: start..self.text.len(),
+                style,
+            });
         }
     }
 
+    fn add_spaces(&mut self, count: usize) {
+        self.text.extend(std::iter::repeat_n(' ', count));
+    }
+
     fn indent(&mut self, depth: usize) {
-        self.add(PLAIN, format_args!("{:1$}", "", 2 * depth.min(MAX_INDENT)));
+        self.add_spaces(2 * depth.min(MAX_INDENT));
     }
 }
 
 /// What a frame last showed of each variable, by its name and the line that declares it.
-type Shown<'t> = FxHashMap<(&'t str, u32), String>;
+type ShownValues<'t> = FxHashMap<(&'t str, u32), String>;
 
-struct Printer<'t, 'o> {
+struct TracePrinter<'t, 'o> {
     trace: &'t Trace,
-    options: &'o Options,
+    options: &'o ShowOptions,
     out: &'o mut dyn Write,
-    line: Line,
-    /// The width of the time and the thread, under which values are not put.
+    line: StyledLine,
+    /// The width of the time and the thread id in the latest header. Values start to their right.
     margin: usize,
-    stacks: FxHashMap<TaskId, Vec<Shown<'t>>>,
+    /// For each task, an entry for each of its frames.
+    stacks: FxHashMap<TaskId, Vec<ShownValues<'t>>>,
 }
 
 pub fn write(
     trace: &Trace,
-    sieve: &Sieve,
-    options: &Options,
+    filter: &TraceFilter,
+    options: &ShowOptions,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut printer = Printer {
+    let mut printer = TracePrinter {
         trace,
         options,
         out,
-        line: Line::default(),
+        line: StyledLine::default(),
         margin: 0,
         stacks: FxHashMap::default(),
     };
-    let mut merged = sieve.merged();
-    while let Some((stream, item)) = merged.next().filter(|(stream, _)| !sieve.is_past(stream)) {
+    let mut merged = filter.merged();
+    while let Some((stream, item)) = merged.next() {
+        if filter.is_after_period(stream) {
+            break;
+        }
+        if !filter.is_in_period(stream) {
+            continue;
+        }
         match item {
-            _ if !sieve.is_in_time(stream) => {}
-            Item::Hit(hit) => printer.hit(&hit, sieve)?,
-            Item::Note(Note::Input(_)) if !sieve.takes_input(stream) => {}
-            Item::Note(note) => printer.note(stream, note)?,
+            StreamItem::Hit(hit) => printer.print_hit(&hit, filter)?,
+            StreamItem::Note(Note::Input(_)) if !filter.accepts_input(stream) => {}
+            StreamItem::Note(note) => printer.print_note(stream, note)?,
         }
     }
     Ok(())
 }
 
-impl<'t> Printer<'t, '_> {
-    fn hit(&mut self, hit: &Hit, sieve: &Sieve) -> io::Result<()> {
+impl<'t> TracePrinter<'t, '_> {
+    fn print_hit(&mut self, hit: &Hit, filter: &TraceFilter) -> io::Result<()> {
         let stack = self.stacks.entry(hit.stream().task().id).or_default();
         stack.truncate(hit.step.kept());
-        stack.resize_with(hit.step.depth, Shown::default);
-        for (index, _) in sieve.probes(hit) {
+        stack.resize_with(hit.step.depth, ShownValues::default);
+        for (index, _) in filter.probes(hit) {
+            // Taken from the trace, so that the names of its variables outlive the hit.
             let probe = &self.trace.site(hit.id).probes[index];
             let depth = hit.step.depth - 1 + probe.inlined_into.len();
-            self.start(hit.stream(), depth);
-            self.header(probe);
-            self.end()?;
+            self.start_line(hit.stream(), depth);
+            self.add_header(probe);
+            self.end_line()?;
             if !self.options.headers_only {
-                self.values(hit, probe, depth)?;
+                self.print_values(hit, probe, depth)?;
             }
         }
         Ok(())
     }
 
-    fn header(&mut self, probe: &Probe) {
+    fn add_header(&mut self, probe: &Probe) {
         match &probe.kind {
             ProbeKind::Statement => {}
             ProbeKind::Call => self.line.add(NOTE, "-> "),
@@ -108,181 +128,159 @@ impl<'t> Printer<'t, '_> {
             ProbeKind::Return { tail_call: true } => self.line.add(NOTE, "<- (tail call) "),
             ProbeKind::Mark { provider, name } => {
                 let space = if probe.function.is_empty() { "" } else { " " };
-                self.line.add(
-                    NOTE,
-                    format_args!("mark {}:{}{space}", escaped(provider), escaped(name)),
-                );
+                self.line
+                    .add(NOTE, escaped(&format!("mark {provider}:{name}{space}")));
             }
         }
         self.line.add(FUNCTION, escaped(&probe.function));
-        if let Some(file) = probe
-            .file
-            .rsplit('/')
-            .next()
-            .filter(|file| !file.is_empty())
-        {
+        let file = base_name(&probe.file);
+        if !file.is_empty() {
             self.line
                 .add(QUIET, format_args!(" {}:{}", escaped(file), probe.line));
         }
-        if let Some(text) = probe
-            .text
-            .as_ref()
-            .filter(|_| probe.kind == ProbeKind::Statement)
+        if probe.kind == ProbeKind::Statement
+            && let Some(source) = &probe.text
         {
-            self.line.add(
-                PLAIN,
-                format_args!("  {}", escaped(&text.trim().replace('\t', " "))),
-            );
+            let source = escaped(&source.trim().replace('\t', " "));
+            self.line.add(PLAIN, format_args!("  {source}"));
         }
     }
 
-    fn values(&mut self, hit: &Hit, probe: &'t Probe, depth: usize) -> io::Result<()> {
-        let Some(shown) = self
-            .stacks
-            .get_mut(&hit.stream().task().id)
-            .and_then(|stack| stack.last_mut())
-        else {
+    fn print_values(&mut self, hit: &Hit, probe: &'t Probe, depth: usize) -> io::Result<()> {
+        let stack = self.stacks.get_mut(&hit.stream().task().id);
+        let Some(shown) = stack.and_then(|stack| stack.last_mut()) else {
             return Ok(());
         };
         for variable in &probe.variables {
             let value = variable.value(self.trace.types(), hit).to_string();
             let key = (variable.name.as_str(), variable.line);
-            let style = match shown.get(&key) {
-                Some(old) if *old != value && value != "?" => CHANGED,
-                _ if is_ahead(variable, probe) || value == "?" => QUIET,
-                None => CHANGED,
-                Some(_) => PLAIN,
-            };
+            let style = value_style(variable, probe, shown.get(&key), &value);
             if style == CHANGED || !self.options.changes {
                 if self.line.text.is_empty() {
-                    self.line
-                        .add(PLAIN, format_args!("{:1$}", "", self.margin + 1));
+                    self.line.add_spaces(self.margin + 1);
                     self.line.indent(depth + 1);
                 }
-                self.line.add(PLAIN, ' ');
+                self.line.add_spaces(1);
                 self.line
                     .add(style, format_args!("{}={value}", escaped(&variable.name)));
             }
-            // A value that the optimiser hides for a line or two has not changed when it comes back.
-            if value != "?" {
+            // A value that the optimiser hides for a line or two has not changed when it is back.
+            if value != UNKNOWN_VALUE {
                 shown.insert(key, value);
             }
         }
         if self.line.text.is_empty() {
-            Ok(())
-        } else {
-            self.end()
+            return Ok(());
         }
+        self.end_line()
     }
 
-    fn note(&mut self, stream: &Stream, note: &Note) -> io::Result<()> {
+    fn print_note(&mut self, stream: &Stream, note: &Note) -> io::Result<()> {
         if matches!(note, Note::End { .. }) {
             self.stacks.remove(&stream.task().id);
         }
-        let Some((style, text)) = self.describe(stream, note) else {
+        let Some(text) = self.describe(stream, note) else {
             return Ok(());
         };
-        let is_within = matches!(note, Note::Input(_) | Note::Signal { .. });
-        self.start(
-            stream,
-            if is_within {
-                stream.frames().stack().len()
-            } else {
-                0
-            },
-        );
+        let depth = match note {
+            Note::Input(_) | Note::Signal { .. } => stream.frames().stack().len(),
+            _ => 0,
+        };
+        let style = match note {
+            Note::Signal { .. } | Note::Gap { .. } => ALARM,
+            Note::End {
+                how: Ending::Killed(_),
+                last: true,
+                ..
+            } => ALARM,
+            _ => NOTE,
+        };
+        self.start_line(stream, depth);
         self.line.add(style, escaped(&text));
-        self.end()
+        self.end_line()
     }
 
-    fn describe(&self, stream: &Stream, note: &Note) -> Option<(Style, String)> {
-        let creator = || {
-            stream
-                .task()
-                .parent
-                .and_then(|parent| self.trace.task(parent))
-                .map_or(0, |parent| parent.tid)
-        };
-        Some(match note {
-            Note::Begin {
-                birth: Birth::Thread,
-                ..
-            } => (NOTE, format!("thread started by {}", creator())),
-            Note::Begin {
-                birth: Birth::Fork, ..
-            } => (NOTE, format!("process started by {}", creator())),
-            Note::Begin {
-                birth: Birth::Attached,
-                name,
-                ..
-            } => (NOTE, format!("attached to {name}")),
+    /// `None` for a note that only serves other readers of the trace.
+    fn describe(&self, stream: &Stream, note: &Note) -> Option<String> {
+        let text = match note {
+            Note::Begin { birth, name, .. } => match birth {
+                Birth::Thread => format!("thread started by {}", self.creator_tid(stream)),
+                Birth::Fork => format!("process started by {}", self.creator_tid(stream)),
+                Birth::Attached => format!("attached to {name}"),
+                _ => return None,
+            },
             Note::Exec { context, .. } => {
                 let words: Vec<String> =
                     context.arguments.iter().map(ToString::to_string).collect();
-                (
-                    NOTE,
-                    format!("runs {}: {}", context.program, words.join(" ")),
-                )
+                format!("runs {}: {}", context.program, words.join(" "))
             }
-            Note::Input(input) => (NOTE, format!("input {input}")),
-            &Note::Signal {
+            Note::Input(input) => format!("input {input}"),
+            Note::Signal {
                 number,
                 pc,
                 fault_addr,
                 ..
             } => {
-                let place = stream.symbol(pc).map_or_else(
-                    || format!("{pc:#x}"),
-                    |(name, offset)| format!("{name}+{offset:#x}"),
-                );
-                let fault = fault_addr
-                    .map(|addr| format!(", address {addr:#x}"))
-                    .unwrap_or_default();
-                (
-                    ALARM,
-                    format!("signal {} at {place}{fault}", signal_name(number)),
-                )
+                let mut text = format!("signal {} at ", signal_name(*number));
+                match stream.symbol(*pc) {
+                    Some((name, offset)) => text += &format!("{name}+{offset:#x}"),
+                    None => text += &format!("{pc:#x}"),
+                }
+                if let Some(addr) = fault_addr {
+                    text += &format!(", address {addr:#x}");
+                }
+                text
             }
-            Note::Gap { lost: 0, reason } => (ALARM, format!("gap: {reason}")),
-            Note::Gap { lost, reason } => (ALARM, format!("gap of {lost} hits: {reason}")),
-            Note::End { last: false, .. } => (NOTE, "thread ended".into()),
-            Note::End { how, .. } => (
-                if matches!(how, Ending::Killed(_)) {
-                    ALARM
-                } else {
-                    NOTE
-                },
-                how.to_string(),
-            ),
+            Note::Gap { lost: 0, reason } => format!("gap: {reason}"),
+            Note::Gap { lost, reason } => format!("gap of {lost} hits: {reason}"),
+            // A thread that we let go runs on, whether or not it is the last of its process.
+            Note::End { how, last, .. } if *last || *how == Ending::Detached => how.to_string(),
+            Note::End { .. } => "thread ended".into(),
             _ => return None,
-        })
+        };
+        Some(text)
     }
 
-    fn start(&mut self, stream: &Stream, depth: usize) {
-        let (seconds, nanos) = (
-            stream.nanos() / 1_000_000_000,
-            stream.nanos() % 1_000_000_000,
-        );
-        self.line.add(
-            QUIET,
-            format_args!("{seconds}.{nanos:09} {}", stream.task().tid),
-        );
+    /// The thread that started this one, or 0 if it is not in the trace.
+    fn creator_tid(&self, stream: &Stream) -> i32 {
+        let parent = stream.task().parent;
+        let creator = parent.and_then(|parent| self.trace.task(parent));
+        creator.map_or(0, |creator| creator.tid)
+    }
+
+    fn start_line(&mut self, stream: &Stream, depth: usize) {
+        let seconds = stream.nanos() / NANOS_PER_SECOND;
+        let nanos = stream.nanos() % NANOS_PER_SECOND;
+        let tid = stream.task().tid;
+        self.line
+            .add(QUIET, format_args!("{seconds}.{nanos:09} {tid}"));
         self.margin = self.line.text.len();
-        self.line.add(PLAIN, ' ');
+        self.line.add_spaces(1);
         self.line.indent(depth);
     }
 
-    fn end(&mut self) -> io::Result<()> {
+    fn end_line(&mut self) -> io::Result<()> {
+        let StyledLine { text, spans } = &mut self.line;
         self.options
-            .painter
-            .line(self.out, self.line.text.as_bytes(), &self.line.spans)?;
-        self.line.text.clear();
-        self.line.spans.clear();
+            .highlighter
+            .write_line(self.out, text.as_bytes(), spans)?;
+        text.clear();
+        spans.clear();
         Ok(())
     }
 }
 
-/// Its declaration has yet to run, so it holds whatever was there before.
-fn is_ahead(variable: &Variable, probe: &Probe) -> bool {
-    variable.role == Role::Local && variable.line >= probe.line
+/// How a value stands out, given what the same frame showed of its variable before.
+fn value_style(variable: &Variable, probe: &Probe, before: Option<&String>, value: &str) -> Style {
+    if value == UNKNOWN_VALUE {
+        return QUIET;
+    }
+    if before.is_some_and(|before| before != value) {
+        return CHANGED;
+    }
+    // Until its declaration has run, a local holds whatever was there before.
+    if variable.role == Role::Local && variable.line >= probe.line {
+        return QUIET;
+    }
+    if before.is_none() { CHANGED } else { PLAIN }
 }

@@ -6,7 +6,14 @@ use std::ops::Range;
 /// Where position-independent programs, their heaps, mappings and stacks lie.
 pub const RANDOMISED_ADDRESSES: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
 
-/// How many bytes of such an address are not zero.
+/// Where the heap of a program that is linked at a fixed address lies: after the program, which
+/// starts at 4 MiB, and up to 1 GiB further on.
+pub const FIXED_PROGRAM_HEAP: Range<u64> = 0x40_0000..0x4200_0000;
+
+/// Where the kernel's own objects lie, whose addresses show in the logs of kernel tracers.
+pub const KERNEL_HEAP: Range<u64> = 0xffff_8000_0000_0000..0xffff_f000_0000_0000;
+
+/// How many bytes of a randomised address are not zero.
 pub const ADDRESS_BYTES: usize = 6;
 
 /// Whether a process can have mapped this address without asking for five-level paging.

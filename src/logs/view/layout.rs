@@ -1,13 +1,14 @@
 //! Which lines of a log are headers, and where their timestamps are.
 //!
-//! A script prints what its author likes, so the layout is learnt from the first lines and then holds for the whole
-//! log. Judging each line alone would take a pid in one line for the time in the next.
+//! A script prints what its author likes, so the layout is learnt from the first lines and then
+//! holds for the whole log. Judging each line alone would take a pid in one line for the time in
+//! the next.
 //!
-//! Under DTrace's default columns a header is a line that has them. Otherwise it is a line with a timestamp that is
-//! not indented, or is indented only to align its timestamp to the right. With no timestamps, it is any line that is
-//! not indented. A row of a hex dump is never one.
+//! Under DTrace's default columns a header is a line that has them. Otherwise it is a line with a
+//! timestamp that is not indented, or is indented only to align its timestamp to the right. With no
+//! timestamps, it is any line that is not indented. A row of a hex dump is never one.
 
-use super::stamp::{self, DAY, FORMS, Form};
+use super::stamp::{self, DAY, FORMS, StampForm};
 use regex::bytes::Regex;
 use std::collections::BTreeMap;
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
@@ -25,9 +26,20 @@ static DUMP_ROW: LazyLock<Regex> = LazyLock::new(|| {
     stamp::pattern(&format!(r"^\s*(?:{row}|{short_row}|0  1  2  3 )"))
 });
 
+/// DTrace prints so many lines of its own, flush left, before the first with its columns.
+const DTRACE_PREAMBLE_LINES: usize = 2;
+
+pub enum LogLine {
+    /// It starts a record. Its time is in nanoseconds, from an origin that only the log knows.
+    Header {
+        time: Option<u128>,
+    },
+    Data,
+}
+
 #[derive(Clone, Default)]
-pub struct Layout {
-    has_columns: bool,
+pub struct LogLayout {
+    has_dtrace_columns: bool,
     /// The user has given the pattern, and every line that it matches is a header.
     is_given: bool,
     stamp: Option<Regex>,
@@ -35,147 +47,188 @@ pub struct Layout {
     margin: usize,
     /// The column at which right-aligned timestamps end.
     aligned_at: Option<usize>,
-    /// The latest time, and what has been added to times of day since midnight passed.
-    latest: u128,
-    days: u128,
+    clock: TimeOfDay,
 }
 
-impl Layout {
-    pub fn learn(sample: &[Cow<[u8]>], given: Option<&Regex>) -> Layout {
-        if given.is_some() {
-            let layout = Layout {
-                is_given: true,
-                stamp: given.cloned(),
-                ..Layout::default()
-            };
-            let is_used = sample.iter().any(|line| layout.find(line).is_some());
-            return if is_used {
-                layout
-            } else {
-                Layout {
-                    stamp: None,
-                    ..layout
-                }
-            };
+/// Makes times of day run on past midnight.
+#[derive(Clone, Default)]
+struct TimeOfDay {
+    latest: u128,
+    /// When the day of the latest time began.
+    midnight: u128,
+}
+
+impl TimeOfDay {
+    /// Puts a time of day on the day that brings it within twelve hours of the latest time.
+    fn with_day(&mut self, time_of_day: u128) -> u128 {
+        let mut time = self.midnight + time_of_day;
+        if time + DAY / 2 < self.latest {
+            self.midnight += DAY;
+            time += DAY;
+        } else if time > self.latest + DAY / 2 && self.midnight > 0 {
+            // A line from before midnight that was written after it.
+            time -= DAY;
         }
-        let lines: Vec<&[u8]> = sample
-            .iter()
-            .map(|line| &**line)
-            .filter(|line| !is_data(line))
-            .collect();
+        self.latest = self.latest.max(time);
+        time
+    }
+}
+
+impl LogLayout {
+    /// Learns from the first lines of a log. `given` is the pattern of `--stamp`.
+    pub fn learn(sample: &[Cow<[u8]>], given: Option<&Regex>) -> LogLayout {
+        if let Some(given) = given {
+            let mut layout = LogLayout {
+                is_given: true,
+                ..LogLayout::default()
+            };
+            if sample.iter().any(|line| given.is_match(line)) {
+                layout.stamp = Some(given.clone());
+            }
+            return layout;
+        }
+        let mut lines: Vec<&[u8]> = sample.iter().map(|line| &**line).collect();
+        lines.retain(|line| !is_blank_or_dump(line));
         let margin = lines.iter().map(|line| indent(line)).min().unwrap_or(0);
-        let flush = lines.iter().filter(|line| indent(line) == margin).count();
+        let flush_left = lines.iter().filter(|line| indent(line) == margin).count();
         let with_columns = lines
             .iter()
             .filter(|line| DTRACE_COLUMNS.is_match(line))
             .count();
-        let plain = Layout {
-            has_columns: with_columns > 0 && with_columns + 2 >= flush / 2,
+        let has_dtrace_columns =
+            with_columns > 0 && with_columns + DTRACE_PREAMBLE_LINES >= flush_left / 2;
+        let without_stamps = LogLayout {
+            has_dtrace_columns,
             margin,
-            ..Layout::default()
+            ..LogLayout::default()
         };
-        let tried: Vec<(usize, Layout)> = FORMS
+
+        let mut candidates = Vec::new();
+        for form in FORMS.iter() {
+            let layout = without_stamps.with_stamps(form, &lines, flush_left);
+            let votes = lines
+                .iter()
+                .filter(|line| layout.is_evidence_for(form, line))
+                .count();
+            candidates.push((layout, votes));
+        }
+        // The least mistakable form wins, if it has over half as many votes as the most popular.
+        let most_votes = candidates
             .iter()
-            .map(|form| plain.with(form, &lines, flush))
-            .collect();
-        let most = tried.iter().map(|&(votes, _)| votes).max().unwrap_or(0);
-        tried
-            .into_iter()
-            .find(|&(votes, _)| votes > 0 && 2 * votes > most)
-            .map_or(plain, |(_, layout)| layout)
+            .map(|&(_, votes)| votes)
+            .max()
+            .unwrap_or(0);
+        for (layout, votes) in candidates {
+            if 2 * votes > most_votes {
+                return layout;
+            }
+        }
+        without_stamps
     }
 
-    /// The layout with timestamps of this form, and how many of `lines` speak for it.
-    fn with(&self, form: &Form, lines: &[&[u8]], flush: usize) -> (usize, Layout) {
-        let mut layout = Layout {
+    /// This layout with timestamps of one form. `flush_left` of the `lines` are not indented.
+    fn with_stamps(&self, form: &StampForm, lines: &[&[u8]], flush_left: usize) -> LogLayout {
+        let mut layout = LogLayout {
             stamp: Some(form.finds.clone()),
             ..self.clone()
         };
-        let mut ends: BTreeMap<usize, usize> = BTreeMap::new();
-        for end in lines.iter().filter_map(|line| layout.leading_end(line)) {
-            *ends.entry(end).or_default() += 1;
+        let mut lines_by_column: BTreeMap<usize, usize> = BTreeMap::new();
+        for line in lines {
+            if let Some(column) = layout.end_of_leading_stamp(line) {
+                *lines_by_column.entry(column).or_default() += 1;
+            }
         }
         // Where most lines are flush left, indented numbers are data.
-        layout.aligned_at = ends
-            .into_iter()
-            .max_by_key(|&(_, count)| count)
-            .filter(|&(_, count)| count >= flush)
-            .map(|(end, _)| end);
-        let is_evidence = |line: &[u8]| {
-            let text = &line[layout.text_start(line)..];
-            form.evidence
-                .as_ref()
-                .is_none_or(|evidence| evidence.is_match(text))
-        };
-        let votes = lines
-            .iter()
-            .filter(|line| layout.stamp_of_header(line).flatten().is_some() && is_evidence(line));
-        (votes.count(), layout)
+        let commonest = lines_by_column.into_iter().max_by_key(|&(_, count)| count);
+        if let Some((column, count)) = commonest
+            && count >= flush_left
+        {
+            layout.aligned_at = Some(column);
+        }
+        layout
+    }
+
+    /// Whether the line is a header with a timestamp, and one that is unlikely to be anything else.
+    fn is_evidence_for(&self, form: &StampForm, line: &[u8]) -> bool {
+        if !self.may_be_header(line) || self.find_stamp(line).is_none() {
+            return false;
+        }
+        match &form.evidence {
+            Some(evidence) => evidence.is_match(&line[self.text_start(line)..]),
+            None => true,
+        }
     }
 
     pub fn has_stamps(&self) -> bool {
         self.stamp.is_some()
     }
 
-    /// `Some` for a header, with its time if it has one. Lines must come in order.
-    pub fn header(&mut self, line: &[u8]) -> Option<Option<u128>> {
-        let Some(range) = self.stamp_of_header(line)? else {
-            return Some(None);
-        };
-        let Some(mut time) = str::from_utf8(&line[range.clone()])
-            .ok()
-            .and_then(stamp::parse)
-        else {
-            return Some(None);
-        };
-        if time < DAY && line[range].contains(&b':') {
-            time += self.days;
-            if time + DAY / 2 < self.latest {
-                (time, self.days) = (time + DAY, self.days + DAY);
-            } else if time > self.latest + DAY / 2 && self.days > 0 {
-                time -= DAY;
-            }
-            self.latest = self.latest.max(time);
+    /// Says what a line is. The lines of the log must come in order.
+    pub fn classify(&mut self, line: &[u8]) -> LogLine {
+        if !self.may_be_header(line) {
+            return LogLine::Data;
         }
-        Some(Some(time))
+        if let Some(range) = self.find_stamp(line) {
+            return LogLine::Header {
+                time: self.time_of(&line[range]),
+            };
+        }
+        let headers_need_stamps = self.is_given || (self.has_stamps() && !self.has_dtrace_columns);
+        if headers_need_stamps {
+            LogLine::Data
+        } else {
+            LogLine::Header { time: None }
+        }
     }
 
-    fn stamp_of_header(&self, line: &[u8]) -> Option<Option<Range<usize>>> {
+    fn time_of(&mut self, stamp: &[u8]) -> Option<u128> {
+        let time = stamp::parse(str::from_utf8(stamp).ok()?)?;
+        let is_time_of_day = time < DAY && stamp.contains(&b':');
+        Some(if is_time_of_day {
+            self.clock.with_day(time)
+        } else {
+            time
+        })
+    }
+
+    /// Whether the line starts as a header does, with or without a timestamp.
+    fn may_be_header(&self, line: &[u8]) -> bool {
         if self.is_given {
-            return self.find(line).map(Some);
+            return true;
         }
-        if self.has_columns {
-            return DTRACE_COLUMNS.is_match(line).then(|| self.find(line));
+        if self.has_dtrace_columns {
+            return DTRACE_COLUMNS.is_match(line);
         }
-        let may_be_header = indent(line) <= self.margin
-            || self.aligned_at.is_some() && self.leading_end(line) == self.aligned_at;
-        match self.stamp {
-            _ if !may_be_header || is_data(line) => None,
-            Some(_) => self.find(line).map(Some),
-            None => Some(None),
-        }
+        let is_aligned =
+            || self.aligned_at.is_some() && self.end_of_leading_stamp(line) == self.aligned_at;
+        (indent(line) <= self.margin || is_aligned()) && !is_blank_or_dump(line)
     }
 
     /// Where the timestamp ends, if only spaces come before it.
-    fn leading_end(&self, line: &[u8]) -> Option<usize> {
-        self.find(line)
-            .filter(|range| range.start == indent(line))
-            .map(|range| range.end)
+    fn end_of_leading_stamp(&self, line: &[u8]) -> Option<usize> {
+        let range = self.find_stamp(line)?;
+        if range.start == indent(line) {
+            Some(range.end)
+        } else {
+            None
+        }
     }
 
-    fn find(&self, line: &[u8]) -> Option<Range<usize>> {
+    fn find_stamp(&self, line: &[u8]) -> Option<Range<usize>> {
         let start = self.text_start(line);
         let groups = self.stamp.as_ref()?.captures(&line[start..])?;
         let found = groups.get(1).or(groups.get(0))?;
         Some(start + found.start()..start + found.end())
     }
 
-    /// Where the script's own text starts.
+    /// Where the script's own text starts, after any columns of DTrace's.
     fn text_start(&self, line: &[u8]) -> usize {
-        self.has_columns
-            .then(|| DTRACE_COLUMNS.find(line))
-            .flatten()
-            .map_or(0, |columns| columns.end())
+        if self.has_dtrace_columns
+            && let Some(columns) = DTRACE_COLUMNS.find(line)
+        {
+            return columns.end();
+        }
+        0
     }
 }
 
@@ -183,7 +236,7 @@ fn indent(line: &[u8]) -> usize {
     line.len() - line.trim_ascii_start().len()
 }
 
-fn is_data(line: &[u8]) -> bool {
+fn is_blank_or_dump(line: &[u8]) -> bool {
     line.trim_ascii().is_empty() || DUMP_ROW.is_match(line)
 }
 
@@ -195,11 +248,13 @@ mod tests {
     #[track_caller]
     fn check(log: &str) {
         let lines: Vec<Cow<[u8]>> = log.lines().map(|line| line.as_bytes().into()).collect();
-        let mut layout = Layout::learn(&lines, None);
-        let mut headers: Vec<_> = log
-            .lines()
-            .filter_map(|line| Some((layout.header(line.as_bytes())?, line)))
-            .collect();
+        let mut layout = LogLayout::learn(&lines, None);
+        let mut headers = Vec::new();
+        for line in log.lines() {
+            if let LogLine::Header { time } = layout.classify(line.as_bytes()) {
+                headers.push((time, line));
+            }
+        }
         headers.sort_by_key(|&(time, _)| time);
         let ranks: Vec<_> = headers
             .iter()

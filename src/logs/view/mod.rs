@@ -1,140 +1,181 @@
 //! Text logs, from DTrace, SystemTap, bpftrace or anything else.
 //!
-//! A record is a header line and the data under it. Every line takes the time and the fate of its header, so no
-//! record is ever held whole, and a stable sort of lines keeps each record together.
+//! A record is a header line and the data under it. Every line takes the time of its header, and is
+//! shown if its header is. So no record is ever held whole, and a stable sort of lines keeps each
+//! record together.
 
+mod filter;
 mod layout;
 mod sort;
 mod stamp;
 
-use crate::base::{Bytes, is_utf16, unmarked};
-use crate::show::{Error, Filter, Options, Source, progress};
-use layout::Layout;
+use crate::base::{Bytes, decoded};
+use crate::show::{Error, ShowInput, ShowOptions, progress_bar};
+use layout::{LogLayout, LogLine};
 use regex::bytes::Regex;
 use sort::Sorter;
 use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::ops::RangeInclusive;
 use std::{path::Path, sync::LazyLock};
 
-/// How much of a log is read to learn its layout.
+/// How much of a log is read to learn its layout. That is some thousands of lines.
 const SAMPLE_BYTES: u64 = 256 << 10;
+/// A line is held whole, and a file that is no log may have no newline at all.
 const MAX_LINE_BYTES: u64 = 64 << 20;
-/// Logs that were joined with `cat` have theirs in the middle.
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+/// Logs that were joined with `cat` have this at the start of a line in the middle.
+const BYTE_ORDER_MARK: &str = "\u{feff}";
 
-/// Whether a file that starts so is text. A log may hold a few raw bytes.
-fn is_text(start: &[u8]) -> bool {
-    let odd = start
-        .iter()
-        .filter(|byte| byte.is_ascii_control() && !b"\t\n\r\x0c\x1b".contains(byte))
-        .count();
-    odd <= 4 + start.len() / 20
-}
+/// A log may hold some raw bytes: so many, and one more in each `BYTES_PER_STRAY_CONTROL`. In
+/// compressed or random data, about one byte in nine is such a control character.
+const STRAY_CONTROLS: usize = 4;
+const BYTES_PER_STRAY_CONTROL: usize = 20;
 
 /// Whether the file is to be shown as a text log, and not as a trace.
-pub fn is_log(source: &Source<'_>) -> bool {
-    let start = source.reader.buffer();
-    !source.claims_to_be_trace() && (is_text(start) || is_utf16(start))
+pub fn is_log(input: &ShowInput<'_>) -> bool {
+    if input.claims_to_be_trace() {
+        return false;
+    }
+    let mut start = Vec::new();
+    // Reading from memory cannot fail.
+    let _ = decoded(input.reader.buffer()).read_to_end(&mut start);
+    let is_stray = |byte: &&u8| byte.is_ascii_control() && !b"\t\n\r\x0c\x1b".contains(byte);
+    start.iter().filter(is_stray).count() <= STRAY_CONTROLS + start.len() / BYTES_PER_STRAY_CONTROL
 }
 
 /// Prints the log, coloured, filtered and sorted as the options say.
-pub fn show_log(source: Source<'_>, options: &Options, out: &mut dyn Write) -> Result<(), Error> {
-    let capacity = source.reader.capacity();
-    let text = unmarked(source.reader).map_err(|error| Error::Read {
-        path: source.path.into(),
-        source: error,
-    })?;
-    show(
-        BufReader::with_capacity(capacity, text),
-        source.path,
-        source.size,
-        options,
-        out,
-    )
+pub fn show_log(
+    input: ShowInput<'_>,
+    options: &ShowOptions,
+    out: &mut dyn Write,
+) -> Result<(), Error> {
+    let text = BufReader::with_capacity(input.reader.capacity(), decoded(input.reader));
+    show(text, input.path, input.size, options, out)
 }
 
 fn show(
     mut input: BufReader<impl Read>,
     path: &Path,
     size: Option<u64>,
-    options: &Options,
+    options: &ShowOptions,
     out: &mut dyn Write,
 ) -> Result<(), Error> {
     let unreadable = |source| Error::Read {
         path: path.into(),
         source,
     };
-    let filter = &options.filter;
-    let needs_time = options.sort || filter.since.is_some() || filter.until.is_some();
-    let needs_records = needs_time || options.headers_only || filter.has_words();
+    let needs_times =
+        options.sort || options.filter.since.is_some() || options.filter.until.is_some();
+    let needs_records =
+        needs_times || options.headers_only || filter::looks_at_words(&options.filter);
+
     // Colour alone needs no look ahead, so it can follow a log that is still being written.
     let mut sample = Vec::new();
-    input
-        .by_ref()
-        .take(if needs_records { SAMPLE_BYTES } else { 0 })
-        .read_to_end(&mut sample)
-        .map_err(unreadable)?;
-    let lines: Vec<_> = sample
-        .split_inclusive(|&byte| byte == b'\n')
-        .map(clean)
-        .collect();
-    let mut layout = Layout::learn(&lines, options.stamp.as_ref());
-    if needs_time && !layout.has_stamps() && !sample.trim_ascii().is_empty() {
-        return Err(Error::NoStamps { path: path.into() });
+    let mut layout = None;
+    if needs_records {
+        let mut start = input.by_ref().take(SAMPLE_BYTES);
+        start.read_to_end(&mut sample).map_err(unreadable)?;
+        let lines: Vec<_> = sample
+            .split_inclusive(|&byte| byte == b'\n')
+            .map(clean)
+            .collect();
+        let learnt = LogLayout::learn(&lines, options.stamp.as_ref());
+        if needs_times && !learnt.has_stamps() && !sample.trim_ascii().is_empty() {
+            return Err(Error::NoStamps { path: path.into() });
+        }
+        layout = Some(learnt);
     }
-    let period = filter.period(stamp::parse, u128::MAX)?;
+    let mut records = RecordTracker {
+        options,
+        layout,
+        period: options.filter.period(stamp::parse, u128::MAX)?,
+        time: 0,
+        shows_data: true,
+    };
 
     let mut input = sample.chain(input);
-    let mut sorter = options
-        .sort
-        .then(|| (Sorter::new(sort::RUN_BYTES), progress("sorting", size)));
-    let (mut raw, mut read) = (Vec::new(), 0);
-    // What comes before the first header stays on top.
-    let (mut time, mut wanted, mut in_record) = (0, true, false);
-    while read_line(&mut input, &mut raw).map_err(unreadable)? {
-        let line = clean(&raw);
-        let header = needs_records.then(|| layout.header(&line)).flatten();
-        if let Some(stamp) = header {
-            time = stamp.unwrap_or(time);
-            (wanted, in_record) = (period.contains(&time) && filter.takes_header(&line), true);
-        }
-        read += raw.len() as u64;
-        match &mut sorter {
-            _ if !wanted || options.headers_only && in_record && header.is_none() => {}
-            Some((sorter, bar)) => {
-                if sorter.add(time, &line).map_err(Error::Scratch)? {
-                    bar.set_position(read);
-                }
+    let mut raw_line = Vec::new();
+    if !options.sort {
+        while read_line(&mut input, &mut raw_line).map_err(unreadable)? {
+            let line = clean(&raw_line);
+            if records.is_shown(&line) {
+                write_line(&line, options, out)?;
             }
-            None => write_line(&line, options, out)?,
+            // The next read may wait for whoever writes the log.
+            let (rest_of_sample, reader) = input.get_ref();
+            if rest_of_sample.is_empty() && reader.buffer().is_empty() {
+                out.flush()?;
+            }
         }
-        if input.get_ref().1.buffer().is_empty() && input.get_ref().0.is_empty() {
-            out.flush()?;
+        return Ok(());
+    }
+
+    let mut sorter = Sorter::new(sort::RUN_BYTES);
+    let bar = progress_bar("sorting", size);
+    let mut bytes_read = 0;
+    while read_line(&mut input, &mut raw_line).map_err(unreadable)? {
+        bytes_read += raw_line.len() as u64;
+        let line = clean(&raw_line);
+        if records.is_shown(&line) {
+            let wrote_run = sorter.add(records.time, &line).map_err(Error::Scratch)?;
+            if wrote_run {
+                bar.set_position(bytes_read);
+            }
         }
     }
-    let Some((sorter, bar)) = sorter else {
-        return Ok(());
-    };
     drop(bar);
     sorter.finish(|line| write_line(line, options, out))
 }
 
-fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
-    line.clear();
-    match input.take(MAX_LINE_BYTES).read_until(b'\n', line)? as u64 {
-        MAX_LINE_BYTES => Err(io::Error::other(
-            "it has a line of 64 MiB or more, so it is hardly a log",
-        )),
-        len => Ok(len > 0),
+/// Follows the lines of a log in order, and knows which record each belongs to.
+struct RecordTracker<'o> {
+    options: &'o ShowOptions,
+    /// `None` if no option needs to know.
+    layout: Option<LogLayout>,
+    period: RangeInclusive<u128>,
+    /// That of the latest header which had one. What comes before the first has 0, and stays on top.
+    time: u128,
+    /// Whether the data under the latest header is shown.
+    shows_data: bool,
+}
+
+impl RecordTracker<'_> {
+    /// Takes the next line, and says whether it passes the filters.
+    fn is_shown(&mut self, line: &[u8]) -> bool {
+        let Some(layout) = &mut self.layout else {
+            return true;
+        };
+        let LogLine::Header { time } = layout.classify(line) else {
+            return self.shows_data;
+        };
+        self.time = time.unwrap_or(self.time);
+        let passes =
+            self.period.contains(&self.time) && filter::accepts_header(&self.options.filter, line);
+        self.shows_data = passes && !self.options.headers_only;
+        passes
     }
 }
 
-/// Without its ending, a byte-order mark or colour codes.
+/// Reads the next line with its ending, and says whether there was one.
+fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    let len = input.take(MAX_LINE_BYTES).read_until(b'\n', line)?;
+    if len as u64 == MAX_LINE_BYTES {
+        let mebibytes = MAX_LINE_BYTES >> 20;
+        let message = format!("it has a line of {mebibytes} MiB or more, so it is hardly a log");
+        return Err(io::Error::other(message));
+    }
+    Ok(len > 0)
+}
+
+/// The line without its ending, a byte-order mark or colour codes.
 fn clean(line: &[u8]) -> Cow<'_, [u8]> {
     static COLOUR: LazyLock<Regex> = LazyLock::new(|| stamp::pattern(r"\x1b\[[0-9;]*[mK]"));
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     let line = line.strip_suffix(b"\r").unwrap_or(line);
-    let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+    let line = line
+        .strip_prefix(BYTE_ORDER_MARK.as_bytes())
+        .unwrap_or(line);
     if memchr::memchr(0x1b, line).is_some() {
         COLOUR.replace_all(line, b"")
     } else {
@@ -142,68 +183,39 @@ fn clean(line: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-fn write_line(line: &[u8], options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    if line.iter().fold(true, |plain, byte| {
-        plain & matches!(byte, b' '..=b'~' | b'\t')
-    }) {
-        return options.painter.line(out, line, &[]);
+/// Writes a line with its control characters escaped, other than tabs.
+fn write_line(line: &[u8], options: &ShowOptions, out: &mut dyn Write) -> io::Result<()> {
+    // Without an early exit, the compiler can test many bytes at once.
+    let mut is_plain = true;
+    for byte in line {
+        is_plain &= matches!(byte, b' '..=b'~' | b'\t');
+    }
+    if is_plain {
+        return options.highlighter.write_line(out, line, &[]);
     }
     let mut shown = Vec::new();
-    line.split(|&byte| byte == b'\t')
-        .try_for_each(|column| write!(shown, "{}\t", Bytes::from(column)))?;
-    options.painter.line(out, &shown[..shown.len() - 1], &[])
-}
-
-impl Filter {
-    fn has_words(&self) -> bool {
-        !(self.pids.is_empty()
-            && self.threads.is_empty()
-            && self.functions.is_empty()
-            && self.files.is_empty())
-    }
-
-    /// A log has no fields, so each filter is met by any word of the header.
-    fn takes_header(&self, header: &[u8]) -> bool {
-        if !self.has_words() {
-            return true;
+    for (index, column) in line.split(|&byte| byte == b'\t').enumerate() {
+        if index > 0 {
+            shown.push(b'\t');
         }
-        let header = String::from_utf8_lossy(header);
-        let words = |within: &'static str| {
-            header.split(move |c: char| !c.is_alphanumeric() && !within.contains(c))
-        };
-        let has_id = |ids: &[i32]| {
-            ids.is_empty() || words("_.").any(|word| word.parse().is_ok_and(|id| ids.contains(&id)))
-        };
-        let mut names = words("_").chain(words("_:~").map(|word| word.trim_matches(':')));
-        has_id(&self.pids)
-            && has_id(&self.threads)
-            && (self.functions.is_empty()
-                || names.any(|word| self.functions.iter().any(|glob| glob.matches(word))))
-            && (self.files.is_empty()
-                || words("_./-+").any(|word| self.files.iter().any(|glob| glob.matches_path(word))))
+        write!(shown, "{}", Bytes::from(column))?;
     }
+    options.highlighter.write_line(out, &shown, &[])
 }
 
-/// Sorts any bytes as a log.
+/// Shows any bytes as a log, and reads them as a rule.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    let rules = vec![r"\d+=red".parse().unwrap()];
     for (sort, headers_only) in [(true, false), (false, true)] {
-        let (form, painter) = (
-            crate::show::Form::Text,
-            crate::show::Painter {
-                rules: rules.clone(),
-                colour: true,
-            },
-        );
-        let options = Options {
-            form,
-            filter: Filter::default(),
-            painter,
+        let highlighter = crate::show::Highlighter {
+            rules: vec![r"\d+=red".parse().unwrap()],
+            colour: true,
+        };
+        let options = ShowOptions {
+            highlighter,
             headers_only,
-            changes: false,
             sort,
-            stamp: None,
+            ..ShowOptions::default()
         };
         let shown = show(
             BufReader::new(data),
@@ -214,7 +226,7 @@ pub fn fuzz(data: &[u8]) {
         );
         assert!(matches!(shown, Ok(()) | Err(Error::NoStamps { .. })));
     }
-    let _ = String::from_utf8_lossy(data).parse::<crate::show::Rule>();
+    let _ = String::from_utf8_lossy(data).parse::<crate::show::HighlightRule>();
 }
 
 #[cfg(test)]
@@ -226,9 +238,17 @@ mod tests {
         [2024/02/29 23:59:59.5, 3] a\n  data\nMon Jan  2 15:04:05 2006 b\n12:00:01 ts=4\n\x1b[1m17.25 c\r\n";
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
         #[test]
-        fn a_mutated_log_never_panics(start in 0..LOG.len(), edits in prop::collection::vec(any::<(usize, u8)>(), 0..12)) {
+        fn a_mutated_log_never_panics(
+            start in 0..LOG.len(),
+            edits in prop::collection::vec(any::<(usize, u8)>(), 0..12),
+        ) {
             let mut log = LOG.as_bytes()[start..].to_vec();
             for (at, byte) in edits {
                 log.insert(at % log.len(), if byte % 2 == 0 { b'0' + byte % 10 } else { byte });

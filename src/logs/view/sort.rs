@@ -1,6 +1,10 @@
-//! A stable sort of more lines than fit in memory: sorted runs in one temporary file, then one merge.
+//! A stable sort of more lines than fit in memory.
+//!
+//! It is an external merge sort. Lines are gathered until they fill a run, which is sorted and
+//! appended to one temporary file. At the end all runs are merged at once. A log that fits in one
+//! run needs no file.
 
-use super::Error;
+use crate::show::Error;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::fs::File;
@@ -10,20 +14,31 @@ use std::{ops::Range, os::unix::fs::FileExt};
 /// The merge needs `READ_BYTES` for each run, so a log of 100 GB takes about 100 MB.
 pub const RUN_BYTES: usize = 16 << 20;
 const READ_BYTES: usize = 16 << 10;
+const WRITE_BYTES: usize = 64 << 10;
 
-/// Consecutive lines of one time.
-struct Stretch {
+/// Consecutive lines that have one time, and are sorted as one.
+struct LineGroup {
     time: u128,
-    text: Range<usize>,
+    /// In `Sorter::text`, with the last newline.
+    range: Range<usize>,
 }
 
 pub struct Sorter {
     run_bytes: usize,
+    /// The lines of the current run.
     text: Vec<u8>,
-    stretches: Vec<Stretch>,
-    /// Each line of a run is its time, its length and its bytes.
+    groups: Vec<LineGroup>,
+    /// The earlier runs. Each line is stored as its time, its length and its bytes.
     file: Option<File>,
+    /// Where each of them lies in the file.
     runs: Vec<Range<u64>>,
+}
+
+/// The next line of a run. Of two with one time, that of the earlier run comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RunHead {
+    time: u128,
+    run: usize,
 }
 
 impl Sorter {
@@ -31,126 +46,153 @@ impl Sorter {
         Sorter {
             run_bytes,
             text: Vec::new(),
-            stretches: Vec::new(),
+            groups: Vec::new(),
             file: None,
             runs: Vec::new(),
         }
     }
 
-    /// `line` holds no newline. Returns whether a run was written.
+    /// Adds a line, which holds no newline. Returns whether a run was written.
     pub fn add(&mut self, time: u128, line: &[u8]) -> io::Result<bool> {
         let start = self.text.len();
         self.text.extend_from_slice(line);
         self.text.push(b'\n');
-        match self.stretches.last_mut().filter(|last| last.time == time) {
-            Some(last) => last.text.end = self.text.len(),
-            None => self.stretches.push(Stretch {
+        let end = self.text.len();
+        match self.groups.last_mut() {
+            Some(last) if last.time == time => last.range.end = end,
+            _ => self.groups.push(LineGroup {
                 time,
-                text: start..self.text.len(),
+                range: start..end,
             }),
         }
-        let is_full = self.text.len() + size_of_val(&self.stretches[..]) >= self.run_bytes;
+        let is_full = self.text.len() + size_of_val(&self.groups[..]) >= self.run_bytes;
         if is_full {
-            self.spill()?;
+            self.write_run()?;
         }
         Ok(is_full)
     }
 
+    /// Hands all the lines to `emit`, in order.
     pub fn finish(mut self, mut emit: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), Error> {
-        if self.runs.is_empty() {
-            return Ok(
-                sorted(&mut self.stretches, &self.text).try_for_each(|(_, line)| emit(line))?
-            );
+        if self.file.is_some() {
+            self.write_run().map_err(Error::Scratch)?;
         }
-        self.spill().map_err(Error::Scratch)?;
-        let open = |file| {
-            self.runs.iter().map(move |left| {
-                BufReader::with_capacity(
-                    READ_BYTES,
-                    Run {
-                        file,
-                        left: left.clone(),
-                    },
-                )
-            })
-        };
-        let mut runs: Vec<_> = self.file.iter().flat_map(open).collect();
-        let mut heads = BinaryHeap::new();
-        for (index, run) in runs.iter_mut().enumerate() {
-            heads.extend(next_time(run)?.map(|time| Reverse((time, index))));
+        if let Some(file) = &self.file {
+            return merge(file, &self.runs, emit);
         }
-        let mut line = Vec::new();
-        while let Some(Reverse((time, index))) = heads.pop() {
-            let mut next = Some(time);
-            while next == Some(time) {
-                read_line(&mut runs[index], &mut line).map_err(Error::Scratch)?;
-                emit(&line)?;
-                next = next_time(&mut runs[index])?;
+        self.groups.sort_by_key(|group| group.time);
+        for group in &self.groups {
+            for line in group.lines(&self.text) {
+                emit(line)?;
             }
-            heads.extend(next.map(|time| Reverse((time, index))));
         }
         Ok(())
     }
 
-    fn spill(&mut self) -> io::Result<()> {
+    fn write_run(&mut self) -> io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(tempfile::tempfile()?),
+            None => self.file.insert(tempfile::tempfile()?),
         };
-        let mut out = BufWriter::with_capacity(1 << 16, file);
-        for (time, line) in sorted(&mut self.stretches, &self.text) {
-            out.write_all(&time.to_le_bytes())?;
-            out.write_all(&(line.len() as u32).to_le_bytes())?;
-            out.write_all(line)?;
+        let mut out = BufWriter::with_capacity(WRITE_BYTES, file);
+        let start = out.stream_position()?;
+        self.groups.sort_by_key(|group| group.time);
+        for group in &self.groups {
+            for line in group.lines(&self.text) {
+                out.write_all(&group.time.to_le_bytes())?;
+                out.write_all(&(line.len() as u32).to_le_bytes())?;
+                out.write_all(line)?;
+            }
         }
-        self.runs
-            .push(self.runs.last().map_or(0, |run| run.end)..out.stream_position()?);
+        // Asking for the position also writes out the buffer.
+        self.runs.push(start..out.stream_position()?);
         self.text.clear();
-        self.stretches.clear();
+        self.groups.clear();
         Ok(())
     }
 }
 
-fn sorted<'a>(
-    stretches: &'a mut [Stretch],
-    text: &'a [u8],
-) -> impl Iterator<Item = (u128, &'a [u8])> {
-    stretches.sort_by_key(|stretch| stretch.time);
-    stretches.iter().flat_map(|Stretch { time, text: range }| {
-        text[range.start..range.end - 1]
-            .split(|&byte| byte == b'\n')
-            .map(|line| (*time, line))
-    })
+impl LineGroup {
+    fn lines<'t>(&self, text: &'t [u8]) -> impl Iterator<Item = &'t [u8]> {
+        text[self.range.start..self.range.end - 1].split(|&byte| byte == b'\n')
+    }
 }
 
-struct Run<'f> {
+fn merge(
+    file: &File,
+    runs: &[Range<u64>],
+    mut emit: impl FnMut(&[u8]) -> io::Result<()>,
+) -> Result<(), Error> {
+    let mut readers = Vec::new();
+    let mut heads = BinaryHeap::new();
+    for (run, range) in runs.iter().enumerate() {
+        let mut reader = RunReader::new(file, range.clone());
+        if let Some(time) = reader.read_time().map_err(Error::Scratch)? {
+            heads.push(Reverse(RunHead { time, run }));
+        }
+        readers.push(reader);
+    }
+    let mut line = Vec::new();
+    while let Some(Reverse(head)) = heads.pop() {
+        let reader = &mut readers[head.run];
+        let mut next_time = Some(head.time);
+        // The lines of one record have one time, and need not go through the heap one by one.
+        while next_time == Some(head.time) {
+            reader.read_line(&mut line).map_err(Error::Scratch)?;
+            emit(&line)?;
+            next_time = reader.read_time().map_err(Error::Scratch)?;
+        }
+        if let Some(time) = next_time {
+            heads.push(Reverse(RunHead { time, ..head }));
+        }
+    }
+    Ok(())
+}
+
+/// Part of a file, which is read without moving the file's own position.
+struct FileSection<'f> {
     file: &'f File,
-    left: Range<u64>,
+    unread: Range<u64>,
 }
 
-impl Read for Run<'_> {
+impl Read for FileSection<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let len = into.len().min((self.left.end - self.left.start) as usize);
-        let read = self.file.read_at(&mut into[..len], self.left.start)?;
-        self.left.start += read as u64;
+        let len = into
+            .len()
+            .min((self.unread.end - self.unread.start) as usize);
+        let read = self.file.read_at(&mut into[..len], self.unread.start)?;
+        self.unread.start += read as u64;
         Ok(read)
     }
 }
 
-fn next_time(run: &mut BufReader<Run>) -> Result<Option<u128>, Error> {
-    if run.buffer().is_empty() && run.get_ref().left.is_empty() {
-        return Ok(None);
-    }
-    let mut time = [0; 16];
-    run.read_exact(&mut time).map_err(Error::Scratch)?;
-    Ok(Some(u128::from_le_bytes(time)))
-}
+/// Reads one run: a time, then its line, and so on.
+struct RunReader<'f>(BufReader<FileSection<'f>>);
 
-fn read_line(run: &mut impl Read, line: &mut Vec<u8>) -> io::Result<()> {
-    let mut len = [0; 4];
-    run.read_exact(&mut len)?;
-    line.resize(u32::from_le_bytes(len) as usize, 0);
-    run.read_exact(line)
+impl RunReader<'_> {
+    fn new(file: &File, unread: Range<u64>) -> RunReader<'_> {
+        RunReader(BufReader::with_capacity(
+            READ_BYTES,
+            FileSection { file, unread },
+        ))
+    }
+
+    /// `None` at the end of the run.
+    fn read_time(&mut self) -> io::Result<Option<u128>> {
+        if self.0.buffer().is_empty() && self.0.get_ref().unread.is_empty() {
+            return Ok(None);
+        }
+        let mut time = [0; size_of::<u128>()];
+        self.0.read_exact(&mut time)?;
+        Ok(Some(u128::from_le_bytes(time)))
+    }
+
+    fn read_line(&mut self, line: &mut Vec<u8>) -> io::Result<()> {
+        let mut len = [0; size_of::<u32>()];
+        self.0.read_exact(&mut len)?;
+        line.resize(u32::from_le_bytes(len) as usize, 0);
+        self.0.read_exact(line)
+    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,13 @@
 //! The forms that a timestamp takes in a log.
 
+use jiff::civil::Date;
 use regex::bytes::{Regex, RegexBuilder};
 use std::sync::LazyLock;
+
+/// Syslog writes no year. It is taken to be a leap year, so that every day exists.
+const DEFAULT_YEAR: i16 = 2000;
+
+/// Times are in nanoseconds.
 
 const SECOND: u128 = 1_000_000_000;
 pub const DAY: u128 = 86_400 * SECOND;
@@ -16,23 +22,23 @@ const LONG_NUMBER: &str = r"(?:\d+\.\d{3,}|\d{8,})";
 
 /// Where a timestamp is in a line: the first group of `finds`.
 #[derive(Clone)]
-pub struct Form {
+pub struct StampForm {
     pub finds: Regex,
     /// What a line must look like to count in this form's favour, if `finds` is too easily met.
     pub evidence: Option<Regex>,
 }
 
 /// From the least mistakable to the most.
-pub static FORMS: LazyLock<Vec<Form>> = LazyLock::new(|| {
+pub static FORMS: LazyLock<Vec<StampForm>> = LazyLock::new(|| {
     let months = MONTHS.join("|");
     let leading = |number| format!(r"^\s*[\[<(]?\s*({number})(?:[^\w.]|[nmu]?s\b|$)");
     let anywhere = |number| format!(r"(?:^|[^\w.])({number})(?:[^\w.]|[nmu]?s\b|$)");
-    let plain = |finds: String| Form {
+    let plain = |finds: String| StampForm {
         finds: pattern(&finds),
         evidence: None,
     };
     vec![
-        Form {
+        StampForm {
             finds: pattern(&leading(NUMBER)),
             evidence: Some(pattern(&leading(LONG_NUMBER))),
         },
@@ -59,80 +65,80 @@ pub fn pattern(text: &str) -> Regex {
         .expect("our own patterns are valid")
 }
 
-/// A timestamp alone, as a number that orders it. A plain number counts as seconds, whatever its real unit.
+/// A timestamp alone, as a number that orders it. A plain number counts as seconds, whatever its
+/// real unit.
 pub fn parse(text: &str) -> Option<u128> {
     let text = text.trim();
-    let Some(colon) = text.find(':') else {
+    let Some(first_colon) = text.find(':') else {
         return match text.strip_prefix("0x") {
             Some(hex) => u128::from_str_radix(hex, 16).ok()?.checked_mul(SECOND),
-            None => decimal(text),
+            None => seconds(text),
         };
     };
-    let (date, rest) = text.split_at(
-        text[..colon]
-            .trim_end_matches(|c: char| c.is_ascii_digit())
-            .len(),
-    );
-    let (clock, after) = rest.split_at(
-        rest.find(|c: char| !c.is_ascii_digit() && !":.,".contains(c))
-            .unwrap_or(rest.len()),
-    );
-    let mut units = clock.split(':').zip([3600, 60, 1]);
-    let time = units.try_fold(0u128, |time, (count, unit)| {
-        time.checked_add(decimal(count)?.checked_mul(unit)?)
-    })?;
+    let date = text[..first_colon].trim_end_matches(|c: char| c.is_ascii_digit());
+    let rest = &text[date.len()..];
+    let after_clock = rest.trim_start_matches(|c: char| c.is_ascii_digit() || ":.,".contains(c));
+    let time = time_of_day(&rest[..rest.len() - after_clock.len()])?;
     if date.is_empty() {
         return Some(time);
     }
-    let zone = after
-        .strip_prefix(['+', '-'])
-        .and_then(|zone| zone.replace(':', "").parse::<u16>().ok());
-    let zone = zone.map_or(0, |zone| {
-        u128::from(zone / 100 * 60 + zone % 100) * 60 * SECOND
-    });
-    let local = time.checked_add(days(date, after)? * DAY)?;
-    if after.starts_with('-') {
-        local.checked_add(zone)
+    let local = time.checked_add(midnight(date, after_clock)?)?;
+    local.checked_add_signed(-zone_offset(after_clock))
+}
+
+/// `HH:MM:SS`, with any fraction.
+fn time_of_day(clock: &str) -> Option<u128> {
+    let mut time: u128 = 0;
+    for (count, seconds_each) in clock.split(':').zip([3600, 60, 1]) {
+        time = time.checked_add(seconds(count)?.checked_mul(seconds_each)?)?;
+    }
+    Some(time)
+}
+
+/// A decimal number of seconds. Digits beyond the ninth after the point are dropped.
+fn seconds(text: &str) -> Option<u128> {
+    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
+    let mut nanos = whole.parse::<u128>().ok()?.checked_mul(SECOND)?;
+    let mut unit = SECOND;
+    for digit in fraction.chars().take(9) {
+        unit /= 10;
+        nanos = nanos.checked_add(u128::from(digit.to_digit(10)?) * unit)?;
+    }
+    Some(nanos)
+}
+
+/// How far ahead of UTC a zone such as `+01:00` or `-0530` is. Any other text counts as UTC.
+fn zone_offset(text: &str) -> i128 {
+    let Some(digits) = text.strip_prefix(['+', '-']) else {
+        return 0;
+    };
+    let hours_and_minutes = digits.replace(':', "").parse::<u16>().unwrap_or(0);
+    let minutes = hours_and_minutes / 100 * 60 + hours_and_minutes % 100;
+    let offset = i128::from(minutes) * 60 * SECOND as i128;
+    if text.starts_with('-') {
+        -offset
     } else {
-        local.checked_sub(zone)
+        offset
     }
 }
 
-fn decimal(text: &str) -> Option<u128> {
-    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
-    let digits = fraction.chars().chain(std::iter::repeat('0')).take(9);
-    let nanos = digits
-        .map(|digit| digit.to_digit(10))
-        .try_fold(0, |nanos, digit| Some(nanos * 10 + u128::from(digit?)))?;
-    whole
-        .parse::<u128>()
-        .ok()?
-        .checked_mul(SECOND)?
-        .checked_add(nanos)
-}
-
-/// Days since an early date. `ctime` has the year `after` the clock, and syslog has none.
-fn days(date: &str, after: &str) -> Option<u128> {
-    let numbers: Vec<u16> = date
-        .split(|c: char| !c.is_ascii_digit())
-        .filter_map(|word| word.parse().ok())
-        .collect();
-    let named = MONTHS
-        .iter()
-        .position(|month| date.contains(month))
-        .map(|index| index as u16 + 1);
-    let (year, month, day) = match (&numbers[..], named) {
+/// When a day began, counted from the earliest date there is. `ctime` has the year after the clock.
+fn midnight(date: &str, after_clock: &str) -> Option<u128> {
+    let runs_of_digits = date.split(|c: char| !c.is_ascii_digit());
+    let numbers: Vec<i16> = runs_of_digits.filter_map(|run| run.parse().ok()).collect();
+    let named_month = (1..).zip(MONTHS).find(|(_, name)| date.contains(name));
+    let (year, month, day) = match (&numbers[..], named_month) {
         (&[year, month, day], None) => (year, month, day),
-        (&[year, day], Some(month)) => (year, month, day),
-        (&[day], Some(month)) => (after.trim().parse().unwrap_or(2000), month, day),
+        (&[year, day], Some((month, _))) => (year, month, day),
+        (&[day], Some((month, _))) => (
+            after_clock.trim().parse().unwrap_or(DEFAULT_YEAR),
+            month,
+            day,
+        ),
         _ => return None,
     };
-    // Years start in March here, so that a leap day comes last.
-    let (year, month) = (
-        u128::from(year) + 400 - u128::from(month < 3),
-        (u128::from(month) + 9) % 12,
-    );
-    Some(365 * year + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + u128::from(day))
+    let date = Date::new(year, month.try_into().ok()?, day.try_into().ok()?).ok()?;
+    date.duration_since(Date::MIN).as_nanos().try_into().ok()
 }
 
 #[cfg(test)]

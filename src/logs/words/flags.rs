@@ -5,7 +5,7 @@ use regex::Regex;
 #[derive(clap::Args, Clone, Default)]
 #[group(id = "word-flags")]
 #[command(next_help_heading = "Word view (the default for text logs)")]
-pub struct Flags {
+pub struct WordFlags {
     /// Compare word by word, and mark [-what went-] and {+what came+}
     #[arg(long)]
     pub words: bool,
@@ -47,7 +47,7 @@ pub struct Flags {
     pub no_mask: bool,
 }
 
-impl Flags {
+impl WordFlags {
     /// Whether a flag asks for the word view of two traces.
     pub fn is_given(&self) -> bool {
         let switches = [

@@ -1,27 +1,36 @@
-//! Splits a log into words, and gives each a key in which pids and addresses are masked.
+//! Finds the pids and the addresses in a log, which differ from run to run and mean nothing.
 //!
-//! A log has no types, so these are guesses, and they lean towards showing a difference. An address is a number in
-//! the ranges that Linux randomises, which leaves null and small values alone. A pid is a number that the log itself
-//! calls one, or one that fills a first column; once known, it is masked wherever it stands, if it is too large to
-//! be there by chance. Both logs are masked with the pids of both, or a size that happened to equal one run's pid
-//! would become a difference.
+//! A log has no types, so these are guesses, and they lean towards showing a difference. An address
+//! is a number in the ranges that Linux randomises, which leaves null and small values alone. A pid
+//! is a number that the log itself calls one, or one that fills a first column. Once known, a pid
+//! is masked wherever it stands, if it is too large to be there by chance. Both logs are masked with
+//! the pids of both, or a size that happened to equal one run's pid would become a difference.
 
-use super::{Flags, Log};
+use super::flags::WordFlags;
+use super::log::Log;
+use crate::arch::{FIXED_PROGRAM_HEAP, KERNEL_HEAP, PAGE_BYTES, RANDOMISED_ADDRESSES};
 use crate::diff::Noise;
 use regex::Regex;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 use std::sync::LazyLock;
 
-/// 0 and 1 mean something: no process, and init.
+/// Up to the kernel's `PID_MAX_LIMIT`. 0 and 1 mean something: no process, and init.
 const PIDS: RangeInclusive<u64> = 2..=1 << 22;
-/// A smaller pid is masked only where the log calls it one.
+/// A smaller pid could be any count or size, so it is masked only where the log calls it one.
 const DISTINCTIVE_PID: u64 = 1000;
-/// Position-independent programs, their heaps, libraries and stacks.
-const RANDOMISED: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
-const KERNEL_HEAP: Range<u64> = 0xffff_8000_0000_0000..0xffff_f000_0000_0000;
-/// The heap of a program at a fixed address, which moves by whole pages.
-const LOW_HEAP: Range<u64> = 0x40_0000..0x4200_0000;
+/// How many lines a number must start, on average, for the first column to be one of pids. Small
+/// numbers need more, since they repeat by chance.
+const MIN_LINES_PER_PID: usize = 2;
+const MIN_LINES_PER_SMALL_PID: usize = 5;
+
+/// `malloc` aligns its blocks to this.
+const BLOCK_ALIGNMENT: u64 = 16;
+/// A number with no more bits set than this is more likely a set of flags than an address.
+const MAX_FLAG_BITS: u32 = 4;
+/// The last hexadecimal digits of an address, which are its offset in a page.
+const PAGE_OFFSET_DIGITS: usize = PAGE_BYTES.ilog(16) as usize;
 
 /// In each branch the one group is the pid.
 static NAMED_PID: LazyLock<Regex> = LazyLock::new(|| {
@@ -39,69 +48,42 @@ static NAMED_PID: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("(?-u){}", branches.join("|"))).expect("a valid pattern")
 });
 
-pub struct Words<'a> {
-    pub log: &'a Log,
-    spans: Vec<Range<u32>>,
-    pub keys: Vec<u64>,
-    /// For each word, a rule that masked part of it.
-    pub masked: Vec<Option<Noise>>,
-}
-
-impl<'a> Words<'a> {
-    pub fn word(&self, index: usize) -> &'a str {
-        self.stretch(index..index + 1)
-    }
-
-    /// From the start of the first word to the end of the last.
-    pub fn stretch(&self, words: Range<usize>) -> &'a str {
-        if words.is_empty() {
-            ""
-        } else {
-            &self.log.text[self.start(words.start)..self.spans[words.end - 1].end as usize]
-        }
-    }
-
-    /// The white space before a word, or before the end of the text.
-    pub fn space_before(&self, index: usize) -> &'a str {
-        let start = index
-            .checked_sub(1)
-            .map_or(0, |previous| self.spans[previous].end as usize);
-        &self.log.text[start..self.start(index)]
-    }
-
-    /// Gives the line of each word that it is asked about, in rising order.
-    pub fn line_counter(&self) -> impl FnMut(usize) -> u32 {
-        let (mut offset, mut line) = (0, 1);
-        move |index| {
-            let start = self.start(index).min(self.log.text.len().saturating_sub(1));
-            line +=
-                memchr::memchr_iter(b'\n', &self.log.text.as_bytes()[offset..start]).count() as u32;
-            offset = start;
-            line
-        }
-    }
-
-    fn start(&self, index: usize) -> usize {
-        self.spans
-            .get(index)
-            .map_or(self.log.text.len(), |span| span.start as usize)
-    }
-}
-
 /// Part of a line that counts as the same in any run.
-struct Masked {
-    span: Range<usize>,
-    rule: Noise,
+pub struct MaskedSpan {
+    pub span: Range<usize>,
+    pub rule: Noise,
 }
 
+/// What to mask in one pair of logs.
 pub struct Masks<'a> {
-    flags: &'a Flags,
+    flags: &'a WordFlags,
+    /// The pids that are masked wherever they stand.
     pids: FxHashSet<u64>,
     first_column_is_pid: bool,
 }
 
+/// The pids that one log seems to have.
+struct LogPids {
+    named: FxHashSet<u64>,
+    /// The numbers in its first column, if they look like pids.
+    first_column: Option<FxHashSet<u64>>,
+}
+
+impl LogPids {
+    fn of(log: &Log) -> LogPids {
+        let mut named = FxHashSet::default();
+        for line in log.text.lines() {
+            named.extend(named_pids(line).iter().map(|pid| pid.number));
+        }
+        LogPids {
+            named,
+            first_column: pid_column(log),
+        }
+    }
+}
+
 impl<'a> Masks<'a> {
-    pub fn learn(logs: [&Log; 2], flags: &'a Flags) -> Masks<'a> {
+    pub fn learn(good: &Log, bad: &Log, flags: &'a WordFlags) -> Masks<'a> {
         let mut masks = Masks {
             flags,
             pids: FxHashSet::default(),
@@ -110,201 +92,178 @@ impl<'a> Masks<'a> {
         if flags.no_mask {
             return masks;
         }
-        let survey = |log: &Log| {
-            let named = log
-                .text
-                .lines()
-                .flat_map(|line| named_pids(line).filter_map(|span| line[span].parse().ok()));
-            (named.collect::<FxHashSet<u64>>(), pid_column(log))
-        };
-        let (good, bad) = rayon::join(|| survey(logs[0]), || survey(logs[1]));
-        masks.pids.extend(good.0.into_iter().chain(bad.0));
+        let (good, bad) = rayon::join(|| LogPids::of(good), || LogPids::of(bad));
+        masks.pids.extend(good.named);
+        masks.pids.extend(bad.named);
         // A column of status codes or line numbers would have some number in both logs.
-        if let (Some(good), Some(bad)) = (good.1, bad.1)
+        if let (Some(good), Some(bad)) = (good.first_column, bad.first_column)
             && good.is_disjoint(&bad)
         {
             masks.first_column_is_pid = true;
-            masks.pids.extend(good.into_iter().chain(bad));
+            masks.pids.extend(good);
+            masks.pids.extend(bad);
         }
         masks.pids.retain(|&pid| pid >= DISTINCTIVE_PID);
         masks
     }
 
-    pub fn split<'l>(&self, log: &'l Log) -> Words<'l> {
-        let mut words = Words {
-            log,
-            spans: Vec::new(),
-            keys: Vec::new(),
-            masked: Vec::new(),
-        };
-        let mut offset = 0;
-        for line in log.text.split_terminator('\n') {
-            self.split_line(line, offset, &mut words);
-            offset += line.len() + 1;
-        }
-        words
-    }
-
-    /// White space inside a mask does not end a word, so a masked date may be padded in any way.
-    fn split_line(&self, line: &str, offset: usize, words: &mut Words) {
-        let mut masks = self.masks_in(line).into_iter().peekable();
-        let (bytes, mut at, mut key) = (line.as_bytes(), 0, Vec::new());
-        while at < bytes.len() {
-            let (start, mut rule) = (at, None);
-            key.clear();
-            while at < bytes.len() {
-                if let Some(mask) = masks.next_if(|mask| mask.span.start <= at) {
-                    // No text holds the byte 0xff.
-                    key.extend((mask.span.start == at).then_some(0xff));
-                    (at, rule) = (at.max(mask.span.end), Some(mask.rule));
-                } else if matches!(bytes[at], b' ' | b'\t' | b'\x0b' | b'\x0c') {
-                    break;
-                } else {
-                    key.push(bytes[at]);
-                    at += 1;
+    /// The masks of a line, in order of their starts. They may overlap.
+    pub fn in_line(&self, line: &str) -> Vec<MaskedSpan> {
+        let mut masks = Vec::new();
+        for pattern in &self.flags.mask {
+            for found in pattern.find_iter(line) {
+                if !found.is_empty() {
+                    masks.push(MaskedSpan {
+                        span: found.range(),
+                        rule: Noise::Unstable,
+                    });
                 }
             }
-            if at > start {
-                words
-                    .spans
-                    .push((offset + start) as u32..(offset + at) as u32);
-                words.keys.push(self.hash(&key));
-                words.masked.push(rule);
-            }
-            at += 1;
         }
-    }
-
-    fn hash(&self, key: &[u8]) -> u64 {
-        if self.flags.ignore_case {
-            return xxhash_rust::xxh3::xxh3_64(
-                String::from_utf8_lossy(key).to_lowercase().as_bytes(),
-            );
-        }
-        xxhash_rust::xxh3::xxh3_64(key)
-    }
-
-    /// In order of their starts; they may overlap.
-    fn masks_in(&self, line: &str) -> Vec<Masked> {
-        let own = self
-            .flags
-            .mask
-            .iter()
-            .flat_map(|mask| mask.find_iter(line))
-            .filter(|found| !found.is_empty());
-        let mut masks: Vec<_> = own
-            .map(|found| Masked {
-                span: found.range(),
-                rule: Noise::Unstable,
-            })
-            .collect();
         if !self.flags.no_mask {
-            let column = first_column(line)
-                .filter(|_| self.first_column_is_pid)
-                .map(|(span, _)| span);
-            masks.extend(named_pids(line).chain(column).map(|span| Masked {
-                span,
-                rule: Noise::Pid,
-            }));
-            masks.extend(
-                tokens(line).filter_map(|span| self.mask_number(&line[span.clone()], span)),
-            );
+            let mut pids = named_pids(line);
+            if self.first_column_is_pid {
+                pids.extend(first_column(line));
+            }
+            for pid in pids {
+                masks.push(MaskedSpan {
+                    span: pid.span,
+                    rule: Noise::Pid,
+                });
+            }
+            for span in tokens(line) {
+                masks.extend(self.mask_number(line, span));
+            }
         }
-        masks.sort_by_key(|mask| (mask.span.start, std::cmp::Reverse(mask.span.end)));
+        masks.sort_by_key(|mask| (mask.span.start, Reverse(mask.span.end)));
         masks
     }
 
-    fn mask_number(&self, token: &str, span: Range<usize>) -> Option<Masked> {
+    /// The mask for the token at `span`, if that is a known pid or an address.
+    fn mask_number(&self, line: &str, span: Range<usize>) -> Option<MaskedSpan> {
+        let token = &line[span.clone()];
         let pointer = |span| {
-            Some(Masked {
+            Some(MaskedSpan {
                 span,
                 rule: Noise::Pointer,
             })
         };
-        if let Ok(number) = token.parse::<u64>() {
-            if self.pids.contains(&number) {
-                return Some(Masked {
+        if let Ok(decimal) = token.parse::<u64>() {
+            if self.pids.contains(&decimal) {
+                return Some(MaskedSpan {
                     span,
                     rule: Noise::Pid,
                 });
-            } else if RANDOMISED.contains(&number) {
+            }
+            if RANDOMISED_ADDRESSES.contains(&decimal) {
                 return pointer(span);
             }
         }
-        let prefixed = token.strip_prefix("0x").or(token.strip_prefix("0X"));
-        let number = u64::from_str_radix(prefixed.unwrap_or(token), 16).ok()?;
+        let after_prefix = token.strip_prefix("0x").or(token.strip_prefix("0X"));
+        let number = u64::from_str_radix(after_prefix.unwrap_or(token), 16).ok()?;
         // Twelve bare decimal digits are more likely a count than an address.
-        let is_hex = prefixed.is_some() || token.bytes().any(|byte| byte.is_ascii_alphabetic());
-        if is_hex && (RANDOMISED.contains(&number) || KERNEL_HEAP.contains(&number)) {
+        let is_hex = after_prefix.is_some() || token.bytes().any(|byte| byte.is_ascii_alphabetic());
+        if is_hex && (RANDOMISED_ADDRESSES.contains(&number) || KERNEL_HEAP.contains(&number)) {
             return pointer(span);
         }
-        // Flags and sizes are in this range too, but have few bits set, or are not aligned as a block of memory is.
-        let is_block =
-            number.is_multiple_of(16) && !number.is_multiple_of(0x1000) && number.count_ones() > 4;
-        if prefixed.is_some() && LOW_HEAP.contains(&number) && is_block {
-            pointer(span.start..span.end - 3)
+        // This heap moves by whole pages, so the offset in the page is still compared.
+        if after_prefix.is_some() && is_block_in_fixed_program_heap(number) {
+            return pointer(span.start..span.end - PAGE_OFFSET_DIGITS);
+        }
+        None
+    }
+}
+
+/// Flags and sizes lie in the same range as that heap. They have few bits set, or are whole pages,
+/// or are not aligned as a block of memory is.
+fn is_block_in_fixed_program_heap(number: u64) -> bool {
+    FIXED_PROGRAM_HEAP.contains(&number)
+        && number.is_multiple_of(BLOCK_ALIGNMENT)
+        && !number.is_multiple_of(PAGE_BYTES)
+        && number.count_ones() > MAX_FLAG_BITS
+}
+
+/// The runs of letters and digits.
+fn tokens(line: &str) -> impl Iterator<Item = Range<usize>> {
+    let mut start = 0;
+    let pieces = line.as_bytes().split(|byte| !byte.is_ascii_alphanumeric());
+    let spans = pieces.map(move |piece| {
+        let span = start..start + piece.len();
+        start = span.end + 1;
+        span
+    });
+    spans.filter(|span| !span.is_empty())
+}
+
+/// A number that could be a pid, and where it stands in its line.
+struct PidInLine {
+    span: Range<usize>,
+    number: u64,
+}
+
+impl PidInLine {
+    fn parse(line: &str, span: Range<usize>) -> Option<PidInLine> {
+        let number = line[span.clone()].parse().ok()?;
+        if PIDS.contains(&number) {
+            Some(PidInLine { span, number })
         } else {
             None
         }
     }
 }
 
-/// The runs of letters and digits.
-fn tokens(line: &str) -> impl Iterator<Item = Range<usize>> {
-    let mut at = 0;
-    line.as_bytes()
-        .split(|byte| !byte.is_ascii_alphanumeric())
-        .filter_map(move |token| {
-            let span = at..at + token.len();
-            at = span.end + 1;
-            (!token.is_empty()).then_some(span)
-        })
-}
-
-fn named_pids(line: &str) -> impl Iterator<Item = Range<usize>> {
-    // Most lines name none, and asking that alone allocates nothing.
-    let matches = NAMED_PID
-        .is_match(line)
-        .then(|| NAMED_PID.captures_iter(line));
-    let groups = matches
-        .into_iter()
-        .flatten()
-        .filter_map(|found| found.iter().skip(1).flatten().next());
-    groups
-        .filter(|group| group.as_str().parse().is_ok_and(|pid| PIDS.contains(&pid)))
-        .map(|group| group.range())
+/// The numbers that the line itself calls pids.
+fn named_pids(line: &str) -> Vec<PidInLine> {
+    let mut pids = Vec::new();
+    // Most lines name none, and asking only that allocates nothing.
+    if !NAMED_PID.is_match(line) {
+        return pids;
+    }
+    for found in NAMED_PID.captures_iter(line) {
+        let mut groups = found.iter().skip(1).flatten();
+        if let Some(group) = groups.next() {
+            pids.extend(PidInLine::parse(line, group.range()));
+        }
+    }
+    pids
 }
 
 /// The number that opens the line, perhaps in brackets, if it could be a pid and more follows.
-fn first_column(line: &str) -> Option<(Range<usize>, u64)> {
+fn first_column(line: &str) -> Option<PidInLine> {
     let span = tokens(line).next()?;
-    let (before, after) = (
-        line[..span.start].trim_start(),
-        line[span.end..].trim_start_matches([']', ':']),
-    );
-    let stands_alone =
-        matches!(before, "" | "[") && after.starts_with([' ', '\t']) && !after.trim().is_empty();
-    let number = line[span.clone()]
-        .parse()
-        .ok()
-        .filter(|number| stands_alone && PIDS.contains(number))?;
-    Some((span, number))
+    let before = line[..span.start].trim_start();
+    let after = line[span.end..].trim_start_matches([']', ':']);
+    let stands_alone = matches!(before, "" | "[") && after.starts_with([' ', '\t']);
+    if !stands_alone || after.trim().is_empty() {
+        return None;
+    }
+    PidInLine::parse(line, span)
 }
 
 /// The numbers in the first column, if most lines have one and they repeat as pids do.
 fn pid_column(log: &Log) -> Option<FxHashSet<u64>> {
-    let mut counts = FxHashMap::<u64, usize>::default();
-    log.text
-        .lines()
-        .filter_map(first_column)
-        .for_each(|(_, number)| *counts.entry(number).or_default() += 1);
-    let numbered: usize = counts.values().sum();
-    let repeats = if counts.keys().all(|&number| number >= DISTINCTIVE_PID) {
-        2
+    let mut lines_by_number = FxHashMap::<u64, usize>::default();
+    let mut all_lines = 0;
+    for line in log.text.lines() {
+        all_lines += 1;
+        if let Some(pid) = first_column(line) {
+            *lines_by_number.entry(pid.number).or_default() += 1;
+        }
+    }
+    let numbered_lines: usize = lines_by_number.values().sum();
+    if 2 * numbered_lines < all_lines {
+        return None;
+    }
+    let are_distinctive = lines_by_number
+        .keys()
+        .all(|&number| number >= DISTINCTIVE_PID);
+    let min_lines_each = if are_distinctive {
+        MIN_LINES_PER_PID
     } else {
-        5
+        MIN_LINES_PER_SMALL_PID
     };
-    let is_column =
-        2 * numbered >= log.text.lines().count() && numbered >= repeats * counts.len().max(1);
-    is_column.then(|| counts.into_keys().collect())
+    if numbered_lines < min_lines_each * lines_by_number.len().max(1) {
+        return None;
+    }
+    Some(lines_by_number.into_keys().collect())
 }

@@ -1,22 +1,22 @@
 //! Which probe fired, and in whom.
 
 use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use crate::trace::context::Ids;
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
     builtin("pp:string()", "The probe point, with wildcards and aliases expanded.",
-        |call| Ok(Value::Text(call.event.probe.pp.clone()))),
+        |call| Ok(ScriptValue::Text(call.event.probe.pp.clone()))),
     builtin("pn:string()", "The probe point as `-l` lists it, or the name of its alias.",
-        |call| Ok(Value::Text(call.event.probe.pn.clone()))),
+        |call| Ok(ScriptValue::Text(call.event.probe.pn.clone()))),
     builtin("ppfunc:string()", "The function in `pp()`, or \"\".",
-        |call| Ok(Value::Text(call.event.probe.function.clone()))),
+        |call| Ok(ScriptValue::Text(call.event.probe.function.clone()))),
     builtin("is_return:long()", "Whether this is a `.return` probe.", |call| Ok(call.event.probe.is_return.into())),
     builtin("user_mode:long()", "Whether the probe fired in a traced thread.",
         |call| Ok(call.event.pc().is_some().into())),
     builtin("execname:string()", "The thread's name, of at most 15 bytes.",
-        |call| Ok(Value::Text(call.event.execname.clone()))),
+        |call| Ok(ScriptValue::Text(call.event.execname.clone()))),
     builtin("pid:long()", "The id of the process. In `begin`, `end` and timers it is stepdiff's own.",
         |call| Ok(call.event.process.pid.into())),
     builtin("tid:long()", "The id of the thread.", |call| Ok(call.event.tid.into())),

@@ -4,10 +4,10 @@ use super::state::BuiltinState;
 use crate::script::capture::BuiltinCapture;
 use crate::script::diagnostic::{Diagnostic, Span};
 use crate::script::event::ProbeEvent;
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 
 /// A failure is the message that `catch` gets.
-pub type BuiltinResult<T = Value> = Result<T, String>;
+pub type BuiltinResult<T = ScriptValue> = Result<T, String>;
 
 pub type BuiltinFunction = fn(&mut BuiltinCall) -> BuiltinResult;
 
@@ -61,29 +61,29 @@ impl Builtin {
     }
 
     /// The type of its result.
-    pub fn result(&self) -> Type {
+    pub fn result(&self) -> ScriptType {
         annotated_type(self.signature.split('(').next().unwrap_or_default())
     }
 
     /// The types of its parameters.
-    pub fn parameters(&self) -> impl Iterator<Item = Type> {
+    pub fn parameters(&self) -> impl Iterator<Item = ScriptType> {
         let list = self.signature.split(['(', ')']).nth(1).unwrap_or_default();
         list.split_terminator(", ").map(annotated_type)
     }
 }
 
 /// The type in `name:type`.
-fn annotated_type(declaration: &str) -> Type {
+fn annotated_type(declaration: &str) -> ScriptType {
     match declaration.split_once(':') {
-        Some((_, "long")) => Type::Long,
-        Some((_, "string")) => Type::Text,
-        _ => Type::Void,
+        Some((_, "long")) => ScriptType::Long,
+        Some((_, "string")) => ScriptType::Text,
+        _ => ScriptType::Void,
     }
 }
 
 /// One call. The arguments have the number and the types that the signature gives.
 pub struct BuiltinCall<'a> {
-    pub arguments: &'a [Value],
+    pub arguments: &'a [ScriptValue],
     pub event: &'a ProbeEvent<'a>,
     pub state: &'a mut BuiltinState,
     /// Which of the routine's reads is this call's capture.
@@ -115,7 +115,7 @@ impl<'a> BuiltinCall<'a> {
 
     pub(super) fn print(&mut self, text: impl AsRef<[u8]>) -> BuiltinResult {
         self.state.out.extend_from_slice(text.as_ref());
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }
 
     pub(super) fn warn(&mut self, message: String) {

@@ -3,7 +3,7 @@
 use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
 use super::strings::escaped_within;
 use crate::script::capture::BuiltinCapture;
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use std::fmt::Write;
 
 const TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: false };
@@ -70,7 +70,7 @@ pub const NUMBERS: &[Builtin] = numbers! {
 };
 
 fn number_or_zero(call: &mut BuiltinCall) -> BuiltinResult {
-    Ok(call.captured().unwrap_or(Value::Long(0)))
+    Ok(call.captured().unwrap_or(ScriptValue::Long(0)))
 }
 
 fn number_or_warn(call: &mut BuiltinCall) -> BuiltinResult {
@@ -78,7 +78,7 @@ fn number_or_warn(call: &mut BuiltinCall) -> BuiltinResult {
         Ok(number) => Ok(number),
         Err(why) => {
             call.warn(why);
-            Ok(Value::Long(0))
+            Ok(ScriptValue::Long(0))
         }
     }
 }
@@ -92,9 +92,9 @@ fn text(call: &mut BuiltinCall) -> BuiltinResult {
 }
 
 /// The last argument if that is a string, or else "".
-fn fallback(call: &BuiltinCall) -> Value {
+fn fallback(call: &BuiltinCall) -> ScriptValue {
     match call.arguments.last() {
-        Some(text @ Value::Text(_)) => text.clone(),
+        Some(text @ ScriptValue::Text(_)) => text.clone(),
         _ => "".into(),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
 use super::state::{Indentation, ShellCommand};
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 
 /// What one speculation may hold. One that is never committed or discarded would grow for ever.
 const MAX_SPECULATION_BYTES: usize = 16 << 20;
@@ -15,16 +15,16 @@ pub const TABLE: &[Builtin] = &[
     builtin("print_char(byte:long)", "Prints that byte.", |call| call.print([call.long(0) as u8])),
     builtin("warn(message:string)", "Writes `WARNING:` and the message to stderr.", |call| {
         call.warn(message(call, 0));
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }),
     builtin("error(message:string)", "Raises an error, which `catch` can take.", |call| Err(message(call, 0))),
     builtin("assert(test:long)", "Raises an error unless the test holds.",
-        |call| if call.long(0) == 0 { Err("assertion failed".into()) } else { Ok(Value::NOTHING) }),
+        |call| if call.long(0) == 0 { Err("assertion failed".into()) } else { Ok(ScriptValue::NOTHING) }),
     builtin("assert(test:long, message:string)", "The same, with this message.",
-        |call| if call.long(0) == 0 { Err(message(call, 1)) } else { Ok(Value::NOTHING) }),
+        |call| if call.long(0) == 0 { Err(message(call, 1)) } else { Ok(ScriptValue::NOTHING) }),
     builtin("exit()", "Ends the script once this handler is through; then the `end` probes run.", |call| {
         call.state.exiting = true;
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }).needs(BuiltinNeeds::Order),
     builtin("abort()", "The same, and leaves this handler at once.", |call| {
         call.state.exiting = true;
@@ -33,7 +33,7 @@ pub const TABLE: &[Builtin] = &[
     }).needs(BuiltinNeeds::Order),
     builtin("system(command:string)", "Runs a shell command once this handler is through, and waits for it.", |call| {
         call.state.commands.push(ShellCommand { line: call.text(0).into(), output_len: call.state.out.len() });
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }).needs(BuiltinNeeds::Stop("a command should find the thread where the probe fired")),
     builtin("randint:long(n:long)", "A random number from 0 to `n - 1`.", |call| match call.long(0) {
         bound @ 1.. => Ok(call.state.random(bound as u64).into()),
@@ -64,7 +64,7 @@ pub const TABLE: &[Builtin] = &[
     }).needs(BuiltinNeeds::Order),
     builtin("discard(id:long)", "Empties the buffer.", |call| {
         call.state.speculations.remove(&call.long(0));
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }).needs(BuiltinNeeds::Order),
 
     builtin("ansi_set_color(fg:long)", "Sets the colour of the text, from 30 to 37.", colour),
@@ -138,11 +138,16 @@ fn speculate(call: &mut BuiltinCall) -> BuiltinResult {
         ));
     }
     buffer.extend_from_slice(text);
-    Ok(Value::NOTHING)
+    Ok(ScriptValue::NOTHING)
 }
 
 fn colour(call: &mut BuiltinCall) -> BuiltinResult {
-    let codes = match call.arguments.iter().map(Value::long).collect::<Vec<_>>()[..] {
+    let codes = match call
+        .arguments
+        .iter()
+        .map(ScriptValue::long)
+        .collect::<Vec<_>>()[..]
+    {
         [fg, bg] | [fg, bg, 0] => format!("{bg};{fg}"),
         [fg, bg, attribute] => format!("{bg};{fg};{attribute}"),
         _ => call.long(0).to_string(),

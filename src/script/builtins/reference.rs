@@ -1,7 +1,7 @@
 //! Generates the reference page from the tables, and keeps the tables honest.
 
 use super::{BuiltinNeeds, TABLES, all};
-use crate::script::value::Type;
+use crate::script::value::ScriptType;
 use std::path::Path;
 
 const INTRODUCTION: &str = "\
@@ -57,7 +57,7 @@ fn signatures_are_typed_and_distinct() {
     let mut seen = std::collections::HashSet::new();
     for builtin in all() {
         assert!(
-            builtin.parameters().all(|ty| ty != Type::Void),
+            builtin.parameters().all(|ty| ty != ScriptType::Void),
             "{}",
             builtin.signature
         );

@@ -3,7 +3,7 @@
 use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinResult, builtin};
 use crate::arch::Reg;
 use crate::script::capture::{BuiltinCapture, RegisterPart, narrow};
-use crate::script::value::{Value, quoted};
+use crate::script::value::{ScriptValue, quoted};
 
 /// The size of a C `int`.
 const INT_BYTES: u8 = size_of::<i32>() as u8;
@@ -28,7 +28,7 @@ const fn narrow_by_position(
 
 #[rustfmt::skip]
 pub const TABLE: &[Builtin] = &[
-    builtin("register:long(name:string)", "A register such as `rdi`, `eax` or `r8`, with its sign extended.",
+    builtin("register:long(name:string)", "A general register or a part of one, by its name in assembler, with its sign extended.",
         named_part::<true>).captures(NAMED),
     builtin("u_register:long(name:string)", "The same, without a sign.",
         named_part::<false>).captures(NAMED),
@@ -63,7 +63,7 @@ fn named_part<const SIGNED: bool>(call: &mut BuiltinCall) -> BuiltinResult {
 }
 
 /// The register of the function's argument that the call names by its position, counted from 1.
-fn argument(arguments: &[Value]) -> BuiltinResult<RegisterPart> {
+fn argument(arguments: &[ScriptValue]) -> BuiltinResult<RegisterPart> {
     let index = (arguments[0].long() as usize).wrapping_sub(1);
     match Reg::ARGUMENTS.get(index) {
         Some(&reg) => Ok(RegisterPart::whole(reg)),
@@ -74,7 +74,7 @@ fn argument(arguments: &[Value]) -> BuiltinResult<RegisterPart> {
     }
 }
 
-fn int_argument(arguments: &[Value]) -> BuiltinResult<RegisterPart> {
+fn int_argument(arguments: &[ScriptValue]) -> BuiltinResult<RegisterPart> {
     Ok(RegisterPart {
         size: INT_BYTES,
         ..argument(arguments)?
@@ -82,7 +82,7 @@ fn int_argument(arguments: &[Value]) -> BuiltinResult<RegisterPart> {
 }
 
 /// The register that the call names.
-fn named(arguments: &[Value]) -> BuiltinResult<RegisterPart> {
+fn named(arguments: &[ScriptValue]) -> BuiltinResult<RegisterPart> {
     let name = arguments[0].text();
     match Reg::from_name(&String::from_utf8_lossy(name)) {
         Some((reg, size)) => Ok(RegisterPart { reg, size }),

@@ -2,7 +2,7 @@
 
 use crate::script::diagnostic::{Diagnostic, Span};
 use crate::script::limits::ScriptLimits;
-use crate::script::value::{Text, Value};
+use crate::script::value::{ScriptValue, Text};
 use nix::time::{ClockId, clock_gettime};
 use regex::bytes::Regex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -70,7 +70,7 @@ pub struct Stopwatch {
 /// A `=~` that matched.
 pub struct RegexMatch {
     pub pattern: Rc<Regex>,
-    pub text: Value,
+    pub text: ScriptValue,
 }
 
 fn clock(id: ClockId) -> u64 {
@@ -128,7 +128,7 @@ impl BuiltinState {
 
     /// Cuts a string to `MAXSTRINGLEN`, and says so the first time.
     #[inline]
-    pub fn string(&mut self, text: &[u8], span: Span) -> Value {
+    pub fn string(&mut self, text: &[u8], span: Span) -> ScriptValue {
         let most = self.limits.string_len - 1;
         if text.len() > most && !self.has_cut_string {
             self.has_cut_string = true;
@@ -143,7 +143,7 @@ impl BuiltinState {
     }
 
     /// `=~`. The groups are worked out only if `matched()` asks for them.
-    pub fn try_match(&mut self, pattern: &Rc<Regex>, text: Value) -> bool {
+    pub fn try_match(&mut self, pattern: &Rc<Regex>, text: ScriptValue) -> bool {
         if !pattern.is_match(text.text()) {
             self.last_match = None;
             return false;

@@ -2,7 +2,7 @@
 
 use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinNeeds, BuiltinResult, builtin};
 use super::state::Stopwatch;
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use jiff::{Timestamp, tz::Offset};
 
 /// The tick of `timer.jiffies`, `timer.profile` and `jiffies()`: that of a kernel with `HZ=250`.
@@ -43,7 +43,7 @@ pub const TABLE: &[Builtin] = &[
     clock("stop_stopwatch(name:string)", "Stops it, keeping its time.", |call| stopwatch(call, false)),
     clock("delete_stopwatch(name:string)", "Forgets it.", |call| {
         call.state.stopwatches.remove(call.text(0));
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }),
     clock("read_stopwatch_ns:long(name:string)", "How long it has run, in nanoseconds.", elapsed::<1>),
     clock("read_stopwatch_us:long(name:string)", "In microseconds.", elapsed::<MICRO>),
@@ -90,7 +90,7 @@ fn stopwatch(call: &mut BuiltinCall, runs: bool) -> BuiltinResult {
             running_since,
         },
     );
-    Ok(Value::NOTHING)
+    Ok(ScriptValue::NOTHING)
 }
 
 /// A time in UTC, as C's `ctime` writes it. A script can give any number, and `jiff` ends at the

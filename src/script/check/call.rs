@@ -10,7 +10,7 @@ use crate::script::format::{self, Count, Directive, FormatPiece};
 use crate::script::front::ast::{Expression, ExpressionKind, Identifier};
 use crate::script::operator::Extractor;
 use crate::script::program::{HistogramShape, Node, Operation, Unplanned};
-use crate::script::value::Type;
+use crate::script::value::ScriptType;
 use std::rc::Rc;
 
 /// Each entry of an array of aggregates has all the buckets.
@@ -139,7 +139,7 @@ impl BodyChecker<'_, '_> {
             };
             let (global, keys) = self.aggregate(aggregate, Usage::Read)?;
             return self.node_of_type(
-                Type::Long,
+                ScriptType::Long,
                 Operation::Extract(global, extractor),
                 keys,
                 span,
@@ -149,11 +149,16 @@ impl BodyChecker<'_, '_> {
         match (&*name.text, arguments) {
             ("@hist_log" | "@hist_linear", _) => {
                 let (global, keys) = self.histogram(name, arguments)?;
-                self.node_of_type(Type::Text, Operation::Histogram(global), keys, span)
+                self.node_of_type(ScriptType::Text, Operation::Histogram(global), keys, span)
             }
             ("@defined", [what]) => {
                 let operands = vec![self.value(what)?.0];
-                self.node_of_type(Type::Long, unplanned(Unplanned::Defined), operands, span)
+                self.node_of_type(
+                    ScriptType::Long,
+                    unplanned(Unplanned::Defined),
+                    operands,
+                    span,
+                )
             }
             ("@entry", [what]) => {
                 let (what, ty) = self.value(what)?;
@@ -165,7 +170,12 @@ impl BodyChecker<'_, '_> {
                     let message = "`@const` knows only the limits of -D, since no C is compiled";
                     return Err(Diagnostic::semantic(what.span, message));
                 };
-                self.node_of_type(Type::Long, Operation::Const(limit.into()), Vec::new(), span)
+                self.node_of_type(
+                    ScriptType::Long,
+                    Operation::Const(limit.into()),
+                    Vec::new(),
+                    span,
+                )
             }
             ("@defined" | "@entry" | "@const", _) => {
                 Err(usage(name, &format!("{}(expression)", name.text)))
@@ -230,8 +240,8 @@ impl BodyChecker<'_, '_> {
             ));
         };
         let (global, mut operands) = self.histogram(name, arguments)?;
-        operands.insert(0, self.value_of_type(index, Type::Long)?);
-        self.node_of_type(Type::Long, Operation::Bucket(global), operands, span)
+        operands.insert(0, self.value_of_type(index, ScriptType::Long)?);
+        self.node_of_type(ScriptType::Long, Operation::Bucket(global), operands, span)
     }
 
     fn print(&mut self, name: &Identifier, arguments: &[Expression], span: Span) -> Result<Typed> {
@@ -259,7 +269,11 @@ impl BodyChecker<'_, '_> {
         if name.text.ends_with("ln") {
             pieces.push(FormatPiece::Literal(b"\n".into()));
         }
-        let ty = if to_string { Type::Text } else { Type::Void };
+        let ty = if to_string {
+            ScriptType::Text
+        } else {
+            ScriptType::Void
+        };
         let op = Operation::Print {
             pieces: pieces.into(),
             to_string,

@@ -9,7 +9,7 @@ use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::{FunctionDeclaration, GlobalDeclaration, Identifier, ScriptFile};
 use crate::script::limits::ScriptLimits;
 use crate::script::program::HistogramShape;
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub struct Checker<'a> {
@@ -38,7 +38,7 @@ pub struct Checker<'a> {
 pub struct GlobalUse<'a> {
     pub file: usize,
     pub declared: &'a GlobalDeclaration,
-    pub initial: Option<Value>,
+    pub initial: Option<ScriptValue>,
     pub value: TypeVar,
     pub keys: Option<KeyTypes>,
     pub as_value: Option<Span>,

@@ -7,7 +7,7 @@ use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::{Expression, ExpressionKind};
 use crate::script::operator::Binary;
 use crate::script::program::{Node, Operation, Storage};
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 /// A checked expression, and its type.
 pub type Typed = (Node, TypeVar);
 
@@ -20,7 +20,7 @@ impl BodyChecker<'_, '_> {
     /// An expression that gives a number or a string.
     pub fn value(&mut self, expr: &Expression) -> Result<Typed> {
         let (node, ty) = self.expression(expr, Usage::Both)?;
-        if self.checker.types.of(ty) == Some(Type::Void) {
+        if self.checker.types.of(ty) == Some(ScriptType::Void) {
             return Err(
                 Diagnostic::semantic(expr.span, "type mismatch: this gives no value").help(
                     "make it a statement of its own; `sprintf` and its kin return their text",
@@ -31,7 +31,7 @@ impl BodyChecker<'_, '_> {
     }
 
     /// An expression that must give this type.
-    pub fn value_of_type(&mut self, expr: &Expression, wanted: Type) -> Result<Node> {
+    pub fn value_of_type(&mut self, expr: &Expression, wanted: ScriptType) -> Result<Node> {
         let (node, found) = self.value(expr)?;
         self.checker.types.require(found, wanted, expr.span)?;
         Ok(node)
@@ -47,7 +47,7 @@ impl BodyChecker<'_, '_> {
     /// Makes the node of an operation whose result has this type.
     pub fn node_of_type(
         &mut self,
-        ty: Type,
+        ty: ScriptType,
         op: Operation,
         operands: Vec<Node>,
         span: Span,
@@ -93,7 +93,7 @@ impl BodyChecker<'_, '_> {
                 pattern,
                 negated,
             } => {
-                let operands = vec![self.value_of_type(text, Type::Text)?];
+                let operands = vec![self.value_of_type(text, ScriptType::Text)?];
                 let source = literal_text(pattern, "a regular expression")?;
                 let checker = &mut *self.checker;
                 let pattern =
@@ -104,12 +104,12 @@ impl BodyChecker<'_, '_> {
                     pattern,
                     negated: *negated,
                 };
-                self.node_of_type(Type::Long, op, operands, span)
+                self.node_of_type(ScriptType::Long, op, operands, span)
             }
             ExpressionKind::Contains { keys, array } => {
                 let global = self.global(&array.text, array.span, Usage::Read)?;
                 let keys = self.keys(global, keys, true, span)?;
-                self.node_of_type(Type::Long, Operation::Contains(global), keys, span)
+                self.node_of_type(ScriptType::Long, Operation::Contains(global), keys, span)
             }
             ExpressionKind::Assign { to, op, value } => self.assign(to, *op, value, assigned, span),
             ExpressionKind::Increment {
@@ -118,7 +118,9 @@ impl BodyChecker<'_, '_> {
                 yields_old,
             } => {
                 let (slot, keys, ty) = self.variable(variable, assigned)?;
-                self.checker.types.require(ty, Type::Long, variable.span)?;
+                self.checker
+                    .types
+                    .require(ty, ScriptType::Long, variable.span)?;
                 let op = Operation::Increment {
                     slot,
                     by: *by,
@@ -128,8 +130,13 @@ impl BodyChecker<'_, '_> {
             }
             ExpressionKind::Accumulate { into, value } => {
                 let (global, mut operands) = self.aggregate(into, Usage::Write)?;
-                operands.insert(0, self.value_of_type(value, Type::Long)?);
-                self.node_of_type(Type::Long, Operation::Accumulate(global), operands, span)
+                operands.insert(0, self.value_of_type(value, ScriptType::Long)?);
+                self.node_of_type(
+                    ScriptType::Long,
+                    Operation::Accumulate(global),
+                    operands,
+                    span,
+                )
             }
             ExpressionKind::Call(name, arguments) => self.call(name, arguments, span),
             ExpressionKind::Target(target) => self.target(target, span),
@@ -140,9 +147,9 @@ impl BodyChecker<'_, '_> {
     fn on_numbers(&mut self, op: Operation, operands: &[&Expression], span: Span) -> Result<Typed> {
         let mut nodes = Vec::new();
         for operand in operands {
-            nodes.push(self.value_of_type(operand, Type::Long)?);
+            nodes.push(self.value_of_type(operand, ScriptType::Long)?);
         }
-        self.node_of_type(Type::Long, op, nodes, span)
+        self.node_of_type(ScriptType::Long, op, nodes, span)
     }
 
     fn binary(
@@ -155,7 +162,7 @@ impl BodyChecker<'_, '_> {
         if op.is_comparison() {
             let (left, ty) = self.value(left)?;
             let operands = vec![left, self.value_like(right, ty)?];
-            return self.node_of_type(Type::Long, Operation::Binary(op), operands, span);
+            return self.node_of_type(ScriptType::Long, Operation::Binary(op), operands, span);
         }
         let ty = operand_type(op);
         let operands = vec![
@@ -171,7 +178,7 @@ impl BodyChecker<'_, '_> {
         assigned: Usage,
         span: Span,
     ) -> Result<Typed> {
-        let test = self.value_of_type(test, Type::Long)?;
+        let test = self.value_of_type(test, ScriptType::Long)?;
         let (then, wanted) = self.expression(then, assigned)?;
         let (otherwise, found) = self.expression(otherwise, assigned)?;
         // Where the value is thrown away, the two need not agree.
@@ -280,18 +287,18 @@ impl BodyChecker<'_, '_> {
     }
 }
 
-fn operand_type(op: Binary) -> Type {
+fn operand_type(op: Binary) -> ScriptType {
     if op == Binary::Concatenate {
-        Type::Text
+        ScriptType::Text
     } else {
-        Type::Long
+        ScriptType::Long
     }
 }
 
 /// The string that an expression must be. `what` is how the error calls it.
 pub fn literal_text<'e>(expr: &'e Expression, what: &str) -> Result<&'e [u8]> {
     match &expr.kind {
-        ExpressionKind::Literal(Value::Text(text)) => Ok(text),
+        ExpressionKind::Literal(ScriptValue::Text(text)) => Ok(text),
         _ => Err(Diagnostic::semantic(
             expr.span,
             format!("{what} must be a string literal"),

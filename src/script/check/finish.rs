@@ -7,7 +7,7 @@ use super::declarations::SCRIPT_FILE;
 use super::draft::DraftFunction;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::program::{CheckedFunction, GlobalVariable};
-use crate::script::value::{Type, Value, parse_number};
+use crate::script::value::{ScriptType, ScriptValue, parse_number};
 
 /// Each warning of an unassigned variable looks through all the names for a likely one, so the time
 /// for all of them would grow with the square of the script's size.
@@ -28,7 +28,7 @@ impl Checker<'_> {
         }
         let fallthrough = match draft.result {
             Some(result) => self.types.zero(result),
-            None => Value::NOTHING,
+            None => ScriptValue::NOTHING,
         };
         Ok(CheckedFunction {
             locals,
@@ -121,9 +121,11 @@ impl Checker<'_> {
         if global.as_aggregate.is_some() || global.arity() > 0 {
             return Err(refuse(Some(span), "only a number or a string can be set"));
         }
-        let initial: Value = match (self.types.of(global.value), parse_number(value)) {
-            (Some(Type::Long), None) => return Err(refuse(Some(span), "this global is a number")),
-            (Some(Type::Long) | None, Some(number)) => number.into(),
+        let initial: ScriptValue = match (self.types.of(global.value), parse_number(value)) {
+            (Some(ScriptType::Long), None) => {
+                return Err(refuse(Some(span), "this global is a number"));
+            }
+            (Some(ScriptType::Long) | None, Some(number)) => number.into(),
             // The bytes as they were given, which need not be UTF-8.
             _ => assignment[name.len() + 1..].into(),
         };

@@ -7,7 +7,7 @@
 //! 1. `points` expands each probe's points, and `draft` checks its handler once for each of them.
 //!    That resolves names, and infers types by unification.
 //! 2. Once all code has been seen, every type is known, and `finish` fills them in.
-//! 3. `split` goes over each handler and takes its reads of the target apart.
+//! 3. `split/` goes over each handler and takes its reads of the target apart.
 
 mod body;
 mod budget;
@@ -28,8 +28,8 @@ use super::diagnostic::{Diagnostic, Result};
 use super::find::Finder;
 use super::front::ast::ScriptFile;
 use super::limits::ScriptLimits;
-use super::program::{CheckedScript, Handler};
-use super::value::Type;
+use super::program::{CheckedScript, ProbeHandler};
+use super::value::ScriptType;
 use checker::Checker;
 use declarations::SCRIPT_FILE;
 use draft::DraftHandler;
@@ -76,7 +76,7 @@ pub fn check(
             let budget = &mut checker.budget;
             let SplitHandler { body, entry } =
                 split::split(&root, preamble, &when, &functions, &globals, budget)?;
-            handlers.push(Handler {
+            handlers.push(ProbeHandler {
                 when,
                 point: point.text.clone(),
                 alias: point.alias.clone(),
@@ -111,7 +111,7 @@ pub fn list(
         let mut locals = Vec::new();
         for (name, local) in draft.locals {
             if local.is_assigned {
-                let is_text = checker.types.of(local.ty) == Some(Type::Text);
+                let is_text = checker.types.of(local.ty) == Some(ScriptType::Text);
                 let ty = if is_text { "string" } else { "long" };
                 locals.push(format!("{name}:{ty}"));
             }

@@ -7,7 +7,7 @@ use crate::script::front::ast::{
     self, Expression, ExpressionKind, Identifier, Order, SortKey, Statement, StatementKind,
 };
 use crate::script::program::{ForeachLoop, Node, Operation, Storage};
-use crate::script::value::Type;
+use crate::script::value::ScriptType;
 use std::rc::Rc;
 
 impl BodyChecker<'_, '_> {
@@ -27,7 +27,7 @@ impl BodyChecker<'_, '_> {
             StatementKind::If { arms, otherwise } => {
                 let mut operands = Vec::new();
                 for (test, then) in arms {
-                    operands.push(self.value_of_type(test, Type::Long)?);
+                    operands.push(self.value_of_type(test, ScriptType::Long)?);
                     operands.push(self.statement(then)?);
                 }
                 operands.push(match otherwise {
@@ -44,7 +44,7 @@ impl BodyChecker<'_, '_> {
             } => {
                 let start = self.optional_effect(start.as_ref(), span)?;
                 let test = match test {
-                    Some(test) => self.value_of_type(test, Type::Long)?,
+                    Some(test) => self.value_of_type(test, ScriptType::Long)?,
                     None => Node::constant(true, span),
                 };
                 let step = self.optional_effect(step.as_ref(), span)?;
@@ -60,7 +60,7 @@ impl BodyChecker<'_, '_> {
             } => {
                 let body = self.statement(body)?;
                 let message = match message {
-                    Some(name) => Some(self.assigned_variable(name, Type::Text)?),
+                    Some(name) => Some(self.assigned_variable(name, ScriptType::Text)?),
                     None => None,
                 };
                 let handler = self.statement(handler)?;
@@ -89,7 +89,7 @@ impl BodyChecker<'_, '_> {
     /// checked before any local is known.
     pub fn condition(&mut self, condition: &Expression) -> Result<Node> {
         let span = condition.span;
-        let test = self.value_of_type(condition, Type::Long)?;
+        let test = self.value_of_type(condition, ScriptType::Long)?;
         if let Some((name, local)) = self.locals.first() {
             let error = Diagnostic::semantic(local.span, format!("`{name}` is not a global"));
             return Err(error.help("a probe's condition can use only globals"));
@@ -114,7 +114,7 @@ impl BodyChecker<'_, '_> {
             span,
         };
         let (result, _) = self.call(&identifier("returnval"), &[], span)?;
-        let retval = self.assigned_variable(&identifier("retval"), Type::Long)?;
+        let retval = self.assigned_variable(&identifier("retval"), ScriptType::Long)?;
         let store = Node::new(Operation::Store(retval, None), vec![result], span);
         let operands = vec![store, Node::nothing(span)];
         Ok(Some(Node::new(
@@ -132,7 +132,7 @@ impl BodyChecker<'_, '_> {
     }
 
     /// A variable that a statement sets to a value of this type.
-    fn assigned_variable(&mut self, name: &Identifier, ty: Type) -> Result<Storage> {
+    fn assigned_variable(&mut self, name: &Identifier, ty: ScriptType) -> Result<Storage> {
         let (slot, found) = self.scalar(&name.text, name.span, Usage::Both)?;
         self.checker.types.require(found, ty, name.span)?;
         Ok(slot)
@@ -170,7 +170,7 @@ impl BodyChecker<'_, '_> {
             _ => self.over_entries(written)?,
         };
         let limit = match &written.limit {
-            Some(limit) => self.value_of_type(limit, Type::Long)?,
+            Some(limit) => self.value_of_type(limit, ScriptType::Long)?,
             None => Node::constant(i64::MAX, span),
         };
         let mut operands = vec![self.loop_body(&written.body)?, limit];
@@ -237,7 +237,7 @@ impl BodyChecker<'_, '_> {
                 "a histogram has one key, the number of the bucket",
             ));
         };
-        let index = self.assigned_variable(index, Type::Long)?;
+        let index = self.assigned_variable(index, ScriptType::Long)?;
         let mut foreach = ForeachLoop {
             global,
             buckets: true,
@@ -246,7 +246,7 @@ impl BodyChecker<'_, '_> {
             order: written.order,
         };
         if let Some(name) = &written.value {
-            foreach.value = Some(self.assigned_variable(name, Type::Long)?);
+            foreach.value = Some(self.assigned_variable(name, ScriptType::Long)?);
         }
         Ok((foreach, keys))
     }

@@ -9,7 +9,7 @@ use super::expression::{Typed, literal_text};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::{AccessStep, Expression, ExpressionKind, TargetAccess};
 use crate::script::program::{Access, AccessRoot, Node, Operation, ReadForm, Unplanned};
-use crate::script::value::Type;
+use crate::script::value::ScriptType;
 use crate::vars::{Depth, Group};
 use std::rc::Rc;
 
@@ -29,7 +29,7 @@ impl BodyChecker<'_, '_> {
             && name.starts_with("$$")
         {
             let op = Operation::Unplanned(Rc::new(Unplanned::Whole(whole(name, target, span)?)));
-            return self.node_of_type(Type::Text, op, Vec::new(), span);
+            return self.node_of_type(ScriptType::Text, op, Vec::new(), span);
         }
         let mut operands = Vec::new();
         let root = self.root(&target.root, &mut operands)?;
@@ -41,7 +41,7 @@ impl BodyChecker<'_, '_> {
             steps.push(match step {
                 AccessStep::Member(name) => Some(name.clone()),
                 AccessStep::Index(index) => {
-                    operands.push(self.value_of_type(index, Type::Long)?);
+                    operands.push(self.value_of_type(index, ScriptType::Long)?);
                     None
                 }
             });
@@ -53,9 +53,9 @@ impl BodyChecker<'_, '_> {
             pretty: target.pretty,
         };
         let ty = if target.pretty.is_some() {
-            Type::Text
+            ScriptType::Text
         } else {
-            Type::Long
+            ScriptType::Long
         };
         self.node_of_type(
             ty,
@@ -78,7 +78,7 @@ impl BodyChecker<'_, '_> {
                 let [value, ty, rest @ ..] = &arguments[..] else {
                     return Err(usage(name, "@cast(address, \"type\")"));
                 };
-                operands.push(self.value_of_type(value, Type::Long)?);
+                operands.push(self.value_of_type(value, ScriptType::Long)?);
                 Ok(AccessRoot::Cast {
                     ty: text(ty, "a type's name")?,
                     module: module(rest)?,
@@ -100,7 +100,7 @@ impl BodyChecker<'_, '_> {
                 })
             }
             _ => {
-                operands.push(self.value_of_type(root, Type::Long)?);
+                operands.push(self.value_of_type(root, ScriptType::Long)?);
                 Ok(AccessRoot::Pointer)
             }
         }

@@ -5,7 +5,7 @@
 //! that a mismatch can point at both places.
 
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct TypeVar(usize);
@@ -22,7 +22,7 @@ enum Inferred {
 /// A type, and the code that gave it to a set.
 #[derive(Clone, Copy)]
 struct TypeOrigin {
-    ty: Type,
+    ty: ScriptType,
     span: Span,
 }
 
@@ -39,7 +39,7 @@ impl TypeInference {
         self.add(Inferred::Unknown { rank: 0 })
     }
 
-    pub fn known(&mut self, ty: Type, span: Span) -> TypeVar {
+    pub fn known(&mut self, ty: ScriptType, span: Span) -> TypeVar {
         self.add(Inferred::Known(TypeOrigin { ty, span }))
     }
 
@@ -58,17 +58,17 @@ impl TypeInference {
     }
 
     /// The type, if it is known by now.
-    pub fn of(&self, var: TypeVar) -> Option<Type> {
+    pub fn of(&self, var: TypeVar) -> Option<ScriptType> {
         Some(self.origin(var)?.ty)
     }
 
     /// The first value of a variable of this type. One whose type is still unknown is a number.
-    pub fn zero(&self, var: TypeVar) -> Value {
-        self.of(var).unwrap_or(Type::Long).zero()
+    pub fn zero(&self, var: TypeVar) -> ScriptValue {
+        self.of(var).unwrap_or(ScriptType::Long).zero()
     }
 
     /// Makes the expression at `span` have this type, or fails.
-    pub fn require(&mut self, found: TypeVar, wanted: Type, span: Span) -> Result<()> {
+    pub fn require(&mut self, found: TypeVar, wanted: ScriptType, span: Span) -> Result<()> {
         let wanted = self.known(wanted, span);
         self.unify(found, wanted, span)
     }
@@ -118,10 +118,10 @@ fn mismatch(found: TypeOrigin, wanted: TypeOrigin, span: Span) -> Diagnostic {
         found.ty.noun()
     );
     let help = match (found.ty, wanted.ty) {
-        (Type::Long, Type::Text) => {
+        (ScriptType::Long, ScriptType::Text) => {
             "`sprint(n)` writes a number out; `user_string(p)` reads the string at an address"
         }
-        (Type::Text, Type::Long) => {
+        (ScriptType::Text, ScriptType::Long) => {
             "`strtol(s, 10)` reads a number from a string; `.` joins strings"
         }
         _ => "a function that returns nothing can only be a statement",

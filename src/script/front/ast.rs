@@ -3,7 +3,7 @@
 use crate::matcher::Component;
 use crate::script::diagnostic::Span;
 use crate::script::operator::{Binary, Extractor, Unary};
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 use crate::vars::Depth;
 use std::rc::Rc;
 
@@ -28,13 +28,13 @@ pub struct GlobalDeclaration {
     /// When the array is full, a new entry takes the place of the oldest.
     pub wraps: bool,
     pub capacity: Option<usize>,
-    pub initial: Option<Value>,
+    pub initial: Option<ScriptValue>,
 }
 
 pub struct FunctionDeclaration {
     pub name: Identifier,
     pub private: bool,
-    pub returns: Option<Type>,
+    pub returns: Option<ScriptType>,
     pub parameters: Vec<ParameterDeclaration>,
     /// Of functions with one name and arity, the lowest runs first, and `next` passes on to the
     /// following one.
@@ -45,7 +45,7 @@ pub struct FunctionDeclaration {
 pub struct ParameterDeclaration {
     pub name: Identifier,
     /// `None` leaves it to be inferred.
-    pub ty: Option<Type>,
+    pub ty: Option<ScriptType>,
 }
 
 pub struct ProbeDeclaration {
@@ -142,14 +142,14 @@ impl Expression {
     /// The number, if it is written as one.
     pub fn literal_number(&self) -> Option<i64> {
         match self.kind {
-            ExpressionKind::Literal(Value::Long(number)) => Some(number),
+            ExpressionKind::Literal(ScriptValue::Long(number)) => Some(number),
             _ => None,
         }
     }
 }
 
 pub enum ExpressionKind {
-    Literal(Value),
+    Literal(ScriptValue),
     Variable(Rc<str>),
     /// Of an array or a histogram.
     Index(Box<Expression>, Vec<Expression>),

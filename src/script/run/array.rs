@@ -1,15 +1,15 @@
 //! Associative arrays. A scalar aggregate is one with no keys.
 
 use super::aggregate::Aggregate;
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub type ArrayKey = Rc<[Value]>;
+pub type ArrayKey = Rc<[ScriptValue]>;
 
 pub enum Element {
-    Value(Value),
+    Value(ScriptValue),
     Aggregate(Box<Aggregate>),
 }
 
@@ -41,18 +41,18 @@ impl Array {
     }
 
     #[inline]
-    pub fn get(&self, key: &[Value]) -> Option<&Element> {
+    pub fn get(&self, key: &[ScriptValue]) -> Option<&Element> {
         Some(&self.entries.get(key)?.element)
     }
 
     #[inline]
-    pub fn get_mut(&mut self, key: &[Value]) -> Option<&mut Element> {
+    pub fn get_mut(&mut self, key: &[ScriptValue]) -> Option<&mut Element> {
         Some(&mut self.entries.get_mut(key)?.element)
     }
 
     /// Adds an entry whose key is not in the array yet. If a wrapping array is full, its oldest
     /// entry makes room.
-    pub fn insert(&mut self, key: &[Value], element: Element) -> Result<(), ArrayFull> {
+    pub fn insert(&mut self, key: &[ScriptValue], element: Element) -> Result<(), ArrayFull> {
         if self.entries.len() >= self.capacity {
             let by_age = self.by_age.as_mut().ok_or(ArrayFull)?;
             let (_, oldest) = by_age.pop_first().ok_or(ArrayFull)?;
@@ -69,7 +69,7 @@ impl Array {
         Ok(())
     }
 
-    pub fn remove(&mut self, key: &[Value]) {
+    pub fn remove(&mut self, key: &[ScriptValue]) {
         if let Some(removed) = self.entries.remove(key)
             && let Some(by_age) = &mut self.by_age
         {
@@ -86,7 +86,7 @@ impl Array {
 
     /// The entries whose keys match `pattern`, in the order of their insertion. `None` in the
     /// pattern matches any key, and so does an empty pattern.
-    pub fn slice(&self, pattern: &[Option<Value>]) -> Vec<(&ArrayKey, &Element)> {
+    pub fn slice(&self, pattern: &[Option<ScriptValue>]) -> Vec<(&ArrayKey, &Element)> {
         let mut found: Vec<_> = self
             .entries
             .iter()
@@ -100,7 +100,7 @@ impl Array {
     }
 }
 
-fn matches(key: &[Value], pattern: &[Option<Value>]) -> bool {
+fn matches(key: &[ScriptValue], pattern: &[Option<ScriptValue>]) -> bool {
     let mut parts = key.iter().zip(pattern);
     parts.all(|(part, wanted)| wanted.as_ref().is_none_or(|wanted| wanted == part))
 }

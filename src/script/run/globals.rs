@@ -9,17 +9,17 @@ use crate::script::diagnostic::{Diagnostic, Span};
 use crate::script::front::ast::{Order, SortKey};
 use crate::script::operator::Extractor;
 use crate::script::program::{ForeachLoop, GlobalVariable, Node, Operation, Storage};
-use crate::script::value::{Value, quoted};
+use crate::script::value::{ScriptValue, quoted};
 
 /// An entry of an array or a bucket of a histogram, as `foreach` sees it.
 struct SortableEntry {
     key: ArrayKey,
-    value: Value,
+    value: ScriptValue,
 }
 
 impl Element {
     /// The value itself, or of an aggregate what the extractor gives, which is its count by default.
-    fn sort_value(&self, extractor: Option<Extractor>) -> Value {
+    fn sort_value(&self, extractor: Option<Extractor>) -> ScriptValue {
         match self {
             Element::Value(value) => value.clone(),
             Element::Aggregate(aggregate) => {
@@ -37,7 +37,7 @@ impl HandlerRun<'_, '_> {
     }
 
     #[inline]
-    pub(super) fn load(&self, slot: Storage, keys: usize) -> Value {
+    pub(super) fn load(&self, slot: Storage, keys: usize) -> ScriptValue {
         match slot {
             Storage::Local(index) => &self.runtime.stack[self.base + index],
             Storage::Global(global) => &self.runtime.scalars[global],
@@ -54,7 +54,7 @@ impl HandlerRun<'_, '_> {
         &mut self,
         slot: Storage,
         keys: usize,
-        value: Value,
+        value: ScriptValue,
         span: Span,
     ) -> EvalResult<()> {
         match slot {
@@ -92,7 +92,7 @@ impl HandlerRun<'_, '_> {
     }
 
     /// Evaluates the keys of a slice. A wildcard gives `None`.
-    fn pattern(&mut self, keys: &[Node]) -> EvalResult<Vec<Option<Value>>> {
+    fn pattern(&mut self, keys: &[Node]) -> EvalResult<Vec<Option<ScriptValue>>> {
         let mut pattern = Vec::with_capacity(keys.len());
         for key in keys {
             pattern.push(if is_wildcard(key) {
@@ -135,7 +135,7 @@ impl HandlerRun<'_, '_> {
             }
             Storage::Local(index) => self.runtime.stack[self.base + index].clear(),
         }
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }
 
     /// `<<<`. The number lies at `start`, before the keys.
@@ -172,7 +172,7 @@ impl HandlerRun<'_, '_> {
         if matches!(extractor, Extractor::Count | Extractor::Sum)
             && self.element(global, keys).is_none()
         {
-            return Ok(Value::Long(0));
+            return Ok(ScriptValue::Long(0));
         }
         match self.aggregate(global, keys, span)?.extract(extractor) {
             Some(number) => Ok(number.into()),
@@ -225,7 +225,7 @@ impl HandlerRun<'_, '_> {
                 break;
             }
         }
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }
 
     /// The counts of a histogram, by the index of their bucket.
@@ -270,7 +270,7 @@ impl Runtime<'_> {
     fn entries(
         &self,
         global: usize,
-        pattern: &[Option<Value>],
+        pattern: &[Option<ScriptValue>],
         order: Option<Order>,
     ) -> Vec<SortableEntry> {
         let extractor = match order.map(|order| order.by) {
@@ -337,9 +337,9 @@ impl Runtime<'_> {
 }
 
 /// A value as a script would write it.
-fn literal(value: &Value) -> String {
+fn literal(value: &ScriptValue) -> String {
     match value {
-        Value::Long(number) => number.to_string(),
-        Value::Text(text) => quoted(text),
+        ScriptValue::Long(number) => number.to_string(),
+        ScriptValue::Text(text) => quoted(text),
     }
 }

@@ -16,7 +16,7 @@ use super::format;
 use super::limits::BEGIN_END_ACTION_FACTOR;
 use super::operator::Binary;
 use super::program::{GlobalVariable, HandlerRoutine, Node, Operation, Storage};
-use super::value::Value;
+use super::value::ScriptValue;
 use array::Array;
 
 /// What nested calls may use of our own stack, whatever `MAXNESTING` allows. It is half of the
@@ -36,9 +36,9 @@ const ACTIONS_BETWEEN_INTERRUPT_CHECKS: usize = 1 << 16;
 pub struct Runtime<'p> {
     declared: &'p [GlobalVariable],
     /// Each global has an entry in both of these, and uses one.
-    scalars: Vec<Value>,
+    scalars: Vec<ScriptValue>,
     arrays: Vec<Array>,
-    stack: Vec<Value>,
+    stack: Vec<ScriptValue>,
     pub state: BuiltinState,
 }
 
@@ -67,7 +67,7 @@ impl<'p> Runtime<'p> {
         root: usize,
         event: &ProbeEvent,
         actions: usize,
-    ) -> Result<Value, Diagnostic> {
+    ) -> Result<ScriptValue, Diagnostic> {
         self.stack.clear();
         self.state.start_handler();
         let mut run = HandlerRun {
@@ -82,7 +82,7 @@ impl<'p> Runtime<'p> {
         match run.enter(root, 0) {
             Ok(value) | Err(Unwind::Return(value)) => Ok(value),
             Err(Unwind::Error(error)) if !self.state.aborted => Err(error),
-            Err(_) => Ok(Value::NOTHING),
+            Err(_) => Ok(ScriptValue::NOTHING),
         }
     }
 }
@@ -98,13 +98,13 @@ enum Unwind {
     Break,
     Continue,
     Next,
-    Return(Value),
+    Return(ScriptValue),
     /// A `return` without a value.
     Leave,
     Error(Diagnostic),
 }
 
-type EvalResult<T = Value> = Result<T, Unwind>;
+type EvalResult<T = ScriptValue> = Result<T, Unwind>;
 
 #[cold]
 fn fail<T>(span: Span, message: impl Into<String>) -> EvalResult<T> {
@@ -180,7 +180,7 @@ impl HandlerRun<'_, '_> {
                 let old = run.load(*slot, keys).long();
                 let new = old.wrapping_add(*by);
                 run.store(*slot, keys, new.into(), span)?;
-                Ok(Value::Long(if *yields_old { old } else { new }))
+                Ok(ScriptValue::Long(if *yields_old { old } else { new }))
             }),
             Operation::Delete(slot) => self.delete(*slot, operands),
             Operation::Contains(global) => self.contains(*global, operands),
@@ -305,9 +305,15 @@ impl HandlerRun<'_, '_> {
     }
 
     #[inline]
-    fn binary(&mut self, op: Binary, left: &Value, right: &Value, span: Span) -> EvalResult {
+    fn binary(
+        &mut self,
+        op: Binary,
+        left: &ScriptValue,
+        right: &ScriptValue,
+        span: Span,
+    ) -> EvalResult {
         let result = match (left, right) {
-            (Value::Long(left), Value::Long(right)) => op.apply(*left, *right),
+            (ScriptValue::Long(left), ScriptValue::Long(right)) => op.apply(*left, *right),
             _ if op == Binary::Concatenate => {
                 return Ok(self
                     .runtime
@@ -334,7 +340,7 @@ impl HandlerRun<'_, '_> {
         if !to_string {
             format::write(pieces, &stack[start..], MAX_OUTPUT_BYTES, &mut state.out);
             check_room(state, span)?;
-            return Ok(Value::NOTHING);
+            return Ok(ScriptValue::NOTHING);
         }
         let mut text = Vec::new();
         format::write(pieces, &stack[start..], state.limits.string_len, &mut text);
@@ -370,7 +376,7 @@ impl HandlerRun<'_, '_> {
             }
             self.eval_any(statement)?;
         }
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }
 
     /// Runs a loop's body once, and says whether the loop goes on.
@@ -391,7 +397,7 @@ impl HandlerRun<'_, '_> {
         while self.long(test)? != 0 && self.iterate(body, node.span)? {
             self.eval(step)?;
         }
-        Ok(Value::NOTHING)
+        Ok(ScriptValue::NOTHING)
     }
 
     fn try_catch(&mut self, message: Option<Storage>, node: &Node) -> EvalResult {

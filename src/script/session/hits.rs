@@ -9,7 +9,7 @@ use crate::dwarf::Detail;
 use crate::matcher::ProcessSpec;
 use crate::script::event::ProbeEvent;
 use crate::script::process::ScriptProcess;
-use crate::script::program::Handler;
+use crate::script::program::ProbeHandler;
 use crate::trace::raw::{Batch, Record, SiteId, TaskId};
 use crate::vars::Machine;
 use crate::vars::capture;
@@ -38,6 +38,7 @@ impl Session<'_> {
         let Some(mut task) = self.tasks.threads.remove(&id) else {
             return;
         };
+        self.coverage.has_hits |= !batch.words.is_empty();
         let mut slots = Vec::new();
         let mut is_intact = true;
         for record in &mut batch {
@@ -182,7 +183,12 @@ impl Session<'_> {
 
 /// Whether a handler is to run for this hit of its site.
 #[inline]
-fn applies(firing: &Firing, handler: &Handler, hit: &SiteHit, process: &ScriptProcess) -> bool {
+fn applies(
+    firing: &Firing,
+    handler: &ProbeHandler,
+    hit: &SiteHit,
+    process: &ScriptProcess,
+) -> bool {
     // Control has only moved on within one line.
     if let Some(previous) = hit.previous
         && firing.quiet_after.contains(&previous)

@@ -7,6 +7,7 @@
 //!
 //! `observer` is the engine's way in. It hands hits to `hits`, and everything else to this file.
 
+mod coverage;
 mod hits;
 mod observer;
 mod output;
@@ -16,6 +17,7 @@ mod sites;
 mod tasks;
 mod timers;
 
+pub use coverage::NothingTraced;
 pub use output::ScriptOutput;
 
 use super::bind::Binder;
@@ -25,18 +27,19 @@ use super::diagnostic::{Diagnostic, SourceMap};
 use super::event::{BoundProbe, ProbeEvent};
 use super::find::Finder;
 use super::process::ScriptProcess;
-use super::program::{FiresAt, Handler};
+use super::program::{FiresAt, ProbeHandler};
 use super::run::Runtime;
 use super::value::Text;
 use crate::dwarf::Loader;
 use crate::matcher::Trigger;
 use crate::probe::Syscall;
-use crate::trace::raw::TaskId;
+use crate::trace::{Service, raw::TaskId};
 use crate::vars::Machine;
+use coverage::{Coverage, CoverageVerdict};
 use runner::HandlerRunner;
 use sites::SiteTable;
 use std::time::Duration;
-use tasks::TaskTable;
+use tasks::ScriptTasks;
 use timers::{DueTimer, TimerQueue};
 
 /// Shorter periods would leave no time for anything but the timer.
@@ -58,11 +61,13 @@ pub struct SessionSettings {
 
 pub struct Session<'p> {
     script: &'p Script,
-    handlers: &'p [Handler],
+    handlers: &'p [ProbeHandler],
     settings: SessionSettings,
+    loader: Loader,
     runner: HandlerRunner<'p>,
+    coverage: Coverage,
     sites: SiteTable<'p>,
-    tasks: TaskTable,
+    tasks: ScriptTasks,
     /// The handlers that fire at no site, in the order of the script.
     siteless: Vec<SitelessHandler<'p>>,
     timers: TimerQueue,
@@ -76,7 +81,7 @@ pub struct Session<'p> {
 }
 
 struct SitelessHandler<'p> {
-    handler: &'p Handler,
+    handler: &'p ProbeHandler,
     probe: BoundProbe,
 }
 
@@ -92,6 +97,8 @@ enum ScriptPhase {
 enum TaskEvent<'a> {
     /// A process or a thread begins or ends.
     Lifecycle(Trigger),
+    /// In `ld.so ./program`, the program begins some time after the exec.
+    LoaderMappedProgram,
     Syscall(&'a Syscall, &'a dyn Machine),
     /// The thread was running when `timer.profile` came round.
     Sample(&'a dyn Machine),
@@ -131,8 +138,10 @@ impl<'p> Session<'p> {
             handlers,
             runner,
             settings,
+            loader: loader.clone(),
+            coverage: Coverage::default(),
             sites: SiteTable::new(handlers, binder),
-            tasks: TaskTable::default(),
+            tasks: ScriptTasks::default(),
             siteless,
             timers: TimerQueue::new(),
             own_process: ScriptProcess::own(),
@@ -155,6 +164,24 @@ impl<'p> Session<'p> {
     /// Writes a warning that belongs to no line of the script, unless `-w` was given.
     pub fn warn(&self, message: impl Into<String>) {
         self.runner.warn(Diagnostic::warning(None, message));
+    }
+
+    /// Once the engine has let go: fails if none of the script's `process` probes could have fired.
+    /// If the run was ended while they were still waiting for a process, it only warns.
+    pub fn check_coverage(&self, service: &Service) -> Result<(), NothingTraced> {
+        match self
+            .coverage
+            .verdict(self.handlers, service, self.command_has_ended)
+        {
+            CoverageVerdict::Covered => {}
+            CoverageVerdict::NoMatchYet { point } => {
+                self.warn(format!(
+                    "nothing was traced: no process had matched `{point}` yet"
+                ));
+            }
+            CoverageVerdict::Failed(error) => return Err(error),
+        }
+        Ok(())
     }
 
     /// Runs the `end` probes, or after an error the `error` probes, and writes the last of the
@@ -244,8 +271,11 @@ impl<'p> Session<'p> {
         if process.context.program.is_empty() {
             return;
         }
+        let is_late_begin = matches!(happened, TaskEvent::LoaderMappedProgram);
+        let through_loader = process.identity_through_loader();
         let (trigger, thread, syscall) = match happened {
             TaskEvent::Lifecycle(trigger) => (Some(trigger), None, None),
+            TaskEvent::LoaderMappedProgram => (Some(Trigger::Begin), None, None),
             TaskEvent::Syscall(call, thread) if call.result.is_some() => {
                 (Some(Trigger::SyscallReturn), Some(thread), Some(call))
             }
@@ -255,7 +285,14 @@ impl<'p> Session<'p> {
         for SitelessHandler { handler, probe } in &self.siteless {
             let applies = match (&handler.when, &trigger) {
                 (FiresAt::Process(matched), Some(trigger)) => {
-                    matched.point.trigger == *trigger && matched.covers_process(&process.identity())
+                    let covers_executed = matched.covers_process(&process.identity());
+                    let covers_loaded = through_loader
+                        .as_ref()
+                        .is_some_and(|identity| matched.covers_process(identity));
+                    let covers = covers_executed || covers_loaded;
+                    self.coverage.has_siteless_match |= covers;
+                    let began_at_exec = is_late_begin && covers_executed;
+                    covers && !began_at_exec && matched.point.trigger == *trigger
                 }
                 (FiresAt::Profile, None) => true,
                 _ => false,

@@ -62,13 +62,19 @@ impl Observer for Session<'_> {
         _: LoadBias,
     ) -> Arc<[Armed]> {
         self.tasks.add_module(module);
-        let identity = ProcessIdentity {
+        let mut identity = ProcessIdentity {
             pid: process.pid,
             program: &process.program,
             invoked_as: process.invoked_as.as_deref(),
         };
+        let loaded_program = self.program_run_by_loader(process, module);
+        if let Some(program) = &loaded_program {
+            identity.program = program.path();
+            identity.invoked_as = None;
+        }
         let warnings = &mut self.runner.runtime.state.warnings;
-        self.sites.sites_to_arm(&identity, module, warnings)
+        self.sites
+            .sites_to_arm(&identity, module, &mut self.coverage, warnings)
     }
 
     fn plan(&mut self, site: SiteId) -> Arc<Plan> {
@@ -106,9 +112,13 @@ impl Observer for Session<'_> {
             _ => {}
         }
         let begins = what_begins(&note);
+        let may_load_program = matches!(note, Note::Load { .. }) && !self.has_loaded_program(task);
         self.tasks.apply_note(task, nanos, note);
         if let Some(trigger) = begins {
             self.fire_in_task(task, nanos, TaskEvent::Lifecycle(trigger));
+        }
+        if may_load_program && self.has_loaded_program(task) {
+            self.fire_in_task(task, nanos, TaskEvent::LoaderMappedProgram);
         }
     }
 
@@ -124,6 +134,34 @@ impl Observer for Session<'_> {
 }
 
 impl Session<'_> {
+    /// For a process that was started as `ld.so ./program`: that program, to which every module
+    /// but the loader belongs. The kernel knows the process only as the loader.
+    fn program_run_by_loader(
+        &self,
+        process: &probe::Process,
+        module: &Arc<Module>,
+    ) -> Option<Arc<Module>> {
+        let executed = self.tasks.module(&process.program)?;
+        if !executed.is_library() || module.path() == executed.path() {
+            return None;
+        }
+        if !module.is_library() {
+            tracing::debug!(pid = process.pid, program = %module.path().display(), "the loader runs a program");
+            return Some(module.clone());
+        }
+        let mapped = self.loader.open_code_of(process.pid).ok()?;
+        mapped
+            .into_iter()
+            .flatten()
+            .find(|module| !module.is_library())
+    }
+
+    /// Whether the task's process is a loader that has been noted to map its program.
+    fn has_loaded_program(&self, task: TaskId) -> bool {
+        let process = self.tasks.process_of(task);
+        process.is_some_and(|process| process.identity_through_loader().is_some())
+    }
+
     fn process_began(&mut self, pid: i32) {
         let state = self.state();
         if state.target != 0 {

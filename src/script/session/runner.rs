@@ -5,7 +5,7 @@ use super::returns::SavedValues;
 use crate::script::diagnostic::{Diagnostic, SourceMap};
 use crate::script::event::ProbeEvent;
 use crate::script::limits::BEGIN_END_ACTION_FACTOR;
-use crate::script::program::{FiresAt, Handler};
+use crate::script::program::{FiresAt, ProbeHandler};
 use crate::script::run::Runtime;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -39,7 +39,7 @@ impl HandlerRunner<'_> {
 
     /// Runs a handler's body for one event.
     #[inline]
-    pub fn fire(&mut self, handler: &Handler, event: &ProbeEvent) {
+    pub fn fire(&mut self, handler: &ProbeHandler, event: &ProbeEvent) {
         let mut actions = self.runtime.state.limits.actions;
         if matches!(
             handler.when,
@@ -75,7 +75,7 @@ impl HandlerRunner<'_> {
 
     /// Runs the entry routine of a `.return` handler. An error is kept like a value, and raised
     /// only if the handler uses it.
-    pub fn save(&mut self, handler: &Handler, event: &ProbeEvent) -> SavedValues {
+    pub fn save(&mut self, handler: &ProbeHandler, event: &ProbeEvent) -> SavedValues {
         let actions = self.runtime.state.limits.actions;
         let mut saved = Vec::with_capacity(handler.entry.roots.len());
         for &root in &handler.entry.roots {

@@ -4,6 +4,7 @@
 //! are joined into sites. A site's plan is worked out only when the engine first asks for it, since
 //! most sites of a wide pattern are never hit.
 
+use super::coverage::Coverage;
 use super::returns::ReturnKey;
 use crate::arch::{self, Reg};
 use crate::base::LinkAddr;
@@ -14,8 +15,8 @@ use crate::script::bound::BoundRead;
 use crate::script::diagnostic::{Diagnostic, Result};
 use crate::script::event::BoundProbe;
 use crate::script::process::ProcessIdentity;
-use crate::script::program::{Handler, HandlerRoutine, RoutineKind};
-use crate::trace::{Shape, raw::SiteId};
+use crate::script::program::{HandlerRoutine, ProbeHandler, RoutineKind};
+use crate::trace::{SiteShape, raw::SiteId};
 use crate::vars::plan::{Address, Op, Operand, Plan, Slot, Temp};
 use rustc_hash::FxHashMap;
 use std::{rc::Rc, sync::Arc};
@@ -55,7 +56,7 @@ impl HandlerTag {
         }
     }
 
-    fn routine<'h>(&self, handlers: &'h [Handler]) -> Option<&'h HandlerRoutine> {
+    fn routine<'h>(&self, handlers: &'h [ProbeHandler]) -> Option<&'h HandlerRoutine> {
         Some(handlers[self.handler].routine(self.routine_kind()?))
     }
 }
@@ -64,7 +65,7 @@ impl HandlerTag {
 pub struct BoundSite {
     pub module: Arc<Module>,
     pub addr: LinkAddr,
-    pub shape: Shape,
+    pub shape: SiteShape,
     pub plan: Arc<Plan>,
     /// At a function's entry: the slot that holds the registers of the call.
     pub entry_slot: Option<usize>,
@@ -119,7 +120,7 @@ struct CoveredModule {
 }
 
 pub struct SiteTable<'p> {
-    handlers: &'p [Handler],
+    handlers: &'p [ProbeHandler],
     pub binder: Binder,
     catalog: Catalog<HandlerTag>,
     armed: FxHashMap<CoveredModule, Arc<[Armed]>>,
@@ -128,7 +129,7 @@ pub struct SiteTable<'p> {
 }
 
 impl<'p> SiteTable<'p> {
-    pub fn new(handlers: &'p [Handler], binder: Binder) -> SiteTable<'p> {
+    pub fn new(handlers: &'p [ProbeHandler], binder: Binder) -> SiteTable<'p> {
         SiteTable {
             handlers,
             binder,
@@ -144,6 +145,7 @@ impl<'p> SiteTable<'p> {
         &mut self,
         process: &ProcessIdentity,
         module: &Arc<Module>,
+        coverage: &mut Coverage,
         warnings: &mut Vec<Diagnostic>,
     ) -> Arc<[Armed]> {
         let mut covered = CoveredModule {
@@ -165,13 +167,17 @@ impl<'p> SiteTable<'p> {
         for &index in &covered.handlers {
             match self.tagged_places(index, module) {
                 Ok(found) => places.extend(found),
-                Err(error) => warnings.push(error.into_warning()),
+                Err(error) => {
+                    coverage.first_failure.get_or_insert(error.message().into());
+                    warnings.push(error.into_warning());
+                }
             }
         }
         for text in module.take_warnings() {
             warnings.push(Diagnostic::warning(None, text));
         }
         let armed: Arc<[Armed]> = self.add_sites(module, places).into();
+        coverage.sites += armed.iter().filter(|site| !site.internal).count() as u64;
         tracing::debug!(
             module = %module.path().display(),
             handlers = covered.handlers.len(),
@@ -323,7 +329,7 @@ impl<'p> SiteTable<'p> {
 
 /// What `pp()`, `pn()` and `ppfunc()` give for a handler at a place.
 fn probe_at(
-    handler: &Handler,
+    handler: &ProbeHandler,
     module: &Module,
     place: &Place,
     reads: Vec<BoundRead>,

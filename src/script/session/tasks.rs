@@ -7,7 +7,7 @@ use crate::script::value::Text;
 use crate::trace::note::{Birth, Note};
 use crate::trace::{Frames, raw::TaskId};
 use rustc_hash::FxHashMap;
-use std::{rc::Rc, sync::Arc};
+use std::{path::Path, rc::Rc, sync::Arc};
 
 /// One traced thread.
 pub struct ScriptTask {
@@ -21,7 +21,7 @@ pub struct ScriptTask {
 }
 
 #[derive(Default)]
-pub struct TaskTable {
+pub struct ScriptTasks {
     pub threads: FxHashMap<TaskId, ScriptTask>,
     pub processes: FxHashMap<i32, ScriptProcess>,
     /// The first process is kept after its end, so that `end` probes can name its addresses.
@@ -30,10 +30,20 @@ pub struct TaskTable {
     modules: FxHashMap<String, Arc<Module>>,
 }
 
-impl TaskTable {
+impl ScriptTasks {
     /// The first process that was traced, even if it has ended.
     pub fn first_process(&self) -> Option<&ScriptProcess> {
         self.processes.get(&self.first_pid?)
+    }
+
+    /// The process that a task belongs to.
+    pub fn process_of(&self, id: TaskId) -> Option<&ScriptProcess> {
+        self.processes.get(&self.threads.get(&id)?.pid)
+    }
+
+    /// A module that the engine has opened.
+    pub fn module(&self, path: &Path) -> Option<&Arc<Module>> {
+        self.modules.get(&*path.to_string_lossy())
     }
 
     /// Remembers a module that the engine has opened. A note names a module only by its path, and

@@ -4,7 +4,7 @@
 use super::abstract_value::{AbstractValue, Symbolic};
 use crate::script::capture::BuiltinCapture;
 use crate::script::program::{Access, AccessRoot, Node, Operation, ReadForm};
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use crate::vars::Expr;
 use std::rc::Rc;
 
@@ -196,7 +196,7 @@ pub fn plan_capture(
             for (node, known) in nodes.iter().zip(arguments) {
                 constants.push(match &node.op {
                     Operation::Const(value) => value.clone(),
-                    _ => Value::Long(known.number()?),
+                    _ => ScriptValue::Long(known.number()?),
                 });
             }
             let part = choose(&constants).ok()?;

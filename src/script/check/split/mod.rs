@@ -28,7 +28,7 @@ use crate::script::program::{
     CheckedFunction, Condition, FiresAt, GlobalVariable, HandlerRoutine, Node, Operation,
     RoutineKind, Storage,
 };
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use abstract_value::AbstractValue;
 use rustc_hash::FxHashMap;
 
@@ -385,12 +385,12 @@ impl Splitter<'_> {
     ) -> Result<AbstractValue> {
         let mut last = || operands.pop().unwrap_or_default();
         Ok(match node.op {
-            Operation::Const(Value::Long(number)) => AbstractValue::constant(number),
+            Operation::Const(ScriptValue::Long(number)) => AbstractValue::constant(number),
             Operation::Load(Storage::Local(index)) => self.frame().locals[index].clone(),
             Operation::Load(Storage::Global(index)) if !self.globals[index].is_written => {
                 match self.globals[index].initial {
-                    Value::Long(number) => AbstractValue::constant(number),
-                    Value::Text(_) => AbstractValue::default(),
+                    ScriptValue::Long(number) => AbstractValue::constant(number),
+                    ScriptValue::Text(_) => AbstractValue::default(),
                 }
             }
             Operation::Store(Storage::Local(index), op) => {

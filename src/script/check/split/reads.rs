@@ -11,7 +11,7 @@ use crate::script::program::{
     Access, AccessRoot, CheckedFunction, Condition, Node, Operation, ReadForm, RoutineKind,
     StopReason, Storage, TargetRead, Unplanned,
 };
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 use crate::vars::Group;
 use std::rc::Rc;
 
@@ -77,7 +77,7 @@ impl Splitter<'_> {
                     builtin,
                     read: Some(read),
                 };
-                if builtin.result() == Type::Long {
+                if builtin.result() == ScriptType::Long {
                     return result;
                 }
             }
@@ -141,7 +141,7 @@ impl Splitter<'_> {
         let function = CheckedFunction {
             locals: Vec::new(),
             body: Node::new(Operation::Return, vec![expression], span),
-            fallthrough: Value::NOTHING,
+            fallthrough: ScriptValue::NOTHING,
             successor: None,
         };
         self.current = RoutineKind::Entry;

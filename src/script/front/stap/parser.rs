@@ -9,7 +9,7 @@ use crate::script::front::ast::{
     Alias, FunctionDeclaration, GlobalDeclaration, Identifier, ParameterDeclaration,
     ProbeDeclaration, ScriptFile,
 };
-use crate::script::value::{Type, Value};
+use crate::script::value::{ScriptType, ScriptValue};
 
 /// How deep statements, brackets and operands may lie within each other. The parser recurses for
 /// each, on our own stack.
@@ -165,12 +165,12 @@ impl<'a> StapParser<'a> {
     }
 
     /// A number with its sign, or adjacent strings joined.
-    pub(super) fn literal(&mut self) -> Result<Value> {
+    pub(super) fn literal(&mut self) -> Result<ScriptValue> {
         let negative = self.take("-");
         match self.peek().kind {
             TokenKind::Number(number) => {
                 self.advance();
-                Ok(Value::Long(if negative {
+                Ok(ScriptValue::Long(if negative {
                     number.wrapping_neg()
                 } else {
                     number
@@ -279,13 +279,13 @@ impl StapParser<'_> {
     }
 
     /// `:long` or `:string`, if one comes next.
-    fn annotation(&mut self) -> Result<Option<Type>> {
+    fn annotation(&mut self) -> Result<Option<ScriptType>> {
         if !self.take(":") {
             Ok(None)
         } else if self.take("long") {
-            Ok(Some(Type::Long))
+            Ok(Some(ScriptType::Long))
         } else if self.take("string") {
-            Ok(Some(Type::Text))
+            Ok(Some(ScriptType::Text))
         } else {
             Err(self.expected("`long` or `string`"))
         }

@@ -5,7 +5,7 @@ use super::parser::StapParser;
 use crate::matcher::{Argument, Component, MAX_COMPONENTS, MAX_POINTS};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::Point;
-use crate::script::value::Value;
+use crate::script::value::ScriptValue;
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, rc::Rc};
 
 /// What all the braces of a file may multiply out to. Each pair can double the size of a point.
@@ -141,8 +141,8 @@ impl StapParser<'_> {
         let mut argument = None;
         if self.take("(") {
             argument = Some(match self.literal()? {
-                Value::Long(number) => Argument::Number(number),
-                Value::Text(text) => Argument::Text(OsStr::from_bytes(&text).into()),
+                ScriptValue::Long(number) => Argument::Number(number),
+                ScriptValue::Text(text) => Argument::Text(OsStr::from_bytes(&text).into()),
             });
             self.expect(")")?;
         }
