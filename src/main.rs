@@ -17,6 +17,7 @@ mod vars;
 mod why;
 
 fn main() -> std::process::ExitCode {
+    base::stderr::escape_panics();
     base::log::start();
     cli::run()
 }

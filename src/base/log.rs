@@ -32,7 +32,7 @@ pub fn start() {
             return;
         }
     };
-    let lines = tracing_subscriber::fmt::layer().with_writer(LogLine::default);
+    let lines = tracing_subscriber::fmt::layer().with_writer(LogEntry::default);
     tracing_subscriber::registry()
         .with(filter)
         .with(lines)
@@ -41,9 +41,9 @@ pub fn start() {
 
 /// Collects the text of one entry, and writes it as one line when it is dropped.
 #[derive(Default)]
-struct LogLine(Vec<u8>);
+struct LogEntry(Vec<u8>);
 
-impl Write for LogLine {
+impl Write for LogEntry {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.write(bytes)
     }
@@ -53,7 +53,7 @@ impl Write for LogLine {
     }
 }
 
-impl Drop for LogLine {
+impl Drop for LogEntry {
     fn drop(&mut self) {
         let text = String::from_utf8_lossy(&self.0);
         // A newline in a name must not start a line of its own.

@@ -12,19 +12,46 @@
 use super::escape::escaped_lines;
 use anstream::{AutoStream, ColorChoice};
 use owo_colors::OwoColorize;
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::Display;
 use std::io::{self, Write};
 
+const PREFIX: &str = "stepdiff:";
+
 /// Says something to the user, in a line that starts with our name.
 pub fn remark(text: impl Display) {
-    write(&format!("stepdiff: {text}\n"));
+    write(&format!("{PREFIX} {}\n", indent_further_lines(text)));
 }
 
 /// The same as `remark`, for the reason why a command fails.
 pub fn error(text: impl Display) {
-    write_in_colour(&format!("stepdiff: {text}\n"), || {
-        format!("{} {text}\n", "stepdiff:".red().bold())
+    let text = indent_further_lines(text);
+    write_in_colour(&format!("{PREFIX} {text}\n"), || {
+        format!("{} {text}\n", PREFIX.red().bold())
     });
+}
+
+/// A name may hold a newline, and what follows that must not pass for a message of its own.
+fn indent_further_lines(text: impl Display) -> String {
+    let mut indented = String::new();
+    for line in text.to_string().split_inclusive('\n') {
+        if !indented.is_empty() && !line.starts_with([' ', '\n']) {
+            indented += "  ";
+        }
+        indented += line;
+    }
+    indented
+}
+
+/// Makes the message of a panic come this way too, since it can quote the data that caused it.
+pub fn escape_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        error(format_args!("internal error: {panic}"));
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            write(&backtrace.to_string());
+        }
+    }));
 }
 
 /// Writes whole lines, with all control characters escaped except newlines and tabs.

@@ -6,7 +6,7 @@ use crate::base::{escaped, escaped_lines};
 use crate::dwarf::{self, Module, Place};
 use crate::matcher::{CodePoint, PointError, ProbePoint, Trigger};
 use crate::probe::Target;
-use crate::script::{self, Finder, Listed, Sources};
+use crate::script::{self, Finder, Listed, SourceMap};
 use crate::vars::Planner;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
@@ -61,7 +61,7 @@ pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
         Err(Error::Point(PointError::NotProcess { .. })) => {
             listing.fill_as_script(&text, &flags.folders)
         }
-        Err(error) => return fail(escaped_lines(&error.to_string()), 1),
+        Err(error) => return fail(error, 1),
     }
     if listing.lines.is_empty() {
         1
@@ -102,7 +102,7 @@ impl Listing {
 
     /// Timers and aliases are known only to the script language.
     fn fill_as_script(&mut self, text: &str, folders: &[PathBuf]) {
-        let (sources, mut warnings) = (Sources::default(), Vec::new());
+        let (sources, mut warnings) = (SourceMap::default(), Vec::new());
         let listed = script::list(text, folders, &mut self.finder, &sources, &mut warnings);
         for diagnostic in warnings.iter().chain(listed.as_ref().err()) {
             sources.report(diagnostic);
@@ -138,7 +138,7 @@ impl Listing {
                 };
                 self.add_places(&module, &places, |place| place.pn(&program, &module, point));
                 for warning in module.take_warnings() {
-                    remark(format_args!("warning: {}", escaped_lines(&warning)));
+                    remark(format_args!("warning: {warning}"));
                 }
                 if places.is_empty() && self.first_miss.is_none() {
                     self.first_miss = Some((module, code.clone()));

@@ -73,8 +73,8 @@ impl Binder {
         }
     }
 
-    /// Binds each read of one of the handler's routines. What is to be captured as the thread passes
-    /// is added to `plan`.
+    /// Binds each read of one of the handler's routines. What is to be captured as the thread
+    /// passes is added to `plan`.
     pub fn bind(
         &mut self,
         handler: &ProbeHandler,

@@ -51,20 +51,20 @@ impl Span {
     }
 }
 
-struct SourceFile {
+struct ScriptSource {
     name: String,
     text: Rc<[u8]>,
 }
 
 /// The texts into which spans point.
 #[derive(Default)]
-pub struct SourceMap(RefCell<Vec<SourceFile>>);
+pub struct SourceMap(RefCell<Vec<ScriptSource>>);
 
 impl SourceMap {
     /// `name` is what messages call the text.
     pub fn add(&self, name: impl Into<String>, text: &[u8]) -> SourceId {
         let mut sources = self.0.borrow_mut();
-        sources.push(SourceFile {
+        sources.push(ScriptSource {
             name: name.into(),
             text: text.into(),
         });
@@ -139,7 +139,7 @@ struct Underline<'a> {
     label: Option<&'a str>,
 }
 
-impl SourceFile {
+impl ScriptSource {
     fn snippet<'a>(&'a self, underlines: &[Underline<'a>]) -> Snippet<'a, Annotation<'a>> {
         // Bytes that are not UTF-8 are replaced one for one, so that spans stay right.
         let mut text = String::with_capacity(self.text.len());

@@ -43,7 +43,7 @@ mod value;
 
 pub use check::Listed;
 pub use compile::{CompileRequest, Script, list};
-pub use diagnostic::{SourceMap, SourceMap as Sources, read_source};
+pub use diagnostic::{SourceMap, read_source};
 pub use find::Finder;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;

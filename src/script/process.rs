@@ -70,20 +70,29 @@ impl ScriptProcess {
     /// A second identity for a process that was started as `ld.so ./program`: that of the program,
     /// once the loader has mapped it.
     pub fn identity_through_loader(&self) -> Option<ProcessIdentity<'_>> {
-        let modules = || {
-            self.modules
-                .0
-                .iter()
-                .filter_map(|loaded| loaded.module.as_deref())
-        };
-        let executed = modules().find(|module| module.path() == self.context.program.as_path())?;
-        if !executed.is_library() {
+        let executed = self.context.program.as_path();
+        let mut is_loader = false;
+        let mut program = None;
+        for loaded in &self.modules.0 {
+            // The program is the first thing that the loader maps. That is noted before the engine
+            // has shown us the module, so one that is not known yet counts as a program.
+            let is_library = loaded
+                .module
+                .as_ref()
+                .is_some_and(|module| module.is_library());
+            let path = Path::new(&loaded.path);
+            if path == executed {
+                is_loader = is_library;
+            } else if !is_library {
+                program.get_or_insert(path);
+            }
+        }
+        if !is_loader {
             return None;
         }
-        let program = modules().find(|module| !module.is_library())?;
         Some(ProcessIdentity {
             pid: self.pid,
-            program: program.path(),
+            program: program?,
             invoked_as: None,
         })
     }
@@ -91,10 +100,10 @@ impl ScriptProcess {
 
 /// The modules that a process has mapped.
 #[derive(Clone, Default)]
-pub struct ModuleMap(pub Vec<LoadedModule>);
+pub struct ModuleMap(pub Vec<ModuleMapping>);
 
 #[derive(Clone)]
-pub struct LoadedModule {
+pub struct ModuleMapping {
     pub path: String,
     pub range: Range<u64>,
     pub bias: LoadBias,
@@ -104,7 +113,7 @@ pub struct LoadedModule {
 
 impl ModuleMap {
     /// The module that is mapped at an address of the process.
-    pub fn at(&self, addr: u64) -> Option<&LoadedModule> {
+    pub fn at(&self, addr: u64) -> Option<&ModuleMapping> {
         self.0.iter().find(|loaded| loaded.range.contains(&addr))
     }
 

@@ -38,7 +38,8 @@ impl Pager {
             .stdin(Stdio::piped())
             .spawn()
             .ok()?;
-        // Ctrl-C is for the pager. If we died of it, the shell and the pager would share the terminal.
+        // Ctrl-C is for the pager. If we died of it, the shell and the pager would share the
+        // terminal.
         let _ = SigSet::from(Signal::SIGINT).thread_block();
         Some(child)
     }

@@ -2,7 +2,8 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// A bar on stderr, if that is a terminal. It goes when it is dropped. Without `len` it counts bytes.
+/// A bar on stderr, if that is a terminal. It goes when it is dropped. Without `len` it counts
+/// bytes.
 pub fn progress_bar(work: &'static str, len: Option<u64>) -> ProgressBar {
     let (bar, template) = match len {
         Some(len) => (ProgressBar::new(len), "{msg} {bar:30} {percent}%"),

@@ -121,11 +121,10 @@ fn however_a_log_was_saved_it_compares_as_a_clean_one() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let saved: [&[u8]; 6] = [
+    let saved: [&[u8]; 5] = [
         "café open\r\nx=1\r\n".as_bytes(),
         "\u{feff}café open\nx=1\n".as_bytes(),
         "\x1b[1;31mcafé\x1b[0m op\x1b[Ken\nx=1\n".as_bytes(),
-        b"caf\xe9 open\nx=1\n",
         "café open\nx=1".as_bytes(),
         &utf16,
     ];
@@ -144,6 +143,19 @@ fn raw_bytes_are_compared_and_shown_escaped() {
         diff(b"a \0\x01\x07", b"a \0\x02\x1b", &[]).exits(1).stdout,
         "a [-\\x00\\x01\\x07-] {+\\x00\\x02\\x1b+}\n"
     );
+}
+
+#[test]
+fn bytes_that_are_not_utf8_are_compared_as_bytes_and_shown_escaped() {
+    let good = b"caf\xe9 user=Ren\xe9e x=1\n";
+    let bad = b"caf\xe9 user=Ren\xe8e x=1\n";
+    diff(good, good, &[]).exits(0);
+    let shown = diff(good, bad, &[]).exits(1).stdout;
+    assert_eq!(
+        shown,
+        "caf\\xe9 [-user=Ren\\xe9e-] {+user=Ren\\xe8e+} x=1\n"
+    );
+    diff(good, bad, &["--mask", r"user=\S+"]).exits(0);
 }
 
 #[test]

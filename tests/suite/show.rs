@@ -2,6 +2,7 @@
 
 use crate::require;
 use crate::support::*;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 /// Records a fixture into `t`.
@@ -135,6 +136,31 @@ fn a_trace_that_was_cut_short_opens_and_says_so() {
             .stdout,
         show(&scratch, "--json t")
     );
+}
+
+#[test]
+fn threads_that_were_let_go_are_not_said_to_have_ended() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "idle.c",
+        "#include <pthread.h>\n#include <unistd.h>\n\
+         static void *idle(void *unused) { for (;;) pause(); }\n\
+         int main(void) {\n\
+             pthread_t thread;\n\
+             pthread_create(&thread, 0, idle, 0);\n\
+             write(2, \"ready\\n\", 6);\n\
+             idle(0);\n\
+         }\n",
+    );
+    scratch.shell("gcc -g -pthread -o idle idle.c");
+    let target = Running::start(&mut scratch.command("./idle", &[])).until_ready();
+    let recorder =
+        scratch.stepdiff_ready(&["record", "-o", "t", "--pid", &target.pid().to_string()]);
+    recorder.signal(Signal::SIGTERM);
+    recorder.finish();
+    let shown = scratch.stepdiff(&["show", "t"]).success().stdout;
+    assert!(!shown.contains("ended"), "{shown}");
+    assert_eq!(shown.matches("detached").count(), 2, "{shown}");
 }
 
 #[test]

@@ -133,7 +133,8 @@ struct RecordTracker<'o> {
     /// `None` if no option needs to know.
     layout: Option<LogLayout>,
     period: RangeInclusive<u128>,
-    /// That of the latest header which had one. What comes before the first has 0, and stays on top.
+    /// That of the latest header which had one. What comes before the first has 0, and stays on
+    /// top.
     time: u128,
     /// Whether the data under the latest header is shown.
     shows_data: bool,

@@ -14,7 +14,8 @@ const TABLE_BITS: u64 = 1 << 29;
 const ONLY_IN_GOOD: u64 = 0;
 const ONLY_IN_BAD: u64 = 1;
 
-/// Merges keys if there may be too many, and says whether no more than `limit` distinct ones are left.
+/// Merges keys if there may be too many, and says whether no more than `limit` distinct ones are
+/// left.
 pub fn reduce(good: &mut [u64], bad: &mut [u64], limit: usize) -> bool {
     if good.len() + bad.len() <= limit {
         return true;

@@ -3,8 +3,8 @@
 //! A log has no types, so these are guesses, and they lean towards showing a difference. An address
 //! is a number in the ranges that Linux randomises, which leaves null and small values alone. A pid
 //! is a number that the log itself calls one, or one that fills a first column. Once known, a pid
-//! is masked wherever it stands, if it is too large to be there by chance. Both logs are masked with
-//! the pids of both, or a size that happened to equal one run's pid would become a difference.
+//! is masked wherever it stands, if it is too large to be there by chance. Both logs are masked
+//! with the pids of both, or a size that happened to equal one run's pid would become a difference.
 
 use super::flags::WordFlags;
 use super::log::Log;

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 /// The index of the script itself among the files. The others are libraries.
 pub const SCRIPT_FILE: usize = 0;
 
-/// A part of a syntax tree with the index of its file, which decides the private names that it sees.
+/// A part of a syntax tree with the index of its file, which decides the private names that it
+/// sees.
 #[derive(Clone, Copy)]
 pub struct InFile<T> {
     pub file: usize,

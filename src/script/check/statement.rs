@@ -85,8 +85,8 @@ impl BodyChecker<'_, '_> {
         }
     }
 
-    /// Turns a point's `if (condition)` into the statement `if (condition) {} else next`. It must be
-    /// checked before any local is known.
+    /// Turns a point's `if (condition)` into the statement `if (condition) {} else next`. It must
+    /// be checked before any local is known.
     pub fn condition(&mut self, condition: &Expression) -> Result<Node> {
         let span = condition.span;
         let test = self.value_of_type(condition, ScriptType::Long)?;
@@ -103,7 +103,8 @@ impl BodyChecker<'_, '_> {
     }
 
     /// A `.plt.return` has no `$return`, since its type is not known. Scripts find its result in a
-    /// local `retval`. If the handler uses that, this gives `try { retval = returnval() } catch {}`.
+    /// local `retval`. If the handler uses that, this gives `try { retval = returnval() } catch
+    /// {}`.
     pub fn implicit_retval(&mut self) -> Result<Option<Node>> {
         let span = match self.locals.get("retval") {
             Some(local) if !local.is_assigned => local.span,

@@ -1,4 +1,5 @@
-//! The syntax tree that a front end produces. Macros have been expanded, and names mean nothing yet.
+//! The syntax tree that a front end produces. Macros have been expanded, and names mean nothing
+//! yet.
 
 use crate::matcher::Component;
 use crate::script::diagnostic::Span;

@@ -18,8 +18,8 @@ pub struct Aggregate {
     min: i64,
     max: i64,
     first: i64,
-    /// The sum of the squared distances from `first`, which are small even for clocks and addresses.
-    /// It is `None` once it has overflowed.
+    /// The sum of the squared distances from `first`, which are small even for clocks and
+    /// addresses. It is `None` once it has overflowed.
     sum_of_squares: Option<i128>,
     pub buckets: Vec<u64>,
 }

@@ -18,7 +18,8 @@ struct SortableEntry {
 }
 
 impl Element {
-    /// The value itself, or of an aggregate what the extractor gives, which is its count by default.
+    /// The value itself, or of an aggregate what the extractor gives, which is its count by
+    /// default.
     fn sort_value(&self, extractor: Option<Extractor>) -> ScriptValue {
         match self {
             Element::Value(value) => value.clone(),

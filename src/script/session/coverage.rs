@@ -1,8 +1,8 @@
 //! Notices a run in which none of the script's `process` probes could ever have fired.
 //!
-//! A probe that was armed and never hit is a result. A probe that was never armed is not, though the
-//! script's output looks the same. So such a run says why. It also fails, unless it was ended early,
-//! when the process that it was waiting for may simply not have come yet.
+//! A probe that was armed and never hit is a result. A probe that was never armed is not, though
+//! the script's output looks the same. So such a run says why. It also fails, unless it was ended
+//! early, when the process that it was waiting for may simply not have come yet.
 
 use crate::script::program::{FiresAt, ProbeHandler};
 use crate::trace::Service;

@@ -94,7 +94,7 @@ enum ScriptPhase {
 }
 
 /// What happens to a traced thread at no site.
-enum TaskEvent<'a> {
+enum SitelessEvent<'a> {
     /// A process or a thread begins or ends.
     Lifecycle(Trigger),
     /// In `ld.so ./program`, the program begins some time after the exec.
@@ -259,7 +259,7 @@ impl<'p> Session<'p> {
     }
 
     /// Fires the handlers that wait for this to happen to a traced thread.
-    fn fire_in_task(&mut self, id: TaskId, nanos: u64, happened: TaskEvent) {
+    fn fire_in_task(&mut self, id: TaskId, nanos: u64, happened: SitelessEvent) {
         self.pass_time(nanos);
         let Some(task) = self.tasks.threads.get(&id) else {
             return;
@@ -271,16 +271,18 @@ impl<'p> Session<'p> {
         if process.context.program.is_empty() {
             return;
         }
-        let is_late_begin = matches!(happened, TaskEvent::LoaderMappedProgram);
+        let is_late_begin = matches!(happened, SitelessEvent::LoaderMappedProgram);
         let through_loader = process.identity_through_loader();
         let (trigger, thread, syscall) = match happened {
-            TaskEvent::Lifecycle(trigger) => (Some(trigger), None, None),
-            TaskEvent::LoaderMappedProgram => (Some(Trigger::Begin), None, None),
-            TaskEvent::Syscall(call, thread) if call.result.is_some() => {
+            SitelessEvent::Lifecycle(trigger) => (Some(trigger), None, None),
+            SitelessEvent::LoaderMappedProgram => (Some(Trigger::Begin), None, None),
+            SitelessEvent::Syscall(call, thread) if call.result.is_some() => {
                 (Some(Trigger::SyscallReturn), Some(thread), Some(call))
             }
-            TaskEvent::Syscall(call, thread) => (Some(Trigger::Syscall), Some(thread), Some(call)),
-            TaskEvent::Sample(thread) => (None, Some(thread), None),
+            SitelessEvent::Syscall(call, thread) => {
+                (Some(Trigger::Syscall), Some(thread), Some(call))
+            }
+            SitelessEvent::Sample(thread) => (None, Some(thread), None),
         };
         for SitelessHandler { handler, probe } in &self.siteless {
             let applies = match (&handler.when, &trigger) {

@@ -1,6 +1,6 @@
 //! A session as an engine sees it: what it needs, which sites it wants, and where events go.
 
-use super::{ScriptPhase, Session, TaskEvent};
+use super::{ScriptPhase, Session, SitelessEvent};
 use crate::base::LoadBias;
 use crate::dwarf::Module;
 use crate::matcher::Trigger;
@@ -93,16 +93,16 @@ impl Observer for Session<'_> {
     }
 
     fn syscall(&mut self, task: TaskId, nanos: u64, call: &Syscall, thread: &dyn Machine) {
-        self.fire_in_task(task, nanos, TaskEvent::Syscall(call, thread));
+        self.fire_in_task(task, nanos, SitelessEvent::Syscall(call, thread));
     }
 
     fn sampled(&mut self, task: TaskId, nanos: u64, thread: &dyn Machine) {
-        self.fire_in_task(task, nanos, TaskEvent::Sample(thread));
+        self.fire_in_task(task, nanos, SitelessEvent::Sample(thread));
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
         if let Some(trigger) = what_ends(&note) {
-            self.fire_in_task(task, nanos, TaskEvent::Lifecycle(trigger));
+            self.fire_in_task(task, nanos, SitelessEvent::Lifecycle(trigger));
         }
         match &note {
             Note::Begin { pid, .. } => self.process_began(*pid),
@@ -115,10 +115,10 @@ impl Observer for Session<'_> {
         let may_load_program = matches!(note, Note::Load { .. }) && !self.has_loaded_program(task);
         self.tasks.apply_note(task, nanos, note);
         if let Some(trigger) = begins {
-            self.fire_in_task(task, nanos, TaskEvent::Lifecycle(trigger));
+            self.fire_in_task(task, nanos, SitelessEvent::Lifecycle(trigger));
         }
         if may_load_program && self.has_loaded_program(task) {
-            self.fire_in_task(task, nanos, TaskEvent::LoaderMappedProgram);
+            self.fire_in_task(task, nanos, SitelessEvent::LoaderMappedProgram);
         }
     }
 

@@ -198,7 +198,8 @@ impl<'p> SiteTable<'p> {
             (place.firing_order(), matches!(tag.role, PlaceRole::Entry))
         });
         let handlers = self.handlers;
-        // Values that survive only in the registers of the call need a site at the function's entry.
+        // Values that survive only in the registers of the call need a site at the function's
+        // entry.
         let needs_entry = |place: &Place, tag: &HandlerTag| {
             let reads_target = tag
                 .routine(handlers)

@@ -2,7 +2,7 @@
 
 use super::returns::{FrameData, PendingReturns};
 use crate::dwarf::Module;
-use crate::script::process::{LoadedModule, ScriptProcess};
+use crate::script::process::{ModuleMapping, ScriptProcess};
 use crate::script::value::Text;
 use crate::trace::note::{Birth, Note};
 use crate::trace::{Frames, raw::TaskId};
@@ -104,7 +104,7 @@ impl ScriptTasks {
                 ..
             } => {
                 let module = self.modules.get(&path).cloned();
-                process.modules.0.push(LoadedModule {
+                process.modules.0.push(ModuleMapping {
                     module,
                     path,
                     range: start..end,

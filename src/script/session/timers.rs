@@ -1,4 +1,5 @@
-//! When the script's timers are due, and when `-T` is up. Times are nanoseconds since tracing began.
+//! When the script's timers are due, and when `-T` is up. Times are nanoseconds since tracing
+//! began.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

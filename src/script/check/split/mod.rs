@@ -400,7 +400,8 @@ impl Splitter<'_> {
                 } else {
                     last()
                 };
-                // The condition is dropped, since through locals one could be built up without bound.
+                // The condition is dropped, since through locals one could be built up without
+                // bound.
                 *local = AbstractValue {
                     typed_like: new.typed_like.or(local.typed_like.take()),
                     ..AbstractValue::of(new.value)

@@ -223,7 +223,8 @@ fn is_argument(word: &str) -> bool {
     index == "#" || !index.is_empty() && index.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Splits off the tokens before the first of `closings` that is in no inner `%( %)`, and that token.
+/// Splits off the tokens before the first of `closings` that is in no inner `%( %)`, and that
+/// token.
 fn section<'t>(
     opening: Span,
     rest: &mut &'t [Token],

@@ -1,6 +1,8 @@
 //! Input past the stated limits, files as other systems save them, odd paths, and output that cannot be written.
 
-use crate::support::{Ran, STEPDIFF, Scratch, run};
+mod stderr;
+
+use crate::support::{Ran, STEPDIFF, Scratch, run, wait_until};
 
 /// A shell line in which `$S` is stepdiff.
 fn bash(scratch: &Scratch, line: &str) -> Ran {
@@ -258,15 +260,10 @@ fn a_closed_pipe_is_a_normal_end_and_a_full_disk_is_an_error() {
         let (reader, closed) = std::io::pipe().unwrap();
         drop(reader);
         let mut command = scratch.command("sh", &["-c", &format!("exec \"$0\" {line}"), STEPDIFF]);
-        assert!(
-            command
-                .stdout(closed.try_clone().unwrap())
-                .stderr(closed)
-                .status()
-                .unwrap()
-                .success(),
-            "{line}"
-        );
+        command.stdout(closed.try_clone().unwrap()).stderr(closed);
+        let mut child = command.spawn().unwrap();
+        wait_until("stepdiff has ended", || child.try_wait().unwrap().is_some());
+        assert!(child.wait().unwrap().success(), "{line}");
         assert_ne!(
             bash(&scratch, &format!("$S {line} > /dev/full"))
                 .says("No space left")
