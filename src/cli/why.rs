@@ -1,6 +1,6 @@
 //! `stepdiff why`
 
-use super::common::{Common, fail};
+use super::common::{Common, fail, positive_seconds};
 use super::report::{ReportArgs, TROUBLE};
 use super::selection::SelectionArgs;
 use crate::attach;
@@ -66,10 +66,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 120, help_heading = "Bounds")]
     max_runs: usize,
     /// End a run after this long [default: ten times the longest so far, and at least 5]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Bounds")]
+    #[arg(long, value_name = "SECONDS", value_parser = positive_seconds, help_heading = "Bounds")]
     timeout: Option<Duration>,
     /// The most time in all
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds, help_heading = "Bounds")]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = positive_seconds, help_heading = "Bounds")]
     max_time: Duration,
     /// Stop tracing a run after about this many hits with values, or five times as many without
     #[arg(
@@ -175,18 +175,6 @@ impl Args {
             },
         }
     }
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    // Times are multiplied and added to the clock, which must not overflow.
-    let duration = duration.map(|duration| duration.min(Duration::from_secs(u32::MAX.into())));
-    duration
-        .filter(|duration| !duration.is_zero())
-        .ok_or("write a number of seconds above 0, such as 2.5")
 }
 
 fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {

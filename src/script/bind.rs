@@ -133,7 +133,8 @@ impl Binder {
     ) -> BindResult {
         let is_tail_call =
             at.is_some_and(|at| matches!(at.place.kind, PlaceKind::Return { tail_call: true }));
-        let lacks_result = is_tail_call && read.form.origin().is_some_and(is_function_result);
+        let reads_result = read.form.origin().is_some_and(is_function_result);
+        let lacks_result = reads_result && is_tail_call;
         match &read.form {
             ReadForm::Direct(capture) => Ok(BoundRead::Direct(*capture, self.limits)),
             ReadForm::Group(group, depth) => {
@@ -156,6 +157,11 @@ impl Binder {
                 _ => Err(ONLY_IN_MARKS.into()),
             },
             ReadForm::Defined(_) if lacks_result => Ok(BoundRead::Const(false.into())),
+            // Reading a result that the optimiser dropped is an error only when the handler runs,
+            // so that a wildcard which matches such a function still compiles.
+            ReadForm::Defined(_) if reads_result && self.result_is_unknown(at) => {
+                Ok(BoundRead::Const(false.into()))
+            }
             ReadForm::Number(_) if lacks_result => Err(NO_RESULT.into()),
             ReadForm::Defined(expr) => {
                 let mut can_be_read_as = |form| {
@@ -168,6 +174,10 @@ impl Binder {
             }
             form => self.bind_in_any_module(read, form, at, plan),
         }
+    }
+
+    fn result_is_unknown(&mut self, at: Option<PlaceInModule>) -> bool {
+        at.is_some_and(|at| self.planner.result_is_unknown(at.module, at.place))
     }
 
     /// Tries each module that the read names. If none will do, it reports the first failure.

@@ -1,27 +1,27 @@
 //! The operators, as the parser, the checker and the interpreter share them.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unary {
+pub enum UnaryOperator {
     Plus,
     Negate,
     Not,
     Complement,
 }
 
-impl Unary {
+impl UnaryOperator {
     #[inline]
     pub fn apply(self, number: i64) -> i64 {
         match self {
-            Unary::Plus => number,
-            Unary::Negate => number.wrapping_neg(),
-            Unary::Not => (number == 0).into(),
-            Unary::Complement => !number,
+            UnaryOperator::Plus => number,
+            UnaryOperator::Negate => number.wrapping_neg(),
+            UnaryOperator::Not => (number == 0).into(),
+            UnaryOperator::Complement => !number,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Binary {
+pub enum BinaryOperator {
     Add,
     Subtract,
     Multiply,
@@ -42,33 +42,33 @@ pub enum Binary {
     GreaterOrEqual,
 }
 
-impl Binary {
-    pub fn from_symbol(symbol: &str) -> Option<Binary> {
+impl BinaryOperator {
+    pub fn from_symbol(symbol: &str) -> Option<BinaryOperator> {
         Some(match symbol {
-            "+" => Binary::Add,
-            "-" => Binary::Subtract,
-            "*" => Binary::Multiply,
-            "/" => Binary::Divide,
-            "%" => Binary::Remainder,
-            "&" => Binary::And,
-            "|" => Binary::Or,
-            "^" => Binary::Xor,
-            "<<" => Binary::ShiftLeft,
-            ">>" => Binary::ShiftRight,
-            ">>>" => Binary::ShiftRightUnsigned,
-            "." => Binary::Concatenate,
-            "==" => Binary::Equal,
-            "!=" => Binary::NotEqual,
-            "<" => Binary::Less,
-            "<=" => Binary::LessOrEqual,
-            ">" => Binary::Greater,
-            ">=" => Binary::GreaterOrEqual,
+            "+" => BinaryOperator::Add,
+            "-" => BinaryOperator::Subtract,
+            "*" => BinaryOperator::Multiply,
+            "/" => BinaryOperator::Divide,
+            "%" => BinaryOperator::Remainder,
+            "&" => BinaryOperator::And,
+            "|" => BinaryOperator::Or,
+            "^" => BinaryOperator::Xor,
+            "<<" => BinaryOperator::ShiftLeft,
+            ">>" => BinaryOperator::ShiftRight,
+            ">>>" => BinaryOperator::ShiftRightUnsigned,
+            "." => BinaryOperator::Concatenate,
+            "==" => BinaryOperator::Equal,
+            "!=" => BinaryOperator::NotEqual,
+            "<" => BinaryOperator::Less,
+            "<=" => BinaryOperator::LessOrEqual,
+            ">" => BinaryOperator::Greater,
+            ">=" => BinaryOperator::GreaterOrEqual,
             _ => return None,
         })
     }
 
     pub fn is_comparison(self) -> bool {
-        use Binary::*;
+        use BinaryOperator::*;
         matches!(
             self,
             Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual
@@ -79,25 +79,25 @@ impl Binary {
     #[inline]
     pub fn apply(self, left: i64, right: i64) -> Option<i64> {
         Some(match self {
-            Binary::Add => left.wrapping_add(right),
-            Binary::Subtract => left.wrapping_sub(right),
-            Binary::Multiply => left.wrapping_mul(right),
-            Binary::Divide | Binary::Remainder if right == 0 => return None,
-            Binary::Divide => left.wrapping_div(right),
-            Binary::Remainder => left.wrapping_rem(right),
-            Binary::And => left & right,
-            Binary::Or => left | right,
-            Binary::Xor => left ^ right,
-            Binary::ShiftLeft => left.wrapping_shl(right as u32),
-            Binary::ShiftRight => left.wrapping_shr(right as u32),
-            Binary::ShiftRightUnsigned => (left as u64).wrapping_shr(right as u32) as i64,
-            Binary::Equal => (left == right).into(),
-            Binary::NotEqual => (left != right).into(),
-            Binary::Less => (left < right).into(),
-            Binary::LessOrEqual => (left <= right).into(),
-            Binary::Greater => (left > right).into(),
-            Binary::GreaterOrEqual => (left >= right).into(),
-            Binary::Concatenate => unreachable!("the checker let numbers be concatenated"),
+            BinaryOperator::Add => left.wrapping_add(right),
+            BinaryOperator::Subtract => left.wrapping_sub(right),
+            BinaryOperator::Multiply => left.wrapping_mul(right),
+            BinaryOperator::Divide | BinaryOperator::Remainder if right == 0 => return None,
+            BinaryOperator::Divide => left.wrapping_div(right),
+            BinaryOperator::Remainder => left.wrapping_rem(right),
+            BinaryOperator::And => left & right,
+            BinaryOperator::Or => left | right,
+            BinaryOperator::Xor => left ^ right,
+            BinaryOperator::ShiftLeft => left.wrapping_shl(right as u32),
+            BinaryOperator::ShiftRight => left.wrapping_shr(right as u32),
+            BinaryOperator::ShiftRightUnsigned => (left as u64).wrapping_shr(right as u32) as i64,
+            BinaryOperator::Equal => (left == right).into(),
+            BinaryOperator::NotEqual => (left != right).into(),
+            BinaryOperator::Less => (left < right).into(),
+            BinaryOperator::LessOrEqual => (left <= right).into(),
+            BinaryOperator::Greater => (left > right).into(),
+            BinaryOperator::GreaterOrEqual => (left >= right).into(),
+            BinaryOperator::Concatenate => unreachable!("the checker let numbers be concatenated"),
         })
     }
 }

@@ -8,7 +8,7 @@ use super::event::SyscallField;
 use super::find::MatchedPoint;
 use super::format::FormatPiece;
 use super::front::ast::Order;
-use super::operator::{Binary, Extractor, Unary};
+use super::operator::{BinaryOperator, Extractor, UnaryOperator};
 use super::value::ScriptValue;
 use crate::dwarf::{Module, Place};
 use crate::matcher::{CodePoint, Trigger};
@@ -205,7 +205,7 @@ pub enum Operation {
     /// Gives a variable. Operands: its keys.
     Load(Storage),
     /// `=`, or with an operator `+=` and the like. Operands: the value, then the keys.
-    Store(Storage, Option<Binary>),
+    Store(Storage, Option<BinaryOperator>),
     /// `++` and `--`. Operands: the keys.
     Increment {
         slot: Storage,
@@ -227,8 +227,8 @@ pub enum Operation {
     /// Gives the count of one bucket of a histogram. Operands: its index, then the keys.
     Bucket(usize),
 
-    Unary(Unary),
-    Binary(Binary),
+    Unary(UnaryOperator),
+    Binary(BinaryOperator),
     And,
     Or,
     /// `=~` and `!~`. Operand: the text.

@@ -5,7 +5,7 @@
 
 use super::diagnostic::{Diagnostic, Result};
 use super::find::{MatchedPoint, NO_TARGET};
-use super::operator::{Binary, Unary};
+use super::operator::{BinaryOperator, UnaryOperator};
 use super::program::{CheckedScript, Node, Operation, ProbeHandler};
 use super::value::ScriptValue;
 use crate::matcher::ProcessSpec;
@@ -164,7 +164,7 @@ fn without_blocks(nodes: &[Node]) -> Vec<&Node> {
 fn execnames_for_result(test: &Node, result: bool) -> Option<Vec<String>> {
     let operands = &test.operands;
     match (&test.op, result) {
-        (Operation::Unary(Unary::Not), _) => execnames_for_result(&operands[0], !result),
+        (Operation::Unary(UnaryOperator::Not), _) => execnames_for_result(&operands[0], !result),
         (Operation::Or, true) | (Operation::And, false) => {
             let mut names = execnames_for_result(&operands[0], result)?;
             names.extend(execnames_for_result(&operands[1], result)?);
@@ -175,7 +175,8 @@ fn execnames_for_result(test: &Node, result: bool) -> Option<Vec<String>> {
         (Operation::And, true) | (Operation::Or, false) => {
             execnames_for_result(&operands[0], result)
         }
-        (Operation::Binary(Binary::Equal), true) | (Operation::Binary(Binary::NotEqual), false) => {
+        (Operation::Binary(BinaryOperator::Equal), true)
+        | (Operation::Binary(BinaryOperator::NotEqual), false) => {
             Some(vec![name_compared_with_execname(
                 &operands[0],
                 &operands[1],

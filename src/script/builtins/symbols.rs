@@ -3,7 +3,7 @@
 use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinNeeds, BuiltinResult, builtin};
 use crate::arch::Reg;
 use crate::base::{LoadBias, RuntimeAddr};
-use crate::dwarf::{self, Module, Stack};
+use crate::dwarf::{self, Module, ThreadStack};
 use crate::script::bound::NO_THREAD;
 use crate::script::process::ModuleMap;
 use crate::vars::Machine;
@@ -74,7 +74,7 @@ struct StoppedThread<'a> {
     modules: &'a ModuleMap,
 }
 
-impl Stack for StoppedThread<'_> {
+impl ThreadStack for StoppedThread<'_> {
     fn register(&self, reg: Reg) -> Option<u64> {
         Some(self.thread.register(reg))
     }

@@ -5,7 +5,7 @@ use super::types::TypeVar;
 
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::{Expression, ExpressionKind};
-use crate::script::operator::Binary;
+use crate::script::operator::BinaryOperator;
 use crate::script::program::{Node, Operation, Storage};
 use crate::script::value::{ScriptType, ScriptValue};
 /// A checked expression, and its type.
@@ -154,7 +154,7 @@ impl BodyChecker<'_, '_> {
 
     fn binary(
         &mut self,
-        op: Binary,
+        op: BinaryOperator,
         left: &Expression,
         right: &Expression,
         span: Span,
@@ -194,7 +194,7 @@ impl BodyChecker<'_, '_> {
     fn assign(
         &mut self,
         to: &Expression,
-        op: Option<Binary>,
+        op: Option<BinaryOperator>,
         value: &Expression,
         usage: Usage,
         span: Span,
@@ -287,8 +287,8 @@ impl BodyChecker<'_, '_> {
     }
 }
 
-fn operand_type(op: Binary) -> ScriptType {
-    if op == Binary::Concatenate {
+fn operand_type(op: BinaryOperator) -> ScriptType {
+    if op == BinaryOperator::Concatenate {
         ScriptType::Text
     } else {
         ScriptType::Long

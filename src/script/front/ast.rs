@@ -3,7 +3,7 @@
 
 use crate::matcher::Component;
 use crate::script::diagnostic::Span;
-use crate::script::operator::{Binary, Extractor, Unary};
+use crate::script::operator::{BinaryOperator, Extractor, UnaryOperator};
 use crate::script::value::{ScriptType, ScriptValue};
 use crate::vars::Depth;
 use std::rc::Rc;
@@ -156,8 +156,8 @@ pub enum ExpressionKind {
     Index(Box<Expression>, Vec<Expression>),
     /// `*` among the keys of a slice.
     Wildcard,
-    Unary(Unary, Box<Expression>),
-    Binary(Binary, Box<Expression>, Box<Expression>),
+    Unary(UnaryOperator, Box<Expression>),
+    Binary(BinaryOperator, Box<Expression>, Box<Expression>),
     And(Box<Expression>, Box<Expression>),
     Or(Box<Expression>, Box<Expression>),
     /// `test ? then : otherwise`
@@ -174,7 +174,7 @@ pub enum ExpressionKind {
     },
     Assign {
         to: Box<Expression>,
-        op: Option<Binary>,
+        op: Option<BinaryOperator>,
         value: Box<Expression>,
     },
     /// `++` and `--`

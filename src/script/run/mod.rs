@@ -14,7 +14,7 @@ use super::diagnostic::{Diagnostic, Span};
 use super::event::ProbeEvent;
 use super::format;
 use super::limits::BEGIN_END_ACTION_FACTOR;
-use super::operator::Binary;
+use super::operator::BinaryOperator;
 use super::program::{GlobalVariable, HandlerRoutine, Node, Operation, Storage};
 use super::value::ScriptValue;
 use array::Array;
@@ -293,7 +293,7 @@ impl HandlerRun<'_, '_> {
         Ok(())
     }
 
-    fn assign(&mut self, slot: Storage, op: Option<Binary>, node: &Node) -> EvalResult {
+    fn assign(&mut self, slot: Storage, op: Option<BinaryOperator>, node: &Node) -> EvalResult {
         self.with(&node.operands[1..], |run, keys| {
             let mut value = run.eval(&node.operands[0])?;
             if let Some(op) = op {
@@ -307,14 +307,14 @@ impl HandlerRun<'_, '_> {
     #[inline]
     fn binary(
         &mut self,
-        op: Binary,
+        op: BinaryOperator,
         left: &ScriptValue,
         right: &ScriptValue,
         span: Span,
     ) -> EvalResult {
         let result = match (left, right) {
             (ScriptValue::Long(left), ScriptValue::Long(right)) => op.apply(*left, *right),
-            _ if op == Binary::Concatenate => {
+            _ if op == BinaryOperator::Concatenate => {
                 return Ok(self
                     .runtime
                     .state

@@ -22,7 +22,7 @@ pub enum NothingTraced {
 }
 
 #[derive(Default)]
-pub struct Coverage {
+pub struct ProbeCoverage {
     /// How many sites the engine was asked to arm for the script's handlers.
     pub sites: u64,
     /// The engine has delivered a hit.
@@ -44,7 +44,7 @@ pub enum CoverageVerdict {
     Failed(NothingTraced),
 }
 
-impl Coverage {
+impl ProbeCoverage {
     /// `command_has_ended` is set if there was a `-c`, and it ran to its end.
     pub fn verdict(
         &self,

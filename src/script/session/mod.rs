@@ -35,7 +35,7 @@ use crate::matcher::Trigger;
 use crate::probe::Syscall;
 use crate::trace::{Service, raw::TaskId};
 use crate::vars::Machine;
-use coverage::{Coverage, CoverageVerdict};
+use coverage::{CoverageVerdict, ProbeCoverage};
 use runner::HandlerRunner;
 use sites::SiteTable;
 use std::time::Duration;
@@ -65,7 +65,7 @@ pub struct Session<'p> {
     settings: SessionSettings,
     loader: Loader,
     runner: HandlerRunner<'p>,
-    coverage: Coverage,
+    coverage: ProbeCoverage,
     sites: SiteTable<'p>,
     tasks: ScriptTasks,
     /// The handlers that fire at no site, in the order of the script.
@@ -139,7 +139,7 @@ impl<'p> Session<'p> {
             runner,
             settings,
             loader: loader.clone(),
-            coverage: Coverage::default(),
+            coverage: ProbeCoverage::default(),
             sites: SiteTable::new(handlers, binder),
             tasks: ScriptTasks::default(),
             siteless,

@@ -4,7 +4,7 @@
 //! are joined into sites. A site's plan is worked out only when the engine first asks for it, since
 //! most sites of a wide pattern are never hit.
 
-use super::coverage::Coverage;
+use super::coverage::ProbeCoverage;
 use super::returns::ReturnKey;
 use crate::arch::{self, Reg};
 use crate::base::LinkAddr;
@@ -145,7 +145,7 @@ impl<'p> SiteTable<'p> {
         &mut self,
         process: &ProcessIdentity,
         module: &Arc<Module>,
-        coverage: &mut Coverage,
+        coverage: &mut ProbeCoverage,
         warnings: &mut Vec<Diagnostic>,
     ) -> Arc<[Armed]> {
         let mut covered = CoveredModule {

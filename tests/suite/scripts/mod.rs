@@ -213,6 +213,23 @@ fn the_calls_of_a_python_function_are_counted_exactly(engine: &str) {
 }
 
 #[test]
+fn a_result_that_the_optimiser_dropped_is_not_defined() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "p.c",
+        "volatile int sink;\n\
+         static __attribute__((noinline)) int ignored(int n) { sink = n; return n * 7; }\n\
+         __attribute__((noinline)) int used(int n) { sink = n; return n * 7; }\n\
+         int main(int argc, char **argv) { ignored(argc); return used(argc) != 7; }\n",
+    );
+    scratch.shell("gcc -g -O2 -o p p.c");
+    let script = r#"probe process.function("ignored").return, process.function("used").return {
+        println(ppfunc(), " ", @choose_defined($return, -1)) }"#;
+    let ran = scratch.stepdiff(&["-c", "./p", "-e", script]).success();
+    assert_eq!(ran.stdout, "ignored -1\nused 7\n");
+}
+
+#[test]
 fn the_profile_timer_samples_a_running_thread() {
     let scratch = shop("gcc -O2");
     let daemon = Running::start(&mut scratch.command("./shop", &["spin"]));

@@ -1,7 +1,7 @@
 //! What is known of a value before the event, as an expression over the target's registers and
 //! memory.
 
-use crate::script::operator::{Binary, Unary};
+use crate::script::operator::{BinaryOperator, UnaryOperator};
 use crate::script::program::Condition;
 use crate::vars::{Expr, plan::Arithmetic};
 use std::rc::Rc;
@@ -73,19 +73,23 @@ impl AbstractValue {
         }
     }
 
-    pub fn unary(self, op: Unary) -> AbstractValue {
+    pub fn unary(self, op: UnaryOperator) -> AbstractValue {
         if let Some(number) = self.number() {
             return AbstractValue::constant(op.apply(number));
         }
         match op {
-            Unary::Plus => self,
-            Unary::Not => AbstractValue::truth(self.truth.negated()),
-            Unary::Negate => AbstractValue::constant(0).binary(Binary::Subtract, self),
-            Unary::Complement => self.binary(Binary::Xor, AbstractValue::constant(-1)),
+            UnaryOperator::Plus => self,
+            UnaryOperator::Not => AbstractValue::truth(self.truth.negated()),
+            UnaryOperator::Negate => {
+                AbstractValue::constant(0).binary(BinaryOperator::Subtract, self)
+            }
+            UnaryOperator::Complement => {
+                self.binary(BinaryOperator::Xor, AbstractValue::constant(-1))
+            }
         }
     }
 
-    pub fn binary(self, op: Binary, right: AbstractValue) -> AbstractValue {
+    pub fn binary(self, op: BinaryOperator, right: AbstractValue) -> AbstractValue {
         if let (Some(left), Some(right)) = (self.number(), right.number()) {
             return op
                 .apply(left, right)
@@ -93,15 +97,15 @@ impl AbstractValue {
                 .unwrap_or_default();
         }
         let op = match op {
-            Binary::Add => Arithmetic::Add,
-            Binary::Subtract => Arithmetic::Sub,
-            Binary::Multiply => Arithmetic::Mul,
-            Binary::And => Arithmetic::And,
-            Binary::Or => Arithmetic::Or,
-            Binary::Xor => Arithmetic::Xor,
-            Binary::ShiftLeft => Arithmetic::ShiftLeft,
-            Binary::ShiftRight => Arithmetic::ShiftRightSigned,
-            Binary::ShiftRightUnsigned => Arithmetic::ShiftRight,
+            BinaryOperator::Add => Arithmetic::Add,
+            BinaryOperator::Subtract => Arithmetic::Sub,
+            BinaryOperator::Multiply => Arithmetic::Mul,
+            BinaryOperator::And => Arithmetic::And,
+            BinaryOperator::Or => Arithmetic::Or,
+            BinaryOperator::Xor => Arithmetic::Xor,
+            BinaryOperator::ShiftLeft => Arithmetic::ShiftLeft,
+            BinaryOperator::ShiftRight => Arithmetic::ShiftRightSigned,
+            BinaryOperator::ShiftRightUnsigned => Arithmetic::ShiftRight,
             _ => return AbstractValue::default(),
         };
         let (Some(left), Some(right)) = (self.value, right.value) else {

@@ -4,7 +4,7 @@ use super::lexer::{Token, TokenKind};
 use super::parser::StapParser;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::{AccessStep, Expression, ExpressionKind, Identifier, TargetAccess};
-use crate::script::operator::{Binary, Unary};
+use crate::script::operator::{BinaryOperator, UnaryOperator};
 use crate::vars::Depth;
 
 /// Every later pass recurses over the tree. The parser's own depth does not bound its height, since
@@ -85,7 +85,9 @@ impl StapParser<'_> {
         let TokenKind::Operator(symbol) = self.peek().kind else {
             return Ok(left);
         };
-        let op = symbol.strip_suffix('=').and_then(Binary::from_symbol);
+        let op = symbol
+            .strip_suffix('=')
+            .and_then(BinaryOperator::from_symbol);
         if op.is_none() && !matches!(symbol, "?" | "<<<" | "=") {
             return Ok(left);
         }
@@ -145,10 +147,10 @@ impl StapParser<'_> {
         self.advance();
         let operand = Box::new(self.nested(Self::unary)?);
         let kind = match symbol {
-            "+" => ExpressionKind::Unary(Unary::Plus, operand),
-            "-" => ExpressionKind::Unary(Unary::Negate, operand),
-            "!" => ExpressionKind::Unary(Unary::Not, operand),
-            "~" => ExpressionKind::Unary(Unary::Complement, operand),
+            "+" => ExpressionKind::Unary(UnaryOperator::Plus, operand),
+            "-" => ExpressionKind::Unary(UnaryOperator::Negate, operand),
+            "!" => ExpressionKind::Unary(UnaryOperator::Not, operand),
+            "~" => ExpressionKind::Unary(UnaryOperator::Complement, operand),
             "++" => ExpressionKind::Increment {
                 variable: operand,
                 by: 1,
@@ -317,7 +319,7 @@ impl StapParser<'_> {
 }
 
 fn join(symbol: &str, left: Box<Expression>, right: Box<Expression>) -> ExpressionKind {
-    match (Binary::from_symbol(symbol), symbol) {
+    match (BinaryOperator::from_symbol(symbol), symbol) {
         (Some(op), _) => ExpressionKind::Binary(op, left, right),
         (None, "&&") => ExpressionKind::And(left, right),
         (None, "||") => ExpressionKind::Or(left, right),
