@@ -41,7 +41,8 @@ impl ReportArgs {
         }
     }
 
-    /// Prints the report and saves the page; a failure of one does not lose the other. Returns the exit status.
+    /// Prints the report and saves the page; a failure of one does not lose the other. Returns the
+    /// exit status.
     pub fn deliver(
         &self,
         page: &html::HtmlPage,

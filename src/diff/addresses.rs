@@ -1,8 +1,8 @@
 //! Tells addresses from numbers, and so compares two captures without decoding them.
 //!
-//! With address randomisation most captures differ, and nearly always in addresses alone. Looking at
-//! raw words also finds the addresses that no type reveals: in integers, in unions, and left over in
-//! memory that was never set.
+//! With address randomisation most captures differ, and nearly always in addresses alone. Looking
+//! at raw words also finds the addresses that no type reveals: in integers, in unions, and left
+//! over in memory that was never set.
 
 use crate::arch::{ADDRESS_BYTES, PAGE_BYTES, RANDOMISED_ADDRESSES, is_user_address};
 use crate::base::{Pair, Side, base_name};
@@ -12,13 +12,14 @@ use crate::trace::{RecordedTask, Trace};
 use crate::vars::capture::{self, Chunk, Header};
 use std::ops::Range;
 
-/// Two numbers that merely lie among the randomised addresses are taken as addresses only if they are
-/// at least this far apart. Randomisation moves things much further, and counters much less.
+/// Two numbers that merely lie among the randomised addresses are taken as addresses only if they
+/// are at least this far apart. Randomisation moves things much further, and counters much less.
 const MIN_RANDOM_DISTANCE: u64 = 1 << 20;
-/// How far the heap of a program at a fixed address may have grown, if system calls were not watched.
+/// How far the heap of a program at a fixed address may have grown, if system calls were not
+/// watched.
 const HEAP_GROWTH: u64 = 64 << 20;
-/// A process inherits from all its ancestors, but a daemon that forks anew for each request has them
-/// without end. Without the older ones an address is still known by its range.
+/// A process inherits from all its ancestors, but a daemon that forks anew for each request has
+/// them without end. Without the older ones an address is still known by its range.
 const MAX_GENERATIONS: usize = 64;
 /// glibc mixes the link in a free block with the block's own address, shifted right by this much.
 const SAFE_LINKING_SHIFT: u32 = 12;
@@ -49,8 +50,8 @@ struct MappedRanges<'t> {
 pub struct AddressSpaces<'t> {
     processes: Option<Pair<TaskId>>,
     sides: Pair<MappedRanges<'t>>,
-    /// The latest distances between an address of the good run and its counterpart. There is one for
-    /// each region, such as the program, the heap, the libraries and the stack.
+    /// The latest distances between an address of the good run and its counterpart. There is one
+    /// for each region, such as the program, the heap, the libraries and the stack.
     shifts: [u64; 4],
     next_shift: usize,
 }
@@ -229,8 +230,8 @@ impl<'t> AddressSpaces<'t> {
         if !good.is_in_low_heap(words.good) || !bad.is_in_low_heap(words.bad) {
             return false;
         }
-        // Heaps that overlap hold everyday numbers too, so there the two addresses must also have the
-        // same place in their pages.
+        // Heaps that overlap hold everyday numbers too, so there the two addresses must also have
+        // the same place in their pages.
         let in_page = words.map(|word| word % PAGE_BYTES);
         let lie_alike = in_page.good == in_page.bad && in_page.good != 0;
         lie_alike || (!good.is_in_low_heap(words.bad) && !bad.is_in_low_heap(words.good))
@@ -240,7 +241,8 @@ impl<'t> AddressSpaces<'t> {
         Pair::of(|side| self.sides[side].offset_in_module(words[side])).transpose()
     }
 
-    /// Whether each is an address whose lower half has been overwritten alike, or whose upper half has.
+    /// Whether each is an address whose lower half has been overwritten alike, or whose upper half
+    /// has.
     fn are_halves_of_addresses(&self, words: Pair<u64>) -> bool {
         let upper = words.map(|word| word >> 32);
         let lower = words.map(|word| word & 0xffff_ffff);

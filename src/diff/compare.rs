@@ -101,8 +101,8 @@ pub fn compare(
     report
 }
 
-/// Shows `visit` every row of each pair of tasks, and returns the labels of the pairs. A break skips
-/// the rest of the pair.
+/// Shows `visit` every row of each pair of tasks, and returns the labels of the pairs. A break
+/// skips the rest of the pair.
 pub fn walk(
     good: &Trace,
     bad: &Trace,

@@ -48,8 +48,9 @@ impl ContextDifferences {
         }
     }
 
-    /// The index of the difference that made a question get two answers, or fail in one run only. It
-    /// is marked as read. A file that both runs asked about becomes one if nothing else explains it.
+    /// The index of the difference that made a question get two answers, or fail in one run only.
+    /// It is marked as read. A file that both runs asked about becomes one if nothing else explains
+    /// it.
     pub fn behind_input(&mut self, inputs: Pair<Option<&Input>>) -> Option<usize> {
         for (index, entry) in self.entries.iter_mut().enumerate() {
             if inputs
@@ -143,8 +144,8 @@ impl LoadedFile<'_> {
     }
 }
 
-/// Files of one name that came from another path or another build. One that only one run loaded is a
-/// consequence of something else.
+/// Files of one name that came from another path or another build. One that only one run loaded is
+/// a consequence of something else.
 fn library_differences(tasks: Pair<&RecordedTask>) -> Vec<ContextDifference> {
     let by_name = tasks.map(|task| {
         let mut by_name = BTreeMap::new();

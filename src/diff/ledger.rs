@@ -19,8 +19,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-/// Runs with more distinct differences than this have nothing in common, and the first ones are those
-/// that matter.
+/// Runs with more distinct differences than this have nothing in common, and the first ones are
+/// those that matter.
 const MAX_FINDINGS: usize = 50_000;
 /// `--show-noise` lists no more.
 const MAX_EXAMPLES: usize = 2_000;
@@ -51,7 +51,8 @@ pub struct Ledger<'o> {
     latest: Option<LatestDifference>,
 }
 
-/// The finding whose difference was last seen in the current pair of tasks, and the row where it was.
+/// The finding whose difference was last seen in the current pair of tasks, and the row where it
+/// was.
 #[derive(Clone, Copy)]
 pub struct LatestDifference {
     pub finding: FindingId,
@@ -163,7 +164,8 @@ impl<'o> Ledger<'o> {
         self.latest
     }
 
-    /// Notes that a finding's difference is seen here, so that what differs next may follow from it.
+    /// Notes that a finding's difference is seen here, so that what differs next may follow from
+    /// it.
     pub fn touch(&mut self, finding: FindingId) {
         let row = self.position.row;
         self.latest = Some(LatestDifference { finding, row });
@@ -174,12 +176,14 @@ impl<'o> Ledger<'o> {
         self.contents.context.behind_value(part)
     }
 
-    /// The difference in context that explains the answers to a question, which is then marked as read.
+    /// The difference in context that explains the answers to a question, which is then marked as
+    /// read.
     pub fn context_behind_input(&mut self, inputs: Pair<Option<&Input>>) -> Option<usize> {
         self.contents.context.behind_input(inputs)
     }
 
-    /// Whether like runs differ in the same way. A value that shows a difference in context is never so.
+    /// Whether like runs differ in the same way. A value that shows a difference in context is
+    /// never so.
     pub fn is_unstable(&self, occurrence: &Occurrence) -> bool {
         let Some(instability) = self.instability else {
             return false;

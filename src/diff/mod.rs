@@ -8,7 +8,8 @@
 //!    where the runs diverge, and at the inputs between them.
 //! 3. `noise/` explains the differences that any two runs would have, by its rules and by what
 //!    further runs of one side show to be unstable.
-//! 4. The rest goes into the `ledger` as findings, each with the earlier ones that it may follow from.
+//! 4. The rest goes into the `ledger` as findings, each with the earlier ones that it may follow
+//!    from.
 //! 5. `explain/` ranks the findings, and `report/` prints them.
 //!
 //! Those steps share `context` (what the runs were given), `parts` (two values, compared by

@@ -1,4 +1,5 @@
-//! What can be told from a line of source without parsing it, in any of the languages that are traced.
+//! What can be told from a line of source without parsing it, in any of the languages that are
+//! traced.
 
 fn is_name_char(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
@@ -48,7 +49,8 @@ pub fn called(line: &str) -> impl Iterator<Item = &str> {
         .map(|(name, _)| name)
 }
 
-/// Whether the line may read the part `field` of a variable: it names the field, or uses the variable whole.
+/// Whether the line may read the part `field` of a variable: it names the field, or uses the
+/// variable whole.
 pub fn reads(line: &str, variable: &str, field: &str) -> bool {
     let is_read = |after: &str| !after.starts_with('=') || after.starts_with("==");
     let is_whole =

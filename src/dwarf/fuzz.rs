@@ -32,7 +32,7 @@ pub fn fuzz(data: &[u8]) {
                 "a place lies outside the code"
             );
             place.pn(&module, &module, &point);
-            module.tail_callee_returns(place);
+            module.tail_call_route(place);
             let addr = place.addr;
             drop((
                 module.cfa_rule(addr),

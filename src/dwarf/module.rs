@@ -12,6 +12,7 @@ use super::find::locator::{Locator, SearchContext};
 use super::find::root::ProcessRoot;
 use super::find::source::SourceTexts;
 use super::find::source_file::SourceFile;
+use super::places::exits::TailCallRoute;
 use super::places::explain::explain_no_match;
 use super::places::filter::SourceFilter;
 use super::places::flow::{Body, FlowCache, FlowPosition, body_at};
@@ -286,9 +287,13 @@ impl Module {
         self.resolver().symbol_places(symbol)
     }
 
-    /// The returns at which the call that leaves by `tail_call` really ends.
-    pub fn tail_callee_returns(&self, tail_call: &Place) -> Vec<Place> {
-        self.resolver().tail_callee_returns(tail_call)
+    /// The way on from a tail call, unless that is indirect or into another module.
+    pub fn tail_call_route(&self, tail_call: &Place) -> Option<TailCallRoute> {
+        self.resolver().tail_call_route(tail_call)
+    }
+
+    pub fn is_in_plt(&self, addr: LinkAddr) -> bool {
+        self.binary.is_in_plt(addr)
     }
 
     /// Why `point` matches nothing, with the nearest names or lines, or the package to install.

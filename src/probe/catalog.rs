@@ -216,16 +216,25 @@ impl<T> Catalog<T> {
     fn find_shape(&mut self, site: SiteId) -> Shape {
         let (module, addr) = (self.module(site), self.addr(site));
         let places = || self.places(site).iter().map(|(place, _)| place);
-        let body = body_around(
-            module,
-            places().find_map(|place| place.function.as_deref()),
-            addr,
-        );
+        // The return of a call through the PLT is named after the stub, but lies in the caller.
+        let is_after_stub = |place: &Place| {
+            let stub = place
+                .function
+                .as_ref()
+                .filter(|it| module.is_in_plt(it.entry));
+            stub.is_some() && !module.is_in_plt(addr)
+        };
+        let mut own_places = places().filter(|place| !is_after_stub(place));
+        let function = own_places.find_map(|place| place.function.as_deref());
+        let body = body_around(module, function, addr);
         let entry = addr == body && module.flow_at(addr).entry;
         let is_row = places()
             .any(|place| matches!(place.kind, PlaceKind::Statement) || place.guard.is_some());
         let watched = entry || is_row || self.entries[site.0 as usize].guarding;
-        let returns = places().any(|place| matches!(place.kind, PlaceKind::Return { .. }));
+        let returns = places().any(|place| match place.kind {
+            PlaceKind::Return { tail_call } => tail_call || !is_after_stub(place),
+            _ => false,
+        });
         *self.entries[site.0 as usize].shape.insert(Shape {
             body,
             entry,

@@ -1,10 +1,12 @@
 //! Between those who want events and the engines that get them: what to arm, and how hits are handed over.
 
 mod catalog;
+mod goroutine;
 mod observer;
 mod source;
 mod target;
 
 pub use catalog::{Catalog, body, build_id};
+pub use goroutine::{GoroutineHit, GoroutineId, Goroutines};
 pub use observer::*;
 pub use target::*;

@@ -8,6 +8,7 @@
 
 mod error;
 mod getenv;
+mod goroutines;
 mod options;
 mod preflight;
 mod progress;

@@ -5,16 +5,17 @@
 //! more than planning the few that are hit.
 //!
 //! Most hits go straight from the engine's batch into the writer. The writer hands back those that
-//! need us: a site's first hit, since the site must be defined before it, and any hit in `getenv`,
-//! which becomes an input.
+//! need us: a site's first hit, since the site must be defined before it, any hit in `getenv`, which
+//! becomes an input, and any hit in Go, whose frame is known by its goroutine.
 
 use super::getenv::{self, GetenvCalls, GetenvSite};
+use super::goroutines::GoroutineSwitches;
 use super::options::RecordOptions;
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
 use crate::base::LoadBias;
 use crate::dwarf::{Module, Place, PlaceKind};
-use crate::probe::{self, Armed, Catalog, Needs, Observer, Process};
+use crate::probe::{self, Armed, Catalog, GoroutineHit, Needs, Observer, Process};
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::trace::{RawHit, Recording, TraceWriter};
@@ -90,6 +91,7 @@ pub struct Recorder<'o> {
     empty_plan: Arc<Plan>,
     writer: TraceWriter<Spool>,
     getenv: GetenvCalls,
+    goroutines: GoroutineSwitches,
     symbols: PendingSymbols,
     next_flush: u64,
     pids: FxHashSet<i32>,
@@ -117,6 +119,7 @@ impl<'o> Recorder<'o> {
             empty_plan: Arc::default(),
             writer: TraceWriter::new(spool, recording, options.limit.bytes()),
             getenv: GetenvCalls::default(),
+            goroutines: GoroutineSwitches::default(),
             symbols: PendingSymbols {
                 allowance: options.limit.bytes() / SYMBOL_SHARE,
                 ..PendingSymbols::default()
@@ -190,6 +193,10 @@ impl<'o> Recorder<'o> {
         })
     }
 
+    fn is_go(&self, site: SiteId) -> bool {
+        self.catalog.module(site).is_go() && self.getenv_site(site).is_none()
+    }
+
     fn plan_site(&mut self, site: SiteId) -> PlannedSite {
         let mut planned = PlannedSite::default();
         if let Some(depth) = self.options.selection.vars.depth()
@@ -217,6 +224,9 @@ impl<'o> Recorder<'o> {
             .plan
             .slots
             .extend(self.getenv_site(site).map(GetenvSite::slot));
+        if self.is_go(site) {
+            planned.plan.slots.push(GoroutineHit::slot());
+        }
         planned
     }
 
@@ -237,19 +247,22 @@ impl<'o> Recorder<'o> {
         site.entry_slot = planned.entry_slot;
         self.symbols.are_wanted |= !stored.is_empty();
         self.store_symbols();
-        let is_diverted = self.getenv_site(id).is_some();
+        if self.is_go(id) {
+            self.goroutines.add_site(id, site.shape());
+        }
+        let is_diverted = self.getenv_site(id).is_some() || self.is_go(id);
         self.writer
             .define_site(id, &site, self.planner.types(), is_diverted);
     }
 
-    /// A site's first hit, or any hit in `getenv`.
+    /// A site's first hit, or any hit in `getenv` or in Go.
     #[cold]
     fn unusual_hit(&mut self, task: TaskId, hit: RawHit) {
         if self.is_stored(hit.site) {
             if !self.writer.is_defined(hit.site) {
                 self.define(hit.site);
             }
-            self.writer.hit(task, hit);
+            self.goroutines.write_hit(task, hit, &mut self.writer);
         }
         if let Some(site) = self.getenv_site(hit.site)
             && let Some(input) = self.getenv.hit(task, site, hit.capture)
@@ -373,6 +386,7 @@ impl Observer for Recorder<'_> {
             }
             _ => {}
         }
+        self.goroutines.note(task, &note);
         self.writer.note(task, nanos, note);
     }
 

@@ -139,8 +139,8 @@ fn first_architecture() -> String {
     "x86_64".to_owned()
 }
 
-/// A note that gives a trace its structure. It is known without reading any events, and is kept when
-/// the events around it are dropped.
+/// A note that gives a trace its structure. It is known without reading any events, and is kept
+/// when the events around it are dropped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fact {
     pub task: TaskId,

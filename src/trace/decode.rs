@@ -16,7 +16,8 @@ use std::ops::Range;
 
 /// Twice the most that a writer puts in a block.
 pub const MAX_EVENT_BYTES: usize = 1 << 20;
-/// An unchanged word takes no room in the file, so a small block could ask for any amount of memory.
+/// An unchanged word takes no room in the file, so a small block could ask for any amount of
+/// memory.
 const MAX_WORDS: usize = 4 * BLOCK_WORDS;
 /// An unchanged slot takes one bit, and a writer's largest block has twice `BLOCK_BYTES`.
 const MAX_SLOTS: usize = 8 * 2 * BLOCK_BYTES;

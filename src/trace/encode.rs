@@ -1,11 +1,12 @@
 //! Hits and stamps as the bytes of a block of events. `decode` is the inverse.
 //!
-//! This runs once a hit while the target fills its next buffer, so it does little: a site is a step from the one
-//! before, and a slot is the words that differ from the last slot with its key. Repeated paths are left to zstd, on
-//! another thread.
+//! This runs once a hit while the target fills its next buffer, so it does little: a site is a step
+//! from the one before, and a slot is the words that differ from the last slot with its key.
+//! Repeated paths are left to zstd, on another thread.
 //!
-//! The previous slots are one table for all tasks, so that memory does not grow with their number. Each entry names
-//! the block that it was last written to, and in any other block the slot is written afresh.
+//! The previous slots are one table for all tasks, so that memory does not grow with their number.
+//! Each entry names the block that it was last written to, and in any other block the slot is
+//! written afresh.
 
 use super::raw::{Batch, Record, SiteId};
 use crate::vars::capture;
@@ -40,7 +41,8 @@ pub const BLOCK_WORDS: usize = 512 << 10;
 /// Nine bytes for each word, and five for each slot.
 const MAX_HIT_BYTES: usize = 16 * MAX_CAPTURE_WORDS;
 
-/// An entry of `Encoder::routes` is a site's number with these flags, or `UNDEFINED`, which has both.
+/// An entry of `Encoder::routes` is a site's number with these flags, or `UNDEFINED`, which has
+/// both.
 const HAS_SLOTS: u32 = 1 << 31;
 const DIVERTED: u32 = 1 << 30;
 const UNDEFINED: u32 = u32::MAX;
@@ -184,7 +186,8 @@ impl Encoder {
         }
     }
 
-    /// Gives a site the next number. The hits of a `diverted` one are handed back by `run`, as if it had none.
+    /// Gives a site the next number. The hits of a `diverted` one are handed back by `run`, as if
+    /// it had none.
     pub fn define(&mut self, site: SiteId, keys: &[u64], diverted: bool) {
         let index = site.0 as usize;
         if self.routes.len() <= index {
@@ -208,14 +211,19 @@ impl Encoder {
             .resize_with(self.keys.len(), PreviousSlot::default);
     }
 
+    /// The number by which a trace knows a defined site.
+    pub fn number(&self, site: SiteId) -> u32 {
+        self.routes[site.0 as usize] & !(HAS_SLOTS | DIVERTED)
+    }
+
     pub fn is_defined(&self, site: SiteId) -> bool {
         self.routes
             .get(site.0 as usize)
             .is_some_and(|&route| route != UNDEFINED)
     }
 
-    /// Encodes records until the batch ends, the block is full, or a hit's site is undefined or diverted.
-    /// Returns that hit, of which nothing has been written.
+    /// Encodes records until the batch ends, the block is full, or a hit's site is undefined or
+    /// diverted. Returns that hit, of which nothing has been written.
     pub fn run<'a>(
         &mut self,
         draft: &mut BlockDraft,
@@ -286,7 +294,7 @@ impl Encoder {
 
     /// Encodes one hit of a defined site, diverted or not.
     pub fn one(&mut self, draft: &mut BlockDraft, hit: RawHit) {
-        let number = self.routes[hit.site.0 as usize] & !(HAS_SLOTS | DIVERTED);
+        let number = self.number(hit.site);
         let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,
@@ -349,8 +357,9 @@ impl ByteWriter<'_> {
         }
     }
 
-    /// Writes the hits at the start of `words` that have no capture, and returns their number. Most of a trace without
-    /// values passes through here, in a loop small enough to keep its state in registers.
+    /// Writes the hits at the start of `words` that have no capture, and returns their number. Most
+    /// of a trace without values passes through here, in a loop small enough to keep its state in
+    /// registers.
     #[inline(always)]
     fn plain_hits(
         &mut self,
@@ -369,8 +378,8 @@ impl ByteWriter<'_> {
         count as u64
     }
 
-    /// Writes a bit for each slot, eight to a byte, each byte followed by those of its slots that have changed.
-    /// Returns the words in the changed slots.
+    /// Writes a bit for each slot, eight to a byte, each byte followed by those of its slots that
+    /// have changed. Returns the words in the changed slots.
     #[inline(always)]
     fn capture(
         &mut self,

@@ -9,8 +9,8 @@ pub fn fuzz(data: &[u8]) {
     read(&packed(data));
 }
 
-/// Checksums and zstd would stop nearly every mutation. So `data` is also taken as blocks that are not yet packed,
-/// each a header and `len` bytes.
+/// Checksums and zstd would stop nearly every mutation. So `data` is also taken as blocks that are
+/// not yet packed, each a header and `len` bytes.
 pub fn packed(data: &[u8]) -> Vec<u8> {
     let (mut file, mut rest) = (Vec::new(), data);
     let mut store = BlockStore::new(&mut file, SizeLimit::First(u64::MAX)).unwrap();

@@ -1,7 +1,7 @@
 //! Which modules a process had mapped, to name the addresses in its values.
 //!
-//! An image is a chain of loads, newest first, and a forked child goes on from its parent's. So a server with many
-//! libraries and many children costs their sum, and not their product.
+//! An image is a chain of loads, newest first, and a forked child goes on from its parent's. So a
+//! server with many libraries and many children costs their sum, and not their product.
 
 use super::note::Note;
 use crate::base::{LoadBias, RuntimeAddr};

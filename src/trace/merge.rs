@@ -1,8 +1,8 @@
 //! All tasks' streams as one, in time order.
 //!
-//! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the child's
-//! `Begin`. A stream is opened when its task begins and dropped when it ends, so memory follows the
-//! number of live tasks.
+//! Items of one time keep together, and the older task goes first, so a `Spawn` precedes the
+//! child's `Begin`. A stream is opened when its task begins and dropped when it ends, so memory
+//! follows the number of live tasks.
 
 use super::reader::Trace;
 use super::stream::{ItemRef, Stream, StreamItem};
@@ -10,8 +10,8 @@ use super::tasks::RecordedTask;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Once the blocks of waiting streams take this much memory, further ones are freed while they wait,
-/// and decoded again when they are needed.
+/// Once the blocks of waiting streams take this much memory, further ones are freed while they
+/// wait, and decoded again when they are needed.
 const MAX_HELD_BYTES: usize = 512 << 20;
 
 /// The stream of a task that has begun and not yet ended.

@@ -1,7 +1,18 @@
 //! Events, the process context, and the trace file.
 //!
-//! Writing goes `raw` hits, `TraceWriter`, `BlockStore`. Reading starts at `Trace::open`, and goes on with one task's `Stream`
-//! or with all of them `Merged`.
+//! Writing goes `raw` hits, `TraceWriter`, `BlockStore`. Reading starts at `Trace::open`, and goes
+//! on with one task's `Stream` or with all of them `Merged`.
+//!
+//! | Files | Their job |
+//! |---|---|
+//! | `site`, `note`, `context/` | what a trace says: about code, about tasks, and about what a process was given |
+//! | `raw` | hits as an engine hands them over |
+//! | `block`, `encode`, `decode` | the bytes of the file, which docs/trace-format.md describes |
+//! | `writer`, `store` | from hits to blocks, and from blocks to a file |
+//! | `reader`, `tasks`, `images` | opening a file, and indexing its tasks and modules |
+//! | `unknown`, `damage` | what the reader passes over, and what it refuses |
+//! | `stream`, `merge` | reading events in order |
+//! | `frames`, `suspended` | rebuilding stacks from hits, for streams and for scripts |
 
 mod block;
 pub mod context;
@@ -19,6 +30,7 @@ mod reader;
 mod site;
 mod store;
 mod stream;
+mod suspended;
 #[cfg(test)]
 mod synthetic;
 mod tasks;
@@ -29,7 +41,7 @@ mod writer;
 
 pub use block::{Block, Trailer};
 pub use encode::RawHit;
-pub use frames::{FrameChange, Frames, SiteShape};
+pub use frames::{FrameChange, FrameContents, Frames, SiteShape};
 pub use merge::Merged;
 pub use reader::{Error, Trace};
 pub use site::*;

@@ -1,15 +1,15 @@
 //! What happens to a task apart from its hits.
 
 use super::context::{Context, Input, signal_name};
-use super::raw::TaskId;
+use super::raw::{SiteId, TaskId};
 use crate::base::LoadBias;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Note {
-    /// A task's first note. A thread shares the modules and mappings of its process, and a forked child starts with
-    /// a copy of its parent's and with its parent's frames.
+    /// A task's first note. A thread shares the modules and mappings of its process, and a forked
+    /// child starts with a copy of its parent's and with its parent's frames.
     Begin {
         pid: i32,
         tid: i32,
@@ -21,8 +21,8 @@ pub enum Note {
     Spawn {
         child: TaskId,
     },
-    /// The process runs a new program, or was found running this one. Its frames, modules and mappings start afresh.
-    /// `name` is what the kernel calls the process.
+    /// The process runs a new program, or was found running this one. Its frames, modules and
+    /// mappings start afresh. `name` is what the kernel calls the process.
     Exec {
         name: String,
         context: Box<Context>,
@@ -41,7 +41,8 @@ pub enum Note {
     /// Ranges that the process has mapped since the last such note.
     Mapped(Vec<Mapping>),
     Input(Input),
-    /// A signal is delivered at `pc`, an address in the original code. If it is `handled`, the handler's hits follow.
+    /// A signal is delivered at `pc`, an address in the original code. If it is `handled`, the
+    /// handler's hits follow.
     Signal {
         number: i32,
         pc: u64,
@@ -50,6 +51,9 @@ pub enum Note {
     },
     /// The innermost signal handler has returned.
     SignalReturn,
+    /// The thread turns to another goroutine. These are the frames that it is in, outermost first,
+    /// each as the site of its latest hit and its address. Only a trace has this note.
+    StackSwitch(Vec<(SiteId, u32)>),
     /// Events are missing here. `lost` is 0 if their number is unknown.
     Gap {
         lost: u64,

@@ -1,7 +1,9 @@
-//! Hits as an engine hands them over: runs of 8-byte words, written by the target itself under the rewrite engine.
+//! Hits as an engine hands them over: runs of 8-byte words, written by the target itself under the
+//! rewrite engine.
 //!
-//! A record starts with a word whose low half is a tag and whose high half is a frame: the low 32 bits of the
-//! canonical frame address, or of the stack pointer where the site has no rule for that.
+//! A record starts with a word whose low half is a tag and whose high half is a frame: the low 32
+//! bits of the canonical frame address, or of the stack pointer where the site has no rule for
+//! that.
 //!
 //! | Tag | Record | Words that follow |
 //! |---|---|---|
@@ -55,7 +57,8 @@ pub enum Record<'a> {
     },
 }
 
-/// Consecutive records of one task. Hits before the first stamp have the time of the task's previous stamp or note.
+/// Consecutive records of one task. Hits before the first stamp have the time of the task's
+/// previous stamp or note.
 #[derive(Clone, Copy)]
 pub struct Batch<'a> {
     pub words: &'a [u64],
@@ -65,7 +68,8 @@ pub struct Batch<'a> {
 impl<'a> Iterator for Batch<'a> {
     type Item = Record<'a>;
 
-    /// Ends early, with `words` not empty, at a record that overruns the batch: the target wrote over its buffer.
+    /// Ends early, with `words` not empty, at a record that overruns the batch: the target wrote
+    /// over its buffer.
     #[inline]
     fn next(&mut self) -> Option<Record<'a>> {
         let (&first, rest) = self.words.split_first()?;

@@ -153,7 +153,8 @@ impl Trace {
         omissions
     }
 
-    /// The sites that were hit, in the order of their first hits. A `SiteId` is an index into these.
+    /// The sites that were hit, in the order of their first hits. A `SiteId` is an index into
+    /// these.
     pub fn sites(&self) -> &[Site] {
         &self.sites
     }

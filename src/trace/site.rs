@@ -43,16 +43,11 @@ pub struct Site {
 
 impl Site {
     pub fn shape(&self) -> SiteShape {
-        let returns = self.exit
-            || self
-                .probes
-                .iter()
-                .any(|probe| matches!(probe.kind, ProbeKind::Return { .. }));
         SiteShape {
             body: self.body,
             entry: self.entry,
             watched: self.watched,
-            returns,
+            returns: self.exit,
         }
     }
 }
@@ -92,8 +87,8 @@ impl Probe {
     }
 }
 
-/// A field with its default value is left out of the JSON. That saves much, since most fields of most
-/// sites have theirs, and a large program defines a hundred thousand sites while it runs.
+/// A field with its default value is left out of the JSON. That saves much, since most fields of
+/// most sites have theirs, and a large program defines a hundred thousand sites while it runs.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

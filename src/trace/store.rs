@@ -6,8 +6,8 @@ use std::io::{self, Write};
 
 /// Higher levels gain little on traces, and take the target's processor.
 const ZSTD_LEVEL: i32 = 1;
-/// On a program's values this takes a half to two thirds of the time, for a file half as large again. That is the
-/// better bargain once a recording has packed `BULK_BYTES`.
+/// On a program's values this takes a half to two thirds of the time, for a file half as large
+/// again. That is the better bargain once a recording has packed `BULK_BYTES`.
 const BULK_ZSTD_LEVEL: i32 = -7;
 const BULK_BYTES: u64 = 16 << 20;
 /// Kept free for the trailer.

@@ -124,6 +124,15 @@ impl Trace {
         }
     }
 
+    fn follow_note(&self, note: &Note, frames: &mut Frames<EntryValues>) {
+        let Note::StackSwitch(switched_to) = note else {
+            return frames.note(note);
+        };
+        let is_defined = |(site, _): &&(SiteId, u32)| (site.0 as usize) < self.sites().len();
+        let defined = switched_to.iter().filter(is_defined);
+        frames.switch_to(defined.map(|&(site, address)| (site, self.summary(site).shape, address)));
+    }
+
     fn forked_from(&self, child: &RecordedTask) -> Option<&RecordedTask> {
         match child.birth {
             Birth::Fork => self.task(child.parent?),
@@ -310,7 +319,7 @@ impl<'t> Stream<'t> {
                 None
             }
             OtherRecord::Note(note) => {
-                self.frames.note(note);
+                self.trace.follow_note(note, &mut self.frames);
                 self.at.in_gap = matches!(**note, Note::Gap { .. });
                 Some(ItemRef::Note(index))
             }
@@ -326,7 +335,7 @@ impl<'t> Stream<'t> {
             self.at.execs += 1;
         }
         self.at.nanos = self.at.nanos.max(fact.nanos);
-        self.frames.note(&fact.note);
+        self.trace.follow_note(&fact.note, &mut self.frames);
         Some(ItemRef::Fact(index))
     }
 

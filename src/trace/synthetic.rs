@@ -42,8 +42,8 @@ impl Synthetic {
         trace
     }
 
-    /// A statement of the function that starts at `function_line` of `main.c`; on that line it is the entry.
-    /// Addresses and order follow the lines.
+    /// A statement of the function that starts at `function_line` of `main.c`; on that line it is
+    /// the entry. Addresses and order follow the lines.
     pub fn statement(function: &str, function_line: u32, line: u32) -> Site {
         let probe = Probe {
             kind: ProbeKind::Statement,

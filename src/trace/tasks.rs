@@ -2,7 +2,7 @@
 
 use super::block::{BlockHeader, Fact};
 use super::damage::Damage;
-use super::frames::Frames;
+use super::frames::{FrameContents, Frames};
 use super::images::{ImageId, Images};
 use super::note::{Birth, Ending, Note};
 use super::raw::TaskId;
@@ -12,6 +12,8 @@ use std::sync::{Arc, OnceLock};
 /// The slot that was captured at a frame's entry, which has the registers of the call.
 #[derive(Clone, Debug, Default)]
 pub struct EntryValues(pub(super) Option<Arc<[u64]>>);
+
+impl FrameContents for EntryValues {}
 
 /// A block of events that is still in the file.
 pub(super) struct StoredBlock {

@@ -49,9 +49,9 @@ fn with_lines(budget: u64) -> Synthetic {
 }
 
 fn walk(trace: &mut Synthetic, task: TaskId, steps: &[(u32, u32)]) {
-    steps
-        .iter()
-        .for_each(|&(line, depth)| trace.hit(task, SiteId(line), depth, &[]));
+    for &(line, depth) in steps {
+        trace.hit(task, SiteId(line), depth, &[]);
+    }
 }
 
 fn signal() -> Note {
@@ -102,6 +102,25 @@ fn a_handler_on_a_higher_stack_closes_nothing_until_it_jumps_out() {
         story(&trace.finish(), MAIN),
         "10@1 20@2 30@3 40@4 21@2 30@3 11@1 40@1"
     );
+}
+
+#[test]
+fn a_coroutine_has_the_same_depths_wherever_its_stack_lies() {
+    // In units of 64 bytes under the first frame: within that frame, far below it, and far above
+    // it.
+    for stack in [200, 1 << 22, 60 << 20] {
+        let mut trace = with_lines(u64::MAX);
+        walk(
+            &mut trace,
+            MAIN,
+            &[(10, 0), (20, stack), (30, stack + 1), (11, 0)],
+        );
+        walk(&mut trace, MAIN, &[(31, stack + 1), (21, stack), (12, 0)]);
+        assert_eq!(
+            story(&trace.finish(), MAIN),
+            "10@1 20@2 30@3 11@1 31@3 21@2 12@1"
+        );
+    }
 }
 
 #[test]
@@ -206,15 +225,11 @@ fn long_run() -> Synthetic {
         ..Synthetic::statement("f", 10, 11)
     });
     let thread = trace.begin(Some(MAIN), Birth::Thread, 100);
-    for (task, turns) in [(thread, 100), (MAIN, 1000u64)] {
-        (0..turns).for_each(|turn| {
-            trace.hit(
-                task,
-                site,
-                1,
-                &slot(&[turn, turn.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15)]),
-            )
-        });
+    for (task, iterations) in [(thread, 100), (MAIN, 1000u64)] {
+        for count in 0..iterations {
+            let scrambled = count.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            trace.hit(task, site, 1, &slot(&[count, scrambled]));
+        }
         trace.note(task, signal());
         trace.exit(task, 0);
     }

@@ -39,7 +39,8 @@ impl PassedOver {
         let kind: String = kind.chars().take(MAX_NAME_CHARS).collect();
         let mut kinds = self.kinds.lock().unwrap_or_else(PoisonError::into_inner);
         kinds.insert(format!("{things} of kind `{}`", escaped(&kind)));
-        // Dropping the last, and not the newest, makes the list independent of the order of reading.
+        // Dropping the last, and not the newest, makes the list independent of the order of
+        // reading.
         if kinds.len() > MAX_KINDS_LISTED {
             kinds.pop_last();
         }

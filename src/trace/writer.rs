@@ -1,9 +1,11 @@
 //! Turns hits and notes into blocks.
 //!
-//! Definitions always go out before the events that use them, so any run of whole blocks from the start is a trace.
+//! Definitions always go out before the events that use them, so any run of whole blocks from the
+//! start is a trace.
 
 use super::block::{self, Block, BlockOrigin, Definition, Fact, Trailer};
 use super::encode::{self, BlockDraft, Encoder, RawHit};
+use super::frames::Frames;
 use super::note::Note;
 use super::raw::{Batch, SiteId, TaskId};
 use super::site::{Recording, Site};
@@ -14,7 +16,8 @@ use std::borrow::Cow;
 
 /// Keeps each definition far below the size of a block, however many symbols a module has.
 const SYMBOLS_A_LINE: usize = 1024;
-/// The open blocks of all tasks share this, as a reader that merges them holds one block of each too.
+/// The open blocks of all tasks share this, as a reader that merges them holds one block of each
+/// too.
 const OPEN_BYTES: usize = 8 << 20;
 /// Below this, the header and the zstd frame would take a large part of each block.
 const SMALLEST_BLOCK_BYTES: usize = 256;
@@ -73,7 +76,8 @@ impl<S: BlockSink> TraceWriter<S> {
         writer
     }
 
-    /// Must come before the site's first hit. The hits of a `diverted` site are still handed back by `append`.
+    /// Must come before the site's first hit. The hits of a `diverted` site are still handed back
+    /// by `append`.
     pub fn define_site(&mut self, id: SiteId, site: &Site, types: &Types, diverted: bool) {
         for ty in &types.all()[self.types..] {
             self.define(&Definition::Type(Cow::Borrowed(ty)));
@@ -105,8 +109,8 @@ impl<S: BlockSink> TraceWriter<S> {
         }
     }
 
-    /// Writes records up to the end of the batch, or returns a hit whose site is undefined or diverted. Nothing of
-    /// that hit has been written; `hit` does so.
+    /// Writes records up to the end of the batch, or returns a hit whose site is undefined or
+    /// diverted. Nothing of that hit has been written; `hit` does so.
     pub fn append<'a>(&mut self, task: TaskId, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
         loop {
             let limit = self.limit();
@@ -124,6 +128,16 @@ impl<S: BlockSink> TraceWriter<S> {
             hit,
         );
         self.close_if_full(task);
+    }
+
+    /// The task's next hits are on another stack, which has these frames. Their sites must be
+    /// defined.
+    pub fn switch_stack(&mut self, task: TaskId, frames: &Frames<()>) {
+        let mut numbered = Vec::new();
+        for frame in frames.stack() {
+            numbered.push((SiteId(self.encoder.number(frame.site)), frame.address));
+        }
+        self.note(task, 0, Note::StackSwitch(numbered));
     }
 
     /// A note that is earlier than what the task has written gets the time of that.
@@ -260,14 +274,16 @@ impl From<&Trailer> for Block {
     }
 }
 
-/// The JSON of a note that goes among the events, or `None` if it is stored as a fact. That is so for
-/// those that give the run its structure, and for any that is too long for a block of events, such
-/// as the listing of a huge folder.
+/// The JSON of a note that goes among the events, or `None` if it is stored as a fact. That is so
+/// for those that give the run its structure, and for any that is too long for a block of events,
+/// such as the listing of a huge folder.
 fn json_among_events(note: &Note) -> Option<Vec<u8>> {
     match note {
-        Note::Input(_) | Note::Signal { .. } | Note::SignalReturn | Note::Gap { .. } => {
-            Some(to_json(note)).filter(|json| json.len() <= encode::BLOCK_BYTES)
-        }
+        Note::Input(_)
+        | Note::Signal { .. }
+        | Note::SignalReturn
+        | Note::StackSwitch(_)
+        | Note::Gap { .. } => Some(to_json(note)).filter(|json| json.len() <= encode::BLOCK_BYTES),
         _ => None,
     }
 }

@@ -1,29 +1,29 @@
 //! `stepdiff diff` on the traces of real processes.
 
-use crate::require;
 use crate::support::*;
+use crate::{require, test_each};
 use serde_json::Value;
 use std::path::Path;
 
 /// A fixture, built as `./program`.
-struct Subject {
+struct Program {
     scratch: Scratch,
     selection: &'static str,
 }
 
-impl Subject {
-    fn new(compiler: &str, source: &str, selection: &'static str) -> Subject {
+impl Program {
+    fn new(compiler: &str, source: &str, selection: &'static str) -> Program {
         let scratch = Scratch::new();
         scratch.build(compiler, &format!("diff/{source}"), "program");
-        Subject { scratch, selection }
+        Program { scratch, selection }
     }
 
     /// `variables` are the whole environment.
-    fn record(&self, trace: &str, variables: &str) -> &Subject {
+    fn record(&self, trace: &str, variables: &str) -> &Program {
         self.record_command(trace, variables, "./program")
     }
 
-    fn record_command(&self, trace: &str, variables: &str, command: &str) -> &Subject {
+    fn record_command(&self, trace: &str, variables: &str, command: &str) -> &Program {
         let selection = self.selection;
         self.scratch.shell(&format!(
             "env -i {variables} {STEPDIFF} record -o {trace} {selection} -- {command} || [ $? -lt 125 ]"
@@ -77,7 +77,7 @@ fn ls_parts_in_getopt_and_two_good_runs_agree() {
     );
     let selection =
         r#"--probe 'process("/usr/lib/x86_64-linux-gnu/libc.so.6").statement("*@getopt*.c:*")'"#;
-    let ls = Subject {
+    let ls = Program {
         scratch: Scratch::new(),
         selection,
     };
@@ -94,39 +94,37 @@ fn ls_parts_in_getopt_and_two_good_runs_agree() {
     ls.agrees("good again");
 }
 
-#[test]
-fn noise_is_set_aside_and_counted() {
-    for compiler in [
-        "gcc -O0",
-        "gcc -O2",
-        "clang -O0",
-        "clang -O2",
-        "gcc -O0 -no-pie",
-    ] {
-        let noisy = Subject::new(compiler, "noisy.c", "");
-        let report = noisy
-            .record("good", "")
-            .record("again", "")
-            .agrees("good again");
-        for rule in ["pointer", "pid", "clock", "random"] {
-            assert!(
-                report["set_aside"][rule].as_u64() > Some(0),
-                "{compiler}: no {rule} in {report:#}"
-            );
-        }
+test_each!(noise_is_set_aside_and_counted {
+    gcc("gcc -O0"),
+    gcc_optimised("gcc -O2"),
+    clang("clang -O0"),
+    clang_optimised("clang -O2"),
+    fixed_address("gcc -O0 -no-pie"),
+});
+fn noise_is_set_aside_and_counted(compiler: &str) {
+    let noisy = Program::new(compiler, "noisy.c", "");
+    let report = noisy
+        .record("good", "")
+        .record("again", "")
+        .agrees("good again");
+    for rule in ["pointer", "pid", "clock", "random"] {
         assert!(
-            noisy
-                .diff("--show-noise good again")
-                .stdout
-                .contains("(process and thread ids)")
+            report["set_aside"][rule].as_u64() > Some(0),
+            "{compiler}: no {rule} in {report:#}"
         );
-        noisy.diff("--no-mask good again").exits(1);
     }
+    assert!(
+        noisy
+            .diff("--show-noise good again")
+            .stdout
+            .contains("(process and thread ids)")
+    );
+    noisy.diff("--no-mask good again").exits(1);
 }
 
 #[test]
 fn no_real_difference_passes_for_noise() {
-    let noisy = Subject::new("gcc -O0", "noisy.c", "--function real");
+    let noisy = Program::new("gcc -O0", "noisy.c", "--function real");
     noisy.record("good", "");
     let expected = [
         ("small", "4", ""),
@@ -159,7 +157,7 @@ fn no_real_difference_passes_for_noise() {
 
 #[test]
 fn the_origin_outranks_an_earlier_difference_that_leads_nowhere() {
-    let story = Subject::new("gcc -O0", "story.c", "");
+    let story = Program::new("gcc -O0", "story.c", "");
     let unread: String = (0..58)
         .map(|number| format!("UNREAD_{number}=1 "))
         .collect();
@@ -216,7 +214,7 @@ fn the_origin_outranks_an_earlier_difference_that_leads_nowhere() {
 
 #[test]
 fn a_cause_is_followed_through_a_global() {
-    let global = Subject::new("gcc -O0", "global.c", "");
+    let global = Program::new("gcc -O0", "global.c", "");
     global
         .record_command("good", "", "./program ab 1")
         .record_command("bad", "", "./program abcd 2");
@@ -239,7 +237,7 @@ fn a_cause_is_followed_through_a_global() {
 
 #[test]
 fn secrets_are_hidden_unless_asked_for() {
-    let story = Subject::new("gcc -O0", "story.c", "");
+    let story = Program::new("gcc -O0", "story.c", "");
     story
         .record("good", "API_TOKEN=hunter2")
         .record("bad", "API_TOKEN=swordfish");
@@ -264,7 +262,7 @@ fn secrets_are_hidden_unless_asked_for() {
 
 #[test]
 fn when_the_traced_code_agrees_it_says_where_to_look() {
-    let story = Subject::new("gcc -O0", "story.c", "--function banner_width");
+    let story = Program::new("gcc -O0", "story.c", "--function banner_width");
     let shown = story
         .record("good", "")
         .record("bad", "STRICT=1")
@@ -287,7 +285,7 @@ fn when_the_traced_code_agrees_it_says_where_to_look() {
 
 #[test]
 fn runs_that_end_differently_diverge_without_a_finding() {
-    let story = Subject::new("gcc -O0", "story.c", "--function banner_width --inputs off");
+    let story = Program::new("gcc -O0", "story.c", "--function banner_width --inputs off");
     let report = story
         .record("good", "")
         .record("bad", "STRICT=1")
@@ -304,7 +302,7 @@ fn runs_that_end_differently_diverge_without_a_finding() {
 
 #[test]
 fn the_runs_meet_again_after_loops_and_recursion() {
-    let loops = Subject::new("gcc -O0", "loops.c", "");
+    let loops = Program::new("gcc -O0", "loops.c", "");
     loops
         .record("good", "LIMIT=1024 DEPTH=3000 LAST=0")
         .record("bad", "LIMIT=20000 DEPTH=3001 LAST=1");
@@ -330,7 +328,7 @@ fn the_runs_meet_again_after_loops_and_recursion() {
 
 #[test]
 fn an_inserted_record_is_one_difference_in_flow() {
-    let loops = Subject::new("gcc -O0", "loops.c", "");
+    let loops = Program::new("gcc -O0", "loops.c", "");
     loops
         .record("good", "RECORDS=3141572653507732374626433")
         .record("bad", "RECORDS=31415672653507732374626433");
@@ -348,7 +346,7 @@ fn an_inserted_record_is_one_difference_in_flow() {
 
 #[test]
 fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
-    let loops = Subject::new("gcc -O0", "loops.c", "");
+    let loops = Program::new("gcc -O0", "loops.c", "");
     loops.record("whole", "LIMIT=300000");
     let whole = std::fs::read(loops.scratch.path("whole")).unwrap();
     for kept in [whole.len() / 2, whole.len() * 9 / 10] {
@@ -365,7 +363,7 @@ fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
 
 #[test]
 fn tasks_pair_by_ancestry_whatever_their_order() {
-    let tasks = Subject::new("gcc -O0 -pthread", "tasks.c", "--function 'task_*'");
+    let tasks = Program::new("gcc -O0 -pthread", "tasks.c", "--function 'task_*'");
     tasks
         .record("good", "")
         .record_command("backwards", "", "./program backwards")
@@ -388,7 +386,7 @@ fn tasks_pair_by_ancestry_whatever_their_order() {
 
 #[test]
 fn further_runs_teach_what_no_rule_knows() {
-    let coin = Subject::new("gcc -O0", "coin.c", "");
+    let coin = Program::new("gcc -O0", "coin.c", "");
     for (trace, variables, side) in [
         ("good", "", "a"),
         ("again", "", "b"),
@@ -415,7 +413,7 @@ fn further_runs_teach_what_no_rule_knows() {
 
 #[test]
 fn two_builds_pair_by_their_lines_though_these_have_moved() {
-    let old = Subject::new("gcc -O0", "story.c", "");
+    let old = Program::new("gcc -O0", "story.c", "");
     let source = std::fs::read_to_string(fixture("diff/story.c")).unwrap();
     let moved = format!(
         "\n\n\n{}",
@@ -454,7 +452,7 @@ fn two_builds_pair_by_their_lines_though_these_have_moved() {
 
 #[test]
 fn long_text_is_compared_whole_and_shown_short_and_escaped() {
-    let long = Subject::new("gcc -O0", "long.c", "");
+    let long = Program::new("gcc -O0", "long.c", "");
     let report = long
         .record("good", "LAST=a")
         .record("bad", "LAST=b")
@@ -468,8 +466,8 @@ fn long_text_is_compared_whole_and_shown_short_and_escaped() {
 }
 
 #[test]
-fn containers_are_compared_by_structure() {
-    let cxx = Subject::new("g++ -O0 -std=c++17", "containers.cc", "--function traced");
+fn cxx_containers_are_compared_by_structure() {
+    let cxx = Program::new("g++ -O0 -std=c++17", "containers.cc", "--function traced");
     let report = cxx
         .record("good", "")
         .record("bad", "ITEM=1")
@@ -483,8 +481,11 @@ fn containers_are_compared_by_structure() {
             .iter()
             .all(|it| it["kind"] == "input")
     );
+}
 
-    let rust = Subject::new("rustc", "containers.rs", "--function '*traced'");
+#[test]
+fn rust_containers_are_compared_by_structure() {
+    let rust = Program::new("rustc", "containers.rs", "--function '*traced'");
     let report = rust
         .record("good", "")
         .record("again", "")
@@ -499,7 +500,7 @@ fn containers_are_compared_by_structure() {
 
 #[test]
 fn trouble_has_status_2_and_names_the_file() {
-    let story = Subject::new("gcc -O0", "story.c", "");
+    let story = Program::new("gcc -O0", "story.c", "");
     story.record("good", "").scratch.write("notes", "text\n");
     story
         .diff("good missing")

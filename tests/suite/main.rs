@@ -7,6 +7,7 @@ mod diff;
 mod doctor;
 mod engines;
 mod failures;
+mod frames;
 mod listing;
 mod logs;
 mod machines;

@@ -3,6 +3,7 @@
 pub mod abi;
 pub mod decode;
 pub mod footprint;
+pub mod go;
 pub mod layout;
 pub mod linking;
 pub mod machine;
@@ -21,6 +22,7 @@ pub mod uprobe_hazards;
 pub mod uprobe_state;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
+pub use go::GOROUTINE_REGISTER;
 pub use layout::*;
 pub use linking::*;
 pub use machine::*;

@@ -7,8 +7,9 @@ use super::{gaps, insertion};
 use crate::base::{Pair, Side};
 use rustc_hash::FxHashMap;
 
-/// Looking for inserted iterations reads thousands of events. So it is given up at a statement where
-/// it has failed this often, and altogether once it has been tried at this many statements of a task.
+/// Looking for inserted iterations reads thousands of events. So it is given up at a statement
+/// where it has failed this often, and altogether once it has been tried at this many statements of
+/// a task.
 const MAX_FAILURES_AT_STATEMENT: u32 = 2;
 const MAX_STATEMENTS_TRIED: usize = 64;
 

@@ -1,9 +1,9 @@
 //! Pairs the lines of two builds.
 //!
-//! Functions pair by name. A trace knows only the lines that ran, so a line that one run lacks may be
-//! new, or may just not have been reached. Lines pair by their text, or without source by what else
-//! is known of them; such a pair is an *anchor*. Those that are left pair as *edited* if they lie
-//! equally far from a neighbouring anchor, which the two arms of an `if` never do.
+//! Functions pair by name. A trace knows only the lines that ran, so a line that one run lacks may
+//! be new, or may just not have been reached. Lines pair by their text, or without source by what
+//! else is known of them; such a pair is an *anchor*. Those that are left pair as *edited* if they
+//! lie equally far from a neighbouring anchor, which the two arms of an `if` never do.
 
 use crate::base::{Pair, Side, base_name};
 use crate::trace::{Probe, Site, Trace};

@@ -2,19 +2,20 @@
 //!
 //! If the number of missing hits is known, the other run is moved on by as many, and the two go on
 //! from there if they then stand at the same statement. Otherwise nobody knows which iteration of a
-//! loop either is in, and pairing two that merely look alike would invent differences. So they go on
-//! at the first statement that both reach outside any loop.
+//! loop either is in, and pairing two that merely look alike would invent differences. So they go
+//! on at the first statement that both reach outside any loop.
 
 use super::keys::ProbeKey;
 use super::walker::{TaskWalker, WalkerAt};
 use crate::base::{Pair, Side};
 use rustc_hash::FxHashMap;
 
-/// Just after a gap a line may fire that would have stayed quiet, so the first events need not agree.
+/// Just after a gap a line may fire that would have stayed quiet, so the first events need not
+/// agree.
 const MAX_MISSES: u32 = 8;
 
-/// How many events and gaps each run must pass, or `None` if they never surely rejoin. `skew` is how
-/// many more hits the good run had than the bad when they were last in step.
+/// How many events and gaps each run must pass, or `None` if they never surely rejoin. `skew` is
+/// how many more hits the good run had than the bad when they were last in step.
 pub fn resume(walkers: &Pair<TaskWalker>, skew: Option<u64>) -> Option<Pair<u64>> {
     if let Some(skew) = skew
         && let Some(lengths) = by_count(walkers.clone(), skew)
@@ -69,8 +70,9 @@ fn outside_loops(walkers: Pair<TaskWalker>) -> Option<Pair<u64>> {
     in_both.into_iter().min_by_key(distance)
 }
 
-/// For each statement in the rest of a task, how many events and gaps come before it. That is `None`
-/// for one that is in a loop or is reached twice, since the other run's visit could be any of those.
+/// For each statement in the rest of a task, how many events and gaps come before it. That is
+/// `None` for one that is in a loop or is reached twice, since the other run's visit could be any
+/// of those.
 fn single_visits(mut walker: TaskWalker) -> FxHashMap<ProbeKey, Option<u64>> {
     let mut visits = FxHashMap::default();
     let mut passed = 0;

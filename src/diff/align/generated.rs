@@ -1,4 +1,5 @@
-//! Tests the aligner on random structured programs, whose interpreter knows which events truly pair.
+//! Tests the aligner on random structured programs, whose interpreter knows which events truly
+//! pair.
 
 use super::*;
 use crate::base::{LinkAddr, Pair, Side};
@@ -65,7 +66,8 @@ struct RunSetting {
     lost: Range<usize>,
 }
 
-/// An index is a digest of the calls, iterations and line that lead to an event. Events with equal ones truly pair.
+/// An index is a digest of the calls, iterations and line that lead to an event. Events with equal
+/// ones truly pair.
 struct RandomInterpreter<'a> {
     program: &'a [Vec<RandomStatement>],
     setting: &'a RunSetting,

@@ -3,8 +3,8 @@
 //!
 //! Paired by position, every later iteration would differ. Position is still the rule, since
 //! iterations that look alike would otherwise pair with distant ones. It gives way only on strong
-//! evidence: after the extra iterations the runs stay in step until the loop ends or for a long time,
-//! while by position they would diverge again and again.
+//! evidence: after the extra iterations the runs stay in step until the loop ends or for a long
+//! time, while by position they would diverge again and again.
 
 use super::rejoin::{Divergence, RejoinSearch, Rejoining};
 use super::walker::{TaskWalker, in_step};

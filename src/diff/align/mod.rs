@@ -5,8 +5,8 @@
 //! difference. Here two events pair only if they are the same statement, reached through the same
 //! calls, in the same iteration of each loop.
 //!
-//! Nearly all events of two runs do pair, so both streams are read once, in lock-step, and nothing is
-//! kept but their stacks. Structure is consulted only when the runs diverge, to find where they
+//! Nearly all events of two runs do pair, so both streams are read once, in lock-step, and nothing
+//! is kept but their stacks. Structure is consulted only when the runs diverge, to find where they
 //! rejoin. Pairs never cross, and no decision depends on a clock, so the same traces give the same
 //! result on every machine.
 //!

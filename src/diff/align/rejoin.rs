@@ -1,13 +1,14 @@
 //! Finds where two runs that have diverged meet again.
 //!
 //! They rejoin at the first statement that both reach in a frame they already shared, in the same
-//! iteration of each loop around it. That is the branch's post-dominator, found by running instead of
-//! from the graph. Calls that one statement makes, or that untraced code makes, rejoin at the first
-//! function that both enter. Only the first visit to a statement can be the post-dominator, so the
-//! search remembers no more than the shared functions have statements, however long it runs.
+//! iteration of each loop around it. That is the branch's post-dominator, found by running instead
+//! of from the graph. Calls that one statement makes, or that untraced code makes, rejoin at the
+//! first function that both enter. Only the first visit to a statement can be the post-dominator,
+//! so the search remembers no more than the shared functions have statements, however long it runs.
 //!
-//! The side that is deeper in the shared frames reads on, as the other can meet nothing until it has
-//! caught up. Otherwise they alternate, so the search reads about as far ahead as the runs stay apart.
+//! The side that is deeper in the shared frames reads on, as the other can meet nothing until it
+//! has caught up. Otherwise they alternate, so the search reads about as far ahead as the runs stay
+//! apart.
 
 use super::keys::ProbeKey;
 use super::walker::{TaskWalker, WalkerAt};
@@ -111,7 +112,8 @@ impl RejoinSearch {
 
 /// `None` once both have come to a gap or to their end.
 fn next_to_read(readers: &Pair<LookAhead>) -> Option<Side> {
-    // Breaking the last tie by line, and not by side, gives the same result when the runs are swapped.
+    // Breaking the last tie by line, and not by side, gives the same result when the runs are
+    // swapped.
     let progress = |reader: &LookAhead| {
         let next_line = reader.walker.event().map(|event| event.probe.line);
         (reader.returned_frames(), reader.points, next_line)

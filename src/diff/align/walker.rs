@@ -222,8 +222,8 @@ impl<'t> TaskWalker<'t> {
                 self.loops.pop();
             }
         }
-        while self.stack.len() < depth {
-            self.stack.push(None);
+        if self.stack.len() < depth {
+            self.add_frames(depth);
         }
         let previous = self.stack[depth - 1].replace(probe);
         // Most events stay within the same loops, and need nothing of `follow_loops`.
@@ -243,6 +243,19 @@ impl<'t> TaskWalker<'t> {
             _ => {}
         }
         follow_loops(&mut self.loops, previous, probe, depth);
+    }
+
+    /// The callers in a coroutine that is resumed stand at the statements where they stopped. Any
+    /// other frame that appears has had no event yet.
+    #[inline]
+    fn add_frames(&mut self, depth: usize) {
+        if self.step.has_resumed() && self.pass == AlignmentPass::Main {
+            let frames = self.stream.frames().stack();
+            for caller in &frames[self.stack.len()..depth - 1] {
+                self.stack.push(self.keyed.probes_at(caller.site).last());
+            }
+        }
+        self.stack.resize(depth, None);
     }
 
     #[inline(never)]
@@ -269,7 +282,8 @@ impl<'t> TaskWalker<'t> {
                     }
                 }
                 Some(StreamItem::Note(&Note::Gap { lost, .. })) => {
-                    // The stream counts the hits of missing blocks, but not those that an engine lost.
+                    // The stream counts the hits of missing blocks, but not those that an engine
+                    // lost.
                     if self.stream.hits() == hits_before {
                         self.lost = self.lost.wrapping_add(lost);
                     }

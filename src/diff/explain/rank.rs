@@ -1,14 +1,14 @@
 //! Puts the findings in order, likeliest origin first, and gives them their parts in the story.
 //!
-//! The first difference is often innocent, so time is only the last of the things that count. First a suspect is
-//! chosen among the differences in context, unless the cause is known. The origin is then the first finding that shows
-//! the suspect, or that comes after the program first read it and has consequences. Without a suspect it is the first
-//! from which something lasting follows.
+//! The first difference is often innocent, so time is only the last of the things that count. First
+//! a suspect is chosen among the differences in context, unless the cause is known. The origin is
+//! then the first finding that shows the suspect, or that comes after the program first read it and
+//! has consequences. Without a suspect it is the first from which something lasting follows.
 //!
-//! The *symptom* is the last branch that lasts, or failing that the last branch or the last finding.
-//! The *turning point* is the first branch after the origin, with preference for one that lasts and
-//! then for one that follows from the origin. Links point backwards only, so what follows from a
-//! finding is worked out in one pass.
+//! The *symptom* is the last branch that lasts, or failing that the last branch or the last
+//! finding. The *turning point* is the first branch after the origin, with preference for one that
+//! lasts and then for one that follows from the origin. Links point backwards only, so what follows
+//! from a finding is worked out in one pass.
 
 use crate::diff::finding::{DraftFinding, FindingId};
 use crate::diff::report::model::{
@@ -16,7 +16,8 @@ use crate::diff::report::model::{
 };
 use crate::trace::context::{ContextItem, ContextKind, is_same_path};
 
-/// After the origin come this many other functions that read its cause, then the turning point, then the rest.
+/// After the origin come this many other functions that read its cause, then the turning point,
+/// then the rest.
 const OTHER_READERS: usize = 2;
 
 /// What follows from a finding, itself included.
@@ -28,7 +29,8 @@ struct Consequences {
     symptom: bool,
 }
 
-/// How likely a finding is to be the origin. Earlier variants rank first, and `false` before `true`.
+/// How likely a finding is to be the origin. Earlier variants rank first, and `false` before
+/// `true`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Promise {
     ShowsOrFollowsCause,
@@ -186,8 +188,8 @@ impl<'a> Ranking<'a> {
         order
     }
 
-    /// The origin, other readers of its cause, the turning point, what else follows from the origin in
-    /// time order, and then the rest by likelihood.
+    /// The origin, other readers of its cause, the turning point, what else follows from the origin
+    /// in time order, and then the rest by likelihood.
     fn order(&self) -> Vec<FindingId> {
         let mut order = self.by_likelihood();
         let Some(&origin) = order.first() else {

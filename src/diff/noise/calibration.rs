@@ -1,9 +1,9 @@
-//! What further runs teach: whatever differs between two good runs, or between two bad ones, explains
-//! nothing.
+//! What further runs teach: whatever differs between two good runs, or between two bad ones,
+//! explains nothing.
 //!
 //! Instability is learnt for a variable at a statement. It extends to the variable's whole function
-//! only for large values, and never to a kind of value that the like runs did not show: a result that
-//! varies may still be -1 or null in the bad run alone.
+//! only for large values, and never to a kind of value that the like runs did not show: a result
+//! that varies may still be -1 or null in the bad run alone.
 
 use crate::diff::finding::{DraftFinding, FindingKey, ValueKinds};
 use crate::diff::report::model::FindingKind;

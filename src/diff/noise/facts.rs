@@ -1,5 +1,5 @@
-//! The facts of two runs against which values are tested: their pids, their clocks and what they were
-//! given.
+//! The facts of two runs against which values are tested: their pids, their clocks and what they
+//! were given.
 
 use crate::base::{Pair, Side, base_name};
 use crate::diff::align::{TaskPair, execs};
@@ -15,9 +15,11 @@ const NANOS_PER_SECOND: i128 = 1_000_000_000;
 const SECONDS_PER_DAY: i128 = 86_400;
 /// All time zones lie a multiple of a quarter of an hour apart.
 const TIME_ZONE_STEP_SECONDS: i128 = 900;
-/// Added to both ends of a run: for coarse clocks, and for the time between its last note and its end.
+/// Added to both ends of a run: for coarse clocks, and for the time between its last note and its
+/// end.
 const SLACK_NANOS: i128 = NANOS_PER_SECOND / 20;
-/// In text, smaller numbers than these are not taken for a pid on its own, or for a clock's reading.
+/// In text, smaller numbers than these are not taken for a pid on its own, or for a clock's
+/// reading.
 const MIN_PID_IN_TEXT: i128 = 100;
 const MIN_CLOCK_IN_TEXT: i128 = 1_000_000;
 
@@ -143,8 +145,8 @@ impl<'t> RunFacts<'t> {
         noise
     }
 
-    /// Whether the number at `at` is the hours, minutes, seconds or fraction of an `HH:MM:SS.F` that
-    /// was the present in both runs.
+    /// Whether the number at `at` is the hours, minutes, seconds or fraction of an `HH:MM:SS.F`
+    /// that was the present in both runs.
     fn is_in_time_of_day(&self, pieces: &TextPieces, at: usize) -> bool {
         let possible_starts = (0..4).filter_map(|field| at.checked_sub(2 * field));
         let mut times = possible_starts.filter_map(|start| pieces.seconds_of_day(start));
@@ -256,7 +258,8 @@ impl ClockRanges {
     fn of(trace: &Trace) -> ClockRanges {
         let recording = trace.recording();
         let facts = || trace.tasks().iter().flat_map(|task| &task.facts);
-        // Events count their time from a little after the recording began. An exec shows by how much.
+        // Events count their time from a little after the recording began. An exec shows by how
+        // much.
         let delay = facts().find_map(|fact| match &fact.note {
             Note::Exec { context, .. } => {
                 let since_recording = context.wall_clock.saturating_sub(recording.unix_nanos);

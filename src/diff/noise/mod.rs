@@ -7,8 +7,8 @@
 //! | `review` | to findings, once both runs have been read to the end |
 //!
 //! Memory that is not set yet, and values that are computed from noise, are recognised in
-//! `observe/values/`, which knows each variable's past. Branches that noise decides are recognised in
-//! `observe/flow`.
+//! `observe/values/`, which knows each variable's past. Branches that noise decides are recognised
+//! in `observe/flow`.
 
 pub mod calibration;
 pub mod facts;

@@ -1,13 +1,14 @@
-//! Sets aside the findings that can be seen to be noise only once both runs have been read to the end.
+//! Sets aside the findings that can be seen to be noise only once both runs have been read to the
+//! end.
 //!
 //! **Races.** Several threads see the same memory differ, each in another way, as with a shared
-//! counter. Or part of a struct comes to differ with no statement of the thread naming it, and always
-//! agrees again later, as when one run has merely seen another thread's result sooner.
+//! counter. Or part of a struct comes to differ with no statement of the thread naming it, and
+//! always agrees again later, as when one run has merely seen another thread's result sooner.
 //!
-//! **Runs with the same inputs.** If the runs were given the same, were told the same and ended alike,
-//! then no difference between them was caused from outside. What only looked like noise is then taken
-//! to be so. So is whatever differs in a source file that further runs showed to be unstable, since a
-//! few runs never show all the ways in which such code can go.
+//! **Runs with the same inputs.** If the runs were given the same, were told the same and ended
+//! alike, then no difference between them was caused from outside. What only looked like noise is
+//! then taken to be so. So is whatever differs in a source file that further runs showed to be
+//! unstable, since a few runs never show all the ways in which such code can go.
 
 use super::calibration::Instability;
 use crate::diff::finding::{DraftFinding, FindingId, MemoryCell};

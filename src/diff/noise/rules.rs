@@ -1,8 +1,9 @@
 //! The rules that tell noise from a real difference between two values.
 //!
-//! A rule must have evidence: a type, a name, or a fact of the run that the value matches. Looking random is not
-//! enough, as a checksum of a changed input looks random too. No rule may hide a failure, so null against non-null,
-//! -1 against a pid and one small number against another all pass.
+//! A rule must have evidence: a type, a name, or a fact of the run that the value matches. Looking
+//! random is not enough, as a checksum of a changed input looks random too. No rule may hide a
+//! failure, so null against non-null, -1 against a pid and one small number against another all
+//! pass.
 
 use super::facts::RunFacts;
 use crate::arch::{ADDRESS_BYTES, is_top_byte_of_address};
@@ -309,7 +310,8 @@ fn is_clock(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
         || part.path.contains("ru_stime")
 }
 
-/// A deadline, or the present broken down by `localtime`. Another time zone moves those by more than the clock did.
+/// A deadline, or the present broken down by `localtime`. Another time zone moves those by more
+/// than the clock did.
 fn moves_with_clock(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     let Some(numbers) = part.numbers() else {
         return false;
@@ -371,7 +373,8 @@ fn is_temporary_name(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
         .is_some_and(|texts| evidence.facts.are_temporary_names(texts))
 }
 
-/// An entry of the environment, or the list of them. The report's context already says how those differ.
+/// An entry of the environment, or the list of them. The report's context already says how those
+/// differ.
 fn is_environment(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     let is_entry = |side: Side| {
         let data = &part.values[side].data;

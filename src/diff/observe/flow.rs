@@ -1,8 +1,8 @@
 //! Makes a finding of each stretch in which the runs are apart.
 //!
-//! The finding stands at the statement that decided: the last one that both runs ran in the innermost
-//! frame that either of them is still in. It says what each run did next. If one run left a loop in
-//! which the other stayed, it gives their numbers of iterations instead.
+//! The finding stands at the statement that decided: the last one that both runs ran in the
+//! innermost frame that either of them is still in. It says what each run did next. If one run left
+//! a loop in which the other stayed, it gives their numbers of iterations instead.
 
 use super::values::{Classification, LastWriter, Provenance, ValueTracker};
 use crate::base::{Pair, Side, base_name, escaped};
@@ -109,7 +109,8 @@ impl OpenDivergence {
         self.is_insertion
     }
 
-    /// Takes an event of the stretch. `is_unique` says that the other run never reaches its statement.
+    /// Takes an event of the stretch. `is_unique` says that the other run never reaches its
+    /// statement.
     pub fn pass<'t>(
         &mut self,
         walker: &TaskWalker<'t>,
@@ -219,7 +220,8 @@ struct UnevenLoop {
     iterations: Pair<u64>,
     /// The stayer has left it too.
     has_ended: bool,
-    /// The loop is one line, so its test cannot be told from its body, and only events can be counted.
+    /// The loop is one line, so its test cannot be told from its body, and only events can be
+    /// counted.
     is_one_line: bool,
 }
 
@@ -309,8 +311,8 @@ fn loops_around_next(walker: &TaskWalker, depth: usize) -> usize {
     }
 }
 
-/// The depth, in the good run, of the frame whose statement sent the runs different ways. It is 0 if
-/// untraced code did that.
+/// The depth, in the good run, of the frame whose statement sent the runs different ways. It is 0
+/// if untraced code did that.
 fn deciding_depth(walkers: &Pair<TaskWalker>) -> usize {
     let good_depth = walkers.good.stack.len();
     let kept = walkers.each_ref().map(|walker| {

@@ -1,11 +1,12 @@
-//! Pairs what two tasks asked for: the first `open("a")` with the first, the second with the second.
+//! Pairs what two tasks asked for: the first `open("a")` with the first, the second with the
+//! second.
 //!
 //! A descriptor's number may stand for one file and then for another, so questions by number pair
 //! only if one statement asks them.
 //!
 //! A question that only one run asks is a consequence of something else, and no finding. The
-//! exception is a call that is recorded only when it fails, since the other run may well have made it
-//! with success.
+//! exception is a call that is recorded only when it fails, since the other run may well have made
+//! it with success.
 
 use crate::base::{Bytes, Pair, Side};
 use crate::diff::align::{PlacedInput, ProbeKey};
@@ -17,8 +18,8 @@ use crate::trace::context::{Input, InputCall};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
-/// These bound memory: once so many inputs or failures wait for their counterparts, more of them are
-/// not compared, and the report says so.
+/// These bound memory: once so many inputs or failures wait for their counterparts, more of them
+/// are not compared, and the report says so.
 const MAX_WAITING: usize = 100_000;
 const MAX_FAILURES: usize = 1_000;
 
@@ -172,7 +173,8 @@ fn noise_in(inputs: Pair<&Input>, facts: &RunFacts) -> Option<Noise> {
     facts.noise_in_texts(inputs.map(|input| input.value.as_deref()).transpose()?)
 }
 
-/// The finding stands where `placed` was asked. A side without an input is one whose call did not fail.
+/// The finding stands where `placed` was asked. A side without an input is one whose call did not
+/// fail.
 fn file(
     placed: &PlacedInput,
     inputs: Pair<Option<&Input>>,

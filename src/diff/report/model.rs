@@ -189,13 +189,15 @@ pub struct RowPosition {
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub kind: FindingKind,
-    /// Absent for an input that no traced statement asked for, and for a task that ran no traced code.
+    /// Absent for an input that no traced statement asked for, and for a task that ran no traced
+    /// code.
     #[serde(flatten)]
     pub location: Option<SourceLocation>,
     /// The line in the bad run's build, where that is another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bad_line: Option<u32>,
-    /// The variable, such as `con->flags`, or the request, such as `getenv("TZ")`. A flow finding has none.
+    /// The variable, such as `con->flags`, or the request, such as `getenv("TZ")`. A flow finding
+    /// has none.
     pub variable: Option<String>,
     /// The two values or results, or what each run did next.
     pub good: String,

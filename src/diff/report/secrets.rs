@@ -1,6 +1,7 @@
 //! The secrets that a process was given, so that their copies can be kept out of a report.
 //!
-//! A secret is known by the name of its variable or option. Its copies have other names, and are known by their text.
+//! A secret is known by the name of its variable or option. Its copies have other names, and are
+//! known by their text.
 
 use crate::base::Bytes;
 use crate::trace::context::{Context, looks_secret};
@@ -55,7 +56,8 @@ impl Secrets {
     }
 }
 
-/// What a report shows for a secret's value. That a secret is missing is no secret, and may be the cause.
+/// What a report shows for a secret's value. That a secret is missing is no secret, and may be the
+/// cause.
 pub fn hidden(value: String) -> String {
     if ["0x0", "NULL", "\"\""].contains(&&*value) {
         value

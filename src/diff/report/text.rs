@@ -1,4 +1,5 @@
-//! The report for a terminal: what differed at the start, then the story in three findings, then the rest in brief.
+//! The report for a terminal: what differed at the start, then the story in three findings, then
+//! the rest in brief.
 
 use super::model::*;
 use crate::base::base_name;

@@ -23,6 +23,15 @@ pub struct FunctionExit {
     pub tail_call: bool,
 }
 
+/// Where a call can go once it has left its function by a tail call. All of it runs in one frame.
+#[derive(Default)]
+pub struct TailCallRoute {
+    /// A `Call` at the target of each jump, and a `Return` at each further jump.
+    pub waypoints: Vec<Place>,
+    /// The returns, and the tail calls that cannot be followed. There are none if it never returns.
+    pub ends: Vec<Place>,
+}
+
 /// A place at each exit of the function.
 pub fn return_places(outline: &Outline) -> Vec<Place> {
     let graph = outline.graph();

@@ -2,7 +2,7 @@
 
 use super::callees::CalleeSearch;
 use super::entries::{call_place, function_places, label_places};
-use super::exits::{return_places, tail_callee};
+use super::exits::{TailCallRoute, return_places, tail_callee};
 use super::filter::SourceFilter;
 use super::outline::Outline;
 use super::place::{Detail, Function, Place, PlaceKind};
@@ -110,30 +110,39 @@ impl<'m> Resolver<'m> {
         places
     }
 
-    /// Where the call really ends that leaves at `tail_call`: the returns of the function jumped
-    /// to, and of those that it jumps to in turn, all of which run in the same frame.
-    ///
-    /// A tail call among them is one that cannot be followed, being indirect or into another module.
-    /// If that holds of the first, the list is empty.
-    pub fn tail_callee_returns(&self, tail_call: &Place) -> Vec<Place> {
-        let mut pending = Vec::from_iter(tail_callee(self.binary, tail_call.addr));
+    /// Follows the call that leaves at `tail_call` through the function jumped to, and those that it
+    /// jumps to in turn. `None` if the jump is indirect or into another module.
+    pub fn tail_call_route(&self, tail_call: &Place) -> Option<TailCallRoute> {
+        let mut targets = vec![self.tail_call_target(tail_call)?];
         let mut visited = FxHashSet::default();
-        let mut ends = Vec::new();
-        while let Some(target) = pending.pop() {
-            self.functions.visit_at(target, |outline| {
-                if !visited.insert(outline.routine.entry) {
-                    return;
-                }
-                for place in return_places(outline) {
-                    match tail_callee(self.binary, place.addr) {
-                        Some(next) => pending.push(next),
-                        None => ends.push(place),
-                    }
-                }
+        let mut route = TailCallRoute::default();
+        while let Some(target) = targets.pop() {
+            if !visited.insert(target) {
+                continue;
+            }
+            let exits = self.functions.visit_at(target, |outline| {
+                let arrival = outline.place_within(target, PlaceKind::Call, OUTERMOST);
+                route.waypoints.push(arrival);
+                return_places(outline)
             });
+            for exit in exits.unwrap_or_default() {
+                if let Some(next) = self.tail_call_target(&exit) {
+                    targets.push(next);
+                    route.waypoints.push(exit);
+                } else {
+                    route.ends.push(exit);
+                }
+            }
         }
-        ends.sort_by_key(|place| place.addr);
-        ends
+        // Two jumps may lead into one function.
+        route.ends.sort_by_key(|place| place.addr);
+        route.ends.dedup_by_key(|place| place.addr);
+        Some(route)
+    }
+
+    fn tail_call_target(&self, exit: &Place) -> Option<LinkAddr> {
+        let target = tail_callee(self.binary, exit.addr)?;
+        self.functions.visit_at(target, |_| target)
     }
 
     fn resolve(&self, point: &CodePoint, purpose: PlaceUse) -> Result<Vec<Place>, Error> {

@@ -7,6 +7,7 @@ use super::tasks::ScriptTask;
 use crate::base::RuntimeAddr;
 use crate::dwarf::Detail;
 use crate::matcher::ProcessSpec;
+use crate::probe::{GoroutineHit, GoroutineId};
 use crate::script::event::ProbeEvent;
 use crate::script::process::ScriptProcess;
 use crate::script::program::ProbeHandler;
@@ -23,6 +24,21 @@ struct SiteHit<'a> {
     previous: Option<SiteId>,
     /// The thread, if it is stopped at the site.
     thread: Option<&'a dyn Machine>,
+}
+
+impl SiteHit<'_> {
+    /// `None` outside Go code.
+    fn goroutine(&self) -> Option<GoroutineHit> {
+        GoroutineHit::read(self.slots.get(self.site.goroutine_slot?)?, self.frame)
+    }
+
+    /// Only at the return of a call through the PLT.
+    fn stack_pointer(&self) -> Option<u64> {
+        match self.slots.get(self.site.stack_pointer_slot?)? {
+            [_header, stack_pointer] => Some(*stack_pointer),
+            _ => None,
+        }
+    }
 }
 
 impl Session<'_> {
@@ -61,15 +77,24 @@ impl Session<'_> {
                     };
                     slots.clear();
                     slots.extend(capture::slots(capture));
-                    let previous = task.frames.step(site_id, site.shape, frame).previous;
-                    let hit = SiteHit {
+                    let mut hit = SiteHit {
                         site: &site,
                         frame,
                         slots: &slots,
-                        previous,
+                        previous: None,
                         thread,
                     };
+                    // A goroutine's frames take the place of the thread's for this one hit.
+                    let goroutine = hit.goroutine();
+                    if let Some(found) = goroutine {
+                        hit.frame = found.frame;
+                        self.swap_frames(&mut task, found.goroutine);
+                    }
+                    hit.previous = task.frames.step(site_id, site.shape, hit.frame).previous;
                     self.take_hit(&mut task, &hit);
+                    if let Some(found) = goroutine {
+                        self.swap_frames(&mut task, found.goroutine);
+                    }
                 }
             }
         }
@@ -82,6 +107,13 @@ impl Session<'_> {
         self.tasks.threads.insert(id, task);
     }
 
+    fn swap_frames(&mut self, task: &mut ScriptTask, goroutine: GoroutineId) {
+        std::mem::swap(
+            &mut task.frames,
+            self.tasks.goroutines.of(task.pid, goroutine),
+        );
+    }
+
     #[inline]
     fn take_hit(&mut self, task: &mut ScriptTask, hit: &SiteHit) {
         let ScriptTask {
@@ -90,7 +122,7 @@ impl Session<'_> {
             name,
             nanos,
             frames,
-            pending_returns,
+            plt_calls,
         } = task;
         let Some(process) = self.tasks.processes.get(pid) else {
             return;
@@ -98,10 +130,13 @@ impl Session<'_> {
         let Some(FrameData {
             entry_slot,
             saved: saved_in_frame,
+            tail_callers,
+            is_jumping,
         }) = frames.data_mut()
         else {
             return;
         };
+        *is_jumping = hit.site.is_tail_call;
         if let Some(index) = hit.site.entry_slot {
             *entry_slot = hit.slots.get(index).map(|&slot| slot.into());
         }
@@ -114,21 +149,21 @@ impl Session<'_> {
             ..ProbeEvent::new(*nanos, *tid, name, process, probe, types)
         };
 
-        let pending_before = pending_returns.len();
+        let pending_before = tail_callers.len();
         for firing in &hit.site.firings {
             let key = firing.return_key();
             let handler = &self.handlers[key.handler];
             if self.runner.is_over() || !applies(firing, handler, hit, process) {
                 continue;
             }
-            let frame = hit.frame;
             match firing.tag.role {
                 // These run below, after the handlers of the function that returns here.
                 PlaceRole::TailCallReturn(_) => {}
+                PlaceRole::TailCallRoute => {}
                 PlaceRole::Entry => {
                     let saved = self.runner.save(handler, &event_of(&firing.probe));
                     if handler.probes_plt() {
-                        pending_returns.enter_plt(PendingReturn { key, frame, saved });
+                        plt_calls.enter(key, hit.frame, saved);
                     } else {
                         saved_in_frame.set(key.handler, saved);
                     }
@@ -137,7 +172,7 @@ impl Session<'_> {
                     let saved = if handler.entry.roots.is_empty() {
                         Some(Vec::new())
                     } else if handler.probes_plt() {
-                        pending_returns.leave_plt(key)
+                        hit.stack_pointer().and_then(|at| plt_calls.leave(key, at))
                     } else {
                         saved_in_frame.get(key.handler)
                     };
@@ -153,23 +188,22 @@ impl Session<'_> {
                         self.runner.fire(handler, &event);
                         continue;
                     }
-                    let call = PendingReturn { key, frame, saved };
-                    if !pending_returns.defer(pending_before, call) {
+                    let call = PendingReturn { key, saved };
+                    if !call.defer(tail_callers, pending_before) {
                         self.unpaired_returns += 1;
                     }
                 }
             }
         }
 
-        if pending_returns.is_empty() || !hit.site.shape.returns {
+        if !hit.site.shape.returns {
             return;
         }
         // The functions that came here by tail calls return too, innermost first.
-        pending_returns.forget_deeper_than(hit.frame);
-        while let Some(key) = pending_returns.innermost_in(hit.frame)
-            && let Some(firing) = hit.site.tail_call_return(key)
+        while let Some(innermost) = tail_callers.last()
+            && let Some(firing) = hit.site.tail_call_return(innermost.key)
+            && let Some(PendingReturn { key, saved }) = tail_callers.pop()
         {
-            let saved = pending_returns.pop();
             if !self.runner.is_over() {
                 let event = ProbeEvent {
                     saved: &saved,

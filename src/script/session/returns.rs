@@ -1,15 +1,23 @@
 //! Pairs each return with its call, so that a `.return` handler gets the values that were saved at
-//! the call.
+//! the call, and runs only for a call that does return.
 //!
 //! Most functions return in the frame that they were entered in, and the values are kept in that
-//! frame's `FrameData`. Two kinds of call return somewhere else. A function that leaves by a tail
-//! call returns when the function that it jumped to does, and a call through a PLT stub returns in
-//! its caller. Those are kept in the task's `PendingReturns`, by the address of their frame.
+//! frame's `FrameData`. If an exception or `longjmp` leaves the frame, they go with it. Two kinds
+//! of call return somewhere else:
+//!
+//! - A function that leaves by a tail call returns when the function that it jumped to does. Every
+//!   jump on the way is probed, and so is its target, so the waiting handlers are handed from frame
+//!   to frame. A frame that is opened in any other way has none, though it be at the same address.
+//! - A call through a PLT stub returns in its caller. The stack pointer is then what it was at the
+//!   call, and by that the values are found in the task's `PltCalls`.
 
 use crate::base::LinkAddr;
 use crate::script::event::SavedValue;
+use crate::trace::FrameContents;
+use rustc_hash::FxHashMap;
 
-/// Functions that call each other in tail position can do so for ever, in one frame.
+/// Functions that call each other in tail position can do so for ever, in one frame. And calls
+/// through the PLT that were unwound stay until their address is used again.
 const MAX_PENDING_RETURNS: usize = 1 << 16;
 
 /// What the entry routine of a `.return` handler computed: one value for each of its roots.
@@ -21,6 +29,24 @@ pub struct FrameData {
     /// The registers of the call, for variables that survive only there.
     pub entry_slot: Option<Box<[u64]>>,
     pub saved: SavedByHandler,
+    /// The functions that came here by tail calls, and return when this frame does. Innermost last.
+    pub tail_callers: Vec<PendingReturn>,
+    /// Its latest hit was at a tail call that is followed.
+    pub is_jumping: bool,
+}
+
+impl FrameContents for FrameData {
+    fn successor(&mut self) -> FrameData {
+        let mut next = FrameData::default();
+        if self.is_jumping {
+            next.tail_callers = std::mem::take(&mut self.tail_callers);
+        }
+        next
+    }
+
+    fn awaits_return(&self) -> bool {
+        !self.saved.0.is_empty() || !self.tail_callers.is_empty()
+    }
 }
 
 /// The saved values of one frame, each with the index of its handler.
@@ -41,90 +67,53 @@ impl SavedByHandler {
 }
 
 /// A `.return` handler, and the function whose return it waits for.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ReturnKey {
     pub handler: usize,
     /// The function's entry.
     pub function: LinkAddr,
 }
 
-/// A call that will return outside the frame that it began in.
+/// A call that has left its frame by a tail call.
 #[derive(Clone)]
 pub struct PendingReturn {
     pub key: ReturnKey,
-    /// The address of the frame in which it began.
-    pub frame: u32,
     pub saved: SavedValues,
 }
 
-/// The pending returns of one task, innermost last.
+impl PendingReturn {
+    /// Adds it to a frame's tail callers, and says whether there was room.
+    ///
+    /// `position` is their number before the hit. They are taken from the end, so inserting each of
+    /// a hit's calls there lets their handlers run in the order of the script.
+    pub fn defer(self, tail_callers: &mut Vec<PendingReturn>, position: usize) -> bool {
+        if tail_callers.len() >= MAX_PENDING_RETURNS {
+            return false;
+        }
+        tail_callers.insert(position, self);
+        true
+    }
+}
+
+/// One task's calls through PLT stubs that have not returned, by the frame address of the stub.
 #[derive(Clone, Default)]
-pub struct PendingReturns(Vec<PendingReturn>);
+pub struct PltCalls(FxHashMap<(ReturnKey, u32), SavedValues>);
 
-impl PendingReturns {
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
+impl PltCalls {
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    /// Notes a call through a PLT stub. Calls from deeper frames can no longer return.
-    pub fn enter_plt(&mut self, call: PendingReturn) {
-        self.0
-            .retain(|earlier| !is_deeper(earlier.frame, call.frame));
-        self.0.push(call);
-    }
-
-    /// Takes the values of the innermost call through a PLT stub that this handler waits for.
-    pub fn leave_plt(&mut self, key: ReturnKey) -> Option<SavedValues> {
-        let index = self.0.iter().rposition(|call| call.key == key)?;
-        Some(self.0.remove(index).saved)
-    }
-
-    /// Notes a tail call, and says whether there was room for it.
-    ///
-    /// `position` is what `len` was before the hit. Calls are taken from the end, so inserting each
-    /// of a hit's calls there lets their handlers run in the order of the script.
-    pub fn defer(&mut self, position: usize, call: PendingReturn) -> bool {
+    pub fn enter(&mut self, key: ReturnKey, frame: u32, saved: SavedValues) {
+        // The returns of the calls that are forgotten here are counted as not paired.
         if self.0.len() >= MAX_PENDING_RETURNS {
-            return false;
+            self.0.clear();
         }
-        self.0.insert(position.min(self.0.len()), call);
-        true
+        self.0.insert((key, frame), saved);
     }
 
-    /// Forgets the calls of frames deeper than `frame`, which an exception or a jump has left.
-    pub fn forget_deeper_than(&mut self, frame: u32) {
-        while self
-            .0
-            .last()
-            .is_some_and(|call| is_deeper(call.frame, frame))
-        {
-            self.0.pop();
-        }
+    /// Takes the values of the call that has just returned with this stack pointer.
+    pub fn leave(&mut self, key: ReturnKey, stack_pointer: u64) -> Option<SavedValues> {
+        self.0.remove(&(key, stack_pointer as u32))
     }
-
-    /// What the innermost call waits for, if it began in `frame`.
-    pub fn innermost_in(&self, frame: u32) -> Option<ReturnKey> {
-        match self.0.last() {
-            Some(call) if call.frame == frame => Some(call.key),
-            _ => None,
-        }
-    }
-
-    /// Takes the values of the innermost call.
-    pub fn pop(&mut self) -> SavedValues {
-        self.0.pop().map(|call| call.saved).unwrap_or_default()
-    }
-}
-
-/// Frame addresses are the low halves of real ones, and are compared by their difference.
-fn is_deeper(frame: u32, other: u32) -> bool {
-    (frame.wrapping_sub(other) as i32) < 0
 }

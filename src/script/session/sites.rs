@@ -9,7 +9,7 @@ use super::returns::ReturnKey;
 use crate::arch::{self, Reg};
 use crate::base::LinkAddr;
 use crate::dwarf::{CfaRule, Detail, Module, Place, PlaceKind};
-use crate::probe::{Armed, Catalog};
+use crate::probe::{Armed, Catalog, GoroutineHit};
 use crate::script::bind::{Binder, PlaceInModule};
 use crate::script::bound::BoundRead;
 use crate::script::diagnostic::{Diagnostic, Result};
@@ -42,6 +42,8 @@ pub enum PlaceRole {
     Entry,
     /// The function leaves by a tail call, and its `.return` handler waits for the result.
     TailCall,
+    /// A call that has left by a tail call arrives in another function, or jumps on from there.
+    TailCallRoute,
     /// The function that was jumped to returns, and so does the one that left at this other place.
     TailCallReturn(Rc<Place>),
 }
@@ -52,7 +54,7 @@ impl HandlerTag {
         match self.role {
             PlaceRole::Body | PlaceRole::TailCallReturn(_) => Some(RoutineKind::Body),
             PlaceRole::Entry => Some(RoutineKind::Entry),
-            PlaceRole::TailCall => None,
+            PlaceRole::TailCall | PlaceRole::TailCallRoute => None,
         }
     }
 
@@ -69,6 +71,12 @@ pub struct BoundSite {
     pub plan: Arc<Plan>,
     /// At a function's entry: the slot that holds the registers of the call.
     pub entry_slot: Option<usize>,
+    /// In Go code: the slot that tells the goroutine.
+    pub goroutine_slot: Option<usize>,
+    /// After a call through the PLT: the slot that holds the stack pointer, which tells the call.
+    pub stack_pointer_slot: Option<usize>,
+    /// It is a tail call whose target has a site too.
+    pub is_tail_call: bool,
     /// In firing order.
     pub firings: Vec<Firing>,
 }
@@ -232,15 +240,18 @@ impl<'p> SiteTable<'p> {
         };
         let mut tagged = Vec::new();
         for place in matched.places_in(module, handler.span)? {
-            let callee_returns = match place.kind {
-                PlaceKind::Return { tail_call: true } => module.tail_callee_returns(&place),
-                _ => Vec::new(),
+            let route = match place.kind {
+                PlaceKind::Return { tail_call: true } => module.tail_call_route(&place),
+                _ => None,
             };
-            if callee_returns.is_empty() {
+            let Some(route) = route else {
                 tagged.push((place, tag(PlaceRole::Body)));
                 continue;
+            };
+            for waypoint in route.waypoints {
+                tagged.push((waypoint, tag(PlaceRole::TailCallRoute)));
             }
-            for callee_return in callee_returns {
+            for callee_return in route.ends {
                 let origin = Place {
                     kind: callee_return.kind.clone(),
                     ..place.clone()
@@ -274,8 +285,18 @@ impl<'p> SiteTable<'p> {
         let addr = self.catalog.addr(id);
         let mut plan = Plan::default();
         let mut firings = Vec::new();
+        let mut stack_pointer_slot = None;
+        let mut is_tail_call = false;
         for (here, tag) in self.catalog.places(id) {
             let handler = &self.handlers[tag.handler];
+            let is_return = matches!(here.kind, PlaceKind::Return { .. });
+            if is_return && matches!(tag.role, PlaceRole::TailCall | PlaceRole::TailCallRoute) {
+                is_tail_call = true;
+            }
+            if is_return && handler.probes_plt() && !handler.entry.roots.is_empty() {
+                let ops = vec![Op::EmitValue(Operand::Reg(Reg::STACK_POINTER))];
+                stack_pointer_slot = Some(plan.add(Slot { key: 0, ops }));
+            }
             // The handler of a function that left by a tail call sees that function.
             let place = match &tag.role {
                 PlaceRole::TailCallReturn(origin) => origin,
@@ -315,12 +336,19 @@ impl<'p> SiteTable<'p> {
         if shape.entry && reads_target {
             entry_slot = self.binder.planner.entry_slot(&module, addr, &mut plan);
         }
+        let mut goroutine_slot = None;
+        if module.is_go() {
+            goroutine_slot = Some(plan.add(GoroutineHit::slot()));
+        }
         let site = Rc::new(BoundSite {
             module,
             addr,
             shape,
             plan: Arc::new(plan),
             entry_slot,
+            goroutine_slot,
+            stack_pointer_slot,
+            is_tail_call,
             firings,
         });
         self.bound[id.0 as usize] = Some(site.clone());

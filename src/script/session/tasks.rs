@@ -1,7 +1,8 @@
 //! What is known of the traced threads and processes, kept up to date from the engine's notes.
 
-use super::returns::{FrameData, PendingReturns};
+use super::returns::{FrameData, PltCalls};
 use crate::dwarf::Module;
+use crate::probe::Goroutines;
 use crate::script::process::{ModuleMapping, ScriptProcess};
 use crate::script::value::Text;
 use crate::trace::note::{Birth, Note};
@@ -17,13 +18,14 @@ pub struct ScriptTask {
     /// The time of its latest stamp or note.
     pub nanos: u64,
     pub frames: Frames<FrameData>,
-    pub pending_returns: PendingReturns,
+    pub plt_calls: PltCalls,
 }
 
 #[derive(Default)]
 pub struct ScriptTasks {
     pub threads: FxHashMap<TaskId, ScriptTask>,
     pub processes: FxHashMap<i32, ScriptProcess>,
+    pub goroutines: Goroutines<Frames<FrameData>>,
     /// The first process is kept after its end, so that `end` probes can name its addresses.
     first_pid: Option<i32>,
     /// The modules that the engine has shown us, by path.
@@ -76,7 +78,7 @@ impl ScriptTasks {
                 name: name.as_bytes().into(),
                 nanos,
                 frames: Frames::default(),
-                pending_returns: PendingReturns::default(),
+                plt_calls: PltCalls::default(),
             };
             self.add_task(id, task, parent, birth);
             return;
@@ -87,12 +89,14 @@ impl ScriptTasks {
         let process = self.processes.entry(task.pid).or_default();
         task.nanos = nanos;
         task.frames.note(&note);
+        self.goroutines.note(task.pid, &note);
         match note {
+            Note::Gap { .. } => task.plt_calls.clear(),
             Note::Exec { name, context } => {
                 // Whichever thread calls exec goes on under the id of the process.
                 task.tid = task.pid;
                 task.name = name.as_bytes().into();
-                task.pending_returns.clear();
+                task.plt_calls.clear();
                 process.context = Rc::from(context);
                 process.modules.0.clear();
             }
@@ -138,7 +142,7 @@ impl ScriptTasks {
             && let Some(parent_process) = self.processes.get(&parent_task.pid)
         {
             task.frames = parent_task.frames.clone();
-            task.pending_returns = parent_task.pending_returns.clone();
+            task.plt_calls = parent_task.plt_calls.clone();
             let process = ScriptProcess {
                 pid,
                 parent: Some(parent_task.pid),

@@ -1,4 +1,5 @@
-//! The variables that differ in each frame that has not returned, and what a statement takes from them.
+//! The variables that differ in each frame that has not returned, and what a statement takes from
+//! them.
 
 use super::provenance::{Classification, Provenance, is_inherited_by_copies};
 use crate::base::Pair;
@@ -11,7 +12,8 @@ use crate::diff::source;
 use crate::vars::Data;
 
 /// A frame whose first event is no further than this below its function's declaration is taken to
-/// have been seen from its start. The opening brace, and some parameters, may have lines of their own.
+/// have been seen from its start. The opening brace, and some parameters, may have lines of their
+/// own.
 const MAX_OPENING_LINES: u32 = 2;
 /// How many variables, innermost first, are searched for a value that another was copied from.
 const MAX_VARIABLES_SEARCHED: usize = 64;
@@ -224,8 +226,8 @@ impl<'a, 't> StatementScope<'a, 't> {
             .map(|(_, part)| part)
     }
 
-    /// Whether the frame is going through the entries of the environment. Merely having the list, as
-    /// `main` does, is no sign of that.
+    /// Whether the frame is going through the entries of the environment. Merely having the list,
+    /// as `main` does, is no sign of that.
     pub fn walks_environment(&self) -> bool {
         self.parts().any(|(variable, part)| {
             part.classification == Classification::Noise(Noise::Environment)

@@ -5,17 +5,17 @@
 //!
 //! 1. Is it old? A part that differed already keeps its classification while its values stay, and a
 //!    finding stays one while it goes on differing.
-//! 2. Is it noise in itself? It may be unset, lie in freed memory, match a rule of `noise/rules`, or
-//!    be left over in a buffer.
-//! 3. Was it computed from noise? That is asked only if no finding or difference in context is seen to
-//!    explain it, and if neither value looks like a failure.
-//! 4. Was it handed in? A parameter or a field with the name and the values of an earlier finding is
-//!    that finding again.
+//! 2. Is it noise in itself? It may be unset, lie in freed memory, match a rule of `noise/rules`,
+//!    or be left over in a buffer.
+//! 3. Was it computed from noise? That is asked only if no finding or difference in context is seen
+//!    to explain it, and if neither value looks like a failure.
+//! 4. Was it handed in? A parameter or a field with the name and the values of an earlier finding
+//!    is that finding again.
 //! 5. Otherwise it is a finding, blamed on the statement that made it (`Blame`), with links to the
 //!    findings that this statement could have read.
 //!
-//! What a statement reads and writes is taken from the names on its source line. That is a guess, and
-//! with a stale or missing source file it is a poor one.
+//! What a statement reads and writes is taken from the names on its source line. That is a guess,
+//! and with a stale or missing source file it is a poor one.
 
 use super::describe::{detail, shown};
 use super::frames::{JudgedPart, StatementScope, TrackedStack, VariableParts};
@@ -324,7 +324,8 @@ impl<'t> VariableJudge<'_, 't> {
             let mut variables = previous.variables.iter();
             variables.any(|it| it.name == self.variable.name() && !it.is_optimised_out())
         });
-        // What a pointer leads to when it appears is often a place for a result, with nothing in it yet.
+        // What a pointer leads to when it appears is often a place for a result, with nothing in it
+        // yet.
         if (self.is_new || !was_visible) && part.behind.is_some() && part.is_nested() {
             return Some(Noise::Unset);
         }
@@ -492,7 +493,8 @@ impl<'t> VariableJudge<'_, 't> {
         None
     }
 
-    /// For a statement without source: two numbers that lie as far apart as two readings of a clock.
+    /// For a statement without source: two numbers that lie as far apart as two readings of a
+    /// clock.
     fn clock_by_distance(&self, part: &DifferingPart) -> Option<Noise> {
         part.numbers()?;
         let clock = self.stack.nearby_parts().find(|other| {

@@ -2,8 +2,8 @@
 //!
 //! Only the moment at which a value *comes* to differ is a finding. A probe fires before its
 //! statement, so that moment is blamed on the statement before it in the same frame. What differs
-//! already when a local comes into scope is whatever the stack held, and is set aside until one run or
-//! the other changes it.
+//! already when a local comes into scope is whatever the stack held, and is set aside until one run
+//! or the other changes it.
 //!
 //! | File | Its job |
 //! |---|---|

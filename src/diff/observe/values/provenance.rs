@@ -1,7 +1,7 @@
 //! What is known of how values came about, beyond the frame that holds them.
 //!
-//! A trace has no record of reads and writes. So the observers of flow and of inputs leave here what
-//! they have seen, and the judge of values looks here for the origin of a new difference.
+//! A trace has no record of reads and writes. So the observers of flow and of inputs leave here
+//! what they have seen, and the judge of values looks here for the origin of a new difference.
 
 use crate::base::{Pair, Side};
 use crate::diff::align::{KeyedProbe, PlacedInput};
@@ -69,7 +69,8 @@ pub(super) struct FirstHolder {
 
 #[derive(Default)]
 pub struct Provenance<'t> {
-    /// The divergence that has just ended. It is set only while the first events after it are compared.
+    /// The divergence that has just ended. It is set only while the first events after it are
+    /// compared.
     pub just_rejoined: Option<Classification>,
     /// By slot key, for the latest divergence.
     pub last_writers: FxHashMap<u64, LastWriter<'t>>,

@@ -1,8 +1,8 @@
 //! Looks at every variable of every pair of events, and decodes as few as it can.
 //!
 //! A variable is decoded only if its raw words differ in more than addresses, and differently from
-//! the last event. One that differs anew at every event, such as a running checksum, is decoded for a
-//! while; after that, only when a byte differs that has not differed before.
+//! the last event. One that differs anew at every event, such as a running checksum, is decoded for
+//! a while; after that, only when a byte differs that has not differed before.
 
 use super::describe;
 use super::frames::{
@@ -23,7 +23,8 @@ use crate::vars::Role;
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 
-/// How often a variable is decoded before the bytes that have differed so far are taken as explained.
+/// How often a variable is decoded before the bytes that have differed so far are taken as
+/// explained.
 const DECODES_BEFORE_SKIPPING: u32 = 200;
 /// The same, for bytes that could still turn out to matter: unset ones, and possible failures.
 const MAX_DECODES: u32 = 100 * DECODES_BEFORE_SKIPPING;
@@ -220,8 +221,8 @@ impl<'t> ValueTracker<'t> {
         None
     }
 
-    /// Globals are not captured. But an earlier line of the frame may have set one that the statement
-    /// names, from a variable that differs.
+    /// Globals are not captured. But an earlier line of the frame may have set one that the
+    /// statement names, from a variable that differs.
     fn link_through_globals(&self, scope: &StatementScope) -> Option<LinkReason> {
         let (frame, statement) = (scope.frame?, scope.statement?);
         let mut globals = Vec::new();
@@ -247,8 +248,8 @@ impl<'t> ValueTracker<'t> {
         ))
     }
 
-    /// Whether the statement reads a variable that like runs showed to be unstable, and none that is
-    /// a finding.
+    /// Whether the statement reads a variable that like runs showed to be unstable, and none that
+    /// is a finding.
     pub fn reads_unstable(&self, depth: usize, statement: &'t KeyedProbe<'t>) -> bool {
         let Some(line) = statement.source() else {
             return false;
@@ -281,8 +282,8 @@ fn differing_bytes(words: Pair<u64>) -> u64 {
     u64::from_le_bytes(bytes.map(|byte| if byte == 0 { 0 } else { 0xff }))
 }
 
-/// Whether the variable is a local whose memory cannot have been set yet. `is_new` says that it is in
-/// scope for the first time in its frame.
+/// Whether the variable is a local whose memory cannot have been set yet. `is_new` says that it is
+/// in scope for the first time in its frame.
 fn is_unset(
     paired: &PairedVariable,
     here: &PairedEvents,
@@ -350,8 +351,8 @@ impl DecodeHistory {
         }
     }
 
-    /// Whether only bytes differ that have been judged before. Where those were always noise, a null
-    /// or a -1 is still looked at, since it may be a failure.
+    /// Whether only bytes differ that have been judged before. Where those were always noise, a
+    /// null or a -1 is still looked at, since it may be a failure.
     fn explains(&self, words: &DifferingWords) -> bool {
         let looks_for_failures = !self.has_had_finding && self.decodes <= MAX_DECODES;
         words.others.iter().all(|&(index, pair)| {

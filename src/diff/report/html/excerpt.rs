@@ -1,6 +1,7 @@
 //! Chooses which steps of two traces go on the page, which must stay small however long they are.
 //!
-//! The steps around each finding are shown. Further ones are folded, and past a budget only counted.
+//! The steps around each finding are shown. Further ones are folded, and past a budget only
+//! counted.
 
 use crate::base::Pair;
 use crate::diff::{self, AlignedRow, ComparedVariable, Finding, FindingKind, Options, RowPosition};
@@ -116,8 +117,8 @@ pub fn lanes(
     lanes.into_iter().map(labelled).collect()
 }
 
-/// The findings to mark at a row. One about a branch or an input is seen at the row after its statement, but belongs
-/// on the statement.
+/// The findings to mark at a row. One about a branch or an input is seen at the row after its
+/// statement, but belongs on the statement.
 fn claimed(
     row: &AlignedRow,
     findings: &[Finding],
@@ -171,7 +172,8 @@ impl ExcerptLane {
     fn push(&mut self, fold: Option<Presence>, step: Option<ExcerptStep>) {
         self.steps += 1;
         match self.stretches.last_mut() {
-            // Steps that are only counted make one stretch of whatever kind, or their number would bound nothing.
+            // Steps that are only counted make one stretch of whatever kind, or their number would
+            // bound nothing.
             Some(last) if last.steps.is_empty() && step.is_none() => {
                 last.len += 1;
                 last.fold = if last.fold == fold {

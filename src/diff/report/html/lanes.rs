@@ -139,7 +139,8 @@ fn shortened(value: &str) -> String {
     )
 }
 
-/// Of a structure, the members that differ in more than an address; of a long text, the part where it differs.
+/// Of a structure, the members that differ in more than an address; of a long text, the part where
+/// it differs.
 fn around_difference(value: &str, other: &str) -> String {
     const LEAD: usize = 30;
     fn members(text: &str) -> Option<Vec<&str>> {

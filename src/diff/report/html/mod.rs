@@ -1,7 +1,7 @@
 //! The report as one page that needs no network.
 //!
-//! All markup comes from `maud`, which escapes whatever is put into it, and the page's script reads nothing but the
-//! page's structure. So text from the target stays text.
+//! All markup comes from `maud`, which escapes whatever is put into it, and the page's script reads
+//! nothing but the page's structure. So text from the target stays text.
 
 mod excerpt;
 mod lanes;
