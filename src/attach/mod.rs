@@ -15,7 +15,6 @@ mod target;
 pub use engine::uprobe::fuzz;
 pub use error::Error;
 pub use front::{in_back_process, stop_requested};
-pub use run::TraceOutcome as Outcome;
 pub use run::{Options, TraceOutcome};
 pub use sys::process::catch_interrupts;
 pub use target::context;

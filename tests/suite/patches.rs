@@ -128,7 +128,8 @@ test_each!(a_site_on_an_unknown_instruction_is_skipped_and_counted { ptrace("ptr
 
 fn a_site_on_an_unknown_instruction_is_skipped_and_counted(engine: &str) {
     let scratch = Scratch::new();
-    scratch.build("gcc -O0", "patches/unknown.c", "program");
+    // GNU as starts no line at a `.byte`.
+    scratch.build("clang -O0", "patches/unknown.c", "program");
     assert_eq!(
         record(&scratch, engine, "main", &["./program"]).stdout,
         "went on\n"

@@ -174,9 +174,10 @@ impl Running {
         }
     }
 
-    /// Waits for the process, and for all who share its stderr.
+    /// Closes its standard input, and waits for the process and for all who share its stderr.
     #[track_caller]
     pub fn finish(mut self) -> Ran {
+        drop(self.child.stdin.take());
         let deadline = Instant::now() + TIME_LIMIT;
         while self.read_stderr(deadline) {}
         Ran {
