@@ -1,4 +1,9 @@
 //! Finding processes, holding them, and getting their hits.
+//!
+//! `trace` is the way in. It runs one of two loops: `supervisor/` for the engines that use ptrace,
+//! or the uprobe engine's own. `engine/` has the ways of serving a site, `target/` what every engine
+//! needs to get hold of processes, and `sys/` the raw system calls. `front` splits the tracer into
+//! two processes, and `doctor` tries what a machine allows.
 
 pub mod doctor;
 mod engine;

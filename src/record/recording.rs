@@ -18,7 +18,7 @@ const KILLED: u8 = 128;
 
 pub struct Recorded {
     /// The warnings are in its `service`.
-    pub outcome: attach::Outcome,
+    pub outcome: attach::TraceOutcome,
     pub hits: u64,
     /// The size of the file.
     pub bytes: u64,
@@ -134,7 +134,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
 fn refusal(
     counts: &RecorderCounts,
     selector: &Selector,
-    outcome: &attach::Outcome,
+    outcome: &attach::TraceOutcome,
 ) -> Option<Error> {
     let service = &outcome.service;
     if counts.hits > 0 {

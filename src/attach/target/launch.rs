@@ -16,7 +16,9 @@ pub struct Launched {
     /// `Detached` until the engine has seen it end.
     pub ending: Ending,
     command: OsString,
+    /// A byte written here lets the child go on.
     go: OwnedFd,
+    /// The child writes its errno here if the exec fails.
     failure: OwnedFd,
 }
 
@@ -24,19 +26,22 @@ impl Launched {
     /// Forks the child that will run `words`, as `user` if one is given.
     pub fn hold(words: &[OsString], user: Option<&str>) -> Result<Launched, Error> {
         let command = words.first().cloned().unwrap_or_default();
-        let words = words
-            .iter()
-            .map(|word| CString::new(word.as_bytes()))
-            .collect::<Result<Vec<_>, _>>();
-        let Some(words) = words.ok().filter(|words| !words.is_empty()) else {
-            return Err(Error::Launch {
-                command,
-                source: io::ErrorKind::NotFound.into(),
-            });
+        let words: Result<Vec<CString>, _> =
+            words.iter().map(|word| CString::new(word.as_bytes())).collect();
+        let words = match words {
+            Ok(words) if !words.is_empty() => words,
+            _ => {
+                let source = io::ErrorKind::NotFound.into();
+                return Err(Error::Launch { command, source });
+            }
         };
-        let credentials = user.map(credentials_of).transpose()?.flatten();
+        let credentials = match user {
+ Some(user) => credentials_of(user)?,
+ None => None,
+};
         let pipe = || pipe2(OFlag::O_CLOEXEC).map_err(Error::system("make a pipe"));
-        let ((wait, go), (failure, report)) = (pipe()?, pipe()?);
+        let (wait, go) = pipe()?;
+ let (failure, report) = pipe()?;
         let pid = process::fork_command(
             &words,
             credentials.as_ref(),
@@ -79,14 +84,19 @@ impl Launched {
     }
 }
 
-/// `None` if we are that user already.
+/// The user with this name, or else with this number.
+fn find_user(name: &str) -> Option<User> {
+    if let Ok(Some(user)) = User::from_name(name) {
+        return Some(user);
+    }
+    User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?
+}
+
+/// The ids and groups of a user, or `None` if we are that user already.
 fn credentials_of(name: &str) -> Result<Option<Credentials>, Error> {
-    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
-    let user = User::from_name(name)
-        .ok()
-        .flatten()
-        .or_else(by_number)
-        .ok_or_else(|| Error::NoSuchUser(name.into()))?;
+    let Some(user) = find_user(name) else {
+        return Err(Error::NoSuchUser(name.into()));
+    };
     if user.uid == geteuid() {
         return Ok(None);
     }

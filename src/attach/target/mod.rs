@@ -1,4 +1,8 @@
 //! Getting hold of processes, and reading and changing them. Every engine uses this.
+//!
+//! `catching` decides which processes are traced, `launch` starts a command, and `wait/` waits for a
+//! name. `stops` and `restart` deal with ptrace's stops. `memory`, `modules` and `context/` read a
+//! process, and `inject` makes it run system calls, where `seccomp` allows.
 
 pub mod catching;
 pub mod context;

@@ -7,7 +7,7 @@
 //!
 //! By convention a module lists its sequences in a section. One that is not listed there is not found.
 
-use crate::arch::sweep;
+use crate::arch::{LONGEST_INSTRUCTION, sweep};
 use crate::base::LinkAddr;
 use crate::dwarf::Module;
 use object::{Object, ObjectSection, RelocationTarget};
@@ -15,14 +15,16 @@ use std::ops::Range;
 
 /// Why a site is skipped.
 pub const IN_SEQUENCE: &str = "a trap would abort a restartable sequence";
+/// The kernel checks this many bytes before an abort handler.
 const SIGNATURE_BYTES: u64 = 4;
-const LONGEST_INSTRUCTION: u64 = 15;
+const WORD_BYTES: u64 = 8;
 
 /// The bytes of a module that must be left alone.
 #[derive(Default)]
 pub struct Sequences(Vec<Range<u64>>);
 
 impl Sequences {
+    /// Reads the module's list, which has four words for each sequence.
     pub fn of(module: &Module) -> Sequences {
         let Some(section) = module.elf().section_by_name("__rseq_cs") else {
             return Sequences::default();
@@ -36,33 +38,39 @@ impl Sequences {
             .collect();
         // Some linkers leave an address to the loader, and write only its relocation.
         for (addr, relocation) in module.elf().dynamic_relocations().into_iter().flatten() {
-            if let Some(word) = words.get_mut((addr.wrapping_sub(section.address()) / 8) as usize)
+            if let Some(word) = words.get_mut((addr.wrapping_sub(section.address()) / WORD_BYTES) as usize)
                 && relocation.target() == RelocationTarget::Absolute
                 && !relocation.has_implicit_addend()
             {
                 *word = relocation.addend() as u64;
             }
         }
-        let spans = |&[_flags, start, len, abort]: &[u64; 4]| {
-            [
-                start.saturating_sub(1)..start.saturating_add(len),
-                abort.saturating_sub(SIGNATURE_BYTES)..abort,
-            ]
-        };
-        Sequences(words.as_chunks().0.iter().flat_map(spans).collect())
+        let mut spans = Vec::new();
+        for &[_flags, start, len, abort] in words.as_chunks().0 {
+            // The byte before the start stands for the instruction that announces the sequence.
+            spans.push(start.saturating_sub(1)..start.saturating_add(len));
+            spans.push(abort.saturating_sub(SIGNATURE_BYTES)..abort);
+        }
+        Sequences(spans)
     }
 
+    /// Whether any byte of `code` must be left alone.
     pub fn overlap(&self, code: &Range<LinkAddr>) -> bool {
         self.0
             .iter()
             .any(|span| span.start < code.end.0 && code.start.0 < span.end)
     }
 
+    /// Whether the instruction at `addr` has a byte that must be left alone.
     pub fn forbid_trap_at(&self, module: &Module, addr: LinkAddr) -> bool {
-        let reach = addr..LinkAddr(addr.0.saturating_add(LONGEST_INSTRUCTION));
-        self.overlap(&reach)
-            && sweep(module, &reach)
-                .next()
-                .is_none_or(|first| self.overlap(&(addr..first.end())))
+        let longest = addr..LinkAddr(addr.0.saturating_add(LONGEST_INSTRUCTION));
+        // Decoding is needed only near a sequence.
+        if !self.overlap(&longest) {
+            return false;
+        }
+        match sweep(module, &longest).next() {
+            Some(instruction) => self.overlap(&(addr..instruction.end())),
+            None => true,
+        }
     }
 }
