@@ -262,11 +262,21 @@ pub struct Map {
     pub writable: bool,
     pub shared: bool,
     pub offset: u64,
+    /// That of its file, or 0 for anonymous memory.
+    pub device: libc::dev_t,
     pub inode: u64,
     /// Without ` (deleted)`. Empty for anonymous memory.
     pub name: OsString,
     /// The file no longer has that name.
     pub deleted: bool,
+    /// The kernel's two-letter flags, with blanks between. Only `maps_with_flags` fills this in.
+    pub flags: String,
+}
+
+impl Map {
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.split(' ').any(|own| own == flag)
+    }
 }
 
 /// By hand, because one file name that is not UTF-8 would make the crate give up the whole list.
@@ -278,6 +288,26 @@ pub fn maps(tid: i32) -> io::Result<Vec<Map>> {
         .collect())
 }
 
+/// As `maps`, from `smaps`. The kernel walks the page tables for that, which is slow in a large
+/// process.
+pub fn maps_with_flags(tid: i32) -> io::Result<Vec<Map>> {
+    let mut maps: Vec<Map> = Vec::new();
+    for line in fs::read(path(tid, "smaps"))?.split(|&byte| byte == b'\n') {
+        match (line.strip_prefix(b"VmFlags:"), maps.last_mut()) {
+            (Some(flags), Some(map)) => map.flags = String::from_utf8_lossy(flags).into_owned(),
+            _ => maps.extend(parse_map(line)),
+        }
+    }
+    Ok(maps)
+}
+
+/// `MAJOR:MINOR`, in digits of this radix.
+fn parse_device(text: &str, radix: u32) -> Option<libc::dev_t> {
+    let (major, minor) = text.split_once(':')?;
+    let number = |digits| u32::from_str_radix(digits, radix).ok();
+    Some(libc::makedev(number(major)?, number(minor)?))
+}
+
 fn parse_map(line: &[u8]) -> Option<Map> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut next = || std::str::from_utf8(fields.next()?).ok();
@@ -285,7 +315,7 @@ fn parse_map(line: &[u8]) -> Option<Map> {
     let (start, end) = next()?.split_once('-')?;
     let mode = next()?;
     let offset = next()?;
-    let _device = next()?;
+    let device = parse_device(next()?, 16)?;
     let inode = next()?;
     let mut name = fields
         .next()
@@ -302,10 +332,47 @@ fn parse_map(line: &[u8]) -> Option<Map> {
         writable: mode.contains('w'),
         shared: mode.contains('s'),
         offset: hex(offset)?,
+        device,
         inode: inode.parse().ok()?,
         deleted: without_deleted(OsStr::from_bytes(&name)).len() < name.len(),
+        flags: String::new(),
         name: without_deleted(OsStr::from_bytes(&name)).to_owned(),
     })
+}
+
+/// One mount, as a thread sees it.
+pub struct FileSystem {
+    pub mount_id: u32,
+    pub device: libc::dev_t,
+    /// Its type without any subtype, such as `ext4` or `fuse`.
+    pub kind: String,
+}
+
+/// By hand, because the crate needs every path in `mountinfo` to be UTF-8.
+pub fn file_systems(tid: i32) -> Vec<FileSystem> {
+    let parse = |line: &str| {
+        let (mount, file_system) = line.split_once(" - ")?;
+        let mut fields = mount.split(' ');
+        Some(FileSystem {
+            mount_id: fields.next()?.parse().ok()?,
+            device: parse_device(fields.nth(1)?, 10)?,
+            kind: file_system.split([' ', '.']).next()?.to_owned(),
+        })
+    };
+    let table = fs::read(path(tid, "mountinfo")).unwrap_or_default();
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(parse)
+        .collect()
+}
+
+/// The id of the mount through which a descriptor was opened. Unlike `stat`, finding it never waits
+/// for the file system's server.
+pub fn descriptor_mount(tid: i32, fd: i32) -> Option<u32> {
+    let bytes = fs::read(path(tid, &format!("fdinfo/{fd}"))).ok()?;
+    field(&String::from_utf8_lossy(&bytes), "mnt_id")?
+        .parse()
+        .ok()
 }
 
 /// One line of our own table of mounts.

@@ -8,6 +8,7 @@ mod doctor;
 mod engines;
 mod failures;
 mod frames;
+mod invisible;
 mod listing;
 mod logs;
 mod machines;

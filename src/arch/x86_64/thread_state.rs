@@ -162,6 +162,15 @@ pub fn state_change(number: i64, arguments: &[u64; 6]) -> Option<StateChange> {
     }
 }
 
+/// If a system call reports the area register, the address at which it stores that word.
+pub fn area_register_report(number: i64, arguments: &[u64; 6]) -> Option<u64> {
+    const ARCH_GET_GS: u64 = 0x1004;
+    match (number, *arguments) {
+        (libc::SYS_arch_prctl, [ARCH_GET_GS, addr, ..]) => Some(addr),
+        _ => None,
+    }
+}
+
 /// Why a program that uses the area register is served by traps.
 pub const AREA_REGISTER_IS_TAKEN: &str = "the program uses %gs";
 

@@ -170,6 +170,38 @@ impl Patcher {
         self.copies.has_shared_memory() || modules.any(|module| !module.arena.is_empty())
     }
 
+    /// The size of all our mappings in the process.
+    pub fn mapped_bytes(&self) -> u64 {
+        let modules = self.traps.modules.iter();
+        let slots: u64 = modules.map(|module| module.arena.bytes_for_slots()).sum();
+        slots + self.bytes_for_copies()
+    }
+
+    /// The size of those that `unmap_copies` removes.
+    pub fn bytes_for_copies(&self) -> u64 {
+        let modules = self.traps.modules.iter();
+        let code: u64 = modules.map(|module| module.arena.bytes_for_copies()).sum();
+        code + self.copies.shared_bytes()
+    }
+
+    /// Unmaps what only the rewrite engine needs, once the copies are out for good.
+    pub fn unmap_copies(&mut self, injector: &mut Injector) -> io::Result<()> {
+        self.copies.unmap_shared_memory(injector)?;
+        for module in &mut self.traps.modules {
+            module.arena.unmap_copies(injector)?;
+        }
+        Ok(())
+    }
+
+    /// Takes all our mappings out of the memory that the process has locked.
+    pub fn unlock_all(&self, injector: &mut Injector) -> io::Result<()> {
+        self.copies.unlock_shared_memory(injector)?;
+        for module in &self.traps.modules {
+            module.arena.unlock(injector)?;
+        }
+        Ok(())
+    }
+
     /// Unmaps all memory of ours, once `restore` has succeeded.
     pub fn unmap_all(&mut self, injector: &mut Injector) -> io::Result<()> {
         self.copies.unmap_shared_memory(injector)?;

@@ -173,10 +173,11 @@ fn exec_again_untraced(tracer: &mut Tracer, pid: i32, registers: &Registers) -> 
         "{} is not traced, or it would lose its privileges; {remedy}",
         procfs::program(pid).display()
     ));
-    let instruction = Memory::open(pid)?.syscall_instruction(pid)?;
+    let memory = Memory::open(pid)?;
+    let instruction = memory.syscall_instruction(pid)?;
     // The stack starts with the number of arguments, then has their addresses and a null, and then
     // the addresses of the environment.
-    let count = Stopped::new(pid, registers).read_word(registers.sp());
+    let count = Stopped::new(pid, registers, &memory).read_word(registers.sp());
     if let (Some(count), Some(path)) = (count, procfs::auxiliary(pid, libc::AT_EXECFN)) {
         let arguments = registers.sp() + WORD_BYTES;
         let environment = arguments + (count + 1) * WORD_BYTES;

@@ -128,6 +128,13 @@ fn roll_back(task: &mut Task) -> io::Result<()> {
 
 fn refresh(tracer: &mut Tracer, task: &mut Task) -> io::Result<()> {
     task.space.borrow_mut().patcher.take_copies_out()?;
+    let is_for_good = task.space.borrow().patcher.copies.traps_only.is_some();
+    if is_for_good && task.space.borrow().patcher.bytes_for_copies() > 0 {
+        // At worst that memory stays mapped, unused.
+        let _ = task
+            .injectable(&mut tracer.stops)
+            .inject(|injector| task.space.borrow_mut().patcher.unmap_copies(injector));
+    }
     arming::replant(tracer, task)
 }
 

@@ -14,7 +14,8 @@
 //! |---|---|
 //! | `event_loop`, `pace`, `sampler` | The loop, when it sleeps, and its periodic interrupts. |
 //! | `attaching`, `exec`, `spawning`, `follow` | How a thread becomes a task, or is only followed. |
-//! | `syscalls`, `mappings`, `signals`, `traps` | The handlers of a task's stops. |
+//! | `syscalls`, `mappings`, `signals`, `traps`, `stubs` | The handlers of a task's stops. |
+//! | `footprint` | Giving up our memory when the program reaches a limit. |
 //! | `arming` | Keeping the traps in step with the modules. |
 //! | `gather`, `rescue` | Stopping a whole space and letting it go: as usual, and after a failure. |
 //! | `tracer` | What a handler works with. |
@@ -28,6 +29,7 @@ mod delivery;
 mod event_loop;
 mod exec;
 mod follow;
+mod footprint;
 mod gather;
 mod mappings;
 mod output;
@@ -37,6 +39,7 @@ mod sampler;
 mod signals;
 mod space;
 mod spawning;
+mod stubs;
 mod syscalls;
 mod task;
 mod timebase;

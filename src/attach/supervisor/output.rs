@@ -126,7 +126,8 @@ impl<'o> EventOutput<'o> {
     /// Records one hit of a thread that is stopped at a site, with the program's own registers.
     pub fn hit(&mut self, task: &Task, site: &TrapSite, registers: &Registers, others: &mut Tasks) {
         self.drain(task);
-        let thread = Stopped::new(task.tid, registers);
+        let memory = task.memory();
+        let thread = Stopped::new(task.tid, registers, &memory);
         let ticks = ticks_now();
         let mut record = std::mem::take(&mut self.record);
         record.clear();
@@ -157,7 +158,8 @@ impl<'o> EventOutput<'o> {
         task.space.borrow().patcher.roll_back(&mut registers);
         self.drain(task);
         let nanos = self.flush(others);
-        let thread = Stopped::new(task.tid, &registers);
+        let memory = task.memory();
+        let thread = Stopped::new(task.tid, &registers, &memory);
         look(self.observer(), task.id, nanos, &thread);
     }
 

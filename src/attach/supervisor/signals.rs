@@ -11,7 +11,7 @@
 use super::actions::Disposition;
 use super::task::{Next, PendingStep, Task};
 use super::tracer::Tracer;
-use super::traps;
+use super::{footprint, stubs, traps};
 use crate::arch::{self, Registers, SYSCALL_INSTRUCTION};
 use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::engine::stray;
@@ -49,7 +49,7 @@ pub fn handle(tracer: &mut Tracer, task: &mut Task, signal: i32) -> io::Result<N
         let next = if is_our_trap {
             traps::trapped(tracer, task, registers)
         } else {
-            traps::faulted(tracer, task, registers, &info)
+            stubs::faulted(tracer, task, registers, &info)
         };
         if is_merged {
             ptrace::signal_thread(task.tid, signal)?;
@@ -63,6 +63,16 @@ pub fn handle(tracer: &mut Tracer, task: &mut Task, signal: i32) -> io::Result<N
             task.pid
         );
         tracer.output.note_gap(task, warning);
+        traps::repair_signal(tracer, task, signal)?;
+        return Ok(Next::Run(0));
+    }
+
+    let is_caused_by_us = match signal {
+        SIGTRAP if info.code == libc::TRAP_TRACE => stubs::is_step_of_ours(task, pc),
+        SIGSEGV if info.is_fault() => footprint::give_way_to_stack(tracer, task, info.addr),
+        _ => false,
+    };
+    if is_caused_by_us {
         traps::repair_signal(tracer, task, signal)?;
         return Ok(Next::Run(0));
     }

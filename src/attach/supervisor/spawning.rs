@@ -90,8 +90,9 @@ pub fn spawned(tracer: &mut Tracer, parent: &Task, tid: i32) -> io::Result<()> {
         process.shared()
     };
     // It has inherited the address of its parent's area, and must fault to get its own.
-    if parent.area.is_some()
+    if let Some(area) = &parent.area
         && let Ok(mut registers) = ptrace::registers(tid)
+        && registers.area_base() == area.base
     {
         registers.set_area_base(0);
         // This fails only if it was killed.

@@ -6,8 +6,9 @@
 use super::actions::SignalAction;
 use super::task::{Next, Task, TaskState};
 use super::tracer::Tracer;
-use super::{mappings, signals, spawning};
+use super::{footprint, mappings, signals, spawning, stubs};
 use crate::arch::{self, Registers, StateChange};
+use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::sys::ptrace;
 use crate::attach::target::context;
 use crate::attach::target::memory::Stopped;
@@ -99,11 +100,19 @@ fn exited(
     }
     tracer.output.clocks.advance(arch::ticks_now());
 
+    if footprint::give_way_to_call(tracer, task, &call, result) {
+        return repeat(task, &call, registers);
+    }
+    if !arch::syscalls::is_error(result) {
+        stubs::after_syscall(task, &call, result as u64, &registers)?;
+        footprint::after_syscall(tracer, task, &call);
+    }
     if let Some(changes) = &tracer.options.changes {
         tracer.seeder.overrule(changes, task.tid, &call)?;
     }
     if tracer.needs.inputs && context::wanted(call.number) && !is_restarting(&registers) {
-        let thread = Stopped::new(task.tid, &registers);
+        let memory = task.memory();
+        let thread = Stopped::new(task.tid, &registers, &memory);
         if let Some(input) = context::input(task.tid, &call, &thread) {
             tracer.output.note(task, Note::Input(input));
         }
@@ -118,6 +127,16 @@ fn exited(
     mappings::exited(tracer, task, &call, result)?;
     show(tracer, task, &call, registers);
     Ok(())
+}
+
+/// Has a thread that is at the exit of a call make that call again.
+fn repeat(task: &Task, call: &Syscall, mut registers: Registers) -> io::Result<()> {
+    let patcher = &task.space.borrow().patcher;
+    let next = patcher.roll_back(&mut registers).pc;
+    let instruction = ProgramPoint::after_site(next - arch::SYSCALL_INSTRUCTION.len() as u64);
+    let addr = patcher.continuation(instruction);
+    registers.prepare_syscall(addr, call.number as i64, call.arguments);
+    ptrace::set_registers(task.tid, &registers)
 }
 
 fn note_new_filter(tracer: &mut Tracer, task: &mut Task, call: &Syscall) {

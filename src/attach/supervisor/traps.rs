@@ -1,4 +1,4 @@
-//! The signals that our own code raises: traps at sites, and faults in stubs.
+//! Traps at sites: serving a hit, and deciding at the first how the site is served.
 
 use super::rescue::{self, TrapInHand};
 use super::task::{Next, Task};
@@ -6,12 +6,11 @@ use super::tracer::Tracer;
 use crate::arch::{self, Registers};
 use crate::attach::engine::promote::Promotion;
 use crate::attach::engine::rewrite::{
-    Area, CopyOptions, CopyPatch, CopySite, FunctionCopy, ProgramPoint, SharedClock,
+    CopyOptions, CopyPatch, CopyRefusal, CopySite, FunctionCopy, ProgramPoint, SharedClock,
 };
 use crate::attach::engine::trap::{ArmedModule, ServedTrap, SlotError, TrapSite};
-use crate::attach::sys::ptrace::{self, SignalInfo};
+use crate::attach::sys::ptrace;
 use crate::attach::target::modules::frame_rule;
-use crate::attach::target::stops::is_gone;
 use crate::probe::Armed;
 use std::{io, rc::Rc};
 use tracing::{debug, trace};
@@ -102,6 +101,16 @@ fn first_hit(tracer: &mut Tracer, task: &Task, pc: u64) -> io::Result<Option<Rc<
     make_slot(tracer, task, index, &module, armed)
 }
 
+/// What the interpreter needs to record a hit of the site.
+pub fn trap_site(tracer: &mut Tracer, module: &ArmedModule, armed: Armed) -> TrapSite {
+    TrapSite {
+        armed,
+        plan: tracer.output.observer().plan(armed.site),
+        frame_rule: frame_rule(&module.mapped.module, armed.addr),
+        bias: module.mapped.bias,
+    }
+}
+
 fn make_slot(
     tracer: &mut Tracer,
     task: &Task,
@@ -109,12 +118,7 @@ fn make_slot(
     module: &ArmedModule,
     armed: Armed,
 ) -> io::Result<Option<Rc<ServedTrap>>> {
-    let site = TrapSite {
-        armed,
-        plan: tracer.output.observer().plan(armed.site),
-        frame_rule: frame_rule(&module.mapped.module, armed.addr),
-        bias: module.mapped.bias,
-    };
+    let site = trap_site(tracer, module, armed);
     let patcher = &mut task.space.borrow_mut().patcher;
     match patcher.traps.serve(&patcher.memory, index, site) {
         Ok(trap) => Ok(Some(trap)),
@@ -177,7 +181,11 @@ fn promote(
         Err(reason) => {
             debug!(pid = task.pid, entry = entry_text, %reason, "a function keeps its traps");
             tracer.output.tally.fall_back(&sites, &reason.to_string());
-            task.space.borrow_mut().patcher.copies.refused.insert(entry);
+            let mut space = task.space.borrow_mut();
+            space.patcher.copies.refused.insert(entry);
+            if let Some(CopyRefusal::UsesAreaRegister) = reason.downcast_ref() {
+                space.fall_back_to_traps(arch::AREA_REGISTER_IS_TAKEN);
+            }
             Ok(false)
         }
     }
@@ -227,69 +235,4 @@ fn clock_address(tracer: &mut Tracer, task: &Task) -> io::Result<u64> {
     let addr = clock.addr;
     task.space.borrow_mut().patcher.copies.clock = Some(clock);
     Ok(addr)
-}
-
-/// A stub has faulted: the thread has no area yet, its buffer is full, or a plan has met a wild
-/// pointer.
-pub fn faulted(
-    tracer: &mut Tracer,
-    task: &mut Task,
-    mut registers: Registers,
-    info: &SignalInfo,
-) -> io::Result<Next> {
-    repair_signal(tracer, task, info.number)?;
-    let Some(area) = task.area.clone() else {
-        give_area(tracer, task, &mut registers)?;
-        return Ok(Next::Run(0));
-    };
-    let pc = registers.pc();
-    let recovery = match task.space.borrow().patcher.code_at(pc) {
-        Some(code) => code.recovery(pc),
-        None => None,
-    };
-    if let Some(recovery) = recovery {
-        // Only a page fault tells the address.
-        if info.code != libc::SI_KERNEL {
-            area.note_bad_page(info.addr);
-        }
-        registers.set_pc(recovery);
-    } else if area.is_guard(info.addr) {
-        tracer.output.drain(task);
-        let patcher = &task.space.borrow().patcher;
-        let position = patcher.roll_back(&mut registers);
-        registers.set_pc(patcher.continuation(position));
-        area.rewind();
-    } else {
-        let reason = "the program forbids an instruction that stubs use";
-        task.space.borrow_mut().fall_back_to_traps(reason);
-    }
-    ptrace::set_registers(task.tid, &registers)?;
-    Ok(Next::Run(0))
-}
-
-/// Gives a thread its area, or has the space go back to traps.
-fn give_area(tracer: &mut Tracer, task: &mut Task, registers: &mut Registers) -> io::Result<()> {
-    let area = match find_area(tracer, task) {
-        Ok(area) => area,
-        Err(error) if is_gone(&error) => return Err(error),
-        Err(error) => {
-            let reason = format!("a thread cannot be given a buffer: {error}");
-            task.space.borrow_mut().fall_back_to_traps(&reason);
-            return Ok(());
-        }
-    };
-    area.rewind();
-    area.forget_bad_pages();
-    registers.set_area_base(area.base);
-    task.stamps_seen = area.stamps();
-    task.area = Some(area);
-    ptrace::set_registers(task.tid, registers)
-}
-
-fn find_area(tracer: &mut Tracer, task: &Task) -> io::Result<Rc<Area>> {
-    if let Some(spare) = task.space.borrow_mut().patcher.copies.take_spare_area() {
-        return Ok(spare);
-    }
-    let area = task.injectable(&mut tracer.stops).inject(Area::create)?;
-    Ok(task.space.borrow_mut().patcher.copies.add_area(area))
 }

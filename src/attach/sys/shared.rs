@@ -8,8 +8,6 @@ use std::{fs::File, io, ops::Range};
 /// ends us with SIGBUS.
 pub struct SharedMemory(MmapRaw);
 
-pub use SharedMemory as Shared;
-
 impl SharedMemory {
     pub fn map(file: &File, bytes: usize) -> io::Result<SharedMemory> {
         MmapOptions::new()

@@ -166,14 +166,25 @@ impl Injector<'_> {
     }
 
     /// Maps new memory into both the thread's process and ours, leaving no descriptor behind.
-    /// Returns its address in the target.
-    pub fn share(&mut self, bytes: usize) -> io::Result<(u64, SharedMemory)> {
+    /// Returns its address in the target, which is `hint` if that is free and not 0.
+    pub fn share(&mut self, hint: u64, bytes: usize) -> io::Result<(u64, SharedMemory)> {
         self.with_memory_file(|this, fd| {
             let ours = SharedMemory::map(&this.size_memory_file(fd, bytes as u64)?, bytes)?;
             let protection = (libc::PROT_READ | libc::PROT_WRITE) as u64;
-            let arguments = [0, bytes as u64, protection, libc::MAP_SHARED as u64, fd];
+            let arguments = [hint, bytes as u64, protection, libc::MAP_SHARED as u64, fd];
             Ok((this.call(libc::SYS_mmap, &arguments)?, ours))
         })
+    }
+
+    /// Takes a mapping of ours out of the memory that the process has locked, which is limited. After
+    /// `mlockall` that includes ours, and with `MCL_FUTURE` also those that we make later.
+    pub fn unlock(&mut self, addr: u64, bytes: u64) -> io::Result<()> {
+        let locked = procfs::status(self.tid).and_then(|status| status.vmlck);
+        if locked.is_some_and(|kibibytes| kibibytes > 0) {
+            // If the call is refused, the memory stays locked.
+            self.syscall(libc::SYS_munlock, [addr, bytes, 0, 0, 0, 0])?;
+        }
+        Ok(())
     }
 
     fn run_to_syscall_stop(&mut self) -> io::Result<()> {

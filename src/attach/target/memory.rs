@@ -1,6 +1,7 @@
 //! Reading and writing a target, and a stopped thread as plans see it.
 
-use crate::arch::{Reg, Registers, SYSCALL_INSTRUCTION};
+use super::guarded::{GuardedMemory, PageAccess};
+use crate::arch::{PAGE_BYTES, Reg, Registers, SYSCALL_INSTRUCTION};
 use crate::attach::limits;
 use crate::attach::sys::ptrace;
 use crate::base::procfs;
@@ -24,6 +25,8 @@ pub struct Memory {
     /// A thread of the space that is at a ptrace stop, if we know one.
     stopped_thread: Cell<Option<i32>>,
     syscall_instruction: Cell<Option<u64>>,
+    /// Where plans may not read at will.
+    pub guarded: RefCell<GuardedMemory>,
 }
 
 impl Memory {
@@ -33,6 +36,7 @@ impl Memory {
             file: File::options().read(true).write(true).open(path)?,
             stopped_thread: Cell::new(None),
             syscall_instruction: Cell::new(None),
+            guarded: RefCell::default(),
         })
     }
 
@@ -123,23 +127,45 @@ impl Memory {
 /// Variables lie close together, and one read of this size costs little more than one of a word.
 const LINE: usize = 512;
 
-/// A thread at a ptrace stop. Its reads obey page protections, as the thread's own would.
+/// A thread at a ptrace stop. Its reads obey page protections, as the thread's own would, and touch
+/// no absent page of guarded memory.
 pub struct Stopped<'r> {
     tid: i32,
     registers: &'r Registers,
+    memory: &'r Memory,
     lines: RefCell<Vec<(u64, Option<[u8; LINE]>)>>,
 }
 
-impl Stopped<'_> {
-    pub fn new(tid: i32, registers: &Registers) -> Stopped<'_> {
+impl<'r> Stopped<'r> {
+    pub fn new(tid: i32, registers: &'r Registers, memory: &'r Memory) -> Stopped<'r> {
         Stopped {
             tid,
             registers,
+            memory,
             lines: RefCell::default(),
         }
     }
 
-    fn read_directly(&self, addr: u64, into: &mut [u8]) -> Option<()> {
+    fn read_directly(&self, mut addr: u64, mut into: &mut [u8]) -> Option<()> {
+        let guarded = &mut self.memory.guarded.borrow_mut();
+        if !guarded.overlaps(self.tid, &(addr..addr.checked_add(into.len() as u64)?)) {
+            return self.read_as_thread(addr, into);
+        }
+        while !into.is_empty() {
+            let in_page = into.len().min((PAGE_BYTES - addr % PAGE_BYTES) as usize);
+            let part = into.split_off_mut(..in_page)?;
+            match guarded.access(self.tid, addr) {
+                PageAccess::Safe => self.read_as_thread(addr, part)?,
+                // The kernel fails such a read of a missing page, and tells no userfaultfd.
+                PageAccess::WithoutWaiting => self.memory.read(addr, part).ok()?,
+                PageAccess::Forbidden => return None,
+            }
+            addr += in_page as u64;
+        }
+        Some(())
+    }
+
+    fn read_as_thread(&self, addr: u64, into: &mut [u8]) -> Option<()> {
         let remote = [RemoteIoVec {
             base: addr as usize,
             len: into.len(),

@@ -6,6 +6,7 @@
 
 pub mod catching;
 pub mod context;
+pub mod guarded;
 pub mod inject;
 pub mod launch;
 pub mod memory;

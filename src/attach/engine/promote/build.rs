@@ -4,7 +4,7 @@
 //! leaves the function with its traps.
 
 use super::copies::Copies;
-use crate::arch::{self, FUNCTION_ALIGNMENT, TRAP};
+use crate::arch::{self, FUNCTION_ALIGNMENT, Image, TRAP};
 use crate::attach::engine::rewrite::{
     BranchIndex, CopyOptions, CopyPatch, CopySite, FunctionCopy, MovableFunction,
 };
@@ -75,10 +75,12 @@ impl FunctionBuilder {
             entries.extend(symbols_in(module, range));
         }
         let entries = entries.into_iter().map(|addr| armed.pc_of(addr)).collect();
+        let code_at = |pc| module.bytes_from(armed.linked(pc));
         Ok(Promotion(MovableFunction::new(
             texts,
             entries,
             body.compiled,
+            code_at,
         )?))
     }
 

@@ -200,6 +200,29 @@ impl Copies {
         }
     }
 
+    /// For whenever guarded memory may have changed.
+    pub fn forget_guarded_memory(&self) {
+        for area in &self.areas {
+            area.forget_guarded_memory();
+        }
+    }
+
+    /// The size of the areas and the clock.
+    pub fn shared_bytes(&self) -> u64 {
+        let clock = if self.clock.is_some() { PAGE_BYTES } else { 0 };
+        clock + self.areas.len() as u64 * Area::MAPPED_BYTES
+    }
+
+    pub fn unlock_shared_memory(&self, injector: &mut Injector) -> io::Result<()> {
+        for area in &self.areas {
+            area.unlock(injector)?;
+        }
+        if let Some(clock) = &self.clock {
+            clock.unlock(injector)?;
+        }
+        Ok(())
+    }
+
     pub fn has_shared_memory(&self) -> bool {
         self.clock.is_some() || !self.areas.is_empty()
     }

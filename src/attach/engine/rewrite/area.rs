@@ -4,46 +4,44 @@
 //! it is emptied whenever the thread is stopped anyway, and when a stub faults at its end.
 
 use super::layout::{
-    AREA_BYTES, BAD_PAGES, BUFFER_END, BUFFER_START, CURSOR, HIGH_BITS, LAST_STAMP, LOW_BITS,
-    MULTIPLIER, PAGE_TABLE_ENTRIES, STAMP_COUNT, WORD_BYTES, element,
+    AREA_BYTES, BAD_PAGES, BUFFER_END, BUFFER_START, CURSOR, GUARDED_RANGES, HIGH_BITS, LAST_STAMP,
+    LOW_BITS, MAX_GUARDED_RANGES, MULTIPLIER, ORDINARY_LIMIT, PAGE_TABLE_ENTRIES, READ_END,
+    READ_START, SAFE_PAGES, STAMP_COUNT, WORD_BYTES, element,
 };
+use super::mapping;
 use super::shared_clock::NO_STAMP;
-use crate::arch::PAGE_BYTES;
-use crate::attach::sys::shared::Shared;
+use crate::arch::{PAGE_BYTES, USER_ADDRESS_END};
+use crate::attach::sys::shared::SharedMemory;
 use crate::attach::target::inject::Injector;
 use crate::vars::capture::DIGEST_MULTIPLIER;
+use crate::vars::plan::MAX_SCAN_BYTES;
 use std::cell::Cell;
 use std::io;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 pub struct Area {
     /// Its address in the target.
     pub base: u64,
-    shared: Shared,
+    shared: SharedMemory,
     /// The offset up to which records have been handed over.
     taken: Cell<usize>,
     has_bad_pages: Cell<bool>,
 }
 
 impl Area {
+    /// How much of the target's address space an area takes, with its sentinel.
+    pub const MAPPED_BYTES: u64 = AREA_BYTES as u64 + PAGE_BYTES;
+
     /// Maps an empty area into the injector's process.
     pub fn create(injector: &mut Injector) -> io::Result<Area> {
-        let (base, shared) = injector.share(AREA_BYTES)?;
+        let (base, shared) = mapping::map(injector)?;
         let area = Area {
             base,
             shared,
             taken: Cell::new(BUFFER_START),
             has_bad_pages: Cell::new(false),
         };
-        injector.call(
-            libc::SYS_mprotect,
-            &[area.guard_page(), PAGE_BYTES, libc::PROT_NONE as u64],
-        )?;
-        // A forked child gets areas of its own.
-        injector.call(
-            libc::SYS_madvise,
-            &[base, AREA_BYTES as u64, libc::MADV_DONTFORK as u64],
-        )?;
         area.set(LOW_BITS, 0x0101_0101_0101_0101);
         area.set(HIGH_BITS, 0x8080_8080_8080_8080);
         area.set(MULTIPLIER, DIGEST_MULTIPLIER);
@@ -52,8 +50,13 @@ impl Area {
     }
 
     /// Removes the area from the target. No thread may use it any more.
-    pub fn unmap(&self, injector: &mut Injector) -> io::Result<u64> {
-        injector.call(libc::SYS_munmap, &[self.base, AREA_BYTES as u64])
+    pub fn unmap(&self, injector: &mut Injector) -> io::Result<()> {
+        mapping::unmap(injector, self.base)
+    }
+
+    /// Takes the area out of the memory that the target has locked, which is limited.
+    pub fn unlock(&self, injector: &mut Injector) -> io::Result<()> {
+        mapping::unlock(injector, self.base)
     }
 
     /// The control word at an offset from `layout`.
@@ -102,17 +105,90 @@ impl Area {
 
     /// Has stubs treat the page around `addr` as unreadable without trying it.
     pub fn note_bad_page(&self, addr: u64) {
-        let page = addr / PAGE_BYTES;
-        self.set(element(BAD_PAGES, page as usize % PAGE_TABLE_ENTRIES), page);
+        self.enter_page(BAD_PAGES, addr);
         self.has_bad_pages.set(true);
     }
 
     /// To be called whenever the process may have made more memory readable.
     pub fn forget_bad_pages(&self) {
         if self.has_bad_pages.replace(false) {
-            for index in 0..PAGE_TABLE_ENTRIES {
-                self.set(element(BAD_PAGES, index), 0);
-            }
+            self.clear_pages(BAD_PAGES);
         }
     }
+
+    /// Whether the stubs know which memory is guarded. Until they do, they read through no pointer.
+    pub fn knows_guarded_memory(&self) -> bool {
+        self.get(ORDINARY_LIMIT) != 0
+    }
+
+    /// To be called whenever guarded memory has changed. The thread may be running.
+    pub fn forget_guarded_memory(&self) {
+        self.shared.word(ORDINARY_LIMIT as usize).store(0, SeqCst);
+    }
+
+    /// Tells the stubs which memory is guarded. The ranges are in rising order, and the thread must
+    /// be stopped outside any stub.
+    pub fn set_guarded_memory(&self, ranges: &[Range<u64>]) {
+        let ranges = join_closest(ranges, MAX_GUARDED_RANGES);
+        let bounds = ranges.iter().flat_map(|range| [range.start, range.end]);
+        for (index, bound) in bounds.chain([u64::MAX]).enumerate() {
+            self.set(element(GUARDED_RANGES, index), bound);
+        }
+        self.clear_pages(SAFE_PAGES);
+        let limit = match ranges.first() {
+            Some(lowest) => lowest.start.saturating_sub(MAX_SCAN_BYTES + 2 * PAGE_BYTES),
+            None => USER_ADDRESS_END,
+        };
+        self.set(ORDINARY_LIMIT, limit.max(1));
+    }
+
+    /// What a stub that has stopped at guarded memory was about to read. The target can write to its
+    /// area, so this may be any range.
+    pub fn wanted_read(&self) -> Range<u64> {
+        self.get(READ_START)..self.get(READ_END)
+    }
+
+    /// Lets stubs read the page around `addr`, although it lies in a guarded range.
+    pub fn note_safe_page(&self, addr: u64) {
+        self.enter_page(SAFE_PAGES, addr);
+    }
+
+    fn enter_page(&self, table: i32, addr: u64) {
+        let page = addr / PAGE_BYTES;
+        self.set(element(table, page as usize % PAGE_TABLE_ENTRIES), page);
+    }
+
+    fn clear_pages(&self, table: i32) {
+        for index in 0..PAGE_TABLE_ENTRIES {
+            self.set(element(table, index), 0);
+        }
+    }
+}
+
+/// At most `most` ranges that cover these, which are in rising order. The widest gaps are kept.
+fn join_closest(ranges: &[Range<u64>], most: usize) -> Vec<Range<u64>> {
+    debug_assert!(ranges.is_sorted_by(|a, b| a.end <= b.start));
+    let mut gaps: Vec<u64> = ranges
+        .array_windows()
+        .map(|[below, above]| above.start - below.end)
+        .collect();
+    gaps.sort_unstable_by(|a, b| b.cmp(a));
+    let widest_to_close = gaps.get(most - 1).copied().unwrap_or(0);
+
+    let mut joined: Vec<Range<u64>> = Vec::new();
+    for range in ranges {
+        match joined.last_mut() {
+            Some(last) if range.start - last.end <= widest_to_close => last.end = range.end,
+            _ => joined.push(range.clone()),
+        }
+    }
+    joined
+}
+
+#[test]
+fn too_many_ranges_are_joined_across_the_narrowest_gaps() {
+    let ranges = [0..1, 1..2, 10..11, 13..14, 30..31];
+    assert_eq!(join_closest(&ranges, 5), [0..2, 10..11, 13..14, 30..31]);
+    assert_eq!(join_closest(&ranges, 3), [0..2, 10..14, 30..31]);
+    assert_eq!(join_closest(&ranges, 2), [0..14, 30..31]);
 }

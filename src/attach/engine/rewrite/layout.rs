@@ -1,7 +1,7 @@
 //! The layout of a thread's area, on which stubs and the supervisor must agree.
 //!
-//! An area is a page of control words, then the buffer of records, and then a guard page, at which
-//! a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
+//! An area is two pages of control words, then the buffer of records, and then a guard page, at
+//! which a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
 
 use crate::arch::{PAGE_BYTES, Reg};
 use crate::vars::plan::{MAX_CAPTURE_BYTES, MAX_NESTING, TEMPS};
@@ -36,24 +36,46 @@ pub const MULTIPLIER: i32 = 120;
 pub const SAVED_REGISTERS: i32 = 128;
 /// Two more registers, which a subroutine saves for its caller.
 pub const SUBROUTINE_SAVED: i32 = element(SAVED_REGISTERS, Reg::GENERAL_COUNT);
+/// No read that starts below this, less one page, can reach guarded memory. It is 0 while the
+/// supervisor has yet to fill in `GUARDED_RANGES` and `SAFE_PAGES`.
+pub const ORDINARY_LIMIT: i32 = element(SUBROUTINE_SAVED, 2);
+/// The addresses that a plan is about to read, if they may be guarded.
+pub const READ_START: i32 = element(ORDINARY_LIMIT, 1);
+pub const READ_END: i32 = element(READ_START, 1);
 /// For each open loop of a plan, the iterations that are left.
-pub const ITERATIONS_LEFT: i32 = element(SUBROUTINE_SAVED, 2);
+pub const ITERATIONS_LEFT: i32 = element(READ_END, 1);
 /// The temporaries of a plan.
 pub const TEMPORARIES: i32 = element(ITERATIONS_LEFT, MAX_NESTING);
 /// The numbers of pages that a plan failed to read, so that a wild pointer faults only once.
 pub const BAD_PAGES: i32 = element(TEMPORARIES, TEMPS as usize);
-const CONTROL_END: i32 = element(BAD_PAGES, PAGE_TABLE_ENTRIES);
+/// The start and end of each range of guarded memory, in rising order, and then `u64::MAX`.
+pub const GUARDED_RANGES: i32 = element(BAD_PAGES, PAGE_TABLE_ENTRIES);
+/// The numbers of pages in those ranges that can be read without any effect.
+pub const SAFE_PAGES: i32 = element(GUARDED_RANGES, 2 * MAX_GUARDED_RANGES + 1);
+const CONTROL_END: i32 = element(SAFE_PAGES, PAGE_TABLE_ENTRIES);
+
+/// Stubs search the ranges one by one. If there are more, the closest are joined.
+pub const MAX_GUARDED_RANGES: usize = 32;
 
 /// A table of page numbers is indexed by their low byte, which one instruction extracts.
 pub const PAGE_TABLE_ENTRIES: usize = 256;
 
-pub const BUFFER_START: usize = PAGE_BYTES as usize;
+pub const BUFFER_START: usize = 2 * PAGE_BYTES as usize;
 /// Large enough that the stop at its end costs a few percent, and small enough to stay in the
 /// last-level cache.
 const BUFFER_BYTES: usize = 4 << 20;
 /// Also the offset of the guard page.
 pub const BUFFER_END: usize = BUFFER_START + BUFFER_BYTES;
 pub const AREA_BYTES: usize = BUFFER_END + PAGE_BYTES as usize;
+
+/// How far below each area lies its *sentinel*, a page to which every stub first stores a byte.
+///
+/// A program can load the area register without a system call. That store then faults, before the
+/// stub has written to what it takes for its area, unless the program has writable memory just this
+/// far below the address that it loaded. So the distance is more than most programs map in all, and
+/// 3 GiB off the multiples of 4 GiB at which WebAssembly runtimes place their memories. It is still
+/// small enough to stay among the addresses that the sanitizers leave to a program.
+pub const SENTINEL_DISTANCE: u64 = 67 << 30;
 
 const _: () = assert!(CONTROL_END as usize <= BUFFER_START);
 // A stub that is run again after the buffer was emptied must succeed.

@@ -18,8 +18,18 @@
 //!    signal are all handled.
 //!
 //! Stubs never touch the stack. They keep their state in the thread's `Area`, which they find
-//! through a register that programs seldom use. It is not promised that code which reads its own
-//! instructions through a pointer sees the original ones.
+//! through a register that programs seldom use. Whatever a stub cannot deal with makes it fault,
+//! and the supervisor takes over:
+//!
+//! | The fault | What the supervisor does |
+//! |---|---|
+//! | at the area's sentinel | gives the thread an area, or goes back to traps if the program has taken the register |
+//! | at the area's guard page | empties the buffer, and runs the stub again |
+//! | at a wild pointer | sends the thread to that read's recovery |
+//! | on purpose, before a read of guarded memory | interprets the plan, and skips the stub |
+//!
+//! It is not promised that code which reads its own instructions through a pointer sees the original
+//! ones, nor that code which is not traced finds the area register unused.
 //!
 //! This folder only makes code and reads buffers; it has no loop of its own. The files beside this
 //! one hold for any processor. A processor's code generator is the folder `native`, and provides:
@@ -35,6 +45,7 @@ mod area;
 mod branches;
 mod function;
 mod layout;
+mod mapping;
 mod refusal;
 mod shared_clock;
 
@@ -46,11 +57,6 @@ use x86_64 as native;
 pub use area::Area;
 pub use branches::BranchIndex;
 pub use function::{CopyOptions, CopyPatch, CopySite, ProgramPoint};
-pub use native::{CodeMap, FunctionCopy, INT3, MovableFunction, SLOT_BYTES, slot};
+pub use native::{CodeMap, FunctionCopy, MovableFunction, SLOT_BYTES, slot};
+pub use refusal::CopyRefusal;
 pub use shared_clock::SharedClock;
-
-pub use {
-    BranchIndex as Survey, CodeMap as Code, CopyOptions as Setting, CopyPatch as Patch,
-    CopySite as Stubbed, FunctionCopy as Copied, MovableFunction as Decoded,
-    ProgramPoint as Position,
-};

@@ -1,5 +1,7 @@
 //! Why code cannot run at another address. These texts are what `show --summary` counts.
 
+use crate::arch::AREA_REGISTER_IS_TAKEN;
+
 /// Why no code could be generated for an instruction or a plan.
 #[derive(Debug, thiserror::Error)]
 pub enum Unmovable {
@@ -18,9 +20,12 @@ pub enum CopyRefusal {
     Undecodable,
     #[error("the function reads or writes its own code")]
     SelfInspecting,
-    /// It uses the register, named here, through which stubs find their area.
-    #[error("the function uses {0}")]
-    UsesAreaRegister(&'static str),
+    #[error("the function calls one that does more with its return address than to return")]
+    CalleeUsesReturnAddress,
+    /// It uses the register through which stubs find their area. Then no other function of the
+    /// process may run as a copy either.
+    #[error("{AREA_REGISTER_IS_TAKEN}")]
+    UsesAreaRegister,
     #[error(transparent)]
     Unmovable(#[from] Unmovable),
 }

@@ -11,7 +11,7 @@
 //! `ALWAYS`, which makes each of them read the processor's counter instead, and write nothing shared.
 
 use crate::arch::PAGE_BYTES;
-use crate::attach::sys::shared::Shared;
+use crate::attach::sys::shared::SharedMemory;
 use crate::attach::target::inject::Injector;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
@@ -27,14 +27,21 @@ pub const STAMP_STEP: i32 = 8;
 pub struct SharedClock {
     /// Its address in the target.
     pub addr: u64,
-    shared: Shared,
+    shared: SharedMemory,
 }
 
 impl SharedClock {
     /// Maps a clock into the injector's process. It starts as `ALWAYS`.
     pub fn create(injector: &mut Injector) -> io::Result<SharedClock> {
-        let (addr, shared) = injector.share(PAGE_BYTES as usize)?;
-        Ok(SharedClock { addr, shared })
+        let (addr, shared) = injector.share(0, PAGE_BYTES as usize)?;
+        let clock = SharedClock { addr, shared };
+        clock.unlock(injector)?;
+        Ok(clock)
+    }
+
+    /// Takes the clock out of the memory that the target has locked.
+    pub fn unlock(&self, injector: &mut Injector) -> io::Result<()> {
+        injector.unlock(self.addr, PAGE_BYTES)
     }
 
     pub fn unmap(&self, injector: &mut Injector) -> io::Result<u64> {

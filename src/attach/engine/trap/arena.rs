@@ -93,6 +93,33 @@ impl Arena {
         self.mappings.is_empty()
     }
 
+    pub fn bytes_for_slots(&self) -> u64 {
+        self.slots.end - self.slots.start
+    }
+
+    pub fn bytes_for_copies(&self) -> u64 {
+        let mappings = self.mappings.iter();
+        let all: u64 = mappings.map(|range| range.end - range.start).sum();
+        all - self.bytes_for_slots()
+    }
+
+    /// Unmaps all but the slots. No thread may be in a copy.
+    pub fn unmap_copies(&mut self, injector: &mut Injector) -> io::Result<()> {
+        self.free_for_copies = 0..0;
+        while let Some(range) = self.mappings.pop_if(|range| *range != self.slots) {
+            injector.call(libc::SYS_munmap, &[range.start, range.end - range.start])?;
+        }
+        Ok(())
+    }
+
+    /// Takes it out of the memory that the process has locked.
+    pub fn unlock(&self, injector: &mut Injector) -> io::Result<()> {
+        for range in &self.mappings {
+            injector.unlock(range.start, range.end - range.start)?;
+        }
+        Ok(())
+    }
+
     pub fn unmap(&self, injector: &mut Injector) -> io::Result<()> {
         for range in &self.mappings {
             injector.call(libc::SYS_munmap, &[range.start, range.end - range.start])?;
@@ -108,7 +135,10 @@ fn map_near(injector: &mut Injector, module: &Range<u64>, bytes: u64) -> io::Res
             break;
         };
         match map_code(injector, addr, bytes) {
-            Ok(addr) => return Ok(addr..addr + bytes),
+            Ok(addr) => {
+                injector.unlock(addr, bytes)?;
+                return Ok(addr..addr + bytes);
+            }
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
         }
@@ -187,7 +217,9 @@ fn there_is_room_beside_modules_at_either_end_of_the_address_space() {
             writable: false,
             shared: false,
             offset: 0,
+            device: 1,
             inode: 1,
+            flags: String::new(),
             name: "".into(),
         };
         let addr = find_room(&[map], &module, 1 << 20).unwrap();

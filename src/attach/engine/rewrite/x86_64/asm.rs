@@ -4,8 +4,11 @@
 //! is emitted.
 
 use super::landmark::{CodeMap, Landmark, Meaning, Recovery};
+use crate::attach::engine::rewrite::layout::{RETURN_ADDRESS, SUBROUTINE_SAVED, element};
 use crate::attach::engine::rewrite::refusal::Unmovable;
-use iced_x86::code_asm::{AsmMemoryOperand, AsmRegister64, CodeAssembler, qword_ptr};
+use iced_x86::code_asm::{
+    AsmMemoryOperand, AsmRegister64, CodeAssembler, qword_ptr, rax, rcx, rdx,
+};
 use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, Register};
 
 /// The opcode of `jmp` with a 32-bit displacement.
@@ -52,6 +55,7 @@ pub struct Assembler {
     landmarks: Vec<Landmark>,
     /// The address of each instruction that may fault, and where to go on if it does.
     recoveries: Vec<(u64, CodeLabel)>,
+    guard_stop: Option<u64>,
 }
 
 /// Emits instructions, each named as the method of iced's `CodeAssembler` that builds it.
@@ -81,6 +85,7 @@ impl Assembler {
             cold: Vec::new(),
             landmarks: Vec::new(),
             recoveries: Vec::new(),
+            guard_stop: None,
         })
     }
 
@@ -173,6 +178,41 @@ impl Assembler {
         self.recoveries.push((self.here(), recovery));
     }
 
+    /// The next instruction is the one by which stubs give up at guarded memory.
+    pub fn mark_guard_stop(&mut self) {
+        debug_assert!(self.guard_stop.is_none());
+        self.guard_stop = Some(self.here());
+    }
+
+    /// Calls a subroutine of the stubs, which returns to `back`. It uses `rax`.
+    pub fn call_subroutine(&mut self, entry: CodeLabel, back: CodeLabel) -> Emitted {
+        self.load_address(rax, back);
+        emit!(self; mov(gs(RETURN_ADDRESS), rax));
+        self.jump(entry);
+        Ok(())
+    }
+
+    /// Starts a subroutine, which may then use `rdx` and `rcx` as well as `rax` and the flags.
+    pub fn enter_subroutine(&mut self, entry: CodeLabel) -> Emitted {
+        self.bind(entry);
+        self.mark(Meaning::Subroutine { has_saved: false });
+        emit!(self;
+            mov(gs(element(SUBROUTINE_SAVED, 0)), rdx);
+            mov(gs(element(SUBROUTINE_SAVED, 1)), rcx);
+        );
+        self.mark(Meaning::Subroutine { has_saved: true });
+        Ok(())
+    }
+
+    pub fn return_from_subroutine(&mut self) -> Emitted {
+        emit!(self;
+            mov(rdx, gs(element(SUBROUTINE_SAVED, 0)));
+            mov(rcx, gs(element(SUBROUTINE_SAVED, 1)));
+            jmp(gs(RETURN_ADDRESS));
+        );
+        Ok(())
+    }
+
     /// Returns the label of code that `emit_cold` will emit. It means what the code here means, and
     /// must end in a jump.
     pub fn cold(&mut self, emit: impl FnOnce(&mut Assembler) -> Emitted + 'static) -> CodeLabel {
@@ -214,7 +254,12 @@ impl Assembler {
             });
         }
         self.landmarks.shrink_to_fit();
-        let map = CodeMap::new(self.base..self.here(), self.landmarks, recoveries);
+        let map = CodeMap::new(
+            self.base..self.here(),
+            self.landmarks,
+            recoveries,
+            self.guard_stop,
+        );
         Ok((self.bytes, map))
     }
 }

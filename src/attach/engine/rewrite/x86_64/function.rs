@@ -1,5 +1,6 @@
 //! Decodes a function, finds the ways into it, and refuses one that cannot be moved safely.
 
+use super::callee::{is_split_stack_call, uses_return_address};
 use super::relocate::{decode, is_call};
 use crate::attach::engine::rewrite::function::FunctionText;
 use crate::attach::engine::rewrite::refusal::CopyRefusal;
@@ -48,11 +49,12 @@ pub fn needs_lookup(instruction: &Instruction) -> bool {
 impl MovableFunction {
     /// `texts` are the address and original bytes of each part of the function, in rising order.
     /// `entries` are the ways in that its own code does not show. `compiled` is false if it may be
-    /// hand-written assembly.
-    pub fn new(
+    /// hand-written assembly. `code_at` gives the module's original bytes from an address on.
+    pub fn new<'m>(
         texts: Vec<(u64, Vec<u8>)>,
         entries: Vec<u64>,
         compiled: bool,
+        code_at: impl Fn(u64) -> &'m [u8],
     ) -> Result<MovableFunction, CopyRefusal> {
         let texts: Vec<FunctionText> = texts
             .into_iter()
@@ -66,9 +68,14 @@ impl MovableFunction {
             instructions,
             entries,
         };
+        // This comes first, as it concerns the whole process.
+        if function.instructions.iter().any(uses_gs) {
+            return Err(CopyRefusal::UsesAreaRegister);
+        }
         for index in 0..function.instructions.len() {
             function.examine(index, compiled)?;
         }
+        function.examine_callees(code_at)?;
         function.settle_entries();
         Ok(function)
     }
@@ -78,9 +85,6 @@ impl MovableFunction {
         let instruction = self.instructions[index];
         if instruction.is_invalid() {
             return Err(CopyRefusal::Undecodable);
-        }
-        if uses_gs(&instruction) {
-            return Err(CopyRefusal::UsesAreaRegister("%gs"));
         }
 
         let target = instruction.near_branch64();
@@ -114,6 +118,27 @@ impl MovableFunction {
             && self.contains(instruction.immediate(1))
         {
             self.entries.push(instruction.immediate(1));
+        }
+        Ok(())
+    }
+
+    /// The overlay replaces what follows each call, so no callee may read that or return into it.
+    fn examine_callees<'m>(&self, code_at: impl Fn(u64) -> &'m [u8]) -> Result<(), CopyRefusal> {
+        let mut callees = Vec::new();
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            if is_split_stack_call(&self.instructions, index) {
+                return Err(CopyRefusal::CalleeUsesReturnAddress);
+            }
+            if instruction.is_call_near() {
+                callees.push(instruction.near_branch_target());
+            }
+        }
+        callees.sort_unstable();
+        callees.dedup();
+        for callee in callees {
+            if uses_return_address(code_at(callee), callee) {
+                return Err(CopyRefusal::CalleeUsesReturnAddress);
+            }
         }
         Ok(())
     }
@@ -200,7 +225,11 @@ fn instructions_of(text: &FunctionText) -> Vec<Instruction> {
 }
 
 fn uses_gs(instruction: &Instruction) -> bool {
-    instruction.segment_prefix() == Register::GS || instruction.mnemonic() == Mnemonic::Wrgsbase
+    instruction.segment_prefix() == Register::GS
+        || matches!(
+            instruction.mnemonic(),
+            Mnemonic::Rdgsbase | Mnemonic::Wrgsbase
+        )
 }
 
 /// Whether this is a shift by `cl` or a repeated string instruction. With a count of zero, those

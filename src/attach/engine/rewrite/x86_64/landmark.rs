@@ -75,6 +75,8 @@ pub struct CodeMap {
     landmarks: Vec<Landmark>,
     /// In rising order of the instructions that may fault.
     recoveries: Vec<Recovery>,
+    /// The instruction at which a stub faults on purpose, rather than read guarded memory.
+    guard_stop: Option<u64>,
 }
 
 impl CodeMap {
@@ -82,11 +84,13 @@ impl CodeMap {
         range: Range<u64>,
         landmarks: Vec<Landmark>,
         recoveries: Vec<Recovery>,
+        guard_stop: Option<u64>,
     ) -> CodeMap {
         let code = CodeMap {
             range,
             landmarks,
             recoveries,
+            guard_stop,
         };
         debug_assert!(
             code.meaning(code.range.start).is_some(),
@@ -132,6 +136,23 @@ impl CodeMap {
             .binary_search_by_key(&addr, |recovery| recovery.fault_at)
             .ok()?;
         Some(self.recoveries[index].resume_at)
+    }
+
+    /// Whether a fault at `addr` means that a stub has met guarded memory, and has given up.
+    pub fn is_guard_stop(&self, addr: u64) -> bool {
+        self.guard_stop == Some(addr)
+    }
+
+    /// For a thread that was between two of the program's instructions, and has come to `addr` by a
+    /// single step: whether that step ran the program's instruction, rather than one of ours.
+    pub fn ends_program_step(&self, addr: u64) -> bool {
+        match self.landmark(addr) {
+            Some(&Landmark {
+                addr: start,
+                meaning: Meaning::Program(_, undo) | Meaning::Stub(_, undo),
+            }) => start == addr && undo == Undo::NOTHING,
+            _ => false,
+        }
     }
 
     /// Turns the registers of a thread that is in this code into the program's own.

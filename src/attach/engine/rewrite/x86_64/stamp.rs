@@ -1,10 +1,7 @@
 //! The code by which stubs keep time, as `shared_clock` describes it.
 
 use super::asm::{Assembler, CodeLabel, Emitted, emit, gs};
-use super::landmark::Meaning;
-use crate::attach::engine::rewrite::layout::{
-    CURSOR, LAST_STAMP, RETURN_ADDRESS, STAMP_COUNT, SUBROUTINE_SAVED, element,
-};
+use crate::attach::engine::rewrite::layout::{CURSOR, LAST_STAMP, STAMP_COUNT};
 use crate::attach::engine::rewrite::shared_clock::STAMP_STEP;
 use crate::trace::raw::STAMP;
 use iced_x86::ConditionCode;
@@ -33,12 +30,7 @@ impl StampRoutine {
     pub fn call_if_needed(&self, asm: &mut Assembler) -> Emitted {
         let entry = self.entry;
         let back = asm.label();
-        let call = asm.cold(move |asm| {
-            asm.load_address(rax, back);
-            emit!(asm; mov(gs(RETURN_ADDRESS), rax));
-            asm.jump(entry);
-            Ok(())
-        });
+        let call = asm.cold(move |asm| asm.call_subroutine(entry, back));
         emit!(asm; mov(rax, qword_ptr(self.clock)); cmp(rax, gs(LAST_STAMP)));
         asm.jump_if(ConditionCode::ne, call);
         asm.bind(back);
@@ -47,12 +39,7 @@ impl StampRoutine {
 
     /// Emits the routine itself.
     pub fn emit(self, asm: &mut Assembler) -> Emitted {
-        let saved_rdx = gs(element(SUBROUTINE_SAVED, 0));
-        let saved_rcx = gs(element(SUBROUTINE_SAVED, 1));
-        asm.bind(self.entry);
-        asm.mark(Meaning::Subroutine { has_saved: false });
-        emit!(asm; mov(saved_rdx, rdx); mov(saved_rcx, rcx));
-        asm.mark(Meaning::Subroutine { has_saved: true });
+        asm.enter_subroutine(self.entry)?;
 
         // The new stamp goes to rdx, and the clock's value to rax. A clock of zero is left alone.
         let read_time = asm.label_here();
@@ -70,10 +57,8 @@ impl StampRoutine {
             mov(gs(CURSOR), rax);
             mov(gs(LAST_STAMP), rdx);
             inc(gs(STAMP_COUNT));
-            mov(rdx, saved_rdx);
-            mov(rcx, saved_rcx);
-            jmp(gs(RETURN_ADDRESS));
         );
+        asm.return_from_subroutine()?;
 
         // The stamp is made at least a step later than the clock, and replaces it unless another
         // thread has done so meanwhile.

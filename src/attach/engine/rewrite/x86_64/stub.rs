@@ -6,6 +6,7 @@
 
 use super::asm::{Assembler, Emitted, emit, gs};
 use super::borrow::{register, restore, save_flags, save_registers, saved};
+use super::guard::GuardRoutine;
 use super::landmark::Meaning;
 use super::plan;
 use super::stamp::StampRoutine;
@@ -33,6 +34,7 @@ pub struct StubNeeds {
 pub struct StubWriter {
     options: CopyOptions,
     stamp: StampRoutine,
+    guard: GuardRoutine,
 }
 
 impl StubWriter {
@@ -40,6 +42,7 @@ impl StubWriter {
         StubWriter {
             options,
             stamp: StampRoutine::new(asm, options.clock),
+            guard: GuardRoutine::new(asm),
         }
     }
 
@@ -62,7 +65,7 @@ impl StubWriter {
 
         open_record(asm, site, has_capture)?;
         if has_capture {
-            plan::compile(asm, site, self.options.bias, RECORD_HEAD_BYTES)?;
+            plan::compile(asm, site, self.options.bias, self.guard, RECORD_HEAD_BYTES)?;
             write_capture_length(asm)?;
         } else {
             emit!(asm; lea(rdi, rdi + BARE_RECORD_BYTES));
@@ -76,7 +79,8 @@ impl StubWriter {
     /// Emits the stubs' cold code and subroutines.
     pub fn finish(self, asm: &mut Assembler) -> Emitted {
         asm.emit_cold()?;
-        self.stamp.emit(asm)
+        self.stamp.emit(asm)?;
+        self.guard.emit(asm)
     }
 }
 

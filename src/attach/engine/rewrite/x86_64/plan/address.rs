@@ -1,19 +1,17 @@
 //! Working out an address, and deciding whether to read it.
 //!
 //! A read that faults costs a stop, and uninitialised pointers are common. So a pointer is first
-//! checked against the null page, the end of user space, and the pages that have faulted before.
+//! checked against the null page, the end of user space, and the pages that have faulted before. The
+//! same check keeps it away from guarded memory. The thread's own frame needs neither.
 
 use super::compiler::PlanCompiler;
-use crate::arch::{PAGE_BYTES, Reg};
+use crate::arch::Reg;
 use crate::attach::engine::rewrite::layout::{BAD_PAGES, WORD_BYTES};
 use crate::attach::engine::rewrite::x86_64::asm::{CodeLabel, Emitted, emit};
+use crate::attach::engine::rewrite::x86_64::guard::{PAGE_BITS, ReadExtent};
 use crate::vars::plan::{Address, Operand};
 use iced_x86::ConditionCode;
 use iced_x86::code_asm::*;
-
-/// Linux gives a process no higher address unless it asks for one.
-const USER_ADDRESS_BITS: u32 = 47;
-const PAGE_BITS: u32 = PAGE_BYTES.ilog2();
 
 /// Puts the address into `rsi`.
 pub fn compute(compiler: &mut PlanCompiler, address: Address) -> Emitted {
@@ -24,21 +22,25 @@ pub fn compute(compiler: &mut PlanCompiler, address: Address) -> Emitted {
     Ok(())
 }
 
-/// Goes to `unreadable` if the address, which is in `rsi`, is known to be so. It uses `rax` and
-/// `rcx`.
-pub fn check(compiler: &mut PlanCompiler, address: Address, unreadable: CodeLabel) -> Emitted {
-    let is_always_mapped = match address.base {
-        Operand::Reg(reg) => reg == Reg::RSP || reg == compiler.site.cfa.reg,
-        Operand::Module(_) => true,
-        _ => false,
-    };
-    if is_always_mapped {
+/// Comes before a read at the address, which is in `rsi`, and goes to `unreadable` if that is known
+/// to be so. It uses `rax` and `rcx`.
+pub fn check(
+    compiler: &mut PlanCompiler,
+    address: Address,
+    extent: ReadExtent,
+    unreadable: CodeLabel,
+) -> Emitted {
+    if let Operand::Reg(reg) = address.base
+        && (reg == Reg::RSP || reg == compiler.site.cfa.reg)
+    {
         return Ok(());
     }
     let asm = &mut *compiler.asm;
-    // The subtraction wraps an address in the null page around to the top.
-    emit!(asm; lea(rax, rsi - PAGE_BYTES as i32); shr(rax, USER_ADDRESS_BITS));
-    asm.jump_if(ConditionCode::ne, unreadable);
+    compiler.guard.check(asm, extent, unreadable)?;
+    // A module's own variables are always mapped.
+    if let Operand::Module(_) = address.base {
+        return Ok(());
+    }
     emit!(asm;
         mov(rax, rsi);
         shr(rax, PAGE_BITS);

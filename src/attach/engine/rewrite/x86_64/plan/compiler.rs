@@ -7,6 +7,7 @@ use crate::attach::engine::rewrite::layout::{TEMPORARIES, element};
 use crate::attach::engine::rewrite::refusal::Unmovable;
 use crate::attach::engine::rewrite::x86_64::asm::{Assembler, Emitted, emit, gs};
 use crate::attach::engine::rewrite::x86_64::borrow::{register, saved};
+use crate::attach::engine::rewrite::x86_64::guard::GuardRoutine;
 use crate::base::LoadBias;
 use crate::vars::plan::{Operand, TEMPS, Temp};
 use iced_x86::code_asm::*;
@@ -18,6 +19,7 @@ pub struct PlanCompiler<'a> {
     pub asm: &'a mut Assembler,
     pub site: &'a CopySite,
     bias: LoadBias,
+    pub guard: GuardRoutine,
     /// The next chunk goes this far beyond `rdi`.
     lag: i32,
     /// The next chunk is its slot's first.
@@ -31,11 +33,18 @@ pub fn temporary(temp: Temp) -> AsmMemoryOperand {
 }
 
 impl<'a> PlanCompiler<'a> {
-    pub fn new(asm: &'a mut Assembler, site: &'a CopySite, bias: LoadBias, lag: i32) -> Self {
+    pub fn new(
+        asm: &'a mut Assembler,
+        site: &'a CopySite,
+        bias: LoadBias,
+        guard: GuardRoutine,
+        lag: i32,
+    ) -> Self {
         PlanCompiler {
             asm,
             site,
             bias,
+            guard,
             lag,
             opens_slot: false,
         }

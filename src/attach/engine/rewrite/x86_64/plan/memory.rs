@@ -5,6 +5,7 @@ use super::address;
 use super::chunk::{DIGEST_CHUNK_BYTES, HEADER_BYTES, abandon_digest, hash_word};
 use super::compiler::{PlanCompiler, temporary};
 use crate::attach::engine::rewrite::x86_64::asm::{Assembler, CodeLabel, Emitted, emit};
+use crate::attach::engine::rewrite::x86_64::guard::ReadExtent;
 use crate::vars::capture::ChunkKind;
 use crate::vars::plan::{Address, MAX_SCAN_BYTES, Operand, Temp};
 use iced_x86::ConditionCode;
@@ -35,7 +36,7 @@ pub fn load(compiler: &mut PlanCompiler, to: Temp, from: Address, size: u8) -> E
         Ok(())
     });
     address::compute(compiler, from)?;
-    address::check(compiler, from, failed)?;
+    address::check(compiler, from, ReadExtent::Bytes(size.into()), failed)?;
     read(compiler.asm, rsi + 0, size.into(), failed)?;
     emit!(compiler.asm; mov(temporary(to), rax));
     compiler.asm.bind(done);
@@ -57,7 +58,7 @@ fn copy_unrolled(compiler: &mut PlanCompiler, from: Address, len: u16) -> Emitte
     let done = compiler.asm.label();
     let failed = chunk.unreadable(compiler.asm, chunk_bytes, done);
     address::compute(compiler, from)?;
-    address::check(compiler, from, failed)?;
+    address::check(compiler, from, ReadExtent::Bytes(len), failed)?;
 
     let asm = &mut *compiler.asm;
     chunk.header(asm, ChunkKind::Memory, len)?;
@@ -126,7 +127,7 @@ fn for_each_word(
     // No bytes at all can be read from any address.
     emit!(compiler.asm; mov(rcx, rdx); test(rdx, rdx));
     compiler.asm.jump_if(ConditionCode::e, loop_test);
-    address::check(compiler, from, failed)?;
+    address::check(compiler, from, ReadExtent::LengthInRdx, failed)?;
 
     let asm = &mut *compiler.asm;
     emit!(asm; xor(ecx, ecx));

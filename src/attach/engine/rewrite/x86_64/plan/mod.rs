@@ -18,6 +18,7 @@ mod string;
 pub use compiler::BORROWED;
 
 use super::asm::{Assembler, CodeLabel, Emitted, emit, gs};
+use super::guard::GuardRoutine;
 use crate::attach::engine::rewrite::function::CopySite;
 use crate::attach::engine::rewrite::layout::{ITERATIONS_LEFT, element};
 use crate::attach::engine::rewrite::refusal::Unmovable;
@@ -27,8 +28,14 @@ use compiler::PlanCompiler;
 use iced_x86::ConditionCode;
 
 /// Emits the site's plan. Its chunks start `lag` bytes beyond `rdi`, which ends up just past them.
-pub fn compile(asm: &mut Assembler, site: &CopySite, bias: LoadBias, lag: i32) -> Emitted {
-    let mut compiler = PlanCompiler::new(asm, site, bias, lag);
+pub fn compile(
+    asm: &mut Assembler,
+    site: &CopySite,
+    bias: LoadBias,
+    guard: GuardRoutine,
+    lag: i32,
+) -> Emitted {
+    let mut compiler = PlanCompiler::new(asm, site, bias, guard, lag);
     for slot in &site.plan.slots {
         compile_slot(&mut compiler, slot)?;
     }

@@ -7,8 +7,10 @@ use super::address;
 use super::chunk::{ChunkStart, DIGEST_CHUNK_BYTES, HEADER_BYTES, abandon_digest, hash_word};
 use super::compiler::PlanCompiler;
 use super::memory::read;
+use crate::arch::PAGE_BYTES;
 use crate::attach::engine::rewrite::layout::{HIGH_BITS, LOW_BITS};
 use crate::attach::engine::rewrite::x86_64::asm::{Assembler, CodeLabel, Emitted, emit, gs};
+use crate::attach::engine::rewrite::x86_64::guard::{GuardRoutine, ReadExtent};
 use crate::vars::capture::ChunkKind;
 use crate::vars::plan::{Address, MAX_SCAN_BYTES};
 use iced_x86::ConditionCode;
@@ -19,11 +21,12 @@ pub fn emit_string(compiler: &mut PlanCompiler, from: Address, max: u16) -> Emit
     let chunk = compiler.next_chunk(HEADER_BYTES);
     let done = compiler.asm.label();
     let failed = chunk.unreadable(compiler.asm, HEADER_BYTES, done);
+    let guard = compiler.guard;
     let too_long = compiler
         .asm
-        .cold(move |asm| close_long_string(asm, chunk, max, done));
+        .cold(move |asm| close_long_string(asm, guard, chunk, max, done));
     address::compute(compiler, from)?;
-    address::check(compiler, from, failed)?;
+    address::check(compiler, from, ReadExtent::Bytes(max), failed)?;
 
     let asm = &mut *compiler.asm;
     let word_in_chunk = qword_ptr(rdi + rcx + chunk.data());
@@ -46,31 +49,42 @@ pub fn emit_string(compiler: &mut PlanCompiler, from: Address, max: u16) -> Emit
 
 /// For a string without a NUL in its first `max` bytes, which have been copied: closes their chunk,
 /// and adds a digest of the whole string.
-fn close_long_string(asm: &mut Assembler, chunk: ChunkStart, max: u16, done: CodeLabel) -> Emitted {
+fn close_long_string(
+    asm: &mut Assembler,
+    guard: GuardRoutine,
+    chunk: ChunkStart,
+    max: u16,
+    done: CodeLabel,
+) -> Emitted {
     chunk.header(asm, ChunkKind::Memory, max)?;
     emit!(asm; add(rdi, HEADER_BYTES + i32::from(max)));
     let digest = ChunkStart {
         opens_slot: false,
         ..chunk
     };
-    digest_string(asm, digest)?;
+    digest_string(asm, guard, digest)?;
     // The code at `done` has allowed for one header.
     emit!(asm; add(rdi, DIGEST_CHUNK_BYTES - HEADER_BYTES));
     asm.jump(done);
     Ok(())
 }
 
-/// Writes the `Digest` chunk of the string at `rsi`.
-fn digest_string(asm: &mut Assembler, chunk: ChunkStart) -> Emitted {
+/// Writes the `Digest` chunk of the string at `rsi`. Its length is not known beforehand, so it is
+/// checked for guarded memory a page's worth at a time.
+fn digest_string(asm: &mut Assembler, guard: GuardRoutine, chunk: ChunkStart) -> Emitted {
     let found_nul = asm.label();
     let failed = asm.label();
     let done = asm.label();
     emit!(asm; xor(ecx, ecx); xor(r8d, r8d));
+    let next_page = asm.label_here();
+    guard.check(asm, ReadExtent::PageFromRcx, failed)?;
     let next_word = asm.label_here();
     read_word(asm, found_nul, failed)?;
     hash_word(asm)?;
-    emit!(asm; add(ecx, 8); cmp(ecx, MAX_SCAN_BYTES as u32));
-    asm.jump_if(ConditionCode::b, next_word);
+    emit!(asm; add(ecx, 8); test(ecx, PAGE_BYTES as u32 - 1));
+    asm.jump_if(ConditionCode::ne, next_word);
+    emit!(asm; cmp(ecx, MAX_SCAN_BYTES as u32));
+    asm.jump_if(ConditionCode::b, next_page);
     asm.bind(failed);
     abandon_digest(asm, done)?;
 
