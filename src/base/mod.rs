@@ -21,7 +21,6 @@ pub use bytes::Bytes;
 pub use create::create_output;
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
-pub use outlet::SendFailure as Refusal;
 pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};
 pub use pair::{Pair, Side};
 pub use paths::{base_name, library_name};

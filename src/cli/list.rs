@@ -1,8 +1,8 @@
 //! `stepdiff -l POINT` and `stepdiff -L POINT`
 
 use super::common::{Common, fail, point_parser, printed};
+use crate::base::escaped;
 use crate::base::remark;
-use crate::base::{escaped, escaped_lines};
 use crate::dwarf::{self, Module, Place};
 use crate::matcher::{CodePoint, PointError, ProbePoint, Trigger};
 use crate::probe::Target;

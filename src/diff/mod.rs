@@ -39,8 +39,3 @@ pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets};
 pub use report::text::render;
 pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};
-
-pub use {
-    AlignedRow as Row, ComparedVariable as Compared, RowEvent as Step, RowPosition as Position,
-    SourceLocation as Location, TimeBound as Bound, ValueVerdict as Verdict,
-};

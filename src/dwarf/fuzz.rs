@@ -1,8 +1,9 @@
 //! Asks every question of a module made from arbitrary bytes.
 
+use super::data::mark_arguments::split_arguments;
 use super::elf::marks::read_note;
-use super::{Loader, Search, mark_arguments};
-use crate::base::LinkAddr;
+use super::{Loader, Search};
+use crate::arch::sdt_operands::parse_sdt_operands;
 use crate::matcher::{ProbePoint, Trigger};
 use std::io::Write;
 
@@ -55,11 +56,9 @@ pub fn fuzz_mark(note: &[u8]) {
     let Some(mark) = read_note(note, Some(0x2000)) else {
         return;
     };
-    let symbol = |name: &str| name.starts_with('t').then_some(LinkAddr(u64::MAX - 8));
-    assert_eq!(
-        mark_arguments(&mark.arguments, &symbol).len(),
-        mark.arguments.split_whitespace().count()
-    );
+    let arguments = split_arguments(&mark.arguments);
+    let operands: Vec<&str> = arguments.iter().map(|(_, text)| text.as_str()).collect();
+    assert_eq!(parse_sdt_operands(&operands).len(), operands.len());
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Opens modules, and finds the files that names mean.
 
-use super::elf::copy::{Inode, open_file};
+use super::elf::copy::{InodeId, open_file};
 use super::elf::file::ElfFile;
 use super::error::Error;
 use super::find::debug_files::SYSTEM_DEBUG_FOLDER;
@@ -31,7 +31,7 @@ pub struct Loader {
     context: Arc<SearchContext>,
     /// Each module that an inode has held, the latest last. None is ever dropped, so the address of
     /// a module identifies it for the whole run.
-    opened: Arc<Mutex<FxHashMap<Inode, Vec<OpenedModule>>>>,
+    opened: Arc<Mutex<FxHashMap<InodeId, Vec<OpenedModule>>>>,
 }
 
 struct OpenedModule {
@@ -144,7 +144,7 @@ impl Loader {
             .map_err(|source| Error::open(path, source))?;
         let modified = status.modified().ok();
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
-        let versions = opened.entry(Inode::of(&status)).or_default();
+        let versions = opened.entry(InodeId::of(&status)).or_default();
         // Under another name and with another time, it is a new file that was given a free inode.
         if let Some(latest) = versions.last()
             && (latest.module.path() == path || latest.modified == modified)

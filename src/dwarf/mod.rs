@@ -5,7 +5,7 @@
 //! | Layer | Its job | Its main type |
 //! |---|---|---|
 //! | `error`, `warnings` | what goes wrong; `packages` says what to install | `Error` |
-//! | `elf/` | what a file says without DWARF: segments, symbols, unwind tables | `Binary` |
+//! | `elf/` | what a file says without DWARF: segments, symbols, unwind tables | `ElfBinary` |
 //! | `find/` | finding a module's debug files and source, also through debuginfod | `Locator` |
 //! | `read/` | reading DWARF: units, entries, line tables and functions | `DebugInfo` |
 //! | `places/` | answering a probe point with places | `Resolver` |
@@ -62,5 +62,4 @@ pub use places::flow::Body;
 pub use places::place::{Detail, Function, Place, PlaceKind};
 pub use read::die::Die;
 pub use runtimes::is_runtime_name;
-pub use unwind::ThreadStack as Stack;
 pub use unwind::{ThreadStack, backtrace};

@@ -1,8 +1,8 @@
 //! The handle by which the rest of the program holds one program or library.
 
-use super::elf::binary::Binary;
+use super::elf::binary::ElfBinary;
 use super::elf::cfa::CfaRule;
-use super::elf::cfi::RowVisitor;
+use super::elf::cfi::UnwindRowVisitor;
 use super::elf::file::ElfFile;
 use super::elf::layout::{LoadLayout, Segment};
 use super::elf::symbols::{Symbol, find_by_name};
@@ -25,7 +25,7 @@ use super::read::unit::Unit;
 use super::runtimes::is_runtime_name;
 use super::warnings::Warnings;
 use crate::arch::Image;
-use crate::base::{FileOffset, LinkAddr, LoadBias};
+use crate::base::{FileOffset, LinkAddr};
 use crate::matcher::{CodePoint, Glob};
 use object::LittleEndian;
 use object::read::elf::ElfFile64;
@@ -40,7 +40,7 @@ use std::sync::Arc;
 ///
 /// It holds no descriptor and no mapping of any file, so keeping it keeps nothing busy.
 pub struct Module {
-    binary: Arc<Binary>,
+    binary: Arc<ElfBinary>,
     locator: Arc<Locator>,
     debug: LazyDebugInfo,
     sources: SourceTexts,
@@ -59,7 +59,7 @@ impl Module {
         let sources = SourceTexts::new(locator.clone(), elf.build_id());
         let for_search = locator.clone();
         let search = Box::new(move |elf: &ElfFile| find_debug_file(&for_search, elf));
-        let binary = Arc::new(Binary::new(elf, warnings, search)?);
+        let binary = Arc::new(ElfBinary::new(elf, warnings, search)?);
         Ok(Module {
             debug: LazyDebugInfo::new(binary.clone(), locator.clone()),
             binary,
@@ -94,7 +94,7 @@ impl Module {
         self.binary.elf().parsed()
     }
 
-    pub(super) fn binary(&self) -> &Binary {
+    pub(super) fn binary(&self) -> &ElfBinary {
         &self.binary
     }
 
@@ -154,11 +154,6 @@ impl Module {
         self.layout().file_offset(addr)
     }
 
-    /// The bias that follows from the executable mapping of `offset` at `start`.
-    pub fn bias(&self, start: u64, offset: FileOffset) -> Option<LoadBias> {
-        self.layout().bias(start, offset)
-    }
-
     /// Units that could not be read, sites that were passed over and the like, since the last call.
     pub fn take_warnings(&self) -> Vec<String> {
         self.binary.warnings().take()
@@ -198,7 +193,7 @@ impl Module {
     }
 
     /// Visits the rows of the unwind table of the function around an address.
-    pub fn visit_unwind_rows(&self, addr: LinkAddr, visit: &mut RowVisitor) {
+    pub fn visit_unwind_rows(&self, addr: LinkAddr, visit: &mut UnwindRowVisitor) {
         self.binary.visit_unwind_rows(addr, visit);
     }
 

@@ -1,18 +1,19 @@
 //! Groups places into sites, for the recorder and for scripts.
 //!
-//! Adding a module sorts and numbers, and no more: a program can have 200,000 sites, of which a run hits a fraction.
-//! Control flow, guards and source text are looked up when a site is first asked about.
+//! Adding a module only sorts and numbers its sites, because a program can have 200,000 of them and
+//! a run hits a fraction. Control flow, guards and source text are looked up when a site is first
+//! asked about.
 
 use super::observer::Armed;
 use super::source::Sources;
-use crate::base::LinkAddr;
+use crate::base::{LinkAddr, hex};
 use crate::dwarf::{Function, Module, Place, PlaceKind};
 use crate::trace::raw::SiteId;
-use crate::trace::{Probe, ProbeKind, Shape, Site};
-use std::{fmt::Write, ops::Range, sync::Arc};
+use crate::trace::{Probe, ProbeKind, Site, SiteShape};
+use std::{ops::Range, sync::Arc};
 
 /// The sites of one call to `Catalog::add`, in rising order of address.
-struct Shelf<T> {
+struct ModuleSites<T> {
     module: Arc<Module>,
     path: Arc<str>,
     build_id: Option<Arc<str>>,
@@ -20,38 +21,41 @@ struct Shelf<T> {
     sites: Range<usize>,
 }
 
-struct Entry {
+struct SiteRecord {
     addr: LinkAddr,
-    shelf: u32,
+    /// An index into `Catalog::modules`.
+    group: u32,
     places: Range<u32>,
     /// A guard names it.
-    guarding: bool,
+    is_guard: bool,
     /// It is an entry that some place needs.
-    framing: bool,
-    shape: Option<Shape>,
+    starts_frame: bool,
+    shape: Option<SiteShape>,
 }
 
 /// `T` is the client's tag on a place: which handler it runs, say.
 pub struct Catalog<T> {
-    shelves: Vec<Shelf<T>>,
-    entries: Vec<Entry>,
+    modules: Vec<ModuleSites<T>>,
+    sites: Vec<SiteRecord>,
     sources: Sources,
 }
 
 impl<T> Default for Catalog<T> {
     fn default() -> Catalog<T> {
         Catalog {
-            shelves: Vec::new(),
-            entries: Vec::new(),
+            modules: Vec::new(),
+            sites: Vec::new(),
             sources: Sources::default(),
         }
     }
 }
 
 impl<T> Catalog<T> {
-    /// Makes new sites of `places`, which keep their order within an address. Sites without places are added for
-    /// guards, and at the entry of the function around each place that `needs_entry`: for exact frames, or for entry
-    /// values. Those are `internal`; none is `stopping`. Keep the list for other processes that map the module.
+    /// Makes new sites of `places`, which keep their order within an address.
+    ///
+    /// It adds `internal` sites, which have no places, for guards and at the entry of the function
+    /// around each place that `needs_entry`. An entry gives exact frames, and the values that the
+    /// parameters had. The result also serves other processes that map the module.
     pub fn add(
         &mut self,
         module: &Arc<Module>,
@@ -59,69 +63,61 @@ impl<T> Catalog<T> {
         needs_entry: impl Fn(&Place, &T) -> bool,
     ) -> Vec<Armed> {
         places.sort_by_key(|(place, _)| place.addr);
-        let guards = places
-            .iter()
-            .filter_map(|(place, _)| place.guard.as_deref());
-        let guarding = sorted(
-            guards
-                .flat_map(|guard| guard.quiet_after.iter().chain(&guard.fires_after))
-                .copied(),
-        );
-        let entries = places.iter().filter(|(place, tag)| needs_entry(place, tag));
-        let entries = sorted(entries.map(|(place, _)| body(module, place)));
-        let addresses = places
-            .iter()
-            .map(|(place, _)| place.addr)
-            .chain(guarding.iter().chain(&entries).copied());
+        let mut guards = Vec::new();
+        let mut function_entries = Vec::new();
+        let mut addresses = Vec::new();
+        for (place, tag) in &places {
+            addresses.push(place.addr);
+            if let Some(guard) = &place.guard {
+                guards.extend(&guard.quiet_after);
+                guards.extend(&guard.fires_after);
+            }
+            if needs_entry(place, tag) {
+                function_entries.push(body(module, place));
+            }
+        }
+        sort_distinct(&mut guards);
+        sort_distinct(&mut function_entries);
+        addresses.extend(&guards);
+        addresses.extend(&function_entries);
+        sort_distinct(&mut addresses);
 
-        let (first, shelf) = (self.entries.len(), self.shelves.len() as u32);
-        let (mut guarding, mut entries) = (guarding.iter().peekable(), entries.iter().peekable());
+        let first_site = self.sites.len();
         let mut next_place = 0;
         let mut armed = Vec::new();
-        for addr in sorted(addresses) {
-            let start = next_place;
-            next_place += places[start..]
-                .iter()
-                .take_while(|(place, _)| place.addr == addr)
-                .count();
-            let semaphore =
-                places[start..next_place]
-                    .iter()
-                    .find_map(|(place, _)| match &place.kind {
-                        PlaceKind::Mark(mark) => mark.semaphore,
-                        _ => None,
-                    });
-            let site = SiteId(self.entries.len() as u32);
+        for addr in addresses {
+            let first_place = next_place;
+            let mut semaphore = None;
+            while let Some((place, _)) = places.get(next_place)
+                && place.addr == addr
+            {
+                if let PlaceKind::Mark(mark) = &place.kind {
+                    semaphore = semaphore.or(mark.semaphore);
+                }
+                next_place += 1;
+            }
             armed.push(Armed {
-                site,
+                site: SiteId(self.sites.len() as u32),
                 addr,
                 semaphore,
                 stopping: false,
-                internal: start == next_place,
+                internal: first_place == next_place,
             });
-            let (guarding, framing) = (
-                guarding.next_if_eq(&&addr).is_some(),
-                entries.next_if_eq(&&addr).is_some(),
-            );
-            self.entries.push(Entry {
+            self.sites.push(SiteRecord {
                 addr,
-                shelf,
-                places: start as u32..next_place as u32,
-                guarding,
-                framing,
+                group: self.modules.len() as u32,
+                places: first_place as u32..next_place as u32,
+                is_guard: guards.binary_search(&addr).is_ok(),
+                starts_frame: function_entries.binary_search(&addr).is_ok(),
                 shape: None,
             });
         }
-        let (path, build_id) = (
-            module.path().to_string_lossy().into(),
-            build_id(module).map(Arc::from),
-        );
-        self.shelves.push(Shelf {
+        self.modules.push(ModuleSites {
             module: module.clone(),
-            path,
-            build_id,
+            path: module.path().to_string_lossy().into(),
+            build_id: build_id(module).map(Arc::from),
             places,
-            sites: first..self.entries.len(),
+            sites: first_site..self.sites.len(),
         });
         armed
     }
@@ -129,42 +125,42 @@ impl<T> Catalog<T> {
     /// The other methods take only such sites.
     #[inline]
     pub fn contains(&self, site: SiteId) -> bool {
-        (site.0 as usize) < self.entries.len()
+        (site.0 as usize) < self.sites.len()
     }
 
     pub fn module(&self, site: SiteId) -> &Arc<Module> {
-        &self.shelf(site).module
+        &self.group(site).module
     }
 
     pub fn addr(&self, site: SiteId) -> LinkAddr {
-        self.entries[site.0 as usize].addr
+        self.sites[site.0 as usize].addr
     }
 
     /// In firing order.
     pub fn places(&self, site: SiteId) -> &[(Place, T)] {
-        let Range { start, end } = self.entries[site.0 as usize].places;
-        &self.shelf(site).places[start as usize..end as usize]
+        let Range { start, end } = self.sites[site.0 as usize].places;
+        &self.group(site).places[start as usize..end as usize]
     }
 
     /// Whether it would be a site even without places of its own.
     pub fn serves_others(&self, site: SiteId) -> bool {
-        let entry = &self.entries[site.0 as usize];
-        entry.guarding || entry.framing
+        let entry = &self.sites[site.0 as usize];
+        entry.is_guard || entry.starts_frame
     }
 
     /// For `Frames::step`. Where it has `entry`, the plan wants `Planner::entry_slot`.
     #[inline]
-    pub fn shape(&mut self, site: SiteId) -> Shape {
-        self.entries[site.0 as usize]
+    pub fn shape(&mut self, site: SiteId) -> SiteShape {
+        self.sites[site.0 as usize]
             .shape
             .unwrap_or_else(|| self.find_shape(site))
     }
 
-    /// A place of `site` stays quiet if `Step::previous` is one of these.
+    /// A place of `site` stays quiet if `FrameChange::previous` is one of these.
     pub fn quiet_after(&self, site: SiteId, place: &Place) -> Vec<SiteId> {
-        let sites = self.shelf(site).sites.clone();
+        let sites = self.group(site).sites.clone();
         let find = |addr| {
-            self.entries[sites.clone()]
+            self.sites[sites.clone()]
                 .binary_search_by_key(addr, |entry| entry.addr)
                 .ok()
         };
@@ -177,7 +173,7 @@ impl<T> Catalog<T> {
 
     /// With a probe for each place, and as yet no variables or slots.
     pub fn describe(&mut self, site: SiteId) -> Site {
-        let Shape {
+        let SiteShape {
             body,
             entry,
             watched,
@@ -190,11 +186,11 @@ impl<T> Catalog<T> {
             .map(|(place, _)| self.probe(site, place, &mut sources))
             .collect();
         self.sources = sources;
-        let (shelf, addr) = (self.shelf(site), self.addr(site));
-        let flow = shelf.module.flow_at(addr);
+        let (group, addr) = (self.group(site), self.addr(site));
+        let flow = group.module.flow_at(addr);
         Site {
-            module: shelf.path.clone(),
-            build_id: shelf.build_id.clone(),
+            module: group.path.clone(),
+            build_id: group.build_id.clone(),
             addr,
             body,
             entry,
@@ -208,12 +204,12 @@ impl<T> Catalog<T> {
         }
     }
 
-    fn shelf(&self, site: SiteId) -> &Shelf<T> {
-        &self.shelves[self.entries[site.0 as usize].shelf as usize]
+    fn group(&self, site: SiteId) -> &ModuleSites<T> {
+        &self.modules[self.sites[site.0 as usize].group as usize]
     }
 
     #[cold]
-    fn find_shape(&mut self, site: SiteId) -> Shape {
+    fn find_shape(&mut self, site: SiteId) -> SiteShape {
         let (module, addr) = (self.module(site), self.addr(site));
         let places = || self.places(site).iter().map(|(place, _)| place);
         // The return of a call through the PLT is named after the stub, but lies in the caller.
@@ -230,12 +226,12 @@ impl<T> Catalog<T> {
         let entry = addr == body && module.flow_at(addr).entry;
         let is_row = places()
             .any(|place| matches!(place.kind, PlaceKind::Statement) || place.guard.is_some());
-        let watched = entry || is_row || self.entries[site.0 as usize].guarding;
+        let watched = entry || is_row || self.sites[site.0 as usize].is_guard;
         let returns = places().any(|place| match place.kind {
             PlaceKind::Return { tail_call } => tail_call || !is_after_stub(place),
             _ => false,
         });
-        *self.entries[site.0 as usize].shape.insert(Shape {
+        *self.sites[site.0 as usize].shape.insert(SiteShape {
             body,
             entry,
             watched,
@@ -286,13 +282,7 @@ impl<T> Catalog<T> {
 
 /// A module's build id in hex, as traces have it.
 pub fn build_id(module: &Module) -> Option<String> {
-    let digits = |mut text: String, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    };
-    module
-        .build_id()
-        .map(|id| id.iter().fold(String::new(), digits))
+    module.build_id().map(hex)
 }
 
 fn caller(function: &Function) -> Option<(&Function, u32)> {
@@ -315,10 +305,8 @@ fn body_around(module: &Module, function: Option<&Function>, addr: LinkAddr) -> 
         .unwrap_or(addr)
 }
 
-fn sorted(addresses: impl Iterator<Item = LinkAddr>) -> Vec<LinkAddr> {
-    let mut addresses: Vec<LinkAddr> = addresses.collect();
+fn sort_distinct(addresses: &mut Vec<LinkAddr>) {
     // The stable sort merges runs, and these come as a few long ones.
     addresses.sort();
     addresses.dedup();
-    addresses
 }

@@ -43,7 +43,9 @@ impl Sources {
     pub fn line(&mut self, module: &Module, file: &SourceFile, line: u32) -> Option<Arc<str>> {
         let key = (file.path.clone(), file.compile_dir.clone());
         let known = self.0.entry(key);
-        let text = known.or_insert_with(|| SourceText::read(module, file)).as_ref()?;
+        let text = known
+            .or_insert_with(|| SourceText::read(module, file))
+            .as_ref()?;
         let bytes = text.line(line)?;
         let bytes = &bytes[..bytes.len().min(MAX_LINE_BYTES)];
         let (line, _) = encoding_rs::UTF_8.decode_with_bom_removal(bytes);

@@ -51,8 +51,3 @@ pub use stream::{Hit, Stream, StreamItem};
 pub use synthetic::Synthetic;
 pub use tasks::RecordedTask;
 pub use writer::{BlockSink, TraceWriter};
-
-pub use {
-    BlockStore as Store, FrameChange as Step, RecordedTask as Task, SiteShape as Shape,
-    SizeLimit as Limit, StreamItem as Item, TraceWriter as Writer,
-};

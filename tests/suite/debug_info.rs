@@ -1,23 +1,19 @@
 //! Debug info in each of its forms, and the search for it and for source.
 
 use crate::listing::{built, list, refusal, shortened};
-use crate::require;
 use crate::support::*;
-use std::io::{Read, Write};
-use std::net::TcpListener;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use crate::{require, test_each};
 
 const OPTIONS: &str = "forms/options.c";
-const EVERY_LINE: &str = "process(\"./prog\").statement(\"*@*:*\")";
+pub const EVERY_LINE: &str = "process(\"./prog\").statement(\"*@*:*\")";
 
 /// Moves the debug info of `prog` into `prog.debug`.
 const SPLIT_OFF: &str = "objcopy --only-keep-debug prog prog.debug; strip prog";
 /// Sets `$id` to the build-id of `prog`.
-const BUILD_ID: &str = "id=$(readelf -n prog | sed -n 's/.*Build ID: //p')";
+pub const BUILD_ID: &str = "id=$(readelf -n prog | sed -n 's/.*Build ID: //p')";
 
 /// The story's sources, and `./prog` built from them by a shell line in which `$S` names them.
-fn story(build: &str) -> Scratch {
+pub fn story(build: &str) -> Scratch {
     let scratch = Scratch::new();
     for name in ["options.h", "options.c", "status.c"] {
         std::fs::copy(fixture("forms").join(name), scratch.path(name)).unwrap();
@@ -77,35 +73,39 @@ fn solves(build: &str, flags: &[&str]) {
     );
 }
 
-#[test]
-fn the_story_is_solved_under_each_compiler_and_version() {
-    for compiler in ["gcc", "clang"] {
-        for flags in [
-            "-O0 -gdwarf-4",
-            "-O0 -gdwarf-5 -no-pie",
-            "-O2 -gdwarf-4 -fdebug-types-section",
-            "-O3 -gdwarf-5 -gdwarf64",
-        ] {
-            solves(&format!("{compiler} {flags} $S"), &[]);
-        }
+test_each!(the_story_is_solved_under_each_version {
+    gcc("gcc"),
+    clang("clang"),
+});
+fn the_story_is_solved_under_each_version(compiler: &str) {
+    for flags in [
+        "-O0 -gdwarf-4",
+        "-O0 -gdwarf-5 -no-pie",
+        "-O2 -gdwarf-4 -fdebug-types-section",
+        "-O3 -gdwarf-5 -gdwarf64",
+    ] {
+        solves(&format!("{compiler} {flags} $S"), &[]);
     }
 }
 
-#[test]
-fn the_story_is_solved_with_compressed_sections() {
-    for method in ["zlib", "zlib-gnu", "zstd"] {
-        solves(
-            &format!("gcc -O2 $S; objcopy --compress-debug-sections={method} prog"),
-            &[],
-        );
-    }
+test_each!(the_story_is_solved_with_compressed_sections {
+    zlib("zlib"),
+    zlib_gnu("zlib-gnu"),
+    zstd("zstd"),
+});
+fn the_story_is_solved_with_compressed_sections(method: &str) {
+    solves(
+        &format!("gcc -O2 $S; objcopy --compress-debug-sections={method} prog"),
+        &[],
+    );
 }
 
-#[test]
-fn the_story_is_solved_after_link_time_optimisation() {
-    for build in ["gcc -O2 -flto $S", "clang -O2 -flto -fuse-ld=lld $S"] {
-        solves(build, &["--file", "options.?"]);
-    }
+test_each!(the_story_is_solved_after_link_time_optimisation {
+    gcc_o2_flto("gcc -O2 -flto $S"),
+    clang_o2_flto_fuse_ld("clang -O2 -flto -fuse-ld=lld $S"),
+});
+fn the_story_is_solved_after_link_time_optimisation(build: &str) {
+    solves(build, &["--file", "options.?"]);
 }
 
 #[test]
@@ -161,21 +161,22 @@ fn a_missing_split_unit_is_named_and_its_lines_remain() {
     );
 }
 
-#[test]
-fn rusts_split_debug_info_is_read_packed_and_unpacked() {
-    for form in ["packed", "unpacked"] {
-        let scratch = built(
-            &format!("rustc -Csplit-debuginfo={form}"),
-            "places/names.rs",
-        );
-        let ran = scratch
-            .stepdiff(&["-L", "process(\"./prog\").function(\"Counter::bump\")"])
-            .success();
-        assert!(
-            ran.stdout.contains("$by:u32") && ran.stderr.is_empty(),
-            "{form}: {ran:?}"
-        );
-    }
+test_each!(rusts_split_debug_info_is_read_packed_and_unpacked {
+    packed("packed"),
+    unpacked("unpacked"),
+});
+fn rusts_split_debug_info_is_read_packed_and_unpacked(form: &str) {
+    let scratch = built(
+        &format!("rustc -Csplit-debuginfo={form}"),
+        "places/names.rs",
+    );
+    let ran = scratch
+        .stepdiff(&["-L", "process(\"./prog\").function(\"Counter::bump\")"])
+        .success();
+    assert!(
+        ran.stdout.contains("$by:u32") && ran.stderr.is_empty(),
+        "{form}: {ran:?}"
+    );
 }
 
 #[test]
@@ -274,68 +275,104 @@ fn a_packaged_program_names_its_debug_package() {
         .says("tried /usr/lib/debug/.build-id/");
 }
 
-#[test]
-fn discarded_functions_leave_no_places() {
-    for build in ["gcc", "gcc -gdwarf-4", "clang"] {
-        let scratch = built(
-            &format!("{build} -c -ffunction-sections"),
-            "places/linked.c",
+test_each!(discarded_functions_leave_no_places {
+    gcc("gcc"),
+    gcc_gdwarf_4("gcc -gdwarf-4"),
+    clang("clang"),
+});
+fn discarded_functions_leave_no_places(build: &str) {
+    let scratch = built(
+        &format!("{build} -c -ffunction-sections"),
+        "places/linked.c",
+    );
+    scratch.shell("mv prog linked.o");
+    for linker in ["bfd", "gold", "lld", "mold"] {
+        scratch.shell(&format!(
+            "gcc -fuse-ld={linker} -Wl,--gc-sections linked.o -o prog"
+        ));
+        let listed = list(&scratch, "statement(\"*@*:*\")");
+        let has = |marker| {
+            listed
+                .concat()
+                .contains(&format!(":{}\"", marked_line("places/linked.c", marker)))
+        };
+        assert!(
+            has("left") && has("kept") && !has("unused") && listed.len() <= 9,
+            "{build}, {linker}: {listed:?}"
         );
-        scratch.shell("mv prog linked.o");
-        for linker in ["bfd", "gold", "lld", "mold"] {
-            scratch.shell(&format!(
-                "gcc -fuse-ld={linker} -Wl,--gc-sections linked.o -o prog"
-            ));
-            let listed = list(&scratch, "statement(\"*@*:*\")");
-            let has = |marker| {
-                listed
-                    .concat()
-                    .contains(&format!(":{}\"", marked_line("places/linked.c", marker)))
-            };
-            assert!(
-                has("left") && has("kept") && !has("unused") && listed.len() <= 9,
-                "{build}, {linker}: {listed:?}"
-            );
-            refusal(&scratch, "function(\"unused\")").says("no function");
-        }
+        refusal(&scratch, "function(\"unused\")").says("no function");
     }
 }
 
-#[test]
-fn folded_functions_share_one_site_and_say_so() {
-    for linker in ["gold", "lld", "mold"] {
-        let scratch = built(
-            &format!("clang -O2 -ffunction-sections -fuse-ld={linker} -Wl,--icf=all"),
-            "places/linked.c",
-        );
-        for function in ["left", "right"] {
-            let point = format!("process.function(\"{function}\").call");
-            let ran = scratch
-                .stepdiff(&["record", "-o", "t", "--probe", &point, "--", "./prog"])
-                .success();
-            ran.says("folded").says("left").says("right");
-            assert_eq!(
-                scratch
-                    .events("t")
-                    .iter()
-                    .filter(|event| event["kind"] == "call")
-                    .count(),
-                2,
-                "{linker}"
-            );
-        }
-        let bodies = list(&scratch, "statement(\"*t@*:*\")");
-        let line = |function: &str| {
-            format!(
-                "statement(\"{function}@linked.c:{}\")",
-                marked_line("places/linked.c", function)
-            )
-        };
-        assert!(
-            bodies.contains(&line("left")) != bodies.contains(&line("right")),
-            "{linker}: {bodies:?}"
+test_each!(folded_functions_share_one_site_and_say_so {
+    gold("gold"),
+    lld("lld"),
+    mold("mold"),
+});
+fn folded_functions_share_one_site_and_say_so(linker: &str) {
+    let scratch = built(
+        &format!("clang -O2 -ffunction-sections -fuse-ld={linker} -Wl,--icf=all"),
+        "places/linked.c",
+    );
+    for function in ["left", "right"] {
+        let point = format!("process.function(\"{function}\").call");
+        let ran = scratch
+            .stepdiff(&["record", "-o", "t", "--probe", &point, "--", "./prog"])
+            .success();
+        ran.says("folded").says("left").says("right");
+        assert_eq!(
+            scratch
+                .events("t")
+                .iter()
+                .filter(|event| event["kind"] == "call")
+                .count(),
+            2,
+            "{linker}"
         );
     }
+    let bodies = list(&scratch, "statement(\"*t@*:*\")");
+    let line = |function: &str| {
+        format!(
+            "statement(\"{function}@linked.c:{}\")",
+            marked_line("places/linked.c", function)
+        )
+    };
+    assert!(
+        bodies.contains(&line("left")) != bodies.contains(&line("right")),
+        "{linker}: {bodies:?}"
+    );
+}
+
+#[test]
+fn a_folded_function_that_has_lost_its_symbol_is_named() {
+    let build = "clang -O1 -ffunction-sections -fuse-ld=mold -Wl,--icf=all,--gc-sections";
+    let scratch = built(build, "places/linked.c");
+    assert_eq!(
+        scratch.shell("nm prog | grep -cE ' (left|right)$'").stdout,
+        "1\n"
+    );
+    let ran = scratch
+        .stepdiff(&["record", "-o", "t", "--", "./prog"])
+        .success();
+    assert!(!ran.says("right counts as left").stderr.contains("more"));
+    refusal(&scratch, "function(\"right\")").says("folded into the identical \"left\"");
+    refusal(&scratch, "function(\"unused\")").says("no function");
+}
+
+#[test]
+fn a_function_folded_into_one_of_another_unit_is_named() {
+    let scratch = Scratch::new();
+    let function = |name: &str| format!("int {name}(int x) {{\n return x * 9 + 2;\n}}\n");
+    scratch.write("a.c", function("first"));
+    let main = "int first(int);\nint main(int c) { return first(c) - second(c); }\n";
+    scratch.write("b.c", function("second") + main);
+    scratch.shell(
+        "clang -w -g -ffunction-sections -fuse-ld=mold -Wl,--icf=all,--gc-sections a.c b.c -o prog",
+    );
+    scratch
+        .stepdiff(&["record", "-o", "t", "--", "./prog"])
+        .success()
+        .says("second counts as first");
 }
 
 /// Writes `bytes` at `at` within a section of `prog`, or within the file itself.
@@ -516,7 +553,7 @@ fn files_are_found_in_the_targets_own_mount_namespace() {
 }
 
 /// Whether a trace made with these flags and this environment holds the text of the story's lines.
-fn has_source(scratch: &Scratch, flags: &[&str], environment: &[(&str, &str)]) -> bool {
+pub fn has_source(scratch: &Scratch, flags: &[&str], environment: &[(&str, &str)]) -> bool {
     let mut command = scratch.command(
         STEPDIFF,
         &[&["record", "-o", "t"], flags, &["--", "./prog", "-v"]].concat(),
@@ -541,133 +578,4 @@ fn moved_sources_are_found_by_folder_and_by_prefix() {
     ] {
         assert!(has_source(&scratch, &flags, &[]), "{flags:?}");
     }
-}
-
-fn list_through(scratch: &Scratch, urls: &str, point: &str) -> Ran {
-    let environment = [
-        ("DEBUGINFOD_URLS", urls),
-        ("DEBUGINFOD_CACHE_PATH", "cache"),
-        ("DEBUGINFOD_TIMEOUT", "1"),
-    ];
-    run(scratch.command(STEPDIFF, &["-l", point]).envs(environment))
-}
-
-#[test]
-fn debuginfod_gives_debug_info_and_source_and_shares_its_cache() {
-    require!(installed("debuginfod"), "debuginfod is not installed");
-    require!(
-        is_root() && installed("ip"),
-        "a private network needs root and iproute2"
-    );
-    let scratch = story("gcc -O2 $S; mkdir served; cp prog served; strip prog");
-    // debuginfod listens on every interface, so it gets a network of its own, with loopback alone.
-    let line = "ip link set lo up; touch up; exec debuginfod -d :memory: -p 8002 -c 1 -F served 2> server.log";
-    let server = Running::start(&mut scratch.command("unshare", &["-n", "bash", "-ec", line]));
-    wait_until("its network is up", || scratch.path("up").exists());
-    let url = "http://127.0.0.1:8002";
-    let settings = format!("env DEBUGINFOD_URLS={url} DEBUGINFOD_CACHE_PATH=cache");
-    let inside = format!("nsenter -n -t {} {settings}", server.pid());
-    let listing = format!("sleep 0.1; {inside} '{STEPDIFF}' -l '{EVERY_LINE}'");
-    wait_until("the server has scanned its folder", || {
-        run(&mut scratch.command("bash", &["-c", &listing])).status == 0
-    });
-    scratch.shell(&format!(
-        "{inside} debuginfod-find source ./prog $PWD/options.c; rm options.c"
-    ));
-    drop(server);
-    let find = format!("{settings} debuginfod-find");
-    scratch.shell(&format!("cmp served/prog $({find} debuginfo ./prog)"));
-    assert!(has_source(
-        &scratch,
-        &[],
-        &[("DEBUGINFOD_URLS", url), ("DEBUGINFOD_CACHE_PATH", "cache")]
-    ));
-    refusal(&scratch, "statement(\"*@*:*\")").says("DEBUGINFOD_URLS");
-}
-
-/// A server on loopback that answers each request's path as `reply` says, or never. Returns its URL and its count of
-/// requests.
-fn mock(reply: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> (String, Arc<AtomicUsize>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, requests) = (
-        format!("http://{}", listener.local_addr().unwrap()),
-        Arc::new(AtomicUsize::new(0)),
-    );
-    let counter = requests.clone();
-    std::thread::spawn(move || {
-        let mut held = Vec::new();
-        for mut stream in listener.incoming().flatten() {
-            counter.fetch_add(1, Ordering::SeqCst);
-            let mut request = [0; 4096];
-            let len = stream.read(&mut request).unwrap_or(0);
-            if let Some(bytes) = String::from_utf8_lossy(&request[..len])
-                .split(' ')
-                .nth(1)
-                .and_then(&reply)
-            {
-                let _ = stream.write_all(&bytes);
-            }
-            held.push(stream);
-        }
-    });
-    (url, requests)
-}
-
-fn response(status: u32, body: &[u8]) -> Option<Vec<u8>> {
-    Some(
-        [
-            format!(
-                "HTTP/1.1 {status} X\r\nContent-Length: {}\r\n\r\n",
-                body.len()
-            )
-            .as_bytes(),
-            body,
-        ]
-        .concat(),
-    )
-}
-
-#[test]
-fn a_server_that_stalls_costs_one_time_out() {
-    let scratch = story("gcc $S -s; gcc $S -O2 -s -o prog2");
-    let stalls_midway =
-        || mock(|_| Some(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nhalf".to_vec()));
-    for (url, requests) in [mock(|_| None), stalls_midway()] {
-        list_through(&scratch, &url, "process(\"./prog*\").statement(\"*@*:*\")")
-            .exits(1)
-            .says("no answer in 1 s");
-        assert!(requests.load(Ordering::SeqCst) <= 1);
-    }
-    assert_eq!(scratch.shell("find cache -type f").stdout, "");
-}
-
-#[test]
-fn a_wrong_download_is_dropped_and_the_next_server_gives_debug_info_and_source() {
-    let scratch =
-        story("gcc -O2 $S -o other; gcc $S; cp prog whole; strip prog; mkdir gone; mv *.[ch] gone");
-    let read = |name: &str| std::fs::read(scratch.path(name)).unwrap();
-    let (other, whole, source) = (read("other"), read("whole"), read("gone/options.c"));
-    let id = scratch.shell(&format!("{BUILD_ID}; echo -n $id")).stdout;
-    let (wrong, _) = mock(move |path| {
-        if path.ends_with("/debuginfo") {
-            response(200, &other)
-        } else {
-            response(404, b"")
-        }
-    });
-    let (right, _) = mock(
-        move |path| match path.strip_prefix(&format!("/buildid/{id}/")) {
-            Some("debuginfo") => response(200, &whole),
-            Some(path) if path.starts_with("source/") && path.ends_with("/options.c") => {
-                response(200, &source)
-            }
-            _ => response(404, b""),
-        },
-    );
-    let environment = [
-        ("DEBUGINFOD_URLS", &*format!("{wrong} {right}/")),
-        ("DEBUGINFOD_CACHE_PATH", "cache"),
-        ("DEBUGINFOD_TIMEOUT", "100"),
-    ];
-    assert!(has_source(&scratch, &[], &environment));
 }

@@ -1,13 +1,13 @@
-//! Probe points: what they match, when their places fire, and what is said when they match nothing.
+//! Probe points: what they match, and what is said when they match nothing.
 
-use crate::require;
 use crate::support::*;
+use crate::{require, test_each};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
-const BUILDS: [&str; 4] = ["gcc -O0", "gcc -O2", "clang -O0", "clang -O2"];
-const CALLS: &str = "places/calls.c";
-const LINES: &str = "places/lines.c";
+pub const BUILDS: [&str; 4] = ["gcc -O0", "gcc -O2", "clang -O0", "clang -O2"];
+pub const CALLS: &str = "places/calls.c";
+pub const LINES: &str = "places/lines.c";
 const LIBC: &str = "/lib/x86_64-linux-gnu/libc.so.6";
 
 pub fn built(compiler: &str, source: &str) -> Scratch {
@@ -47,7 +47,7 @@ pub fn refusal(scratch: &Scratch, point: &str) -> Ran {
 }
 
 /// The events of one run of `./prog`, with these flags of `record`.
-fn record(scratch: &Scratch, flags: &[&str]) -> Vec<Value> {
+pub fn record(scratch: &Scratch, flags: &[&str]) -> Vec<Value> {
     scratch
         .stepdiff(&[&["record", "-o", "trace"], flags, &["--", "./prog"]].concat())
         .success();
@@ -61,18 +61,18 @@ fn record(scratch: &Scratch, flags: &[&str]) -> Vec<Value> {
         .collect()
 }
 
-fn probe(scratch: &Scratch, point: &str) -> Vec<Value> {
+pub fn probe(scratch: &Scratch, point: &str) -> Vec<Value> {
     record(scratch, &["--probe", &format!("process.{point}")])
 }
 
-fn count(events: &[Value], kind: &str, function: &str) -> usize {
+pub fn count(events: &[Value], kind: &str, function: &str) -> usize {
     events
         .iter()
         .filter(|event| event["kind"] == kind && event["function"] == function)
         .count()
 }
 
-fn on_line(events: &[Value], source: &str, marker: &str) -> usize {
+pub fn on_line(events: &[Value], source: &str, marker: &str) -> usize {
     let line = marked_line(source, marker);
     events
         .iter()
@@ -88,7 +88,7 @@ fn script(scratch: &Scratch, text: &str) -> String {
 }
 
 /// readelf's statement rows in the file with this name, as address and line, in table order.
-fn statement_rows(scratch: &Scratch, file: &str) -> Vec<(u64, u64)> {
+pub fn statement_rows(scratch: &Scratch, file: &str) -> Vec<(u64, u64)> {
     let table = scratch
         .shell("readelf -W --debug-dump=decodedline prog")
         .stdout;
@@ -103,7 +103,7 @@ fn statement_rows(scratch: &Scratch, file: &str) -> Vec<(u64, u64)> {
     table.lines().filter_map(row).collect()
 }
 
-fn hex(text: &str) -> u64 {
+pub fn hex(text: &str) -> u64 {
     u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap()
 }
 
@@ -121,287 +121,27 @@ fn line_numbers(listing: &[String]) -> BTreeSet<u64> {
         .collect()
 }
 
-#[test]
-fn the_listed_lines_are_readelfs_statement_rows() {
-    for build in [
-        "gcc -O0 -gdwarf-4",
-        "gcc -O1",
-        "gcc -O3 -no-pie",
-        "clang -O0",
-        "clang -O3 -gdwarf-4",
-    ] {
-        let scratch = built(build, CALLS);
-        for file in ["calls.c", "square.h"] {
-            let expected: BTreeSet<u64> = statement_rows(&scratch, file)
-                .into_iter()
-                .map(|(_, line)| line)
-                .collect();
-            assert!(!expected.is_empty());
-            assert_eq!(
-                line_numbers(&list(&scratch, &format!("statement(\"*@{file}:*\")"))),
-                expected,
-                "{build}"
-            );
-        }
-    }
-}
-
-/// gdb steps through every instruction, and the rule is applied to that path and readelf's rows.
-#[test]
-fn a_line_fires_once_each_time_control_enters_it() {
-    require!(installed("gdb"), "gdb is not installed");
-    for build in BUILDS {
-        let scratch = built(&format!("{build} -no-pie"), LINES);
-        scratch.write(
-            "steps",
-            "break *main\nrun\nset $top = $sp\nwhile $sp <= $top\nprintf \"pc %lx\\n\", $pc\nstepi\nend\n",
-        );
-        let stepped = scratch
-            .shell("gdb -nx -batch -iex 'set debug-file-directory /nonexistent' -x steps prog")
-            .stdout;
-        let path: Vec<u64> = stepped
-            .lines()
-            .filter_map(|line| line.strip_prefix("pc "))
-            .map(hex)
+test_each!(the_listed_lines_are_readelfs_statement_rows {
+    gcc_o0_gdwarf_4("gcc -O0 -gdwarf-4"),
+    gcc_o1("gcc -O1"),
+    gcc_o3_no_pie("gcc -O3 -no-pie"),
+    clang_o0("clang -O0"),
+    clang_o3_gdwarf_4("clang -O3 -gdwarf-4"),
+});
+fn the_listed_lines_are_readelfs_statement_rows(build: &str) {
+    let scratch = built(build, CALLS);
+    for file in ["calls.c", "square.h"] {
+        let expected: BTreeSet<u64> = statement_rows(&scratch, file)
+            .into_iter()
+            .map(|(_, line)| line)
             .collect();
-        let rows = statement_rows(&scratch, "lines.c");
-        let events = record(&scratch, &["--vars", "none"]);
-        for function in [
-            "counted",
-            "one_line",
-            "tested_first",
-            "chosen",
-            "dispatched",
-            "nested",
-            "headed",
-        ] {
-            let symbol = scratch
-                .shell(&format!("nm -S prog | grep -E ' {function}$'"))
-                .stdout;
-            let [start, size] = [0, 1].map(|index| hex(symbol.split(' ').nth(index).unwrap()));
-            let fired = events
-                .iter()
-                .filter(|event| event["kind"] == "statement" && event["function"] == function);
-            let fired: Vec<u64> = fired.map(|event| event["line"].as_u64().unwrap()).collect();
-            assert!(!fired.is_empty());
-            let loops = !["chosen", "dispatched"].contains(&function);
-            assert_eq!(
-                fired,
-                lines_entered(&path, start..start + size, &rows, loops),
-                "{function} under {build}"
-            );
-        }
-    }
-}
-
-/// In a function without loops, a backward jump only rejoins from a block that was moved out of line.
-fn lines_entered(
-    path: &[u64],
-    function: std::ops::Range<u64>,
-    rows: &[(u64, u64)],
-    loops: bool,
-) -> Vec<u64> {
-    let (mut entered, mut current) = (Vec::new(), None);
-    for step in path.windows(2).filter(|step| function.contains(&step[1])) {
-        if !function.contains(&step[0]) || loops && step[1] <= step[0] {
-            current = None;
-        }
-        for &(_, line) in rows.iter().filter(|&&(addr, _)| addr == step[1]) {
-            entered.extend((current.replace(line) != Some(line)).then_some(line));
-        }
-    }
-    entered
-}
-
-#[test]
-fn a_line_fires_as_often_when_it_is_probed_alone() {
-    let scratch = built("gcc -O0", LINES);
-    for (marker, times) in [
-        ("header", 4),
-        ("body", 3),
-        ("one_line", 4),
-        ("while", 4),
-        ("choice", 7),
-        ("turn", 6),
-    ] {
-        let point = format!("statement(\"*@lines.c:{}\")", marked_line(LINES, marker));
-        assert_eq!(probe(&scratch, &point).len(), times, "{marker}");
-    }
-}
-
-#[test]
-fn a_call_fires_once_even_where_a_loop_starts_the_function() {
-    for build in BUILDS {
+        assert!(!expected.is_empty());
         assert_eq!(
-            probe(&built(build, LINES), "function(\"headed\").call").len(),
-            2,
+            line_numbers(&list(&scratch, &format!("statement(\"*@{file}:*\")"))),
+            expected,
             "{build}"
         );
     }
-    assert_eq!(
-        probe(&built("gcc -O2 -g0", LINES), "function(\"headed\").call").len(),
-        2
-    );
-}
-
-#[test]
-fn parameters_are_read_after_the_prologue() {
-    for build in [
-        "gcc -O0",
-        "gcc -O0 -fomit-frame-pointer -fstack-protector-all",
-        "clang -O0",
-        "clang -O2",
-    ] {
-        let scratch = built(build, CALLS);
-        let opening = format!("statement(\"add@calls.c:{}\")", marked_line(CALLS, "add"));
-        for point in ["function(\"add\")", "function(\"a?d@*.c\").call", &opening] {
-            let vars = &probe(&scratch, point)[0]["vars"];
-            assert_eq!(
-                (&vars["a"], &vars["b"]),
-                (&"40".into(), &"2".into()),
-                "{point} under {build}"
-            );
-        }
-    }
-}
-
-#[test]
-fn every_call_that_returns_has_one_return() {
-    for build in [
-        "gcc -O0",
-        "gcc -O2",
-        "gcc -O2 -fno-pie -no-pie",
-        "gcc -O2 -g0",
-        "clang -O2",
-    ] {
-        let events = probe(&built(build, CALLS), "function(\"*\").{call,return}");
-        for (function, calls) in [
-            ("add", 2),
-            ("forwards", 1),
-            ("through_pointer", 1),
-            ("dispatch", 6),
-            ("checked", 2),
-        ] {
-            let counts = ["call", "return"].map(|kind| count(&events, kind, function));
-            assert_eq!(counts, [calls, calls], "{function} under {build}");
-        }
-        assert_eq!(
-            ["call", "return"].map(|kind| count(&events, kind, "leaves")),
-            [1, 0],
-            "{build}"
-        );
-    }
-}
-
-#[test]
-fn exceptions_and_panics_pass_through_return_probes() {
-    for build in ["g++ -O0", "clang++ -O2"] {
-        let scratch = built(build, "places/names.cpp");
-        let events = probe(
-            &scratch,
-            "{function(\"risky\").{call,return}, statement(\"main@*:*\")}",
-        );
-        assert_eq!(
-            ["call", "return"].map(|kind| count(&events, kind, "risky")),
-            [3, 2],
-            "{build}"
-        );
-        assert_eq!(on_line(&events, "places/names.cpp", "caught"), 1, "{build}");
-    }
-    let events = probe(
-        &built("rustc", "places/names.rs"),
-        "function(\"Counter::bump\").{call,return}",
-    );
-    assert_eq!(
-        ["call", "return"].map(|kind| count(&events, kind, "names::Counter::bump")),
-        [3, 2]
-    );
-}
-
-#[test]
-fn a_cold_part_belongs_to_its_function_and_is_no_call() {
-    let scratch = built("gcc -O2", CALLS);
-    scratch.shell("nm prog | grep checked.cold");
-    let events = probe(
-        &scratch,
-        "{function(\"checked*\"), statement(\"checked@*:*\")}",
-    );
-    assert_eq!(
-        (
-            count(&events, "call", "checked"),
-            on_line(&events, CALLS, "unlikely")
-        ),
-        (2, 1)
-    );
-    assert!(events.iter().all(|event| event["function"] == "checked"));
-}
-
-#[test]
-fn every_instance_of_an_inline_function_is_probed() {
-    for build in BUILDS {
-        let scratch = built(build, CALLS);
-        let events = probe(
-            &scratch,
-            "{function(\"square\"), statement(\"square@square.h:*\")}",
-        );
-        assert_eq!(count(&events, "call", "square"), 4, "{build}");
-        assert_eq!(on_line(&events, "places/square.h", "product"), 4, "{build}");
-    }
-    let name = format!(
-        "function(\"square@square.h:{}\")",
-        marked_line("places/square.h", "square")
-    );
-    let expected = [".call", ".inline", ".return"].map(|suffix| format!("{name}{suffix}"));
-    assert_eq!(
-        list(&built("gcc -O2", CALLS), "function(\"square\").*"),
-        expected
-    );
-}
-
-#[test]
-fn lines_that_share_an_address_fire_in_order_under_their_own_functions() {
-    let path = |build| {
-        let events = record(
-            &built(build, CALLS),
-            &[
-                "--function",
-                "squares",
-                "--function",
-                "square",
-                "--function",
-                "twice",
-            ],
-        );
-        let from_squares = events
-            .iter()
-            .filter(|event| event["kind"] == "statement")
-            .skip_while(|event| event["function"] != "squares");
-        let mut seen = BTreeSet::new();
-        from_squares
-            .map(|event| format!("{}:{}", event["function"], event["line"]))
-            .filter(|step| seen.insert(step.clone()))
-            .collect::<Vec<_>>()
-    };
-    let (mut plain, optimised) = (path("gcc -O0"), path("gcc -O2"));
-    // Optimised code has no statement for a closing brace.
-    plain.retain(|step| optimised.contains(step));
-    assert_eq!((plain.len(), &plain), (10, &optimised));
-}
-
-/// As in Debian's python3.11, the unit with the code has another working directory than the one that declares it.
-#[test]
-fn lines_keep_their_functions_when_only_some_units_have_mapped_paths() {
-    let scratch = Scratch::new();
-    let sources = fixture("places").display().to_string();
-    scratch.shell(&format!(
-        "mkdir src build; cp '{sources}'/{{calls.c,square.h}} src; cd build; \
-         gcc -g -O2 -flto -ffile-prefix-map=$PWD=./build -c ../src/calls.c; gcc -g -O2 -flto calls.o -o ../prog"
-    ));
-    let listed = list(&scratch, "statement(\"square@*:*\")");
-    assert!(
-        listed.len() == 3 && listed.iter().all(|name| name.contains("square.h")),
-        "{listed:?}"
-    );
 }
 
 #[test]
@@ -530,43 +270,45 @@ fn marks_survive_merging_and_garbage_collection_under_every_linker() {
     refusal(&scratch, "mark(\"item_sold\")").says("nearest: item__sold");
 }
 
-#[test]
-fn cpp_names_match_by_scope_and_are_shown_with_it() {
-    for build in ["g++ -O0", "g++ -O2 -fdebug-types-section", "clang++ -O0"] {
-        let scratch = built(build, "places/names.cpp");
-        let names = |pattern: &str| -> Vec<String> {
-            let listed = list(&scratch, &format!("function(\"{pattern}@names.cpp\")"));
-            listed
-                .iter()
-                .map(|name| name["function(\"".len()..name.find('@').unwrap()].to_owned())
-                .collect()
-        };
-        assert_eq!(names("add"), ["shop::Basket::add"; 2], "{build}");
-        assert_eq!(names("Basket::add(int)"), ["shop::Basket::add"]);
-        assert_eq!(names("_ZN4shop6Basket3addEi"), ["shop::Basket::add"]);
-        assert_eq!(names("operator[]"), ["shop::Basket::operator[]"]);
-        assert_eq!(names("shop::hidden"), ["shop::hidden"]);
-        assert_eq!(
-            names("shop::same"),
-            ["shop::same<double>", "shop::same<int>"]
-        );
-        refusal(&scratch, "function(\"asket::add\")").says("shop::Basket::add");
-        let owner = |marker| {
-            list(
-                &scratch,
-                &format!(
-                    "statement(\"*@names.cpp:{}\")",
-                    marked_line("places/names.cpp", marker)
-                ),
-            )
-            .concat()
-        };
-        assert!(
-            owner("in_lambda").contains("main::{lambda}::operator()@")
-                && !owner("after_lambda").contains("lambda"),
-            "{build}"
-        );
-    }
+test_each!(cpp_names_match_by_scope_and_are_shown_with_it {
+    gxx_o0("g++ -O0"),
+    gxx_o2_fdebug_types_section("g++ -O2 -fdebug-types-section"),
+    clangxx_o0("clang++ -O0"),
+});
+fn cpp_names_match_by_scope_and_are_shown_with_it(build: &str) {
+    let scratch = built(build, "places/names.cpp");
+    let names = |pattern: &str| -> Vec<String> {
+        let listed = list(&scratch, &format!("function(\"{pattern}@names.cpp\")"));
+        listed
+            .iter()
+            .map(|name| name["function(\"".len()..name.find('@').unwrap()].to_owned())
+            .collect()
+    };
+    assert_eq!(names("add"), ["shop::Basket::add"; 2], "{build}");
+    assert_eq!(names("Basket::add(int)"), ["shop::Basket::add"]);
+    assert_eq!(names("_ZN4shop6Basket3addEi"), ["shop::Basket::add"]);
+    assert_eq!(names("operator[]"), ["shop::Basket::operator[]"]);
+    assert_eq!(names("shop::hidden"), ["shop::hidden"]);
+    assert_eq!(
+        names("shop::same"),
+        ["shop::same<double>", "shop::same<int>"]
+    );
+    refusal(&scratch, "function(\"asket::add\")").says("shop::Basket::add");
+    let owner = |marker| {
+        list(
+            &scratch,
+            &format!(
+                "statement(\"*@names.cpp:{}\")",
+                marked_line("places/names.cpp", marker)
+            ),
+        )
+        .concat()
+    };
+    assert!(
+        owner("in_lambda").contains("main::{lambda}::operator()@")
+            && !owner("after_lambda").contains("lambda"),
+        "{build}"
+    );
 }
 
 #[test]
@@ -632,48 +374,6 @@ fn a_go_function_is_entered_once_however_its_stack_grows() {
             .iter()
             .all(|event| event["file"].as_str().unwrap().ends_with("deep.go"))
     );
-}
-
-/// `stap`, with the stubs that stand in for a kernel's build tree.
-fn stap(scratch: &Scratch, point: &str) -> BTreeSet<String> {
-    scratch.write("kernel/Module.symvers", "");
-    scratch.write(
-        "kernel/.config",
-        "CONFIG_UPROBES=y\nCONFIG_ARCH_SUPPORTS_UPROBES=y\nCONFIG_TRACEPOINTS=y\n",
-    );
-    scratch.write("kernel/include/config/kernel.release", "6.1.0\n");
-    scratch.write(
-        "kernel/System.map",
-        "0 T arch_uretprobe_hijack_return_addr\n",
-    );
-    let ran = run(scratch
-        .command("stap", &["-l", point, "-r"])
-        .arg(scratch.path("kernel")));
-    ran.success().stdout.lines().map(str::to_owned).collect()
-}
-
-#[test]
-fn names_are_those_of_stap() {
-    require!(installed("stap"), "systemtap is not installed");
-    let scratch = built("gcc -O2", CALLS);
-    let points = [
-        "function(\"*@*.[ch]\").{call,inline,exported}",
-        "function(\"add\").return",
-        "function(\"frame_dummy\")",
-        "function(\"searched\").label(\"*\")",
-        "plt(\"memcmp\")",
-        "library(\"libc.so*\").function(\"getenv\")",
-    ];
-    for point in points.map(|point| format!("process(\"./prog\").{point}")) {
-        let ours: BTreeSet<String> = scratch
-            .stepdiff(&["-l", &point])
-            .success()
-            .stdout
-            .lines()
-            .map(str::to_owned)
-            .collect();
-        assert_eq!(ours, stap(&scratch, &point), "{point}");
-    }
 }
 
 #[test]
@@ -844,13 +544,55 @@ fn a_closed_pipe_ends_the_list_quietly() {
     let scratch = built("gcc -O0", CALLS);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let output = scratch
-        .command(STEPDIFF, &["-l", "process(\"./prog\").function(\"*\")"])
-        .stdout(writer)
-        .output()
-        .unwrap();
-    assert_eq!(
-        (output.status.code(), &output.stderr[..]),
-        (Some(0), &b""[..])
-    );
+    // The harness takes the standard output, so the pipe is handed over as the standard input.
+    let line = format!("'{STEPDIFF}' -l 'process(\"./prog\").function(\"*\")' >&0");
+    let ran = run(scratch.command("bash", &["-c", &line]).stdin(writer)).success();
+    assert_eq!(ran.stderr, "");
+}
+
+mod oracles {
+    use super::*;
+
+    /// gdb steps through every instruction, and the rule is applied to that path and readelf's rows.
+    /// `stap`, with the stubs that stand in for a kernel's build tree.
+    fn stap(scratch: &Scratch, point: &str) -> BTreeSet<String> {
+        scratch.write("kernel/Module.symvers", "");
+        scratch.write(
+            "kernel/.config",
+            "CONFIG_UPROBES=y\nCONFIG_ARCH_SUPPORTS_UPROBES=y\nCONFIG_TRACEPOINTS=y\n",
+        );
+        scratch.write("kernel/include/config/kernel.release", "6.1.0\n");
+        scratch.write(
+            "kernel/System.map",
+            "0 T arch_uretprobe_hijack_return_addr\n",
+        );
+        let ran = run(scratch
+            .command("stap", &["-l", point, "-r"])
+            .arg(scratch.path("kernel")));
+        ran.success().stdout.lines().map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn names_are_those_of_stap() {
+        require!(installed("stap"), "systemtap is not installed");
+        let scratch = built("gcc -O2", CALLS);
+        let points = [
+            "function(\"*@*.[ch]\").{call,inline,exported}",
+            "function(\"add\").return",
+            "function(\"frame_dummy\")",
+            "function(\"searched\").label(\"*\")",
+            "plt(\"memcmp\")",
+            "library(\"libc.so*\").function(\"getenv\")",
+        ];
+        for point in points.map(|point| format!("process(\"./prog\").{point}")) {
+            let ours: BTreeSet<String> = scratch
+                .stepdiff(&["-l", &point])
+                .success()
+                .stdout
+                .lines()
+                .map(str::to_owned)
+                .collect();
+            assert_eq!(ours, stap(&scratch, &point), "{point}");
+        }
+    }
 }

@@ -26,8 +26,10 @@ impl Launched {
     /// Forks the child that will run `words`, as `user` if one is given.
     pub fn hold(words: &[OsString], user: Option<&str>) -> Result<Launched, Error> {
         let command = words.first().cloned().unwrap_or_default();
-        let words: Result<Vec<CString>, _> =
-            words.iter().map(|word| CString::new(word.as_bytes())).collect();
+        let words: Result<Vec<CString>, _> = words
+            .iter()
+            .map(|word| CString::new(word.as_bytes()))
+            .collect();
         let words = match words {
             Ok(words) if !words.is_empty() => words,
             _ => {
@@ -36,12 +38,12 @@ impl Launched {
             }
         };
         let credentials = match user {
- Some(user) => credentials_of(user)?,
- None => None,
-};
+            Some(user) => credentials_of(user)?,
+            None => None,
+        };
         let pipe = || pipe2(OFlag::O_CLOEXEC).map_err(Error::system("make a pipe"));
         let (wait, go) = pipe()?;
- let (failure, report) = pipe()?;
+        let (failure, report) = pipe()?;
         let pid = process::fork_command(
             &words,
             credentials.as_ref(),

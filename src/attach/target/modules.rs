@@ -33,8 +33,6 @@ pub struct Mapped {
     pub bias: LoadBias,
     /// From its first segment to the end of its last.
     pub range: Range<u64>,
-    /// False if some of its code had been moved to other memory when it was found.
-    pub is_from_file: bool,
     inode: u64,
 }
 
@@ -62,7 +60,6 @@ impl Mapped {
             module,
             bias,
             range: range.unwrap_or(bias.0..bias.0),
-            is_from_file: true,
             inode: 0,
         }
     }
@@ -109,10 +106,10 @@ impl Mapped {
         false
     }
 
-    /// Checks that every segment is in its place, and notes where the code comes from.
-    fn is_loaded(&mut self, tid: i32, maps: &[Map]) -> bool {
+    /// Checks that every segment is in its place.
+    fn is_loaded(&self, tid: i32, maps: &[Map]) -> bool {
         let (mut has_data, mut data_is_from_file, mut can_run) = (false, false, false);
-        for segment in self.segments().collect::<Vec<_>>() {
+        for segment in self.segments() {
             let span = segment.span.clone();
             let mut mapped_up_to = span.start;
             for map in maps_in(maps, &span) {
@@ -126,11 +123,8 @@ impl Mapped {
                 } else if map.inode == self.inode {
                     // Another part of the file: a loader has reserved the place and no more.
                     return false;
-                } else if segment.executable {
-                    if map.shared || !self.holds_code(tid, map, &span) {
-                        return false;
-                    }
-                    self.is_from_file = false;
+                } else if segment.executable && (map.shared || !self.holds_code(tid, map, &span)) {
+                    return false;
                 }
             }
             if mapped_up_to < span.end {
@@ -269,19 +263,6 @@ impl ModuleChanges {
     }
 }
 
-/// The modules in `maps` that are not among `known`, the program first.
-pub fn discover(
-    tid: i32,
-    maps: &[Map],
-    known: &[&Mapped],
-    loader: &Loader,
-    warnings: &mut Vec<String>,
-) -> Vec<Mapped> {
-    let changes = ModuleChanges::find(tid, maps, known, loader);
-    warnings.extend(changes.warnings);
-    changes.new
-}
-
 /// The load of `module` to which `map` belongs, and which has code in `code`, if it is whole.
 /// Segments may share a page of the file, so each one that `map` could show is tried.
 fn place(
@@ -316,7 +297,7 @@ fn open(tid: i32, maps: &[Map], map: &Map, loader: &Loader) -> Result<Option<Arc
     if map.inode == 0 || map.shared {
         return Ok(None);
     }
-    let (path, root) = (Path::new(&map.name), procfs::path(tid, "root"));
+    let path = Path::new(&map.name);
     let file = open_file(tid, maps, map).map_err(|error| {
         let reason = match limits::advice(&error) {
             Some(advice) => advice,

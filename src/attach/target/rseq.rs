@@ -38,7 +38,8 @@ impl Sequences {
             .collect();
         // Some linkers leave an address to the loader, and write only its relocation.
         for (addr, relocation) in module.elf().dynamic_relocations().into_iter().flatten() {
-            if let Some(word) = words.get_mut((addr.wrapping_sub(section.address()) / WORD_BYTES) as usize)
+            if let Some(word) =
+                words.get_mut((addr.wrapping_sub(section.address()) / WORD_BYTES) as usize)
                 && relocation.target() == RelocationTarget::Absolute
                 && !relocation.has_implicit_addend()
             {

@@ -41,7 +41,7 @@ pub fn mark_arguments(module: &Module, place: &Place) -> Vec<MarkArgument> {
 
 /// The class and the operand of each argument. An operand may have spaces in it, so the next argument
 /// starts at the next size. The oldest notes have no sizes, and each of their words is an argument.
-fn split_arguments(note: &str) -> Vec<(NumberClass, String)> {
+pub fn split_arguments(note: &str) -> Vec<(NumberClass, String)> {
     let mut arguments: Vec<(NumberClass, String)> = Vec::new();
     let mut has_sizes = false;
     for word in note.split_whitespace() {

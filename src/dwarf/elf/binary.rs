@@ -1,7 +1,7 @@
 //! One program or library, as far as it can be known without DWARF.
 
 use super::cfa::{CfaRule, CfaRules};
-use super::cfi::{DebugFrameTable, EhFrameTable, RowVisitor};
+use super::cfi::{DebugFrameTable, EhFrameTable, UnwindRowVisitor};
 use super::file::ElfFile;
 use super::layout::LoadLayout;
 use super::lsda;
@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 pub type DebugFileSearch = Box<dyn Fn(&ElfFile) -> Result<ElfFile, Error> + Send + Sync>;
 
 /// An ELF file with its tables, each of which is read on first use.
-pub struct Binary {
+pub struct ElfBinary {
     layout: LoadLayout,
     warnings: Arc<Warnings>,
     find_debug_file: DebugFileSearch,
@@ -35,14 +35,14 @@ pub struct Binary {
     stubs: OnceLock<Vec<PltStub>>,
 }
 
-impl Binary {
+impl ElfBinary {
     pub fn new(
         elf: ElfFile,
         warnings: Arc<Warnings>,
         find_debug_file: DebugFileSearch,
-    ) -> Result<Binary, Error> {
+    ) -> Result<ElfBinary, Error> {
         let layout = LoadLayout::new(elf, &warnings)?;
-        Ok(Binary {
+        Ok(ElfBinary {
             plt_sections: plt::read_sections(&layout),
             layout,
             warnings,
@@ -134,7 +134,7 @@ impl Binary {
     }
 
     /// Visits the rows of the function around `addr`, from `.eh_frame` or else `.debug_frame`.
-    pub fn visit_unwind_rows(&self, addr: LinkAddr, visit: &mut RowVisitor) {
+    pub fn visit_unwind_rows(&self, addr: LinkAddr, visit: &mut UnwindRowVisitor) {
         if self
             .eh_frame()
             .is_some_and(|table| table.visit_rows(addr, visit))

@@ -19,7 +19,7 @@ pub type UnwindRow = gimli::UnwindTableRow<usize>;
 /// Fetches the bytes of an expression that a row refers to.
 pub type Expressions<'e> =
     dyn Fn(gimli::UnwindExpression<usize>) -> Option<gimli::Expression<Reader>> + 'e;
-pub type RowVisitor<'v> = dyn FnMut(&Fde, &UnwindRow, &Expressions) + 'v;
+pub type UnwindRowVisitor<'v> = dyn FnMut(&Fde, &UnwindRow, &Expressions) + 'v;
 
 pub type EhFrameTable = UnwindTable<EhFrame<Reader>>;
 pub type DebugFrameTable = UnwindTable<DebugFrame<Reader>>;
@@ -112,7 +112,7 @@ impl<Section: UnwindSection<Reader>> UnwindTable<Section> {
     }
 
     /// Visits the rows of the function around an address, and says whether the table has it.
-    pub fn visit_rows(&self, addr: LinkAddr, visit: &mut RowVisitor) -> bool {
+    pub fn visit_rows(&self, addr: LinkAddr, visit: &mut UnwindRowVisitor) -> bool {
         let Some(fde) = self.fde(addr) else {
             return false;
         };

@@ -55,14 +55,14 @@ pub fn require_regular(file: File) -> io::Result<File> {
 
 /// Tells files apart for as long as they exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Inode {
+pub struct InodeId {
     pub device: u64,
     pub number: u64,
 }
 
-impl Inode {
-    pub fn of(status: &Metadata) -> Inode {
-        Inode {
+impl InodeId {
+    pub fn of(status: &Metadata) -> InodeId {
+        InodeId {
             device: status.dev(),
             number: status.ino(),
         }
@@ -92,7 +92,7 @@ pub struct FileCopy {
     /// The parts that were read, in rising order.
     copied: Vec<Range<usize>>,
     /// `None` for bytes that were never a file of their own.
-    inode: Option<Inode>,
+    inode: Option<InodeId>,
     /// The file's time when it was last seen to equal the copy.
     verified_at: Mutex<Option<ChangeTime>>,
 }
@@ -118,7 +118,7 @@ impl FileCopy {
         Ok(FileCopy {
             bytes: keep(bytes),
             copied,
-            inode: Some(Inode::of(&status)),
+            inode: Some(InodeId::of(&status)),
             verified_at: Mutex::new(verified_at),
         })
     }
@@ -151,7 +151,7 @@ impl FileCopy {
         let Ok(status) = file.metadata() else {
             return false;
         };
-        if self.inode != Some(Inode::of(&status)) || status.len() != self.bytes.len() as u64 {
+        if self.inode != Some(InodeId::of(&status)) || status.len() != self.bytes.len() as u64 {
             return false;
         }
         let now = ChangeTime::settled(&status);

@@ -4,7 +4,7 @@
 //! because they seldom run. Symbols tell these best, but reading them can cost a search for the
 //! debug file. `.eh_frame` nearly always spares that, so symbols come first only once they are read.
 
-use super::binary::Binary;
+use super::binary::ElfBinary;
 use crate::arch::{Effect, Instruction, sweep};
 use crate::base::LinkAddr;
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub struct Transfer {
 }
 
 /// The part of a function that holds an address.
-pub fn part_at(binary: &Binary, addr: LinkAddr) -> Option<Range<LinkAddr>> {
+pub fn part_at(binary: &ElfBinary, addr: LinkAddr) -> Option<Range<LinkAddr>> {
     binary.layout().text_at(addr)?;
     if let Some(symbols) = binary.symbols_if_read()
         && let Some(symbol) = symbols.function_at(addr)
@@ -29,12 +29,12 @@ pub fn part_at(binary: &Binary, addr: LinkAddr) -> Option<Range<LinkAddr>> {
 }
 
 /// The main part of the function that holds an address, as far as the symbols tell.
-pub fn main_part_at(binary: &Binary, addr: LinkAddr) -> Option<Range<LinkAddr>> {
+pub fn main_part_at(binary: &ElfBinary, addr: LinkAddr) -> Option<Range<LinkAddr>> {
     let own = part_at(binary, addr)?;
     Some(owner_of_cold(binary, &own).unwrap_or(own))
 }
 
-fn owner_of_cold(binary: &Binary, part: &Range<LinkAddr>) -> Option<Range<LinkAddr>> {
+fn owner_of_cold(binary: &ElfBinary, part: &Range<LinkAddr>) -> Option<Range<LinkAddr>> {
     let symbols = binary.symbols_if_read()?;
     let cold = symbols
         .aliases(part.start)
@@ -51,7 +51,7 @@ fn owner_of_cold(binary: &Binary, part: &Range<LinkAddr>) -> Option<Range<LinkAd
 }
 
 /// `main` and the cold parts that it jumps to, in rising order.
-pub fn parts_from(binary: &Binary, main: Range<LinkAddr>) -> Vec<Range<LinkAddr>> {
+pub fn parts_from(binary: &ElfBinary, main: Range<LinkAddr>) -> Vec<Range<LinkAddr>> {
     let mut parts = vec![main.clone()];
     for instruction in sweep(binary.layout(), &main) {
         if let Effect::Jump(target) | Effect::Branch(target) = instruction.effect
@@ -70,7 +70,7 @@ pub fn parts_from(binary: &Binary, main: Range<LinkAddr>) -> Vec<Range<LinkAddr>
 }
 
 /// A cold part is known by its symbol, or else by starting with a frame already on the stack.
-fn is_cold(binary: &Binary, part: &Range<LinkAddr>) -> bool {
+fn is_cold(binary: &ElfBinary, part: &Range<LinkAddr>) -> bool {
     if let Some(symbols) = binary.symbols_if_read()
         && let names @ [_, ..] = symbols.aliases(part.start)
     {
@@ -80,7 +80,7 @@ fn is_cold(binary: &Binary, part: &Range<LinkAddr>) -> bool {
 }
 
 /// Every direct call and unconditional jump in the module to a wanted target.
-pub fn transfers_to(binary: &Binary, is_wanted: impl Fn(LinkAddr) -> bool) -> Vec<Transfer> {
+pub fn transfers_to(binary: &ElfBinary, is_wanted: impl Fn(LinkAddr) -> bool) -> Vec<Transfer> {
     let mut transfers = Vec::new();
     for text in binary.layout().text() {
         if binary.is_in_plt(text.start) {

@@ -1,8 +1,8 @@
 //! How a program or library is loaded: its segments, its code and its dynamic section.
 
 use super::file::ElfFile;
-use crate::arch::{Image, LINK_ADDRESS_BITS, PAGE_BYTES};
-use crate::base::{FileOffset, LinkAddr, LoadBias};
+use crate::arch::{Image, LINK_ADDRESS_BITS};
+use crate::base::{FileOffset, LinkAddr};
 use crate::dwarf::error::Error;
 use crate::dwarf::warnings::Warnings;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
@@ -87,24 +87,6 @@ impl LoadLayout {
     pub fn file_offset(&self, addr: LinkAddr) -> Option<FileOffset> {
         let (segment, within) = self.segment_at(addr)?;
         segment.offset.0.checked_add(within).map(FileOffset)
-    }
-
-    /// The bias that follows from the executable mapping of `offset` at `start`.
-    pub fn bias(&self, start: u64, offset: FileOffset) -> Option<LoadBias> {
-        let is_mapped = |segment: &&Segment| {
-            let first_page = segment.offset.0 & !(PAGE_BYTES - 1);
-            (first_page..segment.offset.0.saturating_add(segment.file_size)).contains(&offset.0)
-        };
-        // lld lets segments share a page of the file, so the offset alone does not tell which one
-        // was mapped.
-        let mapped = self.segments.iter().filter(is_mapped);
-        let segment = mapped.min_by_key(|segment| !segment.executable)?;
-        let linked = segment
-            .addr
-            .0
-            .wrapping_add(offset.0)
-            .wrapping_sub(segment.offset.0);
-        Some(LoadBias(start.wrapping_sub(linked)))
     }
 
     /// A position-independent program is of the same ELF type as a library, and some libraries can

@@ -1,6 +1,6 @@
 //! Static probes, from the notes that `<sys/sdt.h>` leaves.
 
-use super::binary::Binary;
+use super::binary::ElfBinary;
 use super::layout::LoadLayout;
 use crate::arch::{Effect, sweep};
 use crate::base::LinkAddr;
@@ -26,7 +26,7 @@ pub struct Mark {
 }
 
 /// In rising order. Notes outlive code that the linker discards, and repeat for code that it merges.
-pub fn marks(binary: &Binary) -> Vec<Mark> {
+pub fn marks(binary: &ElfBinary) -> Vec<Mark> {
     let file = binary.elf().parsed();
     let Some(section) = file.section_by_name(".note.stapsdt") else {
         return Vec::new();
@@ -52,7 +52,7 @@ pub fn marks(binary: &Binary) -> Vec<Mark> {
 }
 
 /// A note says where we are to write, so it is believed only as far as the module bears it out.
-fn checked(binary: &Binary, mut mark: Mark) -> Option<Mark> {
+fn checked(binary: &ElfBinary, mut mark: Mark) -> Option<Mark> {
     let layout = binary.layout();
     let text = layout.text_at(mark.addr)?;
     if sweep(layout, &(mark.addr..text.end)).next()?.effect != Effect::Nothing {

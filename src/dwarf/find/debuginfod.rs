@@ -58,7 +58,7 @@ pub enum Artifact<'a> {
 }
 
 /// What is asked for, and on behalf of which module.
-pub struct Query<'q> {
+pub struct ArtifactQuery<'q> {
     pub module: &'q Path,
     pub warnings: &'q Warnings,
     pub build_id: &'q [u8],
@@ -111,7 +111,7 @@ impl Debuginfod {
     }
 
     /// The artifact's path in the cache. Each server that does not give it is added to `tried`.
-    pub fn fetch(&self, query: &Query, tried: &mut Vec<Attempt>) -> Option<PathBuf> {
+    pub fn fetch(&self, query: &ArtifactQuery, tried: &mut Vec<Attempt>) -> Option<PathBuf> {
         if !self.is_enabled() {
             return None;
         }
@@ -138,7 +138,13 @@ impl Debuginfod {
     }
 
     /// Downloads to `path`, with retries, or says why not.
-    fn ask(&self, server: &Server, query: &Query, cache: &Path, path: &Path) -> Result<(), String> {
+    fn ask(
+        &self,
+        server: &Server,
+        query: &ArtifactQuery,
+        cache: &Path,
+        path: &Path,
+    ) -> Result<(), String> {
         if let Some(failure) = server.failure.get() {
             return Err(failure.clone());
         }
@@ -168,7 +174,7 @@ impl Debuginfod {
     fn download(
         &self,
         server: &Server,
-        query: &Query,
+        query: &ArtifactQuery,
         cache: &Path,
         path: &Path,
     ) -> Result<(), DownloadFailure> {
@@ -194,7 +200,7 @@ impl Debuginfod {
     fn receive(
         &self,
         url: String,
-        query: &Query,
+        query: &ArtifactQuery,
         file: &mut NamedTempFile,
     ) -> Result<(), DownloadFailure> {
         tracing::debug!(url, "downloading");
@@ -293,7 +299,7 @@ impl Server {
         }
     }
 
-    fn url_of(&self, query: &Query) -> String {
+    fn url_of(&self, query: &ArtifactQuery) -> String {
         let resource = match query.artifact {
             Artifact::DebugInfo => "debuginfo".to_owned(),
             Artifact::Source(path) if self.url.starts_with("file://") => format!("source{path}"),
@@ -347,7 +353,7 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 /// It is shown only on a terminal, but counts the bytes in any case.
-fn progress_bar(query: &Query) -> ProgressBar {
+fn progress_bar(query: &ArtifactQuery) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}");
     let what = match query.artifact {
         Artifact::DebugInfo => "debug info",

@@ -1,6 +1,6 @@
 //! Where the files of one module are looked for, and the search among candidates.
 
-use super::debuginfod::{Artifact, Debuginfod, Query};
+use super::debuginfod::{Artifact, ArtifactQuery, Debuginfod};
 use super::root::{ProcessRoot, relative};
 use crate::base::procfs;
 use crate::dwarf::elf::copy::open_file;
@@ -74,7 +74,7 @@ impl Locator {
         artifact: Artifact,
         tried: &mut Vec<Attempt>,
     ) -> Option<PathBuf> {
-        let query = Query {
+        let query = ArtifactQuery {
             module: &self.module,
             warnings: &self.warnings,
             build_id,

@@ -5,7 +5,7 @@
 //! ended. So what is needed from under it must be read while the process lives.
 
 use crate::base::procfs;
-use crate::dwarf::elf::copy::{Inode, open_file, require_regular};
+use crate::dwarf::elf::copy::{InodeId, open_file, require_regular};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag};
 use std::fs::{self, File};
 use std::io;
@@ -16,12 +16,12 @@ use std::path::Path;
 pub struct ProcessRoot {
     tid: Option<i32>,
     /// The process's root folder, if it may see other files than we do.
-    foreign: Option<Inode>,
+    foreign: Option<InodeId>,
 }
 
 impl ProcessRoot {
     pub fn of(tid: i32) -> ProcessRoot {
-        let inode = |path: &Path| fs::metadata(path).ok().map(|status| Inode::of(&status));
+        let inode = |path: &Path| fs::metadata(path).ok().map(|status| InodeId::of(&status));
         let theirs = inode(&procfs::path(tid, "root"));
         let is_ours = theirs == inode(Path::new("/"))
             && inode(&procfs::path(tid, "ns/mnt")) == inode(Path::new("/proc/self/ns/mnt"));
@@ -56,7 +56,7 @@ impl ProcessRoot {
     fn open_folder(&self) -> Option<File> {
         let expected = self.foreign?;
         let folder = File::open(procfs::path(self.tid?, "root")).ok()?;
-        if Inode::of(&folder.metadata().ok()?) == expected {
+        if InodeId::of(&folder.metadata().ok()?) == expected {
             Some(folder)
         } else {
             None

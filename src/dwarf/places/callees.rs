@@ -11,7 +11,7 @@ use super::scope_tree::OUTERMOST;
 use super::select::FunctionSelector;
 use crate::arch::Effect;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::symbol_matches;
 use crate::dwarf::elf::extents::transfers_to;
 use crate::dwarf::elf::symbols::find_by_name;
@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 /// One search for the callees that a point names.
 pub struct CalleeSearch<'s> {
-    pub binary: &'s Binary,
+    pub binary: &'s ElfBinary,
     pub functions: FunctionSelector<'s>,
     pub callee: &'s SourceSpec,
     pub suffix: Suffix,

@@ -12,7 +12,7 @@ use super::place::{Place, PlaceKind};
 use super::scope_tree::OUTERMOST;
 use crate::arch::{Effect, Graph, RETURN_THUNK_SYMBOL, Thunk, ThunkKind, sweep, thunk_at};
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 
 /// With `-fsplit-stack`, these run the function's body on a new stack. The return instruction after
 /// their call passes on a return that the body has made already.
@@ -99,7 +99,7 @@ impl WayOut {
     }
 }
 
-fn way_out(binary: &Binary, graph: &Graph, index: usize) -> Option<WayOut> {
+fn way_out(binary: &ElfBinary, graph: &Graph, index: usize) -> Option<WayOut> {
     match graph.instructions[index].effect {
         Effect::Return if follows_stack_split(binary, graph, index) => None,
         Effect::Return => Some(WayOut::Return),
@@ -113,7 +113,7 @@ fn way_out(binary: &Binary, graph: &Graph, index: usize) -> Option<WayOut> {
 }
 
 /// The function that a tail call at `addr` jumps to, unless that is indirect or in another module.
-pub fn tail_callee(binary: &Binary, addr: LinkAddr) -> Option<LinkAddr> {
+pub fn tail_callee(binary: &ElfBinary, addr: LinkAddr) -> Option<LinkAddr> {
     let text = binary.layout().text_at(addr)?;
     let Effect::Jump(target) = sweep(binary.layout(), &(addr..text.end)).next()?.effect else {
         return None;
@@ -125,14 +125,14 @@ pub fn tail_callee(binary: &Binary, addr: LinkAddr) -> Option<LinkAddr> {
 }
 
 /// What the function at `entry` does, if it is a thunk.
-fn thunk_kind(binary: &Binary, entry: LinkAddr) -> Option<ThunkKind> {
+fn thunk_kind(binary: &ElfBinary, entry: LinkAddr) -> Option<ThunkKind> {
     if has_symbol(binary, entry, |name| name == RETURN_THUNK_SYMBOL) {
         return Some(ThunkKind::Return);
     }
     Some(thunk_at(binary.layout(), entry)?.kind)
 }
 
-fn has_symbol(binary: &Binary, addr: LinkAddr, is_wanted: impl Fn(&str) -> bool) -> bool {
+fn has_symbol(binary: &ElfBinary, addr: LinkAddr, is_wanted: impl Fn(&str) -> bool) -> bool {
     binary.symbols_if_read().is_some_and(|symbols| {
         symbols
             .aliases(addr)
@@ -141,7 +141,7 @@ fn has_symbol(binary: &Binary, addr: LinkAddr, is_wanted: impl Fn(&str) -> bool)
     })
 }
 
-fn follows_stack_split(binary: &Binary, graph: &Graph, index: usize) -> bool {
+fn follows_stack_split(binary: &ElfBinary, graph: &Graph, index: usize) -> bool {
     let Some(before) = graph.instructions[..index].last() else {
         return false;
     };
@@ -152,7 +152,7 @@ fn follows_stack_split(binary: &Binary, graph: &Graph, index: usize) -> bool {
 }
 
 /// The thunks within the function, in rising order.
-fn inline_thunks(binary: &Binary, graph: &Graph) -> Vec<Thunk> {
+fn inline_thunks(binary: &ElfBinary, graph: &Graph) -> Vec<Thunk> {
     let mut thunks = Vec::new();
     for instruction in &graph.instructions {
         if matches!(instruction.effect, Effect::Call(Some(target)) if graph.contains(target)) {

@@ -5,7 +5,7 @@ use super::folding::folded_by_rows;
 use super::place::Place;
 use super::resolver::Resolver;
 use super::select::FunctionSelector;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::{demangle, symbol_matches, without_clone_suffix};
 use crate::dwarf::elf::marks::marks;
 use crate::dwarf::elf::symbols::SymbolKind;
@@ -20,7 +20,7 @@ use std::path::PathBuf;
 const MAX_LISTED: usize = 12;
 
 /// Why `point` matches nothing, with the nearest names or lines, or the package to install.
-pub fn explain_no_match(binary: &Binary, debug: &LazyDebugInfo, point: &CodePoint) -> Error {
+pub fn explain_no_match(binary: &ElfBinary, debug: &LazyDebugInfo, point: &CodePoint) -> Error {
     let explainer = NoMatchExplainer {
         binary,
         debug,
@@ -46,7 +46,7 @@ pub fn explain_no_match(binary: &Binary, debug: &LazyDebugInfo, point: &CodePoin
 }
 
 struct NoMatchExplainer<'m> {
-    binary: &'m Binary,
+    binary: &'m ElfBinary,
     debug: &'m LazyDebugInfo,
     resolver: Resolver<'m>,
 }

@@ -2,7 +2,7 @@
 
 use crate::arch::{Graph, LoopPosition};
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::extents;
 use crate::dwarf::read::info::LazyDebugInfo;
 use rustc_hash::FxHashMap;
@@ -42,7 +42,7 @@ struct FunctionExtent {
 }
 
 /// The function around an address.
-pub fn body_at(binary: &Binary, debug: &LazyDebugInfo, addr: LinkAddr) -> Option<Body> {
+pub fn body_at(binary: &ElfBinary, debug: &LazyDebugInfo, addr: LinkAddr) -> Option<Body> {
     let FunctionExtent {
         entry,
         parts,
@@ -63,7 +63,7 @@ pub fn body_at(binary: &Binary, debug: &LazyDebugInfo, addr: LinkAddr) -> Option
 }
 
 /// From DWARF if that has been read, or else from `.eh_frame` and the symbols.
-fn extent_at(binary: &Binary, debug: &LazyDebugInfo, addr: LinkAddr) -> Option<FunctionExtent> {
+fn extent_at(binary: &ElfBinary, debug: &LazyDebugInfo, addr: LinkAddr) -> Option<FunctionExtent> {
     if let Some(debug) = debug.if_read()
         && let Some((code, routine)) = debug.routine_at(addr)
     {
@@ -96,7 +96,12 @@ pub struct FlowCache(Mutex<FxHashMap<LinkAddr, FunctionFlow>>);
 
 impl FlowCache {
     /// The default position, if no instruction of a known function starts at the address.
-    pub fn position(&self, binary: &Binary, debug: &LazyDebugInfo, addr: LinkAddr) -> FlowPosition {
+    pub fn position(
+        &self,
+        binary: &ElfBinary,
+        debug: &LazyDebugInfo,
+        addr: LinkAddr,
+    ) -> FlowPosition {
         let Some(FunctionExtent { entry, parts, .. }) = extent_at(binary, debug, addr) else {
             return FlowPosition::default();
         };

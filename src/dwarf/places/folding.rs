@@ -7,7 +7,7 @@
 
 use super::filter::SourceFilter;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::demangle;
 use crate::dwarf::elf::symbols::SymbolKind;
 use crate::dwarf::read::declaration::{Declaration, linkage_name};
@@ -28,7 +28,7 @@ pub struct FoldedFunction<'m> {
 /// Warns of each of the `probed` functions that stands for others too, and of each function that
 /// `filter` asks for in vain. `units` are those that the filter allows.
 pub fn warn_of_folding(
-    binary: &Binary,
+    binary: &ElfBinary,
     debug: &DebugInfo,
     filter: SourceFilter,
     units: &[CodeUnit],
@@ -81,7 +81,7 @@ fn describe(folded: &str, survivor: &Routine) -> String {
 /// A description for each entry that has the symbol of another function. A mere alias has a symbol
 /// too, but no definition of its own.
 fn folded_by_symbol(
-    binary: &Binary,
+    binary: &ElfBinary,
     units: &[CodeUnit],
     probed: &[&Routine],
 ) -> BTreeMap<LinkAddr, String> {

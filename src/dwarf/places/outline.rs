@@ -5,7 +5,7 @@ use super::row_scopes::{ScopedRow, read_rows};
 use super::scope_tree::{OUTERMOST, ScopeTree};
 use crate::arch::Graph;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::find::source_file::SourceFile;
 use crate::dwarf::read::info::CodeUnit;
 use crate::dwarf::read::routine::Routine;
@@ -14,7 +14,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 pub struct Outline<'m> {
-    pub binary: &'m Binary,
+    pub binary: &'m ElfBinary,
     pub routine: &'m Routine,
     /// `None` if no unit covers the function.
     pub code: Option<CodeUnit<'m>>,
@@ -26,7 +26,7 @@ pub struct Outline<'m> {
 
 impl<'m> Outline<'m> {
     pub fn new(
-        binary: &'m Binary,
+        binary: &'m ElfBinary,
         code: Option<CodeUnit<'m>>,
         routine: &'m Routine,
     ) -> Outline<'m> {

@@ -13,7 +13,7 @@ use super::standard::StandardLibrary;
 use super::statements::{StatementChoice, line_places, statement_places};
 use super::stubs::{plt_calls, plt_returns};
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::marks::marks;
 use crate::dwarf::elf::symbols::{RawSymbol, Symbol};
 use crate::dwarf::error::Error;
@@ -46,13 +46,13 @@ struct KeyedLine {
 /// Finds places in one module. It keeps nothing, so one is made for each question.
 #[derive(Clone, Copy)]
 pub struct Resolver<'m> {
-    binary: &'m Binary,
+    binary: &'m ElfBinary,
     debug: &'m LazyDebugInfo,
     functions: FunctionSelector<'m>,
 }
 
 impl<'m> Resolver<'m> {
-    pub fn new(binary: &'m Binary, debug: &'m LazyDebugInfo) -> Resolver<'m> {
+    pub fn new(binary: &'m ElfBinary, debug: &'m LazyDebugInfo) -> Resolver<'m> {
         Resolver {
             binary,
             debug,

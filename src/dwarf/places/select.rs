@@ -9,7 +9,7 @@ use super::outline::Outline;
 use super::scope_tree::OUTERMOST;
 use crate::arch::addresses_taken;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::symbols::{RawSymbol, SymbolKind};
 use crate::dwarf::error::Error;
 use crate::dwarf::read::info::{CodeUnit, DebugInfo, LazyDebugInfo, require_memory};
@@ -25,7 +25,7 @@ const MEMORY_PER_CODE_BYTE: u64 = 64;
 /// Visits the functions of one module, with or without debug info.
 #[derive(Clone, Copy)]
 pub struct FunctionSelector<'m> {
-    binary: &'m Binary,
+    binary: &'m ElfBinary,
     debug: &'m LazyDebugInfo,
 }
 
@@ -38,7 +38,7 @@ struct MatchedRoutine<'m> {
 }
 
 impl<'m> FunctionSelector<'m> {
-    pub fn new(binary: &'m Binary, debug: &'m LazyDebugInfo) -> FunctionSelector<'m> {
+    pub fn new(binary: &'m ElfBinary, debug: &'m LazyDebugInfo) -> FunctionSelector<'m> {
         FunctionSelector { binary, debug }
     }
 

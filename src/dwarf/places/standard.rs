@@ -2,7 +2,7 @@
 //! their users ask about.
 
 use super::filter::SourceFilter;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::find::source_file::SourceFile;
 use crate::dwarf::read::info::DebugInfo;
 use crate::matcher::Glob;
@@ -57,7 +57,7 @@ impl<'f> StandardLibrary<'f> {
     /// A pattern such as `*.rs` or `src/*` matches the library only by accident, and does not count
     /// as naming it.
     pub fn unless_named(
-        binary: &Binary,
+        binary: &ElfBinary,
         debug: &DebugInfo,
         filter: SourceFilter<'f>,
     ) -> StandardLibrary<'f> {

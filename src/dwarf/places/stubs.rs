@@ -4,7 +4,7 @@ use super::flow::body_at;
 use super::place::{Function, Guard, Place, PlaceKind};
 use crate::arch::{Effect, Instruction};
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::{demangle, symbol_matches};
 use crate::dwarf::elf::extents::{Transfer, transfers_to};
 use crate::dwarf::read::info::LazyDebugInfo;
@@ -13,14 +13,14 @@ use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// The start of each stub whose name matches.
-pub fn plt_calls(binary: &Binary, name: &Glob) -> Vec<Place> {
+pub fn plt_calls(binary: &ElfBinary, name: &Glob) -> Vec<Place> {
     let place = |stub: Arc<Function>| Place::bare(stub.entry, PlaceKind::Call, Some(stub));
     named_stubs(binary, name).map(place).collect()
 }
 
 /// The instruction after each call of such a stub. A function that ends by jumping to one has the
 /// return at that jump.
-pub fn plt_returns(binary: &Binary, debug: &LazyDebugInfo, name: &Glob) -> Vec<Place> {
+pub fn plt_returns(binary: &ElfBinary, debug: &LazyDebugInfo, name: &Glob) -> Vec<Place> {
     let stubs: FxHashMap<LinkAddr, Arc<Function>> = named_stubs(binary, name)
         .map(|stub| (stub.entry, stub))
         .collect();
@@ -46,7 +46,7 @@ pub fn plt_returns(binary: &Binary, debug: &LazyDebugInfo, name: &Glob) -> Vec<P
 
 /// A place that fires only as `call` returns. `None` if the call ends its function.
 fn place_after(
-    binary: &Binary,
+    binary: &ElfBinary,
     debug: &LazyDebugInfo,
     call: Instruction,
     stub: Arc<Function>,
@@ -69,7 +69,7 @@ fn place_after(
     Some(place)
 }
 
-fn named_stubs(binary: &Binary, name: &Glob) -> impl Iterator<Item = Arc<Function>> {
+fn named_stubs(binary: &ElfBinary, name: &Glob) -> impl Iterator<Item = Arc<Function>> {
     let named = binary
         .stubs()
         .iter()

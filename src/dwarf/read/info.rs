@@ -7,7 +7,7 @@ use super::sections::{BYTES_WORTH_THREADS, read_sections};
 use super::split::SplitUnits;
 use super::unit::{DwarfFile, ExternalLinks, Unit};
 use crate::base::{LinkAddr, parallel};
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::copy::address_space;
 use crate::dwarf::elf::file::{ElfFile, Reader};
 use crate::dwarf::error::Error;
@@ -24,13 +24,13 @@ const INDEX_BYTES_PER_BYTE: usize = 3;
 
 /// The debug info of a module, which is found and read when it is first asked for.
 pub struct LazyDebugInfo {
-    binary: Arc<Binary>,
+    binary: Arc<ElfBinary>,
     locator: Arc<Locator>,
     loaded: OnceLock<Result<DebugInfo, Error>>,
 }
 
 impl LazyDebugInfo {
-    pub fn new(binary: Arc<Binary>, locator: Arc<Locator>) -> LazyDebugInfo {
+    pub fn new(binary: Arc<ElfBinary>, locator: Arc<Locator>) -> LazyDebugInfo {
         LazyDebugInfo {
             binary,
             locator,
@@ -54,7 +54,7 @@ impl LazyDebugInfo {
 }
 
 pub struct DebugInfo {
-    binary: Arc<Binary>,
+    binary: Arc<ElfBinary>,
     locator: Arc<Locator>,
     main: &'static DwarfFile,
     splits: SplitUnits,
@@ -90,7 +90,7 @@ pub struct CodeUnit<'m> {
 }
 
 impl DebugInfo {
-    fn load(binary: Arc<Binary>, locator: Arc<Locator>) -> Result<DebugInfo, Error> {
+    fn load(binary: Arc<ElfBinary>, locator: Arc<Locator>) -> Result<DebugInfo, Error> {
         let elf = binary.dwarf_file().map_err(Error::clone)?;
         let mut dwarf = read_whole(&locator, elf)?;
         let mut links = ExternalLinks::default();
@@ -237,7 +237,7 @@ fn read_whole(locator: &Locator, elf: &ElfFile) -> Result<gimli::Dwarf<Reader>, 
 
 /// Refuses work that is estimated to need more memory than can be had. It consists of a great many
 /// small allocations, and the failure of any of those would end the tracer.
-pub fn require_memory(binary: &Binary, bytes: usize) -> Result<(), Error> {
+pub fn require_memory(binary: &ElfBinary, bytes: usize) -> Result<(), Error> {
     match address_space(bytes) {
         Ok(_) => Ok(()),
         Err(_) => Err(Error::OutOfMemory {

@@ -6,7 +6,7 @@
 
 use super::unit::Unit;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::file::Reader;
 use crate::dwarf::find::source_file::SourceFile;
 use gimli::{ColumnType, LineInstruction};
@@ -40,7 +40,7 @@ pub struct LineSequence {
 }
 
 impl LineTable {
-    pub fn read(binary: &Binary, unit: &'static Unit) -> LineTable {
+    pub fn read(binary: &ElfBinary, unit: &'static Unit) -> LineTable {
         let mut table = LineTable::default();
         if let Some(program) = unit.raw.line_program.clone()
             && let Err(error) = table.run(binary, unit, program)
@@ -62,7 +62,7 @@ impl LineTable {
     /// gimli's own iterator hides `DW_LNE_set_address`, which starts the count of views anew.
     fn run(
         &mut self,
-        binary: &Binary,
+        binary: &ElfBinary,
         unit: &'static Unit,
         mut program: gimli::IncompleteLineProgram<Reader>,
     ) -> gimli::Result<()> {

@@ -8,7 +8,7 @@ use super::die::Die;
 use super::unit::Unit;
 use crate::arch::Reg;
 use crate::base::LinkAddr;
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::symbol_matches;
 use crate::dwarf::elf::extents;
 use crate::dwarf::elf::symbols::{RawSymbol, SymbolKind};
@@ -131,7 +131,7 @@ impl Routine {
     }
 
     /// For a function that has no entry in the DWARF.
-    pub fn of_symbol(binary: &Binary, symbol: &RawSymbol) -> Routine {
+    pub fn of_symbol(binary: &ElfBinary, symbol: &RawSymbol) -> Routine {
         let parts = extents::parts_from(binary, symbol.range());
         Routine::new(
             symbol.addr,
@@ -177,7 +177,7 @@ pub struct Routines {
 
 impl Routines {
     /// `unit` has the entries, and `code` is all that it covers.
-    pub fn read(binary: &Binary, unit: &'static Unit, code: &[Range<LinkAddr>]) -> Routines {
+    pub fn read(binary: &ElfBinary, unit: &'static Unit, code: &[Range<LinkAddr>]) -> Routines {
         let mut scan = UnitScan {
             binary,
             unit,
@@ -224,7 +224,7 @@ impl Routines {
 
     /// Assembly, `-gline-tables-only` and a missing `.dwo` all leave rows in functions that have no
     /// entry.
-    fn add_symbols(&mut self, binary: &Binary, code: &[Range<LinkAddr>]) {
+    fn add_symbols(&mut self, binary: &ElfBinary, code: &[Range<LinkAddr>]) {
         let symbols = binary.symbols();
         let described = self.all.len();
         for range in code {
@@ -243,7 +243,7 @@ impl Routines {
 }
 
 struct UnitScan<'m> {
-    binary: &'m Binary,
+    binary: &'m ElfBinary,
     unit: &'static Unit,
     found: Routines,
     /// By abstract instance, so that a declaration is read once however often it is inlined.

@@ -3,7 +3,7 @@
 
 use super::sections::read_sections;
 use super::unit::{DwarfFile, ExternalLinks, Package, Unit};
-use crate::dwarf::elf::binary::Binary;
+use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::file::{ElfFile, Reader, reader};
 use crate::dwarf::find::locator::{CandidateSearch, Locator};
 use crate::dwarf::find::root::relative;
@@ -24,7 +24,7 @@ impl SplitUnits {
     /// `None` if the unit is no skeleton, or its other half is missing.
     pub fn find(
         &self,
-        binary: &Binary,
+        binary: &ElfBinary,
         locator: &Locator,
         skeleton: &'static Unit,
     ) -> Option<&'static Unit> {
@@ -57,7 +57,7 @@ fn split_unit(
 }
 
 /// Nothing shows which program a package belongs to, so all are kept, and asked for units by id.
-fn find_packages(binary: &Binary, locator: &Locator) -> Vec<&'static Package> {
+fn find_packages(binary: &ElfBinary, locator: &Locator) -> Vec<&'static Package> {
     let beside = binary.path().with_added_extension("dwp");
     let mut paths = vec![beside.clone()];
     if let Ok(elf) = binary.dwarf_file() {
@@ -91,7 +91,7 @@ fn read_package(
 }
 
 fn find_object(
-    binary: &Binary,
+    binary: &ElfBinary,
     locator: &Locator,
     skeleton: &'static Unit,
     id: DwoId,

@@ -220,6 +220,7 @@ fn there_is_room_beside_modules_at_either_end_of_the_address_space() {
             device: 1,
             inode: 1,
             flags: String::new(),
+            deleted: false,
             name: "".into(),
         };
         let addr = find_room(&[map], &module, 1 << 20).unwrap();

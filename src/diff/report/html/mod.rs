@@ -208,4 +208,3 @@ fn remarks(report: &Report) -> Markup {
         }
     }
 }
-pub use HtmlPage as Page;
