@@ -56,7 +56,7 @@ fn a_realigned_frame_is_one_frame(engine: &str) {
     let source = "places/realigned.c";
     let line = marked_line(source, "after");
     let script = format!(
-        r#"probe process.statement("realigned@*:{line}") {{ println($seventh) }}
+        r#"probe process.statement("realigned@*:{line}") {{ println($depth) }}
            probe process.function("realigned").return {{ println(@entry($depth), ":", $return) }}"#
     );
     for compiler in ["gcc -O0", "gcc -O2"] {
@@ -69,7 +69,7 @@ fn a_realigned_frame_is_one_frame(engine: &str) {
         );
         assert_eq!(
             printed(&scratch, engine, &script),
-            "72 0:72 71 1:144 70 2:216",
+            "0 0:72 1 1:144 2 2:216",
             "{compiler}"
         );
     }

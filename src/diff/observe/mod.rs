@@ -1,4 +1,5 @@
-//! Finds the differences between events that pair.
+//! Finds the differences between events that pair: in their `flow`, their `inputs` and their
+//! `values/`.
 
 pub mod flow;
 pub mod inputs;

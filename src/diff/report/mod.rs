@@ -1,4 +1,4 @@
-//! The result of a comparison, and its forms: JSON, text and HTML.
+//! The result of a comparison, and its forms: JSON, text, and the page of `html/`.
 
 pub mod html;
 pub mod model;

@@ -218,7 +218,7 @@ fn a_result_that_the_optimiser_dropped_is_not_defined() {
     scratch.write(
         "p.c",
         "volatile int sink;\n\
-         static __attribute__((noinline)) int ignored(int n) { sink = n; return n * 7; }\n\
+         static __attribute__((noinline)) int ignored(int n) { sink = -n; return n * 5; }\n\
          __attribute__((noinline)) int used(int n) { sink = n; return n * 7; }\n\
          int main(int argc, char **argv) { ignored(argc); return used(argc) != 7; }\n",
     );

@@ -30,6 +30,7 @@ struct Machine {
     /// The ids of the machine's own namespaces, where we can tell them.
     initial: BTreeMap<&'static str, u64>,
     ours: BTreeMap<&'static str, u64>,
+    are_our_mounts_private: Option<bool>,
 }
 
 static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
@@ -49,8 +50,21 @@ static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
         capabilities: u64::MAX >> 63u32.saturating_sub(last_capability.unwrap_or(63)),
         initial,
         ours: namespace_ids(std::process::id() as i32),
+        are_our_mounts_private: are_our_mounts_private(),
     }
 });
+
+/// Anyone may read the table of mounts of process 1, and no two namespaces share the id of a mount.
+/// `None` if that process is hidden from us.
+fn are_our_mounts_private() -> Option<bool> {
+    let initial = procfs::file_systems(1);
+    let ours = procfs::file_systems(std::process::id() as i32);
+    if initial.is_empty() {
+        return None;
+    }
+    let is_shared = |id| initial.iter().any(|mount| mount.mount_id == id);
+    Some(!ours.iter().any(|mount| is_shared(mount.mount_id)))
+}
 
 pub(super) fn confinement(pid: i32, status: &ThreadStatus) -> Confinement {
     let mut namespaces = BTreeMap::new();
@@ -58,6 +72,7 @@ pub(super) fn confinement(pid: i32, status: &ThreadStatus) -> Confinement {
         let private = match MACHINE.initial.get(kind) {
             Some(&initial) => Some(id != initial),
             None if MACHINE.ours.get(kind) != Some(&id) => Some(true),
+            None if kind == "mnt" => MACHINE.are_our_mounts_private,
             None => None,
         };
         namespaces.insert(kind.to_owned(), Namespace { id, private });

@@ -36,7 +36,7 @@ const SEARCHED_BYTES: u64 = 4 << 20;
 const KEY_BYTES: usize = 3;
 
 /// A linked probe set, and where its module is loaded.
-pub struct ArmedModule<'a> {
+pub struct ProbedModule<'a> {
     pub set: &'a ProbeSet,
     pub bias: LoadBias,
 }
@@ -46,7 +46,7 @@ pub struct CopySearch<'a> {
     pub tid: i32,
     pub memory: &'a Memory,
     pub maps: &'a [Map],
-    pub modules: Vec<ArmedModule<'a>>,
+    pub modules: Vec<ProbedModule<'a>>,
 }
 
 /// One of our traps, of which a trap in memory may be the copy.

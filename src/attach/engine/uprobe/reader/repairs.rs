@@ -1,7 +1,7 @@
 //! Putting right what `audit` and `copies` find in a process, and telling the user of the loss.
 
 use super::audit::pages_without_traps;
-use super::copies::{ArmedModule, CopySearch};
+use super::copies::{CopySearch, ProbedModule};
 use super::events::EventSink;
 use super::linker::Linker;
 use super::process::{FollowedProcess, LinkKey, live_thread};
@@ -116,7 +116,7 @@ fn search_copies<T: Default>(
     let mut modules = Vec::new();
     for module in &process.program.modules {
         if let Some(set) = module.set {
-            modules.push(ArmedModule {
+            modules.push(ProbedModule {
                 set: linker.set(set),
                 bias: module.mapped.bias,
             });
