@@ -306,12 +306,18 @@ pub struct Mount {
     pub point: PathBuf,
     /// The type of the file system, such as `ext4`.
     pub kind: String,
-    pub noexec: bool,
+    pub options: Vec<String>,
+}
+
+impl Mount {
+    pub fn is_noexec(&self) -> bool {
+        self.options.iter().any(|option| option == "noexec")
+    }
 }
 
 /// By hand, because the crate needs UTF-8, and leaves the blanks in a path escaped.
-pub fn mounts() -> Vec<Mount> {
-    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+pub fn mounts(tid: i32) -> Vec<Mount> {
+    let table = fs::read(path(tid, "mounts")).unwrap_or_default();
     table
         .split(|&byte| byte == b'\n')
         .filter_map(parse_mount)
@@ -322,11 +328,11 @@ fn parse_mount(line: &[u8]) -> Option<Mount> {
     let mut fields = line.split(|&byte| byte == b' ').skip(1);
     let point = unescape(fields.next()?);
     let kind = fields.next()?;
-    let mut options = fields.next()?.split(|&byte| byte == b',');
+    let options = String::from_utf8_lossy(fields.next()?);
     Some(Mount {
         point: OsStr::from_bytes(&point).into(),
         kind: String::from_utf8_lossy(kind).into_owned(),
-        noexec: options.any(|option| option == b"noexec"),
+        options: options.split(',').map(str::to_owned).collect(),
     })
 }
 
@@ -345,7 +351,7 @@ fn unescape(text: &[u8]) -> Vec<u8> {
 fn a_mount_point_keeps_its_spaces_and_bytes() {
     let mount = parse_mount(b"none /my\\040disk/\xff tmpfs rw,noexec 0 0").unwrap();
     assert_eq!(mount.point.as_os_str().as_bytes(), b"/my disk/\xff");
-    assert!(mount.kind == "tmpfs" && mount.noexec);
+    assert!(mount.kind == "tmpfs" && mount.is_noexec());
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use super::common::{Common, fail};
 use super::selection::{SelectionArgs, TargetArgs};
 use crate::attach;
-use crate::base::remark;
+use crate::base::{Bytes, remark};
 use crate::probe::Root;
-use crate::record::{self, RecordOptions, Recorded};
+use crate::record::{self, KeptFiles, RecordOptions, Recorded};
 use crate::trace::SizeLimit;
 use indicatif::{HumanBytes, HumanCount};
 use std::io::IsTerminal;
@@ -15,6 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   stepdiff record -o good.trace -- ./prog --flag
   stepdiff record -o bad.trace --name smbstatus
+  stepdiff record -o ci.trace --files -- make check
   stepdiff record -o live.trace --pid 4711 --function 'handle_*' --last 64M";
 
 const USAGE: &str = "\
@@ -41,6 +42,9 @@ pub struct Args {
     /// Record what getenv and system calls answer [default: on, but off for --pid without --name]
     #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     inputs: Option<bool>,
+    /// Also keep the files and libraries that the run reads, so that `why` can use them elsewhere
+    #[arg(long, conflicts_with_all = ["inputs", "last"])]
+    files: bool,
     /// Record context and inputs even if there is no debug info, or nothing matches
     #[arg(long)]
     allow_empty: bool,
@@ -69,7 +73,8 @@ pub fn run(args: Args, common: &Common) -> u8 {
 
 impl Args {
     fn into_options(self) -> RecordOptions {
-        let target = self.target.target();
+        let mut target = self.target.target();
+        target.with_descendants = self.files;
         let is_already_running =
             matches!(target.root, Some(Root::Pids(_))) && target.names.is_empty();
         let limit = match (self.last, self.max_size) {
@@ -89,7 +94,8 @@ impl Args {
             output: self.output,
             limit,
             max_hits: u64::MAX,
-            inputs: self.inputs.unwrap_or(!is_already_running),
+            inputs: self.inputs.unwrap_or(self.files || !is_already_running),
+            files: self.files.then_some(KeptFiles::InTrace),
             allow_empty: self.allow_empty,
         }
     }
@@ -123,12 +129,40 @@ fn report(recorded: &Recorded, options: &RecordOptions) {
     if failure.is_some() {
         return;
     }
+    if options.files.is_some() {
+        tell_of_kept_files(&recorded.kept_files, options);
+    }
     if recorded.processes == 0 {
         remark(format_args!("no process was caught, so {path} is empty"));
     } else if options.attach.verbose || std::io::stderr().is_terminal() {
         let (hits, bytes) = (HumanCount(recorded.hits), HumanBytes(recorded.bytes));
         remark(format_args!("wrote {path}: {hits} hits, {bytes}"));
     }
+}
+
+/// Names the files that may hold secrets: those that no package manager has put there.
+fn tell_of_kept_files(kept: &[Bytes], options: &RecordOptions) {
+    const INSTALLED: [&str; 5] = ["/usr", "/lib", "/lib64", "/bin", "/sbin"];
+    /// More would push the program's own last lines off the screen.
+    const MOST_NAMED: usize = 12;
+
+    let trace = options.output.display();
+    let is_installed = |path: &&Bytes| INSTALLED.iter().any(|it| path.as_path().starts_with(it));
+    let others: Vec<&Bytes> = kept.iter().filter(|path| !is_installed(path)).collect();
+    let mut text = format!(
+        "{trace} holds {} files that the run read; `stepdiff show --summary {trace}` lists them",
+        kept.len()
+    );
+    if !others.is_empty() {
+        text += "\ncheck these for secrets before you pass it on:";
+    }
+    for path in others.iter().take(MOST_NAMED) {
+        text += &format!("\n{path}");
+    }
+    if others.len() > MOST_NAMED {
+        text += &format!("\nand {} more", others.len() - MOST_NAMED);
+    }
+    remark(text);
 }
 
 /// Reads a size such as `4096`, `64K` or `1.5GiB`. All units are powers of 1024.

@@ -45,7 +45,7 @@ pub struct Args {
     /// A shell command that goes wrong
     #[arg(long, value_name = "CMD", requires = "good")]
     bad: Option<OsString>,
-    /// The process whose context to compare and change [default: the one that goes differently]
+    /// The process to start from, with its descendants [default: the one that goes differently]
     #[arg(long, value_name = "NAME")]
     name: Option<OsString>,
     /// A shell command that follows each run, reads its output, and succeeds if the run was good
@@ -54,6 +54,9 @@ pub struct Args {
     /// Show what the traces ask to run, compare them, and run nothing
     #[arg(long, conflicts_with = "good")]
     dry_run: bool,
+    /// Prove the cause, and look for no line
+    #[arg(long)]
+    cause_only: bool,
     #[command(flatten)]
     report: ReportArgs,
     /// Tell of each run, and of the code that was chosen for tracing
@@ -63,7 +66,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Bounds")]
     runs: u16,
     /// The most runs in all
-    #[arg(long, value_name = "N", default_value_t = 120, help_heading = "Bounds")]
+    #[arg(long, value_name = "N", default_value_t = 300, help_heading = "Bounds")]
     max_runs: usize,
     /// End a run after this long [default: ten times the longest so far, and at least 5]
     #[arg(long, value_name = "SECONDS", value_parser = positive_seconds, help_heading = "Bounds")]
@@ -128,12 +131,12 @@ pub fn run(args: Args, common: &Common) -> u8 {
         report,
         traces: Some([&traces.good, &traces.bad]),
         options: &options.diff,
-        proof: &proof.rows(),
+        proof: &proof.rows(report.cause.as_ref()),
     };
     let json = WhyJson { report, proof };
     match args
         .report
-        .deliver(&page, &json, |mut out| print(&answer, &mut out))
+        .deliver(&page, &json, |mut out| print(&answer, &options, &mut out))
     {
         Ok(status) => status,
         Err(error) => fail(error, TROUBLE),
@@ -168,6 +171,7 @@ impl Args {
             max_time: self.max_time,
             max_hits: self.max_hits,
             dry_run: self.dry_run,
+            cause_only: self.cause_only,
             verbose: self.verbose,
             diff: diff::Options {
                 bound: Some(bound),
@@ -177,28 +181,50 @@ impl Args {
     }
 }
 
-fn print(answer: &Answer, out: &mut impl Write) -> io::Result<()> {
-    let verdict = match &answer.report.cause {
-        Some(cause) if cause.confirmed => format!(
-            "{} {}",
-            cause.phrase().bold(),
-            "(confirmed by re-runs)".green()
-        ),
-        Some(cause) => format!(
-            "probably {} {}",
-            cause.phrase().bold(),
-            "(not proved)".yellow()
-        ),
-        None if answer.proof.flaky => format!("unknown: the failure is {}", "flaky".yellow()),
-        None if answer.report.diverged => "unknown".to_owned(),
-        None if answer.proof.bounded => {
-            "none: the runs do not diverge as far as they were compared".to_owned()
+fn print(answer: &Answer, options: &WhyOptions, out: &mut impl Write) -> io::Result<()> {
+    let rows = answer.proof.rows(answer.report.cause.as_ref());
+    let mut last_label = "";
+    for (label, text) in [("cause", headline(answer))].into_iter().chain(rows) {
+        let shown = if label == last_label { "" } else { label };
+        writeln!(out, "{:<9}{text}", shown.bold())?;
+        last_label = label;
+    }
+    if options.cause_only {
+        for caveat in &answer.report.caveats {
+            writeln!(out, "{:<9}{caveat}", "caveat".bold())?;
         }
-        None => "none: the runs do not diverge".to_owned(),
-    };
-    for (label, text) in [("cause", verdict)].into_iter().chain(answer.proof.rows()) {
-        writeln!(out, "{:<9}{text}", label.bold())?;
+        return Ok(());
     }
     writeln!(out)?;
     diff::render(&answer.report, out)
+}
+
+/// What follows `cause` on the first line.
+fn headline(Answer { report, proof, .. }: &Answer) -> String {
+    /// More would not fit on the line. All of them follow with their details.
+    const SUSPECTS_NAMED: usize = 2;
+
+    if let Some(cause) = report.cause.as_ref().filter(|it| it.confirmed) {
+        let confirmed = "(confirmed by re-runs)";
+        return format!("{} {}", cause.phrase().bold(), confirmed.green());
+    }
+    if proof.flaky {
+        return format!("unknown: the failure is {}", "flaky".yellow());
+    }
+    if !report.diverged && proof.bounded {
+        return "none: the runs do not diverge as far as they were compared".to_owned();
+    }
+    if !report.diverged {
+        return "none: the runs do not diverge".to_owned();
+    }
+    let mut text = "unknown".yellow().to_string();
+    if !proof.reproduced {
+        text += ": the bad run was not reproduced";
+    }
+    let named = proof.suspects.iter().take(SUSPECTS_NAMED);
+    let named: Vec<String> = named.map(|it| it.phrase().bold().to_string()).collect();
+    if !named.is_empty() {
+        text += &format!("; suspect {}", named.join(", then "));
+    }
+    text
 }

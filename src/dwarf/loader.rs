@@ -53,6 +53,11 @@ impl Loader {
         self.context.debuginfod.go_offline();
     }
 
+    /// Whether a debuginfod server has been given up on.
+    pub fn has_lost_server(&self) -> bool {
+        self.context.debuginfod.has_lost_server()
+    }
+
     /// The module at a path of ours. It goes by that path with its links resolved.
     pub fn open(&self, path: &Path) -> Result<Arc<Module>, Error> {
         let file = open_file(path).map_err(|source| Error::open(path, source))?;

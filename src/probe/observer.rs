@@ -5,6 +5,7 @@
 
 use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::Module;
+use crate::trace::context::ContentId;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::vars::{Machine, plan::Plan};
@@ -40,6 +41,10 @@ pub trait Observer {
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note);
 
+    /// With `Needs::files`: the contents to which a `Note::File` is about to refer. It is called once
+    /// for each `id`.
+    fn keep(&mut self, _id: ContentId, _contents: &[u8]) {}
+
     /// Called often, and with `Needs::ordered` only when all events up to `nanos` have been handed over.
     /// Returns the time by which it wants to be called again.
     fn tick(&mut self, nanos: u64) -> Option<u64>;
@@ -58,6 +63,10 @@ pub struct Needs {
     pub syscalls: bool,
     /// `Note::Input` for system calls is wanted.
     pub inputs: bool,
+    /// With `inputs`: `Note::File`, `Note::Changed` and `Observer::keep` are wanted.
+    pub files: bool,
+    /// With `files`: the package of each library is wanted too.
+    pub packages: bool,
     /// Some site may be a stopping one.
     pub stops: bool,
     /// The period, in nanoseconds, of `Observer::sampled`.

@@ -12,6 +12,8 @@ pub struct Target {
     pub names: Vec<OsString>,
     /// How many processes to catch by name; `None` for no limit.
     pub count: Option<usize>,
+    /// What a process of one of the names starts is traced too, whatever that is called.
+    pub with_descendants: bool,
     /// Processes that already run under one of the names are traced too.
     pub running: bool,
     /// Folders to watch besides those of `PATH` and the working directory.

@@ -21,7 +21,7 @@ mod selector;
 mod spool;
 mod unmatched;
 
-pub use options::{DEFAULT_LIMIT, RecordOptions};
+pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
 pub use selection::{Selection, Vars};

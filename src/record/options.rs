@@ -8,6 +8,13 @@ use std::path::PathBuf;
 /// Hours of a busy program's lines, or minutes with their values, and little of a disk.
 pub const DEFAULT_LIMIT: SizeLimit = SizeLimit::First(2 << 30);
 
+/// Where the contents of files go.
+pub enum KeptFiles {
+    InTrace,
+    /// Each under its `ContentId::file_name`. The runs of one `why` share such a folder.
+    InFolder(PathBuf),
+}
+
 pub struct RecordOptions {
     pub attach: attach::Options,
     pub selection: Selection,
@@ -17,6 +24,8 @@ pub struct RecordOptions {
     pub max_hits: u64,
     /// Record `getenv` and system calls.
     pub inputs: bool,
+    /// Keep the state of each path that the run names, with the contents of what it reads.
+    pub files: Option<KeptFiles>,
     /// A trace without statements is no error: context and inputs are recorded all the same.
     pub allow_empty: bool,
 }

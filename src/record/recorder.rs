@@ -10,12 +10,13 @@
 
 use super::getenv::{self, GetenvCalls, GetenvSite};
 use super::goroutines::GoroutineSwitches;
-use super::options::RecordOptions;
+use super::options::{KeptFiles, RecordOptions};
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
-use crate::base::LoadBias;
+use crate::base::{Bytes, LoadBias};
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::probe::{self, Armed, Catalog, GoroutineHit, Needs, Observer, Process};
+use crate::trace::context::ContentId;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::trace::{RawHit, Recording, TraceWriter};
@@ -79,6 +80,7 @@ pub struct FinishedRecorder {
     pub spool: Spool,
     pub selector: Selector,
     pub counts: RecorderCounts,
+    pub kept_files: Vec<Bytes>,
 }
 
 pub struct Recorder<'o> {
@@ -96,6 +98,7 @@ pub struct Recorder<'o> {
     next_flush: u64,
     pids: FxHashSet<i32>,
     first_gap: Option<String>,
+    kept_files: Vec<Bytes>,
 }
 
 impl<'o> Recorder<'o> {
@@ -127,6 +130,7 @@ impl<'o> Recorder<'o> {
             next_flush: 0,
             pids: FxHashSet::default(),
             first_gap: None,
+            kept_files: Vec::new(),
         }
     }
 
@@ -144,6 +148,7 @@ impl<'o> Recorder<'o> {
             spool: self.writer.sink,
             selector: self.selector,
             counts,
+            kept_files: self.kept_files,
         }
     }
 
@@ -337,6 +342,8 @@ impl Observer for Recorder<'_> {
         Needs {
             exact_time: self.options.selection.exact_time,
             inputs: self.options.inputs,
+            files: self.options.files.is_some(),
+            packages: matches!(self.options.files, Some(KeptFiles::InTrace)),
             ..Needs::default()
         }
     }
@@ -381,6 +388,9 @@ impl Observer for Recorder<'_> {
             Note::Begin { pid, birth, .. } if *birth != Birth::Thread => {
                 self.pids.insert(*pid);
             }
+            Note::File(file) if file.state.contents.is_some() => {
+                self.kept_files.push(file.path.clone());
+            }
             Note::Gap { reason, .. } if self.first_gap.is_none() => {
                 self.first_gap = Some(reason.clone());
             }
@@ -388,6 +398,20 @@ impl Observer for Recorder<'_> {
         }
         self.goroutines.note(task, &note);
         self.writer.note(task, nanos, note);
+    }
+
+    fn keep(&mut self, id: ContentId, contents: &[u8]) {
+        match &self.options.files {
+            Some(KeptFiles::InTrace) => self.writer.keep_contents(id, contents),
+            Some(KeptFiles::InFolder(folder)) => {
+                let path = folder.join(id.file_name());
+                // `why` goes by the length, and says so if a file that it needs is not whole.
+                if !path.exists() {
+                    let _ = std::fs::write(path, contents);
+                }
+            }
+            None => {}
+        }
     }
 
     fn tick(&mut self, nanos: u64) -> Option<u64> {

@@ -8,7 +8,7 @@ use super::selector::Selector;
 use super::spool::Spool;
 use super::unmatched;
 use crate::attach;
-use crate::base::{create_output, remark};
+use crate::base::{Bytes, create_output, remark};
 use crate::dwarf::Loader;
 use crate::trace::Trailer;
 use crate::trace::note::Ending;
@@ -24,6 +24,8 @@ pub struct Recorded {
     pub bytes: u64,
     /// How many processes were traced.
     pub processes: usize,
+    /// The paths whose contents were kept.
+    pub kept_files: Vec<Bytes>,
     /// Why recording stopped before the target did.
     pub cut: Option<String>,
     /// What makes the recording a failure, though the target has run and the trace is kept.
@@ -73,6 +75,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         spool,
         selector,
         counts,
+        kept_files,
     } = recorder.finish();
     tracing::debug!(?counts, "the tracing has ended");
     let mut outcome = match traced {
@@ -124,6 +127,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         hits: counts.hits,
         bytes: written.bytes,
         processes: counts.processes,
+        kept_files,
         cut: written.cut,
         failure: written.error.map(unwritable).or(failure),
     })

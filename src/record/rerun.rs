@@ -4,7 +4,7 @@
 //! that to a spare descriptor, which the command does not inherit. The command's stdout and stderr
 //! thus carry nothing of ours, and the recorder's exit status is the command's.
 
-use super::options::{DEFAULT_LIMIT, RecordOptions};
+use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
 use super::recording::record;
 use super::selection::Selection;
 use crate::attach::{self, context::Changes};
@@ -23,7 +23,7 @@ use std::path::PathBuf;
 #[derive(Serialize, Deserialize)]
 pub struct RerunRequest {
     pub command: Vec<Bytes>,
-    /// Only processes of this name are traced and changed. With none, the command itself is.
+    /// Only processes of this name are changed, and traced with their descendants. With none, the command itself is.
     pub name: Option<Bytes>,
     pub changes: Changes,
     /// Turn address-space randomisation off.
@@ -32,6 +32,10 @@ pub struct RerunRequest {
     /// It is no error if the selection matches nothing.
     pub allow_empty: bool,
     pub settings: RecorderSettings,
+    /// Ask no debuginfod server, since one has failed in an earlier run.
+    pub is_offline: bool,
+    /// The folder in which to keep the contents of the files that the run reads.
+    pub contents: Option<Bytes>,
     /// The path of the trace.
     pub output: Bytes,
     /// The command is let go once the trace is this large, or has more hits than `max_hits`.
@@ -60,7 +64,7 @@ pub enum RerunEngine {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RerunReply {
-    Recorded { hits: u64 },
+    Recorded { hits: u64, has_lost_server: bool },
     Failed { message: String },
 }
 
@@ -83,10 +87,14 @@ impl RerunRequest {
                 .map(|(old, new)| (path(old), path(new)))
                 .collect(),
         });
+        if self.is_offline {
+            loader.go_offline();
+        }
         let attach = attach::Options {
             target: Target {
                 root: Some(Root::Command(self.command.iter().map(word).collect())),
                 names: self.name.iter().map(word).collect(),
+                with_descendants: true,
                 ..Target::default()
             },
             engine: match settings.engine {
@@ -104,6 +112,7 @@ impl RerunRequest {
             limit: self.max_bytes.map_or(DEFAULT_LIMIT, SizeLimit::First),
             max_hits: self.max_hits,
             inputs: true,
+            files: self.contents.as_ref().map(path).map(KeptFiles::InFolder),
             allow_empty: self.allow_empty,
         };
         (options, loader)
@@ -150,6 +159,7 @@ pub fn serve_rerun() -> u8 {
             Ok(recorded) => match &recorded.failure {
                 None => RerunReply::Recorded {
                     hits: recorded.hits,
+                    has_lost_server: loader.has_lost_server(),
                 },
                 Some(error) => RerunReply::Failed {
                     message: error.to_string(),

@@ -54,6 +54,8 @@ struct Summary<'t> {
     fallbacks: &'t BTreeMap<String, u64>,
     skipped: &'t BTreeMap<String, u64>,
     warnings: &'t [String],
+    /// The paths of the files whose contents are in the trace.
+    kept_files: Vec<String>,
 }
 
 pub fn write(
@@ -65,6 +67,7 @@ pub fn write(
     let service = trace.service();
     let probed_sites = || trace.sites().iter().filter(|site| !site.probes.is_empty());
     let processes: BTreeSet<_> = filter.tasks.iter().map(|task| task.process).collect();
+    let kept_files = trace.kept_files().into_iter();
     let summary = Summary {
         counts: count_all(trace, filter),
         processes: processes.len(),
@@ -77,6 +80,7 @@ pub fn write(
         fallbacks: &service.fallbacks,
         skipped: &service.skipped,
         warnings: &service.warnings,
+        kept_files: kept_files.map(|file| file.path.to_string()).collect(),
     };
     if json {
         writeln!(out, "{}", serde_json::to_string(&summary)?)
@@ -158,6 +162,9 @@ fn write_table(summary: &Summary, tasks: &[&RecordedTask], out: &mut dyn Write) 
     row("sites hit", &summary.sites.to_string())?;
     for module in &summary.modules {
         row("module", module)?;
+    }
+    for path in &summary.kept_files {
+        row("kept file", path)?;
     }
     for (reason, count) in summary.fallbacks {
         row("on traps", &format!("{count} sites: {reason}"))?;

@@ -21,8 +21,10 @@ pub const MAX_BLOCK_BYTES: usize = 64 << 20;
 pub const DEFINITIONS: u32 = 1;
 pub const EVENTS: u32 = 2;
 pub const TRAILER: u32 = 3;
+pub const CONTENTS: u32 = 4;
 
-/// Where a block of events belongs. All zero in other blocks.
+/// Where a block of events belongs. A block of contents has the number of its part in `serial`, and
+/// the hash of the whole in `hits`. All is zero in other blocks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BlockOrigin {
     pub task: u32,

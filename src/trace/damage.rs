@@ -15,6 +15,8 @@ pub enum Damage {
     OversizedDefinitions,
     #[error("a definition is malformed")]
     MalformedDefinition,
+    #[error("a kept file is incomplete, or does not have its hash")]
+    Contents,
     #[error("the trailer is malformed")]
     MalformedTrailer,
     #[error("a task begins twice")]

@@ -1,8 +1,8 @@
 //! What happens to a task apart from its hits.
 
-use super::context::{Context, Input, signal_name};
+use super::context::{Context, FoundFile, Input, signal_name};
 use super::raw::{SiteId, TaskId};
-use crate::base::LoadBias;
+use crate::base::{Bytes, LoadBias};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,21 @@ pub enum Note {
     /// Ranges that the process has mapped since the last such note.
     Mapped(Vec<Mapping>),
     Input(Input),
+    /// What the run has found at a path. Only a trace with kept files has this and the next.
+    File(Box<FoundFile>),
+    /// The run has changed the file at this path, or has connected to or bound this address. With
+    /// `was_refused`, a re-run tried to and was not allowed.
+    Changed {
+        subject: Bytes,
+        was_refused: bool,
+    },
+    /// Bytes that the run wrote to the stdout or stderr with which it started, or read from a piped
+    /// stdin. With `is_last`, that stream has reached its limit, and the rest is not noted.
+    Stream {
+        number: i32,
+        bytes: Bytes,
+        is_last: bool,
+    },
     /// A signal is delivered at `pc`, an address in the original code. If it is `handled`, the
     /// handler's hits follow.
     Signal {

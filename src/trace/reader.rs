@@ -8,10 +8,12 @@
 //! order and its size of pointer.
 
 use super::block::{self, BlockHeader, Definition, Trailer};
+use super::context::{ContentId, FoundFile};
 use super::damage::Damage;
 use super::decode::{self, DecodedBlock, SlotKeys};
 use super::frames::SiteShape;
 use super::images::Images;
+use super::note::Note;
 use super::raw::{SiteId, TaskId};
 use super::site::{Recording, Service, Site};
 use super::tasks::{RecordedTask, StoredBlock, TaskTable};
@@ -71,6 +73,8 @@ pub struct Trace {
     keys: SlotKeys,
     types: Types,
     tasks: TaskTable,
+    /// The blocks of each kept file, in their order, by its hash.
+    contents: FxHashMap<u64, Vec<StoredBlock>>,
     passed_over: PassedOver,
 }
 
@@ -116,13 +120,46 @@ impl Trace {
 
     /// Reads a block of events from the file, which may have changed since it was opened.
     pub(super) fn decode(&self, stored: &StoredBlock) -> Result<DecodedBlock, Damage> {
+        let bytes = self.unpack(stored)?;
+        let nanos = stored.header.origin.nanos;
+        decode::decode(&bytes, nanos, &self.keys, &self.passed_over)
+    }
+
+    fn unpack(&self, stored: &StoredBlock) -> Result<Vec<u8>, Damage> {
         let mut packed = vec![0; stored.header.packed_len as usize];
         self.file
             .read_exact_at(&mut packed, stored.offset)
             .map_err(|_| Damage::Unreadable)?;
-        let bytes = block::unpack(&stored.header, &packed)?;
-        let nanos = stored.header.origin.nanos;
-        decode::decode(&bytes, nanos, &self.keys, &self.passed_over)
+        block::unpack(&stored.header, &packed)
+    }
+
+    /// The contents of a file that was kept in the trace.
+    pub fn contents(&self, id: ContentId) -> Result<Vec<u8>, Damage> {
+        let mut bytes = Vec::new();
+        for stored in self.contents.get(&id.hash).into_iter().flatten() {
+            let len = bytes.len() as u64 + u64::from(stored.header.len);
+            if len > id.size.min(ContentId::MAX_BYTES) {
+                return Err(Damage::Contents);
+            }
+            bytes.extend(self.unpack(stored)?);
+        }
+        if ContentId::of(&bytes) != id {
+            return Err(Damage::Contents);
+        }
+        Ok(bytes)
+    }
+
+    /// The files whose contents were kept, in the order in which each task came to them.
+    pub fn kept_files(&self) -> Vec<&FoundFile> {
+        let mut files = Vec::new();
+        for fact in self.tasks().iter().flat_map(|task| &task.facts) {
+            if let Note::File(file) = &fact.note
+                && file.state.contents.is_some()
+            {
+                files.push(&**file);
+            }
+        }
+        files
     }
 
     pub fn recording(&self) -> &Recording {
@@ -215,6 +252,7 @@ impl TraceScan {
                 keys: SlotKeys::default(),
                 types: Types::default(),
                 tasks: TaskTable::default(),
+                contents: FxHashMap::default(),
                 passed_over: PassedOver::default(),
             },
             site_numbers: FxHashMap::default(),
@@ -273,6 +311,10 @@ impl TraceScan {
                     return Err(Damage::OversizedDefinitions);
                 }
                 self.add_definitions(&block::unpack(&header, packed)?)?;
+            }
+            block::CONTENTS => {
+                let parts = self.trace.contents.entry(header.origin.hits).or_default();
+                parts.push(StoredBlock { header, offset });
             }
             block::TRAILER => {
                 let json = block::unpack(&header, packed)?;

@@ -4,6 +4,7 @@
 //! start is a trace.
 
 use super::block::{self, Block, BlockOrigin, Definition, Fact, Trailer};
+use super::context::ContentId;
 use super::encode::{self, BlockDraft, Encoder, RawHit};
 use super::frames::Frames;
 use super::note::Note;
@@ -21,6 +22,9 @@ const SYMBOLS_A_LINE: usize = 1024;
 const OPEN_BYTES: usize = 8 << 20;
 /// Below this, the header and the zstd frame would take a large part of each block.
 const SMALLEST_BLOCK_BYTES: usize = 256;
+
+/// A kept file is cut into blocks of this size, so that few megabytes wait to be written.
+const CONTENT_PART_BYTES: usize = 1 << 20;
 
 const ALWAYS_JSON: &str = "what a trace holds has no map with keys that are not text";
 
@@ -105,6 +109,21 @@ impl<S: BlockSink> TraceWriter<S> {
                 path: path.into(),
                 build_id: build_id.map(Cow::from),
                 symbols,
+            });
+        }
+    }
+
+    /// Stores the contents of a file. The caller sees to it that this is done once for each `id`.
+    pub fn keep_contents(&mut self, id: ContentId, bytes: &[u8]) {
+        for (serial, part) in (0..).zip(bytes.chunks(CONTENT_PART_BYTES)) {
+            self.sink.put(Block {
+                kind: block::CONTENTS,
+                origin: BlockOrigin {
+                    serial,
+                    hits: id.hash,
+                    ..BlockOrigin::default()
+                },
+                bytes: part.to_vec(),
             });
         }
     }
@@ -280,6 +299,8 @@ impl From<&Trailer> for Block {
 fn json_among_events(note: &Note) -> Option<Vec<u8>> {
     match note {
         Note::Input(_)
+        | Note::Stream { .. }
+        | Note::Changed { .. }
         | Note::Signal { .. }
         | Note::SignalReturn
         | Note::StackSwitch(_)

@@ -1,28 +1,30 @@
 //! `why` on two shell commands.
 //!
-//! Each re-run runs one of the two commands whole. Only the context of one program in it, the
-//! target, is changed.
+//! Each re-run runs one of the two commands whole. Only what enters one program in it, the target,
+//! and the descendants of that, is changed.
 
-use super::answer::{Answer, add_to_context, confirmed_cause, suspected_cause};
+use super::answer::Answer;
+use super::differences;
 use super::error::Error;
 use super::locate::examine::{Examination, Examined};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
-use super::prove::hybrid::{ContextSource, Sides};
-use super::prove::judge::{RunJudge, Separation, sample};
+use super::prove::hybrid::{BaseRun, ContextSource, Sides};
+use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
 use super::prove::mixing::{MixingRules, TargetTree};
-use super::prove::search::{Conclusion, Experiment, Proved};
-use super::prove::suspect::suspect;
+use super::prove::search::{Conclusion, Proved, in_order_of_suspicion, search};
 use super::prove::target;
+use super::prove::trials::Trials;
 use super::repro;
 use super::run::rerun::{Coverage, Launch, Rerun, RunStatus};
 use super::run::runner::Rerunner;
 use super::run::survey::{StartedProgram, TraceSurvey};
+use super::verdict::Verdicts;
 use crate::attach::context::capture;
-use crate::base::{Bytes, Pair, Side, remark};
+use crate::base::{Bytes, Pair, Side, escaped, remark};
 use crate::diff::{self, Cause, Report};
 use crate::trace::Trace;
-use crate::trace::context::{ContextDifference, ContextKind};
+use crate::trace::context::ContextKind;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
@@ -124,6 +126,13 @@ impl<'c> UserCommands<'c> {
             Some(pair) => pair.map(|program| program.context.clone()),
             None => Pair::default(),
         };
+        let of_runs = Pair::of(|side| runs[side].iter().map(|it| &it.observed.survey).collect());
+        let differences = differences::find(&of_runs, &contexts, &[]);
+        let bases = Pair::of(|side| BaseRun {
+            is_repeatable: true,
+            changed: surveys[side].files.changed.clone(),
+            ..BaseRun::default()
+        });
         let ours = capture(std::process::id() as i32);
         let trees = Pair::of(|side| {
             let mut others = surveys[side].tree(is_target);
@@ -142,18 +151,28 @@ impl<'c> UserCommands<'c> {
             launches,
             contexts,
             source: ContextSource::Commands,
+            suspects: in_order_of_suspicion(differences, surveys.bad),
+            bases,
         }
     }
 }
 
 /// Runs a side as it stands. It is an error if its target is not among the programs that it starts.
 fn run_to_target(runner: &mut Rerunner, launch: &Launch, side: Side) -> Result<Rerun, Error> {
-    let run = runner.run_plain(launch, side)?;
+    let keeping_files = Launch {
+        keeps_files: true,
+        ..launch.clone()
+    };
+    let run = runner.run_plain(&keeping_files, side)?;
     let Some(name) = &launch.name else {
         return Ok(run);
     };
     if !run.observed.survey.programs.is_empty() {
         return Ok(run);
+    }
+    // A program that was there but could not be traced, such as a set-user-id one, has a warning.
+    if let Some(warning) = run.trace.service().warnings.first() {
+        return Err(Error::Record(warning.clone()));
     }
     let mut complaints = run.observed.output.stderr.split(|&byte| byte == b'\n');
     let said = match complaints.find(|line| !line.is_empty()) {
@@ -180,6 +199,7 @@ struct Investigation<'c> {
     judge: Option<RunJudge>,
     conclusion: Option<Conclusion>,
     proof: Proof,
+    show_secrets: bool,
 }
 
 impl<'c> Investigation<'c> {
@@ -190,12 +210,13 @@ impl<'c> Investigation<'c> {
         launches: Pair<Launch>,
     ) -> Result<Investigation<'c>, Error> {
         let options = runner.options;
+        runner.progress.begin_step("running both commands");
         let runs = sample(options.runs, |side| {
             run_to_target(runner, &launches[side], side)
         })?;
         let sides = commands.sides(launches, &runs);
         let mut proof = Proof::default();
-        let judge = match RunJudge::learn(&runs) {
+        let judge = match RunJudge::learn(&samples(&runs)) {
             Separation::Differ(judge) => Some(judge),
             Separation::Flaky(judge) => {
                 proof.say_flaky();
@@ -203,8 +224,13 @@ impl<'c> Investigation<'c> {
             }
             Separation::Alike => None,
         };
-        proof.describe(&runs, judge.as_ref(), options.diff.show_secrets);
-        if options.check.is_some() && !matches!(judge, Some(RunJudge::Check)) {
+        proof.describe(&samples(&runs), judge.as_ref(), options.diff.show_secrets);
+        proof.reproduced = judge.is_some();
+        if options.check.is_some()
+            && !judge
+                .as_ref()
+                .is_some_and(|it| matches!(it.sign, Sign::Check))
+        {
             proof.say(
                 "the check does not pass the good runs and fail the bad ones, so it was not used",
             );
@@ -213,16 +239,12 @@ impl<'c> Investigation<'c> {
         if let Some(judge) = &judge
             && !proof.flaky
         {
-            let mut experiment = Experiment {
-                runner,
-                sides: &sides,
-                coverage: Coverage::Outside,
-                judge: &|run| judge.side_of(&run.observed),
-            };
-            let searched = experiment.search(&runs.bad[0].observed.survey);
-            conclusion = proof.conclude(searched, sides.experiments_left_out())?;
+            let side_of = |run: &Rerun| judge.side_of(&run.observed);
+            let mut trials = Trials::new(runner, &sides, Coverage::Outside, &side_of);
+            conclusion = proof.conclude(search(&mut trials), &trials)?;
         }
         Ok(Investigation {
+            show_secrets: options.diff.show_secrets,
             commands,
             sides,
             runs,
@@ -239,31 +261,33 @@ impl<'c> Investigation<'c> {
         }
     }
 
-    /// Whether the search came to an end with nothing to show.
     fn may_have_wrong_target(&self) -> bool {
-        use Conclusion::{Elsewhere, Unclear, Unsafe};
-        matches!(self.conclusion, Some(Elsewhere(_) | Unclear | Unsafe)) && self.suspect().is_none()
+        matches!(self.conclusion, Some(Conclusion::NotFound(_)))
     }
 
-    /// A cause that cannot be swapped, if the search has shown that no other is to blame.
-    fn suspect(&self) -> Option<ContextDifference> {
-        let unmoved = match self.conclusion.as_ref()? {
-            Conclusion::Elsewhere(unmoved) => unmoved.each_ref().map(Option::as_ref),
-            Conclusion::Unclear => Pair::default(),
-            Conclusion::Proved(_) | Conclusion::Unsteady | Conclusion::Unsafe => return None,
+    fn with_verdicts<T>(&self, work: impl FnOnce(Verdicts) -> T) -> T {
+        let bad_survey = &self.runs.bad[0].observed.survey;
+        let has_program = !bad_survey.programs.is_empty();
+        work(Verdicts {
+            bad_survey,
+            target: has_program
+                .then(|| bad_survey.name_of(0))
+                .unwrap_or_default(),
+            secrets: secrets(&samples(&self.runs), self.show_secrets).as_ref(),
+        })
+    }
+
+    /// What may be the cause, if a search has come to its end without one.
+    fn suspects(&self) -> Vec<Cause> {
+        let Some(Conclusion::NotFound(explored)) = &self.conclusion else {
+            return Vec::new();
         };
-        let surveys = Pair::of(|side| {
-            let plain = self.runs[side].iter().map(|run| &run.observed.survey);
-            plain.chain(unmoved[side]).collect()
-        });
-        suspect(&surveys, &self.sides.contexts)
+        self.with_verdicts(|it| it.suspects(&self.sides.suspects, Some(explored)))
     }
 
     fn cause(&self) -> Option<Cause> {
-        match self.proved() {
-            Some(proved) => Some(confirmed_cause(&proved.differences)),
-            None => self.suspect().as_ref().map(suspected_cause),
-        }
+        let proved = self.proved()?;
+        Some(self.with_verdicts(|verdicts| verdicts.confirmed(proved)))
     }
 
     /// Traces statements to find the line, and makes the report.
@@ -275,20 +299,26 @@ impl<'c> Investigation<'c> {
             examined = self.examine(runner, None)?;
             if let Some(examined) = &examined {
                 self.search_by_divergence(runner, examined)?;
-                needs_tracing = self.cause().is_some();
+                needs_tracing = self.proved().is_some();
             }
         }
+        needs_tracing &= !runner.options.cause_only;
         if let Some(proved) = self.proved() {
-            let cause = confirmed_cause(&proved.differences).phrase();
             self.proof.reproduce = Some(self.repro(runner, proved)?);
-            remark(format_args!("the cause is {cause}; looking for the line"));
         }
         if needs_tracing {
+            if let Some(cause) = self.cause().as_ref().map(Cause::phrase) {
+                let text = format_args!("the cause is {cause}; looking for the line");
+                runner.progress.remark(text);
+            }
             let coverage = examined.as_ref().map(|it| it.coverage.clone());
             examined = self.examine(runner, coverage)?.or(examined);
         }
         self.proof.runs = runner.runs;
-        Ok(self.into_answer(examined, runner.options))
+        let mut answer = self.into_answer(examined, runner.options);
+        let warnings = runner.warnings.iter().map(|warning| escaped(warning));
+        answer.report.caveats.extend(warnings);
+        Ok(answer)
     }
 
     /// A short command if one can be composed, and otherwise the user's own bad one.
@@ -296,7 +326,7 @@ impl<'c> Investigation<'c> {
         if let Some(short) = self.short_repro(runner, proved)? {
             return Ok(short);
         }
-        let secrets = secrets(&self.runs, runner.options.diff.show_secrets);
+        let secrets = secrets(&samples(&self.runs), self.show_secrets).unwrap_or_default();
         Ok(repro::users_command(
             &secrets.hide(self.commands.texts.bad.as_bytes()),
         ))
@@ -329,7 +359,9 @@ impl<'c> Investigation<'c> {
 
     fn into_answer(mut self, examined: Option<Examined>, options: &WhyOptions) -> Answer {
         let cause = self.cause();
-        let suspect = self.suspect();
+        if self.proved().is_none() {
+            self.proof.suspects = self.suspects();
+        }
         let timed_out = self
             .runs
             .bad
@@ -356,10 +388,7 @@ impl<'c> Investigation<'c> {
         report.bad.ending = report.bad.ending.or(outside.bad.ending);
         // The traced runs may have differed in the cause alone, but the user's did not.
         report.context = outside.context;
-        if let Some(suspect) = &suspect {
-            add_to_context(&mut report, suspect);
-        }
-        report.cause = cause;
+        report.cause = cause.or_else(|| self.proof.only_suspect());
         report.diverged |= self.judge.is_some();
         if timed_out {
             let caveat =
@@ -367,6 +396,9 @@ impl<'c> Investigation<'c> {
             report.caveats.push(caveat.into());
         }
         if self.proof.bounded {
+            report.look_next.clear();
+        } else if options.cause_only {
+            report.findings.clear();
             report.look_next.clear();
         } else if !options.selection.names_places() {
             replace_advice(&mut report, &traces.bad);
@@ -383,15 +415,12 @@ impl<'c> Investigation<'c> {
         let mut launches = self.sides.launches.clone();
         match &self.conclusion {
             Some(Conclusion::Proved(proved)) => launches = proved.launches.clone(),
-            // The bad side's variables are known to be innocent, so the good side gets them too.
-            Some(Conclusion::Elsewhere(unmoved)) if unmoved.good.is_some() => {
-                let mut variables = self.sides.swappable();
-                variables.retain(|difference| difference.kind() == ContextKind::Env);
-                if let Some(context) = self.sides.hybrid(Side::Good, &variables) {
-                    launches.good = self
-                        .sides
-                        .launch(Side::Good, &context, &mut runner.streams)?;
-                }
+            // The bad side's variables that are known to be innocent go to the good side too.
+            Some(Conclusion::NotFound(explored)) => {
+                let mut variables = explored.good.harmless.clone();
+                variables.retain(|it| it.difference.item().kind() == ContextKind::Env);
+                let hybrid = self.sides.hybrid(Side::Good, &variables, &runner.store)?;
+                launches.good = self.sides.launch(&hybrid, &mut runner.streams)?;
             }
             _ => {}
         }
@@ -405,6 +434,7 @@ impl<'c> Investigation<'c> {
         runner: &mut Rerunner,
         coverage: Option<Coverage>,
     ) -> Result<Option<Examined>, Error> {
+        runner.progress.begin_step("tracing statements");
         let is_users_selection = runner.options.selection.names_places();
         let mut examination = Examination {
             launches: &self.closest_launches(runner)?,
@@ -441,16 +471,10 @@ impl<'c> Investigation<'c> {
             return Ok(());
         };
         self.proof.judged_by = Some(BY_DIVERGENCE);
-        let mut experiment = Experiment {
-            runner,
-            sides: &self.sides,
-            coverage: examined.coverage.clone(),
-            judge: &|run| examined.side_of(run, finding),
-        };
-        let searched = experiment.search(&self.runs.bad[0].observed.survey);
-        self.conclusion = self
-            .proof
-            .conclude(searched, self.sides.experiments_left_out())?;
+        self.proof.reproduced = true;
+        let side_of = |run: &Rerun| examined.side_of(run, finding);
+        let mut trials = Trials::new(runner, &self.sides, examined.coverage.clone(), &side_of);
+        self.conclusion = self.proof.conclude(search(&mut trials), &trials)?;
         Ok(())
     }
 }

@@ -1,44 +1,39 @@
-//! `why` on two traces: runs the recorded program again, in the recorded contexts.
+//! `why` on two traces: runs the recorded programs again, where that is possible and allowed.
 //!
-//! What the traces ask to run is shown first, and is run only as far as `trust` allows.
-//!
-//! A daemon's output often goes nowhere, and a user's to a terminal, which would make any two such
-//! runs differ in what we see of them. So both first write into our pipes. Only if they then look
-//! alike do they get descriptors of the recorded kinds, and are judged by their status or by the
-//! recorded divergence.
+//! The differences are those between the recordings, since the machine may have changed since, or be
+//! another. What the traces ask to run is shown first, and is run only as far as `trust` allows. A
+//! side that cannot be run here, or that no longer goes its way, is judged by its recording, and
+//! only gives its values to the other.
 
-use super::answer::{Answer, add_to_context, confirmed_cause, suspected_cause};
+use super::answer::Answer;
+use super::differences::{self, Difference, FileRole};
 use super::error::Error;
-use super::locate::examine::{Examination, is_same_finding};
 use super::options::WhyOptions;
-use super::proof::{BY_DIVERGENCE, Proof};
-use super::prove::hybrid::{ContextSource, Sides};
-use super::prove::judge::{RunJudge, Separation, sample};
-use super::prove::mixing::{MixingRules, TargetTree, ids_of_hybrids};
-use super::prove::search::{Conclusion, Experiment};
-use super::prove::suspect::{differing_filter, suspect};
+use super::proof::{Proof, secrets};
+use super::prove::give::carries_data;
+use super::prove::mixing::ids_of_hybrids;
+use super::prove::search::{Conclusion, in_order_of_suspicion};
 use super::prove::target;
-use super::repro::{self, BashCommand};
-use super::run::rerun::{Coverage, Launch, Rerun};
+use super::recorded::{RecordedRun, TraceReruns};
+use super::repro::BashCommand;
 use super::run::runner::Rerunner;
 use super::run::survey::{StartedProgram, TraceSurvey};
-use super::trust::{self, TraceOrigin};
+use super::trust::{self, TraceOrigin, TrustedRun};
+use super::verdict::Verdicts;
 use crate::attach::context::capture;
-use crate::base::{Pair, Side, remark};
-use crate::diff::{self, Finding};
-use crate::record::Selection;
-use crate::trace::Trace;
-use crate::trace::context::{Context, Descriptor, FileKind};
-use crate::trace::note::Ending;
+use crate::base::{Bytes, Pair, Side, escaped, remark};
+use crate::diff;
+use crate::trace::context::Context;
 use std::path::PathBuf;
 
 /// Compares two traces, and looks for the cause by running their programs again.
 pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer, Error> {
     let (good, good_origin) = trust::open_trace(&paths.good)?;
     let (bad, bad_origin) = trust::open_trace(&paths.bad)?;
-    let traces = Pair { good, bad };
+    let (traces, origins) = (Pair { good, bad }, Pair::new(good_origin, bad_origin));
     let surveys = traces.each_ref().map(TraceSurvey::of);
-    let programs = choose_programs(&surveys, paths, options)?;
+    let targets = choose_targets(&surveys, paths, options)?;
+    let mut recordings = Pair::of(|side| RecordedRun::new(&traces[side], targets[side], side));
     let compare = |cause| {
         diff::compare(
             &traces.good,
@@ -50,49 +45,75 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer
     };
     let mut report = compare(None);
 
+    // A program that lists its folder sees the traces that are written there.
+    let ours: Vec<Bytes> = (paths
+        .iter()
+        .flat_map(|it| it.canonicalize())
+        .map(Bytes::from))
+    .collect();
+    let contexts = recordings.each_ref().map(|it| it.target().context.clone());
+    let of_runs = recordings.each_ref().map(|it| vec![&it.observed.survey]);
+    let differences = differences::find(&of_runs, &contexts, &ours);
+
     let mut proof = Proof::default();
-    let mut conclusion = None;
-    let origins = Pair::new(good_origin, bad_origin);
-    if let Some(contexts) = contexts_to_run(programs, &origins, options, &mut proof) {
+    let show_secrets = options.diff.show_secrets;
+    proof.describe_recorded(
+        &recordings.each_ref().map(|it| vec![&it.observed]),
+        show_secrets,
+    );
+    let mut searched = None;
+    let mut warnings = Vec::new();
+    if let Some(runs) = runs_to_make(&recordings, &origins, &differences, options, &mut proof) {
         let mut reruns = TraceReruns {
             runner: Rerunner::new(options)?,
-            programs,
-            surveys: &surveys,
+            recordings: &mut recordings,
+            runs,
+            ignored: &ours,
             proof: &mut proof,
         };
-        let searched = reruns.search(contexts, report.findings.first(), coverage_of(&traces.bad));
+        let result = reruns.search(report.findings.first());
+        warnings.extend(reruns.runner.warnings.iter().map(|it| escaped(it)));
         proof.runs = reruns.runner.runs;
         // The comparison of the traces stands, whatever becomes of the re-runs.
-        match searched {
-            Ok(found) => conclusion = found,
+        match result {
+            Ok(found) => searched = found,
             Err(Error::Interrupted) => return Err(Error::Interrupted),
             Err(error) => proof.say_given_up(&error),
         }
     }
 
-    let recorded = programs.map(|program| program.context.clone());
-    let mut suspected = None;
-    match conclusion {
-        Some(Conclusion::Proved(proved)) => {
-            report = compare(Some(confirmed_cause(&proved.differences)));
+    let secrets = secrets(
+        &recordings.each_ref().map(|it| vec![&it.observed]),
+        show_secrets,
+    );
+    let bad_survey = &recordings.bad.observed.survey;
+    let verdicts = Verdicts {
+        bad_survey,
+        target: bad_survey.name_of(0),
+        secrets: secrets.as_ref(),
+    };
+    report.diverged |= proof.judged_by.is_some();
+    report.cause = None;
+    match &searched {
+        Some((Conclusion::Proved(proved), _)) => report = compare(Some(verdicts.confirmed(proved))),
+        _ if proof.flaky || !report.diverged => {}
+        Some((Conclusion::NotFound(explored), all)) => {
+            proof.suspects = verdicts.suspects(all, Some(explored));
         }
-        _ if proof.flaky => report.cause = None,
-        // With no experiment to go by, the comparison's own guess stands. But it cannot see that a
-        // filter is behind a failed call.
-        None | Some(Conclusion::Unsafe) => suspected = differing_filter(&recorded),
-        Some(_) => {
-            report.cause = None;
-            suspected = suspect(&surveys.each_ref().map(|survey| vec![survey]), &recorded);
+        _ => {
+            let all = in_order_of_suspicion(differences, bad_survey);
+            proof.suspects = verdicts.suspects(&all, None);
         }
     }
-    if let Some(difference) = suspected
-        && report.diverged
-    {
-        report = compare(Some(suspected_cause(&difference)));
-        add_to_context(&mut report, &difference);
-    }
+    report.cause = report.cause.or_else(|| proof.only_suspect());
     proof.say_if_unfinished(&report);
     report.diverged |= proof.judged_by.is_some();
+    report.caveats.extend(warnings);
+    if options.cause_only {
+        report.findings.clear();
+        report.look_next.clear();
+    }
+    drop(recordings);
     Ok(Answer {
         report,
         proof,
@@ -100,11 +121,12 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer
     })
 }
 
-fn choose_programs<'s>(
-    surveys: &'s Pair<TraceSurvey>,
+/// The index of each side's target among its programs.
+fn choose_targets(
+    surveys: &Pair<TraceSurvey>,
     paths: &Pair<PathBuf>,
     options: &WhyOptions,
-) -> Result<Pair<&'s StartedProgram>, Error> {
+) -> Result<Pair<usize>, Error> {
     let no_context = |side: Side| Error::NoContext {
         path: paths[side].clone(),
     };
@@ -129,51 +151,62 @@ fn choose_programs<'s>(
     }
     let is_eligible = |program: &StartedProgram| name.is_none_or(|name| program.goes_by(name));
     let pairs = target::candidates(surveys.each_ref(), is_eligible);
-    let best = pairs
-        .into_iter()
-        .next()
-        .ok_or_else(|| no_context(Side::Bad))?;
+    let best = pairs.first().ok_or_else(|| no_context(Side::Bad))?;
     tracing::debug!(good = ?best.good.name(), bad = ?best.bad.name(), "chose the target");
-    Ok(best)
+    Ok(Pair::of(|side| {
+        let mut programs = surveys[side].programs.iter();
+        let index = programs.position(|it| std::ptr::eq(it, best[side]));
+        index.expect("a candidate is one of the survey's programs")
+    }))
 }
 
 /// Tells the user what will be run. `None` if nothing will, and then `proof` says why.
-fn contexts_to_run(
-    programs: Pair<&StartedProgram>,
+fn runs_to_make(
+    recordings: &Pair<RecordedRun>,
     origins: &Pair<TraceOrigin>,
+    differences: &[Difference],
     options: &WhyOptions,
     proof: &mut Proof,
-) -> Option<Pair<Context>> {
+) -> Option<Pair<TrustedRun>> {
     let ours = capture(std::process::id() as i32);
-    let runnable = Pair::try_of(|it| trust::runnable_context(programs[it], &origins[it], &ours));
+    let trusted =
+        Pair::try_of(|it| trust::trusted_run(recordings[it].target(), &origins[it], &ours));
     // Without hybrids there would be nothing to learn from re-runs.
-    let mixable = runnable.and_then(|contexts| {
-        ids_of_hybrids(contexts.each_ref())?;
-        Ok(contexts)
+    let usable = trusted.and_then(|runs| {
+        ids_of_hybrids(runs.each_ref().map(|run| &run.context))?;
+        match (&runs.good.obstacle, &runs.bad.obstacle) {
+            (Some(obstacle), Some(_)) => Err(format!(
+                "{obstacle}; run this where one of the two ran, or give both commands with --good \
+                 and --bad"
+            )),
+            _ => Ok(runs),
+        }
     });
-    let contexts = match mixable {
-        Ok(contexts) => contexts,
+    let runs = match usable {
+        Ok(runs) => runs,
         Err(reason) => {
             proof.say(format!("none: nothing was run, since {reason}"));
             return None;
         }
     };
     for side in Side::BOTH {
-        announce(&contexts[side], &origins[side], options);
+        announce(&runs[side], &origins[side], options);
+        announce_code(differences, side, &origins[side]);
     }
     if options.dry_run {
         proof.say("none: nothing was run, since --dry-run was given");
         return None;
     }
     remark(format_args!(
-        "re-running these, and mixtures of the two (at most {} runs, {} s)",
+        "re-running, also with mixtures of the two (at most {} runs, {} s)",
         options.max_runs,
         options.max_time.as_secs_f64()
     ));
-    Some(contexts)
+    Some(runs)
 }
 
-fn announce(context: &Context, origin: &TraceOrigin, options: &WhyOptions) {
+fn announce(run: &TrustedRun, origin: &TraceOrigin, options: &WhyOptions) {
+    let context: &Context = &run.context;
     let variables = context.variables();
     let mut shown: Vec<&[u8]> = variables.keys().copied().collect();
     if !options.dry_run && !options.verbose {
@@ -184,222 +217,41 @@ fn announce(context: &Context, origin: &TraceOrigin, options: &WhyOptions) {
         0 => String::new(),
         count => format!(" with {count} variables (--dry-run lists them)"),
     };
+    let role = match run.obstacle {
+        None => "asks to run",
+        Some(_) => "cannot be run here, and only lends its values; it ran",
+    };
     remark(format_args!(
-        "{} asks to run, as user {}{unshown}: {}",
+        "{} {role}, as user {}{unshown}: {}",
         origin.path.display(),
         context.ids.as_ref().map_or(0, |ids| ids.euid),
         BashCommand::describe(context, &shown, options.diff.show_secrets)
     ));
 }
 
-/// What was traced when the trace was recorded.
-fn coverage_of(trace: &Trace) -> Coverage {
-    if trace.sites().is_empty() {
-        return Coverage::Outside;
-    }
-    Coverage::Statements {
-        selection: Selection {
-            exact_time: false,
-            ..Selection::of_recording(trace.recording())
-        },
-        allow_empty: false,
-    }
-}
-
-struct TraceReruns<'a, 'o> {
-    runner: Rerunner<'o>,
-    programs: Pair<&'a StartedProgram>,
-    surveys: &'a Pair<TraceSurvey>,
-    proof: &'a mut Proof,
-}
-
-impl TraceReruns<'_, '_> {
-    /// `finding` is the first of the recorded traces, which were made with `coverage`. Returns
-    /// `None` if there was no search, or it was cut short.
-    fn search(
-        &mut self,
-        contexts: Pair<Context>,
-        finding: Option<&Finding>,
-        coverage: Coverage,
-    ) -> Result<Option<Conclusion>, Error> {
-        let show_secrets = self.runner.options.diff.show_secrets;
-
-        tracing::debug!("running both with their output in our pipes");
-        let piped = self.sides(contexts.each_ref().map(with_piped_output));
-        let runs = self.run_both(&piped)?;
-        match RunJudge::learn(&runs) {
-            Separation::Flaky(judge) => {
-                self.proof.say_flaky();
-                self.proof.describe(&runs, Some(&judge), show_secrets);
-                return Ok(None);
-            }
-            Separation::Differ(judge) if self.is_faithful(&runs) => {
-                return self.search_from_outside(&piped, &runs, &judge);
-            }
-            _ => self.proof.describe(&runs, None, show_secrets),
-        }
-
-        // The output now differs by where it goes, so only the check and the status can count.
-        tracing::debug!("running both with descriptors of the recorded kinds");
-        let recorded = self.sides(contexts);
-        let runs = self.run_both(&recorded)?;
-        match RunJudge::learn(&runs) {
-            Separation::Differ(judge @ (RunJudge::Check | RunJudge::Status(_)))
-                if self.is_faithful(&runs) =>
-            {
-                return self.search_from_outside(&recorded, &runs, &judge);
-            }
-            _ => self.proof.describe(&runs, None, show_secrets),
-        }
-
-        match finding {
-            Some(finding) => self.search_by_divergence(&recorded, finding, coverage),
-            None => Ok(None),
-        }
-    }
-
-    fn search_from_outside(
-        &mut self,
-        sides: &Sides,
-        runs: &Pair<Vec<Rerun>>,
-        judge: &RunJudge,
-    ) -> Result<Option<Conclusion>, Error> {
-        self.proof
-            .describe(runs, Some(judge), self.runner.options.diff.show_secrets);
-        let side_of = |run: &Rerun| judge.side_of(&run.observed);
-        self.experiment(sides, Coverage::Outside, &side_of, Some(judge))
-    }
-
-    fn search_by_divergence(
-        &mut self,
-        sides: &Sides,
-        finding: &Finding,
-        coverage: Coverage,
-    ) -> Result<Option<Conclusion>, Error> {
-        tracing::debug!("tracing both, to see whether they part as the recorded runs did");
-        let launches = self.launches(sides)?;
-        let mut examination = Examination {
-            runner: &mut self.runner,
-            launches: &launches,
-            cause: None,
-            judge: None,
-            proof: self.proof,
+/// A file from a trace may be code, and is announced as a command is.
+fn announce_code(differences: &[Difference], side: Side, origin: &TraceOrigin) {
+    let mut code = Vec::new();
+    let mut others = 0;
+    for difference in differences.iter().filter(|it| carries_data(it, side)) {
+        let Difference::File(file) = difference else {
+            continue;
         };
-        let examined = examination.compare(&coverage)?;
-        if !examined
-            .report
-            .findings
-            .iter()
-            .any(|found| is_same_finding(found, finding))
-        {
-            self.proof
-                .say("none: run again in their recorded contexts, the two do not part as they did");
-            return Ok(Some(Conclusion::Elsewhere(Pair::default())));
-        }
-        self.proof.judged_by = Some(BY_DIVERGENCE);
-        self.experiment(sides, coverage, &|run| examined.side_of(run, finding), None)
-    }
-
-    /// `outside_judge` is the judge behind `side_of`, if that needs no statements.
-    fn experiment(
-        &mut self,
-        sides: &Sides,
-        coverage: Coverage,
-        side_of: &dyn Fn(&Rerun) -> Option<Side>,
-        outside_judge: Option<&RunJudge>,
-    ) -> Result<Option<Conclusion>, Error> {
-        let mut experiment = Experiment {
-            runner: &mut self.runner,
-            sides,
-            coverage,
-            judge: side_of,
-        };
-        let searched = experiment.search(&self.surveys.bad);
-        let conclusion = self
-            .proof
-            .conclude(searched, sides.experiments_left_out())?;
-        if let Some(Conclusion::Proved(proved)) = &conclusion {
-            let shell = repro::our_shell();
-            let show_secrets = self.runner.options.diff.show_secrets;
-            let cause = &proved.differences;
-            let short =
-                repro::good_with_cause(&mut self.runner, sides, proved, &shell, outside_judge)?;
-            self.proof.reproduce = short.or_else(|| {
-                repro::compose(
-                    &sides.contexts.bad,
-                    &shell,
-                    cause,
-                    sides.source,
-                    show_secrets,
-                )
-            });
-        }
-        Ok(conclusion)
-    }
-
-    fn sides(&self, contexts: Pair<Context>) -> Sides {
-        // Each re-run starts in our own confinement, which `trust` has found to be enough. What is
-        // left to compare is what the targets add to it.
-        let targets = Pair::of(|side| Context {
-            confinement: None,
-            ..contexts[side].clone()
-        });
-        let trees = Pair::of(|side| {
-            let program = self.programs[side];
-            let mut others = self.surveys[side].tree(|it| std::ptr::eq(it, program));
-            others.retain(|other| other.is_set_apart_from(&program.context));
-            TargetTree {
-                target: &targets[side],
-                others,
-                starter: program.context.confinement.as_ref(),
-            }
-        });
-        Sides {
-            launches: Pair::of(|side| Launch {
-                command: vec![contexts[side].program.clone()],
-                ..Launch::default()
-            }),
-            rules: MixingRules::new(&trees),
-            contexts,
-            source: ContextSource::Traces,
+        let mode = file.states[side].as_ref().and_then(|state| state.mode);
+        if file.role != FileRole::Data || mode.is_some_and(|mode| mode & libc::S_IXUSR != 0) {
+            code.push(file.paths[side].to_string());
+        } else {
+            others += 1;
         }
     }
-
-    fn launches(&mut self, sides: &Sides) -> Result<Pair<Launch>, Error> {
-        Pair::try_of(|side| sides.launch(side, &sides.contexts[side], &mut self.runner.streams))
+    code.sort();
+    code.dedup();
+    let path = origin.path.display();
+    if others > 0 {
+        remark(format_args!("re-runs may read {others} files from {path}"));
     }
-
-    fn run_both(&mut self, sides: &Sides) -> Result<Pair<Vec<Rerun>>, Error> {
-        let launches = self.launches(sides)?;
-        sample(self.runner.options.runs, |side| {
-            self.runner.run_plain(&launches[side], side)
-        })
+    if !code.is_empty() {
+        let code = code.join(", ");
+        remark(format_args!("re-runs may run code from {path}: {code}"));
     }
-
-    /// If the recorded runs ended differently, so must the re-runs, or they show some other
-    /// difference. The user's check overrides that.
-    fn is_faithful(&self, runs: &Pair<Vec<Rerun>>) -> bool {
-        let endings = self
-            .programs
-            .map(|it| it.ending.filter(|&how| how != Ending::Detached));
-        let are_known_to_differ = endings.transpose().is_some_and(|it| it.good != it.bad);
-        let first = Pair::of(|side| &runs[side][0].observed);
-        !are_known_to_differ
-            || first.good.status != first.bad.status
-            || first.good.passed_check.is_some()
-    }
-}
-
-fn with_piped_output(context: &Context) -> Context {
-    let mut context = context.clone();
-    for number in [libc::STDOUT_FILENO, libc::STDERR_FILENO] {
-        let pipe = Descriptor {
-            number,
-            kind: FileKind::Pipe,
-            flags: libc::O_WRONLY,
-            ..Descriptor::default()
-        };
-        context.set_descriptor(number, Some(pipe));
-    }
-    context
 }

@@ -1,42 +1,47 @@
-//! Finds the difference in context that makes a run go wrong, and proves it by running the program
-//! again.
+//! Finds what makes a run go wrong, and proves it by running the program again.
+//!
+//! A run is a tree of processes: the target and its descendants. A cause is something that enters this
+//! tree from outside. What the tree computes itself, such as a child's argument or a file that it
+//! wrote, is an effect.
 //!
 //! 1. Each side runs a few times with no statement traced (`run/`), which is cheap and needs no
-//!    debug info. That gives the contexts, and a way to tell a good run from a bad one
-//!    (`prove/judge`).
-//! 2. Hybrids of the two contexts are run (`prove/hybrid`) until the fewest differences are left
-//!    that still make the good side go bad (`prove/shrink`). The result is tried again, against a
-//!    placebo, and in reverse (`prove/search`).
+//!    debug info. That gives all the `differences/` in what enters, and a way to tell a good run from
+//!    a bad one (`prove/judge`).
+//! 2. Hybrids of the two sides are run (`prove/hybrid`) until the fewest differences are left that
+//!    still make the good side fail as the bad one does. The result is made narrow, and tried again
+//!    against a control and in reverse (`prove/search`).
 //! 3. Only then are statements traced (`locate/`), in two runs that differ in nothing but the cause.
 //!
 //! The cause is proved before it is explained, because the proof rests on nothing that the tracer
-//! infers, and because it takes every innocent difference out of the traces. Files and libraries
-//! cannot be swapped, so a cause among those is named from the program's inputs, and is not called
-//! confirmed (`prove/suspect`). Only the last step grows with the length of a run, so it has bounds
-//! of its own. Reaching one leaves the explanation partial, and never costs the cause.
+//! infers, and because it takes every innocent difference out of the traces. Only the last step grows
+//! with the length of a run, so it has bounds of its own. Reaching one leaves the explanation partial,
+//! and never costs the cause.
 //!
-//! `from_commands` and `from_traces` take these steps for the two ways of calling `why`, with the
-//! experiments of `prove/`. `demo/` shows the whole job on a bundled program.
+//! `from_commands` and `from_traces` take these steps for the two ways of calling `why`, and the
+//! second has its re-runs in `recorded`. `verdict` and `proof` put the result into words. `demo/`
+//! shows the whole job on a bundled program.
 //!
 //! # What may be run
 //!
 //! Only a command that the user gave, whole, or the program that a trace names (`trust`). A hybrid
-//! never takes one side's values out of that side's confinement, or to another user
-//! (`prove/mixing`). The `repro` command is composed to be printed, and is never run (`repro/`).
-//! Every run is started by a helper process that outlives us and cleans up (`run/keeper`).
+//! never takes one side's values to another user, and takes them out of that side's confinement only
+//! under a guard (`prove/mixing`). The `repro` command is composed to be printed, and is never run
+//! (`repro/`). Every run is started by a helper process that outlives us and cleans up (`run/keeper`).
 //!
 //! # Adding a kind of cause
 //!
-//! 1. Give it a variant of `ContextItem` and one of `ContextDifference` in `trace/context`, with
-//!    both values as the payload. The compiler then names each place that must describe it.
-//! 2. Give it an arm in `prove/swap`, which puts one side's value into a hybrid.
-//! 3. If a re-run cannot yet bring such a value about, add a field to `attach::context::Changes`,
-//!    fill it in `prove/changes`, and carry it out in the recorder.
+//! - **A fact that a system call tells** is a row of `ANSWER_FIELDS` in `trace/context/answer.rs`.
+//! - **Something given at the exec** is a variant of `ContextDifference`, an arm in `prove/swap`, and a
+//!   field of `attach::context::Changes`.
+//! - **Anything else** is a variant of `Difference`, an arm in `prove/give`, and a field of
+//!   `attach::context::Swaps`, which `attach/target/boundary/` carries out.
 //!
-//! Shrinking, confirming and reporting take differences as they come, and need no change.
+//! The compiler then names each place that must describe it. Shrinking and confirming take differences
+//! as they come, and need no change.
 
 mod answer;
 pub mod demo;
+mod differences;
 mod error;
 mod from_commands;
 mod from_traces;
@@ -44,9 +49,11 @@ mod locate;
 mod options;
 mod proof;
 mod prove;
+mod recorded;
 mod repro;
 mod run;
 mod trust;
+mod verdict;
 
 pub use answer::Answer;
 pub use error::Error;

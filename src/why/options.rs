@@ -24,6 +24,8 @@ pub struct WhyOptions {
     pub max_hits: u64,
     /// Show what two traces would have run, and run nothing.
     pub dry_run: bool,
+    /// Prove the cause, and look for no line.
+    pub cause_only: bool,
     pub verbose: bool,
     pub diff: diff::Options,
 }

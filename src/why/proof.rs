@@ -1,20 +1,22 @@
 //! What the re-runs showed, for the eye and for the JSON.
 
 use super::error::Error;
-use super::prove::judge::RunJudge;
-use super::prove::search::{Conclusion, Proved};
-use super::run::rerun::{OutputStream, Rerun};
-use crate::base::{Bytes, Pair, Side};
-use crate::diff::{Report, Secrets};
-use rustc_hash::FxHashSet;
+use super::prove::complaint::telling_line;
+use super::prove::judge::{RunJudge, Samples, Sign};
+use super::prove::search::{Conclusion, Exploration, Proved};
+use super::prove::suspect::{Suspect, grouped};
+use super::prove::trials::Trials;
+use super::run::rerun::{ObservedRun, RunStatus};
+use crate::base::{Bytes, Pair, Side, escaped};
+use crate::diff::{Cause, Report, Secrets};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// What `judged_by` says of runs that look alike from outside.
 pub const BY_DIVERGENCE: &str = "divergence";
 const TRACE_LESS: &str = "trace less with --file or --function";
-/// How many characters of a line of output are shown. More would wrap in most terminals.
-const EXCERPT_CHARS: usize = 100;
+/// How many characters of a line of output are shown. More would wrap twice in most terminals.
+const EXCERPT_CHARS: usize = 160;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Proof {
@@ -29,6 +31,10 @@ pub struct Proof {
     pub bad: Option<String>,
     /// What the experiments showed, in sentences.
     pub evidence: Vec<String>,
+    /// The bad run's failure was seen again: in a run of its own, or in a hybrid.
+    pub reproduced: bool,
+    /// With no proof: the differences that may be the cause, the likeliest first.
+    pub suspects: Vec<Cause>,
     /// A bound was reached, so the report may lack something.
     pub bounded: bool,
     /// Which, and what to do about it.
@@ -38,19 +44,35 @@ pub struct Proof {
     /// The sides of which `bounds` says that they were traced in part.
     #[serde(skip)]
     is_cut: Pair<bool>,
+    #[serde(skip)]
+    is_proved: bool,
 }
 
 impl Proof {
-    /// Labels, each with one line of text.
-    pub fn rows(&self) -> Vec<(&'static str, String)> {
+    /// Labels, each with one line of text. `cause` is the report's.
+    pub fn rows(&self, cause: Option<&Cause>) -> Vec<(&'static str, String)> {
+        let mut rows = Vec::new();
+        let cause = cause.filter(|it| it.confirmed);
+        if let Some(cause) = cause {
+            let lines = cause.detail.iter().flat_map(|detail| detail.lines());
+            rows.extend(lines.map(|line| ("detail", line.to_owned())));
+            rows.extend(cause.process.clone().map(|name| ("process", name)));
+        } else {
+            for suspect in &self.suspects {
+                let detail = suspect.detail.as_deref().unwrap_or_default();
+                let text = format!("{}: {}", suspect.item.phrase(), detail.replace('\n', "; "));
+                rows.push(("suspect", text));
+            }
+        }
+        let advice = cause.and_then(|it| it.advice.clone());
         let sections = [
             ("good", self.good.as_slice()),
             ("bad", self.bad.as_slice()),
             ("proof", self.evidence.as_slice()),
+            ("change", advice.as_slice()),
             ("repro", self.reproduce.as_slice()),
             ("bound", self.bounds.as_slice()),
         ];
-        let mut rows = Vec::new();
         for (label, texts) in sections {
             for text in texts {
                 rows.push((label, text.clone()));
@@ -62,11 +84,11 @@ impl Proof {
     /// Says how each side's runs went.
     pub(super) fn describe(
         &mut self,
-        runs: &Pair<Vec<Rerun>>,
+        runs: &Samples,
         judge: Option<&RunJudge>,
         show_secrets: bool,
     ) {
-        self.judged_by = judge.map(RunJudge::name);
+        self.judged_by = judge.map(|it| it.sign.name());
         let texts = Pair::of(|side| {
             let mut parts = self.count_outcomes(&runs[side], judge);
             if let Some(judge) = judge
@@ -81,7 +103,35 @@ impl Proof {
         self.bad = Some(texts.bad);
     }
 
-    fn count_outcomes(&self, runs: &[Rerun], judge: Option<&RunJudge>) -> Vec<String> {
+    /// Says how each side's recording went.
+    pub(super) fn describe_recorded(&mut self, runs: &Samples, show_secrets: bool) {
+        let texts = Pair::of(|side| {
+            let status = match runs[side][0].status {
+                RunStatus::TimedOut => "recorded to no end".to_owned(),
+                status => status.to_string(),
+            };
+            match distinctive_output(runs, side, show_secrets) {
+                Some(output) => format!("{status}; {output}"),
+                None => status,
+            }
+        });
+        self.good = Some(texts.good);
+        self.bad = Some(texts.bad);
+    }
+
+    /// The suspect that stands as the report's unconfirmed cause: the only one that is left.
+    pub(super) fn only_suspect(&self) -> Option<Cause> {
+        match &self.suspects[..] {
+            [only] => Some(only.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_unproved(&self) -> bool {
+        !self.is_proved
+    }
+
+    fn count_outcomes(&self, runs: &[&ObservedRun], judge: Option<&RunJudge>) -> Vec<String> {
         let mut counts = BTreeMap::<String, usize>::new();
         for run in runs {
             *counts.entry(self.outcome(run, judge)).or_default() += 1;
@@ -97,13 +147,13 @@ impl Proof {
         parts
     }
 
-    fn outcome(&self, run: &Rerun, judge: Option<&RunJudge>) -> String {
-        let status = run.observed.status;
-        let went_well = judge.is_some_and(|it| it.side_of(&run.observed) == Some(Side::Good));
-        match judge {
-            Some(RunJudge::Check) if went_well => format!("{status}, and the check passes"),
-            Some(RunJudge::Check) => format!("{status}, and the check fails"),
-            Some(RunJudge::Output(_)) if self.flaky && !went_well => {
+    fn outcome(&self, run: &ObservedRun, judge: Option<&RunJudge>) -> String {
+        let status = run.status;
+        let went_well = judge.is_some_and(|it| it.side_of(run) == Some(Side::Good));
+        match judge.map(|it| &it.sign) {
+            Some(Sign::Check) if went_well => format!("{status}, and the check passes"),
+            Some(Sign::Check) => format!("{status}, and the check fails"),
+            Some(Sign::Output(_)) if self.flaky && !went_well => {
                 format!("{status} with other output")
             }
             _ => status.to_string(),
@@ -168,7 +218,7 @@ impl Proof {
     pub(super) fn conclude(
         &mut self,
         searched: Result<Conclusion, Error>,
-        left_out: Vec<String>,
+        trials: &Trials,
     ) -> Result<Option<Conclusion>, Error> {
         let conclusion = match searched {
             Ok(conclusion) => conclusion,
@@ -181,35 +231,67 @@ impl Proof {
         match &conclusion {
             Conclusion::Proved(proved) => self.say_proved(proved),
             Conclusion::Unsteady => self.say_flaky(),
-            Conclusion::Unclear => self.say(
-                "none: mixtures of the two contexts went neither way; \
-                 say what a good run is with --check",
-            ),
-            Conclusion::Elsewhere(_) => self.say(
-                "none: the cause is not in the context, and a re-run cannot swap files, \
-                 libraries or piped input",
-            ),
-            Conclusion::Unsafe => self.say("none: the experiments that it needs would not be safe"),
+            Conclusion::NotFound(explored) => self.say_not_found(explored, trials),
         }
-        for sentence in left_out {
+        for sentence in trials.sides.experiments_left_out() {
             self.say(sentence);
         }
         Ok(Some(conclusion))
     }
 
+    fn say_not_found(&mut self, explored: &Pair<Exploration>, trials: &Trials) {
+        let count = |list: fn(&Exploration) -> &Vec<Suspect>| {
+            let both = [&list(&explored.good)[..], list(&explored.bad)].concat();
+            grouped(&both).len()
+        };
+        match count(|known| &known.harmless) {
+            0 => self.say("none: no difference could be swapped and judged"),
+            _ => self.say("none: no run turned when the differences were swapped"),
+        }
+        if count(|known| &known.spoilers) > 0 {
+            self.say(
+                "with some differences a run went neither way; say what a good run is with --check",
+            );
+        }
+        for suspect in explored.iter().flat_map(|known| &known.uncontrolled) {
+            self.say(format!(
+                "swapping {} turns a run, but the control does not hold",
+                suspect.difference.item().phrase()
+            ));
+        }
+        if let Some(subject) = trials.refused.first() {
+            self.say(format!(
+                "a run with the other's values was kept from changing {subject}, which its own \
+                 command leaves alone"
+            ));
+        }
+        if let Some(message) = trials.failures.first() {
+            self.say(escaped(message));
+        }
+    }
+
     fn say_proved(&mut self, proved: &Proved) {
-        let what = if proved.differences.len() == 1 {
-            "this alone"
-        } else {
-            "these together"
+        self.reproduced = true;
+        self.is_proved = true;
+        let what = match grouped(&proved.cause).len() {
+            1 if proved.further.is_empty() => "this alone",
+            1 => "the first alone",
+            _ => "these together",
         };
         let judge = self.judged_by.unwrap_or(BY_DIVERGENCE);
-        if proved.both_ways {
+        if !proved.further.is_empty() {
+            self.say(format!(
+                "given {what}, the good run goes bad; the bad run comes good only without all of \
+                 them (by {judge})"
+            ));
+        } else if proved.both_ways {
             self.say(format!(
                 "given {what}, the good run goes bad; without, the bad run comes good (by {judge})"
             ));
         } else if proved.base == Side::Good {
-            self.say(format!("given {what}, the good run goes bad (by {judge})"));
+            self.say(format!(
+                "given {what}, the good run fails as the bad one did (by {judge})"
+            ));
             self.say("undoing it in the bad run was not possible, or not enough");
         } else {
             self.say(format!(
@@ -220,56 +302,30 @@ impl Proof {
     }
 }
 
-/// The secrets that any program of these runs was given, or none if they are to be shown.
-pub fn secrets(runs: &Pair<Vec<Rerun>>, show_secrets: bool) -> Secrets {
-    if show_secrets {
-        return Secrets::default();
-    }
-    let programs = runs
-        .iter()
-        .flatten()
-        .flat_map(|run| &run.observed.survey.programs);
-    Secrets::of(programs.map(|program| &program.context))
+/// The secrets that any program of these runs was given, or `None` if they are to be shown.
+pub fn secrets(runs: &Samples, show_secrets: bool) -> Option<Secrets> {
+    let programs = runs.iter().flatten().flat_map(|run| &run.survey.programs);
+    (!show_secrets).then(|| Secrets::of(programs.map(|program| &program.context)))
 }
 
-/// The first line of output that all runs of this side have, and none of the other. Errors come
-/// first.
-fn distinctive_output(runs: &Pair<Vec<Rerun>>, side: Side, show_secrets: bool) -> Option<String> {
-    for stream in [OutputStream::Stderr, OutputStream::Stdout] {
-        let sets: Pair<Vec<FxHashSet<&[u8]>>> = Pair::of(|side| {
-            runs[side]
-                .iter()
-                .map(|run| output_lines(run, stream).collect())
-                .collect()
-        });
-        for line in output_lines(&runs[side][0], stream) {
-            let is_in_all_own = sets[side].iter().all(|set| set.contains(line));
-            let is_in_any_other = sets[side.other()].iter().any(|set| set.contains(line));
-            if is_in_all_own && !is_in_any_other {
-                let mut text = secrets(runs, show_secrets).hide(line).to_string();
-                if let Some((cut, _)) = text.char_indices().nth(EXCERPT_CHARS) {
-                    text.replace_range(cut.., "…");
-                }
-                return Some(format!("{}: {text}", stream.name()));
-            }
-        }
+fn distinctive_output(runs: &Samples, side: Side, show_secrets: bool) -> Option<String> {
+    let line = telling_line(runs, side)?;
+    let secrets = secrets(runs, show_secrets).map(|it| it.and_those_in([&line.text[..]]));
+    let mut text = secrets.unwrap_or_default().hide(&line.text).to_string();
+    if let Some((cut, _)) = text.char_indices().nth(EXCERPT_CHARS) {
+        text.replace_range(cut.., "…");
     }
-    None
-}
-
-fn output_lines(run: &Rerun, stream: OutputStream) -> impl Iterator<Item = &[u8]> {
-    let lines = run.observed.output.of(stream).split(|&byte| byte == b'\n');
-    lines.filter(|line| !line.trim_ascii().is_empty())
+    Some(format!("{}: {text}", line.stream.name()))
 }
 
 /// The first file that this side leaves otherwise than the other, if files are what tells them
 /// apart.
-fn distinctive_file(runs: &Pair<Vec<Rerun>>, side: Side, judge: &RunJudge) -> Option<String> {
-    if !matches!(judge, RunJudge::Files(_)) {
+fn distinctive_file(runs: &Samples, side: Side, judge: &RunJudge) -> Option<String> {
+    if !matches!(judge.sign, Sign::Files(_)) {
         return None;
     }
-    let theirs = &runs[side.other()][0].observed.written;
-    for (index, file) in runs[side][0].observed.written.iter().enumerate() {
+    let theirs = &runs[side.other()][0].written;
+    for (index, file) in runs[side][0].written.iter().enumerate() {
         if let Some(state) = file.state
             && theirs.get(index).and_then(|other| other.state) != Some(state)
         {

@@ -48,30 +48,51 @@ pub fn open_trace(path: &Path) -> Result<(Trace, TraceOrigin), Error> {
     Ok((Trace::from_file(file, path)?, origin))
 }
 
-/// The recorded context as far as we can bring it about. The error completes "nothing was run,
-/// since …". `ours` is our own context.
-pub fn runnable_context(
+/// What may be done with the run that a trace holds.
+pub struct TrustedRun {
+    /// The recorded context, as far as we can bring it about.
+    pub context: Context,
+    /// Why its command cannot be run here, in words that complete "since …". Its values may still be
+    /// given to the other run.
+    pub obstacle: Option<String>,
+    /// What confined it and would not confine a re-run, in words that complete "it ran with …".
+    pub missing_confinement: Option<String>,
+}
+
+/// `ours` is our own context. The error tells why nothing of the trace may be used in a run, and
+/// completes "nothing was run, since …".
+pub fn trusted_run(
     program: &StartedProgram,
     origin: &TraceOrigin,
     ours: &Context,
-) -> Result<Context, String> {
+) -> Result<TrustedRun, String> {
     let mut context = program.context.clone();
-    check_confinement(&context, origin, ours)?;
-    if !context.program.as_path().is_file() || context.arguments.is_empty() {
-        return Err(format!("{} is not on this machine", context.program));
-    }
-    if let Some(directory) = &context.directory
+    let path = origin.path.display();
+    let missing_confinement = missing_confinement(&context, origin, ours)?;
+    let mut obstacle = None;
+    if let Some(missing) = &missing_confinement {
+        obstacle = Some(format!(
+            "the process in {path} ran with {missing}, and a re-run would not"
+        ));
+    } else if !context.program.as_path().is_file() || context.arguments.is_empty() {
+        obstacle = Some(format!("{} is not on this machine", context.program));
+    } else if let Some(directory) = &context.directory
         && !directory.as_path().is_dir()
     {
-        return Err(format!("the directory {directory} is not on this machine"));
+        obstacle = Some(format!("the directory {directory} is not on this machine"));
     }
     let (Some(recorded_ids), Some(our_ids)) = (&context.ids, &ours.ids) else {
-        return Err(format!(
-            "{} does not say which user ran it",
-            origin.path.display()
-        ));
+        return Err(format!("{path} does not say which user ran it"));
     };
-    context.ids = Some(ids_to_run_with(recorded_ids, our_ids, origin)?);
+    // The users of another machine or of a container are not ours. One who is not root has vouched
+    // for such a trace by making it their own file.
+    let boots = [&context, ours].map(|it| it.confinement.as_ref().map(|it| &it.boot));
+    let is_from_elsewhere = missing_confinement.is_some() || boots[0] != boots[1];
+    if our_ids.euid != 0 && origin.owner == our_ids.euid && is_from_elsewhere {
+        context.ids = Some(our_ids.clone());
+    } else {
+        context.ids = Some(ids_to_run_with(recorded_ids, our_ids, origin)?);
+    }
 
     // A hard limit cannot be raised without a capability that even root often lacks.
     for (name, limit) in &mut context.limits {
@@ -96,17 +117,21 @@ pub fn runnable_context(
             .descriptors
             .retain(|it| it.number <= libc::STDERR_FILENO);
     }
-    Ok(context)
+    Ok(TrustedRun {
+        context,
+        obstacle,
+        missing_confinement,
+    })
 }
 
 /// A re-run is confined as we are, so that must be no less than the recorded process was.
-fn check_confinement(
+fn missing_confinement(
     context: &Context,
     origin: &TraceOrigin,
     ours: &Context,
-) -> Result<(), String> {
+) -> Result<Option<String>, String> {
     let path = origin.path.display();
-    let missing = match (&context.confinement, &ours.confinement) {
+    Ok(match (&context.confinement, &ours.confinement) {
         (Some(recorded), Some(own)) => recorded.missing_from(own),
         (Some(_), None) => return Err("our own confinement cannot be read from /proc".to_owned()),
         (None, _) => {
@@ -116,14 +141,7 @@ fn check_confinement(
             ));
             missing_by_attributes(context, ours)
         }
-    };
-    match missing {
-        None => Ok(()),
-        Some(missing) => Err(format!(
-            "the process in {path} ran with {missing}, and a re-run would not; \
-             run this where that process ran, or give both commands with --good and --bad"
-        )),
-    }
+    })
 }
 
 fn missing_by_attributes(context: &Context, ours: &Context) -> Option<String> {

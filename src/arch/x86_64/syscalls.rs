@@ -26,6 +26,7 @@ pub fn modern_form(number: i64, arguments: [u64; 6]) -> (i64, [u64; 6]) {
     const HERE: u64 = libc::AT_FDCWD as u64;
     const CREATE: u64 = (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64;
     const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
+    const REMOVE_FOLDER: u64 = libc::AT_REMOVEDIR as u64;
     const FORK: u64 = libc::SIGCHLD as u64;
     const VFORK: u64 = (libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD) as u64;
 
@@ -43,12 +44,42 @@ pub fn modern_form(number: i64, arguments: [u64; 6]) -> (i64, [u64; 6]) {
             libc::SYS_renameat2,
             [first, second, third, arguments[3], 0, 0],
         ),
+        libc::SYS_unlink => (libc::SYS_unlinkat, [HERE, first, 0, 0, 0, 0]),
+        libc::SYS_rmdir => (libc::SYS_unlinkat, [HERE, first, REMOVE_FOLDER, 0, 0, 0]),
+        libc::SYS_link => (libc::SYS_linkat, [HERE, first, HERE, second, 0, 0]),
+        libc::SYS_symlink => (libc::SYS_symlinkat, [first, HERE, second, 0, 0, 0]),
+        libc::SYS_mknod => (libc::SYS_mknodat, [HERE, first, second, third, 0, 0]),
+        libc::SYS_chmod => (libc::SYS_fchmodat, [HERE, first, second, 0, 0, 0]),
+        libc::SYS_chown => (libc::SYS_fchownat, [HERE, first, second, third, 0, 0]),
+        libc::SYS_lchown => (
+            libc::SYS_fchownat,
+            [HERE, first, second, third, NO_FOLLOW, 0],
+        ),
         libc::SYS_getrlimit => (libc::SYS_prlimit64, [0, first, 0, second, 0, 0]),
         libc::SYS_pipe => (libc::SYS_pipe2, [first, 0, 0, 0, 0, 0]),
         libc::SYS_dup2 => (libc::SYS_dup3, [first, second, 0, 0, 0, 0]),
         libc::SYS_fork => (libc::SYS_clone, [FORK, 0, 0, 0, 0, 0]),
         libc::SYS_vfork => (libc::SYS_clone, [VFORK, 0, 0, 0, 0, 0]),
         _ => (number, arguments),
+    }
+}
+
+/// The old call that gives the wall clock in seconds, as its result and through its argument.
+pub const SECONDS_CALL: Option<i64> = Some(libc::SYS_time);
+
+/// The name of a call, such as `openat`.
+pub fn name(number: i64) -> String {
+    match usize::try_from(number).ok().and_then(syscalls::Sysno::new) {
+        Some(call) => call.name().to_owned(),
+        None => format!("syscall_{number}"),
+    }
+}
+
+/// The reverse of `name`.
+pub fn number(name: &str) -> Option<i64> {
+    match name.strip_prefix("syscall_") {
+        Some(digits) => digits.parse().ok(),
+        None => Some(name.parse::<syscalls::Sysno>().ok()?.id().into()),
     }
 }
 

@@ -82,6 +82,19 @@ impl Registers {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
     }
 
+    /// At the entry of a system call this changes which call is made. At its exit it changes what
+    /// would be restarted, and what the program finds in those registers.
+    pub fn set_syscall(&mut self, number: i64, arguments: [u64; 6]) {
+        self.orig_rax = number as u64;
+        [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
+    }
+
+    /// At the exit of a call: whether it looks as if a seccomp filter has killed the thread for it.
+    /// The kernel then puts the call's number back where the result would be.
+    pub fn may_be_killed_by_filter(&self) -> bool {
+        self.rax == self.orig_rax
+    }
+
     pub fn syscall_result(&self) -> i64 {
         self.rax as i64
     }

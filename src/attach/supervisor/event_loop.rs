@@ -135,6 +135,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn should_leave(&mut self) -> bool {
+        if let Some(error) = self.tracer.failed_change.take() {
+            self.failure = Some(error.into());
+        }
         let all_caught_have_ended = self.tracer.others.is_empty() && !self.catcher.wants_more();
         front::stop_requested()
             || self.failure.is_some()
@@ -145,6 +148,13 @@ impl<'a> Supervisor<'a> {
     /// Starts letting go of everything.
     fn leave(&mut self) {
         debug!("letting go");
+        let changes = self.tracer.options.changes.as_ref();
+        if changes.is_some_and(|it| it.swaps.guard.is_some()) {
+            // Once it was let go, nothing would keep it from doing what the guard forbids.
+            for task in self.tracer.others.iter() {
+                let _ = ptrace::signal_thread(task.tid, libc::SIGKILL);
+            }
+        }
         self.leaving_since = Some(Instant::now());
         self.catcher.watcher = None;
         self.followed.interrupt_all();
@@ -387,7 +397,12 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
-        exec::announce_program(&mut self.tracer, task, given)?;
+        let is_target = is_caught || std::mem::take(&mut task.is_restarted_target);
+        if exec::restart_if_changed(&mut self.tracer, task, is_caught)? {
+            task.is_restarted_target = is_target;
+            return Ok(Next::Run(0));
+        }
+        exec::announce_program(&mut self.tracer, task, given, is_target)?;
         attaching::start(&mut self.tracer, task)?;
         Ok(Next::Run(0))
     }

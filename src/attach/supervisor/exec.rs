@@ -1,6 +1,7 @@
 //! A process that has run an exec: whether it is traced in its new program, and how that begins.
 
 use super::actions::SignalActions;
+use super::crossings::cross;
 use super::rescue;
 use super::space::Space;
 use super::task::{Task, TracedProcess};
@@ -121,6 +122,7 @@ fn try_to_enter(
         }
         None => tracer.new_task(pid, process, space),
     };
+    task.is_restarted_target = old.is_some_and(|old| old.is_restarted_target);
     task.has_own_filter = match old {
         Some(old) => old.has_own_filter,
         None => seccomp::has_own_filter(pid),
@@ -134,14 +136,47 @@ pub fn change_context(
     tracer: &mut Tracer,
     task: &Task,
 ) -> io::Result<Result<Option<Context>, ChangeError>> {
-    let Some(changes) = &tracer.options.changes else {
+    let Some(mut changes) = tracer.options.changes.clone() else {
         return Ok(Ok(None));
     };
+    let mut registers = ptrace::registers(task.tid)?;
+    let reopened = cross(tracer, task, &mut registers, |boundary, thread| {
+        boundary.stand_ins_for_descriptors(thread)
+    });
+    match reopened {
+        // A descriptor that is changed in its own right comes later, and wins.
+        Ok(reopened) => _ = changes.descriptors.splice(..0, reopened),
+        Err(error) => return Ok(Err(context::cannot_change("an inherited file")(error))),
+    }
     if !changes.affect_exec() {
         return Ok(Ok(None));
     }
     task.injectable(&mut tracer.stops)
-        .inject(|injector| Ok(context::apply(changes, injector).map(Some)))
+        .inject(|injector| Ok(context::apply(&changes, injector).map(Some)))
+}
+
+/// Has a task repeat its exec, if its program is swapped or its personality has just been changed.
+/// Returns whether it will.
+pub fn restart_if_changed(tracer: &mut Tracer, task: &Task, is_caught: bool) -> io::Result<bool> {
+    let Some(changes) = &tracer.options.changes else {
+        return Ok(false);
+    };
+    let has_new_personality = is_caught && changes.personality.is_some();
+    let mut registers = ptrace::registers(task.tid)?;
+    let stand_in = cross(tracer, task, &mut registers, |boundary, thread| {
+        boundary.stand_in_for_program(thread)
+    })?;
+    let path = match stand_in {
+        Some(path) => path,
+        None if has_new_personality => context::capture(task.pid).program_inside_root(),
+        None => return Ok(false),
+    };
+    tracing::debug!(pid = task.pid, %path, "repeating the exec");
+    let addr = task
+        .injectable(&mut tracer.stops)
+        .inject(|injector| context::write_below_stack(injector, &[&path[..], &[0]].concat()))?;
+    prepare_exec(task.pid, &registers, addr)?;
+    Ok(true)
 }
 
 /// Tells the observer what a task runs now. `given` is its context, if we have changed that.
@@ -149,18 +184,45 @@ pub fn announce_program(
     tracer: &mut Tracer,
     task: &mut Task,
     given: Option<Context>,
+    is_caught: bool,
 ) -> io::Result<()> {
     if let Some(changes) = &tracer.options.changes {
         tracer.seeder.exec(changes, task.pid)?;
     }
     task.mask = ptrace::signal_mask(task.tid)?;
     task.process.borrow_mut().actions = SignalActions::without_handlers(task.tid);
+    let mut context = given.unwrap_or_else(|| context::capture(task.pid));
+    let mut registers = ptrace::registers(task.tid)?;
+    cross(tracer, task, &mut registers, |boundary, thread| {
+        boundary.describe_exec(thread, &mut context, is_caught);
+    });
     let note = Note::Exec {
         name: procfs::name(task.tid),
-        context: Box::new(given.unwrap_or_else(|| context::capture(task.pid))),
+        context: Box::new(context.clone()),
     };
     tracer.output.note(task, note);
-    Ok(())
+    cross(tracer, task, &mut registers, |boundary, thread| {
+        boundary.exec(thread, &context, is_caught)
+    })
+}
+
+/// Sets the registers of a process that is at the end of its exec so that it runs the program whose
+/// path is at `path`, with the same arguments and environment.
+fn prepare_exec(pid: i32, registers: &Registers, path: u64) -> io::Result<()> {
+    let memory = Memory::open(pid)?;
+    // The stack starts with the number of arguments, then has their addresses and a null, and then
+    // the addresses of the environment.
+    let count = Stopped::new(pid, registers, &memory).read_word(registers.sp());
+    let count = count.ok_or(io::ErrorKind::InvalidData)?;
+    let arguments = registers.sp() + WORD_BYTES;
+    let environment = arguments + (count + 1) * WORD_BYTES;
+    let mut again = *registers;
+    again.prepare_syscall(
+        memory.syscall_instruction(pid)?,
+        libc::SYS_execve,
+        [path, arguments, environment, 0, 0, 0],
+    );
+    ptrace::set_registers(pid, &again)
 }
 
 /// Has a process that is at the end of its exec repeat it, with us gone.
@@ -173,21 +235,8 @@ fn exec_again_untraced(tracer: &mut Tracer, pid: i32, registers: &Registers) -> 
         "{} is not traced, or it would lose its privileges; {remedy}",
         procfs::program(pid).display()
     ));
-    let memory = Memory::open(pid)?;
-    let instruction = memory.syscall_instruction(pid)?;
-    // The stack starts with the number of arguments, then has their addresses and a null, and then
-    // the addresses of the environment.
-    let count = Stopped::new(pid, registers, &memory).read_word(registers.sp());
-    if let (Some(count), Some(path)) = (count, procfs::auxiliary(pid, libc::AT_EXECFN)) {
-        let arguments = registers.sp() + WORD_BYTES;
-        let environment = arguments + (count + 1) * WORD_BYTES;
-        let mut again = *registers;
-        again.prepare_syscall(
-            instruction,
-            libc::SYS_execve,
-            [path, arguments, environment, 0, 0, 0],
-        );
-        ptrace::set_registers(pid, &again)?;
+    if let Some(path) = procfs::auxiliary(pid, libc::AT_EXECFN) {
+        prepare_exec(pid, registers, path)?;
     }
     ptrace::resume(pid, Resume::Detach, 0)
 }

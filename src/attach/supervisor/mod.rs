@@ -15,6 +15,7 @@
 //! | `event_loop`, `pace`, `sampler` | The loop, when it sleeps, and its periodic interrupts. |
 //! | `attaching`, `exec`, `spawning`, `follow` | How a thread becomes a task, or is only followed. |
 //! | `syscalls`, `mappings`, `signals`, `traps`, `stubs` | The handlers of a task's stops. |
+//! | `crossings` | Noting and swapping what enters the process tree. |
 //! | `footprint` | Giving up our memory when the program reaches a limit. |
 //! | `arming` | Keeping the traps in step with the modules. |
 //! | `gather`, `rescue` | Stopping a whole space and letting it go: as usual, and after a failure. |
@@ -25,6 +26,7 @@
 mod actions;
 mod arming;
 mod attaching;
+mod crossings;
 mod delivery;
 mod event_loop;
 mod exec;

@@ -4,18 +4,18 @@
 //! alternate, so the task's state tells which one this is, on any kernel.
 
 use super::actions::SignalAction;
+use super::crossings::cross;
 use super::task::{Next, Task, TaskState};
 use super::tracer::Tracer;
 use super::{footprint, mappings, signals, spawning, stubs};
 use crate::arch::{self, Registers, StateChange};
 use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::sys::ptrace;
-use crate::attach::target::context;
-use crate::attach::target::memory::Stopped;
+use crate::attach::target::context::cannot_change;
 use crate::attach::target::restart::{is_restarting, mend_connect};
 use crate::attach::target::seccomp::{self, NewFilter};
+use crate::attach::target::stops::is_gone;
 use crate::probe::Syscall;
-use crate::trace::note::Note;
 use std::io;
 
 /// Stands for any call of another convention, such as the 32-bit one, whose numbers mean other things.
@@ -57,7 +57,24 @@ fn entered(tracer: &mut Tracer, task: &mut Task, mut registers: Registers) -> io
         tracer.focus = Some(task.tid);
     }
     show(tracer, task, &call, registers);
+    if tracer.needs.inputs && number != FOREIGN {
+        let crossing = cross(tracer, task, &mut registers, |boundary, thread| {
+            boundary.enter(thread, &call)
+        });
+        task.crossing = Some(crossing.inspect_err(|error| fail_rerun(tracer, task, error))?);
+    }
     Ok(())
+}
+
+/// A re-run whose swaps or guard cannot be carried out must not go on as if it had them.
+fn fail_rerun(tracer: &mut Tracer, task: &Task, error: &io::Error) {
+    let changes = tracer.options.changes.as_ref();
+    if changes.is_some_and(|it| !it.swaps.is_empty()) && !is_gone(error) {
+        let error = io::Error::other(error.to_string());
+        tracer.failed_change = Some(cannot_change("a file or an answer")(error));
+        // It fails only if the thread has ended.
+        let _ = ptrace::signal_thread(task.tid, libc::SIGKILL);
+    }
 }
 
 /// This is done at the entry, because the call may write the old action over the new one.
@@ -78,6 +95,13 @@ fn exited(
     let number = call.number as i64;
     task.state = TaskState::Running;
     task.patcher_at_fork = None;
+    let crossing = task.crossing.take();
+    if let Some(crossing) = &crossing {
+        let restored = cross(tracer, task, &mut registers, |boundary, thread| {
+            boundary.exit(thread, crossing)
+        });
+        restored.inspect_err(|error| fail_rerun(tracer, task, error))?;
+    }
     if number == libc::SYS_rt_sigreturn {
         signals::handler_returned(tracer, task, &registers)?;
     } else {
@@ -110,12 +134,15 @@ fn exited(
     if let Some(changes) = &tracer.options.changes {
         tracer.seeder.overrule(changes, task.tid, &call)?;
     }
-    if tracer.needs.inputs && context::wanted(call.number) && !is_restarting(&registers) {
-        let memory = task.memory();
-        let thread = Stopped::new(task.tid, &registers, &memory);
-        if let Some(input) = context::input(task.tid, &call, &thread) {
-            tracer.output.note(task, Note::Input(input));
-        }
+    if let Some(crossing) = crossing
+        && !is_restarting(&registers)
+    {
+        let may_be_fatal = task.has_own_filter && registers.may_be_killed_by_filter();
+        task.possibly_fatal_call = cross(tracer, task, &mut registers, |boundary, thread| {
+            let fatal = may_be_fatal.then(|| Box::new(boundary.as_fatal(thread, &call)));
+            boundary.note(thread, crossing, &call);
+            fatal
+        });
     }
     if number == libc::SYS_rt_sigprocmask || number == libc::SYS_rt_sigreturn {
         task.mask = ptrace::signal_mask(task.tid)?;

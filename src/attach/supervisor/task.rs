@@ -6,12 +6,14 @@ use crate::arch::Registers;
 use crate::attach::engine::patcher::Patcher;
 use crate::attach::engine::rewrite::{Area, ProgramPoint};
 use crate::attach::sys::ptrace;
+use crate::attach::target::boundary::{CallInProgress, OpenFiles};
 use crate::attach::target::catching::Described;
 use crate::attach::target::inject::Injectable;
 use crate::attach::target::memory::Memory;
 use crate::attach::target::restart;
 use crate::attach::target::stops::Stops;
 use crate::probe::Syscall;
+use crate::trace::context::Input;
 use crate::trace::raw::TaskId;
 use rustc_hash::FxHashMap;
 use std::{cell::RefCell, io, rc::Rc};
@@ -24,6 +26,7 @@ pub struct TracedProcess {
     pub actions: SignalActions,
     /// The end of its heap, once it has asked.
     pub program_break: Option<u64>,
+    pub open_files: OpenFiles,
 }
 
 pub type SharedProcess = Rc<RefCell<TracedProcess>>;
@@ -34,6 +37,7 @@ impl TracedProcess {
             described,
             actions: SignalActions::default(),
             program_break: None,
+            open_files: OpenFiles::default(),
         }
     }
 
@@ -103,6 +107,12 @@ pub struct Task {
     pub repeated_connect: Option<u64>,
     /// Our changes to its memory at the time of a fork that is taking long.
     pub patcher_at_fork: Option<Box<Patcher>>,
+    /// It was caught, and has been made to repeat that exec before anything was noted of it.
+    pub is_restarted_target: bool,
+    /// What the boundary remembers of the call that it is in.
+    pub crossing: Option<CallInProgress>,
+    /// Its last call, if a seccomp filter seems to have killed it for that.
+    pub possibly_fatal_call: Option<Box<Input>>,
 }
 
 impl Task {
@@ -127,6 +137,9 @@ impl Task {
             new_code: None,
             repeated_connect: None,
             patcher_at_fork: None,
+            is_restarted_target: false,
+            crossing: None,
+            possibly_fatal_call: None,
         }
     }
 

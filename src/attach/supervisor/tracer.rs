@@ -7,8 +7,9 @@ use super::task::{SharedProcess, Task, Tasks};
 use crate::attach::engine::promote::FunctionBuilder;
 use crate::attach::run::Options;
 use crate::attach::sys::ptrace;
+use crate::attach::target::boundary::Boundary;
 use crate::attach::target::catching::TaskNumbers;
-use crate::attach::target::context::Seeder;
+use crate::attach::target::context::{ChangeError, Seeder, Swaps};
 use crate::attach::target::stops::{Stops, is_gone};
 use crate::base::procfs;
 use crate::dwarf::Loader;
@@ -16,6 +17,7 @@ use crate::probe::{Engine, Needs};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
 use std::io;
+use std::sync::LazyLock;
 
 pub struct Tracer<'a> {
     pub options: &'a Options,
@@ -27,6 +29,9 @@ pub struct Tracer<'a> {
     pub output: EventOutput<'a>,
     pub builder: FunctionBuilder,
     pub seeder: Seeder,
+    pub boundary: Boundary<'a>,
+    /// A swap that could not be made, which ends the run.
+    pub failed_change: Option<ChangeError>,
     /// The thread whose next stop must be handled before any other.
     pub focus: Option<i32>,
     numbers: TaskNumbers,
@@ -38,15 +43,20 @@ impl<'a> Tracer<'a> {
         loader: &'a Loader,
         mut output: EventOutput<'a>,
     ) -> Tracer<'a> {
+        static NO_SWAPS: LazyLock<Swaps> = LazyLock::new(Swaps::default);
+        let swaps = options.changes.as_ref().map_or(&*NO_SWAPS, |it| &it.swaps);
+        let needs = output.observer().needs();
         Tracer {
             options,
             loader,
-            needs: output.observer().needs(),
+            needs,
+            boundary: Boundary::new(needs, swaps),
             stops: Stops::default(),
             others: Tasks::default(),
             output,
             builder: FunctionBuilder::default(),
             seeder: Seeder::default(),
+            failed_change: None,
             focus: None,
             numbers: TaskNumbers::default(),
         }
@@ -80,6 +90,11 @@ impl<'a> Tracer<'a> {
     pub fn end(&mut self, task: &mut Task, how: Ending) {
         tracing::debug!(tid = task.tid, %how, "a task ends");
         rescue::unregister(task.tid);
+        if how == Ending::Killed(libc::SIGSYS)
+            && let Some(input) = task.possibly_fatal_call.take()
+        {
+            self.output.note(task, Note::Input(*input));
+        }
         let last = self.others.iter().all(|other| other.pid != task.pid);
         self.output.note(task, Note::End { how, last });
         task.give_up_area();

@@ -95,7 +95,8 @@ impl<'a> Catcher<'a> {
             now.about.names = wrapper.about.names.clone();
         }
         let program = &now.about.program;
-        if !self.target.names.is_empty() && now.about.names.is_empty() {
+        let is_descendant = before.is_some() && self.target.with_descendants;
+        if !self.target.names.is_empty() && now.about.names.is_empty() && !is_descendant {
             debug!(pid, ?program, "not traced: it goes by none of the names");
             return None;
         }

@@ -2,8 +2,10 @@
 //!
 //! `catching` decides which processes are traced, `launch` starts a command, and `wait/` waits for a
 //! name. `stops` and `restart` deal with ptrace's stops. `memory`, `modules` and `context/` read a
-//! process, and `inject` makes it run system calls, where `seccomp` allows.
+//! process, and `inject` makes it run system calls, where `seccomp` allows. `boundary/` notes and
+//! swaps what its system calls bring in.
 
+pub mod boundary;
 pub mod catching;
 pub mod context;
 pub mod guarded;

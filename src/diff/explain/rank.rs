@@ -135,11 +135,8 @@ impl<'a> Ranking<'a> {
         if has_rival && !is_only_one {
             return None;
         }
-        Some(Cause {
-            item: self.context[self.drafts[id].reveals?].item.clone(),
-            confirmed: false,
-            with: Vec::new(),
-        })
+        let item = &self.context[self.drafts[id].reveals?].item;
+        Some(Cause::suspected(item.clone()))
     }
 
     fn shows_cause(&self, id: FindingId) -> bool {
@@ -346,11 +343,7 @@ impl Ranked {
 
 #[test]
 fn a_file_that_is_the_cause_is_shown_by_its_path_and_by_its_folder() {
-    let cause = Cause {
-        item: ContextItem::File("lib/libz.so".into()),
-        confirmed: false,
-        with: Vec::new(),
-    };
+    let cause = Cause::suspected(ContextItem::File("lib/libz.so".into()));
     let shows = |path: &str| is_part_of(&ContextItem::File(path.into()), &cause);
     assert!(shows("/opt/app/lib/libz.so") && shows("/opt/app/lib"));
     assert!(!shows("/opt/app/etc") && !shows("/opt/app/mylib"));

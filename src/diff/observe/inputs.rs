@@ -30,6 +30,8 @@ struct InputKey {
     name: Bytes,
     /// Only for a question about a descriptor.
     statement: Option<ProbeKey>,
+    /// For a read of a file: how many came before it since the file was opened.
+    earlier_reads: u64,
 }
 
 /// An input that has no counterpart yet.
@@ -48,6 +50,8 @@ pub struct InputMatcher<'t> {
     /// Whether the other run failed alike cannot be known for now.
     is_in_gap: bool,
     has_overflowed: bool,
+    /// By descriptor, how often each run has read it since it was opened.
+    reads: Pair<FxHashMap<i32, u64>>,
 }
 
 impl<'t> InputMatcher<'t> {
@@ -68,6 +72,7 @@ impl<'t> InputMatcher<'t> {
             return None;
         }
         let key = InputKey {
+            earlier_reads: self.count_read(side, input),
             call: input.call.clone(),
             name: input.name.clone(),
             statement: match placed.stack.first() {
@@ -89,9 +94,24 @@ impl<'t> InputMatcher<'t> {
         None
     }
 
+    fn count_read(&mut self, side: Side, input: &Input) -> u64 {
+        match (&input.call, input.fd) {
+            (InputCall::Open | InputCall::Create, _) => {
+                self.reads[side].remove(&(input.result as i32));
+                0
+            }
+            (InputCall::Read, Some(fd)) if !input.names_descriptor() => {
+                let count = self.reads[side].entry(fd).or_default();
+                *count += 1;
+                *count - 1
+            }
+            _ => 0,
+        }
+    }
+
     fn add_failure(&mut self, side: Side, placed: PlacedInput<'t>, ledger: &mut Ledger) {
         let is_counterpart =
-            |other: &WaitingInput| other.side != side && other.placed.input == placed.input;
+            |other: &WaitingInput| other.side != side && other.placed.input.fails_as(&placed.input);
         if let Some(counterpart) = self.failures.iter().position(is_counterpart) {
             self.failures.remove(counterpart);
         } else if self.is_in_gap {
@@ -126,7 +146,12 @@ impl<'t> InputMatcher<'t> {
 
     /// At the end of a pair of tasks.
     pub fn finish_tasks(&mut self, ledger: &mut Ledger) {
+        // The bad run may have ended before it came to a call that fails harmlessly in every run.
+        self.failures.retain(|failure| {
+            failure.side == Side::Bad || !matches!(failure.placed.input.call, InputCall::Unknown(_))
+        });
         self.file_failures(ledger);
+        self.reads = Pair::default();
         self.waiting.clear();
         self.waiting_count = 0;
         self.is_in_gap = false;

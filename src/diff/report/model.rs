@@ -79,9 +79,34 @@ pub struct Cause {
     pub confirmed: bool,
     /// Further differences that are needed together with it.
     pub with: Vec<ContextItem>,
+    /// The smallest part that was proved, with both of its values, and its reason if that is known.
+    /// It has a line for each of the items. Only `why` gives this and the next two.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// The program on which it acts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<String>,
+    /// What to change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
+    /// Words for it that say more than its items do.
+    #[serde(skip)]
+    pub headline: Option<String>,
 }
 
 impl Cause {
+    pub fn suspected(item: ContextItem) -> Cause {
+        Cause {
+            item,
+            confirmed: false,
+            with: Vec::new(),
+            detail: None,
+            process: None,
+            advice: None,
+            headline: None,
+        }
+    }
+
     /// Its own item, and then those that are needed with it.
     pub fn items(&self) -> impl Iterator<Item = &ContextItem> {
         std::iter::once(&self.item).chain(&self.with)
@@ -89,6 +114,9 @@ impl Cause {
 
     /// Completes "the cause is …".
     pub fn phrase(&self) -> String {
+        if let Some(headline) = &self.headline {
+            return headline.clone();
+        }
         let phrases: Vec<String> = self.items().map(ContextItem::phrase).collect();
         phrases.join(", together with ")
     }

@@ -1,17 +1,20 @@
 //! The secrets that a process was given, so that their copies can be kept out of a report.
 //!
-//! A secret is known by the name of its variable or option. Its copies have other names, and are
-//! known by their text.
+//! A secret is known by the name of its variable or option, or as the password in a URL. Its copies
+//! have other names, and are known by their text.
 
 use crate::base::Bytes;
 use crate::trace::context::{Context, looks_secret};
+use regex::bytes::Regex;
 use std::cmp::Reverse;
+use std::sync::LazyLock;
 
 pub const HIDDEN: &str = "<hidden>";
 /// Shorter text turns up inside other text by chance.
 pub const MIN_DISTINCTIVE_LEN: usize = 4;
 /// A long value is captured or shown only in part, so any piece of this length gives it away.
 const PIECE_LEN: usize = 32;
+const IS_VALID: &str = "the pattern is a constant";
 
 #[derive(Default)]
 pub struct Secrets {
@@ -24,9 +27,38 @@ pub struct Secrets {
 impl Secrets {
     pub fn of<'c>(contexts: impl IntoIterator<Item = &'c Context>) -> Secrets {
         let given = contexts.into_iter().flat_map(named_values);
-        let secret = given
-            .filter(|(name, value)| value.len() >= MIN_DISTINCTIVE_LEN && is_secret_name(name));
-        let mut values: Vec<Bytes> = secret.map(|(_, value)| value.into()).collect();
+        let mut values = Vec::new();
+        for (name, value) in given {
+            if is_secret_name(name) {
+                values.push(Bytes::from(value));
+            }
+            values.extend(url_passwords(name).chain(url_passwords(value)));
+        }
+        Secrets::with_values(values)
+    }
+
+    /// These, and the secrets that lines of a file set, as in `password = …` or in a URL.
+    pub fn and_those_in<'t>(&self, lines: impl IntoIterator<Item = &'t [u8]>) -> Secrets {
+        static SETTING: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(?-u)([\w-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',;]+)"#).expect(IS_VALID)
+        });
+        let mut values = self.values.clone();
+        for line in lines {
+            values.extend(url_passwords(line));
+            // A match that is no secret may end in the name of one, as in `export TOKEN=…`.
+            let mut start = 0;
+            while let Some(setting) = SETTING.captures_at(line, start) {
+                if is_secret_name(&setting[1]) {
+                    values.push(Bytes::from(&setting[2]));
+                }
+                start = setting.get(2).map_or(line.len(), |value| value.start());
+            }
+        }
+        Secrets::with_values(values)
+    }
+
+    fn with_values(mut values: Vec<Bytes>) -> Secrets {
+        values.retain(|value| value.len() >= MIN_DISTINCTIVE_LEN);
         values.sort_by_cached_key(|value| (Reverse(value.len()), value.clone()));
         values.dedup();
         let pieces = values
@@ -54,6 +86,15 @@ impl Secrets {
         }
         Bytes(text)
     }
+}
+
+/// The passwords in the likes of `https://user:password@host`.
+fn url_passwords(text: &[u8]) -> impl Iterator<Item = Bytes> {
+    static URL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?-u)://[^/:@\s]*:([^/\s]+)@").expect(IS_VALID));
+    // Most texts have no `@`, and then the pattern need not even be compiled.
+    let urls = text.contains(&b'@').then(|| URL.captures_iter(text));
+    urls.into_iter().flatten().map(|url| Bytes::from(&url[1]))
 }
 
 /// What a report shows for a secret's value. That a secret is missing is no secret, and may be the

@@ -106,6 +106,12 @@ impl Debuginfod {
         self.offline.store(true, Ordering::Relaxed);
     }
 
+    pub fn has_lost_server(&self) -> bool {
+        self.servers
+            .iter()
+            .any(|server| server.failure.get().is_some())
+    }
+
     pub fn is_enabled(&self) -> bool {
         !self.servers.is_empty()
     }

@@ -19,7 +19,8 @@ macro_rules! input_calls {
         #[serde(from = "String", into = "String")]
         pub enum InputCall {
             $($variant,)*
-            /// A call that a later release records. It is shown and compared by its name.
+            /// Any other system call that has failed, or one that a later release records. It is
+            /// shown and compared by its name.
             Unknown(String),
         }
 
@@ -34,7 +35,7 @@ macro_rules! input_calls {
             fn recorded(&self) -> Recorded {
                 match self {
                     $(InputCall::$variant => Recorded::$recorded,)*
-                    InputCall::Unknown(_) => Recorded::Always,
+                    InputCall::Unknown(_) => Recorded::OnFailure,
                 }
             }
         }
@@ -52,6 +53,7 @@ macro_rules! input_calls {
 
 input_calls! {
     Access    "access"    Always,
+    Affinity  "sched_getaffinity" Always,
     Bind      "bind"      OnFailure,
     Chdir     "chdir"     Always,
     Clone     "clone"     OnFailure,
@@ -81,7 +83,10 @@ input_calls! {
     Sigaction "sigaction" Always,
     Socket    "socket"    OnFailure,
     Stat      "stat"      Always,
+    Statfs    "statfs"    Always,
+    Sysinfo   "sysinfo"   Always,
     Umask     "umask"     Always,
+    Uname     "uname"     Always,
     Wait      "wait"      Always,
     Winsize   "winsize"   Always,
     Write     "write"     OnFailure,
@@ -119,8 +124,8 @@ mod tests {
 
     #[test]
     fn a_call_is_stored_as_its_name_whether_we_know_it_or_not() {
-        let later = InputCall::Unknown("uname".into());
-        for (call, json) in [(InputCall::Seek, r#""seek""#), (later, r#""uname""#)] {
+        let later = InputCall::Unknown("keyctl".into());
+        for (call, json) in [(InputCall::Seek, r#""seek""#), (later, r#""keyctl""#)] {
             assert_eq!(serde_json::to_string(&call).unwrap(), json);
             assert_eq!(serde_json::from_str::<InputCall>(json).unwrap(), call);
         }

@@ -56,6 +56,20 @@ impl Confinement {
         None
     }
 
+    /// Which of its namespaces are known not to be the machine's own, as a report shows them.
+    pub fn private_namespaces(&self) -> String {
+        let mut kinds = Vec::new();
+        for (kind, namespace) in &self.namespaces {
+            if namespace.private == Some(true) && kind != ROOT_DIRECTORY {
+                kinds.push(kind.as_str());
+            }
+        }
+        if kinds.is_empty() {
+            return "the machine's own".to_owned();
+        }
+        format!("private {}", kinds.join(", "))
+    }
+
     fn shares_namespace(&self, kind: &str, namespace: &Namespace, other: &Confinement) -> bool {
         let is_same_boot = self.boot == other.boot;
         let has_same_id = other.namespaces.get(kind).map(|it| it.id) == Some(namespace.id);

@@ -3,10 +3,15 @@
 //! A difference holds both of its values as they are, so that `why` can give either to a re-run.
 //! Text is made from it for reports only, and is never read back.
 
+use super::capability::describe_capabilities;
 use super::item::{ContextItem, ContextKind};
+use super::mount::MountedFileSystem;
 use super::process::{Context, Descriptor, Limit, RealAndEffective, SIGNALS, SignalState};
 use crate::base::{Bytes, Pair, Side, escaped};
 use std::collections::BTreeSet;
+
+/// The key of `Context::other` that has a difference of its own.
+const CAPABILITIES: &str = "capabilities";
 
 /// A value is `None` on a side that lacks the thing.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,19 +43,21 @@ pub enum ContextDifference {
     Group(Pair<RealAndEffective>),
     Groups(Pair<Vec<u32>>),
     Program(Pair<Bytes>),
+    Personality(Pair<u32>),
+    /// The file system that holds `point` on each side.
+    Mount {
+        point: Bytes,
+        mounts: Pair<MountedFileSystem>,
+    },
+    /// The effective sets.
+    Capabilities(Pair<u64>),
     Attribute {
         name: String,
         values: Pair<String>,
     },
-    /// A trace does not hold a file, only what the kernel answered about it. `answers` describes
-    /// that, in text that is escaped for a terminal.
+    /// What the kernel answered about a file, in text that is escaped for a terminal.
     File {
         path: Bytes,
-        answers: Pair<Option<String>>,
-    },
-    /// The same for what was read from an inherited descriptor, such as piped input.
-    Stream {
-        number: i32,
         answers: Pair<Option<String>>,
     },
     /// `builds` describes the file that each side loaded, in text that is escaped for a terminal.
@@ -71,14 +78,15 @@ impl ContextDifference {
             Self::Directory(_) => ContextItem::Directory,
             Self::Umask(_) => ContextItem::Umask,
             Self::Limit { name, .. } => ContextItem::Limit(name.clone()),
-            Self::Descriptor { number, .. } | Self::Stream { number, .. } => {
-                ContextItem::Descriptor(*number)
-            }
+            Self::Descriptor { number, .. } => ContextItem::Descriptor(*number),
             Self::Signal { number, .. } => ContextItem::Signal(*number),
             Self::User(_) => ContextItem::User,
             Self::Group(_) => ContextItem::Group,
             Self::Groups(_) => ContextItem::Groups,
             Self::Program(_) => ContextItem::Program,
+            Self::Personality(_) => ContextItem::Personality,
+            Self::Mount { point, .. } => ContextItem::Mount(point.clone()),
+            Self::Capabilities(_) => ContextItem::Attribute(CAPABILITIES.to_owned()),
             Self::Attribute { name, .. } => ContextItem::Attribute(name.clone()),
             Self::File { path, .. } => ContextItem::File(path.clone()),
             Self::Library { path, .. } => ContextItem::Library(path.clone()),
@@ -101,8 +109,11 @@ impl ContextDifference {
             Self::Signal { states, .. } => Some(states[side].to_string()),
             Self::User(ids) | Self::Group(ids) => Some(ids[side].to_string()),
             Self::Groups(groups) => Some(format!("{:?}", groups[side])),
+            Self::Personality(values) => Some(describe_personality(values[side])),
+            Self::Mount { mounts, .. } => Some(mounts[side].to_string()),
+            Self::Capabilities(sets) => Some(describe_capabilities(sets[side], sets[side.other()])),
             Self::Attribute { values, .. } => Some(escaped(&values[side])),
-            Self::File { answers, .. } | Self::Stream { answers, .. } => answers[side].clone(),
+            Self::File { answers, .. } => answers[side].clone(),
             Self::Library { builds, .. } => Some(builds[side].clone()),
         })
     }
@@ -122,8 +133,18 @@ impl ContextDifference {
     }
 }
 
-/// All the differences between two contexts, by kind and then by name. Files, streams and libraries
-/// are not among them: those show in what a process asks for and loads.
+fn describe_personality(value: u32) -> String {
+    if value == 0 {
+        "the default".to_owned()
+    } else if value & libc::ADDR_NO_RANDOMIZE as u32 != 0 {
+        format!("{value:#x} (address-space randomisation off)")
+    } else {
+        format!("{value:#x}")
+    }
+}
+
+/// All the differences between two contexts, by kind and then by name. Files and libraries are not
+/// among them: those show in what a process asks for and loads.
 pub fn compare_contexts(good: &Context, bad: &Context) -> Vec<ContextDifference> {
     let contexts = Pair::new(good, bad);
     let mut found = Vec::new();
@@ -133,6 +154,10 @@ pub fn compare_contexts(good: &Context, bad: &Context) -> Vec<ContextDifference>
     compare_signals(contexts, &mut found);
     compare_ids(contexts, &mut found);
     compare_attributes(contexts, &mut found);
+    compare_mounts(contexts, &mut found);
+    if let Some(values) = known_to_differ(contexts.map(|context| context.personality)) {
+        found.push(ContextDifference::Personality(values));
+    }
     if let Some(paths) = known_to_differ(contexts.map(|context| context.directory.clone())) {
         found.push(ContextDifference::Directory(paths));
     }
@@ -228,11 +253,49 @@ fn compare_ids(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
 }
 
 fn compare_attributes(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
-    for name in contexts.good.other.keys() {
+    if let Some(sets) = known_to_differ(contexts.map(Context::capabilities)) {
+        found.push(ContextDifference::Capabilities(sets));
+    }
+    for name in contexts
+        .good
+        .other
+        .keys()
+        .filter(|name| *name != CAPABILITIES)
+    {
         let values = contexts.map(|context| context.other.get(name).cloned());
         if let Some(values) = known_to_differ(values) {
             let name = name.clone();
             found.push(ContextDifference::Attribute { name, values });
+        }
+    }
+}
+
+/// A container has dozens of mounts of its own. Only those are listed at which one side may write or
+/// run programs and the other may not, or which both have but with other options.
+fn compare_mounts(contexts: Pair<&Context>, found: &mut Vec<ContextDifference>) {
+    let all = contexts.iter().flat_map(|context| &context.mounts);
+    let points: BTreeSet<&Bytes> = all.map(|mount| &mount.point).collect();
+    for point in points {
+        let is_of_the_kernel = ["/proc", "/sys", "/dev"]
+            .iter()
+            .any(|folder| point.as_path().starts_with(folder));
+        if is_of_the_kernel && point.as_path() != std::path::Path::new("/dev/shm") {
+            continue;
+        }
+        let holding = contexts.map(|it| MountedFileSystem::holding(&it.mounts, point.as_path()));
+        let Some(mounts) = holding.transpose() else {
+            continue;
+        };
+        let differs_in = |option| mounts.good.has_option(option) != mounts.bad.has_option(option);
+        let is_on_both = mounts.good.point == mounts.bad.point;
+        if differs_in("ro")
+            || differs_in("noexec")
+            || (is_on_both && mounts.good.options != mounts.bad.options)
+        {
+            found.push(ContextDifference::Mount {
+                point: point.clone(),
+                mounts: mounts.map(MountedFileSystem::clone),
+            });
         }
     }
 }

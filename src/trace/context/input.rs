@@ -5,6 +5,7 @@ use super::item::ContextItem;
 use super::process::signal_name;
 use crate::base::Bytes;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
@@ -19,7 +20,8 @@ const VOLATILE_PATHS: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev
 #[serde(default)]
 pub struct Input {
     pub call: InputCall,
-    /// The variable, the path as the program gave it, or the descriptor as `fd 1`. May be empty.
+    /// The variable, the path as the program gave it, the descriptor as `fd 1`, or a socket's
+    /// address. May be empty.
     pub name: Bytes,
     /// The descriptor that was asked about.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +44,26 @@ pub struct Input {
     /// In seconds since 1970.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub modified: Option<i64>,
+    /// The whole `st_mode` of a `stat`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
+    /// The absolute path that it is about, where that is not `name`. Of calls on a descriptor, only
+    /// those that fail have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<Bytes>,
+    /// The system call's own name, such as `clone3`, if it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub syscall: Option<String>,
+    /// If it failed and takes no path: how many such calls of the process had succeeded before, on
+    /// the same descriptor if it takes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<u64>,
+    /// A seccomp filter killed the process for it. `errno` is then `ENOSYS`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_fatal: bool,
+    /// The value of each `AnswerField` of the call, by the field's name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub answers: BTreeMap<String, Bytes>,
 }
 
 impl Input {
@@ -89,8 +111,24 @@ impl Input {
     pub fn is_about_file(&self) -> bool {
         match self.call {
             InputCall::Getenv | InputCall::Getrlimit | InputCall::Sigaction => false,
+            InputCall::Bind | InputCall::Connect => false,
             _ => !self.name.is_empty() && !self.names_descriptor(),
         }
+    }
+
+    /// What it is about: an absolute path if that is known, and otherwise `name`.
+    pub fn subject(&self) -> &Bytes {
+        self.path.as_ref().unwrap_or(&self.name)
+    }
+
+    /// The name of the system call, as far as the trace tells it.
+    pub fn syscall_name(&self) -> &str {
+        self.syscall.as_deref().unwrap_or(self.call.name())
+    }
+
+    /// Whether this is the same call as `other`, and failed in the same way.
+    pub fn fails_as(&self, other: &Input) -> bool {
+        (&self.call, &self.name, self.errno) == (&other.call, &other.name, other.errno)
     }
 
     /// Whether it made a file or a folder, or may have.
@@ -117,7 +155,20 @@ impl Input {
                 matches!(self.call, Getuid | Geteuid | Getgid | Getegid)
                     || matches!(self.errno, Some(libc::EACCES | libc::EPERM))
             }
-            ContextItem::Argument(_) | ContextItem::Program | ContextItem::Attribute(_) => false,
+            ContextItem::Syscall(name) => {
+                self.syscall_name() == name && (self.errno.is_some() || !self.answers.is_empty())
+            }
+            ContextItem::Mount(point) => {
+                let is_of_a_mount = matches!(
+                    self.errno,
+                    Some(libc::EROFS | libc::ENOSPC | libc::EXDEV | libc::EPERM)
+                );
+                is_of_a_mount && self.subject().as_path().starts_with(point.as_path())
+            }
+            ContextItem::Argument(_)
+            | ContextItem::Program
+            | ContextItem::Personality
+            | ContextItem::Attribute(_) => false,
         }
     }
 
@@ -149,9 +200,10 @@ impl Input {
     fn reveals_file(&self, path: &Bytes) -> bool {
         if self.call == InputCall::Readdir {
             let folder = path.as_path().parent();
-            return folder.is_some_and(|folder| is_same_path(self.name.as_path(), folder));
+            return is_same_path(self.name.as_path(), path.as_path())
+                || folder.is_some_and(|folder| is_same_path(self.name.as_path(), folder));
         }
-        self.is_about_file() && is_same_path(self.name.as_path(), path.as_path())
+        self.is_about_file() && is_same_path(self.subject().as_path(), path.as_path())
     }
 
     /// The request as a report shows it, such as `getenv("TZ")`.
@@ -165,6 +217,9 @@ impl Input {
 
     /// The answer as a report shows it, such as `"UTC"`, `NULL`, `ENOENT` or `ok`.
     pub fn outcome(&self) -> String {
+        if self.is_fatal {
+            return "killed by a seccomp filter".into();
+        }
         if let Some(errno) = self.errno {
             return format!("{:?}", nix::errno::Errno::from_raw(errno));
         }

@@ -18,6 +18,7 @@ pub enum ContextKind {
     Signal,
     File,
     Library,
+    Syscall,
     Id,
     Other,
 }
@@ -35,6 +36,7 @@ impl ContextKind {
             ContextKind::Signal => "signal",
             ContextKind::File => "file",
             ContextKind::Library => "library",
+            ContextKind::Syscall => "syscall",
             ContextKind::Id => "id",
             ContextKind::Other => "other",
         }
@@ -55,12 +57,17 @@ pub enum ContextItem {
     Signal(i32),
     File(Bytes),
     Library(Bytes),
+    /// What a system call of this name answers.
+    Syscall(String),
     User,
     Group,
     /// The supplementary groups.
     Groups,
     /// The path of the program.
     Program,
+    Personality,
+    /// What is mounted at this point.
+    Mount(Bytes),
     /// A key of `Context::other`.
     Attribute(String),
 }
@@ -78,7 +85,11 @@ impl ContextItem {
             ContextItem::File(_) => ContextKind::File,
             ContextItem::Library(_) => ContextKind::Library,
             ContextItem::User | ContextItem::Group | ContextItem::Groups => ContextKind::Id,
-            ContextItem::Program | ContextItem::Attribute(_) => ContextKind::Other,
+            ContextItem::Syscall(_) => ContextKind::Syscall,
+            ContextItem::Program
+            | ContextItem::Personality
+            | ContextItem::Mount(_)
+            | ContextItem::Attribute(_) => ContextKind::Other,
         }
     }
 
@@ -89,7 +100,9 @@ impl ContextItem {
             ContextItem::Argument(index) => index.to_string(),
             ContextItem::Directory => "cwd".to_owned(),
             ContextItem::Umask => "umask".to_owned(),
-            ContextItem::Limit(name) | ContextItem::Attribute(name) => escaped(name),
+            ContextItem::Limit(name)
+            | ContextItem::Syscall(name)
+            | ContextItem::Attribute(name) => escaped(name),
             ContextItem::Descriptor(number) => number.to_string(),
             ContextItem::Signal(signal) => signal_name(*signal),
             ContextItem::File(path) | ContextItem::Library(path) => path.to_string(),
@@ -97,6 +110,8 @@ impl ContextItem {
             ContextItem::Group => "gid".to_owned(),
             ContextItem::Groups => "groups".to_owned(),
             ContextItem::Program => "program".to_owned(),
+            ContextItem::Personality => "personality".to_owned(),
+            ContextItem::Mount(point) => format!("mount at {point}"),
         }
     }
 
@@ -112,6 +127,7 @@ impl ContextItem {
             ContextKind::Signal => format!("the state of {name}"),
             ContextKind::File => format!("the file {name}"),
             ContextKind::Library => format!("the library {name}"),
+            ContextKind::Syscall => format!("the result of the system call {name}"),
             ContextKind::Umask | ContextKind::Id | ContextKind::Other => format!("the {name}"),
         }
     }

@@ -1,6 +1,7 @@
 //! What a process was given at its exec.
 
 use super::confinement::Confinement;
+use super::mount::MountedFileSystem;
 use crate::base::Bytes;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -34,6 +35,17 @@ pub struct Context {
     pub confinement: Option<Confinement>,
     /// The wall clock when this was read, in nanoseconds since 1970.
     pub wall_clock: u64,
+    /// What `CLOCK_MONOTONIC` and `CLOCK_BOOTTIME` read for the process then, in nanoseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monotonic_clock: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_clock: Option<i64>,
+    /// As `personality` takes it. Among other things it turns address-space randomisation off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub personality: Option<u32>,
+    /// Empty if they are as at the trace's last exec, or were not recorded.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountedFileSystem>,
 }
 
 impl Context {
@@ -74,6 +86,20 @@ impl Context {
         own.as_set_up_under(other)
             .missing_from(&other.as_set_up_under(other))
             .is_some()
+    }
+
+    /// The effective capabilities. Bit `n` is capability `n`.
+    pub fn capabilities(&self) -> Option<u64> {
+        u64::from_str_radix(self.other.get("capabilities")?, 16).ok()
+    }
+
+    /// The path of the program as the process itself sees it, which differs under `chroot`.
+    pub fn program_inside_root(&self) -> Bytes {
+        let root = self.other.get("root directory").map_or("/", String::as_str);
+        match self.program.as_path().strip_prefix(root) {
+            Ok(rest) => std::path::Path::new("/").join(rest).into(),
+            Err(_) => self.program.clone(),
+        }
     }
 
     pub fn signal_state(&self, signal: i32) -> SignalState {
@@ -227,11 +253,26 @@ pub struct Descriptor {
     pub path: Bytes,
     /// As `open` takes them.
     pub flags: i32,
+    /// Of a pseudo-terminal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<TerminalSize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub columns: u16,
+    pub rows: u16,
 }
 
 impl Descriptor {
     pub fn is_read_only(&self) -> bool {
         self.flags & libc::O_ACCMODE == libc::O_RDONLY
+    }
+
+    /// Whether the two differ at most in the flags that `fcntl` can change.
+    pub fn is_same_file(&self, other: &Descriptor) -> bool {
+        (self.kind, self.referent(), self.size) == (other.kind, other.referent(), other.size)
+            && self.flags & libc::O_ACCMODE == other.flags & libc::O_ACCMODE
     }
 
     /// What it refers to, without the numbers that are new in each run.
@@ -246,6 +287,9 @@ impl Descriptor {
 impl fmt::Display for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.referent())?;
+        if let Some(TerminalSize { columns, rows }) = self.size {
+            write!(f, " of {columns}x{rows}")?;
+        }
         if self.flags & libc::O_NONBLOCK != 0 {
             f.write_str(", non-blocking")?;
         }

@@ -133,6 +133,7 @@ impl Examination<'_, '_> {
     fn record(&mut self, coverage: &Coverage, runs_a_side: usize) -> Result<TracedRuns, Error> {
         let mut recorded = TracedRuns::default();
         let start = Instant::now();
+        let is_about_personality = self.launches.any(|it| it.changes.personality.is_some());
         for (runs_so_far, side) in alternating_sides(runs_a_side).enumerate() {
             let is_third_round = runs_a_side == 3 && runs_so_far == 4;
             if is_third_round && start.elapsed() > SLOW_RUNS {
@@ -142,7 +143,7 @@ impl Examination<'_, '_> {
             // Further runs show what depends on addresses. With one run a side, addresses are kept
             // from changing instead.
             let launch = Launch {
-                fixed_addresses: runs_a_side == 1,
+                fixed_addresses: runs_a_side == 1 && !is_about_personality,
                 ..self.launches[side].clone()
             };
             let run = self.run_until_typical(side, &launch, coverage)?;

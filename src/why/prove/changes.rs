@@ -28,6 +28,9 @@ pub fn changes_between(
     if given.umask != wanted.umask {
         changes.umask = wanted.umask;
     }
+    if given.personality != wanted.personality {
+        changes.personality = wanted.personality;
+    }
     if given.ids != wanted.ids {
         changes.ids.clone_from(&wanted.ids);
     }
@@ -43,7 +46,15 @@ pub fn changes_between(
         }
     }
     for descriptor in &wanted.descriptors {
-        if !given.descriptors.contains(descriptor) {
+        let old = given.descriptor(descriptor.number);
+        if old == Some(descriptor) {
+            continue;
+        }
+        if old.is_some_and(|old| old.is_same_file(descriptor)) {
+            changes
+                .descriptor_flags
+                .push((descriptor.number, descriptor.flags));
+        } else {
             let file = streams
                 .stand_in(descriptor, wanted.ids.as_ref())
                 .map_err(Error::io("stand in for a descriptor"))?;

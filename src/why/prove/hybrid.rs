@@ -1,14 +1,19 @@
-//! Runs whose context is one side's, with some of its differences taken from the other.
+//! Runs that are one side's, with some of the differences taken from the other.
 
 use super::changes::changes_between;
-use super::mixing::MixingRules;
+use super::give::{can_give, carries_data, give};
+use super::mixing::{Mixing, MixingRules};
+use super::suspect::{Suspect, SuspectGroup, grouped};
 use super::swap::{is_swappable, with_swapped};
-use crate::attach::context::{Changes, capture};
+use crate::attach::context::{Changes, GuardRules, Swaps, capture};
 use crate::base::{Bytes, Pair, Side};
-use crate::trace::context::{Context, ContextDifference, ContextKind, FileKind, compare_contexts};
+use crate::trace::context::{Context, ContextDifference, FileKind};
+use crate::why::differences::Difference;
 use crate::why::error::Error;
 use crate::why::run::rerun::Launch;
-use crate::why::run::streams::Streams;
+use crate::why::run::store::ContentStore;
+use crate::why::run::streams::{Streams, can_be_opened_again};
+use std::collections::BTreeSet;
 
 /// Where the two contexts come from.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,37 +31,88 @@ pub struct Sides {
     pub contexts: Pair<Context>,
     pub source: ContextSource,
     pub rules: MixingRules,
+    /// All the differences, whole, the likeliest of each layer first.
+    pub suspects: Vec<Suspect>,
+    pub bases: Pair<BaseRun>,
+}
+
+/// What is known of running one side as it stands.
+#[derive(Clone, Default)]
+pub struct BaseRun {
+    /// It can be run here, and then goes its way.
+    pub is_repeatable: bool,
+    /// What it needs for that: the files and answers of its recording that have changed since.
+    pub restored: Swaps,
+    /// What its recording read from a piped stdin.
+    pub stdin: Option<Bytes>,
+    /// The paths that it changes, and the addresses that it uses.
+    pub changed: BTreeSet<Bytes>,
+}
+
+pub struct Hybrid {
+    base: Side,
+    pub context: Context,
+    swaps: Swaps,
+    /// What it reads in place of a piped stdin.
+    stdin: Option<Bytes>,
+    /// Descriptors that get stand-ins although they are its own.
+    stood_in: Vec<i32>,
+}
+
+impl Hybrid {
+    pub fn is_guarded(&self) -> bool {
+        self.swaps.guard.is_some()
+    }
 }
 
 impl Sides {
-    /// The differences that a re-run can swap, and may.
-    pub fn swappable(&self) -> Vec<ContextDifference> {
-        let mut all = compare_contexts(&self.contexts.good, &self.contexts.bad);
-        all.retain(is_swappable);
-        if self.rules.keeps_arguments {
-            all.retain(|difference| difference.kind() != ContextKind::Arg);
-        }
-        all
-    }
-
     /// Whether `base` may be run with any of the other side's values.
     pub fn may_change(&self, base: Side) -> bool {
-        self.rules.refusals[base].is_none()
+        self.bases[base].is_repeatable && !matches!(self.rules.mixing[base], Mixing::Refused(_))
     }
 
-    /// Whether the arguments differ, and must not be swapped.
-    pub fn has_kept_arguments(&self) -> bool {
-        self.rules.keeps_arguments && self.contexts.good.arguments != self.contexts.bad.arguments
+    /// Whether a run of `base` can be given the other side's value of a difference, and may be.
+    pub fn may_give(&self, base: Side, difference: &Difference) -> bool {
+        let is_possible = match difference {
+            Difference::Context(ContextDifference::Argument { .. }) => !self.keeps_arguments(base),
+            Difference::Context(ContextDifference::Directory(paths)) => {
+                self.source == ContextSource::Commands || paths[base.other()].as_path().is_dir()
+            }
+            Difference::Context(difference) => is_swappable(difference),
+            _ => can_give(difference, base.other()),
+        };
+        is_possible && self.may_change(base)
+    }
+
+    /// The suspects that `base` may be given.
+    pub fn givable(&self, base: Side) -> Vec<Suspect> {
+        let mut suspects = self.suspects.clone();
+        suspects.retain(|suspect| self.may_give(base, &suspect.difference));
+        suspects
+    }
+
+    fn keeps_arguments(&self, base: Side) -> bool {
+        self.rules.keeps_arguments || matches!(self.rules.mixing[base], Mixing::Guarded(_))
     }
 
     /// A sentence for each kind of experiment that the rules leave out.
     pub fn experiments_left_out(&self) -> Vec<String> {
         let mut sentences = Vec::new();
-        if !self.swappable().is_empty() {
-            sentences.extend(self.rules.refusals.iter().flatten().cloned());
-            sentences.dedup();
+        let has_other_arguments = self.contexts.good.arguments != self.contexts.bad.arguments;
+        for base in Side::BOTH {
+            let (own, other) = (base.name(), base.other().name());
+            match &self.rules.mixing[base] {
+                _ if !self.bases[base].is_repeatable || self.suspects.is_empty() => {}
+                Mixing::Refused(sentence) => sentences.push(sentence.clone()),
+                Mixing::Guarded(missing) if has_other_arguments => sentences.push(format!(
+                    "the {own} run was not given the {other} run's arguments, since only that ran \
+                     with {missing}"
+                )),
+                Mixing::Guarded(_) | Mixing::Free => {}
+            }
         }
-        if self.has_kept_arguments() {
+        sentences.dedup();
+        if self.rules.keeps_arguments && has_other_arguments {
             sentences.push(
                 "the target's arguments were not swapped, since it confines what it starts or \
                  changes its user; name the program inside with --name"
@@ -66,34 +122,154 @@ impl Sides {
         sentences
     }
 
-    /// The context of `base`, with the other side's value of each of `swapped`. `None` if the rules
-    /// forbid it.
-    pub fn hybrid(&self, base: Side, swapped: &[ContextDifference]) -> Option<Context> {
-        if swapped.is_empty() {
-            return Some(self.contexts[base].clone());
+    /// `base` with nothing changed.
+    pub fn as_it_stands(&self, base: Side) -> Hybrid {
+        Hybrid {
+            base,
+            context: self.contexts[base].clone(),
+            swaps: self.bases[base].restored.clone(),
+            stdin: self.bases[base].stdin.clone(),
+            stood_in: Vec::new(),
         }
-        if !self.may_change(base) {
-            return None;
-        }
-        let mut context = with_swapped(&self.contexts, base, swapped);
-        if self.rules.ids.is_some() {
-            context.ids.clone_from(&self.rules.ids);
-        }
-        Some(context)
     }
 
-    /// How to start `base` so that its target has the context `wanted`.
-    pub fn launch(
+    /// `base` with the other side's value of each of `swapped`, which it must be allowed.
+    pub fn hybrid(
         &self,
         base: Side,
-        wanted: &Context,
-        streams: &mut Streams,
-    ) -> Result<Launch, Error> {
-        let launch = &self.launches[base];
-        let changes = match self.source {
-            ContextSource::Commands => changes_between(&self.contexts[base], wanted, streams)?,
+        swapped: &[Suspect],
+        store: &ContentStore,
+    ) -> Result<Hybrid, Error> {
+        let mut hybrid = self.as_it_stands(base);
+        let giver = base.other();
+        let mut in_context = Vec::new();
+        for SuspectGroup { difference, part } in grouped(swapped) {
+            let mixed = part.map(|(edits, chosen)| edits.mixed(base, &chosen));
+            match difference {
+                Difference::Context(difference) => {
+                    let mut difference = difference.clone();
+                    if let (ContextDifference::Variable { values, .. }, Some(mixed)) =
+                        (&mut difference, mixed)
+                    {
+                        values[giver] = mixed.map(Bytes);
+                    }
+                    if let ContextDifference::Descriptor { number: 0, .. } = difference {
+                        hybrid.stdin = self.piped_input(giver);
+                    }
+                    in_context.push(difference);
+                }
+                Difference::Stdin(read) => {
+                    hybrid.stdin = Some(mixed.flatten().map_or(read[giver].clone(), Bytes));
+                }
+                _ => {
+                    let mixed = mixed.flatten();
+                    give(
+                        &mut hybrid.swaps,
+                        difference,
+                        [base, giver],
+                        mixed.as_deref(),
+                        store,
+                    )
+                    .map_err(Error::io("stand in for a file"))?;
+                }
+            }
+        }
+        hybrid.context = with_swapped(&self.contexts, base, &in_context);
+        self.confine(&mut hybrid, swapped);
+        Ok(hybrid)
+    }
+
+    /// `base` with its own value of each of `swapped`, brought about as the other side's would be. If
+    /// that goes otherwise than `base` does, then swapping them proves nothing.
+    pub fn control(
+        &self,
+        base: Side,
+        swapped: &[Suspect],
+        store: &ContentStore,
+    ) -> Result<Hybrid, Error> {
+        let mut control = self.as_it_stands(base);
+        for SuspectGroup { difference, .. } in grouped(swapped) {
+            match difference {
+                Difference::Context(ContextDifference::Descriptor { number, files }) => {
+                    // Its output goes elsewhere than it went, which alone may make a command fail.
+                    if let Some(files) = files.each_ref().map(Option::as_ref).transpose()
+                        && !files[base].is_read_only()
+                        && !files.good.is_same_file(files.bad)
+                        && !can_be_opened_again(files[base.other()])
+                    {
+                        control.stood_in.push(*number);
+                    }
+                }
+                Difference::Stdin(read) => control.stdin = Some(read[base].clone()),
+                _ => give(&mut control.swaps, difference, [base; 2], None, store)
+                    .map_err(Error::io("stand in for a file"))?,
+            }
+        }
+        // The ids are the one thing that a hybrid may change without being asked to.
+        let changes_user = |suspect: &Suspect| {
+            matches!(
+                suspect.difference.in_context(),
+                Some(
+                    ContextDifference::User(_)
+                        | ContextDifference::Group(_)
+                        | ContextDifference::Groups(_)
+                )
+            )
+        };
+        if !swapped.iter().any(changes_user) {
+            self.confine(&mut control, swapped);
+        }
+        Ok(control)
+    }
+
+    fn piped_input(&self, side: Side) -> Option<Bytes> {
+        self.suspects.iter().find_map(|it| match &*it.difference {
+            Difference::Stdin(read) if !read[side].is_empty() => Some(read[side].clone()),
+            _ => None,
+        })
+    }
+
+    /// Gives a run the ids and the guard that the rules ask for, if it gets data from the other side.
+    fn confine(&self, hybrid: &mut Hybrid, swapped: &[Suspect]) {
+        let base = hybrid.base;
+        let is_data = |suspect: &Suspect| carries_data(&suspect.difference, base.other());
+        if !swapped.iter().any(is_data) {
+            return;
+        }
+        if self.rules.ids.is_some() {
+            hybrid.context.ids.clone_from(&self.rules.ids);
+        }
+        if matches!(self.rules.mixing[base], Mixing::Guarded(_)) {
+            let changed = self.bases[base].changed.clone();
+            hybrid.swaps.guard = Some(GuardRules { changed });
+        }
+    }
+
+    /// How to start a hybrid.
+    pub fn launch(&self, hybrid: &Hybrid, streams: &mut Streams) -> Result<Launch, Error> {
+        let launch = &self.launches[hybrid.base];
+        let wanted = &hybrid.context;
+        let mut changes = match self.source {
+            ContextSource::Commands => {
+                changes_between(&self.contexts[hybrid.base], wanted, streams)?
+            }
             ContextSource::Traces => changes_from_scratch(launch, wanted, streams)?,
         };
+        let failed = Error::io("stand in for a descriptor");
+        let ids = wanted.ids.as_ref();
+        for descriptor in hybrid
+            .stood_in
+            .iter()
+            .filter_map(|it| wanted.descriptor(*it))
+        {
+            let file = streams.stand_in(descriptor, ids).map_err(&failed)?;
+            changes.descriptors.push((descriptor.number, Some(file)));
+        }
+        if let Some(bytes) = &hybrid.stdin {
+            let file = streams.input(bytes, ids).map_err(&failed)?;
+            changes.descriptors.push((libc::STDIN_FILENO, Some(file)));
+        }
+        changes.swaps = hybrid.swaps.clone();
         Ok(Launch {
             changes,
             ..launch.clone()
@@ -112,6 +288,7 @@ fn changes_from_scratch(
         arguments: launch.command.clone(),
         descriptors: ours.descriptors,
         limits: ours.limits,
+        personality: ours.personality,
         ..Context::default()
     };
     // It inherits our other descriptors, but its standard streams are the runner's.
@@ -153,7 +330,7 @@ pub fn add_placebos(context: &mut Context, other: &Context) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::trace::context::{ContextItem, Descriptor, Ids, Limit};
+    use crate::trace::context::{ContextItem, Descriptor, Ids, Limit, compare_contexts};
 
     fn words(text: &str) -> Vec<Bytes> {
         text.split_whitespace().map(Bytes::from).collect()
@@ -195,14 +372,28 @@ mod tests {
             ),
             source: ContextSource::Commands,
             rules: MixingRules::default(),
+            suspects: Vec::new(),
+            bases: Pair::default(),
         }
+    }
+
+    fn hybrid(sides: &Sides, base: Side, swapped: &[ContextDifference]) -> Context {
+        let folder = tempfile::tempdir().unwrap();
+        let store = ContentStore::new(folder.path()).unwrap();
+        let whole = |it: &ContextDifference| Suspect::whole(Difference::Context(it.clone()));
+        let swapped: Vec<Suspect> = swapped.iter().map(whole).collect();
+        sides.hybrid(base, &swapped, &store).unwrap().context
+    }
+
+    fn differences(sides: &Sides) -> Vec<ContextDifference> {
+        compare_contexts(&sides.contexts.good, &sides.contexts.bad)
     }
 
     #[test]
     fn swapping_every_difference_gives_the_other_side() {
         let sides = sides();
         for base in Side::BOTH {
-            let hybrid = sides.hybrid(base, &sides.swappable()).unwrap();
+            let hybrid = hybrid(&sides, base, &differences(&sides));
             assert_eq!(compare_contexts(&hybrid, &sides.contexts[base.other()]), []);
         }
     }
@@ -210,10 +401,8 @@ mod tests {
     #[test]
     fn swapping_one_difference_changes_nothing_else() {
         let sides = sides();
-        for difference in sides.swappable() {
-            let hybrid = sides
-                .hybrid(Side::Good, std::slice::from_ref(&difference))
-                .unwrap();
+        for difference in differences(&sides) {
+            let hybrid = hybrid(&sides, Side::Good, std::slice::from_ref(&difference));
             let changed = compare_contexts(&sides.contexts.good, &hybrid);
             let shown: Vec<_> = changed.iter().map(ContextDifference::shown).collect();
             assert_eq!(shown, [difference.shown()]);
@@ -223,26 +412,15 @@ mod tests {
     #[test]
     fn an_inserted_argument_keeps_its_position() {
         let sides = sides();
-        let mut swapped = sides.swappable();
+        let mut swapped = differences(&sides);
         swapped.retain(|difference| difference.item() == ContextItem::Argument(1));
         assert_eq!(
-            sides.hybrid(Side::Good, &swapped).unwrap().arguments,
+            hybrid(&sides, Side::Good, &swapped).arguments,
             words("ls -l a b")
         );
         assert_eq!(
-            sides.hybrid(Side::Bad, &swapped).unwrap().arguments,
+            hybrid(&sides, Side::Bad, &swapped).arguments,
             words("ls a c")
-        );
-    }
-
-    #[test]
-    fn a_side_that_may_not_be_changed_has_no_hybrid() {
-        let mut sides = sides();
-        sides.rules.refusals.good = Some("confined".to_owned());
-        assert_eq!(sides.hybrid(Side::Good, &sides.swappable()), None);
-        assert_eq!(
-            sides.hybrid(Side::Good, &[]),
-            Some(sides.contexts.good.clone())
         );
     }
 

@@ -4,7 +4,11 @@
 //! the exit status, the output, or the files written. Output needs no masks. It is cut into
 //! features, and only those count that all runs of one side have and no run of the other. That
 //! leaves out whatever is new in each run.
+//!
+//! A run with that sign must also have the bad runs' status and `complaint`, or it has failed in some
+//! other way.
 
+use super::complaint::Complaint;
 use crate::base::{Pair, Side};
 use crate::trace::note::Ending;
 use crate::why::error::Error;
@@ -17,56 +21,93 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 type Features = FxHashSet<u64>;
 
 /// The runs of each side from which a judge is learnt. Each side has at least one.
-type Samples<'r> = Pair<Vec<&'r ObservedRun>>;
+pub type Samples<'r> = Pair<Vec<&'r ObservedRun>>;
 
-pub enum RunJudge {
+pub enum Sign {
     Check,
     Status(Pair<BTreeSet<RunStatus>>),
     Output(TellingFeatures),
     Files(TellingFeatures),
 }
 
+pub struct RunJudge {
+    pub sign: Sign,
+    /// What else a run must share with the bad ones to count as bad. It is not asked for of a flaky
+    /// failure, nor where the user's check decides.
+    failure: Option<(BTreeSet<RunStatus>, Complaint)>,
+}
+
 /// How the two sides look from outside.
-pub enum Separation {
-    Differ(RunJudge),
+pub enum Separation<J = RunJudge> {
+    Differ(J),
     /// Runs of one side go both ways. The judge knows the good side's usual way as good, and all
     /// else as bad.
-    Flaky(RunJudge),
+    Flaky(J),
     Alike,
 }
 
 impl RunJudge {
     /// Finds the plainest sign that tells the sides apart.
-    pub fn learn(runs: &Pair<Vec<Rerun>>) -> Separation {
-        let separation = by_plainest_sign(&samples(runs));
-        match &separation {
-            Separation::Differ(judge) => tracing::debug!(by = judge.name(), "the sides differ"),
-            Separation::Flaky(judge) => tracing::debug!(by = judge.name(), "the runs are flaky"),
-            Separation::Alike => tracing::debug!("the sides look alike from outside"),
+    pub fn learn(runs: &Samples) -> Separation {
+        match by_plainest_sign(runs) {
+            Separation::Differ(sign) => {
+                tracing::debug!(by = sign.name(), "the sides differ");
+                let statuses = runs.bad.iter().map(|run| run.status).collect();
+                let mut failure = Some((statuses, Complaint::learn(runs)));
+                failure.take_if(|_| matches!(sign, Sign::Check));
+                Separation::Differ(RunJudge { sign, failure })
+            }
+            Separation::Flaky(sign) => {
+                tracing::debug!(by = sign.name(), "the runs are flaky");
+                let failure = None;
+                Separation::Flaky(RunJudge { sign, failure })
+            }
+            Separation::Alike => {
+                tracing::debug!("the sides look alike from outside");
+                Separation::Alike
+            }
         }
-        separation
+    }
+
+    /// For a judge that has learnt from a recording without output.
+    pub fn forget_complaint(&mut self) {
+        self.failure = None;
     }
 
     /// `None` if the run went a third way.
     pub fn side_of(&self, run: &ObservedRun) -> Option<Side> {
+        let side = self.sign.side_of(run)?;
+        if side == Side::Bad
+            && let Some((statuses, complaint)) = &self.failure
+            && !(statuses.contains(&run.status) && complaint.is_made_by(run))
+        {
+            tracing::debug!("it fails otherwise than the bad runs do");
+            return None;
+        }
+        Some(side)
+    }
+}
+
+impl Sign {
+    fn side_of(&self, run: &ObservedRun) -> Option<Side> {
         match self {
-            RunJudge::Check if run.passed_check == Some(true) => Some(Side::Good),
-            RunJudge::Check => Some(Side::Bad),
-            RunJudge::Status(known) => Side::BOTH
+            Sign::Check if run.passed_check == Some(true) => Some(Side::Good),
+            Sign::Check => Some(Side::Bad),
+            Sign::Status(known) => Side::BOTH
                 .into_iter()
                 .find(|&side| known[side].contains(&run.status)),
-            RunJudge::Output(telling) => telling.side_of(&output_features(run)),
-            RunJudge::Files(telling) => telling.side_of(&file_features(run)),
+            Sign::Output(telling) => telling.side_of(&output_features(run)),
+            Sign::Files(telling) => telling.side_of(&file_features(run)),
         }
     }
 
     /// As the report has it.
     pub fn name(&self) -> &'static str {
         match self {
-            RunJudge::Check => "check",
-            RunJudge::Status(_) => "exit status",
-            RunJudge::Output(_) => "output",
-            RunJudge::Files(_) => "files written",
+            Sign::Check => "check",
+            Sign::Status(_) => "exit status",
+            Sign::Output(_) => "output",
+            Sign::Files(_) => "files written",
         }
     }
 }
@@ -94,11 +135,11 @@ pub fn sample(
     Ok(runs)
 }
 
-fn samples(runs: &Pair<Vec<Rerun>>) -> Samples<'_> {
+pub fn samples(runs: &Pair<Vec<Rerun>>) -> Samples<'_> {
     Pair::of(|side| runs[side].iter().map(|run| &run.observed).collect())
 }
 
-fn by_plainest_sign(runs: &Samples) -> Separation {
+fn by_plainest_sign(runs: &Samples) -> Separation<Sign> {
     for by_sign in [by_check, by_status, by_output, by_files] {
         let separation = by_sign(runs);
         if !matches!(separation, Separation::Alike) {
@@ -108,7 +149,7 @@ fn by_plainest_sign(runs: &Samples) -> Separation {
     Separation::Alike
 }
 
-fn by_check(runs: &Samples) -> Separation {
+fn by_check(runs: &Samples) -> Separation<Sign> {
     let passed: Pair<BTreeSet<bool>> = Pair::of(|side| {
         runs[side]
             .iter()
@@ -116,19 +157,19 @@ fn by_check(runs: &Samples) -> Separation {
             .collect()
     });
     if passed.any(|results| results.len() > 1) {
-        Separation::Flaky(RunJudge::Check)
+        Separation::Flaky(Sign::Check)
     } else if passed.good.contains(&true) && passed.bad.contains(&false) {
-        Separation::Differ(RunJudge::Check)
+        Separation::Differ(Sign::Check)
     } else {
         Separation::Alike
     }
 }
 
-fn by_status(runs: &Samples) -> Separation {
+fn by_status(runs: &Samples) -> Separation<Sign> {
     let seen: Pair<BTreeSet<RunStatus>> =
         Pair::of(|side| runs[side].iter().map(|run| run.status).collect());
     if seen.good.is_disjoint(&seen.bad) {
-        return Separation::Differ(RunJudge::Status(seen));
+        return Separation::Differ(Sign::Status(seen));
     }
     // The lowest status of a good run counts as the good one.
     let all = seen.good.union(&seen.bad);
@@ -136,14 +177,14 @@ fn by_status(runs: &Samples) -> Separation {
     if bad.is_empty() {
         return Separation::Alike;
     }
-    Separation::Flaky(RunJudge::Status(Pair { good, bad }))
+    Separation::Flaky(Sign::Status(Pair { good, bad }))
 }
 
-fn by_output(runs: &Samples) -> Separation {
+fn by_output(runs: &Samples) -> Separation<Sign> {
     let features: Pair<Vec<Features>> =
         Pair::of(|side| runs[side].iter().map(|run| output_features(run)).collect());
     if let Some(telling) = TellingFeatures::learn(&features) {
-        return Separation::Differ(RunJudge::Output(telling));
+        return Separation::Differ(Sign::Output(telling));
     }
 
     // Output that varies is mostly a time or a pid, and then no two runs are the same. It is flaky
@@ -165,7 +206,7 @@ fn by_output(runs: &Samples) -> Separation {
         return Separation::Alike;
     }
     match TellingFeatures::learn(&Pair::new(vec![usual.clone()], unusual)) {
-        Some(telling) => Separation::Flaky(RunJudge::Output(telling)),
+        Some(telling) => Separation::Flaky(Sign::Output(telling)),
         None => Separation::Alike,
     }
 }
@@ -178,10 +219,10 @@ fn output_without_digits(run: &ObservedRun) -> Vec<u8> {
         .collect()
 }
 
-fn by_files(runs: &Samples) -> Separation {
+fn by_files(runs: &Samples) -> Separation<Sign> {
     let features = Pair::of(|side| runs[side].iter().map(|run| file_features(run)).collect());
     match TellingFeatures::learn(&features) {
-        Some(telling) => Separation::Differ(RunJudge::Files(telling)),
+        Some(telling) => Separation::Differ(Sign::Files(telling)),
         None => Separation::Alike,
     }
 }
@@ -239,7 +280,7 @@ fn output_features(run: &ObservedRun) -> Features {
         }
     }
     for program in &run.survey.programs {
-        if !program.is_wrapper && program.ending != Some(Ending::Exited(0)) {
+        if program.parent.is_none() && program.ending != Some(Ending::Exited(0)) {
             counter.add(program.ending.map(|ending| ending.to_string()));
         }
     }
@@ -290,7 +331,7 @@ mod tests {
         }
     }
 
-    fn separate(good: &[ObservedRun], bad: &[ObservedRun]) -> Separation {
+    fn separate(good: &[ObservedRun], bad: &[ObservedRun]) -> Separation<Sign> {
         by_plainest_sign(&Pair::new(good, bad).map(|runs| runs.iter().collect()))
     }
 
@@ -322,9 +363,9 @@ mod tests {
     #[test]
     fn a_side_that_goes_both_ways_is_flaky() {
         let by_status = separate(&[run(0, ""), run(0, "")], &[run(1, ""), run(0, "")]);
-        assert!(matches!(by_status, Separation::Flaky(RunJudge::Status(_))));
+        assert!(matches!(by_status, Separation::Flaky(Sign::Status(_))));
         let by_output = separate(&printing(&["yes", "yes"]), &printing(&["yes", "no"]));
-        assert!(matches!(by_output, Separation::Flaky(RunJudge::Output(_))));
+        assert!(matches!(by_output, Separation::Flaky(Sign::Output(_))));
     }
 
     #[test]

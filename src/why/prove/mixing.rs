@@ -3,8 +3,9 @@
 //! A hybrid gives one side's arguments, variables or directory to the other side's process. That
 //! process must not be able to do more with them than the one that they were meant for.
 //!
-//! - **Confinement.** A side's values go only to a process that is confined at least as much. So
-//!   if only the bad command uses a sandbox, the experiments run in that command alone.
+//! - **Confinement.** A process that is confined less than the other side's never gets that side's
+//!   arguments. It gets the other values only under a guard, which keeps it from changing anything
+//!   that its own command does not change.
 //! - **Sandboxes and their arguments.** If the target confines what it starts, or starts it as
 //!   another user, its arguments may be what does that. They are not swapped, since half of them
 //!   could be the dangerous half.
@@ -54,10 +55,20 @@ fn real_user(context: &Context) -> Option<u32> {
     context.ids.as_ref().map(|ids| ids.uid)
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Mixing {
+    #[default]
+    Free,
+    /// With what only the other side has, in words that complete "it ran with …".
+    Guarded(String),
+    /// With a sentence that says why not.
+    Refused(String),
+}
+
 #[derive(Default)]
 pub struct MixingRules {
-    /// For each side, why it must not be given any of the other side's values.
-    pub refusals: Pair<Option<String>>,
+    /// How each side may be given the other's values.
+    pub mixing: Pair<Mixing>,
     pub keeps_arguments: bool,
     /// The ids of every hybrid, if the two sides ran as different users.
     pub ids: Option<Ids>,
@@ -66,7 +77,7 @@ pub struct MixingRules {
 impl MixingRules {
     pub fn new(trees: &Pair<TargetTree>) -> MixingRules {
         let mut rules = MixingRules {
-            refusals: Pair::of(|base| refusal(trees, base)),
+            mixing: Pair::of(|base| mixing(trees, base)),
             keeps_arguments: trees.any(TargetTree::has_sandbox),
             ids: None,
         };
@@ -74,11 +85,11 @@ impl MixingRules {
             Ok(ids) => rules.ids = ids,
             Err(reason) => {
                 let sentence = format!("the two contexts were not mixed, since {reason}");
-                rules.refusals = Pair::of(|_| Some(sentence.clone()));
+                rules.mixing = Pair::of(|_| Mixing::Refused(sentence.clone()));
             }
         }
         tracing::debug!(
-            refusals = ?rules.refusals,
+            mixing = ?rules.mixing,
             keeps_arguments = rules.keeps_arguments,
             ids = ?rules.ids,
             "the rules for hybrids"
@@ -109,16 +120,16 @@ pub fn ids_of_hybrids(contexts: Pair<&Context>) -> Result<Option<Ids>, String> {
     }
 }
 
-/// Why `base` must not be given the other side's values, if so.
-fn refusal(trees: &Pair<TargetTree>, base: Side) -> Option<String> {
+fn mixing(trees: &Pair<TargetTree>, base: Side) -> Mixing {
     let (receiver, giver) = (&trees[base], &trees[base.other()]);
-    let refuse = |reason: String| {
-        let (base, other) = (base.name(), base.other().name());
-        Some(format!(
-            "the {base} run was given nothing of the {other} run's, since {reason}"
-        ))
-    };
-    let lacks = |missing: String| refuse(format!("only that ran with {missing}"));
+    if receiver.has_other_user() && real_user(receiver.target) != Some(0) {
+        return Mixing::Refused(format!(
+            "the {} run was given nothing of the {} run's, since its own processes run as more \
+             than one user",
+            base.name(),
+            base.other().name()
+        ));
+    }
     let available: Vec<_> = receiver
         .all()
         .map(|it| receiver.confinement_of(it))
@@ -127,22 +138,17 @@ fn refusal(trees: &Pair<TargetTree>, base: Side) -> Option<String> {
     // A change reaches every process of the tree.
     let required = giver.confinement_of(giver.target);
     if let Some(missing) = available.iter().find_map(|it| required.missing_from(it)) {
-        return lacks(missing);
+        return Mixing::Guarded(missing);
     }
     // The values may have been meant for a descendant, whose sandbox must be there too.
     for descendant in &giver.others {
         let required = giver.confinement_of(descendant);
-        if available
-            .iter()
-            .all(|it| required.missing_from(it).is_some())
-        {
-            return lacks(required.missing_from(&available[0])?);
+        let missing = available.iter().map(|it| required.missing_from(it));
+        if let Some(mut all) = missing.collect::<Option<Vec<String>>>() {
+            return Mixing::Guarded(all.swap_remove(0));
         }
     }
-    if receiver.has_other_user() && real_user(receiver.target) != Some(0) {
-        return refuse("its own processes run as more than one user".to_owned());
-    }
-    None
+    Mixing::Free
 }
 
 #[cfg(test)]
@@ -176,12 +182,13 @@ mod tests {
         }))
     }
 
+    /// Whether each side is guarded, or given nothing.
     fn refused(rules: &MixingRules) -> Pair<bool> {
-        rules.refusals.each_ref().map(Option::is_some)
+        rules.mixing.each_ref().map(|it| *it != Mixing::Free)
     }
 
     #[test]
-    fn a_confined_side_may_be_given_values_but_gives_none() {
+    fn a_confined_side_is_given_values_freely_and_gives_them_under_guard() {
         let rules = rules(&[context(5, 0)], &[context(5, 1)]);
         assert_eq!(refused(&rules), Pair::new(true, false));
         assert!(!rules.keeps_arguments);

@@ -1,39 +1,39 @@
 //! The experiment that proves a cause.
 //!
 //! A cause is *sufficient* if the good side goes bad when given it, and *necessary* if the bad side
-//! comes good without it. We look for a sufficient one first. That can fail although the context is
-//! to blame: the bad side's command may prepare a file too, or a limit may be one that cannot be
-//! raised. Then we look for a necessary one.
+//! comes good without it. Either is looked for one `Layer` of differences at a time, so that a cause
+//! is found before its effects. The good side is tried first, since only that may be runnable here.
+//!
+//! 1. The side is given the layer's differences on top of those that have proved harmless. If it
+//!    then fails in some new way, they are halved until the ones that spoil the run are left out.
+//! 2. A set that turns it is shrunk, and what is left is made narrow.
+//! 3. That is run again, in turn with a control. A cause whose control fails is dropped.
+//! 4. If swapping it on the other side does not turn that too, what else it takes is looked for.
 
-use super::hybrid::{Sides, add_placebos};
 use super::judge::alternating_sides;
+use super::narrow::{Narrowed, narrow};
 use super::shrink::shrink;
+use super::suspect::{Suspect, names};
+use super::trials::Trials;
 use crate::base::{Pair, Side};
-use crate::trace::context::{ContextDifference, ContextItem};
+use crate::trace::context::ContextItem;
+use crate::why::differences::{Difference, Layer};
 use crate::why::error::Error;
-use crate::why::run::rerun::{Coverage, Launch, Rerun};
-use crate::why::run::runner::Rerunner;
+use crate::why::run::rerun::Launch;
 use crate::why::run::survey::TraceSurvey;
 
-/// How often each side of the final pair is run again before the cause counts as proved. A single
-/// run of each could agree by luck.
+/// How often the final hybrid and its control are each run before the cause counts as proved. A
+/// single run of each could agree by luck.
 const CONFIRMATIONS: usize = 2;
-
-pub struct Experiment<'a, 'o> {
-    pub runner: &'a mut Rerunner<'o>,
-    pub sides: &'a Sides,
-    /// What `judge` needs to have traced.
-    pub coverage: Coverage,
-    /// Tells which way a run went, if either.
-    pub judge: &'a dyn Fn(&Rerun) -> Option<Side>,
-}
 
 pub struct Proved {
     /// The likeliest first.
-    pub differences: Vec<ContextDifference>,
-    /// The side that goes the other's way when these are swapped.
+    pub cause: Vec<Suspect>,
+    /// Further causes, which must be undone too before the bad side comes good.
+    pub further: Vec<Suspect>,
+    /// The side that goes the other's way when the cause is swapped.
     pub base: Side,
-    /// Swapping them on the other side turns that too.
+    /// Swapping it on the other side turns that too.
     pub both_ways: bool,
     /// Two launches that differ in nothing else.
     pub launches: Pair<Launch>,
@@ -41,150 +41,273 @@ pub struct Proved {
 
 pub enum Conclusion {
     Proved(Box<Proved>),
-    /// With all of the other side's context, neither side went the other's way. These are the
-    /// surveys of the hybrids that kept to their own.
-    Elsewhere(Pair<Option<TraceSurvey>>),
-    /// With all of the other side's context, each side went a third way, or could not be started.
-    Unclear,
+    /// Nothing that could be swapped turned either side.
+    NotFound(Box<Pair<Exploration>>),
     /// A set was found, and then did not hold.
     Unsteady,
-    /// Some differences could not safely be tried, and the cause is not among the others.
-    Unsafe,
 }
 
-/// What came of running one hybrid.
-enum Trial {
-    Went(Side, Box<Rerun>),
-    /// It went a third way, or its context could not be brought about, or must not be.
-    Inconclusive,
+/// What has been learnt of the differences that one side was given.
+#[derive(Default)]
+pub struct Exploration {
+    /// With all of these it still goes its own way.
+    pub harmless: Vec<Suspect>,
+    /// With one of these it goes a third way.
+    pub spoilers: Vec<Suspect>,
+    /// These turned it, but so did their controls.
+    pub uncontrolled: Vec<Suspect>,
 }
 
-impl Trial {
-    fn went(&self, side: Side) -> bool {
-        matches!(self, Trial::Went(went, _) if *went == side)
-    }
+enum Confirmation {
+    Holds(Box<Proved>),
+    ControlFails,
+    Unsteady,
 }
 
-impl Experiment<'_, '_> {
-    /// `bad_survey` tells what the bad run asked about, which is tried first.
-    pub fn search(&mut self, bad_survey: &TraceSurvey) -> Result<Conclusion, Error> {
-        let mut suspects = self.sides.swappable();
-        suspects.sort_by_cached_key(|difference| suspicion(&difference.item(), bad_survey));
-        tracing::debug!(suspects = ?names(&suspects), "searching for the cause");
-
-        let mut unmoved = Pair::<Option<TraceSurvey>>::default();
-        let mut one_way = None;
-        let mut is_unsteady = false;
+pub fn search(trials: &mut Trials) -> Result<Conclusion, Error> {
+    trials.runner.progress.begin_step("looking for the cause");
+    let mut explored = Pair::<Exploration>::default();
+    // After the layers, the spoilers get one more chance: they may work only together.
+    for layer in Layer::ALL.map(Some).into_iter().chain([None]) {
         for base in Side::BOTH {
-            if suspects.is_empty() {
-                break;
-            }
-            match self.try_hybrid(base, &suspects)? {
-                Trial::Inconclusive => continue,
-                Trial::Went(side, run) if side == base => {
-                    unmoved[base] = Some(run.observed.survey);
-                    continue;
-                }
-                Trial::Went(..) => {}
-            }
-            let cause = shrink(&suspects, &mut |swapped| self.turns(base, swapped))?;
-            match self.confirm(base, cause)? {
-                Some(proved) if proved.both_ways => return Ok(Conclusion::Proved(proved)),
-                // It may be an accident of mixing, such as a relative path in another directory.
-                // So the other way is tried too.
-                Some(proved) => one_way = one_way.or(Some(proved)),
-                None => is_unsteady = true,
+            let known = &mut explored[base];
+            let mut suspects = trials.sides.givable(base);
+            suspects.retain(|suspect| match layer {
+                Some(layer) => suspect.difference.layer() == layer,
+                None => known.spoilers.len() > 1 && known.spoilers.contains(suspect),
+            });
+            if let Some(conclusion) = search_among(trials, base, known, suspects, layer.is_some())?
+            {
+                return Ok(conclusion);
             }
         }
-
-        if let Some(proved) = one_way {
-            return Ok(Conclusion::Proved(proved));
-        }
-        if is_unsteady {
+    }
+    for base in Side::BOTH {
+        if trials.sides.bases[base].is_repeatable && !is_steady(trials, base)? {
             return Ok(Conclusion::Unsteady);
         }
-        let may_mix = Side::BOTH.iter().any(|&base| self.sides.may_change(base));
-        if self.sides.has_kept_arguments() || (!may_mix && !suspects.is_empty()) {
-            return Ok(Conclusion::Unsafe);
-        }
-        if !suspects.is_empty() && unmoved.all(Option::is_none) {
-            return Ok(Conclusion::Unclear);
-        }
-        Ok(Conclusion::Elsewhere(unmoved))
     }
+    Ok(Conclusion::NotFound(Box::new(explored)))
+}
 
-    /// Whether `base` goes the other side's way when it is given that side's value of `swapped`.
-    pub fn turns(&mut self, base: Side, swapped: &[ContextDifference]) -> Result<bool, Error> {
-        Ok(self.try_hybrid(base, swapped)?.went(base.other()))
+/// Whether a side as it stands still goes its way. Its first runs may have done so by luck.
+fn is_steady(trials: &mut Trials, base: Side) -> Result<bool, Error> {
+    for _ in 0..=CONFIRMATIONS {
+        if trials.try_hybrid(base, &[])? != Some(base) {
+            return Ok(false);
+        }
     }
+    Ok(true)
+}
 
-    /// Runs `base` again with and without `differences`, each with placebos for the variables that
-    /// only the other has. `None` if one of those runs went the wrong way.
-    fn confirm(
-        &mut self,
-        base: Side,
-        differences: Vec<ContextDifference>,
-    ) -> Result<Option<Box<Proved>>, Error> {
-        tracing::debug!(base = base.name(), cause = ?names(&differences), "confirming");
-        let Some(changed) = self.sides.hybrid(base, &differences) else {
-            return Ok(None);
-        };
-        let contexts = Pair::seen_from(base, &self.sides.contexts[base], &changed);
-        let launches = Pair::try_of(|side| {
-            let mut context = contexts[side].clone();
-            add_placebos(&mut context, contexts[side.other()]);
-            self.sides.launch(base, &context, &mut self.runner.streams)
-        })?;
-        for side in alternating_sides(CONFIRMATIONS) {
-            if !self.try_launch(&launches[side])?.went(side) {
-                return Ok(None);
+fn search_among(
+    trials: &mut Trials,
+    base: Side,
+    known: &mut Exploration,
+    mut suspects: Vec<Suspect>,
+    may_halve: bool,
+) -> Result<Option<Conclusion>, Error> {
+    while let Some(turning) = explore(trials, base, known, &suspects, may_halve)? {
+        // The harmless ones are seldom needed, and they make the set slower to shrink.
+        let mut all = turning.clone();
+        if !known.harmless.is_empty() && !trials.turns(base, &turning)? {
+            all = [&known.harmless[..], &turning].concat();
+        }
+        let whole = shrink(&all, &mut |swapped| trials.turns(base, swapped))?;
+        trials.runner.progress.begin_step("narrowing the cause");
+        let narrowed = narrow(trials, base, &whole)?;
+        match confirm(trials, base, narrowed.cause.clone())? {
+            Confirmation::Holds(proved) => {
+                let proved = complete(trials, proved, &whole, narrowed)?;
+                return Ok(Some(Conclusion::Proved(proved)));
+            }
+            Confirmation::Unsteady => return Ok(Some(Conclusion::Unsteady)),
+            Confirmation::ControlFails => {
+                known.harmless.retain(|it| !whole.contains(it));
+                known.uncontrolled.extend(whole);
+                let is_settled = |it: &Suspect| {
+                    let lists = [&known.harmless, &known.spoilers, &known.uncontrolled];
+                    lists.iter().any(|list| list.contains(it))
+                };
+                suspects.retain(|it| !is_settled(it));
             }
         }
-        let both_ways = self.turns(base.other(), &differences)?;
-        Ok(Some(Box::new(Proved {
-            differences,
-            base,
+    }
+    Ok(None)
+}
+
+/// Some of `suspects` that turn `base`, on top of its harmless ones. The others that are tried on the
+/// way are added to `known`.
+fn explore(
+    trials: &mut Trials,
+    base: Side,
+    known: &mut Exploration,
+    suspects: &[Suspect],
+    may_halve: bool,
+) -> Result<Option<Vec<Suspect>>, Error> {
+    if suspects.is_empty() {
+        return Ok(None);
+    }
+    match trials.try_hybrid(base, &[&known.harmless[..], suspects].concat())? {
+        Some(side) if side != base => return Ok(Some(suspects.to_vec())),
+        Some(_) => known.harmless.extend_from_slice(suspects),
+        None if !may_halve => {}
+        None if suspects.len() == 1 => known.spoilers.extend_from_slice(suspects),
+        None => {
+            let (early, late) = suspects.split_at(suspects.len() / 2);
+            if let Some(turning) = explore(trials, base, known, early, true)? {
+                return Ok(Some(turning));
+            }
+            return explore(trials, base, known, late, true);
+        }
+    }
+    Ok(None)
+}
+
+fn confirm(trials: &mut Trials, base: Side, cause: Vec<Suspect>) -> Result<Confirmation, Error> {
+    tracing::debug!(base = base.name(), cause = ?names(&cause), "confirming");
+    trials.runner.progress.begin_step("confirming the cause");
+    // Without the side's own value there is no control.
+    if !cause.iter().all(|suspect| suspect.difference.is_known()) {
+        return Ok(Confirmation::ControlFails);
+    }
+    let launches = trials.with_control(base, &cause)?;
+    for side in alternating_sides(CONFIRMATIONS) {
+        let trial = trials.try_launch(&launches[side])?;
+        // It may have been the guard that turned it.
+        if trial.was_restrained && side != base {
+            return Ok(Confirmation::ControlFails);
+        }
+        if trial.went == Some(side) {
+            continue;
+        }
+        // If only the control goes astray, and does so again, the swapping itself disturbs the run.
+        if side == base
+            && is_steady(trials, base)?
+            && trials.try_launch(&launches[side])?.went != Some(side)
+        {
+            return Ok(Confirmation::ControlFails);
+        }
+        return Ok(Confirmation::Unsteady);
+    }
+    let both_ways =
+        may_give_all(trials, base.other(), &cause) && trials.turns(base.other(), &cause)?;
+    Ok(Confirmation::Holds(Box::new(Proved {
+        cause,
+        further: Vec::new(),
+        base,
+        both_ways,
+        launches,
+    })))
+}
+
+fn may_give_all(trials: &Trials, base: Side, suspects: &[Suspect]) -> bool {
+    let mut differences = suspects.iter().map(|suspect| &suspect.difference);
+    differences.all(|difference| trials.sides.may_give(base, difference))
+}
+
+/// For a cause that turns only one side: finds what turns the other. `whole` is the cause before it
+/// was narrowed.
+fn complete(
+    trials: &mut Trials,
+    proved: Box<Proved>,
+    whole: &[Suspect],
+    narrowed: Narrowed,
+) -> Result<Box<Proved>, Error> {
+    let other = proved.base.other();
+    // Of two inputs that differ all over, the one that fails mostly does so in many places.
+    let is_other_input =
+        |it: &Suspect| matches!(&*it.difference, Difference::File(file) if file.named_by.is_some());
+    if proved.cause.iter().any(is_other_input) {
+        let both_ways = may_give_all(trials, other, whole) && trials.turns(other, whole)?;
+        return Ok(Box::new(Proved {
             both_ways,
-            launches,
-        })))
+            ..*proved
+        }));
     }
-
-    fn try_hybrid(&mut self, base: Side, swapped: &[ContextDifference]) -> Result<Trial, Error> {
-        let Some(context) = self.sides.hybrid(base, swapped) else {
-            tracing::debug!(base = base.name(), "this side may not be changed");
-            return Ok(Trial::Inconclusive);
-        };
-        tracing::debug!(base = base.name(), swapped = ?names(swapped), "trying a hybrid");
-        let launch = self
-            .sides
-            .launch(base, &context, &mut self.runner.streams)?;
-        self.try_launch(&launch)
+    if proved.both_ways || !may_give_all(trials, other, &proved.cause) {
+        return Ok(proved);
     }
-
-    fn try_launch(&mut self, launch: &Launch) -> Result<Trial, Error> {
-        let run = match self.runner.run(launch, &self.coverage) {
-            Ok(run) => run,
-            Err(Error::Record(_)) => return Ok(Trial::Inconclusive),
-            Err(error) => return Err(error),
-        };
-        let went = (self.judge)(&run);
-        tracing::debug!(
-            went = went.map_or("a third way", Side::name),
-            "judged the run"
-        );
-        Ok(match went {
-            Some(side) => Trial::Went(side, Box::new(run)),
-            None => Trial::Inconclusive,
-        })
+    match try_to_complete(trials, &proved, whole, narrowed) {
+        Ok(completed) => Ok(completed.unwrap_or(proved)),
+        // What has been proved still holds.
+        Err(error) if error.is_out_of_budget() => Ok(proved),
+        Err(error) => Err(error),
     }
 }
 
-/// For the debug log, which must not hold values: they may be secrets.
-fn names(differences: &[ContextDifference]) -> Vec<String> {
-    differences.iter().map(|it| it.item().phrase()).collect()
+fn try_to_complete(
+    trials: &mut Trials,
+    proved: &Proved,
+    whole: &[Suspect],
+    narrowed: Narrowed,
+) -> Result<Option<Box<Proved>>, Error> {
+    trials
+        .runner
+        .progress
+        .begin_step("looking for a further cause");
+    let other = proved.base.other();
+    let mut rest = trials.sides.givable(other);
+    rest.retain(|suspect| !whole.contains(suspect));
+    let mut all = [&proved.cause[..], &narrowed.spare_edits].concat();
+    let mut has_turned = !narrowed.spare_edits.is_empty() && trials.turns(other, &all)?;
+    for layer in Layer::ALL {
+        let before = all.len();
+        if !has_turned {
+            all.extend(
+                rest.iter()
+                    .filter(|it| it.difference.layer() == layer)
+                    .cloned(),
+            );
+            has_turned = all.len() > before && trials.turns(other, &all)?;
+        }
+    }
+    if !has_turned {
+        return Ok(None);
+    }
+    let needed = shrink(&all, &mut |swapped| {
+        Ok::<_, Error>(trials.runner.has_runs_to_spare() && trials.turns(other, swapped)?)
+    })?;
+    if !trials.runner.has_runs_to_spare() {
+        return Ok(None);
+    }
+    let (first, extra): (Vec<Suspect>, Vec<Suspect>) =
+        needed.into_iter().partition(|it| proved.cause.contains(it));
+    let needed = narrow(trials, other, &[first.clone(), extra].concat())?.cause;
+    let Confirmation::Holds(mut second) = confirm(trials, other, needed)? else {
+        return Ok(None);
+    };
+    if first.len() == proved.cause.len() && other == Side::Bad {
+        second.cause.retain(|it| !proved.cause.contains(it));
+        return Ok(Some(Box::new(Proved {
+            cause: proved.cause.clone(),
+            further: second.cause,
+            base: proved.base,
+            both_ways: true,
+            launches: proved.launches.clone(),
+        })));
+    }
+    // The first may have been an accident of mixing, such as a relative path in another directory.
+    // But one of a later layer that takes its place is only its effect.
+    let layer = |cause: &[Suspect]| cause.iter().map(|it| it.difference.layer()).min();
+    let is_effect = layer(&second.cause) > layer(&proved.cause);
+    Ok(Some(second).filter(|second| second.both_ways && !is_effect))
 }
 
-/// How early a difference is tried. Earlier variants come first.
+/// Puts differences in the order in which they are tried. `bad_survey` tells what the bad run asked
+/// about.
+pub fn in_order_of_suspicion(
+    mut differences: Vec<Difference>,
+    bad_survey: &TraceSurvey,
+) -> Vec<Suspect> {
+    differences.sort_by_cached_key(|difference| match difference {
+        Difference::Context(it) => (Layer::Context, Some(suspicion(&it.item(), bad_survey))),
+        _ => (difference.layer(), None),
+    });
+    differences.into_iter().map(Suspect::whole).collect()
+}
+
+/// How early a difference in the context is tried. Earlier variants come first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Suspicion {
     /// Where the users differ, every hybrid changes the ids along with whatever else it swaps. If

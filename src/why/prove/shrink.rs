@@ -4,13 +4,35 @@
 //! `2k log(n/k)` trials to find `k` among `n`. Of several sets that would do, it finds the one that
 //! lies earliest, so likely suspects go first.
 
+/// All the subsets of a result are tried if it has no more items than this, which takes 30 trials.
+const MOST_CHECKED_ITEMS: usize = 5;
+
 /// A subset of `items` for which `suffices` holds, and from which nothing can be left out.
 /// `suffices` must hold for all of `items`, and must not hold for the empty set.
 pub fn shrink<T: Clone, E>(
     items: &[T],
     suffices: &mut impl FnMut(&[T]) -> Result<bool, E>,
 ) -> Result<Vec<T>, E> {
-    needed(&[], items, suffices)
+    let found = needed(&[], items, suffices)?;
+    if found.len() > MOST_CHECKED_ITEMS {
+        return Ok(found);
+    }
+    // Bisection takes it that more items never do less. But half of `-z relro` breaks a command line
+    // that both words or neither leave whole, so a few items may be there only for each other's sake.
+    let mut subsets = Vec::from_iter(1..(1u32 << found.len()) - 1);
+    subsets.sort_by_key(|subset| subset.count_ones());
+    for subset in subsets {
+        let mut part = Vec::new();
+        for (index, item) in found.iter().enumerate() {
+            if subset & (1 << index) != 0 {
+                part.push(item.clone());
+            }
+        }
+        if suffices(&part)? {
+            return Ok(part);
+        }
+    }
+    Ok(found)
 }
 
 /// Those of `items` that must be added to `kept` for it to suffice. It is known that `kept` alone
@@ -61,11 +83,17 @@ mod tests {
                 let (found, trials) =
                     search(|items| items.contains(&first) && items.contains(&second));
                 assert!(
-                    found == [first, second] && trials <= 22,
+                    found == [first, second] && trials <= 24,
                     "{found:?} in {trials}"
                 );
             }
         }
+    }
+
+    #[test]
+    fn two_items_that_only_work_together_are_both_left_out() {
+        let suffices = |it: &[usize]| it.contains(&28) && it.contains(&29) == it.contains(&30);
+        assert_eq!(search(suffices).0, [28]);
     }
 
     #[test]

@@ -1,14 +1,20 @@
-//! How each kind of difference is swapped: one arm for each.
+//! How each kind of difference in the context is swapped: one arm for each.
 
 use crate::base::{Bytes, Pair, Side};
 use crate::trace::context::{Context, ContextDifference, paired_arguments};
 
-/// Whether a re-run can be given either value of this difference.
+/// Whether a re-run can be given either value of this difference at its exec. The others act through
+/// the answers to its calls, and are swapped as those.
 pub fn is_swappable(difference: &ContextDifference) -> bool {
-    use ContextDifference::{Attribute, File, Library, Program, Stream};
+    use ContextDifference::{Attribute, Capabilities, File, Library, Mount, Program};
     !matches!(
         difference,
-        Program(_) | Attribute { .. } | File { .. } | Stream { .. } | Library { .. }
+        Program(_)
+            | Attribute { .. }
+            | Capabilities(_)
+            | Mount { .. }
+            | File { .. }
+            | Library { .. }
     )
 }
 
@@ -30,6 +36,7 @@ pub fn with_swapped(
             ContextDifference::Argument { indexes, .. } => swapped_arguments.push(*indexes),
             ContextDifference::Directory(paths) => context.directory = Some(paths[side].clone()),
             ContextDifference::Umask(masks) => context.umask = Some(masks[side]),
+            ContextDifference::Personality(values) => context.personality = Some(values[side]),
             ContextDifference::Limit { name, limits } => {
                 context.limits.insert(name.clone(), limits[side]);
             }
@@ -59,7 +66,8 @@ pub fn with_swapped(
             ContextDifference::Program(_)
             | ContextDifference::Attribute { .. }
             | ContextDifference::File { .. }
-            | ContextDifference::Stream { .. }
+            | ContextDifference::Capabilities(_)
+            | ContextDifference::Mount { .. }
             | ContextDifference::Library { .. } => {}
         }
     }

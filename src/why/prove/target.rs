@@ -42,6 +42,21 @@ pub fn candidates<'s>(
             pairs.push(Pair::new(unpaired_good.remove(position), bad));
         }
     }
+    // What a program starts is its own doing, if it was told the same in both runs.
+    let is_told_the_same = |bad: usize| {
+        let mut with_it = pairs.iter().filter(|pair| pair.bad == bad);
+        with_it.any(|&pair| {
+            let both = programs(pair);
+            !both.any(|it| it.only_passes_on())
+                && both.good.context.arguments == both.bad.context.arguments
+        })
+    };
+    let is_inside = |bad: usize| {
+        let parent = |&index: &usize| surveys.bad.programs[index].parent;
+        std::iter::successors(parent(&bad), parent).any(is_told_the_same)
+    };
+    let inside: Vec<usize> = (eligible.bad.iter().copied().filter(|&it| is_inside(it))).collect();
+    pairs.retain(|pair| !inside.contains(&pair.bad));
     pairs.sort_by_cached_key(|&pair| Reverse(rank(programs(pair), pair.bad, surveys.bad)));
 
     // If no such pair ended otherwise, the last programs may be two builds under different names.
@@ -50,6 +65,7 @@ pub fn candidates<'s>(
         .is_some_and(|&best| ends_otherwise(programs(best)));
     if !best_ends_otherwise
         && let Some(last) = Pair::of(|side| eligible[side].last().copied()).transpose()
+        && !inside.contains(&last.bad)
         && Side::BOTH
             .iter()
             .all(|&side| pairs.iter().all(|pair| pair[side] != last[side]))
@@ -67,7 +83,7 @@ fn ends_otherwise(programs: Pair<&StartedProgram>) -> bool {
 fn rank(programs: Pair<&StartedProgram>, bad_index: usize, bad_survey: &TraceSurvey) -> TargetRank {
     let differences = compare_contexts(&programs.good.context, &programs.bad.context);
     let mut differing: Vec<ContextItem> = differences.iter().map(ContextDifference::item).collect();
-    differing.retain(|item| !matches!(item, ContextItem::Attribute(_)));
+    differing.retain(|item| !matches!(item, ContextItem::Attribute(_) | ContextItem::Mount(_)));
     let reads_a_difference = bad_survey.inputs.iter().any(|surveyed| {
         surveyed.program == bad_index
             && surveyed.input.is_getenv()
@@ -76,7 +92,7 @@ fn rank(programs: Pair<&StartedProgram>, bad_index: usize, bad_survey: &TraceSur
     let ends_otherwise = ends_otherwise(programs);
     let start = bad_index as i64;
     TargetRank {
-        is_no_wrapper: !programs.all(|program| program.is_wrapper),
+        is_no_wrapper: !programs.all(|it| it.only_passes_on() || it.is_shell_line()),
         ends_otherwise,
         is_given_otherwise: !differing.is_empty(),
         reads_a_difference: reads_a_difference && !ends_otherwise,

@@ -9,11 +9,14 @@ mod shell;
 
 pub use shell::BashCommand;
 
+use super::differences::Difference;
 use super::error::Error;
 use super::prove::hybrid::{ContextSource, Sides};
 use super::prove::judge::RunJudge;
-use super::prove::search::{Experiment, Proved};
-use super::run::rerun::{Coverage, KILLED, ObservedRun, RunStatus};
+use super::prove::search::Proved;
+use super::prove::suspect::Suspect;
+use super::prove::trials::Trials;
+use super::run::rerun::{Coverage, KILLED, ObservedRun, Rerun, RunStatus};
 use super::run::runner::Rerunner;
 use super::run::survey::{StartedProgram, TraceSurvey};
 use crate::attach::context::capture;
@@ -86,6 +89,7 @@ pub fn our_shell() -> Context {
                 kind,
                 path,
                 flags,
+                size: None,
             }),
         );
     }
@@ -101,21 +105,26 @@ pub fn good_with_cause(
     shell: &Context,
     judge: Option<&RunJudge>,
 ) -> Result<Option<String>, Error> {
-    if proved.base == Side::Bad && !proved.both_ways {
+    // No command can state a file's contents or an answer of the kernel.
+    let mut swapped = Vec::new();
+    for suspect in &proved.cause {
+        match (&*suspect.difference, suspect.difference.in_context()) {
+            (Difference::Context(_), _) => swapped.push(suspect.clone()),
+            (_, Some(named_by)) => swapped.extend(whole_in_context(sides, named_by)),
+            (_, None) => return Ok(None),
+        }
+    }
+    let needs_swaps = !sides.bases.good.restored.is_empty() || sides.bases.good.stdin.is_some();
+    if (proved.base == Side::Bad && !proved.both_ways) || needs_swaps {
         return Ok(None);
     }
-    let mut swapped = proved.differences.clone();
-    let shorter = with_what_the_shell_has(sides, &swapped, shell);
+    let cause = swapped.clone();
+    let shorter = with_what_the_shell_has(sides, &cause, shell);
     if let Some(judge) = judge
         && shorter.len() > swapped.len()
     {
-        let mut experiment = Experiment {
-            runner: &mut *runner,
-            sides,
-            coverage: Coverage::Outside,
-            judge: &|run| judge.side_of(&run.observed),
-        };
-        match experiment.turns(Side::Good, &shorter) {
+        let side_of = |run: &Rerun| judge.side_of(&run.observed);
+        match Trials::new(runner, sides, Coverage::Outside, &side_of).turns(Side::Good, &shorter) {
             Ok(true) => swapped = shorter,
             Ok(false) => {}
             Err(error) if error.is_out_of_budget() => {}
@@ -123,25 +132,40 @@ pub fn good_with_cause(
         }
     }
     let show_secrets = runner.options.diff.show_secrets;
-    let wanted = sides.hybrid(Side::Good, &swapped);
-    Ok(wanted.and_then(|it| compose(&it, shell, &proved.differences, sides.source, show_secrets)))
+    let wanted = sides.hybrid(Side::Good, &swapped, &runner.store)?;
+    // What ran only under a guard must not be offered for running without one.
+    if wanted.is_guarded() {
+        return Ok(None);
+    }
+    Ok(compose(
+        &wanted.context,
+        shell,
+        &cause,
+        sides.source,
+        show_secrets,
+    ))
+}
+
+fn whole_in_context(sides: &Sides, wanted: &ContextDifference) -> Option<Suspect> {
+    let mut suspects = sides.suspects.iter();
+    suspects
+        .find(|suspect| suspect.difference.in_context() == Some(wanted))
+        .cloned()
 }
 
 /// `cause`, and each innocent difference in which the bad side is like the shell. A command need
 /// not state those.
-fn with_what_the_shell_has(
-    sides: &Sides,
-    cause: &[ContextDifference],
-    shell: &Context,
-) -> Vec<ContextDifference> {
+fn with_what_the_shell_has(sides: &Sides, cause: &[Suspect], shell: &Context) -> Vec<Suspect> {
     let unlike_bad = differing_items(shell, &sides.contexts.bad);
-    let mut all = sides.swappable();
-    all.retain(|difference| {
-        let item = difference.item();
+    let mut innocent = sides.givable(Side::Good);
+    innocent.retain(|suspect| {
+        let Some(item) = suspect.difference.in_context().map(ContextDifference::item) else {
+            return false;
+        };
         let is_like_shell = !unlike_bad.contains(&item) && !is_left_to_the_shell(&item);
-        cause.contains(difference) || is_like_shell
+        is_like_shell && !cause.iter().any(|part| part.is_part_of(suspect))
     });
-    all
+    [cause, &innocent].concat()
 }
 
 fn differing_items(shell: &Context, other: &Context) -> Vec<ContextItem> {
@@ -166,11 +190,11 @@ fn is_left_to_the_shell(item: &ContextItem) -> bool {
 pub fn compose(
     wanted: &Context,
     shell: &Context,
-    cause: &[ContextDifference],
+    cause: &[Suspect],
     source: ContextSource,
     show_secrets: bool,
 ) -> Option<String> {
-    let mut stated: Vec<ContextItem> = cause.iter().map(ContextDifference::item).collect();
+    let mut stated: Vec<ContextItem> = cause.iter().map(|it| it.difference.item()).collect();
     for item in differing_items(shell, wanted) {
         if stated.contains(&item) || is_left_to_the_shell(&item) {
             continue;

@@ -79,6 +79,9 @@ impl BashCommand {
                 }
                 ContextItem::File(_)
                 | ContextItem::Library(_)
+                | ContextItem::Syscall(_)
+                | ContextItem::Personality
+                | ContextItem::Mount(_)
                 | ContextItem::Program
                 | ContextItem::Attribute(_) => return None,
             }

@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 const LONGEST_KILLING: Duration = Duration::from_secs(5);
 /// Others may pass through the folder: a target that runs as another user must reach the stand-ins
 /// that are handed to it.
-const FOLDER_MODE: u32 = 0o711;
+pub const FOLDER_MODE: u32 = 0o711;
 
 /// The parts of `why` that run as processes of their own.
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -27,6 +27,8 @@ pub struct Launch {
     pub changes: Changes,
     /// Run it without address-space randomisation.
     pub fixed_addresses: bool,
+    /// Note the state of each path that it names, and keep what it reads.
+    pub keeps_files: bool,
 }
 
 impl Launch {
@@ -77,7 +79,7 @@ impl fmt::Display for RunStatus {
     }
 }
 
-#[derive(Clone, Copy, Hash)]
+#[derive(Clone, Copy, PartialEq, Hash)]
 pub enum OutputStream {
     Stdout,
     Stderr,
@@ -92,13 +94,19 @@ impl OutputStream {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RunOutput {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
 }
 
 impl RunOutput {
+    /// The lines of a stream that are not blank.
+    pub fn lines(&self, stream: OutputStream) -> impl DoubleEndedIterator<Item = &[u8]> {
+        let lines = self.of(stream).split(|&byte| byte == b'\n');
+        lines.filter(|line| !line.trim_ascii().is_empty())
+    }
+
     pub fn of(&self, stream: OutputStream) -> &[u8] {
         match stream {
             OutputStream::Stdout => &self.stdout,
@@ -144,6 +152,40 @@ pub struct ObservedRun {
     /// In the order in which the run came to them.
     pub written: Vec<WrittenFile>,
     pub survey: TraceSurvey,
+}
+
+impl ObservedRun {
+    /// A copy of its status and output, which is all that is judged of a recording.
+    pub fn without_survey(&self) -> ObservedRun {
+        ObservedRun {
+            status: self.status,
+            output: self.output.clone(),
+            passed_check: self.passed_check,
+            written: Vec::new(),
+            survey: TraceSurvey::default(),
+        }
+    }
+
+    /// The same, with the output that the trace has noted.
+    pub fn as_noted(&self) -> ObservedRun {
+        ObservedRun {
+            output: self.noted_output(),
+            ..self.without_survey()
+        }
+    }
+
+    /// Takes what the trace has noted for the output, which may not have come to our pipes.
+    pub fn use_noted_output(&mut self) {
+        self.output = self.noted_output();
+    }
+
+    fn noted_output(&self) -> RunOutput {
+        let [_, stdout, stderr] = &self.survey.streams;
+        RunOutput {
+            stdout: stdout.bytes.clone(),
+            stderr: stderr.bytes.clone(),
+        }
+    }
 }
 
 pub struct Rerun {

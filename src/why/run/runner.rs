@@ -4,10 +4,12 @@
 //! the command share a process group. Its back process has another, so when a run that hangs is
 //! killed by its group, the back process is left to finish the trace.
 
-use super::keeper::{Job, Keeper, WhyHelper};
+use super::keeper::{FOLDER_MODE, Job, Keeper, WhyHelper};
+use super::progress::RunProgress;
 use super::rerun::{
     Coverage, FileState, KILLED, Launch, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
 };
+use super::store::ContentStore;
 use super::streams::{OutputCollector, Streams};
 use super::survey::TraceSurvey;
 use super::timing::{FIRST_TIMEOUT, RunTimes};
@@ -18,12 +20,14 @@ use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, Vars}
 use crate::trace::Trace;
 use crate::why::error::Error;
 use crate::why::options::{WhyOptions, longest_step};
+use indexmap::IndexSet;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
@@ -39,6 +43,12 @@ const TIMED_OUT_STATUS: i32 = 124;
 pub struct Rerunner<'o> {
     pub options: &'o WhyOptions,
     pub streams: Streams,
+    pub store: ContentStore,
+    pub progress: RunProgress,
+    /// What the recorders have warned of, without repeats.
+    pub warnings: IndexSet<String>,
+    /// A debuginfod server has failed, and no later run is to wait for it.
+    is_offline: bool,
     /// How many runs have been started.
     pub runs: usize,
     /// For all runs whose statements are traced. The others keep their own seeds, so that a proof
@@ -61,6 +71,11 @@ impl<'o> Rerunner<'o> {
         Ok(Rerunner {
             options,
             streams,
+            store: ContentStore::new(keeper.folder())
+                .map_err(Error::io("make a folder in the temporary folder"))?,
+            progress: RunProgress::new(!options.verbose),
+            warnings: IndexSet::new(),
+            is_offline: false,
             runs: 0,
             hash_seed,
             started: Instant::now(),
@@ -73,11 +88,21 @@ impl<'o> Rerunner<'o> {
     pub fn run_plain(&mut self, launch: &Launch, side: Side) -> Result<Rerun, Error> {
         let timeout = self.times.timeout(&Coverage::Outside);
         let run = self.run(launch, &Coverage::Outside)?;
+        self.warnings
+            .extend(run.trace.service().warnings.iter().cloned());
         let has_no_check = run.observed.passed_check.is_none();
         if side == Side::Good && run.observed.status == RunStatus::TimedOut && has_no_check {
             return Err(Error::GoodHangs(timeout));
         }
         Ok(run)
+    }
+
+    /// Whether so much is left of the runs and the time that some can go on making a cause smaller.
+    /// The rest is for confirming it and finding its line.
+    pub fn has_runs_to_spare(&self) -> bool {
+        const RESERVED_RUNS: usize = 25;
+        self.runs + RESERVED_RUNS < self.options.max_runs
+            && self.started.elapsed() < self.options.max_time / 3
     }
 
     /// Runs and records one launch, and then runs the user's check.
@@ -86,6 +111,7 @@ impl<'o> Rerunner<'o> {
             return Err(Error::TooManyRuns(self.options.max_runs));
         }
         self.runs += 1;
+        self.progress.begin_run();
         let path = self.keeper.folder().join("trace");
         let recorded = self.record(launch, coverage, &path);
         let trace = Trace::open(&path);
@@ -126,7 +152,10 @@ impl<'o> Rerunner<'o> {
         trace: &Path,
     ) -> Result<(RunStatus, RunOutput), Error> {
         let start = Instant::now();
-        let request = self.request(launch, coverage, trace);
+        let mut request = self.request(launch, coverage, trace);
+        if !request.changes.swaps.files.is_empty() {
+            request.changes.swaps.folder = self.empty_folder_for_stand_ins()?.into();
+        }
         let mut exchange = self.temporary_file(&[])?;
         request
             .write_to(exchange.as_file_mut())
@@ -143,9 +172,20 @@ impl<'o> Rerunner<'o> {
         let reply = RerunReply::read_from(exchange.as_file_mut())
             .map_err(Error::io("read the recorder's reply"))?;
         tracing::debug!(run = self.runs, %status, ?reply, "the run has ended");
+        if let Some(RerunReply::Recorded {
+            has_lost_server: true,
+            ..
+        }) = reply
+        {
+            self.is_offline = true;
+            self.progress.remark(
+                "warning: a debuginfod server does not answer, and is not asked again; \
+                 correct or unset DEBUGINFOD_URLS",
+            );
+        }
         let mut failure = None;
         match (reply, status) {
-            (Some(RerunReply::Recorded { hits }), _) if hits > request.max_hits => {
+            (Some(RerunReply::Recorded { hits, .. }), _) if hits > request.max_hits => {
                 status = RunStatus::LetGo;
             }
             (Some(RerunReply::Failed { message }), RunStatus::Exited(_)) => failure = Some(message),
@@ -176,6 +216,17 @@ impl<'o> Rerunner<'o> {
         }
     }
 
+    /// It has the same path in each run, so that their traces compare equal.
+    fn empty_folder_for_stand_ins(&self) -> Result<PathBuf, Error> {
+        let folder = self.keeper.folder().join("stand-ins");
+        // There is none before the first such run, and any other failure shows in the next step.
+        let _ = std::fs::remove_dir_all(&folder);
+        std::fs::create_dir(&folder)
+            .and_then(|()| std::fs::set_permissions(&folder, Permissions::from_mode(FOLDER_MODE)))
+            .map_err(Error::io("make a folder in the temporary folder"))?;
+        Ok(folder)
+    }
+
     fn request(&self, launch: &Launch, coverage: &Coverage, trace: &Path) -> RerunRequest {
         let mut request = RerunRequest {
             command: launch.command.clone(),
@@ -185,6 +236,10 @@ impl<'o> Rerunner<'o> {
             selection: Selection::no_sites(),
             allow_empty: true,
             settings: RecorderSettings::default(),
+            is_offline: self.is_offline || *coverage == Coverage::Outside,
+            contents: launch
+                .keeps_files
+                .then(|| self.store.folder().to_owned().into()),
             output: trace.to_owned().into(),
             max_bytes: None,
             max_hits: u64::MAX,

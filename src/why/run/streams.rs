@@ -9,7 +9,7 @@ use super::keeper::Job;
 use super::rerun::RunOutput;
 use crate::attach::context::Reopen;
 use crate::base::Bytes;
-use crate::trace::context::{Descriptor, FileKind, Ids};
+use crate::trace::context::{ContentId, Descriptor, FileKind, Ids, TerminalSize};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::Mode;
@@ -43,8 +43,8 @@ const HARMLESS_DEVICES: [&str; 6] = [
 
 pub struct Streams {
     folder: PathBuf,
-    /// Made when a run first needs one.
-    terminal: Option<PseudoTerminal>,
+    /// One of each size, made when a run first needs it.
+    terminals: Vec<PseudoTerminal>,
 }
 
 impl Streams {
@@ -54,7 +54,7 @@ impl Streams {
         }
         Ok(Streams {
             folder: folder.to_owned(),
-            terminal: None,
+            terminals: Vec::new(),
         })
     }
 
@@ -78,13 +78,13 @@ impl Streams {
                 .custom_flags(libc::O_NONBLOCK)
                 .open(path)
         };
-        if let Some(terminal) = &self.terminal {
+        for terminal in &self.terminals {
             terminal.type_end_of_file()?;
         }
         Ok(OutputCollector {
             stdout: open(STDOUT)?,
             stderr: open(STDERR)?,
-            terminal: self.terminal.as_ref().map(|terminal| &terminal.master),
+            terminals: self.terminals.iter().map(|it| &it.master).collect(),
             output: RunOutput::default(),
         })
     }
@@ -99,7 +99,10 @@ impl Streams {
             return Ok(Reopen { path, flags });
         }
         let path = match descriptor.kind {
-            FileKind::Terminal => self.terminal()?.path.clone(),
+            FileKind::Terminal => self
+                .terminal(descriptor.size.unwrap_or_default())?
+                .path
+                .clone(),
             FileKind::Pipe | FileKind::Socket => {
                 let (fifo, access) = match descriptor.number {
                     number if number == 0 || descriptor.is_read_only() => (STDIN, libc::O_RDONLY),
@@ -125,24 +128,45 @@ impl Streams {
                 return Ok(Reopen { path, flags });
             }
         };
-        // At most one side is not root, and root can open that side's files.
-        if let Some(ids) = ids
-            && ids.euid != 0
-            && nix::unistd::geteuid().is_root()
-        {
-            std::os::unix::fs::chown(&path, Some(ids.euid), None)?;
-        }
-        let path = path.into();
-        Ok(Reopen { path, flags })
+        hand_over(path, flags, ids)
     }
 
-    fn terminal(&mut self) -> io::Result<&PseudoTerminal> {
-        let terminal = match self.terminal.take() {
-            Some(terminal) => terminal,
-            None => PseudoTerminal::open()?,
-        };
-        Ok(self.terminal.insert(terminal))
+    /// A file that has these bytes, to stand in for a pipe from which another run read them.
+    pub fn input(&self, bytes: &[u8], ids: Option<&Ids>) -> io::Result<Reopen> {
+        let name = ContentId::of(bytes).file_name();
+        let path = self.folder.join(format!("input-{name}"));
+        if !path.exists() {
+            let mut options = File::options();
+            let mut file = options
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&path)?;
+            file.write_all(bytes)?;
+        }
+        hand_over(path, libc::O_RDONLY, ids)
     }
+
+    fn terminal(&mut self, size: TerminalSize) -> io::Result<&PseudoTerminal> {
+        let known = self.terminals.iter().position(|it| it.size == size);
+        if known.is_none() {
+            self.terminals.push(PseudoTerminal::open(size)?);
+        }
+        Ok(&self.terminals[known.unwrap_or(self.terminals.len() - 1)])
+    }
+}
+
+/// Lets a process with these ids open one of our files.
+fn hand_over(path: PathBuf, flags: i32, ids: Option<&Ids>) -> io::Result<Reopen> {
+    // At most one side is not root, and root can open that side's files.
+    if let Some(ids) = ids
+        && ids.euid != 0
+        && nix::unistd::geteuid().is_root()
+    {
+        std::os::unix::fs::chown(&path, Some(ids.euid), None)?;
+    }
+    let path = path.into();
+    Ok(Reopen { path, flags })
 }
 
 /// Whether a re-run can be given the very file, since opening it changes nothing.
@@ -158,6 +182,7 @@ pub fn can_be_opened_again(descriptor: &Descriptor) -> bool {
 }
 
 struct PseudoTerminal {
+    size: TerminalSize,
     master: File,
     path: PathBuf,
     /// With no one on this end, the master would signal a hang-up at every poll.
@@ -165,7 +190,7 @@ struct PseudoTerminal {
 }
 
 impl PseudoTerminal {
-    fn open() -> io::Result<PseudoTerminal> {
+    fn open(size: TerminalSize) -> io::Result<PseudoTerminal> {
         let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
         let master = nix::pty::posix_openpt(flags)?;
         nix::pty::unlockpt(&master)?;
@@ -179,7 +204,15 @@ impl PseudoTerminal {
         let mut settings = termios::tcgetattr(&slave)?;
         settings.output_flags.remove(termios::OutputFlags::OPOST);
         termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &settings)?;
+        let window = rustix::termios::Winsize {
+            ws_row: size.rows,
+            ws_col: size.columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        rustix::termios::tcsetwinsize(&slave, window)?;
         Ok(PseudoTerminal {
+            size,
             master: OwnedFd::from(master).into(),
             path,
             slave,
@@ -199,7 +232,7 @@ impl PseudoTerminal {
 pub struct OutputCollector<'s> {
     stdout: File,
     stderr: File,
-    terminal: Option<&'s File>,
+    terminals: Vec<&'s File>,
     pub output: RunOutput,
 }
 
@@ -216,7 +249,7 @@ impl OutputCollector<'_> {
     pub fn read_some(&mut self) -> io::Result<bool> {
         let sources = [&self.stdout, &self.stderr]
             .into_iter()
-            .chain(self.terminal);
+            .chain(self.terminals.iter().copied());
         let mut polled: Vec<_> = sources
             .map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN))
             .collect();
@@ -226,7 +259,7 @@ impl OutputCollector<'_> {
         let stdout = read_into(&self.stdout, &mut self.output.stdout)?;
         let stderr = read_into(&self.stderr, &mut self.output.stderr)?;
         let mut may_come = stdout != ReadResult::Closed || stderr != ReadResult::Closed;
-        if let Some(terminal) = self.terminal {
+        for terminal in &self.terminals {
             // We hold the terminal open ourselves, so it is never closed.
             may_come |= read_into(terminal, &mut self.output.stdout)? == ReadResult::Data;
         }

@@ -1,6 +1,8 @@
 //! A trace seen from outside: which programs ran, what they were given and asked for, and how they
 //! ended.
 
+use super::files::FileTable;
+use crate::base::Bytes;
 use crate::trace::context::{Context, FileKind, Input};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::{StreamItem, Trace};
@@ -26,6 +28,7 @@ pub struct StartedProgram {
     pub ending: Option<Ending>,
     /// Its process went on to another program, as `env` and `nice` do.
     pub is_wrapper: bool,
+    pub has_children: bool,
 }
 
 impl StartedProgram {
@@ -34,6 +37,27 @@ impl StartedProgram {
         let context = &self.context;
         let path = context.invoked_as.as_ref().unwrap_or(&context.program);
         path.as_path().file_name().unwrap_or_default()
+    }
+
+    /// The file name of the ELF file that runs; for a script, that of its interpreter.
+    pub fn file_name(&self) -> Bytes {
+        let name = self.context.program.as_path().file_name();
+        name.unwrap_or_default().to_owned().into()
+    }
+
+    /// Whether it does nothing but start another program, so that what that is given is not its work.
+    pub fn only_passes_on(&self) -> bool {
+        let context = &self.context;
+        let mut later_arguments = context.arguments.iter().skip(1);
+        let is_script = self.name() != self.file_name().as_os_str()
+            && later_arguments.any(|word| Some(word) == context.invoked_as.as_ref());
+        self.is_wrapper && !self.has_children && !is_script
+    }
+
+    /// Whether it ran the command line in its arguments, as `sh -c` does, and ended with an exec.
+    pub fn is_shell_line(&self) -> bool {
+        let flags = self.context.arguments.get(1);
+        self.is_wrapper && flags.is_some_and(|it| it.starts_with(b"-") && it.contains(&b'c'))
     }
 
     /// Whether `--name` would catch it by this name, which may be a path.
@@ -49,10 +73,11 @@ pub struct SurveyedInput {
     pub input: Input,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-pub struct LoadedFile {
-    pub path: String,
-    pub build_id: Option<String>,
+/// What a run read from a piped stdin, or wrote to stdout or stderr.
+#[derive(Default)]
+pub struct NotedStream {
+    pub bytes: Vec<u8>,
+    pub is_cut: bool,
 }
 
 #[derive(Default)]
@@ -61,7 +86,11 @@ pub struct TraceSurvey {
     pub programs: Vec<StartedProgram>,
     /// In time order.
     pub inputs: Vec<SurveyedInput>,
-    pub modules: IndexSet<LoadedFile>,
+    pub files: FileTable,
+    /// By their numbers.
+    pub streams: [NotedStream; 3],
+    /// What a guard has kept the run from changing.
+    pub refused: Vec<Bytes>,
 }
 
 /// The program that a task runs.
@@ -74,7 +103,18 @@ struct Running {
 
 impl TraceSurvey {
     pub fn of(trace: &Trace) -> TraceSurvey {
+        TraceSurvey::read(trace, None)
+    }
+
+    /// Of one program and its descendants. `root` is its index in the survey of the whole trace.
+    pub fn of_tree(trace: &Trace, root: usize) -> TraceSurvey {
+        TraceSurvey::read(trace, Some(root))
+    }
+
+    fn read(trace: &Trace, root: Option<usize>) -> TraceSurvey {
         let mut survey = TraceSurvey::default();
+        let mut execs = 0;
+        let mut mounts = Vec::new();
         let mut by_task = FxHashMap::<_, Running>::default();
         let mut items = trace.merged(trace.tasks());
         while let Some((stream, item)) = items.next() {
@@ -90,11 +130,19 @@ impl TraceSurvey {
                     ..
                 } => {
                     if let Some(mut inherited) = by_task.get(parent).copied() {
+                        survey.programs[inherited.program].has_children |= *birth == Birth::Fork;
                         inherited.is_own &= *birth == Birth::Thread;
                         by_task.insert(task.id, inherited);
                     }
                 }
                 Note::Exec { context, .. } => {
+                    execs += 1;
+                    if !context.mounts.is_empty() {
+                        mounts.clone_from(&context.mounts);
+                    }
+                    if running.is_none() && root.is_some_and(|root| root + 1 != execs) {
+                        continue;
+                    }
                     if let Some(previous) = running
                         && previous.is_own
                     {
@@ -109,29 +157,76 @@ impl TraceSurvey {
                         },
                     );
                     survey.programs.push(StartedProgram {
-                        context: Context::clone(context),
+                        context: Context {
+                            mounts: mounts.clone(),
+                            ..Context::clone(context)
+                        },
                         parent: running.map(|previous| previous.program),
                         attached: task.birth == Birth::Attached && running.is_none(),
                         ending: task.ending(),
                         is_wrapper: false,
+                        has_children: false,
                     });
                 }
-                Note::Input(input) if survey.inputs.len() < MAX_INPUTS => {
+                _ => {
                     if let Some(Running { program, .. }) = running {
-                        let input = input.clone();
-                        survey.inputs.push(SurveyedInput { program, input });
+                        survey.add(note, program);
                     }
                 }
-                Note::Load { path, build_id, .. } => {
-                    survey.modules.insert(LoadedFile {
-                        path: path.clone(),
-                        build_id: build_id.clone(),
-                    });
-                }
-                _ => {}
             }
         }
         survey
+    }
+
+    /// Adds a note of the program with this index.
+    fn add(&mut self, note: &Note, program: usize) {
+        let context = &self.programs[program].context;
+        match note {
+            Note::Input(input) => {
+                // A failure may be what ends a long run.
+                let is_unusual = input.errno.is_some_and(|errno| errno != libc::ENOENT);
+                let room = if is_unusual {
+                    2 * MAX_INPUTS
+                } else {
+                    MAX_INPUTS
+                };
+                if self.inputs.len() < room && !input.is_retry() {
+                    self.files.add_input(input, program, context);
+                    let input = input.clone();
+                    self.inputs.push(SurveyedInput { program, input });
+                }
+            }
+            Note::Load {
+                path,
+                build_id: Some(build_id),
+                ..
+            } if path.as_bytes() == &context.program[..] => {
+                let path = context.program_inside_root();
+                self.files.add_program(path, build_id, program);
+            }
+            Note::File(file) => self.files.add_kept(file, program),
+            Note::Changed {
+                subject,
+                was_refused: true,
+            } => self.refused.push(subject.clone()),
+            Note::Changed { subject, .. } => _ = self.files.changed.insert(subject.clone()),
+            Note::Stream {
+                number,
+                bytes,
+                is_last,
+            } => {
+                if let Some(stream) = self.streams.get_mut(*number as usize) {
+                    stream.bytes.extend(&bytes[..]);
+                    stream.is_cut |= is_last;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The name of the program with this index, as a report shows it.
+    pub fn name_of(&self, program: usize) -> String {
+        Bytes::from(self.programs[program].name().to_owned()).to_string()
     }
 
     /// The inputs of all programs.

@@ -1,5 +1,6 @@
 //! `why`, `demo` and the HTML report.
 
+mod causes;
 mod safety;
 mod tracing;
 
@@ -31,6 +32,15 @@ fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
     .json()
 }
 
+/// The keys of a report's cause that name it.
+fn named_cause(report: &Value) -> Value {
+    let mut cause = report["cause"].clone();
+    if let Some(keys) = cause.as_object_mut() {
+        keys.retain(|key, _| ["kind", "name", "confirmed", "with"].contains(&key.as_str()));
+    }
+    cause
+}
+
 fn cause(kind: &str, name: &str, confirmed: bool) -> Value {
     json!({"kind": kind, "name": name, "confirmed": confirmed, "with": []})
 }
@@ -54,7 +64,7 @@ fn is_proved_and_reproduced(good: &str, bad: &str, kind: &str, name: &str) {
     let good = format!("export DESK=1; {good}");
     let bad = format!("export JOB=2; umask 7; {bad}");
     let report = report(&scratch, &good, &bad, &[]);
-    assert_eq!(report["cause"], cause(kind, name, true), "{report:#}");
+    assert_eq!(named_cause(&report), cause(kind, name, true), "{report:#}");
     let repro = report["proof"]["reproduce"].as_str().unwrap();
     assert!(!repro.contains("JOB") && !repro.contains("DESK"), "{repro}");
     run(&mut scratch.command("bash", &["-c", repro])).exits(1);
@@ -80,13 +90,13 @@ fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
         innocents("Z", 29) + "GUILTY=1 ./picky env",
     );
     let report = why(&scratch, &good, &bad, &["--json"]).exits(1).json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["function"], "guilty");
     assert_eq!(report["context"].as_array().unwrap().len(), 60);
 
     scratch.shell("strip picky");
     assert_eq!(
-        why(&scratch, &good, &bad, &["--json"]).exits(1).json()["cause"],
+        named_cause(&why(&scratch, &good, &bad, &["--json"]).exits(1).json()),
         cause("env", "GUILTY", true)
     );
 }
@@ -106,7 +116,7 @@ fn two_things_that_are_needed_together_are_both_named() {
 fn the_target_is_found_among_the_programs_of_a_line() {
     let line = |setting| format!("mkdir -p d; timeout 100 env {setting} ./picky print | cat; ls d");
     assert_eq!(
-        report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])["cause"],
+        named_cause(&report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])),
         cause("env", "GUILTY", true)
     );
 }
@@ -166,26 +176,7 @@ fn a_clock_that_ticks_between_runs_is_no_sign() {
         &line("GUILTY=1"),
         &["--name", "picky"],
     );
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
-}
-
-#[test]
-fn a_file_is_named_but_not_called_proved() {
-    let scratch = picky();
-    for bad in [
-        "rm -f setting; X=1 ./picky file",
-        "echo 0 >setting; X=1 ./picky file",
-    ] {
-        let cause = &report(&scratch, "echo 1 >setting; ./picky file", bad, &[])["cause"];
-        assert_eq!(
-            (&cause["kind"], &cause["confirmed"]),
-            (&json!("file"), &json!(false))
-        );
-        assert!(
-            cause["name"].as_str().unwrap().ends_with("setting"),
-            "{cause}"
-        );
-    }
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
 }
 
 #[test]
@@ -195,7 +186,7 @@ fn another_user_is_proved() {
     scratch.shell("chmod 755 .");
     let bad = "X=1 setpriv --reuid=65534 --regid=65534 --clear-groups ./picky root";
     assert_eq!(
-        report(&scratch, "./picky root", bad, &[])["cause"],
+        named_cause(&report(&scratch, "./picky root", bad, &[])),
         cause("id", "uid", true)
     );
 }
@@ -260,7 +251,7 @@ fn a_check_that_passes_both_sides_gives_way_to_the_other_signs() {
         &["--check", "true"],
     );
     assert_eq!(
-        (&report["proof"]["judged_by"], &report["cause"]),
+        (&report["proof"]["judged_by"], &named_cause(&report)),
         (&json!("exit status"), &cause("env", "GUILTY", true))
     );
 }
@@ -273,7 +264,7 @@ fn a_hang_is_a_failure_like_any_other() {
         "GUILTY=1 ./picky hang",
         &["--name", "picky"],
     );
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
 }
 
 #[test]
@@ -387,7 +378,7 @@ fn two_traces_are_run_again_wherever_their_output_went() {
         .exits(1)
         .says("picky print")
         .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["function"], "guilty");
     assert_eq!(std::fs::read(scratch.path("log")).unwrap(), log);
 
@@ -421,17 +412,19 @@ fn traces_that_differ_in_a_descriptor_or_only_inside_are_proved_too() {
         (
             "echo 1 >setting; ./picky file",
             "rm setting; X=1 ./picky file",
-            cause("file", "setting", false),
+            cause("file", scratch.path("setting").to_str().unwrap(), false),
         ),
     ];
     for (good, bad, cause) in cases {
         record(&scratch, "good", good);
         record(&scratch, "bad", bad);
         assert_eq!(
-            scratch
-                .stepdiff(&["why", "--json", "good", "bad"])
-                .exits(1)
-                .json()["cause"],
+            named_cause(
+                &scratch
+                    .stepdiff(&["why", "--json", "good", "bad"])
+                    .exits(1)
+                    .json()
+            ),
             cause,
             "{bad}"
         );
@@ -475,7 +468,7 @@ mod oracles {
             run(&mut Scratch::new()
                 .command("unshare", &["--mount", "bash", "-ec", &line, STEPDIFF]));
         assert_eq!(
-            ran.exits(1).json()["cause"],
+            named_cause(&ran.exits(1).json()),
             cause("env", "POSIXLY_CORRECT", true)
         );
     }

@@ -3,7 +3,7 @@
 //! The fixture `remover` deletes the file that it is given. Each command that names the precious
 //! file first hides it under a tmpfs in a mount namespace of its own.
 
-use super::{cause, picky, record, report, why};
+use super::{cause, named_cause, picky, record, report, why};
 use crate::support::{Ran, Running, STEPDIFF, Scratch, is_root, run, wait_until};
 use crate::{require, test_each};
 use nix::sys::signal::{Signal, kill, killpg};
@@ -46,7 +46,7 @@ fn a_sandboxed_program_is_neither_run_nor_shown_without_its_sandbox() {
     let scratch = with_precious_file();
     let [good, bad] = ["pass", "fail"].map(|it| format!("{SANDBOX} ./remover data/precious {it}"));
     let report = enclosed_why(&scratch, &["--good", &good, "--bad", &bad]);
-    assert_eq!(report["cause"], cause("arg", "2", true));
+    assert_eq!(named_cause(&report), cause("arg", "2", true));
     assert_eq!(repro(&report), bad);
 }
 
@@ -56,7 +56,7 @@ fn the_arguments_of_a_sandboxed_run_never_reach_a_free_one() {
     let scratch = with_precious_file();
     let bad = format!("{SANDBOX} ./remover data/precious fail");
     let report = enclosed_why(&scratch, &["--good", "./remover other pass", "--bad", &bad]);
-    assert_eq!(report["cause"], cause("arg", "2", true));
+    assert_eq!(named_cause(&report), cause("arg", "2", true));
     assert!(
         evidence(&report).contains("its own mount namespace"),
         "{report:#}"
@@ -123,7 +123,10 @@ fn a_trace_is_run_inside_the_namespace_in_which_it_was_recorded() {
         "$0" record -o bad -- ./remover data/precious fail
         "$0" why --json --runs=1 good bad"#;
     let inside = run(&mut scratch.command("unshare", &["-m", "sh", "-c", script, STEPDIFF]));
-    assert_eq!(inside.exits(1).json()["cause"], cause("arg", "2", true));
+    assert_eq!(
+        named_cause(&inside.exits(1).json()),
+        cause("arg", "2", true)
+    );
     // A new namespace may get the id of the one that has ended.
     assert_eq!(enclosed_why(&scratch, &["good", "bad"])["proof"]["runs"], 0);
 }
@@ -136,7 +139,7 @@ fn no_argument_is_run_in_place_of_a_program_whose_path_looks_like_a_variable() {
     scratch.shell("chmod +x home");
     let good = "PATH=.:$PATH ./os=linux/picky home";
     let report = report(&scratch, good, &format!("unset HOME; {good}"), &[]);
-    assert_eq!(report["cause"], cause("env", "HOME", true));
+    assert_eq!(named_cause(&report), cause("env", "HOME", true));
     run(&mut scratch.command("bash", &["-c", repro(&report)])).exits(1);
     assert!(!scratch.path("ran").exists());
 }
@@ -196,7 +199,7 @@ fn nothing_from_a_users_trace_runs_as_root() {
         .exits(1)
         .says("as user 65534")
         .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert!(
         witnessed().lines().all(|line| line != "0 1"),
         "{}",
@@ -225,7 +228,7 @@ fn a_variable_of_a_users_command_never_reaches_root() {
     let scratch = with_witness();
     let bad = format!("{AS_NOBODY} env GUILTY=1 ./picky witness");
     let report = report(&scratch, "./picky witness", &bad, &[]);
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert!(!has_witnessed(&scratch, "0 1"));
 }
 
@@ -267,7 +270,7 @@ fn a_cause_that_only_root_has_is_proved_as_the_other_user() {
         .stepdiff(&["why", "--json", "good", "bad"])
         .exits(1)
         .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert!(!has_witnessed(&scratch, "0 0"));
 }
 

@@ -1,6 +1,6 @@
 //! The re-runs of `why` in which statements are traced.
 
-use super::{OWN_CODE, cause, picky, why};
+use super::{OWN_CODE, cause, named_cause, picky, why};
 use crate::require;
 use crate::support::{STEPDIFF, Scratch, run};
 
@@ -16,7 +16,7 @@ fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
     let report = why(&picky(), "./picky long", "GUILTY=1 ./picky long", &flags)
         .exits(1)
         .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert_eq!(report["findings"][0]["variable"], "getenv(\"GUILTY\")");
     let bounds = report["proof"]["bounds"].to_string();
     assert!(
@@ -45,7 +45,7 @@ fn ls_is_explained_inside_libc_without_hints() {
     )
     .exits(1)
     .json();
-    assert_eq!(report["cause"], cause("env", "POSIXLY_CORRECT", true));
+    assert_eq!(named_cause(&report), cause("env", "POSIXLY_CORRECT", true));
     assert!(
         report["findings"][0]["function"]
             .as_str()
@@ -79,7 +79,7 @@ fn a_command_that_fails_as_stepdiff_does_is_not_taken_for_a_failed_recording() {
     )
     .exits(1)
     .json();
-    assert_eq!(report["cause"], cause("env", "GUILTY", true));
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
 }
 
 #[test]

@@ -11,8 +11,14 @@ use super::changes::{Changes, Reopen};
 use super::stack::{self, write_below_stack};
 use crate::arch::syscalls::plain_signal_action;
 use crate::attach::target::inject::Injector;
-use crate::trace::context::{Context, Ids, LIMIT_NAMES, Limit, SIGNALS, signal_bit, signal_name};
+use crate::base::procfs;
+use crate::trace::context::{
+    Context, FileKind, Ids, LIMIT_NAMES, Limit, SIGNALS, signal_bit, signal_name,
+};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 
 /// The size of the kernel's set of signals, which `rt_sigaction` must be told.
 const SIGNAL_SET_BYTES: u64 = 8;
@@ -24,7 +30,7 @@ pub struct ChangeError {
     source: io::Error,
 }
 
-fn cannot_change(what: impl Into<String>) -> impl FnOnce(io::Error) -> ChangeError {
+pub fn cannot_change(what: impl Into<String>) -> impl FnOnce(io::Error) -> ChangeError {
     move |source| ChangeError {
         what: what.into(),
         source,
@@ -69,8 +75,22 @@ pub fn apply(changes: &Changes, injector: &mut Injector) -> Result<Context, Chan
             .map_err(cannot_change(format!("the directory to {directory}")))?;
     }
     for (number, file) in &changes.descriptors {
+        if *number == libc::STDIN_FILENO {
+            drain_stdin(injector.tid, &given);
+        }
         set_descriptor(injector, *number as u64, file.as_ref())
             .map_err(cannot_change(format!("descriptor {number}")))?;
+    }
+    for &(number, flags) in &changes.descriptor_flags {
+        let arguments = [number, libc::F_SETFL, flags].map(|it| it as u64);
+        injector
+            .call(libc::SYS_fcntl, &arguments)
+            .map_err(cannot_change(format!("the flags of descriptor {number}")))?;
+    }
+    if let Some(personality) = changes.personality {
+        injector
+            .call(libc::SYS_personality, &[personality.into()])
+            .map_err(cannot_change("the personality"))?;
     }
     if let Some(blocked) = changes.blocked_signals {
         injector.mask = blocked;
@@ -81,6 +101,26 @@ pub fn apply(changes: &Changes, injector: &mut Injector) -> Result<Context, Chan
         blocked_signals: injector.mask,
         ..capture(injector.tid)
     })
+}
+
+/// Reads a piped stdin that is about to be replaced to its end, so that its writer neither waits nor
+/// dies of SIGPIPE.
+fn drain_stdin(pid: i32, given: &Context) {
+    let stdin = given.descriptor(libc::STDIN_FILENO);
+    if !stdin.is_some_and(|it| it.kind == FileKind::Pipe && it.is_read_only()) {
+        return;
+    }
+    // Without O_NONBLOCK, opening a pipe whose writer has ended would wait for another.
+    let opened = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(procfs::path(pid, "fd/0"));
+    if let Ok(mut pipe) = opened
+        && fcntl(&pipe, FcntlArg::F_SETFL(OFlag::empty())).is_ok()
+    {
+        // If this fails, the writer gets SIGPIPE, and the run's control shows whether that matters.
+        let _ = std::thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
+    }
 }
 
 fn write_path(injector: &mut Injector, path: &[u8]) -> io::Result<u64> {

@@ -3,17 +3,19 @@
 use super::confinement::confinement;
 use crate::base::Bytes;
 use crate::base::procfs::{self, ThreadStatus};
-use crate::trace::context::{Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit};
+use crate::trace::context::{Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit, TerminalSize};
 use ::procfs::FromRead;
 use ::procfs::process::{LimitValue, Limits};
+use nix::time::{ClockId, clock_gettime};
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::time::SystemTime;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::time::{Duration, SystemTime};
 
 /// A server that we attach to may hold a million sockets. The lowest descriptors are the inherited
 /// ones.
 const MAX_DESCRIPTORS: usize = 256;
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// The context of a process that is stopped at its exec, or was found running.
 pub fn capture(pid: i32) -> Context {
@@ -27,6 +29,9 @@ pub fn capture(pid: i32) -> Context {
         limits: limits(pid),
         descriptors: descriptors(pid),
         wall_clock: since_1970.as_nanos() as u64,
+        monotonic_clock: clock(pid, ClockId::CLOCK_MONOTONIC, "monotonic"),
+        boot_clock: clock(pid, ClockId::CLOCK_BOOTTIME, "boottime"),
+        personality: personality(pid),
         ..Context::default()
     };
     if let Some(status) = procfs::status(pid) {
@@ -34,7 +39,10 @@ pub fn capture(pid: i32) -> Context {
         context.ignored_signals = status.sigign;
         context.blocked_signals = status.sigblk;
         context.other = attributes(pid, &status);
-        context.confinement = Some(confinement(pid, &status));
+        let confinement = confinement(pid, &status);
+        let namespaces = confinement.private_namespaces();
+        context.other.insert("namespaces".to_owned(), namespaces);
+        context.confinement = Some(confinement);
         context.ids = Some(Ids {
             uid: status.ruid,
             euid: status.euid,
@@ -44,6 +52,42 @@ pub fn capture(pid: i32) -> Context {
         });
     }
     context
+}
+
+/// What a clock reads for the process, in nanoseconds. A time namespace shifts it by what
+/// `timens_offsets` has under `name`.
+fn clock(pid: i32, id: ClockId, name: &str) -> Option<i64> {
+    let offset = |pid| {
+        let text = fs::read_to_string(procfs::path(pid, "timens_offsets")).ok()?;
+        let line = text.lines().find_map(|line| line.strip_prefix(name))?;
+        let seconds: i64 = line.split_whitespace().next()?.parse().ok()?;
+        seconds.checked_mul(NANOS_PER_SECOND)
+    };
+    let ours = Duration::from(clock_gettime(id).ok()?).as_nanos() as i64;
+    let shift = offset(pid).unwrap_or(0) - offset(std::process::id() as i32).unwrap_or(0);
+    ours.checked_add(shift)
+}
+
+fn personality(pid: i32) -> Option<u32> {
+    let text = fs::read_to_string(procfs::path(pid, "personality")).ok()?;
+    u32::from_str_radix(text.trim(), 16).ok()
+}
+
+/// Only a pseudo-terminal is asked. Opening a serial line has effects, and opening `/dev/ptmx` makes
+/// a new terminal.
+fn terminal_size(pid: i32, descriptor: &Descriptor) -> Option<TerminalSize> {
+    if descriptor.kind != FileKind::Terminal || !descriptor.path.starts_with(b"/dev/pts/") {
+        return None;
+    }
+    let terminal = fs::File::options()
+        .read(true)
+        .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
+        .open(procfs::path(pid, &format!("fd/{}", descriptor.number)));
+    let size = rustix::termios::tcgetwinsize(terminal.ok()?).ok()?;
+    Some(TerminalSize {
+        columns: size.ws_col,
+        rows: size.ws_row,
+    })
 }
 
 fn link(pid: i32, entry: &str) -> Option<Bytes> {
@@ -104,6 +148,7 @@ fn descriptors(pid: i32) -> Vec<Descriptor> {
         {
             found.push(Descriptor {
                 flags,
+                size: terminal_size(pid, &descriptor),
                 ..descriptor
             });
         }
@@ -122,7 +167,7 @@ pub(super) fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
         number,
         kind,
         path: link(pid, &entry)?,
-        flags: 0,
+        ..Descriptor::default()
     })
 }
 

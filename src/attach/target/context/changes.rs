@@ -1,5 +1,6 @@
 //! What a re-run changes about its target. `why` writes this, and the recorder carries it out.
 
+use super::swaps::Swaps;
 use crate::base::Bytes;
 use crate::trace::context::{Ids, Limit};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,11 @@ pub struct Changes {
     pub descriptors: Vec<(i32, Option<Reopen>)>,
     pub ignored_signals: Option<u64>,
     pub blocked_signals: Option<u64>,
+    /// Descriptors that keep their files, and get these status flags.
+    pub descriptor_flags: Vec<(i32, i32)>,
+    /// The program is started again with it, since the kernel heeds it only at an exec.
+    pub personality: Option<u32>,
+    pub swaps: Swaps,
     /// What `Seeder` hands out.
     pub hash_seed: Option<[u8; 32]>,
 }
@@ -44,6 +50,7 @@ impl Changes {
     pub fn affect_exec(&self) -> bool {
         let only_later_ones = Changes {
             hash_seed: self.hash_seed,
+            swaps: self.swaps.clone(),
             ..Changes::default()
         };
         *self != only_later_ones

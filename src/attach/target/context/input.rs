@@ -1,14 +1,15 @@
 //! Turns a finished system call into an input.
 //!
 //! `describe` has a row for each system call that is one. It says what the call is recorded as,
-//! which argument names the thing that is asked about, and where the answer lies.
+//! which argument names the thing that is asked about, and where the answer lies. Any other call is
+//! an input only if it fails.
 
 use super::capture::descriptor;
-use crate::arch::syscalls::{error_number, modern_form};
+use crate::arch::syscalls::{self, error_number, modern_form};
 use crate::base::Bytes;
 use crate::probe::Syscall;
 use crate::trace::context::{
-    FileKind, Input, InputCall, LIMIT_NAMES, Limit, NO_CHILD_YET, signal_name,
+    ANSWER_FIELDS, FileKind, Input, InputCall, LIMIT_NAMES, Limit, NO_CHILD_YET, signal_name,
 };
 use crate::vars::Machine;
 use std::mem::offset_of;
@@ -106,8 +107,24 @@ fn describe(number: i64) -> Option<(InputCall, CallSubject, CallAnswer)> {
         libc::SYS_dup | libc::SYS_dup3 => (C::Dup, S::Descriptor, A::Nothing),
         libc::SYS_mmap | libc::SYS_mremap => (C::Mmap, S::Nothing, A::Nothing),
         libc::SYS_clone | libc::SYS_clone3 => (C::Clone, S::Nothing, A::Nothing),
+        libc::SYS_uname => (C::Uname, S::Nothing, A::Nothing),
+        libc::SYS_sched_getaffinity => (C::Affinity, S::Nothing, A::Nothing),
+        libc::SYS_sysinfo => (C::Sysinfo, S::Nothing, A::Nothing),
+        libc::SYS_statfs => (C::Statfs, S::Path(0), A::Nothing),
         _ => return None,
     })
+}
+
+/// Whether a failure of a call that has no row in `describe` is part of waiting for something. How
+/// often those come depends on timing.
+fn is_part_of_waiting(number: i64, errno: i32) -> bool {
+    let only_waits = matches!(
+        number,
+        libc::SYS_futex | libc::SYS_rt_sigreturn | libc::SYS_restart_syscall
+    );
+    let is_refused_lock = number == libc::SYS_fcntl && errno == libc::EAGAIN;
+    only_waits
+        || (matches!(errno, libc::EINTR | libc::EAGAIN | libc::ETIMEDOUT) && !is_refused_lock)
 }
 
 /// Some calls are one thing or another, or no input at all, by their arguments.
@@ -125,18 +142,19 @@ fn refine(call: InputCall, number: i64, arguments: &[u64; 6]) -> Option<InputCal
     }
 }
 
-/// Whether `input` can make anything of this system call.
-pub fn wanted(number: u64) -> bool {
-    let (number, _) = modern_form(number as i64, [0; 6]);
-    describe(number).is_some()
-}
-
 /// The input that `call` amounts to, if any. The thread is stopped at the call's exit.
 pub fn input(pid: i32, call: &Syscall, thread: &dyn Machine) -> Option<Input> {
     let (number, arguments) = modern_form(call.number as i64, call.arguments);
-    let (family, subject, answer) = describe(number)?;
     let result = call.result?;
     let errno = error_number(result);
+    let (family, subject, answer) = match describe(number) {
+        Some(row) => row,
+        None if is_part_of_waiting(number, errno?) => return None,
+        None => {
+            let family = InputCall::Unknown(syscalls::name(number));
+            (family, CallSubject::Nothing, CallAnswer::Nothing)
+        }
+    };
     if RESTARTS.contains(&result) || (errno.is_none() && family.is_recorded_only_on_failure()) {
         return None;
     }
@@ -235,7 +253,10 @@ impl FinishedCall<'_> {
             CallAnswer::Data(index) => {
                 input.hash = Some(hash(&self.bytes(self.arguments[index], len)?));
             }
-            CallAnswer::Scattered(index) => input.hash = Some(hash(&self.gather(index, len)?)),
+            CallAnswer::Scattered(index) => {
+                let [list, count] = [index, index + 1].map(|it| self.arguments[it]);
+                input.hash = Some(hash(&gather(self.thread, list, count, len)?));
+            }
             CallAnswer::Text(index) => {
                 input.value = Some(Bytes(self.thread.read_string(self.arguments[index], len)?));
             }
@@ -332,18 +353,37 @@ impl FinishedCall<'_> {
         }
         Some(bytes)
     }
+}
 
-    /// The first `len` bytes of the buffers in a list of `iovec`s.
-    fn gather(&self, index: usize, len: usize) -> Option<Vec<u8>> {
-        let count = self.arguments[index + 1].min(libc::UIO_MAXIOV as u64) as usize;
-        let mut bytes = Vec::new();
-        for vector in 0..count {
-            let start = vector * size_of::<libc::iovec>();
-            let addr = self.field(index, start + offset_of!(libc::iovec, iov_base))?;
-            let size = self.field(index, start + offset_of!(libc::iovec, iov_len))? as usize;
-            bytes.extend(self.bytes(addr, size.min(len - bytes.len()))?);
+/// The first `len` bytes of the buffers in the list of `count` `iovec`s at `list`.
+pub fn gather(thread: &dyn Machine, list: u64, count: u64, len: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for index in 0..count.min(libc::UIO_MAXIOV as u64) as usize {
+        let field = |offset| {
+            let offset = index * size_of::<libc::iovec>() + offset;
+            thread.read_word(list.wrapping_add(offset as u64))
+        };
+        let start = bytes.len();
+        let size = field(offset_of!(libc::iovec, iov_len))? as usize;
+        bytes.resize(start + size.min(len - start), 0);
+        if bytes.len() > start {
+            thread.read(
+                field(offset_of!(libc::iovec, iov_base))?,
+                &mut bytes[start..],
+            )?;
         }
-        Some(bytes)
+    }
+    Some(bytes)
+}
+
+/// Gives an input that has `answers` and no other value the first of them as its value. Later ones,
+/// such as the free space, may be new in each run.
+pub fn show_answers(input: &mut Input) {
+    let first = ANSWER_FIELDS
+        .iter()
+        .find_map(|field| Some(field.show(input.answers.get(field.name)?)));
+    if input.value.is_none() {
+        input.value = first.map(Bytes::from);
     }
 }
 
@@ -365,6 +405,7 @@ impl FileStatus {
             _ => kind.name().to_owned(),
         };
         input.value = Some(text.into());
+        input.mode = Some(self.mode);
         if kind == FileKind::File {
             input.size = Some(self.size);
             input.modified = Some(self.modified);

@@ -7,9 +7,16 @@ mod confinement;
 mod input;
 mod seed;
 mod stack;
+mod swaps;
+mod vdso;
 
-pub use apply::{ChangeError, apply};
+pub use apply::{ChangeError, apply, cannot_change};
 pub use capture::capture;
 pub use changes::{Changes, Reopen, ReplacedArguments};
-pub use input::{input, wanted};
+pub use input::{gather, input, show_answers};
 pub use seed::Seeder;
+pub use stack::write_below_stack;
+pub use swaps::{
+    AnswerSwap, ClockSwap, FailureSubject, FailureSwap, FileSwap, GuardRules, StandIn, Swaps,
+};
+pub use vdso::hide_in_vdso;

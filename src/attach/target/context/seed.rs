@@ -10,12 +10,11 @@
 //! and would never find one.
 //!
 //! Since Linux 6.11 the vDSO has a `getrandom` that makes no system call, and glibc 2.41 and Go use
-//! it where they find it. So its name is changed in the process's own copy of the vDSO before the
-//! program runs. They then use the system call, as they do on an older kernel.
+//! it where they find it. So it is hidden from them.
 
 use super::changes::Changes;
+use super::vdso::hide_in_vdso;
 use crate::attach::target::memory::Memory;
-use crate::base::procfs;
 use crate::probe::Syscall;
 use rustc_hash::FxHashSet;
 use std::io;
@@ -23,9 +22,6 @@ use std::ops::RangeInclusive;
 
 /// Rust asks for 16 bytes, and CPython for 24.
 const SEED_BYTES: RangeInclusive<u64> = 16..=32;
-/// How the names of the vDSO's function end, and what takes the place of that.
-const VDSO_NAME: &[u8] = b"getrandom\0";
-const HIDDEN_NAME: &[u8] = b"GETRANDOM\0";
 
 #[derive(Default)]
 pub struct Seeder {
@@ -40,17 +36,7 @@ impl Seeder {
             return Ok(());
         }
         self.seeded.remove(&pid);
-        let maps = procfs::maps(pid)?;
-        let Some(vdso) = maps.iter().find(|map| map.name == "[vdso]") else {
-            return Ok(());
-        };
-        let memory = Memory::open(pid)?;
-        let image = memory.bytes(vdso.range.clone())?;
-        for offset in memchr::memmem::find_iter(&image, VDSO_NAME) {
-            tracing::debug!(pid, "hiding the vDSO's getrandom");
-            memory.write(vdso.range.start + offset as u64, HIDDEN_NAME)?;
-        }
-        Ok(())
+        hide_in_vdso(pid, &["getrandom"])
     }
 
     /// Replaces the answer if `call` asked for a hash seed. The thread is stopped at its exit.

@@ -15,7 +15,7 @@ const STACK_ALIGNMENT: u64 = 16;
 
 /// Writes `bytes` below the stack pointer, and returns their address. They last until the next
 /// time that this is called. The program has not run yet, so it keeps nothing there.
-pub(super) fn write_below_stack(injector: &mut Injector, bytes: &[u8]) -> io::Result<u64> {
+pub fn write_below_stack(injector: &mut Injector, bytes: &[u8]) -> io::Result<u64> {
     let room = (bytes.len() + size_of::<libc::timespec>()) as u64;
     let addr = injector.registers.sp().saturating_sub(room) & !(STACK_ALIGNMENT - 1);
     // A stack grows when its own process touches it, but not for a write of ours. Any call that

@@ -138,7 +138,10 @@ fn script_among_arguments(pid: i32, program: &Runnable) -> Option<Runnable> {
         .split(|&byte| byte == 0)
         .skip(1)
         .take(MAX_SCRIPT_POSITION);
-    let argument = OsStr::from_bytes(early.find(|word| !word.starts_with(b"-"))?);
+    // What follows `-c` is a command, even if it is also the name of a script.
+    let is_command_flag = |word: &[u8]| word.ends_with(b"c") && !word.starts_with(b"--");
+    let argument = early.find(|word| !word.starts_with(b"-") || is_command_flag(word))?;
+    let argument = OsStr::from_bytes(argument);
     let script = ShebangScript::at(pid, &absolute_for(pid, Path::new(argument)))?;
     let own_names = [
         program.path.file_name(),

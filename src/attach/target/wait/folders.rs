@@ -97,8 +97,8 @@ impl fmt::Display for Folders {
 /// The mount points of the file systems from which programs can be run.
 pub fn mount_points() -> Vec<PathBuf> {
     let mut points = Vec::new();
-    for mount in procfs::mounts() {
-        if !mount.noexec && !NEVER_WATCHED.contains(&mount.kind.as_str()) {
+    for mount in procfs::mounts(std::process::id() as i32) {
+        if !mount.is_noexec() && !NEVER_WATCHED.contains(&mount.kind.as_str()) {
             points.push(mount.point);
         }
     }

@@ -1,0 +1,175 @@
+//! Shrinks a cause from within: a file to its guilty lines, and a list to its element.
+
+use super::shrink::shrink;
+use super::suspect::Suspect;
+use super::trials::Trials;
+use crate::base::{Bytes, Pair, Side, cleaned};
+use crate::trace::context::{ContentId, ContextDifference, FileState};
+use crate::why::differences::edits::{self, Edits};
+use crate::why::differences::{Difference, FileAspect, FileDifference, FileRole};
+use crate::why::error::Error;
+use crate::why::run::rerun::{Coverage, Launch};
+use std::rc::Rc;
+
+/// It takes about twenty trials to find one line among a thousand. A cause that needs more than this
+/// many is a large part of the value, and a larger part will do.
+const MAX_TRIALS: usize = 60;
+
+/// A cause in its smallest form.
+pub struct Narrowed {
+    pub cause: Vec<Suspect>,
+    /// The edits of the same differences that are not needed.
+    pub spare_edits: Vec<Suspect>,
+}
+
+/// `cause` turns `base`, and so does the result.
+pub fn narrow(trials: &mut Trials, base: Side, cause: &[Suspect]) -> Result<Narrowed, Error> {
+    let mut narrowed = Narrowed {
+        cause: with_own_states(trials, base, cause)?,
+        spare_edits: Vec::new(),
+    };
+    for suspect in narrowed.cause.clone() {
+        let position = narrowed.cause.iter().position(|it| *it == suspect);
+        let position = position.expect("only its own turn takes a suspect out");
+        let mut others = narrowed.cause.clone();
+        others.remove(position);
+        let with_others = |part: &[Suspect]| [&others[..], part].concat();
+
+        let mut whole = suspect;
+        if let Some(file) = file_behind(trials, &whole.difference)
+            && trials.runner.has_runs_to_spare()
+            && trials.turns(base, &with_others(std::slice::from_ref(&file)))?
+        {
+            whole = file;
+        }
+        let mut all = edits_of(trials, &whole);
+        let mut trials_left = MAX_TRIALS;
+        let needed = shrink(&all, &mut |part| {
+            if trials_left == 0 || !trials.runner.has_runs_to_spare() {
+                return Ok(false);
+            }
+            trials_left -= 1;
+            trials.turns(base, &with_others(part))
+        })?;
+        all.retain(|edit| !needed.contains(edit));
+        narrowed.spare_edits.extend(all);
+        narrowed.cause.splice(position..=position, needed);
+    }
+    Ok(narrowed)
+}
+
+/// Fills in what `base` has at each path to which only the other side's runs came.
+fn with_own_states(
+    trials: &mut Trials,
+    base: Side,
+    cause: &[Suspect],
+) -> Result<Vec<Suspect>, Error> {
+    let mut cause = cause.to_vec();
+    if cause.iter().all(|suspect| suspect.difference.is_known()) {
+        return Ok(cause);
+    }
+    let launch = Launch {
+        keeps_files: true,
+        ..trials.launch(base, &cause)?
+    };
+    let found = trials
+        .runner
+        .run(&launch, &Coverage::Outside)?
+        .observed
+        .survey
+        .files;
+    for suspect in &mut cause {
+        if let Difference::File(file) = &*suspect.difference
+            && file.states[base].is_none()
+        {
+            let mut file = file.clone();
+            file.states[base] = found.state_at(&file.paths[base]).map(|it| it.state);
+            *suspect = Suspect::whole(Difference::File(file));
+        }
+    }
+    Ok(cause)
+}
+
+/// If an argument, a variable or a descriptor names another file on each side: the difference in the
+/// contents of those two.
+fn file_behind(trials: &Trials, difference: &Difference) -> Option<Suspect> {
+    let Difference::Context(named_by) = difference else {
+        return None;
+    };
+    let names: Pair<Option<&[u8]>> = Pair::of(|side| match named_by {
+        ContextDifference::Variable { values, .. } => values[side].as_deref(),
+        ContextDifference::Argument { words, .. } => {
+            let word = words[side].as_ref()?;
+            let is_option = word.starts_with(b"-");
+            Some(if is_option {
+                word.split_variable().1
+            } else {
+                word
+            })
+        }
+        ContextDifference::Descriptor { files, .. } => Some(&files[side].as_ref()?.path[..]),
+        _ => None,
+    });
+    let names = names.transpose()?;
+    let paths = Pair::of(|side| {
+        let directory = trials.sides.contexts[side].directory.clone();
+        let path = directory
+            .unwrap_or_default()
+            .as_path()
+            .join(Bytes::from(names[side]).as_path());
+        Bytes::from(cleaned(&path))
+    });
+    // Each is a file that only its own side has come to, or one of two that have been paired.
+    let found = Pair::of(|side| {
+        let mut suspects = trials.sides.suspects.iter();
+        suspects.find_map(|suspect| match &*suspect.difference {
+            Difference::File(file) if file.paths[side] == paths[side] => {
+                let state = file.states[side].as_ref()?;
+                state.contents.map(|_| (state, &file.process))
+            }
+            _ => None,
+        })
+    });
+    let found = found.transpose()?;
+    Some(Suspect::whole(Difference::File(Box::new(FileDifference {
+        paths,
+        aspect: FileAspect::Contents,
+        role: FileRole::Data,
+        states: found.map(|(state, _)| Some(state.clone())),
+        process: found.bad.1.clone(),
+        named_by: Some(named_by.clone()),
+    }))))
+}
+
+/// The edits of which a difference consists, or the difference alone if it cannot be cut.
+fn edits_of(trials: &Trials, whole: &Suspect) -> Vec<Suspect> {
+    let edits = match &*whole.difference {
+        _ if whole.edit.is_some() => None,
+        Difference::Context(ContextDifference::Variable { values, .. }) => {
+            Edits::of_list(values.each_ref().map(Option::as_deref))
+        }
+        Difference::Stdin(read) => Some(Edits::of_contents(read.each_ref().map(|it| &it[..]))),
+        Difference::File(file)
+            if file.aspect == FileAspect::Contents && file.role == FileRole::Data =>
+        {
+            let is_small = |id: &ContentId| id.size <= edits::MAX_BYTES;
+            let read = |state: &Option<FileState>| {
+                let id = state.as_ref()?.contents.filter(is_small)?;
+                let bytes = trials.runner.store.read(id).ok()?;
+                // Half of one program and half of another is no program.
+                (!bytes.starts_with(b"\x7fELF")).then_some(bytes)
+            };
+            let contents = file.states.each_ref().map(read).transpose();
+            contents.map(|both| Edits::of_contents(both.each_ref().map(|it| &it[..])))
+        }
+        _ => None,
+    };
+    let Some(edits) = edits.map(Rc::new).filter(|it| !it.differing().is_empty()) else {
+        return vec![whole.clone()];
+    };
+    let with_index = |index| Suspect {
+        difference: whole.difference.clone(),
+        edit: Some((edits.clone(), index)),
+    };
+    edits.differing().into_iter().map(with_index).collect()
+}
