@@ -8,6 +8,7 @@ mod attach;
 mod base;
 mod diff;
 mod dwarf;
+mod language;
 mod logs;
 mod matcher;
 mod probe;

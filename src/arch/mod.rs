@@ -12,6 +12,7 @@
 //! | `trap.rs` | the trap instruction, and how far from a module our code may lie |
 //! | `ticks.rs` | a counter of time that user code can read |
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
+//! | `detour.rs` | how to divert the calls of a function |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
 //! | `footprint.rs` | the registers and memory that one instruction changes |
 //! | `uprobe_hazards.rs` | which instructions can take a uprobe |

@@ -2,7 +2,7 @@
 
 use super::common::{glob_parser, point_parser};
 use crate::probe::{Engine, Root, Target};
-use crate::record::{Selection, Vars};
+use crate::record::{Lines, Selection, Vars};
 use std::{ffi::OsString, path::PathBuf};
 
 #[derive(clap::Args)]
@@ -76,6 +76,9 @@ pub struct SelectionArgs {
     /// Trace exactly these probe points; a bare `process` is the target's program
     #[arg(long, value_name = "POINT", value_parser = point_parser())]
     probe: Vec<String>,
+    /// Whose lines to trace in an interpreter
+    #[arg(long, value_name = "WHOSE", default_value = "auto")]
+    lines: Lines,
     /// Which values to record at each event
     #[arg(long, value_name = "DEPTH", default_value = "flat")]
     vars: Vars,
@@ -105,7 +108,8 @@ impl SelectionArgs {
             probes: self.probe.clone(),
             vars: self.vars,
             exact_time: self.time == Time::Exact,
-            without_usual: false,
+            lines: self.lines,
+            ..Selection::default()
         }
     }
 }

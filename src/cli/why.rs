@@ -8,7 +8,7 @@ use crate::base::{Bytes, Pair};
 use crate::diff::html::HtmlPage;
 use crate::diff::{self, Report, TimeBound};
 use crate::probe::Engine;
-use crate::record::{self, RecorderSettings, RerunEngine};
+use crate::record::{Selection, self, RecorderSettings, RerunEngine};
 use crate::why::{self, Answer, Proof, WhyHelper, WhyOptions};
 use owo_colors::OwoColorize;
 use std::ffi::OsString;
@@ -162,7 +162,10 @@ impl Args {
         };
         WhyOptions {
             name: self.name.clone(),
-            selection: self.selection.selection(),
+            selection: Selection {
+ prefers_scripts: true,
+ ..self.selection.selection()
+ },
             recorder,
             check: self.check.clone(),
             runs: self.runs.into(),

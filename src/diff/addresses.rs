@@ -164,6 +164,9 @@ impl<'t> AddressSpaces<'t> {
         if good.len() != bad.len() {
             return CaptureLikeness::Different;
         }
+        if is_script_value(good) && good != bad {
+            return CaptureLikeness::Different;
+        }
         let mut likeness = CaptureLikeness::Equal;
         // One loop over the words of both is faster here than two walks from chunk to chunk.
         let mut next_header = 0;
@@ -261,6 +264,7 @@ impl<'t> AddressSpaces<'t> {
 
     /// Sorts the words in which two slots differ. Unless it `masks`, none counts as an address.
     pub fn differing_words(&self, slots: Pair<&[u64]>, masks: bool) -> DifferingWords {
+        let masks = masks && !is_script_value(slots.good);
         let mut found = DifferingWords {
             reshaped: slots.good.len() != slots.bad.len(),
             ..DifferingWords::default()
@@ -292,6 +296,12 @@ impl<'t> AddressSpaces<'t> {
         }
         found
     }
+}
+
+/// No word of such a slot is an address, whatever it looks like.
+#[inline]
+fn is_script_value(slot: &[u64]) -> bool {
+    slot.first().is_some_and(|&word| Header(word).is_script_value())
 }
 
 /// Whether it fits in 32 bits, as everyday numbers do.

@@ -1,8 +1,12 @@
 //! Compares two values by structure, down to the smallest parts that differ.
 
 use crate::arch::PAGE_BYTES;
-use crate::base::Pair;
-use crate::vars::{Data, Value};
+use crate::base::{Pair, Side};
+use indexmap::IndexMap;
+use crate::vars::{Data, Value, ValueSyntax, index_path, item_path, missing_item};
+
+/// With more keys that only one run has, two maps are better shown whole.
+const MAX_NAMED_KEYS: usize = 4;
 
 /// A part that differs, such as `con->flags`.
 pub struct DifferingPart<'v> {
@@ -59,6 +63,11 @@ impl<'v> DifferingParts<'v> {
         match (&values.good.data, &values.bad.data) {
             (good, bad) if are_equivalent(good, bad) => {}
             (Absent(_), _) | (_, Absent(_)) => self.unknown += 1,
+            (List { .. }, List { .. }) | (Map { .. }, Map { .. })
+                if let Some(syntax) = ValueSyntax::of(values.good.ty) =>
+            {
+                self.compare_script_container(path, values, syntax, origin);
+            }
             // Two pointers into the first page are numbers, and are compared as such.
             (
                 Pointer {
@@ -94,7 +103,7 @@ impl<'v> DifferingParts<'v> {
                     fields: bad,
                     ..
                 },
-            ) if a == b => {
+            ) if a == b && (good.len() == bad.len() || !is_of_script(values.good)) => {
                 origin.owners = Some(values);
                 self.compare_fields(path, Pair::new(good, bad), *is_union, origin);
             }
@@ -149,6 +158,46 @@ impl<'v> DifferingParts<'v> {
             owners: origin.owners,
             behind: origin.behind,
         });
+    }
+
+    /// Names the items that differ, and those that only one run has. If they are many, or if the
+    /// difference lies beyond what was captured, the container differs as a whole.
+    fn compare_script_container(
+        &mut self,
+        path: &str,
+        values: Pair<&'v Value>,
+        syntax: ValueSyntax,
+        origin: PartOrigin<'v>,
+    ) {
+        let items = values.map(|value| ScriptItems::of(path, value, syntax));
+        let found_before = self.found.len();
+        let mut unpaired = Vec::new();
+        for side in Side::BOTH {
+            let others = &items[side.other()];
+            for (path, &item) in &items[side].by_path {
+                match others.by_path.get(path) {
+                    Some(&other) if side == Side::Good => {
+                        self.compare(path, Pair::new(item, other), origin.of_item());
+                    }
+                    Some(_) => {}
+                    None if others.is_whole() => {
+                        unpaired.push((path, Pair::seen_from(side, item, missing_item())));
+                    }
+                    None => self.unknown += 1,
+                }
+            }
+        }
+        // An item that is added to a list moves all the others, and a set's items have no values.
+        let is_keyed = matches!(values.good.data, Data::Map { .. }) && !syntax.is_set();
+        let names_keys = is_keyed && (1..=MAX_NAMED_KEYS).contains(&unpaired.len());
+        if names_keys {
+            for (path, values) in unpaired {
+                self.add(path, values, origin.of_item());
+            }
+        } else if items.good.len != items.bad.len || !unpaired.is_empty() {
+            self.found.truncate(found_before);
+            self.add(path, values, origin);
+        }
     }
 
     /// Fields pair by name, as a struct may have changed between two builds.
@@ -210,6 +259,39 @@ impl<'v> DifferingParts<'v> {
             }
         }
         true
+    }
+}
+
+fn is_of_script(value: &Value) -> bool {
+    ValueSyntax::of(value.ty).is_some()
+}
+
+/// What was captured of a script's list or map.
+struct ScriptItems<'v> {
+    by_path: IndexMap<String, &'v Value>,
+    len: u64,
+}
+
+impl<'v> ScriptItems<'v> {
+    fn of(path: &str, container: &'v Value, syntax: ValueSyntax) -> ScriptItems<'v> {
+        let mut by_path = IndexMap::new();
+        let mut len = 0;
+        if let Data::List { items, len: all } = &container.data {
+            len = *all;
+            for (index, item) in items.iter().enumerate() {
+                by_path.insert(index_path(path, syntax, index), item);
+            }
+        } else if let Data::Map { entries, len: all, .. } = &container.data {
+            len = *all;
+            for (key, item) in entries {
+                by_path.insert(item_path(path, syntax, key), item);
+            }
+        }
+        ScriptItems { by_path, len }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.by_path.len() as u64 == self.len
     }
 }
 

@@ -12,6 +12,9 @@ use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, SiteShape};
 use std::{ops::Range, sync::Arc};
 
+/// The `group` of a site whose id was only reserved.
+const NO_GROUP: u32 = u32::MAX;
+
 /// The sites of one call to `Catalog::add`, in rising order of address.
 struct ModuleSites<T> {
     module: Arc<Module>,
@@ -122,10 +125,24 @@ impl<T> Catalog<T> {
         armed
     }
 
-    /// The other methods take only such sites.
+    /// Takes an id for a site that is in no module, as a script's line is.
+    pub fn reserve(&mut self) -> SiteId {
+        self.sites.push(SiteRecord {
+            addr: LinkAddr(0),
+            group: NO_GROUP,
+            places: 0..0,
+            is_guard: false,
+            starts_frame: false,
+            shape: None,
+        });
+        SiteId(self.sites.len() as u32 - 1)
+    }
+
+    /// Whether `add` has made the site. The other methods take only such sites.
     #[inline]
     pub fn contains(&self, site: SiteId) -> bool {
-        (site.0 as usize) < self.sites.len()
+        let record = self.sites.get(site.0 as usize);
+        record.is_some_and(|record| record.group != NO_GROUP)
     }
 
     pub fn module(&self, site: SiteId) -> &Arc<Module> {
@@ -254,6 +271,7 @@ impl<T> Catalog<T> {
                     name: mark.name.clone(),
                 },
             },
+            language: None,
             function: function
                 .map(|function| &*function.name)
                 .or_else(symbol)

@@ -3,10 +3,12 @@
 mod catalog;
 mod goroutine;
 mod observer;
+mod script;
 mod source;
 mod target;
 
 pub use catalog::{Catalog, body, build_id};
 pub use goroutine::{GoroutineHit, GoroutineId, Goroutines};
 pub use observer::*;
+pub use script::{ScriptBatch, ScriptFiles, ScriptRequest};
 pub use target::*;

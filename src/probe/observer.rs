@@ -3,6 +3,8 @@
 //! All calls come from one thread, and the target may be waiting while they run. Within a task, hits and notes
 //! arrive in the order in which they happened.
 
+use super::script::{ScriptBatch, ScriptFiles, ScriptRequest};
+use crate::language::{Interpreter, message::NOT_TRACED};
 use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::Module;
 use crate::trace::context::ContentId;
@@ -20,6 +22,32 @@ pub trait Observer {
     /// The sites to arm in a module that `process` has just mapped, or none. The program comes before its libraries.
     /// It is asked again for each process and each mapping, and a site keeps its id and plan throughout.
     fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]>;
+
+    /// Asked after the `Note::Exec` of an interpreter: whether the script's own lines are wanted. Only the engines
+    /// that use ptrace ask.
+    fn script_request(
+        &mut self,
+        _task: TaskId,
+        _interpreter: &'static dyn Interpreter,
+        _program: &Module,
+    ) -> Option<ScriptRequest> {
+        None
+    }
+
+    /// Takes the place of `sites` in a process whose script is traced. Each hit of these stops the thread.
+    fn sites_beside_script(&mut self, _process: &Process, _module: &Arc<Module>) -> Arc<[Armed]> {
+        Arc::default()
+    }
+
+    /// What the agent in an interpreter has to tell. Returns the answer to the last message.
+    fn script_messages(
+        &mut self,
+        _task: TaskId,
+        _batch: ScriptBatch<'_>,
+        _files: &mut dyn ScriptFiles,
+    ) -> u32 {
+        NOT_TRACED
+    }
 
     /// What to capture at a site. An engine asks when it first needs to know, at the latest before the first hit.
     fn plan(&mut self, site: SiteId) -> Arc<Plan>;

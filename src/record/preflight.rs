@@ -5,6 +5,10 @@
 //! and `dlopen` will load other libraries.
 
 use super::error::Error;
+use super::options::RecordOptions;
+use super::scripts::{LinesChoice, choose_lines};
+use crate::language;
+use crate::probe::Engine;
 use super::selector::Selector;
 use super::unmatched;
 use crate::dwarf::{Loader, Module};
@@ -54,6 +58,24 @@ impl ExpectedProcess {
         [&self.program].into_iter().chain(&self.libraries)
     }
 
+    fn runs_traced_script(&self, options: &RecordOptions) -> bool {
+        let Some(interpreter) = language::interpreter_named(self.program.path()) else {
+            return false;
+        };
+        let target = &options.attach.target;
+        let arguments: Vec<&[u8]> = match &target.root {
+            Some(Root::Command(words)) if target.names.is_empty() => {
+                words.iter().map(|word| word.as_bytes()).collect()
+            }
+            _ => Vec::new(),
+        };
+        let choice = choose_lines(&options.selection, interpreter, &self.program, &arguments);
+        choice == LinesChoice::Script
+            && self.process.pid == 0
+            && options.attach.engine != Engine::Uprobe
+            && language::is_program_of(interpreter, &self.program)
+    }
+
     /// Whether more code may come than we can see now.
     fn may_grow(&self, follows_exec: bool) -> bool {
         let brings_code = |name: &str| {
@@ -73,8 +95,13 @@ impl ExpectedProcess {
 }
 
 /// Looks up the places of the modules that the target is expected to map. `selector` keeps them.
-pub fn check(target: &Target, selector: &mut Selector, loader: &Loader) -> Prospect {
-    let expected = expected_processes(target, loader);
+pub fn check(options: &RecordOptions, selector: &mut Selector, loader: &Loader) -> Prospect {
+    let target = &options.attach.target;
+    let mut expected = expected_processes(target, loader);
+    let count = expected.len();
+    // What a script has cannot be known before it runs, and its interpreter's debug info is not needed.
+    expected.retain(|process| !process.runs_traced_script(options));
+    let has_script = expected.len() < count;
     for process in &expected {
         for module in process.modules() {
             selector.prepare(&process.process, module, true);
@@ -93,7 +120,11 @@ pub fn check(target: &Target, selector: &mut Selector, loader: &Loader) -> Prosp
             selector.prepare(&process_of(0, program), &module, false);
         }
     }
-    let prospect = judge(target, &expected, selector);
+    let prospect = if has_script {
+        Prospect::Fine
+    } else {
+        judge(target, &expected, selector)
+    };
     selector.restart();
     prospect
 }

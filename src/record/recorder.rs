@@ -11,6 +11,9 @@
 use super::getenv::{self, GetenvCalls, GetenvSite};
 use super::goroutines::GoroutineSwitches;
 use super::options::{KeptFiles, RecordOptions};
+use super::scripts::{ScriptOutput, ScriptRecorder, ScriptReport};
+use crate::language::Interpreter;
+use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
 use crate::base::{Bytes, LoadBias};
@@ -80,6 +83,7 @@ pub struct FinishedRecorder {
     pub spool: Spool,
     pub selector: Selector,
     pub counts: RecorderCounts,
+    pub scripts: ScriptReport,
     pub kept_files: Vec<Bytes>,
 }
 
@@ -94,6 +98,7 @@ pub struct Recorder<'o> {
     writer: TraceWriter<Spool>,
     getenv: GetenvCalls,
     goroutines: GoroutineSwitches,
+    scripts: ScriptRecorder<'o>,
     symbols: PendingSymbols,
     next_flush: u64,
     pids: FxHashSet<i32>,
@@ -123,6 +128,7 @@ impl<'o> Recorder<'o> {
             writer: TraceWriter::new(spool, recording, options.limit.bytes()),
             getenv: GetenvCalls::default(),
             goroutines: GoroutineSwitches::default(),
+            scripts: ScriptRecorder::new(&options.selection),
             symbols: PendingSymbols {
                 allowance: options.limit.bytes() / SYMBOL_SHARE,
                 ..PendingSymbols::default()
@@ -148,8 +154,18 @@ impl<'o> Recorder<'o> {
             spool: self.writer.sink,
             selector: self.selector,
             counts,
+            scripts: self.scripts.finish(),
             kept_files: self.kept_files,
         }
+    }
+
+    fn sites_of(&mut self, module: &Arc<Module>, choice: RuleChoice) -> Arc<[Armed]> {
+        if let Some(sites) = self.armed.get(&choice) {
+            return sites.clone();
+        }
+        let sites = self.make_sites(module, &choice);
+        self.armed.insert(choice, sites.clone());
+        sites
     }
 
     fn make_sites(&mut self, module: &Arc<Module>, choice: &RuleChoice) -> Arc<[Armed]> {
@@ -353,12 +369,35 @@ impl Observer for Recorder<'_> {
             self.symbols.waiting.push(module.clone());
         }
         let choice = self.selector.choose(process, module);
-        if let Some(sites) = self.armed.get(&choice) {
-            return sites.clone();
-        }
-        let sites = self.make_sites(module, &choice);
-        self.armed.insert(choice, sites.clone());
-        sites
+        self.sites_of(module, choice)
+    }
+
+    fn script_request(
+        &mut self,
+        task: TaskId,
+        interpreter: &'static dyn Interpreter,
+        program: &Module,
+    ) -> Option<ScriptRequest> {
+        self.scripts.request(task, interpreter, program)
+    }
+
+    fn sites_beside_script(&mut self, process: &Process, module: &Arc<Module>) -> Arc<[Armed]> {
+        let choice = self.selector.choose(process, module).without_rules();
+        self.sites_of(module, choice)
+    }
+
+    fn script_messages(
+        &mut self,
+        task: TaskId,
+        batch: ScriptBatch<'_>,
+        files: &mut dyn ScriptFiles,
+    ) -> u32 {
+        let output = ScriptOutput {
+            writer: &mut self.writer,
+            types: self.planner.types(),
+            new_site_id: &mut || self.catalog.reserve(),
+        };
+        self.scripts.messages(task, batch, files, output)
     }
 
     fn plan(&mut self, site: SiteId) -> Arc<Plan> {
@@ -397,6 +436,7 @@ impl Observer for Recorder<'_> {
             _ => {}
         }
         self.goroutines.note(task, &note);
+        self.scripts.note(task, &note);
         self.writer.note(task, nanos, note);
     }
 

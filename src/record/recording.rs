@@ -56,7 +56,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         source,
     };
     let mut selector = Selector::new(&options.selection, loader)?;
-    let prospect = preflight::check(&options.attach.target, &mut selector, loader);
+    let prospect = preflight::check(options, &mut selector, loader);
     tracing::debug!(?prospect, "judged the selection before the start");
     match prospect {
         _ if options.allow_empty => {}
@@ -75,6 +75,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         spool,
         selector,
         counts,
+        scripts,
         kept_files,
     } = recorder.finish();
     tracing::debug!(?counts, "the tracing has ended");
@@ -98,7 +99,9 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     };
 
     let mut failure = None;
-    if !options.allow_empty {
+    // The selector knows only of native code, and the scripts have their own warning.
+    let judges_selection = !options.allow_empty && !scripts.has_met_script;
+    if judges_selection {
         failure = refusal(&counts, &selector, &outcome)
             .or_else(|| unmatched::nothing_selected(&selector));
     }
@@ -110,7 +113,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         ));
         failure = None;
     }
-    if failure.is_none() && !options.allow_empty {
+    if failure.is_none() && judges_selection {
         warnings.extend(
             unmatched::unused_flags(&selector)
                 .iter()
@@ -118,6 +121,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         );
     }
     warnings.extend(selector.warnings());
+    warnings.extend(scripts.warnings);
     let written = spool.finish(Trailer {
         service: outcome.service.clone(),
         cut: None,

@@ -16,6 +16,30 @@ pub struct Selection {
     pub exact_time: bool,
     /// Leave out the statements that are traced when no flag says otherwise.
     pub without_usual: bool,
+    pub lines: Lines,
+    /// Under `Lines::Auto`, an interpreter's debug info is no reason to trace its own code.
+    pub prefers_scripts: bool,
+    /// Trace this much of every script, whatever the patterns say. Those are then for native code alone.
+    pub scripts: Option<ScriptReach>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Lines {
+    /// The script's; but for `record`, the interpreter's if that has debug info
+    #[default]
+    Auto,
+    /// The lines of the Python, bash, Perl or Lua script
+    Script,
+    /// The interpreter's own C code
+    Native,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ScriptReach {
+    /// The user's files, and the packages behind an installed script.
+    Program,
+    /// Also all installed packages and the standard library.
+    Libraries,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -61,6 +85,10 @@ impl Selection {
         }
         for [flag, value] in recording.selection.as_chunks().0 {
             let patterns = match flag.as_str() {
+                "--lines" => {
+                    selection.lines = clap::ValueEnum::from_str(value, false).unwrap_or_default();
+                    continue;
+                }
                 "--lib" => &mut selection.libraries,
                 "--file" => &mut selection.files,
                 "--function" => &mut selection.functions,
@@ -85,6 +113,11 @@ impl Selection {
             for pattern in patterns {
                 words.extend([flag.to_owned(), pattern.clone()]);
             }
+        }
+        match self.lines {
+            Lines::Auto => {}
+            Lines::Script => words.extend(["--lines", "script"].map(String::from)),
+            Lines::Native => words.extend(["--lines", "native"].map(String::from)),
         }
         words
     }

@@ -26,6 +26,14 @@ pub struct RuleChoice {
     rules: Vec<usize>,
 }
 
+impl RuleChoice {
+    /// The choice of nothing in the same module.
+    pub fn without_rules(mut self) -> RuleChoice {
+        self.rules.clear();
+        self
+    }
+}
+
 struct SeenModule {
     module: Arc<Module>,
     is_program: bool,

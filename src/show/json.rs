@@ -4,6 +4,7 @@ use super::filter::TraceFilter;
 use crate::trace::context::Input;
 use crate::trace::note::Note;
 use crate::trace::{Hit, Probe, ProbeKind, Site, Stream, StreamItem, Trace};
+use crate::vars::ScriptLanguage;
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 use std::io::{self, Write};
@@ -25,6 +26,8 @@ struct JsonLocation<'a> {
     function: &'a str,
     file: &'a str,
     line: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    language: Option<ScriptLanguage>,
 }
 
 /// A statement, a call, a return or a mark.
@@ -162,6 +165,7 @@ fn json_location<'a>(site: &'a Site, probe: &'a Probe) -> JsonLocation<'a> {
         function: &probe.function,
         file: &probe.file,
         line: probe.line,
+        language: probe.language,
     }
 }
 

@@ -126,6 +126,9 @@ impl<'t> TracePrinter<'t, '_> {
             ProbeKind::Call => self.line.add(NOTE, "-> "),
             ProbeKind::Return { tail_call: false } => self.line.add(NOTE, "<- "),
             ProbeKind::Return { tail_call: true } => self.line.add(NOTE, "<- (tail call) "),
+            ProbeKind::Mark { name, .. } if probe.language.is_some() => {
+                self.line.add(ALARM, escaped(&format!("{name} ")));
+            }
             ProbeKind::Mark { provider, name } => {
                 let space = if probe.function.is_empty() { "" } else { " " };
                 self.line
@@ -187,7 +190,7 @@ impl<'t> TracePrinter<'t, '_> {
             _ => 0,
         };
         let style = match note {
-            Note::Signal { .. } | Note::Gap { .. } => ALARM,
+            Note::Signal { .. } | Note::Gap { .. } | Note::Uncaught(_) => ALARM,
             Note::End {
                 how: Ending::Killed(_),
                 last: true,
@@ -231,6 +234,7 @@ impl<'t> TracePrinter<'t, '_> {
                 }
                 text
             }
+            Note::Uncaught(error) => format!("the script fails at {error}"),
             Note::Gap { lost: 0, reason } => format!("gap: {reason}"),
             Note::Gap { lost, reason } => format!("gap of {lost} hits: {reason}"),
             // A thread that we let go runs on, whether or not it is the last of its process.

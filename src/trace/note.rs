@@ -2,7 +2,8 @@
 
 use super::context::{Context, FoundFile, Input, signal_name};
 use super::raw::{SiteId, TaskId};
-use crate::base::{Bytes, LoadBias};
+use crate::base::{Bytes, LoadBias, base_name};
+use crate::vars::ScriptLanguage;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +70,8 @@ pub enum Note {
     /// The thread turns to another goroutine. These are the frames that it is in, outermost first,
     /// each as the site of its latest hit and its address. Only a trace has this note.
     StackSwitch(Vec<(SiteId, u32)>),
+    /// An error that the script does not handle ends it.
+    Uncaught(Box<UncaughtError>),
     /// Events are missing here. `lost` is 0 if their number is unknown.
     Gap {
         lost: u64,
@@ -81,6 +84,25 @@ pub enum Note {
     },
     /// Stands for a note that a later release wrote, and that this one has passed over.
     Unknown,
+}
+
+/// An uncaught exception, a `die`, or a command that failed under `set -e`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UncaughtError {
+    pub language: ScriptLanguage,
+    /// The innermost traced statement that it came through.
+    pub function: String,
+    pub file: String,
+    pub line: u32,
+    /// In the language's own syntax.
+    pub error: String,
+}
+
+impl std::fmt::Display for UncaughtError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let UncaughtError { line, error, .. } = self;
+        write!(f, "{}:{line}: {error}", base_name(&self.file))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

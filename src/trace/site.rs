@@ -3,7 +3,7 @@
 use super::frames::SiteShape;
 use super::raw::SiteId;
 use crate::base::LinkAddr;
-use crate::vars::{Depth, Variable};
+use crate::vars::{Depth, ScriptLanguage, Variable};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -55,6 +55,9 @@ impl Site {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     pub kind: ProbeKind,
+    /// Set for a script's own line, whose site's `module` is the script's file.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub language: Option<ScriptLanguage>,
     /// The innermost function.
     pub function: Arc<str>,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -47,6 +47,7 @@ impl Synthetic {
     pub fn statement(function: &str, function_line: u32, line: u32) -> Site {
         let probe = Probe {
             kind: ProbeKind::Statement,
+            language: None,
             function: function.into(),
             linkage_name: None,
             function_line,

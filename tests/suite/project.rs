@@ -8,12 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// A folder may import only from those on earlier rows.
-const LAYERS: [&[&str]; 10] = [
+const LAYERS: [&[&str]; 11] = [
     &["base"],
     &["matcher", "arch"],
     &["dwarf"],
     &["vars"],
     &["trace"],
+    &["language"],
     &["probe"],
     &["attach", "script", "diff", "show"],
     &["record", "logs"],

@@ -2,6 +2,7 @@
 
 pub mod abi;
 pub mod decode;
+pub mod detour;
 pub mod footprint;
 pub mod go;
 pub mod layout;
@@ -22,6 +23,7 @@ pub mod uprobe_hazards;
 pub mod uprobe_state;
 
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
+pub use detour::{MOVED_CODE_BYTES, detour};
 pub use go::GOROUTINE_REGISTER;
 pub use layout::*;
 pub use linking::*;

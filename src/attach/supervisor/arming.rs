@@ -1,5 +1,6 @@
 //! Keeping a space's traps in step with the modules that it has mapped.
 
+use super::agents;
 use super::space::MappedFiles;
 use super::task::Task;
 use super::tracer::Tracer;
@@ -41,9 +42,14 @@ pub fn update_modules(tracer: &mut Tracer, task: &mut Task) -> io::Result<Vec<Ma
     for warning in changes.warnings {
         tracer.output.tally.warn(warning);
     }
+    let has_new_modules = !changes.new.is_empty();
     for mapped in changes.new {
         tracer.output.note(task, mapped.note());
+        agents::meet_module(tracer, task, &mapped);
         arm(tracer, task, mapped, &maps)?;
+    }
+    if has_new_modules {
+        agents::load_if_ready(tracer, task)?;
     }
     // What another thread has mapped may be a load that is still under way.
     if let Some(addr) = task.new_code.take() {
@@ -150,11 +156,12 @@ fn arm(tracer: &mut Tracer, task: &Task, mapped: Mapped, maps: &[Map]) -> io::Re
 fn choose_sites(tracer: &mut Tracer, task: &Task, armed: &ArmedModule) -> Vec<Armed> {
     let Mapped { module, bias, .. } = &armed.mapped;
     let about = &task.process.borrow().described.about;
-    let mut sites = tracer
-        .output
-        .observer()
-        .sites(about, module, *bias)
-        .to_vec();
+    let observer = tracer.output.observer();
+    let mut sites = if task.space.borrow().agent.is_some() {
+        observer.sites_beside_script(about, module).to_vec()
+    } else {
+        observer.sites(about, module, *bias).to_vec()
+    };
     sites.sort_by_key(|site| site.addr);
 
     let code: Vec<_> = armed.mapped.code_ranges().collect();

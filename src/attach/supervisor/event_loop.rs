@@ -7,7 +7,7 @@ use super::sampler::Sampler;
 use super::space::Purpose;
 use super::task::{Next, Task};
 use super::tracer::{Tracer, is_blocked};
-use super::{attaching, gather, rescue, signals, spawning, syscalls};
+use super::{agents, attaching, gather, rescue, signals, spawning, syscalls};
 use crate::attach::error::Error;
 use crate::attach::run::TraceOutcome;
 use crate::attach::sys::ptrace;
@@ -291,6 +291,10 @@ impl<'a> Supervisor<'a> {
             // It fails only if the thread has ended.
             let _ = ptrace::signal_thread(task.tid, signal);
         }
+        // A system call is looked at first, since it may be an agent's doorbell.
+        if stop != Stop::Syscall && task.may_be_running() {
+            agents::drain(&mut self.tracer, task);
+        }
         match stop {
             Stop::Syscall => syscalls::handle(&mut self.tracer, task),
             Stop::Signal(signal) => signals::handle(&mut self.tracer, task, signal),
@@ -403,6 +407,7 @@ impl<'a> Supervisor<'a> {
             return Ok(Next::Run(0));
         }
         exec::announce_program(&mut self.tracer, task, given, is_target)?;
+        agents::expect(&mut self.tracer, task);
         attaching::start(&mut self.tracer, task)?;
         Ok(Next::Run(0))
     }

@@ -16,6 +16,7 @@
 //! | `attaching`, `exec`, `spawning`, `follow` | How a thread becomes a task, or is only followed. |
 //! | `syscalls`, `mappings`, `signals`, `traps`, `stubs` | The handlers of a task's stops. |
 //! | `crossings` | Noting and swapping what enters the process tree. |
+//! | `agents` | Giving an interpreter its agent, and taking the messages of that. |
 //! | `footprint` | Giving up our memory when the program reaches a limit. |
 //! | `arming` | Keeping the traps in step with the modules. |
 //! | `gather`, `rescue` | Stopping a whole space and letting it go: as usual, and after a failure. |
@@ -24,6 +25,7 @@
 //! | `task`, `space`, `actions` | What we know of threads, address spaces and signal actions. |
 
 mod actions;
+mod agents;
 mod arming;
 mod attaching;
 mod crossings;

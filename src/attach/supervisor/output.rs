@@ -11,7 +11,7 @@ use crate::attach::engine::promote::Clocks;
 use crate::attach::engine::trap::TrapSite;
 use crate::attach::tally::Tally;
 use crate::attach::target::memory::Stopped;
-use crate::probe::Observer;
+use crate::probe::{Observer, ScriptBatch, ScriptFiles};
 use crate::trace::Service;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, TaskId, Timebase};
@@ -105,6 +105,18 @@ impl<'o> EventOutput<'o> {
         let ticks = ticks_now();
         self.delivery.note(task.id, ticks, note);
         self.clocks.advance(ticks);
+    }
+
+    /// Hands over an agent's messages, and returns the observer's answer to the last.
+    pub fn script_messages(
+        &mut self,
+        writer: TaskId,
+        words: &[u64],
+        files: &mut dyn ScriptFiles,
+    ) -> u32 {
+        let timebase = self.delivery.timebase;
+        let batch = ScriptBatch { words, timebase };
+        self.observer().script_messages(writer, batch, files)
     }
 
     /// Says that events are missing from here on: with a gap in the trace, and with a warning.

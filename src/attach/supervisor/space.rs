@@ -1,5 +1,8 @@
 //! One address space: what we have changed in it, and what is to be done with it next.
 
+use crate::attach::engine::agent::Mailbox;
+use crate::language::Interpreter;
+use crate::probe::ScriptRequest;
 use crate::attach::engine::patcher::Patcher;
 use crate::attach::target::memory::Memory;
 use crate::attach::target::modules::overlap;
@@ -29,7 +32,19 @@ pub struct Gathering {
     pub asked_at: Option<Instant>,
 }
 
+/// The agent of an interpreter whose script is traced.
+#[derive(Clone)]
+pub struct SpaceAgent {
+    pub interpreter: &'static dyn Interpreter,
+    pub request: ScriptRequest,
+    /// `None` until the module that holds the interpreter is mapped.
+    pub version: Option<u32>,
+    /// `None` until the agent is loaded.
+    pub mailbox: Option<Mailbox>,
+}
+
 pub struct Space {
+    pub agent: Option<SpaceAgent>,
     pub patcher: Patcher,
     pub gathering: Option<Gathering>,
     pub fired_frames: FiredFrames,
@@ -43,6 +58,7 @@ impl Space {
         // It is looked for now, because the process may hide its mappings from us later.
         memory.syscall_instruction(tid)?;
         Ok(Rc::new(RefCell::new(Space {
+            agent: None,
             patcher: Patcher::new(memory),
             gathering: None,
             fired_frames: FiredFrames::default(),
@@ -53,6 +69,7 @@ impl Space {
     /// The space of a forked child. `patcher` is what the parent's was when its memory was copied.
     pub fn forked(&self, patcher: &Patcher, child: i32) -> io::Result<SharedSpace> {
         let mut space = Space {
+            agent: self.agent.clone(),
             patcher: patcher.forked(child)?,
             gathering: None,
             fired_frames: self.fired_frames.clone(),

@@ -1,6 +1,7 @@
 //! New threads and forked children.
 
 use super::actions::SignalActions;
+use super::agents;
 use super::task::Task;
 use super::tracer::Tracer;
 use crate::arch;
@@ -100,6 +101,9 @@ pub fn spawned(tracer: &mut Tracer, parent: &Task, tid: i32) -> io::Result<()> {
     }
 
     let mut child = tracer.new_task(tid, process, space);
+    if !shares_memory {
+        agents::forked(parent, &child);
+    }
     child.mask = parent.mask;
     child.has_own_filter = parent.has_own_filter;
     child.is_vforked = shares_memory && has(flags, libc::CLONE_VFORK);

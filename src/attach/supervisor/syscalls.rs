@@ -7,7 +7,7 @@ use super::actions::SignalAction;
 use super::crossings::cross;
 use super::task::{Next, Task, TaskState};
 use super::tracer::Tracer;
-use super::{footprint, mappings, signals, spawning, stubs};
+use super::{agents, footprint, mappings, signals, spawning, stubs};
 use crate::arch::{self, Registers, StateChange};
 use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::sys::ptrace;
@@ -46,6 +46,9 @@ fn entered(tracer: &mut Tracer, task: &mut Task, mut registers: Registers) -> io
     };
     tracing::trace!(tid = task.tid, number, "enters a call");
     task.state = TaskState::InSyscall(call);
+    if !agents::answer_doorbell(tracer, task, &call)? {
+        agents::drain(tracer, task);
+    }
     task.catch_up(&mut registers)?;
     spawning::entered(tracer, task, &call);
     mappings::entered(tracer, task, &call)?;

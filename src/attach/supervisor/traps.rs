@@ -93,9 +93,11 @@ fn first_hit(tracer: &mut Tracer, task: &Task, pc: u64) -> io::Result<Option<Rc<
     let module = patcher.traps.modules[index].clone();
     // A copy would be taken out again at once, and the code may be changing.
     let is_changing = space.gathering.is_some() && space.patcher.copies.traps_only.is_none();
+    // Only a stop puts a hit in its place among the lines of a script.
+    let may_promote = tracer.rewrites() && !is_changing && space.agent.is_none();
     // Reading debug info may run out of memory, and the rescue then needs the space.
     drop(space);
-    if tracer.rewrites() && !is_changing && promote(tracer, task, module.clone(), armed)? {
+    if may_promote && promote(tracer, task, module.clone(), armed)? {
         return Ok(None);
     }
     make_slot(tracer, task, index, &module, armed)

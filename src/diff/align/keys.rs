@@ -61,6 +61,7 @@ impl KeyedProbe<'_> {
             file: escaped(&self.file),
             line: self.line,
             source: self.source().map(shown),
+            language: self.language,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use crate::base::Pair;
 use crate::trace::context::{ContextDifference, ContextItem};
+use crate::vars::ScriptLanguage;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -205,6 +206,9 @@ pub struct SourceLocation {
     pub file: String,
     pub line: u32,
     pub source: Option<String>,
+    /// Set for a script's own line.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<ScriptLanguage>,
 }
 
 /// Where a finding was first seen, in the numbers that `walk` gives to its rows.

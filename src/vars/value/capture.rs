@@ -11,6 +11,9 @@ pub const DIGEST_INCOMPLETE: u64 = 1 << 63;
 pub const DIGEST_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 pub const DIGEST_ROTATION: u32 = 29;
 
+/// The address of a `Value` chunk that holds a script's value, in which no word is an address.
+pub const SCRIPT_VALUE_ADDRESS: u64 = 1;
+
 const ADDRESS_MASK: u64 = (1 << 48) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +59,10 @@ impl Header {
             2 => ChunkKind::Unreadable,
             _ => ChunkKind::Digest,
         }
+    }
+
+    pub fn is_script_value(self) -> bool {
+        self.addr() == SCRIPT_VALUE_ADDRESS && self.kind() == ChunkKind::Value
     }
 
     /// Whether it is the first chunk of its slot.

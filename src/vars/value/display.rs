@@ -1,11 +1,16 @@
 //! Values as text in SystemTap's syntax. Whatever comes from the target or its debug info is escaped.
 
+use super::script::display::InSyntax;
+use super::script::syntax::ValueSyntax;
 use super::tree::{Absence, Data, Rest, Value};
 use super::types::UNKNOWN_LEN;
 use std::fmt::{self, Display, Formatter, Write};
 
 impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if let Some(syntax) = ValueSyntax::of(self.ty) {
+            return InSyntax(self, syntax).fmt(f);
+        }
         match &self.data {
             Data::Absent(Absence::OptimisedOut) => f.write_str("?"),
             Data::Absent(Absence::Unreadable { .. }) => f.write_str("<unreadable>"),

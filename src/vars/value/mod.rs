@@ -2,11 +2,13 @@
 //!
 //! `snapshot` sees a slot of a `capture` as sparse memory. `decode` walks one of the stored `types`
 //! over it to build a `tree`, which `display` writes out. `variable` joins these steps.
+//! `script/` does the same for the values of scripts, which have no stored types.
 
 pub mod capture;
 mod decode;
 mod display;
 pub mod float;
+pub mod script;
 pub mod snapshot;
 pub mod tree;
 pub mod types;

@@ -2,6 +2,8 @@
 
 use super::capture::Captured;
 use super::decode::ValueDecoder;
+use super::script::decode::script_value;
+use super::script::syntax::{ScriptLanguage, ValueSyntax};
 use super::snapshot::Snapshot;
 use super::tree::{Absence, Data, Value};
 use super::types::{TypeId, Types};
@@ -56,6 +58,8 @@ pub enum ValueSource {
     At(Term),
     /// Put together from registers, constants and pieces of memory.
     Parts(Vec<ValuePart>),
+    /// A script's variable, whose slot describes itself.
+    Script(ScriptLanguage),
 }
 
 impl From<ValueSource> for Recipe {
@@ -69,6 +73,20 @@ impl From<ValueSource> for Recipe {
 }
 
 impl Variable {
+    /// A script's variable, whose value is in the slot with this index.
+    pub fn of_script(language: ScriptLanguage, name: String, role: Role, slot: usize) -> Variable {
+        Variable {
+            name,
+            ty: ValueSyntax::usual(language).type_id(),
+            role,
+            line: 0,
+            recipe: Recipe {
+                slot: Some(slot),
+                ..ValueSource::Script(language).into()
+            },
+        }
+    }
+
     /// Its value at one hit.
     pub fn value(&self, types: &Types, captured: &dyn Captured) -> Value {
         let Recipe {
@@ -76,12 +94,10 @@ impl Variable {
             slot,
             leaves,
         } = &self.recipe;
-        let mut snapshot = Snapshot::new(
-            slot.map_or(&[], |slot| captured.slot(slot)),
-            leaves,
-            captured,
-        );
+        let words = slot.map_or(&[][..], |slot| captured.slot(slot));
+        let mut snapshot = Snapshot::new(words, leaves, captured);
         let addr = match source {
+            ValueSource::Script(language) => return script_value(*language, words),
             ValueSource::OptimisedOut => Err(Absence::OptimisedOut),
             ValueSource::CutShort => Err(Absence::CutShort),
             ValueSource::Register => snapshot.assemble_register(),

@@ -9,7 +9,7 @@
 mod arena;
 mod module;
 
-pub use arena::Arena;
+pub use arena::{Arena, map_near};
 pub use module::{ArmedModule, Unplanted};
 
 use super::rewrite::{self, CodeMap};

@@ -3,6 +3,7 @@
 use super::clock::ClockShifts;
 use super::descriptors::NO_DESCRIPTOR;
 use super::failures::InjectedFailures;
+use super::paths::FileView;
 use super::snapshot::{FileSnapshot, OwnPaths, StateExtent};
 use super::stand_ins::StandIns;
 use super::streams::StandardStreams;
@@ -16,6 +17,7 @@ use crate::trace::context::{ContentId, Context, FileKind, Input, InputCall, Moun
 use crate::trace::note::Note;
 use rustc_hash::FxHashMap;
 use std::io;
+use std::path::{Path, PathBuf};
 
 /// What there is to tell the observer after a step.
 #[derive(Default)]
@@ -80,6 +82,16 @@ impl<'s> Boundary<'s> {
                 self.stand_ins.path_for(thread.view(), &program)
             }
             _ => Ok(None),
+        }
+    }
+
+    /// The path by which we can open the file that a thread finds at the absolute `path`.
+    pub fn path_from_outside(&mut self, tid: i32, path: &Path) -> Option<PathBuf> {
+        let view = FileView { tid };
+        let stand_in = self.stand_ins.path_for(view, &path.to_owned().into());
+        match stand_in.ok()? {
+            Some(stand_in) => Some(view.from_outside(stand_in.as_path())),
+            None => Some(view.from_outside(path)),
         }
     }
 
