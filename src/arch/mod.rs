@@ -14,6 +14,12 @@
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
 //! | `footprint.rs` | the registers and memory that one instruction changes |
+//! | `operations.rs` | what one instruction reads and writes, and what its stub records of that |
+//! | `abi.rs`, `results.rs`, `static_chain.rs` | where arguments, results and an enclosing frame are passed |
+//! | `layout.rs`, `tls.rs` | the layout of frames and of thread-local storage |
+//! | `linking.rs`, `thunks.rs` | the PLT, relocations, and the thunks that stand in for branches |
+//! | `sdt_operands.rs` | the assembler's operands in a static probe's arguments |
+//! | `go.rs` | the register in which Go keeps its goroutine |
 //! | `uprobe_hazards.rs` | which instructions can take a uprobe |
 //! | `uprobe_state.rs` | where the kernel saves a thread's registers, and a trial of its uprobes |
 //!
@@ -33,4 +39,7 @@ compile_error!("stepdiff supports only x86-64; ARCHITECTURE.md says how to add a
 pub use flow::graph::{Graph, Handler};
 pub use flow::instruction::{DirectBranch, Effect, Image, Instruction};
 pub use flow::loops::LoopPosition;
+pub use flow::operation::{
+    AccessLength, AddressOrigin, OperandAccess, MachineOperation, OperationKind, RegisterInput, StorageId,
+};
 pub use native::*;

@@ -97,6 +97,7 @@ impl Args {
             inputs: self.inputs.unwrap_or(self.files || !is_already_running),
             files: self.files.then_some(KeptFiles::InTrace),
             allow_empty: self.allow_empty,
+            steps: None,
         }
     }
 }

@@ -30,12 +30,15 @@ mod options;
 mod parts;
 mod report;
 mod row;
+mod slice;
 mod source;
 
 pub use compare::{compare, walk};
+pub use explain::chain::put_chain_first;
 pub use options::{Options, TimeBound};
 pub use report::html;
 pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets};
 pub use report::text::render;
+pub use slice::{Chain, find_chain};
 pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};

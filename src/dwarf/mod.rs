@@ -60,6 +60,7 @@ pub use loader::Loader;
 pub use module::Module;
 pub use places::flow::Body;
 pub use places::place::{Detail, Function, Place, PlaceKind};
+pub use places::standard::is_standard_source;
 pub use read::die::Die;
-pub use runtimes::is_runtime_name;
+pub use runtimes::{is_loader_name, is_runtime_name};
 pub use unwind::{ThreadStack, backtrace};

@@ -3,6 +3,7 @@
 use super::elf::binary::ElfBinary;
 use super::elf::cfa::CfaRule;
 use super::elf::cfi::UnwindRowVisitor;
+use super::elf::extents;
 use super::elf::file::ElfFile;
 use super::elf::layout::{LoadLayout, Segment};
 use super::elf::symbols::{Symbol, find_by_name};
@@ -201,6 +202,11 @@ impl Module {
     /// and the symbols.
     pub fn body_at(&self, addr: LinkAddr) -> Option<Body> {
         body_at(&self.binary, &self.debug, addr)
+    }
+
+    /// Every address at which a function can be entered, without reading debug info.
+    pub fn entries(&self) -> Vec<LinkAddr> {
+        extents::entries(&self.binary)
     }
 
     /// Where an address stands among the branches and loops of its function.

@@ -1,9 +1,9 @@
 //! Which libraries belong to a language's runtime, and are traced only on request.
 
-/// How the names of the dynamic loaders and the C, C++ and Fortran runtimes begin.
+/// How the names of the dynamic loaders begin.
+const LOADERS: &[&str] = &["ld-linux", "ld-musl"];
+/// How the names of the C, C++ and Fortran runtimes begin.
 const RUNTIMES: &[&str] = &[
-    "ld-linux",
-    "ld-musl",
     "libc.so",
     "libc-2.",
     "libc.musl",
@@ -34,5 +34,9 @@ const RUNTIMES: &[&str] = &[
 
 /// Whether a library of this file name or soname is a dynamic loader or a language's runtime.
 pub fn is_runtime_name(name: &str) -> bool {
-    RUNTIMES.iter().any(|start| name.starts_with(start))
+    is_loader_name(name) || RUNTIMES.iter().any(|start| name.starts_with(start))
+}
+
+pub fn is_loader_name(name: &str) -> bool {
+    LOADERS.iter().any(|start| name.starts_with(start))
 }

@@ -67,6 +67,8 @@ pub struct Needs {
     pub files: bool,
     /// With `files`: the package of each library is wanted too.
     pub packages: bool,
+    /// A function's copy records a step for each instruction that runs, in place of its sites' hits.
+    pub steps: bool,
     /// Some site may be a stopping one.
     pub stops: bool,
     /// The period, in nanoseconds, of `Observer::sampled`.

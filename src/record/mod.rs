@@ -4,7 +4,7 @@
 //! engine then asks the `recorder` for the sites of each module, which the `selector` finds by the
 //! selection's `rule`s. The recorder encodes the hits, and the `spool` writes them on a thread of
 //! its own. Afterwards `unmatched` explains whatever has selected nothing. `rerun` is the way in
-//! for `why`.
+//! for `why`, which may also ask for `steps/`.
 
 mod error;
 mod getenv;
@@ -19,9 +19,11 @@ mod rule;
 mod selection;
 mod selector;
 mod spool;
+mod steps;
 mod unmatched;
 
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
 pub use selection::{Selection, Vars};
+pub use steps::StepRequest;

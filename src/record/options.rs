@@ -1,6 +1,7 @@
 //! What one recording is asked to do.
 
 use super::selection::Selection;
+use super::steps::StepRequest;
 use crate::attach;
 use crate::trace::SizeLimit;
 use std::path::PathBuf;
@@ -28,4 +29,6 @@ pub struct RecordOptions {
     pub files: Option<KeptFiles>,
     /// A trace without statements is no error: context and inputs are recorded all the same.
     pub allow_empty: bool,
+    /// Record every instruction into a log of its own, and no statements.
+    pub steps: Option<StepRequest>,
 }

@@ -6,6 +6,7 @@ use super::preflight::{self, Prospect};
 use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
 use super::selector::Selector;
 use super::spool::Spool;
+use super::steps::StepRecorder;
 use super::unmatched;
 use crate::attach;
 use crate::base::{Bytes, create_output, remark};
@@ -19,6 +20,7 @@ const KILLED: u8 = 128;
 pub struct Recorded {
     /// The warnings are in its `service`.
     pub outcome: attach::TraceOutcome,
+    /// Or steps, if those were recorded.
     pub hits: u64,
     /// The size of the file.
     pub bytes: u64,
@@ -70,7 +72,19 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     let patience = options.attach.target.patience(attach::stop_requested);
     let spool = Spool::start(file, options.limit, patience).map_err(unwritable)?;
     let mut recorder = Recorder::new(options, selector, spool);
-    let traced = attach::trace(&options.attach, loader, &mut recorder);
+    let mut steps = None;
+    let traced = match &options.steps {
+        None => attach::trace(&options.attach, loader, &mut recorder),
+        Some(request) => {
+            let mut step_recorder = StepRecorder::new(request, &mut recorder);
+            let traced = attach::trace(&options.attach, loader, &mut step_recorder);
+            steps = Some(step_recorder.finish().map_err(|source| Error::Output {
+                path: request.output.as_path().to_owned(),
+                source,
+            })?);
+            traced
+        }
+    };
     let FinishedRecorder {
         spool,
         selector,
@@ -124,7 +138,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     });
     Ok(Recorded {
         outcome,
-        hits: counts.hits,
+        hits: steps.unwrap_or(counts.hits),
         bytes: written.bytes,
         processes: counts.processes,
         kept_files,

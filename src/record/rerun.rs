@@ -7,6 +7,7 @@
 use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
 use super::recording::record;
 use super::selection::Selection;
+use super::steps::StepRequest;
 use crate::attach::{self, context::Changes};
 use crate::base::exit::OUR_FAILURE;
 use crate::base::{Bytes, remark};
@@ -41,6 +42,7 @@ pub struct RerunRequest {
     /// The command is let go once the trace is this large, or has more hits than `max_hits`.
     pub max_bytes: Option<u64>,
     pub max_hits: u64,
+    pub steps: Option<StepRequest>,
 }
 
 /// The flags of `why` that it only passes on.
@@ -114,6 +116,7 @@ impl RerunRequest {
             inputs: true,
             files: self.contents.as_ref().map(path).map(KeptFiles::InFolder),
             allow_empty: self.allow_empty,
+            steps: self.steps,
         };
         (options, loader)
     }

@@ -12,6 +12,7 @@
 //! | `reader`, `tasks`, `images` | opening a file, and indexing its tasks and modules |
 //! | `unknown`, `damage` | what the reader passes over, and what it refuses |
 //! | `stream`, `merge` | reading events in order |
+//! | `steps` | the log of every instruction, which `why` takes beside a trace |
 //! | `frames`, `suspended` | rebuilding stacks from hits, for streams and for scripts |
 
 mod block;
@@ -28,6 +29,7 @@ pub mod note;
 pub mod raw;
 mod reader;
 mod site;
+pub mod steps;
 mod store;
 mod stream;
 mod suspended;

@@ -10,10 +10,21 @@
 //! | `site * 2` | a hit whose plan is empty | none |
 //! | `site * 2 + 1` | a hit with a capture | the capture's length in bytes, then its chunks |
 //! | `STAMP` | the time of the hits that follow | ticks of the batch's `Timebase` |
+//!
+//! An observer that needs steps gets a further kind of record, whose first word is `step_head`. The
+//! words that follow are those of the instruction's `arch::MachineOperation`.
 
 use serde::{Deserialize, Serialize};
 
 pub const STAMP: u32 = u32::MAX;
+/// The top byte of a step's tag. No module has so many sites that their tags would reach it.
+const STEP: u8 = 0xf0;
+
+/// The first word of a step's record: `STEP`, the number of words that follow, and the 48 bits of
+/// the instruction's address.
+pub fn step_head(pc: u64, words: usize) -> u64 {
+    pc << 32 | u64::from(STEP) << 24 | (words as u64) << 16 | (pc >> 32) & 0xffff
+}
 
 /// One probed address of one module. Ids count up from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -63,6 +74,24 @@ pub enum Record<'a> {
 pub struct Batch<'a> {
     pub words: &'a [u64],
     pub timebase: Timebase,
+}
+
+impl<'a> Batch<'a> {
+    /// The address and the words of the next step. Other records are passed over.
+    #[inline]
+    pub fn next_step(&mut self) -> Option<(u64, &'a [u64])> {
+        loop {
+            let (&head, rest) = self.words.split_first()?;
+            let [.., count, tag] = (head as u32).to_le_bytes();
+            if tag != STEP {
+                self.next()?;
+                continue;
+            }
+            let (words, rest) = rest.split_at_checked(count.into())?;
+            self.words = rest;
+            return Some((head >> 32 | (head & 0xffff) << 32, words));
+        }
+    }
 }
 
 impl<'a> Iterator for Batch<'a> {

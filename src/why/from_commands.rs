@@ -7,6 +7,7 @@ use super::answer::Answer;
 use super::differences;
 use super::error::Error;
 use super::locate::examine::{Examination, Examined};
+use super::locate::follow::{SymptomFollower, selection_along};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
@@ -22,7 +23,8 @@ use super::run::survey::{StartedProgram, TraceSurvey};
 use super::verdict::Verdicts;
 use crate::attach::context::capture;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
-use crate::diff::{self, Cause, Report};
+use crate::diff::{self, Cause, Chain, Report};
+use crate::record::Selection;
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
 use std::ffi::{OsStr, OsString};
@@ -294,6 +296,7 @@ impl<'c> Investigation<'c> {
     fn explain(mut self, runner: &mut Rerunner) -> Result<Answer, Error> {
         // Runs that look alike from outside must be traced before there can be a search.
         let mut examined = None;
+        let mut chain = Chain::default();
         let mut needs_tracing = self.judge.is_some();
         if self.judge.is_none() {
             examined = self.examine(runner, None)?;
@@ -311,11 +314,25 @@ impl<'c> Investigation<'c> {
                 let text = format_args!("the cause is {cause}; looking for the line");
                 runner.progress.remark(text);
             }
-            let coverage = examined.as_ref().map(|it| it.coverage.clone());
+            let mut coverage = examined.as_ref().map(|it| it.coverage.clone());
+            chain = self.follow_symptom(runner)?;
+            if chain.is_whole && !chain.links.is_empty() {
+                coverage = Some(Coverage::Statements {
+                    selection: Selection {
+                        vars: runner.options.selection.vars,
+                        exact_time: runner.options.selection.exact_time,
+                        ..selection_along(&chain)
+                    },
+                    allow_empty: true,
+                });
+            }
             examined = self.examine(runner, coverage)?.or(examined);
         }
         self.proof.runs = runner.runs;
         let mut answer = self.into_answer(examined, runner.options);
+        if chain.is_whole {
+            diff::put_chain_first(&mut answer.report, chain);
+        }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
         answer.report.caveats.extend(warnings);
         Ok(answer)
@@ -425,6 +442,32 @@ impl<'c> Investigation<'c> {
             _ => {}
         }
         Ok(launches)
+    }
+
+    /// There is no chain if the user has named the code to look at, or if only that tells the runs
+    /// apart.
+    fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Chain, Error> {
+        let has_end = |run: &Rerun| run.observed.status != RunStatus::TimedOut;
+        let is_wanted = !runner.options.selection.names_places()
+            && !self.proof.flaky
+            && self.runs.all(|runs| runs.iter().all(has_end));
+        let Some(judge) = self.judge.as_ref().filter(|_| is_wanted) else {
+            return Ok(Chain::default());
+        };
+        runner.progress.begin_step("following the symptom back");
+        let cause = self.cause();
+        let mut follower = SymptomFollower {
+            launches: &self.closest_launches(runner)?,
+            runner,
+            judge,
+            proof: &mut self.proof,
+        };
+        match follower.follow(cause.as_ref()) {
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            // Tracing statements is tried next, and says what is wrong if it fails too.
+            Err(_) => Ok(Chain::default()),
+            Ok(chain) => Ok(chain),
+        }
     }
 
     /// Traces and compares the two sides, choosing the statements unless `coverage` has them.

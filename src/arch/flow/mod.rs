@@ -4,3 +4,4 @@ pub mod graph;
 pub mod instruction;
 pub mod jump_tables;
 pub mod loops;
+pub mod operation;

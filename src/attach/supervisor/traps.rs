@@ -202,7 +202,10 @@ fn generate(
         bias: module.mapped.bias,
         clock: clock_address(tracer, task)?,
         exact_time: tracer.needs.exact_time,
+        steps: tracer.needs.steps,
     };
+    // With steps, a site only brings about the copy.
+    let sites = if options.steps { &[] } else { sites };
     let mut stubs = Vec::with_capacity(sites.len());
     for site in sites {
         stubs.push(CopySite {

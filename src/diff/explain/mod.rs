@@ -1,4 +1,5 @@
 //! Orders the findings, and says what limits a comparison.
 
 pub mod advice;
+pub mod chain;
 pub mod rank;

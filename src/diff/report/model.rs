@@ -16,6 +16,8 @@ pub struct Report {
     pub cause: Option<Cause>,
     /// Likeliest origin first.
     pub findings: Vec<Finding>,
+    /// Indexes into `findings`, from the origin to the symptom.
+    pub chain: Vec<usize>,
     /// Those that the program is known to have read come first.
     pub context: Vec<ContextEntry>,
     /// How many differences each rule set aside.
@@ -41,6 +43,7 @@ impl Default for Report {
             diverged: false,
             cause: None,
             findings: Vec::new(),
+            chain: Vec::new(),
             context: Vec::new(),
             set_aside: BTreeMap::new(),
             noise: Vec::new(),

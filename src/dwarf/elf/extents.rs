@@ -79,33 +79,73 @@ fn is_cold(binary: &ElfBinary, part: &Range<LinkAddr>) -> bool {
     !binary.is_in_plt(part.start) && binary.has_frame_at(part.start)
 }
 
-/// Every direct call and unconditional jump in the module to a wanted target.
-pub fn transfers_to(binary: &ElfBinary, is_wanted: impl Fn(LinkAddr) -> bool) -> Vec<Transfer> {
-    let mut transfers = Vec::new();
+/// Where control can enter the module's functions: the start of each, and wherever another function
+/// jumps into one, as hand-written assembly does. In rising order.
+pub fn entries(binary: &ElfBinary) -> Vec<LinkAddr> {
+    let mut entries = Vec::new();
+    for part in all_parts(binary) {
+        entries.push(part.start);
+        for instruction in sweep(binary.layout(), &part) {
+            if let Effect::Jump(target) | Effect::Branch(target) = instruction.effect
+                && !part.contains(&target)
+                && starts_instruction(binary, target)
+            {
+                entries.push(target);
+            }
+        }
+    }
+    entries.sort_unstable();
+    entries.dedup();
+    entries
+}
+
+/// Data among the code can look like a jump to anywhere.
+fn starts_instruction(binary: &ElfBinary, addr: LinkAddr) -> bool {
+    let Some(part) = part_at(binary, addr).filter(|_| !binary.is_in_plt(addr)) else {
+        return false;
+    };
+    let before = sweep(binary.layout(), &(part.start..addr));
+    part.start == addr || before.last().is_some_and(|last| last.end() == addr)
+}
+
+/// The parts of all functions outside the PLT, in rising order.
+fn all_parts(binary: &ElfBinary) -> Vec<Range<LinkAddr>> {
+    let mut parts = Vec::new();
     for text in binary.layout().text() {
         if binary.is_in_plt(text.start) {
             continue;
         }
-        // Padding can put a sweep out of step, so each function is decoded from its own start.
         let mut addr = text.start;
         while addr < text.end {
             let Some(part) = part_at(binary, addr) else {
                 addr.0 += 1;
                 continue;
             };
-            for instruction in sweep(binary.layout(), &part) {
-                if let Effect::Call(Some(target)) | Effect::Jump(target) = instruction.effect
-                    && instruction.addr >= addr
-                    && is_wanted(target)
-                {
-                    transfers.push(Transfer {
-                        instruction,
-                        target,
-                    });
-                }
-            }
             addr = part.end.max(LinkAddr(addr.0 + 1));
+            parts.push(part);
         }
+    }
+    parts
+}
+
+/// Every direct call and unconditional jump in the module to a wanted target.
+pub fn transfers_to(binary: &ElfBinary, is_wanted: impl Fn(LinkAddr) -> bool) -> Vec<Transfer> {
+    let mut transfers = Vec::new();
+    let mut done = LinkAddr(0);
+    // Padding can put a sweep out of step, so each function is decoded from its own start.
+    for part in all_parts(binary) {
+        for instruction in sweep(binary.layout(), &part) {
+            if let Effect::Call(Some(target)) | Effect::Jump(target) = instruction.effect
+                && instruction.addr >= done
+                && is_wanted(target)
+            {
+                transfers.push(Transfer {
+                    instruction,
+                    target,
+                });
+            }
+        }
+        done = part.end;
     }
     transfers
 }

@@ -61,6 +61,19 @@ impl SourceFile {
         })
     }
 
+    /// The file at a path that already includes the compiler's working directory.
+    pub fn at(path: &str) -> SourceFile {
+        let full_path = normalised(path);
+        SourceFile {
+            key: xxh3_64(full_path.as_bytes()),
+            name_key: xxh3_64(crate::base::base_name(path).as_bytes()),
+            path: path.to_owned(),
+            compile_dir: None,
+            full_path,
+            exact_path: None,
+        }
+    }
+
     pub fn matches(&self, pattern: &Glob) -> bool {
         pattern.matches_path(&self.path) || pattern.matches_path(&self.full_path)
     }

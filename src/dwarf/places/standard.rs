@@ -78,10 +78,7 @@ impl<'f> StandardLibrary<'f> {
 
     /// Whether the file is the library's, and was not asked for.
     pub fn hides(&self, file: &SourceFile) -> bool {
-        let path = &file.full_path;
-        let is_standard = FOLDERS.iter().any(|folder| path.contains(folder))
-            || is_c_header(path)
-            || self.is_of_go(file);
+        let is_standard = is_standard_source(file) || self.is_of_go(file);
         is_standard
             && !self.is_asked_for
             && !self
@@ -103,6 +100,12 @@ impl<'f> StandardLibrary<'f> {
         let top = file.full_path.split('/').next().unwrap_or_default();
         GO_PACKAGES.split_whitespace().any(|package| package == top)
     }
+}
+
+/// Whether the file belongs to the standard library of C, C++ or Rust.
+pub fn is_standard_source(file: &SourceFile) -> bool {
+    let path = &file.full_path;
+    FOLDERS.iter().any(|folder| path.contains(folder)) || is_c_header(path)
 }
 
 fn may_name_function(pattern: &Glob) -> bool {

@@ -2,4 +2,5 @@
 
 pub mod examine;
 mod focus;
+pub mod follow;
 mod profile;

@@ -6,10 +6,12 @@ use crate::base::Bytes;
 use crate::record::Selection;
 use crate::trace::Trace;
 use crate::trace::context::signal_name;
+use crate::trace::steps::StepLog;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -55,6 +57,8 @@ pub enum Coverage {
         /// It is no error if the selection matches nothing.
         allow_empty: bool,
     },
+    /// Also the steps at these positions in the run.
+    Steps(Range<u64>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,25 +122,25 @@ impl RunOutput {
 pub struct WrittenFile {
     pub path: PathBuf,
     /// `None` if the file was gone by the end of the run.
-    pub state: Option<FileState>,
+    pub state: Option<LeftFile>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct FileState {
+pub struct LeftFile {
     pub mode: u32,
     /// Of the contents.
     pub hash: u64,
 }
 
-impl FileState {
-    pub fn of(path: &Path) -> Option<FileState> {
+impl LeftFile {
+    pub fn of(path: &Path) -> Option<LeftFile> {
         let metadata = std::fs::metadata(path).ok()?;
         let mut contents = Vec::new();
         if metadata.is_file() {
             // A file that we may not read still has its mode.
             let _ = File::open(path).and_then(|it| it.take(MAX_HASHED).read_to_end(&mut contents));
         }
-        Some(FileState {
+        Some(LeftFile {
             mode: metadata.permissions().mode(),
             hash: xxhash_rust::xxh3::xxh3_64(&contents),
         })
@@ -191,4 +195,6 @@ impl ObservedRun {
 pub struct Rerun {
     pub observed: ObservedRun,
     pub trace: Trace,
+    /// With `Coverage::Steps`, unless the recorder was killed.
+    pub steps: Option<StepLog>,
 }

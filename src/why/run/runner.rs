@@ -7,7 +7,7 @@
 use super::keeper::{FOLDER_MODE, Job, Keeper, WhyHelper};
 use super::progress::RunProgress;
 use super::rerun::{
-    Coverage, FileState, KILLED, Launch, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
+    Coverage, LeftFile, KILLED, Launch, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
 };
 use super::store::ContentStore;
 use super::streams::{OutputCollector, Streams};
@@ -16,8 +16,9 @@ use super::timing::{FIRST_TIMEOUT, RunTimes};
 use super::watch::{ReasonToLetGo, RecorderWatch};
 use crate::attach;
 use crate::base::{Bytes, Side, remark};
-use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, Vars};
+use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, Vars};
 use crate::trace::Trace;
+use crate::trace::steps::StepLog;
 use crate::why::error::Error;
 use crate::why::options::{WhyOptions, longest_step};
 use indexmap::IndexSet;
@@ -37,6 +38,8 @@ const GRACE: Duration = Duration::from_secs(2);
 const MAX_TRACE_BYTES: u64 = 256 << 20;
 /// A hit without values is about this many times cheaper to record and to compare.
 const BARE_HITS_PER_HIT: u64 = 5;
+/// A step is about this many times cheaper to take and to count.
+const STEPS_PER_HIT: u64 = 200;
 /// What a check is told of a run that did not end in time. It is the status that `timeout` gives.
 const TIMED_OUT_STATUS: i32 = 124;
 
@@ -117,6 +120,8 @@ impl<'o> Rerunner<'o> {
         let trace = Trace::open(&path);
         // An open trace needs no name, and the next run must not write into it. There may be none.
         let _ = std::fs::remove_file(&path);
+        let steps = StepLog::read(&self.steps_path()).ok();
+        let _ = std::fs::remove_file(self.steps_path());
         let (status, output) = recorded?;
         if status == RunStatus::TimedOut && trace.is_err() {
             return Err(Error::SlowStart);
@@ -126,7 +131,7 @@ impl<'o> Rerunner<'o> {
         let survey = TraceSurvey::of(&trace);
         let mut written = Vec::new();
         for path in survey.written_files() {
-            let state = FileState::of(&path);
+            let state = LeftFile::of(&path);
             written.push(WrittenFile { path, state });
         }
         let mut passed_check = None;
@@ -142,7 +147,15 @@ impl<'o> Rerunner<'o> {
             written,
             survey,
         };
-        Ok(Rerun { observed, trace })
+        Ok(Rerun {
+            observed,
+            trace,
+            steps,
+        })
+    }
+
+    fn steps_path(&self) -> PathBuf {
+        self.keeper.folder().join("steps")
     }
 
     fn record(
@@ -204,6 +217,7 @@ impl<'o> Rerunner<'o> {
             let traced = match coverage {
                 Coverage::Outside => "context and inputs",
                 Coverage::Statements { .. } => "statements",
+                Coverage::Steps(_) => "steps",
             };
             let (run, seconds) = (self.runs, start.elapsed().as_secs_f64());
             remark(format_args!(
@@ -243,7 +257,20 @@ impl<'o> Rerunner<'o> {
             output: trace.to_owned().into(),
             max_bytes: None,
             max_hits: u64::MAX,
+            steps: None,
         };
+        if *coverage != Coverage::Outside {
+            request.settings = self.options.recorder.clone();
+            request.changes.hash_seed = Some(self.hash_seed);
+        }
+        if let Coverage::Steps(window) = coverage {
+            request.max_hits = self.options.max_hits.saturating_mul(STEPS_PER_HIT);
+            request.steps = Some(StepRequest {
+                output: self.steps_path().into(),
+                window: window.clone(),
+                max_steps: request.max_hits,
+            });
+        }
         if let Coverage::Statements {
             selection,
             allow_empty,
@@ -251,8 +278,6 @@ impl<'o> Rerunner<'o> {
         {
             request.selection = selection.clone();
             request.allow_empty = *allow_empty;
-            request.settings = self.options.recorder.clone();
-            request.changes.hash_seed = Some(self.hash_seed);
             request.max_bytes = Some(MAX_TRACE_BYTES);
             // All that follows a recording takes time in proportion to its hits. The size of a
             // trace says nothing of those: a hot loop packs a billion into a few megabytes.

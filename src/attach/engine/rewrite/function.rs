@@ -44,6 +44,8 @@ pub struct CopyOptions {
     pub clock: u64,
     /// Every stub looks at the clock, rather than only the first in each straight run of code.
     pub exact_time: bool,
+    /// Every instruction records a step. There are then no sites.
+    pub steps: bool,
 }
 
 /// What is to be written into the target.

@@ -11,6 +11,7 @@ use super::function::{MovableFunction, needs_lookup, span};
 use super::landmark::{CodeMap, Meaning, Undo};
 use super::overlay::{INT3, Overlay};
 use super::relocate::{doing_work_of, go_on_at, is_call, relocate};
+use super::step::{emit_step, is_idle};
 use super::stub::{StubNeeds, StubWriter};
 use crate::arch::Reg;
 use crate::attach::engine::rewrite::function::{
@@ -88,6 +89,7 @@ impl MovableFunction {
         options: CopyOptions,
     ) -> Result<(FunctionCopy, CopyPatch), CopyRefusal> {
         debug_assert!(sites.is_sorted_by_key(|site| site.pc));
+        debug_assert!(sites.is_empty() || !options.steps);
         if sites.iter().any(|site| self.index_of(site.pc).is_none()) {
             return Err(CopyRefusal::Undecodable);
         }
@@ -111,7 +113,7 @@ struct Copier<'f> {
     /// One for each instruction, in front of its stub.
     labels: Vec<CodeLabel>,
     stubs: StubWriter,
-    exact_time: bool,
+    options: CopyOptions,
     moved: Vec<MovedInstruction>,
 }
 
@@ -134,7 +136,7 @@ impl<'f> Copier<'f> {
             labels: function.instructions.iter().map(|_| asm.label()).collect(),
             stubs: StubWriter::new(&mut asm, options),
             asm,
-            exact_time: options.exact_time,
+            options,
             moved: Vec::new(),
         })
     }
@@ -146,12 +148,16 @@ impl<'f> Copier<'f> {
         let mut run_has_seen_clock = false;
         for (index, instruction) in function.instructions.iter().enumerate() {
             let pc = instruction.ip();
-            if function.starts_run[index] || self.exact_time {
+            if function.starts_run[index] || self.options.exact_time {
                 run_has_seen_clock = false;
             }
             let stub = self.asm.here();
             self.asm.bind(self.labels[index]);
             let mut point = ProgramPoint::before_site(pc);
+            if self.options.steps && !is_idle(instruction) && !function.follows_prefix(index) {
+                emit_step(&mut self.asm, instruction)?;
+                point = ProgramPoint::after_site(pc);
+            }
             while let Some(site) = sites.next_if(|site| site.pc == pc) {
                 let needs = StubNeeds {
                     flags_live: function.flags_live(index),

@@ -168,6 +168,18 @@ impl MovableFunction {
             .ok()
     }
 
+    /// Whether a `lock` prefix is listed as the instruction before this one. Nothing may come between.
+    pub(super) fn follows_prefix(&self, index: usize) -> bool {
+        let Some(before) = index.checked_sub(1).map(|it| &self.instructions[it]) else {
+            return false;
+        };
+        let mut texts = self.texts.iter();
+        before.len() == 1
+            && texts.any(|text| {
+                text.range().contains(&before.ip()) && text.bytes_from(before.ip())[0] == LOCK_PREFIX
+            })
+    }
+
     /// The bytes of each call that starts in `range`.
     pub(super) fn calls_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         self.instructions

@@ -2,7 +2,7 @@
 //!
 //! From the bottom up: `landmark` and `asm` make code whose every address has a meaning; `relocate`
 //! moves one instruction; `borrow`, `stamp`, `guard`, `plan` and `stub` make the code in front of
-//! a site; `function` and `callee` decode a function, `copy` copies it, and `overlay` covers the
+//! a site, and `step` that in front of every instruction; `function` and `callee` decode a function, `copy` copies it, and `overlay` covers the
 //! original.
 
 mod asm;
@@ -16,6 +16,7 @@ mod overlay;
 mod plan;
 mod relocate;
 mod stamp;
+mod step;
 mod stub;
 #[cfg(test)]
 mod tests;

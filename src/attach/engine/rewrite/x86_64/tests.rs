@@ -127,6 +127,7 @@ impl Host {
             bias: BIAS,
             clock: self.clock.addr,
             exact_time: false,
+            steps: false,
         };
         let at = self.site_pc + PAGE_BYTES;
         let texts = vec![(self.site_pc, vec![INT3])];

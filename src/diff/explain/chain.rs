@@ -1,0 +1,114 @@
+//! Puts the findings of an exact chain in front of those that the statements gave.
+//!
+//! Steps know no variables. So where the comparison of statements has found the same difference at the
+//! same line, that finding stands for the link, with its name and its typed values.
+
+use crate::base::base_name;
+use crate::diff::report::model::{
+    Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
+};
+use crate::diff::slice::{Chain, ChainLink, LinkEffect};
+
+/// The statement that read the text ranks after this many of those that made something of it.
+const RANK_OF_READER: usize = 2;
+
+pub fn put_chain_first(report: &mut Report, chain: Chain) {
+    let mut links = chain.links;
+    // Mere copies of the input are not the origin.
+    let mut reader = links.first().filter(|it| it.effect == LinkEffect::Reads).map(|_| 0);
+    if reader.is_some() {
+        let copies = links[1..].iter().take_while(|it| it.effect == LinkEffect::Copies);
+        links.drain(1..=copies.count());
+        reader = reader.filter(|_| links.len() > 1);
+    }
+    if links.is_empty() {
+        return;
+    }
+    let mut others: Vec<Option<Finding>> = report.findings.drain(..).map(Some).collect();
+    let mut new_indexes: Vec<Option<usize>> = vec![None; others.len()];
+
+    // By rank, the position of each link in the chain.
+    let first = usize::from(reader.is_some());
+    let mut order = Vec::from_iter(first..links.len());
+    if let Some(reader) = reader {
+        order.insert(RANK_OF_READER.min(order.len()), reader);
+    }
+    let rank_of = |position: usize| order.iter().position(|&it| it == position);
+    let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
+    for (rank, &position) in order.iter().enumerate() {
+        let link = &links[position];
+        let mut finding = link.finding.clone();
+        let twin = others.iter().position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
+        if let Some(index) = twin {
+            finding = others[index].take().unwrap_or(finding);
+            new_indexes[index] = Some(rank);
+        } else if finding.variable.is_none() {
+            finding.variable = name_of_values(&finding, &others);
+        }
+        let roles = [
+            (FindingRole::Origin, Some(first)),
+            (FindingRole::TurningPoint, turning_point),
+            (FindingRole::Symptom, Some(links.len() - 1)),
+        ];
+        let own_roles = roles.into_iter().filter(|(_, holder)| *holder == Some(position));
+        finding.roles = own_roles.map(|(role, _)| role).collect();
+        match position.checked_sub(1) {
+            Some(previous) => {
+                finding.follows = Some(FindingLink {
+                    finding: rank_of(previous),
+                    certainty: Certainty::Observed,
+                    reason: reason(links[previous].effect).to_owned(),
+                });
+            }
+            None => drop(finding.follows.take_if(|link| link.finding.is_some())),
+        }
+        report.findings.push(finding);
+    }
+    report.chain = (first..links.len()).filter_map(rank_of).collect();
+
+    for (index, other) in others.into_iter().enumerate() {
+        let Some(mut other) = other else { continue };
+        new_indexes[index] = Some(report.findings.len());
+        other.roles.clear();
+        report.findings.push(other);
+    }
+    for other in &mut report.findings[order.len()..] {
+        if let Some(link) = &mut other.follows {
+            link.finding = link.finding.and_then(|index| new_indexes[index]);
+        }
+    }
+    report.look_next.clear();
+}
+
+/// Completes "follows from #1: …".
+fn reason(effect_before: LinkEffect) -> &'static str {
+    match effect_before {
+        LinkEffect::Decides => "it depends on that decision",
+        _ => "it takes its value from there",
+    }
+}
+
+fn is_twin(link: &ChainLink, other: &Finding) -> bool {
+    let finding = &link.finding;
+    let (Some(place), Some(other_place)) = (&finding.location, &other.location) else {
+        return false;
+    };
+    let is_there = other.bad_line.unwrap_or(other_place.line) == finding.bad_line.unwrap_or(place.line)
+        && base_name(&place.file) == base_name(&other_place.file);
+    let has_same_values = finding.good == other.good && finding.bad == other.bad;
+    is_there
+        && finding.kind == other.kind
+        && link.effect != LinkEffect::Shows
+        && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
+}
+
+/// The variable that has the same two values in the same function.
+fn name_of_values(finding: &Finding, others: &[Option<Finding>]) -> Option<String> {
+    let function = |it: &Finding| it.location.as_ref().map(|place| place.function.clone());
+    let twin = others.iter().flatten().find(|other| {
+        other.kind == FindingKind::Value
+            && (&other.good, &other.bad) == (&finding.good, &finding.bad)
+            && function(other) == function(finding)
+    });
+    twin?.variable.clone()
+}

@@ -1,0 +1,347 @@
+//! Turns a path of steps into findings at the program's own statements.
+//!
+//! The steps of one statement, with those of the library functions that it calls, make one finding.
+//! A statement that only moves the value between registers and the stack makes none.
+
+use super::origins::string_at;
+use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, leading};
+use super::statement::OwnStatement;
+use super::symptom::Symptom;
+use super::task::{Step, TaskRun, is_pointer};
+use crate::arch::OperationKind;
+use crate::base::{Bytes, Pair, Side, base_name, escaped};
+use crate::diff::report::model::{Finding, FindingKind, RowPosition};
+use crate::trace::context::signal_name;
+use crate::trace::steps::SteppedCall;
+
+/// How far after a branch the next statement is looked for.
+const MAX_STEPS_TO_NEXT_LINE: usize = 10_000;
+/// How much of a line of input a finding shows.
+const MAX_SHOWN_BYTES: usize = 60;
+
+/// What a finding does to the difference that it is handed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LinkEffect {
+    /// It is where text was read.
+    Reads,
+    /// It stores it elsewhere, unchanged.
+    Copies,
+    Computes,
+    Decides,
+    /// It is where any other answer was given, or the edit.
+    Originates,
+    /// It is where the failure shows.
+    Shows,
+}
+
+pub struct ChainLink {
+    pub finding: Finding,
+    pub effect: LinkEffect,
+}
+
+/// Consecutive steps of a path that stand at one statement.
+struct StatementSteps<'p, 'a> {
+    statement: OwnStatement<'a>,
+    side: Side,
+    steps: Vec<&'p PathStep>,
+}
+
+pub struct PathLifter<'t, 'a> {
+    pub tasks: Pair<&'t TaskRun<'a>>,
+}
+
+impl<'a> PathLifter<'_, 'a> {
+    /// From the origin to the symptom. It is empty if no step has an own statement.
+    pub fn lift(&self, path: &DependencePath) -> Vec<ChainLink> {
+        let (last, earlier) = path.steps.split_last().expect("a path has a step");
+        let groups = self.group(earlier);
+        let mut links: Vec<ChainLink> = Vec::new();
+        for (index, group) in groups.iter().enumerate() {
+            let starts_path = index == 0 && std::ptr::eq(group.steps[0], &path.steps[0]);
+            let origin = self.origin(path.origin, group).filter(|_| starts_path);
+            // A statement that reads text may go on to make something of it.
+            let is_all_told = origin.as_ref().is_some_and(|it| it.effect == LinkEffect::Originates);
+            links.extend(origin);
+            let Some(link) = self.link(group, &groups[index + 1..]) else {
+                continue;
+            };
+            if is_all_told && link.effect != LinkEffect::Decides {
+                continue;
+            }
+            let is_same = |known: &&mut ChainLink| {
+                known.finding.location == link.finding.location && known.finding.kind == link.finding.kind
+            };
+            match links.iter_mut().find(is_same) {
+                Some(known) => known.finding.count += 1,
+                None => links.push(link),
+            }
+        }
+        links.extend(self.symptom(&path.symptom, last, groups.last()));
+        links
+    }
+
+    fn group<'p>(&self, path: &'p [PathStep]) -> Vec<StatementSteps<'p, 'a>> {
+        let mut groups: Vec<StatementSteps> = Vec::new();
+        for path_step in path {
+            let (side, step) = leading(path_step.steps);
+            let Some(statement) = OwnStatement::of(self.tasks[side], step) else {
+                continue;
+            };
+            match groups.last_mut() {
+                Some(group) if group.statement.is_same_line(&statement) => {
+                    group.steps.push(path_step);
+                    (group.statement, group.side) = (statement, side);
+                }
+                _ => groups.push(StatementSteps {
+                    statement,
+                    side,
+                    steps: vec![path_step],
+                }),
+            }
+        }
+        groups
+    }
+
+    fn effect(&self, path_step: &PathStep) -> Option<LinkEffect> {
+        let (side, step) = leading(path_step.steps);
+        let task = self.tasks[side];
+        let operation = task.operation(step);
+        if path_step.decides {
+            return Some(LinkEffect::Decides);
+        }
+        if operation.kind == OperationKind::SystemCall {
+            return None;
+        }
+        if operation.kind != OperationKind::Copy || operation.constant.is_some() {
+            return Some(LinkEffect::Computes);
+        }
+        let stored = task.range(step, &operation.store?);
+        (!task.is_on_stack(stored.start)).then_some(LinkEffect::Copies)
+    }
+
+    fn link(&self, group: &StatementSteps, later: &[StatementSteps]) -> Option<ChainLink> {
+        let mut effect = group.steps.iter().filter_map(|it| self.effect(it)).max()?;
+        let last = group.steps[group.steps.len() - 1];
+        let task = self.tasks[group.side];
+        let (_, last_step) = leading(last.steps);
+        let is_in_callee = group.statement.callee.is_some();
+        if is_in_callee {
+            effect = effect.min(LinkEffect::Computes);
+        }
+        let is_branch = last.decides && task.operation(last_step).condition_word.is_none();
+        let mut finding = self.finding(FindingKind::Flow, group.side, &group.statement);
+        let shown = if let Some(steps) = last.steps.transpose().filter(|_| is_branch) {
+            Pair::of(|side| self.next_action(side, steps[side]))
+        } else if let Some(value) = self.passed_value(last, later) {
+            finding.kind = FindingKind::Value;
+            finding.variable = self.variable(group);
+            if last.steps.any(Option::is_none) {
+                finding.detail = Some(format!("only the {} run comes here", group.side.name()));
+            }
+            value.words.map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
+        } else if last.steps.any(Option::is_none) {
+            let words = Pair::seen_from(group.side, "runs this statement", "does not run it");
+            words.map(String::from)
+        } else {
+            // It only compares, and the statement that acts on that is the next link.
+            return None;
+        };
+        (finding.good, finding.bad) = (shown.good, shown.bad);
+        Some(ChainLink { finding, effect })
+    }
+
+    /// What a statement's last step passed on, as the copies after it show if it does not.
+    fn passed_value(&self, last: &PathStep, later: &[StatementSteps]) -> Option<PassedValue> {
+        let copies = later.iter().flat_map(|group| &group.steps).take_while(|it| {
+            let (side, step) = leading(it.steps);
+            self.tasks[side].operation(step).kind == OperationKind::Copy
+        });
+        let mut values = std::iter::once(&last).chain(copies).filter_map(|it| it.value);
+        let first = values.next()?;
+        if first.words.all(Option::is_some) {
+            return Some(first);
+        }
+        values.find(|it| it.words.all(Option::is_some)).or(Some(first))
+    }
+
+    /// The global that the statement stores to, or the function whose result it takes.
+    fn variable(&self, group: &StatementSteps) -> Option<String> {
+        let (side, step) = leading(group.steps[group.steps.len() - 1].steps);
+        let task = self.tasks[side];
+        if let Some(store) = &task.operation(step).store
+            && let Some((name, offset)) = task.global_at(task.range(step, store).start)
+        {
+            return Some(match offset {
+                0 => escaped(name),
+                _ => format!("{}+{offset}", escaped(name)),
+            });
+        }
+        let callee = group.statement.callee.filter(|name| !name.is_empty())?;
+        Some(format!("{}()", escaped(callee)))
+    }
+
+    /// Completes "the good run …".
+    fn next_action(&self, side: Side, branch: Step) -> String {
+        let task = self.tasks[side];
+        let from = OwnStatement::of(task, branch);
+        for step in (branch + 1..task.len()).take(MAX_STEPS_TO_NEXT_LINE) {
+            let Some(next) = OwnStatement::of(task, step) else {
+                continue;
+            };
+            let line = next.line.line;
+            match from {
+                Some(from) if from.is_same_line(&next) => {}
+                Some(from) if from.line.line.function == line.function => {
+                    return format!("goes on to line {}", line.number);
+                }
+                _ => {
+                    let file = next.line.file.map_or("", |file| base_name(&file.path));
+                    let (file, function) = (escaped(file), escaped(&line.function));
+                    return format!("goes on to {file}:{} in {function}", line.number);
+                }
+            }
+        }
+        "does not get past this statement".to_owned()
+    }
+
+    fn origin(&self, origin: PathOrigin, group: &StatementSteps) -> Option<ChainLink> {
+        let mut finding = self.finding(FindingKind::Input, group.side, &group.statement);
+        let mut effect = LinkEffect::Originates;
+        let shown = match origin {
+            PathOrigin::SystemCall { calls, offsets } => {
+                let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
+                let call = calls.bad.or(calls.good)?;
+                let is_text = matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap);
+                if is_text && calls.all(|it| it.is_some_and(|it| !it.received.is_empty())) {
+                    effect = LinkEffect::Reads;
+                }
+                finding.variable = Some(question(call, &group.statement));
+                Pair::of(|side| calls[side].map_or("nothing".into(), |it| answer(it, offsets[side])))
+            }
+            PathOrigin::OtherBuild => {
+                finding.kind = FindingKind::Flow;
+                Pair::of(|side| {
+                    let task = self.tasks[side];
+                    let entry = task.instruction(group.steps[0].steps[side].map_or(0, |it| it + 1));
+                    let module = &task.code.module_of(entry).module.path;
+                    let function = escaped(task.code.function_of(entry));
+                    format!("calls {function} in its own build of {}", escaped(base_name(module)))
+                })
+            }
+            PathOrigin::Edit | PathOrigin::Unseen => return None,
+        };
+        (finding.good, finding.bad) = (shown.good, shown.bad);
+        Some(ChainLink { finding, effect })
+    }
+
+    /// It stands at `before`, the path's last statement, if the runtime shows it after `main`.
+    fn symptom(&self, symptom: &Symptom, last: &PathStep, before: Option<&StatementSteps<'_, 'a>>) -> Option<ChainLink> {
+        let (mut side, step) = leading(last.steps);
+        let mut statement = OwnStatement::of(self.tasks[side], step);
+        if let Some(before) = before.filter(|_| statement.is_none()) {
+            (side, statement) = (before.side, Some(before.statement));
+        }
+        let mut finding = self.finding(FindingKind::Flow, side, &statement?);
+        let shown = match symptom {
+            Symptom::Crash { signal, .. } => Pair::new(
+                match last.steps.good {
+                    Some(_) => "goes on".to_owned(),
+                    None => "does not come here".to_owned(),
+                },
+                format!("is killed by {}", signal_name(*signal)),
+            ),
+            Symptom::Status { statuses, .. } => {
+                statuses.map(|status| format!("ends: exit status {status}"))
+            }
+            Symptom::Output {
+                descriptor, lines, ..
+            } => {
+                finding.kind = FindingKind::Value;
+                finding.variable = Some(match *descriptor as i32 {
+                    libc::STDOUT_FILENO => "stdout".to_owned(),
+                    libc::STDERR_FILENO => "stderr".to_owned(),
+                    number => format!("fd {number}"),
+                });
+                let shown = |line: &Option<Bytes>| match line {
+                    Some(line) => format!("\"{line}\""),
+                    None => "nothing more".to_owned(),
+                };
+                lines.each_ref().map(shown)
+            }
+        };
+        (finding.good, finding.bad) = (shown.good, shown.bad);
+        let effect = LinkEffect::Shows;
+        Some(ChainLink { finding, effect })
+    }
+
+    /// A finding that has yet to be given its values.
+    pub fn finding(&self, kind: FindingKind, side: Side, statement: &OwnStatement) -> Finding {
+        let task = self.tasks[side];
+        Finding {
+            kind,
+            location: Some(statement.location(task)),
+            bad_line: None,
+            variable: None,
+            good: String::new(),
+            bad: String::new(),
+            detail: None,
+            stack: statement.stack(task),
+            task: escaped(&task.steps.name),
+            count: 1,
+            roles: Vec::new(),
+            follows: None,
+            position: RowPosition::default(),
+        }
+    }
+}
+
+pub fn shown_word(word: u64, value: &PassedValue) -> String {
+    match value.len {
+        4 if value.is_float => f32::from_bits(word as u32).to_string(),
+        8 if value.is_float => f64::from_bits(word).to_string(),
+        _ if is_pointer(word) => format!("{word:#x}"),
+        4 => (word as i32).to_string(),
+        8 => (word as i64).to_string(),
+        _ => word.to_string(),
+    }
+}
+
+fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
+    match (&call.input, statement.callee) {
+        (Some(input), _) => input.question(),
+        (None, Some(callee)) if call.position == 0 && !callee.is_empty() => {
+            format!("{}()", escaped(callee))
+        }
+        (None, _) if call.position == 0 => "an argument or variable".to_owned(),
+        (None, _) => format!("{}()", crate::arch::syscalls::name(call.number)),
+    }
+}
+
+/// `offset` is that of the byte that the path starts from, if the call received any.
+fn answer(call: &SteppedCall, offset: u32) -> String {
+    if call.position == 0 {
+        return match string_at(call, offset) {
+            Some(text) => format!("\"{text}\""),
+            None => "another number of them".to_owned(),
+        };
+    }
+    let received = call.received.first().map(|region| &region.bytes[..]);
+    let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
+    if let Some((before, after)) = received.and_then(|it| it.split_at_checked(offset as usize))
+        && has_data
+        && matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
+    {
+        let head = before.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let tail = after.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let head = &head[head.len().saturating_sub(MAX_SHOWN_BYTES / 2)..];
+        let tail = &tail[..tail.len().min(MAX_SHOWN_BYTES - head.len())];
+        return format!("\"{}\"", Bytes([head, tail].concat()));
+    }
+    match &call.input {
+        Some(input) => input.outcome(),
+        None => match received.and_then(|bytes| bytes.get(offset as usize..)?.first_chunk()) {
+            Some(&word) => i64::from_ne_bytes(word).to_string(),
+            None => call.result.unwrap_or_default().to_string(),
+        },
+    }
+}

@@ -1,0 +1,231 @@
+//! Finds the step or system call that last wrote a register or a byte of memory.
+
+use super::task::{Step, TaskRun, bytes_of};
+use crate::arch::{AccessLength, OperationKind, RESULT_STORAGES, StorageId};
+use std::ops::{Deref, Range};
+
+/// Stores are indexed by pieces of this size, which most of them fill exactly.
+const CELL_BYTES: u64 = 8;
+/// A longer store, as by a string instruction, is not cut into cells.
+const MAX_INDEXED_BYTES: u64 = 64;
+/// A search for a register's writer passes over this many steps at once if none of them writes it.
+const BLOCK_STEPS: Step = 256;
+/// How many copies are followed to learn a byte's value.
+const MAX_COPIES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Writer {
+    /// With the offset of the byte within what the step wrote.
+    Step(Step, u32),
+    /// With the offset of the byte within all that the call received.
+    SystemCall(usize, u32),
+    /// It is as it was loaded, or code that records no steps wrote it.
+    Nobody,
+}
+
+impl Writer {
+    /// The same writer, whichever of its bytes was asked about.
+    pub fn at_start(self) -> Writer {
+        match self {
+            Writer::Step(step, _) => Writer::Step(step, 0),
+            Writer::SystemCall(index, _) => Writer::SystemCall(index, 0),
+            Writer::Nobody => Writer::Nobody,
+        }
+    }
+}
+
+/// A write that is not in the index of cells.
+struct LongWrite {
+    /// The first step that can see it.
+    visible_from: Step,
+    range: Range<u64>,
+    /// That of its first byte.
+    writer: Writer,
+}
+
+/// A task with an index of what it wrote. It derefs to the task.
+pub struct IndexedTask<'a> {
+    task: TaskRun<'a>,
+    /// Each cell with each step that stored to it, in rising order.
+    stores: Vec<(u64, Step)>,
+    /// In order of time.
+    long_writes: Vec<LongWrite>,
+    /// For each block of steps, a bit for each storage that it writes.
+    written_in_block: Vec<u64>,
+}
+
+impl<'a> Deref for IndexedTask<'a> {
+    type Target = TaskRun<'a>;
+
+    fn deref(&self) -> &TaskRun<'a> {
+        &self.task
+    }
+}
+
+impl<'a> IndexedTask<'a> {
+    pub fn new(task: TaskRun<'a>) -> IndexedTask<'a> {
+        let mut indexed = IndexedTask {
+            stores: Vec::new(),
+            long_writes: Vec::new(),
+            written_in_block: vec![0; task.len().div_ceil(BLOCK_STEPS) as usize],
+            task,
+        };
+        for step in 0..indexed.len() {
+            indexed.written_in_block[(step / BLOCK_STEPS) as usize] |= indexed.outputs(step);
+            indexed.add_store(step);
+        }
+        for (index, call) in indexed.task.steps.calls.iter().enumerate() {
+            let mut offset = 0u32;
+            for region in &call.received {
+                indexed.long_writes.push(LongWrite {
+                    visible_from: call.position,
+                    range: region.range.clone(),
+                    writer: Writer::SystemCall(index, offset),
+                });
+                offset = offset.wrapping_add((region.range.end - region.range.start) as u32);
+            }
+        }
+        indexed.stores.sort_unstable();
+        indexed.long_writes.sort_by_key(|write| write.visible_from);
+        indexed
+    }
+
+    fn add_store(&mut self, step: Step) {
+        let operation = self.task.operation(step);
+        // Nothing that is followed reads a return address.
+        let Some(store) = operation.store.filter(|_| operation.kind != OperationKind::Call) else {
+            return;
+        };
+        let range = self.task.range(step, &store);
+        if range.end - range.start > MAX_INDEXED_BYTES {
+            self.long_writes.push(LongWrite {
+                visible_from: step + 1,
+                range,
+                writer: Writer::Step(step, 0),
+            });
+            return;
+        }
+        for cell in range.start / CELL_BYTES..range.end.div_ceil(CELL_BYTES) {
+            self.stores.push((cell, step));
+        }
+    }
+
+    #[inline]
+    fn outputs(&self, step: Step) -> u64 {
+        let operation = self.task.operation(step);
+        let may_leave = matches!(operation.kind, OperationKind::Call | OperationKind::Jump);
+        if may_leave && self.is_unseen_call(step) {
+            return operation.outputs | RESULT_STORAGES;
+        }
+        operation.outputs
+    }
+
+    /// The last step before `reader` that wrote a register.
+    pub fn register_writer(&self, reader: Step, storage: StorageId) -> Option<Step> {
+        let bit = 1 << storage;
+        let mut step = reader;
+        while step > 0 {
+            step -= 1;
+            if self.written_in_block[(step / BLOCK_STEPS) as usize] & bit == 0 {
+                step -= step % BLOCK_STEPS;
+            } else if self.outputs(step) & bit != 0 {
+                return Some(step);
+            }
+        }
+        None
+    }
+
+    /// What last wrote the byte at `addr` before `reader`.
+    pub fn memory_writer(&self, reader: Step, addr: u64) -> Writer {
+        let cell = addr / CELL_BYTES;
+        let earlier = &self.stores[..self.stores.partition_point(|&it| it < (cell, reader))];
+        let mut writer = Writer::Nobody;
+        let mut visible_from = 0;
+        for &(_, step) in earlier.iter().rev().take_while(|it| it.0 == cell) {
+            let range = self.stored_range(step);
+            if range.contains(&addr) {
+                writer = Writer::Step(step, (addr - range.start) as u32);
+                visible_from = step + 1;
+                break;
+            }
+        }
+        let visible = self
+            .long_writes
+            .partition_point(|write| write.visible_from <= reader);
+        let later = self.long_writes[..visible].iter().rev();
+        for write in later.take_while(|write| write.visible_from >= visible_from) {
+            if write.range.contains(&addr) {
+                let offset = (addr - write.range.start) as u32;
+                return match write.writer {
+                    Writer::SystemCall(index, first) => {
+                        Writer::SystemCall(index, first.wrapping_add(offset))
+                    }
+                    _ => Writer::Step(write.visible_from - 1, offset),
+                };
+            }
+        }
+        writer
+    }
+
+    /// What a step stored to. It is empty if the step is no store.
+    pub fn stored_range(&self, step: Step) -> Range<u64> {
+        match &self.operation(step).store {
+            Some(store) => self.range(step, store),
+            None => 0..0,
+        }
+    }
+
+    /// The byte that a writer wrote, if the recorded words tell.
+    pub fn byte_from(&self, mut writer: Writer) -> Option<u8> {
+        for _ in 0..MAX_COPIES {
+            let (step, mut offset) = match writer {
+                Writer::Step(step, offset) => (step, offset),
+                Writer::SystemCall(index, offset) => return self.received_byte(index, offset),
+                Writer::Nobody => return None,
+            };
+            let operation = self.operation(step);
+            if operation.kind != OperationKind::Copy {
+                return None;
+            }
+            if let Some(load) = &operation.load {
+                let addr = self.range(step, load).nth(offset as usize)?;
+                writer = self.memory_writer(step, addr);
+                continue;
+            }
+            if let Some(AccessLength::Repeated { element, .. }) = operation.store.map(|it| it.len) {
+                offset %= u32::from(element.max(1));
+            }
+            let input = operation.inputs.first();
+            let value = input.and_then(|input| self.value(step, input));
+            if let Some(value) = operation.constant.or(value) {
+                return Some(bytes_of(value, offset, 1) as u8);
+            }
+            writer = Writer::Step(self.register_writer(step, input?.storage)?, offset);
+        }
+        None
+    }
+
+    pub fn received_byte(&self, call: usize, offset: u32) -> Option<u8> {
+        let mut offset = u64::from(offset);
+        for region in &self.system_call(call).received {
+            let len = region.range.end - region.range.start;
+            if offset < len {
+                return region.bytes.get(offset as usize).copied();
+            }
+            offset -= len;
+        }
+        None
+    }
+
+    /// The number that `reader` found in up to eight bytes of memory, if all of them are known.
+    pub fn loaded_value(&self, reader: Step, range: Range<u64>) -> Option<u64> {
+        let mut bytes = [0; size_of::<u64>()];
+        if range.end - range.start > bytes.len() as u64 {
+            return None;
+        }
+        for (byte, addr) in bytes.iter_mut().zip(range) {
+            *byte = self.byte_from(self.memory_writer(reader, addr))?;
+        }
+        Some(u64::from_le_bytes(bytes))
+    }
+}
