@@ -4,7 +4,8 @@
 //! engine then asks the `recorder` for the sites of each module, which the `selector` finds by the
 //! selection's `rule`s. The recorder encodes the hits, and the `spool` writes them on a thread of
 //! its own. Afterwards `unmatched` explains whatever has selected nothing. `rerun` is the way in
-//! for `why`. `scripts/` does the recorder's work for the lines of scripts.
+//! for `why`, which may also ask for `steps/`. `scripts/` does the recorder's work for the lines of
+//! scripts.
 
 mod error;
 mod getenv;
@@ -20,9 +21,11 @@ mod scripts;
 mod selection;
 mod selector;
 mod spool;
+mod steps;
 mod unmatched;
 
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
 pub use selection::{Lines, ScriptReach, Selection, Vars};
+pub use steps::StepRequest;
