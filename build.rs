@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// Each is a folder of `agents/`.
-const AGENTS: [&str; 1] = ["python"];
+const AGENTS: [&str; 4] = ["python", "shell", "perl", "lua"];
 
 /// An agent has no C library and no thread-local storage, and the tracer links it through its global
 /// offset table alone. It reads the interpreter's structures through types of its own.

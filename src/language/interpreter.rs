@@ -41,8 +41,14 @@ pub trait Interpreter: Sync {
     /// Whether a loop begins on this line of source, which has lost its indentation.
     fn starts_loop(&self, line: &str) -> bool;
 
-    /// Whether each iteration of a loop has a statement on the loop's first line.
-    fn returns_to_loop_head(&self) -> bool;
+    /// Whether control can go back to an earlier line with no loop. If so, each iteration of a loop must
+    /// start on the loop's first line.
+    fn goes_back_without_loop(&self) -> bool;
+
+    /// Words for an error that ends a script, given its value.
+    fn describe_error(&self, error: String) -> String {
+        error
+    }
 
     /// The name of a function for which the agent has none, from the line that defines it.
     fn function_name(&self, _definition: &str) -> Option<String> {

@@ -36,7 +36,10 @@
 mod interpreter;
 mod loops;
 pub mod message;
+mod lua;
+mod perl;
 mod python;
+mod shell;
 
 pub use interpreter::{CodeOrigin, Interpreter};
 pub use loops::loops_of;
@@ -46,7 +49,7 @@ use crate::vars::ScriptLanguage;
 use object::{Object, ObjectSymbol};
 use std::path::Path;
 
-static INTERPRETERS: [&dyn Interpreter; 1] = [&python::Python];
+static INTERPRETERS: [&dyn Interpreter; 4] = [&python::Python, &shell::Bash, &perl::Perl, &lua::Lua];
 
 /// The interpreter that a program of this name may be. `is_program_of` makes sure.
 pub fn interpreter_named(program: &Path) -> Option<&'static dyn Interpreter> {

@@ -75,7 +75,7 @@ impl Interpreter for Python {
         starts_with_keyword(line, &["for", "while"])
     }
 
-    fn returns_to_loop_head(&self) -> bool {
+    fn goes_back_without_loop(&self) -> bool {
         true
     }
 }

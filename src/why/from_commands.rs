@@ -8,6 +8,7 @@ use super::differences;
 use super::error::Error;
 use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
+use super::locate::scripts::{self, ExaminedScripts};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
@@ -24,7 +25,7 @@ use super::verdict::Verdicts;
 use crate::attach::context::capture;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
 use crate::diff::{self, Cause, Chain, Report};
-use crate::record::Selection;
+use crate::record::{Lines, Selection};
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
 use std::ffi::{OsStr, OsString};
@@ -297,9 +298,13 @@ impl<'c> Investigation<'c> {
         // Runs that look alike from outside must be traced before there can be a search.
         let mut examined = None;
         let mut chain = Chain::default();
+        let mut script_report = None;
         let mut needs_tracing = self.judge.is_some();
         if self.judge.is_none() {
-            examined = self.examine(runner, None)?;
+            examined = match self.examine_scripts(runner)? {
+                Some(scripts) => Some(scripts.examined),
+                None => self.examine(runner, None)?,
+            };
             if let Some(examined) = &examined {
                 self.search_by_divergence(runner, examined)?;
                 needs_tracing = self.proved().is_some();
@@ -314,6 +319,19 @@ impl<'c> Investigation<'c> {
                 let text = format_args!("the cause is {cause}; looking for the line");
                 runner.progress.remark(text);
             }
+            match self.examine_scripts(runner)? {
+                Some(scripts) if scripts.needs_native => {
+                    script_report = Some(scripts.examined.report);
+                    examined = None;
+                }
+                Some(scripts) => {
+                    examined = Some(scripts.examined);
+                    needs_tracing = false;
+                }
+                None => {}
+            }
+        }
+        if needs_tracing && !runner.options.cause_only {
             let mut coverage = examined.as_ref().map(|it| it.coverage.clone());
             chain = self.follow_symptom(runner)?;
             if chain.is_whole && !chain.links.is_empty() {
@@ -321,6 +339,7 @@ impl<'c> Investigation<'c> {
                     selection: Selection {
                         vars: runner.options.selection.vars,
                         exact_time: runner.options.selection.exact_time,
+                        lines: Lines::Native,
                         ..selection_along(&chain)
                     },
                     allow_empty: true,
@@ -332,6 +351,9 @@ impl<'c> Investigation<'c> {
         let mut answer = self.into_answer(examined, runner.options);
         if chain.is_whole {
             diff::put_chain_first(&mut answer.report, chain);
+        }
+        if let Some(report) = script_report {
+            scripts::add_after_native(&mut answer.report, report);
         }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
         answer.report.caveats.extend(warnings);
@@ -442,6 +464,29 @@ impl<'c> Investigation<'c> {
             _ => {}
         }
         Ok(launches)
+    }
+
+    /// `None` if the runs have no script, or if its lines do not show where they part.
+    fn examine_scripts(&mut self, runner: &mut Rerunner) -> Result<Option<ExaminedScripts>, Error> {
+        let surveys = self.runs.each_ref().map(|runs| &runs[0].observed.survey);
+        let interpreters = scripts::interpreters(runner.options, surveys);
+        if interpreters.is_empty() {
+            return Ok(None);
+        }
+        runner.progress.begin_step("tracing the script's lines");
+        let mut examination = Examination {
+            launches: &self.closest_launches(runner)?,
+            runner,
+            cause: self.cause(),
+            judge: self.judge.as_ref(),
+            proof: &mut self.proof,
+        };
+        match scripts::examine(&mut examination, &interpreters) {
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            // Native code is tried next, and says what is wrong if it fails too.
+            Err(_) => Ok(None),
+            found => found,
+        }
     }
 
     /// There is no chain if the user has named the code to look at, or if only that tells the runs

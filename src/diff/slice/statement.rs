@@ -58,6 +58,7 @@ impl<'a> OwnStatement<'a> {
 
 pub fn location_of(line: CodeLine, module: &str) -> SourceLocation {
     SourceLocation {
+        language: None,
         module: escaped(module),
         function: escaped(&line.line.function),
         file: line.file.map(|file| escaped(&file.path)).unwrap_or_default(),

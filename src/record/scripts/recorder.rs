@@ -155,6 +155,7 @@ impl<'o> ScriptRecorder<'o> {
         if context.program.as_path().ends_with("dash")
             && !is_shell_command(ScriptLanguage::Shell, &arguments)
             && self.selection.lines != Lines::Native
+            && (!self.selection.without_usual || self.selection.scripts.is_some())
         {
             self.warn(format!(
                 "the lines of a script that {} runs cannot be traced, so the trace has only the \
@@ -365,12 +366,13 @@ impl<'o> ScriptRecorder<'o> {
         };
         let function = self.functions.get(id)?;
         let language = function.interpreter.language();
+        let error = script_value(language, message.capture).to_string();
         Some(Box::new(UncaughtError {
             language,
             function: function.name.to_string(),
             file: function.source.path.to_string(),
             line,
-            error: script_value(language, message.capture).to_string(),
+            error: function.interpreter.describe_error(error),
         }))
     }
 }

@@ -36,7 +36,7 @@ impl ScriptFrame {
     pub fn place_statement(&mut self, function: &ScriptFunction, at: &mut LinePosition) {
         self.line = at.line;
         if at.line >= self.furthest_line
-            || !function.interpreter.returns_to_loop_head()
+            || !function.interpreter.goes_back_without_loop()
             || function.source.is_loop_head(at.line)
         {
             self.furthest_line = at.line;

@@ -6,7 +6,7 @@
 use super::focus;
 use crate::base::{Pair, Side, remark};
 use crate::diff::{self, Cause, Finding, Report};
-use crate::record::{Selection, Vars};
+use crate::record::{Lines, Selection, Vars};
 use crate::trace::Trace;
 use crate::trace::context::ContextItem;
 use crate::why::error::Error;
@@ -60,12 +60,13 @@ impl Examination<'_, '_> {
         let options = self.runner.options;
         let mut selection = options.selection.clone();
         if !selection.names_places() {
-            let wide = self.record(&self.all_code(), 1)?.traces;
+            let wide = self.trace_once(&self.all_code())?;
             let cause = self.cause.clone();
             let traces = Pair::of(|side| &wide[side][0]);
             selection = Selection {
                 vars: selection.vars,
                 exact_time: selection.exact_time,
+                lines: Lines::Native,
                 ..focus::choose(traces, cause.as_ref(), || self.report(&wide))
             };
             if !selection.names_places() {
@@ -121,7 +122,12 @@ impl Examination<'_, '_> {
         })
     }
 
-    fn report(&mut self, traces: &Pair<Vec<Trace>>) -> Report {
+    /// One trace of each side.
+    pub(super) fn trace_once(&mut self, coverage: &Coverage) -> Result<Pair<Vec<Trace>>, Error> {
+        Ok(self.record(coverage, 1)?.traces)
+    }
+
+    pub(super) fn report(&mut self, traces: &Pair<Vec<Trace>>) -> Report {
         let Pair { good, bad } = traces;
         let options = self.runner.options.diff_with(self.cause.clone());
         let report = diff::compare(&good[0], &bad[0], &good[1..], &bad[1..], &options);
@@ -212,6 +218,11 @@ impl Examined {
         } else {
             Some(Side::Good)
         }
+    }
+
+    /// The two traces to which the findings refer.
+    pub fn first_traces(&self) -> Pair<&Trace> {
+        self.traces.each_ref().map(|all| &all[0])
     }
 
     /// The report, and the two traces to which it refers.

@@ -4,3 +4,4 @@ pub mod examine;
 mod focus;
 pub mod follow;
 mod profile;
+pub mod scripts;

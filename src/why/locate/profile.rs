@@ -135,7 +135,7 @@ fn hits_by_function<'t>(
     let mut by_module_and_name = IndexMap::<(&str, &str), Counts>::new();
     for side in Side::BOTH {
         for (site, hits) in traces[side].sites().iter().zip(&runs[side].hits_by_site) {
-            for probe in &site.probes {
+            for probe in site.probes.iter().filter(|it| it.language.is_none()) {
                 let counts = by_module_and_name
                     .entry((&site.module, &probe.function))
                     .or_default();
