@@ -54,6 +54,9 @@ fn main() {
         for line in String::from_utf8_lossy(&result.stderr).lines() {
             println!("cargo::warning={line}");
         }
-        assert!(result.status.success(), "the {agent} agent does not compile");
+        assert!(
+            result.status.success(),
+            "the {agent} agent does not compile"
+        );
     }
 }

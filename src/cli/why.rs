@@ -8,7 +8,7 @@ use crate::base::{Bytes, Pair};
 use crate::diff::html::HtmlPage;
 use crate::diff::{self, Report, TimeBound};
 use crate::probe::Engine;
-use crate::record::{Selection, self, RecorderSettings, RerunEngine};
+use crate::record::{self, RecorderSettings, RerunEngine, Selection};
 use crate::why::{self, Answer, Proof, WhyHelper, WhyOptions};
 use owo_colors::OwoColorize;
 use std::ffi::OsString;
@@ -163,9 +163,9 @@ impl Args {
         WhyOptions {
             name: self.name.clone(),
             selection: Selection {
- prefers_scripts: true,
- ..self.selection.selection()
- },
+                prefers_scripts: true,
+                ..self.selection.selection()
+            },
             recorder,
             check: self.check.clone(),
             runs: self.runs.into(),

@@ -301,7 +301,8 @@ impl<'t> AddressSpaces<'t> {
 /// No word of such a slot is an address, whatever it looks like.
 #[inline]
 fn is_script_value(slot: &[u64]) -> bool {
-    slot.first().is_some_and(|&word| Header(word).is_script_value())
+    slot.first()
+        .is_some_and(|&word| Header(word).is_script_value())
 }
 
 /// Whether it fits in 32 bits, as everyday numbers do.

@@ -2,6 +2,7 @@
 
 use super::align::{KeyedTraces, TaskPair, pair_tasks};
 use super::comparer::{Comparer, TraceComparison};
+use super::explain::uncaught::uncaught_errors;
 use super::explain::{advice, rank};
 use super::noise::calibration::Instability;
 use super::observe::flow;
@@ -71,6 +72,8 @@ pub fn compare(
     if !options.show_secrets {
         ledger.context.hide_secrets();
     }
+    let secrets = Some(&ledger.context.secrets).filter(|_| !options.show_secrets);
+    let errors = traces.map(|trace| uncaught_errors(trace, secrets));
     // The cause comes first, and then what the program read.
     let mut context = ledger.context.entries;
     context.sort_by_key(|entry| {
@@ -83,6 +86,7 @@ pub fn compare(
     let runs = Pair::of(|side| RunSummary {
         events: comparison.events[side],
         ending: endings[side].clone(),
+        errors: errors[side].clone(),
     });
     let mut report = Report {
         cause: ranked.cause,

@@ -296,8 +296,10 @@ impl<'o> Ledger<'o> {
             return false;
         };
         let secrets = &self.contents.context.secrets;
-        let holds_secret =
-            |value: &String| secrets.are_in(value) || (value.contains('=') && names_secret(value));
+        let holds_secret = |value: &String| {
+            secrets.are_in(value)
+                || ((value.contains('=') || value.contains("': ")) && names_secret(value))
+        };
         !self.options.show_secrets && (names_secret(name) || values.any(holds_secret))
     }
 

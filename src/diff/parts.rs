@@ -2,8 +2,8 @@
 
 use crate::arch::PAGE_BYTES;
 use crate::base::{Pair, Side};
-use indexmap::IndexMap;
 use crate::vars::{Data, Value, ValueSyntax, index_path, item_path, missing_item};
+use indexmap::IndexMap;
 
 /// With more keys that only one run has, two maps are better shown whole.
 const MAX_NAMED_KEYS: usize = 4;
@@ -281,7 +281,10 @@ impl<'v> ScriptItems<'v> {
             for (index, item) in items.iter().enumerate() {
                 by_path.insert(index_path(path, syntax, index), item);
             }
-        } else if let Data::Map { entries, len: all, .. } = &container.data {
+        } else if let Data::Map {
+            entries, len: all, ..
+        } = &container.data
+        {
             len = *all;
             for (key, item) in entries {
                 by_path.insert(item_path(path, syntax, key), item);

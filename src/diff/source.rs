@@ -60,6 +60,46 @@ pub fn reads(line: &str, variable: &str, field: &str) -> bool {
     })
 }
 
+/// The text that follows each mention of a variable on a script's line. Scripts name variables within
+/// their strings too, and have other comments than C has, so the whole line counts.
+fn script_mentions<'l>(line: &'l str, variable: &str) -> Vec<&'l str> {
+    // Perl writes `$list[0]` for an item of `@list`, and a shell `${1}` for `$1`.
+    let name = variable.trim_start_matches(['$', '@', '%']);
+    let is_word = name.starts_with(|c: char| c.is_alphabetic() || c == '_');
+    let braced = format!("${{{name}");
+    let spellings = match variable {
+        "@_" => vec!["_", "shift"],
+        "$@" => vec!["$@", "${@", "$*", "$#"],
+        _ if is_word => vec![name],
+        _ => vec![variable, &braced],
+    };
+    let mut mentions = Vec::new();
+    for spelling in spellings.into_iter().filter(|it| !it.is_empty()) {
+        for (at, _) in line.match_indices(spelling) {
+            let (before, after) = (&line[..at], &line[at + spelling.len()..]);
+            if !is_word || !(before.ends_with(is_name_char) || after.starts_with(is_name_char)) {
+                mentions.push(after.trim_start());
+            }
+        }
+    }
+    mentions
+}
+
+/// Whether a script's line names a variable.
+pub fn script_names(line: &str, variable: &str) -> bool {
+    !script_mentions(line, variable).is_empty()
+}
+
+/// As `reads`, for a script's line.
+pub fn script_reads(line: &str, variable: &str, field: &str) -> bool {
+    let is_read =
+        |after: &str| !after.starts_with('=') || after.starts_with("==") || after.starts_with("=~");
+    let is_whole = |after: &str| variable == field || !after.starts_with('.');
+    let mut uses = script_mentions(line, variable).into_iter();
+    let mut field_uses = script_mentions(line, field).into_iter();
+    uses.any(|after| is_read(after) && is_whole(after)) || field_uses.any(is_read)
+}
+
 /// The words of a name in snake case or camel case, in lower case.
 pub fn words(name: &str) -> impl Iterator<Item = String> {
     let mut spaced = String::new();

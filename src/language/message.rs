@@ -106,7 +106,14 @@ impl<'w> AgentMessage<'w> {
 #[test]
 fn a_message_that_claims_more_than_there_is_is_refused() {
     let gap = |length: u64, string_bytes: u64| {
-        let words = [8 | length << 32, 0, 0, 0, string_bytes << 32, u64::from(b'x')];
+        let words = [
+            8 | length << 32,
+            0,
+            0,
+            0,
+            string_bytes << 32,
+            u64::from(b'x'),
+        ];
         AgentMessage::take(&mut &words[..]).map(|message| message.strings())
     };
     assert_eq!(gap(6, 2), Some(vec![b"x".to_vec()]));

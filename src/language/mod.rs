@@ -35,8 +35,8 @@
 
 mod interpreter;
 mod loops;
-pub mod message;
 mod lua;
+pub mod message;
 mod perl;
 mod python;
 mod shell;
@@ -49,7 +49,8 @@ use crate::vars::ScriptLanguage;
 use object::{Object, ObjectSymbol};
 use std::path::Path;
 
-static INTERPRETERS: [&dyn Interpreter; 4] = [&python::Python, &shell::Bash, &perl::Perl, &lua::Lua];
+static INTERPRETERS: [&dyn Interpreter; 4] =
+    [&python::Python, &shell::Bash, &perl::Perl, &lua::Lua];
 
 /// The interpreter that a program of this name may be. `is_program_of` makes sure.
 pub fn interpreter_named(program: &Path) -> Option<&'static dyn Interpreter> {

@@ -4,9 +4,9 @@
 //! arrive in the order in which they happened.
 
 use super::script::{ScriptBatch, ScriptFiles, ScriptRequest};
-use crate::language::{Interpreter, message::NOT_TRACED};
 use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::Module;
+use crate::language::{Interpreter, message::NOT_TRACED};
 use crate::trace::context::ContentId;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId};

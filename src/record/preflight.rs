@@ -7,11 +7,11 @@
 use super::error::Error;
 use super::options::RecordOptions;
 use super::scripts::{LinesChoice, choose_lines};
-use crate::language;
-use crate::probe::Engine;
 use super::selector::Selector;
 use super::unmatched;
 use crate::dwarf::{Loader, Module};
+use crate::language;
+use crate::probe::Engine;
 use crate::probe::{Process, Root, Target};
 use nix::unistd::{AccessFlags, access};
 use object::{Object, ObjectSymbol};

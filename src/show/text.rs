@@ -126,9 +126,7 @@ impl<'t> TracePrinter<'t, '_> {
             ProbeKind::Call => self.line.add(NOTE, "-> "),
             ProbeKind::Return { tail_call: false } => self.line.add(NOTE, "<- "),
             ProbeKind::Return { tail_call: true } => self.line.add(NOTE, "<- (tail call) "),
-            ProbeKind::Mark { name, .. } if probe.language.is_some() => {
-                self.line.add(ALARM, escaped(&format!("{name} ")));
-            }
+            ProbeKind::Mark { .. } if probe.is_raise() => self.line.add(ALARM, "raise "),
             ProbeKind::Mark { provider, name } => {
                 let space = if probe.function.is_empty() { "" } else { " " };
                 self.line

@@ -83,6 +83,11 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// Whether an error is raised in a script's line, or comes through it. Scripts have no other marks.
+    pub fn is_raise(&self) -> bool {
+        self.language.is_some() && matches!(self.kind, ProbeKind::Mark { .. })
+    }
+
     /// `previous` is `FrameChange::previous` of the hit.
     #[inline]
     pub fn fires_after(&self, previous: Option<SiteId>) -> bool {

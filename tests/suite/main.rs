@@ -21,6 +21,7 @@ mod project;
 mod record;
 mod returns;
 mod safety;
+mod script_lines;
 mod scripts;
 mod show;
 mod soak;

@@ -29,10 +29,11 @@ pub fn expect(tracer: &mut Tracer, task: &Task) {
     };
     if let Ok(program) = tracer.loader.open_process(task.pid)
         && language::is_program_of(interpreter, &program)
-        && let Some(request) = tracer
-            .output
-            .observer()
-            .script_request(task.id, interpreter, &program)
+        && let Some(request) =
+            tracer
+                .output
+                .observer()
+                .script_request(task.id, interpreter, &program)
     {
         tracing::debug!(pid = task.pid, ?name, "an interpreter is to get an agent");
         task.space.borrow_mut().agent = Some(SpaceAgent {

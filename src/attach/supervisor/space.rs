@@ -1,12 +1,12 @@
 //! One address space: what we have changed in it, and what is to be done with it next.
 
 use crate::attach::engine::agent::Mailbox;
-use crate::language::Interpreter;
-use crate::probe::ScriptRequest;
 use crate::attach::engine::patcher::Patcher;
 use crate::attach::target::memory::Memory;
 use crate::attach::target::modules::overlap;
 use crate::base::procfs::Map;
+use crate::language::Interpreter;
+use crate::probe::ScriptRequest;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Instant;

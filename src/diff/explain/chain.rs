@@ -15,9 +15,14 @@ const RANK_OF_READER: usize = 2;
 pub fn put_chain_first(report: &mut Report, chain: Chain) {
     let mut links = chain.links;
     // Mere copies of the input are not the origin.
-    let mut reader = links.first().filter(|it| it.effect == LinkEffect::Reads).map(|_| 0);
+    let mut reader = links
+        .first()
+        .filter(|it| it.effect == LinkEffect::Reads)
+        .map(|_| 0);
     if reader.is_some() {
-        let copies = links[1..].iter().take_while(|it| it.effect == LinkEffect::Copies);
+        let copies = links[1..]
+            .iter()
+            .take_while(|it| it.effect == LinkEffect::Copies);
         links.drain(1..=copies.count());
         reader = reader.filter(|_| links.len() > 1);
     }
@@ -38,7 +43,9 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
     for (rank, &position) in order.iter().enumerate() {
         let link = &links[position];
         let mut finding = link.finding.clone();
-        let twin = others.iter().position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
+        let twin = others
+            .iter()
+            .position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
         if let Some(index) = twin {
             finding = others[index].take().unwrap_or(finding);
             new_indexes[index] = Some(rank);
@@ -50,7 +57,9 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
             (FindingRole::TurningPoint, turning_point),
             (FindingRole::Symptom, Some(links.len() - 1)),
         ];
-        let own_roles = roles.into_iter().filter(|(_, holder)| *holder == Some(position));
+        let own_roles = roles
+            .into_iter()
+            .filter(|(_, holder)| *holder == Some(position));
         finding.roles = own_roles.map(|(role, _)| role).collect();
         match position.checked_sub(1) {
             Some(previous) => {
@@ -93,13 +102,15 @@ fn is_twin(link: &ChainLink, other: &Finding) -> bool {
     let (Some(place), Some(other_place)) = (&finding.location, &other.location) else {
         return false;
     };
-    let is_there = other.bad_line.unwrap_or(other_place.line) == finding.bad_line.unwrap_or(place.line)
+    let is_there = other.bad_line.unwrap_or(other_place.line)
+        == finding.bad_line.unwrap_or(place.line)
         && base_name(&place.file) == base_name(&other_place.file);
     let has_same_values = finding.good == other.good && finding.bad == other.bad;
     is_there
         && finding.kind == other.kind
         && link.effect != LinkEffect::Shows
-        && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
+        && (has_same_values
+            || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
 }
 
 /// The variable that has the same two values in the same function.

@@ -3,3 +3,4 @@
 pub mod advice;
 pub mod chain;
 pub mod rank;
+pub mod uncaught;

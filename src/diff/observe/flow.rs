@@ -358,6 +358,7 @@ fn next_action(
         Some(decider) if event.kept < depth => {
             format!("returns from {}", escaped(&decider.function))
         }
+        Some(_) if event.probe.is_raise() => format!("raises an error at line {line}"),
         Some(_) if event.depth != event.kept => format!("calls {function}"),
         Some(decider) if decider.function == event.probe.function => {
             format!("goes on to line {line}")

@@ -2,6 +2,7 @@
 
 use crate::base::Pair;
 use crate::trace::context::{ContextDifference, ContextItem};
+use crate::trace::note::UncaughtError;
 use crate::vars::ScriptLanguage;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -58,6 +59,13 @@ impl Default for Report {
 }
 
 impl Report {
+    /// The errors that ended a script in the bad run alone, each with its line.
+    pub fn new_errors(&self) -> Vec<String> {
+        let errors = self.bad.errors.iter();
+        let new = errors.filter(|error| !self.good.errors.contains(error));
+        new.map(ToString::to_string).collect()
+    }
+
     /// How the good run and the bad one ended, if they were seen to end differently.
     pub fn differing_endings(&self) -> Option<(&str, &str)> {
         self.good
@@ -73,6 +81,9 @@ pub struct RunSummary {
     pub events: u64,
     /// `exit status 2`, `killed by SIGSEGV`; absent if the process was not seen to end.
     pub ending: Option<String>,
+    /// The errors that ended its scripts, the earliest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<UncaughtError>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -29,6 +29,7 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
         page.finding(index, &report.findings[index])?;
     }
     page.others(report, &story)?;
+    page.lines("error", &report.new_errors())?;
     if let Some((good, bad)) = report.differing_endings() {
         page.line(
             "ending",

@@ -59,7 +59,10 @@ fn search_tasks(
     cause: &[ContextItem],
     searched: &mut usize,
 ) -> Option<TaskChain> {
-    let (good, bad) = rayon::join(|| TaskRun::new(code, steps.good), || TaskRun::new(code, steps.bad));
+    let (good, bad) = rayon::join(
+        || TaskRun::new(code, steps.good),
+        || TaskRun::new(code, steps.bad),
+    );
     let (good, bad) = (good?, bad?);
     let symptoms = symptoms(Pair::new(&good, &bad));
     if symptoms.is_empty() {
@@ -73,7 +76,10 @@ fn search_tasks(
     for step in &path.steps {
         let (side, at) = super::path::leading(step.steps);
         let instruction = tasks[side].instruction(at);
-        let line = code.lines_of(instruction).next().map(|it| (&it.line.function, it.line.number));
+        let line = code
+            .lines_of(instruction)
+            .next()
+            .map(|it| (&it.line.function, it.line.number));
         tracing::trace!("{:x} {line:?} {step:?}", instruction.addr.0);
     }
     let mut part = TaskChain {
@@ -115,7 +121,9 @@ fn pair_tasks(tasks: &Pair<Vec<TaskSteps>>) -> Vec<Pair<&TaskSteps>> {
     let root = tasks.bad.first().map(|task| task.pid);
     pairs.sort_by_key(|pair| {
         let bad = pair.bad;
-        let has_crashed = bad.signal.is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
+        let has_crashed = bad
+            .signal
+            .is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
         (Some(bad.pid) != root, !has_crashed, bad.ending.is_none())
     });
     pairs

@@ -93,7 +93,10 @@ impl<'a> IndexedTask<'a> {
     fn add_store(&mut self, step: Step) {
         let operation = self.task.operation(step);
         // Nothing that is followed reads a return address.
-        let Some(store) = operation.store.filter(|_| operation.kind != OperationKind::Call) else {
+        let Some(store) = operation
+            .store
+            .filter(|_| operation.kind != OperationKind::Call)
+        else {
             return;
         };
         let range = self.task.range(step, &store);

@@ -27,7 +27,11 @@ impl ScriptSource {
     fn new(interpreter: &dyn Interpreter, path: &str, build_id: Arc<str>, bytes: &[u8]) -> Self {
         let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(bytes);
         let lines: Vec<&str> = text.lines().collect();
-        let kept = |line: &&str| line[..line.floor_char_boundary(MAX_LINE_BYTES)].trim_end().into();
+        let kept = |line: &&str| {
+            line[..line.floor_char_boundary(MAX_LINE_BYTES)]
+                .trim_end()
+                .into()
+        };
         ScriptSource {
             path: path.into(),
             build_id,
@@ -109,7 +113,14 @@ impl ScriptFunctions {
         }
         let build_id: Arc<str> = format!("{:016x}", xxh3_64(&bytes)).into();
         let entry = self.sources.entry((asked.file.clone(), build_id.clone()));
-        let parse = || Rc::new(ScriptSource::new(interpreter, &asked.file, build_id, &bytes));
+        let parse = || {
+            Rc::new(ScriptSource::new(
+                interpreter,
+                &asked.file,
+                build_id,
+                &bytes,
+            ))
+        };
         let source = entry.or_insert_with(parse).clone();
         known.insert(asked.file.clone(), source.clone());
         source

@@ -48,7 +48,9 @@ pub fn site_of(id: u32, function: &ScriptFunction, at: LinePosition, event: &Age
     let variables = variables_of(function, event);
     let mut slots = Vec::new();
     for (index, variable) in variables.iter().enumerate() {
-        let hidden = variables[..index].iter().filter(|it| it.name == variable.name);
+        let hidden = variables[..index]
+            .iter()
+            .filter(|it| it.name == variable.name);
         slots.push(FxBuildHasher.hash_one((id, &variable.name, hidden.count())));
     }
     let source = &function.source;

@@ -131,7 +131,13 @@ impl Observer for StepRecorder<'_> {
 
     fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]> {
         // The loader runs long, and computes nothing that a symptom could depend on.
-        if is_loader_name(&module.path().file_name().unwrap_or_default().to_string_lossy()) {
+        if is_loader_name(
+            &module
+                .path()
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy(),
+        ) {
             return Arc::default();
         }
         let number = self.code.module(module);
@@ -187,7 +193,11 @@ impl Observer for StepRecorder<'_> {
             }
         }
         if steps.biases.len() != process.modules.len() {
-            steps.biases = process.modules.iter().map(|it| (it.number, it.bias)).collect();
+            steps.biases = process
+                .modules
+                .iter()
+                .map(|it| (it.number, it.bias))
+                .collect();
         }
     }
 

@@ -72,7 +72,10 @@ impl SymptomFollower<'_, '_> {
             return Ok(None);
         }
         if self.judge.side_of(&run.observed) != Some(side) {
-            tracing::debug!(side = side.name(), "with its steps recorded, it went another way");
+            tracing::debug!(
+                side = side.name(),
+                "with its steps recorded, it went another way"
+            );
             return Ok(None);
         }
         Ok(run.steps)
@@ -83,7 +86,11 @@ impl SymptomFollower<'_, '_> {
 pub fn selection_along(chain: &Chain) -> Selection {
     let mut files = IndexSet::new();
     let mut functions = IndexSet::new();
-    for place in chain.links.iter().filter_map(|it| it.finding.location.as_ref()) {
+    for place in chain
+        .links
+        .iter()
+        .filter_map(|it| it.finding.location.as_ref())
+    {
         files.insert(crate::base::base_name(&place.file).to_owned());
         functions.insert(place.function.clone());
     }

@@ -72,7 +72,10 @@ pub fn examine(
             continue;
         };
         let options = examination.runner.options;
-        let has_no_text = first.location.as_ref().is_some_and(|it| it.source.is_none());
+        let has_no_text = first
+            .location
+            .as_ref()
+            .is_some_and(|it| it.source.is_none());
         let cause = examination.cause.as_ref();
         let is_early = cause.is_some_and(|it| is_read_only_at_start(it, examined.first_traces()));
         let needs_native = (has_no_text || is_early)

@@ -7,7 +7,7 @@
 use super::keeper::{FOLDER_MODE, Job, Keeper, WhyHelper};
 use super::progress::RunProgress;
 use super::rerun::{
-    Coverage, LeftFile, KILLED, Launch, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
+    Coverage, KILLED, Launch, LeftFile, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
 };
 use super::store::ContentStore;
 use super::streams::{OutputCollector, Streams};

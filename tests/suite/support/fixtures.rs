@@ -47,7 +47,12 @@ pub fn fixture(name: &str) -> PathBuf {
 #[track_caller]
 pub fn marked_line(name: &str, marker: &str) -> u64 {
     let source = std::fs::read_to_string(fixture(name)).unwrap();
-    let endings = [format!("/* @{marker} */"), format!("// @{marker}")];
+    let endings = [
+        format!("/* @{marker} */"),
+        format!("// @{marker}"),
+        format!("# @{marker}"),
+        format!("-- @{marker}"),
+    ];
     for (number, line) in (1..).zip(source.lines()) {
         if endings.iter().any(|ending| line.ends_with(ending)) {
             return number;

@@ -175,7 +175,9 @@ impl AgentFile {
                     Err(missing) => return Err(missing),
                 };
             }
-            let word = target.wrapping_add_signed(relocation.addend()).to_ne_bytes();
+            let word = target
+                .wrapping_add_signed(relocation.addend())
+                .to_ne_bytes();
             image[offset as usize..][..word.len()].copy_from_slice(&word);
         }
         Ok(())

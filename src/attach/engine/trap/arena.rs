@@ -129,7 +129,11 @@ impl Arena {
 }
 
 /// Maps memory for code within reach of the module.
-pub fn map_near(injector: &mut Injector, module: &Range<u64>, bytes: u64) -> io::Result<Range<u64>> {
+pub fn map_near(
+    injector: &mut Injector,
+    module: &Range<u64>,
+    bytes: u64,
+) -> io::Result<Range<u64>> {
     let bytes = bytes.next_multiple_of(PAGE_BYTES);
     for _ in 0..ATTEMPTS {
         let Some(addr) = find_room(&procfs::maps(injector.tid)?, module, bytes) else {

@@ -221,8 +221,12 @@ impl<'a, 't> StatementScope<'a, 't> {
     }
 
     pub fn parts_read_by(&self, line: &str) -> impl Iterator<Item = &'a JudgedPart> {
+        let reads = match self.statement.and_then(|statement| statement.language) {
+            Some(_) => source::script_reads,
+            None => source::reads,
+        };
         self.parts()
-            .filter(|(variable, part)| source::reads(line, variable, &part.name))
+            .filter(move |(variable, part)| reads(line, variable, &part.name))
             .map(|(_, part)| part)
     }
 

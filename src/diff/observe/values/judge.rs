@@ -255,7 +255,13 @@ impl<'t> VariableJudge<'_, 't> {
         }
         if let Some(previous) = previous {
             // A variable that appears with an inlined call was made by its caller.
-            let is_own = role != Role::Parameter && previous.good.function == event.probe.function;
+            let mut is_own =
+                role != Role::Parameter && previous.good.function == event.probe.function;
+            // A script's global appears at the first statement that uses it, whoever has set it.
+            if event.probe.language.is_some() && role == Role::Static {
+                let line = previous.good.source().unwrap_or_default();
+                is_own &= source::script_names(line, self.variable.name());
+            }
             if is_own || !self.is_new {
                 return self.blame_earlier_statement(previous, provenance);
             }

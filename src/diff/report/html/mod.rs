@@ -99,6 +99,7 @@ impl HtmlPage<'_> {
                         dt { (entry.item.name()) }
                         dd { (values(entry.good.as_deref(), entry.bad.as_deref())) }
                     }
+                    @for error in report.new_errors() { dt { "error" } dd { (error) } }
                     @if self.proof.is_empty() {
                         @for (label, run) in endings {
                             @if let Some(ending) = &run.ending { dt { (label) } dd { (ending) } }

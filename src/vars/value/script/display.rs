@@ -66,7 +66,12 @@ fn write_items<T>(
     Ok(())
 }
 
-fn write_list(f: &mut Formatter<'_>, syntax: ValueSyntax, items: &[Value], len: u64) -> fmt::Result {
+fn write_list(
+    f: &mut Formatter<'_>,
+    syntax: ValueSyntax,
+    items: &[Value],
+    len: u64,
+) -> fmt::Result {
     let language = syntax.language;
     let (open, close) = match (language, syntax.form) {
         (Python, WrittenForm::Parenthesised) if len == 1 && items.len() == 1 => ("(", ",)"),
@@ -225,7 +230,12 @@ fn write_text(
 }
 
 /// All that is not ASCII is escaped, since two texts that differ must also look different.
-fn write_character(f: &mut Formatter<'_>, syntax: ValueSyntax, c: char, quote: char) -> fmt::Result {
+fn write_character(
+    f: &mut Formatter<'_>,
+    syntax: ValueSyntax,
+    c: char,
+    quote: char,
+) -> fmt::Result {
     let code = u32::from(c);
     let is_interpolated = syntax.language == Perl && quote == '"' && matches!(c, '$' | '@');
     match c {
