@@ -176,6 +176,7 @@ impl<'a> Occurrence<'a> {
             count: 1,
             roles: Vec::new(),
             follows: None,
+            is_edit: false,
             position,
         };
         DraftFinding {

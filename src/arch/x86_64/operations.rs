@@ -29,6 +29,11 @@ pub const STACK_POINTER_STORAGE: StorageId = 4;
 /// `rax`, `rdx` and `xmm0`, in which a function leaves its result.
 pub const RESULT_STORAGES: u64 = 1 | 1 << 2 | 1 << FIRST_VECTOR;
 
+/// `rbx`, `rbp` and `r12` to `r15`, which a function leaves as it found them.
+pub const PRESERVED_STORAGES: u64 = 1 << 3 | 1 << 5 | 0xf << 12;
+/// `rdi`, which holds a function's first argument, and `rsi`.
+pub const ARGUMENT_STORAGES: [StorageId; 2] = [7, 6];
+
 /// One word that a stub records in front of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecordedWord {

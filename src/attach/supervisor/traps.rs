@@ -142,11 +142,14 @@ fn promote(
     mut module: ArmedModule,
     site: Armed,
 ) -> io::Result<bool> {
-    let Some(body) = module.mapped.module.body_at(site.addr) else {
+    let Some(mut body) = module.mapped.module.body_at(site.addr) else {
         let reason = "the bounds of the function are unknown";
         tracer.output.tally.fall_back(&[site], reason);
         return Ok(false);
     };
+    // The C library's formatting functions take the addresses of their labels, and its assembly has no
+    // tables among its code. Without their steps, no value could be followed through `printf`.
+    body.compiled |= tracer.needs.steps && module.mapped.module.is_runtime();
     let entry = module.pc_of(body.entry);
     if task.space.borrow().patcher.copies.refused.contains(&entry) {
         return Ok(false);

@@ -25,6 +25,7 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         return;
     }
     let mut others: Vec<Option<Finding>> = report.findings.drain(..).map(Some).collect();
+    let other_edits = chain.other_edits;
     let mut new_indexes: Vec<Option<usize>> = vec![None; others.len()];
 
     // By rank, the position of each link in the chain.
@@ -33,15 +34,19 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
     if let Some(reader) = reader {
         order.insert(RANK_OF_READER.min(order.len()), reader);
     }
-    let rank_of = |position: usize| order.iter().position(|&it| it == position);
+    // The other edits come straight after the likeliest.
+    let rank_of = |position: usize| {
+        let rank = order.iter().position(|&it| it == position)?;
+        Some(if rank == 0 { 0 } else { rank + other_edits.len() })
+    };
     let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
-    for (rank, &position) in order.iter().enumerate() {
+    for &position in &order {
         let link = &links[position];
         let mut finding = link.finding.clone();
         let twin = others.iter().position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
         if let Some(index) = twin {
             finding = others[index].take().unwrap_or(finding);
-            new_indexes[index] = Some(rank);
+            new_indexes[index] = rank_of(position);
         } else if finding.variable.is_none() {
             finding.variable = name_of_values(&finding, &others);
         }
@@ -64,6 +69,8 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         }
         report.findings.push(finding);
     }
+    report.findings.splice(1..1, other_edits.iter().cloned());
+    let first_other = report.findings.len();
     report.chain = (first..links.len()).filter_map(rank_of).collect();
 
     for (index, other) in others.into_iter().enumerate() {
@@ -72,7 +79,7 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         other.roles.clear();
         report.findings.push(other);
     }
-    for other in &mut report.findings[order.len()..] {
+    for other in &mut report.findings[first_other..] {
         if let Some(link) = &mut other.follows {
             link.finding = link.finding.and_then(|index| new_indexes[index]);
         }
@@ -84,6 +91,7 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
 fn reason(effect_before: LinkEffect) -> &'static str {
     match effect_before {
         LinkEffect::Decides => "it depends on that decision",
+        LinkEffect::Edits => "it depends on that line",
         _ => "it takes its value from there",
     }
 }
@@ -98,7 +106,7 @@ fn is_twin(link: &ChainLink, other: &Finding) -> bool {
     let has_same_values = finding.good == other.good && finding.bad == other.bad;
     is_there
         && finding.kind == other.kind
-        && link.effect != LinkEffect::Shows
+        && !matches!(link.effect, LinkEffect::Shows | LinkEffect::Edits)
         && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
 }
 

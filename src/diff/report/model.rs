@@ -244,6 +244,9 @@ pub struct Finding {
     pub count: u64,
     pub roles: Vec<FindingRole>,
     pub follows: Option<FindingLink>,
+    /// Its line differs between two builds, and `good` and `bad` are the two texts.
+    #[serde(rename = "edit", skip_serializing_if = "std::ops::Not::not")]
+    pub is_edit: bool,
     #[serde(skip)]
     pub position: RowPosition,
 }

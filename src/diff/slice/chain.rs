@@ -1,5 +1,6 @@
 //! Follows a symptom through the tasks of two runs, from a parent into the child that it heard from.
 
+use super::builds::{EditChain, find_edit};
 use super::code::JointCode;
 use super::lift::{ChainLink, PathLifter};
 use super::origins::{Relevance, relevance};
@@ -9,6 +10,7 @@ use super::symptom::symptoms;
 use super::task::TaskRun;
 use super::writers::IndexedTask;
 use crate::base::{Pair, Side};
+use crate::diff::report::model::Finding;
 use crate::trace::context::ContextItem;
 use crate::trace::note::Ending;
 use crate::trace::steps::{StepLog, TaskStart, TaskSteps};
@@ -23,12 +25,15 @@ pub struct Chain {
     pub links: Vec<ChainLink>,
     /// It reaches back to the cause.
     pub is_whole: bool,
+    /// Edits that are less likely to be the origin.
+    pub other_edits: Vec<Finding>,
 }
 
 /// What one pair of tasks adds to a chain.
 struct TaskChain {
     links: Vec<ChainLink>,
     is_whole: bool,
+    other_edits: Vec<Finding>,
     /// The bad run's child, if the path starts where it is waited for.
     child: Option<i32>,
 }
@@ -46,6 +51,7 @@ pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> Chain {
         };
         chain.links.splice(0..0, part.links);
         chain.is_whole = part.is_whole;
+        chain.other_edits = part.other_edits;
         if let Some(child) = part.child {
             candidates.sort_by_key(|pair| pair.bad.pid != child);
         }
@@ -68,17 +74,28 @@ fn search_tasks(
     *searched += 1;
     tracing::debug!(steps.bad.name, steps = bad.len(), symptom = ?symptoms[0], "following a symptom");
     let (good, bad) = rayon::join(|| IndexedTask::new(good), || IndexedTask::new(bad));
+    let is_code = |item: &ContextItem| match item {
+        ContextItem::Program | ContextItem::Library(_) => true,
+        ContextItem::File(path) => code.modules.iter().any(|it| it.module.path.as_bytes() == &path[..]),
+        _ => false,
+    };
+    let runs_other_program = good.id(0) != bad.id(0) && !steps.bad.lacks_start;
+    if (cause.is_empty() || cause.iter().any(is_code) || runs_other_program)
+        && let Some(EditChain { links, others }) = find_edit(Pair::new(&good, &bad), &symptoms[0])
+    {
+        return Some(TaskChain {
+            links,
+            is_whole: true,
+            other_edits: others,
+            child: None,
+        });
+    }
     let path = DependenceSearch::run(Pair::new(&good, &bad), &symptoms, cause)?;
     let tasks = Pair::new(&*good, &*bad);
-    for step in &path.steps {
-        let (side, at) = super::path::leading(step.steps);
-        let instruction = tasks[side].instruction(at);
-        let line = code.lines_of(instruction).next().map(|it| (&it.line.function, it.line.number));
-        tracing::trace!("{:x} {line:?} {step:?}", instruction.addr.0);
-    }
     let mut part = TaskChain {
         links: PathLifter { tasks }.lift(&path),
         is_whole: path.origin != PathOrigin::Unseen,
+        other_edits: Vec::new(),
         child: None,
     };
     if let PathOrigin::SystemCall { calls, offsets } = path.origin {

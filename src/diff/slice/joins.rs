@@ -8,7 +8,10 @@ use super::task::TaskRun;
 use petgraph::algo::dominators::simple_fast;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-pub struct Joins(Vec<Option<InstructionId>>);
+pub struct Joins {
+    joins: Vec<Option<InstructionId>>,
+    successors: Vec<Vec<InstructionId>>,
+}
 
 impl Joins {
     /// The frames that are open when `passing` ends count as having returned. Those of the other
@@ -49,11 +52,18 @@ impl Joins {
             let join = dominators.immediate_dominator(id.into())?.index() as InstructionId;
             (join != exit).then_some(join)
         };
-        Joins((0..exit).map(join_of).collect())
+        Joins {
+            joins: (0..exit).map(join_of).collect(),
+            successors,
+        }
     }
 
     /// `None` if the ways meet only at the end of the function.
     pub fn after(&self, branch: InstructionId) -> Option<InstructionId> {
-        self.0[branch as usize]
+        self.joins[branch as usize]
+    }
+
+    pub fn has_gone_two_ways(&self, branch: InstructionId) -> bool {
+        self.successors[branch as usize].len() > 1
     }
 }

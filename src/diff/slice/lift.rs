@@ -28,8 +28,10 @@ pub enum LinkEffect {
     Copies,
     Computes,
     Decides,
-    /// It is where any other answer was given, or the edit.
+    /// It is where any other answer was given.
     Originates,
+    /// It is the line in which two builds differ.
+    Edits,
     /// It is where the failure shows.
     Shows,
 }
@@ -228,10 +230,31 @@ impl<'a> PathLifter<'_, 'a> {
                     format!("calls {function} in its own build of {}", escaped(base_name(module)))
                 })
             }
-            PathOrigin::Edit | PathOrigin::Unseen => return None,
+            PathOrigin::Unseen => return None,
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
         Some(ChainLink { finding, effect })
+    }
+
+    /// For a symptom to which no path of steps leads.
+    pub fn symptom_alone(&self, symptom: &Symptom) -> Option<ChainLink> {
+        let mut steps = match symptom {
+            Symptom::Crash { step, .. } => Pair::new(None, Some(*step)),
+            Symptom::Status { steps, .. } => Pair::new(None, Some(steps.bad)),
+            Symptom::Output { bytes, .. } => bytes.map(|byte| byte.map(|it| it.step)),
+        };
+        // What shows after `main` has returned stands at the last own statement.
+        let (side, step) = leading(steps);
+        let mut earlier = (0..=step).rev().take(MAX_STEPS_TO_NEXT_LINE);
+        let task = self.tasks[side];
+        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.line.function.is_empty());
+        steps[side] = Some(earlier.find(has_statement)?);
+        let last = PathStep {
+            steps,
+            value: None,
+            decides: false,
+        };
+        self.symptom(symptom, &last, None)
     }
 
     /// It stands at `before`, the path's last statement, if the runtime shows it after `main`.
@@ -244,10 +267,7 @@ impl<'a> PathLifter<'_, 'a> {
         let mut finding = self.finding(FindingKind::Flow, side, &statement?);
         let shown = match symptom {
             Symptom::Crash { signal, .. } => Pair::new(
-                match last.steps.good {
-                    Some(_) => "goes on".to_owned(),
-                    None => "does not come here".to_owned(),
-                },
+                "does not crash".to_owned(),
                 format!("is killed by {}", signal_name(*signal)),
             ),
             Symptom::Status { statuses, .. } => {
@@ -290,6 +310,7 @@ impl<'a> PathLifter<'_, 'a> {
             count: 1,
             roles: Vec::new(),
             follows: None,
+            is_edit: false,
             position: RowPosition::default(),
         }
     }

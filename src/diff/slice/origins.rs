@@ -43,7 +43,10 @@ fn relevance_of(call: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relev
         (ContextItem::Argument(_) | ContextItem::Variable(_), Some(input)) => {
             input.call == InputCall::Read && !input.names_descriptor() && !input.is_volatile()
         }
-        (ContextItem::File(_), None) => call.number == libc::SYS_mmap && !call.received.is_empty(),
+        (ContextItem::File(_), _) if call.number == libc::SYS_getdents64 => true,
+        (ContextItem::File(_), _) if call.number == libc::SYS_mmap => !call.received.is_empty(),
+        // The file was opened before the exec.
+        (ContextItem::File(_), Some(input)) if input.fd == Some(libc::STDIN_FILENO) => true,
         (_, Some(input)) => input.reveals(item),
         (_, None) => false,
     };

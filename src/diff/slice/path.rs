@@ -42,8 +42,6 @@ pub enum PathOrigin {
     },
     /// The first step calls code of which the runs have different builds.
     OtherBuild,
-    /// The first step is on an edited line.
-    Edit,
     /// The first step read something that no recorded step wrote.
     Unseen,
 }

@@ -42,7 +42,7 @@ const SECOND_CHOICE: Cost = 600;
 const LAST_RESORT: Cost = 3000;
 
 /// About a second's work.
-const MAX_VISITS: usize = 400_000;
+const MAX_VISITS: usize = 200_000;
 /// How many bytes of one load are looked at: those of the widest vector.
 const MAX_COMPARED_BYTES: u64 = 64;
 /// Of the writers of one load whose bytes are unknown, this many are followed.
@@ -248,6 +248,9 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let (side, step) = leading(steps);
         let task = self.tasks[side];
         let operation = task.operation(step);
+        let Visit { cost, from, value, .. } = self.current;
+        let (index, kind) = (self.current_index, operation.kind);
+        tracing::trace!(?index, ?from, cost, place = task.place(step), ?kind, ?steps, ?question, ?value);
         match (question, operation.kind) {
             (Question::Address, _) => {
                 if let Some(store) = &operation.store {

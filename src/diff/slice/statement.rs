@@ -62,8 +62,12 @@ pub fn location_of(line: CodeLine, module: &str) -> SourceLocation {
         function: escaped(&line.line.function),
         file: line.file.map(|file| escaped(&file.path)).unwrap_or_default(),
         line: line.line.number,
-        source: line.text().map(|text| escaped(&text.trim().replace('\t', " "))),
+        source: line.text().map(shown_source),
     }
+}
+
+pub fn shown_source(text: &str) -> String {
+    escaped(&text.trim().replace('\t', " "))
 }
 
 /// The innermost own line of a step, within its frame.

@@ -190,6 +190,14 @@ impl<'a> TaskRun<'a> {
         start..start.saturating_add(len)
     }
 
+    /// For the debug log.
+    pub fn place(&self, step: Step) -> String {
+        let instruction = self.instruction(step);
+        let innermost = self.code.lines_of(instruction).next().map(|it| it.line);
+        let (function, line) = innermost.map_or(("", 0), |it| (&it.function, it.number));
+        format!("{function}:{line} {:#x}", instruction.addr.0)
+    }
+
     pub fn bias(&self, module: u32) -> u64 {
         let mut biases = self.steps.biases.iter().rev();
         let found = biases.find(|(number, _)| *number == module);
@@ -234,6 +242,16 @@ impl<'a> TaskRun<'a> {
         };
         let is_in_frame = next < self.len() && self.caller(next) == self.caller(step);
         is_in_frame.then_some(next)
+    }
+
+    /// The step before this one in its frame, or else the call that made the frame.
+    pub fn previous_outside_calls(&self, step: Step) -> Option<Step> {
+        let frame = self.caller(step);
+        let mut previous = step.checked_sub(1)?;
+        while Some(previous) != frame && self.caller(previous) != frame {
+            previous = self.caller(previous)?;
+        }
+        Some(previous)
     }
 
     /// Whether the step led into code that records no steps, and that has returned.

@@ -1,13 +1,16 @@
 //! Finds the step or system call that last wrote a register or a byte of memory.
 
 use super::task::{Step, TaskRun, bytes_of};
-use crate::arch::{AccessLength, OperationKind, RESULT_STORAGES, StorageId};
+use crate::arch::{AccessLength, OperationKind, PAGE_BYTES, PRESERVED_STORAGES, RESULT_STORAGES, StorageId};
+use rustc_hash::FxHashMap;
 use std::ops::{Deref, Range};
 
 /// Stores are indexed by pieces of this size, which most of them fill exactly.
 const CELL_BYTES: u64 = 8;
 /// A longer store, as by a string instruction, is not cut into cells.
 const MAX_INDEXED_BYTES: u64 = 64;
+/// Of a still longer one, as by mapping a large file, only this many pages are followed.
+const MAX_PAGES_OF_WRITE: usize = 1 << 16;
 /// A search for a register's writer passes over this many steps at once if none of them writes it.
 const BLOCK_STEPS: Step = 256;
 /// How many copies are followed to learn a byte's value.
@@ -50,6 +53,8 @@ pub struct IndexedTask<'a> {
     stores: Vec<(u64, Step)>,
     /// In order of time.
     long_writes: Vec<LongWrite>,
+    /// By page, the indexes of the long writes to it.
+    long_writes_by_page: FxHashMap<u64, Vec<u32>>,
     /// For each block of steps, a bit for each storage that it writes.
     written_in_block: Vec<u64>,
 }
@@ -67,6 +72,7 @@ impl<'a> IndexedTask<'a> {
         let mut indexed = IndexedTask {
             stores: Vec::new(),
             long_writes: Vec::new(),
+            long_writes_by_page: FxHashMap::default(),
             written_in_block: vec![0; task.len().div_ceil(BLOCK_STEPS) as usize],
             task,
         };
@@ -87,6 +93,12 @@ impl<'a> IndexedTask<'a> {
         }
         indexed.stores.sort_unstable();
         indexed.long_writes.sort_by_key(|write| write.visible_from);
+        for (index, write) in (0..).zip(&indexed.long_writes) {
+            let pages = write.range.start / PAGE_BYTES..write.range.end.div_ceil(PAGE_BYTES);
+            for page in pages.take(MAX_PAGES_OF_WRITE) {
+                indexed.long_writes_by_page.entry(page).or_default().push(index);
+            }
+        }
         indexed
     }
 
@@ -123,6 +135,12 @@ impl<'a> IndexedTask<'a> {
     /// The last step before `reader` that wrote a register.
     pub fn register_writer(&self, reader: Step, storage: StorageId) -> Option<Step> {
         let bit = 1 << storage;
+        // A callee only saves and restores these, and may do that where no steps are recorded.
+        if bit & PRESERVED_STORAGES != 0 {
+            let mut earlier = std::iter::successors(Some(reader), |&it| self.previous_outside_calls(it));
+            earlier.next();
+            return earlier.find(|&step| self.operation(step).writes(storage));
+        }
         let mut step = reader;
         while step > 0 {
             step -= 1;
@@ -149,10 +167,12 @@ impl<'a> IndexedTask<'a> {
                 break;
             }
         }
-        let visible = self
-            .long_writes
-            .partition_point(|write| write.visible_from <= reader);
-        let later = self.long_writes[..visible].iter().rev();
+        let Some(in_page) = self.long_writes_by_page.get(&(addr / PAGE_BYTES)) else {
+            return writer;
+        };
+        let write_at = |index: &u32| &self.long_writes[*index as usize];
+        let visible = in_page.partition_point(|index| write_at(index).visible_from <= reader);
+        let later = in_page[..visible].iter().rev().map(write_at);
         for write in later.take_while(|write| write.visible_from >= visible_from) {
             if write.range.contains(&addr) {
                 let offset = (addr - write.range.start) as u32;

@@ -14,6 +14,7 @@ const FOLDERS: &[&str] = &[
     "/lib/gcc/",
     "/lib/clang/",
     "/rustc/",
+    "/src/rustc-",
     "/rust/deps/",
     "/rustlib/src/",
 ];

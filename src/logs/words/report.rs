@@ -49,6 +49,7 @@ impl WordComparison<'_> {
                 count: 1,
                 roles: Vec::new(),
                 follows: None,
+        is_edit: false,
                 position: RowPosition::default(),
             });
         }

@@ -145,6 +145,8 @@ impl Observer for StepRecorder<'_> {
         known.instructions.clear();
 
         let entries = self.entries.entry(number).or_insert_with(|| {
+            // Debug info tells compiled code from assembly, and more of that can be copied.
+            let _has_lines = !module.is_runtime() && module.require_lines().is_ok();
             let mut sites = Vec::new();
             for addr in module.entries() {
                 sites.push(Armed {

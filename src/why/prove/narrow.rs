@@ -1,6 +1,6 @@
 //! Shrinks a cause from within: a file to its guilty lines, and a list to its element.
 
-use super::shrink::shrink;
+use super::shrink::{shrink, shrink_by_removal};
 use super::suspect::Suspect;
 use super::trials::Trials;
 use crate::base::{Bytes, Pair, Side, cleaned};
@@ -14,6 +14,9 @@ use std::rc::Rc;
 /// It takes about twenty trials to find one line among a thousand. A cause that needs more than this
 /// many is a large part of the value, and a larger part will do.
 const MAX_TRIALS: usize = 60;
+
+/// A complaint that needs more edits than this quotes a count or a position, which innocent ones change.
+const MAX_EXACT_EDITS: usize = 12;
 
 /// A cause in its smallest form.
 pub struct Narrowed {
@@ -44,18 +47,55 @@ pub fn narrow(trials: &mut Trials, base: Side, cause: &[Suspect]) -> Result<Narr
         }
         let mut all = edits_of(trials, &whole);
         let mut trials_left = MAX_TRIALS;
-        let needed = shrink(&all, &mut |part| {
+        let mut needed = shrink(&all, &mut |part| {
             if trials_left == 0 || !trials.runner.has_runs_to_spare() {
                 return Ok(false);
             }
             trials_left -= 1;
             trials.turns(base, &with_others(part))
         })?;
+        let is_input = matches!(&*whole.difference, Difference::File(it) if it.named_by.is_some());
+        if is_input && base == Side::Good {
+            needed = with_same_words(trials, &others, &all, needed)?;
+        }
         all.retain(|edit| !needed.contains(edit));
         narrowed.spare_edits.extend(all);
         narrowed.cause.splice(position..=position, needed);
     }
     Ok(narrowed)
+}
+
+/// Half of a change can break an input by itself, as one entry of a pair that must add up does. The
+/// complaint then differs only in its numbers. So if the good run fails without the `found` edits
+/// too, those are looked for with which it says exactly what it says with `all`.
+fn with_same_words(
+    trials: &mut Trials,
+    others: &[Suspect],
+    all: &[Suspect],
+    found: Vec<Suspect>,
+) -> Result<Vec<Suspect>, Error> {
+    let mut said_with = |edits: &[Suspect]| {
+        if !trials.runner.has_runs_to_spare() {
+            return Ok::<_, Error>(None);
+        }
+        let trial = trials.run_hybrid(Side::Good, &[others, edits].concat())?;
+        Ok((trial.went == Some(Side::Bad)).then_some(trial.stderr))
+    };
+    let mut rest = all.to_vec();
+    rest.retain(|edit| !found.contains(edit));
+    if rest.is_empty() || said_with(&rest)?.is_none() {
+        return Ok(found);
+    }
+    let wanted = said_with(all)?;
+    if wanted.is_none() || wanted == said_with(&found)? || wanted != said_with(all)? {
+        return Ok(found);
+    }
+    let mut trials_left = 2 * MAX_TRIALS;
+    let exact = shrink_by_removal(all, &mut |part| {
+        trials_left = trials_left.saturating_sub(1);
+        Ok::<_, Error>(trials_left > 0 && said_with(part)? == wanted)
+    })?;
+    Ok(if exact.len() <= MAX_EXACT_EDITS { exact } else { found })
 }
 
 /// Fills in what `base` has at each path to which only the other side's runs came.

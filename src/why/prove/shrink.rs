@@ -35,6 +35,37 @@ pub fn shrink<T: Clone, E>(
     Ok(found)
 }
 
+/// Like `shrink`, but it only ever takes neighbours out of a set that suffices. That takes more trials,
+/// and also works where half of the items do something else than all or none of them.
+pub fn shrink_by_removal<T: Clone, E>(
+    items: &[T],
+    suffices: &mut impl FnMut(&[T]) -> Result<bool, E>,
+) -> Result<Vec<T>, E> {
+    let mut kept = items.to_vec();
+    let mut size = items.len().next_power_of_two() / 2;
+    while size > 0 {
+        // Items that belong together may start at an odd place, as after a heading.
+        for first in [0, 1] {
+            let len_before = kept.len();
+            let mut start = first;
+            while start < kept.len() {
+                let mut rest = kept.clone();
+                rest.drain(start..kept.len().min(start + size));
+                if !rest.is_empty() && suffices(&rest)? {
+                    kept = rest;
+                } else {
+                    start += size;
+                }
+            }
+            if kept.len() < len_before || size == 1 {
+                break;
+            }
+        }
+        size /= 2;
+    }
+    Ok(kept)
+}
+
 /// Those of `items` that must be added to `kept` for it to suffice. It is known that `kept` alone
 /// does not, and that it does with all of `items`.
 fn needed<T: Clone, E>(
@@ -94,6 +125,19 @@ mod tests {
     fn two_items_that_only_work_together_are_both_left_out() {
         let suffices = |it: &[usize]| it.contains(&28) && it.contains(&29) == it.contains(&30);
         assert_eq!(search(suffices).0, [28]);
+    }
+
+    #[test]
+    fn pairs_that_must_stay_together_are_removed_together() {
+        for first in [0, 1] {
+            let are_whole = |it: &[usize]| {
+                let mut pairs = (first..59).step_by(2);
+                pairs.all(|one| it.contains(&one) == it.contains(&(one + 1)))
+            };
+            let mut suffices = |it: &[usize]| Ok::<_, ()>(are_whole(it) && it.contains(&(40 + first)));
+            let found = shrink_by_removal(&Vec::from_iter(0..60), &mut suffices);
+            assert_eq!(found.unwrap(), [40 + first, 41 + first]);
+        }
     }
 
     #[test]

@@ -15,6 +15,7 @@ pub struct Trial {
     pub went: Option<Side>,
     /// The guard has made one of its calls fail.
     pub was_restrained: bool,
+    pub stderr: Vec<u8>,
 }
 
 pub struct Trials<'a, 'o> {
@@ -54,9 +55,13 @@ impl<'a, 'o> Trials<'a, 'o> {
 
     /// `None` if it went a third way, or could not be brought about.
     pub fn try_hybrid(&mut self, base: Side, swapped: &[Suspect]) -> Result<Option<Side>, Error> {
+        Ok(self.run_hybrid(base, swapped)?.went)
+    }
+
+    pub fn run_hybrid(&mut self, base: Side, swapped: &[Suspect]) -> Result<Trial, Error> {
         tracing::debug!(base = base.name(), swapped = ?names(swapped), "trying a hybrid");
         let launch = self.launch(base, swapped)?;
-        Ok(self.try_launch(&launch)?.went)
+        self.try_launch(&launch)
     }
 
     pub fn launch(&mut self, base: Side, swapped: &[Suspect]) -> Result<Launch, Error> {
@@ -96,6 +101,7 @@ impl<'a, 'o> Trials<'a, 'o> {
         Ok(Trial {
             went,
             was_restrained: !refused.is_empty(),
+            stderr: run.observed.output.stderr,
         })
     }
 }

@@ -1,0 +1,63 @@
+//! For each step, the branch or call that decided that it would run.
+
+use crate::arch::OperationKind;
+use crate::diff::slice::code::InstructionId;
+use crate::diff::slice::joins::Joins;
+use crate::diff::slice::task::{Step, TaskRun};
+
+const NO_PARENT: Step = Step::MAX;
+
+pub struct ControlParents(Vec<Step>);
+
+/// A branch whose ways have not met again.
+struct OpenBranch {
+    step: Step,
+    /// `None` if they meet only at the end of its function.
+    join: Option<InstructionId>,
+}
+
+impl ControlParents {
+    /// A branch that went one way all through the run decides nothing, unless `may_go_otherwise` says
+    /// so of the step that it leads to.
+    pub fn of(task: &TaskRun, mut may_go_otherwise: impl FnMut(Step) -> bool) -> ControlParents {
+        let joins = Joins::of(task, &[]);
+        let mut parents = Vec::with_capacity(task.len() as usize);
+        let mut open: Vec<OpenBranch> = Vec::new();
+        for step in 0..task.len() {
+            let frame = task.caller(step);
+            // A deeper frame was made by a later call.
+            while open.pop_if(|it| task.caller(it.step) > frame).is_some() {}
+            let in_frame = open.iter().rev().take_while(|it| task.caller(it.step) == frame);
+            let mut joined = 0;
+            for (count, branch) in (1..).zip(in_frame) {
+                if branch.join == Some(task.id(step)) {
+                    joined = count;
+                }
+            }
+            open.truncate(open.len() - joined);
+            let innermost = open.last().filter(|it| task.caller(it.step) == frame);
+            parents.push(innermost.map(|it| it.step).or(frame).unwrap_or(NO_PARENT));
+
+            let operation = task.operation(step);
+            let is_indirect = operation.kind == OperationKind::Jump && operation.target.is_none();
+            if operation.kind != OperationKind::Branch && !is_indirect || step + 1 == task.len() {
+                continue;
+            }
+            let mut join = joins.after(task.id(step));
+            if !joins.has_gone_two_ways(task.id(step)) {
+                if !may_go_otherwise(step + 1) {
+                    continue;
+                }
+                join = None;
+            }
+            // The one that it replaces is its parent, and so is not lost.
+            open.pop_if(|it| it.join == join && task.caller(it.step) == frame);
+            open.push(OpenBranch { step, join });
+        }
+        ControlParents(parents)
+    }
+
+    pub fn of_step(&self, step: Step) -> Option<Step> {
+        Some(self.0[step as usize]).filter(|&parent| parent != NO_PARENT)
+    }
+}

@@ -1,0 +1,249 @@
+//! Compares the sources of two builds line by line.
+
+use crate::base::{Pair, Side};
+use crate::diff::slice::code::{CodeLine, JointCode};
+use crate::trace::steps::SteppedFile;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// After this long, the comparison of two long files settles for larger edits.
+const LONGEST_COMPARISON: Duration = Duration::from_secs(2);
+/// Each line of a hunk is compared with at most this many of the other side's.
+const MAX_COMPARED_LINES: usize = 200;
+
+/// What became of a line in the other build.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineChange {
+    /// It is there unchanged, perhaps moved, with this number.
+    Same(u32),
+    /// It is there with this number, and differs only in a name that was changed throughout.
+    Renamed(u32),
+    /// With the number of the line that is most like it, unless it was added or deleted.
+    Edited(Option<u32>),
+    /// One of the sources is missing.
+    Unknown,
+}
+
+struct ComparedFile {
+    /// An index among the other run's files.
+    other: usize,
+    /// From the first line on.
+    changes: Vec<LineChange>,
+}
+
+pub struct SourceEdits<'c> {
+    code: &'c JointCode,
+    /// By the index of a file.
+    files: Pair<FxHashMap<u32, ComparedFile>>,
+}
+
+impl<'c> SourceEdits<'c> {
+    pub fn of(code: &'c JointCode) -> SourceEdits<'c> {
+        let mut files: Pair<FxHashMap<u32, ComparedFile>> = Pair::default();
+        for (bad, file) in code.files.bad.iter().enumerate() {
+            let Some(good) = namesake(file, &code.files.good) else {
+                continue;
+            };
+            let indexes = Pair::new(good, bad);
+            let texts = Pair::of(|side| code.files[side][indexes[side]].text.as_deref());
+            if let Some(texts) = texts.transpose() {
+                let mut changes = compare_texts(texts);
+                for side in Side::BOTH {
+                    let compared = ComparedFile {
+                        other: indexes[side.other()],
+                        changes: std::mem::take(&mut changes[side]),
+                    };
+                    files[side].insert(indexes[side] as u32, compared);
+                }
+            }
+        }
+        SourceEdits { code, files }
+    }
+
+    /// Whether the sources show no edit at all, as when only the compiler or a header differs.
+    pub fn are_none(&self) -> bool {
+        let mut changes = self.files.iter().flat_map(|it| it.values()).flat_map(|it| &it.changes);
+        !changes.any(|change| matches!(change, LineChange::Edited(_) | LineChange::Renamed(_)))
+    }
+
+    pub fn change(&self, side: Side, line: CodeLine) -> LineChange {
+        let file = line.line.file.and_then(|index| self.files[side].get(&index));
+        let change = file.and_then(|it| it.changes.get((line.line.number as usize).checked_sub(1)?));
+        change.copied().unwrap_or(LineChange::Unknown)
+    }
+
+    /// The other run's version of the file that a line is in, and its index.
+    pub fn other_file(&self, side: Side, line: CodeLine) -> Option<(u32, &'c SteppedFile)> {
+        let index = self.files[side].get(&line.line.file?)?.other;
+        Some((index as u32, &self.code.files[side.other()][index]))
+    }
+}
+
+/// The file whose path has the longest ending in common with this one's.
+fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
+    let shared = |other: &SteppedFile| {
+        let parts = Path::new(&file.path).iter().rev();
+        let both = parts.zip(Path::new(&other.path).iter().rev());
+        both.take_while(|(own, other)| own == other).count()
+    };
+    let (index, best) = others.iter().enumerate().max_by_key(|(_, other)| shared(other))?;
+    (shared(best) > 0).then_some(index)
+}
+
+fn is_name(token: &str) -> bool {
+    token.starts_with(|first: char| first.is_alphabetic() || first == '_')
+}
+
+/// The words and signs of a line, up to a comment at its end.
+fn tokens(line: &str) -> Vec<&str> {
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let mut tokens = Vec::new();
+    let mut rest = line.trim_start();
+    let mut is_in_string = false;
+    while let Some(first) = rest.chars().next() {
+        let is_comment = rest.starts_with("//") || rest.starts_with("/*") && rest.trim_end().ends_with("*/");
+        if is_comment && !is_in_string {
+            break;
+        }
+        is_in_string ^= first == '"';
+        let len = match is_word(first) {
+            true => rest.find(|letter| !is_word(letter)).unwrap_or(rest.len()),
+            false => first.len_utf8(),
+        };
+        tokens.push(&rest[..len]);
+        rest = &rest[len..];
+        if !is_in_string {
+            rest = rest.trim_start();
+        }
+    }
+    tokens
+}
+
+fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
+    let lines: Pair<Vec<Vec<&str>>> = texts.map(|text| text.lines().map(tokens).collect());
+    let mut changes = lines.each_ref().map(|it| vec![LineChange::Edited(None); it.len()]);
+    let mut hunks: Vec<Pair<Range<usize>>> = Vec::new();
+    let deadline = Some(Instant::now() + LONGEST_COMPARISON);
+    let algorithm = similar::Algorithm::Patience;
+    for operation in similar::capture_diff_slices_deadline(algorithm, &lines.good, &lines.bad, deadline) {
+        let ranges = Pair::new(operation.old_range(), operation.new_range());
+        if operation.tag() != similar::DiffTag::Equal {
+            hunks.push(ranges);
+            continue;
+        }
+        for (good, bad) in ranges.good.zip(ranges.bad) {
+            changes.good[good] = LineChange::Same(bad as u32 + 1);
+            changes.bad[bad] = LineChange::Same(good as u32 + 1);
+        }
+    }
+    let renames = renames(&lines, &hunks);
+    for side in Side::BOTH {
+        let (own, other) = (&lines[side], &lines[side.other()]);
+        for hunk in &hunks {
+            for index in hunk[side].clone() {
+                let twin = most_alike(&own[index], other, hunk[side.other()].clone());
+                let is_renamed = |twin: &usize| {
+                    let both = Pair::seen_from(side, &own[index][..], &other[*twin][..]);
+                    let changed = changed_names(both);
+                    changed.is_some_and(|it| it.iter().all(|it| renames.get(it.good) == Some(&it.bad)))
+                };
+                changes[side][index] = match twin.filter(is_renamed) {
+                    Some(twin) => LineChange::Renamed(twin as u32 + 1),
+                    None => LineChange::Edited(twin.map(|it| it as u32 + 1)),
+                };
+            }
+        }
+    }
+    mark_moved(&lines, &hunks, &mut changes);
+    changes
+}
+
+/// A line that was taken out in one hunk and put in, with a neighbour, in another has only moved.
+fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], changes: &mut Pair<Vec<LineChange>>) {
+    let mut removed = FxHashMap::default();
+    for hunk in hunks {
+        for (index, two) in hunk.good.clone().zip(lines.good[hunk.good.clone()].windows(2)) {
+            removed.insert(two, index);
+        }
+    }
+    for hunk in hunks {
+        for (bad, two) in hunk.bad.clone().zip(lines.bad[hunk.bad.clone()].windows(2)) {
+            // A brace or a blank line is no sign of a move.
+            if let Some(&good) = removed.get(two).filter(|_| two.iter().all(|line| line.len() > 1)) {
+                for offset in 0..two.len() {
+                    changes.good[good + offset] = LineChange::Same((bad + offset) as u32 + 1);
+                    changes.bad[bad + offset] = LineChange::Same((good + offset) as u32 + 1);
+                }
+            }
+        }
+    }
+}
+
+fn most_alike(line: &[&str], others: &[Vec<&str>], among: Range<usize>) -> Option<usize> {
+    let likeness = |index: &usize| {
+        let other = &others[*index];
+        let shared = line.iter().filter(|token| other.contains(token)).count();
+        100 * shared / line.len().max(other.len()).max(1)
+    };
+    let best = among.take(MAX_COMPARED_LINES).rev().max_by_key(likeness)?;
+    (likeness(&best) > 0).then_some(best)
+}
+
+/// The names in which two lines differ, if they differ in nothing else.
+fn changed_names<'t>(lines: Pair<&[&'t str]>) -> Option<Vec<Pair<&'t str>>> {
+    let mut changed = Vec::new();
+    for (&good, &bad) in lines.good.iter().zip(lines.bad).filter(|(a, b)| a != b) {
+        changed.push(Pair::new(good, bad));
+    }
+    let are_names = changed.iter().all(|both| both.all(|token| is_name(token)));
+    (are_names && lines.good.len() == lines.bad.len()).then_some(changed)
+}
+
+/// For each old name, the new name that mostly takes its place. The old file must not have that.
+fn renames<'t>(lines: &Pair<Vec<Vec<&'t str>>>, hunks: &[Pair<Range<usize>>]) -> FxHashMap<&'t str, &'t str> {
+    let old_names: FxHashSet<&str> = lines.good.iter().flatten().copied().collect();
+    let mut counts: FxHashMap<Pair<&str>, usize> = FxHashMap::default();
+    for hunk in hunks {
+        for good in &lines.good[hunk.good.clone()] {
+            let twin = most_alike(good, &lines.bad, hunk.bad.clone());
+            let changed = twin.and_then(|twin| changed_names(Pair::new(good, &lines.bad[twin])));
+            for names in changed.into_iter().flatten() {
+                *counts.entry(names).or_default() += 1;
+            }
+        }
+    }
+    let mut renames = FxHashMap::default();
+    for (names, &count) in &counts {
+        let is_rival = |(other, &other_count): (&Pair<&str>, &usize)| {
+            other != names && other.good == names.good && other_count >= count
+        };
+        // A name is declared and then used, so one occurrence is no renaming.
+        if count > 1 && !old_names.contains(names.bad) && !counts.iter().any(is_rival) {
+            renames.insert(names.good, names.bad);
+        }
+    }
+    renames
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LineChange::{Edited, Renamed, Same};
+    use super::*;
+
+    #[test]
+    fn spaces_and_comments_are_no_edits_but_the_text_of_a_string_is() {
+        let good = "a = 1;\r\nputs(\"x // y\");\n";
+        let bad = "a=1; // one\nputs(\"x // z\");\n";
+        assert_eq!(compare_texts(Pair::new(good, bad)).bad, [Same(1), Edited(Some(2))]);
+    }
+
+    #[test]
+    fn a_name_that_is_changed_otherwise_in_one_place_is_an_edit() {
+        let good = "int n = 2;\nf(n);\ng(n, 1);\nh(1, n);\n";
+        let bad = "int size = 2;\nf(size);\ng(old, 1);\nh(1, size);\n";
+        let changes = compare_texts(Pair::new(good, bad));
+        assert_eq!(changes.bad, [Renamed(1), Renamed(2), Edited(Some(3)), Renamed(4)]);
+    }
+}

@@ -1,0 +1,211 @@
+//! What a run did to its data, in terms that hold across builds.
+//!
+//! Memory is named by the global variable that it lies in, or by the function that allocated it.
+//! Pointers and the stack are left out, since they change with any build.
+
+use crate::arch::{ARGUMENT_STORAGES, OperationKind, RESULT_STORAGES};
+use crate::diff::slice::task::{Step, is_pointer};
+use crate::diff::slice::writers::{IndexedTask, Writer};
+use indexmap::IndexSet;
+use rustc_hash::FxHashSet;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// How far into an allocator its arguments are looked for, and how far after it its result.
+const MAX_STEPS_TO_USE: Step = 200;
+/// A longer store only fills or moves a block.
+const MAX_STORE_BYTES: u64 = 64;
+/// Bounds the memory for each run's facts, to about 100 MB.
+const MAX_FACTS: usize = 4_000_000;
+const WORD_BYTES: usize = size_of::<u64>();
+
+/// Numbers the functions and the global variables that both builds have.
+#[derive(Default)]
+pub struct SharedNames<'a>(pub IndexSet<&'a str>);
+
+/// An index into `SharedNames`.
+pub type NameId = u32;
+
+/// One byte of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NamedByte {
+    /// The global variable, or the function that allocated the block.
+    pub owner: NameId,
+    pub offset: u32,
+}
+
+/// A store to memory that has a name.
+pub struct NamedStore {
+    pub step: Step,
+    pub start: NamedByte,
+    pub len: u8,
+}
+
+#[derive(Default)]
+pub struct DataFacts {
+    /// In order of time.
+    pub stores: Vec<NamedStore>,
+    /// Each value that a byte was given. `None` stands for one that is not known.
+    stored: FxHashSet<(NamedByte, Option<u8>)>,
+    owners: FxHashSet<NameId>,
+    /// Each number that a function read.
+    seen: FxHashSet<(NameId, u64)>,
+    /// Where the heap lies.
+    heap: Option<Range<u64>>,
+    /// A bound was reached, so what is missing here may still have happened.
+    pub is_full: bool,
+}
+
+impl DataFacts {
+    /// `functions` has, by instruction, its innermost own function that both builds have.
+    pub fn of(task: &IndexedTask, names: &SharedNames, functions: &[Option<NameId>]) -> DataFacts {
+        let mut facts = DataFacts::default();
+        let mut blocks: BTreeMap<u64, (u64, Option<NameId>)> = BTreeMap::new();
+        // The allocator's own stores are no data of the program.
+        let mut allocator_ends = 0;
+        for step in 0..task.len() {
+            if facts.stored.len().max(facts.seen.len()) > MAX_FACTS {
+                facts.is_full = true;
+                break;
+            }
+            let operation = task.operation(step);
+            if let Some(function) = functions[task.id(step) as usize] {
+                for input in operation.inputs.iter() {
+                    let number = task.value(step, input).filter(|&it| !is_pointer(it));
+                    facts.seen.extend(number.map(|it| (function, comparable(it))));
+                }
+            }
+            if step < allocator_ends {
+                continue;
+            }
+            if matches!(operation.kind, OperationKind::Call | OperationKind::Jump)
+                && let Some((end, block)) = allocation(task, step)
+            {
+                allocator_ends = end;
+                if let Some(block) = block {
+                    let mut frames = std::iter::successors(Some(step), |&it| task.caller(it));
+                    let owner = frames.find_map(|it| functions[task.id(it) as usize]);
+                    while let Some((&start, _)) = blocks.range(block.clone()).next() {
+                        blocks.remove(&start);
+                    }
+                    blocks.insert(block.start, (block.end, owner));
+                    let heap = facts.heap.get_or_insert(block.clone());
+                    *heap = heap.start.min(block.start)..heap.end.max(block.end);
+                }
+            } else if operation.store.is_some() {
+                let range = task.stored_range(step);
+                if task.is_on_stack(range.start) || range.end - range.start > MAX_STORE_BYTES {
+                    continue;
+                }
+                let block = blocks.range(..=range.start).next_back();
+                let place = match block.filter(|(_, (end, _))| range.end <= *end) {
+                    Some((start, (_, owner))) => owner.map(|it| (it, range.start - start)),
+                    None => task.global_at(range.start).and_then(|(name, offset)| {
+                        Some((names.0.get_index_of(name)? as NameId, offset))
+                    }),
+                };
+                if let Some((owner, offset)) = place {
+                    let offset = offset as u32;
+                    facts.add_store(task, step, NamedByte { owner, offset });
+                }
+            }
+        }
+        facts
+    }
+
+    fn add_store(&mut self, task: &IndexedTask, step: Step, start: NamedByte) {
+        let bytes = self.stored_bytes(task, step);
+        self.owners.insert(start.owner);
+        for (offset, &byte) in (start.offset..).zip(&bytes) {
+            self.stored.insert((NamedByte { offset, ..start }, byte));
+        }
+        let len = bytes.len() as u8;
+        self.stores.push(NamedStore { step, start, len });
+    }
+
+    /// What a step stored. Pointers count as unknown, and so does a structure that is copied from the
+    /// stack, since its padding holds whatever lay there.
+    pub fn stored_bytes(&self, task: &IndexedTask, step: Step) -> Vec<Option<u8>> {
+        let range = task.stored_range(step);
+        let len = (range.end - range.start) as usize;
+        if len > WORD_BYTES && is_copied_from_stack(task, step) {
+            return vec![None; len];
+        }
+        let byte_at = |offset| task.byte_from(Writer::Step(step, offset as u32));
+        let mut bytes: Vec<Option<u8>> = (0..len).map(byte_at).collect();
+        for word in bytes.as_chunks_mut::<WORD_BYTES>().0 {
+            let value = u64::from_le_bytes(word.map(Option::unwrap_or_default));
+            let is_on_heap = self.heap.as_ref().is_some_and(|it| (it.start..=it.end).contains(&value));
+            if is_pointer(value) || is_on_heap || task.global_at(value).is_some() {
+                word.fill(None);
+            }
+        }
+        bytes
+    }
+
+    /// Whether this run surely never gave the byte this value. Fresh memory holds zeros.
+    pub fn never_stores(&self, byte: NamedByte, value: u8) -> bool {
+        let may_hold = |value| self.stored.contains(&(byte, value));
+        let is_written = || (1..=u8::MAX).any(|value| may_hold(Some(value)));
+        !self.is_full
+            && self.owners.contains(&byte.owner)
+            && !may_hold(Some(value))
+            && !may_hold(None)
+            && (value != 0 || is_written())
+    }
+
+    pub fn has_seen(&self, function: NameId, number: u64) -> bool {
+        self.is_full || self.seen.contains(&(function, comparable(number)))
+    }
+}
+
+/// Compilers hold one number now in half a register and now in all of it.
+fn comparable(number: u64) -> u64 {
+    u32::try_from(number).map_or(number, |half| i64::from(half as i32) as u64)
+}
+
+fn is_copied_from_stack(task: &IndexedTask, store: Step) -> bool {
+    let input = task.operation(store).inputs.first();
+    let source = input.and_then(|it| task.register_writer(store, it.storage));
+    let loaded = source.and_then(|it| Some(task.range(it, &task.operation(it).load?)));
+    loaded.is_some_and(|range| task.is_on_stack(range.start))
+}
+
+/// If the step enters the C library's allocator: the first step after that, and the block that it gave.
+fn allocation(task: &IndexedTask, step: Step) -> Option<(Step, Option<Range<u64>>)> {
+    let entry = Some(step + 1).filter(|&it| it < task.len())?;
+    let (from, to) = (task.instruction(step), task.instruction(entry));
+    if from.module == to.module {
+        return None;
+    }
+    let argument = |index: usize| first_value_read(task, entry, 1 << ARGUMENT_STORAGES[index]);
+    let len = match task.code.function_of(to).trim_start_matches("__libc_") {
+        "malloc" => argument(0),
+        "calloc" => argument(0).zip(argument(1)).map(|(count, size)| count.saturating_mul(size)),
+        "realloc" | "aligned_alloc" | "memalign" => argument(1),
+        "free" | "cfree" => None,
+        _ => return None,
+    };
+    let end = task.end_of_call(task.caller(entry)?)?;
+    let result = 1 << RESULT_STORAGES.trailing_zeros();
+    let start = first_value_read(task, end, result).filter(|&start| start != 0);
+    let block = start.zip(len).map(|(start, len)| start..start.saturating_add(len));
+    Some((end, block))
+}
+
+/// What a register holds at a step, as the first that reads it shows.
+fn first_value_read(task: &IndexedTask, from: Step, storage_bit: u64) -> Option<u64> {
+    for step in from..task.len().min(from + MAX_STEPS_TO_USE) {
+        let operation = task.operation(step);
+        let accesses = operation.load.iter().chain(&operation.store);
+        let of_addresses = accesses.flat_map(|it| it.base.iter().chain(&it.index));
+        let mut inputs = operation.inputs.iter().chain(of_addresses);
+        if let Some(input) = inputs.find(|it| 1 << it.storage == storage_bit) {
+            return Some(task.word(step, input.word?));
+        }
+        if operation.outputs & storage_bit != 0 {
+            return None;
+        }
+    }
+    None
+}
