@@ -49,6 +49,8 @@ enum Error {
     Mixed { trace: PathBuf, log: PathBuf },
     #[error("--also-good and --also-bad work only with traces; for text logs, add a --mask")]
     CalibratedLogs,
+    #[error("{} cannot be read to its end, so it is not known whether the runs agree; record that run again", .0.display())]
+    Broken(PathBuf),
     #[error(transparent)]
     Trace(#[from] trace::Error),
     #[error(transparent)]
@@ -123,9 +125,15 @@ impl Args {
         if !report.look_next.is_empty() && !report.context.is_empty() {
             report.look_next.push(TRY_WHY.to_owned());
         }
-        self.deliver(&report, Some([good, bad]), |mut out| {
+        let status = self.deliver(&report, Some([good, bad]), |mut out| {
             diff::render(&report, &mut out)
-        })
+        })?;
+        for (path, trace) in [(&self.good, good), (&self.bad, bad)] {
+            if trace.is_broken() && !report.diverged {
+                return Err(Error::Broken(path.clone()));
+            }
+        }
+        Ok(status)
     }
 
     fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<u8, Error> {

@@ -4,7 +4,7 @@ use super::common::{Common, fail, positive_seconds};
 use super::report::{ReportArgs, TROUBLE};
 use super::selection::SelectionArgs;
 use crate::attach;
-use crate::base::{Bytes, Pair};
+use crate::base::{Bytes, Pair, base_name};
 use crate::diff::html::HtmlPage;
 use crate::diff::{self, Report, TimeBound};
 use crate::probe::Engine;
@@ -206,7 +206,15 @@ fn headline(Answer { report, proof, .. }: &Answer) -> String {
 
     if let Some(cause) = report.cause.as_ref().filter(|it| it.confirmed) {
         let confirmed = "(confirmed by re-runs)";
-        return format!("{} {}", cause.phrase().bold(), confirmed.green());
+        let mut text = format!("{} {}", cause.phrase().bold(), confirmed.green());
+        if let Some(edit) = report.findings.first().filter(|it| it.is_edit)
+            && let Some(place) = &edit.location
+        {
+            let line = edit.bad_line.unwrap_or(place.line);
+            let place = format!("{}:{line}", base_name(&place.file));
+            text += &format!(", and in it this edit: {}", place.bold());
+        }
+        return text;
     }
     if proof.flaky {
         return format!("unknown: the failure is {}", "flaky".yellow());

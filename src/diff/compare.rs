@@ -4,11 +4,11 @@ use super::align::{KeyedTraces, TaskPair, pair_tasks};
 use super::comparer::{Comparer, TraceComparison};
 use super::explain::{advice, rank};
 use super::noise::calibration::Instability;
-use super::observe::flow;
+use super::observe::{crash, flow};
 use super::options::{Options, TimeBound};
 use super::report::model::{Report, RunSummary};
 use super::row::AlignedRow;
-use crate::base::Pair;
+use crate::base::{Pair, Side};
 use crate::trace::Trace;
 use rayon::prelude::*;
 use std::ops::ControlFlow;
@@ -68,6 +68,8 @@ pub fn compare(
         ));
         ranked.truncate(MAX_FINDINGS);
     }
+    let secrets = (!options.show_secrets).then_some(&ledger.context.secrets);
+    let crash = crash::find_crash(bad, &pairs, secrets);
     if !options.show_secrets {
         ledger.context.hide_secrets();
     }
@@ -85,6 +87,9 @@ pub fn compare(
         ending: endings[side].clone(),
     });
     let mut report = Report {
+        chain: ranked.chain(),
+        crash,
+        one_sided: ledger.one_sided,
         cause: ranked.cause,
         findings: ranked.findings,
         context,
@@ -97,6 +102,9 @@ pub fn compare(
         ..Report::default()
     };
     report.diverged = !report.findings.is_empty() || report.differing_endings().is_some();
+    // The bad run's failures say most. Runs that agree may well look at other temporary files.
+    report.one_sided.retain(|_| report.diverged);
+    report.one_sided.sort_by_key(|call| (call.run != Side::Bad.name(), call.result == "ok"));
     report.look_next = advice::look_next(&report, bad);
     report
 }

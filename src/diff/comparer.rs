@@ -304,7 +304,8 @@ impl<'t> AlignmentVisitor<'t> for Comparer<'_, 't> {
             walkers.all(|walker| walker.event().is_none_or(|event| event.kept == 0));
         let is_surplus =
             divergence.rejoining == Rejoining::Never && divergence.lengths.any(|&len| len == 0);
-        if self.is_comparing_handlers && starts_handler && is_surplus {
+        let masks = !self.ledger.options().no_mask;
+        if masks && self.is_comparing_handlers && starts_handler && is_surplus {
             return self.ledger.count(Noise::Scheduling, 1);
         }
         self.divergence = Some(OpenDivergence::begin(

@@ -63,7 +63,7 @@ impl ContextDifferences {
             }
         }
         let inputs = inputs.transpose()?;
-        if !inputs.good.is_about_file() {
+        if !inputs.good.is_about_file() || inputs.good.name != inputs.bad.name {
             return None;
         }
         let difference = ContextDifference::File {

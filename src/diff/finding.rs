@@ -177,7 +177,8 @@ impl<'a> Occurrence<'a> {
             roles: Vec::new(),
             follows: None,
             is_edit: false,
-            position,
+            is_confirmed: false,
+            position: Some(position),
         };
         DraftFinding {
             finding,

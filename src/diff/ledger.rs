@@ -11,7 +11,7 @@ use super::noise::calibration::Instability;
 use super::noise::review::{self, Races};
 use super::options::Options;
 use super::parts::DifferingPart;
-use super::report::model::{FindingKind, Noise, RowPosition, SetAside};
+use super::report::model::{FindingKind, Noise, OneSidedCall, RowPosition, SetAside};
 use super::report::secrets::{hidden, names_secret};
 use crate::base::Pair;
 use crate::trace::context::Input;
@@ -22,6 +22,8 @@ use std::collections::BTreeMap;
 /// Runs with more distinct differences than this have nothing in common, and the first ones are
 /// those that matter.
 const MAX_FINDINGS: usize = 50_000;
+/// Runs that differ in more calls than this do other work altogether.
+const MAX_ONE_SIDED: usize = 200;
 /// `--show-noise` lists no more.
 const MAX_EXAMPLES: usize = 2_000;
 
@@ -31,6 +33,7 @@ pub struct LedgerContents {
     pub context: ContextDifferences,
     pub set_aside: BTreeMap<Noise, u64>,
     pub examples: Vec<SetAside>,
+    pub one_sided: Vec<OneSidedCall>,
     /// Findings were dropped for lack of room.
     pub is_full: bool,
 }
@@ -103,6 +106,7 @@ impl<'o> Ledger<'o> {
                 context,
                 set_aside: BTreeMap::new(),
                 examples: Vec::new(),
+                one_sided: Vec::new(),
                 is_full: false,
             },
             ids: FxHashMap::default(),
@@ -224,7 +228,7 @@ impl<'o> Ledger<'o> {
         }
         // Within a task, the order of filing is the order of events, whatever the two clocks say.
         if let Some(last) = findings.last()
-            && last.finding.position.pair == self.position.pair
+            && last.finding.position.is_some_and(|it| it.pair == self.position.pair)
         {
             nanos = nanos.max(last.nanos);
         }
@@ -321,6 +325,15 @@ impl<'o> Ledger<'o> {
                     bad: finding.bad,
                 });
             }
+        }
+    }
+
+    /// Notes a call that only one run made, unless it is there already or enough are.
+    pub fn add_one_sided(&mut self, call: OneSidedCall) {
+        let known = &mut self.contents.one_sided;
+        let is_secret = !self.options.show_secrets && self.contents.context.secrets.are_in(&call.call);
+        if known.len() < MAX_ONE_SIDED && !is_secret && known.iter().all(|it| it.call != call.call) {
+            known.push(call);
         }
     }
 

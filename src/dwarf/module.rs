@@ -252,6 +252,13 @@ impl Module {
         self.sources.text(file)
     }
 
+    /// Whether a source file was changed after the module's file was. A checkout or a copy does that
+    /// too, so it is only a sign that the text is not the one that was compiled.
+    pub fn is_older_than(&self, file: &SourceFile) -> bool {
+        let times = self.binary.elf().copy().modified.zip(self.sources.modified(file));
+        times.is_some_and(|(built, changed)| built < changed)
+    }
+
     /// Downloads what debuginfod has of these places' sources, so that `source` has them after
     /// `Loader::go_offline`.
     pub fn fetch_sources(&self, places: &[Place]) {

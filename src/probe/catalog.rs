@@ -270,10 +270,7 @@ impl<T> Catalog<T> {
             line: place.line,
             column: place.column,
             discriminator: place.discriminator,
-            text: place
-                .file
-                .as_ref()
-                .and_then(|file| sources.line(module, file, place.line)),
+            text: sources.line(module, place),
             quiet_after: self.quiet_after(site, place),
             variables: Vec::new(),
         }

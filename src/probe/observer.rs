@@ -8,6 +8,7 @@ use crate::dwarf::Module;
 use crate::trace::context::ContentId;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId};
+use crate::trace::steps::ForcedChange;
 use crate::vars::{Machine, plan::Plan};
 use std::{path::PathBuf, sync::Arc};
 
@@ -31,6 +32,11 @@ pub trait Observer {
     /// been handed over. The one hit in `batch` has the capture of the site's plan.
     fn stopped(&mut self, task: TaskId, batch: Batch<'_>, _thread: &dyn Machine) {
         self.hits(task, batch);
+    }
+
+    /// Asked after `stopped`: what the thread is to do in place of what it would.
+    fn take_forced_change(&mut self) -> Option<ForcedChange> {
+        None
     }
 
     /// With `Needs::syscalls`: the thread waits at the entry of a system call, or at its exit with `result`.

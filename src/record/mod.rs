@@ -22,7 +22,7 @@ mod spool;
 mod steps;
 mod unmatched;
 
-pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
+pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
 pub use selection::{Selection, Vars};

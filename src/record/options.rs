@@ -4,6 +4,8 @@ use super::selection::Selection;
 use super::steps::StepRequest;
 use crate::attach;
 use crate::trace::SizeLimit;
+use crate::trace::steps::ForcedStep;
+use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
 /// Hours of a busy program's lines, or minutes with their values, and little of a disk.
@@ -29,6 +31,13 @@ pub struct RecordOptions {
     pub files: Option<KeptFiles>,
     /// A trace without statements is no error: context and inputs are recorded all the same.
     pub allow_empty: bool,
-    /// Record every instruction into a log of its own, and no statements.
-    pub steps: Option<StepRequest>,
+    /// It takes the place of the selection.
+    pub steps: Option<StepWork>,
+}
+
+/// What `why` can have done with single instructions.
+#[derive(Serialize, Deserialize)]
+pub enum StepWork {
+    Record(StepRequest),
+    Force(ForcedStep),
 }

@@ -1,12 +1,12 @@
 //! One recording from start to end.
 
 use super::error::Error;
-use super::options::RecordOptions;
+use super::options::{RecordOptions, StepWork};
 use super::preflight::{self, Prospect};
 use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
 use super::selector::Selector;
 use super::spool::Spool;
-use super::steps::StepRecorder;
+use super::steps::{StepForcer, StepRecorder};
 use super::unmatched;
 use crate::attach;
 use crate::base::{Bytes, create_output, remark};
@@ -75,7 +75,10 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     let mut steps = None;
     let traced = match &options.steps {
         None => attach::trace(&options.attach, loader, &mut recorder),
-        Some(request) => {
+        Some(StepWork::Force(step)) => {
+            attach::trace(&options.attach, loader, &mut StepForcer::new(*step, &mut recorder))
+        }
+        Some(StepWork::Record(request)) => {
             let mut step_recorder = StepRecorder::new(request, &mut recorder);
             let traced = attach::trace(&options.attach, loader, &mut step_recorder);
             steps = Some(step_recorder.finish().map_err(|source| Error::Output {

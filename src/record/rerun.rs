@@ -4,10 +4,9 @@
 //! that to a spare descriptor, which the command does not inherit. The command's stdout and stderr
 //! thus carry nothing of ours, and the recorder's exit status is the command's.
 
-use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
+use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 use super::recording::record;
 use super::selection::Selection;
-use super::steps::StepRequest;
 use crate::attach::{self, context::Changes};
 use crate::base::exit::OUR_FAILURE;
 use crate::base::{Bytes, remark};
@@ -42,7 +41,7 @@ pub struct RerunRequest {
     /// The command is let go once the trace is this large, or has more hits than `max_hits`.
     pub max_bytes: Option<u64>,
     pub max_hits: u64,
-    pub steps: Option<StepRequest>,
+    pub steps: Option<StepWork>,
 }
 
 /// The flags of `why` that it only passes on.

@@ -68,6 +68,8 @@ pub struct Trace {
     /// The processor that it was recorded on, if that is not ours.
     foreign_architecture: Option<String>,
     trailer: Trailer,
+    /// The file is damaged, or stops before its trailer.
+    is_broken: bool,
     sites: Vec<Site>,
     summaries: Vec<SiteSummary>,
     keys: SlotKeys,
@@ -176,6 +178,11 @@ impl Trace {
         self.trailer.cut.as_deref()
     }
 
+    /// Whether it is cut because the file could not be read to its end, and not by a limit.
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
     /// What this release has left out of the trace, as sentences that complete "the trace …". Every
     /// command that reads a trace must pass these on, and must ask after it has read the events.
     pub fn omissions(&self) -> Vec<String> {
@@ -247,6 +254,7 @@ impl TraceScan {
                 recording: Recording::default(),
                 foreign_architecture: None,
                 trailer: Trailer::default(),
+ is_broken: false,
                 sites: Vec::new(),
                 summaries: Vec::new(),
                 keys: SlotKeys::default(),
@@ -293,6 +301,7 @@ impl TraceScan {
         };
         tracing::debug!("reading of the trace stops: {cut}");
         self.trace.trailer.cut = Some(cut);
+        self.trace.is_broken = true;
         Ok(())
     }
 

@@ -71,7 +71,9 @@ pub struct SteppedFile {
     pub path: String,
     /// It belongs to the language's standard library.
     pub is_standard: bool,
-    /// `None` if it was not found, or is not the one that was compiled.
+    /// It was changed after its module was built, so it may not be the text that was compiled.
+    pub is_newer: bool,
+    /// `None` if it was not found.
     pub text: Option<String>,
 }
 
@@ -131,6 +133,26 @@ pub struct MemoryRegion {
     pub range: Range<u64>,
     /// Its first bytes, as far as they were kept.
     pub bytes: Bytes,
+}
+
+/// One step of the bad run, which a re-run is to take as the good run took it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForcedStep {
+    /// The `identity` of its module.
+    pub module: u64,
+    pub addr: LinkAddr,
+    /// How often its task has run the instruction before.
+    pub earlier_runs: u32,
+    /// The control has none, and only stops there.
+    pub change: Option<ForcedChange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ForcedChange {
+    /// The branch goes to this address of its module.
+    GoTo(LinkAddr),
+    /// The instruction finds this value in the register with this DWARF number.
+    Register { number: u16, value: u64 },
 }
 
 impl StepLog {

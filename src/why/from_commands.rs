@@ -329,9 +329,10 @@ impl<'c> Investigation<'c> {
             examined = self.examine(runner, coverage)?.or(examined);
         }
         self.proof.runs = runner.runs;
+        let secrets = secrets(&samples(&self.runs), self.show_secrets);
         let mut answer = self.into_answer(examined, runner.options);
         if chain.is_whole {
-            diff::put_chain_first(&mut answer.report, chain);
+            diff::put_chain_first(&mut answer.report, chain, secrets.as_ref());
         }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
         answer.report.caveats.extend(warnings);
@@ -460,6 +461,7 @@ impl<'c> Investigation<'c> {
             launches: &self.closest_launches(runner)?,
             runner,
             judge,
+            changed: &self.sides.bases.good.changed | &self.sides.bases.bad.changed,
             proof: &mut self.proof,
         };
         match follower.follow(cause.as_ref()) {

@@ -351,13 +351,13 @@ fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
     let whole = std::fs::read(loops.scratch.path("whole")).unwrap();
     for kept in [whole.len() / 2, whole.len() * 9 / 10] {
         loops.scratch.write("cut", &whole[..kept]);
-        assert!(
-            loops.agrees("whole cut")["caveats"][0]
-                .as_str()
-                .unwrap()
-                .contains("the bad trace is incomplete")
-        );
-        loops.agrees("cut whole");
+        for order in [["whole", "cut"], ["cut", "whole"]] {
+            let ran = loops.scratch.stepdiff(&["diff", "--json", order[0], order[1]]).exits(2);
+            assert!(ran.stderr.contains("cut cannot be read to its end"), "{}", ran.stderr);
+            let report = ran.json();
+            assert_eq!(report["diverged"], false);
+            assert!(report["caveats"][0].as_str().unwrap().contains("trace is incomplete"));
+        }
     }
 }
 

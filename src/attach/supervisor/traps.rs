@@ -3,7 +3,7 @@
 use super::rescue::{self, TrapInHand};
 use super::task::{Next, Task};
 use super::tracer::Tracer;
-use crate::arch::{self, Registers};
+use crate::arch::{self, Reg, Registers};
 use crate::attach::engine::promote::Promotion;
 use crate::attach::engine::rewrite::{
     CopyOptions, CopyPatch, CopyRefusal, CopySite, FunctionCopy, ProgramPoint, SharedClock,
@@ -12,6 +12,7 @@ use crate::attach::engine::trap::{ArmedModule, ServedTrap, SlotError, TrapSite};
 use crate::attach::sys::ptrace;
 use crate::attach::target::modules::frame_rule;
 use crate::probe::Armed;
+use crate::trace::steps::ForcedChange;
 use std::{io, rc::Rc};
 use tracing::{debug, trace};
 
@@ -65,6 +66,15 @@ fn serve(tracer: &mut Tracer, task: &mut Task, registers: &Registers) -> io::Res
     if !has_fired {
         let others = &mut tracer.others;
         tracer.output.hit(task, &trap.site, registers, others);
+        match tracer.output.observer().take_forced_change() {
+            Some(ForcedChange::GoTo(addr)) => return Ok(addr.loaded_at(trap.site.bias).0),
+            Some(ForcedChange::Register { number, value }) => {
+                let mut changed = *registers;
+                changed.set(Reg(number), value);
+                ptrace::set_registers(task.tid, &changed)?;
+            }
+            None => {}
+        }
     }
     Ok(trap.slot)
 }

@@ -7,22 +7,26 @@ use crate::base::base_name;
 use crate::diff::report::model::{
     Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
 };
+use crate::diff::report::secrets::{Secrets, hidden, names_secret};
 use crate::diff::slice::{Chain, ChainLink, LinkEffect};
 
 /// The statement that read the text ranks after this many of those that made something of it.
 const RANK_OF_READER: usize = 2;
 
-pub fn put_chain_first(report: &mut Report, chain: Chain) {
+/// `secrets` is `None` if they are to be shown.
+pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secrets>) {
     let mut links = chain.links;
-    // Mere copies of the input are not the origin.
-    let mut reader = links.first().filter(|it| it.effect == LinkEffect::Reads).map(|_| 0);
-    if reader.is_some() {
-        let copies = links[1..].iter().take_while(|it| it.effect == LinkEffect::Copies);
-        links.drain(1..=copies.count());
-        reader = reader.filter(|_| links.len() > 1);
-    }
     if links.is_empty() {
         return;
+    }
+    if let Some(secrets) = secrets {
+        hide_secrets(&mut links, secrets);
+    }
+    let reader = (links[0].effect == LinkEffect::Reads && links.len() > 1).then_some(0);
+    if let (Some(crash), Some(last)) = (&mut report.crash, links.last())
+        && chain.ends_in_crash
+    {
+        crash.move_to(&last.finding);
     }
     let mut others: Vec<Option<Finding>> = report.findings.drain(..).map(Some).collect();
     let other_edits = chain.other_edits;
@@ -47,8 +51,13 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         if let Some(index) = twin {
             finding = others[index].take().unwrap_or(finding);
             new_indexes[index] = rank_of(position);
-        } else if finding.variable.is_none() {
-            finding.variable = name_of_values(&finding, &others);
+            finding.is_confirmed = link.finding.is_confirmed;
+        } else {
+            if finding.variable.is_none() {
+                finding.variable = name_of_values(&finding, &others);
+            }
+            let neighbour = others.iter().flatten().find(|it| is_at_same_line(&finding, it));
+            finding.position = neighbour.and_then(|it| it.position);
         }
         let roles = [
             (FindingRole::Origin, Some(first)),
@@ -96,15 +105,34 @@ fn reason(effect_before: LinkEffect) -> &'static str {
     }
 }
 
-fn is_twin(link: &ChainLink, other: &Finding) -> bool {
-    let finding = &link.finding;
+/// What is computed from a secret gives parts of it away, so once one shows, all later values go too.
+fn hide_secrets(links: &mut [ChainLink], secrets: &Secrets) {
+    let mut follows_secret = false;
+    for ChainLink { finding, .. } in links {
+        let values = [&finding.good, &finding.bad];
+        let secrets = secrets.and_those_in(values.map(String::as_bytes));
+        let is_secret = finding.variable.as_deref().is_some_and(names_secret)
+            || values.iter().any(|value| secrets.are_in(value));
+        follows_secret |= is_secret && !finding.is_edit;
+        if follows_secret && finding.kind != FindingKind::Flow {
+            finding.good = hidden(std::mem::take(&mut finding.good));
+            finding.bad = hidden(std::mem::take(&mut finding.bad));
+        }
+    }
+}
+
+fn is_at_same_line(finding: &Finding, other: &Finding) -> bool {
     let (Some(place), Some(other_place)) = (&finding.location, &other.location) else {
         return false;
     };
-    let is_there = other.bad_line.unwrap_or(other_place.line) == finding.bad_line.unwrap_or(place.line)
-        && base_name(&place.file) == base_name(&other_place.file);
+    other.bad_line.unwrap_or(other_place.line) == finding.bad_line.unwrap_or(place.line)
+        && base_name(&place.file) == base_name(&other_place.file)
+}
+
+fn is_twin(link: &ChainLink, other: &Finding) -> bool {
+    let finding = &link.finding;
     let has_same_values = finding.good == other.good && finding.bad == other.bad;
-    is_there
+    is_at_same_line(finding, other)
         && finding.kind == other.kind
         && !matches!(link.effect, LinkEffect::Shows | LinkEffect::Edits)
         && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)

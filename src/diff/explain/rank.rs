@@ -10,15 +10,20 @@
 //! lasts and then for one that follows from the origin. Links point backwards only, so what follows
 //! from a finding is worked out in one pass.
 
-use crate::diff::finding::{DraftFinding, FindingId};
+use crate::base::base_name;
+use crate::diff::finding::{DraftFinding, FindingId, ValueKinds};
 use crate::diff::report::model::{
     Cause, Certainty, ContextEntry, Finding, FindingKind, FindingLink, FindingRole,
 };
+use crate::dwarf::is_runtime_name;
 use crate::trace::context::{ContextItem, ContextKind, is_same_path};
 
 /// After the origin come this many other functions that read its cause, then the turning point,
 /// then the rest.
 const OTHER_READERS: usize = 2;
+
+/// A value among this many of the first findings is taken to follow from the origin.
+const LEADING_FINDINGS: usize = 5;
 
 /// What follows from a finding, itself included.
 #[derive(Clone, Copy, Default)]
@@ -162,6 +167,8 @@ impl<'a> Ranking<'a> {
         let is_innocent = self.descendants(|id| {
             self.cause.is_some() && self.drafts[id].reveals.is_some() && !self.shows_cause(id)
         });
+        let mut places = self.drafts.iter().filter_map(|it| it.finding.location.as_ref());
+        let has_own_lines = places.any(|place| !is_runtime_name(base_name(&place.module)));
         let mut order = self.by_time.clone();
         order.sort_by_key(|&id| {
             let (draft, reach) = (&self.drafts[id], self.reach[id]);
@@ -180,7 +187,9 @@ impl<'a> Ranking<'a> {
                     does_not_matter: !matters,
                 }
             };
-            (!is_placed(draft), promise)
+            // The C library's lines after a failed call only report it.
+            let is_failed_cause = self.shows_cause(id) && draft.kinds.covers(ValueKinds::MINUS_ONE);
+            (!(is_placed(draft) || is_failed_cause && !has_own_lines), promise)
         });
         order
     }
@@ -328,6 +337,33 @@ fn link(
 }
 
 impl Ranked {
+    /// From the origin to the symptom: the links that lead from the one to the other if there are such,
+    /// and else the findings that have a part, with the first value that follows from the origin.
+    pub fn chain(&self) -> Vec<usize> {
+        let findings = &self.findings;
+        let with_role = |role| findings.iter().position(|it| it.roles.contains(&role));
+        let symptom = with_role(FindingRole::Symptom);
+        let earlier = |&index: &usize| findings[index].follows.as_ref()?.finding;
+        let mut linked: Vec<usize> = std::iter::successors(symptom, earlier).collect();
+        if let Some(origin) = linked.iter().position(|&index| index == 0) {
+            linked.truncate(origin + 1);
+            linked.reverse();
+            return linked;
+        }
+        let mut leading = findings.iter().take(LEADING_FINDINGS);
+        let first_value = leading.position(|it| it.kind == FindingKind::Value);
+        let mut middle = [first_value, with_role(FindingRole::TurningPoint)];
+        middle.sort_unstable();
+        let origin = with_role(FindingRole::Origin);
+        let mut chain = Vec::new();
+        for index in [origin].into_iter().chain(middle).chain([symptom]).flatten() {
+            if !chain.contains(&index) {
+                chain.push(index);
+            }
+        }
+        chain
+    }
+
     /// Keeps the first findings, and those that have a part in the story.
     pub fn truncate(&mut self, len: usize) {
         let rest = self.findings.split_off(len);

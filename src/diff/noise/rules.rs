@@ -1,7 +1,8 @@
 //! The rules that tell noise from a real difference between two values.
 //!
-//! A rule must have evidence: a type, a name, or a fact of the run that the value matches. Looking
-//! random is not enough, as a checksum of a changed input looks random too. No rule may hide a
+//! A rule must have evidence: a type, or a fact of the run that the value matches. A name is not
+//! enough, and nor is looking random, as a checksum of a changed input does too. Those only lower a
+//! finding's rank. No rule may hide a
 //! failure, so null against non-null, -1 against a pid and one small number against another all
 //! pass.
 
@@ -11,7 +12,7 @@ use crate::base::{Pair, Side};
 use crate::diff::addresses::AddressSpaces;
 use crate::diff::parts::{DifferingPart, common_prefix, number, text};
 use crate::diff::report::model::Noise;
-use crate::diff::source::{called, names, words};
+use crate::diff::source::{assigned, called, names, words};
 use crate::vars::Data;
 
 type NoiseRule = fn(&DifferingPart, &RuleEvidence) -> bool;
@@ -25,7 +26,6 @@ const RULES: &[(Noise, NoiseRule)] = &[
     (Noise::Clock, is_clock),
     (Noise::Clock, moves_with_clock),
     (Noise::Random, is_canary),
-    (Noise::Random, is_seed),
     (Noise::Random, is_temporary_name),
     (Noise::Environment, is_environment),
     (Noise::Environment, is_program_name),
@@ -92,6 +92,7 @@ const SOURCES: &[(Noise, &[&str])] = &[
     (Noise::Scheduling, &["sched_getcpu"]),
 ];
 
+const PID_NAMES: [&str; 6] = ["pid", "tid", "ppid", "pgid", "pgrp", "sid"];
 /// Below this a number is more likely a count than a pid, unless its name or type says otherwise.
 const UNMISTAKABLE_PID: i128 = 1000;
 /// Below this a number may equal a clock's reading by chance. One that is named or typed as a time
@@ -138,16 +139,22 @@ pub fn source_on(line: &str) -> Option<Noise> {
     None
 }
 
-/// Whether a statement gets or gives up memory from the heap, whose contents are then nobody's.
-pub fn allocates(line: &str) -> bool {
-    let is_allocator = |name: &str| {
-        name.ends_with("malloc") || ["realloc", "aligned_alloc", "alloca", "free"].contains(&name)
-    };
-    called(line).any(is_allocator) || names(line).any(|(name, _)| name == "delete")
+/// Whether a statement gets or gives up the memory that `path` leads to, whose contents are then
+/// nobody's.
+pub fn allocates(line: &str, path: &str) -> bool {
+    let is_on_path = |name: &str| names(path).any(|(part, _)| part == name);
+    let is_allocator =
+        |name: &str| name.ends_with("malloc") || ["realloc", "aligned_alloc", "alloca"].contains(&name);
+    let frees = called(line).any(|name| name == "free") || names(line).any(|(name, _)| name == "delete");
+    called(line).any(is_allocator) && assigned(line).any(is_on_path)
+        || frees && names(line).any(|(name, _)| is_on_path(name))
 }
 
 /// What a difference looks like. That is no evidence by itself, but it lowers the finding's rank.
 pub fn resemblance(part: &DifferingPart) -> Option<Noise> {
+    if is_named(part, &PID_NAMES) && part.numbers().is_some_and(|it| it.all(|&number| number > 1)) {
+        return Some(Noise::Pid);
+    }
     let Some(texts) = part.texts() else {
         return if looks_random(part) {
             Some(Noise::Random)
@@ -249,13 +256,12 @@ fn is_pid(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     let Some(numbers) = part.numbers() else {
         return false;
     };
-    let is_declared = has_alias(part, evidence, &["pid_t"])
-        || is_named(part, &["pid", "tid", "ppid", "pgid", "pgrp", "sid"]);
+    let is_declared = has_alias(part, evidence, &["pid_t"]);
     let are_paired = evidence.facts.are_pids(numbers)
         || evidence.facts.are_pids(numbers.map(i128::wrapping_neg));
     is_declared && numbers.all(|&number| number > 1)
         || are_paired
-            && (is_declared
+            && (is_named(part, &PID_NAMES)
                 || numbers.all(|number| number.unsigned_abs() >= UNMISTAKABLE_PID as u128))
 }
 
@@ -351,23 +357,6 @@ fn is_canary(part: &DifferingPart, _: &RuleEvidence) -> bool {
         .is_some_and(|numbers| numbers.all(|it| is_canary(it) && is_dense(it) && is_scrambled(*it)))
 }
 
-/// A number that is named as a seed or as the key of a hash, looks random, and was not given.
-fn is_seed(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
-    let names = [
-        "seed", "rand", "random", "rng", "nonce", "salt", "canary", "cookie", "guard", "entropy",
-    ];
-    let is_new = |side: Side, number: i128| {
-        is_scrambled(number)
-            && !evidence
-                .facts
-                .was_given(side, number.to_string().as_bytes())
-    };
-    (words(&part.path).any(|word| names.contains(&&*word)) || ["k0", "k1"].contains(&part.name))
-        && part
-            .numbers()
-            .is_some_and(|Pair { good, bad }| is_new(Side::Good, good) && is_new(Side::Bad, bad))
-}
-
 fn is_temporary_name(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     part.texts()
         .is_some_and(|texts| evidence.facts.are_temporary_names(texts))
@@ -426,5 +415,6 @@ fn ends_in_address(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
 
 /// The insides of glibc's mutexes, condition variables and their kin.
 fn is_lock_state(part: &DifferingPart, _: &RuleEvidence) -> bool {
-    part.path.contains("__data.__") || ["__size", "__align"].contains(&part.name)
+    let is_other_view = ["__size", "__align"].contains(&part.name) && part.path.contains(".__");
+    part.path.contains("__data.__") || is_other_view || part.sibling("__data").is_some()
 }

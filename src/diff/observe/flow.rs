@@ -197,11 +197,14 @@ fn noise_at<'t>(
     values: &ValueTracker<'t>,
     ledger: &Ledger,
 ) -> Option<Noise> {
+    if ledger.options().no_mask {
+        return values.reads_unstable(depth, decider).then_some(Noise::Unstable);
+    }
     // String functions that are written in assembly branch on how their arguments are aligned.
     if decider.file.ends_with(".S") && divergence.rejoining == Rejoining::Rejoins {
         return Some(Noise::Pointer);
     }
-    if decider.is_in_getenv() && !ledger.options().no_mask {
+    if decider.is_in_getenv() {
         return Some(Noise::Environment);
     }
     if values.reads_unstable(depth, decider) {

@@ -4,16 +4,17 @@
 //! A descriptor's number may stand for one file and then for another, so questions by number pair
 //! only if one statement asks them.
 //!
-//! A question that only one run asks is a consequence of something else, and no finding. The
-//! exception is a call that is recorded only when it fails, since the other run may well have made
-//! it with success.
+//! A question that only one run asks is a consequence of something else, and no finding, though the
+//! report lists its failures and its files. There are two exceptions. A call that is recorded only
+//! when it fails may well have been made with success by the other run. And where one statement asks
+//! about another path in each run, the two calls pair if only one of them fails.
 
 use crate::base::{Bytes, Pair, Side};
 use crate::diff::align::{PlacedInput, ProbeKey};
 use crate::diff::finding::{FindingId, Occurrence, ValueKinds};
 use crate::diff::ledger::{Filed, Ledger};
 use crate::diff::noise::facts::RunFacts;
-use crate::diff::report::model::{FindingKind, Noise};
+use crate::diff::report::model::{FindingKind, Noise, OneSidedCall};
 use crate::trace::context::{Input, InputCall};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -24,7 +25,7 @@ const MAX_WAITING: usize = 100_000;
 const MAX_FAILURES: usize = 1_000;
 
 /// Two inputs can pair if these are equal.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct InputKey {
     call: InputCall,
     name: Bytes,
@@ -47,6 +48,8 @@ pub struct InputMatcher<'t> {
     waiting_count: usize,
     /// Calls that have failed in one run since the runs were last at a common statement.
     failures: Vec<WaitingInput<'t>>,
+    /// Each run's latest question about a path since then, if it still waits.
+    latest_paths: Pair<Option<InputKey>>,
     /// Whether the other run failed alike cannot be known for now.
     is_in_gap: bool,
     has_overflowed: bool,
@@ -80,6 +83,9 @@ impl<'t> InputMatcher<'t> {
                 _ => None,
             },
         };
+        if input.is_about_file() && !placed.stack.is_empty() {
+            self.latest_paths[side] = Some(key.clone());
+        }
         let queue = self.waiting.entry(key).or_default();
         if let Some(other) = queue.pop_front_if(|waiting| waiting.side != side) {
             self.waiting_count -= 1;
@@ -130,7 +136,7 @@ impl<'t> InputMatcher<'t> {
 
     #[inline]
     pub fn reach_paired_events(&mut self, ledger: &mut Ledger) {
-        if !self.failures.is_empty() {
+        if !self.failures.is_empty() || self.latest_paths.any(Option::is_some) {
             self.file_failures(ledger);
         }
         self.is_in_gap = false;
@@ -138,9 +144,47 @@ impl<'t> InputMatcher<'t> {
 
     /// Makes findings of the failures that only one run had. Both runs must have come equally far.
     pub fn file_failures(&mut self, ledger: &mut Ledger) {
+        if let Some(keys) = std::mem::take(&mut self.latest_paths).transpose() {
+            self.pair_other_paths(keys, ledger);
+        }
         for WaitingInput { side, placed } in self.failures.drain(..) {
             let inputs = Pair::seen_from(side, Some(&placed.input), None);
             file(&placed, inputs, placed.nanos, ledger);
+        }
+    }
+
+    fn pair_other_paths(&mut self, keys: Pair<InputKey>, ledger: &mut Ledger) -> Option<()> {
+        let latest = |side: Side| self.waiting.get(&keys[side])?.back().filter(|it| it.side == side);
+        let both = Pair::of(latest).transpose()?.map(|it| &it.placed);
+        let has_failed = both.map(|it| it.input.errno.is_some());
+        let is_same_call = keys.good.call == keys.bad.call && both.good.stack[0].key == both.bad.stack[0].key;
+        if !is_same_call || has_failed.good == has_failed.bad {
+            return None;
+        }
+        let both = Pair::of(|side| self.waiting.get_mut(&keys[side])?.pop_back()).transpose()?;
+        self.waiting_count -= 2;
+        let inputs = both.each_ref().map(|it| Some(&it.placed.input));
+        let nanos = both.good.placed.nanos.saturating_add(both.bad.placed.nanos);
+        let failed = if has_failed.bad { &both.bad } else { &both.good };
+        file(&failed.placed, inputs, nanos, ledger);
+        Some(())
+    }
+
+    /// Lists the failed calls and the opened files that are left without a counterpart.
+    fn list_one_sided(&self, ledger: &mut Ledger) {
+        let mut left: Vec<&WaitingInput> = self.waiting.values().flatten().collect();
+        left.sort_by_key(|it| (it.placed.nanos, it.placed.input.name.clone()));
+        for WaitingInput { side, placed } in left {
+            let input = &placed.input;
+            let is_open = matches!(input.call, InputCall::Open | InputCall::Create);
+            if (is_open || input.errno.is_some()) && !input.is_volatile() {
+                ledger.add_one_sided(OneSidedCall {
+                    run: side.name(),
+                    call: input.question(),
+                    result: input.outcome(),
+                    location: placed.stack.first().map(|probe| probe.location()),
+                });
+            }
         }
     }
 
@@ -151,6 +195,9 @@ impl<'t> InputMatcher<'t> {
             failure.side == Side::Bad || !matches!(failure.placed.input.call, InputCall::Unknown(_))
         });
         self.file_failures(ledger);
+        if !self.is_in_gap {
+            self.list_one_sided(ledger);
+        }
         self.reads = Pair::default();
         self.waiting.clear();
         self.waiting_count = 0;
@@ -207,6 +254,7 @@ fn file(
     ledger: &mut Ledger,
 ) -> Option<FindingId> {
     let outcomes = inputs.map(|input| match input {
+        Some(input) if input.name != placed.input.name => format!("{} for \"{}\"", input.outcome(), input.name),
         Some(input) => input.outcome(),
         None => "no such failure".to_owned(),
     });

@@ -18,6 +18,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Indexes into `findings`, from the origin to the symptom.
     pub chain: Vec<usize>,
+    pub crash: Option<Crash>,
+    /// Calls that failed in one run, and files that it opened, where the other made no such call.
+    pub one_sided: Vec<OneSidedCall>,
     /// Those that the program is known to have read come first.
     pub context: Vec<ContextEntry>,
     /// How many differences each rule set aside.
@@ -44,6 +47,8 @@ impl Default for Report {
             cause: None,
             findings: Vec::new(),
             chain: Vec::new(),
+            crash: None,
+            one_sided: Vec::new(),
             context: Vec::new(),
             set_aside: BTreeMap::new(),
             noise: Vec::new(),
@@ -72,6 +77,57 @@ pub struct RunSummary {
     pub events: u64,
     /// `exit status 2`, `killed by SIGSEGV`; absent if the process was not seen to end.
     pub ending: Option<String>,
+}
+
+/// The thread of the bad run that faulted.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Crash {
+    /// Its name, such as `SIGSEGV`.
+    pub signal: String,
+    /// The address that the thread could not use.
+    pub address: Option<String>,
+    /// The function of the faulting instruction, where that is not `function`.
+    pub inside: Option<String>,
+    /// These are of the innermost traced statement, and absent if there is none.
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub source: Option<String>,
+    pub task: String,
+    /// Innermost function first.
+    pub stack: Vec<String>,
+    /// The variables as that statement began.
+    pub vars: BTreeMap<String, String>,
+}
+
+impl Crash {
+    /// Takes the place and the stack of a finding that knows them better.
+    pub fn move_to(&mut self, finding: &Finding) {
+        let Some(place) = &finding.location else {
+            return;
+        };
+        if self.line != Some(place.line) {
+            self.vars.clear();
+        }
+        self.function = Some(place.function.clone());
+        self.inside.take_if(|name| finding.stack.contains(name));
+        self.file = Some(place.file.clone());
+        self.line = Some(place.line);
+        self.source.clone_from(&place.source);
+        self.stack.clone_from(&finding.stack);
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct OneSidedCall {
+    /// `good` or `bad`.
+    pub run: &'static str,
+    /// Such as `open("conf")`.
+    pub call: String,
+    /// Such as `ENOENT` or `ok`.
+    pub result: String,
+    #[serde(flatten)]
+    pub location: Option<SourceLocation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -247,8 +303,12 @@ pub struct Finding {
     /// Its line differs between two builds, and `good` and `bad` are the two texts.
     #[serde(rename = "edit", skip_serializing_if = "std::ops::Not::not")]
     pub is_edit: bool,
+    /// With its branch or value forced to the good run's, the bad run came good.
+    #[serde(rename = "confirmed", skip_serializing_if = "std::ops::Not::not")]
+    pub is_confirmed: bool,
+    /// `None` for one that only the steps have shown.
     #[serde(skip)]
-    pub position: RowPosition,
+    pub position: Option<RowPosition>,
 }
 
 /// The rule that set a difference aside.

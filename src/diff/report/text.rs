@@ -1,5 +1,5 @@
-//! The report for a terminal: what differed at the start, then the story in three findings, then
-//! the rest in brief.
+//! The report for a terminal: what differed at the start, then the chain from the origin to the
+//! symptom, then the rest in brief.
 
 use super::model::*;
 use crate::base::base_name;
@@ -12,10 +12,14 @@ const MARGIN: usize = 9;
 /// These keep the report to about one screen. `--json` and `--html` have the rest.
 const MAX_CONTEXT_LINES: usize = 6;
 const MAX_NAMED: usize = 8;
-const MAX_STORY: usize = 5;
-const MAX_OTHERS: usize = 6;
+/// Of the findings between the origin and the symptom.
+const MAX_LINKS: usize = 6;
+const MAX_OTHERS: usize = 4;
+const MAX_ONE_SIDED: usize = 3;
+const MAX_CRASH_FRAMES: usize = 8;
 const MAX_CALLERS: usize = 3;
 const MAX_WIDTH: usize = 100;
+const CONFIRMED: &str = "confirmed by re-runs: made to do here as the good run does, the bad run comes good";
 
 /// Writes colours, so `out` should be an `anstream`.
 pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
@@ -24,11 +28,12 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
     if report.findings.is_empty() {
         page.line("result", "nothing differs in the traced code".bold())?;
     }
-    let story = story(&report.findings);
-    for &index in &story {
-        page.finding(index, &report.findings[index])?;
+    let shown = page.chain(report)?;
+    if let Some(crash) = &report.crash {
+        page.crash(crash)?;
     }
-    page.others(report, &story)?;
+    page.others(report, &shown)?;
+    page.one_sided(&report.one_sided)?;
     if let Some((good, bad)) = report.differing_endings() {
         page.line(
             "ending",
@@ -38,34 +43,6 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
     page.lines("next", &report.look_next)?;
     page.lines("caveat", &report.caveats)?;
     page.noise(report)
-}
-
-/// The findings that have a part, and the first values that follow from the origin.
-fn story(findings: &[Finding]) -> Vec<usize> {
-    let with_role = |role| {
-        findings
-            .iter()
-            .position(|finding| finding.roles.contains(&role))
-    };
-    let first_value = findings
-        .iter()
-        .take(MAX_STORY)
-        .position(|finding| finding.kind == FindingKind::Value);
-    let mut middle: Vec<usize> = [first_value, with_role(FindingRole::TurningPoint)]
-        .into_iter()
-        .flatten()
-        .collect();
-    middle.sort_unstable();
-    let mut story = Vec::new();
-    for index in (0..findings.len().min(1))
-        .chain(middle)
-        .chain(with_role(FindingRole::Symptom))
-    {
-        if !story.contains(&index) {
-            story.push(index);
-        }
-    }
-    story
 }
 
 struct TextReport<'a, W>(&'a mut W);
@@ -134,13 +111,120 @@ impl<W: Write> TextReport<'_, W> {
         Ok(())
     }
 
-    fn finding(&mut self, index: usize, finding: &Finding) -> io::Result<()> {
-        let heading = match finding.roles.first() {
-            Some(FindingRole::Origin) => "origin",
-            Some(FindingRole::TurningPoint) => "turning",
-            Some(FindingRole::Symptom) => "symptom",
-            None => "then",
+    /// Returns the findings that it has shown.
+    fn chain(&mut self, report: &Report) -> io::Result<Vec<usize>> {
+        let findings = &report.findings;
+        let Some((&origin, later)) = report.chain.split_first() else {
+            return Ok(Vec::new());
         };
+        let mut shown = Vec::new();
+        if let Some(input) = findings[origin].follows.as_ref().and_then(|it| it.finding)
+            && findings[input].kind == FindingKind::Input
+        {
+            self.link("input", input, &findings[input])?;
+            writeln!(self.0)?;
+            shown.push(input);
+        }
+        self.finding(origin, &findings[origin], &shown)?;
+        shown.push(origin);
+        let Some((&last, middle)) = later.split_last() else {
+            return Ok(shown);
+        };
+        // The links next to the two ends say most, and so does the first branch.
+        let is_shown = |position: usize, finding: &Finding| {
+            let is_near_end = position < MAX_LINKS / 2 + 1 || middle.len() - position < MAX_LINKS / 2;
+            middle.len() <= MAX_LINKS || is_near_end || finding.is_confirmed || !finding.roles.is_empty()
+        };
+        let mut left_out = 0;
+        for (position, &index) in middle.iter().enumerate() {
+            let finding = &findings[index];
+            if !is_shown(position, finding) {
+                left_out += 1;
+                continue;
+            }
+            if left_out > 0 {
+                self.line("", format!("... {left_out} more, which --json and --html list").dimmed())?;
+                left_out = 0;
+            }
+            self.link(heading(finding), index, finding)?;
+            shown.push(index);
+        }
+        if !middle.is_empty() {
+            writeln!(self.0)?;
+        }
+        self.finding(last, &findings[last], &shown)?;
+        shown.push(last);
+        Ok(shown)
+    }
+
+    /// A finding in two lines.
+    fn link(&mut self, heading: &str, index: usize, finding: &Finding) -> io::Result<()> {
+        self.line(heading, brief(index, finding))?;
+        self.source(finding)?;
+        if finding.is_confirmed {
+            self.line("", CONFIRMED.green())?;
+        }
+        Ok(())
+    }
+
+    fn source(&mut self, finding: &Finding) -> io::Result<()> {
+        match &finding.location {
+            Some(place) if !finding.is_edit => self.source_line(place.line, place.source.as_deref()),
+            _ => Ok(()),
+        }
+    }
+
+    fn source_line(&mut self, line: u32, text: Option<&str>) -> io::Result<()> {
+        match text {
+            Some(text) => self.line("", format_args!("{} {}", format!("{line} |").dimmed(), cut(text))),
+            None => Ok(()),
+        }
+    }
+
+    fn crash(&mut self, crash: &Crash) -> io::Result<()> {
+        let mut title = crash.signal.red().to_string();
+        if let Some(address) = &crash.address {
+            title += &format!(" at address {address}");
+        }
+        if let Some(inside) = &crash.inside {
+            title += &format!(" in {inside}");
+        }
+        if let (Some(file), Some(line), Some(function)) = (&crash.file, crash.line, &crash.function) {
+            let joint = if crash.inside.is_some() { ", under" } else { "," };
+            let place = format!("{}:{line} in {function}", base_name(file));
+            title += &format!("{joint} {}", place.cyan());
+        }
+        self.line("crash", format_args!("{title} [{}]", crash.task))?;
+        self.source_line(crash.line.unwrap_or(0), crash.source.as_deref())?;
+        let values: Vec<String> = crash.vars.iter().map(|(name, value)| format!("{name}={}", cut(value))).collect();
+        if !values.is_empty() {
+            self.line("", cut(&values.join(" ")))?;
+        }
+        if crash.stack.len() > 1 {
+            let count = crash.stack.len().min(MAX_CRASH_FRAMES);
+            let more = if crash.stack.len() > count { " < ..." } else { "" };
+            self.line("", format!("{}{more}", crash.stack[..count].join(" < ")).dimmed())?;
+        }
+        writeln!(self.0)
+    }
+
+    fn one_sided(&mut self, calls: &[OneSidedCall]) -> io::Result<()> {
+        let mut lines = Vec::new();
+        for call in calls.iter().take(MAX_ONE_SIDED) {
+            let mut line = format!("the {} run: {} = {}", call.run, cut(&call.call), call.result);
+            if let Some(location) = &call.location {
+                line += &format!(" at {}", statement(location, None));
+            }
+            lines.push(line);
+        }
+        if calls.len() > MAX_ONE_SIDED {
+            lines.push(format!("and {} more, which --json lists", calls.len() - MAX_ONE_SIDED));
+        }
+        self.lines("only in", &lines)
+    }
+
+    /// `shown` are the findings that it may cite.
+    fn finding(&mut self, index: usize, finding: &Finding, shown: &[usize]) -> io::Result<()> {
         let callers: Vec<&str> = finding.stack.iter().skip(1).map(String::as_str).collect();
         let mut title = format!(
             "{} {}",
@@ -159,21 +243,11 @@ impl<W: Write> TextReport<'_, W> {
                 .dimmed()
                 .to_string();
         }
-        if finding.position.pair > 0 {
+        if finding.position.is_some_and(|position| position.pair > 0) {
             title += &format!(" [{}]", finding.task);
         }
-        self.line(heading, title)?;
-        if let Some(SourceLocation {
-            line,
-            source: Some(source),
-            ..
-        }) = &finding.location
-        {
-            self.line(
-                "",
-                format_args!("{} {}", format!("{line} |").dimmed(), cut(source)),
-            )?;
-        }
+        self.line(heading(finding), title)?;
+        self.source(finding)?;
         let variable = finding
             .variable
             .as_ref()
@@ -190,7 +264,8 @@ impl<W: Write> TextReport<'_, W> {
         if finding.count > 1 {
             remarks.push(format!("{} times", finding.count));
         }
-        remarks.extend(finding.follows.as_ref().map(link));
+        let follows = finding.follows.as_ref();
+        remarks.extend(follows.filter(|it| it.finding.is_none_or(|it| shown.contains(&it))).map(link));
         let joined = remarks.join("; ");
         if MARGIN + joined.len() > MAX_WIDTH {
             for remark in &remarks {
@@ -198,6 +273,9 @@ impl<W: Write> TextReport<'_, W> {
             }
         } else if !joined.is_empty() {
             self.line("", joined.dimmed())?;
+        }
+        if finding.is_confirmed {
+            self.line("", CONFIRMED.green())?;
         }
         writeln!(self.0)
     }
@@ -209,25 +287,7 @@ impl<W: Write> TextReport<'_, W> {
             .enumerate()
             .filter(|(index, _)| !story.contains(index))
             .collect();
-        let brief = |(index, finding): &(usize, &Finding)| {
-            let variable = finding
-                .variable
-                .as_ref()
-                .map_or(String::new(), |name| format!("{name} = "));
-            let (number, good, bad) = (
-                format!("#{}", index + 1),
-                cut(&finding.good),
-                cut(&finding.bad),
-            );
-            format!(
-                "{} {}: {variable}{} / {}",
-                number.dimmed(),
-                place(finding),
-                good.green(),
-                bad.red()
-            )
-        };
-        let mut lines: Vec<String> = others.iter().take(MAX_OTHERS).map(brief).collect();
+        let mut lines: Vec<String> = others.iter().take(MAX_OTHERS).map(|&(index, it)| brief(index, it)).collect();
         if others.len() > MAX_OTHERS {
             lines.push(format!(
                 "and {} more, which --json and --html list",
@@ -280,6 +340,30 @@ impl<W: Write> TextReport<'_, W> {
         }
         Ok(())
     }
+}
+
+fn heading(finding: &Finding) -> &'static str {
+    match finding.roles.first() {
+        Some(FindingRole::Origin) => "origin",
+        Some(FindingRole::TurningPoint) => "turning",
+        Some(FindingRole::Symptom) => "symptom",
+        None => "then",
+    }
+}
+
+/// A finding in one line.
+fn brief(index: usize, finding: &Finding) -> String {
+    let variable = finding
+        .variable
+        .as_ref()
+        .map_or(String::new(), |name| format!("{name} = "));
+    format!(
+        "{} {}: {variable}{} / {}",
+        format!("#{}", index + 1).dimmed(),
+        place(finding),
+        cut(&finding.good).green(),
+        cut(&finding.bad).red()
+    )
 }
 
 /// A short name for the thing that differs.

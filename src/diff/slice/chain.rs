@@ -2,11 +2,11 @@
 
 use super::builds::{EditChain, find_edit};
 use super::code::JointCode;
-use super::lift::{ChainLink, PathLifter};
+use super::lift::{ChainLink, LinkEffect, PathLifter};
 use super::origins::{Relevance, relevance};
 use super::path::PathOrigin;
 use super::search::DependenceSearch;
-use super::symptom::symptoms;
+use super::symptom::{Symptom, symptoms};
 use super::task::TaskRun;
 use super::writers::IndexedTask;
 use crate::base::{Pair, Side};
@@ -25,14 +25,28 @@ pub struct Chain {
     pub links: Vec<ChainLink>,
     /// It reaches back to the cause.
     pub is_whole: bool,
+    pub ends_in_crash: bool,
     /// Edits that are less likely to be the origin.
     pub other_edits: Vec<Finding>,
+}
+
+impl Chain {
+    /// Mere copies of the text that was read are not the origin.
+    pub fn drop_copies_of_input(&mut self) {
+        if let Some((first, rest)) = self.links.split_first()
+            && first.effect == LinkEffect::Reads
+        {
+            let copies = rest.iter().take_while(|it| it.effect == LinkEffect::Copies);
+            self.links.drain(1..=copies.count());
+        }
+    }
 }
 
 /// What one pair of tasks adds to a chain.
 struct TaskChain {
     links: Vec<ChainLink>,
     is_whole: bool,
+    ends_in_crash: bool,
     other_edits: Vec<Finding>,
     /// The bad run's child, if the path starts where it is waited for.
     child: Option<i32>,
@@ -49,6 +63,9 @@ pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> Chain {
         let Some(part) = search_tasks(&code, pair, cause, &mut searched) else {
             continue;
         };
+        if chain.links.is_empty() {
+            chain.ends_in_crash = part.ends_in_crash;
+        }
         chain.links.splice(0..0, part.links);
         chain.is_whole = part.is_whole;
         chain.other_edits = part.other_edits;
@@ -86,6 +103,7 @@ fn search_tasks(
         return Some(TaskChain {
             links,
             is_whole: true,
+            ends_in_crash: matches!(symptoms[0], Symptom::Crash { .. }),
             other_edits: others,
             child: None,
         });
@@ -95,6 +113,7 @@ fn search_tasks(
     let mut part = TaskChain {
         links: PathLifter { tasks }.lift(&path),
         is_whole: path.origin != PathOrigin::Unseen,
+        ends_in_crash: matches!(path.symptom, Symptom::Crash { .. }),
         other_edits: Vec::new(),
         child: None,
     };

@@ -3,6 +3,7 @@
 //! The steps of one statement, with those of the library functions that it calls, make one finding.
 //! A statement that only moves the value between registers and the stack makes none.
 
+use super::forcing::forcing;
 use super::origins::string_at;
 use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, leading};
 use super::statement::OwnStatement;
@@ -10,14 +11,17 @@ use super::symptom::Symptom;
 use super::task::{Step, TaskRun, is_pointer};
 use crate::arch::OperationKind;
 use crate::base::{Bytes, Pair, Side, base_name, escaped};
-use crate::diff::report::model::{Finding, FindingKind, RowPosition};
+use crate::diff::report::model::{Finding, FindingKind};
 use crate::trace::context::signal_name;
-use crate::trace::steps::SteppedCall;
+use crate::trace::steps::{ForcedStep, SteppedCall};
 
 /// How far after a branch the next statement is looked for.
 const MAX_STEPS_TO_NEXT_LINE: usize = 10_000;
 /// How much of a line of input a finding shows.
 const MAX_SHOWN_BYTES: usize = 60;
+
+/// Only the first links of a chain are worth a test.
+const MAX_FORCED_LINKS: usize = 6;
 
 /// What a finding does to the difference that it is handed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +43,18 @@ pub enum LinkEffect {
 pub struct ChainLink {
     pub finding: Finding,
     pub effect: LinkEffect,
+    /// How a re-run can test it.
+    pub forcing: Option<ForcedStep>,
+}
+
+impl ChainLink {
+    pub fn new(finding: Finding, effect: LinkEffect) -> ChainLink {
+        ChainLink {
+            finding,
+            effect,
+            forcing: None,
+        }
+    }
 }
 
 /// Consecutive steps of a path that stand at one statement.
@@ -46,6 +62,8 @@ struct StatementSteps<'p, 'a> {
     statement: OwnStatement<'a>,
     side: Side,
     steps: Vec<&'p PathStep>,
+    /// The position of the last of them in the path.
+    end: usize,
 }
 
 pub struct PathLifter<'t, 'a> {
@@ -63,7 +81,12 @@ impl<'a> PathLifter<'_, 'a> {
             let origin = self.origin(path.origin, group).filter(|_| starts_path);
             // A statement that reads text may go on to make something of it.
             let is_all_told = origin.as_ref().is_some_and(|it| it.effect == LinkEffect::Originates);
-            links.extend(origin);
+            let has_few_links = links.len() < MAX_FORCED_LINKS;
+            let forcing = has_few_links.then(|| forcing(self.tasks, &path.steps[group.end..])).flatten();
+            links.extend(origin.map(|link| ChainLink {
+                forcing: forcing.filter(|_| is_all_told),
+                ..link
+            }));
             let Some(link) = self.link(group, &groups[index + 1..]) else {
                 continue;
             };
@@ -75,7 +98,7 @@ impl<'a> PathLifter<'_, 'a> {
             };
             match links.iter_mut().find(is_same) {
                 Some(known) => known.finding.count += 1,
-                None => links.push(link),
+                None => links.push(ChainLink { forcing, ..link }),
             }
         }
         links.extend(self.symptom(&path.symptom, last, groups.last()));
@@ -84,7 +107,7 @@ impl<'a> PathLifter<'_, 'a> {
 
     fn group<'p>(&self, path: &'p [PathStep]) -> Vec<StatementSteps<'p, 'a>> {
         let mut groups: Vec<StatementSteps> = Vec::new();
-        for path_step in path {
+        for (end, path_step) in path.iter().enumerate() {
             let (side, step) = leading(path_step.steps);
             let Some(statement) = OwnStatement::of(self.tasks[side], step) else {
                 continue;
@@ -92,12 +115,13 @@ impl<'a> PathLifter<'_, 'a> {
             match groups.last_mut() {
                 Some(group) if group.statement.is_same_line(&statement) => {
                     group.steps.push(path_step);
-                    (group.statement, group.side) = (statement, side);
+                    (group.statement, group.side, group.end) = (statement, side, end);
                 }
                 _ => groups.push(StatementSteps {
                     statement,
                     side,
                     steps: vec![path_step],
+                    end,
                 }),
             }
         }
@@ -149,7 +173,7 @@ impl<'a> PathLifter<'_, 'a> {
             return None;
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
     }
 
     /// What a statement's last step passed on, as the copies after it show if it does not.
@@ -233,7 +257,7 @@ impl<'a> PathLifter<'_, 'a> {
             PathOrigin::Unseen => return None,
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
     }
 
     /// For a symptom to which no path of steps leads.
@@ -291,7 +315,7 @@ impl<'a> PathLifter<'_, 'a> {
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
         let effect = LinkEffect::Shows;
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
     }
 
     /// A finding that has yet to be given its values.
@@ -311,7 +335,8 @@ impl<'a> PathLifter<'_, 'a> {
             roles: Vec::new(),
             follows: None,
             is_edit: false,
-            position: RowPosition::default(),
+            is_confirmed: false,
+            position: None,
         }
     }
 }

@@ -11,12 +11,14 @@
 //! | `symptom` | says where to start |
 //! | `search`, `origins` | follow what differs back to an input, and give a `path` |
 //! | `statement`, `lift` | turn the path into findings at the program's own statements |
+//! | `forcing` | says how a re-run can test one of those |
 //! | `builds/` | takes the place of `search` where the runs have two builds of the code |
 //! | `chain` | does that for one task after another, from a parent into its children |
 
 mod builds;
 mod chain;
 mod code;
+mod forcing;
 mod joins;
 mod lift;
 mod origins;

@@ -93,6 +93,7 @@ pub struct FileCopy {
     copied: Vec<Range<usize>>,
     /// `None` for bytes that were never a file of their own.
     inode: Option<InodeId>,
+    pub modified: Option<SystemTime>,
     /// The file's time when it was last seen to equal the copy.
     verified_at: Mutex<Option<ChangeTime>>,
 }
@@ -119,6 +120,7 @@ impl FileCopy {
             bytes: keep(bytes),
             copied,
             inode: Some(InodeId::of(&status)),
+            modified: status.modified().ok(),
             verified_at: Mutex::new(verified_at),
         })
     }
@@ -129,6 +131,7 @@ impl FileCopy {
             copied: complement(Vec::new(), bytes.len()),
             bytes: keep(bytes),
             inode: None,
+            modified: None,
             verified_at: Mutex::new(None),
         }
     }

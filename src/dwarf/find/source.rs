@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
 
 /// SQLite's amalgamation is 9 MB.
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
@@ -42,6 +43,13 @@ impl SourceTexts {
         }
         self.local_text(file)
             .or_else(|| self.read(&self.download(file)?))
+    }
+
+    /// When the file that `text` gives was last changed, unless it comes from debuginfod.
+    pub fn modified(&self, file: &SourceFile) -> Option<SystemTime> {
+        let paths = candidates(self.locator.search(), file);
+        let open = |path: &PathBuf| self.locator.root().open_each(path).find_map(Result::ok);
+        paths.iter().find_map(open)?.metadata().ok()?.modified().ok()
     }
 
     /// Gets these files into debuginfod's cache, so that `text` has them once we are offline.

@@ -1,7 +1,7 @@
 //! A comparison of words in the form of `diff`'s report, for `--json`.
 
 use super::compare::WordComparison;
-use crate::diff::{Finding, FindingKind, Report, RowPosition, SourceLocation};
+use crate::diff::{Finding, FindingKind, Report, SourceLocation};
 
 /// Two unrelated logs have a change for nearly every word.
 const MAX_FINDINGS: usize = 1000;
@@ -50,7 +50,8 @@ impl WordComparison<'_> {
                 roles: Vec::new(),
                 follows: None,
         is_edit: false,
-                position: RowPosition::default(),
+                is_confirmed: false,
+ position: None,
             });
         }
         report

@@ -62,11 +62,16 @@ impl SteppedCode {
     }
 }
 
-fn describe_module(module: &Module, has_run: bool) -> SteppedModule {
+/// A hash of all that the module loads.
+pub fn identity_of(module: &Module) -> u64 {
     let mut hasher = Xxh3::new();
     for segment in module.segments() {
         hasher.update(module.bytes_from(segment.addr));
     }
+    hasher.digest()
+}
+
+fn describe_module(module: &Module, has_run: bool) -> SteppedModule {
     let has_own_lines = has_run && !module.is_runtime() && module.require_lines().is_ok();
     let mut globals = Vec::new();
     if has_own_lines {
@@ -77,7 +82,7 @@ fn describe_module(module: &Module, has_run: bool) -> SteppedModule {
     }
     SteppedModule {
         path: module.path().to_string_lossy().into_owned(),
-        identity: hasher.digest(),
+        identity: identity_of(module),
         has_own_lines,
         globals,
     }
@@ -131,9 +136,11 @@ impl LineTable {
                 text = module.source(&file).map(decode);
                 self.source_bytes += text.as_ref().map_or(0, String::len);
             }
+            let is_newer = text.is_some() && module.is_older_than(&file);
             self.files.push(SteppedFile {
                 path: file.full_path,
                 is_standard,
+                is_newer,
                 text,
             });
         }

@@ -13,6 +13,8 @@ use std::path::Path;
 pub const NO_CHILD_YET: &str = "none yet";
 /// What is read from under these paths is expected to be new in each run.
 const VOLATILE_PATHS: [&[u8]; 4] = [b"/proc/", b"/sys/", b"/dev/urandom", b"/dev/random"];
+/// How the names of a control group's limits end. Its other files are counters.
+const LIMIT_ENDINGS: [&[u8]; 5] = [b".max", b".high", b"limit_in_bytes", b"_quota_us", b".cpus"];
 
 /// Two inputs ask the same if their `call` and `name` are equal, and were told the same if their
 /// `outcome` is.
@@ -86,10 +88,16 @@ impl Input {
         if self.errno.is_some() {
             return false;
         }
-        self.call == InputCall::Getrandom
-            || VOLATILE_PATHS
-                .iter()
-                .any(|path| self.name.starts_with(path))
+        let is_under = |path: &&[u8]| self.name.starts_with(path);
+        self.call == InputCall::Getrandom || VOLATILE_PATHS.iter().any(is_under) && !self.is_setting()
+    }
+
+    /// Whether it is about a sysctl or a limit of a control group, which change only when they are set.
+    fn is_setting(&self) -> bool {
+        let name = &self.name;
+        let is_sysctl = name.starts_with(b"/proc/sys/") && !name.starts_with(b"/proc/sys/kernel/random/");
+        let is_limit = LIMIT_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        is_sysctl || name.starts_with(b"/sys/fs/cgroup/") && is_limit
     }
 
     /// Whether the program has to make the call again. How often that happens depends on timing.

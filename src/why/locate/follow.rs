@@ -1,24 +1,30 @@
 //! Records the steps of two launches, and follows the symptom back through them.
 
-use crate::base::{Pair, Side};
+use crate::attach::context::GuardRules;
+use crate::base::{Bytes, Pair, Side};
 use crate::diff::{Cause, Chain, find_chain};
 use crate::record::Selection;
-use crate::trace::steps::StepLog;
+use crate::trace::steps::{ForcedStep, StepLog};
 use crate::why::error::Error;
 use crate::why::proof::Proof;
 use crate::why::prove::judge::RunJudge;
 use crate::why::run::rerun::{Coverage, Launch, RunStatus};
 use crate::why::run::runner::Rerunner;
 use indexmap::IndexSet;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// How many steps of a run are kept. With their index they take about 600 MB.
 const WINDOW_STEPS: u64 = 20_000_000;
+/// Each test of a link takes one run, and two more if it succeeds.
+const MAX_FORCED_LINKS: usize = 3;
 
 pub struct SymptomFollower<'a, 'o> {
     pub runner: &'a mut Rerunner<'o>,
     pub launches: &'a Pair<Launch>,
     pub judge: &'a RunJudge,
+    /// The paths that either side changes, and the addresses that it uses.
+    pub changed: BTreeSet<Bytes>,
     pub proof: &'a mut Proof,
 }
 
@@ -46,7 +52,11 @@ impl SymptomFollower<'_, '_> {
             return Ok(Chain::default());
         };
         let items: Vec<_> = cause.iter().flat_map(|it| it.items()).cloned().collect();
-        let chain = find_chain(Pair::new(good, bad), &items);
+        let mut chain = find_chain(Pair::new(good, bad), &items);
+        if chain.is_whole {
+            chain.drop_copies_of_input();
+            self.confirm(&mut chain)?;
+        }
         if !chain.is_whole && window.start > 0 {
             self.proof.say_bound(format!(
                 "only the last {} steps of the bad run were followed, and the origin lies before them",
@@ -56,13 +66,52 @@ impl SymptomFollower<'_, '_> {
         Ok(chain)
     }
 
-    /// `None` unless the run ends, and goes its side's way.
-    fn record(&mut self, side: Side, window: &Range<u64>) -> Result<Option<StepLog>, Error> {
+    /// Tests the first links that can be forced, until one makes the bad run come good.
+    fn confirm(&mut self, chain: &mut Chain) -> Result<(), Error> {
+        let links = chain.links.iter_mut();
+        let forceable = links.filter_map(|link| Some((link.forcing?, &mut link.finding)));
+        for (step, finding) in forceable.take(MAX_FORCED_LINKS) {
+            let control = ForcedStep {
+                change: None,
+                ..step
+            };
+            if self.force(step)? == Some(Side::Good)
+                && self.force(control)? == Some(Side::Bad)
+                && self.force(step)? == Some(Side::Good)
+            {
+                finding.is_confirmed = true;
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Which way the bad run goes with a forced step, if either.
+    fn force(&mut self, step: ForcedStep) -> Result<Option<Side>, Error> {
+        let mut launch = self.launch(Side::Bad);
+        // It is now in a state that neither run was in, and must change only what those do.
+        launch.changes.swaps.guard.get_or_insert_with(|| GuardRules {
+            changed: self.changed.clone(),
+        });
+        match self.runner.run(&launch, &Coverage::Forced(step)) {
+            Ok(run) if run.observed.survey.refused.is_empty() => Ok(self.judge.side_of(&run.observed)),
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            // The chain stands without a test.
+            Ok(_) | Err(_) => Ok(None),
+        }
+    }
+
+    fn launch(&self, side: Side) -> Launch {
         // Equal addresses make equal pointers.
-        let launch = Launch {
+        Launch {
             fixed_addresses: self.launches.all(|it| it.changes.personality.is_none()),
             ..self.launches[side].clone()
-        };
+        }
+    }
+
+    /// `None` unless the run ends, and goes its side's way.
+    fn record(&mut self, side: Side, window: &Range<u64>) -> Result<Option<StepLog>, Error> {
+        let launch = self.launch(side);
         let run = self.runner.run(&launch, &Coverage::Steps(window.clone()))?;
         if run.observed.status == RunStatus::LetGo {
             self.proof.say_bound(format!(

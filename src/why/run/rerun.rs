@@ -6,7 +6,7 @@ use crate::base::Bytes;
 use crate::record::Selection;
 use crate::trace::Trace;
 use crate::trace::context::signal_name;
-use crate::trace::steps::StepLog;
+use crate::trace::steps::{ForcedStep, StepLog};
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::fs::File;
@@ -59,6 +59,8 @@ pub enum Coverage {
     },
     /// Also the steps at these positions in the run.
     Steps(Range<u64>),
+    /// Nothing more, but this step is taken otherwise.
+    Forced(ForcedStep),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -16,7 +16,7 @@ use super::timing::{FIRST_TIMEOUT, RunTimes};
 use super::watch::{ReasonToLetGo, RecorderWatch};
 use crate::attach;
 use crate::base::{Bytes, Side, remark};
-use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, Vars};
+use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, StepWork, Vars};
 use crate::trace::Trace;
 use crate::trace::steps::StepLog;
 use crate::why::error::Error;
@@ -218,6 +218,7 @@ impl<'o> Rerunner<'o> {
                 Coverage::Outside => "context and inputs",
                 Coverage::Statements { .. } => "statements",
                 Coverage::Steps(_) => "steps",
+                Coverage::Forced(_) => "context and inputs, with one step forced",
             };
             let (run, seconds) = (self.runs, start.elapsed().as_secs_f64());
             remark(format_args!(
@@ -265,11 +266,14 @@ impl<'o> Rerunner<'o> {
         }
         if let Coverage::Steps(window) = coverage {
             request.max_hits = self.options.max_hits.saturating_mul(STEPS_PER_HIT);
-            request.steps = Some(StepRequest {
+            request.steps = Some(StepWork::Record(StepRequest {
                 output: self.steps_path().into(),
                 window: window.clone(),
                 max_steps: request.max_hits,
-            });
+            }));
+        }
+        if let Coverage::Forced(step) = coverage {
+            request.steps = Some(StepWork::Force(*step));
         }
         if let Coverage::Statements {
             selection,

@@ -51,6 +51,10 @@ impl RunTimes {
         if *coverage == Coverage::Outside {
             return untraced;
         }
+        // A forced step may well make a run go on for ever.
+        if matches!(coverage, Coverage::Forced(_)) {
+            return 2 * untraced;
+        }
         if self.has_hung
             && let Some(longest) = self.longest(coverage)
         {

@@ -156,7 +156,9 @@ impl<'t> VariableJudge<'_, 't> {
                 return Classification::Finding(Some(first.finding));
             }
             let why = "it has the same two values";
-            if has_same_name || values.any(|value| value.len() > MAX_COMMONPLACE_LEN) {
+            let is_telling =
+                |value: &String| value.len() > MAX_COMMONPLACE_LEN && value.parse::<bool>().is_err();
+            if has_same_name || values.any(is_telling) {
                 reasons.push(LinkReason::observed(first.finding, why));
             } else {
                 reasons.push(LinkReason::inferred(first.finding, why));
@@ -443,7 +445,7 @@ impl<'t> VariableJudge<'_, 't> {
         if blame
             .maker
             .and_then(KeyedProbe::source)
-            .is_some_and(rules::allocates)
+            .is_some_and(|line| rules::allocates(line, &part.path))
         {
             return Some(Noise::FreshHeap);
         }

@@ -66,7 +66,9 @@ pub fn lanes(
         .enumerate()
         .filter(|(_, finding)| finding.location.is_some())
     {
-        marked.entry(finding.position).or_default().push(index);
+        if let Some(position) = finding.position {
+            marked.entry(position).or_default().push(index);
+        }
     }
     let mut lanes = BTreeMap::<usize, ExcerptLane>::new();
     let (mut near_budget, mut far_budget) = (NEAR_BUDGET, FAR_BUDGET);

@@ -104,6 +104,14 @@ impl HtmlPage<'_> {
                             @if let Some(ending) = &run.ending { dt { (label) } dd { (ending) } }
                         }
                     }
+                    @if let Some(crash) = &report.crash {
+                        dt { "crash" }
+                        dd {
+                            (crash.signal)
+                            @if let (Some(file), Some(line)) = (&crash.file, crash.line) { " at " (base_name(file)) ":" (line) }
+                            @if !crash.stack.is_empty() { " in " (crash.stack.join(" ← ")) }
+                        }
+                    }
                     @for (label, text) in self.proof {
                         dt { (label) }
                         dd { @if *label == "repro" { code.line { (text) } } @else { (text) } }
@@ -173,6 +181,7 @@ fn card(index: usize, finding: &Finding) -> Markup {
                 @if let Some(source) = finding.location.as_ref().and_then(|at| at.source.as_ref()) { code.line { (source.trim()) } }
                 @if let Some(detail) = &finding.detail { div { (detail) } }
                 @if let Some(link) = &finding.follows { div { (link.reason) " (" (link.certainty.label()) ")" } }
+                @if finding.is_confirmed { div { "Confirmed by re-runs: made to do here as the good run does, the bad run comes good." } }
                 @if finding.stack.len() > 1 { div { (finding.stack.join(" ← ")) } }
             }
         }

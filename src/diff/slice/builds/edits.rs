@@ -48,7 +48,12 @@ impl<'c> SourceEdits<'c> {
             };
             let indexes = Pair::new(good, bad);
             let texts = Pair::of(|side| code.files[side][indexes[side]].text.as_deref());
-            if let Some(texts) = texts.transpose() {
+            // Both builds were made in one folder, and the older one's source is gone.
+            let both = Pair::of(|side| &code.files[side][indexes[side]]);
+            let is_stale = both.good.path == both.bad.path
+                && texts.good == texts.bad
+                && both.good.is_newer != both.bad.is_newer;
+            if let Some(texts) = texts.transpose().filter(|_| !is_stale) {
                 let mut changes = compare_texts(texts);
                 for side in Side::BOTH {
                     let compared = ComparedFile {

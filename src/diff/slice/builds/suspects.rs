@@ -111,10 +111,7 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
         }
     }
     let mut others = findings.into_iter();
-    let mut links = vec![ChainLink {
-        finding: others.next()?,
-        effect: LinkEffect::Edits,
-    }];
+    let mut links = vec![ChainLink::new(others.next()?, LinkEffect::Edits)];
     links.extend(witness_link(&lifter, &runs, suspects[0].side, &names));
     links.extend(lifter.symptom_alone(symptom));
     Some(EditChain {
@@ -398,5 +395,5 @@ fn witness_link(lifter: &PathLifter, runs: &Pair<BuildRun>, side: Side, names: &
     });
     finding.detail = Some("the first stored value that differs".to_owned());
     let effect = LinkEffect::Computes;
-    Some(ChainLink { finding, effect })
+    Some(ChainLink::new(finding, effect))
 }
