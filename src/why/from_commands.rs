@@ -10,6 +10,7 @@ use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
+use super::prove::closest::closest_launches;
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
 use super::prove::mixing::{MixingRules, TargetTree};
@@ -314,6 +315,7 @@ impl<'c> Investigation<'c> {
                 let text = format_args!("the cause is {cause}; looking for the line");
                 runner.progress.remark(text);
             }
+            self.bring_inputs_together(runner)?;
             let mut coverage = examined.as_ref().map(|it| it.coverage.clone());
             chain = self.follow_symptom(runner)?;
             if chain.is_whole && !chain.links.is_empty() {
@@ -443,6 +445,20 @@ impl<'c> Investigation<'c> {
             _ => {}
         }
         Ok(launches)
+    }
+
+    fn bring_inputs_together(&mut self, runner: &mut Rerunner) -> Result<(), Error> {
+        let (Some(Conclusion::Proved(proved)), Some(judge)) = (&mut self.conclusion, &self.judge) else {
+            return Ok(());
+        };
+        let side_of = |run: &Rerun| judge.side_of(&run.observed);
+        let mut trials = Trials::new(runner, &self.sides, Coverage::Outside, &side_of);
+        match closest_launches(&mut trials, proved) {
+            Ok(Some(launches)) => proved.launches = launches,
+            Err(error) if !error.is_out_of_budget() => return Err(error),
+            Ok(None) | Err(_) => {}
+        }
+        Ok(())
     }
 
     /// There is no chain if the user has named the code to look at, or if only that tells the runs

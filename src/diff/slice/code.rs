@@ -40,18 +40,21 @@ pub struct JointCode {
 /// A line, and the file that it is in.
 #[derive(Clone, Copy)]
 pub struct CodeLine<'c> {
-    pub line: &'c SteppedLine,
+    pub function: &'c str,
+    pub number: u32,
+    /// That of `file` among the files of its run.
+    pub file_index: Option<u32>,
     pub file: Option<&'c SteppedFile>,
 }
 
 impl<'c> CodeLine<'c> {
     /// Whether it is a line of the program's own source.
     pub fn is_own(&self) -> bool {
-        self.file.is_some_and(|file| !file.is_standard) && self.line.number != 0
+        self.file.is_some_and(|file| !file.is_standard) && self.number != 0
     }
 
     pub fn text(&self) -> Option<&'c str> {
-        let index = (self.line.number as usize).checked_sub(1)?;
+        let index = (self.number as usize).checked_sub(1)?;
         self.file?.text.as_ref()?.lines().nth(index)
     }
 }
@@ -117,7 +120,9 @@ impl JointCode {
         let innermost = &lines[instruction.line as usize];
         let all = std::iter::successors(Some(innermost), |it| Some(&lines[it.caller? as usize]));
         all.map(|line| CodeLine {
-            line,
+            function: &line.function,
+            number: line.number,
+            file_index: line.file,
             file: line.file.map(|index| &files[index as usize]),
         })
     }
@@ -125,6 +130,6 @@ impl JointCode {
     /// The name of the machine function that holds the instruction. It may be empty.
     pub fn function_of(&self, instruction: &JointInstruction) -> &str {
         let outermost = self.lines_of(instruction).last();
-        outermost.map_or("", |it| &it.line.function)
+        outermost.map_or("", |it| it.function)
     }
 }

@@ -157,7 +157,12 @@ impl<'a> PathLifter<'_, 'a> {
         let is_branch = last.decides && task.operation(last_step).condition_word.is_none();
         let mut finding = self.finding(FindingKind::Flow, group.side, &group.statement);
         let shown = if let Some(steps) = last.steps.transpose().filter(|_| is_branch) {
-            Pair::of(|side| self.next_action(side, steps[side]))
+            let actions = Pair::of(|side| self.next_action(side, steps[side]));
+            if actions.good == actions.bad {
+                Pair::new("takes one way within this statement", "takes another").map(String::from)
+            } else {
+                actions
+            }
         } else if let Some(value) = self.passed_value(last, later) {
             finding.kind = FindingKind::Value;
             finding.variable = self.variable(group);
@@ -214,15 +219,15 @@ impl<'a> PathLifter<'_, 'a> {
             let Some(next) = OwnStatement::of(task, step) else {
                 continue;
             };
-            let line = next.line.line;
+            let line = next.line;
             match from {
                 Some(from) if from.is_same_line(&next) => {}
-                Some(from) if from.line.line.function == line.function => {
+                Some(from) if from.line.function == line.function => {
                     return format!("goes on to line {}", line.number);
                 }
                 _ => {
                     let file = next.line.file.map_or("", |file| base_name(&file.path));
-                    let (file, function) = (escaped(file), escaped(&line.function));
+                    let (file, function) = (escaped(file), escaped(line.function));
                     return format!("goes on to {file}:{} in {function}", line.number);
                 }
             }
@@ -271,7 +276,7 @@ impl<'a> PathLifter<'_, 'a> {
         let (side, step) = leading(steps);
         let mut earlier = (0..=step).rev().take(MAX_STEPS_TO_NEXT_LINE);
         let task = self.tasks[side];
-        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.line.function.is_empty());
+        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty());
         steps[side] = Some(earlier.find(has_statement)?);
         let last = PathStep {
             steps,

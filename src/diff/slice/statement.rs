@@ -33,7 +33,7 @@ impl<'a> OwnStatement<'a> {
     }
 
     pub fn is_same_line(&self, other: &OwnStatement) -> bool {
-        let (own, other) = (self.line.line, other.line.line);
+        let (own, other) = (self.line, other.line);
         own.number == other.number && own.function == other.function
     }
 
@@ -47,7 +47,7 @@ impl<'a> OwnStatement<'a> {
         let mut names = Vec::new();
         for step in std::iter::successors(Some(self.step), |&step| task.caller(step)) {
             let lines = task.code.lines_of(task.instruction(step));
-            names.extend(lines.filter(CodeLine::is_own).map(|it| escaped(&it.line.function)));
+            names.extend(lines.filter(CodeLine::is_own).map(|it| escaped(it.function)));
             if names.len() >= MAX_STACK {
                 break;
             }
@@ -59,9 +59,9 @@ impl<'a> OwnStatement<'a> {
 pub fn location_of(line: CodeLine, module: &str) -> SourceLocation {
     SourceLocation {
         module: escaped(module),
-        function: escaped(&line.line.function),
+        function: escaped(line.function),
         file: line.file.map(|file| escaped(&file.path)).unwrap_or_default(),
-        line: line.line.number,
+        line: line.number,
         source: line.text().map(shown_source),
     }
 }

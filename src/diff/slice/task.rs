@@ -193,8 +193,8 @@ impl<'a> TaskRun<'a> {
     /// For the debug log.
     pub fn place(&self, step: Step) -> String {
         let instruction = self.instruction(step);
-        let innermost = self.code.lines_of(instruction).next().map(|it| it.line);
-        let (function, line) = innermost.map_or(("", 0), |it| (&it.function, it.number));
+        let innermost = self.code.lines_of(instruction).next();
+        let (function, line) = innermost.map_or(("", 0), |it| (it.function, it.number));
         format!("{function}:{line} {:#x}", instruction.addr.0)
     }
 

@@ -43,6 +43,13 @@ impl Edits {
         Edits::of_units(lines, EditUnit::Line)
     }
 
+    /// For two texts. Each word, and each run of signs between words, is a piece.
+    pub fn of_words(texts: Pair<&[u8]>) -> Edits {
+        let are_alike = |a: &u8, b: &u8| a.is_ascii_alphanumeric() == b.is_ascii_alphanumeric();
+        let words = texts.map(|text| text.chunk_by(are_alike).collect());
+        Edits::of_units(words, EditUnit::Byte)
+    }
+
     /// `None` unless one of the values is a list.
     pub fn of_list(values: Pair<Option<&[u8]>>) -> Option<Edits> {
         let is_used = |separator: &u8| values.iter().flatten().any(|it| it.contains(separator));

@@ -7,6 +7,7 @@
 //! context.
 
 mod changes;
+pub mod closest;
 pub mod complaint;
 pub mod give;
 pub mod hybrid;

@@ -2,8 +2,10 @@
 
 use crate::base::{Pair, Side};
 use crate::diff::slice::code::{CodeLine, JointCode};
+use crate::diff::source::assigned;
 use crate::trace::steps::SteppedFile;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -12,6 +14,12 @@ use std::time::{Duration, Instant};
 const LONGEST_COMPARISON: Duration = Duration::from_secs(2);
 /// Each line of a hunk is compared with at most this many of the other side's.
 const MAX_COMPARED_LINES: usize = 200;
+/// An edited line may have moved this far out of its hunk, as when an `if` is turned round.
+const MAX_MOVED_LINES: usize = 8;
+/// Two lines are forms of each other if they share this many percent of their tokens.
+const LEAST_LIKENESS: usize = 40;
+/// A local constant is taken to be used within this many lines.
+const MAX_LINES_TO_USE: u32 = 20;
 
 /// What became of a line in the other build.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +39,14 @@ struct ComparedFile {
     other: usize,
     /// From the first line on.
     changes: Vec<LineChange>,
+    /// The edited lines that give a name its value.
+    definitions: FxHashMap<String, Vec<Definition>>,
+}
+
+struct Definition {
+    line: u32,
+    /// It is not indented, and so stands outside any function.
+    is_global: bool,
 }
 
 pub struct SourceEdits<'c> {
@@ -58,6 +74,7 @@ impl<'c> SourceEdits<'c> {
                 for side in Side::BOTH {
                     let compared = ComparedFile {
                         other: indexes[side.other()],
+                        definitions: definitions(texts[side], &changes[side]),
                         changes: std::mem::take(&mut changes[side]),
                     };
                     files[side].insert(indexes[side] as u32, compared);
@@ -74,14 +91,32 @@ impl<'c> SourceEdits<'c> {
     }
 
     pub fn change(&self, side: Side, line: CodeLine) -> LineChange {
-        let file = line.line.file.and_then(|index| self.files[side].get(&index));
-        let change = file.and_then(|it| it.changes.get((line.line.number as usize).checked_sub(1)?));
+        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let change = file.and_then(|it| it.changes.get((line.number as usize).checked_sub(1)?));
         change.copied().unwrap_or(LineChange::Unknown)
+    }
+
+    /// The numbers of the edited lines that define a name which this line uses.
+    pub fn definitions_used_by(&self, side: Side, line: CodeLine) -> Vec<u32> {
+        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let Some(file) = file.filter(|it| !it.definitions.is_empty()) else {
+            return Vec::new();
+        };
+        let mut numbers = Vec::new();
+        for name in tokens(line.text().unwrap_or_default()) {
+            for definition in file.definitions.get(name).into_iter().flatten() {
+                let above = line.number.saturating_sub(MAX_LINES_TO_USE)..line.number;
+                if definition.is_global || above.contains(&definition.line) {
+                    numbers.push(definition.line);
+                }
+            }
+        }
+        numbers
     }
 
     /// The other run's version of the file that a line is in, and its index.
     pub fn other_file(&self, side: Side, line: CodeLine) -> Option<(u32, &'c SteppedFile)> {
-        let index = self.files[side].get(&line.line.file?)?.other;
+        let index = self.files[side].get(&line.file_index?)?.other;
         Some((index as u32, &self.code.files[side.other()][index]))
     }
 }
@@ -95,6 +130,26 @@ fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
     };
     let (index, best) = others.iter().enumerate().max_by_key(|(_, other)| shared(other))?;
     (shared(best) > 0).then_some(index)
+}
+
+fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Definition>> {
+    let mut definitions: FxHashMap<String, Vec<Definition>> = FxHashMap::default();
+    for ((line, text), change) in (1..).zip(text.lines()).zip(changes) {
+        if !matches!(change, LineChange::Edited(_)) {
+            continue;
+        }
+        let name = match tokens(text)[..] {
+            ["#", "define", name, ..] => Some(name),
+            ["const" | "static" | "let", name, ":", ..] => Some(name),
+            _ => assigned(text).next(),
+        };
+        if let Some(name) = name {
+            let is_global = !text.starts_with(char::is_whitespace);
+            let all = definitions.entry(name.to_owned()).or_default();
+            all.push(Definition { line, is_global });
+        }
+    }
+    definitions
 }
 
 fn is_name(token: &str) -> bool {
@@ -146,9 +201,12 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
     let renames = renames(&lines, &hunks);
     for side in Side::BOTH {
         let (own, other) = (&lines[side], &lines[side.other()]);
+        let was_edited: Vec<bool> = changes[side.other()].iter().map(|it| !matches!(it, LineChange::Same(_))).collect();
         for hunk in &hunks {
+            let theirs = &hunk[side.other()];
+            let near = theirs.start.saturating_sub(MAX_MOVED_LINES)..other.len().min(theirs.end + MAX_MOVED_LINES);
             for index in hunk[side].clone() {
-                let twin = most_alike(&own[index], other, hunk[side.other()].clone());
+                let twin = most_alike(&own[index], other, near.clone().filter(|&it| was_edited[it]));
                 let is_renamed = |twin: &usize| {
                     let both = Pair::seen_from(side, &own[index][..], &other[*twin][..]);
                     let changed = changed_names(both);
@@ -186,14 +244,15 @@ fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], change
     }
 }
 
-fn most_alike(line: &[&str], others: &[Vec<&str>], among: Range<usize>) -> Option<usize> {
+fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = usize>) -> Option<usize> {
     let likeness = |index: &usize| {
         let other = &others[*index];
-        let shared = line.iter().filter(|token| other.contains(token)).count();
+        let found = |some: &[&str], all: &[&str]| some.iter().filter(|it| all.contains(it)).count();
+        let shared = found(line, other).min(found(other, line));
         100 * shared / line.len().max(other.len()).max(1)
     };
-    let best = among.take(MAX_COMPARED_LINES).rev().max_by_key(likeness)?;
-    (likeness(&best) > 0).then_some(best)
+    let best = among.take(MAX_COMPARED_LINES).min_by_key(|it| Reverse(likeness(it)))?;
+    (likeness(&best) >= LEAST_LIKENESS).then_some(best)
 }
 
 /// The names in which two lines differ, if they differ in nothing else.

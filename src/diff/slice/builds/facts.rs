@@ -7,7 +7,7 @@ use crate::arch::{ARGUMENT_STORAGES, OperationKind, RESULT_STORAGES};
 use crate::diff::slice::task::{Step, is_pointer};
 use crate::diff::slice::writers::{IndexedTask, Writer};
 use indexmap::IndexSet;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -15,8 +15,10 @@ use std::ops::Range;
 const MAX_STEPS_TO_USE: Step = 200;
 /// A longer store only fills or moves a block.
 const MAX_STORE_BYTES: u64 = 64;
-/// Bounds the memory for each run's facts, to about 100 MB.
-const MAX_FACTS: usize = 4_000_000;
+/// Bounds the memory for each run's facts, to about 200 MB.
+const MAX_FACTS: usize = 2_000_000;
+/// A harmless edit may give a byte this many values more or fewer on the way to the same one.
+const SKIPPED_VALUES: usize = 3;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// Numbers the functions and the global variables that both builds have.
@@ -45,8 +47,8 @@ pub struct NamedStore {
 pub struct DataFacts {
     /// In order of time.
     pub stores: Vec<NamedStore>,
-    /// Each value that a byte was given. `None` stands for one that is not known.
-    stored: FxHashSet<(NamedByte, Option<u8>)>,
+    /// The values that each byte was given, without repeats in a row. `None` is one that is not known.
+    histories: FxHashMap<NamedByte, Vec<Option<u8>>>,
     owners: FxHashSet<NameId>,
     /// Each number that a function read.
     seen: FxHashSet<(NameId, u64)>,
@@ -64,7 +66,7 @@ impl DataFacts {
         // The allocator's own stores are no data of the program.
         let mut allocator_ends = 0;
         for step in 0..task.len() {
-            if facts.stored.len().max(facts.seen.len()) > MAX_FACTS {
+            if facts.stores.len().max(facts.seen.len()).max(facts.histories.len()) > MAX_FACTS {
                 facts.is_full = true;
                 break;
             }
@@ -79,12 +81,14 @@ impl DataFacts {
                 continue;
             }
             if matches!(operation.kind, OperationKind::Call | OperationKind::Jump)
-                && let Some((end, block)) = allocation(task, step)
+                && let Some(call) = AllocatorCall::at(task, step)
             {
-                allocator_ends = end;
-                if let Some(block) = block {
+                allocator_ends = call.end;
+                let freed = call.freed.and_then(|start| blocks.remove(&start));
+                if let Some(block) = call.block {
                     let mut frames = std::iter::successors(Some(step), |&it| task.caller(it));
-                    let owner = frames.find_map(|it| functions[task.id(it) as usize]);
+                    let caller = frames.find_map(|it| functions[task.id(it) as usize]);
+                    let owner = freed.map_or(caller, |(_, owner)| owner);
                     while let Some((&start, _)) = blocks.range(block.clone()).next() {
                         blocks.remove(&start);
                     }
@@ -117,7 +121,10 @@ impl DataFacts {
         let bytes = self.stored_bytes(task, step);
         self.owners.insert(start.owner);
         for (offset, &byte) in (start.offset..).zip(&bytes) {
-            self.stored.insert((NamedByte { offset, ..start }, byte));
+            let history = self.histories.entry(NamedByte { offset, ..start }).or_default();
+            if history.last() != Some(&byte) {
+                history.push(byte);
+            }
         }
         let len = bytes.len() as u8;
         self.stores.push(NamedStore { step, start, len });
@@ -143,19 +150,45 @@ impl DataFacts {
         bytes
     }
 
-    /// Whether this run surely never gave the byte this value. Fresh memory holds zeros.
-    pub fn never_stores(&self, byte: NamedByte, value: u8) -> bool {
-        let may_hold = |value| self.stored.contains(&(byte, value));
-        let is_written = || (1..=u8::MAX).any(|value| may_hold(Some(value)));
-        !self.is_full
-            && self.owners.contains(&byte.owner)
-            && !may_hold(Some(value))
-            && !may_hold(None)
-            && (value != 0 || is_written())
-    }
-
     pub fn has_seen(&self, function: NameId, number: u64) -> bool {
         self.is_full || self.seen.contains(&(function, comparable(number)))
+    }
+}
+
+/// Holds one run's stores, in order, against what the other run stored.
+pub struct HistoryReader<'f> {
+    other: &'f DataFacts,
+    /// By byte, the first value of its history that may still be the present one.
+    positions: FxHashMap<NamedByte, usize>,
+}
+
+impl<'f> HistoryReader<'f> {
+    pub fn new(other: &'f DataFacts) -> HistoryReader<'f> {
+        HistoryReader {
+            other,
+            positions: FxHashMap::default(),
+        }
+    }
+
+    /// Whether the other run surely did not give the byte this value at about this point.
+    pub fn is_new(&mut self, byte: NamedByte, value: Option<u8>) -> bool {
+        if self.other.is_full || !self.other.owners.contains(&byte.owner) {
+            return false;
+        }
+        let history = self.other.histories.get(&byte).map_or(&[][..], Vec::as_slice);
+        let position = self.positions.entry(byte).or_default();
+        let near = &history[*position..history.len().min(*position + SKIPPED_VALUES + 2)];
+        let Some(value) = value else {
+            return false;
+        };
+        // One build may clear what the other finds cleared.
+        if value == 0 && *position == 0 {
+            return false;
+        }
+        let found = near.iter().position(|it| *it == Some(value));
+        let found = found.or_else(|| near.iter().position(Option::is_none));
+        *position += found.unwrap_or(0);
+        found.is_none()
     }
 }
 
@@ -171,26 +204,37 @@ fn is_copied_from_stack(task: &IndexedTask, store: Step) -> bool {
     loaded.is_some_and(|range| task.is_on_stack(range.start))
 }
 
-/// If the step enters the C library's allocator: the first step after that, and the block that it gave.
-fn allocation(task: &IndexedTask, step: Step) -> Option<(Step, Option<Range<u64>>)> {
-    let entry = Some(step + 1).filter(|&it| it < task.len())?;
-    let (from, to) = (task.instruction(step), task.instruction(entry));
-    if from.module == to.module {
-        return None;
+/// A call of the C library's allocator.
+struct AllocatorCall {
+    /// The first step after it.
+    end: Step,
+    freed: Option<u64>,
+    block: Option<Range<u64>>,
+}
+
+impl AllocatorCall {
+    /// `None` unless the step enters the allocator from another module.
+    fn at(task: &IndexedTask, step: Step) -> Option<AllocatorCall> {
+        let entry = Some(step + 1).filter(|&it| it < task.len())?;
+        let (from, to) = (task.instruction(step), task.instruction(entry));
+        if from.module == to.module {
+            return None;
+        }
+        let argument = |index: usize| first_value_read(task, entry, 1 << ARGUMENT_STORAGES[index]);
+        let (freed, len) = match task.code.function_of(to).trim_start_matches("__libc_") {
+            "malloc" => (None, argument(0)),
+            "calloc" => (None, argument(0).zip(argument(1)).map(|(a, b)| a.saturating_mul(b))),
+            "aligned_alloc" | "memalign" => (None, argument(1)),
+            "realloc" => (argument(0), argument(1)),
+            "free" | "cfree" => (argument(0), None),
+            _ => return None,
+        };
+        let end = task.end_of_call(task.caller(entry)?)?;
+        let result = 1 << RESULT_STORAGES.trailing_zeros();
+        let start = first_value_read(task, end, result).filter(|&start| start != 0);
+        let block = start.zip(len).map(|(start, len)| start..start.saturating_add(len));
+        Some(AllocatorCall { end, freed, block })
     }
-    let argument = |index: usize| first_value_read(task, entry, 1 << ARGUMENT_STORAGES[index]);
-    let len = match task.code.function_of(to).trim_start_matches("__libc_") {
-        "malloc" => argument(0),
-        "calloc" => argument(0).zip(argument(1)).map(|(count, size)| count.saturating_mul(size)),
-        "realloc" | "aligned_alloc" | "memalign" => argument(1),
-        "free" | "cfree" => None,
-        _ => return None,
-    };
-    let end = task.end_of_call(task.caller(entry)?)?;
-    let result = 1 << RESULT_STORAGES.trailing_zeros();
-    let start = first_value_read(task, end, result).filter(|&start| start != 0);
-    let block = start.zip(len).map(|(start, len)| start..start.saturating_add(len));
-    Some((end, block))
 }
 
 /// What a register holds at a step, as the first that reads it shows.

@@ -3,7 +3,7 @@
 use super::blame::{BlameWalk, Distance};
 use super::control::ControlParents;
 use super::edits::{LineChange, SourceEdits};
-use super::facts::{DataFacts, NameId, NamedByte, NamedStore, SharedNames};
+use super::facts::{DataFacts, HistoryReader, NameId, NamedByte, NamedStore, SharedNames};
 use super::reach::depended_on;
 use crate::base::{Pair, Side, escaped};
 use crate::diff::report::model::{Finding, FindingKind};
@@ -25,7 +25,10 @@ const NOT_EDITED: Distance = 1000;
 /// Added for each inlined call between a step and the edited line.
 const INLINED_CALL: Distance = 2;
 /// Added each time that the number of a line's earlier, harmless runs doubles.
-const RAN_WITHOUT_HARM: Distance = 2;
+const RAN_WITHOUT_HARM: Distance = 4;
+/// Added for an edited line that only defines a name of the step's line. The compiler may have left it
+/// no instruction of its own, as it does with a constant.
+const FOLDED_DEFINITION: Distance = 10;
 /// Added for all lines of the run whose witness comes later, or which has none.
 const LATER_WITNESS: Distance = 6;
 /// Added for the lines of a witness's own statement if both runs store something else at one place,
@@ -61,7 +64,7 @@ struct SuspectLine<'a> {
 type LineKey = (Option<u32>, u32);
 
 fn key_of(line: CodeLine) -> LineKey {
-    (line.line.file, line.line.number)
+    (line.file_index, line.number)
 }
 
 /// `None` unless the tasks run different builds of code that has lines.
@@ -71,7 +74,7 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
     let edits = SourceEdits::of(code);
     let function_of = |instruction| {
         let mut own = code.lines_of(instruction).filter(CodeLine::is_own);
-        own.find_map(|it| Some(names.0.get_index_of(&*it.line.function)? as NameId))
+        own.find_map(|it| Some(names.0.get_index_of(it.function)? as NameId))
     };
     let functions: Vec<Option<NameId>> = code.instructions.iter().map(function_of).collect();
     let facts_of = |side: Side| DataFacts::of(tasks[side], &names, &functions);
@@ -91,13 +94,16 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
         suspects.extend(run.suspects(&walk, &runs[run.side.other()], &edits));
     }
     suspects.sort_by_key(|it| (it.distance, it.side == Side::Good));
+    if suspects.first()?.distance < NOT_EDITED {
+        suspects.retain(|it| it.distance < NOT_EDITED);
+    }
 
     let lifter = PathLifter {
         tasks: tasks.map(|task| &**task),
     };
     let mut findings: Vec<Finding> = Vec::new();
     for suspect in &suspects {
-        tracing::debug!(?suspect.side, suspect.line.line.number, suspect.distance, "an edit");
+        tracing::debug!(?suspect.side, suspect.line.number, suspect.distance, "an edit");
         let finding = edit_finding(&lifter, &edits, suspect);
         let place = |it: &Finding| {
             let place = it.location.as_ref().map(|at| (at.function.clone(), at.line));
@@ -132,7 +138,7 @@ fn shared_names(code: &JointCode) -> Option<SharedNames<'_>> {
         for instruction in &code.instructions {
             if code.module_of(instruction).has_run[side] {
                 let own = code.lines_of(instruction).filter(CodeLine::is_own);
-                names[side].extend(own.map(|it| it.line.function.as_str()));
+                names[side].extend(own.map(|it| it.function));
             }
         }
     }
@@ -193,11 +199,16 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         let comparable = facts[side.other()].stores.len() + 1;
         let stores = run.facts.stores.iter().enumerate();
         let mut needed = stores.take(if side == Side::Good { comparable } else { usize::MAX });
+        let mut history = HistoryReader::new(&facts[side.other()]);
         run.witness = needed.find_map(|(index, store)| {
-            let bytes = matters[store.step as usize].then(|| run.facts.stored_bytes(task, store.step))?;
-            let mut named = (store.start.offset..).map(|offset| NamedByte { offset, ..store.start }).zip(bytes);
-            let new = named.find(|(byte, value)| value.is_some_and(|it| facts[side.other()].never_stores(*byte, it)));
-            Some((index, new?.0))
+            let mut first_new = None;
+            for (offset, value) in (store.start.offset..).zip(run.facts.stored_bytes(task, store.step)) {
+                let byte = NamedByte { offset, ..store.start };
+                if history.is_new(byte, value) {
+                    first_new.get_or_insert(byte);
+                }
+            }
+            Some((index, first_new.filter(|_| matters[store.step as usize])?))
         });
         if let Some(store) = run.witness_store() {
             tracing::debug!(?side, ?run.witness, place = task.place(store.step), "a witness");
@@ -239,7 +250,7 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         tracing::debug!(?self.side, start = self.task.place(starts[0].0), "looking for edits");
 
         let code = self.task.code;
-        let earlier_runs = self.runs_of_instructions(source);
+        let earlier_runs = self.runs_of_lines(source);
         let mut nearest: IndexMap<LineKey, SuspectLine> = IndexMap::new();
         let right_until = if self.witness.is_some() { start } else { 0 };
         let are_edits_known = !edits.are_none();
@@ -248,36 +259,55 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             if code.module_of(instruction).has_run[self.side.other()] {
                 return;
             }
-            let runs = earlier_runs.get(&self.task.id(step)).copied().unwrap_or(1);
             let own_lines = code.lines_of(instruction).filter(CodeLine::is_own);
             for (depth, line) in (0..).zip(own_lines) {
-                let doubt = match edits.change(self.side, line) {
-                    LineChange::Edited(_) | LineChange::Unknown => 0,
-                    LineChange::Renamed(_) => ONLY_RENAMED,
-                    LineChange::Same(_) if are_edits_known => NOT_EDITED,
-                    LineChange::Same(_) => 0,
+                let runs = earlier_runs.get(&key_of(line)).copied().unwrap_or(1);
+                let distance = distance + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM;
+                let mut add = |line: CodeLine<'a>, distance: Distance| {
+                    let doubt = match edits.change(self.side, line) {
+                        LineChange::Edited(_) | LineChange::Unknown => 0,
+                        LineChange::Renamed(_) => ONLY_RENAMED,
+                        LineChange::Same(_) if are_edits_known => NOT_EDITED,
+                        LineChange::Same(_) => 0,
+                    };
+                    let (side, distance) = (self.side, distance + doubt);
+                    let is_nearer = nearest.get(&key_of(line)).is_none_or(|it| it.distance > distance);
+                    if is_nearer {
+                        nearest.insert(key_of(line), SuspectLine { side, step, line, distance });
+                    }
+                    is_nearer
                 };
-                let suspect = SuspectLine {
-                    side: self.side,
-                    step,
-                    line,
-                    distance: distance + doubt + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM,
-                };
-                if nearest.get(&key_of(line)).is_none_or(|it| it.distance > suspect.distance) {
-                    nearest.insert(key_of(line), suspect);
+                if add(line, distance) {
+                    for number in edits.definitions_used_by(self.side, line) {
+                        add(CodeLine { number, ..line }, distance + FOLDED_DEFINITION);
+                    }
                 }
             }
         });
         nearest.into_values().collect()
     }
 
-    /// How often each instruction ran before a step.
-    fn runs_of_instructions(&self, end: Step) -> FxHashMap<u32, u32> {
-        let mut counts = FxHashMap::default();
+    /// How often each line ran before a step: its instructions' most runs, for each place where it is
+    /// inlined.
+    fn runs_of_lines(&self, end: Step) -> FxHashMap<LineKey, u32> {
+        let code = self.task.code;
+        let mut counts = vec![0u32; code.instructions.len()];
         for step in 0..end {
-            *counts.entry(self.task.id(step)).or_default() += 1;
+            counts[self.task.id(step) as usize] += 1;
         }
-        counts
+        let mut by_instance: FxHashMap<Vec<LineKey>, u32> = FxHashMap::default();
+        for (instruction, &count) in code.instructions.iter().zip(&counts).filter(|it| *it.1 > 0) {
+            let lines: Vec<LineKey> = code.lines_of(instruction).filter(CodeLine::is_own).map(key_of).collect();
+            for depth in 0..lines.len() {
+                let most = by_instance.entry(lines[depth..].to_vec()).or_default();
+                *most = count.max(*most);
+            }
+        }
+        let mut runs = FxHashMap::default();
+        for (lines, count) in by_instance {
+            *runs.entry(lines[0]).or_default() += count;
+        }
+        runs
     }
 
     /// If the other run stores to the witness's place from other code: the earliest branch since the
@@ -314,7 +344,7 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         callee: None,
     };
     let mut finding = lifter.finding(FindingKind::Flow, side, &statement);
-    let inner = finding.stack.iter().position(|name| *name == escaped(&line.line.function));
+    let inner = finding.stack.iter().position(|name| *name == escaped(line.function));
     finding.stack.drain(..inner.unwrap_or(0));
     let change = edits.change(side, line);
     let other_number = match change {
