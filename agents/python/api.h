@@ -82,11 +82,12 @@ typedef struct {
 typedef PyObject *FastFunction(PyObject *self, PyObject *const *arguments, ptrdiff_t count);
 typedef struct {
     const char *ml_name;
-    FastFunction *ml_meth;
+    /* Its type depends on `ml_flags`. */
+    void *ml_meth;
     int ml_flags;
     const char *ml_doc;
 } PyMethodDef;
-enum { METH_FASTCALL = 0x80 };
+enum { METH_VARARGS = 0x1, METH_FASTCALL = 0x80 };
 
 typedef struct {
     PyObject ob_base;

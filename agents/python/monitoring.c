@@ -107,7 +107,6 @@ static bool set_callbacks(bool are_wanted)
         && has_succeeded(PyObject_CallMethod(monitoring, "set_events", "il", TOOL_ID, all_events));
 }
 
-static PyMethodDef use_tool_id;
 static FastFunction *real_use_tool_id;
 
 /* Takes the place of `sys.monitoring.use_tool_id`, which would fail for an id that we hold. */
@@ -126,21 +125,6 @@ static PyObject *give_up_tool_id(PyObject *self, PyObject *const *arguments, ptr
     return real_use_tool_id(self, arguments, count);
 }
 
-static void watch_tool_id(void)
-{
-    PyObject *function = PyObject_GetAttrString(monitoring, "use_tool_id");
-    if (function != NULL && function->ob_type == &PyCFunction_Type) {
-        PyCFunctionObject *builtin = (PyCFunctionObject *)function;
-        if (builtin->m_ml->ml_flags == METH_FASTCALL) {
-            use_tool_id = *builtin->m_ml;
-            real_use_tool_id = use_tool_id.ml_meth;
-            use_tool_id.ml_meth = give_up_tool_id;
-            builtin->m_ml = &use_tool_id;
-        }
-    }
-    has_succeeded(function);
-}
-
 void start_monitoring(void)
 {
     monitoring = PySys_GetObject("monitoring");
@@ -149,7 +133,9 @@ void start_monitoring(void)
     has_tool_id = disable != NULL
         && has_succeeded(PyObject_CallMethod(monitoring, "use_tool_id", "is", TOOL_ID, "stepdiff"));
     if (has_tool_id && set_callbacks(true)) {
-        watch_tool_id();
+        static PyMethodDef replacement;
+        real_use_tool_id = replace_builtin(monitoring, "use_tool_id", METH_FASTCALL, &replacement,
+                                           give_up_tool_id);
         return;
     }
     PyErr_Clear();

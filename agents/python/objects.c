@@ -129,6 +129,22 @@ PyObject *dict_of(PyObject *object)
     return dict != NULL ? *dict : NULL;
 }
 
+void *replace_builtin(PyObject *module, const char *name, int flags, PyMethodDef *definition, void *ours)
+{
+    PyObject *dict = module != NULL ? dict_of(module) : NULL;
+    PyObject *function = dict != NULL ? PyDict_GetItemString(dict, name) : NULL;
+    if (function == NULL || function->ob_type != &PyCFunction_Type)
+        return NULL;
+    PyCFunctionObject *builtin = (PyCFunctionObject *)function;
+    if (builtin->m_ml->ml_flags != flags)
+        return NULL;
+    void *old = builtin->m_ml->ml_meth;
+    *definition = *builtin->m_ml;
+    definition->ml_meth = ours;
+    builtin->m_ml = definition;
+    return old;
+}
+
 /* Its slots, and then its dictionary. */
 static void put_instance(PyObject *object)
 {

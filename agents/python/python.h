@@ -16,6 +16,10 @@ const char *text_of_name(PyObject *name);
 /* An instance's own attributes, or null. */
 PyObject *dict_of(PyObject *object);
 
+/* Has a module's built-in function call `ours` from now on, under its old name and for all who hold
+ * it. `definition` must last. Returns the old function, or null if it is not called as `flags` say. */
+void *replace_builtin(PyObject *module, const char *name, int flags, PyMethodDef *definition, void *ours);
+
 /* code.c: what is remembered of each code object. */
 
 struct code_variable {
@@ -69,6 +73,5 @@ void report_thread_gap(const char *reason);
 
 void start_monitoring(void);
 void start_settrace(void);
-/* The script is about to start a thread, or to set its own trace function. */
-void await_new_thread(void);
+/* The script is about to set its own trace function. */
 void yield_trace_function(void);

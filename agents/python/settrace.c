@@ -60,11 +60,6 @@ static bool trace_this_thread(void)
     return true;
 }
 
-void start_settrace(void)
-{
-    trace_this_thread();
-}
-
 static PyObject *evaluate_frame(PyThreadState *thread, void *frame, int is_throwing)
 {
     /* An exception that is being thrown into a generator must not be disturbed. */
@@ -73,7 +68,7 @@ static PyObject *evaluate_frame(PyThreadState *thread, void *frame, int is_throw
     return _PyEval_EvalFrameDefault(thread, frame, is_throwing);
 }
 
-void await_new_thread(void)
+static void await_thread(void)
 {
     PyInterpreterState *interpreter = PyInterpreterState_Get();
     EvalFunction *current = _PyInterpreterState_GetEvalFrameFunc(interpreter);
@@ -94,5 +89,28 @@ void yield_trace_function(void)
         return;
     report_foreign_trace_function();
     PyDict_DelItemString(dict, SEEN);
-    await_new_thread();
+    await_thread();
+}
+
+typedef PyObject *TupleFunction(PyObject *self, PyObject *arguments);
+static TupleFunction *real_start_new_thread;
+
+/* 3.9 and 3.10 have no audit event for this. */
+static PyObject *start_new_thread(PyObject *self, PyObject *arguments)
+{
+    if (is_tracing)
+        await_thread();
+    return real_start_new_thread(self, arguments);
+}
+
+void start_settrace(void)
+{
+    static PyMethodDef replacement;
+    PyObject *modules = PySys_GetObject("modules");
+    PyObject *module = modules != NULL ? PyDict_GetItemString(modules, "_thread") : NULL;
+    real_start_new_thread = replace_builtin(module, "start_new_thread", METH_VARARGS, &replacement,
+                                            start_new_thread);
+    trace_this_thread();
+    if (real_start_new_thread == NULL)
+        report_thread_gap("_thread.start_new_thread has been replaced, so new threads are not traced");
 }

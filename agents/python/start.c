@@ -38,13 +38,10 @@ static int on_audit(const char *event, PyObject *arguments, void *unused __attri
         return 0;
     }
     bool is_uncaught = is_equal(event, "sys.excepthook");
-    bool starts_thread = !is_at_least(312) && is_equal(event, "_thread.start_new_thread");
     bool sets_trace = !is_at_least(312) && is_equal(event, "sys.settrace");
-    if (!(is_uncaught || starts_thread || sets_trace) || PyInterpreterState_Get() != traced_interpreter)
+    if (!(is_uncaught || sets_trace) || PyInterpreterState_Get() != traced_interpreter)
         return 0;
-    if (starts_thread)
-        await_new_thread();
-    else if (sets_trace)
+    if (sets_trace)
         yield_trace_function();
     else if (PyTuple_Size(arguments) > TRACEBACK)
         report_uncaught(PyTuple_GetItem(arguments, EXCEPTION), PyTuple_GetItem(arguments, TRACEBACK));

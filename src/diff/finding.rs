@@ -176,7 +176,9 @@ impl<'a> Occurrence<'a> {
             count: 1,
             roles: Vec::new(),
             follows: None,
-            position,
+            is_edit: false,
+            is_confirmed: false,
+            position: Some(position),
         };
         DraftFinding {
             finding,

@@ -4,14 +4,15 @@
 //! that to a spare descriptor, which the command does not inherit. The command's stdout and stderr
 //! thus carry nothing of ours, and the recorder's exit status is the command's.
 
-use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions};
+use super::options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 use super::recording::record;
 use super::selection::Selection;
-use super::steps::StepRequest;
 use crate::attach::{self, context::Changes};
 use crate::base::exit::OUR_FAILURE;
 use crate::base::{Bytes, remark};
 use crate::dwarf::{Loader, Search};
+use crate::language::is_shell_command;
+use crate::vars::ScriptLanguage;
 use crate::probe::{Engine, Root, Target};
 use crate::trace::SizeLimit;
 use nix::sys::personality::{self, Persona};
@@ -42,7 +43,7 @@ pub struct RerunRequest {
     /// The command is let go once the trace is this large, or has more hits than `max_hits`.
     pub max_bytes: Option<u64>,
     pub max_hits: u64,
-    pub steps: Option<StepRequest>,
+    pub steps: Option<StepWork>,
 }
 
 /// The flags of `why` that it only passes on.
@@ -97,6 +98,8 @@ impl RerunRequest {
                 root: Some(Root::Command(self.command.iter().map(word).collect())),
                 names: self.name.iter().map(word).collect(),
                 with_descendants: true,
+                passes_over_command: self.name.is_some()
+                    && is_shell_command(ScriptLanguage::Shell, &self.command),
                 ..Target::default()
             },
             engine: match settings.engine {

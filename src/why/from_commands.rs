@@ -11,6 +11,7 @@ use super::locate::follow::{SymptomFollower, selection_along};
 use super::locate::scripts::{self, ExaminedScripts};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
+use super::prove::closest::closest_launches;
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
 use super::prove::mixing::{MixingRules, TargetTree};
@@ -319,6 +320,7 @@ impl<'c> Investigation<'c> {
                 let text = format_args!("the cause is {cause}; looking for the line");
                 runner.progress.remark(text);
             }
+            self.bring_inputs_together(runner)?;
             match self.examine_scripts(runner)? {
                 Some(scripts) if scripts.needs_native => {
                     script_report = Some(scripts.examined.report);
@@ -348,9 +350,10 @@ impl<'c> Investigation<'c> {
             examined = self.examine(runner, coverage)?.or(examined);
         }
         self.proof.runs = runner.runs;
+        let secrets = secrets(&samples(&self.runs), self.show_secrets);
         let mut answer = self.into_answer(examined, runner.options);
         if chain.is_whole {
-            diff::put_chain_first(&mut answer.report, chain);
+            diff::put_chain_first(&mut answer.report, chain, secrets.as_ref());
         }
         if let Some(report) = script_report {
             scripts::add_after_native(&mut answer.report, report);
@@ -489,6 +492,20 @@ impl<'c> Investigation<'c> {
         }
     }
 
+    fn bring_inputs_together(&mut self, runner: &mut Rerunner) -> Result<(), Error> {
+        let (Some(Conclusion::Proved(proved)), Some(judge)) = (&mut self.conclusion, &self.judge) else {
+            return Ok(());
+        };
+        let side_of = |run: &Rerun| judge.side_of(&run.observed);
+        let mut trials = Trials::new(runner, &self.sides, Coverage::Outside, &side_of);
+        match closest_launches(&mut trials, proved) {
+            Ok(Some(launches)) => proved.launches = launches,
+            Err(error) if !error.is_out_of_budget() => return Err(error),
+            Ok(None) | Err(_) => {}
+        }
+        Ok(())
+    }
+
     /// There is no chain if the user has named the code to look at, or if only that tells the runs
     /// apart.
     fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Chain, Error> {
@@ -505,6 +522,7 @@ impl<'c> Investigation<'c> {
             launches: &self.closest_launches(runner)?,
             runner,
             judge,
+            changed: &self.sides.bases.good.changed | &self.sides.bases.bad.changed,
             proof: &mut self.proof,
         };
         match follower.follow(cause.as_ref()) {

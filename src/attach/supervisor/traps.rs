@@ -3,7 +3,7 @@
 use super::rescue::{self, TrapInHand};
 use super::task::{Next, Task};
 use super::tracer::Tracer;
-use crate::arch::{self, Registers};
+use crate::arch::{self, Reg, Registers};
 use crate::attach::engine::promote::Promotion;
 use crate::attach::engine::rewrite::{
     CopyOptions, CopyPatch, CopyRefusal, CopySite, FunctionCopy, ProgramPoint, SharedClock,
@@ -12,6 +12,7 @@ use crate::attach::engine::trap::{ArmedModule, ServedTrap, SlotError, TrapSite};
 use crate::attach::sys::ptrace;
 use crate::attach::target::modules::frame_rule;
 use crate::probe::Armed;
+use crate::trace::steps::ForcedChange;
 use std::{io, rc::Rc};
 use tracing::{debug, trace};
 
@@ -65,6 +66,15 @@ fn serve(tracer: &mut Tracer, task: &mut Task, registers: &Registers) -> io::Res
     if !has_fired {
         let others = &mut tracer.others;
         tracer.output.hit(task, &trap.site, registers, others);
+        match tracer.output.observer().take_forced_change() {
+            Some(ForcedChange::GoTo(addr)) => return Ok(addr.loaded_at(trap.site.bias).0),
+            Some(ForcedChange::Register { number, value }) => {
+                let mut changed = *registers;
+                changed.set(Reg(number), value);
+                ptrace::set_registers(task.tid, &changed)?;
+            }
+            None => {}
+        }
     }
     Ok(trap.slot)
 }
@@ -144,11 +154,14 @@ fn promote(
     mut module: ArmedModule,
     site: Armed,
 ) -> io::Result<bool> {
-    let Some(body) = module.mapped.module.body_at(site.addr) else {
+    let Some(mut body) = module.mapped.module.body_at(site.addr) else {
         let reason = "the bounds of the function are unknown";
         tracer.output.tally.fall_back(&[site], reason);
         return Ok(false);
     };
+    // The C library's formatting functions take the addresses of their labels, and its assembly has no
+    // tables among its code. Without their steps, no value could be followed through `printf`.
+    body.compiled |= tracer.needs.steps && module.mapped.module.is_runtime();
     let entry = module.pc_of(body.entry);
     if task.space.borrow().patcher.copies.refused.contains(&entry) {
         return Ok(false);

@@ -100,12 +100,29 @@ impl<'a> Catcher<'a> {
             debug!(pid, ?program, "not traced: it goes by none of the names");
             return None;
         }
+        if before.is_none() && self.target.passes_over_command && self.runs_the_command(pid) {
+            debug!(pid, ?program, "not traced: it only runs the line for us");
+            return None;
+        }
         if before.is_none() && !self.wants_more() {
             debug!(pid, ?program, "not traced: enough processes were caught");
             return None;
         }
         debug!(pid, ?program, "traced from its exec");
         Some(now)
+    }
+
+    /// Whether a process has the very arguments with which we started the command.
+    fn runs_the_command(&self, pid: i32) -> bool {
+        let Some(Root::Command(words)) = &self.target.root else {
+            return false;
+        };
+        let mut expected = Vec::new();
+        for word in words {
+            expected.extend_from_slice(word.as_encoded_bytes());
+            expected.push(0);
+        }
+        std::fs::read(procfs::path(pid, "cmdline")).is_ok_and(|given| given == expected)
     }
 }
 

@@ -7,29 +7,29 @@ use crate::base::base_name;
 use crate::diff::report::model::{
     Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
 };
+use crate::diff::report::secrets::{Secrets, hidden, names_secret};
 use crate::diff::slice::{Chain, ChainLink, LinkEffect};
 
 /// The statement that read the text ranks after this many of those that made something of it.
 const RANK_OF_READER: usize = 2;
 
-pub fn put_chain_first(report: &mut Report, chain: Chain) {
+/// `secrets` is `None` if they are to be shown.
+pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secrets>) {
     let mut links = chain.links;
-    // Mere copies of the input are not the origin.
-    let mut reader = links
-        .first()
-        .filter(|it| it.effect == LinkEffect::Reads)
-        .map(|_| 0);
-    if reader.is_some() {
-        let copies = links[1..]
-            .iter()
-            .take_while(|it| it.effect == LinkEffect::Copies);
-        links.drain(1..=copies.count());
-        reader = reader.filter(|_| links.len() > 1);
-    }
     if links.is_empty() {
         return;
     }
+    if let Some(secrets) = secrets {
+        hide_secrets(&mut links, secrets);
+    }
+    let reader = (links[0].effect == LinkEffect::Reads && links.len() > 1).then_some(0);
+    if let (Some(crash), Some(last)) = (&mut report.crash, links.last())
+        && chain.ends_in_crash
+    {
+        crash.move_to(&last.finding);
+    }
     let mut others: Vec<Option<Finding>> = report.findings.drain(..).map(Some).collect();
+    let other_edits = chain.other_edits;
     let mut new_indexes: Vec<Option<usize>> = vec![None; others.len()];
 
     // By rank, the position of each link in the chain.
@@ -38,28 +38,33 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
     if let Some(reader) = reader {
         order.insert(RANK_OF_READER.min(order.len()), reader);
     }
-    let rank_of = |position: usize| order.iter().position(|&it| it == position);
+    // The other edits come straight after the likeliest.
+    let rank_of = |position: usize| {
+        let rank = order.iter().position(|&it| it == position)?;
+        Some(if rank == 0 { 0 } else { rank + other_edits.len() })
+    };
     let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
-    for (rank, &position) in order.iter().enumerate() {
+    for &position in &order {
         let link = &links[position];
         let mut finding = link.finding.clone();
-        let twin = others
-            .iter()
-            .position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
+        let twin = others.iter().position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
         if let Some(index) = twin {
             finding = others[index].take().unwrap_or(finding);
-            new_indexes[index] = Some(rank);
-        } else if finding.variable.is_none() {
-            finding.variable = name_of_values(&finding, &others);
+            new_indexes[index] = rank_of(position);
+            finding.is_confirmed = link.finding.is_confirmed;
+        } else {
+            if finding.variable.is_none() {
+                finding.variable = name_of_values(&finding, &others);
+            }
+            let neighbour = others.iter().flatten().find(|it| is_at_same_line(&finding, it));
+            finding.position = neighbour.and_then(|it| it.position);
         }
         let roles = [
             (FindingRole::Origin, Some(first)),
             (FindingRole::TurningPoint, turning_point),
             (FindingRole::Symptom, Some(links.len() - 1)),
         ];
-        let own_roles = roles
-            .into_iter()
-            .filter(|(_, holder)| *holder == Some(position));
+        let own_roles = roles.into_iter().filter(|(_, holder)| *holder == Some(position));
         finding.roles = own_roles.map(|(role, _)| role).collect();
         match position.checked_sub(1) {
             Some(previous) => {
@@ -73,6 +78,8 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         }
         report.findings.push(finding);
     }
+    report.findings.splice(1..1, other_edits.iter().cloned());
+    let first_other = report.findings.len();
     report.chain = (first..links.len()).filter_map(rank_of).collect();
 
     for (index, other) in others.into_iter().enumerate() {
@@ -81,7 +88,7 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
         other.roles.clear();
         report.findings.push(other);
     }
-    for other in &mut report.findings[order.len()..] {
+    for other in &mut report.findings[first_other..] {
         if let Some(link) = &mut other.follows {
             link.finding = link.finding.and_then(|index| new_indexes[index]);
         }
@@ -93,24 +100,42 @@ pub fn put_chain_first(report: &mut Report, chain: Chain) {
 fn reason(effect_before: LinkEffect) -> &'static str {
     match effect_before {
         LinkEffect::Decides => "it depends on that decision",
+        LinkEffect::Edits => "it depends on that line",
         _ => "it takes its value from there",
     }
 }
 
-fn is_twin(link: &ChainLink, other: &Finding) -> bool {
-    let finding = &link.finding;
+/// What is computed from a secret gives parts of it away, so once one shows, all later values go too.
+fn hide_secrets(links: &mut [ChainLink], secrets: &Secrets) {
+    let mut follows_secret = false;
+    for ChainLink { finding, .. } in links {
+        let values = [&finding.good, &finding.bad];
+        let secrets = secrets.and_those_in(values.map(String::as_bytes));
+        let is_secret = finding.variable.as_deref().is_some_and(names_secret)
+            || values.iter().any(|value| secrets.are_in(value));
+        follows_secret |= is_secret && !finding.is_edit;
+        if follows_secret && finding.kind != FindingKind::Flow {
+            finding.good = hidden(std::mem::take(&mut finding.good));
+            finding.bad = hidden(std::mem::take(&mut finding.bad));
+        }
+    }
+}
+
+fn is_at_same_line(finding: &Finding, other: &Finding) -> bool {
     let (Some(place), Some(other_place)) = (&finding.location, &other.location) else {
         return false;
     };
-    let is_there = other.bad_line.unwrap_or(other_place.line)
-        == finding.bad_line.unwrap_or(place.line)
-        && base_name(&place.file) == base_name(&other_place.file);
+    other.bad_line.unwrap_or(other_place.line) == finding.bad_line.unwrap_or(place.line)
+        && base_name(&place.file) == base_name(&other_place.file)
+}
+
+fn is_twin(link: &ChainLink, other: &Finding) -> bool {
+    let finding = &link.finding;
     let has_same_values = finding.good == other.good && finding.bad == other.bad;
-    is_there
+    is_at_same_line(finding, other)
         && finding.kind == other.kind
-        && link.effect != LinkEffect::Shows
-        && (has_same_values
-            || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
+        && !matches!(link.effect, LinkEffect::Shows | LinkEffect::Edits)
+        && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
 }
 
 /// The variable that has the same two values in the same function.

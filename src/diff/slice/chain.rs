@@ -1,14 +1,16 @@
 //! Follows a symptom through the tasks of two runs, from a parent into the child that it heard from.
 
+use super::builds::{EditChain, find_edit};
 use super::code::JointCode;
-use super::lift::{ChainLink, PathLifter};
+use super::lift::{ChainLink, LinkEffect, PathLifter};
 use super::origins::{Relevance, relevance};
 use super::path::PathOrigin;
 use super::search::DependenceSearch;
-use super::symptom::symptoms;
+use super::symptom::{Symptom, symptoms};
 use super::task::TaskRun;
 use super::writers::IndexedTask;
 use crate::base::{Pair, Side};
+use crate::diff::report::model::Finding;
 use crate::trace::context::ContextItem;
 use crate::trace::note::Ending;
 use crate::trace::steps::{StepLog, TaskStart, TaskSteps};
@@ -23,12 +25,29 @@ pub struct Chain {
     pub links: Vec<ChainLink>,
     /// It reaches back to the cause.
     pub is_whole: bool,
+    pub ends_in_crash: bool,
+    /// Edits that are less likely to be the origin.
+    pub other_edits: Vec<Finding>,
+}
+
+impl Chain {
+    /// Mere copies of the text that was read are not the origin.
+    pub fn drop_copies_of_input(&mut self) {
+        if let Some((first, rest)) = self.links.split_first()
+            && first.effect == LinkEffect::Reads
+        {
+            let copies = rest.iter().take_while(|it| it.effect == LinkEffect::Copies);
+            self.links.drain(1..=copies.count());
+        }
+    }
 }
 
 /// What one pair of tasks adds to a chain.
 struct TaskChain {
     links: Vec<ChainLink>,
     is_whole: bool,
+    ends_in_crash: bool,
+    other_edits: Vec<Finding>,
     /// The bad run's child, if the path starts where it is waited for.
     child: Option<i32>,
 }
@@ -44,8 +63,12 @@ pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> Chain {
         let Some(part) = search_tasks(&code, pair, cause, &mut searched) else {
             continue;
         };
+        if chain.links.is_empty() {
+            chain.ends_in_crash = part.ends_in_crash;
+        }
         chain.links.splice(0..0, part.links);
         chain.is_whole = part.is_whole;
+        chain.other_edits = part.other_edits;
         if let Some(child) = part.child {
             candidates.sort_by_key(|pair| pair.bad.pid != child);
         }
@@ -59,10 +82,7 @@ fn search_tasks(
     cause: &[ContextItem],
     searched: &mut usize,
 ) -> Option<TaskChain> {
-    let (good, bad) = rayon::join(
-        || TaskRun::new(code, steps.good),
-        || TaskRun::new(code, steps.bad),
-    );
+    let (good, bad) = rayon::join(|| TaskRun::new(code, steps.good), || TaskRun::new(code, steps.bad));
     let (good, bad) = (good?, bad?);
     let symptoms = symptoms(Pair::new(&good, &bad));
     if symptoms.is_empty() {
@@ -71,20 +91,30 @@ fn search_tasks(
     *searched += 1;
     tracing::debug!(steps.bad.name, steps = bad.len(), symptom = ?symptoms[0], "following a symptom");
     let (good, bad) = rayon::join(|| IndexedTask::new(good), || IndexedTask::new(bad));
+    let is_code = |item: &ContextItem| match item {
+        ContextItem::Program | ContextItem::Library(_) => true,
+        ContextItem::File(path) => code.modules.iter().any(|it| it.module.path.as_bytes() == &path[..]),
+        _ => false,
+    };
+    let runs_other_program = good.id(0) != bad.id(0) && !steps.bad.lacks_start;
+    if (cause.is_empty() || cause.iter().any(is_code) || runs_other_program)
+        && let Some(EditChain { links, others }) = find_edit(Pair::new(&good, &bad), &symptoms[0])
+    {
+        return Some(TaskChain {
+            links,
+            is_whole: true,
+            ends_in_crash: matches!(symptoms[0], Symptom::Crash { .. }),
+            other_edits: others,
+            child: None,
+        });
+    }
     let path = DependenceSearch::run(Pair::new(&good, &bad), &symptoms, cause)?;
     let tasks = Pair::new(&*good, &*bad);
-    for step in &path.steps {
-        let (side, at) = super::path::leading(step.steps);
-        let instruction = tasks[side].instruction(at);
-        let line = code
-            .lines_of(instruction)
-            .next()
-            .map(|it| (&it.line.function, it.line.number));
-        tracing::trace!("{:x} {line:?} {step:?}", instruction.addr.0);
-    }
     let mut part = TaskChain {
         links: PathLifter { tasks }.lift(&path),
         is_whole: path.origin != PathOrigin::Unseen,
+        ends_in_crash: matches!(path.symptom, Symptom::Crash { .. }),
+        other_edits: Vec::new(),
         child: None,
     };
     if let PathOrigin::SystemCall { calls, offsets } = path.origin {
@@ -121,9 +151,7 @@ fn pair_tasks(tasks: &Pair<Vec<TaskSteps>>) -> Vec<Pair<&TaskSteps>> {
     let root = tasks.bad.first().map(|task| task.pid);
     pairs.sort_by_key(|pair| {
         let bad = pair.bad;
-        let has_crashed = bad
-            .signal
-            .is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
+        let has_crashed = bad.signal.is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
         (Some(bad.pid) != root, !has_crashed, bad.ending.is_none())
     });
     pairs

@@ -3,6 +3,7 @@
 //! The steps of one statement, with those of the library functions that it calls, make one finding.
 //! A statement that only moves the value between registers and the stack makes none.
 
+use super::forcing::forcing;
 use super::origins::string_at;
 use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, leading};
 use super::statement::OwnStatement;
@@ -10,14 +11,17 @@ use super::symptom::Symptom;
 use super::task::{Step, TaskRun, is_pointer};
 use crate::arch::OperationKind;
 use crate::base::{Bytes, Pair, Side, base_name, escaped};
-use crate::diff::report::model::{Finding, FindingKind, RowPosition};
+use crate::diff::report::model::{Finding, FindingKind};
 use crate::trace::context::signal_name;
-use crate::trace::steps::SteppedCall;
+use crate::trace::steps::{ForcedStep, SteppedCall};
 
 /// How far after a branch the next statement is looked for.
 const MAX_STEPS_TO_NEXT_LINE: usize = 10_000;
 /// How much of a line of input a finding shows.
 const MAX_SHOWN_BYTES: usize = 60;
+
+/// Only the first links of a chain are worth a test.
+const MAX_FORCED_LINKS: usize = 6;
 
 /// What a finding does to the difference that it is handed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,8 +32,10 @@ pub enum LinkEffect {
     Copies,
     Computes,
     Decides,
-    /// It is where any other answer was given, or the edit.
+    /// It is where any other answer was given.
     Originates,
+    /// It is the line in which two builds differ.
+    Edits,
     /// It is where the failure shows.
     Shows,
 }
@@ -37,6 +43,18 @@ pub enum LinkEffect {
 pub struct ChainLink {
     pub finding: Finding,
     pub effect: LinkEffect,
+    /// How a re-run can test it.
+    pub forcing: Option<ForcedStep>,
+}
+
+impl ChainLink {
+    pub fn new(finding: Finding, effect: LinkEffect) -> ChainLink {
+        ChainLink {
+            finding,
+            effect,
+            forcing: None,
+        }
+    }
 }
 
 /// Consecutive steps of a path that stand at one statement.
@@ -44,6 +62,8 @@ struct StatementSteps<'p, 'a> {
     statement: OwnStatement<'a>,
     side: Side,
     steps: Vec<&'p PathStep>,
+    /// The position of the last of them in the path.
+    end: usize,
 }
 
 pub struct PathLifter<'t, 'a> {
@@ -60,10 +80,13 @@ impl<'a> PathLifter<'_, 'a> {
             let starts_path = index == 0 && std::ptr::eq(group.steps[0], &path.steps[0]);
             let origin = self.origin(path.origin, group).filter(|_| starts_path);
             // A statement that reads text may go on to make something of it.
-            let is_all_told = origin
-                .as_ref()
-                .is_some_and(|it| it.effect == LinkEffect::Originates);
-            links.extend(origin);
+            let is_all_told = origin.as_ref().is_some_and(|it| it.effect == LinkEffect::Originates);
+            let has_few_links = links.len() < MAX_FORCED_LINKS;
+            let forcing = has_few_links.then(|| forcing(self.tasks, &path.steps[group.end..])).flatten();
+            links.extend(origin.map(|link| ChainLink {
+                forcing: forcing.filter(|_| is_all_told),
+                ..link
+            }));
             let Some(link) = self.link(group, &groups[index + 1..]) else {
                 continue;
             };
@@ -71,12 +94,11 @@ impl<'a> PathLifter<'_, 'a> {
                 continue;
             }
             let is_same = |known: &&mut ChainLink| {
-                known.finding.location == link.finding.location
-                    && known.finding.kind == link.finding.kind
+                known.finding.location == link.finding.location && known.finding.kind == link.finding.kind
             };
             match links.iter_mut().find(is_same) {
                 Some(known) => known.finding.count += 1,
-                None => links.push(link),
+                None => links.push(ChainLink { forcing, ..link }),
             }
         }
         links.extend(self.symptom(&path.symptom, last, groups.last()));
@@ -85,7 +107,7 @@ impl<'a> PathLifter<'_, 'a> {
 
     fn group<'p>(&self, path: &'p [PathStep]) -> Vec<StatementSteps<'p, 'a>> {
         let mut groups: Vec<StatementSteps> = Vec::new();
-        for path_step in path {
+        for (end, path_step) in path.iter().enumerate() {
             let (side, step) = leading(path_step.steps);
             let Some(statement) = OwnStatement::of(self.tasks[side], step) else {
                 continue;
@@ -93,12 +115,13 @@ impl<'a> PathLifter<'_, 'a> {
             match groups.last_mut() {
                 Some(group) if group.statement.is_same_line(&statement) => {
                     group.steps.push(path_step);
-                    (group.statement, group.side) = (statement, side);
+                    (group.statement, group.side, group.end) = (statement, side, end);
                 }
                 _ => groups.push(StatementSteps {
                     statement,
                     side,
                     steps: vec![path_step],
+                    end,
                 }),
             }
         }
@@ -134,16 +157,19 @@ impl<'a> PathLifter<'_, 'a> {
         let is_branch = last.decides && task.operation(last_step).condition_word.is_none();
         let mut finding = self.finding(FindingKind::Flow, group.side, &group.statement);
         let shown = if let Some(steps) = last.steps.transpose().filter(|_| is_branch) {
-            Pair::of(|side| self.next_action(side, steps[side]))
+            let actions = Pair::of(|side| self.next_action(side, steps[side]));
+            if actions.good == actions.bad {
+                Pair::new("takes one way within this statement", "takes another").map(String::from)
+            } else {
+                actions
+            }
         } else if let Some(value) = self.passed_value(last, later) {
             finding.kind = FindingKind::Value;
             finding.variable = self.variable(group);
             if last.steps.any(Option::is_none) {
                 finding.detail = Some(format!("only the {} run comes here", group.side.name()));
             }
-            value
-                .words
-                .map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
+            value.words.map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
         } else if last.steps.any(Option::is_none) {
             let words = Pair::seen_from(group.side, "runs this statement", "does not run it");
             words.map(String::from)
@@ -152,28 +178,21 @@ impl<'a> PathLifter<'_, 'a> {
             return None;
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
     }
 
     /// What a statement's last step passed on, as the copies after it show if it does not.
     fn passed_value(&self, last: &PathStep, later: &[StatementSteps]) -> Option<PassedValue> {
-        let copies = later
-            .iter()
-            .flat_map(|group| &group.steps)
-            .take_while(|it| {
-                let (side, step) = leading(it.steps);
-                self.tasks[side].operation(step).kind == OperationKind::Copy
-            });
-        let mut values = std::iter::once(&last)
-            .chain(copies)
-            .filter_map(|it| it.value);
+        let copies = later.iter().flat_map(|group| &group.steps).take_while(|it| {
+            let (side, step) = leading(it.steps);
+            self.tasks[side].operation(step).kind == OperationKind::Copy
+        });
+        let mut values = std::iter::once(&last).chain(copies).filter_map(|it| it.value);
         let first = values.next()?;
         if first.words.all(Option::is_some) {
             return Some(first);
         }
-        values
-            .find(|it| it.words.all(Option::is_some))
-            .or(Some(first))
+        values.find(|it| it.words.all(Option::is_some)).or(Some(first))
     }
 
     /// The global that the statement stores to, or the function whose result it takes.
@@ -200,15 +219,15 @@ impl<'a> PathLifter<'_, 'a> {
             let Some(next) = OwnStatement::of(task, step) else {
                 continue;
             };
-            let line = next.line.line;
+            let line = next.line;
             match from {
                 Some(from) if from.is_same_line(&next) => {}
-                Some(from) if from.line.line.function == line.function => {
+                Some(from) if from.line.function == line.function => {
                     return format!("goes on to line {}", line.number);
                 }
                 _ => {
                     let file = next.line.file.map_or("", |file| base_name(&file.path));
-                    let (file, function) = (escaped(file), escaped(&line.function));
+                    let (file, function) = (escaped(file), escaped(line.function));
                     return format!("goes on to {file}:{} in {function}", line.number);
                 }
             }
@@ -223,17 +242,12 @@ impl<'a> PathLifter<'_, 'a> {
             PathOrigin::SystemCall { calls, offsets } => {
                 let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
                 let call = calls.bad.or(calls.good)?;
-                let is_text = matches!(
-                    call.number,
-                    libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap
-                );
+                let is_text = matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap);
                 if is_text && calls.all(|it| it.is_some_and(|it| !it.received.is_empty())) {
                     effect = LinkEffect::Reads;
                 }
                 finding.variable = Some(question(call, &group.statement));
-                Pair::of(|side| {
-                    calls[side].map_or("nothing".into(), |it| answer(it, offsets[side]))
-                })
+                Pair::of(|side| calls[side].map_or("nothing".into(), |it| answer(it, offsets[side])))
             }
             PathOrigin::OtherBuild => {
                 finding.kind = FindingKind::Flow;
@@ -242,25 +256,38 @@ impl<'a> PathLifter<'_, 'a> {
                     let entry = task.instruction(group.steps[0].steps[side].map_or(0, |it| it + 1));
                     let module = &task.code.module_of(entry).module.path;
                     let function = escaped(task.code.function_of(entry));
-                    format!(
-                        "calls {function} in its own build of {}",
-                        escaped(base_name(module))
-                    )
+                    format!("calls {function} in its own build of {}", escaped(base_name(module)))
                 })
             }
-            PathOrigin::Edit | PathOrigin::Unseen => return None,
+            PathOrigin::Unseen => return None,
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
+    }
+
+    /// For a symptom to which no path of steps leads.
+    pub fn symptom_alone(&self, symptom: &Symptom) -> Option<ChainLink> {
+        let mut steps = match symptom {
+            Symptom::Crash { step, .. } => Pair::new(None, Some(*step)),
+            Symptom::Status { steps, .. } => Pair::new(None, Some(steps.bad)),
+            Symptom::Output { bytes, .. } => bytes.map(|byte| byte.map(|it| it.step)),
+        };
+        // What shows after `main` has returned stands at the last own statement.
+        let (side, step) = leading(steps);
+        let mut earlier = (0..=step).rev().take(MAX_STEPS_TO_NEXT_LINE);
+        let task = self.tasks[side];
+        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty());
+        steps[side] = Some(earlier.find(has_statement)?);
+        let last = PathStep {
+            steps,
+            value: None,
+            decides: false,
+        };
+        self.symptom(symptom, &last, None)
     }
 
     /// It stands at `before`, the path's last statement, if the runtime shows it after `main`.
-    fn symptom(
-        &self,
-        symptom: &Symptom,
-        last: &PathStep,
-        before: Option<&StatementSteps<'_, 'a>>,
-    ) -> Option<ChainLink> {
+    fn symptom(&self, symptom: &Symptom, last: &PathStep, before: Option<&StatementSteps<'_, 'a>>) -> Option<ChainLink> {
         let (mut side, step) = leading(last.steps);
         let mut statement = OwnStatement::of(self.tasks[side], step);
         if let Some(before) = before.filter(|_| statement.is_none()) {
@@ -269,10 +296,7 @@ impl<'a> PathLifter<'_, 'a> {
         let mut finding = self.finding(FindingKind::Flow, side, &statement?);
         let shown = match symptom {
             Symptom::Crash { signal, .. } => Pair::new(
-                match last.steps.good {
-                    Some(_) => "goes on".to_owned(),
-                    None => "does not come here".to_owned(),
-                },
+                "does not crash".to_owned(),
                 format!("is killed by {}", signal_name(*signal)),
             ),
             Symptom::Status { statuses, .. } => {
@@ -296,7 +320,7 @@ impl<'a> PathLifter<'_, 'a> {
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
         let effect = LinkEffect::Shows;
-        Some(ChainLink { finding, effect })
+        Some(ChainLink::new(finding, effect))
     }
 
     /// A finding that has yet to be given its values.
@@ -315,7 +339,9 @@ impl<'a> PathLifter<'_, 'a> {
             count: 1,
             roles: Vec::new(),
             follows: None,
-            position: RowPosition::default(),
+            is_edit: false,
+            is_confirmed: false,
+            position: None,
         }
     }
 }
@@ -354,19 +380,10 @@ fn answer(call: &SteppedCall, offset: u32) -> String {
     let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
     if let Some((before, after)) = received.and_then(|it| it.split_at_checked(offset as usize))
         && has_data
-        && matches!(
-            call.number,
-            libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap
-        )
+        && matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
     {
-        let head = before
-            .rsplit(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
-        let tail = after
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
+        let head = before.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let tail = after.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let head = &head[head.len().saturating_sub(MAX_SHOWN_BYTES / 2)..];
         let tail = &tail[..tail.len().min(MAX_SHOWN_BYTES - head.len())];
         return format!("\"{}\"", Bytes([head, tail].concat()));

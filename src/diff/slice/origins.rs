@@ -43,7 +43,10 @@ fn relevance_of(call: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relev
         (ContextItem::Argument(_) | ContextItem::Variable(_), Some(input)) => {
             input.call == InputCall::Read && !input.names_descriptor() && !input.is_volatile()
         }
-        (ContextItem::File(_), None) => call.number == libc::SYS_mmap && !call.received.is_empty(),
+        (ContextItem::File(_), _) if call.number == libc::SYS_getdents64 => true,
+        (ContextItem::File(_), _) if call.number == libc::SYS_mmap => !call.received.is_empty(),
+        // The file was opened before the exec.
+        (ContextItem::File(_), Some(input)) if input.fd == Some(libc::STDIN_FILENO) => true,
         (_, Some(input)) => input.reveals(item),
         (_, None) => false,
     };
@@ -81,8 +84,7 @@ pub fn string_at(exec: &SteppedCall, offset: u32) -> Option<Bytes> {
     let (words, _) = region.bytes.as_chunks();
     let first_string = u64::from_ne_bytes(*words.get(1)?).checked_sub(region.range.start)?;
     let strings = region.bytes.get(first_string as usize..)?;
-    let (before, after) =
-        strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
+    let (before, after) = strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
     let head = before.rsplit(|&byte| byte == 0).next()?;
     let tail = after.split(|&byte| byte == 0).next()?;
     Some(Bytes([head, tail].concat()))

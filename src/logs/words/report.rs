@@ -1,7 +1,7 @@
 //! A comparison of words in the form of `diff`'s report, for `--json`.
 
 use super::compare::WordComparison;
-use crate::diff::{Finding, FindingKind, Report, RowPosition, SourceLocation};
+use crate::diff::{Finding, FindingKind, Report, SourceLocation};
 
 /// Two unrelated logs have a change for nearly every word.
 const MAX_FINDINGS: usize = 1000;
@@ -49,7 +49,9 @@ impl WordComparison<'_> {
                 count: 1,
                 roles: Vec::new(),
                 follows: None,
-                position: RowPosition::default(),
+        is_edit: false,
+                is_confirmed: false,
+ position: None,
             });
         }
         report

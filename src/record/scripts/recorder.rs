@@ -151,9 +151,8 @@ impl<'o> ScriptRecorder<'o> {
 
     /// dash has no hook, and exports no symbols through which an agent could follow it.
     fn warn_if_dash(&mut self, context: &Context) {
-        let arguments: Vec<&[u8]> = context.arguments.iter().map(|it| &it[..]).collect();
         if context.program.as_path().ends_with("dash")
-            && !is_shell_command(ScriptLanguage::Shell, &arguments)
+            && !is_shell_command(ScriptLanguage::Shell, &context.arguments)
             && self.selection.lines != Lines::Native
             && (!self.selection.without_usual || self.selection.scripts.is_some())
         {
@@ -172,8 +171,7 @@ impl<'o> ScriptRecorder<'o> {
         interpreter: &'static dyn Interpreter,
         program: &Module,
     ) -> Option<ScriptRequest> {
-        let arguments: Vec<&[u8]> = self.arguments.iter().map(|it| &it[..]).collect();
-        match choose_lines(self.selection, interpreter, program, &arguments) {
+        match choose_lines(self.selection, interpreter, program, &self.arguments) {
             LinesChoice::Script => {}
             LinesChoice::Native => return None,
             LinesChoice::NativeForDebugInfo => {

@@ -40,9 +40,9 @@ pub fn interpreters(options: &WhyOptions, surveys: Pair<&TraceSurvey>) -> Vec<Pa
     }
     for program in surveys.iter().flat_map(|survey| &survey.programs) {
         let path = program.context.program.as_path();
-        let arguments: Vec<&[u8]> = program.context.arguments.iter().map(|it| &it[..]).collect();
+        let arguments = &program.context.arguments;
         if let Some(interpreter) = language::interpreter_named(path)
-            && !language::is_shell_command(interpreter.language(), &arguments)
+            && !language::is_shell_command(interpreter.language(), arguments)
             && !paths.iter().any(|known| known == path)
         {
             paths.push(path.to_owned());

@@ -108,7 +108,7 @@ crate::test_each!(the_item_that_differs_and_the_error_are_named {
         "local plan\nplan = {a = 0, steps = {0, os.getenv('STEP')}}\nprint('start')\n\
          assert(plan.steps[2] == '1', 'too far')\nprint('done')\n",
         "plan.steps[2]",
-        r#""too far""#
+        r#""script:4: too far""#
     ),
 });
 
@@ -128,8 +128,8 @@ fn a_key_that_only_one_run_has_is_named_and_a_secret_stays_hidden() {
             .unwrap()
     };
     assert_eq!(
-        [&of("seen['2']")["good"], &of("seen['2']")["bad"]],
-        ["<missing>", "2"]
+        [&of("seen['1']")["good"], &of("seen['1']")["bad"]],
+        ["2", "<missing>"]
     );
     assert_eq!(of("logins")["bad"], "<hidden>");
 }

@@ -42,7 +42,8 @@ fn the_environment_the_descriptors_and_the_options_are_the_same() {
         r#"print map("$_=$ENV{$_}\n", sort keys %ENV), "$^P @INC", %INC, glob "/proc/self/fd/*""#,
     );
     for command in [["bash", "see.sh"], [PYTHON, "see.py"], ["perl", "see.pl"]] {
-        same_when_traced(&scratch, &command).success();
+        let bare = ["env", "-i", "PATH=/usr/bin:/bin", "HOME=/nowhere"];
+        same_when_traced(&scratch, &[&bare[..], &command].concat()).success();
         assert!(!statement_lines(&scratch.events("t")).is_empty());
     }
 }
