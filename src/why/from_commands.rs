@@ -493,7 +493,8 @@ impl<'c> Investigation<'c> {
     }
 
     fn bring_inputs_together(&mut self, runner: &mut Rerunner) -> Result<(), Error> {
-        let (Some(Conclusion::Proved(proved)), Some(judge)) = (&mut self.conclusion, &self.judge) else {
+        let (Some(Conclusion::Proved(proved)), Some(judge)) = (&mut self.conclusion, &self.judge)
+        else {
             return Ok(());
         };
         let side_of = |run: &Rerun| judge.side_of(&run.observed);

@@ -39,7 +39,7 @@ fn the_environment_the_descriptors_and_the_options_are_the_same() {
     );
     scratch.write(
         "see.pl",
-        r#"print map("$_=$ENV{$_}\n", sort keys %ENV), "$^P @INC", %INC, glob "/proc/self/fd/*""#,
+        r#"print map("$_=$ENV{$_}\n", sort keys %ENV), "$^P @INC", sort(keys %INC), glob "/proc/self/fd/*""#,
     );
     for command in [["bash", "see.sh"], [PYTHON, "see.py"], ["perl", "see.pl"]] {
         let bare = ["env", "-i", "PATH=/usr/bin:/bin", "HOME=/nowhere"];
