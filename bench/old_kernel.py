@@ -94,7 +94,7 @@ def main() -> None:
         machine = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "768", "-nic", "none"]
         machine += ["-nographic", "-no-reboot"]
         boot = ["-kernel", str(kernel), "-initrd", "initrd", "-append", "console=ttyS0 quiet panic=-1"]
-        run = subprocess.run(["timeout", "1500", *machine, *boot], stdin=subprocess.DEVNULL, capture_output=True)
+        run = subprocess.run(["timeout", "1500", *machine, *boot], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     console = run.stdout.decode(errors="replace")
     reports = dict(re.findall(r"@(\w+) (.*)", console))
     rows = [[title, "yes" if re.search(pattern, reports.get(key, "")) else "NO"] for key, title, pattern in CHECKS]

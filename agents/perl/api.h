@@ -94,13 +94,21 @@ typedef struct {
     OP *xcv_start;
     /* Null for the code of a file. */
     OP *xcv_root;
-    void *unused_before_padlist[2];
+    /* A `HEK` if the function is `CVf_NAMED`, and otherwise its glob. Null if that has been freed. */
+    void *xcv_gv;
+    char *xcv_file;
     PADLIST *xcv_padlist;
     SV *xcv_outside;
     uint32_t xcv_outside_seq;
     uint32_t xcv_flags;
     int32_t xcv_depth;
 } XPVCV;
+enum { CVf_NAMED = 0x8000 };
+
+typedef struct {
+    void *unused[4];
+    HEK *xivu_namehek;
+} XPVGV;
 
 enum { SVt_PVGV = 9, SVt_PVAV = 11, SVt_PVHV, SVt_PVCV, SVTYPEMASK = 0xff };
 enum {
@@ -190,7 +198,6 @@ IMPORT const char *const PL_op_name[];
 IMPORT SV PL_sv_placeholder;
 
 IMPORT SV *Perl_find_runcv(PerlInterpreter *, uint32_t *);
-IMPORT SV *Perl_cv_name(PerlInterpreter *, SV *cv, SV *into, uint32_t flags);
 IMPORT const char *Perl_sv_reftype(PerlInterpreter *, const SV *, int is_class_wanted);
 IMPORT void *Perl_mg_find(const SV *, int type);
 IMPORT SV **Perl_hv_common(PerlInterpreter *, SV *hash, SV *key_scalar, const char *key, size_t length,

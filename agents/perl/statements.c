@@ -39,18 +39,28 @@ static void report_other_threads(void)
 /* The line on which a function's first statement stands. Perl does not keep that of `sub`. */
 static uint32_t first_line_of(const XPVCV *code);
 
+/* Without its package, which may have been freed. */
+static const char *name_of(const XPVCV *code)
+{
+    if (code->xcv_root == NULL)
+        return "<file>";
+    const HEK *name = code->xcv_gv;
+    if (name != NULL && !(code->xcv_flags & CVf_NAMED)) {
+        const SV *glob = code->xcv_gv;
+        name = type_of(glob) == SVt_PVGV ? ((XPVGV *)glob->sv_any)->xivu_namehek : NULL;
+    }
+    return name != NULL ? name->hek_key : "__ANON__";
+}
+
 /* The place of a statement of the running function `cv`. */
-static struct place place_of(PerlInterpreter *perl, SV *cv, const OP *statement)
+static struct place place_of(SV *cv, const OP *statement)
 {
     const XPVCV *code = cv->sv_any;
     const char *file = statement->cop_file != NULL ? statement->cop_file : "";
-    const char *name = "<file>";
-    if (code->xcv_root != NULL)
-        name = Perl_cv_name(perl, cv, NULL, 0)->svu_pv;
     /* A frame is known by its function, and by how deep that has recursed. */
     const unsigned depth_shift = 48;
     return (struct place){
-        .function = find_function(file, name, first_line_of(code), false),
+        .function = find_function(file, name_of(code), first_line_of(code), false),
         .line = statement->cop_line,
         .frame = (uintptr_t)cv ^ (uint64_t)code->xcv_depth << depth_shift,
     };
@@ -117,7 +127,7 @@ static void report_statement(PerlInterpreter *perl)
         return;
     report_other_threads();
     const XPVCV *code = cv->sv_any;
-    struct place place = place_of(perl, cv, statement);
+    struct place place = place_of(cv, statement);
     if (place.function == NOT_TRACED)
         return;
     if (code->xcv_root != NULL && code->xcv_start == statement) {
@@ -156,7 +166,7 @@ static OP *run_return(PerlInterpreter *perl, OpFunction *original)
         return original(perl);
     unsigned wanted = context->blk_gimme & G_WANT;
     int32_t below = context->blk_oldsp;
-    struct place place = place_of(perl, Perl_find_runcv(perl, NULL), VARIABLE_OF(perl, OP *, Icurcop));
+    struct place place = place_of(Perl_find_runcv(perl, NULL), VARIABLE_OF(perl, OP *, Icurcop));
 
     OP *next = original(perl);
 

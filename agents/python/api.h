@@ -79,6 +79,30 @@ typedef struct {
     } *table;
 } PySetObject;
 
+typedef struct {
+    PyObject ob_base;
+    PyObject *start;
+    PyObject *stop;
+    PyObject *step;
+} rangeobject;
+
+/* A date has the first four bytes of `data`. */
+typedef struct {
+    PyObject ob_base;
+    ptrdiff_t hashcode;
+    char hastzinfo;
+    /* The year in two bytes, month, day, hour, minute, second, and microseconds in three bytes. */
+    unsigned char data[10];
+} PyDateTime_DateTime;
+
+typedef struct {
+    PyObject ob_base;
+    ptrdiff_t hashcode;
+    int days;
+    int seconds;
+    int microseconds;
+} PyDateTime_Delta;
+
 typedef PyObject *FastFunction(PyObject *self, PyObject *const *arguments, ptrdiff_t count);
 typedef struct {
     const char *ml_name;
@@ -105,7 +129,7 @@ typedef int AuditHook(const char *event, PyObject *arguments, void *unused);
 
 IMPORT PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
 IMPORT PyTypeObject PyByteArray_Type, PyCell_Type, PyCFunction_Type, PyFloat_Type, PyFrozenSet_Type,
-    PyFunction_Type, PyModule_Type, PySet_Type;
+    PyFunction_Type, PyModule_Type, PyRange_Type, PySet_Type;
 IMPORT PyObject *PyExc_GeneratorExit, *PyExc_StopAsyncIteration, *PyExc_StopIteration;
 
 IMPORT void Py_IncRef(PyObject *);

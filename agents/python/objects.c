@@ -191,6 +191,55 @@ static bool is_plain_class(const PyTypeObject *type)
     return true;
 }
 
+static void put_range(const rangeobject *range)
+{
+    PyObject *bounds[] = {range->start, range->stop, range->step};
+    begin_object("range");
+    for (size_t index = 0; index < COUNT_OF(bounds) && begin_field(""); index++)
+        put_object(bounds[index]);
+    end_container();
+}
+
+static void put_number_field(const char *name, int number)
+{
+    if (begin_field(name))
+        put_signed(number);
+}
+
+/* A time zone is an object that only its own methods can explain, so its value is left out. */
+static void put_date(const PyDateTime_DateTime *date, bool has_time)
+{
+    const unsigned char *data = date->data;
+    begin_object(date->ob_base.ob_type->tp_name);
+    put_number_field("year", data[0] << 8 | data[1]);
+    put_number_field("month", data[2]);
+    put_number_field("day", data[3]);
+    if (has_time) {
+        put_number_field("hour", data[4]);
+        put_number_field("minute", data[5]);
+        put_number_field("second", data[6]);
+        put_number_field("microsecond", data[7] << 16 | data[8] << 8 | data[9]);
+        if (date->hastzinfo && begin_field("tzinfo"))
+            put_omitted();
+    }
+    end_container();
+}
+
+static void put_duration(const PyDateTime_Delta *duration)
+{
+    begin_object(duration->ob_base.ob_type->tp_name);
+    put_number_field("days", duration->days);
+    put_number_field("seconds", duration->seconds);
+    put_number_field("microseconds", duration->microseconds);
+    end_container();
+}
+
+/* For a type of a module that CPython does not export. A class statement can take any name too. */
+static bool has_static_type(PyObject *object, const char *name)
+{
+    return !has_type_flag(object, Py_TPFLAGS_HEAPTYPE) && is_equal(object->ob_type->tp_name, name);
+}
+
 static bool is_instance(PyObject *object, PyTypeObject *type)
 {
     return object->ob_type == type || PyType_IsSubtype(object->ob_type, type);
@@ -208,6 +257,14 @@ static void put_other(PyObject *object)
     } else if (object->ob_type == &PyFunction_Type) {
         size_t offset = is_at_least(310) ? QUALNAME_OFFSET : OLD_QUALNAME_OFFSET;
         put_opaque("function", text_of_name(FIELD_AT(PyObject *, object, offset)));
+    } else if (object->ob_type == &PyRange_Type) {
+        put_range((rangeobject *)object);
+    } else if (has_static_type(object, "datetime.datetime")) {
+        put_date((PyDateTime_DateTime *)object, true);
+    } else if (has_static_type(object, "datetime.date")) {
+        put_date((PyDateTime_DateTime *)object, false);
+    } else if (has_static_type(object, "datetime.timedelta")) {
+        put_duration((PyDateTime_Delta *)object);
     } else if (is_plain_class(object->ob_type)) {
         put_instance(object);
     } else {

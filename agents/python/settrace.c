@@ -60,11 +60,17 @@ static bool trace_this_thread(void)
     return true;
 }
 
+static void stop_awaiting_thread(void)
+{
+    if (awaited_threads > 0 && --awaited_threads == 0)
+        _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), _PyEval_EvalFrameDefault);
+}
+
 static PyObject *evaluate_frame(PyThreadState *thread, void *frame, int is_throwing)
 {
     /* An exception that is being thrown into a generator must not be disturbed. */
-    if (!is_throwing && trace_this_thread() && --awaited_threads == 0)
-        _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), _PyEval_EvalFrameDefault);
+    if (!is_throwing && trace_this_thread())
+        stop_awaiting_thread();
     return _PyEval_EvalFrameDefault(thread, frame, is_throwing);
 }
 
@@ -98,9 +104,14 @@ static TupleFunction *real_start_new_thread;
 /* 3.9 and 3.10 have no audit event for this. */
 static PyObject *start_new_thread(PyObject *self, PyObject *arguments)
 {
-    if (is_tracing)
+    /* A subinterpreter's function is another object, so this is the traced interpreter. */
+    bool is_awaited = is_tracing;
+    if (is_awaited)
         await_thread();
-    return real_start_new_thread(self, arguments);
+    PyObject *thread = real_start_new_thread(self, arguments);
+    if (is_awaited && thread == NULL)
+        stop_awaiting_thread();
+    return thread;
 }
 
 void start_settrace(void)

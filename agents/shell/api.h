@@ -137,15 +137,15 @@ typedef struct {
 } HASH_TABLE;
 
 enum { SUBSHELL_COMSUB = 0x4, SUBSHELL_PROCSUB = 0x20 };
-/* The argument of `jump_to_top_level` under `set -e`. */
-enum { ERREXIT = 4 };
+/* The arguments of `jump_to_top_level` for a fatal error, and for a failure under `set -e`. */
+enum { FORCE_EOF = 1, ERREXIT = 4 };
 
 IMPORT void *shell_variables, *global_variables;
 IMPORT char **shell_environment;
 /* `$0` to `$9`, and the further arguments. */
 IMPORT char *dollar_vars[10];
 IMPORT WORD_LIST *rest_of_args;
-IMPORT int last_command_exit_value, breaking, continuing;
+IMPORT int last_command_exit_value, breaking, continuing, read_but_dont_execute;
 IMPORT int funcnest, sourcelevel, evalnest, running_trap, subshell_level, subshell_environment;
 
 /* Unlike `find_variable`, it does not compute a variable such as RANDOM. */

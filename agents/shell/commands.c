@@ -45,6 +45,9 @@ static struct running_loop {
     bool has_begun;
 } loop;
 
+/* False while bash reads the script's next command. */
+static bool is_in_command;
+
 static size_t current_depth(void)
 {
     return (size_t)(funcnest + sourcelevel);
@@ -234,8 +237,9 @@ WRAP(int, execute_command_internal, COMMAND *command, int is_asynchronous, int p
     if (is_tracing && depth >= MAX_FRAMES && !is_too_deep)
         report_gap("the script's functions nest more than 256 deep, and deeper ones are not traced");
     is_too_deep = depth >= MAX_FRAMES;
-    /* bash runs a command that was skipped by `break` or `continue` as far as this. */
-    if (!is_tracing || command == NULL || is_too_deep || breaking || continuing)
+    /* A command gets this far even if `break`, `continue` or `set -n` has it skipped. */
+    bool is_skipped = command == NULL || breaking || continuing || read_but_dont_execute;
+    if (!is_tracing || is_too_deep || is_skipped)
         return original_execute_command_internal(command, is_asynchronous, pipe_in, pipe_out, to_close);
 
     static int latest_funcnest;
@@ -244,9 +248,12 @@ WRAP(int, execute_command_internal, COMMAND *command, int is_asynchronous, int p
     struct running_loop outer_loop = loop;
     outer_loop.has_begun |= command == loop.body;
     before_command(depth, command);
+    bool was_in_command = is_in_command;
+    is_in_command = true;
 
     int status = original_execute_command_internal(command, is_asynchronous, pipe_in, pipe_out, to_close);
 
+    is_in_command = was_in_command;
     loop = outer_loop;
     latest_funcnest = funcnest;
     pop_frames_above(depth, status);
@@ -255,15 +262,26 @@ WRAP(int, execute_command_internal, COMMAND *command, int is_asynchronous, int p
     return status;
 }
 
+/* bash has printed any message itself, and does not keep it. So the error is a command's status, or
+ * else has no value. */
+static void report_fatal(bool has_status)
+{
+    begin_event(MESSAGE_UNCAUGHT, INNERMOST_PLACE);
+    if (has_status)
+        put_status(RESULT, "error", last_command_exit_value);
+    end_event();
+}
+
 WRAP(void, jump_to_top_level, int reason)
 {
-    /* Its command is about to be freed. */
-    loop.body = NULL;
     /* A subshell that ends so only gives its parent a status. */
-    if (is_tracing && reason == ERREXIT && last_command_exit_value != 0 && subshell_environment == 0) {
-        begin_event(MESSAGE_UNCAUGHT, INNERMOST_PLACE);
-        put_status(RESULT, "error", last_command_exit_value);
-        end_event();
-    }
+    bool is_fatal = is_tracing && is_in_command && subshell_environment == 0;
+    if (is_fatal && reason == ERREXIT && last_command_exit_value != 0)
+        report_fatal(true);
+    else if (is_fatal && reason == FORCE_EOF)
+        report_fatal(false);
+    /* The loop's command is about to be freed. */
+    loop.body = NULL;
+    is_in_command = false;
     original_jump_to_top_level(reason);
 }

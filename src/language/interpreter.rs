@@ -1,7 +1,7 @@
 //! What the tracer must know of each language.
 
 use crate::dwarf::Module;
-use crate::vars::ScriptLanguage;
+use crate::vars::{ScriptLanguage, Value};
 
 /// Whose code a file is, from the likeliest to hold a fault to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,8 +46,8 @@ pub trait Interpreter: Sync {
     fn goes_back_without_loop(&self) -> bool;
 
     /// Words for an error that ends a script, given its value.
-    fn describe_error(&self, error: String) -> String {
-        error
+    fn describe_error(&self, error: &Value) -> String {
+        error.to_string()
     }
 
     /// The name of a function for which the agent has none, from the line that defines it.

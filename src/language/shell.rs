@@ -2,7 +2,7 @@
 
 use super::interpreter::{CodeOrigin, Interpreter, starts_with_keyword};
 use crate::dwarf::Module;
-use crate::vars::ScriptLanguage;
+use crate::vars::{Data, ScriptLanguage, Value};
 use object::{Object, ObjectSection};
 use std::ops::RangeInclusive;
 
@@ -80,7 +80,10 @@ impl Interpreter for Bash {
         false
     }
 
-    fn describe_error(&self, error: String) -> String {
-        format!("a command failed with status {error} under set -e")
+    fn describe_error(&self, error: &Value) -> String {
+        match error.data {
+            Data::Signed(status) => format!("a command failed with status {status} under set -e"),
+            _ => "the shell gave up, as it does for an unset variable under set -u".to_owned(),
+        }
     }
 }

@@ -153,8 +153,8 @@ impl<'o> Recorder<'o> {
         FinishedRecorder {
             spool: self.writer.sink,
             selector: self.selector,
+            scripts: self.scripts.finish(counts.selected_sites > 0),
             counts,
-            scripts: self.scripts.finish(),
             kept_files: self.kept_files,
         }
     }

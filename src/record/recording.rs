@@ -4,6 +4,7 @@ use super::error::Error;
 use super::options::{RecordOptions, StepWork};
 use super::preflight::{self, Prospect};
 use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
+use super::selection::Lines;
 use super::selector::Selector;
 use super::spool::Spool;
 use super::steps::{StepForcer, StepRecorder};
@@ -11,6 +12,7 @@ use super::unmatched;
 use crate::attach;
 use crate::base::{Bytes, create_output, remark};
 use crate::dwarf::Loader;
+use crate::probe::Engine;
 use crate::trace::Trailer;
 use crate::trace::note::Ending;
 
@@ -118,8 +120,10 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     };
 
     let mut failure = None;
-    // The selector knows only of native code, and the scripts have their own warning.
-    let judges_selection = !options.allow_empty && !scripts.has_met_script;
+    // The selector knows only of native code, so it cannot judge a selection that scripts have met.
+    let has_native_code = selector.rules.iter().any(|rule| !rule.modules.is_empty());
+    let is_for_scripts = scripts.has_traced_function || scripts.has_met_script && !has_native_code;
+    let judges_selection = !options.allow_empty && !is_for_scripts;
     if judges_selection {
         failure = refusal(&counts, &selector, &outcome)
             .or_else(|| unmatched::nothing_selected(&selector));
@@ -141,6 +145,10 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     }
     warnings.extend(selector.warnings());
     warnings.extend(scripts.warnings);
+    if options.selection.lines == Lines::Script && options.attach.engine == Engine::Uprobe {
+        let warning = "the uprobe engine cannot trace a script's lines; leave --engine out";
+        warnings.push(warning.to_owned());
+    }
     let written = spool.finish(Trailer {
         service: outcome.service.clone(),
         cut: None,

@@ -84,7 +84,8 @@ pub fn string_at(exec: &SteppedCall, offset: u32) -> Option<Bytes> {
     let (words, _) = region.bytes.as_chunks();
     let first_string = u64::from_ne_bytes(*words.get(1)?).checked_sub(region.range.start)?;
     let strings = region.bytes.get(first_string as usize..)?;
-    let (before, after) = strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
+    let (before, after) =
+        strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
     let head = before.rsplit(|&byte| byte == 0).next()?;
     let tail = after.split(|&byte| byte == 0).next()?;
     Some(Bytes([head, tail].concat()))

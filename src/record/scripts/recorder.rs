@@ -47,6 +47,7 @@ struct ScriptTask {
 pub struct ScriptReport {
     /// Some interpreter was to have its script traced.
     pub has_met_script: bool,
+    pub has_traced_function: bool,
     pub warnings: Vec<String>,
 }
 
@@ -87,8 +88,10 @@ impl<'o> ScriptRecorder<'o> {
         }
     }
 
-    pub fn finish(mut self) -> ScriptReport {
-        if self.has_met_script && self.functions.is_empty() && self.scope.has_patterns() {
+    /// `has_native_sites` says whether the selection has matched any native code.
+    pub fn finish(mut self, has_native_sites: bool) -> ScriptReport {
+        let has_matched = has_native_sites || !self.functions.is_empty();
+        if self.has_met_script && !has_matched && self.scope.has_patterns() {
             let flags = self.selection.as_flags().join(" ");
             self.warn(format!(
                 "no function of a script that ran matches {flags}; a library's code needs --file, \
@@ -97,6 +100,7 @@ impl<'o> ScriptRecorder<'o> {
         }
         ScriptReport {
             has_met_script: self.has_met_script,
+            has_traced_function: !self.functions.is_empty(),
             warnings: self.warnings.into_iter().collect(),
         }
     }
@@ -364,13 +368,13 @@ impl<'o> ScriptRecorder<'o> {
         };
         let function = self.functions.get(id)?;
         let language = function.interpreter.language();
-        let error = script_value(language, message.capture).to_string();
+        let error = script_value(language, message.capture);
         Some(Box::new(UncaughtError {
             language,
             function: function.name.to_string(),
             file: function.source.path.to_string(),
             line,
-            error: function.interpreter.describe_error(error),
+            error: function.interpreter.describe_error(&error),
         }))
     }
 }

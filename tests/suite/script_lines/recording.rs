@@ -56,6 +56,11 @@ fn python_gives_lines_and_values_in_every_version() {
                 ("ages", "{'ann': {3}, 'bob': (4,)}"),
                 ("loud", "Loud(level=11)"),
                 ("point", "Point(x=1)"),
+                (
+                    "span",
+                    "(range(0, 2, 1), datetime.date(year=2001, month=2, day=3), \
+                     datetime.timedelta(days=1, seconds=3600, microseconds=0))",
+                ),
             ],
         );
         let shown = |name: &str| statement["vars"][name].as_str().unwrap();
@@ -132,7 +137,7 @@ fn perl_gives_lines_and_values() {
         ],
     );
     assert!(at("statement", "values")["vars"]["$doubled"].is_null());
-    assert_eq!(at("statement", "double")["function"], "main::double");
+    assert_eq!(at("statement", "double")["function"], "double");
     assert_eq!(at("statement", "double")["depth"], 2);
     assert_values(at("return", "double"), &[("return", "42")]);
     assert_values(at("mark", "raise"), &[("error", r#""caught\n""#)]);
@@ -202,6 +207,18 @@ fn the_lines_before_a_crash_are_kept() {
         (&last["line"], &last["vars"]["address"]),
         (&3.into(), &"8".into())
     );
+}
+
+#[test]
+fn an_unset_variable_ends_a_shell_at_its_line_but_a_syntax_error_blames_no_command() {
+    let scratch = Scratch::new();
+    let shown = |script: &str| {
+        scratch.write("job.sh", script);
+        assert_ne!(record(&scratch, "t", &["bash", "job.sh"]).status, 0);
+        scratch.stepdiff(&["show", "t"]).success().stdout
+    };
+    assert!(shown("set -u\necho $nowhere\n").contains("fails at job.sh:2: the shell gave up"));
+    assert!(!shown("echo fine\nif then\n").contains("fails at"));
 }
 
 #[test]

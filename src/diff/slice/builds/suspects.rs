@@ -106,7 +106,10 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
         tracing::debug!(?suspect.side, suspect.line.number, suspect.distance, "an edit");
         let finding = edit_finding(&lifter, &edits, suspect);
         let place = |it: &Finding| {
-            let place = it.location.as_ref().map(|at| (at.function.clone(), at.line));
+            let place = it
+                .location
+                .as_ref()
+                .map(|at| (at.function.clone(), at.line));
             place.map(|(function, line)| (function, it.bad_line.unwrap_or(line)))
         };
         if findings.iter().all(|known| place(known) != place(&finding)) {
@@ -143,7 +146,9 @@ fn shared_names(code: &JointCode) -> Option<SharedNames<'_>> {
         }
     }
     let shared = names.good.intersection(&names.bad).copied();
-    has_own_build.all(|&it| it).then(|| SharedNames(shared.collect()))
+    has_own_build
+        .all(|&it| it)
+        .then(|| SharedNames(shared.collect()))
 }
 
 impl<'r, 'a> BuildRun<'r, 'a> {
@@ -162,7 +167,8 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         let control = ControlParents::of(task, |next| {
             let instruction = task.instruction(next);
             let own = code.lines_of(instruction).find(CodeLine::is_own);
-            let Some(line) = own.filter(|_| !code.module_of(instruction).has_run[side.other()]) else {
+            let Some(line) = own.filter(|_| !code.module_of(instruction).has_run[side.other()])
+            else {
                 return false;
             };
             let other_file = edits.other_file(side, line).map(|(index, _)| index);
@@ -170,8 +176,11 @@ impl<'r, 'a> BuildRun<'r, 'a> {
                 LineChange::Same(number) => run_by_other.contains(&(other_file, number)),
                 _ => false,
             };
-            let branch = code.lines_of(task.instruction(next - 1)).find(CodeLine::is_own);
-            !is_run_by_other || branch.is_some_and(|it| !matches!(edits.change(side, it), LineChange::Same(_)))
+            let branch = code
+                .lines_of(task.instruction(next - 1))
+                .find(CodeLine::is_own);
+            !is_run_by_other
+                || branch.is_some_and(|it| !matches!(edits.change(side, it), LineChange::Same(_)))
         });
         let mut run = BuildRun {
             side,
@@ -192,18 +201,28 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         };
         run.symptom = match byte.map(|addr| task.memory_writer(step, addr)) {
             Some(Writer::Step(writer, _)) => Some(writer),
-            _ => Some(step).filter(|_| side == Side::Bad || !matches!(symptom, Symptom::Crash { .. })),
+            _ => Some(step)
+                .filter(|_| side == Side::Bad || !matches!(symptom, Symptom::Crash { .. })),
         };
         let matters = depended_on(task, &run.control, run.symptom.unwrap_or(step), None);
         // What the good run stores after the bad one has ended is no difference.
         let comparable = facts[side.other()].stores.len() + 1;
         let stores = run.facts.stores.iter().enumerate();
-        let mut needed = stores.take(if side == Side::Good { comparable } else { usize::MAX });
+        let mut needed = stores.take(if side == Side::Good {
+            comparable
+        } else {
+            usize::MAX
+        });
         let mut history = HistoryReader::new(&facts[side.other()]);
         run.witness = needed.find_map(|(index, store)| {
             let mut first_new = None;
-            for (offset, value) in (store.start.offset..).zip(run.facts.stored_bytes(task, store.step)) {
-                let byte = NamedByte { offset, ..store.start };
+            for (offset, value) in
+                (store.start.offset..).zip(run.facts.stored_bytes(task, store.step))
+            {
+                let byte = NamedByte {
+                    offset,
+                    ..store.start
+                };
                 if history.is_new(byte, value) {
                     first_new.get_or_insert(byte);
                 }
@@ -226,11 +245,21 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
             store.start.owner == byte.owner && offsets.contains(&byte.offset)
         };
-        let all = self.facts.stores.iter().enumerate().filter(|(_, store)| covers(store));
+        let all = self
+            .facts
+            .stores
+            .iter()
+            .enumerate()
+            .filter(|(_, store)| covers(store));
         Some(all.min_by_key(|(index, _)| index.abs_diff(near))?.1)
     }
 
-    fn suspects(&self, walk: &BlameWalk, other: &BuildRun, edits: &SourceEdits) -> Vec<SuspectLine<'a>> {
+    fn suspects(
+        &self,
+        walk: &BlameWalk,
+        other: &BuildRun,
+        edits: &SourceEdits,
+    ) -> Vec<SuspectLine<'a>> {
         let Some(start) = self.witness_store().map(|it| it.step).or(self.symptom) else {
             return Vec::new();
         };
@@ -244,7 +273,9 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         }
         let source = walk.source_of_wrong_values(start);
         let mut starts = vec![(source, base), (start, base + OTHER_STATEMENT)];
-        if source == start && let Some(decider) = self.decider(other) {
+        if source == start
+            && let Some(decider) = self.decider(other)
+        {
             starts = vec![(decider, base), (start, base + OTHER_STATEMENT)];
         }
         tracing::debug!(?self.side, start = self.task.place(starts[0].0), "looking for edits");
@@ -271,9 +302,19 @@ impl<'r, 'a> BuildRun<'r, 'a> {
                         LineChange::Same(_) => 0,
                     };
                     let (side, distance) = (self.side, distance + doubt);
-                    let is_nearer = nearest.get(&key_of(line)).is_none_or(|it| it.distance > distance);
+                    let is_nearer = nearest
+                        .get(&key_of(line))
+                        .is_none_or(|it| it.distance > distance);
                     if is_nearer {
-                        nearest.insert(key_of(line), SuspectLine { side, step, line, distance });
+                        nearest.insert(
+                            key_of(line),
+                            SuspectLine {
+                                side,
+                                step,
+                                line,
+                                distance,
+                            },
+                        );
                     }
                     is_nearer
                 };
@@ -297,7 +338,11 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         }
         let mut by_instance: FxHashMap<Vec<LineKey>, u32> = FxHashMap::default();
         for (instruction, &count) in code.instructions.iter().zip(&counts).filter(|it| *it.1 > 0) {
-            let lines: Vec<LineKey> = code.lines_of(instruction).filter(CodeLine::is_own).map(key_of).collect();
+            let lines: Vec<LineKey> = code
+                .lines_of(instruction)
+                .filter(CodeLine::is_own)
+                .map(key_of)
+                .collect();
             for depth in 0..lines.len() {
                 let most = by_instance.entry(lines[depth..].to_vec()).or_default();
                 *most = count.max(*most);
@@ -326,8 +371,13 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             return None;
         }
         let earlier = self.facts.stores[..index].iter().rev();
-        let since = earlier.filter(|it| it.start.owner == byte.owner).map(|it| it.step).next()?;
-        let parents = std::iter::successors(self.control.of_step(store.step), |&it| self.control.of_step(it));
+        let since = earlier
+            .filter(|it| it.start.owner == byte.owner)
+            .map(|it| it.step)
+            .next()?;
+        let parents = std::iter::successors(self.control.of_step(store.step), |&it| {
+            self.control.of_step(it)
+        });
         parents.take_while(|&step| step > since).last()
     }
 }
@@ -344,7 +394,10 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         callee: None,
     };
     let mut finding = lifter.finding(FindingKind::Flow, side, &statement);
-    let inner = finding.stack.iter().position(|name| *name == escaped(line.function));
+    let inner = finding
+        .stack
+        .iter()
+        .position(|name| *name == escaped(line.function));
     finding.stack.drain(..inner.unwrap_or(0));
     let change = edits.change(side, line);
     let other_number = match change {
@@ -353,9 +406,8 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         LineChange::Unknown => None,
     };
     let other_file = edits.other_file(side, line).map(|(_, file)| file);
-    let other_text = other_number.and_then(|number| {
-        other_file?.text.as_ref()?.lines().nth(number as usize - 1)
-    });
+    let other_text =
+        other_number.and_then(|number| other_file?.text.as_ref()?.lines().nth(number as usize - 1));
     let (own, other, detail) = match (change, line.text(), other_text) {
         (LineChange::Edited(_) | LineChange::Renamed(_), Some(own), other) => {
             let other = other.map_or("has no such line".to_owned(), shown_source);
@@ -394,7 +446,12 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
 }
 
 /// The first store that differs, with what each run stores there.
-fn witness_link(lifter: &PathLifter, runs: &Pair<BuildRun>, side: Side, names: &SharedNames) -> Option<ChainLink> {
+fn witness_link(
+    lifter: &PathLifter,
+    runs: &Pair<BuildRun>,
+    side: Side,
+    names: &SharedNames,
+) -> Option<ChainLink> {
     let run = &runs[side];
     let (index, byte) = run.witness?;
     let store = run.witness_store()?;
@@ -405,19 +462,35 @@ fn witness_link(lifter: &PathLifter, runs: &Pair<BuildRun>, side: Side, names: &
         let Some(store) = stores[side] else {
             return "nothing".to_owned();
         };
-        let bytes: Option<Vec<u8>> = runs[side].facts.stored_bytes(runs[side].task, store.step).into_iter().collect();
+        let bytes: Option<Vec<u8>> = runs[side]
+            .facts
+            .stored_bytes(runs[side].task, store.step)
+            .into_iter()
+            .collect();
         match bytes {
-            Some(bytes) if bytes.len() > size_of::<u64>() => format!("\"{}\"", crate::base::Bytes(bytes)),
+            Some(bytes) if bytes.len() > size_of::<u64>() => {
+                format!("\"{}\"", crate::base::Bytes(bytes))
+            }
             Some(bytes) => {
-                let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-                if bytes.len() == size_of::<i32>() { (word as i32).to_string() } else { (word as i64).to_string() }
+                let word = bytes
+                    .iter()
+                    .rev()
+                    .fold(0, |word, &byte| word << 8 | u64::from(byte));
+                if bytes.len() == size_of::<i32>() {
+                    (word as i32).to_string()
+                } else {
+                    (word as i64).to_string()
+                }
             }
             None => "?".to_owned(),
         }
     });
     (finding.good, finding.bad) = (shown.good, shown.bad);
     let owner = escaped(names.0[byte.owner as usize]);
-    let is_global = run.task.global_at(run.task.stored_range(store.step).start).is_some();
+    let is_global = run
+        .task
+        .global_at(run.task.stored_range(store.step).start)
+        .is_some();
     finding.variable = Some(match store.start.offset {
         0 if is_global => owner,
         offset if is_global => format!("{owner}+{offset}"),
