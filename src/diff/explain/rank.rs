@@ -353,7 +353,7 @@ impl Ranked {
         let mut leading = findings.iter().take(LEADING_FINDINGS);
         let first_value = leading.position(|it| it.kind == FindingKind::Value);
         let mut middle = [first_value, with_role(FindingRole::TurningPoint)];
-        middle.sort_unstable();
+        middle.sort_by_key(|index| index.map(|it| findings[it].position));
         let origin = with_role(FindingRole::Origin);
         let mut chain = Vec::new();
         for index in [origin].into_iter().chain(middle).chain([symptom]).flatten() {

@@ -74,7 +74,18 @@ impl<'a> PathLifter<'_, 'a> {
     /// From the origin to the symptom. It is empty if no step has an own statement.
     pub fn lift(&self, path: &DependencePath) -> Vec<ChainLink> {
         let (last, earlier) = path.steps.split_last().expect("a path has a step");
-        let groups = self.group(earlier);
+        let mut groups = self.group(earlier);
+        // A library that fills its buffer reads ahead. The statement that asks is the one that takes
+        // the byte out of there.
+        if let [filler, taker, ..] = &mut groups[..]
+            && filler.steps.len() == 1
+            && filler.statement.callee.is_some_and(|name| !name.contains("read") || name.contains("fread"))
+            && taker.statement.callee.is_some()
+            && self.is_text(path.origin)
+        {
+            taker.steps.insert(0, filler.steps[0]);
+            groups.remove(0);
+        }
         let mut links: Vec<ChainLink> = Vec::new();
         for (index, group) in groups.iter().enumerate() {
             let starts_path = index == 0 && std::ptr::eq(group.steps[0], &path.steps[0]);
@@ -235,6 +246,17 @@ impl<'a> PathLifter<'_, 'a> {
         "does not get past this statement".to_owned()
     }
 
+    /// Whether the path starts at data that both runs have read.
+    fn is_text(&self, origin: PathOrigin) -> bool {
+        let PathOrigin::SystemCall { calls, .. } = origin else {
+            return false;
+        };
+        Side::BOTH.into_iter().all(|side| {
+            let call = calls[side].map(|index| self.tasks[side].system_call(index));
+            call.is_some_and(|call| gives_data(call) && !call.received.is_empty())
+        })
+    }
+
     fn origin(&self, origin: PathOrigin, group: &StatementSteps) -> Option<ChainLink> {
         let mut finding = self.finding(FindingKind::Input, group.side, &group.statement);
         let mut effect = LinkEffect::Originates;
@@ -242,8 +264,7 @@ impl<'a> PathLifter<'_, 'a> {
             PathOrigin::SystemCall { calls, offsets } => {
                 let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
                 let call = calls.bad.or(calls.good)?;
-                let is_text = matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap);
-                if is_text && calls.all(|it| it.is_some_and(|it| !it.received.is_empty())) {
+                if self.is_text(origin) {
                     effect = LinkEffect::Reads;
                 }
                 finding.variable = Some(question(call, &group.statement));
@@ -357,6 +378,10 @@ pub fn shown_word(word: u64, value: &PassedValue) -> String {
     }
 }
 
+fn gives_data(call: &SteppedCall) -> bool {
+    matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
+}
+
 fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
     match (&call.input, statement.callee) {
         (Some(input), _) => input.question(),
@@ -380,7 +405,7 @@ fn answer(call: &SteppedCall, offset: u32) -> String {
     let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
     if let Some((before, after)) = received.and_then(|it| it.split_at_checked(offset as usize))
         && has_data
-        && matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
+        && gives_data(call)
     {
         let head = before.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
         let tail = after.split(|&byte| byte == b'\n').next().unwrap_or_default();

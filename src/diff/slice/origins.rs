@@ -11,6 +11,8 @@ pub enum Relevance {
     /// Any two runs differ in it, as in a pid, an address or random bytes.
     Noise,
     Other,
+    /// It tells what another process of the run did, and can be followed into that.
+    OtherProcess,
     /// It shows the cause. If none is known, every answer that is not noise counts as this.
     Cause,
 }
@@ -55,9 +57,9 @@ fn relevance_of(call: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relev
     }
     match &call.input {
         Some(input) if input.is_volatile() => Relevance::Noise,
-        // What a child did is followed into the child.
-        Some(input) if input.call == InputCall::Wait => Relevance::Other,
+        Some(input) if input.call == InputCall::Wait => Relevance::OtherProcess,
         Some(_) if cause.is_empty() => Relevance::Cause,
+        Some(input) if input.call == InputCall::Read && input.errno.is_none() => Relevance::OtherProcess,
         Some(_) => Relevance::Other,
         None => Relevance::Noise,
     }

@@ -19,6 +19,7 @@ use crate::arch::{
 };
 use crate::base::{Pair, Side};
 use crate::trace::context::ContextItem;
+use crate::trace::steps::SteppedCall;
 use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -36,10 +37,11 @@ const ADDRESS: Cost = 8;
 const POINTER: Cost = 25;
 /// That a step ran at all. It costs about what following a number through its parsing does.
 const CONTROL: Cost = 150;
-/// Starting from a lesser symptom, or ending at an input that is not the cause.
+/// Starting from a lesser symptom, or ending at what another process said.
 const SECOND_CHOICE: Cost = 600;
-/// Ending where the steps do not show who wrote a value.
-const LAST_RESORT: Cost = 3000;
+/// Ending at an input that is not the cause, or where the steps do not show who wrote a value. It is more
+/// than any path costs.
+const LAST_RESORT: Cost = 1 << 28;
 
 /// About a second's work.
 const MAX_VISITS: usize = 200_000;
@@ -57,6 +59,8 @@ enum Question {
     Address,
     /// Where they went next.
     Direction,
+    /// Which file they named to the kernel.
+    Path,
 }
 
 const WHOLE_OUTPUT: Question = Question::Output {
@@ -257,6 +261,7 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
                     self.follow_address(store, VALUE);
                 }
             }
+            (Question::Path, _) => self.follow_path(),
             (Question::Direction, _) if self.enters_other_build() => {
                 self.end_here(PathOrigin::OtherBuild, 0);
             }
@@ -502,6 +507,12 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
                 return;
             }
         }
+        if let (Some(Writer::SystemCall(good, _)), Some(Writer::SystemCall(bad, _))) = (writers.good, writers.bad)
+            && self.follow_opens(Pair::new(good, bad), edge)
+            && !self.cause.is_empty()
+        {
+            return;
+        }
         for side in [Side::Bad, Side::Good] {
             // What the other run's own writer wrote is not the value that was passed.
             let own_value = edge.value.map(|value| PassedValue {
@@ -578,11 +589,29 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         self.end_at_call(steps, calls, offsets, edge);
     }
 
+    /// Data of two files may differ because the files have other names. Returns whether they do.
+    fn follow_opens(&mut self, calls: Pair<usize>, edge: Edge) -> bool {
+        let opens = Pair::of(|side| opener(&self.tasks[side].steps.calls, calls[side]));
+        let Some(opens) = opens.transpose() else {
+            return false;
+        };
+        let both = Pair::of(|side| self.tasks[side].system_call(opens[side]));
+        let names = both.map(|call| call.input.as_ref().map(|input| &input.name));
+        let steps = both.map(|call| call.position.checked_sub(1));
+        if names.good == names.bad || steps.any(Option::is_none) {
+            return false;
+        }
+        let edge = Edge { value: None, ..edge };
+        self.push(steps, Question::Path, edge, None);
+        true
+    }
+
     fn end_at_call(&mut self, steps: Steps, calls: Pair<Option<usize>>, offsets: Pair<u32>, edge: Edge) {
         let tasks = self.tasks.map(|task| &**task);
         let cost = match relevance(tasks, calls, offsets, self.cause) {
             Relevance::Cause => edge.cost,
-            Relevance::Other => edge.cost + SECOND_CHOICE,
+            Relevance::OtherProcess => edge.cost + SECOND_CHOICE,
+            Relevance::Other => edge.cost + LAST_RESORT,
             Relevance::Noise => return,
         };
         let origin = PathOrigin::SystemCall { calls, offsets };
@@ -610,6 +639,15 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         };
         self.end_at_call(steps, calls, Pair::new(0, 0), edge);
         // The answer may differ because the question does.
+        self.follow_path();
+    }
+
+    fn follow_path(&mut self) {
+        let steps = self.current.steps;
+        let call = |side: Side| Some(self.tasks[side].system_call(self.tasks[side].system_call_at(steps[side]?)?));
+        let Some(both) = Pair::of(call).transpose() else {
+            return;
+        };
         let names = both.map(|call| call.input.as_ref().filter(|it| it.is_about_file()));
         if let Some(names) = names.transpose().filter(|it| it.good.name != it.bad.name) {
             let same = names.good.name.iter().zip(names.bad.name.iter());
@@ -621,6 +659,23 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             self.follow_bytes(starts, 1, true);
         }
     }
+}
+
+/// The index of the call that opened the descriptor from which the call at `index` has read.
+fn opener(calls: &[SteppedCall], index: usize) -> Option<usize> {
+    let [first, _, _, _, fifth, _] = calls[index].arguments;
+    let descriptor = match calls[index].number {
+        libc::SYS_read | libc::SYS_pread64 => first as i32,
+        libc::SYS_mmap => fifth as i32,
+        _ => return None,
+    };
+    let is_about_it = |call: &SteppedCall| match call.number {
+        libc::SYS_openat => call.result == Some(descriptor.into()),
+        libc::SYS_close => call.arguments[0] as i32 == descriptor,
+        _ => false,
+    };
+    let last = calls[..index].iter().rposition(is_about_it)?;
+    (calls[last].number == libc::SYS_openat).then_some(last)
 }
 
 /// A path is the first argument of a call, or follows the descriptor of its folder.

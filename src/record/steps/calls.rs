@@ -4,6 +4,7 @@ use crate::arch::syscalls::{SECONDS_CALL, is_error};
 use crate::base::{Bytes, procfs};
 use crate::trace::steps::{MemoryRegion, SteppedCall};
 use crate::vars::Machine;
+use ::procfs::process::Syscall as ProcSyscall;
 use std::ops::Range;
 
 /// Of a longer region only the start is kept. Buffers and most mapped files are shorter.
@@ -24,14 +25,13 @@ pub struct CallReader {
 }
 
 impl CallReader {
-    /// What an exec has left on the stack: the count of arguments, the pointers and the strings.
-    pub fn start_of(&mut self, pid: i32, thread: &dyn Machine) -> Option<SteppedCall> {
-        let stat = procfs::stat(pid)?;
-        Some(SteppedCall {
+    /// Reads what `stack_at_exec` has found.
+    pub fn exec(&mut self, stack: Range<u64>, thread: &dyn Machine) -> SteppedCall {
+        SteppedCall {
             number: libc::SYS_execve,
-            received: vec![self.region(stat.startstack..stat.env_end?, thread)],
+            received: vec![self.region(stack, thread)],
             ..SteppedCall::default()
-        })
+        }
     }
 
     /// Fills in a call that has returned.
@@ -106,6 +106,18 @@ impl CallReader {
             bytes: Bytes(bytes),
         }
     }
+}
+
+/// For a process that is stopped at the end of an exec: where the count of its arguments, the pointers
+/// and the strings lie. `why` may have put them elsewhere than the kernel did.
+pub fn stack_at_exec(pid: i32) -> Option<Range<u64>> {
+    let start = match procfs::syscall(pid).ok()? {
+        ProcSyscall::Blocked { stack_pointer, .. } => stack_pointer,
+        _ => return None,
+    };
+    let maps = procfs::maps(pid).ok()?;
+    let stack = maps.iter().find(|map| map.range.contains(&start))?;
+    Some(start..stack.range.end)
 }
 
 fn span(addr: u64, len: u64) -> Range<u64> {

@@ -1,6 +1,6 @@
 //! The observer that records steps. It passes all notes on to another, which writes the usual trace.
 
-use super::calls::CallReader;
+use super::calls::{CallReader, stack_at_exec};
 use super::code::SteppedCode;
 use crate::arch::syscalls::modern_form;
 use crate::base::{Bytes, LoadBias, RuntimeAddr};
@@ -41,6 +41,8 @@ struct SteppedProcess {
     modules: Vec<LoadedModule>,
     /// By address, the number of each instruction that has run.
     instructions: FxHashMap<u64, u32>,
+    /// What its exec has left on the stack. It is read at its first system call.
+    unread_stack: Option<Range<u64>>,
 }
 
 pub struct StepRecorder<'a> {
@@ -211,8 +213,9 @@ impl Observer for StepRecorder<'_> {
             }
             return;
         }
-        if steps.calls.is_empty() && steps.start == TaskStart::Exec && !steps.lacks_start {
-            steps.calls.extend(self.calls.start_of(steps.pid, thread));
+        let stack = self.processes.get_mut(&steps.pid).and_then(|it| it.unread_stack.take());
+        if let Some(stack) = stack.filter(|_| !steps.lacks_start) {
+            steps.calls.push(self.calls.exec(stack, thread));
         }
         steps.calls.push(SteppedCall {
             position: steps.instructions.len() as u32,
@@ -243,7 +246,11 @@ impl Observer for StepRecorder<'_> {
             match &note {
                 Note::Exec { name, .. } => {
                     let pid = steps.pid;
-                    self.processes.remove(&pid);
+                    let process = SteppedProcess {
+                        unread_stack: stack_at_exec(pid),
+                        ..SteppedProcess::default()
+                    };
+                    self.processes.insert(pid, process);
                     self.begin(task, pid, name, TaskStart::Exec);
                 }
                 Note::Input(input) => {

@@ -305,7 +305,10 @@ fn is_unset(
         return !is_past_declaration && is_new;
     }
     let was_watched = frame.watched_from_line <= variable.line || variable.line == 0;
-    !is_past_declaration || (is_new && was_watched)
+    // A declaration that has no event of its own has no initialiser.
+    let has_skipped_declaration = event.kept == event.depth
+        && previous.is_some_and(|it| it.line < variable.line && it.function == event.probe.function);
+    !is_past_declaration || ((is_new || has_skipped_declaration) && was_watched)
 }
 
 fn add_example_of_addresses(variable: &PairedVariable, here: &PairedEvents, ledger: &mut Ledger) {

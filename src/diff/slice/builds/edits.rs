@@ -16,8 +16,8 @@ const LONGEST_COMPARISON: Duration = Duration::from_secs(2);
 const MAX_COMPARED_LINES: usize = 200;
 /// An edited line may have moved this far out of its hunk, as when an `if` is turned round.
 const MAX_MOVED_LINES: usize = 8;
-/// Two lines are forms of each other if they share this many percent of their tokens.
-const LEAST_LIKENESS: usize = 40;
+/// Two lines are forms of each other if they share this many percent of their words.
+const LEAST_LIKENESS: usize = 45;
 /// A local constant is taken to be used within this many lines.
 const MAX_LINES_TO_USE: u32 = 20;
 
@@ -206,7 +206,9 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
             let theirs = &hunk[side.other()];
             let near = theirs.start.saturating_sub(MAX_MOVED_LINES)..other.len().min(theirs.end + MAX_MOVED_LINES);
             for index in hunk[side].clone() {
-                let twin = most_alike(&own[index], other, near.clone().filter(|&it| was_edited[it]));
+                let in_hunk = twin_of(&lines, hunk, side, index);
+                let candidates = in_hunk.into_iter().chain(near.clone().filter(|&it| was_edited[it]));
+                let twin = most_alike(&own[index], other, candidates).or(in_hunk);
                 let is_renamed = |twin: &usize| {
                     let both = Pair::seen_from(side, &own[index][..], &other[*twin][..]);
                     let changed = changed_names(both);
@@ -245,14 +247,25 @@ fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], change
 }
 
 fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = usize>) -> Option<usize> {
+    // Signs are much the same in all lines.
+    fn words<'t>(line: &[&'t str]) -> FxHashSet<&'t str> {
+        let is_word = |token: &&str| token.starts_with(|it: char| it.is_alphanumeric() || it == '_');
+        line.iter().copied().filter(is_word).collect()
+    }
+    let own = words(line);
     let likeness = |index: &usize| {
-        let other = &others[*index];
-        let found = |some: &[&str], all: &[&str]| some.iter().filter(|it| all.contains(it)).count();
-        let shared = found(line, other).min(found(other, line));
-        100 * shared / line.len().max(other.len()).max(1)
+        let other = words(&others[*index]);
+        200 * own.intersection(&other).count() / (own.len() + other.len()).max(1)
     };
     let best = among.take(MAX_COMPARED_LINES).min_by_key(|it| Reverse(likeness(it)))?;
     (likeness(&best) >= LEAST_LIKENESS).then_some(best)
+}
+
+/// The line of the other side that a line of a hunk was made from, or into.
+fn twin_of(lines: &Pair<Vec<Vec<&str>>>, hunk: &Pair<Range<usize>>, side: Side, index: usize) -> Option<usize> {
+    let (own, other) = (&hunk[side], &hunk[side.other()]);
+    let by_position = (own.len() == other.len()).then(|| other.start + index - own.start);
+    most_alike(&lines[side][index], &lines[side.other()], other.clone()).or(by_position)
 }
 
 /// The names in which two lines differ, if they differ in nothing else.
@@ -270,8 +283,8 @@ fn renames<'t>(lines: &Pair<Vec<Vec<&'t str>>>, hunks: &[Pair<Range<usize>>]) ->
     let old_names: FxHashSet<&str> = lines.good.iter().flatten().copied().collect();
     let mut counts: FxHashMap<Pair<&str>, usize> = FxHashMap::default();
     for hunk in hunks {
-        for good in &lines.good[hunk.good.clone()] {
-            let twin = most_alike(good, &lines.bad, hunk.bad.clone());
+        for index in hunk.good.clone() {
+            let (good, twin) = (&lines.good[index], twin_of(lines, hunk, Side::Good, index));
             let changed = twin.and_then(|twin| changed_names(Pair::new(good, &lines.bad[twin])));
             for names in changed.into_iter().flatten() {
                 *counts.entry(names).or_default() += 1;

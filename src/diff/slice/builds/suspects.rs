@@ -24,6 +24,8 @@ const ONLY_RENAMED: Distance = 100;
 const NOT_EDITED: Distance = 1000;
 /// Added for each inlined call between a step and the edited line.
 const INLINED_CALL: Distance = 2;
+/// Added for a line of another function than that in which the wrong data first shows.
+const OTHER_FUNCTION: Distance = 8;
 /// Added each time that the number of a line's earlier, harmless runs doubles.
 const RAN_WITHOUT_HARM: Distance = 4;
 /// Added for an edited line that only defines a name of the step's line. The compiler may have left it
@@ -34,6 +36,8 @@ const LATER_WITNESS: Distance = 6;
 /// Added for the lines of a witness's own statement if both runs store something else at one place,
 /// and do it from different lines. Which statement ran is then the question.
 const OTHER_STATEMENT: Distance = 15;
+/// Two builds seldom make quite the same number of stores on their way to one point.
+const NEARBY_STORES: usize = 16;
 
 pub struct EditChain {
     pub links: Vec<ChainLink>,
@@ -80,7 +84,12 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
     let facts_of = |side: Side| DataFacts::of(tasks[side], &names, &functions);
     let (good, bad) = rayon::join(|| facts_of(Side::Good), || facts_of(Side::Bad));
     let facts = Pair::new(good, bad);
-    let runs = Pair::of(|side| BuildRun::new(side, tasks[side], &facts, &edits, symptom));
+    let mut runs = Pair::of(|side| BuildRun::new(side, tasks[side], &facts, &edits, symptom));
+    for side in Side::BOTH {
+        if let Some((index, byte)) = runs[side.other()].witness {
+            runs[side].move_witness_back(index, byte);
+        }
+    }
 
     let mut suspects = Vec::new();
     for run in runs.iter() {
@@ -220,14 +229,29 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         Some(&self.facts.stores[self.witness?.0])
     }
 
+    /// Takes its own store to the place of the other run's witness, if that comes at about the same
+    /// time and before its own witness. Its value may have looked right by chance.
+    fn move_witness_back(&mut self, other_index: usize, byte: NamedByte) {
+        if let Some(index) = self.index_of_store_to(byte, other_index)
+            && index.abs_diff(other_index) <= NEARBY_STORES
+            && self.witness.is_none_or(|(own, _)| index < own)
+        {
+            self.witness = Some((index, byte));
+        }
+    }
+
     /// This run's store to a byte that is nearest in time to the other run's store with this index.
     fn store_to(&self, byte: NamedByte, near: usize) -> Option<&'r NamedStore> {
+        Some(&self.facts.stores[self.index_of_store_to(byte, near)?])
+    }
+
+    fn index_of_store_to(&self, byte: NamedByte, near: usize) -> Option<usize> {
         let covers = |store: &NamedStore| {
             let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
             store.start.owner == byte.owner && offsets.contains(&byte.offset)
         };
         let all = self.facts.stores.iter().enumerate().filter(|(_, store)| covers(store));
-        Some(all.min_by_key(|(index, _)| index.abs_diff(near))?.1)
+        Some(all.min_by_key(|(index, _)| index.abs_diff(near))?.0)
     }
 
     fn suspects(&self, walk: &BlameWalk, other: &BuildRun, edits: &SourceEdits) -> Vec<SuspectLine<'a>> {
@@ -235,7 +259,7 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             return Vec::new();
         };
         let is_later = match (self.witness, other.witness) {
-            (Some((own, _)), Some((other, _))) => own > other,
+            (Some((own, byte)), Some((other, other_byte))) => own > other && byte != other_byte,
             (own, other) => own.is_none() && other.is_some(),
         };
         let mut base = if is_later { LATER_WITNESS } else { 0 };
@@ -250,6 +274,7 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         tracing::debug!(?self.side, start = self.task.place(starts[0].0), "looking for edits");
 
         let code = self.task.code;
+        let start_function = OwnStatement::of(self.task, starts[0].0).map(|it| it.line.function);
         let earlier_runs = self.runs_of_lines(source);
         let mut nearest: IndexMap<LineKey, SuspectLine> = IndexMap::new();
         let right_until = if self.witness.is_some() { start } else { 0 };
@@ -262,7 +287,10 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             let own_lines = code.lines_of(instruction).filter(CodeLine::is_own);
             for (depth, line) in (0..).zip(own_lines) {
                 let runs = earlier_runs.get(&key_of(line)).copied().unwrap_or(1);
-                let distance = distance + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM;
+                let mut distance = distance + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM;
+                if Some(line.function) != start_function {
+                    distance += OTHER_FUNCTION;
+                }
                 let mut add = |line: CodeLine<'a>, distance: Distance| {
                     let doubt = match edits.change(self.side, line) {
                         LineChange::Edited(_) | LineChange::Unknown => 0,
