@@ -167,10 +167,7 @@ impl<'a> Ranking<'a> {
         let is_innocent = self.descendants(|id| {
             self.cause.is_some() && self.drafts[id].reveals.is_some() && !self.shows_cause(id)
         });
-        let mut places = self
-            .drafts
-            .iter()
-            .filter_map(|it| it.finding.location.as_ref());
+        let mut places = self.drafts.iter().filter_map(|it| it.finding.location.as_ref());
         let has_own_lines = places.any(|place| !is_runtime_name(base_name(&place.module)));
         let mut order = self.by_time.clone();
         order.sort_by_key(|&id| {
@@ -192,10 +189,7 @@ impl<'a> Ranking<'a> {
             };
             // The C library's lines after a failed call only report it.
             let is_failed_cause = self.shows_cause(id) && draft.kinds.covers(ValueKinds::MINUS_ONE);
-            (
-                !(is_placed(draft) || is_failed_cause && !has_own_lines),
-                promise,
-            )
+            (!(is_placed(draft) || is_failed_cause && !has_own_lines), promise)
         });
         order
     }
@@ -359,15 +353,10 @@ impl Ranked {
         let mut leading = findings.iter().take(LEADING_FINDINGS);
         let first_value = leading.position(|it| it.kind == FindingKind::Value);
         let mut middle = [first_value, with_role(FindingRole::TurningPoint)];
-        middle.sort_unstable();
+        middle.sort_by_key(|index| index.map(|it| findings[it].position));
         let origin = with_role(FindingRole::Origin);
         let mut chain = Vec::new();
-        for index in [origin]
-            .into_iter()
-            .chain(middle)
-            .chain([symptom])
-            .flatten()
-        {
+        for index in [origin].into_iter().chain(middle).chain([symptom]).flatten() {
             if !chain.contains(&index) {
                 chain.push(index);
             }

@@ -74,19 +74,26 @@ impl<'a> PathLifter<'_, 'a> {
     /// From the origin to the symptom. It is empty if no step has an own statement.
     pub fn lift(&self, path: &DependencePath) -> Vec<ChainLink> {
         let (last, earlier) = path.steps.split_last().expect("a path has a step");
-        let groups = self.group(earlier);
+        let mut groups = self.group(earlier);
+        // A library that fills its buffer reads ahead. The statement that asks is the one that takes
+        // the byte out of there.
+        if let [filler, taker, ..] = &mut groups[..]
+            && filler.steps.len() == 1
+            && filler.statement.callee.is_some_and(|name| !name.contains("read") || name.contains("fread"))
+            && taker.statement.callee.is_some()
+            && self.is_text(path.origin)
+        {
+            taker.steps.insert(0, filler.steps[0]);
+            groups.remove(0);
+        }
         let mut links: Vec<ChainLink> = Vec::new();
         for (index, group) in groups.iter().enumerate() {
             let starts_path = index == 0 && std::ptr::eq(group.steps[0], &path.steps[0]);
             let origin = self.origin(path.origin, group).filter(|_| starts_path);
             // A statement that reads text may go on to make something of it.
-            let is_all_told = origin
-                .as_ref()
-                .is_some_and(|it| it.effect == LinkEffect::Originates);
+            let is_all_told = origin.as_ref().is_some_and(|it| it.effect == LinkEffect::Originates);
             let has_few_links = links.len() < MAX_FORCED_LINKS;
-            let forcing = has_few_links
-                .then(|| forcing(self.tasks, &path.steps[group.end..]))
-                .flatten();
+            let forcing = has_few_links.then(|| forcing(self.tasks, &path.steps[group.end..])).flatten();
             links.extend(origin.map(|link| ChainLink {
                 forcing: forcing.filter(|_| is_all_told),
                 ..link
@@ -98,8 +105,7 @@ impl<'a> PathLifter<'_, 'a> {
                 continue;
             }
             let is_same = |known: &&mut ChainLink| {
-                known.finding.location == link.finding.location
-                    && known.finding.kind == link.finding.kind
+                known.finding.location == link.finding.location && known.finding.kind == link.finding.kind
             };
             match links.iter_mut().find(is_same) {
                 Some(known) => known.finding.count += 1,
@@ -174,9 +180,7 @@ impl<'a> PathLifter<'_, 'a> {
             if last.steps.any(Option::is_none) {
                 finding.detail = Some(format!("only the {} run comes here", group.side.name()));
             }
-            value
-                .words
-                .map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
+            value.words.map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
         } else if last.steps.any(Option::is_none) {
             let words = Pair::seen_from(group.side, "runs this statement", "does not run it");
             words.map(String::from)
@@ -190,23 +194,16 @@ impl<'a> PathLifter<'_, 'a> {
 
     /// What a statement's last step passed on, as the copies after it show if it does not.
     fn passed_value(&self, last: &PathStep, later: &[StatementSteps]) -> Option<PassedValue> {
-        let copies = later
-            .iter()
-            .flat_map(|group| &group.steps)
-            .take_while(|it| {
-                let (side, step) = leading(it.steps);
-                self.tasks[side].operation(step).kind == OperationKind::Copy
-            });
-        let mut values = std::iter::once(&last)
-            .chain(copies)
-            .filter_map(|it| it.value);
+        let copies = later.iter().flat_map(|group| &group.steps).take_while(|it| {
+            let (side, step) = leading(it.steps);
+            self.tasks[side].operation(step).kind == OperationKind::Copy
+        });
+        let mut values = std::iter::once(&last).chain(copies).filter_map(|it| it.value);
         let first = values.next()?;
         if first.words.all(Option::is_some) {
             return Some(first);
         }
-        values
-            .find(|it| it.words.all(Option::is_some))
-            .or(Some(first))
+        values.find(|it| it.words.all(Option::is_some)).or(Some(first))
     }
 
     /// The global that the statement stores to, or the function whose result it takes.
@@ -249,6 +246,17 @@ impl<'a> PathLifter<'_, 'a> {
         "does not get past this statement".to_owned()
     }
 
+    /// Whether the path starts at data that both runs have read.
+    fn is_text(&self, origin: PathOrigin) -> bool {
+        let PathOrigin::SystemCall { calls, .. } = origin else {
+            return false;
+        };
+        Side::BOTH.into_iter().all(|side| {
+            let call = calls[side].map(|index| self.tasks[side].system_call(index));
+            call.is_some_and(|call| gives_data(call) && !call.received.is_empty())
+        })
+    }
+
     fn origin(&self, origin: PathOrigin, group: &StatementSteps) -> Option<ChainLink> {
         let mut finding = self.finding(FindingKind::Input, group.side, &group.statement);
         let mut effect = LinkEffect::Originates;
@@ -256,17 +264,11 @@ impl<'a> PathLifter<'_, 'a> {
             PathOrigin::SystemCall { calls, offsets } => {
                 let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
                 let call = calls.bad.or(calls.good)?;
-                let is_text = matches!(
-                    call.number,
-                    libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap
-                );
-                if is_text && calls.all(|it| it.is_some_and(|it| !it.received.is_empty())) {
+                if self.is_text(origin) {
                     effect = LinkEffect::Reads;
                 }
                 finding.variable = Some(question(call, &group.statement));
-                Pair::of(|side| {
-                    calls[side].map_or("nothing".into(), |it| answer(it, offsets[side]))
-                })
+                Pair::of(|side| calls[side].map_or("nothing".into(), |it| answer(it, offsets[side])))
             }
             PathOrigin::OtherBuild => {
                 finding.kind = FindingKind::Flow;
@@ -275,10 +277,7 @@ impl<'a> PathLifter<'_, 'a> {
                     let entry = task.instruction(group.steps[0].steps[side].map_or(0, |it| it + 1));
                     let module = &task.code.module_of(entry).module.path;
                     let function = escaped(task.code.function_of(entry));
-                    format!(
-                        "calls {function} in its own build of {}",
-                        escaped(base_name(module))
-                    )
+                    format!("calls {function} in its own build of {}", escaped(base_name(module)))
                 })
             }
             PathOrigin::Unseen => return None,
@@ -298,9 +297,7 @@ impl<'a> PathLifter<'_, 'a> {
         let (side, step) = leading(steps);
         let mut earlier = (0..=step).rev().take(MAX_STEPS_TO_NEXT_LINE);
         let task = self.tasks[side];
-        let has_statement = |&step: &Step| {
-            OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty())
-        };
+        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty());
         steps[side] = Some(earlier.find(has_statement)?);
         let last = PathStep {
             steps,
@@ -311,12 +308,7 @@ impl<'a> PathLifter<'_, 'a> {
     }
 
     /// It stands at `before`, the path's last statement, if the runtime shows it after `main`.
-    fn symptom(
-        &self,
-        symptom: &Symptom,
-        last: &PathStep,
-        before: Option<&StatementSteps<'_, 'a>>,
-    ) -> Option<ChainLink> {
+    fn symptom(&self, symptom: &Symptom, last: &PathStep, before: Option<&StatementSteps<'_, 'a>>) -> Option<ChainLink> {
         let (mut side, step) = leading(last.steps);
         let mut statement = OwnStatement::of(self.tasks[side], step);
         if let Some(before) = before.filter(|_| statement.is_none()) {
@@ -386,6 +378,10 @@ pub fn shown_word(word: u64, value: &PassedValue) -> String {
     }
 }
 
+fn gives_data(call: &SteppedCall) -> bool {
+    matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
+}
+
 fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
     match (&call.input, statement.callee) {
         (Some(input), _) => input.question(),
@@ -409,19 +405,10 @@ fn answer(call: &SteppedCall, offset: u32) -> String {
     let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
     if let Some((before, after)) = received.and_then(|it| it.split_at_checked(offset as usize))
         && has_data
-        && matches!(
-            call.number,
-            libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap
-        )
+        && gives_data(call)
     {
-        let head = before
-            .rsplit(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
-        let tail = after
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
+        let head = before.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let tail = after.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let head = &head[head.len().saturating_sub(MAX_SHOWN_BYTES / 2)..];
         let tail = &tail[..tail.len().min(MAX_SHOWN_BYTES - head.len())];
         return format!("\"{}\"", Bytes([head, tail].concat()));

@@ -24,6 +24,8 @@ const ONLY_RENAMED: Distance = 100;
 const NOT_EDITED: Distance = 1000;
 /// Added for each inlined call between a step and the edited line.
 const INLINED_CALL: Distance = 2;
+/// Added for a line of another function than that in which the wrong data first shows.
+const OTHER_FUNCTION: Distance = 8;
 /// Added each time that the number of a line's earlier, harmless runs doubles.
 const RAN_WITHOUT_HARM: Distance = 4;
 /// Added for an edited line that only defines a name of the step's line. The compiler may have left it
@@ -34,6 +36,8 @@ const LATER_WITNESS: Distance = 6;
 /// Added for the lines of a witness's own statement if both runs store something else at one place,
 /// and do it from different lines. Which statement ran is then the question.
 const OTHER_STATEMENT: Distance = 15;
+/// Two builds seldom make quite the same number of stores on their way to one point.
+const NEARBY_STORES: usize = 16;
 
 pub struct EditChain {
     pub links: Vec<ChainLink>,
@@ -80,7 +84,12 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
     let facts_of = |side: Side| DataFacts::of(tasks[side], &names, &functions);
     let (good, bad) = rayon::join(|| facts_of(Side::Good), || facts_of(Side::Bad));
     let facts = Pair::new(good, bad);
-    let runs = Pair::of(|side| BuildRun::new(side, tasks[side], &facts, &edits, symptom));
+    let mut runs = Pair::of(|side| BuildRun::new(side, tasks[side], &facts, &edits, symptom));
+    for side in Side::BOTH {
+        if let Some((index, byte)) = runs[side.other()].witness {
+            runs[side].move_witness_back(index, byte);
+        }
+    }
 
     let mut suspects = Vec::new();
     for run in runs.iter() {
@@ -106,10 +115,7 @@ pub fn find_edit<'a>(tasks: Pair<&IndexedTask<'a>>, symptom: &Symptom) -> Option
         tracing::debug!(?suspect.side, suspect.line.number, suspect.distance, "an edit");
         let finding = edit_finding(&lifter, &edits, suspect);
         let place = |it: &Finding| {
-            let place = it
-                .location
-                .as_ref()
-                .map(|at| (at.function.clone(), at.line));
+            let place = it.location.as_ref().map(|at| (at.function.clone(), at.line));
             place.map(|(function, line)| (function, it.bad_line.unwrap_or(line)))
         };
         if findings.iter().all(|known| place(known) != place(&finding)) {
@@ -146,9 +152,7 @@ fn shared_names(code: &JointCode) -> Option<SharedNames<'_>> {
         }
     }
     let shared = names.good.intersection(&names.bad).copied();
-    has_own_build
-        .all(|&it| it)
-        .then(|| SharedNames(shared.collect()))
+    has_own_build.all(|&it| it).then(|| SharedNames(shared.collect()))
 }
 
 impl<'r, 'a> BuildRun<'r, 'a> {
@@ -167,8 +171,7 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         let control = ControlParents::of(task, |next| {
             let instruction = task.instruction(next);
             let own = code.lines_of(instruction).find(CodeLine::is_own);
-            let Some(line) = own.filter(|_| !code.module_of(instruction).has_run[side.other()])
-            else {
+            let Some(line) = own.filter(|_| !code.module_of(instruction).has_run[side.other()]) else {
                 return false;
             };
             let other_file = edits.other_file(side, line).map(|(index, _)| index);
@@ -176,11 +179,8 @@ impl<'r, 'a> BuildRun<'r, 'a> {
                 LineChange::Same(number) => run_by_other.contains(&(other_file, number)),
                 _ => false,
             };
-            let branch = code
-                .lines_of(task.instruction(next - 1))
-                .find(CodeLine::is_own);
-            !is_run_by_other
-                || branch.is_some_and(|it| !matches!(edits.change(side, it), LineChange::Same(_)))
+            let branch = code.lines_of(task.instruction(next - 1)).find(CodeLine::is_own);
+            !is_run_by_other || branch.is_some_and(|it| !matches!(edits.change(side, it), LineChange::Same(_)))
         });
         let mut run = BuildRun {
             side,
@@ -201,28 +201,18 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         };
         run.symptom = match byte.map(|addr| task.memory_writer(step, addr)) {
             Some(Writer::Step(writer, _)) => Some(writer),
-            _ => Some(step)
-                .filter(|_| side == Side::Bad || !matches!(symptom, Symptom::Crash { .. })),
+            _ => Some(step).filter(|_| side == Side::Bad || !matches!(symptom, Symptom::Crash { .. })),
         };
         let matters = depended_on(task, &run.control, run.symptom.unwrap_or(step), None);
         // What the good run stores after the bad one has ended is no difference.
         let comparable = facts[side.other()].stores.len() + 1;
         let stores = run.facts.stores.iter().enumerate();
-        let mut needed = stores.take(if side == Side::Good {
-            comparable
-        } else {
-            usize::MAX
-        });
+        let mut needed = stores.take(if side == Side::Good { comparable } else { usize::MAX });
         let mut history = HistoryReader::new(&facts[side.other()]);
         run.witness = needed.find_map(|(index, store)| {
             let mut first_new = None;
-            for (offset, value) in
-                (store.start.offset..).zip(run.facts.stored_bytes(task, store.step))
-            {
-                let byte = NamedByte {
-                    offset,
-                    ..store.start
-                };
+            for (offset, value) in (store.start.offset..).zip(run.facts.stored_bytes(task, store.step)) {
+                let byte = NamedByte { offset, ..store.start };
                 if history.is_new(byte, value) {
                     first_new.get_or_insert(byte);
                 }
@@ -239,32 +229,37 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         Some(&self.facts.stores[self.witness?.0])
     }
 
+    /// Takes its own store to the place of the other run's witness, if that comes at about the same
+    /// time and before its own witness. Its value may have looked right by chance.
+    fn move_witness_back(&mut self, other_index: usize, byte: NamedByte) {
+        if let Some(index) = self.index_of_store_to(byte, other_index)
+            && index.abs_diff(other_index) <= NEARBY_STORES
+            && self.witness.is_none_or(|(own, _)| index < own)
+        {
+            self.witness = Some((index, byte));
+        }
+    }
+
     /// This run's store to a byte that is nearest in time to the other run's store with this index.
     fn store_to(&self, byte: NamedByte, near: usize) -> Option<&'r NamedStore> {
+        Some(&self.facts.stores[self.index_of_store_to(byte, near)?])
+    }
+
+    fn index_of_store_to(&self, byte: NamedByte, near: usize) -> Option<usize> {
         let covers = |store: &NamedStore| {
             let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
             store.start.owner == byte.owner && offsets.contains(&byte.offset)
         };
-        let all = self
-            .facts
-            .stores
-            .iter()
-            .enumerate()
-            .filter(|(_, store)| covers(store));
-        Some(all.min_by_key(|(index, _)| index.abs_diff(near))?.1)
+        let all = self.facts.stores.iter().enumerate().filter(|(_, store)| covers(store));
+        Some(all.min_by_key(|(index, _)| index.abs_diff(near))?.0)
     }
 
-    fn suspects(
-        &self,
-        walk: &BlameWalk,
-        other: &BuildRun,
-        edits: &SourceEdits,
-    ) -> Vec<SuspectLine<'a>> {
+    fn suspects(&self, walk: &BlameWalk, other: &BuildRun, edits: &SourceEdits) -> Vec<SuspectLine<'a>> {
         let Some(start) = self.witness_store().map(|it| it.step).or(self.symptom) else {
             return Vec::new();
         };
         let is_later = match (self.witness, other.witness) {
-            (Some((own, _)), Some((other, _))) => own > other,
+            (Some((own, byte)), Some((other, other_byte))) => own > other && byte != other_byte,
             (own, other) => own.is_none() && other.is_some(),
         };
         let mut base = if is_later { LATER_WITNESS } else { 0 };
@@ -273,14 +268,13 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         }
         let source = walk.source_of_wrong_values(start);
         let mut starts = vec![(source, base), (start, base + OTHER_STATEMENT)];
-        if source == start
-            && let Some(decider) = self.decider(other)
-        {
+        if source == start && let Some(decider) = self.decider(other) {
             starts = vec![(decider, base), (start, base + OTHER_STATEMENT)];
         }
         tracing::debug!(?self.side, start = self.task.place(starts[0].0), "looking for edits");
 
         let code = self.task.code;
+        let start_function = OwnStatement::of(self.task, starts[0].0).map(|it| it.line.function);
         let earlier_runs = self.runs_of_lines(source);
         let mut nearest: IndexMap<LineKey, SuspectLine> = IndexMap::new();
         let right_until = if self.witness.is_some() { start } else { 0 };
@@ -293,7 +287,10 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             let own_lines = code.lines_of(instruction).filter(CodeLine::is_own);
             for (depth, line) in (0..).zip(own_lines) {
                 let runs = earlier_runs.get(&key_of(line)).copied().unwrap_or(1);
-                let distance = distance + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM;
+                let mut distance = distance + depth * INLINED_CALL + runs.ilog2() * RAN_WITHOUT_HARM;
+                if Some(line.function) != start_function {
+                    distance += OTHER_FUNCTION;
+                }
                 let mut add = |line: CodeLine<'a>, distance: Distance| {
                     let doubt = match edits.change(self.side, line) {
                         LineChange::Edited(_) | LineChange::Unknown => 0,
@@ -302,19 +299,9 @@ impl<'r, 'a> BuildRun<'r, 'a> {
                         LineChange::Same(_) => 0,
                     };
                     let (side, distance) = (self.side, distance + doubt);
-                    let is_nearer = nearest
-                        .get(&key_of(line))
-                        .is_none_or(|it| it.distance > distance);
+                    let is_nearer = nearest.get(&key_of(line)).is_none_or(|it| it.distance > distance);
                     if is_nearer {
-                        nearest.insert(
-                            key_of(line),
-                            SuspectLine {
-                                side,
-                                step,
-                                line,
-                                distance,
-                            },
-                        );
+                        nearest.insert(key_of(line), SuspectLine { side, step, line, distance });
                     }
                     is_nearer
                 };
@@ -338,11 +325,7 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         }
         let mut by_instance: FxHashMap<Vec<LineKey>, u32> = FxHashMap::default();
         for (instruction, &count) in code.instructions.iter().zip(&counts).filter(|it| *it.1 > 0) {
-            let lines: Vec<LineKey> = code
-                .lines_of(instruction)
-                .filter(CodeLine::is_own)
-                .map(key_of)
-                .collect();
+            let lines: Vec<LineKey> = code.lines_of(instruction).filter(CodeLine::is_own).map(key_of).collect();
             for depth in 0..lines.len() {
                 let most = by_instance.entry(lines[depth..].to_vec()).or_default();
                 *most = count.max(*most);
@@ -371,13 +354,8 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             return None;
         }
         let earlier = self.facts.stores[..index].iter().rev();
-        let since = earlier
-            .filter(|it| it.start.owner == byte.owner)
-            .map(|it| it.step)
-            .next()?;
-        let parents = std::iter::successors(self.control.of_step(store.step), |&it| {
-            self.control.of_step(it)
-        });
+        let since = earlier.filter(|it| it.start.owner == byte.owner).map(|it| it.step).next()?;
+        let parents = std::iter::successors(self.control.of_step(store.step), |&it| self.control.of_step(it));
         parents.take_while(|&step| step > since).last()
     }
 }
@@ -394,10 +372,7 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         callee: None,
     };
     let mut finding = lifter.finding(FindingKind::Flow, side, &statement);
-    let inner = finding
-        .stack
-        .iter()
-        .position(|name| *name == escaped(line.function));
+    let inner = finding.stack.iter().position(|name| *name == escaped(line.function));
     finding.stack.drain(..inner.unwrap_or(0));
     let change = edits.change(side, line);
     let other_number = match change {
@@ -406,8 +381,9 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         LineChange::Unknown => None,
     };
     let other_file = edits.other_file(side, line).map(|(_, file)| file);
-    let other_text =
-        other_number.and_then(|number| other_file?.text.as_ref()?.lines().nth(number as usize - 1));
+    let other_text = other_number.and_then(|number| {
+        other_file?.text.as_ref()?.lines().nth(number as usize - 1)
+    });
     let (own, other, detail) = match (change, line.text(), other_text) {
         (LineChange::Edited(_) | LineChange::Renamed(_), Some(own), other) => {
             let other = other.map_or("has no such line".to_owned(), shown_source);
@@ -446,12 +422,7 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
 }
 
 /// The first store that differs, with what each run stores there.
-fn witness_link(
-    lifter: &PathLifter,
-    runs: &Pair<BuildRun>,
-    side: Side,
-    names: &SharedNames,
-) -> Option<ChainLink> {
+fn witness_link(lifter: &PathLifter, runs: &Pair<BuildRun>, side: Side, names: &SharedNames) -> Option<ChainLink> {
     let run = &runs[side];
     let (index, byte) = run.witness?;
     let store = run.witness_store()?;
@@ -462,35 +433,19 @@ fn witness_link(
         let Some(store) = stores[side] else {
             return "nothing".to_owned();
         };
-        let bytes: Option<Vec<u8>> = runs[side]
-            .facts
-            .stored_bytes(runs[side].task, store.step)
-            .into_iter()
-            .collect();
+        let bytes: Option<Vec<u8>> = runs[side].facts.stored_bytes(runs[side].task, store.step).into_iter().collect();
         match bytes {
-            Some(bytes) if bytes.len() > size_of::<u64>() => {
-                format!("\"{}\"", crate::base::Bytes(bytes))
-            }
+            Some(bytes) if bytes.len() > size_of::<u64>() => format!("\"{}\"", crate::base::Bytes(bytes)),
             Some(bytes) => {
-                let word = bytes
-                    .iter()
-                    .rev()
-                    .fold(0, |word, &byte| word << 8 | u64::from(byte));
-                if bytes.len() == size_of::<i32>() {
-                    (word as i32).to_string()
-                } else {
-                    (word as i64).to_string()
-                }
+                let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                if bytes.len() == size_of::<i32>() { (word as i32).to_string() } else { (word as i64).to_string() }
             }
             None => "?".to_owned(),
         }
     });
     (finding.good, finding.bad) = (shown.good, shown.bad);
     let owner = escaped(names.0[byte.owner as usize]);
-    let is_global = run
-        .task
-        .global_at(run.task.stored_range(store.step).start)
-        .is_some();
+    let is_global = run.task.global_at(run.task.stored_range(store.step).start).is_some();
     finding.variable = Some(match store.start.offset {
         0 if is_global => owner,
         offset if is_global => format!("{owner}+{offset}"),
