@@ -2,7 +2,7 @@
 
 use super::common::{glob_parser, point_parser};
 use crate::probe::{Engine, Root, Target};
-use crate::record::{Lines, Selection, Vars};
+use crate::record::{Selection, Vars, WhoseLines};
 use std::{ffi::OsString, path::PathBuf};
 
 #[derive(clap::Args)]
@@ -78,7 +78,7 @@ pub struct SelectionArgs {
     probe: Vec<String>,
     /// Whose lines to trace in an interpreter
     #[arg(long, value_name = "WHOSE", default_value = "auto")]
-    lines: Lines,
+    lines: WhoseLines,
     /// Which values to record at each event
     #[arg(long, value_name = "DEPTH", default_value = "flat")]
     vars: Vars,

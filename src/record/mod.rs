@@ -27,5 +27,5 @@ mod unmatched;
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
-pub use selection::{Lines, ScriptReach, Selection, Vars};
+pub use selection::{ScriptReach, Selection, Vars, WhoseLines};
 pub use steps::StepRequest;

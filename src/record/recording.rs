@@ -4,7 +4,7 @@ use super::error::Error;
 use super::options::{RecordOptions, StepWork};
 use super::preflight::{self, Prospect};
 use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
-use super::selection::Lines;
+use super::selection::WhoseLines;
 use super::selector::Selector;
 use super::spool::Spool;
 use super::steps::{StepForcer, StepRecorder};
@@ -145,7 +145,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     }
     warnings.extend(selector.warnings());
     warnings.extend(scripts.warnings);
-    if options.selection.lines == Lines::Script && options.attach.engine == Engine::Uprobe {
+    if options.selection.lines == WhoseLines::Script && options.attach.engine == Engine::Uprobe {
         let warning = "the uprobe engine cannot trace a script's lines; leave --engine out";
         warnings.push(warning.to_owned());
     }

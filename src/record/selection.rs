@@ -16,15 +16,15 @@ pub struct Selection {
     pub exact_time: bool,
     /// Leave out the statements that are traced when no flag says otherwise.
     pub without_usual: bool,
-    pub lines: Lines,
-    /// Under `Lines::Auto`, an interpreter's debug info is no reason to trace its own code.
+    pub lines: WhoseLines,
+    /// Under `WhoseLines::Auto`, an interpreter's debug info is no reason to trace its own code.
     pub prefers_scripts: bool,
     /// Trace this much of every script, whatever the patterns say. Those are then for native code alone.
     pub scripts: Option<ScriptReach>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-pub enum Lines {
+pub enum WhoseLines {
     /// The script's; but for `record`, the interpreter's if that has debug info
     #[default]
     Auto,
@@ -115,9 +115,9 @@ impl Selection {
             }
         }
         match self.lines {
-            Lines::Auto => {}
-            Lines::Script => words.extend(["--lines", "script"].map(String::from)),
-            Lines::Native => words.extend(["--lines", "native"].map(String::from)),
+            WhoseLines::Auto => {}
+            WhoseLines::Script => words.extend(["--lines", "script"].map(String::from)),
+            WhoseLines::Native => words.extend(["--lines", "native"].map(String::from)),
         }
         words
     }

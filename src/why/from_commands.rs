@@ -26,7 +26,7 @@ use super::verdict::Verdicts;
 use crate::attach::context::capture;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
 use crate::diff::{self, Cause, Chain, Report};
-use crate::record::{Lines, Selection};
+use crate::record::{WhoseLines, Selection};
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
 use std::ffi::{OsStr, OsString};
@@ -341,7 +341,7 @@ impl<'c> Investigation<'c> {
                     selection: Selection {
                         vars: runner.options.selection.vars,
                         exact_time: runner.options.selection.exact_time,
-                        lines: Lines::Native,
+                        lines: WhoseLines::Native,
                         ..selection_along(&chain)
                     },
                     allow_empty: true,

@@ -18,5 +18,5 @@ mod scope;
 mod sites;
 mod stack;
 
-pub use recorder::{ScriptOutput, ScriptRecorder, ScriptReport};
+pub use recorder::{ScriptEventSink, ScriptRecorder, ScriptReport};
 pub use scope::{LinesChoice, choose_lines};

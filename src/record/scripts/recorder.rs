@@ -9,7 +9,7 @@ use crate::dwarf::Module;
 use crate::language::message::{AgentMessage, MessageKind, NOT_TRACED};
 use crate::language::{Interpreter, is_shell_command};
 use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
-use crate::record::selection::{Lines, Selection};
+use crate::record::selection::{Selection, WhoseLines};
 use crate::record::spool::Spool;
 use crate::trace::context::{Context, Input};
 use crate::trace::note::{Birth, Note, UncaughtError};
@@ -67,7 +67,7 @@ pub struct ScriptRecorder<'o> {
 }
 
 /// Where events go.
-pub struct ScriptOutput<'w> {
+pub struct ScriptEventSink<'w> {
     pub writer: &'w mut TraceWriter<Spool>,
     pub types: &'w Types,
     pub new_site_id: &'w mut dyn FnMut() -> SiteId,
@@ -122,7 +122,7 @@ impl<'o> ScriptRecorder<'o> {
             Note::Begin {
                 birth: Birth::Attached,
                 ..
-            } if self.selection.lines == Lines::Script => self.warn(
+            } if self.selection.lines == WhoseLines::Script => self.warn(
                 "a script's lines are traced only from its start, so a process that was running \
                  has its native lines; wait for the next run with --name"
                     .to_owned(),
@@ -157,7 +157,7 @@ impl<'o> ScriptRecorder<'o> {
     fn warn_if_dash(&mut self, context: &Context) {
         if context.program.as_path().ends_with("dash")
             && !is_shell_command(ScriptLanguage::Shell, &context.arguments)
-            && self.selection.lines != Lines::Native
+            && self.selection.lines != WhoseLines::Native
             && (!self.selection.without_usual || self.selection.scripts.is_some())
         {
             self.warn(format!(
@@ -210,7 +210,7 @@ impl<'o> ScriptRecorder<'o> {
         task: TaskId,
         batch: ScriptBatch,
         files: &mut dyn ScriptFiles,
-        mut output: ScriptOutput,
+        mut output: ScriptEventSink,
     ) -> u32 {
         let Some(mut state) = self.tasks.remove(&task) else {
             return NOT_TRACED;
@@ -311,7 +311,7 @@ impl<'o> ScriptRecorder<'o> {
         task: TaskId,
         stack: &mut ScriptStack,
         mut event: AgentMessage,
-        output: &mut ScriptOutput,
+        output: &mut ScriptEventSink,
     ) {
         let frame = if event.function != NOT_TRACED {
             stack.enter(&event)

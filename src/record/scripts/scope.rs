@@ -4,7 +4,7 @@ use crate::dwarf::Module;
 use crate::language::{CodeOrigin, Interpreter, is_shell_command};
 use crate::matcher::Glob;
 use crate::probe::ScriptFiles;
-use crate::record::selection::{Lines, ScriptReach, Selection};
+use crate::record::selection::{ScriptReach, Selection, WhoseLines};
 use std::path::{Path, PathBuf};
 
 /// A script that lies under one of these was installed, and is mostly a front for its packages.
@@ -38,15 +38,15 @@ pub fn choose_lines(
     // Such a shell mostly just starts the program that is of interest.
     let is_wrapper = is_shell_command(interpreter.language(), arguments);
     match selection.lines {
-        Lines::Native => LinesChoice::Native,
+        WhoseLines::Native => LinesChoice::Native,
         _ if selection.scripts.is_some() && is_wrapper => LinesChoice::Native,
         _ if selection.scripts.is_some() => LinesChoice::Script,
-        Lines::Script => LinesChoice::Script,
-        Lines::Auto if is_wrapper || selection.without_usual => LinesChoice::Native,
-        Lines::Auto if asks_for_native_code(selection) => LinesChoice::Native,
-        Lines::Auto if selection.prefers_scripts => LinesChoice::Script,
-        Lines::Auto if program.require_lines().is_ok() => LinesChoice::NativeForDebugInfo,
-        Lines::Auto => LinesChoice::Script,
+        WhoseLines::Script => LinesChoice::Script,
+        WhoseLines::Auto if is_wrapper || selection.without_usual => LinesChoice::Native,
+        WhoseLines::Auto if asks_for_native_code(selection) => LinesChoice::Native,
+        WhoseLines::Auto if selection.prefers_scripts => LinesChoice::Script,
+        WhoseLines::Auto if program.require_lines().is_ok() => LinesChoice::NativeForDebugInfo,
+        WhoseLines::Auto => LinesChoice::Script,
     }
 }
 

@@ -6,7 +6,7 @@
 use super::focus;
 use crate::base::{Pair, Side, remark};
 use crate::diff::{self, Cause, Finding, Report};
-use crate::record::{Lines, Selection, Vars};
+use crate::record::{Selection, Vars, WhoseLines};
 use crate::trace::Trace;
 use crate::trace::context::ContextItem;
 use crate::why::error::Error;
@@ -66,7 +66,7 @@ impl Examination<'_, '_> {
             selection = Selection {
                 vars: selection.vars,
                 exact_time: selection.exact_time,
-                lines: Lines::Native,
+                lines: WhoseLines::Native,
                 ..focus::choose(traces, cause.as_ref(), || self.report(&wide))
             };
             if !selection.names_places() {

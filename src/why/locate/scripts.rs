@@ -14,7 +14,7 @@ use crate::base::Pair;
 use crate::diff::{Cause, Finding, Report};
 use crate::dwarf::{Loader, Search};
 use crate::language;
-use crate::record::{Lines, ScriptReach, Selection, Vars};
+use crate::record::{ScriptReach, Selection, Vars, WhoseLines};
 use crate::trace::note::Note;
 use crate::trace::{StreamItem, Trace};
 use crate::why::error::Error;
@@ -35,7 +35,7 @@ pub struct ExaminedScripts {
 /// The interpreters whose scripts the runs would have traced.
 pub fn interpreters(options: &WhyOptions, surveys: Pair<&TraceSurvey>) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    if options.selection.names_places() || options.selection.lines == Lines::Native {
+    if options.selection.names_places() || options.selection.lines == WhoseLines::Native {
         return paths;
     }
     for program in surveys.iter().flat_map(|survey| &survey.programs) {
@@ -79,7 +79,7 @@ pub fn examine(
         let cause = examination.cause.as_ref();
         let is_early = cause.is_some_and(|it| is_read_only_at_start(it, examined.first_traces()));
         let needs_native = (has_no_text || is_early)
-            && options.selection.lines == Lines::Auto
+            && options.selection.lines == WhoseLines::Auto
             && has_debug_info(options, interpreters);
         return Ok(Some(ExaminedScripts {
             examined,
