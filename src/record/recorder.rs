@@ -11,7 +11,7 @@
 use super::getenv::{self, GetenvCalls, GetenvSite};
 use super::goroutines::GoroutineSwitches;
 use super::options::{KeptFiles, RecordOptions};
-use super::scripts::{ScriptOutput, ScriptRecorder, ScriptReport};
+use super::scripts::{ScriptEventSink, ScriptRecorder, ScriptReport};
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
 use crate::base::{Bytes, LoadBias};
@@ -392,7 +392,7 @@ impl Observer for Recorder<'_> {
         batch: ScriptBatch<'_>,
         files: &mut dyn ScriptFiles,
     ) -> u32 {
-        let output = ScriptOutput {
+        let output = ScriptEventSink {
             writer: &mut self.writer,
             types: self.planner.types(),
             new_site_id: &mut || self.catalog.reserve(),
