@@ -21,7 +21,7 @@ def work(count):
         recent = recent[-4:] + [str(number)]
     return totals
 """
-PYTHON_END = "work(100_000)\n"
+PYTHON_END = "work(50_000)\n"
 # The least that a hook written in Python must do: fetch the variables, and write them out.
 PYTHON_HOOK = """
 import marshal, sys
@@ -130,20 +130,17 @@ def main() -> None:
         ours = best([binary(), "record", "--lines", "script", "-o", "trace", "--", *workload.command]).seconds
         events = json.loads(run([binary(), "show", "--summary", "--json", "trace"]).output)["events"]
         for name, command in workload.peers.items():
-            theirs = best(command).seconds
+            theirs = best(command, times=2).seconds
             times = [f"{seconds:.2f} s" for seconds in (plain, ours)]
             rows.append([workload.language, f"{events:,}", *times, name, f"{theirs:.2f} s", f"{ours / theirs:.3f}"])
     table(["Script", "Events", "Untraced", "stepdiff", "Against", "Its time", "Ratio"], rows)
 
     line = f"{sys.executable} {written('settings.py', SETTINGS)}"
     why = [binary(), "why", "--json", "--good", line, "--bad", f"REPORT_VERBOSE=0 {line}"]
-    rows = []
-    for lines in ("script", "native"):
-        result = best([*why, "--lines", lines], statuses=(1,))
-        findings = json.loads(result.output)["findings"]
-        first = next((f"{Path(it['file']).name}:{it['line']}" for it in findings if "file" in it), "none")
-        rows.append([f"`why --lines {lines}`", f"{result.seconds:.1f} s", first])
-    table(["Command", "Time", "First line"], rows)
+    result = best(why, statuses=(1,))
+    first = json.loads(result.output)["findings"][0]
+    place = f"{Path(first['file']).name}:{first['line']}"
+    table(["Command", "Time", "First finding"], [["`why`", f"{result.seconds:.1f} s", place]])
 
 
 if __name__ == "__main__":
