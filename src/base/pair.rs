@@ -47,6 +47,15 @@ impl<T> Pair<T> {
         Pair::new(make(Side::Good), make(Side::Bad))
     }
 
+    /// Like `of`, but makes both at once.
+    pub fn in_parallel(make: impl Fn(Side) -> T + Sync) -> Pair<T>
+    where
+        T: Send,
+    {
+        let (good, bad) = rayon::join(|| make(Side::Good), || make(Side::Bad));
+        Pair { good, bad }
+    }
+
     /// Calls `make` for each side, and stops at the first error.
     pub fn try_of<E>(mut make: impl FnMut(Side) -> Result<T, E>) -> Result<Pair<T>, E> {
         Ok(Pair::new(make(Side::Good)?, make(Side::Bad)?))

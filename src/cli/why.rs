@@ -212,7 +212,10 @@ fn headline(Answer { report, proof, .. }: &Answer) -> String {
         {
             let line = edit.bad_line.unwrap_or(place.line);
             let place = format!("{}:{line}", base_name(&place.file));
-            text += &format!(", and in it this edit: {}", place.bold());
+            // Without a wrong store to show for it, it is only the first of several.
+            let is_one_of_several = report.chain.len() < 3 && report.findings.get(1).is_some_and(|it| it.is_edit);
+            let which = if is_one_of_several { "the likeliest edit" } else { "this edit" };
+            text += &format!("; {which}: {}", place.bold());
         }
         return text;
     }

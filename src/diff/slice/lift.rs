@@ -112,7 +112,14 @@ impl<'a> PathLifter<'_, 'a> {
                 None => links.push(ChainLink { forcing, ..link }),
             }
         }
-        links.extend(self.symptom(&path.symptom, last, groups.last()));
+        if let Some(symptom) = self.symptom(&path.symptom, last, groups.last()) {
+            // What the symptom's own statement makes of the value is the symptom.
+            let is_not_origin = links.len() > 1;
+            links.pop_if(|link| {
+                is_not_origin && link.effect < LinkEffect::Decides && link.finding.location == symptom.finding.location
+            });
+            links.push(symptom);
+        }
         links
     }
 

@@ -144,11 +144,12 @@ impl BlameWalk<'_, '_> {
     }
 
     /// Calls `visit` for each step on which one of `starts` depends, in rising order of distance.
-    /// Named memory was right before the step `right_until`.
-    pub fn walk(&self, starts: &[(Step, Distance)], right_until: Step, mut visit: impl FnMut(Step, Distance)) {
+    /// It goes no further than `limit`. Named memory was right before the step `right_until`.
+    pub fn walk(&self, starts: &[(Step, Distance)], right_until: Step, limit: Distance, mut visit: impl FnMut(Step, Distance)) {
         let mut queue: BinaryHeap<_> = starts.iter().map(|&(step, it)| Reverse((it, step))).collect();
         let mut seen = FxHashSet::default();
         while let Some(Reverse((distance, step))) = queue.pop()
+            && distance <= limit
             && seen.len() < MAX_VISITS
         {
             if !seen.insert(step) {

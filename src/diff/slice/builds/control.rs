@@ -18,7 +18,7 @@ struct OpenBranch {
 
 impl ControlParents {
     /// A branch that went one way all through the run decides nothing, unless `may_go_otherwise` says
-    /// so of the step that it leads to.
+    /// so of it.
     pub fn of(task: &TaskRun, mut may_go_otherwise: impl FnMut(Step) -> bool) -> ControlParents {
         let joins = Joins::of(task, &[]);
         let mut parents = Vec::with_capacity(task.len() as usize);
@@ -45,7 +45,7 @@ impl ControlParents {
             }
             let mut join = joins.after(task.id(step));
             if !joins.has_gone_two_ways(task.id(step)) {
-                if !may_go_otherwise(step + 1) {
+                if !may_go_otherwise(step) {
                     continue;
                 }
                 join = None;

@@ -34,25 +34,32 @@ pub enum LineChange {
     Unknown,
 }
 
-struct ComparedFile {
+impl LineChange {
+    pub fn is_edit(self) -> bool {
+        matches!(self, LineChange::Edited(_) | LineChange::Renamed(_))
+    }
+}
+
+struct ComparedFile<'c> {
     /// An index among the other run's files.
     other: usize,
-    /// From the first line on.
+    lines: Vec<&'c str>,
+    /// One for each of them.
     changes: Vec<LineChange>,
-    /// The edited lines that give a name its value.
+    /// The edited lines that give a name its value, or declare a function of that name.
     definitions: FxHashMap<String, Vec<Definition>>,
 }
 
 struct Definition {
     line: u32,
-    /// It is not indented, and so stands outside any function.
+    /// It stands outside any function, or is a row of a table.
     is_global: bool,
 }
 
 pub struct SourceEdits<'c> {
     code: &'c JointCode,
     /// By the index of a file.
-    files: Pair<FxHashMap<u32, ComparedFile>>,
+    files: Pair<FxHashMap<u32, ComparedFile<'c>>>,
 }
 
 impl<'c> SourceEdits<'c> {
@@ -74,6 +81,7 @@ impl<'c> SourceEdits<'c> {
                 for side in Side::BOTH {
                     let compared = ComparedFile {
                         other: indexes[side.other()],
+                        lines: texts[side].lines().collect(),
                         definitions: definitions(texts[side], &changes[side]),
                         changes: std::mem::take(&mut changes[side]),
                     };
@@ -84,16 +92,15 @@ impl<'c> SourceEdits<'c> {
         SourceEdits { code, files }
     }
 
-    /// Whether the sources show no edit at all, as when only the compiler or a header differs.
-    pub fn are_none(&self) -> bool {
-        let mut changes = self.files.iter().flat_map(|it| it.values()).flat_map(|it| &it.changes);
-        !changes.any(|change| matches!(change, LineChange::Edited(_) | LineChange::Renamed(_)))
-    }
-
     pub fn change(&self, side: Side, line: CodeLine) -> LineChange {
         let file = line.file_index.and_then(|index| self.files[side].get(&index));
         let change = file.and_then(|it| it.changes.get((line.number as usize).checked_sub(1)?));
         change.copied().unwrap_or(LineChange::Unknown)
+    }
+
+    fn text_of(&self, side: Side, line: CodeLine) -> Option<&'c str> {
+        let file = self.files[side].get(&line.file_index?)?;
+        file.lines.get((line.number as usize).checked_sub(1)?).copied()
     }
 
     /// The numbers of the edited lines that define a name which this line uses.
@@ -103,7 +110,7 @@ impl<'c> SourceEdits<'c> {
             return Vec::new();
         };
         let mut numbers = Vec::new();
-        for name in tokens(line.text().unwrap_or_default()) {
+        for name in tokens(self.text_of(side, line).unwrap_or_default()) {
             for definition in file.definitions.get(name).into_iter().flatten() {
                 let above = line.number.saturating_sub(MAX_LINES_TO_USE)..line.number;
                 if definition.is_global || above.contains(&definition.line) {
@@ -134,20 +141,28 @@ fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
 
 fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Definition>> {
     let mut definitions: FxHashMap<String, Vec<Definition>> = FxHashMap::default();
+    // The name of the table whose rows these lines are.
+    let mut table = None;
     for ((line, text), change) in (1..).zip(text.lines()).zip(changes) {
-        if !matches!(change, LineChange::Edited(_)) {
-            continue;
+        let words = tokens(text);
+        let is_outermost = !text.starts_with(char::is_whitespace);
+        let before_sign = |sign: &str| words.split(|word| *word == sign).next().unwrap_or_default();
+        let declared = |sign: &str| before_sign(sign).iter().copied().rfind(|word| is_name(word));
+        if matches!(words[..], [.., "="] | [.., "=", "{" | "["]) {
+            table = declared(if words.contains(&":") { ":" } else { "[" });
         }
-        let name = match tokens(text)[..] {
-            ["#", "define", name, ..] => Some(name),
-            ["const" | "static" | "let", name, ":", ..] => Some(name),
+        let name = match words[..] {
+            _ if table.is_some() => table,
+            ["#", "define", name, ..] | ["const" | "static" | "let", name, ":", ..] => Some(name),
+            _ if is_outermost && before_sign("=").contains(&"(") => declared("("),
             _ => assigned(text).next(),
         };
-        if let Some(name) = name {
-            let is_global = !text.starts_with(char::is_whitespace);
+        if let (Some(name), LineChange::Edited(_)) = (name, change) {
+            let is_global = is_outermost || table.is_some();
             let all = definitions.entry(name.to_owned()).or_default();
             all.push(Definition { line, is_global });
         }
+        table.take_if(|_| words.last() == Some(&";"));
     }
     definitions
 }

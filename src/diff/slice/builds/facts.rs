@@ -4,6 +4,7 @@
 //! Pointers and the stack are left out, since they change with any build.
 
 use crate::arch::{ARGUMENT_STORAGES, OperationKind, RESULT_STORAGES};
+use crate::diff::slice::code::CodeLine;
 use crate::diff::slice::task::{Step, is_pointer};
 use crate::diff::slice::writers::{IndexedTask, Writer};
 use indexmap::IndexSet;
@@ -19,20 +20,35 @@ const MAX_STORE_BYTES: u64 = 64;
 const MAX_FACTS: usize = 2_000_000;
 /// A harmless edit may give a byte this many values more or fewer on the way to the same one.
 const SKIPPED_VALUES: usize = 3;
+/// Enough to reach past two wrappers.
+const OWNING_FUNCTIONS: usize = 3;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// Numbers the functions and the global variables that both builds have.
 #[derive(Default)]
 pub struct SharedNames<'a>(pub IndexSet<&'a str>);
 
+impl SharedNames<'_> {
+    pub fn id_of(&self, name: &str) -> Option<NameId> {
+        Some(self.0.get_index_of(name)? as NameId)
+    }
+}
+
 /// An index into `SharedNames`.
 pub type NameId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MemoryOwner {
+    Global(NameId),
+    /// The innermost functions that were running when the block was allocated. One alone would often
+    /// be the program's wrapper of `malloc`.
+    Allocation([NameId; OWNING_FUNCTIONS]),
+}
 
 /// One byte of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NamedByte {
-    /// The global variable, or the function that allocated the block.
-    pub owner: NameId,
+    pub owner: MemoryOwner,
     pub offset: u32,
 }
 
@@ -49,7 +65,7 @@ pub struct DataFacts {
     pub stores: Vec<NamedStore>,
     /// The values that each byte was given, without repeats in a row. `None` is one that is not known.
     histories: FxHashMap<NamedByte, Vec<Option<u8>>>,
-    owners: FxHashSet<NameId>,
+    owners: FxHashSet<MemoryOwner>,
     /// Each number that a function read.
     seen: FxHashSet<(NameId, u64)>,
     /// Where the heap lies.
@@ -59,10 +75,20 @@ pub struct DataFacts {
 }
 
 impl DataFacts {
+    /// The index of the store to a byte that is nearest to this index.
+    pub fn store_to(&self, byte: NamedByte, near: usize) -> Option<usize> {
+        let covers = |store: &NamedStore| {
+            let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
+            store.start.owner == byte.owner && offsets.contains(&byte.offset)
+        };
+        let all = (0..self.stores.len()).filter(|&index| covers(&self.stores[index]));
+        all.min_by_key(|index| index.abs_diff(near))
+    }
+
     /// `functions` has, by instruction, its innermost own function that both builds have.
     pub fn of(task: &IndexedTask, names: &SharedNames, functions: &[Option<NameId>]) -> DataFacts {
         let mut facts = DataFacts::default();
-        let mut blocks: BTreeMap<u64, (u64, Option<NameId>)> = BTreeMap::new();
+        let mut blocks: BTreeMap<u64, (u64, Option<MemoryOwner>)> = BTreeMap::new();
         // The allocator's own stores are no data of the program.
         let mut allocator_ends = 0;
         for step in 0..task.len() {
@@ -86,9 +112,10 @@ impl DataFacts {
                 allocator_ends = call.end;
                 let freed = call.freed.and_then(|start| blocks.remove(&start));
                 if let Some(block) = call.block {
-                    let mut frames = std::iter::successors(Some(step), |&it| task.caller(it));
-                    let caller = frames.find_map(|it| functions[task.id(it) as usize]);
-                    let owner = freed.map_or(caller, |(_, owner)| owner);
+                    let owner = match freed {
+                        Some((_, owner)) => owner,
+                        None => allocating_functions(task, names, step),
+                    };
                     while let Some((&start, _)) = blocks.range(block.clone()).next() {
                         blocks.remove(&start);
                     }
@@ -105,7 +132,7 @@ impl DataFacts {
                 let place = match block.filter(|(_, (end, _))| range.end <= *end) {
                     Some((start, (_, owner))) => owner.map(|it| (it, range.start - start)),
                     None => task.global_at(range.start).and_then(|(name, offset)| {
-                        Some((names.0.get_index_of(name)? as NameId, offset))
+                        Some((MemoryOwner::Global(names.id_of(name)?), offset))
                     }),
                 };
                 if let Some((owner, offset)) = place {
@@ -195,6 +222,17 @@ impl<'f> HistoryReader<'f> {
 /// Compilers hold one number now in half a register and now in all of it.
 fn comparable(number: u64) -> u64 {
     u32::try_from(number).map_or(number, |half| i64::from(half as i32) as u64)
+}
+
+fn allocating_functions(task: &IndexedTask, names: &SharedNames, step: Step) -> Option<MemoryOwner> {
+    let frames = std::iter::successors(Some(step), |&it| task.caller(it));
+    let lines = frames.flat_map(|it| task.code.lines_of(task.instruction(it)));
+    let mut shared = lines.filter(CodeLine::is_own).filter_map(|it| names.id_of(it.function));
+    let mut functions = [shared.next()?; OWNING_FUNCTIONS];
+    for (slot, function) in functions[1..].iter_mut().zip(shared) {
+        *slot = function;
+    }
+    Some(MemoryOwner::Allocation(functions))
 }
 
 fn is_copied_from_stack(task: &IndexedTask, store: Step) -> bool {

@@ -9,13 +9,13 @@ use std::ops::Range;
 /// Of a longer access only the start is followed. It bounds the time for one step.
 const MAX_ACCESS_BYTES: usize = 1 << 16;
 
-/// By step, whether `start` depends on it. `byte` is one of memory that `start` reads.
-pub fn depended_on(task: &TaskRun, control: &ControlParents, start: Step, byte: Option<u64>) -> Vec<bool> {
+/// By step, whether `start` depends on it.
+pub fn depended_on(task: &TaskRun, control: &ControlParents, start: Step) -> Vec<bool> {
     let mut marks = vec![false; task.len() as usize];
     marks[start as usize] = true;
     // What marked steps read, and no step since has written.
     let mut registers = 0u64;
-    let mut bytes: FxHashSet<u64> = byte.into_iter().collect();
+    let mut bytes: FxHashSet<u64> = FxHashSet::default();
     // Registers that wait for the steps before a call, since the callee only preserves them.
     let mut preserved: Vec<(Step, u64)> = Vec::new();
     let addresses = |range: Range<u64>| range.take(MAX_ACCESS_BYTES);
