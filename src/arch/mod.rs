@@ -40,6 +40,7 @@ pub use flow::graph::{Graph, Handler};
 pub use flow::instruction::{DirectBranch, Effect, Image, Instruction};
 pub use flow::loops::LoopPosition;
 pub use flow::operation::{
-    AccessLength, AddressOrigin, OperandAccess, MachineOperation, OperationKind, RegisterInput, StorageId,
+    AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,
+    StorageId,
 };
 pub use native::*;

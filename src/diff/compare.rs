@@ -104,7 +104,9 @@ pub fn compare(
     report.diverged = !report.findings.is_empty() || report.differing_endings().is_some();
     // The bad run's failures say most. Runs that agree may well look at other temporary files.
     report.one_sided.retain(|_| report.diverged);
-    report.one_sided.sort_by_key(|call| (call.run != Side::Bad.name(), call.result == "ok"));
+    report
+        .one_sided
+        .sort_by_key(|call| (call.run != Side::Bad.name(), call.result == "ok"));
     report.look_next = advice::look_next(&report, bad);
     report
 }

@@ -228,7 +228,10 @@ impl<'o> Ledger<'o> {
         }
         // Within a task, the order of filing is the order of events, whatever the two clocks say.
         if let Some(last) = findings.last()
-            && last.finding.position.is_some_and(|it| it.pair == self.position.pair)
+            && last
+                .finding
+                .position
+                .is_some_and(|it| it.pair == self.position.pair)
         {
             nanos = nanos.max(last.nanos);
         }
@@ -331,8 +334,10 @@ impl<'o> Ledger<'o> {
     /// Notes a call that only one run made, unless it is there already or enough are.
     pub fn add_one_sided(&mut self, call: OneSidedCall) {
         let known = &mut self.contents.one_sided;
-        let is_secret = !self.options.show_secrets && self.contents.context.secrets.are_in(&call.call);
-        if known.len() < MAX_ONE_SIDED && !is_secret && known.iter().all(|it| it.call != call.call) {
+        let is_secret =
+            !self.options.show_secrets && self.contents.context.secrets.are_in(&call.call);
+        if known.len() < MAX_ONE_SIDED && !is_secret && known.iter().all(|it| it.call != call.call)
+        {
             known.push(call);
         }
     }

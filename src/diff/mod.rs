@@ -12,7 +12,10 @@
 //!    from.
 //! 5. `explain/` ranks the findings, and `report/` prints them.
 //!
-//! Those steps share `context` (what the runs were given), `parts` (two values, compared by
+//! `why` also has the steps of both runs: every instruction, with what it read. `slice/` finds the exact
+//! chain of dependences in those, and `explain/` puts it in front of the other findings.
+//!
+//! The first five share `context` (what the runs were given), `parts` (two values, compared by
 //! structure), `addresses` (two captures, compared as raw words), `source` (what a line of source
 //! names) and `finding` (a finding before it is ranked). `row` is for views of the aligned runs.
 
@@ -40,5 +43,5 @@ pub use report::html;
 pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets};
 pub use report::text::render;
-pub use slice::{Chain, find_chain};
 pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};
+pub use slice::{Chain, find_chain};

@@ -255,7 +255,12 @@ impl Module {
     /// Whether a source file was changed after the module's file was. A checkout or a copy does that
     /// too, so it is only a sign that the text is not the one that was compiled.
     pub fn is_older_than(&self, file: &SourceFile) -> bool {
-        let times = self.binary.elf().copy().modified.zip(self.sources.modified(file));
+        let times = self
+            .binary
+            .elf()
+            .copy()
+            .modified
+            .zip(self.sources.modified(file));
         times.is_some_and(|(built, changed)| built < changed)
     }
 

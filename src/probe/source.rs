@@ -33,7 +33,9 @@ impl SourceText {
     /// macro has named cannot be checked.
     fn declares(&self, function: &Function) -> bool {
         let name = function.name.rsplit("::").next().unwrap_or_default();
-        let is_plain = name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
+        let is_plain = name
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || it == '_');
         let is_written = || memchr::memmem::find(&self.bytes, name.as_bytes()).is_some();
         let line = self.line(function.line).unwrap_or_default();
         !is_plain || memchr::memmem::find(line, name.as_bytes()).is_some() || !is_written()
@@ -67,7 +69,10 @@ impl Sources {
         let text = known
             .or_insert_with(|| SourceText::read(module, file))
             .as_mut()?;
-        if let Some(function) = place.function.as_ref().filter(|_| text.is_newer && !text.is_stale)
+        if let Some(function) = place
+            .function
+            .as_ref()
+            .filter(|_| text.is_newer && !text.is_stale)
             && function.file.as_ref().is_some_and(|it| it.key == file.key)
             && function.line != 0
             && !text.declares(function)

@@ -75,9 +75,11 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     let mut steps = None;
     let traced = match &options.steps {
         None => attach::trace(&options.attach, loader, &mut recorder),
-        Some(StepWork::Force(step)) => {
-            attach::trace(&options.attach, loader, &mut StepForcer::new(*step, &mut recorder))
-        }
+        Some(StepWork::Force(step)) => attach::trace(
+            &options.attach,
+            loader,
+            &mut StepForcer::new(*step, &mut recorder),
+        ),
         Some(StepWork::Record(request)) => {
             let mut step_recorder = StepRecorder::new(request, &mut recorder);
             let traced = attach::trace(&options.attach, loader, &mut step_recorder);

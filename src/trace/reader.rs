@@ -254,7 +254,7 @@ impl TraceScan {
                 recording: Recording::default(),
                 foreign_architecture: None,
                 trailer: Trailer::default(),
- is_broken: false,
+                is_broken: false,
                 sites: Vec::new(),
                 summaries: Vec::new(),
                 keys: SlotKeys::default(),

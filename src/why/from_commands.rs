@@ -10,7 +10,7 @@ use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
-use super::prove::closest::closest_launches;
+use super::prove::closest::bring_inputs_together;
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
 use super::prove::mixing::{MixingRules, TargetTree};
@@ -297,7 +297,7 @@ impl<'c> Investigation<'c> {
     fn explain(mut self, runner: &mut Rerunner) -> Result<Answer, Error> {
         // Runs that look alike from outside must be traced before there can be a search.
         let mut examined = None;
-        let mut chain = Chain::default();
+        let mut chain = None;
         let mut needs_tracing = self.judge.is_some();
         if self.judge.is_none() {
             examined = self.examine(runner, None)?;
@@ -315,15 +315,14 @@ impl<'c> Investigation<'c> {
                 let text = format_args!("the cause is {cause}; looking for the line");
                 runner.progress.remark(text);
             }
-            self.bring_inputs_together(runner)?;
             let mut coverage = examined.as_ref().map(|it| it.coverage.clone());
             chain = self.follow_symptom(runner)?;
-            if chain.is_whole && !chain.links.is_empty() {
+            if let Some(chain) = &chain {
                 coverage = Some(Coverage::Statements {
                     selection: Selection {
                         vars: runner.options.selection.vars,
                         exact_time: runner.options.selection.exact_time,
-                        ..selection_along(&chain)
+                        ..selection_along(chain)
                     },
                     allow_empty: true,
                 });
@@ -333,7 +332,7 @@ impl<'c> Investigation<'c> {
         self.proof.runs = runner.runs;
         let secrets = secrets(&samples(&self.runs), self.show_secrets);
         let mut answer = self.into_answer(examined, runner.options);
-        if chain.is_whole {
+        if let Some(chain) = chain {
             diff::put_chain_first(&mut answer.report, chain, secrets.as_ref());
         }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
@@ -403,11 +402,13 @@ impl<'c> Investigation<'c> {
         // The untraced runs were seen to their ends.
         if report.findings.is_empty() && self.proof.bounded && self.judge.is_some() {
             report.findings = outside.findings;
+            report.chain = outside.chain;
         }
         report.good.ending = report.good.ending.or(outside.good.ending);
         report.bad.ending = report.bad.ending.or(outside.bad.ending);
         // The traced runs may have differed in the cause alone, but the user's did not.
         report.context = outside.context;
+        report.crash = report.crash.or(outside.crash);
         report.cause = cause.or_else(|| self.proof.only_suspect());
         report.diverged |= self.judge.is_some();
         if timed_out {
@@ -419,6 +420,7 @@ impl<'c> Investigation<'c> {
             report.look_next.clear();
         } else if options.cause_only {
             report.findings.clear();
+            report.chain.clear();
             report.look_next.clear();
         } else if !options.selection.names_places() {
             replace_advice(&mut report, &traces.bad);
@@ -447,45 +449,28 @@ impl<'c> Investigation<'c> {
         Ok(launches)
     }
 
-    fn bring_inputs_together(&mut self, runner: &mut Rerunner) -> Result<(), Error> {
-        let (Some(Conclusion::Proved(proved)), Some(judge)) = (&mut self.conclusion, &self.judge) else {
-            return Ok(());
+    /// There is no chain unless both runs come to an end, and differ from outside.
+    fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Option<Chain>, Error> {
+        let has_end = |run: &Rerun| run.observed.status != RunStatus::TimedOut;
+        let is_possible = !self.proof.flaky && self.runs.all(|runs| runs.iter().all(has_end));
+        let Some(judge) = self.judge.as_ref().filter(|_| is_possible) else {
+            return Ok(None);
         };
         let side_of = |run: &Rerun| judge.side_of(&run.observed);
-        let mut trials = Trials::new(runner, &self.sides, Coverage::Outside, &side_of);
-        match closest_launches(&mut trials, proved) {
-            Ok(Some(launches)) => proved.launches = launches,
-            Err(error) if !error.is_out_of_budget() => return Err(error),
-            Ok(None) | Err(_) => {}
+        let mut cause = Vec::new();
+        if let Some(Conclusion::Proved(proved)) = &mut self.conclusion {
+            let mut trials = Trials::new(runner, &self.sides, Coverage::Outside, &side_of);
+            bring_inputs_together(&mut trials, proved)?;
+            cause = proved.items();
         }
-        Ok(())
-    }
-
-    /// There is no chain if the user has named the code to look at, or if only that tells the runs
-    /// apart.
-    fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Chain, Error> {
-        let has_end = |run: &Rerun| run.observed.status != RunStatus::TimedOut;
-        let is_wanted = !runner.options.selection.names_places()
-            && !self.proof.flaky
-            && self.runs.all(|runs| runs.iter().all(has_end));
-        let Some(judge) = self.judge.as_ref().filter(|_| is_wanted) else {
-            return Ok(Chain::default());
-        };
-        runner.progress.begin_step("following the symptom back");
-        let cause = self.cause();
         let mut follower = SymptomFollower {
             launches: &self.closest_launches(runner)?,
             runner,
-            judge,
-            changed: &self.sides.bases.good.changed | &self.sides.bases.bad.changed,
+            sides: &self.sides,
+            side_of: &side_of,
             proof: &mut self.proof,
         };
-        match follower.follow(cause.as_ref()) {
-            Err(Error::Interrupted) => Err(Error::Interrupted),
-            // Tracing statements is tried next, and says what is wrong if it fails too.
-            Err(_) => Ok(Chain::default()),
-            Ok(chain) => Ok(chain),
-        }
+        follower.follow(&cause)
     }
 
     /// Traces and compares the two sides, choosing the statements unless `coverage` has them.

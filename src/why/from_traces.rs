@@ -62,6 +62,7 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer
         show_secrets,
     );
     let mut searched = None;
+    let mut chain = None;
     let mut warnings = Vec::new();
     if let Some(runs) = runs_to_make(&recordings, &origins, &differences, options, &mut proof) {
         let mut reruns = TraceReruns {
@@ -70,8 +71,10 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer
             runs,
             ignored: &ours,
             proof: &mut proof,
+            chain: None,
         };
         let result = reruns.search(report.findings.first());
+        chain = reruns.chain.take();
         warnings.extend(reruns.runner.warnings.iter().map(|it| escaped(it)));
         proof.runs = reruns.runner.runs;
         // The comparison of the traces stands, whatever becomes of the re-runs.
@@ -105,12 +108,16 @@ pub fn from_traces(paths: &Pair<PathBuf>, options: &WhyOptions) -> Result<Answer
             proof.suspects = verdicts.suspects(&all, None);
         }
     }
+    if let Some(chain) = chain {
+        diff::put_chain_first(&mut report, chain, secrets.as_ref());
+    }
     report.cause = report.cause.or_else(|| proof.only_suspect());
     proof.say_if_unfinished(&report);
     report.diverged |= proof.judged_by.is_some();
     report.caveats.extend(warnings);
     if options.cause_only {
         report.findings.clear();
+        report.chain.clear();
         report.look_next.clear();
     }
     drop(recordings);

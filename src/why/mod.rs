@@ -10,7 +10,9 @@
 //! 2. Hybrids of the two sides are run (`prove/hybrid`) until the fewest differences are left that
 //!    still make the good side fail as the bad one does. The result is made narrow, and tried again
 //!    against a control and in reverse (`prove/search`).
-//! 3. Only then are statements traced (`locate/`), in two runs that differ in nothing but the cause.
+//! 3. Only then is the line looked for (`locate/`), in two runs that differ in nothing but the cause.
+//!    Their steps give the chain from the cause to the symptom, and the statements along that chain are
+//!    traced for their variables. Without a chain, the statements of the whole program are compared.
 //!
 //! The cause is proved before it is explained, because the proof rests on nothing that the tracer
 //! infers, and because it takes every innocent difference out of the traces. Only the last step grows

@@ -8,7 +8,9 @@
 use super::differences::{self, Difference};
 use super::error::Error;
 use super::locate::examine::{Examination, is_same_finding};
+use super::locate::follow::SymptomFollower;
 use super::proof::{BY_DIVERGENCE, Proof};
+use super::prove::closest::bring_inputs_together;
 use super::prove::complaint::Complaint;
 use super::prove::give::{can_give, give, lacks_contents};
 use super::prove::hybrid::{BaseRun, ContextSource, Sides};
@@ -23,6 +25,7 @@ use super::run::runner::Rerunner;
 use super::run::survey::{StartedProgram, TraceSurvey};
 use super::trust::TrustedRun;
 use crate::base::{Bytes, Pair, Side};
+use crate::diff::Chain;
 use crate::diff::Finding;
 use crate::record::Selection;
 use crate::trace::Trace;
@@ -101,6 +104,8 @@ pub struct TraceReruns<'a, 'o, 't> {
     /// Paths that are no differences.
     pub ignored: &'a [Bytes],
     pub proof: &'a mut Proof,
+    /// From the cause that was proved to the symptom.
+    pub chain: Option<Chain>,
 }
 
 impl TraceReruns<'_, '_, '_> {
@@ -390,8 +395,19 @@ impl TraceReruns<'_, '_, '_> {
         outside_judge: Option<&RunJudge>,
     ) -> Result<Option<Conclusion>, Error> {
         let mut trials = Trials::new(&mut self.runner, sides, coverage, side_of);
-        let conclusion = self.proof.conclude(search(&mut trials), &trials)?;
-        if let Some(Conclusion::Proved(proved)) = &conclusion {
+        let mut conclusion = self.proof.conclude(search(&mut trials), &trials)?;
+        if let Some(Conclusion::Proved(proved)) = &mut conclusion {
+            if outside_judge.is_some() && !trials.runner.options.cause_only {
+                bring_inputs_together(&mut trials, proved)?;
+                let mut follower = SymptomFollower {
+                    runner: &mut self.runner,
+                    sides,
+                    launches: &proved.launches,
+                    side_of,
+                    proof: self.proof,
+                };
+                self.chain = follower.follow(&proved.items())?;
+            }
             let shell = repro::our_shell();
             let short =
                 repro::good_with_cause(&mut self.runner, sides, proved, &shell, outside_judge)?;

@@ -235,6 +235,85 @@ fn a_cause_is_followed_through_a_global() {
     );
 }
 
+fn misleading(variables: &str) -> Value {
+    let program = Program::new("gcc -O0", "misleading.c", "");
+    program.record("good", "").record("bad", variables);
+    program.diverges("good bad")
+}
+
+#[test]
+fn a_name_or_an_allocation_nearby_hides_no_difference() {
+    let report = misleading("PRODUCT=3 SIZE=5 LEVEL=9");
+    assert_eq!(values(about(&report, "usb_pid")), ["4660", "13980"]);
+    assert_eq!(values(about(&report, "__size")), ["7", "35"]);
+    assert_eq!(values(about(&report, "config->level")), ["1", "9"]);
+}
+
+#[test]
+fn what_an_unset_pointer_leads_to_is_no_difference() {
+    let program = Program::new("gcc -O0", "misleading.c", "");
+    program
+        .record("one", "")
+        .record("two", "")
+        .agrees("one two");
+}
+
+#[test]
+fn a_call_that_fails_for_another_path_is_a_finding_and_a_lone_file_is_listed() {
+    let report = misleading("INPUT=/nowhere EXTRA=1");
+    let failed = about(&report, "open(\"/nowhere\")");
+    assert_eq!(values(failed), ["ok for \"/dev/null\"", "ENOENT"]);
+    assert_eq!(failed["line"], marked_line("diff/misleading.c", "opens"));
+    let lone = &report["one_sided"][0];
+    assert_eq!(
+        [&lone["run"], &lone["call"]],
+        ["bad", "open(\"/etc/passwd\")"]
+    );
+}
+
+#[test]
+fn a_seek_that_fails_on_a_pipe_is_a_finding() {
+    let program = Program::new("gcc -O0", "misleading.c", "");
+    program.scratch.shell(&format!(
+        "{STEPDIFF} record -o good -- ./program <program; echo | {STEPDIFF} record -o bad -- ./program"
+    ));
+    assert_eq!(
+        about(&program.diverges("good bad"), "seek(fd 0)")["bad"],
+        "ESPIPE"
+    );
+}
+
+#[test]
+fn a_crash_has_its_line_its_stack_and_its_values() {
+    let crash = &misleading("CRASH=1")["crash"];
+    assert_eq!([&crash["signal"], &crash["function"]], ["SIGSEGV", "last"]);
+    assert_eq!(crash["line"], marked_line("diff/misleading.c", "faults"));
+    assert_eq!(crash["stack"], serde_json::json!(["last", "main"]));
+    assert_eq!(crash["vars"]["numbers"], "0x0");
+}
+
+#[test]
+fn source_that_was_edited_after_the_build_is_left_out() {
+    let scratch = Scratch::new();
+    let text = std::fs::read_to_string(fixture("diff/misleading.c")).unwrap();
+    scratch.write("p.c", &text);
+    scratch
+        .shell("gcc -g -o p p.c && touch -d '1 hour ago' p")
+        .success();
+    let record = || {
+        scratch
+            .stepdiff(&["record", "-o", "trace", "--", "./p"])
+            .success()
+            .stderr
+    };
+    assert!(
+        !record().contains("edited"),
+        "a newer file with the same text is kept"
+    );
+    scratch.write("p.c", format!("/* One more line. */\n{text}"));
+    assert!(record().contains("edited after the build"));
+}
+
 #[test]
 fn secrets_are_hidden_unless_asked_for() {
     let story = Program::new("gcc -O0", "story.c", "");
@@ -352,11 +431,23 @@ fn a_trace_that_was_cut_short_is_unknown_and_not_different() {
     for kept in [whole.len() / 2, whole.len() * 9 / 10] {
         loops.scratch.write("cut", &whole[..kept]);
         for order in [["whole", "cut"], ["cut", "whole"]] {
-            let ran = loops.scratch.stepdiff(&["diff", "--json", order[0], order[1]]).exits(2);
-            assert!(ran.stderr.contains("cut cannot be read to its end"), "{}", ran.stderr);
+            let ran = loops
+                .scratch
+                .stepdiff(&["diff", "--json", order[0], order[1]])
+                .exits(2);
+            assert!(
+                ran.stderr.contains("cut cannot be read to its end"),
+                "{}",
+                ran.stderr
+            );
             let report = ran.json();
             assert_eq!(report["diverged"], false);
-            assert!(report["caveats"][0].as_str().unwrap().contains("trace is incomplete"));
+            assert!(
+                report["caveats"][0]
+                    .as_str()
+                    .unwrap()
+                    .contains("trace is incomplete")
+            );
         }
     }
 }

@@ -42,9 +42,15 @@ pub struct RegisterInput {
 pub enum AccessLength {
     Fixed(u16),
     /// As many elements as a recorded word says.
-    Repeated { element: u16, count_word: u8 },
+    Repeated {
+        element: u16,
+        count_word: u8,
+    },
     /// Up to the highest element whose bit is set in a recorded word.
-    Masked { element: u16, mask_word: u8 },
+    Masked {
+        element: u16,
+        mask_word: u8,
+    },
 }
 
 /// What an address is counted from, besides its registers.

@@ -27,7 +27,10 @@ pub use go::GOROUTINE_REGISTER;
 pub use layout::*;
 pub use linking::*;
 pub use machine::*;
-pub use operations::{ARGUMENT_STORAGES, PRESERVED_STORAGES, RESULT_STORAGES, STACK_POINTER_STORAGE, operation_of, register_of};
+pub use operations::{
+    ARGUMENT_STORAGES, PRESERVED_STORAGES, RESULT_STORAGES, STACK_POINTER_STORAGE, operation_of,
+    register_of,
+};
 pub use regs::Reg;
 pub use tables::addresses_taken;
 pub use thread_state::*;

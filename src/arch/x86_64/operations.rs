@@ -2,7 +2,8 @@
 
 use super::regs::Reg;
 use crate::arch::flow::operation::{
-    AccessLength, AddressOrigin, OperandAccess, MachineOperation, OperationKind, RegisterInput, StorageId,
+    AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,
+    StorageId,
 };
 use crate::base::LinkAddr;
 use iced_x86::{
@@ -311,7 +312,9 @@ fn kind_of(instruction: &Instruction) -> OperationKind {
         Syscall => return OperationKind::SystemCall,
         Rdtsc | Rdtscp | Rdrand | Rdseed | Rdpid | Cpuid => return OperationKind::Volatile,
         Mov | Movzx | Movsx | Movsxd | Push | Pop | Leave | Movnti => return OperationKind::Copy,
-        Movsb | Movsw | Movsd | Movsq | Stosb | Stosw | Stosd | Stosq => return OperationKind::Copy,
+        Movsb | Movsw | Movsd | Movsq | Stosb | Stosw | Stosd | Stosq => {
+            return OperationKind::Copy;
+        }
         Movd | Movq | Movss | Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Movntdq
         | Movntps | Lddqu => return OperationKind::Copy,
         Vmovd | Vmovq | Vmovss | Vmovsd | Vmovaps | Vmovapd | Vmovups | Vmovupd | Vmovdqa

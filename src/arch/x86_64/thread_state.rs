@@ -56,9 +56,22 @@ impl Registers {
     pub fn set(&mut self, reg: Reg, value: u64) {
         let all = &mut **self;
         let by_number = [
-            &mut all.rax, &mut all.rdx, &mut all.rcx, &mut all.rbx, &mut all.rsi, &mut all.rdi,
-            &mut all.rbp, &mut all.rsp, &mut all.r8, &mut all.r9, &mut all.r10, &mut all.r11,
-            &mut all.r12, &mut all.r13, &mut all.r14, &mut all.r15,
+            &mut all.rax,
+            &mut all.rdx,
+            &mut all.rcx,
+            &mut all.rbx,
+            &mut all.rsi,
+            &mut all.rdi,
+            &mut all.rbp,
+            &mut all.rsp,
+            &mut all.r8,
+            &mut all.r9,
+            &mut all.r10,
+            &mut all.r11,
+            &mut all.r12,
+            &mut all.r13,
+            &mut all.r14,
+            &mut all.r15,
         ];
         if let Some(register) = by_number.into_iter().nth(usize::from(reg.0)) {
             *register = value;

@@ -41,13 +41,19 @@ pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secre
     // The other edits come straight after the likeliest.
     let rank_of = |position: usize| {
         let rank = order.iter().position(|&it| it == position)?;
-        Some(if rank == 0 { 0 } else { rank + other_edits.len() })
+        Some(if rank == 0 {
+            0
+        } else {
+            rank + other_edits.len()
+        })
     };
     let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
     for &position in &order {
         let link = &links[position];
         let mut finding = link.finding.clone();
-        let twin = others.iter().position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
+        let twin = others
+            .iter()
+            .position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
         if let Some(index) = twin {
             finding = others[index].take().unwrap_or(finding);
             new_indexes[index] = rank_of(position);
@@ -56,7 +62,10 @@ pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secre
             if finding.variable.is_none() {
                 finding.variable = name_of_values(&finding, &others);
             }
-            let neighbour = others.iter().flatten().find(|it| is_at_same_line(&finding, it));
+            let neighbour = others
+                .iter()
+                .flatten()
+                .find(|it| is_at_same_line(&finding, it));
             finding.position = neighbour.and_then(|it| it.position);
         }
         let roles = [
@@ -64,7 +73,9 @@ pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secre
             (FindingRole::TurningPoint, turning_point),
             (FindingRole::Symptom, Some(links.len() - 1)),
         ];
-        let own_roles = roles.into_iter().filter(|(_, holder)| *holder == Some(position));
+        let own_roles = roles
+            .into_iter()
+            .filter(|(_, holder)| *holder == Some(position));
         finding.roles = own_roles.map(|(role, _)| role).collect();
         match position.checked_sub(1) {
             Some(previous) => {
@@ -135,7 +146,8 @@ fn is_twin(link: &ChainLink, other: &Finding) -> bool {
     is_at_same_line(finding, other)
         && finding.kind == other.kind
         && !matches!(link.effect, LinkEffect::Shows | LinkEffect::Edits)
-        && (has_same_values || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
+        && (has_same_values
+            || finding.kind == FindingKind::Input && link.effect != LinkEffect::Reads)
 }
 
 /// The variable that has the same two values in the same function.

@@ -167,7 +167,10 @@ impl<'a> Ranking<'a> {
         let is_innocent = self.descendants(|id| {
             self.cause.is_some() && self.drafts[id].reveals.is_some() && !self.shows_cause(id)
         });
-        let mut places = self.drafts.iter().filter_map(|it| it.finding.location.as_ref());
+        let mut places = self
+            .drafts
+            .iter()
+            .filter_map(|it| it.finding.location.as_ref());
         let has_own_lines = places.any(|place| !is_runtime_name(base_name(&place.module)));
         let mut order = self.by_time.clone();
         order.sort_by_key(|&id| {
@@ -189,7 +192,10 @@ impl<'a> Ranking<'a> {
             };
             // The C library's lines after a failed call only report it.
             let is_failed_cause = self.shows_cause(id) && draft.kinds.covers(ValueKinds::MINUS_ONE);
-            (!(is_placed(draft) || is_failed_cause && !has_own_lines), promise)
+            (
+                !(is_placed(draft) || is_failed_cause && !has_own_lines),
+                promise,
+            )
         });
         order
     }
@@ -356,7 +362,12 @@ impl Ranked {
         middle.sort_by_key(|index| index.map(|it| findings[it].position));
         let origin = with_role(FindingRole::Origin);
         let mut chain = Vec::new();
-        for index in [origin].into_iter().chain(middle).chain([symptom]).flatten() {
+        for index in [origin]
+            .into_iter()
+            .chain(middle)
+            .chain([symptom])
+            .flatten()
+        {
             if !chain.contains(&index) {
                 chain.push(index);
             }

@@ -143,16 +143,22 @@ pub fn source_on(line: &str) -> Option<Noise> {
 /// nobody's.
 pub fn allocates(line: &str, path: &str) -> bool {
     let is_on_path = |name: &str| names(path).any(|(part, _)| part == name);
-    let is_allocator =
-        |name: &str| name.ends_with("malloc") || ["realloc", "aligned_alloc", "alloca"].contains(&name);
-    let frees = called(line).any(|name| name == "free") || names(line).any(|(name, _)| name == "delete");
+    let is_allocator = |name: &str| {
+        name.ends_with("malloc") || ["realloc", "aligned_alloc", "alloca"].contains(&name)
+    };
+    let frees =
+        called(line).any(|name| name == "free") || names(line).any(|(name, _)| name == "delete");
     called(line).any(is_allocator) && assigned(line).any(is_on_path)
         || frees && names(line).any(|(name, _)| is_on_path(name))
 }
 
 /// What a difference looks like. That is no evidence by itself, but it lowers the finding's rank.
 pub fn resemblance(part: &DifferingPart) -> Option<Noise> {
-    if is_named(part, &PID_NAMES) && part.numbers().is_some_and(|it| it.all(|&number| number > 1)) {
+    if is_named(part, &PID_NAMES)
+        && part
+            .numbers()
+            .is_some_and(|it| it.all(|&number| number > 1))
+    {
         return Some(Noise::Pid);
     }
     let Some(texts) = part.texts() else {

@@ -89,7 +89,9 @@ fn at_signal(trace: &Trace, task: &RecordedTask, signal: i32) -> Option<(Crash, 
         }
         for (probe, ..) in statements.iter().take(MAX_FRAMES) {
             crash.stack.push(escaped(&probe.function));
-            crash.stack.extend(probe.inlined_into.iter().map(|(name, _)| escaped(name)));
+            crash
+                .stack
+                .extend(probe.inlined_into.iter().map(|(name, _)| escaped(name)));
         }
         let own = statements.iter().find(|(_, is_own, _)| *is_own);
         let mut hit = 0;
@@ -97,7 +99,10 @@ fn at_signal(trace: &Trace, task: &RecordedTask, signal: i32) -> Option<(Crash, 
             crash.function = Some(escaped(&probe.function));
             crash.file = Some(escaped(&probe.file));
             crash.line = Some(probe.line);
-            crash.source = probe.text.as_ref().map(|it| escaped(&it.trim().replace('\t', " ")));
+            crash.source = probe
+                .text
+                .as_ref()
+                .map(|it| escaped(&it.trim().replace('\t', " ")));
             crash.inside.take_if(|name| crash.stack.contains(name));
             hit = latest;
         }
@@ -106,7 +111,13 @@ fn at_signal(trace: &Trace, task: &RecordedTask, signal: i32) -> Option<(Crash, 
     found
 }
 
-fn add_variables(crash: &mut Crash, trace: &Trace, task: &RecordedTask, hit: u64, secrets: Option<&Secrets>) {
+fn add_variables(
+    crash: &mut Crash,
+    trace: &Trace,
+    task: &RecordedTask,
+    hit: u64,
+    secrets: Option<&Secrets>,
+) {
     let mut stream = trace.stream(task);
     while stream.hits() < hit
         && let Some(item) = stream.next()
@@ -117,9 +128,16 @@ fn add_variables(crash: &mut Crash, trace: &Trace, task: &RecordedTask, hit: u64
         if found.stream().hits() != hit {
             continue;
         }
-        for variable in found.site.probes.last().iter().flat_map(|probe| &probe.variables) {
+        for variable in found
+            .site
+            .probes
+            .last()
+            .iter()
+            .flat_map(|probe| &probe.variables)
+        {
             let mut value = variable.value(trace.types(), &found).to_string();
-            let is_named = names_secret(&variable.name) || value.contains('=') && names_secret(&value);
+            let is_named =
+                names_secret(&variable.name) || value.contains('=') && names_secret(&value);
             if secrets.is_some_and(|secrets| is_named || secrets.are_in(&value)) {
                 value = hidden(value);
             }

@@ -198,7 +198,9 @@ fn noise_at<'t>(
     ledger: &Ledger,
 ) -> Option<Noise> {
     if ledger.options().no_mask {
-        return values.reads_unstable(depth, decider).then_some(Noise::Unstable);
+        return values
+            .reads_unstable(depth, decider)
+            .then_some(Noise::Unstable);
     }
     // String functions that are written in assembly branch on how their arguments are aligned.
     if decider.file.ends_with(".S") && divergence.rejoining == Rejoining::Rejoins {

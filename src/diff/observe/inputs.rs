@@ -154,10 +154,16 @@ impl<'t> InputMatcher<'t> {
     }
 
     fn pair_other_paths(&mut self, keys: Pair<InputKey>, ledger: &mut Ledger) -> Option<()> {
-        let latest = |side: Side| self.waiting.get(&keys[side])?.back().filter(|it| it.side == side);
+        let latest = |side: Side| {
+            self.waiting
+                .get(&keys[side])?
+                .back()
+                .filter(|it| it.side == side)
+        };
         let both = Pair::of(latest).transpose()?.map(|it| &it.placed);
         let has_failed = both.map(|it| it.input.errno.is_some());
-        let is_same_call = keys.good.call == keys.bad.call && both.good.stack[0].key == both.bad.stack[0].key;
+        let is_same_call =
+            keys.good.call == keys.bad.call && both.good.stack[0].key == both.bad.stack[0].key;
         if !is_same_call || has_failed.good == has_failed.bad {
             return None;
         }
@@ -165,7 +171,11 @@ impl<'t> InputMatcher<'t> {
         self.waiting_count -= 2;
         let inputs = both.each_ref().map(|it| Some(&it.placed.input));
         let nanos = both.good.placed.nanos.saturating_add(both.bad.placed.nanos);
-        let failed = if has_failed.bad { &both.bad } else { &both.good };
+        let failed = if has_failed.bad {
+            &both.bad
+        } else {
+            &both.good
+        };
         file(&failed.placed, inputs, nanos, ledger);
         Some(())
     }
@@ -254,7 +264,9 @@ fn file(
     ledger: &mut Ledger,
 ) -> Option<FindingId> {
     let outcomes = inputs.map(|input| match input {
-        Some(input) if input.name != placed.input.name => format!("{} for \"{}\"", input.outcome(), input.name),
+        Some(input) if input.name != placed.input.name => {
+            format!("{} for \"{}\"", input.outcome(), input.name)
+        }
         Some(input) => input.outcome(),
         None => "no such failure".to_owned(),
     });

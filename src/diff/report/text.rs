@@ -19,7 +19,8 @@ const MAX_ONE_SIDED: usize = 3;
 const MAX_CRASH_FRAMES: usize = 8;
 const MAX_CALLERS: usize = 3;
 const MAX_WIDTH: usize = 100;
-const CONFIRMED: &str = "confirmed by re-runs: made to do here as the good run does, the bad run comes good";
+const CONFIRMED: &str =
+    "confirmed by re-runs: made to do here as the good run does, the bad run comes good";
 
 /// Writes colours, so `out` should be an `anstream`.
 pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
@@ -132,8 +133,12 @@ impl<W: Write> TextReport<'_, W> {
         };
         // The links next to the two ends say most, and so does the first branch.
         let is_shown = |position: usize, finding: &Finding| {
-            let is_near_end = position < MAX_LINKS / 2 + 1 || middle.len() - position < MAX_LINKS / 2;
-            middle.len() <= MAX_LINKS || is_near_end || finding.is_confirmed || !finding.roles.is_empty()
+            let is_near_end =
+                position < MAX_LINKS / 2 + 1 || middle.len() - position < MAX_LINKS / 2;
+            middle.len() <= MAX_LINKS
+                || is_near_end
+                || finding.is_confirmed
+                || !finding.roles.is_empty()
         };
         let mut left_out = 0;
         for (position, &index) in middle.iter().enumerate() {
@@ -143,7 +148,10 @@ impl<W: Write> TextReport<'_, W> {
                 continue;
             }
             if left_out > 0 {
-                self.line("", format!("... {left_out} more, which --json and --html list").dimmed())?;
+                self.line(
+                    "",
+                    format!("... {left_out} more, which --json and --html list").dimmed(),
+                )?;
                 left_out = 0;
             }
             self.link(heading(finding), index, finding)?;
@@ -169,14 +177,19 @@ impl<W: Write> TextReport<'_, W> {
 
     fn source(&mut self, finding: &Finding) -> io::Result<()> {
         match &finding.location {
-            Some(place) if !finding.is_edit => self.source_line(place.line, place.source.as_deref()),
+            Some(place) if !finding.is_edit => {
+                self.source_line(place.line, place.source.as_deref())
+            }
             _ => Ok(()),
         }
     }
 
     fn source_line(&mut self, line: u32, text: Option<&str>) -> io::Result<()> {
         match text {
-            Some(text) => self.line("", format_args!("{} {}", format!("{line} |").dimmed(), cut(text))),
+            Some(text) => self.line(
+                "",
+                format_args!("{} {}", format!("{line} |").dimmed(), cut(text)),
+            ),
             None => Ok(()),
         }
     }
@@ -189,21 +202,37 @@ impl<W: Write> TextReport<'_, W> {
         if let Some(inside) = &crash.inside {
             title += &format!(" in {inside}");
         }
-        if let (Some(file), Some(line), Some(function)) = (&crash.file, crash.line, &crash.function) {
-            let joint = if crash.inside.is_some() { ", under" } else { "," };
+        if let (Some(file), Some(line), Some(function)) = (&crash.file, crash.line, &crash.function)
+        {
+            let joint = if crash.inside.is_some() {
+                ", under"
+            } else {
+                ","
+            };
             let place = format!("{}:{line} in {function}", base_name(file));
             title += &format!("{joint} {}", place.cyan());
         }
         self.line("crash", format_args!("{title} [{}]", crash.task))?;
         self.source_line(crash.line.unwrap_or(0), crash.source.as_deref())?;
-        let values: Vec<String> = crash.vars.iter().map(|(name, value)| format!("{name}={}", cut(value))).collect();
+        let values: Vec<String> = crash
+            .vars
+            .iter()
+            .map(|(name, value)| format!("{name}={}", cut(value)))
+            .collect();
         if !values.is_empty() {
             self.line("", cut(&values.join(" ")))?;
         }
         if crash.stack.len() > 1 {
             let count = crash.stack.len().min(MAX_CRASH_FRAMES);
-            let more = if crash.stack.len() > count { " < ..." } else { "" };
-            self.line("", format!("{}{more}", crash.stack[..count].join(" < ")).dimmed())?;
+            let more = if crash.stack.len() > count {
+                " < ..."
+            } else {
+                ""
+            };
+            self.line(
+                "",
+                format!("{}{more}", crash.stack[..count].join(" < ")).dimmed(),
+            )?;
         }
         writeln!(self.0)
     }
@@ -211,14 +240,22 @@ impl<W: Write> TextReport<'_, W> {
     fn one_sided(&mut self, calls: &[OneSidedCall]) -> io::Result<()> {
         let mut lines = Vec::new();
         for call in calls.iter().take(MAX_ONE_SIDED) {
-            let mut line = format!("the {} run: {} = {}", call.run, cut(&call.call), call.result);
+            let mut line = format!(
+                "the {} run: {} = {}",
+                call.run,
+                cut(&call.call),
+                call.result
+            );
             if let Some(location) = &call.location {
                 line += &format!(" at {}", statement(location, None));
             }
             lines.push(line);
         }
         if calls.len() > MAX_ONE_SIDED {
-            lines.push(format!("and {} more, which --json lists", calls.len() - MAX_ONE_SIDED));
+            lines.push(format!(
+                "and {} more, which --json lists",
+                calls.len() - MAX_ONE_SIDED
+            ));
         }
         self.lines("only in", &lines)
     }
@@ -265,7 +302,11 @@ impl<W: Write> TextReport<'_, W> {
             remarks.push(format!("{} times", finding.count));
         }
         let follows = finding.follows.as_ref();
-        remarks.extend(follows.filter(|it| it.finding.is_none_or(|it| shown.contains(&it))).map(link));
+        remarks.extend(
+            follows
+                .filter(|it| it.finding.is_none_or(|it| shown.contains(&it)))
+                .map(link),
+        );
         let joined = remarks.join("; ");
         if MARGIN + joined.len() > MAX_WIDTH {
             for remark in &remarks {
@@ -287,7 +328,11 @@ impl<W: Write> TextReport<'_, W> {
             .enumerate()
             .filter(|(index, _)| !story.contains(index))
             .collect();
-        let mut lines: Vec<String> = others.iter().take(MAX_OTHERS).map(|&(index, it)| brief(index, it)).collect();
+        let mut lines: Vec<String> = others
+            .iter()
+            .take(MAX_OTHERS)
+            .map(|&(index, it)| brief(index, it))
+            .collect();
         if others.len() > MAX_OTHERS {
             lines.push(format!(
                 "and {} more, which --json and --html list",

@@ -82,7 +82,10 @@ fn search_tasks(
     cause: &[ContextItem],
     searched: &mut usize,
 ) -> Option<TaskChain> {
-    let (good, bad) = rayon::join(|| TaskRun::new(code, steps.good), || TaskRun::new(code, steps.bad));
+    let (good, bad) = rayon::join(
+        || TaskRun::new(code, steps.good),
+        || TaskRun::new(code, steps.bad),
+    );
     let (good, bad) = (good?, bad?);
     let symptoms = symptoms(Pair::new(&good, &bad));
     if symptoms.is_empty() {
@@ -93,7 +96,10 @@ fn search_tasks(
     let (good, bad) = rayon::join(|| IndexedTask::new(good), || IndexedTask::new(bad));
     let is_code = |item: &ContextItem| match item {
         ContextItem::Program | ContextItem::Library(_) => true,
-        ContextItem::File(path) => code.modules.iter().any(|it| it.module.path.as_bytes() == &path[..]),
+        ContextItem::File(path) => code
+            .modules
+            .iter()
+            .any(|it| it.module.path.as_bytes() == &path[..]),
         _ => false,
     };
     let runs_other_program = good.id(0) != bad.id(0) && !steps.bad.lacks_start;
@@ -151,7 +157,9 @@ fn pair_tasks(tasks: &Pair<Vec<TaskSteps>>) -> Vec<Pair<&TaskSteps>> {
     let root = tasks.bad.first().map(|task| task.pid);
     pairs.sort_by_key(|pair| {
         let bad = pair.bad;
-        let has_crashed = bad.signal.is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
+        let has_crashed = bad
+            .signal
+            .is_some_and(|it| bad.ending == Some(Ending::Killed(it)));
         (Some(bad.pid) != root, !has_crashed, bad.ending.is_none())
     });
     pairs

@@ -79,7 +79,10 @@ impl<'a> PathLifter<'_, 'a> {
         // the byte out of there.
         if let [filler, taker, ..] = &mut groups[..]
             && filler.steps.len() == 1
-            && filler.statement.callee.is_some_and(|name| !name.contains("read") || name.contains("fread"))
+            && filler
+                .statement
+                .callee
+                .is_some_and(|name| !name.contains("read") || name.contains("fread"))
             && taker.statement.callee.is_some()
             && self.is_text(path.origin)
         {
@@ -91,9 +94,13 @@ impl<'a> PathLifter<'_, 'a> {
             let starts_path = index == 0 && std::ptr::eq(group.steps[0], &path.steps[0]);
             let origin = self.origin(path.origin, group).filter(|_| starts_path);
             // A statement that reads text may go on to make something of it.
-            let is_all_told = origin.as_ref().is_some_and(|it| it.effect == LinkEffect::Originates);
+            let is_all_told = origin
+                .as_ref()
+                .is_some_and(|it| it.effect == LinkEffect::Originates);
             let has_few_links = links.len() < MAX_FORCED_LINKS;
-            let forcing = has_few_links.then(|| forcing(self.tasks, &path.steps[group.end..])).flatten();
+            let forcing = has_few_links
+                .then(|| forcing(self.tasks, &path.steps[group.end..]))
+                .flatten();
             links.extend(origin.map(|link| ChainLink {
                 forcing: forcing.filter(|_| is_all_told),
                 ..link
@@ -105,7 +112,8 @@ impl<'a> PathLifter<'_, 'a> {
                 continue;
             }
             let is_same = |known: &&mut ChainLink| {
-                known.finding.location == link.finding.location && known.finding.kind == link.finding.kind
+                known.finding.location == link.finding.location
+                    && known.finding.kind == link.finding.kind
             };
             match links.iter_mut().find(is_same) {
                 Some(known) => known.finding.count += 1,
@@ -116,7 +124,9 @@ impl<'a> PathLifter<'_, 'a> {
             // What the symptom's own statement makes of the value is the symptom.
             let is_not_origin = links.len() > 1;
             links.pop_if(|link| {
-                is_not_origin && link.effect < LinkEffect::Decides && link.finding.location == symptom.finding.location
+                is_not_origin
+                    && link.effect < LinkEffect::Decides
+                    && link.finding.location == symptom.finding.location
             });
             links.push(symptom);
         }
@@ -187,7 +197,9 @@ impl<'a> PathLifter<'_, 'a> {
             if last.steps.any(Option::is_none) {
                 finding.detail = Some(format!("only the {} run comes here", group.side.name()));
             }
-            value.words.map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
+            value
+                .words
+                .map(|word| word.map_or("nothing".into(), |it| shown_word(it, &value)))
         } else if last.steps.any(Option::is_none) {
             let words = Pair::seen_from(group.side, "runs this statement", "does not run it");
             words.map(String::from)
@@ -201,16 +213,23 @@ impl<'a> PathLifter<'_, 'a> {
 
     /// What a statement's last step passed on, as the copies after it show if it does not.
     fn passed_value(&self, last: &PathStep, later: &[StatementSteps]) -> Option<PassedValue> {
-        let copies = later.iter().flat_map(|group| &group.steps).take_while(|it| {
-            let (side, step) = leading(it.steps);
-            self.tasks[side].operation(step).kind == OperationKind::Copy
-        });
-        let mut values = std::iter::once(&last).chain(copies).filter_map(|it| it.value);
+        let copies = later
+            .iter()
+            .flat_map(|group| &group.steps)
+            .take_while(|it| {
+                let (side, step) = leading(it.steps);
+                self.tasks[side].operation(step).kind == OperationKind::Copy
+            });
+        let mut values = std::iter::once(&last)
+            .chain(copies)
+            .filter_map(|it| it.value);
         let first = values.next()?;
         if first.words.all(Option::is_some) {
             return Some(first);
         }
-        values.find(|it| it.words.all(Option::is_some)).or(Some(first))
+        values
+            .find(|it| it.words.all(Option::is_some))
+            .or(Some(first))
     }
 
     /// The global that the statement stores to, or the function whose result it takes.
@@ -275,7 +294,9 @@ impl<'a> PathLifter<'_, 'a> {
                     effect = LinkEffect::Reads;
                 }
                 finding.variable = Some(question(call, &group.statement));
-                Pair::of(|side| calls[side].map_or("nothing".into(), |it| answer(it, offsets[side])))
+                Pair::of(|side| {
+                    calls[side].map_or("nothing".into(), |it| answer(it, offsets[side]))
+                })
             }
             PathOrigin::OtherBuild => {
                 finding.kind = FindingKind::Flow;
@@ -284,7 +305,10 @@ impl<'a> PathLifter<'_, 'a> {
                     let entry = task.instruction(group.steps[0].steps[side].map_or(0, |it| it + 1));
                     let module = &task.code.module_of(entry).module.path;
                     let function = escaped(task.code.function_of(entry));
-                    format!("calls {function} in its own build of {}", escaped(base_name(module)))
+                    format!(
+                        "calls {function} in its own build of {}",
+                        escaped(base_name(module))
+                    )
                 })
             }
             PathOrigin::Unseen => return None,
@@ -304,7 +328,9 @@ impl<'a> PathLifter<'_, 'a> {
         let (side, step) = leading(steps);
         let mut earlier = (0..=step).rev().take(MAX_STEPS_TO_NEXT_LINE);
         let task = self.tasks[side];
-        let has_statement = |&step: &Step| OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty());
+        let has_statement = |&step: &Step| {
+            OwnStatement::of(task, step).is_some_and(|it| !it.line.function.is_empty())
+        };
         steps[side] = Some(earlier.find(has_statement)?);
         let last = PathStep {
             steps,
@@ -315,7 +341,12 @@ impl<'a> PathLifter<'_, 'a> {
     }
 
     /// It stands at `before`, the path's last statement, if the runtime shows it after `main`.
-    fn symptom(&self, symptom: &Symptom, last: &PathStep, before: Option<&StatementSteps<'_, 'a>>) -> Option<ChainLink> {
+    fn symptom(
+        &self,
+        symptom: &Symptom,
+        last: &PathStep,
+        before: Option<&StatementSteps<'_, 'a>>,
+    ) -> Option<ChainLink> {
         let (mut side, step) = leading(last.steps);
         let mut statement = OwnStatement::of(self.tasks[side], step);
         if let Some(before) = before.filter(|_| statement.is_none()) {
@@ -386,7 +417,10 @@ pub fn shown_word(word: u64, value: &PassedValue) -> String {
 }
 
 fn gives_data(call: &SteppedCall) -> bool {
-    matches!(call.number, libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap)
+    matches!(
+        call.number,
+        libc::SYS_read | libc::SYS_pread64 | libc::SYS_mmap
+    )
 }
 
 fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
@@ -414,8 +448,14 @@ fn answer(call: &SteppedCall, offset: u32) -> String {
         && has_data
         && gives_data(call)
     {
-        let head = before.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-        let tail = after.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let head = before
+            .rsplit(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
+        let tail = after
+            .split(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
         let head = &head[head.len().saturating_sub(MAX_SHOWN_BYTES / 2)..];
         let tail = &tail[..tail.len().min(MAX_SHOWN_BYTES - head.len())];
         return format!("\"{}\"", Bytes([head, tail].concat()));

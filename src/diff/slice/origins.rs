@@ -59,7 +59,9 @@ fn relevance_of(call: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relev
         Some(input) if input.is_volatile() => Relevance::Noise,
         Some(input) if input.call == InputCall::Wait => Relevance::OtherProcess,
         Some(_) if cause.is_empty() => Relevance::Cause,
-        Some(input) if input.call == InputCall::Read && input.errno.is_none() => Relevance::OtherProcess,
+        Some(input) if input.call == InputCall::Read && input.errno.is_none() => {
+            Relevance::OtherProcess
+        }
         Some(_) => Relevance::Other,
         None => Relevance::Noise,
     }
@@ -86,7 +88,8 @@ pub fn string_at(exec: &SteppedCall, offset: u32) -> Option<Bytes> {
     let (words, _) = region.bytes.as_chunks();
     let first_string = u64::from_ne_bytes(*words.get(1)?).checked_sub(region.range.start)?;
     let strings = region.bytes.get(first_string as usize..)?;
-    let (before, after) = strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
+    let (before, after) =
+        strings.split_at_checked(u64::from(offset).checked_sub(first_string)? as usize)?;
     let head = before.rsplit(|&byte| byte == 0).next()?;
     let tail = after.split(|&byte| byte == 0).next()?;
     Some(Bytes([head, tail].concat()))

@@ -159,7 +159,8 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             PathStep {
                 steps: visit.steps,
                 value: visit.value,
-                decides: visit.question == Question::Direction || self.conditions_differ(visit.steps),
+                decides: visit.question == Question::Direction
+                    || self.conditions_differ(visit.steps),
             }
         };
         indexes.map(step_of).collect()
@@ -177,7 +178,11 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         }
         self.current.steps = steps;
         self.current.symptom = index;
-        self.current.cost = if index == 0 { 0 } else { SECOND_CHOICE + index as Cost };
+        self.current.cost = if index == 0 {
+            0
+        } else {
+            SECOND_CHOICE + index as Cost
+        };
         self.current_index = Some(self.visits.len());
         self.visits.push(self.current);
         let (side, step) = leading(steps);
@@ -252,9 +257,20 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let (side, step) = leading(steps);
         let task = self.tasks[side];
         let operation = task.operation(step);
-        let Visit { cost, from, value, .. } = self.current;
+        let Visit {
+            cost, from, value, ..
+        } = self.current;
         let (index, kind) = (self.current_index, operation.kind);
-        tracing::trace!(?index, ?from, cost, place = task.place(step), ?kind, ?steps, ?question, ?value);
+        tracing::trace!(
+            ?index,
+            ?from,
+            cost,
+            place = task.place(step),
+            ?kind,
+            ?steps,
+            ?question,
+            ?value
+        );
         match (question, operation.kind) {
             (Question::Address, _) => {
                 if let Some(store) = &operation.store {
@@ -354,10 +370,15 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let operation = self.tasks[side].operation(step);
         let are_flags_same =
             self.is_pair() && operation.condition_word.is_some() && !self.conditions_differ(steps);
-        let load = operation.load.filter(|_| operation.kind != OperationKind::Return);
+        let load = operation
+            .load
+            .filter(|_| operation.kind != OperationKind::Return);
         let mut inputs = operation.inputs.clone();
         inputs.retain(|input| {
-            let are_equal = self.values(input).transpose().is_some_and(|it| it.good == it.bad);
+            let are_equal = self
+                .values(input)
+                .transpose()
+                .is_some_and(|it| it.good == it.bad);
             !(are_equal || input.is_flags && are_flags_same)
         });
         let has_flags = inputs.iter().any(|input| input.is_flags);
@@ -377,7 +398,13 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
     }
 
     /// Goes on to the writers of some bytes of a register, unless those are known to be the same.
-    fn follow_register(&mut self, input: &RegisterInput, bytes: Range<u32>, cost: Cost, is_sure: bool) {
+    fn follow_register(
+        &mut self,
+        input: &RegisterInput,
+        bytes: Range<u32>,
+        cost: Cost,
+        is_sure: bool,
+    ) {
         if input.storage == STACK_POINTER_STORAGE {
             return;
         }
@@ -425,7 +452,10 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let mut len = u64::from(len);
         let starts = Pair::of(|side| {
             let range = self.tasks[side].range(steps[side]?, load);
-            let start = range.clone().nth(offsets[side] as usize).unwrap_or(range.start);
+            let start = range
+                .clone()
+                .nth(offsets[side] as usize)
+                .unwrap_or(range.start);
             len = len.min(range.end - start);
             Some(start)
         });
@@ -447,7 +477,9 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             len: len as u8,
             is_float: self.current.value.is_some_and(|it| it.is_float),
         };
-        let are_pointers = words.transpose().is_some_and(|it| it.all(|&it| is_pointer(it)));
+        let are_pointers = words
+            .transpose()
+            .is_some_and(|it| it.all(|&it| is_pointer(it)));
         let mut followed = Vec::new();
         let mut do_all_pair = true;
         for offset in 0..len {
@@ -457,7 +489,8 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             });
             let bytes = Pair::of(|side| tasks[side].byte_from(writers[side]?)).transpose();
             let identities = writers.map(|writer| writer.map(Writer::at_start));
-            let is_unknown_again = followed.contains(&identities) || followed.len() >= MAX_UNKNOWN_WRITERS;
+            let is_unknown_again =
+                followed.contains(&identities) || followed.len() >= MAX_UNKNOWN_WRITERS;
             if bytes.map_or(is_unknown_again, |it| it.good == it.bad) {
                 continue;
             }
@@ -487,14 +520,21 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             (Some(Writer::Step(good, good_offset)), Some(Writer::Step(bad, bad_offset))) => {
                 good_offset == bad_offset && self.pairing.partner(Side::Bad, bad) == Some(good)
             }
-            (Some(Writer::SystemCall(good, good_offset)), Some(Writer::SystemCall(bad, bad_offset))) => {
-                good_offset == bad_offset && self.partner_call(Side::Bad, bad) == Some(good)
-            }
+            (
+                Some(Writer::SystemCall(good, good_offset)),
+                Some(Writer::SystemCall(bad, bad_offset)),
+            ) => good_offset == bad_offset && self.partner_call(Side::Bad, bad) == Some(good),
             _ => false,
         }
     }
 
-    fn follow_writers(&mut self, writers: Pair<Option<Writer>>, len: u32, edge: Edge, are_stores: bool) {
+    fn follow_writers(
+        &mut self,
+        writers: Pair<Option<Writer>>,
+        len: u32,
+        edge: Edge,
+        are_stores: bool,
+    ) {
         let do_pair = self.do_pair(writers);
         if let (Some(Writer::Step(good, good_offset)), Some(Writer::Step(bad, bad_offset))) =
             (writers.good, writers.bad)
@@ -502,12 +542,18 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         {
             let cost = edge.cost + if do_pair { 0 } else { OTHER_MOMENT };
             let offsets = Pair::new(good_offset, bad_offset);
-            self.push_output(Pair::new(Some(good), Some(bad)), offsets, len, Edge { cost, ..edge });
+            self.push_output(
+                Pair::new(Some(good), Some(bad)),
+                offsets,
+                len,
+                Edge { cost, ..edge },
+            );
             if do_pair {
                 return;
             }
         }
-        if let (Some(Writer::SystemCall(good, _)), Some(Writer::SystemCall(bad, _))) = (writers.good, writers.bad)
+        if let (Some(Writer::SystemCall(good, _)), Some(Writer::SystemCall(bad, _))) =
+            (writers.good, writers.bad)
             && self.follow_opens(Pair::new(good, bad), edge)
             && !self.cause.is_empty()
         {
@@ -556,16 +602,32 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let other = self.tasks[side.other()];
         match self.tasks[side].system_call(index).position.checked_sub(1) {
             Some(step) => other.system_call_at(self.pairing.partner(side, step)?),
-            None => other.steps.calls.first().filter(|it| it.position == 0).map(|_| 0),
+            None => other
+                .steps
+                .calls
+                .first()
+                .filter(|it| it.position == 0)
+                .map(|_| 0),
         }
     }
 
     /// A byte that a system call wrote. It is an origin if the other run received another there.
-    fn follow_received(&mut self, side: Side, index: usize, offset: u32, other: Option<Writer>, edge: Edge) {
+    fn follow_received(
+        &mut self,
+        side: Side,
+        index: usize,
+        offset: u32,
+        other: Option<Writer>,
+        edge: Edge,
+    ) {
         let partner = self.partner_call(side, index);
         let calls = Pair::seen_from(side, Some(index), partner);
-        let mut steps =
-            Pair::of(|side| self.tasks[side].system_call(calls[side]?).position.checked_sub(1));
+        let mut steps = Pair::of(|side| {
+            self.tasks[side]
+                .system_call(calls[side]?)
+                .position
+                .checked_sub(1)
+        });
         let Some(partner) = partner else {
             if steps[side].is_some() {
                 self.push(steps, WHOLE_OUTPUT, edge, None);
@@ -601,12 +663,21 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         if names.good == names.bad || steps.any(Option::is_none) {
             return false;
         }
-        let edge = Edge { value: None, ..edge };
+        let edge = Edge {
+            value: None,
+            ..edge
+        };
         self.push(steps, Question::Path, edge, None);
         true
     }
 
-    fn end_at_call(&mut self, steps: Steps, calls: Pair<Option<usize>>, offsets: Pair<u32>, edge: Edge) {
+    fn end_at_call(
+        &mut self,
+        steps: Steps,
+        calls: Pair<Option<usize>>,
+        offsets: Pair<u32>,
+        edge: Edge,
+    ) {
         let tasks = self.tasks.map(|task| &**task);
         let cost = match relevance(tasks, calls, offsets, self.cause) {
             Relevance::Cause => edge.cost,
@@ -644,7 +715,9 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
 
     fn follow_path(&mut self) {
         let steps = self.current.steps;
-        let call = |side: Side| Some(self.tasks[side].system_call(self.tasks[side].system_call_at(steps[side]?)?));
+        let call = |side: Side| {
+            Some(self.tasks[side].system_call(self.tasks[side].system_call_at(steps[side]?)?))
+        };
         let Some(both) = Pair::of(call).transpose() else {
             return;
         };

@@ -47,7 +47,11 @@ impl<'a> OwnStatement<'a> {
         let mut names = Vec::new();
         for step in std::iter::successors(Some(self.step), |&step| task.caller(step)) {
             let lines = task.code.lines_of(task.instruction(step));
-            names.extend(lines.filter(CodeLine::is_own).map(|it| escaped(it.function)));
+            names.extend(
+                lines
+                    .filter(CodeLine::is_own)
+                    .map(|it| escaped(it.function)),
+            );
             if names.len() >= MAX_STACK {
                 break;
             }
@@ -60,7 +64,10 @@ pub fn location_of(line: CodeLine, module: &str) -> SourceLocation {
     SourceLocation {
         module: escaped(module),
         function: escaped(line.function),
-        file: line.file.map(|file| escaped(&file.path)).unwrap_or_default(),
+        file: line
+            .file
+            .map(|file| escaped(&file.path))
+            .unwrap_or_default(),
         line: line.number,
         source: line.text().map(shown_source),
     }

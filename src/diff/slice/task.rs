@@ -2,7 +2,7 @@
 
 use super::code::{InstructionId, JointCode, JointInstruction};
 use crate::arch::{
-    AccessLength, AddressOrigin, OperandAccess, MachineOperation, OperationKind, RegisterInput,
+    AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,
     USER_ADDRESS_END,
 };
 use crate::trace::steps::{SteppedCall, TaskSteps};

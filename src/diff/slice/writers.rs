@@ -1,7 +1,9 @@
 //! Finds the step or system call that last wrote a register or a byte of memory.
 
 use super::task::{Step, TaskRun, bytes_of};
-use crate::arch::{AccessLength, OperationKind, PAGE_BYTES, PRESERVED_STORAGES, RESULT_STORAGES, StorageId};
+use crate::arch::{
+    AccessLength, OperationKind, PAGE_BYTES, PRESERVED_STORAGES, RESULT_STORAGES, StorageId,
+};
 use rustc_hash::FxHashMap;
 use std::ops::{Deref, Range};
 
@@ -96,7 +98,11 @@ impl<'a> IndexedTask<'a> {
         for (index, write) in (0..).zip(&indexed.long_writes) {
             let pages = write.range.start / PAGE_BYTES..write.range.end.div_ceil(PAGE_BYTES);
             for page in pages.take(MAX_PAGES_OF_WRITE) {
-                indexed.long_writes_by_page.entry(page).or_default().push(index);
+                indexed
+                    .long_writes_by_page
+                    .entry(page)
+                    .or_default()
+                    .push(index);
             }
         }
         indexed
@@ -105,7 +111,10 @@ impl<'a> IndexedTask<'a> {
     fn add_store(&mut self, step: Step) {
         let operation = self.task.operation(step);
         // Nothing that is followed reads a return address.
-        let Some(store) = operation.store.filter(|_| operation.kind != OperationKind::Call) else {
+        let Some(store) = operation
+            .store
+            .filter(|_| operation.kind != OperationKind::Call)
+        else {
             return;
         };
         let range = self.task.range(step, &store);
@@ -137,7 +146,8 @@ impl<'a> IndexedTask<'a> {
         let bit = 1 << storage;
         // A callee only saves and restores these, and may do that where no steps are recorded.
         if bit & PRESERVED_STORAGES != 0 {
-            let mut earlier = std::iter::successors(Some(reader), |&it| self.previous_outside_calls(it));
+            let mut earlier =
+                std::iter::successors(Some(reader), |&it| self.previous_outside_calls(it));
             earlier.next();
             return earlier.find(|&step| self.operation(step).writes(storage));
         }

@@ -49,7 +49,13 @@ impl SourceTexts {
     pub fn modified(&self, file: &SourceFile) -> Option<SystemTime> {
         let paths = candidates(self.locator.search(), file);
         let open = |path: &PathBuf| self.locator.root().open_each(path).find_map(Result::ok);
-        paths.iter().find_map(open)?.metadata().ok()?.modified().ok()
+        paths
+            .iter()
+            .find_map(open)?
+            .metadata()
+            .ok()?
+            .modified()
+            .ok()
     }
 
     /// Gets these files into debuginfod's cache, so that `text` has them once we are offline.

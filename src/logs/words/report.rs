@@ -49,9 +49,9 @@ impl WordComparison<'_> {
                 count: 1,
                 roles: Vec::new(),
                 follows: None,
-        is_edit: false,
+                is_edit: false,
                 is_confirmed: false,
- position: None,
+                position: None,
             });
         }
         report

@@ -95,7 +95,9 @@ impl CallReader {
 
     fn region(&mut self, range: Range<u64>, thread: &dyn Machine) -> MemoryRegion {
         let len = range.end.saturating_sub(range.start);
-        let len = len.min(MAX_REGION_BYTES).min(MAX_KEPT_BYTES - self.kept_bytes);
+        let len = len
+            .min(MAX_REGION_BYTES)
+            .min(MAX_KEPT_BYTES - self.kept_bytes);
         let mut bytes = vec![0; len as usize];
         if thread.read(range.start, &mut bytes).is_none() {
             bytes.clear();

@@ -133,7 +133,13 @@ impl Observer for StepRecorder<'_> {
 
     fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]> {
         // The loader runs long, and computes nothing that a symptom could depend on.
-        if is_loader_name(&module.path().file_name().unwrap_or_default().to_string_lossy()) {
+        if is_loader_name(
+            &module
+                .path()
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy(),
+        ) {
             return Arc::default();
         }
         let number = self.code.module(module);
@@ -191,7 +197,11 @@ impl Observer for StepRecorder<'_> {
             }
         }
         if steps.biases.len() != process.modules.len() {
-            steps.biases = process.modules.iter().map(|it| (it.number, it.bias)).collect();
+            steps.biases = process
+                .modules
+                .iter()
+                .map(|it| (it.number, it.bias))
+                .collect();
         }
     }
 
@@ -213,7 +223,10 @@ impl Observer for StepRecorder<'_> {
             }
             return;
         }
-        let stack = self.processes.get_mut(&steps.pid).and_then(|it| it.unread_stack.take());
+        let stack = self
+            .processes
+            .get_mut(&steps.pid)
+            .and_then(|it| it.unread_stack.take());
         if let Some(stack) = stack.filter(|_| !steps.lacks_start) {
             steps.calls.push(self.calls.exec(stack, thread));
         }

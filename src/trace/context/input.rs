@@ -89,13 +89,15 @@ impl Input {
             return false;
         }
         let is_under = |path: &&[u8]| self.name.starts_with(path);
-        self.call == InputCall::Getrandom || VOLATILE_PATHS.iter().any(is_under) && !self.is_setting()
+        self.call == InputCall::Getrandom
+            || VOLATILE_PATHS.iter().any(is_under) && !self.is_setting()
     }
 
     /// Whether it is about a sysctl or a limit of a control group, which change only when they are set.
     fn is_setting(&self) -> bool {
         let name = &self.name;
-        let is_sysctl = name.starts_with(b"/proc/sys/") && !name.starts_with(b"/proc/sys/kernel/random/");
+        let is_sysctl =
+            name.starts_with(b"/proc/sys/") && !name.starts_with(b"/proc/sys/kernel/random/");
         let is_limit = LIMIT_ENDINGS.iter().any(|ending| name.ends_with(ending));
         is_sysctl || name.starts_with(b"/sys/fs/cgroup/") && is_limit
     }

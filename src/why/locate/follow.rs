@@ -1,69 +1,113 @@
-//! Records the steps of two launches, and follows the symptom back through them.
+//! Records the steps of two launches, follows the symptom back through them, and tests the result.
 
 use crate::attach::context::GuardRules;
-use crate::base::{Bytes, Pair, Side};
-use crate::diff::{Cause, Chain, find_chain};
+use crate::base::{Pair, Side, base_name};
+use crate::diff::{Chain, find_chain};
 use crate::record::Selection;
+use crate::trace::context::ContextItem;
 use crate::trace::steps::{ForcedStep, StepLog};
 use crate::why::error::Error;
 use crate::why::proof::Proof;
-use crate::why::prove::judge::RunJudge;
-use crate::why::run::rerun::{Coverage, Launch, RunStatus};
+use crate::why::prove::hybrid::Sides;
+use crate::why::run::rerun::{Coverage, Launch, Rerun, RunStatus};
 use crate::why::run::runner::Rerunner;
 use indexmap::IndexSet;
-use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// How many steps of a run are kept. With their index they take about 600 MB.
-const WINDOW_STEPS: u64 = 20_000_000;
+/// For each hit that `--max-hits` allows, this many steps of a run are kept. By default that makes 20
+/// million, which take about 600 MB with their index.
+const KEPT_STEPS_PER_HIT: u64 = 2;
+/// A window reaches past the end of the last run by one part in this many, as the next may be longer.
+const WINDOW_MARGIN: u64 = 20;
 /// Each test of a link takes one run, and two more if it succeeds.
 const MAX_FORCED_LINKS: usize = 3;
 
 pub struct SymptomFollower<'a, 'o> {
     pub runner: &'a mut Rerunner<'o>,
+    pub sides: &'a Sides,
     pub launches: &'a Pair<Launch>,
-    pub judge: &'a RunJudge,
-    /// The paths that either side changes, and the addresses that it uses.
-    pub changed: BTreeSet<Bytes>,
+    /// Tells from outside which way a run went, if either.
+    pub side_of: &'a dyn Fn(&Rerun) -> Option<Side>,
     pub proof: &'a mut Proof,
 }
 
 impl SymptomFollower<'_, '_> {
-    /// It has no links if the program has no lines of its own, or if the steps show no path.
-    pub fn follow(&mut self, cause: Option<&Cause>) -> Result<Chain, Error> {
-        let mut window = 0..WINDOW_STEPS;
-        let Some(mut bad) = self.record(Side::Bad, &window)? else {
-            return Ok(Chain::default());
+    /// `None` if the user has named the code to look at, if the program has no lines of its own, or if
+    /// the steps show no path back to the cause.
+    pub fn follow(&mut self, cause: &[ContextItem]) -> Result<Option<Chain>, Error> {
+        if self.runner.options.selection.names_places() {
+            return Ok(None);
+        }
+        self.runner
+            .progress
+            .begin_step("following the symptom back");
+        match self.find(cause) {
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            // Tracing statements is tried next, and says what is wrong if it fails too.
+            Err(_) => Ok(None),
+            Ok(chain) => Ok(chain),
+        }
+    }
+
+    fn find(&mut self, cause: &[ContextItem]) -> Result<Option<Chain>, Error> {
+        let size = self
+            .runner
+            .options
+            .max_hits
+            .saturating_mul(KEPT_STEPS_PER_HIT);
+        let mut window = 0..size.min(u32::MAX.into());
+        let mut bad = self.record(Side::Bad, &window)?;
+        bad.take_if(|log| !log.modules.iter().any(|module| module.has_own_lines));
+        if let Some(total) = bad
+            .take_if(|log| log.total > window.end)
+            .map(|log| log.total)
+        {
+            let end = total + window.end / WINDOW_MARGIN;
+            window = end - window.end..end;
+            bad = self.record(Side::Bad, &window)?;
+        }
+        let Some(bad) = bad else {
+            return Ok(None);
         };
-        if !bad.modules.iter().any(|module| module.has_own_lines) {
-            return Ok(Chain::default());
-        }
-        if bad.total > WINDOW_STEPS {
-            // The next run may be a little longer.
-            let end = bad.total + WINDOW_STEPS / 20;
-            window = end - WINDOW_STEPS..end;
-            drop(bad);
-            let Some(last) = self.record(Side::Bad, &window)? else {
-                return Ok(Chain::default());
-            };
-            bad = last;
-        }
         let Some(good) = self.record(Side::Good, &window)? else {
-            return Ok(Chain::default());
+            return Ok(None);
         };
-        let items: Vec<_> = cause.iter().flat_map(|it| it.items()).cloned().collect();
-        let mut chain = find_chain(Pair::new(good, bad), &items);
-        if chain.is_whole {
-            chain.drop_copies_of_input();
-            self.confirm(&mut chain)?;
+        let mut chain = find_chain(Pair::new(good, bad), cause);
+        if !chain.is_whole || chain.links.is_empty() {
+            if window.start > 0 {
+                self.proof.say_bound(format!(
+                    "the origin is not within the last {} instructions of the bad run, so the links \
+                     are inferred; --max-hits raises the bound",
+                    indicatif::HumanCount(window.end - window.start)
+                ));
+            }
+            return Ok(None);
         }
-        if !chain.is_whole && window.start > 0 {
+        chain.drop_copies_of_input();
+        self.confirm(&mut chain)?;
+        Ok(Some(chain))
+    }
+
+    /// `None` unless the run ends, and goes its side's way.
+    fn record(&mut self, side: Side, window: &Range<u64>) -> Result<Option<StepLog>, Error> {
+        let launch = self.launch(side);
+        let run = self.runner.run(&launch, &Coverage::Steps(window.clone()))?;
+        if run.observed.status == RunStatus::LetGo {
             self.proof.say_bound(format!(
-                "only the last {} steps of the bad run were followed, and the origin lies before them",
-                indicatif::HumanCount(WINDOW_STEPS)
+                "the {} run is too long to follow instruction by instruction, so the links are \
+                 inferred; --max-hits and --max-time raise the bound",
+                side.name()
             ));
+            return Ok(None);
         }
-        Ok(chain)
+        if (self.side_of)(&run) != Some(side) {
+            tracing::debug!(
+                side = side.name(),
+                "with its steps recorded, it went another way"
+            );
+            return Ok(None);
+        }
+        Ok(run.steps)
     }
 
     /// Tests the first links that can be forced, until one makes the bad run come good.
@@ -90,11 +134,16 @@ impl SymptomFollower<'_, '_> {
     fn force(&mut self, step: ForcedStep) -> Result<Option<Side>, Error> {
         let mut launch = self.launch(Side::Bad);
         // It is now in a state that neither run was in, and must change only what those do.
-        launch.changes.swaps.guard.get_or_insert_with(|| GuardRules {
-            changed: self.changed.clone(),
-        });
+        let bases = &self.sides.bases;
+        launch
+            .changes
+            .swaps
+            .guard
+            .get_or_insert_with(|| GuardRules {
+                changed: &bases.good.changed | &bases.bad.changed,
+            });
         match self.runner.run(&launch, &Coverage::Forced(step)) {
-            Ok(run) if run.observed.survey.refused.is_empty() => Ok(self.judge.side_of(&run.observed)),
+            Ok(run) if run.observed.survey.refused.is_empty() => Ok((self.side_of)(&run)),
             Err(Error::Interrupted) => Err(Error::Interrupted),
             // The chain stands without a test.
             Ok(_) | Err(_) => Ok(None),
@@ -108,32 +157,18 @@ impl SymptomFollower<'_, '_> {
             ..self.launches[side].clone()
         }
     }
-
-    /// `None` unless the run ends, and goes its side's way.
-    fn record(&mut self, side: Side, window: &Range<u64>) -> Result<Option<StepLog>, Error> {
-        let launch = self.launch(side);
-        let run = self.runner.run(&launch, &Coverage::Steps(window.clone()))?;
-        if run.observed.status == RunStatus::LetGo {
-            self.proof.say_bound(format!(
-                "the {} run is too long to follow step by step; --max-hits raises the bound",
-                side.name()
-            ));
-            return Ok(None);
-        }
-        if self.judge.side_of(&run.observed) != Some(side) {
-            tracing::debug!(side = side.name(), "with its steps recorded, it went another way");
-            return Ok(None);
-        }
-        Ok(run.steps)
-    }
 }
 
 /// The functions that a chain passes through.
 pub fn selection_along(chain: &Chain) -> Selection {
     let mut files = IndexSet::new();
     let mut functions = IndexSet::new();
-    for place in chain.links.iter().filter_map(|it| it.finding.location.as_ref()) {
-        files.insert(crate::base::base_name(&place.file).to_owned());
+    for place in chain
+        .links
+        .iter()
+        .filter_map(|it| it.finding.location.as_ref())
+    {
+        files.insert(base_name(&place.file).to_owned());
         functions.insert(place.function.clone());
     }
     Selection {

@@ -18,17 +18,30 @@ const MAX_TRIALS: usize = 40;
 /// The line is mostly found without this, so it is not worth a long wait.
 const MAX_TIME: Duration = Duration::from_secs(10);
 
-/// `None` unless the cause is some lines of one text, and a word of them has proved innocent.
-pub fn closest_launches(trials: &mut Trials, proved: &Proved) -> Result<Option<Pair<Launch>>, Error> {
+/// Changes the launches of a cause that is some lines of one text, if a word of them is innocent.
+pub fn bring_inputs_together(trials: &mut Trials, proved: &mut Proved) -> Result<(), Error> {
+    match closest_launches(trials, proved) {
+        Ok(Some(launches)) => proved.launches = launches,
+        Err(error) if !error.is_out_of_budget() => return Err(error),
+        Ok(None) | Err(_) => {}
+    }
+    Ok(())
+}
+
+fn closest_launches(trials: &mut Trials, proved: &Proved) -> Result<Option<Pair<Launch>>, Error> {
     let groups = grouped(&proved.cause);
     let [group] = &groups[..] else {
         return Ok(None);
     };
-    let lines = group.part.as_ref().filter(|(edits, _)| edits.unit == EditUnit::Line);
+    let lines = group
+        .part
+        .as_ref()
+        .filter(|(edits, _)| edits.unit == EditUnit::Line);
     let Some((lines, guilty)) = lines.filter(|_| proved.base == Side::Good) else {
         return Ok(None);
     };
-    let texts = Pair::new(&[][..], guilty).map(|chosen| lines.mixed(Side::Good, chosen).unwrap_or_default());
+    let texts = Pair::new(&[][..], guilty)
+        .map(|chosen| lines.mixed(Side::Good, chosen).unwrap_or_default());
     let words = Rc::new(Edits::of_words(texts.each_ref().map(Vec::as_slice)));
     let with_index = |index| Suspect {
         difference: proved.cause[0].difference.clone(),

@@ -4,7 +4,7 @@
 //! from bad, and `complaint` one failure from another. `search` then runs `hybrid`s of the two sides
 //! as `trials`, `shrink`s the set of `suspect`s, and makes the one that is left `narrow`. A hybrid is
 //! made by `swap` and `give`, within the rules of `mixing`, and `changes` says how a re-run gets its
-//! context.
+//! context. Before the line is looked for, `closest` makes the innocent words of two inputs equal.
 
 mod changes;
 pub mod closest;

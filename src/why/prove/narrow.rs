@@ -95,7 +95,11 @@ fn with_same_words(
         trials_left = trials_left.saturating_sub(1);
         Ok::<_, Error>(trials_left > 0 && said_with(part)? == wanted)
     })?;
-    Ok(if exact.len() <= MAX_EXACT_EDITS { exact } else { found })
+    Ok(if exact.len() <= MAX_EXACT_EDITS {
+        exact
+    } else {
+        found
+    })
 }
 
 /// Fills in what `base` has at each path to which only the other side's runs came.

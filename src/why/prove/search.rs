@@ -13,7 +13,7 @@
 use super::judge::alternating_sides;
 use super::narrow::{Narrowed, narrow};
 use super::shrink::shrink;
-use super::suspect::{Suspect, names};
+use super::suspect::{Suspect, grouped, names};
 use super::trials::Trials;
 use crate::base::{Pair, Side};
 use crate::trace::context::ContextItem;
@@ -37,6 +37,14 @@ pub struct Proved {
     pub both_ways: bool,
     /// Two launches that differ in nothing else.
     pub launches: Pair<Launch>,
+}
+
+impl Proved {
+    /// The things in which its two launches differ.
+    pub fn items(&self) -> Vec<ContextItem> {
+        let groups = grouped(&self.cause).into_iter();
+        groups.map(|group| group.difference.item()).collect()
+    }
 }
 
 pub enum Conclusion {

@@ -134,7 +134,8 @@ mod tests {
                 let mut pairs = (first..59).step_by(2);
                 pairs.all(|one| it.contains(&one) == it.contains(&(one + 1)))
             };
-            let mut suffices = |it: &[usize]| Ok::<_, ()>(are_whole(it) && it.contains(&(40 + first)));
+            let mut suffices =
+                |it: &[usize]| Ok::<_, ()>(are_whole(it) && it.contains(&(40 + first)));
             let found = shrink_by_removal(&Vec::from_iter(0..60), &mut suffices);
             assert_eq!(found.unwrap(), [40 + first, 41 + first]);
         }

@@ -7,7 +7,7 @@
 use super::keeper::{FOLDER_MODE, Job, Keeper, WhyHelper};
 use super::progress::RunProgress;
 use super::rerun::{
-    Coverage, LeftFile, KILLED, Launch, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
+    Coverage, KILLED, Launch, LeftFile, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
 };
 use super::store::ContentStore;
 use super::streams::{OutputCollector, Streams};
@@ -16,7 +16,9 @@ use super::timing::{FIRST_TIMEOUT, RunTimes};
 use super::watch::{ReasonToLetGo, RecorderWatch};
 use crate::attach;
 use crate::base::{Bytes, Side, remark};
-use crate::record::{RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, StepWork, Vars};
+use crate::record::{
+    RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, StepWork, Vars,
+};
 use crate::trace::Trace;
 use crate::trace::steps::StepLog;
 use crate::why::error::Error;

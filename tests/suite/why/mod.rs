@@ -1,6 +1,7 @@
 //! `why`, `demo` and the HTML report.
 
 mod causes;
+mod chains;
 mod safety;
 mod tracing;
 

@@ -156,8 +156,9 @@ impl<'t> VariableJudge<'_, 't> {
                 return Classification::Finding(Some(first.finding));
             }
             let why = "it has the same two values";
-            let is_telling =
-                |value: &String| value.len() > MAX_COMMONPLACE_LEN && value.parse::<bool>().is_err();
+            let is_telling = |value: &String| {
+                value.len() > MAX_COMMONPLACE_LEN && value.parse::<bool>().is_err()
+            };
             if has_same_name || values.any(is_telling) {
                 reasons.push(LinkReason::observed(first.finding, why));
             } else {

@@ -307,7 +307,8 @@ fn is_unset(
     let was_watched = frame.watched_from_line <= variable.line || variable.line == 0;
     // A declaration that has no event of its own has no initialiser.
     let has_skipped_declaration = event.kept == event.depth
-        && previous.is_some_and(|it| it.line < variable.line && it.function == event.probe.function);
+        && previous
+            .is_some_and(|it| it.line < variable.line && it.function == event.probe.function);
     !is_past_declaration || ((is_new || has_skipped_declaration) && was_watched)
 }
 

@@ -145,8 +145,17 @@ impl BlameWalk<'_, '_> {
 
     /// Calls `visit` for each step on which one of `starts` depends, in rising order of distance.
     /// It goes no further than `limit`. Named memory was right before the step `right_until`.
-    pub fn walk(&self, starts: &[(Step, Distance)], right_until: Step, limit: Distance, mut visit: impl FnMut(Step, Distance)) {
-        let mut queue: BinaryHeap<_> = starts.iter().map(|&(step, it)| Reverse((it, step))).collect();
+    pub fn walk(
+        &self,
+        starts: &[(Step, Distance)],
+        right_until: Step,
+        limit: Distance,
+        mut visit: impl FnMut(Step, Distance),
+    ) {
+        let mut queue: BinaryHeap<_> = starts
+            .iter()
+            .map(|&(step, it)| Reverse((it, step)))
+            .collect();
         let mut seen = FxHashSet::default();
         while let Some(Reverse((distance, step))) = queue.pop()
             && distance <= limit
@@ -160,7 +169,9 @@ impl BlameWalk<'_, '_> {
                 let stores = &self.own_facts.stores;
                 let is_named = input.is_loaded
                     && input.writer < right_until
-                    && stores.binary_search_by_key(&input.writer, |it| it.step).is_ok();
+                    && stores
+                        .binary_search_by_key(&input.writer, |it| it.step)
+                        .is_ok();
                 let mut length = if input.is_address { ADDRESS } else { VALUE };
                 if is_named || self.has_other_seen(step, &input) == Some(true) {
                     length += LIKELY_RIGHT;

@@ -27,7 +27,10 @@ impl ControlParents {
             let frame = task.caller(step);
             // A deeper frame was made by a later call.
             while open.pop_if(|it| task.caller(it.step) > frame).is_some() {}
-            let in_frame = open.iter().rev().take_while(|it| task.caller(it.step) == frame);
+            let in_frame = open
+                .iter()
+                .rev()
+                .take_while(|it| task.caller(it.step) == frame);
             let mut joined = 0;
             for (count, branch) in (1..).zip(in_frame) {
                 if branch.join == Some(task.id(step)) {

@@ -93,19 +93,25 @@ impl<'c> SourceEdits<'c> {
     }
 
     pub fn change(&self, side: Side, line: CodeLine) -> LineChange {
-        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let file = line
+            .file_index
+            .and_then(|index| self.files[side].get(&index));
         let change = file.and_then(|it| it.changes.get((line.number as usize).checked_sub(1)?));
         change.copied().unwrap_or(LineChange::Unknown)
     }
 
     fn text_of(&self, side: Side, line: CodeLine) -> Option<&'c str> {
         let file = self.files[side].get(&line.file_index?)?;
-        file.lines.get((line.number as usize).checked_sub(1)?).copied()
+        file.lines
+            .get((line.number as usize).checked_sub(1)?)
+            .copied()
     }
 
     /// The numbers of the edited lines that define a name which this line uses.
     pub fn definitions_used_by(&self, side: Side, line: CodeLine) -> Vec<u32> {
-        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let file = line
+            .file_index
+            .and_then(|index| self.files[side].get(&index));
         let Some(file) = file.filter(|it| !it.definitions.is_empty()) else {
             return Vec::new();
         };
@@ -135,7 +141,10 @@ fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
         let both = parts.zip(Path::new(&other.path).iter().rev());
         both.take_while(|(own, other)| own == other).count()
     };
-    let (index, best) = others.iter().enumerate().max_by_key(|(_, other)| shared(other))?;
+    let (index, best) = others
+        .iter()
+        .enumerate()
+        .max_by_key(|(_, other)| shared(other))?;
     (shared(best) > 0).then_some(index)
 }
 
@@ -147,7 +156,12 @@ fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Defi
         let words = tokens(text);
         let is_outermost = !text.starts_with(char::is_whitespace);
         let before_sign = |sign: &str| words.split(|word| *word == sign).next().unwrap_or_default();
-        let declared = |sign: &str| before_sign(sign).iter().copied().rfind(|word| is_name(word));
+        let declared = |sign: &str| {
+            before_sign(sign)
+                .iter()
+                .copied()
+                .rfind(|word| is_name(word))
+        };
         if matches!(words[..], [.., "="] | [.., "=", "{" | "["]) {
             table = declared(if words.contains(&":") { ":" } else { "[" });
         }
@@ -178,7 +192,8 @@ fn tokens(line: &str) -> Vec<&str> {
     let mut rest = line.trim_start();
     let mut is_in_string = false;
     while let Some(first) = rest.chars().next() {
-        let is_comment = rest.starts_with("//") || rest.starts_with("/*") && rest.trim_end().ends_with("*/");
+        let is_comment =
+            rest.starts_with("//") || rest.starts_with("/*") && rest.trim_end().ends_with("*/");
         if is_comment && !is_in_string {
             break;
         }
@@ -198,11 +213,15 @@ fn tokens(line: &str) -> Vec<&str> {
 
 fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
     let lines: Pair<Vec<Vec<&str>>> = texts.map(|text| text.lines().map(tokens).collect());
-    let mut changes = lines.each_ref().map(|it| vec![LineChange::Edited(None); it.len()]);
+    let mut changes = lines
+        .each_ref()
+        .map(|it| vec![LineChange::Edited(None); it.len()]);
     let mut hunks: Vec<Pair<Range<usize>>> = Vec::new();
     let deadline = Some(Instant::now() + LONGEST_COMPARISON);
     let algorithm = similar::Algorithm::Patience;
-    for operation in similar::capture_diff_slices_deadline(algorithm, &lines.good, &lines.bad, deadline) {
+    for operation in
+        similar::capture_diff_slices_deadline(algorithm, &lines.good, &lines.bad, deadline)
+    {
         let ranges = Pair::new(operation.old_range(), operation.new_range());
         if operation.tag() != similar::DiffTag::Equal {
             hunks.push(ranges);
@@ -216,18 +235,25 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
     let renames = renames(&lines, &hunks);
     for side in Side::BOTH {
         let (own, other) = (&lines[side], &lines[side.other()]);
-        let was_edited: Vec<bool> = changes[side.other()].iter().map(|it| !matches!(it, LineChange::Same(_))).collect();
+        let was_edited: Vec<bool> = changes[side.other()]
+            .iter()
+            .map(|it| !matches!(it, LineChange::Same(_)))
+            .collect();
         for hunk in &hunks {
             let theirs = &hunk[side.other()];
-            let near = theirs.start.saturating_sub(MAX_MOVED_LINES)..other.len().min(theirs.end + MAX_MOVED_LINES);
+            let near = theirs.start.saturating_sub(MAX_MOVED_LINES)
+                ..other.len().min(theirs.end + MAX_MOVED_LINES);
             for index in hunk[side].clone() {
                 let in_hunk = twin_of(&lines, hunk, side, index);
-                let candidates = in_hunk.into_iter().chain(near.clone().filter(|&it| was_edited[it]));
+                let candidates = in_hunk
+                    .into_iter()
+                    .chain(near.clone().filter(|&it| was_edited[it]));
                 let twin = most_alike(&own[index], other, candidates).or(in_hunk);
                 let is_renamed = |twin: &usize| {
                     let both = Pair::seen_from(side, &own[index][..], &other[*twin][..]);
                     let changed = changed_names(both);
-                    changed.is_some_and(|it| it.iter().all(|it| renames.get(it.good) == Some(&it.bad)))
+                    changed
+                        .is_some_and(|it| it.iter().all(|it| renames.get(it.good) == Some(&it.bad)))
                 };
                 changes[side][index] = match twin.filter(is_renamed) {
                     Some(twin) => LineChange::Renamed(twin as u32 + 1),
@@ -241,17 +267,28 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
 }
 
 /// A line that was taken out in one hunk and put in, with a neighbour, in another has only moved.
-fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], changes: &mut Pair<Vec<LineChange>>) {
+fn mark_moved(
+    lines: &Pair<Vec<Vec<&str>>>,
+    hunks: &[Pair<Range<usize>>],
+    changes: &mut Pair<Vec<LineChange>>,
+) {
     let mut removed = FxHashMap::default();
     for hunk in hunks {
-        for (index, two) in hunk.good.clone().zip(lines.good[hunk.good.clone()].windows(2)) {
+        for (index, two) in hunk
+            .good
+            .clone()
+            .zip(lines.good[hunk.good.clone()].windows(2))
+        {
             removed.insert(two, index);
         }
     }
     for hunk in hunks {
         for (bad, two) in hunk.bad.clone().zip(lines.bad[hunk.bad.clone()].windows(2)) {
             // A brace or a blank line is no sign of a move.
-            if let Some(&good) = removed.get(two).filter(|_| two.iter().all(|line| line.len() > 1)) {
+            if let Some(&good) = removed
+                .get(two)
+                .filter(|_| two.iter().all(|line| line.len() > 1))
+            {
                 for offset in 0..two.len() {
                     changes.good[good + offset] = LineChange::Same((bad + offset) as u32 + 1);
                     changes.bad[bad + offset] = LineChange::Same((good + offset) as u32 + 1);
@@ -261,10 +298,15 @@ fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], change
     }
 }
 
-fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = usize>) -> Option<usize> {
+fn most_alike(
+    line: &[&str],
+    others: &[Vec<&str>],
+    among: impl Iterator<Item = usize>,
+) -> Option<usize> {
     // Signs are much the same in all lines.
     fn words<'t>(line: &[&'t str]) -> FxHashSet<&'t str> {
-        let is_word = |token: &&str| token.starts_with(|it: char| it.is_alphanumeric() || it == '_');
+        let is_word =
+            |token: &&str| token.starts_with(|it: char| it.is_alphanumeric() || it == '_');
         line.iter().copied().filter(is_word).collect()
     }
     let own = words(line);
@@ -272,12 +314,19 @@ fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = u
         let other = words(&others[*index]);
         200 * own.intersection(&other).count() / (own.len() + other.len()).max(1)
     };
-    let best = among.take(MAX_COMPARED_LINES).min_by_key(|it| Reverse(likeness(it)))?;
+    let best = among
+        .take(MAX_COMPARED_LINES)
+        .min_by_key(|it| Reverse(likeness(it)))?;
     (likeness(&best) >= LEAST_LIKENESS).then_some(best)
 }
 
 /// The line of the other side that a line of a hunk was made from, or into.
-fn twin_of(lines: &Pair<Vec<Vec<&str>>>, hunk: &Pair<Range<usize>>, side: Side, index: usize) -> Option<usize> {
+fn twin_of(
+    lines: &Pair<Vec<Vec<&str>>>,
+    hunk: &Pair<Range<usize>>,
+    side: Side,
+    index: usize,
+) -> Option<usize> {
     let (own, other) = (&hunk[side], &hunk[side.other()]);
     let by_position = (own.len() == other.len()).then(|| other.start + index - own.start);
     most_alike(&lines[side][index], &lines[side.other()], other.clone()).or(by_position)
@@ -294,7 +343,10 @@ fn changed_names<'t>(lines: Pair<&[&'t str]>) -> Option<Vec<Pair<&'t str>>> {
 }
 
 /// For each old name, the new name that mostly takes its place. The old file must not have that.
-fn renames<'t>(lines: &Pair<Vec<Vec<&'t str>>>, hunks: &[Pair<Range<usize>>]) -> FxHashMap<&'t str, &'t str> {
+fn renames<'t>(
+    lines: &Pair<Vec<Vec<&'t str>>>,
+    hunks: &[Pair<Range<usize>>],
+) -> FxHashMap<&'t str, &'t str> {
     let old_names: FxHashSet<&str> = lines.good.iter().flatten().copied().collect();
     let mut counts: FxHashMap<Pair<&str>, usize> = FxHashMap::default();
     for hunk in hunks {
@@ -328,7 +380,10 @@ mod tests {
     fn spaces_and_comments_are_no_edits_but_the_text_of_a_string_is() {
         let good = "a = 1;\r\nputs(\"x // y\");\n";
         let bad = "a=1; // one\nputs(\"x // z\");\n";
-        assert_eq!(compare_texts(Pair::new(good, bad)).bad, [Same(1), Edited(Some(2))]);
+        assert_eq!(
+            compare_texts(Pair::new(good, bad)).bad,
+            [Same(1), Edited(Some(2))]
+        );
     }
 
     #[test]
@@ -336,6 +391,9 @@ mod tests {
         let good = "int n = 2;\nf(n);\ng(n, 1);\nh(1, n);\n";
         let bad = "int size = 2;\nf(size);\ng(old, 1);\nh(1, size);\n";
         let changes = compare_texts(Pair::new(good, bad));
-        assert_eq!(changes.bad, [Renamed(1), Renamed(2), Edited(Some(3)), Renamed(4)]);
+        assert_eq!(
+            changes.bad,
+            [Renamed(1), Renamed(2), Edited(Some(3)), Renamed(4)]
+        );
     }
 }

@@ -92,7 +92,13 @@ impl DataFacts {
         // The allocator's own stores are no data of the program.
         let mut allocator_ends = 0;
         for step in 0..task.len() {
-            if facts.stores.len().max(facts.seen.len()).max(facts.histories.len()) > MAX_FACTS {
+            if facts
+                .stores
+                .len()
+                .max(facts.seen.len())
+                .max(facts.histories.len())
+                > MAX_FACTS
+            {
                 facts.is_full = true;
                 break;
             }
@@ -100,7 +106,9 @@ impl DataFacts {
             if let Some(function) = functions[task.id(step) as usize] {
                 for input in operation.inputs.iter() {
                     let number = task.value(step, input).filter(|&it| !is_pointer(it));
-                    facts.seen.extend(number.map(|it| (function, comparable(it))));
+                    facts
+                        .seen
+                        .extend(number.map(|it| (function, comparable(it))));
                 }
             }
             if step < allocator_ends {
@@ -148,7 +156,10 @@ impl DataFacts {
         let bytes = self.stored_bytes(task, step);
         self.owners.insert(start.owner);
         for (offset, &byte) in (start.offset..).zip(&bytes) {
-            let history = self.histories.entry(NamedByte { offset, ..start }).or_default();
+            let history = self
+                .histories
+                .entry(NamedByte { offset, ..start })
+                .or_default();
             if history.last() != Some(&byte) {
                 history.push(byte);
             }
@@ -169,7 +180,10 @@ impl DataFacts {
         let mut bytes: Vec<Option<u8>> = (0..len).map(byte_at).collect();
         for word in bytes.as_chunks_mut::<WORD_BYTES>().0 {
             let value = u64::from_le_bytes(word.map(Option::unwrap_or_default));
-            let is_on_heap = self.heap.as_ref().is_some_and(|it| (it.start..=it.end).contains(&value));
+            let is_on_heap = self
+                .heap
+                .as_ref()
+                .is_some_and(|it| (it.start..=it.end).contains(&value));
             if is_pointer(value) || is_on_heap || task.global_at(value).is_some() {
                 word.fill(None);
             }
@@ -202,7 +216,11 @@ impl<'f> HistoryReader<'f> {
         if self.other.is_full || !self.other.owners.contains(&byte.owner) {
             return false;
         }
-        let history = self.other.histories.get(&byte).map_or(&[][..], Vec::as_slice);
+        let history = self
+            .other
+            .histories
+            .get(&byte)
+            .map_or(&[][..], Vec::as_slice);
         let position = self.positions.entry(byte).or_default();
         let near = &history[*position..history.len().min(*position + SKIPPED_VALUES + 2)];
         let Some(value) = value else {
@@ -224,10 +242,16 @@ fn comparable(number: u64) -> u64 {
     u32::try_from(number).map_or(number, |half| i64::from(half as i32) as u64)
 }
 
-fn allocating_functions(task: &IndexedTask, names: &SharedNames, step: Step) -> Option<MemoryOwner> {
+fn allocating_functions(
+    task: &IndexedTask,
+    names: &SharedNames,
+    step: Step,
+) -> Option<MemoryOwner> {
     let frames = std::iter::successors(Some(step), |&it| task.caller(it));
     let lines = frames.flat_map(|it| task.code.lines_of(task.instruction(it)));
-    let mut shared = lines.filter(CodeLine::is_own).filter_map(|it| names.id_of(it.function));
+    let mut shared = lines
+        .filter(CodeLine::is_own)
+        .filter_map(|it| names.id_of(it.function));
     let mut functions = [shared.next()?; OWNING_FUNCTIONS];
     for (slot, function) in functions[1..].iter_mut().zip(shared) {
         *slot = function;
@@ -261,7 +285,12 @@ impl AllocatorCall {
         let argument = |index: usize| first_value_read(task, entry, 1 << ARGUMENT_STORAGES[index]);
         let (freed, len) = match task.code.function_of(to).trim_start_matches("__libc_") {
             "malloc" => (None, argument(0)),
-            "calloc" => (None, argument(0).zip(argument(1)).map(|(a, b)| a.saturating_mul(b))),
+            "calloc" => (
+                None,
+                argument(0)
+                    .zip(argument(1))
+                    .map(|(a, b)| a.saturating_mul(b)),
+            ),
             "aligned_alloc" | "memalign" => (None, argument(1)),
             "realloc" => (argument(0), argument(1)),
             "free" | "cfree" => (argument(0), None),
@@ -270,7 +299,9 @@ impl AllocatorCall {
         let end = task.end_of_call(task.caller(entry)?)?;
         let result = 1 << RESULT_STORAGES.trailing_zeros();
         let start = first_value_read(task, end, result).filter(|&start| start != 0);
-        let block = start.zip(len).map(|(start, len)| start..start.saturating_add(len));
+        let block = start
+            .zip(len)
+            .map(|(start, len)| start..start.saturating_add(len));
         Some(AllocatorCall { end, freed, block })
     }
 }

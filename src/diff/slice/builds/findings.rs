@@ -85,7 +85,9 @@ fn shared_names(code: &JointCode) -> Option<SharedNames<'_>> {
         }
     }
     let shared = names.good.intersection(&names.bad).copied();
-    has_own_build.all(|&it| it).then(|| SharedNames(shared.collect()))
+    has_own_build
+        .all(|&it| it)
+        .then(|| SharedNames(shared.collect()))
 }
 
 /// It has the two texts of the line as its values.
@@ -100,7 +102,10 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         callee: None,
     };
     let mut finding = lifter.finding(FindingKind::Flow, side, &statement);
-    let inner = finding.stack.iter().position(|name| *name == escaped(line.function));
+    let inner = finding
+        .stack
+        .iter()
+        .position(|name| *name == escaped(line.function));
     finding.stack.drain(..inner.unwrap_or(0));
     let change = edits.change(side, line);
     let other_number = match change {
@@ -109,12 +114,14 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         LineChange::Unknown => None,
     };
     let other_file = edits.other_file(side, line);
-    let other = other_number.zip(other_file).map(|(number, (index, file))| CodeLine {
-        number,
-        file_index: Some(index),
-        file: Some(file),
-        ..line
-    });
+    let other = other_number
+        .zip(other_file)
+        .map(|(number, (index, file))| CodeLine {
+            number,
+            file_index: Some(index),
+            file: Some(file),
+            ..line
+        });
     let lines = Pair::seen_from(side, Some(line), other);
     finding.is_edit = change.is_edit();
     let (texts, detail) = if finding.is_edit {
@@ -122,9 +129,15 @@ fn edit_finding(lifter: &PathLifter, edits: &SourceEdits, suspect: &SuspectLine)
         let texts = lines.map(|line| text(line).unwrap_or("has no such line".to_owned()));
         (texts, "this line was edited")
     } else {
-        let words = Pair::seen_from(side, "makes a value that the other run lacks", "has another build");
+        let words = Pair::seen_from(
+            side,
+            "makes a value that the other run lacks",
+            "has another build",
+        );
         let detail = match change {
-            LineChange::Unknown => "without the source of both builds, it is not known which lines were edited",
+            LineChange::Unknown => {
+                "without the source of both builds, it is not known which lines were edited"
+            }
             _ => "no line that ran was edited, so look at macros, types and the compiler's flags",
         };
         (words.map(String::from), detail)
@@ -145,7 +158,11 @@ fn witness_link(
     witnesses: Pair<Option<Witness>>,
     names: &SharedNames,
 ) -> Option<ChainLink> {
-    let side = if witnesses.bad.is_some() { Side::Bad } else { Side::Good };
+    let side = if witnesses.bad.is_some() {
+        Side::Bad
+    } else {
+        Side::Good
+    };
     let run = &runs[side];
     let store = &run.facts.stores[witnesses[side]?.index];
     let statement = OwnStatement::of(run.task, store.step)?;
@@ -177,7 +194,10 @@ fn shown_bytes(bytes: &[Option<u8>]) -> String {
         let rest = if known.len() < bytes.len() { "..." } else { "" };
         return format!("\"{}\"{rest}", Bytes(known));
     }
-    let word = known.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+    let word = known
+        .iter()
+        .rev()
+        .fold(0, |word, &byte| word << 8 | u64::from(byte));
     match bytes.len() {
         len if len > known.len() => "?".to_owned(),
         4 => (word as i32).to_string(),

@@ -27,7 +27,10 @@ pub fn depended_on(task: &TaskRun, control: &ControlParents, start: Step) -> Vec
         let operation = task.operation(step);
         let mut is_needed = marks[step as usize] || operation.outputs & registers != 0;
         registers &= !operation.outputs;
-        if let Some(store) = operation.store.filter(|_| operation.kind != OperationKind::Call) {
+        if let Some(store) = operation
+            .store
+            .filter(|_| operation.kind != OperationKind::Call)
+        {
             for addr in addresses(task.range(step, &store)) {
                 is_needed |= bytes.remove(&addr);
             }
@@ -56,7 +59,10 @@ pub fn depended_on(task: &TaskRun, control: &ControlParents, start: Step) -> Vec
                 bytes.extend(addresses(task.range(step, load)));
             }
         }
-        if let Some(call) = task.previous_outside_calls(step).filter(|&it| it + 1 < step) {
+        if let Some(call) = task
+            .previous_outside_calls(step)
+            .filter(|&it| it + 1 < step)
+        {
             preserved.push((call, registers & PRESERVED_STORAGES));
             registers &= !PRESERVED_STORAGES;
         }

@@ -85,7 +85,11 @@ impl<'r, 'a> BuildRun<'r, 'a> {
 
     /// Whether the step is in a module of which the other run has another build.
     pub fn is_in_own_build(&self, step: Step) -> bool {
-        !self.task.code.module_of(self.task.instruction(step)).has_run[self.side.other()]
+        !self
+            .task
+            .code
+            .module_of(self.task.instruction(step))
+            .has_run[self.side.other()]
     }
 
     fn find_edits(&mut self, edits: &SourceEdits, matters: &[bool]) {
@@ -93,7 +97,9 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         // By instruction, its first step, and whether any of its steps matters.
         let mut runs: Vec<Option<(Step, bool)>> = vec![None; code.instructions.len()];
         for step in 0..self.task.len() {
-            runs[self.task.id(step) as usize].get_or_insert((step, false)).1 |= matters[step as usize];
+            runs[self.task.id(step) as usize]
+                .get_or_insert((step, false))
+                .1 |= matters[step as usize];
         }
         let mut runs: Vec<(Step, bool)> = runs.into_iter().flatten().collect();
         runs.retain(|&(step, _)| self.is_in_own_build(step));
@@ -101,7 +107,10 @@ impl<'r, 'a> BuildRun<'r, 'a> {
         let mut indexes: FxHashMap<LineKey, usize> = FxHashMap::default();
         let mut has_definitions_of: FxHashSet<(LineKey, bool)> = FxHashSet::default();
         for (step, matters) in runs {
-            for line in code.lines_of(self.task.instruction(step)).filter(CodeLine::is_own) {
+            for line in code
+                .lines_of(self.task.instruction(step))
+                .filter(CodeLine::is_own)
+            {
                 if !has_definitions_of.insert((key_of(line), matters)) {
                     continue;
                 }
@@ -109,12 +118,24 @@ impl<'r, 'a> BuildRun<'r, 'a> {
                     self.mattering_functions.insert(line.function);
                 }
                 let mut numbers = edits.definitions_used_by(self.side, line);
-                numbers.extend(edits.change(self.side, line).is_edit().then_some(line.number));
-                for line in numbers.into_iter().map(|number| CodeLine { number, ..line }) {
+                numbers.extend(
+                    edits
+                        .change(self.side, line)
+                        .is_edit()
+                        .then_some(line.number),
+                );
+                for line in numbers
+                    .into_iter()
+                    .map(|number| CodeLine { number, ..line })
+                {
                     let index = *indexes.entry(key_of(line)).or_insert(self.edits.len());
                     match self.edits.get_mut(index) {
                         Some(known) => known.matters |= matters,
-                        None => self.edits.push(RunEdit { line, step, matters }),
+                        None => self.edits.push(RunEdit {
+                            line,
+                            step,
+                            matters,
+                        }),
                     }
                 }
             }
@@ -133,7 +154,10 @@ impl<'r, 'a> BuildRun<'r, 'a> {
             let mut first_new = None;
             let bytes = self.facts.stored_bytes(self.task, store.step);
             for (offset, value) in (store.start.offset..).zip(bytes) {
-                let byte = NamedByte { offset, ..store.start };
+                let byte = NamedByte {
+                    offset,
+                    ..store.start
+                };
                 if history.is_new(byte, value) {
                     first_new.get_or_insert(byte);
                 }
@@ -201,7 +225,9 @@ fn control_parents(side: Side, task: &IndexedTask, edits: &SourceEdits) -> Contr
     let own_line = |step: Step| {
         let instruction = task.instruction(step);
         let is_in_own_build = !code.module_of(instruction).has_run[side.other()];
-        code.lines_of(instruction).find(CodeLine::is_own).filter(|_| is_in_own_build)
+        code.lines_of(instruction)
+            .find(CodeLine::is_own)
+            .filter(|_| is_in_own_build)
     };
     let may_go_otherwise = |branch: Step| {
         let Some(next) = own_line(branch + 1) else {
@@ -215,5 +241,9 @@ fn control_parents(side: Side, task: &IndexedTask, edits: &SourceEdits) -> Contr
         !is_run_by_other || own_line(branch).is_some_and(|it| edits.change(side, it).is_edit())
     };
     let mut known = FxHashMap::default();
-    ControlParents::of(task, |branch| *known.entry(task.id(branch)).or_insert_with(|| may_go_otherwise(branch)))
+    ControlParents::of(task, |branch| {
+        *known
+            .entry(task.id(branch))
+            .or_insert_with(|| may_go_otherwise(branch))
+    })
 }

@@ -61,7 +61,10 @@ impl<'a> SuspectLines<'a> {
     /// Returns whether the line is now nearer than it was.
     fn add(&mut self, suspect: SuspectLine<'a>) -> bool {
         let key = (suspect.side, key_of(suspect.line));
-        let is_nearer = self.0.get(&key).is_none_or(|known| known.distance > suspect.distance);
+        let is_nearer = self
+            .0
+            .get(&key)
+            .is_none_or(|known| known.distance > suspect.distance);
         if is_nearer {
             self.0.insert(key, suspect);
         }
@@ -83,7 +86,10 @@ impl<'a> EditRanking<'_, '_, 'a> {
             let runs = run.runs_of_lines(run.task.len());
             for edit in &run.edits {
                 let function = edit.line.function;
-                if self.runs.any(|run| run.mattering_functions.contains(function)) {
+                if self
+                    .runs
+                    .any(|run| run.mattering_functions.contains(function))
+                {
                     let count = runs.get(&key_of(edit.line)).copied().unwrap_or(1);
                     let doubt = if edit.matters { 0 } else { SAME_FUNCTION };
                     let distance = FAR + doubt + count.ilog2() * RAN_WITHOUT_HARM;
@@ -108,14 +114,19 @@ impl<'a> EditRanking<'_, '_, 'a> {
             let (run, other) = (&self.runs[side], &self.runs[side.other()]);
             let index = other.facts.store_to(witness.byte, witness.index);
             let counterpart = index.map(|index| Witness { index, ..witness });
-            let stored = |run: &BuildRun, witness| run.facts.stored_bytes(run.task, run.step_of(witness));
+            let stored =
+                |run: &BuildRun, witness| run.facts.stored_bytes(run.task, run.step_of(witness));
             if counterpart.is_some_and(|it| stored(other, it) == stored(run, witness)) {
                 continue;
             }
-            let counterpart = counterpart.filter(|it| it.index.abs_diff(witness.index) <= NEARBY_STORES);
+            let counterpart =
+                counterpart.filter(|it| it.index.abs_diff(witness.index) <= NEARBY_STORES);
             let witnesses = Pair::seen_from(side, Some(witness), counterpart);
             let mut lines = SuspectLines::default();
-            for side in Side::BOTH.into_iter().filter(|&side| witnesses[side].is_some()) {
+            for side in Side::BOTH
+                .into_iter()
+                .filter(|&side| witnesses[side].is_some())
+            {
                 self.walk(side, witnesses[side], 0..NEAR, &mut lines);
             }
             let place = run.task.place(run.step_of(witness));
@@ -128,11 +139,22 @@ impl<'a> EditRanking<'_, '_, 'a> {
     }
 
     /// Adds a line if it is, or may be, an edit.
-    fn add(&self, lines: &mut SuspectLines<'a>, side: Side, step: Step, line: CodeLine<'a>, distance: Distance) -> bool {
+    fn add(
+        &self,
+        lines: &mut SuspectLines<'a>,
+        side: Side,
+        step: Step,
+        line: CodeLine<'a>,
+        distance: Distance,
+    ) -> bool {
         let doubt = match self.edits.change(side, line) {
             LineChange::Edited(_) => 0,
             LineChange::Renamed(_) => ONLY_RENAMED,
-            LineChange::Unknown | LineChange::Same(_) if self.runs.all(|it| it.edits.is_empty()) => 0,
+            LineChange::Unknown | LineChange::Same(_)
+                if self.runs.all(|it| it.edits.is_empty()) =>
+            {
+                0
+            }
             LineChange::Unknown | LineChange::Same(_) => return false,
         };
         lines.add(SuspectLine {
@@ -145,7 +167,13 @@ impl<'a> EditRanking<'_, '_, 'a> {
 
     /// Adds the lines on which a witness depends, or without one the symptom. Their distances start at
     /// the start of `reach`.
-    fn walk(&self, side: Side, witness: Option<Witness>, reach: std::ops::Range<Distance>, lines: &mut SuspectLines<'a>) {
+    fn walk(
+        &self,
+        side: Side,
+        witness: Option<Witness>,
+        reach: std::ops::Range<Distance>,
+        lines: &mut SuspectLines<'a>,
+    ) {
         let run = &self.runs[side];
         let Some(start) = witness.map(|it| run.step_of(it)).or(run.symptom) else {
             return;
@@ -159,7 +187,9 @@ impl<'a> EditRanking<'_, '_, 'a> {
         };
         let mut source = walk.source_of_wrong_values(start);
         if source == start {
-            source = witness.and_then(|it| self.decider(side, it)).unwrap_or(start);
+            source = witness
+                .and_then(|it| self.decider(side, it))
+                .unwrap_or(start);
         }
         let starts = [(source, reach.start), (start, reach.start + LATER_START)];
         let source_function = OwnStatement::of(run.task, source).map(|it| it.line.function);
@@ -172,7 +202,11 @@ impl<'a> EditRanking<'_, '_, 'a> {
         let mut seen_lines = FxHashSet::default();
         let mut seen_functions = FxHashSet::default();
         walk.walk(&starts, right_until, reach.end, |step, distance| {
-            let own = run.task.code.lines_of(run.task.instruction(step)).filter(CodeLine::is_own);
+            let own = run
+                .task
+                .code
+                .lines_of(run.task.instruction(step))
+                .filter(CodeLine::is_own);
             for (depth, line) in (0..).zip(own).filter(|_| run.is_in_own_build(step)) {
                 if !seen_lines.insert((key_of(line), depth)) {
                     continue;
@@ -185,7 +219,13 @@ impl<'a> EditRanking<'_, '_, 'a> {
                 let with_runs = distance + runs.ilog2() * RAN_WITHOUT_HARM;
                 self.add(lines, side, step, line, with_runs);
                 for number in self.edits.definitions_used_by(side, line) {
-                    self.add(lines, side, step, CodeLine { number, ..line }, with_runs + FOLDED_DEFINITION);
+                    self.add(
+                        lines,
+                        side,
+                        step,
+                        CodeLine { number, ..line },
+                        with_runs + FOLDED_DEFINITION,
+                    );
                 }
                 if distance + SAME_FUNCTION <= reach.end && seen_functions.insert(line.function) {
                     self.add_edits_of(line.function, with_runs + SAME_FUNCTION, lines);
@@ -196,7 +236,11 @@ impl<'a> EditRanking<'_, '_, 'a> {
 
     fn add_edits_of(&self, function: &str, distance: Distance, lines: &mut SuspectLines<'a>) {
         for run in self.runs.iter() {
-            for edit in run.edits.iter().filter(|edit| edit.line.function == function) {
+            for edit in run
+                .edits
+                .iter()
+                .filter(|edit| edit.line.function == function)
+            {
                 self.add(lines, run.side, edit.step, edit.line, distance);
             }
         }
@@ -218,7 +262,9 @@ impl<'a> EditRanking<'_, '_, 'a> {
             return None;
         }
         let mut earlier = run.facts.stores[..witness.index].iter().rev();
-        let since = earlier.find(|it| it.start.owner == witness.byte.owner)?.step;
+        let since = earlier
+            .find(|it| it.start.owner == witness.byte.owner)?
+            .step;
         let first = run.control.of_step(run.step_of(witness));
         let parents = std::iter::successors(first, |&step| run.control.of_step(step));
         parents.take_while(|&step| step > since).last()

@@ -176,7 +176,8 @@ impl MovableFunction {
         let mut texts = self.texts.iter();
         before.len() == 1
             && texts.any(|text| {
-                text.range().contains(&before.ip()) && text.bytes_from(before.ip())[0] == LOCK_PREFIX
+                text.range().contains(&before.ip())
+                    && text.bytes_from(before.ip())[0] == LOCK_PREFIX
             })
     }
 

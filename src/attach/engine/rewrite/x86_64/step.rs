@@ -95,5 +95,10 @@ fn set_if(asm: &mut Assembler, condition: ConditionCode, base: Register, offset:
     }
     // iced numbers the conditions from 1, in the processor's order.
     let opcode = SET_IF[1] + (condition as u8 - 1);
-    asm.raw(&[SET_IF[0], opcode, WITH_BYTE_OFFSET | (number % 8), offset as u8]);
+    asm.raw(&[
+        SET_IF[0],
+        opcode,
+        WITH_BYTE_OFFSET | (number % 8),
+        offset as u8,
+    ]);
 }

@@ -1,0 +1,282 @@
+//! The chain of dependences from a cause to its symptom, and the edit between two builds.
+
+use super::why;
+use crate::support::{STEPDIFF, Scratch, fixture, marked_line};
+use crate::test_each;
+use serde_json::Value;
+
+fn pipeline(compiler: &str) -> Scratch {
+    let scratch = Scratch::new();
+    scratch.build(compiler, "why/pipeline.c", "pipeline");
+    scratch
+}
+
+fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
+    let flags = [&["--json", "--runs=1"], flags].concat();
+    why(scratch, good, bad, &flags).exits(1).json()
+}
+
+fn of_sizes(scratch: &Scratch, how: &str, flags: &[&str]) -> Value {
+    let [good, bad] = [48, 96].map(|size| format!("CACHE_KB={size} ./pipeline {how}"));
+    report(scratch, &good, &bad, flags)
+}
+
+fn chain(report: &Value) -> Vec<&Value> {
+    let indexes = report["chain"].as_array().unwrap().iter();
+    indexes
+        .map(|index| &report["findings"][index.as_u64().unwrap() as usize])
+        .collect()
+}
+
+/// The lines with these markers are on the chain, in this order.
+#[track_caller]
+fn assert_passes(report: &Value, markers: &[&str]) {
+    let mut lines = chain(report).into_iter().map(|finding| &finding["line"]);
+    for marker in markers {
+        let line = marked_line("why/pipeline.c", marker);
+        assert!(lines.any(|it| *it == line), "{marker}: {report:#}");
+    }
+}
+
+fn a_value_is_followed_through_libraries_the_heap_and_globals(compiler: &str) {
+    let report = of_sizes(&pipeline(compiler), "check", &[]);
+    assert_passes(&report, &["parsed", "scaled", "decides"]);
+    let links = chain(&report);
+    assert!(
+        links.iter().all(|it| it["function"] != "note"),
+        "{report:#}"
+    );
+    assert!(
+        links
+            .iter()
+            .all(|it| it["file"].as_str().unwrap().ends_with("pipeline.c"))
+    );
+    assert!(
+        links
+            .iter()
+            .any(|it| it["good"] == "48000" && it["bad"] == "96000"),
+        "{report:#}"
+    );
+    assert!(links.iter().any(|it| it["confirmed"] == true), "{report:#}");
+    assert_eq!(links.last().unwrap()["bad"], "ends: exit status 3");
+}
+
+test_each!(a_value_is_followed_through_libraries_the_heap_and_globals {
+    unoptimised("gcc -O0"),
+    optimised("gcc -O2"),
+    by_clang("clang -O2"),
+    static_and_at_a_fixed_address("gcc -O1 -static"),
+});
+
+#[test]
+fn the_text_shows_the_chain_and_cites_only_what_it_shows() {
+    let (good, bad) = (
+        "CACHE_KB=48 ./pipeline check",
+        "CACHE_KB=96 ./pipeline check",
+    );
+    let text = why(&pipeline("gcc -O1"), good, bad, &["--runs=1"])
+        .exits(1)
+        .stdout;
+    let headings: Vec<&str> = text.lines().filter_map(|it| it.split(' ').next()).collect();
+    let position = |heading| headings.iter().position(|it| *it == heading).unwrap();
+    assert!(position("origin") < position("turning") && position("turning") < position("symptom"));
+    for cited in text.split("follows from ").skip(1) {
+        let number = cited.split(':').next().unwrap();
+        assert!(text.contains(&format!("{number} pipeline.c:")), "{text}");
+    }
+}
+
+#[test]
+fn a_crash_is_the_symptom_and_has_its_section() {
+    let report = of_sizes(&pipeline("gcc -O0"), "crash", &[]);
+    assert_passes(&report, &["scaled", "faults"]);
+    let crash = &report["crash"];
+    assert_eq!(
+        (&crash["signal"], &crash["address"]),
+        (&"SIGSEGV".into(), &"0x7".into())
+    );
+    assert_eq!(crash["line"], marked_line("why/pipeline.c", "faults"));
+    assert_eq!(
+        crash["stack"],
+        serde_json::json!(["last_byte", "work", "main"])
+    );
+    assert_eq!(crash["vars"]["block"], "0x0");
+}
+
+#[test]
+fn the_chain_goes_on_into_a_child() {
+    let report = of_sizes(&pipeline("gcc -O1"), "parent", &["--name=pipeline"]);
+    assert_passes(&report, &["scaled", "decides", "hears"]);
+}
+
+#[test]
+fn two_inputs_are_narrowed_to_a_word_and_copies_of_it_are_not_the_origin() {
+    let scratch = pipeline("gcc -O1");
+    scratch.write("monday", "first 1\nsecond 2\nthird 48\n");
+    scratch.write("tuesday", "one 3\ntwo 4\nlast99 96\n");
+    let report = report(
+        &scratch,
+        "./pipeline check monday",
+        "./pipeline check tuesday",
+        &[],
+    );
+    let findings = report["findings"].as_array().unwrap();
+    assert_eq!(
+        findings[0]["line"],
+        marked_line("why/pipeline.c", "parsed"),
+        "{report:#}"
+    );
+    let reader = &findings[findings[0]["follows"]["finding"].as_u64().unwrap() as usize];
+    assert_eq!(reader["line"], marked_line("why/pipeline.c", "reads"));
+    assert_eq!(
+        [&reader["good"], &reader["bad"]],
+        ["\"last99 48\"", "\"last99 96\""]
+    );
+}
+
+#[test]
+fn the_window_follows_the_symptom() {
+    let scratch = pipeline("gcc -O1");
+    scratch.write("small", "size 48\n");
+    scratch.write("large", "size 96\n");
+    let (good, bad) = ("./pipeline late small", "./pipeline late large");
+    let report = report(&scratch, good, bad, &["--max-hits=50000"]);
+    assert_passes(&report, &["parsed", "scaled", "decides"]);
+    assert_eq!(
+        chain(&report)[1]["follows"]["reason"],
+        "it takes its value from there"
+    );
+}
+
+#[test]
+fn a_window_that_misses_the_origin_is_reported() {
+    let report = of_sizes(&pipeline("gcc -O1"), "late", &["--max-hits=50000"]);
+    let bounds = report["proof"]["bounds"].to_string();
+    assert!(
+        bounds.contains("not within the last 100,000 instructions"),
+        "{report:#}"
+    );
+}
+
+#[test]
+fn what_is_computed_from_a_secret_is_hidden() {
+    let [good, bad] = ["4800e", "9600e"].map(|it| format!("CACHE_TOKEN=0.{it} ./pipeline check"));
+    let bad = bad.replace("0.", "");
+    let report = report(&pipeline("gcc -O1"), &good, &bad, &[]);
+    assert_passes(&report, &["scaled", "decides"]);
+    let shown = Value::from_iter(chain(&report).into_iter().cloned()).to_string();
+    assert!(!shown.contains("9600"), "{shown}");
+}
+
+#[test]
+fn two_traces_get_a_chain_too() {
+    let scratch = pipeline("gcc -O2");
+    for (trace, size) in [("good", 48), ("bad", 96)] {
+        scratch.shell(&format!(
+            "CACHE_KB={size} {STEPDIFF} record -o {trace} -- ./pipeline check || true"
+        ));
+    }
+    let report = scratch
+        .stepdiff(&["why", "--json", "good", "bad"])
+        .exits(1)
+        .json();
+    assert_passes(&report, &["parsed", "scaled", "decides"]);
+    assert!(
+        chain(&report).iter().any(|it| it["confirmed"] == true),
+        "{report:#}"
+    );
+}
+
+/// The edits that every new build has. None changes what it prints.
+const HARMLESS: [(&str, &str); 4] = [
+    ("/* Keeps", "/* One more line. */\n/* Keeps"),
+    ("looked_at++", "looked_at += 3"),
+    ("100 + index * 2", "(index + 50) << 1"),
+    ("total", "worth"),
+];
+
+fn edited(fault: [&str; 2]) -> String {
+    let mut text = std::fs::read_to_string(fixture("why/stock.c")).unwrap();
+    for (old, new) in HARMLESS.into_iter().chain([fault.into()]) {
+        assert!(text.contains(old));
+        text = text.replace(old, new);
+    }
+    text
+}
+
+fn the_guilty_edit_is_first(compilers: [&str; 2], marker: &str, fault: [&str; 2]) {
+    let scratch = Scratch::new();
+    scratch.write(
+        "old/stock.c",
+        std::fs::read(fixture("why/stock.c")).unwrap(),
+    );
+    scratch.write("new/stock.c", edited(fault));
+    for (folder, compiler) in ["old", "new"].into_iter().zip(compilers) {
+        scratch
+            .shell(&format!("cd {folder} && {compiler} -g -o stock stock.c"))
+            .success();
+    }
+    let report = report(&scratch, "old/stock", "new/stock", &[]);
+    let origin = &report["findings"][0];
+    assert_eq!(
+        origin["line"],
+        marked_line("why/stock.c", marker),
+        "{report:#}"
+    );
+    assert_eq!(origin["edit"], true);
+    assert!(
+        origin["good"].as_str().unwrap().contains(fault[0]),
+        "{origin:#}"
+    );
+}
+
+test_each!(the_guilty_edit_is_first {
+    wrong_value(["gcc -O2"; 2], "value", ["item->count + boxes", "item->count - boxes"]),
+    wrong_constant(["gcc -O2"; 2], "constant", ["DOZEN 12", "DOZEN 10"]),
+    deleted_test(["gcc -O1"; 2], "guard", ["if (count > item->count) return;", ""]),
+    other_compiler_and_level(["gcc -O0", "clang -O2"], "value", ["item->count + boxes", "item->count - boxes"]),
+});
+
+#[test]
+fn two_builds_in_one_folder_keep_their_own_source() {
+    let scratch = Scratch::new();
+    scratch.write("old.c", std::fs::read(fixture("why/stock.c")).unwrap());
+    scratch.write(
+        "new.c",
+        edited(["item->count + boxes", "item->count - boxes"]),
+    );
+    scratch
+        .shell("for v in old new; do cp $v.c stock.c; gcc -g -O1 -o $v stock.c; done")
+        .success();
+    let [good, bad] = ["old", "new"].map(|it| format!("cp {it}.c stock.c; cp {it} stock; ./stock"));
+    let text = why(&scratch, &good, &bad, &["--runs=1", "--name=stock"])
+        .exits(1)
+        .stdout;
+    let line = marked_line("why/stock.c", "value") + 1;
+    assert!(
+        text.lines()
+            .next()
+            .unwrap()
+            .ends_with(&format!("this edit: stock.c:{line}")),
+        "{text}"
+    );
+    assert!(
+        text.contains("good: item->count = item->count + boxes"),
+        "{text}"
+    );
+    assert!(
+        text.contains("bad:  item->count = item->count - boxes"),
+        "{text}"
+    );
+
+    // With only the newer source at hand, nothing is said to be edited or unedited.
+    scratch.shell("cp new.c stock.c; touch new").success();
+    let report = report(&scratch, "./old", "./new", &[]);
+    assert!(
+        report["findings"][0]["detail"]
+            .as_str()
+            .unwrap()
+            .contains("without the source"),
+        "{report:#}"
+    );
+}
