@@ -32,7 +32,7 @@ fn is_assignment(after: &str) -> bool {
     let operand = after.trim_start_matches(['+', '-', '*', '/', '%', '|', '&', '^', ':']);
     after.starts_with("++")
         || after.starts_with("--")
-        || operand.starts_with('=') && !operand.starts_with("==")
+        || operand.starts_with('=') && !operand.starts_with("==") && !operand.starts_with("=>")
 }
 
 /// The names that the line assigns to, increments or decrements.

@@ -463,8 +463,13 @@ impl<'c> Investigation<'c> {
             bring_inputs_together(&mut trials, proved)?;
             cause = proved.items();
         }
+        // Each command may put the source of its build in place, and a hybrid has only one side's.
+        let launches = match self.proved() {
+            Some(proved) if proved.is_about_program() => self.sides.launches.clone(),
+            _ => self.closest_launches(runner)?,
+        };
         let mut follower = SymptomFollower {
-            launches: &self.closest_launches(runner)?,
+            launches: &launches,
             runner,
             sides: &self.sides,
             side_of: &side_of,

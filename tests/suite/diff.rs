@@ -26,7 +26,7 @@ impl Program {
     fn record_command(&self, trace: &str, variables: &str, command: &str) -> &Program {
         let selection = self.selection;
         self.scratch.shell(&format!(
-            "env -i {variables} {STEPDIFF} record -o {trace} {selection} -- {command} || [ $? -lt 125 ]"
+            "env -i {variables} {STEPDIFF} record -o {trace} {selection} -- {command} || [ $? -ne 125 ]"
         ));
         self
     }
@@ -195,8 +195,7 @@ fn the_origin_outranks_an_earlier_difference_that_leads_nowhere() {
     for text in [
         "60 variables differ; the program read 2 of them",
         "con->flags |= 4;",
-        "con->flags = 2",
-        "con->flags = 6",
+        "con->flags = 2 / 6",
     ] {
         assert!(
             first_screen.contains(text),

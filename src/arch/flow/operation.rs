@@ -83,6 +83,8 @@ pub struct MachineOperation {
     pub store: Option<OperandAccess>,
     /// A bit for each `StorageId` that it writes.
     pub outputs: u64,
+    /// Set if it adds its input or `constant` to what is in memory, multiplied by this.
+    pub update_sign: Option<i8>,
     /// What a copy of a constant writes.
     pub constant: Option<u64>,
     /// Where a direct jump, branch or call goes.

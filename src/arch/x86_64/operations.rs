@@ -143,7 +143,22 @@ impl<'i> OperationBuilder<'i> {
                 }
             }
         }
+        self.describe_update();
         self.describe_flags();
+    }
+
+    fn describe_update(&mut self) {
+        let instruction = self.instruction;
+        let (sign, constant) = match instruction.mnemonic() {
+            _ if self.operation.store.is_none() => return,
+            Mnemonic::Add => (1, instruction.try_immediate(1).ok()),
+            Mnemonic::Sub => (-1, instruction.try_immediate(1).ok()),
+            Mnemonic::Inc => (1, Some(1)),
+            Mnemonic::Dec => (-1, Some(1)),
+            _ => return,
+        };
+        self.operation.update_sign = Some(sign);
+        self.operation.constant = constant;
     }
 
     fn describe_copy(&mut self) {

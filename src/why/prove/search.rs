@@ -17,7 +17,7 @@ use super::suspect::{Suspect, grouped, names};
 use super::trials::Trials;
 use crate::base::{Pair, Side};
 use crate::trace::context::ContextItem;
-use crate::why::differences::{Difference, Layer};
+use crate::why::differences::{Difference, FileRole, Layer};
 use crate::why::error::Error;
 use crate::why::run::rerun::Launch;
 use crate::why::run::survey::TraceSurvey;
@@ -40,6 +40,12 @@ pub struct Proved {
 }
 
 impl Proved {
+    /// Whether the cause is the build of the target itself.
+    pub fn is_about_program(&self) -> bool {
+        let mut differences = self.cause.iter().map(|suspect| &*suspect.difference);
+        differences.all(|it| matches!(it, Difference::File(file) if file.role == FileRole::Program))
+    }
+
     /// The things in which its two launches differ.
     pub fn items(&self) -> Vec<ContextItem> {
         let groups = grouped(&self.cause).into_iter();

@@ -4,6 +4,7 @@ use crate::base::{Pair, Side};
 use crate::diff::slice::code::{CodeLine, JointCode};
 use crate::diff::source::assigned;
 use crate::trace::steps::SteppedFile;
+use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -19,7 +20,7 @@ const MAX_MOVED_LINES: usize = 8;
 /// Two lines are forms of each other if they share this many percent of their words.
 const LEAST_LIKENESS: usize = 45;
 /// A local constant is taken to be used within this many lines.
-const MAX_LINES_TO_USE: u32 = 20;
+const MAX_LINES_TO_USE: usize = 20;
 
 /// What became of a line in the other build.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,7 @@ impl LineChange {
 struct ComparedFile<'c> {
     /// An index among the other run's files.
     other: usize,
+    macros: FxHashMap<&'c str, Vec<&'c str>>,
     lines: Vec<&'c str>,
     /// One for each of them.
     changes: Vec<LineChange>,
@@ -81,6 +83,7 @@ impl<'c> SourceEdits<'c> {
                 for side in Side::BOTH {
                     let compared = ComparedFile {
                         other: indexes[side.other()],
+                        macros: macros(texts[side]),
                         lines: texts[side].lines().collect(),
                         definitions: definitions(texts[side], &changes[side]),
                         changes: std::mem::take(&mut changes[side]),
@@ -115,11 +118,16 @@ impl<'c> SourceEdits<'c> {
         let Some(file) = file.filter(|it| !it.definitions.is_empty()) else {
             return Vec::new();
         };
+        let mut names: IndexSet<&str> = tokens(self.text_of(side, line).unwrap_or_default())
+            .into_iter()
+            .collect();
         let mut numbers = Vec::new();
-        for name in tokens(self.text_of(side, line).unwrap_or_default()) {
+        let mut next = 0;
+        while let Some(&name) = names.get_index(next) {
+            next += 1;
+            names.extend(file.macros.get(name).into_iter().flatten());
             for definition in file.definitions.get(name).into_iter().flatten() {
-                let above = line.number.saturating_sub(MAX_LINES_TO_USE)..line.number;
-                if definition.is_global || above.contains(&definition.line) {
+                if definition.is_global || is_in_scope(&file.lines, definition.line, line.number) {
                     numbers.push(definition.line);
                 }
             }
@@ -148,6 +156,31 @@ fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
     (shared(best) > 0).then_some(index)
 }
 
+/// Whether a line comes soon after a declaration, and before the end of its block.
+fn is_in_scope(lines: &[&str], declaration: u32, line: u32) -> bool {
+    let indent = |text: &str| text.len() - text.trim_start().len();
+    let between = lines
+        .get(declaration as usize - 1..line as usize)
+        .unwrap_or_default();
+    let mut written = between.iter().filter(|text| !text.trim().is_empty());
+    (2..=MAX_LINES_TO_USE).contains(&between.len())
+        && written.all(|text| indent(text) >= indent(between[0]))
+}
+
+/// The tokens of each macro that is defined in one line.
+fn macros(text: &str) -> FxHashMap<&str, Vec<&str>> {
+    let mut macros = FxHashMap::default();
+    for line in text
+        .lines()
+        .filter(|line| line.trim_start().starts_with('#'))
+    {
+        if let ["#", "define", name, ref body @ ..] = tokens(line)[..] {
+            macros.insert(name, body.to_vec());
+        }
+    }
+    macros
+}
+
 fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Definition>> {
     let mut definitions: FxHashMap<String, Vec<Definition>> = FxHashMap::default();
     // The name of the table whose rows these lines are.
@@ -169,7 +202,7 @@ fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Defi
             _ if table.is_some() => table,
             ["#", "define", name, ..] | ["const" | "static" | "let", name, ":", ..] => Some(name),
             _ if is_outermost && before_sign("=").contains(&"(") => declared("("),
-            _ => assigned(text).next(),
+            _ => assigned(text).find(|name| is_name(name)),
         };
         if let (Some(name), LineChange::Edited(_)) = (name, change) {
             let is_global = is_outermost || table.is_some();

@@ -65,6 +65,8 @@ pub struct DataFacts {
     pub stores: Vec<NamedStore>,
     /// The values that each byte was given, without repeats in a row. `None` is one that is not known.
     histories: FxHashMap<NamedByte, Vec<Option<u8>>>,
+    /// By step, the `updated_value` of each store that has one.
+    updated: FxHashMap<Step, u64>,
     owners: FxHashSet<MemoryOwner>,
     /// Each number that a function read.
     seen: FxHashSet<(NameId, u64)>,
@@ -75,14 +77,13 @@ pub struct DataFacts {
 }
 
 impl DataFacts {
-    /// The index of the store to a byte that is nearest to this index.
-    pub fn store_to(&self, byte: NamedByte, near: usize) -> Option<usize> {
-        let covers = |store: &NamedStore| {
+    /// The indexes of the stores to a byte.
+    pub fn stores_to(&self, byte: NamedByte) -> impl Iterator<Item = usize> {
+        (0..self.stores.len()).filter(move |&index| {
+            let store = &self.stores[index];
             let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
             store.start.owner == byte.owner && offsets.contains(&byte.offset)
-        };
-        let all = (0..self.stores.len()).filter(|&index| covers(&self.stores[index]));
-        all.min_by_key(|index| index.abs_diff(near))
+        })
     }
 
     /// `functions` has, by instruction, its innermost own function that both builds have.
@@ -153,6 +154,9 @@ impl DataFacts {
     }
 
     fn add_store(&mut self, task: &IndexedTask, step: Step, start: NamedByte) {
+        if let Some(value) = self.updated_value(task, step) {
+            self.updated.insert(step, value);
+        }
         let bytes = self.stored_bytes(task, step);
         self.owners.insert(start.owner);
         for (offset, &byte) in (start.offset..).zip(&bytes) {
@@ -168,6 +172,23 @@ impl DataFacts {
         self.stores.push(NamedStore { step, start, len });
     }
 
+    /// What an addition to memory leaves there. That is in no register, and so was not recorded.
+    fn updated_value(&self, task: &IndexedTask, step: Step) -> Option<u64> {
+        let operation = task.operation(step);
+        let sign = operation.update_sign?;
+        let amount = operation
+            .constant
+            .or_else(|| task.value(step, operation.inputs.first()?))?;
+        let range = task.stored_range(step);
+        let old = match task.memory_writer(step, range.start) {
+            Writer::Step(writer, 0) if self.updated.contains_key(&writer) => self.updated[&writer],
+            // Fresh blocks hold zeros. A global may start with any value.
+            Writer::Nobody if task.global_at(range.start).is_none() => 0,
+            _ => task.loaded_value(step, range)?,
+        };
+        Some(old.wrapping_add(amount.wrapping_mul(i64::from(sign) as u64)))
+    }
+
     /// What a step stored. Pointers count as unknown, and so does a structure that is copied from the
     /// stack, since its padding holds whatever lay there.
     pub fn stored_bytes(&self, task: &IndexedTask, step: Step) -> Vec<Option<u8>> {
@@ -176,7 +197,11 @@ impl DataFacts {
         if len > WORD_BYTES && is_copied_from_stack(task, step) {
             return vec![None; len];
         }
-        let byte_at = |offset| task.byte_from(Writer::Step(step, offset as u32));
+        let updated = self.updated.get(&step);
+        let byte_at = |offset: usize| match updated {
+            Some(value) => value.to_le_bytes().get(offset).copied(),
+            None => task.byte_from(Writer::Step(step, offset as u32)),
+        };
         let mut bytes: Vec<Option<u8>> = (0..len).map(byte_at).collect();
         for word in bytes.as_chunks_mut::<WORD_BYTES>().0 {
             let value = u64::from_le_bytes(word.map(Option::unwrap_or_default));

@@ -13,8 +13,10 @@ use rustc_hash::FxHashSet;
 
 /// A witness comes from an edit if one lies within this distance: a few statements, or a few branches.
 const NEAR: Distance = 80;
-/// Two builds seldom make quite the same number of stores on their way to one point.
+/// Two builds seldom make quite the same number of stores on their way to one point. They may differ by
+/// this many, and by one in `NEARBY_SHARE`.
 const NEARBY_STORES: usize = 16;
+const NEARBY_SHARE: usize = 5;
 
 // What is added to the distance of a line's step.
 
@@ -112,15 +114,11 @@ impl<'a> EditRanking<'_, '_, 'a> {
         all.sort_by_key(|(_, witness)| witness.index);
         for (side, witness) in all {
             let (run, other) = (&self.runs[side], &self.runs[side.other()]);
-            let index = other.facts.store_to(witness.byte, witness.index);
-            let counterpart = index.map(|index| Witness { index, ..witness });
-            let stored =
-                |run: &BuildRun, witness| run.facts.stored_bytes(run.task, run.step_of(witness));
+            let counterpart = self.counterpart(side, witness);
+            let stored = |run: &BuildRun, it| run.facts.stored_bytes(run.task, run.step_of(it));
             if counterpart.is_some_and(|it| stored(other, it) == stored(run, witness)) {
                 continue;
             }
-            let counterpart =
-                counterpart.filter(|it| it.index.abs_diff(witness.index) <= NEARBY_STORES);
             let witnesses = Pair::seen_from(side, Some(witness), counterpart);
             let mut lines = SuspectLines::default();
             for side in Side::BOTH
@@ -136,6 +134,19 @@ impl<'a> EditRanking<'_, '_, 'a> {
             }
         }
         Pair::default()
+    }
+
+    /// The other run's store to the witness's byte that has as many before it, if that comes at about
+    /// the same point of its run.
+    fn counterpart(&self, side: Side, witness: Witness) -> Option<Witness> {
+        let own = self.runs[side].facts.stores_to(witness.byte);
+        let earlier = own.take_while(|&index| index < witness.index).count();
+        let index = self.runs[side.other()]
+            .facts
+            .stores_to(witness.byte)
+            .nth(earlier)?;
+        let is_near = index.abs_diff(witness.index) <= NEARBY_STORES + witness.index / NEARBY_SHARE;
+        is_near.then_some(Witness { index, ..witness })
     }
 
     /// Adds a line if it is, or may be, an edit.
@@ -257,7 +268,7 @@ impl<'a> EditRanking<'_, '_, 'a> {
             stack.dedup();
             Some(stack)
         };
-        let counterpart = other.facts.store_to(witness.byte, witness.index)?;
+        let counterpart = self.counterpart(side, witness)?.index;
         if functions(run, witness.index) == functions(other, counterpart) {
             return None;
         }
