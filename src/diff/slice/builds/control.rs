@@ -12,8 +12,20 @@ pub struct ControlParents(Vec<Step>);
 /// A branch whose ways have not met again.
 struct OpenBranch {
     step: Step,
+    /// The call in whose frame its ways lie.
+    frame: Option<Step>,
     /// `None` if they meet only at the end of its function.
     join: Option<InstructionId>,
+}
+
+/// Whether an exception or a `longjmp` has ended the frame of the step before. What runs next then
+/// depends on whatever led to that.
+fn has_been_thrown_to(task: &TaskRun, step: Step) -> bool {
+    step.checked_sub(1).is_some_and(|before| {
+        task.caller(before) > task.caller(step)
+            && task.operation(before).kind != OperationKind::Return
+            && !task.is_unseen_call(before)
+    })
 }
 
 impl ControlParents {
@@ -26,11 +38,18 @@ impl ControlParents {
         for step in 0..task.len() {
             let frame = task.caller(step);
             // A deeper frame was made by a later call.
-            while open.pop_if(|it| task.caller(it.step) > frame).is_some() {}
+            while open.pop_if(|it| it.frame > frame).is_some() {}
+            if has_been_thrown_to(task, step) {
+                open.push(OpenBranch {
+                    step: step - 1,
+                    frame,
+                    join: None,
+                });
+            }
             let in_frame = open
                 .iter()
                 .rev()
-                .take_while(|it| task.caller(it.step) == frame);
+                .take_while(|it| it.frame == frame);
             let mut joined = 0;
             for (count, branch) in (1..).zip(in_frame) {
                 if branch.join == Some(task.id(step)) {
@@ -38,7 +57,7 @@ impl ControlParents {
                 }
             }
             open.truncate(open.len() - joined);
-            let innermost = open.last().filter(|it| task.caller(it.step) == frame);
+            let innermost = open.last().filter(|it| it.frame == frame);
             parents.push(innermost.map(|it| it.step).or(frame).unwrap_or(NO_PARENT));
 
             let operation = task.operation(step);
@@ -54,8 +73,8 @@ impl ControlParents {
                 join = None;
             }
             // The one that it replaces is its parent, and so is not lost.
-            open.pop_if(|it| it.join == join && task.caller(it.step) == frame);
-            open.push(OpenBranch { step, join });
+            open.pop_if(|it| it.join == join && it.frame == frame);
+            open.push(OpenBranch { step, frame, join });
         }
         ControlParents(parents)
     }
