@@ -303,8 +303,10 @@ impl<'o> Ledger<'o> {
             return false;
         };
         let secrets = &self.contents.context.secrets;
+        // Python writes a dictionary's keys as `'name': `, and all else has `name=` or `name =>`.
+        let has_names = |value: &str| value.contains('=') || value.contains("': ");
         let holds_secret =
-            |value: &String| secrets.are_in(value) || (value.contains('=') && names_secret(value));
+            |value: &String| secrets.are_in(value) || (has_names(value) && names_secret(value));
         !self.options.show_secrets && (names_secret(name) || values.any(holds_secret))
     }
 

@@ -14,6 +14,8 @@ pub struct Target {
     pub count: Option<usize>,
     /// What a process of one of the names starts is traced too, whatever that is called.
     pub with_descendants: bool,
+    /// The command is a shell that only runs a line for us, and is not caught even if it has one of the names.
+    pub passes_over_command: bool,
     /// Processes that already run under one of the names are traced too.
     pub running: bool,
     /// Folders to watch besides those of `PATH` and the working directory.

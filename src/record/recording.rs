@@ -4,6 +4,7 @@ use super::error::Error;
 use super::options::{RecordOptions, StepWork};
 use super::preflight::{self, Prospect};
 use super::recorder::{FinishedRecorder, Recorder, RecorderCounts};
+use super::selection::WhoseLines;
 use super::selector::Selector;
 use super::spool::Spool;
 use super::steps::{StepForcer, StepRecorder};
@@ -11,6 +12,7 @@ use super::unmatched;
 use crate::attach;
 use crate::base::{Bytes, create_output, remark};
 use crate::dwarf::Loader;
+use crate::probe::Engine;
 use crate::trace::Trailer;
 use crate::trace::note::Ending;
 
@@ -58,7 +60,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         source,
     };
     let mut selector = Selector::new(&options.selection, loader)?;
-    let prospect = preflight::check(&options.attach.target, &mut selector, loader);
+    let prospect = preflight::check(options, &mut selector, loader);
     tracing::debug!(?prospect, "judged the selection before the start");
     match prospect {
         _ if options.allow_empty => {}
@@ -94,6 +96,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         spool,
         selector,
         counts,
+        scripts,
         kept_files,
     } = recorder.finish();
     tracing::debug!(?counts, "the tracing has ended");
@@ -117,7 +120,11 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     };
 
     let mut failure = None;
-    if !options.allow_empty {
+    // The selector knows only of native code, so it cannot judge a selection that scripts have met.
+    let has_native_code = selector.rules.iter().any(|rule| !rule.modules.is_empty());
+    let is_for_scripts = scripts.has_traced_function || scripts.has_met_script && !has_native_code;
+    let judges_selection = !options.allow_empty && !is_for_scripts;
+    if judges_selection {
         failure = refusal(&counts, &selector, &outcome)
             .or_else(|| unmatched::nothing_selected(&selector));
     }
@@ -129,7 +136,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         ));
         failure = None;
     }
-    if failure.is_none() && !options.allow_empty {
+    if failure.is_none() && judges_selection {
         warnings.extend(
             unmatched::unused_flags(&selector)
                 .iter()
@@ -137,6 +144,11 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         );
     }
     warnings.extend(selector.warnings());
+    warnings.extend(scripts.warnings);
+    if options.selection.lines == WhoseLines::Script && options.attach.engine == Engine::Uprobe {
+        let warning = "the uprobe engine cannot trace a script's lines; leave --engine out";
+        warnings.push(warning.to_owned());
+    }
     let written = spool.finish(Trailer {
         service: outcome.service.clone(),
         cut: None,

@@ -11,8 +11,10 @@ use crate::attach::{self, context::Changes};
 use crate::base::exit::OUR_FAILURE;
 use crate::base::{Bytes, remark};
 use crate::dwarf::{Loader, Search};
+use crate::language::is_shell_command;
 use crate::probe::{Engine, Root, Target};
 use crate::trace::SizeLimit;
+use crate::vars::ScriptLanguage;
 use nix::sys::personality::{self, Persona};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -96,6 +98,8 @@ impl RerunRequest {
                 root: Some(Root::Command(self.command.iter().map(word).collect())),
                 names: self.name.iter().map(word).collect(),
                 with_descendants: true,
+                passes_over_command: self.name.is_some()
+                    && is_shell_command(ScriptLanguage::Shell, &self.command),
                 ..Target::default()
             },
             engine: match settings.engine {

@@ -2,6 +2,8 @@
 
 use crate::base::Pair;
 use crate::trace::context::{ContextDifference, ContextItem};
+use crate::trace::note::UncaughtError;
+use crate::vars::ScriptLanguage;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -62,6 +64,13 @@ impl Default for Report {
 }
 
 impl Report {
+    /// The errors that ended a script in the bad run alone, each with its line.
+    pub fn new_errors(&self) -> Vec<String> {
+        let errors = self.bad.errors.iter();
+        let new = errors.filter(|error| !self.good.errors.contains(error));
+        new.map(ToString::to_string).collect()
+    }
+
     /// How the good run and the bad one ended, if they were seen to end differently.
     pub fn differing_endings(&self) -> Option<(&str, &str)> {
         self.good
@@ -77,6 +86,9 @@ pub struct RunSummary {
     pub events: u64,
     /// `exit status 2`, `killed by SIGSEGV`; absent if the process was not seen to end.
     pub ending: Option<String>,
+    /// The errors that ended its scripts, the earliest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<UncaughtError>,
 }
 
 /// The thread of the bad run that faulted.
@@ -264,6 +276,9 @@ pub struct SourceLocation {
     pub file: String,
     pub line: u32,
     pub source: Option<String>,
+    /// Set for a script's own line.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<ScriptLanguage>,
 }
 
 /// Where a finding was first seen, in the numbers that `walk` gives to its rows.

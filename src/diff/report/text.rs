@@ -35,6 +35,7 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
     }
     page.others(report, &shown)?;
     page.one_sided(&report.one_sided)?;
+    page.lines("error", &report.new_errors())?;
     if let Some((good, bad)) = report.differing_endings() {
         page.line(
             "ending",

@@ -62,6 +62,7 @@ impl<'a> OwnStatement<'a> {
 
 pub fn location_of(line: CodeLine, module: &str) -> SourceLocation {
     SourceLocation {
+        language: None,
         module: escaped(module),
         function: escaped(line.function),
         file: line

@@ -7,3 +7,4 @@ pub mod examine;
 mod focus;
 pub mod follow;
 mod profile;
+pub mod scripts;

@@ -46,10 +46,7 @@ impl ControlParents {
                     join: None,
                 });
             }
-            let in_frame = open
-                .iter()
-                .rev()
-                .take_while(|it| it.frame == frame);
+            let in_frame = open.iter().rev().take_while(|it| it.frame == frame);
             let mut joined = 0;
             for (count, branch) in (1..).zip(in_frame) {
                 if branch.join == Some(task.id(step)) {
