@@ -42,9 +42,15 @@ pub struct RegisterInput {
 pub enum AccessLength {
     Fixed(u16),
     /// As many elements as a recorded word says.
-    Repeated { element: u16, count_word: u8 },
+    Repeated {
+        element: u16,
+        count_word: u8,
+    },
     /// Up to the highest element whose bit is set in a recorded word.
-    Masked { element: u16, mask_word: u8 },
+    Masked {
+        element: u16,
+        mask_word: u8,
+    },
 }
 
 /// What an address is counted from, besides its registers.
@@ -77,6 +83,8 @@ pub struct MachineOperation {
     pub store: Option<OperandAccess>,
     /// A bit for each `StorageId` that it writes.
     pub outputs: u64,
+    /// Set if it adds its input or `constant` to what is in memory, multiplied by this.
+    pub update_sign: Option<i8>,
     /// What a copy of a constant writes.
     pub constant: Option<u64>,
     /// Where a direct jump, branch or call goes.

@@ -2,7 +2,8 @@
 
 use super::regs::Reg;
 use crate::arch::flow::operation::{
-    AccessLength, AddressOrigin, OperandAccess, MachineOperation, OperationKind, RegisterInput, StorageId,
+    AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,
+    StorageId,
 };
 use crate::base::LinkAddr;
 use iced_x86::{
@@ -142,7 +143,22 @@ impl<'i> OperationBuilder<'i> {
                 }
             }
         }
+        self.describe_update();
         self.describe_flags();
+    }
+
+    fn describe_update(&mut self) {
+        let instruction = self.instruction;
+        let (sign, constant) = match instruction.mnemonic() {
+            _ if self.operation.store.is_none() => return,
+            Mnemonic::Add => (1, instruction.try_immediate(1).ok()),
+            Mnemonic::Sub => (-1, instruction.try_immediate(1).ok()),
+            Mnemonic::Inc => (1, Some(1)),
+            Mnemonic::Dec => (-1, Some(1)),
+            _ => return,
+        };
+        self.operation.update_sign = Some(sign);
+        self.operation.constant = constant;
     }
 
     fn describe_copy(&mut self) {
@@ -311,7 +327,9 @@ fn kind_of(instruction: &Instruction) -> OperationKind {
         Syscall => return OperationKind::SystemCall,
         Rdtsc | Rdtscp | Rdrand | Rdseed | Rdpid | Cpuid => return OperationKind::Volatile,
         Mov | Movzx | Movsx | Movsxd | Push | Pop | Leave | Movnti => return OperationKind::Copy,
-        Movsb | Movsw | Movsd | Movsq | Stosb | Stosw | Stosd | Stosq => return OperationKind::Copy,
+        Movsb | Movsw | Movsd | Movsq | Stosb | Stosw | Stosd | Stosq => {
+            return OperationKind::Copy;
+        }
         Movd | Movq | Movss | Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Movntdq
         | Movntps | Lddqu => return OperationKind::Copy,
         Vmovd | Vmovq | Vmovss | Vmovsd | Vmovaps | Vmovapd | Vmovups | Vmovupd | Vmovdqa

@@ -12,13 +12,25 @@ pub struct ControlParents(Vec<Step>);
 /// A branch whose ways have not met again.
 struct OpenBranch {
     step: Step,
+    /// The call in whose frame its ways lie.
+    frame: Option<Step>,
     /// `None` if they meet only at the end of its function.
     join: Option<InstructionId>,
 }
 
+/// Whether an exception or a `longjmp` has ended the frame of the step before. What runs next then
+/// depends on whatever led to that.
+fn has_been_thrown_to(task: &TaskRun, step: Step) -> bool {
+    step.checked_sub(1).is_some_and(|before| {
+        task.caller(before) > task.caller(step)
+            && task.operation(before).kind != OperationKind::Return
+            && !task.is_unseen_call(before)
+    })
+}
+
 impl ControlParents {
     /// A branch that went one way all through the run decides nothing, unless `may_go_otherwise` says
-    /// so of the step that it leads to.
+    /// so of it.
     pub fn of(task: &TaskRun, mut may_go_otherwise: impl FnMut(Step) -> bool) -> ControlParents {
         let joins = Joins::of(task, &[]);
         let mut parents = Vec::with_capacity(task.len() as usize);
@@ -26,8 +38,15 @@ impl ControlParents {
         for step in 0..task.len() {
             let frame = task.caller(step);
             // A deeper frame was made by a later call.
-            while open.pop_if(|it| task.caller(it.step) > frame).is_some() {}
-            let in_frame = open.iter().rev().take_while(|it| task.caller(it.step) == frame);
+            while open.pop_if(|it| it.frame > frame).is_some() {}
+            if has_been_thrown_to(task, step) {
+                open.push(OpenBranch {
+                    step: step - 1,
+                    frame,
+                    join: None,
+                });
+            }
+            let in_frame = open.iter().rev().take_while(|it| it.frame == frame);
             let mut joined = 0;
             for (count, branch) in (1..).zip(in_frame) {
                 if branch.join == Some(task.id(step)) {
@@ -35,7 +54,7 @@ impl ControlParents {
                 }
             }
             open.truncate(open.len() - joined);
-            let innermost = open.last().filter(|it| task.caller(it.step) == frame);
+            let innermost = open.last().filter(|it| it.frame == frame);
             parents.push(innermost.map(|it| it.step).or(frame).unwrap_or(NO_PARENT));
 
             let operation = task.operation(step);
@@ -45,14 +64,14 @@ impl ControlParents {
             }
             let mut join = joins.after(task.id(step));
             if !joins.has_gone_two_ways(task.id(step)) {
-                if !may_go_otherwise(step + 1) {
+                if !may_go_otherwise(step) {
                     continue;
                 }
                 join = None;
             }
             // The one that it replaces is its parent, and so is not lost.
-            open.pop_if(|it| it.join == join && task.caller(it.step) == frame);
-            open.push(OpenBranch { step, join });
+            open.pop_if(|it| it.join == join && it.frame == frame);
+            open.push(OpenBranch { step, frame, join });
         }
         ControlParents(parents)
     }

@@ -4,6 +4,7 @@ use crate::base::{Pair, Side};
 use crate::diff::slice::code::{CodeLine, JointCode};
 use crate::diff::source::assigned;
 use crate::trace::steps::SteppedFile;
+use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -19,7 +20,7 @@ const MAX_MOVED_LINES: usize = 8;
 /// Two lines are forms of each other if they share this many percent of their words.
 const LEAST_LIKENESS: usize = 45;
 /// A local constant is taken to be used within this many lines.
-const MAX_LINES_TO_USE: u32 = 20;
+const MAX_LINES_TO_USE: usize = 20;
 
 /// What became of a line in the other build.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,25 +35,33 @@ pub enum LineChange {
     Unknown,
 }
 
-struct ComparedFile {
+impl LineChange {
+    pub fn is_edit(self) -> bool {
+        matches!(self, LineChange::Edited(_) | LineChange::Renamed(_))
+    }
+}
+
+struct ComparedFile<'c> {
     /// An index among the other run's files.
     other: usize,
-    /// From the first line on.
+    macros: FxHashMap<&'c str, Vec<&'c str>>,
+    lines: Vec<&'c str>,
+    /// One for each of them.
     changes: Vec<LineChange>,
-    /// The edited lines that give a name its value.
+    /// The edited lines that give a name its value, or declare a function of that name.
     definitions: FxHashMap<String, Vec<Definition>>,
 }
 
 struct Definition {
     line: u32,
-    /// It is not indented, and so stands outside any function.
+    /// It stands outside any function, or is a row of a table.
     is_global: bool,
 }
 
 pub struct SourceEdits<'c> {
     code: &'c JointCode,
     /// By the index of a file.
-    files: Pair<FxHashMap<u32, ComparedFile>>,
+    files: Pair<FxHashMap<u32, ComparedFile<'c>>>,
 }
 
 impl<'c> SourceEdits<'c> {
@@ -74,6 +83,8 @@ impl<'c> SourceEdits<'c> {
                 for side in Side::BOTH {
                     let compared = ComparedFile {
                         other: indexes[side.other()],
+                        macros: macros(texts[side]),
+                        lines: texts[side].lines().collect(),
                         definitions: definitions(texts[side], &changes[side]),
                         changes: std::mem::take(&mut changes[side]),
                     };
@@ -84,29 +95,39 @@ impl<'c> SourceEdits<'c> {
         SourceEdits { code, files }
     }
 
-    /// Whether the sources show no edit at all, as when only the compiler or a header differs.
-    pub fn are_none(&self) -> bool {
-        let mut changes = self.files.iter().flat_map(|it| it.values()).flat_map(|it| &it.changes);
-        !changes.any(|change| matches!(change, LineChange::Edited(_) | LineChange::Renamed(_)))
-    }
-
     pub fn change(&self, side: Side, line: CodeLine) -> LineChange {
-        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let file = line
+            .file_index
+            .and_then(|index| self.files[side].get(&index));
         let change = file.and_then(|it| it.changes.get((line.number as usize).checked_sub(1)?));
         change.copied().unwrap_or(LineChange::Unknown)
     }
 
+    fn text_of(&self, side: Side, line: CodeLine) -> Option<&'c str> {
+        let file = self.files[side].get(&line.file_index?)?;
+        file.lines
+            .get((line.number as usize).checked_sub(1)?)
+            .copied()
+    }
+
     /// The numbers of the edited lines that define a name which this line uses.
     pub fn definitions_used_by(&self, side: Side, line: CodeLine) -> Vec<u32> {
-        let file = line.file_index.and_then(|index| self.files[side].get(&index));
+        let file = line
+            .file_index
+            .and_then(|index| self.files[side].get(&index));
         let Some(file) = file.filter(|it| !it.definitions.is_empty()) else {
             return Vec::new();
         };
+        let mut names: IndexSet<&str> = tokens(self.text_of(side, line).unwrap_or_default())
+            .into_iter()
+            .collect();
         let mut numbers = Vec::new();
-        for name in tokens(line.text().unwrap_or_default()) {
+        let mut next = 0;
+        while let Some(&name) = names.get_index(next) {
+            next += 1;
+            names.extend(file.macros.get(name).into_iter().flatten());
             for definition in file.definitions.get(name).into_iter().flatten() {
-                let above = line.number.saturating_sub(MAX_LINES_TO_USE)..line.number;
-                if definition.is_global || above.contains(&definition.line) {
+                if definition.is_global || is_in_scope(&file.lines, definition.line, line.number) {
                     numbers.push(definition.line);
                 }
             }
@@ -128,26 +149,67 @@ fn namesake(file: &SteppedFile, others: &[SteppedFile]) -> Option<usize> {
         let both = parts.zip(Path::new(&other.path).iter().rev());
         both.take_while(|(own, other)| own == other).count()
     };
-    let (index, best) = others.iter().enumerate().max_by_key(|(_, other)| shared(other))?;
+    let (index, best) = others
+        .iter()
+        .enumerate()
+        .max_by_key(|(_, other)| shared(other))?;
     (shared(best) > 0).then_some(index)
+}
+
+/// Whether a line comes soon after a declaration, and before the end of its block.
+fn is_in_scope(lines: &[&str], declaration: u32, line: u32) -> bool {
+    let indent = |text: &str| text.len() - text.trim_start().len();
+    let between = lines
+        .get(declaration as usize - 1..line as usize)
+        .unwrap_or_default();
+    let mut written = between.iter().filter(|text| !text.trim().is_empty());
+    (2..=MAX_LINES_TO_USE).contains(&between.len())
+        && written.all(|text| indent(text) >= indent(between[0]))
+}
+
+/// The tokens of each macro that is defined in one line.
+fn macros(text: &str) -> FxHashMap<&str, Vec<&str>> {
+    let mut macros = FxHashMap::default();
+    for line in text
+        .lines()
+        .filter(|line| line.trim_start().starts_with('#'))
+    {
+        if let ["#", "define", name, ref body @ ..] = tokens(line)[..] {
+            macros.insert(name, body.to_vec());
+        }
+    }
+    macros
 }
 
 fn definitions(text: &str, changes: &[LineChange]) -> FxHashMap<String, Vec<Definition>> {
     let mut definitions: FxHashMap<String, Vec<Definition>> = FxHashMap::default();
+    // The name of the table whose rows these lines are.
+    let mut table = None;
     for ((line, text), change) in (1..).zip(text.lines()).zip(changes) {
-        if !matches!(change, LineChange::Edited(_)) {
-            continue;
-        }
-        let name = match tokens(text)[..] {
-            ["#", "define", name, ..] => Some(name),
-            ["const" | "static" | "let", name, ":", ..] => Some(name),
-            _ => assigned(text).next(),
+        let words = tokens(text);
+        let is_outermost = !text.starts_with(char::is_whitespace);
+        let before_sign = |sign: &str| words.split(|word| *word == sign).next().unwrap_or_default();
+        let declared = |sign: &str| {
+            before_sign(sign)
+                .iter()
+                .copied()
+                .rfind(|word| is_name(word))
         };
-        if let Some(name) = name {
-            let is_global = !text.starts_with(char::is_whitespace);
+        if matches!(words[..], [.., "="] | [.., "=", "{" | "["]) {
+            table = declared(if words.contains(&":") { ":" } else { "[" });
+        }
+        let name = match words[..] {
+            _ if table.is_some() => table,
+            ["#", "define", name, ..] | ["const" | "static" | "let", name, ":", ..] => Some(name),
+            _ if is_outermost && before_sign("=").contains(&"(") => declared("("),
+            _ => assigned(text).find(|name| is_name(name)),
+        };
+        if let (Some(name), LineChange::Edited(_)) = (name, change) {
+            let is_global = is_outermost || table.is_some();
             let all = definitions.entry(name.to_owned()).or_default();
             all.push(Definition { line, is_global });
         }
+        table.take_if(|_| words.last() == Some(&";"));
     }
     definitions
 }
@@ -163,7 +225,8 @@ fn tokens(line: &str) -> Vec<&str> {
     let mut rest = line.trim_start();
     let mut is_in_string = false;
     while let Some(first) = rest.chars().next() {
-        let is_comment = rest.starts_with("//") || rest.starts_with("/*") && rest.trim_end().ends_with("*/");
+        let is_comment =
+            rest.starts_with("//") || rest.starts_with("/*") && rest.trim_end().ends_with("*/");
         if is_comment && !is_in_string {
             break;
         }
@@ -183,11 +246,15 @@ fn tokens(line: &str) -> Vec<&str> {
 
 fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
     let lines: Pair<Vec<Vec<&str>>> = texts.map(|text| text.lines().map(tokens).collect());
-    let mut changes = lines.each_ref().map(|it| vec![LineChange::Edited(None); it.len()]);
+    let mut changes = lines
+        .each_ref()
+        .map(|it| vec![LineChange::Edited(None); it.len()]);
     let mut hunks: Vec<Pair<Range<usize>>> = Vec::new();
     let deadline = Some(Instant::now() + LONGEST_COMPARISON);
     let algorithm = similar::Algorithm::Patience;
-    for operation in similar::capture_diff_slices_deadline(algorithm, &lines.good, &lines.bad, deadline) {
+    for operation in
+        similar::capture_diff_slices_deadline(algorithm, &lines.good, &lines.bad, deadline)
+    {
         let ranges = Pair::new(operation.old_range(), operation.new_range());
         if operation.tag() != similar::DiffTag::Equal {
             hunks.push(ranges);
@@ -201,18 +268,25 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
     let renames = renames(&lines, &hunks);
     for side in Side::BOTH {
         let (own, other) = (&lines[side], &lines[side.other()]);
-        let was_edited: Vec<bool> = changes[side.other()].iter().map(|it| !matches!(it, LineChange::Same(_))).collect();
+        let was_edited: Vec<bool> = changes[side.other()]
+            .iter()
+            .map(|it| !matches!(it, LineChange::Same(_)))
+            .collect();
         for hunk in &hunks {
             let theirs = &hunk[side.other()];
-            let near = theirs.start.saturating_sub(MAX_MOVED_LINES)..other.len().min(theirs.end + MAX_MOVED_LINES);
+            let near = theirs.start.saturating_sub(MAX_MOVED_LINES)
+                ..other.len().min(theirs.end + MAX_MOVED_LINES);
             for index in hunk[side].clone() {
                 let in_hunk = twin_of(&lines, hunk, side, index);
-                let candidates = in_hunk.into_iter().chain(near.clone().filter(|&it| was_edited[it]));
+                let candidates = in_hunk
+                    .into_iter()
+                    .chain(near.clone().filter(|&it| was_edited[it]));
                 let twin = most_alike(&own[index], other, candidates).or(in_hunk);
                 let is_renamed = |twin: &usize| {
                     let both = Pair::seen_from(side, &own[index][..], &other[*twin][..]);
                     let changed = changed_names(both);
-                    changed.is_some_and(|it| it.iter().all(|it| renames.get(it.good) == Some(&it.bad)))
+                    changed
+                        .is_some_and(|it| it.iter().all(|it| renames.get(it.good) == Some(&it.bad)))
                 };
                 changes[side][index] = match twin.filter(is_renamed) {
                     Some(twin) => LineChange::Renamed(twin as u32 + 1),
@@ -226,17 +300,28 @@ fn compare_texts(texts: Pair<&str>) -> Pair<Vec<LineChange>> {
 }
 
 /// A line that was taken out in one hunk and put in, with a neighbour, in another has only moved.
-fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], changes: &mut Pair<Vec<LineChange>>) {
+fn mark_moved(
+    lines: &Pair<Vec<Vec<&str>>>,
+    hunks: &[Pair<Range<usize>>],
+    changes: &mut Pair<Vec<LineChange>>,
+) {
     let mut removed = FxHashMap::default();
     for hunk in hunks {
-        for (index, two) in hunk.good.clone().zip(lines.good[hunk.good.clone()].windows(2)) {
+        for (index, two) in hunk
+            .good
+            .clone()
+            .zip(lines.good[hunk.good.clone()].windows(2))
+        {
             removed.insert(two, index);
         }
     }
     for hunk in hunks {
         for (bad, two) in hunk.bad.clone().zip(lines.bad[hunk.bad.clone()].windows(2)) {
             // A brace or a blank line is no sign of a move.
-            if let Some(&good) = removed.get(two).filter(|_| two.iter().all(|line| line.len() > 1)) {
+            if let Some(&good) = removed
+                .get(two)
+                .filter(|_| two.iter().all(|line| line.len() > 1))
+            {
                 for offset in 0..two.len() {
                     changes.good[good + offset] = LineChange::Same((bad + offset) as u32 + 1);
                     changes.bad[bad + offset] = LineChange::Same((good + offset) as u32 + 1);
@@ -246,10 +331,15 @@ fn mark_moved(lines: &Pair<Vec<Vec<&str>>>, hunks: &[Pair<Range<usize>>], change
     }
 }
 
-fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = usize>) -> Option<usize> {
+fn most_alike(
+    line: &[&str],
+    others: &[Vec<&str>],
+    among: impl Iterator<Item = usize>,
+) -> Option<usize> {
     // Signs are much the same in all lines.
     fn words<'t>(line: &[&'t str]) -> FxHashSet<&'t str> {
-        let is_word = |token: &&str| token.starts_with(|it: char| it.is_alphanumeric() || it == '_');
+        let is_word =
+            |token: &&str| token.starts_with(|it: char| it.is_alphanumeric() || it == '_');
         line.iter().copied().filter(is_word).collect()
     }
     let own = words(line);
@@ -257,12 +347,19 @@ fn most_alike(line: &[&str], others: &[Vec<&str>], among: impl Iterator<Item = u
         let other = words(&others[*index]);
         200 * own.intersection(&other).count() / (own.len() + other.len()).max(1)
     };
-    let best = among.take(MAX_COMPARED_LINES).min_by_key(|it| Reverse(likeness(it)))?;
+    let best = among
+        .take(MAX_COMPARED_LINES)
+        .min_by_key(|it| Reverse(likeness(it)))?;
     (likeness(&best) >= LEAST_LIKENESS).then_some(best)
 }
 
 /// The line of the other side that a line of a hunk was made from, or into.
-fn twin_of(lines: &Pair<Vec<Vec<&str>>>, hunk: &Pair<Range<usize>>, side: Side, index: usize) -> Option<usize> {
+fn twin_of(
+    lines: &Pair<Vec<Vec<&str>>>,
+    hunk: &Pair<Range<usize>>,
+    side: Side,
+    index: usize,
+) -> Option<usize> {
     let (own, other) = (&hunk[side], &hunk[side.other()]);
     let by_position = (own.len() == other.len()).then(|| other.start + index - own.start);
     most_alike(&lines[side][index], &lines[side.other()], other.clone()).or(by_position)
@@ -279,7 +376,10 @@ fn changed_names<'t>(lines: Pair<&[&'t str]>) -> Option<Vec<Pair<&'t str>>> {
 }
 
 /// For each old name, the new name that mostly takes its place. The old file must not have that.
-fn renames<'t>(lines: &Pair<Vec<Vec<&'t str>>>, hunks: &[Pair<Range<usize>>]) -> FxHashMap<&'t str, &'t str> {
+fn renames<'t>(
+    lines: &Pair<Vec<Vec<&'t str>>>,
+    hunks: &[Pair<Range<usize>>],
+) -> FxHashMap<&'t str, &'t str> {
     let old_names: FxHashSet<&str> = lines.good.iter().flatten().copied().collect();
     let mut counts: FxHashMap<Pair<&str>, usize> = FxHashMap::default();
     for hunk in hunks {
@@ -313,7 +413,10 @@ mod tests {
     fn spaces_and_comments_are_no_edits_but_the_text_of_a_string_is() {
         let good = "a = 1;\r\nputs(\"x // y\");\n";
         let bad = "a=1; // one\nputs(\"x // z\");\n";
-        assert_eq!(compare_texts(Pair::new(good, bad)).bad, [Same(1), Edited(Some(2))]);
+        assert_eq!(
+            compare_texts(Pair::new(good, bad)).bad,
+            [Same(1), Edited(Some(2))]
+        );
     }
 
     #[test]
@@ -321,6 +424,9 @@ mod tests {
         let good = "int n = 2;\nf(n);\ng(n, 1);\nh(1, n);\n";
         let bad = "int size = 2;\nf(size);\ng(old, 1);\nh(1, size);\n";
         let changes = compare_texts(Pair::new(good, bad));
-        assert_eq!(changes.bad, [Renamed(1), Renamed(2), Edited(Some(3)), Renamed(4)]);
+        assert_eq!(
+            changes.bad,
+            [Renamed(1), Renamed(2), Edited(Some(3)), Renamed(4)]
+        );
     }
 }

@@ -4,6 +4,7 @@
 //! Pointers and the stack are left out, since they change with any build.
 
 use crate::arch::{ARGUMENT_STORAGES, OperationKind, RESULT_STORAGES};
+use crate::diff::slice::code::CodeLine;
 use crate::diff::slice::task::{Step, is_pointer};
 use crate::diff::slice::writers::{IndexedTask, Writer};
 use indexmap::IndexSet;
@@ -19,20 +20,35 @@ const MAX_STORE_BYTES: u64 = 64;
 const MAX_FACTS: usize = 2_000_000;
 /// A harmless edit may give a byte this many values more or fewer on the way to the same one.
 const SKIPPED_VALUES: usize = 3;
+/// Enough to reach past two wrappers.
+const OWNING_FUNCTIONS: usize = 3;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// Numbers the functions and the global variables that both builds have.
 #[derive(Default)]
 pub struct SharedNames<'a>(pub IndexSet<&'a str>);
 
+impl SharedNames<'_> {
+    pub fn id_of(&self, name: &str) -> Option<NameId> {
+        Some(self.0.get_index_of(name)? as NameId)
+    }
+}
+
 /// An index into `SharedNames`.
 pub type NameId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MemoryOwner {
+    Global(NameId),
+    /// The innermost functions that were running when the block was allocated. One alone would often
+    /// be the program's wrapper of `malloc`.
+    Allocation([NameId; OWNING_FUNCTIONS]),
+}
 
 /// One byte of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NamedByte {
-    /// The global variable, or the function that allocated the block.
-    pub owner: NameId,
+    pub owner: MemoryOwner,
     pub offset: u32,
 }
 
@@ -49,7 +65,9 @@ pub struct DataFacts {
     pub stores: Vec<NamedStore>,
     /// The values that each byte was given, without repeats in a row. `None` is one that is not known.
     histories: FxHashMap<NamedByte, Vec<Option<u8>>>,
-    owners: FxHashSet<NameId>,
+    /// By step, the `updated_value` of each store that has one.
+    updated: FxHashMap<Step, u64>,
+    owners: FxHashSet<MemoryOwner>,
     /// Each number that a function read.
     seen: FxHashSet<(NameId, u64)>,
     /// Where the heap lies.
@@ -59,14 +77,29 @@ pub struct DataFacts {
 }
 
 impl DataFacts {
+    /// The indexes of the stores to a byte.
+    pub fn stores_to(&self, byte: NamedByte) -> impl Iterator<Item = usize> {
+        (0..self.stores.len()).filter(move |&index| {
+            let store = &self.stores[index];
+            let offsets = store.start.offset..store.start.offset.saturating_add(store.len.into());
+            store.start.owner == byte.owner && offsets.contains(&byte.offset)
+        })
+    }
+
     /// `functions` has, by instruction, its innermost own function that both builds have.
     pub fn of(task: &IndexedTask, names: &SharedNames, functions: &[Option<NameId>]) -> DataFacts {
         let mut facts = DataFacts::default();
-        let mut blocks: BTreeMap<u64, (u64, Option<NameId>)> = BTreeMap::new();
+        let mut blocks: BTreeMap<u64, (u64, Option<MemoryOwner>)> = BTreeMap::new();
         // The allocator's own stores are no data of the program.
         let mut allocator_ends = 0;
         for step in 0..task.len() {
-            if facts.stores.len().max(facts.seen.len()).max(facts.histories.len()) > MAX_FACTS {
+            if facts
+                .stores
+                .len()
+                .max(facts.seen.len())
+                .max(facts.histories.len())
+                > MAX_FACTS
+            {
                 facts.is_full = true;
                 break;
             }
@@ -74,7 +107,9 @@ impl DataFacts {
             if let Some(function) = functions[task.id(step) as usize] {
                 for input in operation.inputs.iter() {
                     let number = task.value(step, input).filter(|&it| !is_pointer(it));
-                    facts.seen.extend(number.map(|it| (function, comparable(it))));
+                    facts
+                        .seen
+                        .extend(number.map(|it| (function, comparable(it))));
                 }
             }
             if step < allocator_ends {
@@ -86,9 +121,10 @@ impl DataFacts {
                 allocator_ends = call.end;
                 let freed = call.freed.and_then(|start| blocks.remove(&start));
                 if let Some(block) = call.block {
-                    let mut frames = std::iter::successors(Some(step), |&it| task.caller(it));
-                    let caller = frames.find_map(|it| functions[task.id(it) as usize]);
-                    let owner = freed.map_or(caller, |(_, owner)| owner);
+                    let owner = match freed {
+                        Some((_, owner)) => owner,
+                        None => allocating_functions(task, names, step),
+                    };
                     while let Some((&start, _)) = blocks.range(block.clone()).next() {
                         blocks.remove(&start);
                     }
@@ -105,7 +141,7 @@ impl DataFacts {
                 let place = match block.filter(|(_, (end, _))| range.end <= *end) {
                     Some((start, (_, owner))) => owner.map(|it| (it, range.start - start)),
                     None => task.global_at(range.start).and_then(|(name, offset)| {
-                        Some((names.0.get_index_of(name)? as NameId, offset))
+                        Some((MemoryOwner::Global(names.id_of(name)?), offset))
                     }),
                 };
                 if let Some((owner, offset)) = place {
@@ -118,16 +154,39 @@ impl DataFacts {
     }
 
     fn add_store(&mut self, task: &IndexedTask, step: Step, start: NamedByte) {
+        if let Some(value) = self.updated_value(task, step) {
+            self.updated.insert(step, value);
+        }
         let bytes = self.stored_bytes(task, step);
         self.owners.insert(start.owner);
         for (offset, &byte) in (start.offset..).zip(&bytes) {
-            let history = self.histories.entry(NamedByte { offset, ..start }).or_default();
+            let history = self
+                .histories
+                .entry(NamedByte { offset, ..start })
+                .or_default();
             if history.last() != Some(&byte) {
                 history.push(byte);
             }
         }
         let len = bytes.len() as u8;
         self.stores.push(NamedStore { step, start, len });
+    }
+
+    /// What an addition to memory leaves there. That is in no register, and so was not recorded.
+    fn updated_value(&self, task: &IndexedTask, step: Step) -> Option<u64> {
+        let operation = task.operation(step);
+        let sign = operation.update_sign?;
+        let amount = operation
+            .constant
+            .or_else(|| task.value(step, operation.inputs.first()?))?;
+        let range = task.stored_range(step);
+        let old = match task.memory_writer(step, range.start) {
+            Writer::Step(writer, 0) if self.updated.contains_key(&writer) => self.updated[&writer],
+            // Fresh blocks hold zeros. A global may start with any value.
+            Writer::Nobody if task.global_at(range.start).is_none() => 0,
+            _ => task.loaded_value(step, range)?,
+        };
+        Some(old.wrapping_add(amount.wrapping_mul(i64::from(sign) as u64)))
     }
 
     /// What a step stored. Pointers count as unknown, and so does a structure that is copied from the
@@ -138,11 +197,18 @@ impl DataFacts {
         if len > WORD_BYTES && is_copied_from_stack(task, step) {
             return vec![None; len];
         }
-        let byte_at = |offset| task.byte_from(Writer::Step(step, offset as u32));
+        let updated = self.updated.get(&step);
+        let byte_at = |offset: usize| match updated {
+            Some(value) => value.to_le_bytes().get(offset).copied(),
+            None => task.byte_from(Writer::Step(step, offset as u32)),
+        };
         let mut bytes: Vec<Option<u8>> = (0..len).map(byte_at).collect();
         for word in bytes.as_chunks_mut::<WORD_BYTES>().0 {
             let value = u64::from_le_bytes(word.map(Option::unwrap_or_default));
-            let is_on_heap = self.heap.as_ref().is_some_and(|it| (it.start..=it.end).contains(&value));
+            let is_on_heap = self
+                .heap
+                .as_ref()
+                .is_some_and(|it| (it.start..=it.end).contains(&value));
             if is_pointer(value) || is_on_heap || task.global_at(value).is_some() {
                 word.fill(None);
             }
@@ -175,7 +241,11 @@ impl<'f> HistoryReader<'f> {
         if self.other.is_full || !self.other.owners.contains(&byte.owner) {
             return false;
         }
-        let history = self.other.histories.get(&byte).map_or(&[][..], Vec::as_slice);
+        let history = self
+            .other
+            .histories
+            .get(&byte)
+            .map_or(&[][..], Vec::as_slice);
         let position = self.positions.entry(byte).or_default();
         let near = &history[*position..history.len().min(*position + SKIPPED_VALUES + 2)];
         let Some(value) = value else {
@@ -195,6 +265,23 @@ impl<'f> HistoryReader<'f> {
 /// Compilers hold one number now in half a register and now in all of it.
 fn comparable(number: u64) -> u64 {
     u32::try_from(number).map_or(number, |half| i64::from(half as i32) as u64)
+}
+
+fn allocating_functions(
+    task: &IndexedTask,
+    names: &SharedNames,
+    step: Step,
+) -> Option<MemoryOwner> {
+    let frames = std::iter::successors(Some(step), |&it| task.caller(it));
+    let lines = frames.flat_map(|it| task.code.lines_of(task.instruction(it)));
+    let mut shared = lines
+        .filter(CodeLine::is_own)
+        .filter_map(|it| names.id_of(it.function));
+    let mut functions = [shared.next()?; OWNING_FUNCTIONS];
+    for (slot, function) in functions[1..].iter_mut().zip(shared) {
+        *slot = function;
+    }
+    Some(MemoryOwner::Allocation(functions))
 }
 
 fn is_copied_from_stack(task: &IndexedTask, store: Step) -> bool {
@@ -223,7 +310,12 @@ impl AllocatorCall {
         let argument = |index: usize| first_value_read(task, entry, 1 << ARGUMENT_STORAGES[index]);
         let (freed, len) = match task.code.function_of(to).trim_start_matches("__libc_") {
             "malloc" => (None, argument(0)),
-            "calloc" => (None, argument(0).zip(argument(1)).map(|(a, b)| a.saturating_mul(b))),
+            "calloc" => (
+                None,
+                argument(0)
+                    .zip(argument(1))
+                    .map(|(a, b)| a.saturating_mul(b)),
+            ),
             "aligned_alloc" | "memalign" => (None, argument(1)),
             "realloc" => (argument(0), argument(1)),
             "free" | "cfree" => (argument(0), None),
@@ -232,7 +324,9 @@ impl AllocatorCall {
         let end = task.end_of_call(task.caller(entry)?)?;
         let result = 1 << RESULT_STORAGES.trailing_zeros();
         let start = first_value_read(task, end, result).filter(|&start| start != 0);
-        let block = start.zip(len).map(|(start, len)| start..start.saturating_add(len));
+        let block = start
+            .zip(len)
+            .map(|(start, len)| start..start.saturating_add(len));
         Some(AllocatorCall { end, freed, block })
     }
 }
