@@ -23,7 +23,8 @@ struct PyTypeObject {
     PyObject ob_base;
     ptrdiff_t ob_size;
     const char *tp_name;
-    void *unused_before_flags[17];
+    ptrdiff_t tp_basicsize;
+    void *unused_before_flags[16];
     unsigned long tp_flags;
     void *unused_before_members[8];
     PyMemberDef *tp_members;
@@ -32,6 +33,8 @@ struct PyTypeObject {
 };
 
 enum {
+    Py_TPFLAGS_INLINE_VALUES = 1 << 2,
+    Py_TPFLAGS_MANAGED_DICT = 1 << 4,
     Py_TPFLAGS_HEAPTYPE = 1 << 9,
     Py_TPFLAGS_LONG_SUBCLASS = 1 << 24,
     Py_TPFLAGS_LIST_SUBCLASS = 1 << 25,
@@ -85,6 +88,32 @@ typedef struct {
     PyObject *stop;
     PyObject *step;
 } rangeobject;
+
+/* The names that a class keeps for its instances, from 3.11 on. The entries follow the indices. */
+typedef struct {
+    ptrdiff_t dk_refcnt;
+    uint8_t dk_log2_size;
+    uint8_t dk_log2_index_bytes;
+    uint8_t dk_kind;
+    uint32_t dk_version;
+    ptrdiff_t dk_usable;
+    ptrdiff_t dk_nentries;
+    char dk_indices[];
+} PyDictKeysObject;
+
+typedef struct {
+    PyObject *me_key;
+    PyObject *me_value;
+} PyDictUnicodeEntry;
+
+/* As it is from 3.13 on. */
+typedef struct {
+    uint8_t capacity;
+    uint8_t size;
+    uint8_t embedded;
+    uint8_t valid;
+    PyObject *values[];
+} PyDictValues;
 
 /* A date has the first four bytes of `data`. */
 typedef struct {
@@ -180,8 +209,6 @@ IMPORT PyObject *PyFrame_GetBack(PyObject *);
 IMPORT int PyFrame_GetLineNumber(PyObject *);
 
 /* Used only before 3.12. */
-OPTIONAL int PyGC_Disable(void);
-OPTIONAL int PyGC_Enable(void);
 OPTIONAL EvalFunction _PyEval_EvalFrameDefault;
 OPTIONAL EvalFunction *_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState *);
 OPTIONAL void _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState *, EvalFunction *);

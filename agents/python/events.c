@@ -1,20 +1,11 @@
 /* Turns what CPython tells of a frame into messages. The GIL lets one thread write at a time. */
 #include "python.h"
 
-/* Nothing from here to the end of the event may let another thread run. In 3.11, reading an
- * instance can make its dictionary, and that can start a collection. So there collections wait. */
-static bool begin_frame_event(enum message_kind kind, struct place place)
+/* Nothing from here to the end of the event may let another thread run, or start a collection. */
+static void begin_frame_event(enum message_kind kind, struct place place)
 {
     enter_thread(PyThreadState_GetID(PyThreadState_Get()));
     begin_event(kind, place);
-    return stepdiff_mailbox.version == 311 && PyGC_Disable();
-}
-
-static void end_frame_event(bool was_collecting)
-{
-    end_event();
-    if (was_collecting)
-        PyGC_Enable();
 }
 
 static struct place place_of(PyObject *frame, const struct code_info *info)
@@ -100,8 +91,7 @@ static void report_environment(PyObject *frame)
     PyObject *key = slot_of(frame, 1);
     if (self == NULL || key == NULL || is_reading_all(frame))
         return;
-    PyObject *attributes = dict_of(self);
-    PyObject *data = attributes != NULL ? PyDict_GetItemString(attributes, "_data") : NULL;
+    PyObject *data = attribute_named(self, "_data");
     if (data == NULL || !has_type_flag(data, Py_TPFLAGS_DICT_SUBCLASS))
         return;
     if (!has_type_flag(key, Py_TPFLAGS_UNICODE_SUBCLASS))
@@ -127,12 +117,12 @@ bool report_call(PyObject *frame)
     if (info->function == NOT_TRACED)
         return info->reads_environment;
     struct place place = {info->function, info->first_line, (uintptr_t)frame, 0};
-    bool was_collecting = begin_frame_event(MESSAGE_CALL, place);
+    begin_frame_event(MESSAGE_CALL, place);
     for (size_t index = 0; index < info->slot_count; index++) {
         if (info->variables[index].role == PARAMETER)
             put_variable(PARAMETER, info->variables[index].text, value_in_slot(frame, info, index));
     }
-    end_frame_event(was_collecting);
+    end_event();
     return true;
 }
 
@@ -141,9 +131,9 @@ bool report_line(PyObject *frame)
     const struct code_info *info = code_info_of(frame);
     if (info->function == NOT_TRACED)
         return false;
-    bool was_collecting = begin_frame_event(MESSAGE_STATEMENT, place_of(frame, info));
+    begin_frame_event(MESSAGE_STATEMENT, place_of(frame, info));
     put_variables(frame, info);
-    end_frame_event(was_collecting);
+    end_event();
     return true;
 }
 
@@ -153,10 +143,10 @@ bool report_return(PyObject *frame, PyObject *result)
     const struct code_info *info = code_info_of(frame);
     if (info->function == NOT_TRACED)
         return false;
-    bool was_collecting = begin_frame_event(MESSAGE_RETURN, place_of(frame, info));
+    begin_frame_event(MESSAGE_RETURN, place_of(frame, info));
     put_variable(RESULT, "return", result);
     put_variables(frame, info);
-    end_frame_event(was_collecting);
+    end_event();
     return true;
 }
 
@@ -173,9 +163,9 @@ void report_raise(PyObject *frame, PyObject *exception)
     const struct code_info *info = code_info_of(frame);
     if (info->function == NOT_TRACED || ends_iteration(exception))
         return;
-    bool was_collecting = begin_frame_event(MESSAGE_RAISE, place_of(frame, info));
+    begin_frame_event(MESSAGE_RAISE, place_of(frame, info));
     put_variable(RESULT, "error", exception);
-    end_frame_event(was_collecting);
+    end_event();
 }
 
 /* It stands at the innermost traced line of the traceback. */
@@ -200,9 +190,9 @@ void report_uncaught(PyObject *exception, PyObject *traceback)
     Py_DecRef(traceback);
     PyErr_Clear();
     if (place.function != NOT_TRACED) {
-        bool was_collecting = begin_frame_event(MESSAGE_UNCAUGHT, place);
+        begin_frame_event(MESSAGE_UNCAUGHT, place);
         put_variable(RESULT, "error", exception);
-        end_frame_event(was_collecting);
+        end_event();
     }
 }
 

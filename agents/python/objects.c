@@ -123,29 +123,7 @@ static void put_exception(PyObject *exception)
     end_container();
 }
 
-PyObject *dict_of(PyObject *object)
-{
-    PyObject **dict = _PyObject_GetDictPtr(object);
-    return dict != NULL ? *dict : NULL;
-}
-
-void *replace_builtin(PyObject *module, const char *name, int flags, PyMethodDef *definition, void *ours)
-{
-    PyObject *dict = module != NULL ? dict_of(module) : NULL;
-    PyObject *function = dict != NULL ? PyDict_GetItemString(dict, name) : NULL;
-    if (function == NULL || function->ob_type != &PyCFunction_Type)
-        return NULL;
-    PyCFunctionObject *builtin = (PyCFunctionObject *)function;
-    if (builtin->m_ml->ml_flags != flags)
-        return NULL;
-    void *old = builtin->m_ml->ml_meth;
-    *definition = *builtin->m_ml;
-    definition->ml_meth = ours;
-    builtin->m_ml = definition;
-    return old;
-}
-
-/* Its slots, and then its dictionary. */
+/* Its slots, and then its other attributes. */
 static void put_instance(PyObject *object)
 {
     begin_object(object->ob_type->tp_name);
@@ -158,11 +136,10 @@ static void put_instance(PyObject *object)
                 put_object(field);
         }
     }
-    PyObject *dict = dict_of(object);
-    PyObject *key, *field;
-    ptrdiff_t position = 0;
-    while (dict != NULL && PyDict_Next(dict, &position, &key, &field)) {
-        const char *name = text_of_name(key);
+    struct attributes attributes = attributes_of(object);
+    const char *name;
+    PyObject *field;
+    while (next_attribute(&attributes, &name, &field)) {
         if (starts_with(name, "__") && ends_with(name, "__"))
             continue;
         if (!begin_field(name))

@@ -13,8 +13,22 @@ static inline bool is_at_least(uint64_t version)
 void put_object(PyObject *object);
 /* The text of a `str` that serves as a name. It lasts as long as the object. */
 const char *text_of_name(PyObject *name);
-/* An instance's own attributes, or null. */
-PyObject *dict_of(PyObject *object);
+
+/* attributes.c */
+
+/* A walk over an instance's own attributes, which are in `dict` or else in `names` and `values`. */
+struct attributes {
+    PyObject *dict;
+    const PyDictUnicodeEntry *names;
+    PyObject **values;
+    ptrdiff_t count;
+    ptrdiff_t position;
+};
+
+struct attributes attributes_of(PyObject *object);
+bool next_attribute(struct attributes *attributes, const char **name, PyObject **value);
+/* Null if the instance has none of that name. */
+PyObject *attribute_named(PyObject *object, const char *name);
 
 /* Has a module's built-in function call `ours` from now on, under its old name and for all who hold
  * it. `definition` must last. Returns the old function, or null if it is not called as `flags` say. */

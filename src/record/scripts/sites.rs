@@ -58,7 +58,7 @@ pub fn site_of(id: u32, function: &ScriptFunction, at: LinePosition, event: &Age
     Site {
         module: source.path.clone(),
         build_id: Some(source.build_id.clone()),
-        addr: address_of(at.line, rank << PART_BITS | at.part % (1 << PART_BITS)),
+        addr: address_of(at.line, (rank << PART_BITS) | (at.part % (1 << PART_BITS))),
         body: LinkAddr(id.into()),
         entry: event.kind == MessageKind::Call,
         exit,

@@ -62,6 +62,27 @@ fn python_keeps_its_own_hooks_and_a_gap_says_where_we_stepped_aside() {
 }
 
 #[test]
+fn reading_an_instance_gives_it_no_dictionary() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "cycle.py",
+        "import gc\nclass Node:\n    pass\nnode = Node()\nnode.gone, node.own = 1, node\n\
+         del node.gone\ngc.collect()\ndel node\nprint(gc.collect())\n\
+         other = Node()\nvars(other)['late'] = 2\nprint()\n",
+    );
+    for python in pythons() {
+        same_when_traced(&scratch, &[&python, "cycle.py"]).success();
+        let events = scratch.events("t");
+        let has = |name, value| events.iter().any(|it| it["vars"][name] == value);
+        assert!(
+            has("node", "Node(own=Node(own=Node(own=Node(...))))"),
+            "{python}"
+        );
+        assert!(has("other", "Node(late=2)"), "{python}");
+    }
+}
+
+#[test]
 fn bash_keeps_its_xtrace_and_its_traps() {
     let scratch = Scratch::new();
     scratch.write(
