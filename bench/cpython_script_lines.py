@@ -13,7 +13,7 @@ from harness import binary, run, scratch, table
 
 MODULES = [
     "json", "re", "exceptions", "generators", "coroutines", "asyncgen", "contextlib", "dataclasses", "enum", "descr",
-    "gc", "functools", "scope", "class", "dict", "set", "frame", "threading", "signal", "csv",
+    "gc", "functools", "scope", "class", "dict", "set", "with", "threading", "signal", "csv",
 ]
 RECORD = ["record", "-o", "trace", "--lines", "script", "--last", "64M"]
 
