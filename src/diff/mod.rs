@@ -41,7 +41,7 @@ pub use explain::chain::put_chain_first;
 pub use options::{Options, TimeBound};
 pub use report::html;
 pub use report::model::*;
-pub use report::secrets::{HIDDEN, Secrets};
+pub use report::secrets::{HIDDEN, Secrets, is_secret_file};
 pub use report::text::render;
 pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};
 pub use slice::{Chain, find_chain};

@@ -240,6 +240,8 @@ impl TraceReruns<'_, '_, '_> {
         let mut changed = differences::find(&surveys, &contexts, self.ignored);
         changed.retain(|it| it.is_known() && can_give(it, Side::Bad));
         self.unpack(&changed, [Side::Good; 2])?;
+        let recorded = &self.recordings.good.observed.survey;
+        sides.bases.good.changed = &recorded.files.changed | &rerun.files.changed;
         for difference in &changed {
             let restored = &mut sides.bases.good.restored;
             give(restored, difference, Side::BOTH, None, &self.runner.store)

@@ -7,7 +7,7 @@ use crate::base::base_name;
 use crate::diff::report::model::{
     Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
 };
-use crate::diff::report::secrets::{Secrets, hidden, names_secret};
+use crate::diff::report::secrets::{Secrets, hidden, is_secret_file, names_secret};
 use crate::diff::slice::{Chain, ChainLink, LinkEffect};
 
 /// The statement that read the text ranks after this many of those that made something of it.
@@ -122,7 +122,9 @@ fn hide_secrets(links: &mut [ChainLink], secrets: &Secrets) {
     for ChainLink { finding, .. } in links {
         let values = [&finding.good, &finding.bad];
         let secrets = secrets.and_those_in(values.map(String::as_bytes));
-        let is_secret = finding.variable.as_deref().is_some_and(names_secret)
+        let variable = finding.variable.as_deref().unwrap_or_default();
+        let is_secret = names_secret(variable)
+            || variable.split('"').nth(1).is_some_and(is_secret_file)
             || values.iter().any(|value| secrets.are_in(value));
         follows_secret |= is_secret && !finding.is_edit;
         if follows_secret && finding.kind != FindingKind::Flow {

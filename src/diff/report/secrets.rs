@@ -113,6 +113,19 @@ pub fn names_secret(text: &str) -> bool {
         .any(looks_secret)
 }
 
+/// Whether all that a file holds is taken for a secret, as in a key or in a list of passwords.
+pub fn is_secret_file(path: &str) -> bool {
+    const NAMES: [&str; 5] = [".pgpass", ".netrc", ".htpasswd", "shadow", "credentials"];
+    let mut parts = path.rsplit('/');
+    let (name, folder) = (parts.next().unwrap_or_default(), parts.next());
+    NAMES.contains(&name)
+        || name.ends_with(".key")
+        || name.ends_with(".pem")
+        || name.starts_with("id_") && !name.contains('.')
+        || folder == Some("secrets")
+        || names_secret(name) && name != "passwd"
+}
+
 /// Of a variable, or of an option such as `--api-token`.
 pub fn is_secret_name(name: &[u8]) -> bool {
     str::from_utf8(name)

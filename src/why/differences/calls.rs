@@ -10,12 +10,13 @@ use crate::trace::context::{AnswerField, ClockKind, Context, Input, InputCall};
 use crate::why::run::files::absolute_path;
 use crate::why::run::survey::{SurveyedInput, TraceSurvey};
 use indexmap::IndexMap;
+use rustc_hash::FxHashSet;
 use std::path::Path;
 
 /// Clocks that are closer than this, in nanoseconds, are taken to be the same clock.
 const LEAST_CLOCK_DIFFERENCE: i64 = 2_000_000_000;
-/// A run that fails in more ways than this is walking a tree that it may not read. The first are
-/// enough to stand for the rest.
+/// A run that fails in more ways than this is walking a tree that it may not read. The last are
+/// enough to stand for the rest, and the one that ends a run is among them.
 const MAX_FAILURES: usize = 500;
 
 fn last<'s>(runs: &RunsOfSides<'s>, side: Side) -> &'s TraceSurvey {
@@ -55,17 +56,23 @@ fn failures<'s>(
     other: &TraceSurvey,
 ) -> IndexMap<FailureSwap, &'s SurveyedInput> {
     let mut found = IndexMap::new();
+    let mut failed = Vec::new();
+    let mut seen = FxHashSet::default();
     for surveyed in &survey.inputs {
         let input = &surveyed.input;
-        let Some(errno) = input
-            .errno
-            .filter(|&errno| comes_from_outside(input, errno))
-        else {
-            continue;
-        };
-        if found.len() == MAX_FAILURES {
-            break;
+        if let Some(errno) = input.errno.filter(|&it| comes_from_outside(input, it))
+            && seen.insert((
+                surveyed.program,
+                input.syscall_name(),
+                input.subject(),
+                errno,
+            ))
+        {
+            failed.push((surveyed, errno));
         }
+    }
+    for &(surveyed, errno) in &failed[failed.len().saturating_sub(MAX_FAILURES)..] {
+        let input = &surveyed.input;
         let program = &survey.programs[surveyed.program];
         let subject = match absolute_path(input, &program.context) {
             Some(path) => counterpart(path, input, survey, other),

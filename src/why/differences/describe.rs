@@ -4,6 +4,7 @@ use super::difference::{Difference, FileAspect, FileDifference, FileRole, OneSid
 use super::edits::{EditUnit, Edits, Piece};
 use crate::base::packages::{self, PackageStatus};
 use crate::base::{Bytes, Pair, Side, escaped, hex};
+use crate::diff::is_secret_file;
 use crate::diff::{HIDDEN, Secrets};
 use crate::trace::context::{ClockKind, ContentId, ContextDifference, FileKind, FileState};
 use std::path::Path;
@@ -32,7 +33,12 @@ pub fn describe(
     part: Option<ProvedPart>,
     secrets: Option<&Secrets>,
 ) -> Description {
-    let edited = part.map(|(edits, chosen)| describe_edits(edits, chosen, secrets));
+    let is_secret =
+        matches!(difference, Difference::File(it) if is_secret_file(&it.paths.bad.to_string()));
+    let edited = part.map(|(edits, chosen)| match secrets {
+        Some(_) if is_secret => hidden_edits(edits, chosen),
+        _ => describe_edits(edits, chosen, secrets),
+    });
     let (detail, advice, process) = match difference {
         Difference::Context(difference) => {
             let values = context_values(difference, secrets);
@@ -178,6 +184,16 @@ fn describe_edits(edits: &Edits, chosen: &[usize], secrets: Option<&Secrets>) ->
         lines.push(format!("and {} more", chosen.len() - MOST_SHOWN));
     }
     lines.join("\n")
+}
+
+/// For a file that is a secret as a whole.
+fn hidden_edits(edits: &Edits, chosen: &[usize]) -> String {
+    let position = edits.pieces[chosen[0]].positions.bad;
+    let place = match edits.unit {
+        EditUnit::Line => format!("line {}", position + 1),
+        _ => format!("offset {position}"),
+    };
+    format!("it differs from {place} on; --show-secrets shows how")
 }
 
 fn describe_piece(piece: &Piece, unit: EditUnit, secrets: Option<&Secrets>) -> String {

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 pub const MAX_BYTES: u64 = 16 << 20;
 /// After this long, the comparison of two long texts settles for longer edits.
 const LONGEST_COMPARISON: Duration = Duration::from_secs(2);
+/// A longer binary value is compared in blocks, so that it has no more pieces than this.
+const MAX_BLOCKS: usize = 1 << 16;
 /// What separates the elements of a list in a variable, the likeliest first.
 const SEPARATORS: [u8; 3] = [b':', b' ', b','];
 /// How many new lines may stand before a changed one, for that to be paired with its old form.
@@ -98,10 +100,14 @@ impl Edits {
     /// Binary formats mostly keep their fields in place, so bytes are compared by their offsets.
     fn of_bytes(contents: Pair<&[u8]>) -> Edits {
         let common = contents.good.len().min(contents.bad.len());
-        let is_same = |offset: usize| contents.good[offset] == contents.bad[offset];
+        let block = common.div_ceil(MAX_BLOCKS).max(1);
+        let is_same = |offset: usize| {
+            let range = offset..common.min(offset + block);
+            contents.good[range.clone()] == contents.bad[range]
+        };
         let mut ranges = Vec::new();
         let mut start = 0;
-        for offset in 1..=common {
+        for offset in (block..common).step_by(block).chain([common]) {
             if offset == common || is_same(offset) != is_same(start) {
                 ranges.push(Pair::of(|_| start..offset));
                 start = offset;

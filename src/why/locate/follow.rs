@@ -139,8 +139,14 @@ impl SymptomFollower<'_, '_> {
             .changes
             .swaps
             .guard
+            .take_if(|rules| rules.guards_only_files);
+        launch
+            .changes
+            .swaps
+            .guard
             .get_or_insert_with(|| GuardRules {
                 changed: &bases.good.changed | &bases.bad.changed,
+                guards_only_files: false,
             });
         match self.runner.run(&launch, &Coverage::Forced(step)) {
             Ok(run) if run.observed.survey.refused.is_empty() => Ok((self.side_of)(&run)),

@@ -2,7 +2,8 @@
 //!
 //! Nearly any change can make a program exit with 1. So a run counts as a bad one only if it also
 //! complains as the bad ones do. Lines are compared by their words, without numbers and paths, since
-//! those vary with the differences that do not matter.
+//! those vary with the differences that do not matter. Only a file that the good runs read too must be
+//! the same file.
 
 use crate::base::{Pair, Side};
 use crate::why::run::rerun::{ObservedRun, OutputStream};
@@ -154,6 +155,17 @@ pub struct Complaint {
     own: Vec<OutputLine>,
     /// All that any run has said on stderr.
     known: Vec<OutputLine>,
+    /// The names of the files that the telling line is about, as far as the good runs have them too.
+    files: Vec<String>,
+}
+
+/// The last component of each word of a line, any of which may name a file.
+fn base_names(line: &OutputLine) -> Vec<String> {
+    let text = String::from_utf8_lossy(&line.text);
+    let words = text.split(|it: char| it.is_whitespace() || "'\"`:,()".contains(it));
+    words
+        .filter_map(|word| Some(word.rsplit('/').next()?.to_owned()))
+        .collect()
 }
 
 impl Complaint {
@@ -166,9 +178,18 @@ impl Complaint {
         }
         let all = runs.iter().flatten();
         let known = all.flat_map(|run| lines_of(run, OutputStream::Stderr));
+        let mut files = most_telling(&own).map(base_names).unwrap_or_default();
+        let mut read = BTreeSet::new();
+        for (path, record) in runs.good.iter().flat_map(|run| &run.survey.files.records) {
+            if record.state.contents.is_some() || !record.reads.is_empty() {
+                read.extend(path.as_path().file_name().and_then(|name| name.to_str()));
+            }
+        }
+        files.retain(|name| read.contains(name.as_str()));
         Complaint {
             own,
             known: known.collect(),
+            files,
         }
     }
 
@@ -180,7 +201,17 @@ impl Complaint {
         let says_something_new = stderr.iter().any(is_new);
         let says_some = self.own.iter().any(says);
         match most_telling(&self.own) {
-            Some(main) if says(main) => true,
+            Some(main) if says(main) => {
+                let mut alike = stderr
+                    .iter()
+                    .chain(&stdout)
+                    .filter(|line| line.is_like(main));
+                alike.any(|line| {
+                    self.files
+                        .iter()
+                        .all(|file| base_names(line).contains(file))
+                })
+            }
             Some(main) if main.complains() => says_some && !says_something_new,
             // The bad runs may only be more talkative, because of some other difference.
             _ => !says_something_new,

@@ -241,7 +241,10 @@ impl Sides {
         }
         if matches!(self.rules.mixing[base], Mixing::Guarded(_)) {
             let changed = self.bases[base].changed.clone();
-            hybrid.swaps.guard = Some(GuardRules { changed });
+            hybrid.swaps.guard = Some(GuardRules {
+                changed,
+                guards_only_files: false,
+            });
         }
     }
 
@@ -270,6 +273,23 @@ impl Sides {
             changes.descriptors.push((libc::STDIN_FILENO, Some(file)));
         }
         changes.swaps = hybrid.swaps.clone();
+        // A recorded command may never have run here with these values. An old file's time, say, can make
+        // it delete the new file that is here.
+        if self.source == ContextSource::Traces && !changes.swaps.is_empty() {
+            let mut changed = self.bases[hybrid.base].changed.clone();
+            let other = &self.bases[hybrid.base.other()];
+            changed.extend(
+                other
+                    .changed
+                    .iter()
+                    .filter(|_| other.is_repeatable)
+                    .cloned(),
+            );
+            changes.swaps.guard.get_or_insert(GuardRules {
+                changed,
+                guards_only_files: true,
+            });
+        }
         Ok(Launch {
             changes,
             ..launch.clone()

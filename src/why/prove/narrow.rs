@@ -1,6 +1,6 @@
 //! Shrinks a cause from within: a file to its guilty lines, and a list to its element.
 
-use super::shrink::{shrink, shrink_by_removal};
+use super::shrink::{shrink_by_removal, shrink_within_budget};
 use super::suspect::Suspect;
 use super::trials::Trials;
 use crate::base::{Bytes, Pair, Side, cleaned};
@@ -15,6 +15,8 @@ use std::rc::Rc;
 /// many is a large part of the value, and a larger part will do.
 const MAX_TRIALS: usize = 60;
 
+/// A cause of more edits than this says no more than the whole difference does.
+const MAX_EDITS: usize = 200;
 /// A complaint that needs more edits than this quotes a count or a position, which innocent ones change.
 const MAX_EXACT_EDITS: usize = 12;
 
@@ -47,13 +49,17 @@ pub fn narrow(trials: &mut Trials, base: Side, cause: &[Suspect]) -> Result<Narr
         }
         let mut all = edits_of(trials, &whole);
         let mut trials_left = MAX_TRIALS;
-        let mut needed = shrink(&all, &mut |part| {
+        let mut needed = shrink_within_budget(&all, &mut |part| {
             if trials_left == 0 || !trials.runner.has_runs_to_spare() {
-                return Ok(false);
+                return Ok(None);
             }
             trials_left -= 1;
-            trials.turns(base, &with_others(part))
+            trials.turns(base, &with_others(part)).map(Some)
         })?;
+        if needed.len() > MAX_EDITS {
+            narrowed.cause[position] = whole;
+            continue;
+        }
         let is_input = matches!(&*whole.difference, Difference::File(it) if it.named_by.is_some());
         if is_input && base == Side::Good {
             needed = with_same_words(trials, &others, &all, needed)?;
@@ -90,11 +96,16 @@ fn with_same_words(
     if wanted.is_none() || wanted == said_with(&found)? || wanted != said_with(all)? {
         return Ok(found);
     }
-    let mut trials_left = 2 * MAX_TRIALS;
+    let mut trials_left: usize = 2 * MAX_TRIALS;
     let exact = shrink_by_removal(all, &mut |part| {
-        trials_left = trials_left.saturating_sub(1);
-        Ok::<_, Error>(trials_left > 0 && said_with(part)? == wanted)
-    })?;
+        trials_left = trials_left.checked_sub(1).ok_or(None)?;
+        Ok(said_with(part).map_err(Some)? == wanted)
+    });
+    let exact = match exact {
+        Ok(exact) => exact,
+        Err(None) => return Ok(found),
+        Err(Some(error)) => return Err(error),
+    };
     Ok(if exact.len() <= MAX_EXACT_EDITS {
         exact
     } else {

@@ -12,7 +12,7 @@
 
 use super::judge::alternating_sides;
 use super::narrow::{Narrowed, narrow};
-use super::shrink::shrink;
+use super::shrink::{shrink, shrink_within_budget};
 use super::suspect::{Suspect, grouped, names};
 use super::trials::Trials;
 use crate::base::{Pair, Side};
@@ -279,8 +279,9 @@ fn try_to_complete(
     if !has_turned {
         return Ok(None);
     }
-    let needed = shrink(&all, &mut |swapped| {
-        Ok::<_, Error>(trials.runner.has_runs_to_spare() && trials.turns(other, swapped)?)
+    let needed = shrink_within_budget(&all, &mut |swapped| {
+        let may_run = trials.runner.has_runs_to_spare();
+        may_run.then(|| trials.turns(other, swapped)).transpose()
     })?;
     if !trials.runner.has_runs_to_spare() {
         return Ok(None);

@@ -35,6 +35,27 @@ pub fn shrink<T: Clone, E>(
     Ok(found)
 }
 
+/// Like `shrink`, but `suffices` may give up with `None`. The result is then the smallest set that has
+/// sufficed.
+pub fn shrink_within_budget<T: Clone, E>(
+    items: &[T],
+    suffices: &mut impl FnMut(&[T]) -> Result<Option<bool>, E>,
+) -> Result<Vec<T>, E> {
+    let mut smallest = items.to_vec();
+    let shrunk = shrink(items, &mut |part| {
+        let does_suffice = suffices(part).map_err(Some)?.ok_or(None)?;
+        if does_suffice && part.len() < smallest.len() {
+            smallest = part.to_vec();
+        }
+        Ok(does_suffice)
+    });
+    match shrunk {
+        Ok(found) => Ok(found),
+        Err(None) => Ok(smallest),
+        Err(Some(error)) => Err(error),
+    }
+}
+
 /// Like `shrink`, but it only ever takes neighbours out of a set that suffices. That takes more trials,
 /// and also works where half of the items do something else than all or none of them.
 pub fn shrink_by_removal<T: Clone, E>(
@@ -139,6 +160,16 @@ mod tests {
             let found = shrink_by_removal(&Vec::from_iter(0..60), &mut suffices);
             assert_eq!(found.unwrap(), [40 + first, 41 + first]);
         }
+    }
+
+    #[test]
+    fn a_search_that_runs_out_of_trials_stops_at_once() {
+        let mut trials = 0;
+        let found = shrink_within_budget(&Vec::from_iter(0..64), &mut |items| {
+            trials += 1;
+            Ok::<_, ()>((trials <= 2).then(|| items.contains(&3)))
+        });
+        assert_eq!((found.unwrap().len(), trials), (16, 3));
     }
 
     #[test]

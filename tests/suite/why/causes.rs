@@ -56,6 +56,21 @@ test_each!(is_proved {
         "printf 'a=2\\nnew=1\\nworkers=0\\nb=2\\n' >conf; ./particular settings conf",
         ["file", "/conf", "line 3 is \"workers=2\" in the good run, \"workers=0\" in the bad"],
     ),
+    file_that_is_touched_first(
+        "echo workers=2 >conf; sh -c 'touch conf; chmod 600 conf; ./particular settings conf'",
+        "echo workers=0 >conf; sh -c 'touch conf; chmod 600 conf; ./particular settings conf'",
+        ["file", "/conf", "workers=0"],
+    ),
+    file_above_a_link(
+        "mkdir -p r/v1; ln -sfn r/v1 now; echo workers=2 >r/conf; ./particular settings now/../conf",
+        "mkdir -p r/v1; ln -sfn r/v1 now; echo workers=0 >r/conf; ./particular settings now/../conf",
+        ["file", "/r/conf", "workers=0"],
+    ),
+    file_of_passwords(
+        "echo workers=2 >.pgpass; ./particular settings .pgpass",
+        "echo workers=0 >.pgpass; ./particular settings .pgpass",
+        ["file", "/.pgpass", "it differs from line 1 on; --show-secrets"],
+    ),
     missing_file(
         "touch conf; ./particular settings conf",
         "rm -f conf; ./particular settings conf",
@@ -397,4 +412,38 @@ fn equal_contents_are_stored_once_and_a_huge_file_is_named_and_left_out() {
     ran.says("huge was not kept")
         .says("check these for secrets");
     assert!(one > 4 << 20 && all < one + (1 << 20), "{one} and {all}");
+}
+
+/// Records `job` after each of the two preparations, the good one last, and runs `why` on the traces.
+fn of_recorded_job(scratch: &Scratch, job: &str, [good, bad]: [&str; 2]) -> Value {
+    scratch.write("job", job);
+    for (trace, prepare) in [("bad", bad), ("good", good)] {
+        let record = format!("{STEPDIFF} record --files --allow-empty -o {trace} -- sh job");
+        scratch.shell(&format!("{prepare}; {record} || true"));
+    }
+    why(scratch, &["good", "bad"])
+}
+
+fn a_re_run_of_a_trace_leaves_this_machines_file_alone(job: &str, bad: &str) {
+    let scratch = Scratch::new();
+    of_recorded_job(&scratch, job, ["echo mine >data; echo 1 >conf", bad]);
+    assert_eq!(std::fs::read(scratch.path("data")).unwrap(), b"mine\n");
+}
+
+test_each!(a_re_run_of_a_trace_leaves_this_machines_file_alone {
+    made_when_missing("[ -e data ] || { echo default >data; exit 1; }", "true"),
+    read_and_replaced("sed -i s/x/y/ data; grep -q 1 conf", "echo theirs >data; echo 0 >conf"),
+    deleted_when_old(
+        "find data -mtime +30 -delete; test -e data",
+        "echo mine >data; touch -d 2001-01-01 data",
+    ),
+});
+
+#[test]
+fn a_complaint_about_another_file_is_another_failure() {
+    let job = "for f in a b; do cmp -s $f $f.copy || { echo \"job: mismatch in ./$f\" >&2; exit 1; }; done";
+    let good = "for f in a a.copy b b.copy; do echo 1 >$f; done";
+    let bad = "for f in a a.copy b; do echo 2 >$f; done; echo 1 >b.copy";
+    let report = of_recorded_job(&Scratch::new(), job, [good, bad]);
+    assert_proved(&report, "file", "/b", "\"2\" in the bad");
 }

@@ -49,7 +49,7 @@ impl<'s> Boundary<'s> {
         Boundary {
             swaps,
             file_swaps: swaps.files.iter().map(|swap| (&swap.path, swap)).collect(),
-            stand_ins: StandIns::new(swaps.folder.as_path(), &swaps.files),
+            stand_ins: StandIns::new(swaps.folder.as_path(), swaps),
             failures: InjectedFailures::new(&swaps.failures),
             clocks: ClockShifts::default(),
             snapshot: needs.files.then(|| FileSnapshot::new(needs.packages)),
@@ -225,7 +225,10 @@ impl<'s> Boundary<'s> {
             status::answer_link(thread, call, &text);
             return Ok(());
         }
-        self.stand_ins.redirect(thread, call)?;
+        self.stand_ins.redirect(thread, call, &self.own)?;
+        if call.is_skipped() {
+            return Ok(());
+        }
         self.clocks.shift_deadline(thread, call)?;
         if let Some(rules) = &self.swaps.guard
             && let Some(subject) = guard::forbidden(rules, &self.own, thread, call)

@@ -40,13 +40,20 @@ fn applies(swap: &FailureSwap, thread: &CallingThread, call: &CallInProgress) ->
     let earlier = thread
         .files
         .successes(subject::descriptor(call), call.number);
-    if thread.program.file_name() != Some(swap.program.as_os_str()) || earlier < swap.earlier {
+    // A path or an address says enough, and the program may have another name on this machine.
+    let is_named = matches!(&swap.subject, FailureSubject::Exactly(it) if !it.starts_with(b"fd "));
+    let is_program = is_named || thread.program.file_name() == Some(swap.program.as_os_str());
+    if !is_program || earlier < swap.earlier {
         return false;
     }
     match (&swap.subject, subject::subject(thread, call)) {
         (FailureSubject::Any, _) => true,
         (FailureSubject::Exactly(wanted), Some(own)) => *wanted == own,
-        (FailureSubject::Beneath(folder), Some(own)) => own.as_path().starts_with(folder.as_path()),
+        (FailureSubject::Beneath(folder), Some(own)) => {
+            let only_reads =
+                !call.paths.is_empty() && !call.paths.iter().any(|it| it.effect.changes_file());
+            own.as_path().starts_with(folder.as_path()) && !only_reads
+        }
         (_, None) => false,
     }
 }

@@ -5,6 +5,8 @@
 //! make new files only in the folders in which that does, and use only the same addresses. Anything
 //! else fails, and is noted.
 //!
+//! A re-run of a trace that is given anything at all is at least kept from changing files that are there.
+//!
 //! This stops accidents. It is no sandbox for a program that means harm.
 
 use super::paths::{NamedPath, PathEffect};
@@ -56,6 +58,15 @@ pub fn forbidden(
     thread: &CallingThread,
     call: &CallInProgress,
 ) -> Option<Bytes> {
+    for named in &call.paths {
+        let is_redirected = call.has_replaced(named.argument);
+        if named.effect.changes_file() && !is_redirected && !may_change(rules, own, thread, named) {
+            return Some(named.path.clone());
+        }
+    }
+    if rules.guards_only_files {
+        return None;
+    }
     if FORBIDDEN.contains(&call.number) {
         return Some(syscalls::name(call.number).into());
     }
@@ -71,12 +82,6 @@ pub fn forbidden(
         && !rules.changed.contains(&address)
     {
         return Some(address);
-    }
-    for named in &call.paths {
-        let is_redirected = call.has_replaced(named.argument);
-        if named.effect.changes_file() && !is_redirected && !may_change(rules, own, thread, named) {
-            return Some(named.path.clone());
-        }
     }
     None
 }
@@ -100,7 +105,7 @@ fn may_change(
     if exists(path) {
         return named.effect == PathEffect::Create;
     }
-    if !exists(folder) {
+    if !exists(folder) || rules.guards_only_files {
         return true;
     }
     let is_dangling_link = thread.view().from_outside(path).is_symlink();

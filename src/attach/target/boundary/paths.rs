@@ -151,6 +151,13 @@ impl FileView {
     /// Opens a path as the thread would, but with our rights.
     pub fn open(self, path: &Path, flags: OFlag) -> io::Result<File> {
         let flags = flags | OFlag::O_CLOEXEC;
+        // These are links into `/proc/self`, which would be ours.
+        let is_mount_table = ["/proc/mounts", "/etc/mtab"].map(Path::new).contains(&path);
+        let path = if is_mount_table {
+            Path::new("/proc/self/mounts")
+        } else {
+            path
+        };
         if let Ok(rest) = path.strip_prefix("/proc/self") {
             let own = procfs::path(self.tid, "").join(rest);
             return Ok(nix::fcntl::open(&own, flags, nix::sys::stat::Mode::empty())?.into());
@@ -168,6 +175,20 @@ impl FileView {
             }
             opened => Ok(opened?.into()),
         }
+    }
+
+    /// An absolute path without `.` and `..`. After a symbolic link, `..` is the parent of its target.
+    pub fn cleaned(self, path: &Path) -> PathBuf {
+        let mut ancestors = path.ancestors();
+        let resolve = |upwards: &Path| {
+            let held = self.open(upwards, OFlag::O_PATH).ok()?;
+            let real = fs::read_link(path_of_held(&held)).ok()?;
+            let root = fs::read_link(procfs::path(self.tid, "root")).ok()?;
+            let inside = real.strip_prefix(root).unwrap_or(&real);
+            Some(cleaned(&inside.join(path.strip_prefix(upwards).ok()?)))
+        };
+        let upwards = ancestors.find(|it| it.ends_with(".."));
+        upwards.and_then(resolve).unwrap_or_else(|| cleaned(path))
     }
 
     /// The status of what is at a path, with symbolic links followed. Nothing is really opened.

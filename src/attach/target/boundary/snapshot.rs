@@ -21,18 +21,22 @@ const MAX_TOTAL_BYTES: u64 = 1 << 30;
 const MAX_PATHS: usize = 100_000;
 /// The kernel's own files that describe the machine or the process's limits, and that can be read
 /// without any effect. Nothing else under `/proc` and `/sys` is noted.
-const DESCRIPTIVE_FILES: [&str; 15] = [
+const DESCRIPTIVE_FILES: [&str; 19] = [
+    "/proc/1/cgroup",
     "/proc/cgroups",
     "/proc/cpuinfo",
     "/proc/filesystems",
+    "/proc/loadavg",
     "/proc/meminfo",
     "/proc/mounts",
     "/proc/self/cgroup",
     "/proc/self/mountinfo",
     "/proc/self/mounts",
+    "/proc/self/status",
     "/proc/sys",
     "/proc/uptime",
     "/proc/version",
+    "/sys/class/dmi",
     "/sys/class/net",
     "/sys/devices/system",
     "/sys/fs/cgroup",
@@ -85,6 +89,11 @@ impl OwnPaths {
         is_new
     }
 
+    /// Whether the tree has changed the file, but has neither made nor replaced it.
+    fn is_only_altered(&self, path: &Path) -> bool {
+        self.changed.contains(path) && !path.ancestors().any(|folder| self.made.contains(folder))
+    }
+
     pub fn contains(&self, path: &Path) -> bool {
         self.changed.contains(path) || path.ancestors().any(|folder| self.made.contains(folder))
     }
@@ -93,6 +102,8 @@ impl OwnPaths {
 #[derive(Default)]
 pub struct FileSnapshot {
     noted: FxHashSet<(PathBuf, StateExtent)>,
+    /// The size of each file as it was first looked at.
+    first_sizes: FxHashMap<PathBuf, u64>,
     kept: FxHashSet<ContentId>,
     kept_bytes: u64,
     /// `None` if packages are not wanted. They are read at the first library.
@@ -128,7 +139,14 @@ impl FileSnapshot {
     }
 
     pub fn note(&mut self, view: FileView, path: &Path, extent: StateExtent, own: &OwnPaths) {
-        if !is_notable(path) || own.contains(path) {
+        // One that was only touched, or given another mode, still holds what it held.
+        let is_own = match (extent, self.first_sizes.get(path)) {
+            (StateExtent::Contents, Some(&size)) if own.is_only_altered(path) => {
+                !view.metadata(path).is_ok_and(|now| now.len() == size)
+            }
+            _ => own.contains(path),
+        };
+        if !is_notable(path) || is_own {
             return;
         }
         if self.noted.len() >= MAX_PATHS {
@@ -141,10 +159,13 @@ impl FileSnapshot {
             return;
         }
         match self.read_state(view, path, extent, own) {
-            Ok(state) => self.news.files.push(FoundFile {
-                path: path.to_owned().into(),
-                state,
-            }),
+            Ok(state) => {
+                if let Some(size) = state.size.filter(|_| extent == StateExtent::Status) {
+                    self.first_sizes.insert(path.to_owned(), size);
+                }
+                let path = path.to_owned().into();
+                self.news.files.push(FoundFile { path, state });
+            }
             // Mostly a folder that we may not enter. The program's own call then fails too.
             Err(error) => tracing::debug!(?path, %error, "its state is not known"),
         }

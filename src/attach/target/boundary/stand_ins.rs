@@ -6,13 +6,17 @@
 //! stand-in.
 //!
 //! Once the tree replaces the file whole, what was there no longer matters. The swap then ends, so
-//! that the command's later steps find the new file where they expect it.
+//! that the command's later steps find the new file where they expect it. Under a guard that holds only
+//! if the command replaces that file anyway, and has not gone by its stand-in. Otherwise the new contents
+//! may come from the other run's, and they go to the stand-in.
 
 use super::paths::{FileView, NamedPath, PathEffect};
+use super::snapshot::OwnPaths;
 use super::thread::{CallInProgress, CallingThread};
-use crate::attach::target::context::{FileSwap, StandIn};
+use crate::attach::target::context::{GuardRules, StandIn, Swaps};
 use crate::base::{Bytes, procfs};
-use rustc_hash::FxHashMap;
+use nix::fcntl::OFlag;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -31,12 +35,15 @@ pub struct StandIns<'s> {
     folder: &'s Path,
     by_path: FxHashMap<&'s Path, (&'s StandIn, StandInState)>,
     made: usize,
+    guard: Option<&'s GuardRules>,
+    /// The swapped paths that the tree has read, or has found missing.
+    consulted: FxHashSet<Bytes>,
 }
 
 impl<'s> StandIns<'s> {
-    pub fn new(folder: &'s Path, swaps: &'s [FileSwap]) -> StandIns<'s> {
+    pub fn new(folder: &'s Path, swaps: &'s Swaps) -> StandIns<'s> {
         let mut by_path = FxHashMap::default();
-        for swap in swaps {
+        for swap in &swaps.files {
             if let Some(stand_in) = &swap.stand_in {
                 by_path.insert(swap.path.as_path(), (stand_in, StandInState::Unused));
             }
@@ -45,6 +52,8 @@ impl<'s> StandIns<'s> {
             folder,
             by_path,
             made: 0,
+            guard: swaps.guard.as_ref(),
+            consulted: FxHashSet::default(),
         }
     }
 
@@ -53,10 +62,21 @@ impl<'s> StandIns<'s> {
         &mut self,
         thread: &CallingThread,
         call: &mut CallInProgress,
+        own: &OwnPaths,
     ) -> io::Result<()> {
         for named in call.paths.clone() {
             if self.ends_swap(thread.view(), &named) {
                 continue;
+            }
+            if let [source, target] = &call.paths[..]
+                && named.argument == target.argument
+                && target.effect == PathEffect::Replace
+                && own.contains(source.path.as_path())
+                && !call.has_replaced(source.argument)
+                && self.move_into_stand_in(thread.view(), source, target)?
+            {
+                call.skip(0);
+                return Ok(());
             }
             // A program that is there is swapped after its exec, so that a script keeps its name.
             let is_swapped_later = named.effect == PathEffect::Execute
@@ -75,7 +95,20 @@ impl<'s> StandIns<'s> {
             return false;
         };
         let is_file = matches!(stand_in, StandIn::File { .. });
+        let is_read = matches!(
+            named.effect,
+            PathEffect::Read | PathEffect::Update { reads: true }
+        );
+        if is_read || named.effect == PathEffect::Inspect && matches!(stand_in, StandIn::Missing) {
+            self.consulted.insert(named.path.clone());
+        }
+        let is_protected = self.guard.is_some_and(|rules| {
+            let may_replace =
+                rules.changed.contains(&named.path) && !self.consulted.contains(&named.path);
+            !may_replace && view.metadata(path).is_ok()
+        });
         let ends = match named.effect {
+            _ if is_protected => false,
             PathEffect::Replace => !matches!(stand_in, StandIn::Folder),
             PathEffect::Remove => is_file && view.metadata(path).is_ok(),
             _ => false,
@@ -84,6 +117,35 @@ impl<'s> StandIns<'s> {
             *state = StandInState::Ended;
         }
         ends
+    }
+
+    /// Does the work of a rename onto a swapped file, since its stand-in may be on another file system.
+    /// Returns whether it has.
+    fn move_into_stand_in(
+        &mut self,
+        view: FileView,
+        source: &NamedPath,
+        target: &NamedPath,
+    ) -> io::Result<bool> {
+        let from = view.from_outside(source.path.as_path());
+        if !from.symlink_metadata().is_ok_and(|it| it.is_file()) {
+            return Ok(false);
+        }
+        let Some(stand_in) = self.made_for(view, target.path.as_path())? else {
+            return Ok(false);
+        };
+        // The tree can write to that folder, so what is there may be a link by now.
+        let _ = fs::remove_file(&stand_in);
+        let mut file = File::create_new(&stand_in)?;
+        let mut contents = view.open(source.path.as_path(), OFlag::O_RDONLY | OFlag::O_NOFOLLOW)?;
+        io::copy(&mut contents, &mut file)?;
+        let status = contents.metadata()?;
+        file.set_permissions(Permissions::from_mode(status.mode() & 0o777))?;
+        if nix::unistd::geteuid().is_root() {
+            std::os::unix::fs::fchown(&file, Some(status.uid()), Some(status.gid()))?;
+        }
+        fs::remove_file(from)?;
+        Ok(true)
     }
 
     /// Whether the path itself has a regular file for a stand-in.

@@ -6,7 +6,7 @@ use crate::arch::syscalls::modern_form;
 use crate::arch::{RED_ZONE_BYTES, Registers};
 use crate::attach::sys::ptrace;
 use crate::attach::target::memory::{Memory, Stopped};
-use crate::base::{Bytes, cleaned};
+use crate::base::Bytes;
 use crate::probe::Syscall;
 use crate::vars::Machine;
 use std::io;
@@ -180,7 +180,10 @@ impl CallingThread<'_> {
                 paths.push(NamedPath {
                     argument: argument.path,
                     effect: argument.effect,
-                    path: cleaned(&folder.as_path().join(given.as_path())).into(),
+                    path: self
+                        .view()
+                        .cleaned(&folder.as_path().join(given.as_path()))
+                        .into(),
                 });
             }
         }

@@ -112,4 +112,6 @@ pub struct ClockSwap {
 pub struct GuardRules {
     /// The paths that the command changes by itself, and the addresses that it uses.
     pub changed: BTreeSet<Bytes>,
+    /// It is kept only from changing files that are there, and may do all else.
+    pub guards_only_files: bool,
 }
