@@ -21,9 +21,9 @@
 //! # What was rejected
 //!
 //! A hook written in the script's own language (a `sitecustomize`, a DEBUG trap, `DB::DB`) must be
-//! loaded through the environment or an option, takes a hook that the script may want, and costs many
-//! times as much. Reading frames from outside, as py-spy does, needs a stop at each line, which costs
-//! more still. docs/benchmarks.md has the figures.
+//! loaded through the environment or an option, takes a hook that the script may want, and costs more
+//! even when it does far less. Reading frames from outside, as py-spy does, needs a stop at each line, which
+//! costs many times as much. docs/benchmarks.md has the figures.
 //!
 //! # What is not promised
 //!
