@@ -80,6 +80,8 @@ pub struct SteppedFile {
 /// What one task did in one program. An exec starts a new one.
 #[derive(Default, Serialize, Deserialize)]
 pub struct TaskSteps {
+    /// How many began before it, with those that took no step.
+    pub number: u32,
     pub pid: i32,
     /// What the kernel calls the process.
     pub name: String,
@@ -125,6 +127,8 @@ pub struct SteppedCall {
     pub received: Vec<MemoryRegion>,
     /// What the process wrote to a descriptor.
     pub sent: Vec<MemoryRegion>,
+    /// Memory that no longer holds what was written there, as in a new mapping.
+    pub cleared: Option<Range<u64>>,
     pub input: Option<Input>,
 }
 
@@ -138,6 +142,8 @@ pub struct MemoryRegion {
 /// One step of the bad run, which a re-run is to take as the good run took it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ForcedStep {
+    /// The `number` of its task.
+    pub task: u32,
     /// The `identity` of its module.
     pub module: u64,
     pub addr: LinkAddr,

@@ -20,7 +20,7 @@ pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secre
         return;
     }
     if let Some(secrets) = secrets {
-        hide_secrets(&mut links, secrets);
+        hide_secrets(&mut links, &mut report.findings, secrets);
     }
     let reader = (links[0].effect == LinkEffect::Reads && links.len() > 1).then_some(0);
     if let (Some(crash), Some(last)) = (&mut report.crash, links.last())
@@ -117,20 +117,35 @@ fn reason(effect_before: LinkEffect) -> &'static str {
 }
 
 /// What is computed from a secret gives parts of it away, so once one shows, all later values go too.
-fn hide_secrets(links: &mut [ChainLink], secrets: &Secrets) {
+/// So do those of the other findings at their lines.
+fn hide_secrets(links: &mut [ChainLink], others: &mut [Finding], secrets: &Secrets) {
     let mut follows_secret = false;
-    for ChainLink { finding, .. } in links {
+    for ChainLink { finding, uncut, .. } in links {
         let values = [&finding.good, &finding.bad];
-        let secrets = secrets.and_those_in(values.map(String::as_bytes));
+        let lines = uncut.iter().map(|line| &line[..]);
+        let secrets = secrets.and_those_in(lines.chain(values.map(String::as_bytes)));
         let variable = finding.variable.as_deref().unwrap_or_default();
         let is_secret = names_secret(variable)
             || variable.split('"').nth(1).is_some_and(is_secret_file)
-            || values.iter().any(|value| secrets.are_in(value));
+            || values.iter().any(|value| secrets.are_in(value))
+            || uncut.iter().any(|line| secrets.are_in(&line.to_string()));
         follows_secret |= is_secret && !finding.is_edit;
-        if follows_secret && finding.kind != FindingKind::Flow {
-            finding.good = hidden(std::mem::take(&mut finding.good));
-            finding.bad = hidden(std::mem::take(&mut finding.bad));
+        if !follows_secret {
+            continue;
         }
+        hide_values(finding);
+        for other in others.iter_mut() {
+            if is_at_same_line(finding, other) {
+                hide_values(other);
+            }
+        }
+    }
+}
+
+fn hide_values(finding: &mut Finding) {
+    if finding.kind != FindingKind::Flow {
+        finding.good = hidden(std::mem::take(&mut finding.good));
+        finding.bad = hidden(std::mem::take(&mut finding.bad));
     }
 }
 

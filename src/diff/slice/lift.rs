@@ -7,7 +7,7 @@ use super::forcing::forcing;
 use super::origins::string_at;
 use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, leading};
 use super::statement::OwnStatement;
-use super::symptom::Symptom;
+use super::symptom::{SECRET_REACH, Symptom};
 use super::task::{Step, TaskRun, is_pointer};
 use crate::arch::OperationKind;
 use crate::base::{Bytes, Pair, Side, base_name, escaped};
@@ -45,6 +45,8 @@ pub struct ChainLink {
     pub effect: LinkEffect,
     /// How a re-run can test it.
     pub forcing: Option<ForcedStep>,
+    /// The lines from which its values were cut. A secret may show only in those.
+    pub uncut: Vec<Bytes>,
 }
 
 impl ChainLink {
@@ -53,6 +55,7 @@ impl ChainLink {
             finding,
             effect,
             forcing: None,
+            uncut: Vec::new(),
         }
     }
 }
@@ -64,6 +67,17 @@ struct StatementSteps<'p, 'a> {
     steps: Vec<&'p PathStep>,
     /// The position of the last of them in the path.
     end: usize,
+    /// That of the last branch of the statement itself that sent the runs apart.
+    last_branch: Option<usize>,
+}
+
+impl StatementSteps<'_, '_> {
+    /// The position of the step that a re-run tests. If only one run takes the last, that is the
+    /// branch which let it.
+    fn tested_position(&self) -> usize {
+        let is_paired = self.steps[self.steps.len() - 1].steps.all(Option::is_some);
+        self.last_branch.filter(|_| !is_paired).unwrap_or(self.end)
+    }
 }
 
 pub struct PathLifter<'t, 'a> {
@@ -79,10 +93,7 @@ impl<'a> PathLifter<'_, 'a> {
         // the byte out of there.
         if let [filler, taker, ..] = &mut groups[..]
             && filler.steps.len() == 1
-            && filler
-                .statement
-                .callee
-                .is_some_and(|name| !name.contains("read") || name.contains("fread"))
+            && filler.statement.callee.is_some_and(may_read_ahead)
             && taker.statement.callee.is_some()
             && self.is_text(path.origin)
         {
@@ -98,11 +109,10 @@ impl<'a> PathLifter<'_, 'a> {
                 .as_ref()
                 .is_some_and(|it| it.effect == LinkEffect::Originates);
             let has_few_links = links.len() < MAX_FORCED_LINKS;
-            let forcing = has_few_links
-                .then(|| forcing(self.tasks, &path.steps[group.end..]))
-                .flatten();
+            let tested = &path.steps[group.tested_position()..];
+            let forcing = || has_few_links.then(|| forcing(self.tasks, tested)).flatten();
             links.extend(origin.map(|link| ChainLink {
-                forcing: forcing.filter(|_| is_all_told),
+                forcing: is_all_told.then(forcing).flatten(),
                 ..link
             }));
             let Some(link) = self.link(group, &groups[index + 1..]) else {
@@ -117,7 +127,10 @@ impl<'a> PathLifter<'_, 'a> {
             };
             match links.iter_mut().find(is_same) {
                 Some(known) => known.finding.count += 1,
-                None => links.push(ChainLink { forcing, ..link }),
+                None => links.push(ChainLink {
+                    forcing: forcing(),
+                    ..link
+                }),
             }
         }
         if let Some(symptom) = self.symptom(&path.symptom, last, groups.last()) {
@@ -140,9 +153,11 @@ impl<'a> PathLifter<'_, 'a> {
             let Some(statement) = OwnStatement::of(self.tasks[side], step) else {
                 continue;
             };
+            let branch = (path_step.decides && statement.callee.is_none()).then_some(end);
             match groups.last_mut() {
                 Some(group) if group.statement.is_same_line(&statement) => {
                     group.steps.push(path_step);
+                    group.last_branch = branch.or(group.last_branch);
                     (group.statement, group.side, group.end) = (statement, side, end);
                 }
                 _ => groups.push(StatementSteps {
@@ -150,6 +165,7 @@ impl<'a> PathLifter<'_, 'a> {
                     side,
                     steps: vec![path_step],
                     end,
+                    last_branch: branch,
                 }),
             }
         }
@@ -286,6 +302,7 @@ impl<'a> PathLifter<'_, 'a> {
     fn origin(&self, origin: PathOrigin, group: &StatementSteps) -> Option<ChainLink> {
         let mut finding = self.finding(FindingKind::Input, group.side, &group.statement);
         let mut effect = LinkEffect::Originates;
+        let mut uncut = Vec::new();
         let shown = match origin {
             PathOrigin::SystemCall { calls, offsets } => {
                 let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
@@ -294,6 +311,10 @@ impl<'a> PathLifter<'_, 'a> {
                     effect = LinkEffect::Reads;
                 }
                 finding.variable = Some(question(call, &group.statement));
+                for side in Side::BOTH {
+                    let line = calls[side].and_then(|it| line_read(it, offsets[side]));
+                    uncut.extend(line.map(|(head, tail)| Bytes([head, tail].concat())));
+                }
                 Pair::of(|side| {
                     calls[side].map_or("nothing".into(), |it| answer(it, offsets[side]))
                 })
@@ -314,7 +335,10 @@ impl<'a> PathLifter<'_, 'a> {
             PathOrigin::Unseen => return None,
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        Some(ChainLink::new(finding, effect))
+        Some(ChainLink {
+            uncut,
+            ..ChainLink::new(finding, effect)
+        })
     }
 
     /// For a symptom to which no path of steps leads.
@@ -378,8 +402,11 @@ impl<'a> PathLifter<'_, 'a> {
             }
         };
         (finding.good, finding.bad) = (shown.good, shown.bad);
-        let effect = LinkEffect::Shows;
-        Some(ChainLink::new(finding, effect))
+        let mut link = ChainLink::new(finding, LinkEffect::Shows);
+        if let Symptom::Output { uncut, .. } = symptom {
+            link.uncut.extend(uncut.iter().cloned());
+        }
+        Some(link)
     }
 
     /// A finding that has yet to be given its values.
@@ -416,6 +443,26 @@ pub fn shown_word(word: u64, value: &PassedValue) -> String {
     }
 }
 
+/// Whether a library function that reads may read more than it was asked for. The wrappers of system
+/// calls do not.
+fn may_read_ahead(function: &str) -> bool {
+    const WRAPPERS: [&str; 7] = [
+        "read",
+        "read_chk",
+        "readv",
+        "pread",
+        "pread64",
+        "pread64_chk",
+        "preadv",
+    ];
+    let name = function.trim_start_matches('_');
+    let name = name
+        .strip_prefix("GI_")
+        .unwrap_or(name)
+        .trim_start_matches('_');
+    !WRAPPERS.contains(&name.strip_prefix("libc_").unwrap_or(name))
+}
+
 fn gives_data(call: &SteppedCall) -> bool {
     matches!(
         call.number,
@@ -434,6 +481,22 @@ fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
     }
 }
 
+/// The line of the data that a call has read, before the byte at `offset` and from it on.
+fn line_read(call: &SteppedCall, offset: u32) -> Option<(&[u8], &[u8])> {
+    let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
+    let region = call
+        .received
+        .first()
+        .filter(|_| has_data && gives_data(call))?;
+    let (before, after) = region.bytes.split_at_checked(offset as usize)?;
+    let head = before.rsplit(|&byte| byte == b'\n').next()?;
+    let tail = after.split(|&byte| byte == b'\n').next()?;
+    Some((
+        &head[head.len().saturating_sub(SECRET_REACH)..],
+        &tail[..tail.len().min(SECRET_REACH)],
+    ))
+}
+
 /// `offset` is that of the byte that the path starts from, if the call received any.
 fn answer(call: &SteppedCall, offset: u32) -> String {
     if call.position == 0 {
@@ -443,19 +506,7 @@ fn answer(call: &SteppedCall, offset: u32) -> String {
         };
     }
     let received = call.received.first().map(|region| &region.bytes[..]);
-    let has_data = call.input.as_ref().is_none_or(|input| input.hash.is_some());
-    if let Some((before, after)) = received.and_then(|it| it.split_at_checked(offset as usize))
-        && has_data
-        && gives_data(call)
-    {
-        let head = before
-            .rsplit(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
-        let tail = after
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
+    if let Some((head, tail)) = line_read(call, offset) {
         let head = &head[head.len().saturating_sub(MAX_SHOWN_BYTES / 2)..];
         let tail = &tail[..tail.len().min(MAX_SHOWN_BYTES - head.len())];
         return format!("\"{}\"", Bytes([head, tail].concat()));

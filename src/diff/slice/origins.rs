@@ -71,7 +71,7 @@ fn relevance_at_start(exec: &SteppedCall, offset: u32, cause: &[ContextItem]) ->
     let text = string_at(exec, offset).unwrap_or_default();
     let is_shown = |item: &ContextItem| match item {
         ContextItem::Variable(name) => text.split_variable().0 == &name[..],
-        ContextItem::Argument(_) => true,
+        ContextItem::Argument(_) => !is_in_environment(exec, offset),
         _ => false,
     };
     if cause.is_empty() || cause.iter().any(is_shown) {
@@ -79,6 +79,24 @@ fn relevance_at_start(exec: &SteppedCall, offset: u32, cause: &[ContextItem]) ->
     } else {
         Relevance::Other
     }
+}
+
+/// Whether a byte of what an exec left on the stack lies in a variable.
+fn is_in_environment(exec: &SteppedCall, offset: u32) -> bool {
+    let Some(region) = exec.received.first() else {
+        return false;
+    };
+    // The count of the arguments, their pointers and a null pointer come before those of the variables.
+    let (words, _) = region.bytes.as_chunks();
+    let mut words = words.iter().map(|&word| u64::from_ne_bytes(word));
+    let count = words.next().unwrap_or_default() as usize;
+    let variables = words.skip(count.saturating_add(1));
+    let mut starts = variables.take_while(|&pointer| pointer != 0);
+    starts.any(|pointer| {
+        let start = pointer.wrapping_sub(region.range.start) as usize;
+        let before = region.bytes.get(start..offset as usize);
+        before.is_some_and(|before| !before.contains(&0))
+    })
 }
 
 /// The argument or variable that holds a byte of what an exec left on the stack. `None` if the byte

@@ -325,6 +325,12 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         let operation = self.tasks[side].operation(step);
         let is_sure = self.current.is_sure;
         if let Some(load) = &operation.load {
+            if Side::BOTH
+                .into_iter()
+                .any(|side| self.has_unseen_writer(side, load))
+            {
+                return self.end_here(PathOrigin::Unseen, LAST_RESORT);
+            }
             self.follow_load(load, offsets, len, is_sure);
         } else if let Some(input) = operation.inputs.first() {
             let mut start = offsets[side];
@@ -337,6 +343,23 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             }
             let end = start.saturating_add(len).min(input.len.into());
             self.follow_register(input, start..end, VALUE, is_sure);
+        }
+    }
+
+    /// Whether a load gave another number than this task had stored, as after another thread's store.
+    fn has_unseen_writer(&self, side: Side, load: &OperandAccess) -> bool {
+        let task = self.tasks[side];
+        let (Some(step), Some(value)) = (self.current.steps[side], self.current.value) else {
+            return false;
+        };
+        if !task.may_share_memory || task.operation(step).store.is_some() {
+            return false;
+        }
+        let range = task.range(step, load);
+        let len = (range.end - range.start).min(value.len.into()) as u32;
+        match (task.loaded_value(step, range), value.words[side]) {
+            (Some(stored), Some(read)) => bytes_of(stored ^ read, 0, len) != 0,
+            _ => false,
         }
     }
 

@@ -9,6 +9,8 @@ use indexmap::IndexMap;
 const LINES_TRIED: usize = 4;
 /// How much of a differing line of output a report shows.
 const MAX_SHOWN_BYTES: usize = 80;
+/// How far to each side of a difference a line is searched for secrets. Few keys are longer.
+pub const SECRET_REACH: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub enum Symptom {
@@ -24,6 +26,8 @@ pub enum Symptom {
         /// The first byte that differs. A run whose output has ended by then has none.
         bytes: Pair<Option<SentByte>>,
         lines: Pair<Option<Bytes>>,
+        /// The lines before they were cut to be shown.
+        uncut: Pair<Bytes>,
     },
 }
 
@@ -59,7 +63,13 @@ pub fn symptoms(tasks: Pair<&TaskRun>) -> Vec<Symptom> {
     descriptors.sort_unstable();
     descriptors.dedup();
     for descriptor in descriptors {
-        let both = Pair::of(|side| outputs[side].swap_remove(&descriptor).unwrap_or_default());
+        let mut both = Pair::of(|side| outputs[side].swap_remove(&descriptor).unwrap_or_default());
+        for side in Side::BOTH {
+            if both[side].is_cut {
+                let known = both[side].bytes.len();
+                both[side.other()].bytes.truncate(known);
+            }
+        }
         found.extend(differing_lines(descriptor, &both));
     }
     found
@@ -71,6 +81,8 @@ struct SentBytes {
     bytes: Vec<u8>,
     /// For each region: its offset in `bytes`, and its first byte.
     regions: Vec<(usize, SentByte)>,
+    /// The task wrote more than was kept.
+    is_cut: bool,
 }
 
 impl SentBytes {
@@ -93,6 +105,10 @@ fn outputs(task: &TaskRun) -> IndexMap<u64, SentBytes> {
         };
         for region in &call.sent {
             let output = outputs.entry(call.arguments[0]).or_default();
+            if output.is_cut {
+                continue;
+            }
+            output.is_cut = (region.bytes.len() as u64) < region.range.end - region.range.start;
             let addr = region.range.start;
             let first = SentByte { step, addr };
             output.regions.push((output.bytes.len(), first));
@@ -126,6 +142,10 @@ fn differing_lines(descriptor: u64, outputs: &Pair<SentBytes>) -> Vec<Symptom> {
                 descriptor,
                 bytes: Pair::of(|side| outputs[side].byte_at(starts[side] + column)),
                 lines: lines.map(|line| line.map(shown)),
+                uncut: texts.map(|line| {
+                    let end = line.len().min(column + SECRET_REACH);
+                    Bytes::from(&line[column.saturating_sub(SECRET_REACH)..end])
+                }),
             });
         }
         for side in Side::BOTH {

@@ -5,7 +5,7 @@ use crate::arch::{
     AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,
     USER_ADDRESS_END,
 };
-use crate::trace::steps::{SteppedCall, TaskSteps};
+use crate::trace::steps::{SteppedCall, TaskStart, TaskSteps};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
@@ -32,6 +32,8 @@ pub struct TaskRun<'a> {
     unseen_calls: FxHashSet<Step>,
     /// The first stack pointer that was recorded.
     pub stack_start: u64,
+    /// It is a thread, or has started a task. So its memory may change without a step of its own.
+    pub may_share_memory: bool,
 }
 
 /// A call that has not ended.
@@ -57,6 +59,8 @@ impl<'a> TaskRun<'a> {
         if next as usize != steps.words.len() || first_words.is_empty() {
             return None;
         }
+        let is_clone =
+            |call: &SteppedCall| matches!(call.number, libc::SYS_clone | libc::SYS_clone3);
         let mut task = TaskRun {
             code,
             steps,
@@ -65,6 +69,7 @@ impl<'a> TaskRun<'a> {
             call_ends: FxHashMap::default(),
             unseen_calls: FxHashSet::default(),
             stack_start: 0,
+            may_share_memory: steps.start == TaskStart::Thread || steps.calls.iter().any(is_clone),
         };
         let first_stack_pointer = (0..task.len()).find_map(|step| task.stack_pointer(step));
         task.stack_start = first_stack_pointer.unwrap_or_default();

@@ -6,13 +6,14 @@ use crate::arch::{
 };
 use rustc_hash::FxHashMap;
 use std::ops::{Deref, Range};
+use std::sync::OnceLock;
 
 /// Stores are indexed by pieces of this size, which most of them fill exactly.
 const CELL_BYTES: u64 = 8;
 /// A longer store, as by a string instruction, is not cut into cells.
 const MAX_INDEXED_BYTES: u64 = 64;
-/// Of a still longer one, as by mapping a large file, only this many pages are followed.
-const MAX_PAGES_OF_WRITE: usize = 1 << 16;
+/// A write of more pages, as by mapping a large file, is rare and is not indexed by page.
+const MAX_INDEXED_PAGES: u64 = 1024;
 /// A search for a register's writer passes over this many steps at once if none of them writes it.
 const BLOCK_STEPS: Step = 256;
 /// How many copies are followed to learn a byte's value.
@@ -57,8 +58,12 @@ pub struct IndexedTask<'a> {
     long_writes: Vec<LongWrite>,
     /// By page, the indexes of the long writes to it.
     long_writes_by_page: FxHashMap<u64, Vec<u32>>,
+    /// The indexes of those that have too many pages for that.
+    vast_writes: Vec<u32>,
     /// For each block of steps, a bit for each storage that it writes.
     written_in_block: Vec<u64>,
+    /// By storage that a callee preserves: each step that writes it, after its frame, in rising order.
+    preserved_writes: [OnceLock<Vec<(Option<Step>, Step)>>; u64::BITS as usize],
 }
 
 impl<'a> Deref for IndexedTask<'a> {
@@ -75,6 +80,8 @@ impl<'a> IndexedTask<'a> {
             stores: Vec::new(),
             long_writes: Vec::new(),
             long_writes_by_page: FxHashMap::default(),
+            vast_writes: Vec::new(),
+            preserved_writes: std::array::from_fn(|_| OnceLock::new()),
             written_in_block: vec![0; task.len().div_ceil(BLOCK_STEPS) as usize],
             task,
         };
@@ -83,6 +90,13 @@ impl<'a> IndexedTask<'a> {
             indexed.add_store(step);
         }
         for (index, call) in indexed.task.steps.calls.iter().enumerate() {
+            if let Some(range) = &call.cleared {
+                indexed.long_writes.push(LongWrite {
+                    visible_from: call.position,
+                    range: range.clone(),
+                    writer: Writer::Nobody,
+                });
+            }
             let mut offset = 0u32;
             for region in &call.received {
                 indexed.long_writes.push(LongWrite {
@@ -97,7 +111,11 @@ impl<'a> IndexedTask<'a> {
         indexed.long_writes.sort_by_key(|write| write.visible_from);
         for (index, write) in (0..).zip(&indexed.long_writes) {
             let pages = write.range.start / PAGE_BYTES..write.range.end.div_ceil(PAGE_BYTES);
-            for page in pages.take(MAX_PAGES_OF_WRITE) {
+            if pages.end.saturating_sub(pages.start) > MAX_INDEXED_PAGES {
+                indexed.vast_writes.push(index);
+                continue;
+            }
+            for page in pages {
                 indexed
                     .long_writes_by_page
                     .entry(page)
@@ -146,10 +164,7 @@ impl<'a> IndexedTask<'a> {
         let bit = 1 << storage;
         // A callee only saves and restores these, and may do that where no steps are recorded.
         if bit & PRESERVED_STORAGES != 0 {
-            let mut earlier =
-                std::iter::successors(Some(reader), |&it| self.previous_outside_calls(it));
-            earlier.next();
-            return earlier.find(|&step| self.operation(step).writes(storage));
+            return self.writer_outside_calls(reader, storage);
         }
         let mut step = reader;
         while step > 0 {
@@ -161,6 +176,24 @@ impl<'a> IndexedTask<'a> {
             }
         }
         None
+    }
+
+    /// The last step before `reader` that wrote a register in its frame, or else in a caller's.
+    fn writer_outside_calls(&self, mut reader: Step, storage: StorageId) -> Option<Step> {
+        let writes = self.preserved_writes[usize::from(storage)].get_or_init(|| {
+            let writers = (0..self.len()).filter(|&step| self.operation(step).writes(storage));
+            let mut writes = Vec::from_iter(writers.map(|step| (self.caller(step), step)));
+            writes.sort_unstable();
+            writes
+        });
+        loop {
+            let frame = self.caller(reader);
+            let earlier = &writes[..writes.partition_point(|&it| it < (frame, reader))];
+            if let Some(&(_, step)) = earlier.last().filter(|it| it.0 == frame) {
+                return Some(step);
+            }
+            reader = frame?;
+        }
     }
 
     /// What last wrote the byte at `addr` before `reader`.
@@ -177,20 +210,22 @@ impl<'a> IndexedTask<'a> {
                 break;
             }
         }
-        let Some(in_page) = self.long_writes_by_page.get(&(addr / PAGE_BYTES)) else {
-            return writer;
-        };
+        let in_page = self.long_writes_by_page.get(&(addr / PAGE_BYTES));
         let write_at = |index: &u32| &self.long_writes[*index as usize];
-        let visible = in_page.partition_point(|index| write_at(index).visible_from <= reader);
-        let later = in_page[..visible].iter().rev().map(write_at);
-        for write in later.take_while(|write| write.visible_from >= visible_from) {
-            if write.range.contains(&addr) {
+        for indexes in in_page.into_iter().chain([&self.vast_writes]) {
+            let visible = indexes.partition_point(|index| write_at(index).visible_from <= reader);
+            let latest = (indexes[..visible].iter().rev().map(write_at))
+                .take_while(|write| write.visible_from >= visible_from)
+                .find(|write| write.range.contains(&addr));
+            if let Some(write) = latest {
                 let offset = (addr - write.range.start) as u32;
-                return match write.writer {
+                visible_from = write.visible_from;
+                writer = match write.writer {
                     Writer::SystemCall(index, first) => {
                         Writer::SystemCall(index, first.wrapping_add(offset))
                     }
-                    _ => Writer::Step(write.visible_from - 1, offset),
+                    Writer::Step(step, _) => Writer::Step(step, offset),
+                    Writer::Nobody => Writer::Nobody,
                 };
             }
         }

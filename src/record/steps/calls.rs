@@ -1,10 +1,11 @@
 //! Which memory a system call has filled, and which it has sent out.
 
-use crate::arch::syscalls::{SECONDS_CALL, is_error};
+use crate::arch::syscalls::{self, SECONDS_CALL, is_error};
 use crate::base::{Bytes, procfs};
 use crate::trace::steps::{MemoryRegion, SteppedCall};
 use crate::vars::Machine;
 use ::procfs::process::Syscall as ProcSyscall;
+use std::mem::offset_of;
 use std::ops::Range;
 
 /// Of a longer region only the start is kept. Buffers and most mapped files are shorter.
@@ -58,6 +59,22 @@ impl CallReader {
                 let is_data = flags & libc::MAP_ANONYMOUS as u64 == 0 && call.position > 0;
                 if is_data {
                     call.received = vec![self.region(range, thread)];
+                } else {
+                    call.cleared = Some(range);
+                }
+            }
+            libc::SYS_mremap if result != call.arguments[0] => {
+                call.cleared = Some(span(result, count));
+            }
+            libc::SYS_madvise if count == libc::MADV_DONTNEED as u64 => {
+                call.cleared = Some(span(call.arguments[0], buffer));
+            }
+            libc::SYS_recvmsg => {
+                let field = |offset: usize| thread.read_word(buffer.wrapping_add(offset as u64));
+                let array = field(offset_of!(libc::msghdr, msg_iov));
+                let count = field(offset_of!(libc::msghdr, msg_iovlen));
+                if let (Some(array), Some(count)) = (array, count) {
+                    call.received = self.vectors(array, count, result, thread);
                 }
             }
             _ => {
@@ -156,6 +173,16 @@ fn filled(call: &SteppedCall, result: u64) -> Option<(u64, u64)> {
         libc::SYS_ioctl if second == libc::TCGETS => (third, TERMINAL_BYTES),
         libc::SYS_ioctl if second == libc::TIOCGWINSZ => whole::<libc::winsize>(third),
         number if Some(number) == SECONDS_CALL => whole::<libc::time_t>(first),
-        _ => return None,
+        // Not every architecture has a number for each of these.
+        number => match &*syscalls::name(number) {
+            "poll" | "ppoll" => (
+                first,
+                second.saturating_mul(size_of::<libc::pollfd>() as u64),
+            ),
+            "epoll_wait" | "epoll_pwait" => {
+                (second, result * size_of::<libc::epoll_event>() as u64)
+            }
+            _ => return None,
+        },
     })
 }

@@ -11,14 +11,17 @@ use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::trace::steps::{ForcedChange, ForcedStep};
 use crate::vars::Machine;
 use crate::vars::plan::Plan;
-use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 pub struct StepForcer<'a> {
     step: ForcedStep,
     notes: &'a mut dyn Observer,
-    /// How often each task has come to the instruction.
-    runs: FxHashMap<TaskId, u32>,
+    /// How many tasks have begun. As in the log of steps, an exec begins a new one.
+    begun: u32,
+    /// The one task that is forced, while it runs.
+    task: Option<TaskId>,
+    /// How often that has come to the instruction.
+    runs: u32,
     pending: Option<ForcedChange>,
 }
 
@@ -27,7 +30,9 @@ impl<'a> StepForcer<'a> {
         StepForcer {
             step,
             notes,
-            runs: FxHashMap::default(),
+            begun: 0,
+            task: None,
+            runs: 0,
             pending: None,
         }
     }
@@ -61,11 +66,13 @@ impl Observer for StepForcer<'_> {
     fn hits(&mut self, _task: TaskId, _batch: Batch<'_>) {}
 
     fn stopped(&mut self, task: TaskId, _batch: Batch<'_>, _thread: &dyn Machine) {
-        let runs = self.runs.entry(task).or_default();
-        if *runs == self.step.earlier_runs {
+        if self.task != Some(task) {
+            return;
+        }
+        if self.runs == self.step.earlier_runs {
             self.pending = self.step.change;
         }
-        *runs = runs.saturating_add(1);
+        self.runs = self.runs.saturating_add(1);
     }
 
     fn take_forced_change(&mut self) -> Option<ForcedChange> {
@@ -73,8 +80,13 @@ impl Observer for StepForcer<'_> {
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-        if matches!(note, Note::Exec { .. }) {
-            self.runs.remove(&task);
+        if matches!(note, Note::Begin { .. } | Note::Exec { .. }) {
+            if self.begun == self.step.task {
+                self.task = Some(task);
+            } else if self.task == Some(task) {
+                self.task = None;
+            }
+            self.begun += 1;
         }
         self.notes.note(task, nanos, note);
     }

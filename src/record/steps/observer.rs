@@ -18,6 +18,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+/// A system call takes as much memory as this many steps, and counts as that many against the bounds.
+const STEPS_PER_CALL: u64 = 16;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepRequest {
     /// The path of the log.
@@ -85,6 +88,7 @@ impl<'a> StepRecorder<'a> {
     fn begin(&mut self, task: TaskId, pid: i32, name: &str, start: TaskStart) {
         self.current.insert(task, self.log.tasks.len());
         self.log.tasks.push(TaskSteps {
+            number: self.log.tasks.len() as u32,
             pid,
             name: name.to_owned(),
             start,
@@ -211,6 +215,10 @@ impl Observer for StepRecorder<'_> {
         };
         let steps = &mut self.log.tasks[index];
         steps.thread_pointer = thread.thread_pointer();
+        if call.result.is_none() {
+            self.log.total += STEPS_PER_CALL;
+            steps.lacks_end |= self.log.total > self.request.window.end;
+        }
         if steps.lacks_end || self.log.total < self.request.window.start {
             return;
         }

@@ -1,7 +1,7 @@
 //! Records the steps of two launches, follows the symptom back through them, and tests the result.
 
-use crate::attach::context::GuardRules;
-use crate::base::{Pair, Side, base_name};
+use crate::attach::{self, context::GuardRules};
+use crate::base::{Bytes, Pair, Side, base_name};
 use crate::diff::{Chain, find_chain};
 use crate::record::Selection;
 use crate::trace::context::ContextItem;
@@ -12,7 +12,9 @@ use crate::why::prove::hybrid::Sides;
 use crate::why::run::rerun::{Coverage, Launch, Rerun, RunStatus};
 use crate::why::run::runner::Rerunner;
 use indexmap::IndexSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::{Duration, SystemTime};
 
 /// For each hit that `--max-hits` allows, this many steps of a run are kept. By default that makes 20
 /// million, which take about 600 MB with their index.
@@ -20,7 +22,12 @@ const KEPT_STEPS_PER_HIT: u64 = 2;
 /// A window reaches past the end of the last run by one part in this many, as the next may be longer.
 const WINDOW_MARGIN: u64 = 20;
 /// Each test of a link takes one run, and two more if it succeeds.
-const MAX_FORCED_LINKS: usize = 3;
+const MAX_TESTED_LINKS: usize = 3;
+/// How soon an interrupt ends a search. Nobody notices a shorter time.
+const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
+
+/// For each regular file, when it was last written.
+type WriteTimes = BTreeMap<Bytes, SystemTime>;
 
 pub struct SymptomFollower<'a, 'o> {
     pub runner: &'a mut Rerunner<'o>,
@@ -44,7 +51,13 @@ impl SymptomFollower<'_, '_> {
         match self.find(cause) {
             Err(Error::Interrupted) => Err(Error::Interrupted),
             // Tracing statements is tried next, and says what is wrong if it fails too.
-            Err(_) => Ok(None),
+            Err(error) => {
+                self.proof.say_bound(format!(
+                    "the runs could not be followed instruction by instruction, so the links are \
+                     inferred: {error}"
+                ));
+                Ok(None)
+            }
             Ok(chain) => Ok(chain),
         }
     }
@@ -56,23 +69,28 @@ impl SymptomFollower<'_, '_> {
             .max_hits
             .saturating_mul(KEPT_STEPS_PER_HIT);
         let mut window = 0..size.min(u32::MAX.into());
-        let mut bad = self.record(Side::Bad, &window)?;
-        bad.take_if(|log| !log.modules.iter().any(|module| module.has_own_lines));
-        if let Some(total) = bad
-            .take_if(|log| log.total > window.end)
-            .map(|log| log.total)
-        {
-            let end = total + window.end / WINDOW_MARGIN;
-            window = end - window.end..end;
-            bad = self.record(Side::Bad, &window)?;
-        }
-        let Some(bad) = bad else {
+        let write_times = self.write_times();
+        let Some(mut bad) = self.record(Side::Bad, &window)? else {
             return Ok(None);
         };
+        if !bad.modules.iter().any(|module| module.has_own_lines) {
+            return Ok(None);
+        }
+        if bad.total > window.end {
+            let end = bad.total + window.end / WINDOW_MARGIN;
+            window = end - window.end..end;
+            drop(bad);
+            let Some(last_part) = self.record(Side::Bad, &window)? else {
+                return Ok(None);
+            };
+            bad = last_part;
+        }
         let Some(good) = self.record(Side::Good, &window)? else {
             return Ok(None);
         };
-        let mut chain = find_chain(Pair::new(good, bad), cause);
+        let mut unwritten = self.write_times();
+        unwritten.retain(|path, time| write_times.get(path) == Some(time));
+        let mut chain = search_until_interrupted(Pair::new(good, bad), cause)?;
         if !chain.is_whole || chain.links.is_empty() {
             if window.start > 0 {
                 self.proof.say_bound(format!(
@@ -84,7 +102,7 @@ impl SymptomFollower<'_, '_> {
             return Ok(None);
         }
         chain.drop_copies_of_input();
-        self.confirm(&mut chain)?;
+        self.confirm(&mut chain, &unwritten)?;
         Ok(Some(chain))
     }
 
@@ -111,17 +129,17 @@ impl SymptomFollower<'_, '_> {
     }
 
     /// Tests the first links that can be forced, until one makes the bad run come good.
-    fn confirm(&mut self, chain: &mut Chain) -> Result<(), Error> {
+    fn confirm(&mut self, chain: &mut Chain, unwritten: &WriteTimes) -> Result<(), Error> {
         let links = chain.links.iter_mut();
         let forceable = links.filter_map(|link| Some((link.forcing?, &mut link.finding)));
-        for (step, finding) in forceable.take(MAX_FORCED_LINKS) {
+        for (step, finding) in forceable.take(MAX_TESTED_LINKS) {
             let control = ForcedStep {
                 change: None,
                 ..step
             };
-            if self.force(step)? == Some(Side::Good)
-                && self.force(control)? == Some(Side::Bad)
-                && self.force(step)? == Some(Side::Good)
+            if self.force(step, unwritten)? == Some(Side::Good)
+                && self.force(control, unwritten)? == Some(Side::Bad)
+                && self.force(step, unwritten)? == Some(Side::Good)
             {
                 finding.is_confirmed = true;
                 break;
@@ -130,30 +148,44 @@ impl SymptomFollower<'_, '_> {
         Ok(())
     }
 
+    /// Of the files that either command opens to change.
+    fn write_times(&self) -> WriteTimes {
+        let mut times = WriteTimes::new();
+        for path in self.sides.bases.iter().flat_map(|base| &base.changed) {
+            if let Ok(status) = std::fs::metadata(path.as_path())
+                && status.is_file()
+                && let Ok(time) = status.modified()
+            {
+                times.insert(path.clone(), time);
+            }
+        }
+        times
+    }
+
     /// Which way the bad run goes with a forced step, if either.
-    fn force(&mut self, step: ForcedStep) -> Result<Option<Side>, Error> {
+    ///
+    /// It is then in a state that neither run was in, and must change only what those do. `unwritten`
+    /// are the files that they open for writing and leave as they were, as one does a database.
+    fn force(&mut self, step: ForcedStep, unwritten: &WriteTimes) -> Result<Option<Side>, Error> {
         let mut launch = self.launch(Side::Bad);
-        // It is now in a state that neither run was in, and must change only what those do.
         let bases = &self.sides.bases;
-        launch
-            .changes
-            .swaps
-            .guard
-            .take_if(|rules| rules.guards_only_files);
-        launch
-            .changes
-            .swaps
-            .guard
-            .get_or_insert_with(|| GuardRules {
+        let mut rules = match launch.changes.swaps.guard {
+            Some(rules) if !rules.guards_only_files => rules,
+            _ => GuardRules {
                 changed: &bases.good.changed | &bases.bad.changed,
                 guards_only_files: false,
-            });
+            },
+        };
+        rules.changed.retain(|path| !unwritten.contains_key(path));
+        launch.changes.swaps.guard = Some(rules);
+        // The chain stands without a test.
         match self.runner.run(&launch, &Coverage::Forced(step)) {
-            Ok(run) if run.observed.survey.refused.is_empty() => Ok((self.side_of)(&run)),
-            Err(Error::Interrupted) => Err(Error::Interrupted),
-            // The chain stands without a test.
-            Ok(_) | Err(_) => Ok(None),
+            Ok(run) if run.observed.survey.refused.is_empty() => return Ok((self.side_of)(&run)),
+            Ok(run) => tracing::debug!(refused = ?run.observed.survey.refused, "no forced run"),
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(error) => tracing::debug!(%error, "no forced run"),
         }
+        Ok(None)
     }
 
     fn launch(&self, side: Side) -> Launch {
@@ -161,6 +193,23 @@ impl SymptomFollower<'_, '_> {
         Launch {
             fixed_addresses: self.launches.all(|it| it.changes.personality.is_none()),
             ..self.launches[side].clone()
+        }
+    }
+}
+
+/// The search changes nothing outside itself, so it is simply left behind at an interrupt.
+fn search_until_interrupted(logs: Pair<StepLog>, cause: &[ContextItem]) -> Result<Chain, Error> {
+    let cause = cause.to_vec();
+    let (sender, receiver) = crossbeam_channel::bounded(1);
+    std::thread::Builder::new()
+        .spawn(move || _ = sender.send(find_chain(logs, &cause)))
+        .map_err(Error::io("start a thread"))?;
+    loop {
+        match receiver.recv_timeout(INTERRUPT_CHECK) {
+            Ok(chain) => return Ok(chain),
+            Err(error) if error.is_disconnected() => return Ok(Chain::default()),
+            Err(_) if attach::stop_requested() => return Err(Error::Interrupted),
+            Err(_) => {}
         }
     }
 }

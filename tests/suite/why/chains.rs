@@ -168,6 +168,88 @@ fn what_is_computed_from_a_secret_is_hidden() {
     assert!(!shown.contains("9600"), "{shown}");
 }
 
+/// Builds `./small` from the body of its `main`.
+fn small_program(body: &str) -> Scratch {
+    let scratch = Scratch::new();
+    let mut source = String::new();
+    for header in ["fcntl", "pthread", "stdio", "stdlib", "sys/mman", "unistd"] {
+        source += &format!("#include <{header}.h>\n");
+    }
+    scratch.write(
+        "small.c",
+        format!("{source}int main(void) {{\n{body}\n}}\n"),
+    );
+    scratch
+        .shell("gcc -g -w -pthread small.c -o small")
+        .exits(0);
+    scratch
+}
+
+#[test]
+fn a_secret_is_hidden_although_only_a_part_of_its_line_is_shown() {
+    let scratch = small_program(
+        r#"int n = atoi(getenv("N"));
+           printf("connecting with %s to the db server, n=%d\n", getenv("DB_PASSWORD"), n + 1);
+           return 0;"#,
+    );
+    let [good, bad] =
+        [1, 2].map(|n| format!("DB_PASSWORD=swordfish99swordtail77xyz N={n} ./small"));
+    let report = report(&scratch, &good, &bad, &[]);
+    assert_eq!(
+        chain(&report).last().unwrap()["bad"],
+        "<hidden>",
+        "{report:#}"
+    );
+    assert!(!report["findings"].to_string().contains("swordtail"));
+}
+
+#[test]
+fn a_forced_run_does_not_write_to_a_file_that_both_runs_only_open() {
+    let scratch = small_program(
+        r#"int fd = open("data", O_RDWR);
+           int n = atoi(getenv("N"));
+           if (getenv("N")[0] == '9')
+               return 3;
+           if (n > 5)
+               write(fd, "lost", 4);
+           return 0;"#,
+    );
+    let data = scratch.write("data", "precious");
+    let report = report(&scratch, "N=1 ./small", "N=9 ./small", &[]);
+    assert!(!chain(&report).is_empty());
+    assert_eq!(std::fs::read_to_string(data).unwrap(), "precious");
+}
+
+#[test]
+fn an_exit_status_is_not_forced() {
+    let scratch = small_program("int n = atoi(getenv(\"N\"));\nreturn n;");
+    let report = report(&scratch, "N=0 ./small", "N=3 ./small", &[]);
+    let links = chain(&report);
+    assert!(!links.is_empty());
+    assert!(links.iter().all(|it| it["confirmed"] != true), "{report:#}");
+}
+
+#[test]
+fn a_store_that_another_thread_has_replaced_is_no_link() {
+    let scratch = small_program(
+        r#"static int level;
+           void *set(void *unused) { level = atoi(getenv("N")) * 2; return unused; }
+           level = atoi(getenv("N")) + 1000;
+           pthread_t thread;
+           pthread_create(&thread, 0, set, 0);
+           pthread_join(thread, 0);
+           int seen = level;
+           if (seen > 10)
+               return 3;
+           return 0;"#,
+    );
+    let report = report(&scratch, "N=1 ./small", "N=9 ./small", &[]);
+    let is_observed = |link: &&Value| link["follows"]["certainty"] == "observed";
+    let links = chain(&report);
+    let is_stale = links.iter().any(|link| link["bad"] == "1009");
+    assert!(!(is_stale && links.iter().any(is_observed)), "{report:#}");
+}
+
 #[test]
 fn two_traces_get_a_chain_too() {
     let scratch = pipeline("gcc -O2");
