@@ -230,9 +230,10 @@ fn paths_and_arguments_may_hold_spaces_and_any_bytes() {
         $S show --perfetto "$P.json" "$P.trace"
         $S diff --html "$P.html" "$P.trace" "$P.again" > /dev/null
         $S why --json --runs 1 --good "'$P'" --bad "'$P' '$D'" | grep -o '"confirmed":true'"#;
+    // Both the cause and the line are confirmed.
     assert_eq!(
         bash(&scratch, lines).success().stdout,
-        "a \\351a \\35111\n1\n2\ntwice\nn + n\n\"confirmed\":true\n"
+        "a \\351a \\35111\n1\n2\ntwice\nn + n\n\"confirmed\":true\n\"confirmed\":true\n"
     );
 }
 
