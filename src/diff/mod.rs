@@ -44,4 +44,4 @@ pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets, is_secret_file};
 pub use report::text::render;
 pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};
-pub use slice::{Chain, find_chain};
+pub use slice::{DependenceChain, find_chain};

@@ -84,7 +84,7 @@ fn write(
 ) -> WrittenTrace {
     let mut progress = SizeProgress::new();
     let mut written = WrittenTrace::default();
-    while let Some(message) = inbox.next() {
+    for message in inbox.by_ref() {
         match message {
             SpoolMessage::Block(_) if written.cut.is_some() => {}
             SpoolMessage::Block(block) => {

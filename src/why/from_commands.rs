@@ -25,7 +25,7 @@ use super::run::survey::{StartedProgram, TraceSurvey};
 use super::verdict::Verdicts;
 use crate::attach::context::capture;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
-use crate::diff::{self, Cause, Chain, Report};
+use crate::diff::{self, Cause, DependenceChain, Report};
 use crate::record::{Selection, WhoseLines};
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
@@ -274,9 +274,11 @@ impl<'c> Investigation<'c> {
         let has_program = !bad_survey.programs.is_empty();
         work(Verdicts {
             bad_survey,
-            target: has_program
-                .then(|| bad_survey.name_of(0))
-                .unwrap_or_default(),
+            target: if has_program {
+                bad_survey.name_of(0)
+            } else {
+                Default::default()
+            },
             secrets: secrets(&samples(&self.runs), self.show_secrets).as_ref(),
         })
     }
@@ -508,7 +510,7 @@ impl<'c> Investigation<'c> {
     }
 
     /// There is no chain unless both runs come to an end, and differ from outside.
-    fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Option<Chain>, Error> {
+    fn follow_symptom(&mut self, runner: &mut Rerunner) -> Result<Option<DependenceChain>, Error> {
         let has_end = |run: &Rerun| run.observed.status != RunStatus::TimedOut;
         let is_possible = !self.proof.flaky && self.runs.all(|runs| runs.iter().all(has_end));
         let Some(judge) = self.judge.as_ref().filter(|_| is_possible) else {

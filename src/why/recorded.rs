@@ -25,7 +25,7 @@ use super::run::runner::Rerunner;
 use super::run::survey::{StartedProgram, TraceSurvey};
 use super::trust::TrustedRun;
 use crate::base::{Bytes, Pair, Side};
-use crate::diff::Chain;
+use crate::diff::DependenceChain;
 use crate::diff::Finding;
 use crate::record::Selection;
 use crate::trace::Trace;
@@ -105,7 +105,7 @@ pub struct TraceReruns<'a, 'o, 't> {
     pub ignored: &'a [Bytes],
     pub proof: &'a mut Proof,
     /// From the cause that was proved to the symptom.
-    pub chain: Option<Chain>,
+    pub chain: Option<DependenceChain>,
 }
 
 impl TraceReruns<'_, '_, '_> {

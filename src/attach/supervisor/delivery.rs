@@ -35,7 +35,7 @@ enum HeldEvent {
     },
     Note {
         nanos: u64,
-        note: Note,
+        note: Box<Note>,
     },
 }
 
@@ -77,6 +77,7 @@ impl<'o> Delivery<'o> {
             self.live_tasks += 1;
         }
         if self.is_merging() {
+            let note = Box::new(note);
             self.hold(task, HeldEvent::Note { nanos, note });
         } else {
             self.observer.note(task, nanos, note);
@@ -140,7 +141,7 @@ impl HeldEvents {
             None => {}
             Some(HeldEvent::Note { nanos, note }) => {
                 self.nanos = nanos;
-                observer.note(task, nanos, note);
+                observer.note(task, nanos, *note);
             }
             Some(HeldEvent::Hits { words, sent }) => {
                 let end = sent + self.words_up_to(&words[sent..], limit, timebase);

@@ -299,10 +299,8 @@ fn open(tid: i32, maps: &[Map], map: &Map, loader: &Loader) -> Result<Option<Arc
     }
     let path = Path::new(&map.name);
     let file = open_file(tid, maps, map).map_err(|error| {
-        let reason = match limits::advice(&error) {
-            Some(advice) => advice,
-            None => "it is unreadable, or was replaced after it was loaded; run as root",
-        };
+        let reason = limits::advice(&error)
+            .unwrap_or("it is unreadable, or was replaced after it was loaded; run as root");
         format!("{} is not traced: {reason}", path.display())
     })?;
     let mut magic = [0; 4];

@@ -38,10 +38,10 @@ struct TaskWork<'t> {
 /// How much two tasks must have in common to pair. Each includes those after it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum TaskLikeness {
-    SameArguments,
-    SameProgram,
-    SameFirstEvent,
-    SameKind,
+    Arguments,
+    Program,
+    FirstEvent,
+    Kind,
 }
 
 impl<'t> TaskWork<'t> {
@@ -59,13 +59,13 @@ impl<'t> TaskWork<'t> {
 
     /// Leaves out what `likeness` does not ask for.
     fn reduced_to(mut self, likeness: TaskLikeness) -> TaskWork<'t> {
-        if likeness > TaskLikeness::SameArguments {
+        if likeness > TaskLikeness::Arguments {
             self.arguments = &[];
         }
-        if likeness > TaskLikeness::SameProgram {
+        if likeness > TaskLikeness::Program {
             self.program = None;
         }
-        if likeness > TaskLikeness::SameFirstEvent {
+        if likeness > TaskLikeness::FirstEvent {
             self.first_event = None;
         }
         self
@@ -126,7 +126,7 @@ fn pair_siblings<'t>(
     keyed: &'t KeyedTraces<'t>,
     siblings: &Pair<Vec<&'t RecordedTask>>,
 ) -> Vec<Pair<Option<&'t RecordedTask>>> {
-    use TaskLikeness::{SameArguments, SameFirstEvent, SameKind, SameProgram};
+    use TaskLikeness::{Arguments, FirstEvent, Kind, Program};
     let works: Pair<Vec<TaskWork>> = Pair::of(|side| {
         let work = |task| TaskWork::of(&keyed.sides[side], task);
         siblings[side].iter().copied().map(work).collect()
@@ -136,7 +136,7 @@ fn pair_siblings<'t>(
         pairs.push(Pair::new(Some(good), None));
     }
     let mut unpaired_bad: Vec<_> = siblings.bad.iter().copied().map(Some).collect();
-    for likeness in [SameArguments, SameProgram, SameFirstEvent, SameKind] {
+    for likeness in [Arguments, Program, FirstEvent, Kind] {
         let mut candidates: FxHashMap<TaskWork, VecDeque<usize>> = FxHashMap::default();
         for (index, work) in works.bad.iter().enumerate() {
             if unpaired_bad[index].is_some() {

@@ -8,13 +8,13 @@ use crate::diff::report::model::{
     Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
 };
 use crate::diff::report::secrets::{Secrets, hidden, is_secret_file, names_secret};
-use crate::diff::slice::{Chain, ChainLink, LinkEffect};
+use crate::diff::slice::{ChainLink, DependenceChain, LinkEffect};
 
 /// The statement that read the text ranks after this many of those that made something of it.
 const RANK_OF_READER: usize = 2;
 
 /// `secrets` is `None` if they are to be shown.
-pub fn put_chain_first(report: &mut Report, chain: Chain, secrets: Option<&Secrets>) {
+pub fn put_chain_first(report: &mut Report, chain: DependenceChain, secrets: Option<&Secrets>) {
     let mut links = chain.links;
     if links.is_empty() {
         return;

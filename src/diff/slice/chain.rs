@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 const MAX_SEARCHED_TASKS: usize = 16;
 
 #[derive(Default)]
-pub struct Chain {
+pub struct DependenceChain {
     /// From the origin to the symptom.
     pub links: Vec<ChainLink>,
     /// It reaches back to the cause.
@@ -30,7 +30,7 @@ pub struct Chain {
     pub other_edits: Vec<Finding>,
 }
 
-impl Chain {
+impl DependenceChain {
     /// Mere copies of the text that was read are not the origin.
     pub fn drop_copies_of_input(&mut self) {
         if let Some((first, rest)) = self.links.split_first()
@@ -53,10 +53,10 @@ struct TaskChain {
 }
 
 /// `cause` is all that the runs were given differently, or empty if that is not known.
-pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> Chain {
+pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> DependenceChain {
     let (code, tasks) = JointCode::of(logs);
     let mut candidates = pair_tasks(&tasks);
-    let mut chain = Chain::default();
+    let mut chain = DependenceChain::default();
     let mut searched = 0;
     while !candidates.is_empty() && !chain.is_whole && searched < MAX_SEARCHED_TASKS {
         let pair = candidates.remove(0);

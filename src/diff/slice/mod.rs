@@ -30,5 +30,5 @@ mod symptom;
 mod task;
 mod writers;
 
-pub use chain::{Chain, find_chain};
+pub use chain::{DependenceChain, find_chain};
 pub use lift::{ChainLink, LinkEffect};

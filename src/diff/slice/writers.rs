@@ -40,6 +40,9 @@ impl Writer {
     }
 }
 
+/// A step, after the call in whose frame it runs.
+type FramedStep = (Option<Step>, Step);
+
 /// A write that is not in the index of cells.
 struct LongWrite {
     /// The first step that can see it.
@@ -62,8 +65,8 @@ pub struct IndexedTask<'a> {
     vast_writes: Vec<u32>,
     /// For each block of steps, a bit for each storage that it writes.
     written_in_block: Vec<u64>,
-    /// By storage that a callee preserves: each step that writes it, after its frame, in rising order.
-    preserved_writes: [OnceLock<Vec<(Option<Step>, Step)>>; u64::BITS as usize],
+    /// By storage that a callee preserves: each step that writes it, in rising order.
+    preserved_writes: [OnceLock<Vec<FramedStep>>; u64::BITS as usize],
 }
 
 impl<'a> Deref for IndexedTask<'a> {

@@ -206,8 +206,8 @@ pub fn address_space(len: usize) -> io::Result<MmapMut> {
 
 /// Keeps the bytes until the process ends, unless equal ones are kept already.
 pub fn keep(bytes: impl Deref<Target = [u8]> + 'static) -> &'static [u8] {
-    static KEPT: LazyLock<Mutex<FxHashMap<u64, Vec<&'static [u8]>>>> =
-        LazyLock::new(Mutex::default);
+    type KeptByHash = FxHashMap<u64, Vec<&'static [u8]>>;
+    static KEPT: LazyLock<Mutex<KeptByHash>> = LazyLock::new(Mutex::default);
     let first = &bytes[..bytes.len().min(HASHED_BYTES)];
     let hash = xxhash_rust::xxh3::xxh3_64_with_seed(first, bytes.len() as u64);
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);

@@ -8,7 +8,6 @@ use std::sync::LazyLock;
 const DEFAULT_YEAR: i16 = 2000;
 
 /// Times are in nanoseconds.
-
 const SECOND: u128 = 1_000_000_000;
 pub const DAY: u128 = 86_400 * SECOND;
 const MONTHS: [&str; 12] = [

@@ -2,7 +2,7 @@
 
 use crate::attach::{self, context::GuardRules};
 use crate::base::{Bytes, Pair, Side, base_name};
-use crate::diff::{Chain, find_chain};
+use crate::diff::{DependenceChain, find_chain};
 use crate::record::Selection;
 use crate::trace::context::ContextItem;
 use crate::trace::steps::{ForcedStep, StepLog};
@@ -41,7 +41,7 @@ pub struct SymptomFollower<'a, 'o> {
 impl SymptomFollower<'_, '_> {
     /// `None` if the user has named the code to look at, if the program has no lines of its own, or if
     /// the steps show no path back to the cause.
-    pub fn follow(&mut self, cause: &[ContextItem]) -> Result<Option<Chain>, Error> {
+    pub fn follow(&mut self, cause: &[ContextItem]) -> Result<Option<DependenceChain>, Error> {
         if self.runner.options.selection.names_places() {
             return Ok(None);
         }
@@ -62,7 +62,7 @@ impl SymptomFollower<'_, '_> {
         }
     }
 
-    fn find(&mut self, cause: &[ContextItem]) -> Result<Option<Chain>, Error> {
+    fn find(&mut self, cause: &[ContextItem]) -> Result<Option<DependenceChain>, Error> {
         let size = self
             .runner
             .options
@@ -129,7 +129,11 @@ impl SymptomFollower<'_, '_> {
     }
 
     /// Tests the first links that can be forced, until one makes the bad run come good.
-    fn confirm(&mut self, chain: &mut Chain, unwritten: &WriteTimes) -> Result<(), Error> {
+    fn confirm(
+        &mut self,
+        chain: &mut DependenceChain,
+        unwritten: &WriteTimes,
+    ) -> Result<(), Error> {
         let links = chain.links.iter_mut();
         let forceable = links.filter_map(|link| Some((link.forcing?, &mut link.finding)));
         for (step, finding) in forceable.take(MAX_TESTED_LINKS) {
@@ -198,7 +202,10 @@ impl SymptomFollower<'_, '_> {
 }
 
 /// The search changes nothing outside itself, so it is simply left behind at an interrupt.
-fn search_until_interrupted(logs: Pair<StepLog>, cause: &[ContextItem]) -> Result<Chain, Error> {
+fn search_until_interrupted(
+    logs: Pair<StepLog>,
+    cause: &[ContextItem],
+) -> Result<DependenceChain, Error> {
     let cause = cause.to_vec();
     let (sender, receiver) = crossbeam_channel::bounded(1);
     std::thread::Builder::new()
@@ -207,7 +214,7 @@ fn search_until_interrupted(logs: Pair<StepLog>, cause: &[ContextItem]) -> Resul
     loop {
         match receiver.recv_timeout(INTERRUPT_CHECK) {
             Ok(chain) => return Ok(chain),
-            Err(error) if error.is_disconnected() => return Ok(Chain::default()),
+            Err(error) if error.is_disconnected() => return Ok(DependenceChain::default()),
             Err(_) if attach::stop_requested() => return Err(Error::Interrupted),
             Err(_) => {}
         }
@@ -215,7 +222,7 @@ fn search_until_interrupted(logs: Pair<StepLog>, cause: &[ContextItem]) -> Resul
 }
 
 /// The functions that a chain passes through.
-pub fn selection_along(chain: &Chain) -> Selection {
+pub fn selection_along(chain: &DependenceChain) -> Selection {
     let mut files = IndexSet::new();
     let mut functions = IndexSet::new();
     for place in chain

@@ -21,10 +21,10 @@ struct TargetRank {
 }
 
 /// Pairs of programs, the likeliest target first. Only those that satisfy `is_eligible` count.
-pub fn candidates<'s>(
-    surveys: Pair<&'s TraceSurvey>,
+pub fn candidates(
+    surveys: Pair<&TraceSurvey>,
     is_eligible: impl Fn(&StartedProgram) -> bool,
-) -> Vec<Pair<&'s StartedProgram>> {
+) -> Vec<Pair<&StartedProgram>> {
     let eligible = Pair::of(|side| {
         let mut indexes = Vec::from_iter(0..surveys[side].programs.len());
         indexes.retain(|&index| is_eligible(&surveys[side].programs[index]));

@@ -306,6 +306,10 @@ fn open_fifo(path: &Bytes) -> io::Result<File> {
 }
 
 /// Asks whether a child has ended, and leaves it as it is.
+#[expect(
+    clippy::disallowed_methods,
+    reason = "callers take its error for a real-time signal as an end"
+)]
 fn peek(child: Id) -> nix::Result<WaitStatus> {
     waitid(
         child,
@@ -313,6 +317,7 @@ fn peek(child: Id) -> nix::Result<WaitStatus> {
     )
 }
 
+#[expect(clippy::disallowed_methods, reason = "the status is not used")]
 fn reap(child: Pid) {
     // How an orphan ended is of no interest.
     let _ = waitpid(child, Some(WaitPidFlag::WNOHANG));

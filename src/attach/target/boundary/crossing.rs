@@ -90,8 +90,8 @@ impl<'s> Boundary<'s> {
         let view = FileView { tid };
         let stand_in = self.stand_ins.path_for(view, &path.to_owned().into());
         match stand_in.ok()? {
-            Some(stand_in) => Some(view.from_outside(stand_in.as_path())),
-            None => Some(view.from_outside(path)),
+            Some(stand_in) => Some(view.outside_path(stand_in.as_path())),
+            None => Some(view.outside_path(path)),
         }
     }
 

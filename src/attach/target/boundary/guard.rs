@@ -108,7 +108,7 @@ fn may_change(
     if !exists(folder) || rules.guards_only_files {
         return true;
     }
-    let is_dangling_link = thread.view().from_outside(path).is_symlink();
+    let is_dangling_link = thread.view().outside_path(path).is_symlink();
     let has_changes = |changed: &Bytes| changed.as_path().parent() == Some(folder);
     !is_dangling_link && (!named.effect.may_create() || rules.changed.iter().any(has_changes))
 }

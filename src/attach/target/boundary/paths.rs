@@ -170,7 +170,7 @@ impl FileView {
             // The call is missing before Linux 5.6, and old seccomp profiles deny it. Without it,
             // only absolute symbolic links under another root are resolved wrongly.
             Err(nix::Error::ENOSYS | nix::Error::EPERM | nix::Error::EAGAIN) => {
-                let flat = self.from_outside(path);
+                let flat = self.outside_path(path);
                 Ok(nix::fcntl::open(&flat, flags, nix::sys::stat::Mode::empty())?.into())
             }
             opened => Ok(opened?.into()),
@@ -197,7 +197,7 @@ impl FileView {
     }
 
     /// A path by which we reach the thread's, if no absolute symbolic link lies on the way.
-    pub fn from_outside(self, path: &Path) -> PathBuf {
+    pub fn outside_path(self, path: &Path) -> PathBuf {
         procfs::path(self.tid, "root").join(path.strip_prefix("/").unwrap_or(path))
     }
 }

@@ -244,7 +244,7 @@ impl FileSnapshot {
         if !is_library_name(path) {
             return None;
         }
-        let root = view.from_outside(Path::new("/"));
+        let root = view.outside_path(Path::new("/"));
         let by_path = self.packages.as_ref()?;
         let by_path = by_path.get_or_init(|| packages_of_libraries(&root));
         by_path.get(without_usr(path)).cloned()

@@ -127,7 +127,7 @@ impl<'s> StandIns<'s> {
         source: &NamedPath,
         target: &NamedPath,
     ) -> io::Result<bool> {
-        let from = view.from_outside(source.path.as_path());
+        let from = view.outside_path(source.path.as_path());
         if !from.symlink_metadata().is_ok_and(|it| it.is_file()) {
             return Ok(false);
         }
@@ -276,8 +276,8 @@ fn reachable(view: FileView, folder: &Path, path: &Path) -> io::Result<PathBuf> 
     let us = FileView {
         tid: std::process::id() as i32,
     };
-    if fs::metadata(view.from_outside(&us.from_outside(folder))).is_ok_and(is_ours) {
-        return Ok(us.from_outside(path));
+    if fs::metadata(view.outside_path(&us.outside_path(folder))).is_ok_and(is_ours) {
+        return Ok(us.outside_path(path));
     }
     Err(io::Error::other(
         "it cannot see our temporary folder; set TMPDIR to a folder that it shares with us",

@@ -13,6 +13,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Some witnesses come from no edit, as where a table is ordered by addresses. This many are tried.
 const MAX_WITNESSES: usize = 40;
+/// Few columns of numbers are wider.
+const MAX_PADDING_BYTES: u64 = 16;
 
 /// A file's index and a line's number.
 pub type LineKey = (Option<u32>, u32);
@@ -206,7 +208,11 @@ fn symptom_step(side: Side, task: &IndexedTask, symptom: &Symptom) -> Option<Ste
         Symptom::Status { steps, .. } => Some(steps[side]),
         Symptom::Output { bytes, .. } => {
             let byte = bytes[side]?;
-            match task.memory_writer(byte.step, byte.addr) {
+            // A library writes a number's sign and padding as constants. Its digits depend on it.
+            let later = byte.addr..byte.addr.saturating_add(MAX_PADDING_BYTES);
+            let mut writers = later.map(|addr| task.memory_writer(byte.step, addr));
+            let first = writers.find(|&it| !matches!(task.byte_from(it), Some(b'-' | b' ')));
+            match first.unwrap_or(Writer::Nobody) {
                 Writer::Step(writer, _) => Some(writer),
                 _ => Some(byte.step),
             }
