@@ -230,7 +230,7 @@ fn an_exit_status_is_not_forced() {
 }
 
 #[test]
-fn a_store_that_another_thread_has_replaced_is_no_link() {
+fn a_store_that_another_thread_has_replaced_ends_the_exact_chain() {
     let scratch = small_program(
         r#"static int level;
            void *set(void *unused) { level = atoi(getenv("N")) * 2; return unused; }
@@ -244,10 +244,13 @@ fn a_store_that_another_thread_has_replaced_is_no_link() {
            return 0;"#,
     );
     let report = report(&scratch, "N=1 ./small", "N=9 ./small", &[]);
-    let is_observed = |link: &&Value| link["follows"]["certainty"] == "observed";
     let links = chain(&report);
-    let is_stale = links.iter().any(|link| link["bad"] == "1009");
-    assert!(!(is_stale && links.iter().any(is_observed)), "{report:#}");
+    let reader = links.iter().find(|link| link["bad"] == "18").unwrap();
+    // There is no exact chain, so the link comes from the names in the statement.
+    assert_eq!(
+        reader["follows"]["reason"], "the statement reads it",
+        "{report:#}"
+    );
 }
 
 #[test]
