@@ -182,9 +182,13 @@ impl<'a> FileComparison<'a> {
         states: Pair<Option<FileState>>,
         process: String,
     ) -> FileDifference {
+        let is_loaded = |side: Side| {
+            let record = self.last()[side].files.records.get(&paths[side]);
+            record.is_some_and(FileRecord::was_read_by_loader)
+        };
         let role = if paths == *self.programs {
             FileRole::Program
-        } else if is_library_name(paths.bad.as_path()) {
+        } else if is_library_name(paths.bad.as_path()) && Side::BOTH.into_iter().any(is_loaded) {
             FileRole::Library
         } else {
             FileRole::Data

@@ -25,6 +25,14 @@ pub struct FileRecord {
 }
 
 impl FileRecord {
+    /// To a linker or to `cp`, a library is a file like any other.
+    pub fn was_read_by_loader(&self) -> bool {
+        // The loaders of glibc and of musl begin with a read of this many bytes, for the headers.
+        const HEADER_READS: [i64; 2] = [832, 960];
+        let first = self.reads.first();
+        first.is_some_and(|(len, _)| HEADER_READS.contains(len))
+    }
+
     /// Whether two regular files are known to have other contents.
     pub fn has_other_contents(&self, other: &FileRecord) -> bool {
         if let (Some(own), Some(other)) = (self.state.contents, other.state.contents) {

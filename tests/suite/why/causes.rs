@@ -447,3 +447,12 @@ fn a_complaint_about_another_file_is_another_failure() {
     let report = of_recorded_job(&Scratch::new(), job, [good, bad]);
     assert_proved(&report, "file", "/b", "\"2\" in the bad");
 }
+
+#[test]
+fn a_library_that_is_read_and_not_loaded_is_a_file() {
+    let scratch = Scratch::new();
+    let (good, bad) = ("echo 1 >libx.so; cat libx.so", "rm -f libx.so; cat libx.so");
+    let flags = ["--json", "--cause-only", "--name=cat"];
+    let report = super::why(&scratch, good, bad, &flags).exits(1).json();
+    assert_eq!(report["cause"]["kind"], "file", "{report:#}");
+}
