@@ -98,6 +98,12 @@ pub struct MachineOperation {
 }
 
 impl MachineOperation {
+    /// The registers that make up the addresses of its load and its store.
+    pub fn address_inputs(&self) -> impl Iterator<Item = &RegisterInput> {
+        let accesses = self.load.iter().chain(&self.store);
+        accesses.flat_map(|it| it.base.iter().chain(&it.index))
+    }
+
     pub fn writes(&self, storage: StorageId) -> bool {
         self.outputs & (1 << storage) != 0
     }

@@ -42,9 +42,7 @@ pub fn forcing(tasks: Pair<&TaskRun>, path: &[PathStep]) -> Option<ForcedStep> {
         if tasks.good.id(steps.good) != tasks.bad.id(steps.bad) {
             return None;
         }
-        let accesses = operation.load.iter().chain(&operation.store);
-        let of_addresses = accesses.flat_map(|it| it.base.iter().chain(&it.index));
-        for input in operation.inputs.iter().chain(of_addresses) {
+        for input in operation.inputs.iter().chain(operation.address_inputs()) {
             if Pair::of(|side| tasks[side].value(steps[side], input)) == passed.map(Some) {
                 let change = ForcedChange::Register {
                     number: register_of(input.storage)?.0,

@@ -63,10 +63,8 @@ impl BlameWalk<'_, '_> {
         for input in &operation.inputs {
             add_register(input, false);
         }
-        for access in operation.load.iter().chain(&operation.store) {
-            for input in access.base.iter().chain(&access.index) {
-                add_register(input, true);
-            }
+        for input in operation.address_inputs() {
+            add_register(input, true);
         }
         if let Some(load) = &operation.load {
             let range = task.range(step, load);

@@ -335,9 +335,7 @@ impl AllocatorCall {
 fn first_value_read(task: &IndexedTask, from: Step, storage_bit: u64) -> Option<u64> {
     for step in from..task.len().min(from + MAX_STEPS_TO_USE) {
         let operation = task.operation(step);
-        let accesses = operation.load.iter().chain(&operation.store);
-        let of_addresses = accesses.flat_map(|it| it.base.iter().chain(&it.index));
-        let mut inputs = operation.inputs.iter().chain(of_addresses);
+        let mut inputs = operation.inputs.iter().chain(operation.address_inputs());
         if let Some(input) = inputs.find(|it| 1 << it.storage == storage_bit) {
             return Some(task.word(step, input.word?));
         }

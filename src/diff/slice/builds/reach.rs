@@ -49,9 +49,7 @@ pub fn depended_on(task: &TaskRun, control: &ControlParents, start: Step) -> Vec
             if let Some(parent) = control.of_step(step) {
                 marks[parent as usize] = true;
             }
-            let accesses = operation.load.iter().chain(&operation.store);
-            let of_addresses = accesses.flat_map(|it| it.base.iter().chain(&it.index));
-            for input in operation.inputs.iter().chain(of_addresses) {
+            for input in operation.inputs.iter().chain(operation.address_inputs()) {
                 registers |= 1 << input.storage;
             }
             registers &= !(1 << STACK_POINTER_STORAGE);
