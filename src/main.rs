@@ -15,6 +15,7 @@ mod script;
 mod show;
 mod trace;
 mod vars;
+mod view;
 mod why;
 
 fn main() -> std::process::ExitCode {

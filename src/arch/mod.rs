@@ -14,6 +14,7 @@
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
 //! | `detour.rs` | how to divert the calls of a function |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |
+//! | `data_uses.rs` | which fixed addresses a function's instructions read and write |
 //! | `footprint.rs` | the registers and memory that one instruction changes |
 //! | `operations.rs` | what one instruction reads and writes, and what its stub records of that |
 //! | `abi.rs`, `results.rs`, `static_chain.rs` | where arguments, results and an enclosing frame are passed |
@@ -38,7 +39,7 @@ use x86_64 as native;
 compile_error!("stepdiff supports only x86-64; ARCHITECTURE.md says how to add a processor");
 
 pub use flow::graph::{Graph, Handler};
-pub use flow::instruction::{DirectBranch, Effect, Image, Instruction};
+pub use flow::instruction::{DataUse, DirectBranch, Effect, Image, Instruction};
 pub use flow::loops::LoopPosition;
 pub use flow::operation::{
     AccessLength, AddressOrigin, MachineOperation, OperandAccess, OperationKind, RegisterInput,

@@ -1,8 +1,9 @@
 //! Creates output files, as root too, in folders where others can write.
 
-use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, SFlag, fstat};
-use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
+use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, geteuid, unlinkat};
+use std::ffi::OsStr;
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -46,6 +47,34 @@ pub fn create_output(path: &Path) -> io::Result<File> {
         unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
     }
     Ok(open(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?)
+}
+
+/// Fails as `create_output` would, as far as can be told without changing anything.
+pub fn check_output(path: &Path) -> io::Result<()> {
+    if OWN_DESCRIPTORS.iter().any(|link| path.starts_with(link)) {
+        return Ok(());
+    }
+    let name = path.file_name().ok_or(io::ErrorKind::IsADirectory)?;
+    let folder = open_folder(path.parent().unwrap_or(path))?;
+    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let mut to_write = OsStr::new(".");
+    if let Ok(existing) = openat(&folder, name, flags, Mode::empty()).map(File::from) {
+        if existing.metadata()?.is_dir() {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        if is_program(&existing) {
+            return Err(refusal("it is a program or a library"));
+        }
+        if may_write_to(&existing)? {
+            to_write = name;
+        }
+    }
+    Ok(faccessat(
+        &folder,
+        to_write,
+        AccessFlags::W_OK,
+        AtFlags::AT_EACCESS,
+    )?)
 }
 
 /// Whether an `O_PATH` descriptor leads to an ELF file. The mistake `record -o prog -- ./prog`

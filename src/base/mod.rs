@@ -16,10 +16,11 @@ pub mod procfs;
 mod shebang;
 pub mod stderr;
 mod text;
+mod unpack;
 
 pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
 pub use bytes::Bytes;
-pub use create::create_output;
+pub use create::{check_output, create_output};
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
 pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};
@@ -28,3 +29,4 @@ pub use paths::{base_name, cleaned, is_library_name, library_name};
 pub use shebang::shebang;
 pub use stderr::remark;
 pub use text::{decoded, read_text};
+pub use unpack::unpacked;

@@ -75,6 +75,13 @@ impl<T> Pair<T> {
         Pair::new(convert(self.good), convert(self.bad))
     }
 
+    pub fn into_side(self, side: Side) -> T {
+        match side {
+            Side::Good => self.good,
+            Side::Bad => self.bad,
+        }
+    }
+
     #[inline]
     pub fn each_ref(&self) -> Pair<&T> {
         Pair::new(&self.good, &self.bad)

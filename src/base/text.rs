@@ -1,15 +1,48 @@
-//! Text files as editors and shells save them: with a byte-order mark, or in UTF-16.
+//! Text files as editors and shells save them: with a byte-order mark, in UTF-16, or with CRLF or CR.
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::io::{self, Read};
 
-/// The text without its byte-order mark, and in UTF-8 if the mark said UTF-16. Any other bytes pass
-/// unchanged, whether they are UTF-8 or not.
+/// The text without its byte-order mark, and in UTF-8 if the mark said UTF-16. Each line ends with
+/// LF. Any other bytes pass unchanged, whether they are UTF-8 or not.
 pub fn decoded(input: impl Read) -> impl Read {
-    DecodeReaderBytesBuilder::new()
+    let text = DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
-        .build(input)
+        .build(input);
+    LineEnds {
+        text,
+        follows_cr: false,
+    }
+}
+
+/// Reads CRLF and CR as LF.
+struct LineEnds<R> {
+    text: R,
+    follows_cr: bool,
+}
+
+impl<R: Read> Read for LineEnds<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let len = self.text.read(buffer)?;
+            if !self.follows_cr && memchr::memchr(b'\r', &buffer[..len]).is_none() {
+                return Ok(len);
+            }
+            let mut kept = 0;
+            for index in 0..len {
+                let byte = buffer[index];
+                if !(self.follows_cr && byte == b'\n') {
+                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                    kept += 1;
+                }
+                self.follows_cr = byte == b'\r';
+            }
+            if kept > 0 || len == 0 {
+                return Ok(kept);
+            }
+        }
+    }
 }
 
 /// All of a `decoded` text, or `None` if it has more than `most` bytes, as a device may.

@@ -2,20 +2,20 @@
 
 use super::common::{self, Common};
 use super::report::{self, ReportArgs, TROUBLE};
-use crate::diff;
-use crate::diff::html;
-use crate::diff::{Options, Report};
-use crate::logs::words;
-use crate::logs::words::Log;
+use super::scope::{ScopeArgs, ScopeError};
+use crate::base::{Pair, Side, remark};
+use crate::diff::html::{Compared, HtmlPage};
+use crate::diff::{self, Options};
+use crate::logs::words::{self, Log};
+use crate::show::{self, ShowInput};
 use crate::trace::{self, Trace};
-use std::fs::File;
-use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 const EXAMPLES: &str = "\
 Examples:
   stepdiff diff good.trace bad.trace
   stepdiff diff --also-good good2.trace good.trace bad.trace --html report.html
+  stepdiff diff --call handle_request:1,2 server.trace
   stepdiff diff -3 good.log bad.log";
 
 const TRY_WHY: &str =
@@ -27,24 +27,33 @@ const TRY_WHY: &str =
 pub struct Args {
     /// The run that works: a trace or a text log, or - for standard input
     good: PathBuf,
-    /// The run that fails
-    bad: PathBuf,
+    /// The run that fails; with --call there is none
+    #[arg(required_unless_present = "call", conflicts_with = "call")]
+    bad: Option<PathBuf>,
     /// Another run that works, to learn what is noise; may be repeated
-    #[arg(long, value_name = "TRACE")]
+    #[arg(long, value_name = "TRACE", conflicts_with = "call")]
     also_good: Vec<PathBuf>,
     /// Another run that fails, to learn what is noise; may be repeated
-    #[arg(long, value_name = "TRACE")]
+    #[arg(long, value_name = "TRACE", conflicts_with = "call")]
     also_bad: Vec<PathBuf>,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    scope: ScopeArgs,
     #[command(flatten)]
     words: words::WordFlags,
 }
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error("cannot read {}: {source}", path.display())]
-    Read { path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Read(#[from] show::Error),
+    #[error(transparent)]
+    Scope(#[from] ScopeError),
+    #[error(
+        "--call, --function, --file and --exclude work only with traces; cut a text log with grep"
+    )]
+    ScopedLogs,
     #[error("{} is a trace and {} is not a stepdiff trace; give two traces, or two text logs", trace.display(), log.display())]
     Mixed { trace: PathBuf, log: PathBuf },
     #[error("--also-good and --also-bad work only with traces; for text logs, add a --mask")]
@@ -70,46 +79,63 @@ pub fn run(args: Args, _common: &Common) -> u8 {
 }
 
 impl Args {
+    fn paths(&self) -> Pair<&PathBuf> {
+        Pair::new(&self.good, self.bad.as_ref().unwrap_or(&self.good))
+    }
+
     /// Returns the exit status.
     fn compare(&self) -> Result<u8, Error> {
-        let (good, bad) = rayon::join(|| open(&self.good), || open(&self.bad));
-        let mixed = |trace: &Path, log: &Path| {
-            Err(Error::Mixed {
-                trace: trace.into(),
-                log: log.into(),
-            })
+        let paths = self.paths();
+        self.report.check(
+            paths
+                .into_iter()
+                .chain(&self.also_good)
+                .chain(&self.also_bad),
+        )?;
+        if self.bad.is_none() {
+            let trace = ShowInput::open(&self.good)?.into_trace()?;
+            return self.compare_traces(Pair::new(&trace, &trace));
+        }
+        let Pair { good, bad } = Pair::in_parallel(|side| open(paths[side]));
+        let mixed = |trace: Side| Error::Mixed {
+            trace: paths[trace].clone(),
+            log: paths[trace.other()].clone(),
         };
         match (good?, bad?) {
             (DiffOperand::Trace(good), DiffOperand::Trace(bad)) => {
-                self.compare_traces([&good, &bad])
+                self.compare_traces(Pair::new(&good, &bad))
             }
-            (DiffOperand::Trace(_), DiffOperand::Log(_)) => mixed(&self.good, &self.bad),
-            (DiffOperand::Log(_), DiffOperand::Trace(_)) => mixed(&self.bad, &self.good),
+            (DiffOperand::Trace(_), DiffOperand::Log(_)) => Err(mixed(Side::Good)),
+            (DiffOperand::Log(_), DiffOperand::Trace(_)) => Err(mixed(Side::Bad)),
             _ if !self.also_good.is_empty() || !self.also_bad.is_empty() => {
                 Err(Error::CalibratedLogs)
             }
-            (DiffOperand::Log(good), DiffOperand::Log(bad)) => self.compare_logs(&[good, bad]),
+            _ if self.scope.is_given() => Err(Error::ScopedLogs),
+            (DiffOperand::Log(good), DiffOperand::Log(bad)) => {
+                self.compare_logs(&Pair::new(good, bad))
+            }
         }
     }
 
-    fn options(&self) -> Options {
-        Options {
+    fn compare_traces(&self, traces: Pair<&Trace>) -> Result<u8, Error> {
+        let mut options = Options {
             no_mask: self.words.no_mask,
             ..self.report.options()
+        };
+        for warning in self.scope.apply(traces, &mut options)? {
+            remark(format_args!("warning: {warning}"));
         }
-    }
-
-    fn compare_traces(&self, [good, bad]: [&Trace; 2]) -> Result<u8, Error> {
         if self.words.is_given() {
-            let names = [&self.good, &self.bad].map(|path| path.display().to_string());
+            let names = self.paths().map(|path| path.display().to_string());
             let logs = words::logs_of(
-                [(&names[0], good), (&names[1], bad)],
-                &self.options(),
+                names.each_ref().map(String::as_str),
+                traces,
+                &options,
                 &self.words,
             )?;
-            for (name, trace) in names.iter().zip([good, bad]) {
-                for omission in trace.omissions() {
-                    crate::base::remark(format_args!("{name} {omission}"));
+            for side in Side::BOTH {
+                for omission in traces[side].omissions() {
+                    remark(format_args!("{} {omission}", names[side]));
                 }
             }
             return self.compare_logs(&logs);
@@ -121,77 +147,52 @@ impl Args {
                 .collect::<Result<Vec<_>, _>>()
         };
         let (also_good, also_bad) = (open_all(&self.also_good)?, open_all(&self.also_bad)?);
-        let mut report = diff::compare(good, bad, &also_good, &also_bad, &self.options());
-        if !report.look_next.is_empty() && !report.context.is_empty() {
+        let mut report = diff::compare(traces.good, traces.bad, &also_good, &also_bad, &options);
+        if !report.look_next.is_empty() && !report.context.is_empty() && options.calls.is_none() {
             report.look_next.push(TRY_WHY.to_owned());
         }
-        let status = self.deliver(&report, Some([good, bad]), |mut out| {
-            diff::render(&report, &mut out)
-        })?;
-        for (path, trace) in [(&self.good, good), (&self.bad, bad)] {
-            if trace.is_broken() && !report.diverged {
-                return Err(Error::Broken(path.clone()));
+        let page = HtmlPage {
+            report: &report,
+            compared: Compared::Traces(traces),
+            options: &options,
+            proof: &[],
+        };
+        let status = self
+            .report
+            .deliver(&page, &report, |mut out| diff::render(&report, &mut out))?;
+        for side in Side::BOTH {
+            if traces[side].is_broken() && !report.diverged {
+                return Err(Error::Broken(self.paths()[side].clone()));
             }
         }
         Ok(status)
     }
 
-    fn compare_logs(&self, [good, bad]: &[Log; 2]) -> Result<u8, Error> {
-        let comparison = words::compare(good, bad, &self.words)?;
+    fn compare_logs(&self, logs: &Pair<Log>) -> Result<u8, Error> {
+        let comparison = words::compare(&logs.good, &logs.bad, &self.words);
         if let Some(caveat) = comparison.caveat() {
             common::fail(caveat, 0);
         }
-        self.deliver(&comparison.report(), None, |out| {
-            comparison.write(out, &self.words)
-        })
-    }
-
-    fn deliver(
-        &self,
-        report: &Report,
-        traces: Option<[&Trace; 2]>,
-        as_text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Result<u8, Error> {
-        let page = html::HtmlPage {
-            report,
-            traces,
-            options: &self.options(),
+        let report = comparison.report();
+        let page = HtmlPage {
+            report: &report,
+            compared: Compared::Logs(logs.each_ref().map(|log| (log.name(), log.text()))),
+            options: &self.report.options(),
             proof: &[],
         };
-        Ok(self.report.deliver(&page, report, as_text)?)
+        Ok(self
+            .report
+            .deliver(&page, &report, |out| comparison.write(out, &self.words))?)
     }
 }
 
-/// A pipe can be read only once, so its first bytes are handed on with the rest.
 fn open(path: &Path) -> Result<DiffOperand, Error> {
-    let failed = |source| Error::Read {
-        path: path.into(),
-        source,
-    };
-    let is_stdin = path == Path::new("-");
-    let mut source: Box<dyn Read> = if is_stdin {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(path).map_err(failed)?)
-    };
-    let mut start = Vec::new();
-    source
-        .by_ref()
-        .take(16)
-        .read_to_end(&mut start)
-        .map_err(failed)?;
-    let is_trace = Trace::has_signature(&start);
-    let whole = start.chain(source);
-    if !is_trace {
-        return Ok(DiffOperand::Log(Log::read(
-            &path.display().to_string(),
-            whole,
-        )?));
+    let input = ShowInput::open(path)?;
+    if input.has_trace_signature() {
+        return Ok(DiffOperand::Trace(input.into_trace()?.into()));
     }
-    let trace = if !is_stdin && path.is_file() {
-        Trace::open(path)?
-    } else {
-        Trace::read(whole, path)?
-    };
-    Ok(DiffOperand::Trace(trace.into()))
+    Ok(DiffOperand::Log(Log::read(
+        &path.display().to_string(),
+        input.reader,
+    )?))
 }

@@ -8,9 +8,11 @@ mod generate;
 mod list;
 mod record;
 mod report;
+mod scope;
 mod script;
 mod selection;
 mod show;
+mod view;
 mod why;
 
 use crate::base::{exit::OUR_FAILURE, stderr};
@@ -57,6 +59,7 @@ enum Command {
     Record(Box<record::Args>),
     Show(show::Args),
     Diff(diff::Args),
+    View(view::Args),
     Doctor(doctor::Args),
     Generate(generate::Args),
 }
@@ -74,6 +77,7 @@ pub fn run() -> ExitCode {
         Some(Command::Record(args)) => record::run(*args, common),
         Some(Command::Show(args)) => show::run(args),
         Some(Command::Diff(args)) => diff::run(args, common),
+        Some(Command::View(args)) => view::run(args),
         Some(Command::Doctor(args)) => doctor::run(args),
         Some(Command::Generate(args)) => generate::run(args, Cli::command()),
         None if cli.list.is_given() => list::run(cli.list, &cli.script, common),

@@ -1,9 +1,13 @@
 //! What `diff` and `why` share: the flags that shape a report, and its delivery.
 
+use crate::base::{check_output, create_output};
 use crate::diff::Options;
 use crate::diff::html;
-use std::io::{self, Write};
-use std::path::PathBuf;
+use crate::trace::Trace;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 /// The exit status beside 0 for runs that agree and 1 for runs that diverge.
 pub const TROUBLE: u8 = 2;
@@ -28,8 +32,12 @@ pub struct ReportArgs {
 pub enum Error {
     #[error("cannot write the report: {0}")]
     Write(io::Error),
-    #[error(transparent)]
-    Page(#[from] html::WriteError),
+    #[error("cannot write {}: {source}", path.display())]
+    Page { path: PathBuf, source: io::Error },
+    #[error("--html {} would write over a file that is compared; choose another name", .0.display())]
+    PageIsInput(PathBuf),
+    #[error("--html {} would write over a trace; choose another name", .0.display())]
+    PageIsTrace(PathBuf),
 }
 
 impl ReportArgs {
@@ -39,6 +47,39 @@ impl ReportArgs {
             show_secrets: self.show_secrets,
             ..Options::default()
         }
+    }
+
+    /// Refuses a page that cannot or must not be written, so that no work is done in vain. It changes
+    /// nothing.
+    pub fn check<'p>(&self, inputs: impl IntoIterator<Item = &'p PathBuf>) -> Result<(), Error> {
+        let Some(path) = &self.html else {
+            return Ok(());
+        };
+        let identity = |path: &Path| {
+            path.metadata()
+                .ok()
+                .filter(|it| it.is_file())
+                .map(|it| (it.dev(), it.ino()))
+        };
+        if let Some(page) = identity(path) {
+            if inputs
+                .into_iter()
+                .any(|input| identity(input) == Some(page))
+            {
+                return Err(Error::PageIsInput(path.clone()));
+            }
+            let mut start = [0; 16];
+            let is_read = File::open(path)
+                .and_then(|mut file| file.read_exact(&mut start))
+                .is_ok();
+            if is_read && Trace::has_signature(&start) {
+                return Err(Error::PageIsTrace(path.clone()));
+            }
+        }
+        check_output(path).map_err(|source| Error::Page {
+            path: path.clone(),
+            source,
+        })
     }
 
     /// Prints the report and saves the page; a failure of one does not lose the other. Returns the
@@ -57,7 +98,12 @@ impl ReportArgs {
         };
         let written = written.and_then(|()| out.flush());
         if let Some(path) = &self.html {
-            page.save(path)?;
+            let saved =
+                create_output(path).and_then(|mut file| file.write_all(page.text().as_bytes()));
+            saved.map_err(|source| Error::Page {
+                path: path.clone(),
+                source,
+            })?;
         }
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Write(error)),

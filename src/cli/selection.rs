@@ -10,10 +10,10 @@ use std::{ffi::OsString, path::PathBuf};
 #[command(next_help_heading = "Target")]
 #[command(group = clap::ArgGroup::new("target").args(["pid", "name", "command"]).required(true).multiple(true))]
 pub struct TargetArgs {
-    /// Trace this running process, its threads, and the children that it starts
+    /// Trace this running process, its threads, its workers, and the children that it starts
     #[arg(long, value_name = "N", conflicts_with = "command", value_parser = clap::value_parser!(i32).range(1..))]
     pid: Vec<i32>,
-    /// Wait for a process of this name or path; with a command or --pid, only under that
+    /// Wait for a process of this name, path or pattern; with a command or --pid, only under that
     #[arg(long, value_name = "NAME")]
     name: Vec<OsString>,
     /// How many processes to catch by name, 0 for no limit [default: 1, or under a command all]
@@ -56,6 +56,7 @@ impl TargetArgs {
             count,
             watch: self.watch.clone(),
             everywhere: self.everywhere,
+            with_workers: true,
             ..Target::default()
         }
     }
@@ -73,6 +74,9 @@ pub struct SelectionArgs {
     /// Trace only these functions
     #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     function: Vec<String>,
+    /// Leave out these functions or source files
+    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
+    exclude: Vec<String>,
     /// Trace exactly these probe points; a bare `process` is the target's program
     #[arg(long, value_name = "POINT", value_parser = point_parser())]
     probe: Vec<String>,
@@ -105,6 +109,7 @@ impl SelectionArgs {
             libraries: self.lib.clone(),
             files: self.file.clone(),
             functions: self.function.clone(),
+            excluded: self.exclude.clone(),
             probes: self.probe.clone(),
             vars: self.vars,
             exact_time: self.time == Time::Exact,

@@ -5,8 +5,8 @@ use crate::base::remark;
 use crate::logs::view;
 use crate::matcher::Glob;
 use crate::show::{
-    self, Error, EventFilter, HighlightRule, Highlighter, OutputFormat, Pager, ShowInput,
-    ShowOptions,
+    self, Error, EventFilter, EventName, Extent, FilePattern, HighlightRule, Highlighter,
+    OutputFormat, Pager, Question, ShowInput, ShowOptions,
 };
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -17,6 +17,8 @@ const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
 const EXAMPLES: &str = "\
 Examples:
   stepdiff show run.trace --function 'parse_*' --changes
+  stepdiff show crash.trace --stack last
+  stepdiff show run.trace --history 'con->flags'
   stepdiff show --sort --headers-only --highlight 'lock-\\w+=red' dtrace.log";
 
 /// Print one run: a trace, or a text log from any tracer
@@ -57,7 +59,55 @@ pub struct Args {
     #[arg(long)]
     no_pager: bool,
     #[command(flatten)]
+    question: QuestionArgs,
+    #[command(flatten)]
     filter: FilterArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Questions about a trace")]
+#[group(id = "questions", conflicts_with_all = ["summary", "perfetto"])]
+struct QuestionArgs {
+    /// Only the last N events
+    #[arg(long, value_name = "N")]
+    tail: Option<u64>,
+    /// Only the events around this one, given by its number or as `last`
+    #[arg(long, value_name = "EVENT", conflicts_with = "tail")]
+    around: Option<EventName>,
+    /// How many events --around shows on either side
+    #[arg(long, value_name = "N", default_value_t = 10, requires = "around")]
+    context: u64,
+    /// The frames at this event, innermost first, each with its variables
+    #[arg(long, value_name = "EVENT", conflicts_with_all = ["tail", "around", "history", "tree"])]
+    stack: Option<EventName>,
+    /// Each change of a variable, or of a part of one such as `con->flags`
+    #[arg(long, value_name = "VARIABLE", conflicts_with = "tree")]
+    history: Option<String>,
+    /// The call tree: one line for each call, with its parameters
+    #[arg(long)]
+    tree: bool,
+    /// Only the calls down to this depth
+    #[arg(long, value_name = "N", requires = "tree")]
+    depth: Option<usize>,
+}
+
+impl QuestionArgs {
+    fn question(&self) -> Question {
+        match (self.stack, &self.history) {
+            (Some(event), _) => Question::Stack(event),
+            (_, Some(name)) => Question::History(name.clone()),
+            _ if self.tree => Question::Tree(self.depth.unwrap_or(usize::MAX)),
+            _ => Question::Events,
+        }
+    }
+
+    fn extent(&self) -> Extent {
+        match (self.tail, self.around) {
+            (Some(count), _) => Extent::Tail(count),
+            (_, Some(event)) => Extent::Around(event, self.context),
+            _ => Extent::All,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -72,8 +122,8 @@ struct FilterArgs {
     /// Only these functions
     #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
     function: Vec<String>,
-    /// Only these source files
-    #[arg(long, value_name = "GLOB", value_parser = glob_parser())]
+    /// Only these source files, or lines of them: `main.c:40`, `main.c:40-52`
+    #[arg(long, value_name = "GLOB[:LINE]", value_parser = glob_parser())]
     file: Vec<String>,
     /// Only from this time on: 1.5s or 20ms into a trace, or a timestamp of a log
     #[arg(long, value_name = "TIME")]
@@ -85,12 +135,15 @@ struct FilterArgs {
 
 impl FilterArgs {
     fn into_filter(self) -> EventFilter {
-        let globs = |patterns: &[String]| patterns.iter().map(|text| Glob::new(text)).collect();
         EventFilter {
             pids: self.pid,
             threads: self.thread,
-            functions: globs(&self.function),
-            files: globs(&self.file),
+            functions: self.function.iter().map(|text| Glob::new(text)).collect(),
+            files: self
+                .file
+                .iter()
+                .map(|text| FilePattern::new(text))
+                .collect(),
             since: self.since,
             until: self.until,
         }
@@ -127,6 +180,8 @@ fn print(args: Args) -> Result<Vec<String>, Error> {
     };
     let options = ShowOptions {
         format,
+        question: args.question.question(),
+        extent: args.question.extent(),
         filter: args.filter.into_filter(),
         highlighter: Highlighter { rules, colour },
         headers_only: args.headers_only,
@@ -137,12 +192,11 @@ fn print(args: Args) -> Result<Vec<String>, Error> {
     let pager = Pager::new(!args.no_pager && !args.summary);
     let mut out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, pager);
     let input = ShowInput::open(&args.input)?;
-    let mut remarks = Vec::new();
-    if matches!(options.format, OutputFormat::Text) && view::is_log(&input) {
-        view::show_log(input, &options, &mut out)?;
+    let remarks = if !options.needs_trace() && view::is_log(&input) {
+        view::show_log(input, &options, &mut out)?
     } else {
-        remarks = show::show(input, &options, &mut out)?;
-    }
+        show::show(input, &options, &mut out)?
+    };
     out.flush()?;
     Ok(remarks)
 }

@@ -4,8 +4,8 @@ use super::common::{Common, fail, positive_seconds};
 use super::report::{ReportArgs, TROUBLE};
 use super::selection::SelectionArgs;
 use crate::attach;
-use crate::base::{Bytes, Pair, base_name};
-use crate::diff::html::HtmlPage;
+use crate::base::{Bytes, Pair, base_name, check_output, create_output};
+use crate::diff::html::{Compared, HtmlPage};
 use crate::diff::{self, Report, TimeBound};
 use crate::probe::Engine;
 use crate::record::{self, RecorderSettings, RerunEngine, Selection};
@@ -13,7 +13,7 @@ use crate::why::{self, Answer, Proof, WhyHelper, WhyOptions};
 use owo_colors::OwoColorize;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const NO_UPROBES: &str = "\
@@ -24,17 +24,18 @@ const EXAMPLES: &str = "\
 Examples:
   stepdiff why --good 'ls d -A' --bad 'POSIXLY_CORRECT=1 ls d -A'
   stepdiff why by-hand.trace from-cron.trace
+  stepdiff why --flaky './test_queue'
   stepdiff why --good ./job --bad 'env -i ./job' --check 'test -s out.csv' --html why.html";
 
 /// Run a good and a bad command again and again, and prove what makes them differ
 #[derive(clap::Args)]
 #[command(before_help = EXAMPLES)]
 #[command(
-    override_usage = "stepdiff why [OPTIONS] --good <CMD> --bad <CMD>\n       stepdiff why [OPTIONS] <GOOD> <BAD>"
+    override_usage = "stepdiff why [OPTIONS] --good <CMD> --bad <CMD>\n       stepdiff why [OPTIONS] <GOOD> <BAD>\n       stepdiff why [OPTIONS] --flaky <CMD>"
 )]
 pub struct Args {
     /// The trace of a run that went well; its command is run again
-    #[arg(value_name = "GOOD", requires = "bad_trace", conflicts_with_all = ["good", "bad"], required_unless_present_any = ["good", "bad", "helper"])]
+    #[arg(value_name = "GOOD", requires = "bad_trace", conflicts_with_all = ["good", "bad"], required_unless_present_any = ["good", "bad", "flaky", "helper"])]
     good_trace: Option<PathBuf>,
     /// The trace of a run that went wrong
     #[arg(value_name = "BAD")]
@@ -45,6 +46,12 @@ pub struct Args {
     /// A shell command that goes wrong
     #[arg(long, value_name = "CMD", requires = "good")]
     bad: Option<OsString>,
+    /// A shell command that sometimes fails: run it until it has gone both ways, and compare those runs
+    #[arg(long, value_name = "CMD", conflicts_with_all = ["good_trace", "good", "bad", "dry_run", "cause_only"])]
+    flaky: Option<OsString>,
+    /// Save the two traces that the findings refer to in this folder, for `show` and `view`
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
     /// The process to start from, with its descendants [default: the one that goes differently]
     #[arg(long, value_name = "NAME")]
     name: Option<OsString>,
@@ -108,14 +115,25 @@ pub fn run(args: Args, common: &Common) -> u8 {
         Engine::Ptrace => RerunEngine::Ptrace,
         Engine::Uprobe => return fail(NO_UPROBES, TROUBLE),
     };
+    if let Err(error) = args
+        .report
+        .check(args.good_trace.iter().chain(&args.bad_trace))
+    {
+        return fail(error, TROUBLE);
+    }
+    let kept = match args.keep.as_deref().map(prepare_folder).transpose() {
+        Ok(paths) => paths,
+        Err(error) => return fail(error, TROUBLE),
+    };
     attach::catch_interrupts();
     let options = args.options(engine, common);
     let commands = Pair::new(args.good, args.bad).transpose();
     let paths = Pair::new(args.good_trace, args.bad_trace).transpose();
-    let answer = match (commands, paths) {
-        (Some(commands), _) => why::from_commands(&commands, &options),
-        (None, Some(paths)) => why::from_traces(&paths, &options),
-        (None, None) => unreachable!("clap asks for two commands or two traces"),
+    let answer = match (commands, paths, &args.flaky) {
+        (Some(commands), ..) => why::from_commands(&commands, &options),
+        (_, Some(paths), _) => why::from_traces(&paths, &options),
+        (.., Some(command)) => why::from_flaky(command, &options),
+        _ => unreachable!("clap asks for two commands, two traces or a flaky command"),
     };
     let answer = match answer {
         Ok(_) if attach::stop_requested() => return fail(why::Error::Interrupted, TROUBLE),
@@ -129,18 +147,41 @@ pub fn run(args: Args, common: &Common) -> u8 {
     } = &answer;
     let page = HtmlPage {
         report,
-        traces: Some([&traces.good, &traces.bad]),
+        compared: Compared::Traces(traces.each_ref()),
         options: &options.diff,
         proof: &proof.rows(report.cause.as_ref()),
     };
     let json = WhyJson { report, proof };
-    match args
+    let delivered = args
         .report
-        .deliver(&page, &json, |mut out| print(&answer, &options, &mut out))
-    {
-        Ok(status) => status,
-        Err(error) => fail(error, TROUBLE),
+        .deliver(&page, &json, |mut out| print(&answer, &options, &mut out));
+    let mut status = delivered.unwrap_or_else(|error| fail(error, TROUBLE));
+    for (path, trace) in kept.iter().flat_map(Pair::iter).zip(traces.iter()) {
+        if let Err(error) = create_output(path).and_then(|mut file| trace.copy_to(&mut file)) {
+            status = fail(
+                format_args!("cannot write {}: {error}", path.display()),
+                TROUBLE,
+            );
+        }
     }
+    status
+}
+
+/// Makes the folder for `--keep`, and returns the paths of the two traces in it.
+fn prepare_folder(folder: &Path) -> Result<Pair<PathBuf>, String> {
+    Pair::try_of(|side| {
+        let path = folder.join(format!("{}.trace", side.name()));
+        if path.exists() {
+            return Err(format!(
+                "{} is there already; remove it, or give --keep another folder",
+                path.display()
+            ));
+        }
+        match std::fs::create_dir_all(folder).and_then(|()| check_output(&path)) {
+            Ok(()) => Ok(path),
+            Err(error) => Err(format!("cannot write {}: {error}", path.display())),
+        }
+    })
 }
 
 impl Args {
@@ -226,6 +267,26 @@ fn headline(Answer { report, proof, .. }: &Answer) -> String {
             text += &format!("; {which}: {}", place.bold());
         }
         return text;
+    }
+    if let Some(lost) = &report.lost_update {
+        return format!(
+            "a lost update of {}, between two threads",
+            lost.variable.bold()
+        );
+    }
+    if let Some(counts) = proof.flaky_runs {
+        return match (counts.passed, counts.failed, report.findings.len()) {
+            (0, ..) => "unknown: the command never passed".to_owned(),
+            (_, 0, _) => "unknown: the command never failed".to_owned(),
+            (.., 0) => {
+                "unknown: nothing that was traced separates the passing runs from the failing ones"
+                    .to_owned()
+            }
+            _ => {
+                "not proved: the findings are what separates the passing runs from the failing ones"
+                    .to_owned()
+            }
+        };
     }
     if proof.flaky {
         return format!("unknown: the failure is {}", "flaky".yellow());

@@ -1,21 +1,37 @@
 //! A whole comparison, from two traces to a report.
 
-use super::align::{KeyedTraces, TaskPair, pair_tasks};
-use super::comparer::{Comparer, TraceComparison};
+use super::align::{Alignment, KeyedTraces, TaskPair, pair_tasks};
+use super::comparer::{Comparer, Onlookers, TraceComparison};
+use super::explain::events::cite_events;
 use super::explain::uncaught::uncaught_errors;
 use super::explain::{advice, rank};
+use super::finding::FindingKey;
+use super::ledger::LedgerContents;
 use super::noise::calibration::Instability;
+use super::noise::review;
 use super::observe::{crash, flow};
-use super::options::{Options, TimeBound};
+use super::options::Options;
 use super::report::model::{Report, RunSummary};
+use super::report::secrets::{LearntSecrets, hidden};
 use super::row::AlignedRow;
 use crate::base::{Pair, Side};
 use crate::trace::Trace;
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use std::ops::ControlFlow;
 
 /// A report lists no more. Nobody reads that far, and the JSON stays small.
 const MAX_FINDINGS: usize = 1000;
+
+/// What further runs have taught.
+#[derive(Default)]
+pub(super) struct Lessons {
+    pub instability: Instability,
+    /// If set, no other difference is a finding.
+    pub separating: Option<FxHashSet<FindingKey>>,
+    /// The bound in the options has stopped a comparison of them.
+    pub is_unfinished: bool,
+}
 
 /// Compares a good run with a bad one. The further runs only teach what is noise.
 pub fn compare(
@@ -25,32 +41,64 @@ pub fn compare(
     also_bad: &[Trace],
     options: &Options,
 ) -> Report {
-    let traces = Pair::new(good, bad);
     let mut like_runs = Vec::new();
     like_runs.extend(also_good.iter().map(|other| Pair::new(good, other)));
     like_runs.extend(also_bad.iter().map(|other| Pair::new(bad, other)));
     let calibrations: Vec<TraceComparison> = like_runs
         .into_par_iter()
-        .map(|traces| compare_like_runs(traces, options.bound))
+        .map(|traces| all_differences(traces, options))
         .collect();
-    let mut instability = Instability::default();
-    let mut is_unfinished = false;
+    let mut lessons = Lessons::default();
     for calibration in calibrations {
-        is_unfinished |= calibration.is_stopped;
-        tracing::debug!(
-            "{} differences between like runs",
-            calibration.ledger.findings.len()
-        );
-        for finding in calibration.ledger.findings {
-            instability.learn(finding);
+        lessons.is_unfinished |= calibration.is_stopped;
+        let findings = calibration.ledger.findings;
+        tracing::debug!("{} differences between like runs", findings.len());
+        for finding in findings {
+            lessons.instability.learn(finding);
         }
     }
+    report_on(
+        Pair::new(good, bad),
+        &lessons,
+        options,
+        Onlookers::default(),
+    )
+}
 
-    let keyed = KeyedTraces::new(traces);
+/// As `compare` without further runs, and also says which events pair.
+pub fn align(traces: Pair<&Trace>, options: &Options) -> (Report, Alignment) {
+    let mut alignment = Alignment::default();
+    let onlookers = Onlookers {
+        alignment: Some(&mut alignment),
+        ..Onlookers::default()
+    };
+    (
+        report_on(traces, &Lessons::default(), options, onlookers),
+        alignment,
+    )
+}
+
+pub(super) fn report_on<'a>(
+    traces: Pair<&Trace>,
+    lessons: &'a Lessons,
+    options: &'a Options,
+    onlookers: Onlookers<'a>,
+) -> Report {
+    let keyed = keyed(traces, options);
     let pairs = pair_tasks(&keyed);
-    let comparison = Comparer::run(&keyed, &pairs, options, Some(&instability), None);
+    let comparison = Comparer::run(
+        &keyed,
+        &pairs,
+        options,
+        Some(&lessons.instability),
+        onlookers,
+    );
     let mut caveats = advice::caveats(&keyed, &comparison);
     let mut ledger = comparison.ledger;
+    if let Some(keys) = &lessons.separating {
+        let removed = review::keep_only(&mut ledger.findings, keys);
+        ledger.set_findings_aside(removed, options);
+    }
     tracing::debug!(
         "{} findings; set aside: {:?}",
         ledger.findings.len(),
@@ -69,80 +117,118 @@ pub fn compare(
         ));
         ranked.truncate(MAX_FINDINGS);
     }
-    let secrets = (!options.show_secrets).then_some(&ledger.context.secrets);
-    let crash = crash::find_crash(bad, &pairs, secrets);
-    if !options.show_secrets {
-        ledger.context.hide_secrets();
-    }
     let secrets = Some(&ledger.context.secrets).filter(|_| !options.show_secrets);
-    let errors = traces.map(|trace| uncaught_errors(trace, secrets));
-    // The cause comes first, and then what the program read.
-    let mut context = ledger.context.entries;
-    context.sort_by_key(|entry| {
-        let cause = ranked.cause.as_ref();
-        let is_cause = cause.is_some_and(|cause| rank::is_part_of(&entry.item, cause));
-        (!is_cause, !entry.read)
-    });
-    ledger.examples.sort_by_key(|example| example.rule);
-    let endings = endings(&pairs);
-    let runs = Pair::of(|side| RunSummary {
-        events: comparison.events[side],
-        ending: endings[side].clone(),
-        errors: errors[side].clone(),
-    });
+    let runs = match &options.calls {
+        None => {
+            let endings = endings(&pairs);
+            Pair::of(|side| RunSummary {
+                events: comparison.events[side],
+                ending: endings[side].clone(),
+                errors: uncaught_errors(traces[side], secrets),
+            })
+        }
+        Some(_) => comparison.events.map(|events| RunSummary {
+            events,
+            ..RunSummary::default()
+        }),
+    };
     let mut report = Report {
         chain: ranked.chain(),
-        crash,
-        one_sided: ledger.one_sided,
+        crash: crash::find_crash(traces.bad, &pairs, options.calls.as_ref()),
         cause: ranked.cause,
         findings: ranked.findings,
-        context,
-        set_aside: ledger.set_aside,
-        noise: ledger.examples,
         good: runs.good,
         bad: runs.bad,
         caveats,
-        is_unfinished: is_unfinished || comparison.is_stopped,
+        is_unfinished: lessons.is_unfinished || comparison.is_stopped,
         ..Report::default()
     };
     report.diverged = !report.findings.is_empty() || report.differing_endings().is_some();
+    add_rest_of(ledger, &mut report, options);
+    report.look_next = advice::look_next(&report, traces.bad);
+    cite_events(&mut report, traces);
+    report
+}
+
+/// Adds all of a ledger but its findings to a report, and hides the secrets in the whole.
+fn add_rest_of(mut ledger: LedgerContents, report: &mut Report, options: &Options) {
+    report.set_aside = ledger.set_aside;
+    report.noise = ledger.examples;
+    report.noise.sort_by_key(|example| example.rule);
     // The bad run's failures say most. Runs that agree may well look at other temporary files.
-    report.one_sided.retain(|_| report.diverged);
+    if report.diverged {
+        report.one_sided = ledger.one_sided;
+    }
     report
         .one_sided
         .sort_by_key(|call| (call.run != Side::Bad.name(), call.result == "ok"));
-    report.look_next = advice::look_next(&report, bad);
-    report
+    if !options.show_secrets {
+        ledger.context.hide_secrets();
+        let (given, learnt) = (&ledger.context.secrets, ledger.learnt_secrets.get_mut());
+        for (name, value) in report.crash.iter_mut().flat_map(|crash| &mut crash.vars) {
+            if given.cover(name, value) {
+                learnt.learn(name, value);
+                *value = hidden(std::mem::take(value));
+            }
+        }
+        report.hide(given.and_learnt(learnt));
+    }
+    // The cause comes first, and then what the program read.
+    report.context = ledger.context.entries;
+    report.context.sort_by_key(|entry| {
+        let cause = report.cause.as_ref();
+        let is_cause = cause.is_some_and(|cause| rank::is_part_of(&entry.item, cause));
+        (!is_cause, !entry.read)
+    });
 }
 
-/// Shows `visit` every row of each pair of tasks, and returns the labels of the pairs. A break
-/// skips the rest of the pair.
+/// What is known after a `walk`.
+pub struct Walked {
+    /// Of each pair of tasks.
+    pub labels: Vec<String>,
+    /// What the rows have hidden for its name.
+    pub learnt_secrets: LearntSecrets,
+}
+
+/// Shows `visit` every row of each pair of tasks. A break skips the rest of the pair.
 pub fn walk(
-    good: &Trace,
-    bad: &Trace,
+    traces: Pair<&Trace>,
     options: &Options,
     visit: &mut dyn FnMut(&AlignedRow) -> ControlFlow<()>,
-) -> Vec<String> {
-    let keyed = KeyedTraces::new(Pair::new(good, bad));
+) -> Walked {
+    let keyed = keyed(traces, options);
     let pairs = pair_tasks(&keyed);
-    Comparer::run(
-        &keyed,
-        &pairs,
-        options,
-        Some(&Instability::default()),
-        Some(visit),
-    );
-    pairs.into_iter().map(|pair| pair.label).collect()
+    let instability = Instability::default();
+    let onlookers = Onlookers {
+        row_visitor: Some(visit),
+        ..Onlookers::default()
+    };
+    let comparison = Comparer::run(&keyed, &pairs, options, Some(&instability), onlookers);
+    Walked {
+        labels: pairs.into_iter().map(|pair| pair.label).collect(),
+        learnt_secrets: comparison.ledger.learnt_secrets.into_inner(),
+    }
 }
 
-/// Compares two runs of one side, so that whatever is found can be learnt as noise.
-fn compare_like_runs(traces: Pair<&Trace>, bound: Option<TimeBound>) -> TraceComparison {
-    let keyed = KeyedTraces::new(traces);
+/// Compares two runs with only the rules of noise, and takes each copy of a difference for another.
+pub(super) fn all_differences(traces: Pair<&Trace>, options: &Options) -> TraceComparison {
     let options = Options {
-        bound,
+        bound: options.bound,
+        scope: options.scope.clone(),
         ..Options::default()
     };
-    Comparer::run(&keyed, &pair_tasks(&keyed), &options, None, None)
+    let keyed = keyed(traces, &options);
+    Comparer::run(
+        &keyed,
+        &pair_tasks(&keyed),
+        &options,
+        None,
+        Onlookers::default(),
+    )
+}
+
+fn keyed<'t>(traces: Pair<&'t Trace>, options: &Options) -> KeyedTraces<'t> {
+    KeyedTraces::new(traces).narrowed(&options.scope, options.calls.as_ref())
 }
 
 /// Of the processes that no traced one started, the first that end differently, or else the first.
@@ -162,6 +248,7 @@ fn endings(pairs: &[TaskPair]) -> Pair<Option<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::diff::options::TimeBound;
     use crate::trace::context::{Input, InputCall};
     use crate::trace::note::{Birth, Ending, Note};
     use crate::trace::{Site, Synthetic};

@@ -5,8 +5,8 @@
 
 use super::addresses::AddressSpaces;
 use super::align::{
-    Aligner, AlignmentPass, AlignmentVisitor, Divergence, KeyedTraces, PlacedInput, Rejoining,
-    TaskPair, TaskWalker, WalkerAt, is_thread,
+    Aligner, Alignment, AlignmentPass, AlignmentVisitor, Divergence, KeyedTraces, PlacedInput,
+    Rejoining, TaskPair, TaskWalker, WalkerAt, is_thread,
 };
 use super::context::ContextDifferences;
 use super::finding::Occurrence;
@@ -40,6 +40,13 @@ pub struct TraceComparison {
     pub is_stopped: bool,
 }
 
+/// Who is told of a pass as it goes, apart from its ledger.
+#[derive(Default)]
+pub struct Onlookers<'a> {
+    pub row_visitor: Option<RowVisitor<'a>>,
+    pub alignment: Option<&'a mut Alignment>,
+}
+
 pub struct Comparer<'a, 't> {
     keyed: &'t KeyedTraces<'t>,
     facts: RunFacts<'t>,
@@ -56,7 +63,7 @@ pub struct Comparer<'a, 't> {
     is_comparing_handlers: bool,
     events: Pair<u64>,
     unknown_events: u64,
-    row_visitor: Option<RowVisitor<'a>>,
+    onlookers: Onlookers<'a>,
     /// The row visitor has seen enough of the current pair of tasks.
     skips_tasks: bool,
     started: Instant,
@@ -70,11 +77,11 @@ impl<'a, 't> Comparer<'a, 't> {
         pairs: &[TaskPair<'t>],
         options: &'a Options,
         instability: Option<&'a Instability>,
-        row_visitor: Option<RowVisitor<'a>>,
+        onlookers: Onlookers<'a>,
     ) -> TraceComparison {
         let reached = keyed.sides.each_ref().map(|side| {
             let mut reached = vec![false; keyed.key_count];
-            for probe in side.probes() {
+            for probe in side.probes().iter().filter(|it| !it.is_left_out) {
                 reached[probe.key as usize] = true;
             }
             reached
@@ -92,7 +99,7 @@ impl<'a, 't> Comparer<'a, 't> {
             is_comparing_handlers: false,
             events: Pair::default(),
             unknown_events: 0,
-            row_visitor,
+            onlookers,
             skips_tasks: false,
             started: Instant::now(),
             is_stopped: false,
@@ -133,6 +140,7 @@ impl<'a, 't> Comparer<'a, 't> {
             endings.good == endings.bad
         });
         were_watched
+            && self.ledger.options().calls.is_none()
             && self.keyed.builds.are_same()
             && were_given_same
             && were_told_same
@@ -158,11 +166,15 @@ impl<'a, 't> Comparer<'a, 't> {
             self.align(tasks, AlignmentPass::SignalHandlers);
         }
         self.inputs.finish_tasks(&mut self.ledger);
+        if let Some(alignment) = &mut self.onlookers.alignment {
+            alignment.finish_tasks(tasks.map(|task| task.id));
+        }
     }
 
     /// Returns whether each task ran signal handlers.
     fn align(&mut self, tasks: Pair<&'t RecordedTask>, pass: AlignmentPass) -> Pair<bool> {
         self.values.begin_tasks();
+        self.note_parting();
         let keyed = self.keyed;
         std::thread::scope(|scope| {
             let walkers = Pair::of(|side| TaskWalker::new(&keyed.sides[side], tasks[side], pass));
@@ -217,6 +229,7 @@ impl<'a, 't> Comparer<'a, 't> {
         let first = walker.event().map(|event| event.probe);
         let occurrence = Occurrence {
             name: noun.to_owned(),
+            events: Pair::seen_from(side, walker.position(), None),
             ..Occurrence::of_flow(first.as_slice())
         };
         match self
@@ -234,6 +247,12 @@ impl<'a, 't> Comparer<'a, 't> {
         }
     }
 
+    fn note_parting(&mut self) {
+        if let Some(alignment) = &mut self.onlookers.alignment {
+            alignment.part();
+        }
+    }
+
     fn end_divergence(&mut self, walkers: &Pair<TaskWalker<'t>>) {
         if let Some(divergence) = self.divergence.take() {
             divergence.end(walkers, &mut self.provenance, &mut self.ledger);
@@ -242,7 +261,7 @@ impl<'a, 't> Comparer<'a, 't> {
 
     #[inline(always)]
     fn end_row(&mut self, walkers: Pair<Option<&TaskWalker<'t>>>, is_unknown: bool) {
-        if let Some(visit) = &mut self.row_visitor
+        if let Some(visit) = &mut self.onlookers.row_visitor
             && !self.skips_tasks
         {
             let row = AlignedRow::new(walkers, is_unknown, &self.facts, &self.values, &self.ledger);
@@ -277,6 +296,9 @@ impl<'t> AlignmentVisitor<'t> for Comparer<'_, 't> {
         };
         if self.divergence.is_some() {
             self.end_divergence(walkers);
+        }
+        if let Some(alignment) = &mut self.onlookers.alignment {
+            alignment.add(Pair::new(good.index, bad.index));
         }
         self.inputs.reach_paired_events(&mut self.ledger);
         let here = PairedEvents {
@@ -339,6 +361,7 @@ impl<'t> AlignmentVisitor<'t> for Comparer<'_, 't> {
             self.values.close_frames(event.kept);
         }
         self.unknown_events += u64::from(is_unknown);
+        self.note_parting();
         self.end_row(Pair::seen_from(side, Some(walker), None), is_unknown);
     }
 

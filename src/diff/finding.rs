@@ -4,6 +4,7 @@ use super::align::KeyedProbe;
 use super::parts::number;
 use super::report::model::{Certainty, Finding, FindingKind, Noise, RowPosition};
 use crate::base::{Pair, escaped};
+use crate::trace::EventPosition;
 use crate::vars::Data;
 
 /// An index among the findings of a comparison. A finding only ever follows from lower ones.
@@ -124,6 +125,8 @@ pub struct Occurrence<'a> {
     /// The statement to blame, and then its callers.
     pub stack: &'a [&'a KeyedProbe<'a>],
     pub bad_line: Option<u32>,
+    /// The events of that statement.
+    pub events: Pair<Option<EventPosition>>,
     pub variable: Option<String>,
     /// What tells it from other differences at the statement.
     pub name: String,
@@ -138,6 +141,7 @@ impl<'a> Occurrence<'a> {
             kind: FindingKind::Flow,
             stack,
             bad_line: None,
+            events: Pair::default(),
             variable: None,
             name: String::new(),
             kinds: ValueKinds::OTHER,
@@ -161,24 +165,16 @@ impl<'a> Occurrence<'a> {
         let statement = self.stack.first();
         let functions = self.stack.iter().flat_map(|probe| probe.functions());
         let finding = Finding {
-            kind: self.kind,
-            location: statement.map(|probe| probe.location()),
             bad_line: match statement {
                 Some(probe) if Some(probe.line) != self.bad_line => self.bad_line,
                 _ => None,
             },
             variable: self.variable,
-            good: String::new(),
-            bad: String::new(),
-            detail: None,
             stack: functions.map(escaped).collect(),
             task: task.to_owned(),
-            count: 1,
-            roles: Vec::new(),
-            follows: None,
-            is_edit: false,
-            is_confirmed: false,
             position: Some(position),
+            events: self.events,
+            ..Finding::new(self.kind, statement.map(|probe| probe.location()))
         };
         DraftFinding {
             finding,

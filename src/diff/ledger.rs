@@ -12,10 +12,11 @@ use super::noise::review::{self, Races};
 use super::options::Options;
 use super::parts::DifferingPart;
 use super::report::model::{FindingKind, Noise, OneSidedCall, RowPosition, SetAside};
-use super::report::secrets::{hidden, names_secret};
+use super::report::secrets::{LearntSecrets, hidden, names_secret};
 use crate::base::Pair;
 use crate::trace::context::Input;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -34,8 +35,28 @@ pub struct LedgerContents {
     pub set_aside: BTreeMap<Noise, u64>,
     pub examples: Vec<SetAside>,
     pub one_sided: Vec<OneSidedCall>,
+    /// It is added to wherever a value is hidden.
+    pub learnt_secrets: RefCell<LearntSecrets>,
     /// Findings were dropped for lack of room.
     pub is_full: bool,
+}
+
+impl LedgerContents {
+    /// Counts findings that have been removed, each as the noise that it was found to be.
+    pub fn set_findings_aside(&mut self, removed: Vec<(DraftFinding, Noise)>, options: &Options) {
+        for (DraftFinding { finding, .. }, rule) in removed {
+            *self.set_aside.entry(rule).or_default() += finding.count;
+            if options.show_noise {
+                self.examples.push(SetAside {
+                    rule,
+                    location: finding.location,
+                    variable: finding.variable,
+                    good: finding.good,
+                    bad: finding.bad,
+                });
+            }
+        }
+    }
 }
 
 pub struct Ledger<'o> {
@@ -107,6 +128,7 @@ impl<'o> Ledger<'o> {
                 set_aside: BTreeMap::new(),
                 examples: Vec::new(),
                 one_sided: Vec::new(),
+                learnt_secrets: RefCell::default(),
                 is_full: false,
             },
             ids: FxHashMap::default(),
@@ -297,17 +319,17 @@ impl<'o> Ledger<'o> {
     pub fn is_secret<'v>(
         &self,
         variable: Option<&str>,
-        mut values: impl Iterator<Item = &'v String>,
+        values: impl Iterator<Item = &'v String>,
     ) -> bool {
-        let Some(name) = variable else {
+        let Some(name) = variable.filter(|_| !self.options.show_secrets) else {
             return false;
         };
-        let secrets = &self.contents.context.secrets;
-        // Python writes a dictionary's keys as `'name': `, and all else has `name=` or `name =>`.
-        let has_names = |value: &str| value.contains('=') || value.contains("': ");
-        let holds_secret =
-            |value: &String| secrets.are_in(value) || (has_names(value) && names_secret(value));
-        !self.options.show_secrets && (names_secret(name) || values.any(holds_secret))
+        let mut is_secret = names_secret(name);
+        for value in values.filter(|value| self.contents.context.secrets.cover(name, value)) {
+            self.contents.learnt_secrets.borrow_mut().learn(name, value);
+            is_secret = true;
+        }
+        is_secret
     }
 
     /// Sets aside the findings that turn out to be noise once all tasks have been read.
@@ -317,20 +339,8 @@ impl<'o> Ledger<'o> {
         } else {
             None
         };
-        let findings = &mut self.contents.findings;
-        for (draft, rule) in review::remove_noise(findings, &self.races, instability) {
-            let finding = draft.finding;
-            self.count(rule, finding.count);
-            if self.options.show_noise {
-                self.contents.examples.push(SetAside {
-                    rule,
-                    location: finding.location,
-                    variable: finding.variable,
-                    good: finding.good,
-                    bad: finding.bad,
-                });
-            }
-        }
+        let removed = review::remove_noise(&mut self.contents.findings, &self.races, instability);
+        self.contents.set_findings_aside(removed, self.options);
     }
 
     /// Notes a call that only one run made, unless it is there already or enough are.

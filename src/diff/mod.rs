@@ -15,6 +15,8 @@
 //! `why` also has the steps of both runs: every instruction, with what it read. `slice/` finds the exact
 //! chain of dependences in those, and `explain/` puts it in front of the other findings.
 //!
+//! `kinds` compares several passing runs with several failing ones, and has `lost_update` look for a race.
+//!
 //! The first five share `context` (what the runs were given), `parts` (two values, compared by
 //! structure), `addresses` (two captures, compared as raw words), `source` (what a line of source
 //! names) and `finding` (a finding before it is ranked). `row` is for views of the aligned runs.
@@ -26,7 +28,9 @@ mod comparer;
 mod context;
 mod explain;
 mod finding;
+mod kinds;
 mod ledger;
+mod lost_update;
 mod noise;
 mod observe;
 mod options;
@@ -36,12 +40,16 @@ mod row;
 mod slice;
 mod source;
 
-pub use compare::{compare, walk};
+pub use align::{Alignment, CallError, NamedCalls};
+pub use compare::{align, compare, walk};
 pub use explain::chain::put_chain_first;
+pub use explain::events::cite_events;
+pub use kinds::compare_kinds;
 pub use options::{Options, TimeBound};
+pub use parts::{ShownPart, shown_parts};
 pub use report::html;
 pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets, is_secret_file};
 pub use report::text::render;
-pub use row::{AlignedRow, ComparedVariable, RowEvent, ValueVerdict};
+pub use row::{AlignedRow, ValueVerdict};
 pub use slice::{DependenceChain, find_chain};

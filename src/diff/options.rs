@@ -1,6 +1,9 @@
 //! How a comparison is asked for.
 
+use super::align::CallSpan;
 use super::report::model::Cause;
+use crate::base::Pair;
+use crate::matcher::CodeScope;
 use std::time::Duration;
 
 #[derive(Clone, Debug, Default)]
@@ -13,6 +16,10 @@ pub struct Options {
     /// Set nothing aside but locals that have no value yet.
     pub no_mask: bool,
     pub bound: Option<TimeBound>,
+    /// The events of other code are left out.
+    pub scope: CodeScope,
+    /// Compare these two calls, and nothing else of the runs.
+    pub calls: Option<Pair<CallSpan>>,
 }
 
 impl Options {

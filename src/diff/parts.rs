@@ -1,7 +1,7 @@
 //! Compares two values by structure, down to the smallest parts that differ.
 
 use crate::arch::PAGE_BYTES;
-use crate::base::{Pair, Side};
+use crate::base::{Pair, Side, escaped};
 use crate::vars::{Data, Value, ValueSyntax, index_path, item_path, missing_item};
 use indexmap::IndexMap;
 
@@ -18,6 +18,35 @@ pub struct DifferingPart<'v> {
     pub owners: Option<Pair<&'v Value>>,
     /// The addresses in the last pointers that were followed to reach it.
     pub behind: Option<Pair<u64>>,
+}
+
+/// A part that differs, escaped for display.
+pub struct ShownPart {
+    pub path: String,
+    pub values: Pair<String>,
+}
+
+/// The parts of the variable `name` that differ in more than an address.
+pub fn shown_parts(name: &str, values: Pair<&Value>) -> Vec<ShownPart> {
+    let is_address = |data: &&Data| {
+        matches!(
+            data,
+            Data::Pointer {
+                addr: PAGE_BYTES..,
+                ..
+            }
+        )
+    };
+    let mut shown = Vec::new();
+    for part in DifferingParts::of(name, values).found {
+        if !part.data().all(is_address) {
+            shown.push(ShownPart {
+                path: escaped(&part.path),
+                values: part.values.map(Value::to_string),
+            });
+        }
+    }
+    shown
 }
 
 #[derive(Default)]

@@ -4,11 +4,14 @@ use super::align::TaskWalker;
 use super::ledger::Ledger;
 use super::noise::facts::RunFacts;
 use super::observe::values::{Classification, ValueTracker};
+use super::parts::{ShownPart, shown_parts};
 use super::report::model::{Noise, RowPosition};
-use super::report::secrets::hidden;
+use super::report::secrets::{HIDDEN, hidden};
 use crate::base::{Pair, Side, escaped};
-use crate::trace::Probe;
+use crate::trace::{EventPosition, FiredProbe, Probe};
 use std::ops::ControlFlow;
+
+const ANOTHER_SECRET: &str = "<hidden,another>";
 
 pub(super) type RowVisitor<'a> = &'a mut dyn FnMut(&AlignedRow) -> ControlFlow<()>;
 
@@ -29,6 +32,7 @@ pub struct AlignedRow<'a> {
 pub struct RowEvent<'a> {
     pub probe: &'a Probe,
     pub depth: usize,
+    pub position: EventPosition,
 }
 
 /// All its text is escaped for a terminal, and secrets are hidden.
@@ -60,6 +64,7 @@ impl<'a> AlignedRow<'a> {
             Some(RowEvent {
                 probe: event.probe,
                 depth: event.depth,
+                position: walker?.position()?,
             })
         });
         AlignedRow {
@@ -89,6 +94,38 @@ impl<'a> AlignedRow<'a> {
         all
     }
 
+    pub fn fired(&self, side: Side) -> Option<FiredProbe<'a>> {
+        self.walkers[side]?.fired()
+    }
+
+    /// The members and items of a variable that differ, apart from those that are noise.
+    pub fn differing_parts(&self, name: &str) -> Option<Vec<ShownPart>> {
+        let values = Pair::of(|side| {
+            let fired = self.fired(side)?;
+            let variable = fired
+                .probe
+                .variables_and_globals()
+                .find(|it| it.name == name)?;
+            Some(variable.value(self.facts.types[side], &fired.hit))
+        });
+        let mut parts = shown_parts(name, values.transpose()?.each_ref());
+        parts.retain(|part| !self.tracker.is_noise(name, &part.path));
+        for part in &mut parts {
+            if self.ledger.is_secret(Some(&part.path), part.values.iter()) {
+                part.values = Pair::new(HIDDEN, ANOTHER_SECRET).map(String::from);
+            }
+        }
+        Some(parts)
+    }
+
+    /// Hides a value of this variable if it is a secret.
+    pub fn concealed(&self, name: &str, value: String) -> String {
+        match self.ledger.is_secret(Some(name), [&value].into_iter()) {
+            true => hidden(value),
+            false => value,
+        }
+    }
+
     /// The name and the value of each variable.
     fn values(&self, side: Side) -> Vec<(&'a str, String)> {
         let mut values = Vec::new();
@@ -96,7 +133,7 @@ impl<'a> AlignedRow<'a> {
             && let Some(event) = walker.event()
         {
             let hit = walker.hit();
-            for variable in &event.probe.variables {
+            for variable in event.probe.variables_and_globals() {
                 let value = variable.value(self.facts.types[side], &hit);
                 values.push((&*variable.name, value.to_string()));
             }
@@ -126,7 +163,7 @@ impl<'a> AlignedRow<'a> {
         }
         // Two secrets that differ must not look the same.
         if verdict == ValueVerdict::Differs && values.good == values.bad {
-            values.bad = Some("<hidden,another>".to_owned());
+            values.bad = Some(ANOTHER_SECRET.to_owned());
         }
         ComparedVariable {
             name: escaped(name),

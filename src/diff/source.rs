@@ -60,6 +60,46 @@ pub fn reads(line: &str, variable: &str, field: &str) -> bool {
     })
 }
 
+/// A line's use of a variable, or of a member that is reached through one.
+#[derive(Debug, PartialEq)]
+pub struct PathUse<'l> {
+    /// Such as `account` and `balance` for `account->balance`.
+    pub names: Vec<&'l str>,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+/// Each path on a line that ends in neither an index nor a call.
+pub fn path_uses(line: &str) -> Vec<PathUse<'_>> {
+    let mut uses = Vec::new();
+    let mut path = Vec::new();
+    let mut before = "";
+    for (name, after) in names(line) {
+        if path.is_empty() {
+            before = line[..line.len() - after.len()]
+                .trim_end()
+                .trim_end_matches(name)
+                .trim_end();
+        }
+        path.push(name);
+        if after.starts_with("->") || after.starts_with('.') {
+            continue;
+        }
+        let names = std::mem::take(&mut path);
+        let is_address = before.ends_with('&') && !before.ends_with("&&");
+        if !after.starts_with(['[', '(']) && !is_address {
+            let writes = is_assignment(after) || before.ends_with("++") || before.ends_with("--");
+            let reads = !(writes && after.starts_with('='));
+            uses.push(PathUse {
+                names,
+                reads,
+                writes,
+            });
+        }
+    }
+    uses
+}
+
 /// The text that follows each mention of a variable on a script's line. Scripts name variables within
 /// their strings too, and have other comments than C has, so the whole line counts.
 fn script_mentions<'l>(line: &'l str, variable: &str) -> Vec<&'l str> {

@@ -37,6 +37,7 @@ pub use data::bounds::array_extent;
 pub use data::callers::CallIndex;
 pub use data::convention::{function_result, result_type};
 pub use data::frame::PlaceFrame;
+pub use data::globals::GlobalUses;
 pub use data::got::seen_from;
 pub use data::language::Language;
 pub use data::location::Location;

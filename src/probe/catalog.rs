@@ -291,6 +291,7 @@ impl<T> Catalog<T> {
             text: sources.line(module, place),
             quiet_after: self.quiet_after(site, place),
             variables: Vec::new(),
+            globals: Vec::new(),
         }
     }
 }

@@ -16,6 +16,8 @@ pub struct Target {
     pub with_descendants: bool,
     /// The command is a shell that only runs a line for us, and is not caught even if it has one of the names.
     pub passes_over_command: bool,
+    /// The running workers of a process that is given by its pid are traced too.
+    pub with_workers: bool,
     /// Processes that already run under one of the names are traced too.
     pub running: bool,
     /// Folders to watch besides those of `PATH` and the working directory.

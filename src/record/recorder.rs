@@ -52,6 +52,7 @@ struct PlannedSite {
     plan: Plan,
     /// Those of each place that gives events.
     variables: Vec<Vec<Variable>>,
+    globals: Vec<Vec<Variable>>,
     entry_slot: Option<usize>,
     /// How many of the plan's slots go into the trace.
     stored_slots: usize,
@@ -125,7 +126,7 @@ impl<'o> Recorder<'o> {
             armed: FxHashMap::default(),
             planner: Planner::default(),
             empty_plan: Arc::default(),
-            writer: TraceWriter::new(spool, recording, options.limit.bytes()),
+            writer: TraceWriter::new(spool, recording, options.limit),
             getenv: GetenvCalls::default(),
             goroutines: GoroutineSwitches::default(),
             scripts: ScriptRecorder::new(&options.selection),
@@ -239,6 +240,14 @@ impl<'o> Recorder<'o> {
                     planned.variables.push(variables);
                 }
             }
+            for (place, purpose) in self.catalog.places(site) {
+                if *purpose == Purpose::Events {
+                    planned.globals.push(match place.kind {
+                        PlaceKind::Statement => self.planner.globals(module, place, depth, plan),
+                        _ => Vec::new(),
+                    });
+                }
+            }
         }
         planned.stored_slots = planned.plan.slots.len();
         planned
@@ -256,10 +265,17 @@ impl<'o> Recorder<'o> {
         let planned = self.plan_site(id);
         let mut site = self.catalog.describe(id);
         let mut variables = planned.variables.into_iter();
+        let mut globals = planned.globals.into_iter();
         let all_probes = std::mem::take(&mut site.probes);
-        for (mut probe, purpose) in all_probes.into_iter().zip(self.purposes(id)) {
-            if purpose == Purpose::Events {
+        let module = self.catalog.module(id);
+        for (mut probe, (place, purpose)) in all_probes.into_iter().zip(self.catalog.places(id)) {
+            if *purpose == Purpose::Events {
                 probe.variables = variables.next().unwrap_or_default();
+                probe.globals = globals.next().unwrap_or_default();
+                if probe.text.is_some() {
+                    let text = || module.source(place.file.as_ref()?);
+                    self.writer.keep_source(&site.module, &probe.file, text);
+                }
                 site.probes.push(probe);
             }
         }

@@ -143,6 +143,14 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
                 .map(Error::to_string),
         );
     }
+    if judges_selection && !scripts.has_met_script {
+        for pattern in selector.excluded.iter().filter(|it| !it.is_used) {
+            warnings.push(format!(
+                "--exclude '{}' names no function and no source file that would have been traced",
+                pattern.glob
+            ));
+        }
+    }
     warnings.extend(selector.warnings());
     warnings.extend(scripts.warnings);
     if options.selection.lines == WhoseLines::Script && options.attach.engine == Engine::Uprobe {

@@ -10,6 +10,8 @@ pub struct Selection {
     pub libraries: Vec<String>,
     pub files: Vec<String>,
     pub functions: Vec<String>,
+    /// Functions and source files to leave out.
+    pub excluded: Vec<String>,
     /// Probe points to trace in place of the usual statements.
     pub probes: Vec<String>,
     pub vars: Vars,
@@ -92,6 +94,7 @@ impl Selection {
                 "--lib" => &mut selection.libraries,
                 "--file" => &mut selection.files,
                 "--function" => &mut selection.functions,
+                "--exclude" => &mut selection.excluded,
                 "--probe" => &mut selection.probes,
                 _ => continue,
             };
@@ -106,6 +109,7 @@ impl Selection {
             ("--lib", &self.libraries),
             ("--file", &self.files),
             ("--function", &self.functions),
+            ("--exclude", &self.excluded),
             ("--probe", &self.probes),
         ];
         let mut words = Vec::new();
@@ -124,11 +128,13 @@ impl Selection {
 
     /// Whether any flag picks sites.
     pub fn names_places(&self) -> bool {
-        self.is_narrow() || !self.libraries.is_empty()
+        let lists = [&self.files, &self.functions, &self.probes, &self.libraries];
+        lists.iter().any(|list| !list.is_empty())
     }
 
     /// Whether it leaves out parts of the modules that it takes.
     pub(super) fn is_narrow(&self) -> bool {
-        !(self.files.is_empty() && self.functions.is_empty() && self.probes.is_empty())
+        let lists = [&self.files, &self.functions, &self.probes, &self.excluded];
+        lists.iter().any(|list| !list.is_empty())
     }
 }

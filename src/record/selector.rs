@@ -6,7 +6,7 @@ use super::error::Error;
 use super::rule::SelectionRule;
 use super::selection::Selection;
 use crate::dwarf::{self, Loader, Module, Place};
-use crate::matcher::{CodePoint, Glob};
+use crate::matcher::{CodePoint, CodeScope, Glob};
 use crate::probe::Process;
 use indexmap::IndexMap;
 use std::path::PathBuf;
@@ -58,6 +58,7 @@ pub struct Selector {
     pub rules: Vec<SelectionRule>,
     pub files: Vec<FilterPattern>,
     pub functions: Vec<FilterPattern>,
+    pub excluded: Vec<FilterPattern>,
     /// All that have been chosen from.
     modules: IndexMap<ModuleAddress, SeenModule>,
     prepared: Vec<PreparedPlaces>,
@@ -74,6 +75,7 @@ impl Selector {
             rules: SelectionRule::all_of(selection, loader)?,
             files: selection.files.iter().map(pattern).collect(),
             functions: selection.functions.iter().map(pattern).collect(),
+            excluded: selection.excluded.iter().map(pattern).collect(),
             modules: IndexMap::new(),
             prepared: Vec::new(),
             warnings: Vec::new(),
@@ -145,7 +147,7 @@ impl Selector {
         {
             self.warnings.push(error.to_string());
         }
-        let places = found.unwrap_or_default();
+        let mut places = found.unwrap_or_default();
         for pattern in &mut self.functions {
             pattern.is_used |= places
                 .iter()
@@ -156,6 +158,19 @@ impl Selector {
         }
         self.rules[rule].has_matched |= !places.is_empty();
         self.rules[rule].modules.push(module.clone());
+        // `prepare` hands on what is left, so its patterns stay used after a `restart`.
+        for pattern in &mut self.excluded {
+            let scope = CodeScope {
+                excluded: vec![pattern.glob.clone()],
+                ..CodeScope::default()
+            };
+            let before = places.len();
+            places.retain(|place| {
+                let file = place.file.as_ref().map_or("", |file| &file.path);
+                !scope.excludes(file, place.function.as_ref().map_or("", |it| &it.name))
+            });
+            pattern.is_used |= places.len() < before;
+        }
         places
     }
 

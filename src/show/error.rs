@@ -33,4 +33,8 @@ pub enum Error {
          lines have"
     )]
     Time(String),
+    #[error("there is no event {number}; those of this trace are numbered from 1 to {count}")]
+    NoEvent { number: u64, count: u64 },
+    #[error("the trace has no events; `stepdiff show --summary` may tell why")]
+    NoEvents,
 }

@@ -1,18 +1,22 @@
 //! A trace as one JSON object a line.
 
 use super::filter::TraceFilter;
+use super::stack::StackFrame;
+use super::values::ShownVariable;
+use super::walk::{Printer, Reason, ShownEvent};
 use crate::trace::context::Input;
 use crate::trace::note::Note;
-use crate::trace::{Hit, Probe, ProbeKind, Site, Stream, StreamItem, Trace};
-use crate::vars::ScriptLanguage;
+use crate::trace::{Probe, ProbeKind, Site, Stream};
+use crate::vars::{ScriptLanguage, Value};
 use serde::Serialize;
-use serde::ser::{SerializeMap, Serializer};
-use std::io::{self, Write};
+use serde::ser::Serializer;
+use std::io;
 
 /// The keys that every line has, and then those of its kind.
 #[derive(Serialize)]
 struct JsonLine<T> {
     kind: &'static str,
+    n: Option<u64>,
     pid: i32,
     tid: i32,
     time_ns: u64,
@@ -43,8 +47,36 @@ struct JsonEvent<'a> {
     name: Option<&'a str>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     tail_call: bool,
+    #[serde(flatten)]
+    values: Option<JsonValues<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    vars: Option<JsonVariables<'a>>,
+    change: Option<JsonChange<'a>>,
+    /// Which call of its function it begins.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call: Option<u64>,
+}
+
+#[derive(Default, Serialize)]
+struct JsonValues<'a> {
+    vars: ValuesByName<'a>,
+    globals: ValuesByName<'a>,
+    last_seen: ValuesByName<'a>,
+}
+
+#[derive(Default)]
+struct ValuesByName<'a>(Vec<(&'a str, &'a Value)>);
+
+impl Serialize for ValuesByName<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value.to_string())))
+    }
+}
+
+#[derive(Serialize)]
+struct JsonChange<'a> {
+    name: &'a str,
+    value: &'a str,
+    before: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -66,88 +98,131 @@ struct JsonGap<'a> {
     reason: &'a str,
 }
 
-/// The variables of one event, which are decoded as they are written.
-struct JsonVariables<'a> {
-    trace: &'a Trace,
-    hit: &'a Hit<'a>,
-    probe: &'a Probe,
+pub struct JsonPrinter<'a> {
+    filter: &'a TraceFilter<'a>,
+    lines: Vec<u8>,
 }
 
-/// With `headers_only`, events have no `vars`.
-pub fn write(
-    trace: &Trace,
-    filter: &TraceFilter,
-    headers_only: bool,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let mut merged = filter.merged();
-    // A line is made of many small writes, which cost less in a vector than through `out`.
-    let mut lines = Vec::new();
-    while let Some((stream, item)) = merged.next() {
-        if filter.is_after_period(stream) {
-            break;
+impl<'a> JsonPrinter<'a> {
+    pub fn new(filter: &'a TraceFilter<'a>) -> JsonPrinter<'a> {
+        JsonPrinter {
+            filter,
+            lines: Vec::new(),
         }
-        if !filter.is_in_period(stream) {
-            continue;
+    }
+
+    fn add_line(
+        &mut self,
+        kind: &'static str,
+        n: Option<u64>,
+        stream: &Stream,
+        rest: impl Serialize,
+    ) -> io::Result<()> {
+        let task = stream.task();
+        let line = JsonLine {
+            kind,
+            n,
+            pid: task.pid,
+            tid: task.tid,
+            time_ns: stream.nanos(),
+            rest,
+        };
+        serde_json::to_writer(&mut self.lines, &line)?;
+        self.lines.push(b'\n');
+        Ok(())
+    }
+}
+
+impl Printer for JsonPrinter<'_> {
+    fn event(&mut self, shown: &ShownEvent) -> io::Result<()> {
+        let (hit, probe) = (shown.fired.hit, shown.fired.probe);
+        let mut event = JsonEvent::new(
+            hit.site,
+            json_location(hit.site, probe),
+            shown.fired.depth(),
+        );
+        event.tail_call = probe.kind == ProbeKind::Return { tail_call: true };
+        event.values = shown.variables.map(json_values);
+        if let ProbeKind::Mark { provider, name } = &probe.kind {
+            event.provider = Some(provider);
+            event.name = Some(name);
         }
-        match item {
-            StreamItem::Hit(hit) => {
-                for (_, probe) in filter.probes(&hit) {
-                    let mut event = json_event(&hit, probe);
-                    if !headers_only {
-                        event.vars = Some(JsonVariables {
-                            trace,
-                            hit: &hit,
-                            probe,
-                        });
-                    }
-                    add_line(&mut lines, kind_name(&probe.kind), stream, event)?;
+        match shown.reason {
+            Reason::Changes(change) => {
+                event.change = Some(JsonChange {
+                    name: &change.name,
+                    value: &change.value,
+                    before: change.before.as_ref().map(|(value, _)| value.as_str()),
+                });
+            }
+            Reason::Begins(call) => {
+                event.call = Some(call.ordinal);
+                event.depth = hit.step.depth + call.level;
+                if !call.is_innermost {
+                    // The event is in a function that is inlined into this one, and has that one's variables.
+                    event.location.function = call.function;
+                    event.values = event.values.map(|_| JsonValues::default());
                 }
             }
-            StreamItem::Note(Note::Input(input)) if filter.accepts_input(stream) => {
+            Reason::Passes | Reason::IsNamed | Reason::IsFrame => {}
+        }
+        self.add_line(
+            kind_name(&probe.kind),
+            Some(shown.number),
+            hit.stream(),
+            event,
+        )
+    }
+
+    fn note(&mut self, number: Option<u64>, stream: &Stream, note: &Note) -> io::Result<()> {
+        match note {
+            Note::Input(input) => {
                 let mut input = json_input(input);
-                if let Some(index) = filter.running_statement(stream) {
-                    let site = trace.site(index.site);
+                if let Some(index) = self.filter.running_statement(stream) {
+                    let site = stream.trace().site(index.site);
                     input.at = Some(json_location(site, &site.probes[index.probe]));
                 }
-                add_line(&mut lines, "input", stream, input)?;
+                self.add_line("input", number, stream, input)
             }
-            StreamItem::Note(Note::Gap { lost, reason }) => {
-                add_line(
-                    &mut lines,
-                    "gap",
-                    stream,
-                    JsonGap {
-                        lost: *lost,
-                        reason,
-                    },
-                )?;
+            &Note::Gap { lost, ref reason } => {
+                self.add_line("gap", number, stream, JsonGap { lost, reason })
             }
-            StreamItem::Note(_) => {}
+            _ => Ok(()),
         }
-        out.write_all(&lines)?;
-        lines.clear();
     }
-    Ok(())
+
+    fn bare_frame(&mut self, stream: &Stream, frame: &StackFrame) -> io::Result<()> {
+        let location = JsonLocation {
+            module: &frame.site.module,
+            function: frame.function,
+            file: frame.file,
+            line: frame.line,
+            language: None,
+        };
+        let mut event = JsonEvent::new(frame.site, location, frame.depth);
+        event.values = Some(JsonValues::default());
+        self.add_line("statement", None, stream, event)
+    }
+
+    fn printed(&mut self) -> &mut Vec<u8> {
+        &mut self.lines
+    }
 }
 
-fn add_line(
-    lines: &mut Vec<u8>,
-    kind: &'static str,
-    stream: &Stream,
-    rest: impl Serialize,
-) -> io::Result<()> {
-    let task = stream.task();
-    let line = JsonLine {
-        kind,
-        pid: task.pid,
-        tid: task.tid,
-        time_ns: stream.nanos(),
-        rest,
-    };
-    serde_json::to_writer(&mut *lines, &line)?;
-    lines.push(b'\n');
-    Ok(())
+impl<'a> JsonEvent<'a> {
+    fn new(site: &Site, location: JsonLocation<'a>, depth: usize) -> JsonEvent<'a> {
+        JsonEvent {
+            address: format!("{:#x}", site.addr.0),
+            location,
+            depth,
+            provider: None,
+            name: None,
+            tail_call: false,
+            values: None,
+            change: None,
+            call: None,
+        }
+    }
 }
 
 fn kind_name(kind: &ProbeKind) -> &'static str {
@@ -169,21 +244,20 @@ fn json_location<'a>(site: &'a Site, probe: &'a Probe) -> JsonLocation<'a> {
     }
 }
 
-fn json_event<'a>(hit: &Hit<'a>, probe: &'a Probe) -> JsonEvent<'a> {
-    let mut event = JsonEvent {
-        address: format!("{:#x}", hit.site.addr.0),
-        location: json_location(hit.site, probe),
-        depth: hit.step.depth + probe.inlined_into.len(),
-        provider: None,
-        name: None,
-        tail_call: probe.kind == ProbeKind::Return { tail_call: true },
-        vars: None,
-    };
-    if let ProbeKind::Mark { provider, name } = &probe.kind {
-        event.provider = Some(provider);
-        event.name = Some(name);
+fn json_values<'a>(variables: &'a [ShownVariable]) -> JsonValues<'a> {
+    let mut values = JsonValues::default();
+    for shown in variables {
+        let list = if shown.is_global {
+            &mut values.globals
+        } else {
+            &mut values.vars
+        };
+        list.0.push((&shown.unique_name, &shown.value));
+        if let Some(earlier) = &shown.last_seen {
+            values.last_seen.0.push((&shown.unique_name, earlier));
+        }
     }
-    event
+    values
 }
 
 fn json_input(input: &Input) -> JsonInput<'_> {
@@ -196,25 +270,5 @@ fn json_input(input: &Input) -> JsonInput<'_> {
         value: input.value.as_ref().map(ToString::to_string),
         hash: input.hash.map(|hash| format!("{hash:016x}")),
         at: None,
-    }
-}
-
-impl Serialize for JsonVariables<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let variables = &self.probe.variables;
-        let mut map = serializer.serialize_map(Some(variables.len()))?;
-        for (index, variable) in variables.iter().enumerate() {
-            // Keys must be unique, so a second variable of one name is `name#2`.
-            let name = &variable.name;
-            let earlier = variables[..index]
-                .iter()
-                .filter(|other| other.name == *name);
-            match earlier.count() {
-                0 => map.serialize_key(name)?,
-                count => map.serialize_key(&format_args!("{name}#{}", count + 1))?,
-            }
-            map.serialize_value(&variable.value(self.trace.types(), self.hit).to_string())?;
-        }
-        map.end()
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! docs/trace-format.md describes the bytes.
 
+use super::checkpoint::Checkpoint;
+use super::context::ContentId;
 use super::damage::Damage;
 use super::note::Note;
 use super::raw::{SiteId, TaskId};
@@ -134,6 +136,13 @@ pub enum Definition<'a> {
         symbols: Vec<(u64, u64, Cow<'a, str>)>,
     },
     Fact(Fact),
+    Checkpoint(Box<Checkpoint>),
+    /// The whole text of a source file is among the blocks of contents.
+    Source {
+        module: Cow<'a, str>,
+        file: Cow<'a, str>,
+        contents: ContentId,
+    },
 }
 
 /// The first releases ran on one processor only, and did not name it.

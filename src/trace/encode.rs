@@ -9,6 +9,8 @@
 //! written afresh.
 
 use super::raw::{Batch, Record, SiteId};
+use super::site::Site;
+use super::tally::{TalliedSites, Tally};
 use crate::vars::capture;
 use crate::vars::capture::Header;
 use crate::vars::plan::MAX_CAPTURE_BYTES;
@@ -172,6 +174,7 @@ pub struct Encoder {
     keys: FxHashMap<u64, u32>,
     previous: Vec<PreviousSlot>,
     scratch: Box<[u8]>,
+    pub tallied: TalliedSites,
 }
 
 impl Encoder {
@@ -183,13 +186,15 @@ impl Encoder {
             keys: FxHashMap::default(),
             previous: Vec::new(),
             scratch,
+            tallied: TalliedSites::default(),
         }
     }
 
     /// Gives a site the next number. The hits of a `diverted` one are handed back by `run`, as if
     /// it had none.
-    pub fn define(&mut self, site: SiteId, keys: &[u64], diverted: bool) {
-        let index = site.0 as usize;
+    pub fn define(&mut self, id: SiteId, site: &Site, diverted: bool) {
+        self.tallied.add(id, site);
+        let (index, keys) = (id.0 as usize, &site.slots);
         if self.routes.len() <= index {
             self.routes.resize(index + 1, UNDEFINED);
         }
@@ -227,6 +232,7 @@ impl Encoder {
     pub fn run<'a>(
         &mut self,
         draft: &mut BlockDraft,
+        tally: &mut Tally,
         limit: usize,
         batch: &mut Batch<'a>,
     ) -> Option<RawHit<'a>> {
@@ -241,7 +247,8 @@ impl Encoder {
         let mut hits = 0;
         let mut refused = None;
         loop {
-            hits += out.plain_hits(&mut records.words, &self.routes, &mut last, room);
+            let count = |number, frame| tally.hit(&self.tallied, number, frame);
+            hits += out.plain_hits(&mut records.words, &self.routes, &mut last, room, count);
             if out.len >= room {
                 break;
             }
@@ -266,6 +273,7 @@ impl Encoder {
                     }
                     let number = route & !HAS_SLOTS;
                     out.hit(&mut last, number, frame);
+                    tally.hit(&self.tallied, number, frame);
                     hits += 1;
                     if route & HAS_SLOTS != 0 {
                         let slots = &self.slots[number as usize];
@@ -293,8 +301,9 @@ impl Encoder {
     }
 
     /// Encodes one hit of a defined site, diverted or not.
-    pub fn one(&mut self, draft: &mut BlockDraft, hit: RawHit) {
+    pub fn one(&mut self, draft: &mut BlockDraft, tally: &mut Tally, hit: RawHit) {
         let number = self.number(hit.site);
+        tally.hit(&self.tallied, number, hit.frame);
         let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,
@@ -359,7 +368,7 @@ impl ByteWriter<'_> {
 
     /// Writes the hits at the start of `words` that have no capture, and returns their number. Most
     /// of a trace without values passes through here, in a loop small enough to keep its state in
-    /// registers.
+    /// registers. `tell` is given the number and the frame of each.
     #[inline(always)]
     fn plain_hits(
         &mut self,
@@ -367,12 +376,19 @@ impl ByteWriter<'_> {
         routes: &[u32],
         last: &mut LastHit,
         room: usize,
+        tell: impl FnMut(u32, u32),
     ) -> u64 {
         if words.first().is_none_or(|word| word & 1 == 1) {
             return 0;
         }
         let fitting = words.len().min(room.saturating_sub(self.len).div_ceil(9));
-        let (count, len) = plain_run(&words[..fitting], routes, last, &mut self.bytes[self.len..]);
+        let (count, len) = plain_run(
+            &words[..fitting],
+            routes,
+            last,
+            &mut self.bytes[self.len..],
+            tell,
+        );
         self.len += len;
         *words = &words[count..];
         count as u64
@@ -453,6 +469,7 @@ fn plain_run(
     routes: &[u32],
     last: &mut LastHit,
     bytes: &mut [u8],
+    mut tell: impl FnMut(u32, u32),
 ) -> (usize, usize) {
     let mut out = ByteWriter { bytes, len: 0 };
     let mut latest = *last;
@@ -465,6 +482,7 @@ fn plain_run(
         };
         let frame = (word >> 32) as u32;
         out.hit(&mut latest, site, frame);
+        tell(site, frame);
         count += 1;
     }
     *last = latest;

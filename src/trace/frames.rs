@@ -48,6 +48,7 @@ use super::note::Note;
 use super::raw::SiteId;
 use super::suspended::SuspendedFrames;
 use crate::base::LinkAddr;
+use serde::{Deserialize, Serialize};
 
 /// An 8 MiB stack holds half as many. Past this the frames are not of one stack, and are forgotten.
 const MAX_DEPTH: usize = 1 << 20;
@@ -89,7 +90,7 @@ pub trait FrameContents: Clone + Default {
 
 impl FrameContents for () {}
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LiveFrame<T> {
     /// The low 32 bits of its canonical frame address.
     pub address: u32,
@@ -107,13 +108,13 @@ pub struct LiveFrame<T> {
 }
 
 /// What tells a frame from all others that exist at the same time.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct FrameName {
     address: u32,
     body: LinkAddr,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct SuspendedFrame<T> {
     frame: LiveFrame<T>,
     /// `None` if it was the outermost.
@@ -145,8 +146,9 @@ impl FrameChange {
     }
 }
 
-/// A forked child starts with a clone of its parent's.
-#[derive(Clone, Debug, Default)]
+/// A forked child starts with a clone of its parent's. The JSON is part of the trace format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(bound(deserialize = "T: Clone + Deserialize<'de>"))]
 pub struct Frames<T> {
     stack: Vec<LiveFrame<T>>,
     /// How many of those have been there since the last hit.
@@ -215,6 +217,60 @@ impl<T: FrameContents> Frames<T> {
             }
             _ => {}
         }
+    }
+
+    /// As `note`, for the notes of a trace, which also tell of turns to another stack. `shape_of`
+    /// gives `None` for a site that is not defined.
+    pub(super) fn follow_note(
+        &mut self,
+        note: &Note,
+        shape_of: impl Fn(SiteId) -> Option<SiteShape>,
+    ) {
+        let Note::StackSwitch(frames) = note else {
+            return self.note(note);
+        };
+        let with_shape = |&(site, address): &(SiteId, u32)| Some((site, shape_of(site)?, address));
+        self.switch_to(frames.iter().filter_map(with_shape));
+    }
+
+    /// The same frames with other contents.
+    pub(super) fn map<U: Clone>(&self, convert: impl Fn(&T) -> U) -> Frames<U> {
+        let converted = |frame: &LiveFrame<T>| LiveFrame {
+            address: frame.address,
+            body: frame.body,
+            site: frame.site,
+            returned: frame.returned,
+            was_entered: frame.was_entered,
+            stack_start: frame.stack_start,
+            watched: frame.watched,
+            data: convert(&frame.data),
+        };
+        Frames {
+            stack: self.stack.iter().map(converted).collect(),
+            kept: self.kept,
+            floors: self.floors.clone(),
+            suspended: self.suspended.map(|suspended| SuspendedFrame {
+                frame: converted(&suspended.frame),
+                caller: suspended.caller,
+            }),
+            has_coroutines: self.has_coroutines,
+        }
+    }
+
+    /// Those on the stack, and those that are suspended.
+    pub(super) fn count(&self) -> usize {
+        self.stack.len() + self.suspended.len()
+    }
+
+    /// Whether frames that were read from a file can be used. `is_right` checks one of them.
+    pub(super) fn are_valid(&self, is_right: impl Fn(&LiveFrame<T>) -> bool) -> bool {
+        let mut numbered = self.stack.iter().enumerate();
+        numbered.all(|(index, frame)| frame.stack_start as usize <= index && is_right(frame))
+            && self.suspended.frames().all(|it| is_right(&it.frame))
+            && self.stack.len() <= MAX_DEPTH
+            && self.floors.len() <= MAX_HANDLERS
+            && self.floors.is_sorted()
+            && self.kept.max(self.floor()) <= self.stack.len()
     }
 
     /// The task turns to a stack with these frames, outermost first. Each is given by its latest

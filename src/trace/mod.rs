@@ -12,11 +12,16 @@
 //! | `reader`, `tasks`, `images` | opening a file, and indexing its tasks and modules |
 //! | `unknown`, `damage` | what the reader passes over, and what it refuses |
 //! | `stream`, `merge` | reading events in order |
+//! | `position`, `checkpoint`, `tally`, `index` | numbering events, and starting in the middle |
+//! | `cursor`, `calls`, `last_seen`, `source` | questions: searches, calls, earlier values and source text |
 //! | `steps` | the log of every instruction, which `why` takes beside a trace |
 //! | `frames`, `suspended` | rebuilding stacks from hits, for streams and for scripts |
 
 mod block;
+mod calls;
+mod checkpoint;
 pub mod context;
+mod cursor;
 mod damage;
 mod decode;
 mod encode;
@@ -24,17 +29,22 @@ mod frames;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod images;
+mod index;
+mod last_seen;
 mod merge;
 pub mod note;
+mod position;
 pub mod raw;
 mod reader;
 mod site;
+mod source;
 pub mod steps;
 mod store;
 mod stream;
 mod suspended;
 #[cfg(test)]
 mod synthetic;
+mod tally;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -42,11 +52,16 @@ mod unknown;
 mod writer;
 
 pub use block::{Block, Trailer};
+pub use calls::{Call, CallCounter};
+pub use cursor::{Event, EventKind, FiredProbe, Search};
 pub use encode::RawHit;
 pub use frames::{FrameChange, FrameContents, Frames, SiteShape};
+pub use last_seen::LastSeen;
 pub use merge::Merged;
+pub use position::{EventPosition, FrameStart, SiteSet};
 pub use reader::{Error, Trace};
 pub use site::*;
+pub use source::SourceText;
 pub use store::{BlockStore, SizeLimit, StoreError};
 pub use stream::{Hit, Stream, StreamItem};
 #[cfg(test)]

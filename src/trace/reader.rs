@@ -8,12 +8,14 @@
 //! order and its size of pointer.
 
 use super::block::{self, BlockHeader, Definition, Trailer};
+use super::checkpoint::Checkpoint;
 use super::context::{ContentId, FoundFile};
 use super::damage::Damage;
 use super::decode::{self, DecodedBlock, SlotKeys};
-use super::frames::SiteShape;
+use super::frames::{LiveFrame, SiteShape};
 use super::images::Images;
 use super::note::Note;
+use super::position::FrameHistory;
 use super::raw::{SiteId, TaskId};
 use super::site::{Recording, Service, Site};
 use super::tasks::{RecordedTask, StoredBlock, TaskTable};
@@ -22,16 +24,20 @@ use crate::arch;
 use crate::base::escaped;
 use crate::vars::Types;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Definitions may unpack to this much, plus `MAX_RATIO` times what has been read. Real ones reach
 /// a ratio of 40, and the limit keeps a small file from filling memory.
 const FREE_DEFINITION_BYTES: u64 = 64 << 20;
 const MAX_RATIO: u64 = 200;
+/// Moving about in a trace returns to the same few blocks: the one at hand, and those in which its
+/// callers made their calls. A decoded block takes up to about 8 MiB.
+const CACHED_BLOCKS: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -59,6 +65,9 @@ pub(super) struct SiteSummary {
     pub slots: u32,
     /// Always less than `slots`.
     pub entry_slot: Option<u32>,
+    pub probes: u32,
+    /// Some probe may stay quiet.
+    pub has_guards: bool,
 }
 
 /// One recorded run.
@@ -77,7 +86,11 @@ pub struct Trace {
     tasks: TaskTable,
     /// The blocks of each kept file, in their order, by its hash.
     contents: FxHashMap<u64, Vec<StoredBlock>>,
+    /// By module and file.
+    sources: FxHashMap<(String, String), ContentId>,
     passed_over: PassedOver,
+    /// By their offsets in the file, the latest last.
+    cached_blocks: Mutex<VecDeque<(u64, Arc<DecodedBlock>)>>,
 }
 
 impl Trace {
@@ -125,6 +138,49 @@ impl Trace {
         let bytes = self.unpack(stored)?;
         let nanos = stored.header.origin.nanos;
         decode::decode(&bytes, nanos, &self.keys, &self.passed_over)
+    }
+
+    /// As `decode`, but a block that was wanted lately is not decoded again.
+    pub(super) fn block(&self, stored: &StoredBlock) -> Result<Arc<DecodedBlock>, Damage> {
+        let cached = || {
+            self.cached_blocks
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        let found = cached()
+            .iter()
+            .find(|(at, _)| *at == stored.offset)
+            .cloned();
+        let block = match found {
+            Some((_, block)) => block,
+            None => Arc::new(self.decode(stored)?),
+        };
+        let mut cached = cached();
+        cached.retain(|(at, _)| *at != stored.offset);
+        if cached.len() == CACHED_BLOCKS {
+            cached.pop_front();
+        }
+        cached.push_back((stored.offset, block.clone()));
+        Ok(block)
+    }
+
+    /// Another reader of the same file.
+    pub fn reopened(&self) -> io::Result<Trace> {
+        let mut file = self.file.try_clone()?;
+        file.rewind()?;
+        Trace::load(file, Path::new("the trace")).map_err(io::Error::other)
+    }
+
+    /// Writes the file as it is to `out`.
+    pub fn copy_to(&self, out: &mut File) -> io::Result<()> {
+        (&self.file).rewind()?;
+        io::copy(&mut &self.file, out).map(drop)
+    }
+
+    /// The whole text of a module's source file, if the trace has it.
+    pub(super) fn kept_source(&self, module: &str, file: &str) -> Option<Vec<u8>> {
+        let id = self.sources.get(&(module.to_owned(), file.to_owned()))?;
+        self.contents(*id).ok()
     }
 
     fn unpack(&self, stored: &StoredBlock) -> Result<Vec<u8>, Damage> {
@@ -226,6 +282,11 @@ impl Trace {
         self.tasks.get(id)
     }
 
+    /// A task's place among `tasks`, which orders events that have the same time.
+    pub(super) fn order_of(&self, id: TaskId) -> Option<usize> {
+        self.tasks.order_of(id)
+    }
+
     /// All the tasks of a task's process, in the order in which they began.
     pub fn process_of(&self, task: &RecordedTask) -> impl Iterator<Item = &RecordedTask> + Clone {
         self.tasks.process_of(task)
@@ -261,7 +322,9 @@ impl TraceScan {
                 types: Types::default(),
                 tasks: TaskTable::default(),
                 contents: FxHashMap::default(),
+                sources: FxHashMap::default(),
                 passed_over: PassedOver::default(),
+                cached_blocks: Mutex::default(),
             },
             site_numbers: FxHashMap::default(),
             names: FxHashSet::default(),
@@ -372,8 +435,27 @@ impl TraceScan {
                 images.add_symbols(&path, build_id.as_deref(), symbols);
             }
             Definition::Fact(fact) => trace.tasks.add_fact(fact)?,
+            Definition::Checkpoint(checkpoint) => self.add_checkpoint(*checkpoint),
+            Definition::Source {
+                module,
+                file,
+                contents,
+            } => {
+                let key = (module.into_owned(), file.into_owned());
+                trace.sources.insert(key, contents);
+            }
         }
         Ok(())
+    }
+
+    fn add_checkpoint(&mut self, checkpoint: Checkpoint) {
+        let is_defined = |site: SiteId| (site.0 as usize) < self.trace.sites.len();
+        let has_defined_sites = |frame: &LiveFrame<FrameHistory>| {
+            is_defined(frame.site) && frame.data.latest.is_none_or(|it| is_defined(it.site))
+        };
+        if checkpoint.frames.are_valid(has_defined_sites) {
+            self.trace.tasks.add_checkpoint(checkpoint);
+        }
     }
 
     fn add_site(&mut self, id: SiteId, mut site: Site) {
@@ -386,6 +468,7 @@ impl TraceScan {
             self.share(&mut probe.function);
             if self.trace.foreign_architecture.is_some() {
                 probe.variables.clear();
+                probe.globals.clear();
             }
         }
         let trace = &mut self.trace;
@@ -397,6 +480,8 @@ impl TraceScan {
             shape: site.shape(),
             slots: site.slots.len() as u32,
             entry_slot: entry_slot.map(|index| index as u32),
+            probes: site.probes.len() as u32,
+            has_guards: site.probes.iter().any(|it| !it.quiet_after.is_empty()),
         });
         trace.sites.push(site);
     }
@@ -418,6 +503,10 @@ impl TraceScan {
                     .filter_map(|id| self.site_numbers.get(id).copied())
                     .collect();
             }
+        }
+        // Checkpoints count the events that their writer had, of which we may not see all.
+        if self.trace.tasks.lacks_blocks() || self.trace.passed_over.describe().is_some() {
+            self.trace.tasks.forget_checkpoints();
         }
         self.trace
     }

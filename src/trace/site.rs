@@ -80,9 +80,27 @@ pub struct Probe {
     pub quiet_after: Vec<SiteId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variables: Vec<Variable>,
+    /// The globals that its line uses. A script's are among its `variables`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub globals: Vec<Variable>,
 }
 
 impl Probe {
+    pub fn variables_and_globals(&self) -> impl Iterator<Item = &Variable> + Clone {
+        self.variables.iter().chain(&self.globals)
+    }
+
+    /// Its function, and those that it is inlined into.
+    pub fn functions(&self) -> Vec<&str> {
+        let mut functions = vec![&*self.function];
+        for (caller, _) in &self.inlined_into {
+            functions.push(caller);
+        }
+        // gcc splits a function in two, and then inlines one part into the other.
+        functions.dedup();
+        functions
+    }
+
     /// Whether an error is raised in a script's line, or comes through it. Scripts have no other marks.
     pub fn is_raise(&self) -> bool {
         self.language.is_some() && matches!(self.kind, ProbeKind::Mark { .. })

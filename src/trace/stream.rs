@@ -7,14 +7,17 @@
 //! facts that they held still come out in order, with a `Note::Gap` wherever hits are missing
 //! between them.
 
+use super::block::Fact;
+use super::checkpoint::Checkpoint;
 use super::damage::Damage;
 use super::decode::{BlockRecord, DecodedBlock, OtherRecord, SlotRef};
 use super::frames::{FrameChange, Frames, LiveFrame};
 use super::note::{Birth, Note};
+use super::position::{EventPosition, FrameStart, SiteSet, is_event};
 use super::raw::{SiteId, TaskId};
 use super::reader::Trace;
 use super::site::{Probe, Site};
-use super::tasks::{EntryValues, RecordedTask};
+use super::tasks::{EntryValues, RecordedFrame, RecordedTask, StoredBlock};
 use crate::vars::Captured;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -40,6 +43,9 @@ struct StreamPosition {
     facts: usize,
     execs: usize,
     hits: u64,
+    /// The events so far, and those before the latest item.
+    events: u64,
+    earlier_events: u64,
     nanos: u64,
     /// The last note was a gap, which covers whatever else is missing here.
     in_gap: bool,
@@ -51,7 +57,7 @@ pub struct Stream<'t> {
     task: &'t RecordedTask,
     block: Arc<DecodedBlock>,
     at: StreamPosition,
-    frames: Frames<EntryValues>,
+    frames: Frames<RecordedFrame>,
     /// The last gap that the file only implies, by a block that is missing or damaged.
     implied_gap: Option<Note>,
     read_ahead: ReadAhead,
@@ -113,24 +119,90 @@ impl Trace {
         let inherited = self
             .forked_from(task)
             .and_then(|parent| parent.forks.get()?.get(&task.id));
+        self.stream_with(
+            task,
+            StreamPosition::default(),
+            inherited.cloned().unwrap_or_default(),
+        )
+    }
+
+    /// A stream that goes on from one of the task's checkpoints, or without one from its start.
+    pub(super) fn stream_from<'t>(
+        &'t self,
+        task: &'t RecordedTask,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Stream<'t> {
+        let Some(checkpoint) = checkpoint else {
+            return self.stream(task);
+        };
+        let facts = task
+            .facts
+            .partition_point(|fact| fact.block <= checkpoint.block);
+        let is_exec = |fact: &&Fact| matches!(fact.note, Note::Exec { .. });
+        let is_behind = |stored: &StoredBlock| stored.header.origin.serial <= checkpoint.block;
+        let at = StreamPosition {
+            blocks: task.blocks.partition_point(is_behind),
+            serial: checkpoint.block.saturating_add(1),
+            record: 0,
+            slot: 0,
+            facts,
+            execs: task.facts[..facts].iter().filter(is_exec).count(),
+            hits: checkpoint.hits,
+            events: checkpoint.events,
+            earlier_events: checkpoint.events,
+            nanos: checkpoint.nanos,
+            in_gap: checkpoint.in_gap,
+        };
+        let frames = checkpoint.frames.map(|&history| RecordedFrame {
+            history,
+            entry: EntryValues::Unread(Arc::default()),
+        });
+        self.stream_with(task, at, frames)
+    }
+
+    fn stream_with<'t>(
+        &'t self,
+        task: &'t RecordedTask,
+        at: StreamPosition,
+        frames: Frames<RecordedFrame>,
+    ) -> Stream<'t> {
         Stream {
             trace: self,
             task,
             block: Arc::default(),
-            at: StreamPosition::default(),
-            frames: inherited.cloned().unwrap_or_default(),
+            at,
+            frames,
             implied_gap: None,
             read_ahead: ReadAhead::default(),
         }
     }
 
-    fn follow_note(&self, note: &Note, frames: &mut Frames<EntryValues>) {
-        let Note::StackSwitch(switched_to) = note else {
-            return frames.note(note);
-        };
-        let is_defined = |(site, _): &&(SiteId, u32)| (site.0 as usize) < self.sites().len();
-        let defined = switched_to.iter().filter(is_defined);
-        frames.switch_to(defined.map(|&(site, address)| (site, self.summary(site).shape, address)));
+    fn follow_note(&self, note: &Note, frames: &mut Frames<RecordedFrame>) {
+        let shape_of = |site: SiteId| Some(self.sites().get(site.0 as usize)?.shape());
+        frames.follow_note(note, shape_of);
+    }
+
+    /// Reads the slot with the entry values of the frame that starts here, if it has one.
+    fn entry_values(&self, start: FrameStart) -> Option<Box<[u64]>> {
+        let blocks = &self.task(start.task)?.blocks;
+        let after = blocks.partition_point(|it| it.header.origin.hits <= start.hits_before);
+        let stored = blocks[..after].last()?;
+        let block = self.block(stored).ok()?;
+        let mut hits_to_pass = start.hits_before.checked_sub(stored.header.origin.hits)?;
+        let mut slot = 0;
+        for record in (0..).map_while(|index| block.record(index)) {
+            let BlockRecord::Hit { site, .. } = record else {
+                continue;
+            };
+            let site = self.summary(site);
+            if hits_to_pass == 0 {
+                let words = block.slots[slot + site.entry_slot? as usize].range();
+                return Some(block.words[words].into());
+            }
+            hits_to_pass -= 1;
+            slot += site.slots as usize;
+        }
+        None
     }
 
     fn forked_from(&self, child: &RecordedTask) -> Option<&RecordedTask> {
@@ -200,8 +272,55 @@ impl<'t> Stream<'t> {
         self.at.hits
     }
 
+    pub fn trace(&self) -> &'t Trace {
+        self.trace
+    }
+
+    /// How many events the task has had, with those of the latest item.
+    #[inline]
+    pub fn events(&self) -> u64 {
+        self.at.events
+    }
+
+    /// The position of the latest item's first event. If it has none, that of the next event to come,
+    /// but for its time.
+    #[inline]
+    pub fn position(&self) -> EventPosition {
+        EventPosition {
+            task: self.task.id,
+            index: self.at.earlier_events,
+            nanos: self.at.nanos,
+        }
+    }
+
+    /// The serial of the block that has just been read to its end, if that is so.
+    pub(super) fn finished_block(&mut self) -> Option<u32> {
+        while let Some(BlockRecord::Other(index)) = self.block.record(self.at.record)
+            && matches!(self.block.others[index], OtherRecord::Stamp { .. })
+        {
+            self.take_other(index);
+        }
+        let is_at_end = self.at.record > 0 && self.block.record(self.at.record).is_none();
+        let stored = self.task.blocks[..self.at.blocks].last()?;
+        is_at_end.then_some(stored.header.origin.serial)
+    }
+
+    /// `block` must be what `finished_block` has just given.
+    pub(super) fn checkpoint(&self, block: u32, sites: SiteSet) -> Checkpoint {
+        Checkpoint {
+            task: self.task.id,
+            block,
+            hits: self.at.hits,
+            events: self.at.events,
+            nanos: self.at.nanos,
+            in_gap: self.at.in_gap,
+            sites,
+            frames: self.frames.map(|frame| frame.history),
+        }
+    }
+
     /// The stack at the latest item.
-    pub fn frames(&self) -> &Frames<EntryValues> {
+    pub fn frames(&self) -> &Frames<RecordedFrame> {
         &self.frames
     }
 
@@ -237,7 +356,7 @@ impl<'t> Stream<'t> {
     /// Decodes the current block again. If that fails, returns the gap that takes its place.
     pub(super) fn reload(&mut self) -> Option<ItemRef> {
         let stored = self.task.blocks.get(self.at.blocks.checked_sub(1)?)?;
-        self.set_block(self.trace.decode(stored))
+        self.set_block(self.trace.block(stored))
     }
 
     #[inline]
@@ -271,6 +390,20 @@ impl<'t> Stream<'t> {
     fn take_hit(&mut self, id: SiteId, frame: u32) -> FrameChange {
         let site = self.trace.summary(id);
         let step = self.frames.step(id, site.shape, frame);
+        let mut events = u64::from(site.probes);
+        if site.has_guards {
+            let probes = self.trace.site(id).probes.iter();
+            events = probes.filter(|it| it.fires_after(step.previous)).count() as u64;
+        }
+        let here = FrameStart {
+            task: self.task.id,
+            hits_before: self.at.hits,
+            events_before: self.at.events,
+        };
+        if let Some(frame) = self.frames.data_mut() {
+            frame.history.follow(here, id, step, events);
+        }
+        self.count_events(events);
         if step.opened
             && let Some(index) = site.entry_slot
         {
@@ -283,12 +416,18 @@ impl<'t> Stream<'t> {
         step
     }
 
+    #[inline(always)]
+    fn count_events(&mut self, events: u64) {
+        self.at.earlier_events = self.at.events;
+        self.at.events = self.at.events.wrapping_add(events);
+    }
+
     fn keep_entry_values(&mut self, slot: SlotRef) {
         let words = &self.block.words[slot.range()];
         if (1..=MAX_ENTRY_WORDS).contains(&words.len())
-            && let Some(values) = self.frames.data_mut()
+            && let Some(frame) = self.frames.data_mut()
         {
-            values.0 = Some(words.into());
+            frame.entry = EntryValues::Known(words.into());
         }
     }
 
@@ -321,6 +460,8 @@ impl<'t> Stream<'t> {
             OtherRecord::Note(note) => {
                 self.trace.follow_note(note, &mut self.frames);
                 self.at.in_gap = matches!(**note, Note::Gap { .. });
+                let events = is_event(note).into();
+                self.count_events(events);
                 Some(ItemRef::Note(index))
             }
             OtherRecord::Fact => self.take_fact(),
@@ -336,6 +477,7 @@ impl<'t> Stream<'t> {
         }
         self.at.nanos = self.at.nanos.max(fact.nanos);
         self.trace.follow_note(&fact.note, &mut self.frames);
+        self.count_events(is_event(&fact.note).into());
         Some(ItemRef::Fact(index))
     }
 
@@ -375,17 +517,17 @@ impl<'t> Stream<'t> {
         self.at.hits = origin.hits;
         self.at.nanos = self.at.nanos.max(origin.nanos);
         let decoded = match self.read_ahead.0.as_ref().map(Receiver::recv) {
-            Some(Ok(decoded)) => decoded,
-            _ => self.trace.decode(stored),
+            Some(Ok(decoded)) => decoded.map(Arc::new),
+            _ => self.trace.block(stored),
         };
         self.set_block(decoded)
     }
 
     /// A damaged block is taken as an empty one, and the gap that stands for it is returned.
-    fn set_block(&mut self, decoded: Result<DecodedBlock, Damage>) -> Option<ItemRef> {
+    fn set_block(&mut self, decoded: Result<Arc<DecodedBlock>, Damage>) -> Option<ItemRef> {
         match decoded {
             Ok(block) => {
-                self.block = Arc::new(block);
+                self.block = block;
                 None
             }
             Err(damage) => {
@@ -408,29 +550,28 @@ impl<'t> Stream<'t> {
         let gap = self.implied_gap.insert(Note::Gap { lost, reason });
         self.frames.note(gap);
         self.at.in_gap = true;
+        self.count_events(1);
         ItemRef::ImpliedGap
     }
 
-    /// Reads the task up to its last fork, and returns the frames that each child starts with.
-    fn frames_at_forks(mut self) -> FxHashMap<TaskId, Frames<EntryValues>> {
-        let trace = self.trace;
-        let forked_child = |note: &Note| match *note {
-            Note::Spawn { child } if trace.task(child)?.birth == Birth::Fork => Some(child),
-            _ => None,
-        };
-        let facts = &self.task.facts;
-        let forks = facts.iter().filter_map(|fact| forked_child(&fact.note));
-        let mut remaining = forks.count();
+    /// Reads the task as far as is needed to know the frames that each child starts with.
+    fn frames_at_forks(mut self) -> FxHashMap<TaskId, Frames<RecordedFrame>> {
+        let (trace, task) = (self.trace, self.task);
         let mut inherited = FxHashMap::default();
-        while remaining > 0
-            && let Some(item) = self.advance()
-        {
-            if let ItemRef::Fact(index) = item
-                && let Some(child) = forked_child(&facts[index].note)
-            {
-                inherited.insert(child, self.frames.clone());
-                remaining -= 1;
+        for (index, fact) in task.facts.iter().enumerate() {
+            let Note::Spawn { child } = fact.note else {
+                continue;
+            };
+            if trace.task(child).is_none_or(|it| it.birth != Birth::Fork) {
+                continue;
             }
+            let before = task.checkpoints.partition_point(|it| it.block < fact.block);
+            let nearest = task.checkpoints[..before].last();
+            if nearest.is_some_and(|it| it.block >= self.at.serial) {
+                self = trace.stream_from(task, nearest);
+            }
+            while self.at.facts <= index && self.advance().is_some() {}
+            inherited.insert(child, self.frames.clone());
         }
         inherited
     }
@@ -446,6 +587,20 @@ impl<'a> Hit<'a> {
             .iter()
             .enumerate()
             .filter(move |(_, probe)| probe.fires_after(previous))
+    }
+
+    /// The position of the event of the probe with this index in `Site::probes`.
+    #[inline]
+    pub fn position_of(&self, probe: usize) -> EventPosition {
+        let mut position = self.stream.position();
+        let earlier = self.probes().take_while(|&(index, _)| index < probe);
+        position.index = position.index.wrapping_add(earlier.count() as u64);
+        position
+    }
+
+    /// What tells its frame from all others.
+    pub fn frame_start(&self) -> Option<FrameStart> {
+        self.stack().last()?.data.history.start
     }
 
     /// False only if the slot equals the last one in this stream with the same key. It is also
@@ -475,7 +630,7 @@ impl<'a> Hit<'a> {
     }
 
     /// Outermost first; the last is the frame of the hit.
-    pub fn stack(&self) -> &'a [LiveFrame<EntryValues>] {
+    pub fn stack(&self) -> &'a [LiveFrame<RecordedFrame>] {
         self.stream.frames().stack()
     }
 
@@ -491,7 +646,13 @@ impl Captured for Hit<'_> {
     }
 
     fn entry_slot(&self) -> Option<&[u64]> {
-        self.stack().last()?.data.0.as_deref()
+        match &self.stack().last()?.data.entry {
+            EntryValues::Absent => None,
+            EntryValues::Known(words) => Some(words),
+            EntryValues::Unread(words) => words
+                .get_or_init(|| self.stream.trace.entry_values(self.frame_start()?))
+                .as_deref(),
+        }
     }
 
     fn symbol(&self, addr: u64) -> Option<(&str, u64)> {

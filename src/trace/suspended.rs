@@ -5,6 +5,7 @@
 //! lately.
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 /// A clone copies the shared part only once it has added this many frames, by when it has read
@@ -14,7 +15,7 @@ const MAX_RECENT: usize = 32;
 /// memory, it is emptied when it holds this many.
 const MAX_FRAMES: usize = 1 << 18;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SuspendedFrames<F> {
     /// Oldest first. Each takes the place of any earlier frame at its address.
     recent: Vec<(u32, F)>,
@@ -49,6 +50,25 @@ impl<F: Clone> SuspendedFrames<F> {
 
     pub fn remove(&mut self, address: u32) -> Option<F> {
         self.merge().remove(&address)
+    }
+
+    /// A frame whose address has been used again may be among them.
+    pub fn frames(&self) -> impl Iterator<Item = &F> {
+        let recent = self.recent.iter().map(|(_, frame)| frame);
+        self.older.values().chain(recent)
+    }
+
+    pub fn len(&self) -> usize {
+        self.older.len() + self.recent.len()
+    }
+
+    pub fn map<G>(&self, convert: impl Fn(&F) -> G) -> SuspendedFrames<G> {
+        let recent = self.recent.iter().map(|(at, frame)| (*at, convert(frame)));
+        let older = self.older.iter().map(|(at, frame)| (*at, convert(frame)));
+        SuspendedFrames {
+            recent: recent.collect(),
+            older: Arc::new(older.collect()),
+        }
     }
 
     fn merge(&mut self) -> &mut FxHashMap<u32, F> {

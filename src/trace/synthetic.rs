@@ -30,7 +30,7 @@ impl Synthetic {
 
     /// A small budget makes small blocks.
     pub fn with_budget(budget: u64) -> Synthetic {
-        let writer = TraceWriter::new(Vec::new(), Recording::default(), budget);
+        let writer = TraceWriter::new(Vec::new(), Recording::default(), SizeLimit::First(budget));
         let mut trace = Synthetic {
             types: Types::default(),
             writer,
@@ -59,6 +59,7 @@ impl Synthetic {
             text: None,
             quiet_after: Vec::new(),
             variables: Vec::new(),
+            globals: Vec::new(),
         };
         Site {
             module: "/bin/main".into(),

@@ -1,19 +1,42 @@
 //! The tasks of a trace: who started whom, their facts, and where their events lie in the file.
 
 use super::block::{BlockHeader, Fact};
+use super::checkpoint::Checkpoint;
 use super::damage::Damage;
 use super::frames::{FrameContents, Frames};
 use super::images::{ImageId, Images};
 use super::note::{Birth, Ending, Note};
+use super::position::FrameHistory;
 use super::raw::TaskId;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, OnceLock};
 
+/// What a stream keeps in each frame.
+#[derive(Clone, Debug, Default)]
+pub struct RecordedFrame {
+    pub history: FrameHistory,
+    pub(super) entry: EntryValues,
+}
+
+impl FrameContents for RecordedFrame {}
+
 /// The slot that was captured at a frame's entry, which has the registers of the call.
 #[derive(Clone, Debug, Default)]
-pub struct EntryValues(pub(super) Option<Arc<[u64]>>);
+pub(super) enum EntryValues {
+    #[default]
+    Absent,
+    Known(Arc<[u64]>),
+    /// The frame comes from a checkpoint. They are read from the file when they are first needed.
+    Unread(Arc<OnceLock<Option<Box<[u64]>>>>),
+}
 
-impl FrameContents for EntryValues {}
+/// What is known of a task once it has been read from its last stored checkpoint to its end.
+pub(super) struct TaskIndex {
+    /// The checkpoints after the stored ones.
+    pub later_checkpoints: Vec<Checkpoint>,
+    pub events: u64,
+    pub last_nanos: u64,
+}
 
 /// A block of events that is still in the file.
 pub(super) struct StoredBlock {
@@ -43,7 +66,10 @@ pub struct RecordedTask {
     /// The modules that it begins with, and those that it has after each exec.
     pub(super) images: Vec<ImageId>,
     /// Its frames at the fork of each child, once a child's stream has asked for them.
-    pub(super) forks: OnceLock<FxHashMap<TaskId, Frames<EntryValues>>>,
+    pub(super) forks: OnceLock<FxHashMap<TaskId, Frames<RecordedFrame>>>,
+    /// Those that the file has, in order.
+    pub(super) checkpoints: Vec<Checkpoint>,
+    pub(super) index: OnceLock<TaskIndex>,
 }
 
 impl RecordedTask {
@@ -55,6 +81,11 @@ impl RecordedTask {
             }
         }
         &self.name
+    }
+
+    /// When it began.
+    pub fn first_nanos(&self) -> u64 {
+        self.facts.first().map_or(0, |begin| begin.nanos)
     }
 
     /// How many hits it had, as far as is known without reading them.
@@ -122,6 +153,46 @@ impl TaskTable {
         Ok(())
     }
 
+    /// One that does not fit what has been read so far is passed over, since a reader can do without.
+    pub fn add_checkpoint(&mut self, checkpoint: Checkpoint) {
+        let Ok(index) = self.index(checkpoint.task) else {
+            return;
+        };
+        let task = &mut self.all[index];
+        let follows = |last: &Checkpoint| {
+            last.block < checkpoint.block
+                && last.events <= checkpoint.events
+                && last.nanos <= checkpoint.nanos
+        };
+        if (checkpoint.block as usize) < task.blocks.len()
+            && task.checkpoints.last().is_none_or(follows)
+        {
+            task.checkpoints.push(checkpoint);
+        }
+    }
+
+    /// Whether some block of events is not in the file, though later ones of its task are.
+    pub fn lacks_blocks(&self) -> bool {
+        self.all.iter().any(|task| {
+            let last = task
+                .blocks
+                .last()
+                .map(|it| it.header.origin.serial as usize);
+            last.is_some_and(|serial| serial + 1 != task.blocks.len())
+        })
+    }
+
+    pub fn forget_checkpoints(&mut self) {
+        for task in &mut self.all {
+            task.checkpoints.clear();
+        }
+    }
+
+    /// A task's place in `all`.
+    pub fn order_of(&self, id: TaskId) -> Option<usize> {
+        self.indexes.get(&id).copied()
+    }
+
     fn index(&self, id: TaskId) -> Result<usize, Damage> {
         self.indexes.get(&id).copied().ok_or(Damage::UndefinedTask)
     }
@@ -173,6 +244,8 @@ impl TaskTable {
             blocks: Vec::new(),
             images: vec![image],
             forks: OnceLock::new(),
+            checkpoints: Vec::new(),
+            index: OnceLock::new(),
         });
         self.all[self.indexes[&process]].members.push(index);
         Ok(())

@@ -79,7 +79,9 @@ pub fn read_definition(
         ("site", Some(site)) => remove_unknown_probes(site, passed_over),
         ("type", Some(ty)) => make_opaque(ty, passed_over),
         ("fact", Some(fact)) => replace_unknown_note(fact, passed_over),
-        ("recording" | "symbols", _) => {}
+        ("recording" | "symbols" | "source", _) => {}
+        // A reader can do without, by reading what comes before.
+        ("checkpoint", _) => return Ok(None),
         _ => {
             passed_over.add("definitions", &kind);
             return Ok(None);
@@ -134,19 +136,24 @@ fn remove_unknown_probes(definition: &mut Value, passed_over: &PassedOver) {
         }
     });
     for probe in probes {
-        let Some(Value::Array(variables)) = probe.get_mut("variables") else {
-            continue;
-        };
-        variables.retain(|variable| {
-            let is_known = Variable::deserialize(variable).is_ok();
-            if !is_known {
-                let role = kind_of(&variable["role"]).unwrap_or_default();
-                let source = kind_of(&variable["source"]).unwrap_or_default();
-                passed_over.add("variables", &format!("{role} {source}"));
+        for key in ["variables", "globals"] {
+            if let Some(Value::Array(variables)) = probe.get_mut(key) {
+                remove_unknown_variables(variables, passed_over);
             }
-            is_known
-        });
+        }
     }
+}
+
+fn remove_unknown_variables(variables: &mut Vec<Value>, passed_over: &PassedOver) {
+    variables.retain(|variable| {
+        let is_known = Variable::deserialize(variable).is_ok();
+        if !is_known {
+            let role = kind_of(&variable["role"]).unwrap_or_default();
+            let source = kind_of(&variable["source"]).unwrap_or_default();
+            passed_over.add("variables", &format!("{role} {source}"));
+        }
+        is_known
+    });
 }
 
 /// For a type of a known kind that has an unknown part, such as a new term in its extent.

@@ -7,13 +7,17 @@ use super::block::{self, Block, BlockOrigin, Definition, Fact, Trailer};
 use super::context::ContentId;
 use super::encode::{self, BlockDraft, Encoder, RawHit};
 use super::frames::Frames;
-use super::note::Note;
+use super::note::{Birth, Note};
+use super::position::FrameHistory;
 use super::raw::{Batch, SiteId, TaskId};
 use super::site::{Recording, Site};
+use super::store::SizeLimit;
+use super::tally::Tally;
 use crate::dwarf::Symbol;
 use crate::vars::Types;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
+use std::sync::Arc;
 
 /// Keeps each definition far below the size of a block, however many symbols a module has.
 const SYMBOLS_A_LINE: usize = 1024;
@@ -25,6 +29,9 @@ const SMALLEST_BLOCK_BYTES: usize = 256;
 
 /// A kept file is cut into blocks of this size, so that few megabytes wait to be written.
 const CONTENT_PART_BYTES: usize = 1 << 20;
+
+/// Source files may take one part in this many of a size limit, so that a small trace still has events.
+const SOURCE_SHARE: u64 = 16;
 
 const ALWAYS_JSON: &str = "what a trace holds has no map with keys that are not text";
 
@@ -43,6 +50,7 @@ impl BlockSink for Vec<Block> {
 struct OpenBlock {
     origin: BlockOrigin,
     draft: BlockDraft,
+    tally: Tally,
 }
 
 pub struct TraceWriter<S> {
@@ -50,6 +58,16 @@ pub struct TraceWriter<S> {
     encoder: Encoder,
     open_blocks: FxHashMap<TaskId, OpenBlock>,
     definitions: Vec<u8>,
+    /// Definitions that no block waits for, which pack better together. `None` if blocks may be
+    /// dropped, since a checkpoint counts all that came before it.
+    checkpoints: Option<Vec<u8>>,
+    /// The frames of a task at its `Spawn`, by the child, until that begins.
+    inherited: FxHashMap<TaskId, Frames<FrameHistory>>,
+    kept_contents: FxHashSet<ContentId>,
+    /// By module and file.
+    kept_sources: FxHashSet<(Arc<str>, Arc<str>)>,
+    /// How many bytes source files may still take.
+    source_allowance: u64,
     block_bytes: usize,
     /// How many blocks have been started, which gives each its identity.
     drafts: u64,
@@ -59,13 +77,19 @@ pub struct TraceWriter<S> {
 }
 
 impl<S: BlockSink> TraceWriter<S> {
-    /// `budget` is the size that the file must keep to, of which a block should be a small part.
-    pub fn new(sink: S, recording: Recording, budget: u64) -> TraceWriter<S> {
+    /// A block should be a small part of the `limit` that the file must keep to.
+    pub fn new(sink: S, recording: Recording, limit: SizeLimit) -> TraceWriter<S> {
+        let budget = limit.bytes();
         let mut writer = TraceWriter {
             sink,
             encoder: Encoder::new(),
             open_blocks: FxHashMap::default(),
             definitions: Vec::new(),
+            checkpoints: matches!(limit, SizeLimit::First(_)).then(Vec::new),
+            inherited: FxHashMap::default(),
+            kept_contents: FxHashSet::default(),
+            kept_sources: FxHashSet::default(),
+            source_allowance: budget / SOURCE_SHARE,
             block_bytes: (budget / 8).clamp(SMALLEST_BLOCK_BYTES as u64, encode::BLOCK_BYTES as u64)
                 as usize,
             drafts: 0,
@@ -87,7 +111,7 @@ impl<S: BlockSink> TraceWriter<S> {
             self.define(&Definition::Type(Cow::Borrowed(ty)));
         }
         self.types = types.all().len();
-        self.encoder.define(id, &site.slots, diverted);
+        self.encoder.define(id, site, diverted);
         self.define(&Definition::Site {
             id,
             site: Cow::Borrowed(site),
@@ -113,8 +137,36 @@ impl<S: BlockSink> TraceWriter<S> {
         }
     }
 
-    /// Stores the contents of a file. The caller sees to it that this is done once for each `id`.
+    /// Stores the source file of a module, unless that has been done or there is no room. Readers
+    /// then show the lines around those that ran. `text` is asked only once for a file.
+    pub fn keep_source<T: AsRef<[u8]>>(
+        &mut self,
+        module: &Arc<str>,
+        file: &Arc<str>,
+        text: impl FnOnce() -> Option<T>,
+    ) {
+        if self.kept_sources.insert((module.clone(), file.clone()))
+            && let Some(text) = text()
+            && let Some(left) = self
+                .source_allowance
+                .checked_sub(text.as_ref().len() as u64)
+        {
+            self.source_allowance = left;
+            let contents = ContentId::of(text.as_ref());
+            self.keep_contents(contents, text.as_ref());
+            self.define(&Definition::Source {
+                module: Cow::Borrowed(module),
+                file: Cow::Borrowed(file),
+                contents,
+            });
+        }
+    }
+
+    /// Stores the contents of a file, unless they are there already.
     pub fn keep_contents(&mut self, id: ContentId, bytes: &[u8]) {
+        if !self.kept_contents.insert(id) {
+            return;
+        }
         for (serial, part) in (0..).zip(bytes.chunks(CONTENT_PART_BYTES)) {
             self.sink.put(Block {
                 kind: block::CONTENTS,
@@ -133,8 +185,10 @@ impl<S: BlockSink> TraceWriter<S> {
     pub fn append<'a>(&mut self, task: TaskId, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
         loop {
             let limit = self.limit();
-            let draft = &mut Self::block_of(&mut self.open_blocks, &mut self.drafts, task).draft;
-            let refused = self.encoder.run(draft, limit, batch);
+            let open = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
+            let refused = self
+                .encoder
+                .run(&mut open.draft, &mut open.tally, limit, batch);
             if !self.close_if_full(task) || refused.is_some() {
                 return refused;
             }
@@ -142,10 +196,8 @@ impl<S: BlockSink> TraceWriter<S> {
     }
 
     pub fn hit(&mut self, task: TaskId, hit: RawHit) {
-        self.encoder.one(
-            &mut Self::block_of(&mut self.open_blocks, &mut self.drafts, task).draft,
-            hit,
-        );
+        let open = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
+        self.encoder.one(&mut open.draft, &mut open.tally, hit);
         self.close_if_full(task);
     }
 
@@ -161,11 +213,27 @@ impl<S: BlockSink> TraceWriter<S> {
 
     /// A note that is earlier than what the task has written gets the time of that.
     pub fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-        let OpenBlock { origin, draft } =
-            Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
+        let OpenBlock {
+            origin,
+            draft,
+            tally,
+        } = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
         draft.stamp(nanos);
         let ends = matches!(note, Note::End { .. });
-        if let Some(json) = json_among_events(&note) {
+        let json = json_among_events(&note);
+        tally.note(&self.encoder.tallied, &note, json.is_none());
+        match note {
+            Note::Spawn { child } => drop(self.inherited.insert(child, tally.frames.clone())),
+            Note::Begin { birth, .. } => {
+                let inherited = self
+                    .inherited
+                    .remove(&task)
+                    .filter(|_| birth == Birth::Fork);
+                tally.frames = inherited.unwrap_or_default();
+            }
+            _ => {}
+        }
+        if let Some(json) = json {
             draft.tagged(encode::NOTE, json.len() as u64);
             draft.bytes.extend(json);
         } else {
@@ -180,7 +248,7 @@ impl<S: BlockSink> TraceWriter<S> {
             self.define(&Definition::Fact(fact));
         }
         if ends {
-            self.close(task);
+            self.close(task, true);
             self.open_blocks.remove(&task);
         } else {
             self.close_if_full(task);
@@ -198,8 +266,9 @@ impl<S: BlockSink> TraceWriter<S> {
         let mut tasks: Vec<TaskId> = self.open_blocks.keys().copied().collect();
         tasks.sort_unstable();
         for task in tasks {
-            self.close(task);
+            self.close(task, false);
         }
+        self.flush_checkpoints();
     }
 
     /// Takes fields and not `self`, so that the encoder can be borrowed beside the block.
@@ -216,6 +285,7 @@ impl<S: BlockSink> TraceWriter<S> {
                     ..BlockOrigin::default()
                 },
                 draft: BlockDraft::new(*drafts, 0),
+                tally: Tally::new(task),
             }
         })
     }
@@ -230,13 +300,13 @@ impl<S: BlockSink> TraceWriter<S> {
         let open = self.open_blocks.get(&task);
         let is_full = open.is_some_and(|open| open.draft.is_full(self.limit()));
         if is_full {
-            self.close(task);
+            self.close(task, false);
         }
         is_full
     }
 
     /// Hands over the task's block, unless it is empty, and starts the next.
-    fn close(&mut self, task: TaskId) {
+    fn close(&mut self, task: TaskId, is_last: bool) {
         let Some(open) = self.open_blocks.get_mut(&task) else {
             return;
         };
@@ -255,17 +325,33 @@ impl<S: BlockSink> TraceWriter<S> {
             nanos,
         };
         self.hits += hits;
+        if let Some(checkpoints) = &mut self.checkpoints
+            && (is_last || open.tally.is_due())
+        {
+            let checkpoint = open.tally.checkpoint(origin.serial, nanos);
+            add_line(checkpoints, &Definition::Checkpoint(Box::new(checkpoint)));
+        }
         self.flush_definitions();
         self.sink.put(Block {
             kind: block::EVENTS,
             origin,
             bytes,
         });
+        let waiting = self.checkpoints.as_ref().map_or(0, Vec::len);
+        if waiting >= self.block_bytes {
+            self.flush_checkpoints();
+        }
+    }
+
+    fn flush_checkpoints(&mut self) {
+        if let Some(checkpoints) = &mut self.checkpoints {
+            self.definitions.append(checkpoints);
+            self.flush_definitions();
+        }
     }
 
     fn define(&mut self, definition: &Definition) {
-        serde_json::to_writer(&mut self.definitions, definition).expect(ALWAYS_JSON);
-        self.definitions.push(b'\n');
+        add_line(&mut self.definitions, definition);
         if self.definitions.len() >= 4 * self.block_bytes {
             self.flush_definitions();
         }
@@ -281,6 +367,11 @@ impl<S: BlockSink> TraceWriter<S> {
             });
         }
     }
+}
+
+fn add_line(lines: &mut Vec<u8>, definition: &Definition) {
+    serde_json::to_writer(&mut *lines, definition).expect(ALWAYS_JSON);
+    lines.push(b'\n');
 }
 
 impl From<&Trailer> for Block {

@@ -38,6 +38,11 @@ pub enum Error {
     GoodHangs(Duration),
     #[error("a run's time was up while debug info was still being read; raise --timeout")]
     SlowStart,
+    #[error(
+        "a run was too long to trace to its end, so it is not known whether it passed; trace less with \
+         --file or --function, or raise --max-hits and --max-time"
+    )]
+    TooLongToJudge,
     #[error("interrupted")]
     Interrupted,
 }

@@ -356,6 +356,7 @@ impl<'c> Investigation<'c> {
         let mut answer = self.into_answer(examined, runner.options);
         if let Some(chain) = chain {
             diff::put_chain_first(&mut answer.report, chain, secrets.as_ref());
+            diff::cite_events(&mut answer.report, answer.traces.each_ref());
         }
         if let Some(report) = script_report {
             scripts::add_after_native(&mut answer.report, report);

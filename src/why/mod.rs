@@ -21,7 +21,8 @@
 //!
 //! `from_commands` and `from_traces` take these steps for the two ways of calling `why`, and the
 //! second has its re-runs in `recorded`. `verdict` and `proof` put the result into words. `demo/`
-//! shows the whole job on a bundled program.
+//! shows the whole job on a bundled program. `from_flaky` proves nothing: it has one command, and only
+//! compares its runs.
 //!
 //! # What may be run
 //!
@@ -46,6 +47,7 @@ pub mod demo;
 mod differences;
 mod error;
 mod from_commands;
+mod from_flaky;
 mod from_traces;
 mod locate;
 mod options;
@@ -60,6 +62,7 @@ mod verdict;
 pub use answer::Answer;
 pub use error::Error;
 pub use from_commands::from_commands;
+pub use from_flaky::from_flaky;
 pub use from_traces::from_traces;
 pub use options::{WhyOptions, longest_step};
 pub use proof::Proof;

@@ -18,6 +18,12 @@ const TRACE_LESS: &str = "trace less with --file or --function";
 /// How many characters of a line of output are shown. More would wrap twice in most terminals.
 const EXCERPT_CHARS: usize = 160;
 
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct FlakyRuns {
+    pub passed: usize,
+    pub failed: usize,
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Proof {
     pub runs: usize,
@@ -26,6 +32,9 @@ pub struct Proof {
     pub judged_by: Option<&'static str>,
     /// Runs of one command went both ways.
     pub flaky: bool,
+    /// Under `--flaky`, how often the command went each way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flaky_runs: Option<FlakyRuns>,
     /// How each side's runs went.
     pub good: Option<String>,
     pub bad: Option<String>,
@@ -171,6 +180,9 @@ impl Proof {
         self.say(
             "none: runs with one and the same context went both ways, so the failure is flaky",
         );
+        self.say(
+            "`stepdiff why --flaky CMD` compares the passing and the failing runs of one command",
+        );
     }
 
     pub(super) fn say_given_up(&mut self, error: &Error) {
@@ -308,7 +320,7 @@ pub fn secrets(runs: &Samples, show_secrets: bool) -> Option<Secrets> {
     (!show_secrets).then(|| Secrets::of(programs.map(|program| &program.context)))
 }
 
-fn distinctive_output(runs: &Samples, side: Side, show_secrets: bool) -> Option<String> {
+pub(super) fn distinctive_output(runs: &Samples, side: Side, show_secrets: bool) -> Option<String> {
     let line = telling_line(runs, side)?;
     let secrets = secrets(runs, show_secrets).map(|it| it.and_those_in([&line.text[..]]));
     let mut text = secrets.unwrap_or_default().hide(&line.text).to_string();

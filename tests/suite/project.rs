@@ -17,7 +17,7 @@ const LAYERS: [&[&str]; 11] = [
     &["language"],
     &["probe"],
     &["attach", "script", "diff", "show"],
-    &["record", "logs"],
+    &["record", "logs", "view"],
     &["why"],
     &["cli"],
 ];

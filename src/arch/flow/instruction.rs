@@ -93,3 +93,16 @@ pub struct IndirectJump {
     /// It gets its target by indexing or adding, rather than from a plain pointer.
     pub reads_table: bool,
 }
+
+/// An instruction's use of data at an address that is fixed when its module is linked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DataUse {
+    pub by: LinkAddr,
+    /// The data, or with `is_indirect` a pointer to it.
+    pub addr: LinkAddr,
+    pub is_indirect: bool,
+    /// How far after that the instruction reads or writes, apart from any index.
+    pub offset: u64,
+    /// It only takes the address, as for a call.
+    pub is_address_only: bool,
+}

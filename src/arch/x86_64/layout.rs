@@ -6,6 +6,13 @@ use std::ops::Range;
 /// Where position-independent programs, their heaps, mappings and stacks lie.
 pub const RANDOMISED_ADDRESSES: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
 
+/// Where mappings lie in the two other layouts: under an unlimited stack, and in the one that old
+/// kernels used and `setarch -L` still asks for.
+pub const OTHER_MAPPINGS: [Range<u64>; 2] = [
+    0x0500_0000_0000..0x1560_0000_0000,
+    0x2aaa_0000_0000..0x3ab0_0000_0000,
+];
+
 /// Where the heap of a program that is linked at a fixed address lies: after the program, which
 /// starts at 4 MiB, and up to 1 GiB further on.
 pub const FIXED_PROGRAM_HEAP: Range<u64> = 0x40_0000..0x4200_0000;

@@ -1,6 +1,7 @@
 //! x86-64. The parent module lists what each file provides.
 
 pub mod abi;
+pub mod data_uses;
 pub mod decode;
 pub mod detour;
 pub mod footprint;
@@ -23,6 +24,7 @@ pub mod trap;
 pub mod uprobe_hazards;
 pub mod uprobe_state;
 
+pub use data_uses::data_uses;
 pub use decode::{LONGEST_INSTRUCTION, direct_branches, is_padding, sweep};
 pub use detour::{MOVED_CODE_BYTES, detour};
 pub use go::GOROUTINE_REGISTER;

@@ -5,6 +5,7 @@
 //! engine's loop implements `Catching` to say how it takes hold of one process.
 
 use super::wait::{self, ExecCandidate, Names, Seizer, Watcher};
+use super::workers::running_workers;
 use crate::attach::error::Error;
 use crate::base::{procfs, remark};
 use crate::probe::{Process, Root, Target};
@@ -214,7 +215,12 @@ pub trait Catching<'a> {
             for &pid in pids {
                 self.attach(pid)?;
             }
-            remark(format_args!("ready: attached to process {listed}"));
+            let workers = match self.attach_to_workers(pids) {
+                0 => String::new(),
+                1 => " and its worker".to_owned(),
+                count => format!(" and its {count} workers"),
+            };
+            remark(format_args!("ready: attached to process {listed}{workers}"));
         } else {
             for &pid in pids {
                 self.follow_tree(pid)?;
@@ -225,6 +231,26 @@ pub trait Catching<'a> {
             ));
         }
         Ok(())
+    }
+
+    /// Returns how many it has attached to. The masters are traced already, so a worker that one of
+    /// them starts meanwhile is not missed.
+    fn attach_to_workers(&mut self, masters: &[i32]) -> usize {
+        if !self.catcher().target.with_workers {
+            return 0;
+        }
+        let mut count = 0;
+        for pid in masters.iter().flat_map(|&pid| running_workers(pid)) {
+            if self.has(pid) {
+                continue;
+            }
+            match self.attach(pid) {
+                Ok(_) => count += 1,
+                Err(Error::NoSuchProcess(_)) => {}
+                Err(error) => remark(format_args!("warning: a worker is not traced: {error}")),
+            }
+        }
+        count
     }
 
     /// Counts one process as caught, and stops waiting if it was the last that is wanted.

@@ -1,6 +1,6 @@
 //! Getting hold of processes, and reading and changing them. Every engine uses this.
 //!
-//! `catching` decides which processes are traced, `launch` starts a command, and `wait/` waits for a
+//! `catching` decides which processes are traced, `workers` finds those of a master, `launch` starts a command, and `wait/` waits for a
 //! name. `stops` and `restart` deal with ptrace's stops. `memory`, `modules` and `context/` read a
 //! process, and `inject` makes it run system calls, where `seccomp` allows. `boundary/` notes and
 //! swaps what its system calls bring in.
@@ -18,3 +18,4 @@ pub mod rseq;
 pub mod seccomp;
 pub mod stops;
 pub mod wait;
+mod workers;

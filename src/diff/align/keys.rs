@@ -1,8 +1,10 @@
 //! Numbers the probes of two traces, and gives one key to those that stand for the same statement.
 
 use super::builds::BuildPairing;
-use crate::base::{LinkAddr, Pair, Side, base_name, escaped};
+use super::calls::CallSpan;
+use crate::base::{LinkAddr, Pair, Side, base_name};
 use crate::diff::report::model::SourceLocation;
+use crate::matcher::CodeScope;
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, Trace};
 use rustc_hash::FxHashMap;
@@ -36,6 +38,8 @@ pub struct KeyedProbe<'t> {
     pub may_be_quiet: bool,
     /// Its line was changed or added between two builds.
     pub is_edited: bool,
+    /// Its events are not compared.
+    pub is_left_out: bool,
 }
 
 impl Deref for KeyedProbe<'_> {
@@ -54,37 +58,20 @@ impl KeyedProbe<'_> {
     }
 
     pub fn location(&self) -> SourceLocation {
-        let shown = |text: &str| escaped(&text.trim().replace('\t', " "));
-        SourceLocation {
-            module: escaped(&self.site.module),
-            function: escaped(&self.function),
-            file: escaped(&self.file),
-            line: self.line,
-            source: self.source().map(shown),
-            language: self.language,
-        }
+        SourceLocation::of(self.site, self.probe)
     }
 
     /// How far `getenv` must search depends on the whole environment. What it finds is an input.
     pub fn is_in_getenv(&self) -> bool {
         self.function.ends_with("getenv") && base_name(&self.site.module).starts_with("libc.so")
     }
-
-    /// Its function, and those that it is inlined into.
-    pub fn functions(&self) -> Vec<&str> {
-        let mut functions = vec![&*self.function];
-        for (caller, _) in &self.inlined_into {
-            functions.push(caller);
-        }
-        // gcc splits a function in two, and then inlines one part into the other.
-        functions.dedup();
-        functions
-    }
 }
 
 /// One trace, with keys for its probes.
 pub struct KeyedTrace<'t> {
     pub trace: &'t Trace,
+    /// Set if only this call is compared.
+    pub call: Option<CallSpan>,
     probes: Vec<KeyedProbe<'t>>,
     by_site: Vec<Range<usize>>,
 }
@@ -138,12 +125,14 @@ impl<'t> KeyedTrace<'t> {
                     loop_nest,
                     may_be_quiet: !probe.quiet_after.is_empty(),
                     is_edited: paired_line.is_some_and(|line| line.is_edited),
+                    is_left_out: false,
                 });
             }
             by_site.push(first..probes.len());
         }
         KeyedTrace {
             trace,
+            call: None,
             probes,
             by_site,
         }
@@ -168,6 +157,26 @@ impl<'t> KeyedTraces<'t> {
             key_count: keys.len(),
             builds,
         }
+    }
+
+    /// Leaves out the events of other code, and those outside the calls if there are any.
+    pub fn narrowed(
+        mut self,
+        scope: &CodeScope,
+        calls: Option<&Pair<CallSpan>>,
+    ) -> KeyedTraces<'t> {
+        for side in Side::BOTH {
+            let keyed = &mut self.sides[side];
+            keyed.call = calls.map(|calls| calls[side].clone());
+            for (site, probes) in keyed.by_site.iter().enumerate() {
+                let is_reached = keyed.call.as_ref().is_none_or(|call| call.has_site[site]);
+                for probe in &mut keyed.probes[probes.clone()] {
+                    probe.is_left_out =
+                        !is_reached || !scope.contains(&probe.file, &probe.function);
+                }
+            }
+        }
+        self
     }
 
     pub fn traces(&self) -> Pair<&'t Trace> {

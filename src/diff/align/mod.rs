@@ -17,20 +17,26 @@
 //! | `walker` | reads one task's events, and follows its calls and loops |
 //! | `aligner` | moves two walkers in lock-step |
 //! | `rejoin`, `insertion`, `gaps` | find where to go on once they are out of step |
+//! | `calls` | finds two calls in one trace, which are then aligned as two tasks are |
+//! | `table` | keeps which events pair, for `view` |
 
 mod aligner;
 mod builds;
+mod calls;
 mod gaps;
 #[cfg(test)]
 mod generated;
 mod insertion;
 mod keys;
 mod rejoin;
+mod table;
 mod tasks;
 mod walker;
 
 pub use aligner::{Aligner, AlignmentVisitor};
+pub use calls::{CallError, CallSpan, NamedCalls};
 pub use keys::{KeyedProbe, KeyedTraces, ProbeKey, intern};
 pub use rejoin::{Divergence, Rejoining};
+pub use table::Alignment;
 pub use tasks::{TaskPair, execs, is_thread, pair_tasks};
 pub use walker::{AlignmentPass, PlacedInput, TaskEvent, TaskWalker, WalkerAt};

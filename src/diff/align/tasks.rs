@@ -74,6 +74,18 @@ impl<'t> TaskWork<'t> {
 
 /// Parents come before their children.
 pub fn pair_tasks<'t>(keyed: &'t KeyedTraces<'t>) -> Vec<TaskPair<'t>> {
+    if let Some(calls) = keyed
+        .sides
+        .each_ref()
+        .map(|it| it.call.as_ref())
+        .transpose()
+    {
+        return vec![TaskPair {
+            tasks: Pair::of(|side| keyed.sides[side].trace.task(calls[side].task)),
+            parent: None,
+            label: calls.bad.label.clone(),
+        }];
+    }
     let mut children = keyed.traces().map(tasks_by_parent);
     let mut pairs = Vec::new();
     let roots = Pair::of(|side| children[side].remove(&None).unwrap_or_default());

@@ -9,7 +9,8 @@ use crate::base::Pair;
 use crate::trace::context::Input;
 use crate::trace::note::{Ending, Note};
 use crate::trace::raw::SiteId;
-use crate::trace::{FrameChange, Hit, RecordedTask, Stream, StreamItem};
+use crate::trace::{EventPosition, FiredProbe, FrameChange, Hit, RecordedTask, Stream, StreamItem};
+use std::ops::Range;
 use std::thread::Scope;
 
 /// How many callers a finding names. Deep recursion would otherwise fill the report.
@@ -30,6 +31,17 @@ pub struct TaskEvent<'t> {
     pub depth: usize,
     /// How many of those were there at the last event.
     pub kept: usize,
+    /// Its place among the events of its task.
+    pub index: u64,
+}
+
+/// The last event of a frame.
+#[derive(Clone, Copy, Default)]
+pub struct WalkedFrame<'t> {
+    /// `None` if it has had none.
+    probe: Option<&'t KeyedProbe<'t>>,
+    /// Its index and its time. `None` also if it came before the walker did.
+    event: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +59,8 @@ pub struct PlacedInput<'t> {
     pub stack: Vec<&'t KeyedProbe<'t>>,
     pub depth: usize,
     pub nanos: u64,
+    /// That of the first of those, or else its own.
+    pub position: EventPosition,
 }
 
 #[derive(Clone, Copy)]
@@ -62,8 +76,8 @@ pub struct RunningLoop {
 #[derive(Clone)]
 pub struct TaskWalker<'t> {
     pub at: WalkerAt<'t>,
-    /// The last event of each frame, outermost first. `None` for a frame that has had none.
-    pub stack: Vec<Option<&'t KeyedProbe<'t>>>,
+    /// Outermost first.
+    pub stack: Vec<WalkedFrame<'t>>,
     /// Outermost first.
     pub loops: Vec<RunningLoop>,
     pub has_run_handlers: bool,
@@ -78,6 +92,12 @@ pub struct TaskWalker<'t> {
     site: SiteId,
     step: FrameChange,
     remaining_probes: &'t [KeyedProbe<'t>],
+    /// The index that the next of those has if it fires.
+    next_index: u64,
+    /// The events that are walked: those of one call, or all.
+    events: Range<u64>,
+    /// The frames outside that call, which are not counted.
+    outer_frames: usize,
 }
 
 impl<'t> TaskWalker<'t> {
@@ -87,12 +107,14 @@ impl<'t> TaskWalker<'t> {
         task: &'t RecordedTask,
         pass: AlignmentPass,
     ) -> TaskWalker<'t> {
-        let stream = keyed.trace.stream(task);
+        let call = keyed.call.as_ref();
+        let events = call.map_or(0..u64::MAX, |call| call.events.clone());
+        let stream = keyed.trace.stream_before(task, events.start);
         let mut stack = Vec::new();
-        if pass == AlignmentPass::Main {
+        if pass == AlignmentPass::Main && call.is_none() {
             // A forked child starts in the middle of its parent's calls.
             for frame in stream.frames().stack() {
-                stack.push(keyed.probes_at(frame.site).last());
+                stack.push(WalkedFrame::at(keyed, frame.site));
             }
         }
         TaskWalker {
@@ -108,7 +130,43 @@ impl<'t> TaskWalker<'t> {
             site: SiteId(0),
             step: FrameChange::default(),
             remaining_probes: &[],
+            next_index: 0,
+            events,
+            outer_frames: call.map_or(0, |call| call.outer_frames),
         }
+    }
+
+    /// Whether its end is only that of a call, after which the task goes on.
+    pub fn ends_with_return(&self) -> bool {
+        self.keyed.call.as_ref().is_some_and(|call| call.returns)
+    }
+
+    /// That of the event that it is at.
+    pub fn position(&self) -> Option<EventPosition> {
+        Some(self.position_from((self.event()?.index, self.nanos())))
+    }
+
+    /// That of the event of `statement_at`.
+    pub fn position_at(&self, depth: usize) -> Option<EventPosition> {
+        let frames = self.stack[..depth.min(self.stack.len())].iter().rev();
+        let frame = frames
+            .take(MAX_CALLERS)
+            .find(|frame| frame.probe.is_some())?;
+        Some(self.position_from(frame.event?))
+    }
+
+    fn position_from(&self, (index, nanos): (u64, u64)) -> EventPosition {
+        let task = self.task().id;
+        EventPosition { task, index, nanos }
+    }
+
+    /// The event that it is at, as the trace has it.
+    pub fn fired(&self) -> Option<FiredProbe<'_>> {
+        let earlier = self
+            .event()?
+            .index
+            .checked_sub(self.stream.position().index)?;
+        self.hit().fired().nth(earlier as usize)
     }
 
     /// `None` at a gap and at the end.
@@ -142,7 +200,11 @@ impl<'t> TaskWalker<'t> {
     /// The statements at which the outermost `depth` frames stand, innermost first.
     pub fn callers(&self, depth: usize) -> impl Iterator<Item = &'t KeyedProbe<'t>> {
         let frames = &self.stack[..depth.min(self.stack.len())];
-        frames.iter().rev().take(MAX_CALLERS).flatten().copied()
+        frames
+            .iter()
+            .rev()
+            .take(MAX_CALLERS)
+            .filter_map(|frame| frame.probe)
     }
 
     /// The first of `callers`.
@@ -152,7 +214,7 @@ impl<'t> TaskWalker<'t> {
 
     /// The last event of exactly the frame at this depth, which counts from 1.
     pub fn last_in_frame(&self, depth: usize) -> Option<&'t KeyedProbe<'t>> {
-        *self.stack.get(depth - 1)?
+        self.stack.get(depth - 1)?.probe
     }
 
     /// See `Stream::read_ahead`.
@@ -178,12 +240,12 @@ impl<'t> TaskWalker<'t> {
         // The usual case is short enough to inline: one hit after another, with no handler running.
         self.at = loop {
             if let Some(event) = self.next_event_of_hit(kept) {
-                break WalkerAt::Event(event);
+                break event;
             }
             if self.pass == AlignmentPass::Main
                 && let Some((site, step)) = self.stream.next_plain_hit()
             {
-                kept = kept.min(step.kept());
+                kept = kept.min(step.kept().saturating_sub(self.outer_frames));
                 self.begin_hit(site, step);
             } else {
                 break self.advance_slowly(kept, inputs);
@@ -196,18 +258,32 @@ impl<'t> TaskWalker<'t> {
         self.site = site;
         self.step = step;
         self.remaining_probes = self.keyed.probes_at(site);
+        self.next_index = self.stream.position().index;
     }
 
     /// `kept` is how many frames have lasted since the last event.
     #[inline(always)]
-    fn next_event_of_hit(&mut self, kept: usize) -> Option<TaskEvent<'t>> {
+    fn next_event_of_hit(&mut self, kept: usize) -> Option<WalkerAt<'t>> {
         loop {
             let probe = self.remaining_probes.split_off_first()?;
-            if !probe.may_be_quiet || probe.fires_after(self.step.previous) {
-                let below = self.interrupted_frames.unwrap_or(0);
+            if probe.may_be_quiet && !probe.fires_after(self.step.previous) {
+                continue;
+            }
+            let index = self.next_index;
+            self.next_index = index.wrapping_add(1);
+            if index >= self.events.end {
+                return Some(WalkerAt::End);
+            }
+            if !probe.is_left_out && index >= self.events.start {
+                let below = self.interrupted_frames.unwrap_or(self.outer_frames);
                 let depth = self.step.depth.saturating_sub(below).max(1);
                 let kept = kept.min(depth);
-                return Some(TaskEvent { probe, depth, kept });
+                return Some(WalkerAt::Event(TaskEvent {
+                    probe,
+                    depth,
+                    kept,
+                    index,
+                }));
             }
         }
     }
@@ -215,7 +291,12 @@ impl<'t> TaskWalker<'t> {
     /// Brings `stack` and `loops` up to date with an event that has been dealt with.
     #[inline(always)]
     fn leave(&mut self, event: TaskEvent<'t>) {
-        let TaskEvent { probe, depth, kept } = event;
+        let TaskEvent {
+            probe,
+            depth,
+            kept,
+            index,
+        } = event;
         if kept < self.stack.len() {
             self.stack.truncate(kept);
             while self.loops.last().is_some_and(|last| last.depth > kept) {
@@ -225,7 +306,9 @@ impl<'t> TaskWalker<'t> {
         if self.stack.len() < depth {
             self.add_frames(depth);
         }
-        let previous = self.stack[depth - 1].replace(probe);
+        let frame = &mut self.stack[depth - 1];
+        let previous = frame.probe.replace(probe);
+        frame.event = Some((index, self.stream.nanos()));
         // Most events stay within the same loops, and need nothing of `follow_loops`.
         match previous {
             None if probe.loop_nest == 0 => return,
@@ -251,11 +334,12 @@ impl<'t> TaskWalker<'t> {
     fn add_frames(&mut self, depth: usize) {
         if self.step.has_resumed() && self.pass == AlignmentPass::Main {
             let frames = self.stream.frames().stack();
-            for caller in &frames[self.stack.len()..depth - 1] {
-                self.stack.push(self.keyed.probes_at(caller.site).last());
+            let callers = frames.iter().skip(self.outer_frames).take(depth - 1);
+            for caller in callers.skip(self.stack.len()) {
+                self.stack.push(WalkedFrame::at(self.keyed, caller.site));
             }
         }
-        self.stack.resize(depth, None);
+        self.stack.resize(depth, WalkedFrame::default());
     }
 
     #[inline(never)]
@@ -266,10 +350,15 @@ impl<'t> TaskWalker<'t> {
     ) -> WalkerAt<'t> {
         loop {
             if let Some(event) = self.next_event_of_hit(kept) {
-                return WalkerAt::Event(event);
+                return event;
             }
-            let hits_before = self.stream.hits();
+            let (hits_before, index) = (self.stream.hits(), self.stream.events());
+            if index >= self.events.end {
+                return WalkerAt::End;
+            }
             match self.stream.next() {
+                Some(StreamItem::Note(_))
+                    if index <= self.events.start && self.keyed.call.is_some() => {}
                 Some(StreamItem::Hit(Hit { id, step, .. })) => {
                     kept = kept.min(self.take_hit(id, step));
                 }
@@ -311,7 +400,7 @@ impl<'t> TaskWalker<'t> {
         match (self.pass, is_in_handler) {
             (AlignmentPass::Main, false) => {
                 self.begin_hit(site, step);
-                step.kept()
+                step.kept().saturating_sub(self.outer_frames)
             }
             (AlignmentPass::Main, true) => usize::MAX,
             (AlignmentPass::SignalHandlers, true) => {
@@ -327,21 +416,41 @@ impl<'t> TaskWalker<'t> {
     }
 
     fn place(&self, input: Input, kept: usize) -> PlacedInput<'t> {
-        let frames = self.stream.frames().stack();
+        let frames = self
+            .stream
+            .frames()
+            .stack()
+            .get(self.outer_frames..)
+            .unwrap_or_default();
         let mut depth = kept.min(frames.len());
         while depth > 0 && frames[depth - 1].returned {
             depth -= 1;
         }
         // Where libc is traced too, the question is still that of `getenv`'s caller.
-        let stack = self
-            .callers(depth)
-            .skip_while(|probe| input.is_getenv() && probe.is_in_getenv())
-            .collect();
+        let mut asker = depth;
+        while input.is_getenv()
+            && self
+                .statement_at(asker)
+                .is_some_and(KeyedProbe::is_in_getenv)
+        {
+            asker -= 1;
+        }
         PlacedInput {
             input,
-            stack,
+            stack: self.callers(asker).collect(),
             depth,
+            position: self.position_at(asker).unwrap_or(self.stream.position()),
             nanos: self.nanos(),
+        }
+    }
+}
+
+impl<'t> WalkedFrame<'t> {
+    /// For a frame whose latest hit, at this site, came before the walker did.
+    fn at(keyed: &'t KeyedTrace<'t>, site: SiteId) -> WalkedFrame<'t> {
+        WalkedFrame {
+            probe: keyed.probes_at(site).last().filter(|it| !it.is_left_out),
+            event: None,
         }
     }
 }

@@ -105,6 +105,8 @@ pub fn put_chain_first(report: &mut Report, chain: DependenceChain, secrets: Opt
         }
     }
     report.look_next.clear();
+    let secrets = std::mem::take(&mut report.secrets);
+    report.hide(secrets);
 }
 
 /// Completes "follows from #1: …".

@@ -2,5 +2,6 @@
 
 pub mod advice;
 pub mod chain;
+pub mod events;
 pub mod rank;
 pub mod uncaught;

@@ -11,9 +11,9 @@
 //! unstable, since a few runs never show all the ways in which such code can go.
 
 use super::calibration::Instability;
-use crate::diff::finding::{DraftFinding, FindingId, MemoryCell};
+use crate::diff::finding::{DraftFinding, FindingId, FindingKey, MemoryCell};
 use crate::diff::report::model::{Certainty, Noise};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Bounds memory. A race on a further cell stays a finding.
 const MAX_CELLS: usize = 1 << 16;
@@ -70,10 +70,30 @@ pub fn remove_noise(
     races: &Races,
     instability: Option<&Instability>,
 ) -> Vec<(DraftFinding, Noise)> {
+    remove_where(findings, |draft, reviewed| {
+        noise_of(draft, races, instability, reviewed)
+    })
+}
+
+/// Removes the findings whose keys are not among these, as unstable.
+pub fn keep_only(
+    findings: &mut Vec<DraftFinding>,
+    keys: &FxHashSet<FindingKey>,
+) -> Vec<(DraftFinding, Noise)> {
+    remove_where(findings, |draft, _| {
+        (!keys.contains(&draft.key)).then_some(Noise::Unstable)
+    })
+}
+
+/// `noise_of` is also given what became of the earlier findings.
+fn remove_where(
+    findings: &mut Vec<DraftFinding>,
+    noise_of: impl Fn(&DraftFinding, &[Reviewed]) -> Option<Noise>,
+) -> Vec<(DraftFinding, Noise)> {
     let mut removed = Vec::new();
     let mut reviewed = Vec::new();
     for mut draft in std::mem::take(findings) {
-        if let Some(noise) = noise_of(&draft, races, instability, &reviewed) {
+        if let Some(noise) = noise_of(&draft, &reviewed) {
             reviewed.push(Reviewed::Removed(noise));
             removed.push((draft, noise));
             continue;

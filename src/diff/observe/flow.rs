@@ -40,13 +40,17 @@ impl OpenDivergence {
         let depth = deciding_depth(walkers);
         let mut stack: Vec<&KeyedProbe> = walkers.good.callers(depth).collect();
         let decider = stack.first().copied();
+        let mut events = walkers.each_ref().map(|walker| walker.position_at(depth));
         if decider.is_none() {
             // Untraced code decided, so the finding stands at the first statement that it led to.
             let first_unpaired = [Side::Bad, Side::Good]
                 .into_iter()
                 .filter(|&side| divergence.lengths[side] > 0)
-                .find_map(|side| walkers[side].event());
-            stack.extend(first_unpaired.map(|event| event.probe));
+                .find_map(|side| Some((side, walkers[side].event()?)));
+            if let Some((side, event)) = first_unpaired {
+                stack.push(event.probe);
+                events = Pair::seen_from(side, walkers[side].position(), None);
+            }
         }
         let actions = || {
             Pair::of(|side| next_action(&walkers[side], depth, decider, divergence.lengths[side]))
@@ -65,6 +69,7 @@ impl OpenDivergence {
         if noise.is_none() {
             let occurrence = Occurrence {
                 bad_line: walkers.bad.statement_at(depth).map(|probe| probe.line),
+                events,
                 ..Occurrence::of_flow(&stack)
             };
             let nanos = walkers.good.nanos().saturating_add(walkers.bad.nanos());
@@ -180,9 +185,13 @@ impl OpenDivergence {
             let hit = walker.hit();
             for (slot, &key) in hit.site.slots.iter().enumerate() {
                 if hit.changed(slot) {
-                    provenance
-                        .last_writers
-                        .insert(key, LastWriter { side, statement });
+                    let position = walker.position_at(event.depth);
+                    let writer = LastWriter {
+                        side,
+                        statement,
+                        position,
+                    };
+                    provenance.last_writers.insert(key, writer);
                 }
             }
         }
@@ -326,7 +335,7 @@ fn deciding_depth(walkers: &Pair<TaskWalker>) -> usize {
     });
     let depth = kept.good.max(kept.bad);
     // A run that ends where the other goes on did so at its last statement.
-    if depth > 0 && walkers.any(|walker| walker.event().is_none()) {
+    if depth > 0 && walkers.any(|walker| walker.event().is_none() && !walker.ends_with_return()) {
         return good_depth;
     }
     depth
@@ -351,6 +360,7 @@ fn next_action(
 ) -> String {
     let Some(event) = walker.event() else {
         return match ending(walker.task()) {
+            _ if walker.ends_with_return() => "returns".to_owned(),
             Some(ending) => format!("ends: {ending}"),
             None => "ends".to_owned(),
         };

@@ -148,8 +148,12 @@ impl<'t> InputMatcher<'t> {
             self.pair_other_paths(keys, ledger);
         }
         for WaitingInput { side, placed } in self.failures.drain(..) {
-            let inputs = Pair::seen_from(side, Some(&placed.input), None);
-            file(&placed, inputs, placed.nanos, ledger);
+            file(
+                &placed,
+                Pair::seen_from(side, Some(&placed), None),
+                placed.nanos,
+                ledger,
+            );
         }
     }
 
@@ -169,7 +173,7 @@ impl<'t> InputMatcher<'t> {
         }
         let both = Pair::of(|side| self.waiting.get_mut(&keys[side])?.pop_back()).transpose()?;
         self.waiting_count -= 2;
-        let inputs = both.each_ref().map(|it| Some(&it.placed.input));
+        let inputs = both.each_ref().map(|it| Some(&it.placed));
         let nanos = both.good.placed.nanos.saturating_add(both.bad.placed.nanos);
         let failed = if has_failed.bad {
             &both.bad
@@ -242,7 +246,7 @@ fn compare(both: Pair<PlacedInput>, facts: &RunFacts, ledger: &mut Ledger) -> Op
         return None;
     }
     let nanos = both.good.nanos.saturating_add(both.bad.nanos);
-    file(placed, inputs.map(Some), nanos, ledger)
+    file(placed, both.each_ref().map(Some), nanos, ledger)
 }
 
 fn noise_in(inputs: Pair<&Input>, facts: &RunFacts) -> Option<Noise> {
@@ -259,10 +263,11 @@ fn noise_in(inputs: Pair<&Input>, facts: &RunFacts) -> Option<Noise> {
 /// fail.
 fn file(
     placed: &PlacedInput,
-    inputs: Pair<Option<&Input>>,
+    both: Pair<Option<&PlacedInput>>,
     nanos: u64,
     ledger: &mut Ledger,
 ) -> Option<FindingId> {
+    let inputs = both.map(|it| it.map(|it| &it.input));
     let outcomes = inputs.map(|input| match input {
         Some(input) if input.name != placed.input.name => {
             format!("{} for \"{}\"", input.outcome(), input.name)
@@ -276,6 +281,7 @@ fn file(
         kind: FindingKind::Input,
         stack: &placed.stack,
         bad_line: None,
+        events: both.map(|it| it.map(|it| it.position)),
         name: if inputs.any(Option::is_none) {
             placed.input.call.to_string()
         } else {

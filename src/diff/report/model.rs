@@ -1,8 +1,10 @@
 //! The result of a comparison. It serialises to the JSON that `diff --json` and `why --json` print.
 
-use crate::base::Pair;
+use super::secrets::Secrets;
+use crate::base::{Pair, Side, escaped};
 use crate::trace::context::{ContextDifference, ContextItem};
 use crate::trace::note::UncaughtError;
+use crate::trace::{EventPosition, Probe, Site};
 use crate::vars::ScriptLanguage;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -21,6 +23,9 @@ pub struct Report {
     /// Indexes into `findings`, from the origin to the symptom.
     pub chain: Vec<usize>,
     pub crash: Option<Crash>,
+    /// Only `why --flaky` looks for one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_update: Option<LostUpdate>,
     /// Calls that failed in one run, and files that it opened, where the other made no such call.
     pub one_sided: Vec<OneSidedCall>,
     /// Those that the program is known to have read come first.
@@ -39,6 +44,9 @@ pub struct Report {
     /// `Options::bound` stopped the comparison.
     #[serde(skip)]
     pub is_unfinished: bool,
+    /// Those that have been hidden in it.
+    #[serde(skip)]
+    pub secrets: Secrets,
 }
 
 impl Default for Report {
@@ -50,6 +58,7 @@ impl Default for Report {
             findings: Vec::new(),
             chain: Vec::new(),
             crash: None,
+            lost_update: None,
             one_sided: Vec::new(),
             context: Vec::new(),
             set_aside: BTreeMap::new(),
@@ -59,11 +68,47 @@ impl Default for Report {
             caveats: Vec::new(),
             look_next: Vec::new(),
             is_unfinished: false,
+            secrets: Secrets::default(),
         }
     }
 }
 
 impl Report {
+    /// Puts findings in at this rank, and keeps what refers to the later ones right.
+    pub fn insert_findings(&mut self, at: usize, added: Vec<Finding>) {
+        let links = self.findings.iter_mut().flat_map(|it| &mut it.follows);
+        let indexes = links.flat_map(|link| &mut link.finding);
+        for index in indexes.chain(&mut self.chain).filter(|it| **it >= at) {
+            *index += added.len();
+        }
+        self.findings.splice(at..at, added);
+    }
+
+    /// The indexes of all findings: those of the chain in its order, and then the others by rank.
+    pub fn chain_first(&self) -> Vec<usize> {
+        let others = (0..self.findings.len()).filter(|index| !self.chain.contains(index));
+        self.chain.iter().copied().chain(others).collect()
+    }
+
+    /// Hides these secrets in all the values that it has.
+    pub fn hide(&mut self, secrets: Secrets) {
+        let findings = self.findings.iter_mut().filter(|it| !it.is_edit);
+        let of_findings = findings.flat_map(|it| {
+            [&mut it.good, &mut it.bad]
+                .into_iter()
+                .chain(&mut it.detail)
+        });
+        let of_noise = self
+            .noise
+            .iter_mut()
+            .flat_map(|it| [&mut it.good, &mut it.bad]);
+        let of_crash = self.crash.iter_mut().flat_map(|it| it.vars.values_mut());
+        for value in of_findings.chain(of_noise).chain(of_crash) {
+            secrets.conceal(value);
+        }
+        self.secrets = secrets;
+    }
+
     /// The errors that ended a script in the bad run alone, each with its line.
     pub fn new_errors(&self) -> Vec<String> {
         let errors = self.bad.errors.iter();
@@ -109,7 +154,34 @@ pub struct Crash {
     /// Innermost function first.
     pub stack: Vec<String>,
     /// The variables as that statement began.
+    /// The globals that its line uses are among them.
     pub vars: BTreeMap<String, String>,
+    /// The number of that statement's event.
+    pub event: Option<u64>,
+    #[serde(skip)]
+    pub position: Option<EventPosition>,
+}
+
+/// Two threads have updated one variable from the same value, so that one update has replaced the other.
+#[derive(Clone, Debug, Serialize)]
+pub struct LostUpdate {
+    pub variable: String,
+    /// In how many of the failing runs it was seen. No passing run has it.
+    pub failing_runs: usize,
+    /// The statements of the two threads, in the order in which they began.
+    pub steps: Vec<InterleavedStep>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct InterleavedStep {
+    pub task: String,
+    pub tid: i32,
+    #[serde(flatten)]
+    pub location: SourceLocation,
+    /// What it does to the variable, such as `reads 5`.
+    pub action: String,
+    /// Its number in the bad run.
+    pub event: u64,
 }
 
 impl Crash {
@@ -120,6 +192,7 @@ impl Crash {
         };
         if self.line != Some(place.line) {
             self.vars.clear();
+            (self.event, self.position) = (None, None);
         }
         self.function = Some(place.function.clone());
         self.inside.take_if(|name| finding.stack.contains(name));
@@ -238,6 +311,16 @@ pub enum FindingRole {
     Symptom,
 }
 
+impl FindingRole {
+    pub fn label(self) -> &'static str {
+        match self {
+            FindingRole::Origin => "origin",
+            FindingRole::TurningPoint => "turning point",
+            FindingRole::Symptom => "symptom",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Certainty {
@@ -279,6 +362,20 @@ pub struct SourceLocation {
     /// Set for a script's own line.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub language: Option<ScriptLanguage>,
+}
+
+impl SourceLocation {
+    pub fn of(site: &Site, probe: &Probe) -> SourceLocation {
+        let shown = |text: &str| escaped(&text.trim().replace('\t', " "));
+        SourceLocation {
+            module: escaped(&site.module),
+            function: escaped(&probe.function),
+            file: escaped(&probe.file),
+            line: probe.line,
+            source: probe.text.as_deref().map(shown),
+            language: probe.language,
+        }
+    }
 }
 
 /// Where a finding was first seen, in the numbers that `walk` gives to its rows.
@@ -324,6 +421,44 @@ pub struct Finding {
     /// `None` for one that only the steps have shown.
     #[serde(skip)]
     pub position: Option<RowPosition>,
+    /// The numbers of its statement's events, where it is known which of them it is about.
+    pub event: Option<u64>,
+    pub bad_event: Option<u64>,
+    /// The same events in their tasks.
+    #[serde(skip)]
+    pub events: Pair<Option<EventPosition>>,
+}
+
+impl Finding {
+    /// One that has yet to be given its values.
+    pub fn new(kind: FindingKind, location: Option<SourceLocation>) -> Finding {
+        Finding {
+            kind,
+            location,
+            bad_line: None,
+            variable: None,
+            good: String::new(),
+            bad: String::new(),
+            detail: None,
+            stack: Vec::new(),
+            task: String::new(),
+            count: 1,
+            roles: Vec::new(),
+            follows: None,
+            is_edit: false,
+            is_confirmed: false,
+            position: None,
+            event: None,
+            bad_event: None,
+            events: Pair::default(),
+        }
+    }
+
+    /// The line of its statement in one run's build.
+    pub fn line_in(&self, side: Side) -> Option<u32> {
+        let line = self.location.as_ref()?.line;
+        Some(self.bad_line.filter(|_| side == Side::Bad).unwrap_or(line))
+    }
 }
 
 /// The rule that set a difference aside.

@@ -7,6 +7,7 @@ use crate::base::Bytes;
 use crate::trace::context::{Context, looks_secret};
 use regex::bytes::Regex;
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 pub const HIDDEN: &str = "<hidden>";
@@ -16,7 +17,38 @@ pub const MIN_DISTINCTIVE_LEN: usize = 4;
 const PIECE_LEN: usize = 32;
 const IS_VALID: &str = "the pattern is a constant";
 
+/// A secret has few values in a run, and they are not short. What else a variable with such a name
+/// holds, as the keys of a table, would hide much that is no secret.
+const MIN_LEARNT_LEN: usize = 6;
+const MAX_LEARNT_VALUES: usize = 8;
+
+/// The texts of variables and members that were hidden for their names, by those names.
 #[derive(Default)]
+pub struct LearntSecrets(BTreeMap<String, BTreeSet<String>>);
+
+impl LearntSecrets {
+    /// Takes a variable that is hidden, with its value as it would have been shown.
+    pub fn learn(&mut self, variable: &str, shown: &str) {
+        static TEXT: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(?-u)([\w-]+)["'\]]*(?:=| => |: )b?["']([^"']+)["']"#).expect(IS_VALID)
+        });
+        for found in TEXT.captures_iter(format!("{variable}={shown}").as_bytes()) {
+            let text = String::from_utf8_lossy(&found[2]);
+            let text = text.trim_end_matches("\\n").trim_end_matches("\\r");
+            if is_secret_name(&found[1]) && text.len() >= MIN_LEARNT_LEN {
+                let known = self
+                    .0
+                    .entry(String::from_utf8_lossy(&found[1]).into())
+                    .or_default();
+                if known.len() <= MAX_LEARNT_VALUES {
+                    known.insert(text.to_owned());
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Secrets {
     /// The longest first, as one may contain another.
     values: Vec<Bytes>,
@@ -55,6 +87,26 @@ impl Secrets {
             }
         }
         Secrets::with_values(values)
+    }
+
+    pub fn and_learnt(&self, learnt: &LearntSecrets) -> Secrets {
+        let few = learnt.0.values().filter(|it| it.len() <= MAX_LEARNT_VALUES);
+        let texts = few.flatten().map(|text| Bytes::from(text.as_bytes()));
+        Secrets::with_values(self.values.iter().cloned().chain(texts).collect())
+    }
+
+    /// Whether a variable's value must not be shown: for its name, for that of a member, or for its text.
+    pub fn cover(&self, variable: &str, shown: &str) -> bool {
+        // Python writes a dictionary's keys as `'name': `, and all else has `name=` or `name =>`.
+        let has_names = shown.contains('=') || shown.contains("': ");
+        names_secret(variable) || self.are_in(shown) || (has_names && names_secret(shown))
+    }
+
+    /// Replaces a whole value that gives one away.
+    pub fn conceal(&self, shown: &mut String) {
+        if self.are_in(shown) {
+            *shown = HIDDEN.into();
+        }
     }
 
     fn with_values(mut values: Vec<Bytes>) -> Secrets {

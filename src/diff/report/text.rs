@@ -30,6 +30,9 @@ pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {
         page.line("result", "nothing differs in the traced code".bold())?;
     }
     let shown = page.chain(report)?;
+    if let Some(lost) = &report.lost_update {
+        page.interleaving(lost)?;
+    }
     if let Some(crash) = &report.crash {
         page.crash(crash)?;
     }
@@ -213,7 +216,14 @@ impl<W: Write> TextReport<'_, W> {
             let place = format!("{}:{line} in {function}", base_name(file));
             title += &format!("{joint} {}", place.cyan());
         }
-        self.line("crash", format_args!("{title} [{}]", crash.task))?;
+        let event = crash
+            .event
+            .map(|it| format!(" event {it}"))
+            .unwrap_or_default();
+        self.line(
+            "crash",
+            format_args!("{title} [{}]{}", crash.task, event.dimmed()),
+        )?;
         self.source_line(crash.line.unwrap_or(0), crash.source.as_deref())?;
         let values: Vec<String> = crash
             .vars
@@ -234,6 +244,30 @@ impl<W: Write> TextReport<'_, W> {
                 "",
                 format!("{}{more}", crash.stack[..count].join(" < ")).dimmed(),
             )?;
+        }
+        writeln!(self.0)
+    }
+
+    fn interleaving(&mut self, lost: &LostUpdate) -> io::Result<()> {
+        let variable = lost.variable.bold();
+        self.line(
+            "race",
+            format_args!("two threads update {variable}, in this order:"),
+        )?;
+        for step in &lost.steps {
+            let place = statement(&step.location, None);
+            let event = format!("event {}", step.event);
+            self.line(
+                "",
+                format_args!(
+                    "[{}] {} {} {}",
+                    step.task,
+                    place.cyan(),
+                    step.action,
+                    event.dimmed()
+                ),
+            )?;
+            self.source_line(step.location.line, step.location.source.as_deref())?;
         }
         writeln!(self.0)
     }
@@ -308,6 +342,11 @@ impl<W: Write> TextReport<'_, W> {
                 .filter(|it| it.finding.is_none_or(|it| shown.contains(&it)))
                 .map(link),
         );
+        remarks.extend(match (finding.event, finding.bad_event) {
+            (Some(good), Some(bad)) => Some(format!("events {good} and {bad}")),
+            (Some(good), None) => Some(format!("event {good} of the good run")),
+            (None, bad) => bad.map(|bad| format!("event {bad} of the bad run")),
+        });
         let joined = remarks.join("; ");
         if MARGIN + joined.len() > MAX_WIDTH {
             for remark in &remarks {

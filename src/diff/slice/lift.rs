@@ -413,21 +413,9 @@ impl<'a> PathLifter<'_, 'a> {
     pub fn finding(&self, kind: FindingKind, side: Side, statement: &OwnStatement) -> Finding {
         let task = self.tasks[side];
         Finding {
-            kind,
-            location: Some(statement.location(task)),
-            bad_line: None,
-            variable: None,
-            good: String::new(),
-            bad: String::new(),
-            detail: None,
             stack: statement.stack(task),
             task: escaped(&task.steps.name),
-            count: 1,
-            roles: Vec::new(),
-            follows: None,
-            is_edit: false,
-            is_confirmed: false,
-            position: None,
+            ..Finding::new(kind, Some(statement.location(task)))
         }
     }
 }

@@ -17,7 +17,7 @@ const LIBC_ANCHORS: [&str; 2] = ["__libc_start_main", "__cxa_finalize"];
 
 pub(super) struct GotEntry {
     pub contents: GotContents,
-    addr: LinkAddr,
+    pub addr: LinkAddr,
     pub symbol: GotSymbol,
     /// Its symbol's value in this module, plus the addend.
     pub value: u64,

@@ -14,6 +14,7 @@
 //! | `passing`, `callers`, `convention` | arguments and results, which DWARF does not locate |
 //! | `mark_arguments` | the arguments of a static probe |
 //! | `scopes`, `lookup` | the variables at a place, and types and globals by name |
+//! | `globals` | the globals that a line's instructions use |
 
 pub mod bounds;
 pub mod callers;
@@ -21,6 +22,7 @@ pub mod convention;
 mod description;
 mod evaluate;
 pub mod frame;
+pub mod globals;
 pub mod got;
 pub mod language;
 pub mod location;

@@ -118,6 +118,16 @@ impl LineTable {
         &self.sequences
     }
 
+    /// The row that the instruction at `addr` belongs to.
+    pub fn row_at(&self, addr: LinkAddr) -> Option<&LineRow> {
+        let after = self.sequences.partition_point(|it| it.code.start <= addr);
+        let sequence = self.sequences[..after]
+            .last()
+            .filter(|it| it.code.contains(&addr))?;
+        let rows = self.rows_of(sequence);
+        rows[..rows.partition_point(|row| row.addr <= addr)].last()
+    }
+
     pub fn rows_of(&self, sequence: &LineSequence) -> &[LineRow] {
         &self.rows[sequence.rows.clone()]
     }

@@ -2,7 +2,7 @@
 //! record's header.
 
 use crate::matcher::Glob;
-use crate::show::EventFilter;
+use crate::show::{EventFilter, FilePattern};
 
 /// Whether there is a filter other than by time.
 pub fn looks_at_words(filter: &EventFilter) -> bool {
@@ -42,7 +42,16 @@ fn has_function(header: &str, globs: &[Glob]) -> bool {
         || words(header, "_:~").any(|word| is_wanted(word.trim_matches(':')))
 }
 
-fn has_file(header: &str, globs: &[Glob]) -> bool {
-    let is_wanted = |path: &str| globs.iter().any(|glob| glob.matches_path(path));
-    globs.is_empty() || words(header, "_./-+").any(is_wanted)
+fn has_file(header: &str, patterns: &[FilePattern]) -> bool {
+    let is_wanted = |word: &str| {
+        let (path, after) = word.split_once(':').unwrap_or((word, ""));
+        let line = after.split(':').next().and_then(|line| line.parse().ok());
+        patterns.iter().any(|pattern| {
+            let has_line = pattern.lines.is_none() || line.is_some_and(|it| pattern.has_line(it));
+            pattern.glob.matches_path(path) && has_line
+        })
+    };
+    patterns.is_empty()
+        || words(header, "_./-+").any(is_wanted)
+        || words(header, "_./-+:").any(is_wanted)
 }

@@ -39,27 +39,37 @@ pub fn is_log(input: &ShowInput<'_>) -> bool {
     let mut start = Vec::new();
     // Reading from memory cannot fail.
     let _ = decoded(input.reader.buffer()).read_to_end(&mut start);
-    let is_stray = |byte: &&u8| byte.is_ascii_control() && !b"\t\n\r\x0c\x1b".contains(byte);
+    // A log that was truncated while it was written to, or that a crash cut, has long runs of NULs.
+    start.dedup_by(|byte, before| *byte == 0 && *before == 0);
+    let is_stray = |byte: &&u8| byte.is_ascii_control() && !b"\t\n\x0c\x1b".contains(byte);
     start.iter().filter(is_stray).count() <= STRAY_CONTROLS + start.len() / BYTES_PER_STRAY_CONTROL
 }
 
-/// Prints the log, coloured, filtered and sorted as the options say.
+/// Prints the log, coloured, filtered and sorted as the options say. Returns remarks for the user.
 pub fn show_log(
     input: ShowInput<'_>,
     options: &ShowOptions,
     out: &mut dyn Write,
-) -> Result<(), Error> {
+) -> Result<Vec<String>, Error> {
     let text = BufReader::with_capacity(input.reader.capacity(), decoded(input.reader));
-    show(text, input.path, input.size, options, out)
+    let mut remarks = Vec::new();
+    if !show(text, input.path, input.size, options, out)? && !options.filter.is_empty() {
+        remarks.push(format!(
+            "no record of {} matches all of the filters",
+            input.path.display()
+        ));
+    }
+    Ok(remarks)
 }
 
+/// Returns whether any header has passed the filters.
 fn show(
     mut input: BufReader<impl Read>,
     path: &Path,
     size: Option<u64>,
     options: &ShowOptions,
     out: &mut dyn Write,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let unreadable = |source| Error::Read {
         path: path.into(),
         source,
@@ -91,6 +101,7 @@ fn show(
         period: options.filter.period(stamp::parse, u128::MAX)?,
         time: 0,
         shows_data: true,
+        has_passed: false,
     };
 
     let mut input = sample.chain(input);
@@ -107,7 +118,7 @@ fn show(
                 out.flush()?;
             }
         }
-        return Ok(());
+        return Ok(records.has_passed);
     }
 
     let mut sorter = Sorter::new(sort::RUN_BYTES);
@@ -124,7 +135,8 @@ fn show(
         }
     }
     drop(bar);
-    sorter.finish(|line| write_line(line, options, out))
+    sorter.finish(|line| write_line(line, options, out))?;
+    Ok(records.has_passed)
 }
 
 /// Follows the lines of a log in order, and knows which record each belongs to.
@@ -138,6 +150,7 @@ struct RecordTracker<'o> {
     time: u128,
     /// Whether the data under the latest header is shown.
     shows_data: bool,
+    has_passed: bool,
 }
 
 impl RecordTracker<'_> {
@@ -153,13 +166,23 @@ impl RecordTracker<'_> {
         let passes =
             self.period.contains(&self.time) && filter::accepts_header(&self.options.filter, line);
         self.shows_data = passes && !self.options.headers_only;
+        self.has_passed |= passes;
         passes
     }
 }
 
-/// Reads the next line with its ending, and says whether there was one.
+/// Reads the next line with its ending, and says whether there was one. The NULs before it are a hole
+/// in the file, which may be far longer than any line.
 fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     line.clear();
+    while let hole @ 1.. = input
+        .fill_buf()?
+        .iter()
+        .take_while(|&&byte| byte == 0)
+        .count()
+    {
+        input.consume(hole);
+    }
     let len = input.take(MAX_LINE_BYTES).read_until(b'\n', line)?;
     if len as u64 == MAX_LINE_BYTES {
         let mebibytes = MAX_LINE_BYTES >> 20;
@@ -169,11 +192,11 @@ fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     Ok(len > 0)
 }
 
-/// The line without its ending, a byte-order mark or colour codes.
+/// The line without its ending, a hole before it, a byte-order mark or colour codes.
 fn clean(line: &[u8]) -> Cow<'_, [u8]> {
     static COLOUR: LazyLock<Regex> = LazyLock::new(|| stamp::pattern(r"\x1b\[[0-9;]*[mK]"));
     let line = line.strip_suffix(b"\n").unwrap_or(line);
-    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let line = &line[line.iter().take_while(|&&byte| byte == 0).count()..];
     let line = line
         .strip_prefix(BYTE_ORDER_MARK.as_bytes())
         .unwrap_or(line);
@@ -225,7 +248,7 @@ pub fn fuzz(data: &[u8]) {
             &options,
             &mut io::sink(),
         );
-        assert!(matches!(shown, Ok(()) | Err(Error::NoStamps { .. })));
+        assert!(matches!(shown, Ok(_) | Err(Error::NoStamps { .. })));
     }
     let _ = String::from_utf8_lossy(data).parse::<crate::show::HighlightRule>();
 }

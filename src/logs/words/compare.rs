@@ -2,11 +2,11 @@
 
 use super::distinct;
 use super::flags::WordFlags;
-use super::log::{Log, LogError, MAX_DISTINCT_WORDS};
+use super::log::{Log, MAX_DISTINCT_WORDS};
 use super::mask::Masks;
 use super::split::LogWords;
 use crate::diff::Noise;
-use similar::{Algorithm, DiffTag};
+use similar::{Algorithm, DiffOp, DiffTag};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -27,30 +27,21 @@ pub struct WordComparison<'a> {
     pub(super) changes: Vec<WordChange>,
     /// For each rule, how many words would differ without its mask.
     pub(super) set_aside: BTreeMap<Noise, u64>,
-    missed_deadline: bool,
+    /// The list of changes may be longer than it need be.
+    is_coarse: bool,
 }
 
-/// Fails if the logs have too many distinct words in common to be compared in bounded memory.
-pub fn compare<'a>(
-    good: &'a Log,
-    bad: &'a Log,
-    flags: &WordFlags,
-) -> Result<WordComparison<'a>, LogError> {
+pub fn compare<'a>(good: &'a Log, bad: &'a Log, flags: &WordFlags) -> WordComparison<'a> {
     let masks = Masks::learn(good, bad, flags);
     let split = |log| LogWords::split(log, &masks, flags.ignore_case);
     let (mut good, mut bad) = rayon::join(|| split(good), || split(bad));
-    if !distinct::reduce(&mut good.keys, &mut bad.keys, MAX_DISTINCT_WORDS) {
-        let names = [good.log.name.clone(), bad.log.name.clone()];
-        return Err(LogError::TooVaried { names });
-    }
-    let deadline = Instant::now() + DEADLINE;
-    let ops = similar::capture_diff_slices_deadline(
-        Algorithm::Myers,
-        &good.keys,
-        &bad.keys,
-        Some(deadline),
-    );
-    let missed_deadline = Instant::now() >= deadline;
+    let fits = distinct::reduce(&mut good.keys, &mut bad.keys, MAX_DISTINCT_WORDS);
+    let window = if fits {
+        usize::MAX
+    } else {
+        MAX_DISTINCT_WORDS / 2
+    };
+    let (ops, is_coarse) = edit_script(&good.keys, &bad.keys, window);
 
     let mut changes: Vec<WordChange> = Vec::new();
     let mut set_aside = BTreeMap::new();
@@ -82,13 +73,53 @@ pub fn compare<'a>(
         }
     }
     let changes = join_neighbours(changes, &good.keys, &bad.keys);
-    Ok(WordComparison {
+    WordComparison {
         good,
         bad,
         changes,
         set_aside,
-        missed_deadline,
-    })
+        is_coarse,
+    }
+}
+
+/// The edits from one text to the other, of which only the lengths count, and whether the search for
+/// the shortest was given up. At most `window` words of each are compared at once. Each part ends with
+/// its last equal words, since those after them may pair with words of the next.
+fn edit_script(mut good: &[u64], mut bad: &[u64], window: usize) -> (Vec<DiffOp>, bool) {
+    let mut all_ops = Vec::new();
+    let mut is_coarse = false;
+    let mut deadline = Instant::now() + DEADLINE;
+    while !good.is_empty() || !bad.is_empty() {
+        let parts = [good, bad].map(|keys| &keys[..keys.len().min(window)]);
+        let mut ops = similar::capture_diff_slices_deadline(
+            Algorithm::Myers,
+            parts[0],
+            parts[1],
+            Some(deadline),
+        );
+        if Instant::now() >= deadline {
+            is_coarse = true;
+        } else {
+            deadline = Instant::now() + DEADLINE;
+        }
+        if good.len().max(bad.len()) > window {
+            // Equal words only near its start would move the window too little.
+            let is_far_in = |op: &DiffOp| op.old_range().end.max(op.new_range().end) > window / 2;
+            match ops
+                .iter()
+                .rposition(|op| op.tag() == DiffTag::Equal && is_far_in(op))
+            {
+                Some(last) => ops.truncate(last + 1),
+                None => is_coarse |= !good.is_empty() && !bad.is_empty(),
+            }
+        }
+        for op in ops {
+            good = &good[op.old_range().len()..];
+            bad = &bad[op.new_range().len()..];
+            all_ops.push(op);
+        }
+    }
+    (all_ops, is_coarse)
 }
 
 /// Words that repeat let an insertion or a deletion stand in several places. Like `wdiff`, we move
@@ -150,9 +181,27 @@ impl WordComparison<'_> {
 
     /// What the reader must know about the result, if anything.
     pub fn caveat(&self) -> Option<&'static str> {
-        if !self.missed_deadline {
+        if !self.is_coarse {
             return None;
         }
         Some("the texts have so little in common that some equal words are shown as changed")
     }
+}
+
+#[test]
+fn texts_that_are_compared_in_parts_have_the_same_changes() {
+    let good: Vec<u64> = (0..1000).collect();
+    let mut bad = good.clone();
+    bad.splice(95..105, [5000, 5001]);
+    bad.insert(600, 5002);
+    let changed = |window| {
+        let (ops, is_coarse) = edit_script(&good, &bad, window);
+        let changes = ops.iter().filter(|op| op.tag() != DiffTag::Equal);
+        let lengths: Vec<_> = changes
+            .map(|op| (op.old_range().len(), op.new_range().len()))
+            .collect();
+        (lengths, is_coarse)
+    };
+    assert_eq!(changed(100), (vec![(10, 2), (0, 1)], false));
+    assert_eq!(changed(100), changed(usize::MAX));
 }

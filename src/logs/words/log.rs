@@ -7,9 +7,10 @@ use std::io::{self, Read};
 use std::sync::LazyLock;
 
 /// Both logs are held in memory, with 17 bytes for each word, and about 200 more for each distinct
-/// one while `similar` compares them. These three limits bound that.
+/// one while `similar` compares them. The first two limits bound the former. Logs that share more distinct
+/// words than the third are compared a part at a time.
 pub(super) const MAX_BYTES: u64 = 256 << 20;
-const MAX_WORDS: usize = 16 << 20;
+pub(super) const MAX_WORDS: usize = 16 << 20;
 pub(super) const MAX_DISTINCT_WORDS: usize = 3 << 20;
 /// All the masks of one line are held in memory at once.
 const MAX_LINE_BYTES: usize = 64 << 20;
@@ -36,16 +37,10 @@ pub enum LogError {
     )]
     LongLine { name: String },
     #[error(
-        "{name} makes over {} MiB or {MAX_WORDS} words; give -3, or record fewer functions",
+        "{name} makes over {} MiB or {MAX_WORDS} words; give -3 without -s, or choose less with --function or --file",
         MAX_BYTES >> 20
     )]
     TooManyEvents { name: String },
-    #[error(
-        "{} and {} share over {MAX_DISTINCT_WORDS} distinct words, the most that the word view \
-         takes; hide counters and times with --mask, or cut the logs with head or grep",
-        names[0], names[1]
-    )]
-    TooVaried { names: [String; 2] },
 }
 
 pub struct Log {
@@ -64,41 +59,50 @@ impl Log {
             name: name.to_owned(),
             source,
         })?;
-        let text = escape_invalid_bytes(bytes.ok_or_else(too_long)?).ok_or_else(too_long)?;
-        let log = Log::new(name, cleaned(text)).ok_or_else(too_long)?;
-        if log.text.lines().any(|line| line.len() > MAX_LINE_BYTES) {
-            return Err(LogError::LongLine { name: log.name });
+        // The limits are checked before the slower work, so that a refusal comes soon.
+        let bytes = bytes
+            .filter(|it| count_words(it) <= MAX_WORDS)
+            .ok_or_else(too_long)?;
+        let name = name.to_owned();
+        let mut line_start = 0;
+        for end in memchr::memchr_iter(b'\n', &bytes).chain([bytes.len()]) {
+            let line = &bytes[line_start..end];
+            if line.len() > MAX_LINE_BYTES && line[line.len() - MAX_LINE_BYTES] != 0 {
+                return Err(LogError::LongLine { name });
+            }
+            line_start = end + 1;
         }
-        Ok(log)
+        let text = cleaned(escape_invalid_bytes(bytes).ok_or_else(too_long)?);
+        Ok(Log { name, text })
     }
 
-    /// `None` if the text is too long.
-    pub(super) fn new(name: &str, text: String) -> Option<Log> {
-        let pieces = text
-            .as_bytes()
-            .split(|byte| matches!(byte, b' ' | b'\t'..=b'\r'));
-        let mut words = pieces.filter(|word| !word.is_empty());
-        if text.len() as u64 > MAX_BYTES || words.nth(MAX_WORDS).is_some() {
-            return None;
-        }
-        Some(Log {
-            name: name.to_owned(),
-            text,
-        })
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
     }
 }
 
-/// The text without terminal codes, and with one `\n` after each line. A lone `\r` ends a line too.
+/// It has no branch, so the compiler can look at many bytes at once.
+pub(super) fn count_words(text: &[u8]) -> usize {
+    let is_space = |byte: u8| (byte == b' ') | (b'\t'..=b'\r').contains(&byte);
+    let later = text.iter().zip(text.iter().skip(1));
+    let starts = later.map(|(&before, &byte)| usize::from(is_space(before) & !is_space(byte)));
+    starts.sum::<usize>() + usize::from(text.first().is_some_and(|&byte| !is_space(byte)))
+}
+
+/// The text without terminal codes, and with one `\n` after each line. NULs before a line are a hole in
+/// the file, as logrotate's copytruncate leaves one.
 fn cleaned(mut text: String) -> String {
     if let Cow::Owned(plain) = TERMINAL_CODES.replace_all(&text, "") {
         text = plain;
     }
     let mut cleaned = String::with_capacity(text.len() + 1);
     for line in text.split_terminator('\n') {
-        for part in line.trim_end_matches('\r').split('\r') {
-            cleaned += part;
-            cleaned.push('\n');
-        }
+        cleaned += line.trim_start_matches('\0');
+        cleaned.push('\n');
     }
     cleaned
 }

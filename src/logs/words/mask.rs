@@ -8,7 +8,9 @@
 
 use super::flags::WordFlags;
 use super::log::Log;
-use crate::arch::{FIXED_PROGRAM_HEAP, KERNEL_HEAP, PAGE_BYTES, RANDOMISED_ADDRESSES};
+use crate::arch::{
+    FIXED_PROGRAM_HEAP, KERNEL_HEAP, OTHER_MAPPINGS, PAGE_BYTES, RANDOMISED_ADDRESSES,
+};
 use crate::diff::Noise;
 use regex::Regex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -164,6 +166,11 @@ impl<'a> Masks<'a> {
         // Twelve bare decimal digits are more likely a count than an address.
         let is_hex = after_prefix.is_some() || token.bytes().any(|byte| byte.is_ascii_alphabetic());
         if is_hex && (RANDOMISED_ADDRESSES.contains(&number) || KERNEL_HEAP.contains(&number)) {
+            return pointer(span);
+        }
+        // Sizes and sets of flags are more often as low as these.
+        let is_in_other_mappings = OTHER_MAPPINGS.iter().any(|range| range.contains(&number));
+        if is_hex && is_in_other_mappings && number.count_ones() > MAX_FLAG_BITS {
             return pointer(span);
         }
         // This heap moves by whole pages, so the offset in the page is still compared.

@@ -25,9 +25,9 @@ pub fn fuzz(data: &[u8]) {
     let good = Log::read("good", good).expect("it is short");
     let bad = Log::read("bad", bad).expect("it is short");
     let flags = WordFlags::default();
-    let with_itself = compare(&good, &good, &flags).expect("it is short");
+    let with_itself = compare(&good, &good, &flags);
     assert!(!with_itself.differs());
-    let comparison = compare(&good, &bad, &flags).expect("it is short");
+    let comparison = compare(&good, &bad, &flags);
     comparison
         .write(&mut Vec::new(), &flags)
         .expect("a vector takes any write");

@@ -32,26 +32,16 @@ impl WordComparison<'_> {
                 line: good_line(change.good.start),
                 ..SourceLocation::default()
             };
+            let kind = if is_one_sided {
+                FindingKind::Flow
+            } else {
+                FindingKind::Value
+            };
             report.findings.push(Finding {
-                kind: if is_one_sided {
-                    FindingKind::Flow
-                } else {
-                    FindingKind::Value
-                },
-                location: Some(location),
                 bad_line: Some(bad_line(change.bad.start)),
-                variable: None,
                 good: self.good.text_of(change.good.clone()).to_owned(),
                 bad: self.bad.text_of(change.bad.clone()).to_owned(),
-                detail: None,
-                stack: Vec::new(),
-                task: String::new(),
-                count: 1,
-                roles: Vec::new(),
-                follows: None,
-                is_edit: false,
-                is_confirmed: false,
-                position: None,
+                ..Finding::new(kind, Some(location))
             });
         }
         report

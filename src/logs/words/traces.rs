@@ -4,43 +4,108 @@
 //! types decide what is masked, and a local that has not been set yet is no difference.
 
 use super::flags::WordFlags;
-use super::log::{Log, LogError, MAX_BYTES};
-use crate::base::Pair;
-use crate::diff::{self, AlignedRow, Options, RowEvent, ValueVerdict};
-use crate::trace::{ProbeKind, Trace};
+use super::log::{Log, LogError, MAX_BYTES, MAX_WORDS, count_words};
+use crate::base::{Pair, Side, remark};
+use crate::diff::{self, AlignedRow, Options, ValueVerdict};
+use crate::matcher::CodeScope;
+use crate::trace::{Probe, ProbeKind, StreamItem, Trace};
 use std::ops::ControlFlow;
 
-/// The texts of the good trace and of the bad one, each given with its name.
+/// Without the common words, a text is cut off here. That is far more than anybody reads, and an eighth
+/// of the work of the longest log.
+const MAX_DIFFERING_BYTES: usize = (MAX_BYTES / 8) as usize;
+
+/// The texts of two traces, which messages are to call by these names.
 pub fn logs_of(
-    traces: [(&str, &Trace); 2],
+    names: Pair<&str>,
+    traces: Pair<&Trace>,
     options: &Options,
     flags: &WordFlags,
-) -> Result<[Log; 2], LogError> {
-    let [(good_name, good_trace), (bad_name, bad_trace)] = traces;
-    let mut good = String::new();
-    let mut bad = String::new();
+) -> Result<Pair<Log>, LogError> {
+    let too_many = |side| LogError::TooManyEvents {
+        name: names[side].to_owned(),
+    };
     // Where common words are neither shown nor counted, one common line does as well as a million.
     let drops_common = flags.no_common && !flags.statistics;
+    for side in Side::BOTH {
+        if !drops_common
+            && options.calls.is_none()
+            && is_surely_too_long(traces[side], &options.scope)
+        {
+            return Err(too_many(side));
+        }
+    }
+    let limit = if drops_common {
+        MAX_DIFFERING_BYTES
+    } else {
+        MAX_BYTES as usize
+    };
+    let mut texts = Pair::<String>::default();
     let mut last_was_common = false;
-    diff::walk(good_trace, bad_trace, options, &mut |row| {
+    diff::walk(traces, options, &mut |row| {
+        if texts.any(|text| text.len() > limit) {
+            return ControlFlow::Break(());
+        }
         let lines = lines_of(row);
         let is_common = lines.good == lines.bad;
         if !(drops_common && is_common && last_was_common) {
-            good += &lines.good;
-            bad += &lines.bad;
+            texts.good += &lines.good;
+            texts.bad += &lines.bad;
         }
         last_was_common = is_common;
-        if good.len().max(bad.len()) as u64 > MAX_BYTES {
-            return ControlFlow::Break(());
-        }
         ControlFlow::Continue(())
     });
-    let log = |name: &str, text| {
-        Log::new(name, text).ok_or_else(|| LogError::TooManyEvents {
-            name: name.to_owned(),
-        })
+    if drops_common && texts.any(|text| text.len() > limit) {
+        remark(format_args!(
+            "only the first {} MiB of differing events are compared; choose less with --function or \
+             --file, or leave out -3 for a report of where they begin",
+            limit >> 20
+        ));
+    }
+    Pair::try_of(|side| {
+        let text = std::mem::take(&mut texts[side]);
+        if text.len() as u64 > MAX_BYTES || count_words(text.as_bytes()) > MAX_WORDS {
+            return Err(too_many(side));
+        }
+        let name = names[side].to_owned();
+        Ok(Log { name, text })
+    })
+}
+
+/// Goes by the least that each event takes, and so decodes no value.
+fn is_surely_too_long(trace: &Trace, scope: &CodeScope) -> bool {
+    let least_size = |probe: &Probe| {
+        if !scope.contains(&probe.file, &probe.function) {
+            return (0, 0);
+        }
+        let names = probe.variables.iter().map(|it| it.name.len() + " =?".len());
+        (
+            1 + probe.variables.len(),
+            heading(probe).len() + names.sum::<usize>(),
+        )
     };
-    Ok([log(good_name, good)?, log(bad_name, bad)?])
+    let sites = trace.sites().iter();
+    let sizes: Vec<Vec<_>> = sites
+        .map(|it| it.probes.iter().map(least_size).collect())
+        .collect();
+    let (mut words, mut bytes) = (0, 0);
+    for task in trace.tasks() {
+        let mut stream = trace.stream(task);
+        while let Some(item) = stream.next() {
+            let StreamItem::Hit(hit) = item else {
+                continue;
+            };
+            for (index, _) in hit.probes() {
+                let (more_words, more_bytes) = sizes[hit.id.0 as usize][index];
+                words += more_words;
+                bytes += more_bytes;
+            }
+            if words > MAX_WORDS || bytes as u64 > MAX_BYTES {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 /// The line of each text for one row. It is empty on a side that has no event there.
@@ -54,7 +119,7 @@ fn lines_of(row: &AlignedRow) -> Pair<String> {
     let Some(event) = row.bad.or(row.good) else {
         return lines;
     };
-    let mut good = heading(&event);
+    let mut good = heading(event.probe);
     let mut bad = good.clone();
     let is_paired = row.good.is_some() && row.bad.is_some();
     for variable in row.variables() {
@@ -79,8 +144,7 @@ fn lines_of(row: &AlignedRow) -> Pair<String> {
     lines
 }
 
-fn heading(event: &RowEvent) -> String {
-    let probe = event.probe;
+fn heading(probe: &Probe) -> String {
     let suffix = match &probe.kind {
         ProbeKind::Statement => String::new(),
         ProbeKind::Call => ".call".to_owned(),

@@ -45,6 +45,11 @@ impl ScriptSource {
         self.lines.get((number as usize).checked_sub(1)?)
     }
 
+    /// `None` if the file could not be read.
+    pub fn text(&self) -> Option<String> {
+        (!self.lines.is_empty()).then(|| self.lines.join("\n"))
+    }
+
     pub fn is_loop_head(&self, line: u32) -> bool {
         let found = self.loops.binary_search_by_key(&line, |it| *it.start());
         found.is_ok()

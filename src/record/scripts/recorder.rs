@@ -295,7 +295,7 @@ impl<'o> ScriptRecorder<'o> {
             let name = definition.and_then(|line| interpreter.function_name(line));
             asked.name = name.unwrap_or_else(|| "<anonymous>".to_owned());
         }
-        if !self.scope.takes_function(&asked.name) {
+        if !self.scope.takes_function(&asked) {
             return NOT_TRACED;
         }
         self.functions.add(ScriptFunction {
@@ -345,6 +345,10 @@ impl<'o> ScriptRecorder<'o> {
             None => {
                 let id = (output.new_site_id)();
                 let site = site_of(event.function, function, at, &event);
+                let source = &function.source;
+                output
+                    .writer
+                    .keep_source(&source.path, &source.path, || source.text());
                 output.writer.define_site(id, &site, output.types, false);
                 self.sites.insert(self.key.clone(), id);
                 id

@@ -2,7 +2,7 @@
 
 use crate::dwarf::Module;
 use crate::language::{CodeOrigin, Interpreter, is_shell_command};
-use crate::matcher::Glob;
+use crate::matcher::CodeScope;
 use crate::probe::ScriptFiles;
 use crate::record::selection::{ScriptReach, Selection, WhoseLines};
 use std::path::{Path, PathBuf};
@@ -109,27 +109,25 @@ impl MainScript {
 
 /// Which functions of scripts a selection means.
 pub struct ScriptScope {
-    files: Vec<Glob>,
-    functions: Vec<Glob>,
+    patterns: CodeScope,
     reach: ScriptReach,
 }
 
 impl ScriptScope {
     pub fn new(selection: &Selection) -> ScriptScope {
         // With `scripts`, the patterns are meant for native code alone.
-        let globs = |patterns: &[String]| match selection.scripts {
-            Some(_) => Vec::new(),
-            None => patterns.iter().map(|it| Glob::new(it)).collect(),
+        let (files, functions): (&[String], &[String]) = match selection.scripts {
+            Some(_) => (&[], &[]),
+            None => (&selection.files, &selection.functions),
         };
         ScriptScope {
-            files: globs(&selection.files),
-            functions: globs(&selection.functions),
+            patterns: CodeScope::new(files, functions, &selection.excluded),
             reach: selection.scripts.unwrap_or(ScriptReach::Program),
         }
     }
 
     pub fn has_patterns(&self) -> bool {
-        !self.files.is_empty() || !self.functions.is_empty()
+        !self.patterns.files.is_empty() || !self.patterns.functions.is_empty()
     }
 
     pub fn takes_file(
@@ -138,8 +136,8 @@ impl ScriptScope {
         main: Option<&MainScript>,
         function: &AskedFunction,
     ) -> bool {
-        if !self.files.is_empty() {
-            return self.files.iter().any(|it| it.matches_path(&function.file));
+        if !self.patterns.files.is_empty() {
+            return self.patterns.has_file(&function.file);
         }
         if main.is_some_and(|main| main.includes(&function.file)) {
             return true;
@@ -155,10 +153,8 @@ impl ScriptScope {
         }
     }
 
-    /// A pattern may leave out the class or the package in front of a name.
-    pub fn takes_function(&self, name: &str) -> bool {
-        let own_name = name.rsplit(['.', ':']).next().unwrap_or(name);
-        let matches = |glob: &Glob| glob.matches(name) || glob.matches(own_name);
-        self.functions.is_empty() || self.functions.iter().any(matches)
+    pub fn takes_function(&self, function: &AskedFunction) -> bool {
+        self.patterns.has_function(&function.name)
+            && !self.patterns.excludes(&function.file, &function.name)
     }
 }

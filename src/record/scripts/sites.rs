@@ -79,6 +79,7 @@ pub fn site_of(id: u32, function: &ScriptFunction, at: LinePosition, event: &Age
             text: source.line(at.line).cloned(),
             quiet_after: Vec::new(),
             variables,
+            globals: Vec::new(),
         }],
         slots,
         entry_slot: None,

@@ -6,8 +6,8 @@ use super::ops::{MAX_CAPTURE_BYTES, Plan, Slot};
 use crate::arch::abi::ENTRY_REGISTERS;
 use crate::base::LinkAddr;
 use crate::dwarf::{
-    self, CallIndex, DeclaredVariable, Language, Loader, Location, Module, NameIndex, NumberClass,
-    Place, PlaceFrame, PlaceKind, Scopes, Term, TypeDie, TypeShape,
+    self, CallIndex, DeclaredVariable, GlobalUses, Language, Loader, Location, Module, NameIndex,
+    NumberClass, Place, PlaceFrame, PlaceKind, Scopes, Term, TypeDie, TypeShape,
 };
 use crate::vars::lower::{Depth, Lowering, Reach, TypeTable};
 use crate::vars::value::float::FloatFormat;
@@ -69,6 +69,7 @@ pub struct Planner {
     pub(super) scopes: Scopes,
     pub(super) names: NameIndex,
     pub(super) calls: CallIndex,
+    globals: GlobalUses,
     pub(super) loader: Option<Loader>,
 }
 
@@ -131,6 +132,35 @@ impl Planner {
             }
         }
         variables
+    }
+
+    /// The globals that a statement's line uses. They come after its variables, and so are the first to
+    /// be left out of a plan that is full.
+    pub fn globals(
+        &mut self,
+        module: &Module,
+        place: &Place,
+        depth: Depth,
+        plan: &mut Plan,
+    ) -> Vec<Variable> {
+        let used = self.globals.at(module, place, &mut self.names).to_vec();
+        if used.is_empty() {
+            return Vec::new();
+        }
+        let context = PlaceContext::new(module, place);
+        let mut globals = Vec::new();
+        for global in used {
+            let key = slot_key((&global.name, global.ty, depth));
+            let shown = self.shown(&context, global.ty, global.location, &global.name, depth);
+            globals.push(Variable {
+                name: global.name,
+                ty: shown.ty,
+                role: Role::Static,
+                line: 0,
+                recipe: self.fetch(&shown, Allowance::at(depth), key, plan),
+            });
+        }
+        globals
     }
 
     /// Whether the place is a return of a function that has a result, but that result cannot be read.

@@ -8,6 +8,7 @@ pub mod capture;
 mod decode;
 mod display;
 pub mod float;
+mod path;
 pub mod script;
 pub mod snapshot;
 pub mod tree;

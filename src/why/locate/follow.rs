@@ -3,6 +3,7 @@
 use crate::attach::{self, context::GuardRules};
 use crate::base::{Bytes, Pair, Side, base_name};
 use crate::diff::{DependenceChain, find_chain};
+use crate::matcher::CodeScope;
 use crate::record::Selection;
 use crate::trace::context::ContextItem;
 use crate::trace::steps::{ForcedStep, StepLog};
@@ -102,6 +103,11 @@ impl SymptomFollower<'_, '_> {
             return Ok(None);
         }
         chain.drop_copies_of_input();
+        let scope = CodeScope::new(&[], &[], &self.runner.options.selection.excluded);
+        chain.links.retain(|link| {
+            let place = link.finding.location.as_ref();
+            place.is_none_or(|it| scope.contains(&it.file, &it.function))
+        });
         self.confirm(&mut chain, &unwritten)?;
         Ok(Some(chain))
     }
@@ -214,7 +220,11 @@ fn search_until_interrupted(
     loop {
         match receiver.recv_timeout(INTERRUPT_CHECK) {
             Ok(chain) => return Ok(chain),
-            Err(error) if error.is_disconnected() => return Ok(DependenceChain::default()),
+            Err(error) if error.is_disconnected() => {
+                return Err(Error::io("search the steps")(std::io::Error::other(
+                    "an internal error",
+                )));
+            }
             Err(_) if attach::stop_requested() => return Err(Error::Interrupted),
             Err(_) => {}
         }

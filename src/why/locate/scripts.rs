@@ -179,13 +179,8 @@ pub fn add_after_native(report: &mut Report, scripts: Report) {
         // These refer to the other comparison.
         finding.roles.clear();
         finding.follows = None;
-        finding.position = Default::default();
+        finding.position = None;
+        (finding.event, finding.bad_event, finding.events) = Default::default();
     }
-    let at = report.findings.len().min(1);
-    let links = report.findings.iter_mut().flat_map(|it| &mut it.follows);
-    let indexes = links.flat_map(|link| &mut link.finding);
-    for index in indexes.chain(&mut report.chain).filter(|it| **it >= at) {
-        *index += added.len();
-    }
-    report.findings.splice(at..at, added);
+    report.insert_findings(report.findings.len().min(1), added);
 }

@@ -29,6 +29,8 @@ pub struct Launch {
     pub changes: Changes,
     /// Run it without address-space randomisation.
     pub fixed_addresses: bool,
+    /// Let it choose its own seeds for hashing even if its statements are traced.
+    pub has_own_seed: bool,
     /// Note the state of each path that it names, and keep what it reads.
     pub keeps_files: bool,
 }

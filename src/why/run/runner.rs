@@ -264,7 +264,7 @@ impl<'o> Rerunner<'o> {
         };
         if *coverage != Coverage::Outside {
             request.settings = self.options.recorder.clone();
-            request.changes.hash_seed = Some(self.hash_seed);
+            request.changes.hash_seed = Some(self.hash_seed).filter(|_| !launch.has_own_seed);
         }
         if let Coverage::Steps(window) = coverage {
             request.max_hits = self.options.max_hits.saturating_mul(STEPS_PER_HIT);
@@ -283,6 +283,10 @@ impl<'o> Rerunner<'o> {
         } = coverage
         {
             request.selection = selection.clone();
+            request
+                .selection
+                .excluded
+                .clone_from(&self.options.selection.excluded);
             request.allow_empty = *allow_empty;
             request.max_bytes = Some(MAX_TRACE_BYTES);
             // All that follows a recording takes time in proportion to its hits. The size of a

@@ -3,6 +3,7 @@
 
 use super::files::FileTable;
 use crate::base::Bytes;
+use crate::matcher::Glob;
 use crate::trace::context::{Context, FileKind, Input};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::{StreamItem, Trace};
@@ -62,8 +63,16 @@ impl StartedProgram {
 
     /// Whether `--name` would catch it by this name, which may be a path.
     pub fn goes_by(&self, name: &OsStr) -> bool {
-        let name = Path::new(name).file_name();
-        name == Some(self.name()) || name == self.context.program.as_path().file_name()
+        let name = Path::new(name).file_name().unwrap_or_default();
+        let pattern = Glob::new(&name.to_string_lossy());
+        let own_names = [
+            Some(self.name()),
+            self.context.program.as_path().file_name(),
+        ];
+        own_names
+            .into_iter()
+            .flatten()
+            .any(|own| pattern.matches(&own.to_string_lossy()))
     }
 }
 

@@ -3,11 +3,13 @@
 //! The kernel's own name for a process is cut to 15 bytes, and the process can change it, so it is
 //! never used. A name matches the path that was passed to exec, the file that this led to, or a
 //! file that the name itself leads to now. The last rule has one exception, for multi-call
-//! programs: of two links to one file, neither stands for the other.
+//! programs: of two links to one file, neither stands for the other. A name with wildcards is also a
+//! pattern for the first two.
 
 use super::exec::{Exec, Inode, Runnable};
 use super::scan;
 use crate::base::procfs;
+use crate::matcher::Glob;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -114,10 +116,15 @@ impl Names {
 
     /// Every path at which a program of one of the names may be, now or later.
     pub(super) fn paths(&self) -> Vec<PathBuf> {
-        self.names
-            .iter()
-            .flat_map(|name| self.paths_of(name))
-            .collect()
+        let mut paths = Vec::new();
+        for name in &self.names {
+            for path in self.paths_of(name) {
+                let matching = name.pattern().and(path.to_str()).map(glob::glob);
+                paths.extend(matching.into_iter().flatten().flatten().flatten());
+                paths.push(path);
+            }
+        }
+        paths
     }
 
     /// Why a process that does not match might have been meant.
@@ -142,9 +149,14 @@ impl Names {
     }
 
     fn means(&self, name: &Name, file: &Runnable) -> bool {
-        let is_spelled = |path: &PathBuf| match name {
-            Name::Bare(bare) => path.file_name() == Some(bare),
-            Name::Path(wanted) => path == wanted,
+        let pattern = name.pattern();
+        let is_spelled = |path: &PathBuf| {
+            let spelling = match name {
+                Name::Bare(_) => path.file_name().unwrap_or_default(),
+                Name::Path(_) => path.as_os_str(),
+            };
+            let matches = |glob: &Glob| glob.matches(&spelling.to_string_lossy());
+            Path::new(spelling) == Path::new(name.text()) || pattern.as_ref().is_some_and(matches)
         };
         if is_spelled(&file.path) || file.invoked_as.as_ref().is_some_and(is_spelled) {
             return true;
@@ -212,6 +224,18 @@ fn absolute(path: &Path) -> PathBuf {
 }
 
 impl Name {
+    fn text(&self) -> &OsStr {
+        match self {
+            Name::Bare(bare) => bare,
+            Name::Path(path) => path.as_os_str(),
+        }
+    }
+
+    /// `None` if it has no wildcard.
+    fn pattern(&self) -> Option<Glob> {
+        Some(Glob::new(self.text().to_str()?)).filter(|glob| !glob.is_literal())
+    }
+
     fn file_name(&self) -> &OsStr {
         match self {
             Name::Bare(bare) => bare,
@@ -222,10 +246,7 @@ impl Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Name::Bare(bare) => bare.display().fmt(f),
-            Name::Path(path) => path.display().fmt(f),
-        }
+        self.text().display().fmt(f)
     }
 }
 

@@ -32,6 +32,7 @@ use crate::diff::noise::rules::{self, RuleEvidence};
 use crate::diff::parts::{DifferingPart, DifferingParts, common_prefix, number, text};
 use crate::diff::report::model::{Certainty, FindingKind, Noise};
 use crate::diff::source;
+use crate::trace::EventPosition;
 use crate::vars::capture::Header;
 use crate::vars::{Captured, Data, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -59,6 +60,7 @@ struct Blame<'t> {
     /// Where the finding stands.
     statement: &'t KeyedProbe<'t>,
     bad_line: Option<u32>,
+    events: Pair<Option<EventPosition>>,
     /// The statement that computed the value, and the depth of its frame. For a parameter, that is
     /// the caller's.
     maker: Option<&'t KeyedProbe<'t>>,
@@ -218,6 +220,7 @@ impl<'t> VariableJudge<'_, 't> {
             kind: FindingKind::Value,
             stack: &stack,
             bad_line: blame.bad_line,
+            events: blame.events,
             variable: Some(escaped(&part.path)),
             name: part.path_without_indexes(),
             kinds: ValueKinds::of(part.data()),
@@ -265,7 +268,15 @@ impl<'t> VariableJudge<'_, 't> {
                 let line = previous.good.source().unwrap_or_default();
                 is_own &= source::script_names(line, self.variable.name());
             }
-            if is_own || !self.is_new {
+            // So does any other, and it may have changed since the last one that did.
+            let is_global = |probe: &KeyedProbe| {
+                probe
+                    .globals
+                    .iter()
+                    .any(|it| it.name == self.variable.name())
+            };
+            let may_be_setter = !is_global(event.probe) || is_global(previous.good);
+            if may_be_setter && (is_own || !self.is_new) {
                 return self.blame_earlier_statement(previous, provenance);
             }
         }
@@ -278,6 +289,7 @@ impl<'t> VariableJudge<'_, 't> {
         Blame {
             statement: event.probe,
             bad_line: Some(events.bad.probe.line),
+            events: walkers.each_ref().map(TaskWalker::position),
             maker: walkers.good.statement_at(depth.min(event.kept)),
             depth,
             divergence: None,
@@ -293,6 +305,8 @@ impl<'t> VariableJudge<'_, 't> {
     ) -> Blame<'t> {
         let mut statement = previous.good;
         let mut bad_line = Some(previous.bad.line);
+        let mut events =
+            Pair::of(|side| self.here.walkers[side].position_at(self.here.events[side].depth));
         if provenance.just_rejoined.is_some() {
             let writer = [Side::Bad, Side::Good].into_iter().find_map(|side| {
                 let keys = &self.here.events[side].probe.site.slots;
@@ -302,17 +316,20 @@ impl<'t> VariableJudge<'_, 't> {
             });
             if let Some(writer) = writer {
                 statement = writer.statement;
+                events = Pair::seen_from(writer.side, writer.position, None);
                 bad_line = match writer.side {
                     Side::Bad => Some(statement.line),
                     Side::Good => None,
                 };
             } else if previous.good.key != previous.bad.key {
                 bad_line = None;
+                events.bad = None;
             }
         }
         Blame {
             statement,
             bad_line,
+            events,
             maker: Some(statement),
             depth: self.here.events.good.depth,
             divergence: provenance.just_rejoined,

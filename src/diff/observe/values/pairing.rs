@@ -4,7 +4,7 @@ use crate::base::Pair;
 use crate::diff::align::{KeyedProbe, TaskEvent, TaskWalker, intern};
 use crate::diff::noise::facts::RunFacts;
 use crate::trace::ProbeKind;
-use crate::vars::{Value, Variable};
+use crate::vars::{Role, Value, Variable};
 use rustc_hash::FxHashMap;
 
 /// Stands for the slot of a variable that has none. A hit gives no words for it.
@@ -113,9 +113,9 @@ impl<'t> StatementPairs<'t> {
         let is_prologue =
             probes.any(|probe| probe.site.entry && probe.kind == ProbeKind::Statement);
         let is_rebuilt = good.site.build_id.is_none() || good.site.build_id != bad.site.build_id;
-        let mut unpaired: Vec<&Variable> = bad.variables.iter().collect();
+        let mut unpaired: Vec<&Variable> = bad.variables_and_globals().collect();
         let mut paired = Vec::new();
-        for variable in &good.variables {
+        for variable in good.variables_and_globals() {
             let Some(partner) = unpaired
                 .iter()
                 .position(|other| other.name == variable.name)
@@ -123,7 +123,7 @@ impl<'t> StatementPairs<'t> {
                 continue;
             };
             let sides = Pair::new(variable, unpaired.remove(partner));
-            if is_prologue && sides.any(|variable| variable.is_in_memory()) {
+            if is_prologue && sides.any(|it| it.is_in_memory() && it.role != Role::Static) {
                 continue;
             }
             let identity = VariableIdentity {

@@ -8,6 +8,7 @@ use crate::diff::align::{KeyedProbe, PlacedInput};
 use crate::diff::finding::FindingId;
 use crate::diff::report::model::Noise;
 use crate::diff::source;
+use crate::trace::EventPosition;
 use crate::trace::context::InputCall;
 use crate::vars::Variable;
 use rustc_hash::FxHashMap;
@@ -50,6 +51,7 @@ impl Classification {
 pub struct LastWriter<'t> {
     pub side: Side,
     pub statement: &'t KeyedProbe<'t>,
+    pub position: Option<EventPosition>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,8 +78,8 @@ pub struct Provenance<'t> {
     pub last_writers: FxHashMap<u64, LastWriter<'t>>,
     /// The latest in the current pair of tasks.
     pub(super) random_read: Option<RandomRead>,
-    /// Names that were assigned under a finding. Globals are not captured, so this is the only link
-    /// through them.
+    /// Names that were assigned under a finding. A global is captured only where it is used, so this
+    /// is the only link from the line that sets it.
     pub(super) assigned: FxHashMap<&'t str, FindingId>,
     pub(super) first_holders: FxHashMap<Pair<String>, FirstHolder>,
     noisy_numbers: FxHashMap<Pair<i128>, Noise>,

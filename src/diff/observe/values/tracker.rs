@@ -11,7 +11,7 @@ use super::frames::{
 use super::judge::VariableJudge;
 use super::pairing::{PairedEvents, PairedVariable, StatementPairs};
 use super::provenance::{Classification, Provenance};
-use crate::base::Pair;
+use crate::base::{Pair, escaped};
 use crate::diff::addresses::{AddressSpaces, CaptureLikeness, DifferingWords};
 use crate::diff::align::{KeyedProbe, TaskWalker};
 use crate::diff::finding::LinkReason;
@@ -195,6 +195,13 @@ impl<'t> ValueTracker<'t> {
             .iter()
             .find(|part| part.classification.noise().is_none());
         Some(finding.or(parts.first())?.classification)
+    }
+
+    /// Whether this part of a variable of the innermost frame is taken for noise.
+    pub fn is_noise(&self, name: &str, path: &str) -> bool {
+        let variables = self.stack.innermost().iter().filter(|it| it.name == name);
+        let mut parts = variables.flat_map(|variable| variable.parts.judged());
+        parts.any(|part| escaped(&part.path) == path && part.classification.noise().is_some())
     }
 
     /// Why the statement of the frame at this depth may have gone two ways.

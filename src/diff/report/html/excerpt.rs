@@ -1,32 +1,43 @@
 //! Chooses which steps of two traces go on the page, which must stay small however long they are.
 //!
-//! The steps around each finding are shown. Further ones are folded, and past a budget only
+//! The steps around each marked event are shown. Further ones are folded, and past a budget only
 //! counted.
 
-use crate::base::Pair;
-use crate::diff::{self, AlignedRow, ComparedVariable, Finding, FindingKind, Options, RowPosition};
-use crate::trace::{Probe, Trace};
+use crate::base::{Pair, Side};
+use crate::diff::{self, AlignedRow, Options, Secrets, ShownPart, SourceLocation, ValueVerdict};
+use crate::trace::raw::TaskId;
+use crate::trace::{EventPosition, LastSeen, ProbeKind, Trace};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-/// Steps shown before a finding, and after.
+/// Events shown before a mark, and after.
 const BEFORE: u64 = 4;
 const AFTER: u64 = 6;
-/// Steps kept in the folds on either side of a finding.
+/// Events kept in the folds on either side of a mark.
 const NEAR: u64 = 40;
-/// How many folded steps are kept in all: near a finding, and far from any.
+/// How many folded steps are kept in all: near a mark, and far from any.
 const NEAR_BUDGET: usize = 700;
 const FAR_BUDGET: usize = 300;
-/// Further pairs of tasks get a lane only if they have a finding.
+/// Once the values on the page take this much, further folded steps are only counted.
+const MAX_VALUE_BYTES: usize = 2 << 20;
+/// Further pairs of tasks get a lane only if they have a mark.
 const MAX_LANES: usize = 200;
+
+/// What a card is about.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mark {
+    /// By its index.
+    Finding(usize),
+    Crash,
+}
 
 #[derive(Default)]
 pub struct ExcerptLane {
     pub label: String,
     pub steps: u64,
     pub stretches: Vec<StepStretch>,
-    /// The row of each finding in it, with the finding's index.
-    pub findings: Vec<(RowPosition, usize)>,
+    /// Each mark in it, after how many steps.
+    pub marks: Vec<(u64, Mark)>,
 }
 
 /// Consecutive steps that are all shown, or all folded and of one `Presence`.
@@ -46,107 +57,149 @@ pub enum Presence {
     Unknown,
 }
 
+pub struct ExcerptEvent {
+    pub location: SourceLocation,
+    pub kind: ProbeKind,
+    position: EventPosition,
+    pub number: u64,
+}
+
+pub struct ExcerptVariable {
+    pub name: String,
+    pub values: Pair<Option<String>>,
+    /// Of one that is optimised out.
+    pub last_seen: Pair<Option<String>>,
+    pub verdict: ValueVerdict,
+    /// Those that differ, if it does.
+    pub parts: Vec<ShownPart>,
+}
+
 pub struct ExcerptStep {
     pub presence: Presence,
-    pub probes: Pair<Option<Probe>>,
+    pub events: Pair<Option<ExcerptEvent>>,
     pub depth: usize,
-    pub variables: Vec<ComparedVariable>,
-    /// Indexes of findings.
-    pub findings: Vec<usize>,
+    pub variables: Vec<ExcerptVariable>,
+    pub marks: Vec<Mark>,
 }
 
-pub fn lanes(
-    [good, bad]: [&Trace; 2],
-    options: &Options,
-    findings: &[Finding],
-) -> Vec<ExcerptLane> {
-    let mut marked = BTreeMap::<RowPosition, Vec<usize>>::new();
-    for (index, finding) in findings
-        .iter()
-        .enumerate()
-        .filter(|(_, finding)| finding.location.is_some())
-    {
-        if let Some(position) = finding.position {
-            marked.entry(position).or_default().push(index);
-        }
-    }
-    let mut lanes = BTreeMap::<usize, ExcerptLane>::new();
-    let (mut near_budget, mut far_budget) = (NEAR_BUDGET, FAR_BUDGET);
-    let mut unplaced = vec![true; findings.len()];
-    let labels = diff::walk(good, bad, options, &mut |row| {
-        let RowPosition { pair, row: number } = row.position;
-        let is_marked = |from, to| {
-            marked
-                .range(RowPosition { pair, row: from }..=RowPosition { pair, row: to })
-                .next()
-                .is_some()
-        };
-        if pair >= MAX_LANES && !is_marked(0, u64::MAX) {
-            return ControlFlow::Break(());
-        }
-        let is_shown = is_marked(number.saturating_sub(AFTER), number + BEFORE);
-        let budget = if is_marked(number.saturating_sub(NEAR), number + NEAR) {
-            &mut near_budget
-        } else {
-            &mut far_budget
-        };
-        let mut step = None;
-        if is_shown || *budget > 0 {
-            step = Some(ExcerptStep::new(
-                row,
-                claimed(row, findings, &marked, &mut unplaced),
-            ));
-        }
-        let mut fold = None;
-        if !is_shown {
-            *budget = budget.saturating_sub(1);
-            fold = Some(presence(row));
-        }
-        lanes.entry(pair).or_default().push(fold, step);
-        ControlFlow::Continue(())
-    });
-    for (position, indexes) in marked {
-        lanes
-            .entry(position.pair)
-            .or_default()
-            .findings
-            .extend(indexes.into_iter().map(|index| (position, index)));
-    }
-    let labelled = |(pair, lane): (usize, ExcerptLane)| ExcerptLane {
-        label: labels.get(pair).cloned().unwrap_or_default(),
-        ..lane
-    };
-    lanes.into_iter().map(labelled).collect()
+pub struct Excerpt {
+    pub lanes: Vec<ExcerptLane>,
+    /// All that the page must hide. They are hidden in the lanes already.
+    pub secrets: Secrets,
 }
 
-/// The findings to mark at a row. One about a branch or an input is seen at the row after its
-/// statement, but belongs on the statement.
-fn claimed(
-    row: &AlignedRow,
-    findings: &[Finding],
-    marked: &BTreeMap<RowPosition, Vec<usize>>,
-    unplaced: &mut [bool],
-) -> Vec<usize> {
-    let at = |row_number| {
-        marked
-            .get(&RowPosition {
-                row: row_number,
-                ..row.position
-            })
-            .into_iter()
-            .flatten()
-            .copied()
-    };
-    let is_here = |&index: &usize| {
-        let place = findings[index].location.as_ref().zip(row.good);
-        findings[index].kind != FindingKind::Value
-            && place.is_some_and(|(place, step)| {
-                place.line == step.probe.line && *place.function == *step.probe.function
-            })
-    };
-    let all = at(row.position.row).chain(at(row.position.row + 1).filter(is_here));
-    all.filter(|&index| std::mem::take(&mut unplaced[index]))
-        .collect()
+/// By task and index, the marks of each run's events.
+type MarkedEvents = Pair<BTreeMap<(TaskId, u64), Vec<Mark>>>;
+
+impl Excerpt {
+    /// A mark that has an event in both runs stands at the bad run's. `secrets` are those of the report.
+    pub fn new(
+        traces: Pair<&Trace>,
+        options: &Options,
+        marks: &[(Mark, Pair<Option<EventPosition>>)],
+        secrets: &Secrets,
+    ) -> Excerpt {
+        let mut marked = MarkedEvents::default();
+        for &(mark, events) in marks {
+            let side = if events.bad.is_some() {
+                Side::Bad
+            } else {
+                Side::Good
+            };
+            if let Some(event) = events[side] {
+                marked[side]
+                    .entry((event.task, event.index))
+                    .or_default()
+                    .push(mark);
+            }
+        }
+        let mut lanes = BTreeMap::<usize, ExcerptLane>::new();
+        let mut last_seen = traces.map(|trace| LastSeen::new(trace, |_| true));
+        let (mut near_budget, mut far_budget, mut value_bytes) = (NEAR_BUDGET, FAR_BUDGET, 0);
+        let mut was_kept = true;
+        let walked = diff::walk(traces, options, &mut |row| {
+            let positions = Pair::new(row.good, row.bad).map(|it| it.map(|it| it.position));
+            let is_within = |before: u64, after: u64| {
+                Side::BOTH.into_iter().any(|side| {
+                    positions[side].is_some_and(|EventPosition { task, index, .. }| {
+                        let marks = (task, index.saturating_sub(after))
+                            ..=(task, index.saturating_add(before));
+                        marked[side].range(marks).next().is_some()
+                    })
+                })
+            };
+            if row.position.pair >= MAX_LANES
+                && row.position.row == 0
+                && !is_within(u64::MAX, u64::MAX)
+            {
+                return ControlFlow::Break(());
+            }
+            let is_near = is_within(NEAR, NEAR);
+            let is_shown = is_near && is_within(BEFORE, AFTER);
+            let budget = if is_near {
+                &mut near_budget
+            } else {
+                &mut far_budget
+            };
+            let mut step = None;
+            if is_shown || (*budget > 0 && value_bytes < MAX_VALUE_BYTES) {
+                if !was_kept {
+                    for side in Side::BOTH {
+                        last_seen[side].forget_all();
+                    }
+                }
+                let mut kept = ExcerptStep::new(row, &mut last_seen, &marked);
+                value_bytes += kept.texts().map(|text| text.len()).sum::<usize>();
+                step = Some(kept);
+            }
+            was_kept = step.is_some();
+            let mut fold = None;
+            if !is_shown {
+                *budget = budget.saturating_sub(1);
+                fold = Some(presence(row));
+            }
+            lanes.entry(row.position.pair).or_default().push(fold, step);
+            ControlFlow::Continue(())
+        });
+        for (&pair, lane) in &mut lanes {
+            lane.label = walked.labels.get(pair).cloned().unwrap_or_default();
+        }
+        let mut excerpt = Excerpt {
+            lanes: lanes.into_values().collect(),
+            secrets: secrets.and_learnt(&walked.learnt_secrets),
+        };
+        excerpt.finish(traces);
+        excerpt
+    }
+
+    /// Numbers the events, and hides the secrets, some of which are known only by now.
+    fn finish(&mut self, traces: Pair<&Trace>) {
+        let stretches = self.lanes.iter_mut().flat_map(|lane| &mut lane.stretches);
+        let mut steps: Vec<&mut ExcerptStep> = stretches.flat_map(|it| &mut it.steps).collect();
+        for side in Side::BOTH {
+            let events: Vec<_> = steps
+                .iter_mut()
+                .flat_map(|it| &mut it.events[side])
+                .collect();
+            let positions: Vec<EventPosition> = events.iter().map(|it| it.position).collect();
+            for (event, number) in events.into_iter().zip(traces[side].numbers(&positions)) {
+                event.number = number;
+                if let Some(source) = &mut event.location.source {
+                    *source = self.secrets.hide(source.as_bytes()).to_string();
+                }
+            }
+        }
+        for text in steps.into_iter().flat_map(ExcerptStep::texts) {
+            self.secrets.conceal(text);
+        }
+    }
+
+    pub fn has(&self, mark: Mark) -> bool {
+        self.lanes
+            .iter()
+            .flat_map(|lane| &lane.marks)
+            .any(|&(_, it)| it == mark)
+    }
 }
 
 fn presence(row: &AlignedRow) -> Presence {
@@ -159,19 +212,76 @@ fn presence(row: &AlignedRow) -> Presence {
 }
 
 impl ExcerptStep {
-    fn new(row: &AlignedRow, findings: Vec<usize>) -> ExcerptStep {
+    fn new(row: &AlignedRow, last_seen: &mut Pair<LastSeen>, marked: &MarkedEvents) -> ExcerptStep {
+        let fired = Pair::of(|side| row.fired(side));
+        let mut marks = Vec::new();
+        let events = Pair::of(|side| {
+            let fired = fired[side]?;
+            last_seen[side].observe(&fired);
+            let position = fired.hit.position_of(fired.index);
+            marks.extend(
+                marked[side]
+                    .get(&(position.task, position.index))
+                    .into_iter()
+                    .flatten(),
+            );
+            Some(ExcerptEvent {
+                location: SourceLocation::of(fired.hit.site, fired.probe),
+                kind: fired.probe.kind.clone(),
+                position,
+                number: 0,
+            })
+        });
+        marks.sort();
+        let mut variables = Vec::new();
+        for compared in row.variables() {
+            let name = compared.name;
+            let last_seen = Pair::of(|side| {
+                let fired = fired[side]?;
+                let variable = fired.probe.variables.iter().find(|it| it.name == name)?;
+                Some(row.concealed(&name, last_seen[side].value(&fired, variable)?.to_string()))
+            });
+            let differs = compared.verdict == ValueVerdict::Differs;
+            variables.push(ExcerptVariable {
+                values: Pair::new(compared.good, compared.bad),
+                last_seen,
+                verdict: compared.verdict,
+                parts: differs
+                    .then(|| row.differing_parts(&name))
+                    .flatten()
+                    .unwrap_or_default(),
+                name,
+            });
+        }
         ExcerptStep {
             presence: presence(row),
-            probes: Pair::new(row.good, row.bad).map(|step| step.map(|step| step.probe.clone())),
+            events,
             depth: row.good.or(row.bad).map_or(0, |step| step.depth),
-            variables: row.variables(),
-            findings,
+            variables,
+            marks,
         }
+    }
+
+    /// All the values that it has.
+    fn texts(&mut self) -> impl Iterator<Item = &mut String> {
+        self.variables.iter_mut().flat_map(|variable| {
+            let wholes = variable
+                .values
+                .iter_mut()
+                .chain(variable.last_seen.iter_mut());
+            let parts = variable
+                .parts
+                .iter_mut()
+                .flat_map(|part| part.values.iter_mut());
+            wholes.flatten().chain(parts)
+        })
     }
 }
 
 impl ExcerptLane {
     fn push(&mut self, fold: Option<Presence>, step: Option<ExcerptStep>) {
+        let marks = step.iter().flat_map(|step| &step.marks);
+        self.marks.extend(marks.map(|&mark| (self.steps, mark)));
         self.steps += 1;
         match self.stretches.last_mut() {
             // Steps that are only counted make one stretch of whatever kind, or their number would
@@ -193,6 +303,23 @@ impl ExcerptLane {
                 steps: Vec::from_iter(step),
                 len: 1,
             }),
+        }
+    }
+}
+
+impl Mark {
+    /// The id of its card. That of its step has `at-` in front.
+    pub fn id(self) -> String {
+        match self {
+            Mark::Finding(index) => format!("finding-{}", index + 1),
+            Mark::Crash => "crash".to_owned(),
+        }
+    }
+
+    pub fn label(self) -> String {
+        match self {
+            Mark::Finding(index) => (index + 1).to_string(),
+            Mark::Crash => "!".to_owned(),
         }
     }
 }

@@ -1,14 +1,16 @@
 //! The two runs side by side, in a lane for each pair of threads.
 
-use super::excerpt::{ExcerptLane, ExcerptStep, Presence, StepStretch};
-use crate::base::{Bytes, Pair, Side, base_name};
-use crate::diff::{ComparedVariable, ValueVerdict};
-use crate::trace::{Probe, ProbeKind};
+use super::excerpt::{
+    ExcerptEvent, ExcerptLane, ExcerptStep, ExcerptVariable, Presence, StepStretch,
+};
+use super::values::{brief, marked, marked_in_brief};
+use crate::base::{Side, base_name, escaped};
+use crate::diff::ValueVerdict;
+use crate::trace::ProbeKind;
 use maud::{Markup, html};
 
-/// Characters of a value.
-const MAX_VALUE: usize = 160;
-const MAX_VARIABLES: usize = 24;
+/// The line of a step is cut off long before this. Opening the step shows all.
+const MAX_BRIEF_VARIABLES: usize = 12;
 const MAX_INDENT: usize = 10;
 
 pub fn render(lanes: &[ExcerptLane]) -> Markup {
@@ -35,9 +37,9 @@ fn overview(index: usize, lane: &ExcerptLane) -> Markup {
         div.overview {
             a href=(format!("#lane-{index}")) { (lane.label) }
             span.bar {
-                @for (position, finding) in &lane.findings {
-                    a.tick href=(format!("#finding-{}", finding + 1)) title=(format!("finding {}", finding + 1))
-                        style=(format!("left:{}%", 100 * position.row.min(lane.steps) / lane.steps.max(1))) {}
+                @for (steps, mark) in &lane.marks {
+                    a.tick href=(format!("#{}", mark.id())) aria-label=(mark.id()) title=(mark.id())
+                        style=(format!("left:{}%", 100 * steps / lane.steps.max(1))) {}
                 }
             }
             span.quiet { (lane.steps) " steps" }
@@ -66,118 +68,128 @@ fn render_stretch(stretch: &StepStretch, base_depth: usize) -> Markup {
 fn render_step(step: &ExcerptStep, base_depth: usize) -> Markup {
     let indent = format!("--depth:{}", (step.depth - base_depth).min(MAX_INDENT));
     let is_alone = matches!(step.presence, Presence::OnlyGood | Presence::OnlyBad);
+    let first_side = if step.events.good.is_some() {
+        Side::Good
+    } else {
+        Side::Bad
+    };
+    let named_side = if step.events.bad.is_some() {
+        Side::Bad
+    } else {
+        Side::Good
+    };
+    let number = step.events[named_side]
+        .as_ref()
+        .map_or(0, |event| event.number);
     html! {
-        div.row.step.alone[is_alone].found[!step.findings.is_empty()] style=(indent) {
-            @for side in Side::BOTH {
-                @if let Some(probe) = &step.probes[side] {
-                    div class=(side.name()) {
-                        div.place {
-                            @if side == Side::Good || is_alone {
-                                @for index in &step.findings { span.number #(format!("at-finding-{}", index + 1)) { (index + 1) } }
+        details.step.alone[is_alone].found[!step.marks.is_empty()] #(format!("{}-{number}", named_side.name())) style=(indent) {
+            summary.row {
+                @for side in Side::BOTH {
+                    @if let Some(event) = &step.events[side] {
+                        span class=(side.name()) {
+                            span.place {
+                                @for mark in step.marks.iter().filter(|_| side == first_side) {
+                                    span.number #(format!("at-{}", mark.id())) { (mark.label()) }
+                                }
+                                (place(event))
                             }
-                            (place(probe))
+                            (variables_in_brief(&step.variables, side))
                         }
-                        (variables(&step.variables, side))
+                    } @else {
+                        span.void { @if step.presence == Presence::Unknown { "not recorded" } }
                     }
-                } @else {
-                    div.void { @if step.presence == Presence::Unknown { "not recorded" } }
+                }
+            }
+            div.row.all {
+                @for side in Side::BOTH {
+                    div class=(side.name()) {
+                        @if let Some(event) = &step.events[side] {
+                            div.quiet { "event " (event.number) " of the " (side.name()) " run" }
+                            @for variable in &step.variables { (whole_variable(variable, side)) }
+                        }
+                    }
                 }
             }
         }
     }
 }
 
-fn place(probe: &Probe) -> Markup {
-    let shown = |text: &str| Bytes::from(text.trim().replace('\t', " ")).to_string();
-    let event = match &probe.kind {
+fn place(ExcerptEvent { location, kind, .. }: &ExcerptEvent) -> Markup {
+    let event = match kind {
         ProbeKind::Statement => String::new(),
         ProbeKind::Call => "call ".to_owned(),
         ProbeKind::Return { .. } => "return ".to_owned(),
-        ProbeKind::Mark { name, .. } => format!("mark {} ", shown(name)),
+        ProbeKind::Mark { name, .. } => format!("mark {} ", escaped(name)),
     };
     html! {
-        @if let Some(text) = &probe.text {
-            code.source { (event) (shown(text)) } " " span.quiet { (shown(&probe.function)) " " }
+        span.quiet.at { (base_name(&location.file)) ":" (location.line) } " "
+        @if let Some(text) = &location.source {
+            code.source { (event) (text) } " " span.quiet { (location.function) }
         } @else {
-            code.source { (event) (shown(&probe.function)) } " "
+            code.source { (event) (location.function) }
         }
-        span.quiet { (shown(base_name(&probe.file))) ":" (probe.line) }
     }
 }
 
-/// Those that differ come first, since the line is cut off until it is clicked.
-fn variables(variables: &[ComparedVariable], side: Side) -> Markup {
-    let mut ordered: Vec<&ComparedVariable> = variables.iter().collect();
-    ordered.sort_by_key(|variable| {
+/// Those that differ come first and those without a value last, since the line is cut off.
+fn variables_in_brief(variables: &[ExcerptVariable], side: Side) -> Markup {
+    let mut ordered: Vec<_> = variables
+        .iter()
+        .filter_map(|it| Some((it, it.values[side].as_ref()?)))
+        .collect();
+    ordered.sort_by_key(|&(variable, value)| {
+        let is_unknown = value == "?" && variable.last_seen[side].is_none();
         (
             variable.verdict != ValueVerdict::Differs,
-            variable.good.as_deref() == Some("?"),
+            is_unknown,
+            value == "?",
         )
     });
     html! {
-        div.variables {
-            @for variable in ordered.iter().take(MAX_VARIABLES) {
-                @let values = Pair::new(&variable.good, &variable.bad);
-                @if let Some(value) = values[side] {
-                    @match (variable.verdict, values[side.other()]) {
-                        (ValueVerdict::Differs, Some(other)) => mark { (variable.name) "=" (around_difference(value, other)) },
-                        (ValueVerdict::Noise(rule), _) => span.noise title=(format!("set aside: {}", rule.label())) { (variable.name) "=" (shortened(value)) },
-                        _ => span { (variable.name) "=" (shortened(value)) },
-                    }
-                    " "
+        span.variables {
+            @for &(variable, value) in ordered.iter().take(MAX_BRIEF_VARIABLES) {
+                @match variable.verdict {
+                    ValueVerdict::Differs if !variable.parts.is_empty() => @for part in &variable.parts {
+                        span.differs { (part.path) "=" (marked_in_brief(part.values.each_ref().map(String::as_str), side)) } " "
+                    },
+                    _ => { (with_verdict(variable, side, html! { (brief(value)) }, brief)) " " },
                 }
             }
-            @if ordered.len() > MAX_VARIABLES { "and " (ordered.len() - MAX_VARIABLES) " more" }
+            @if ordered.len() > MAX_BRIEF_VARIABLES { "…" }
         }
     }
 }
 
-fn shortened(value: &str) -> String {
-    value.char_indices().nth(MAX_VALUE).map_or_else(
-        || value.to_owned(),
-        |(cut, _)| format!("{}…", &value[..cut]),
-    )
+fn whole_variable(variable: &ExcerptVariable, side: Side) -> Markup {
+    let is_only_part = |path: &str| variable.parts.len() == 1 && path == variable.name;
+    html! {
+        @if let Some(value) = &variable.values[side] {
+            @for part in &variable.parts {
+                div.differs { (part.path) "=" (marked(part.values.each_ref().map(String::as_str), side)) }
+            }
+            @if !variable.parts.iter().any(|part| is_only_part(&part.path)) {
+                div { (with_verdict(variable, side, html! { (value) }, str::to_owned)) }
+            }
+        }
+    }
 }
 
-/// Of a structure, the members that differ in more than an address; of a long text, the part where
-/// it differs.
-fn around_difference(value: &str, other: &str) -> String {
-    const LEAD: usize = 30;
-    fn members(text: &str) -> Option<Vec<&str>> {
-        Some(
-            text.strip_prefix('{')?
-                .strip_suffix('}')?
-                .split(", ")
-                .collect(),
-        )
-    }
-    if let Some((own, others)) = members(value)
-        .zip(members(other))
-        .filter(|(own, others)| own.len() == others.len())
-    {
-        let is_address = |member: &str| {
-            member
-                .rsplit_once("=0x")
-                .is_some_and(|(_, digits)| digits.len() > 6)
-        };
-        let differing = own
-            .iter()
-            .zip(others)
-            .filter(|&(a, b)| *a != b && !(is_address(a) && is_address(b)));
-        let differing: Vec<&str> = differing.map(|(member, _)| *member).collect();
-        if (1..own.len()).contains(&differing.len()) {
-            return shortened(&format!("{{{}, …}}", differing.join(", ")));
+/// `shorten` is for the value that was last seen.
+fn with_verdict(
+    variable: &ExcerptVariable,
+    side: Side,
+    value: Markup,
+    shorten: fn(&str) -> String,
+) -> Markup {
+    let name = &variable.name;
+    html! {
+        @match (variable.verdict, &variable.last_seen[side]) {
+            (_, Some(earlier)) => span.earlier title="optimised out here; this is the last value that was seen" {
+                (name) "=" (shorten(earlier)) " (last seen)"
+            },
+            (ValueVerdict::Differs, _) if variable.parts.is_empty() => span.differs { (name) "=" mark { (value) } },
+            (ValueVerdict::Noise(rule), _) => span.noise title=(format!("set aside: {}", rule.label())) { (name) "=" (value) },
+            _ => span { (name) "=" (value) },
         }
-    }
-    let shared = value
-        .chars()
-        .zip(other.chars())
-        .take_while(|(a, b)| a == b)
-        .count();
-    match value.char_indices().nth(shared.saturating_sub(LEAD)) {
-        Some((cut, _)) if value.len() > MAX_VALUE && cut > 0 => {
-            format!("…{}", shortened(&value[cut..]))
-        }
-        _ => shortened(value),
     }
 }

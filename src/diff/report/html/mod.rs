@@ -2,92 +2,142 @@
 //!
 //! All markup comes from `maud`, which escapes whatever is put into it, and the page's script reads
 //! nothing but the page's structure. So text from the target stays text.
+//!
+//! `cards` has the findings, with the `source` around each. `excerpt` chooses the steps of the runs, and
+//! `lanes` shows them. `values` marks what differs between two texts.
 
+mod cards;
 mod excerpt;
 mod lanes;
+mod source;
+mod values;
 
-use crate::base::base_name;
-use crate::diff::{ContextEntry, Finding, FindingKind, FindingRole, Options, Report};
-use crate::trace::Trace;
+use crate::base::{Pair, Side, base_name, escaped};
+use crate::diff::align::execs;
+use crate::diff::{ContextEntry, Options, Report};
+use crate::trace::{EventPosition, Trace};
+use cards::{Cards, MAX_PLACED_FINDINGS};
+use excerpt::{Excerpt, Mark};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use std::io::{self, Write};
-use std::path::Path;
+use source::SourceExcerpts;
 
-/// The findings that get a place on the page.
-const MAX_FINDINGS: usize = 100;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
+
+/// What has been compared.
+#[derive(Clone, Copy)]
+pub enum Compared<'a> {
+    Traces(Pair<&'a Trace>),
+    /// The name and the text of each log.
+    Logs(Pair<(&'a str, &'a str)>),
+}
 
 /// What a page shows.
 pub struct HtmlPage<'a> {
     pub report: &'a Report,
-    /// The good and the bad trace; text logs have none.
-    pub traces: Option<[&'a Trace; 2]>,
+    pub compared: Compared<'a>,
     pub options: &'a Options,
     /// Labelled lines that go under the verdict.
     pub proof: &'a [(&'a str, String)],
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot write {path}: {source}")]
-pub struct WriteError {
-    path: String,
-    source: io::Error,
-}
-
 impl HtmlPage<'_> {
-    pub fn save(&self, path: &Path) -> Result<(), WriteError> {
-        let written = crate::base::create_output(path)
-            .and_then(|mut file| file.write_all(self.markup().0.as_bytes()));
-        written.map_err(|source| WriteError {
-            path: path.display().to_string(),
-            source,
-        })
-    }
-
-    fn markup(&self) -> Markup {
-        let report = self.report;
-        let findings = &report.findings[..report.findings.len().min(MAX_FINDINGS)];
-        let lanes = self
-            .traces
-            .map(|traces| excerpt::lanes(traces, self.options, findings))
-            .unwrap_or_default();
-        html! {
+    pub fn text(&self) -> String {
+        let mut report = self.report.clone();
+        let (mut excerpt, mut sources) = (None, None);
+        let runs = match self.compared {
+            Compared::Traces(traces) => {
+                let excerpt = excerpt.insert(Excerpt::new(
+                    traces,
+                    self.options,
+                    &self.marks(),
+                    &report.secrets,
+                ));
+                // The steps may have hidden a variable that does not differ, and so is in no finding.
+                report.hide(excerpt.secrets.clone());
+                sources = Some(SourceExcerpts::new(traces, &report.secrets));
+                lanes::render(&excerpt.lanes)
+            }
+            Compared::Logs(logs) => {
+                source::log_excerpts(logs.map(|(_, text)| text), &report.findings)
+            }
+        };
+        let mut cards = Cards {
+            report: &report,
+            excerpt: excerpt.as_ref(),
+            sources,
+        };
+        let page = html! {
             (DOCTYPE)
             html lang="en" {
                 head {
                     meta charset="utf-8";
                     meta http-equiv="Content-Security-Policy" content=(POLICY);
                     meta name="viewport" content="width=device-width, initial-scale=1";
-                    title { "stepdiff: " (headline(report)) }
+                    title { "stepdiff: " (headline(&report)) }
                     style { (PreEscaped(include_str!("page.css"))) }
                 }
                 body {
-                    (self.verdict())
+                    (self.verdict(&report))
                     main {
                         aside {
-                            h2 { "Findings" span.keys { kbd { "n" } " next " kbd { "p" } " previous" } }
-                            ol #findings { @for (index, finding) in findings.iter().enumerate() { (card(index, finding)) } }
-                            @if findings.is_empty() { p.quiet { "Nothing differs in the traced code." } }
-                            @if report.findings.len() > findings.len() {
-                                p.quiet { (report.findings.len() - findings.len()) " more are in the JSON." }
+                            div #tools {
+                                input #search type="search" placeholder="Search (/)" aria-label="Search";
+                                output #matches {}
+                                span.keys { kbd { "n" } " next " kbd { "p" } " previous" }
                             }
+                            (cards.render())
                             (context(&report.context))
-                            (remarks(report))
+                            (remarks(&report))
                         }
-                        (lanes::render(&lanes))
+                        (runs)
                     }
                     script { (PreEscaped(include_str!("page.js"))) }
                 }
             }
+        };
+        page.0
+    }
+
+    fn marks(&self) -> Vec<(Mark, Pair<Option<EventPosition>>)> {
+        let report = self.report;
+        let mut marks = Vec::new();
+        for index in report
+            .chain_first()
+            .into_iter()
+            .take(MAX_PLACED_FINDINGS.max(report.chain.len()))
+        {
+            marks.push((Mark::Finding(index), report.findings[index].events));
+        }
+        marks.extend(
+            report
+                .crash
+                .iter()
+                .map(|crash| (Mark::Crash, Pair::new(None, crash.position))),
+        );
+        marks
+    }
+
+    /// The command of a run, or the name of a log.
+    fn subject(&self, side: Side, report: &Report) -> String {
+        match (self.compared, &self.options.calls) {
+            (Compared::Logs(logs), _) => escaped(logs[side].0),
+            (_, Some(calls)) => calls[side].label.clone(),
+            (Compared::Traces(traces), None) => {
+                let first = traces[side].tasks().iter().flat_map(execs).next();
+                let words = first.iter().flat_map(|(_, context)| &context.arguments);
+                let words: Vec<String> = words
+                    .map(|word| report.secrets.hide(word).to_string())
+                    .collect();
+                words.join(" ")
+            }
         }
     }
 
-    fn verdict(&self) -> Markup {
-        let report = self.report;
-        let endings = [("good run", &report.good), ("bad run", &report.bad)];
+    fn verdict(&self, report: &Report) -> Markup {
+        let runs = Pair::new(&report.good, &report.bad);
         html! {
             header #verdict .diverged[report.diverged] {
-                button #theme type="button" title="Light or dark (t)" { "◐" }
+                button #theme type="button" title="Light or dark (t)" aria-label="Light or dark" { "◐" }
                 h1 {
                     (headline(report))
                     @if let Some(cause) = &report.cause {
@@ -100,20 +150,20 @@ impl HtmlPage<'_> {
                         dd { (values(entry.good.as_deref(), entry.bad.as_deref())) }
                     }
                     @for error in report.new_errors() { dt { "error" } dd { (error) } }
-                    @if self.proof.is_empty() {
-                        @for (label, run) in endings {
-                            @if let Some(ending) = &run.ending { dt { (label) } dd { (ending) } }
-                        }
+                    @for side in Side::BOTH.into_iter().filter(|_| self.proof.is_empty()) {
+                        dt { (side.name()) }
+                        dd { code.line { (self.subject(side, report)) } " " (runs[side].ending.as_deref().unwrap_or_default()) }
                     }
                     @if let Some(crash) = &report.crash {
                         dt { "crash" }
-                        dd {
+                        dd { a href=(format!("#{}", Mark::Crash.id())) {
                             (crash.signal)
                             @if let (Some(file), Some(line)) = (&crash.file, crash.line) { " at " (base_name(file)) ":" (line) }
-                            @if !crash.stack.is_empty() { " in " (crash.stack.join(" ← ")) }
-                        }
+                            @if let Some(function) = &crash.function { " in " (function) }
+                        } }
                     }
                     @for (label, text) in self.proof {
+                        @let text = report.secrets.hide(text.as_bytes());
                         dt { (label) }
                         dd { @if *label == "repro" { code.line { (text) } } @else { (text) } }
                     }
@@ -148,42 +198,6 @@ fn values(good: Option<&str>, bad: Option<&str>) -> Markup {
         span.values {
             @for (side, value) in [("good", good), ("bad", bad)] {
                 span class=(side) { b { (side) } " " @if let Some(value) = value { code { (value) } } @else { i { "absent" } } }
-            }
-        }
-    }
-}
-
-fn card(index: usize, finding: &Finding) -> Markup {
-    let kind = match finding.kind {
-        FindingKind::Value => "value",
-        FindingKind::Flow => "flow",
-        FindingKind::Input => "input",
-    };
-    let role = |role: &FindingRole| match role {
-        FindingRole::Origin => "origin",
-        FindingRole::TurningPoint => "turning point",
-        FindingRole::Symptom => "symptom",
-    };
-    html! {
-        li.card #(format!("finding-{}", index + 1)) tabindex="0" {
-            div.head {
-                span.number { (index + 1) }
-                @if let Some(at) = &finding.location {
-                    b { (at.function) } " " span.quiet title=(format!("{} in {}", at.file, at.module)) { (base_name(&at.file)) ":" (at.line) }
-                }
-                @for name in finding.roles.iter().map(role) { " " span.badge { (name) } }
-            }
-            div {
-                span.quiet { (kind) " " } code { (finding.variable.as_deref().unwrap_or_default()) }
-                @if finding.count > 1 { span.quiet { " " (finding.count) " times" } }
-            }
-            (values(Some(&finding.good), Some(&finding.bad)))
-            div.more {
-                @if let Some(source) = finding.location.as_ref().and_then(|at| at.source.as_ref()) { code.line { (source.trim()) } }
-                @if let Some(detail) = &finding.detail { div { (detail) } }
-                @if let Some(link) = &finding.follows { div { (link.reason) " (" (link.certainty.label()) ")" } }
-                @if finding.is_confirmed { div { "Confirmed by re-runs: made to do here as the good run does, the bad run comes good." } }
-                @if finding.stack.len() > 1 { div { (finding.stack.join(" ← ")) } }
             }
         }
     }
