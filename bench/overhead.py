@@ -21,6 +21,8 @@ print(fib(int(sys.argv[1])))
 for thread in threads: thread.join()
 print(results)
 """
+LUA_FIB = "local function fib(n) if n < 2 then return n end return fib(n - 1) + fib(n - 2) end print(fib(27))"
+ENOUGH = "/usr/share/doc/zlib1g-dev/examples/enough.c"
 GDB_SCRIPT = """
 class Line(gdb.Breakpoint):
     def stop(self):
@@ -76,6 +78,14 @@ def whole_runs() -> None:
         row("the same", lines, "untraced", best(hot).seconds),
         row("`hot.c`, all locals", record([], hot, times=2), "`uftrace record -a`", uftrace("-a")),
     ]
+    with_locals = {
+        "zlib's `enough 150 9 15`": ["./enough", "150", "9", "15"],
+        "`words.cpp`": ["./words", "300000"],
+        "Lua's interpreter, `fib(27)`": ["lua5.4", "-e", LUA_FIB],
+    }
+    for name, command in with_locals.items():
+        recording = record(["--lines", "native", "--max-size", "8G"], command, times=1)
+        rows.append(row(f"{name}, all locals", recording, "untraced", best(command).seconds))
     for number in ("29", "34"):
         command = [*python, number]
         name = f"CPython, four threads and `fib({number})`, `--vars none`"
@@ -120,5 +130,7 @@ if __name__ == "__main__":
     with scratch():
         run(["gcc", "-O2", "-g", "-o", "hot", HERE / "hot.c"])
         run(["gcc", "-O2", "-g", "-pg", "-o", "hot-pg", HERE / "hot.c"])
+        run(["gcc", "-O2", "-g", "-o", "enough", ENOUGH])
+        run(["g++", "-std=c++17", "-O2", "-g", "-o", "words", HERE / "words.cpp"])
         whole_runs()
         per_hit()

@@ -10,6 +10,7 @@ mod engine;
 mod error;
 mod front;
 mod limits;
+mod overhead;
 mod run;
 mod supervisor;
 mod sys;
@@ -40,8 +41,15 @@ pub fn trace(
         // Each pid would lead to the memory of some bystander.
         return Err(Error::ForeignProc);
     }
-    match uprobe::choose(options, observer.needs())? {
-        Some(kernel) => uprobe::trace(kernel, options, loader, observer),
-        None => supervisor::trace(options, loader, observer),
+    let Some(kernel) = uprobe::choose(options, observer.needs())? else {
+        return supervisor::trace(options, loader, observer, None);
+    };
+    match uprobe::trace(kernel, options, loader, observer)? {
+        uprobe::UprobesEnded::ForGood(outcome) => Ok(outcome),
+        uprobe::UprobesEnded::TooExpensive(handover) => {
+            let mut outcome = supervisor::trace(options, loader, observer, Some(handover))?;
+            outcome.service.engines.insert(0, "uprobe".to_owned());
+            Ok(outcome)
+        }
     }
 }

@@ -17,6 +17,8 @@ const COMMAND_POLL: Duration = Duration::from_millis(2);
 pub struct Options {
     pub target: Target,
     pub engine: Engine,
+    /// The percentage of a thread's time that the probes may take under `Engine::Auto`, if the user has said.
+    pub max_overhead: Option<f64>,
     /// The user as whom a command is run.
     pub user: Option<String>,
     /// Made at the exec of each process that is caught.

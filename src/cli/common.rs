@@ -94,6 +94,14 @@ pub fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
+/// For a percentage, with or without its sign.
+pub fn percent(text: &str) -> Result<f64, &'static str> {
+    match text.trim_end_matches('%').parse() {
+        Ok(number) if number > 0.0 && number <= 100.0 => Ok(number),
+        _ => Err("write a percentage above 0 and up to 100, such as 5 or 0.5"),
+    }
+}
+
 /// The status of a command whose only work was to print. A reader that has gone wants no more.
 pub fn printed(result: io::Result<()>, failure: u8) -> u8 {
     match result {

@@ -45,6 +45,9 @@ pub struct Args {
     /// Also keep the files and libraries that the run reads, so that `why` can use them elsewhere
     #[arg(long, conflicts_with_all = ["inputs", "last"])]
     files: bool,
+    /// Under --engine auto, drop the hottest sites if the probes take more of a thread's time
+    #[arg(long, value_name = "PERCENT", value_parser = super::common::percent)]
+    max_overhead: Option<f64>,
     /// Record context and inputs even if there is no debug info, or nothing matches
     #[arg(long)]
     allow_empty: bool,
@@ -86,6 +89,7 @@ impl Args {
             attach: attach::Options {
                 target,
                 engine: self.selection.engine,
+                max_overhead: self.max_overhead,
                 user: self.target.user,
                 verbose: self.verbose,
                 changes: None,
@@ -134,7 +138,10 @@ fn report(recorded: &Recorded, options: &RecordOptions) {
         tell_of_kept_files(&recorded.kept_files, options);
     }
     if recorded.processes == 0 {
-        remark(format_args!("no process was caught, so {path} is empty"));
+        remark(format_args!(
+            "no process was caught, so {path} is empty; check that --name is the name of the \
+             program's file, and that the program starts while stepdiff waits"
+        ));
     } else if options.attach.verbose || std::io::stderr().is_terminal() {
         let (hits, bytes) = (HumanCount(recorded.hits), HumanBytes(recorded.bytes));
         remark(format_args!("wrote {path}: {hits} hits, {bytes}"));

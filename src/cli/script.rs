@@ -74,6 +74,9 @@ pub struct Args {
     /// How to get the events
     #[arg(long, default_value = "auto")]
     engine: Engine,
+    /// Under --engine auto, drop the hottest sites if the probes take more of a thread's time
+    #[arg(long, value_name = "PERCENT", value_parser = super::common::percent)]
+    max_overhead: Option<f64>,
     /// When to read the clock; a script that uses clocks or globals always gets `exact`
     #[arg(long, value_name = "WHEN", default_value = "coarse")]
     time: Time,
@@ -294,6 +297,7 @@ fn trace(
     let options = attach::Options {
         target,
         engine: args.engine,
+        max_overhead: args.max_overhead,
         user: args.user.clone(),
         verbose: args.verbose > 0,
         ..Default::default()

@@ -10,6 +10,7 @@
 mod error;
 mod getenv;
 mod goroutines;
+mod mapped;
 mod options;
 mod preflight;
 mod progress;

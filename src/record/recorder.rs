@@ -10,6 +10,7 @@
 
 use super::getenv::{self, GetenvCalls, GetenvSite};
 use super::goroutines::GoroutineSwitches;
+use super::mapped::NotedMappings;
 use super::options::{KeptFiles, RecordOptions};
 use super::scripts::{ScriptEventSink, ScriptRecorder, ScriptReport};
 use super::selector::{RuleChoice, Selector};
@@ -22,7 +23,7 @@ use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
 use crate::trace::context::ContentId;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
-use crate::trace::{RawHit, Recording, TraceWriter};
+use crate::trace::{RawHit, Recording, SizeLimit, TraceWriter};
 use crate::vars::plan::Plan;
 use crate::vars::{Group, Planner, Variable};
 use nix::time::{ClockId, clock_gettime};
@@ -99,6 +100,8 @@ pub struct Recorder<'o> {
     writer: TraceWriter<Spool>,
     getenv: GetenvCalls,
     goroutines: GoroutineSwitches,
+    /// `None` unless only the end of the run is kept.
+    mappings: Option<NotedMappings>,
     scripts: ScriptRecorder<'o>,
     symbols: PendingSymbols,
     next_flush: u64,
@@ -129,6 +132,7 @@ impl<'o> Recorder<'o> {
             writer: TraceWriter::new(spool, recording, options.limit),
             getenv: GetenvCalls::default(),
             goroutines: GoroutineSwitches::default(),
+            mappings: matches!(options.limit, SizeLimit::Last(_)).then(NotedMappings::default),
             scripts: ScriptRecorder::new(&options.selection),
             symbols: PendingSymbols {
                 allowance: options.limit.bytes() / SYMBOL_SHARE,
@@ -453,7 +457,13 @@ impl Observer for Recorder<'_> {
         }
         self.goroutines.note(task, &note);
         self.scripts.note(task, &note);
-        self.writer.note(task, nanos, note);
+        let kept = match &mut self.mappings {
+            Some(mappings) => mappings.filter(task, note),
+            None => Some(note),
+        };
+        if let Some(note) = kept {
+            self.writer.note(task, nanos, note);
+        }
     }
 
     fn keep(&mut self, id: ContentId, contents: &[u8]) {

@@ -17,7 +17,9 @@ use crate::dwarf::{Module, Place, PlaceKind};
 use crate::matcher::{ProcessSpec, Trigger};
 use crate::vars::capture::MAX_CHUNK_BYTES;
 use crate::vars::plan::Plan;
-use crate::vars::{Depth, Expr, Planner, Variable, Want};
+use crate::vars::{Depth, Expr, Planner, ValueTexts, Variable, Want};
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 const NO_RESULT: &str = "the function leaves by a jump that cannot be followed, so its result is \
@@ -46,6 +48,8 @@ struct NameScope<'a> {
 
 pub struct Binder {
     pub planner: Planner,
+    /// All sites share these, as they share the planner's types.
+    texts: Rc<RefCell<ValueTexts>>,
     finder: Finder,
     limits: ScriptLimits,
 }
@@ -56,6 +60,7 @@ impl Binder {
         planner.use_loader(finder.loader.clone());
         Binder {
             planner,
+            texts: Rc::default(),
             finder,
             limits,
         }
@@ -142,7 +147,7 @@ impl Binder {
                 let variables = self
                     .planner
                     .variables(at.module, at.place, *group, *depth, plan);
-                Ok(BoundRead::Group(variables))
+                Ok(BoundRead::Group(variables, self.texts.clone()))
             }
             ReadForm::MarkName => {
                 let place = at.ok_or(ONLY_IN_MARKS)?.place;

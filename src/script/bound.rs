@@ -7,7 +7,9 @@ use super::value::ScriptValue;
 use crate::arch::Reg;
 use crate::dwarf::Module;
 use crate::vars::plan::Plan;
-use crate::vars::{self, Absence, Captured, Data, Machine, Types, Variable, capture};
+use crate::vars::{Absence, Captured, Data, Machine, Types, ValueTexts, Variable, capture};
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 pub const NO_THREAD: &str =
@@ -23,7 +25,7 @@ pub enum BoundRead {
     /// A value as `$x$` prints it.
     Pretty(Variable),
     /// Several of those, as in `$$vars`.
-    Group(Vec<Variable>),
+    Group(Vec<Variable>, Rc<RefCell<ValueTexts>>),
     Text {
         string: Variable,
         /// All the bytes up to the call's limit. They serve where `string` ran into unreadable
@@ -90,8 +92,11 @@ impl BoundRead {
                 let value = variable.value(context.types, context.captured);
                 Ok(value.to_string().into())
             }
-            BoundRead::Group(variables) => {
-                Ok(vars::join(variables, context.types, context.captured).into())
+            BoundRead::Group(variables, texts) => {
+                let mut texts = texts.borrow_mut();
+                Ok(texts
+                    .join(variables, context.types, context.captured)
+                    .into())
             }
             BoundRead::Text {
                 string,

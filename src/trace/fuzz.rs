@@ -35,11 +35,12 @@ fn read(file: &[u8]) {
     let Ok(trace) = Trace::read(file, Path::new("fuzz")) else {
         return;
     };
+    let mut texts = crate::vars::ValueTexts::default();
     let mut merged = trace.merged(trace.tasks());
     while let Some((_, item)) = merged.next() {
         if let StreamItem::Hit(hit) = item {
             for (_, probe) in hit.probes() {
-                crate::vars::join(&probe.variables, trace.types(), &hit);
+                texts.join(&probe.variables, trace.types(), &hit);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::plan::{MAX_CAPTURE_BYTES, Op, Plan};
 use super::value::capture;
-use super::{Captured, Depth, Group, Machine, Planner, Type, Types, Variable, join};
+use super::{Captured, Depth, Group, Machine, Planner, Type, Types, ValueTexts, Variable};
 use crate::arch::Reg;
 use crate::base::LoadBias;
 use crate::dwarf::{Loader, Search};
@@ -21,7 +21,7 @@ pub fn fuzz(data: &[u8]) {
         for ty in all {
             types.push(ty);
         }
-        join(&variables, &types, &Slots(capture::slots(&words).collect()));
+        ValueTexts::default().join(&variables, &types, &Slots(capture::slots(&words).collect()));
     }
 }
 
@@ -46,7 +46,7 @@ fn capture_everything(elf: &[u8]) -> Option<StoredHit> {
         for slot in &plan.slots {
             assert_opens_unconditionally(&slot.ops);
         }
-        join(&variables, planner.types(), &Slots(slots));
+        ValueTexts::default().join(&variables, planner.types(), &Slots(slots));
         if words.len() > largest.1.len() {
             largest = (variables, words);
         }

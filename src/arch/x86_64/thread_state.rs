@@ -141,6 +141,13 @@ impl Registers {
         self.rcx == self.rip
     }
 
+    /// At the SIGSYS that the kernel has raised in place of a call: goes back to that call. The kernel has put its
+    /// number back, and `int $0x80` is as long as `syscall`.
+    pub fn repeat_dispatched_call(&mut self) {
+        self.rip = self.rip.wrapping_sub(SYSCALL_INSTRUCTION.len() as u64);
+        self.orig_rax = u64::MAX;
+    }
+
     /// Makes the thread run a system call next, by the `SYSCALL_INSTRUCTION` at `instruction`.
     pub fn prepare_syscall(&mut self, instruction: u64, number: i64, arguments: [u64; 6]) {
         self.rip = instruction;

@@ -146,6 +146,7 @@ impl Patcher {
     /// Puts code and semaphores back, for good. No thread may be in our code. One failure does not
     /// keep it from trying the rest.
     pub fn restore(&self) -> io::Result<()> {
+        self.copies.allow_all_calls();
         let mut result = Ok(());
         for cover in self.copies.covers().chain(self.copies.former_covers()) {
             result = result.and(cover.replace(&self.memory, &cover.original));

@@ -7,11 +7,11 @@
 
 use crate::attach::target::inject::Injector;
 use crate::base::procfs;
-use libc::{SIGBUS, SIGSEGV, SIGTRAP};
+use libc::{SIGBUS, SIGSEGV, SIGSYS, SIGTRAP};
 use std::io;
 
-/// The signals that traps and stubs raise.
-const OURS: [i32; 3] = [SIGTRAP, SIGSEGV, SIGBUS];
+/// The signals that traps, stubs and dispatched system calls raise.
+const OURS: [i32; 4] = [SIGTRAP, SIGSEGV, SIGBUS, SIGSYS];
 /// The signals that do not end a process that has no handler for them.
 const HARMLESS: [i32; 8] = [
     libc::SIGCHLD,

@@ -5,6 +5,7 @@ use super::space::MappedFiles;
 use super::task::Task;
 use super::tracer::Tracer;
 use crate::attach::engine::trap::{Arena, ArmedModule, Unplanted};
+use crate::attach::sys::maps::maps_within;
 use crate::attach::target::modules::{Mapped, ModuleChanges, overlap};
 use crate::attach::target::rseq::IN_SEQUENCE;
 use crate::attach::target::stops::is_gone;
@@ -42,15 +43,8 @@ pub fn update_modules(tracer: &mut Tracer, task: &mut Task) -> io::Result<Vec<Ma
     for warning in changes.warnings {
         tracer.output.tally.warn(warning);
     }
-    let has_new_modules = !changes.new.is_empty();
-    for mapped in changes.new {
-        tracer.output.note(task, mapped.note());
-        agents::meet_module(tracer, task, &mapped);
-        arm(tracer, task, mapped, &maps)?;
-    }
-    if has_new_modules {
-        agents::load_if_ready(tracer, task)?;
-    }
+    add_modules(tracer, task, changes.new, &maps)?;
+    task.has_scattered_code = false;
     // What another thread has mapped may be a load that is still under way.
     if let Some(addr) = task.new_code.take() {
         for partial in changes.partial {
@@ -60,6 +54,51 @@ pub fn update_modules(tracer: &mut Tracer, task: &mut Task) -> io::Result<Vec<Ma
         }
     }
     Ok(maps)
+}
+
+/// Arms the module that a loader has just mapped around `addr`, without a look at the other mappings, of which a
+/// program with many libraries has thousands. Returns false, and does nothing, unless the case is that plain.
+pub fn add_one_module(tracer: &mut Tracer, task: &mut Task, addr: u64) -> io::Result<bool> {
+    let space = task.space.borrow();
+    let Some(range) = space
+        .mapped_files
+        .around(addr)
+        .filter(|_| !task.has_scattered_code)
+    else {
+        return Ok(false);
+    };
+    let mut known = space.patcher.traps.modules.iter();
+    if known.any(|module| overlap(&module.mapped.range, &range)) {
+        return Ok(false);
+    }
+    drop(space);
+    let Ok(maps) = maps_within(task.tid, &range) else {
+        return Ok(false);
+    };
+    let changes = ModuleChanges::find(task.tid, &maps, &[], tracer.loader);
+    if changes.new.len() != 1 || !changes.partial.is_empty() || !changes.warnings.is_empty() {
+        return Ok(false);
+    }
+    task.new_code = None;
+    add_modules(tracer, task, changes.new, &maps)?;
+    Ok(true)
+}
+
+fn add_modules(
+    tracer: &mut Tracer,
+    task: &mut Task,
+    new: Vec<Mapped>,
+    maps: &[Map],
+) -> io::Result<()> {
+    if new.is_empty() {
+        return Ok(());
+    }
+    for mapped in new {
+        tracer.output.note(task, mapped.note());
+        agents::meet_module(tracer, task, &mapped);
+        arm(tracer, task, mapped, maps)?;
+    }
+    agents::load_if_ready(tracer, task)
 }
 
 fn unload(tracer: &mut Tracer, task: &Task, start: u64) {
@@ -162,6 +201,7 @@ fn choose_sites(tracer: &mut Tracer, task: &Task, armed: &ArmedModule) -> Vec<Ar
     } else {
         observer.sites(about, module, *bias).to_vec()
     };
+    sites.retain(|site| !tracer.dropped_sites.contains(&site.site));
     sites.sort_by_key(|site| site.addr);
 
     let code: Vec<_> = armed.mapped.code_ranges().collect();
@@ -204,6 +244,9 @@ pub fn replant(tracer: &mut Tracer, task: &mut Task) -> io::Result<()> {
         let Some(index) = space.patcher.traps.modules.iter().position(is_stale) else {
             return Ok(());
         };
+        let wanted = &mut space.patcher.traps.modules[index].wanted;
+        let is_kept = |site: &&Armed| !tracer.dropped_sites.contains(&site.site);
+        *wanted = wanted.iter().filter(is_kept).copied().collect();
         let unplanted = space.patcher.replant(index, &maps)?;
         let module = &space.patcher.traps.modules[index];
         let path = module.mapped.module.path().display().to_string();

@@ -7,8 +7,9 @@ use super::sampler::Sampler;
 use super::space::Purpose;
 use super::task::{Next, Task};
 use super::tracer::{Tracer, is_blocked};
-use super::{agents, attaching, gather, rescue, signals, spawning, syscalls};
+use super::{agents, attaching, call_log, gather, overhead, rescue, signals, spawning, syscalls};
 use crate::attach::error::Error;
+use crate::attach::overhead::Handover;
 use crate::attach::run::TraceOutcome;
 use crate::attach::sys::ptrace;
 use crate::attach::target::catching::{Catcher, Catching};
@@ -39,11 +40,20 @@ pub struct Supervisor<'a> {
     /// When we began to let go of everything.
     leaving_since: Option<Instant>,
     failure: Option<Error>,
+    /// The processes that the uprobe engine has left to us, until we have attached to them.
+    inherited: Option<Vec<i32>>,
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(tracer: Tracer<'a>) -> Supervisor<'a> {
+    pub fn new(mut tracer: Tracer<'a>, handover: Option<Handover>) -> Supervisor<'a> {
+        let mut inherited = None;
+        if let Some(handover) = handover {
+            tracer.numbers = handover.task_numbers;
+            tracer.output.tally = handover.tally;
+            inherited = Some(handover.pids);
+        }
         Supervisor {
+            inherited,
             catcher: Catcher::new(&tracer.options.target),
             tracer,
             followed: Followed::default(),
@@ -109,6 +119,13 @@ impl<'a> Supervisor<'a> {
     }
 
     fn start(&mut self) -> Result<(), Error> {
+        if let Some(pids) = self.inherited.take() {
+            self.catcher.watch(Seizer::ThisThread)?;
+            for pid in pids {
+                self.catch_running(pid);
+            }
+            return Ok(());
+        }
         let options = self.tracer.options;
         let root = match &options.target.root {
             Some(Root::Command(words)) => {
@@ -201,6 +218,9 @@ impl<'a> Supervisor<'a> {
             self.followed.abandon_all();
         }
         let nanos = self.tracer.output.flush(&mut self.tracer.others);
+        if self.leaving_since.is_none() {
+            overhead::review(&mut self.tracer, nanos);
+        }
         let next_sample = self.sampler.interrupt_if_due(&mut self.tracer, nanos);
         let next_tick = self.tracer.output.observer().tick(nanos);
         [next_tick, next_sample].into_iter().flatten().min()
@@ -285,6 +305,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn react(&mut self, task: &mut Task, stop: Stop) -> io::Result<Next> {
+        if !matches!(stop, Stop::Ended(_)) {
+            call_log::close(&mut self.tracer, task)?;
+        }
         if let Some(step) = &mut task.step
             && let Some(signal) = step.owed_signal.take()
         {

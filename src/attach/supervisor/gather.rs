@@ -54,6 +54,7 @@ pub fn resume_or_park(task: &mut Task, stop: Stop, mut next: Next) {
         }
     }
     let (how, signal) = match next {
+        Next::Run(signal) if task.calls.is_logging() => (Resume::Run, signal),
         Next::Run(signal) => (Resume::ToSyscall, signal),
         Next::Step(signal) => (Resume::Step, signal),
         Next::Listen => (Resume::Listen, 0),

@@ -136,7 +136,9 @@ pub fn exited(tracer: &mut Tracer, task: &mut Task, call: &Syscall, result: i64)
 
 /// A loader maps all of a file's segments in a row, and makes some other call before it runs any.
 fn arm_new_code(tracer: &mut Tracer, task: &mut Task) -> io::Result<()> {
-    if task.new_code.is_some() {
+    if let Some(addr) = task.new_code
+        && !arming::add_one_module(tracer, task, addr)?
+    {
         arming::update_modules(tracer, task)?;
     }
     Ok(())
@@ -149,6 +151,15 @@ fn note_new_file(task: &mut Task, call: &Syscall, addr: u64) {
     }
     task.space.borrow_mut().mapped_files.add(pages(addr, len));
     if has(protection, libc::PROT_EXEC) {
+        let module = task
+            .space
+            .borrow()
+            .mapped_files
+            .around(addr)
+            .unwrap_or_default();
+        task.has_scattered_code |= task
+            .new_code
+            .is_some_and(|earlier| !module.contains(&earlier));
         task.new_code = Some(addr);
     } else if has(flags, libc::MAP_FIXED) {
         // The last segment of a load that was under way when we attached.

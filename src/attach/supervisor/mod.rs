@@ -3,8 +3,8 @@
 //! A traced thread stops at each of our traps, and at each system call. The calls tell us of new
 //! modules before their first instruction, with any dynamic loader, and of changes to code that we
 //! have patched. They yield inputs. And they keep our copy of the signal state exact, which we need
-//! because the kernel resets a blocked or ignored signal when a trap raises it. A seccomp filter
-//! could spare us most of those stops, but it can never be removed again.
+//! because the kernel resets a blocked or ignored signal when a trap raises it. Only a thread that
+//! keeps reading and writing is spared those stops, as `call_log` explains.
 //!
 //! Each stop is decoded once, handled, and answered with one `Next`. A ptrace request can fail at
 //! any time because the thread was killed. The handler then gives up, and the thread's end arrives
@@ -16,6 +16,8 @@
 //! | `attaching`, `exec`, `spawning`, `follow` | How a thread becomes a task, or is only followed. |
 //! | `syscalls`, `mappings`, `signals`, `traps`, `stubs` | The handlers of a task's stops. |
 //! | `crossings` | Noting and swapping what enters the process tree. |
+//! | `call_log`, `repeated_calls` | Frequent system calls without stops. |
+//! | `overhead` | Dropping the sites that cost a running process too much. |
 //! | `agents` | Giving an interpreter its agent, and taking the messages of that. |
 //! | `footprint` | Giving up our memory when the program reaches a limit. |
 //! | `arming` | Keeping the traps in step with the modules. |
@@ -28,6 +30,7 @@ mod actions;
 mod agents;
 mod arming;
 mod attaching;
+mod call_log;
 mod crossings;
 mod delivery;
 mod event_loop;
@@ -37,7 +40,9 @@ mod footprint;
 mod gather;
 mod mappings;
 mod output;
+mod overhead;
 mod pace;
+mod repeated_calls;
 mod rescue;
 mod sampler;
 mod signals;
@@ -51,6 +56,7 @@ mod tracer;
 mod traps;
 
 use super::error::Error;
+use super::overhead::{Handover, ProbeCosts};
 use super::run::{Options, TraceOutcome};
 use super::sys::fatal;
 use crate::dwarf::Loader;
@@ -62,18 +68,22 @@ use output::EventOutput;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use tracer::Tracer;
 
-/// Traces the target of `options` until it has ended or been let go.
+/// Traces the target of `options` until it has ended or been let go. With a `handover`, it goes on with a run that
+/// the uprobe engine has begun.
 pub fn trace(
     options: &Options,
     loader: &Loader,
     observer: &mut dyn Observer,
+    handover: Option<Handover>,
 ) -> Result<TraceOutcome, Error> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)
         .map_err(Error::system("watch children"))?;
     fatal::run_before_dying(rescue::before_dying);
-    let output = EventOutput::new(observer, timebase::calibrate());
-    let mut supervisor = Supervisor::new(Tracer::new(options, loader, output));
+    let began = handover.as_ref().map(|it| it.began);
+    let mut output = EventOutput::new(observer, timebase::calibrate(began));
+    output.costs = ProbeCosts::of_run(options);
+    let mut supervisor = Supervisor::new(Tracer::new(options, loader, output), handover);
     if catch_unwind(AssertUnwindSafe(|| supervisor.run(&children))).is_err() {
         supervisor.release_after_panic();
         return Err(Error::Panicked);

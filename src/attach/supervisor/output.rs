@@ -8,7 +8,9 @@ use super::space::Purpose;
 use super::task::{Task, Tasks};
 use crate::arch::{Registers, ticks_now};
 use crate::attach::engine::promote::Clocks;
+use crate::attach::engine::rewrite::Area;
 use crate::attach::engine::trap::TrapSite;
+use crate::attach::overhead::ProbeCosts;
 use crate::attach::tally::Tally;
 use crate::attach::target::memory::Stopped;
 use crate::probe::{Observer, ScriptBatch, ScriptFiles};
@@ -24,6 +26,8 @@ pub struct EventOutput<'o> {
     delivery: Delivery<'o>,
     pub clocks: Clocks,
     pub tally: Tally,
+    /// `None` if the probes may cost what they will.
+    pub costs: Option<ProbeCosts>,
     exact_time: bool,
     /// Reused for each trap's record.
     record: Vec<u64>,
@@ -36,6 +40,7 @@ impl<'o> EventOutput<'o> {
             delivery: Delivery::new(observer, timebase),
             clocks: Clocks::default(),
             tally: Tally::default(),
+            costs: None,
             record: Vec::new(),
         }
     }
@@ -55,8 +60,27 @@ impl<'o> EventOutput<'o> {
         let Some(area) = &task.area else {
             return Some(0);
         };
-        let words = area.take()?;
+        // It is read first, so that no call that comes later lies before it.
+        let mut cursor = area.cursor();
+        let mut words = 0;
+        let logged = task.calls.take_entries(area, |call, entry| {
+            words += self.hits_up_to(task, area, entry.cursor)?;
+            cursor = cursor.max(entry.cursor);
+            for note in call.notes(entry.result, entry.data) {
+                self.delivery.note(task.id, entry.ticks, note);
+            }
+            Some(())
+        })?;
+        Some(words + logged + self.hits_up_to(task, area, cursor)?)
+    }
+
+    fn hits_up_to(&mut self, task: &Task, area: &Area, cursor: u64) -> Option<usize> {
+        let words = area.take_up_to(cursor)?;
         if !words.is_empty() {
+            if let Some(costs) = &mut self.costs {
+                let timebase = self.delivery.timebase;
+                costs.add_stubs(task.id, Batch { words, timebase });
+            }
             self.delivery.hits(task.id, words);
         }
         Some(words.len())
@@ -144,6 +168,9 @@ impl<'o> EventOutput<'o> {
         let mut record = std::mem::take(&mut self.record);
         record.clear();
         site.record(&thread, ticks, &mut record);
+        if let Some(costs) = &mut self.costs {
+            costs.add_trap(task.id, site.armed.site);
+        }
         if site.armed.stopping {
             self.flush(others);
             let batch = Batch {

@@ -179,6 +179,12 @@ fn prepare(patcher: &Patcher, tid: i32, info: &SignalInfo) -> Option<i32> {
         return Some(0);
     }
     let mut registers = ptrace::registers(tid).ok()?;
+    // Older kernels know no such request.
+    let selector = ptrace::dispatch_selector(tid).unwrap_or(None);
+    let has_own_dispatch = selector.is_some_and(|addr| !patcher.copies.has_selector_at(addr));
+    if selector.is_some() && !has_own_dispatch {
+        ptrace::set_dispatch_selector(tid, None).ok()?;
+    }
     let signal = match TRAP_IN_HAND.get() {
         Some(trap) if trap.tid == tid => {
             registers.set_pc(trap.pc);
@@ -188,6 +194,10 @@ fn prepare(patcher: &Patcher, tid: i32, info: &SignalInfo) -> Option<i32> {
             // The fault may be a trap of ours, and is reported before any instruction runs.
             ptrace::resume(tid, Resume::Run, 0).ok()?;
             return None;
+        }
+        _ if info.is_dispatched_call() && !has_own_dispatch => {
+            registers.repeat_dispatched_call();
+            0
         }
         _ => program_signal(patcher, info, &mut registers),
     };

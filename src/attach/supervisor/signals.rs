@@ -11,7 +11,7 @@
 use super::actions::Disposition;
 use super::task::{Next, PendingStep, Task};
 use super::tracer::Tracer;
-use super::{footprint, stubs, traps};
+use super::{call_log, footprint, stubs, traps};
 use crate::arch::{self, Registers, SYSCALL_INSTRUCTION};
 use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::engine::stray;
@@ -45,9 +45,12 @@ pub fn handle(tracer: &mut Tracer, task: &mut Task, signal: i32) -> io::Result<N
             .patcher
             .has_trap_at(arch::trap_before(pc));
     let is_our_fault = may_be_fault && task.space.borrow().patcher.is_stub(pc);
-    if is_our_trap || is_our_fault {
+    let is_our_call = call_log::is_dispatched(task, &info, is_merged);
+    if is_our_trap || is_our_fault || is_our_call {
         let next = if is_our_trap {
             traps::trapped(tracer, task, registers)
+        } else if is_our_call {
+            call_log::repeat_dispatched(tracer, task, registers)
         } else {
             stubs::faulted(tracer, task, registers, &info)
         };

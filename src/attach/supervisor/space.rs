@@ -15,6 +15,9 @@ use std::{io, ops::Range, rc::Rc};
 /// A handler that leaves by `longjmp` never returns its frame, so the oldest are forgotten.
 const MOST_SIGNAL_FRAMES: usize = 1024;
 
+/// Linkers make four or five segments.
+const MOST_SEGMENTS: usize = 16;
+
 pub type SharedSpace = Rc<RefCell<Space>>;
 
 /// Why all tasks of a space are being brought to a stop. A later variant overrides an earlier one.
@@ -171,6 +174,13 @@ impl MappedFiles {
         {
             self.ends.remove(&range.start);
         }
+    }
+
+    /// The widest range that has this address. A loader's first mapping of a file spans the whole module.
+    pub fn around(&self, addr: u64) -> Option<Range<u64>> {
+        let nearest = self.ends.range(..=addr).rev().take(MOST_SEGMENTS);
+        let (&start, &end) = nearest.filter(|(_, end)| addr < **end).last()?;
+        Some(start..end)
     }
 
     pub fn has_any_of(&self, range: &Range<u64>) -> bool {

@@ -7,7 +7,7 @@ use super::actions::SignalAction;
 use super::crossings::cross;
 use super::task::{Next, Task, TaskState};
 use super::tracer::Tracer;
-use super::{agents, footprint, mappings, signals, spawning, stubs};
+use super::{agents, call_log, footprint, mappings, signals, spawning, stubs};
 use crate::arch::{self, Registers, StateChange};
 use crate::attach::engine::rewrite::ProgramPoint;
 use crate::attach::sys::ptrace;
@@ -51,6 +51,7 @@ fn entered(tracer: &mut Tracer, task: &mut Task, mut registers: Registers) -> io
     }
     task.catch_up(&mut registers)?;
     spawning::entered(tracer, task, &call);
+    call_log::entered(tracer, task, &call);
     mappings::entered(tracer, task, &call)?;
     if number as i64 == libc::SYS_rt_sigaction {
         note_new_action(task, &call);
@@ -156,7 +157,7 @@ fn exited(
     }
     mappings::exited(tracer, task, &call, result)?;
     show(tracer, task, &call, registers);
-    Ok(())
+    call_log::exited(tracer, task, &call, &mut registers)
 }
 
 /// Has a thread that is at the exit of a call make that call again.

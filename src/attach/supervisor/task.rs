@@ -1,6 +1,7 @@
 //! What we know of each traced thread and process.
 
 use super::actions::{SignalActions, bit};
+use super::repeated_calls::RepeatedCalls;
 use super::space::SharedSpace;
 use crate::arch::Registers;
 use crate::attach::engine::patcher::Patcher;
@@ -103,6 +104,8 @@ pub struct Task {
     pub skips_site: Option<u64>,
     /// The first address of code that it has mapped, which is armed once it is done with the file.
     pub new_code: Option<u64>,
+    /// It has mapped code of several files since then.
+    pub has_scattered_code: bool,
     /// The stack pointer of a `connect` that we have made it repeat.
     pub repeated_connect: Option<u64>,
     /// Our changes to its memory at the time of a fork that is taking long.
@@ -113,6 +116,7 @@ pub struct Task {
     pub crossing: Option<CallInProgress>,
     /// Its last call, if a seccomp filter seems to have killed it for that.
     pub possibly_fatal_call: Option<Box<Input>>,
+    pub calls: RepeatedCalls,
 }
 
 impl Task {
@@ -135,11 +139,13 @@ impl Task {
             step: None,
             skips_site: None,
             new_code: None,
+            has_scattered_code: false,
             repeated_connect: None,
             patcher_at_fork: None,
             is_restarted_target: false,
             crossing: None,
             possibly_fatal_call: None,
+            calls: RepeatedCalls::default(),
         }
     }
 

@@ -15,16 +15,18 @@ struct Reading {
     time: Instant,
 }
 
-/// Measures the counter's rate. Time 0 is now.
-pub fn calibrate() -> Timebase {
+/// Measures the counter's rate. Time 0 is `zero`, or else now.
+pub fn calibrate(zero: Option<Instant>) -> Timebase {
     let start = read_both();
     std::thread::sleep(CALIBRATION);
     let end = read_both();
     let ticks = end.ticks.saturating_sub(start.ticks).max(1);
     // The rate is a fraction with 32 bits after the point.
     let nanos_per_tick = ((end.time - start.time).as_nanos() << 32) / u128::from(ticks);
+    let nanos_past = zero.map_or(0, |zero| (start.time - zero).as_nanos());
+    let ticks_past = (nanos_past << 32) / nanos_per_tick.max(1);
     Timebase {
-        origin: start.ticks,
+        origin: start.ticks.saturating_sub(ticks_past as u64),
         nanos_per_tick: nanos_per_tick as u64,
     }
 }

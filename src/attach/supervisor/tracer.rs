@@ -15,7 +15,8 @@ use crate::base::procfs;
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Needs};
 use crate::trace::note::{Birth, Ending, Note};
-use crate::trace::raw::TaskId;
+use crate::trace::raw::{SiteId, TaskId};
+use rustc_hash::FxHashSet;
 use std::io;
 use std::sync::LazyLock;
 
@@ -34,7 +35,9 @@ pub struct Tracer<'a> {
     pub failed_change: Option<ChangeError>,
     /// The thread whose next stop must be handled before any other.
     pub focus: Option<i32>,
-    numbers: TaskNumbers,
+    /// Those that have cost too much, and are planted no more.
+    pub dropped_sites: FxHashSet<SiteId>,
+    pub numbers: TaskNumbers,
 }
 
 impl<'a> Tracer<'a> {
@@ -58,6 +61,7 @@ impl<'a> Tracer<'a> {
             seeder: Seeder::default(),
             failed_change: None,
             focus: None,
+            dropped_sites: FxHashSet::default(),
             numbers: TaskNumbers::default(),
         }
     }

@@ -11,6 +11,7 @@ use crate::attach::engine::rewrite::{
 use crate::attach::engine::trap::{ArmedModule, ServedTrap, SlotError, TrapSite};
 use crate::attach::sys::ptrace;
 use crate::attach::target::modules::frame_rule;
+use crate::base::LinkAddr;
 use crate::probe::Armed;
 use crate::trace::steps::ForcedChange;
 use std::{io, rc::Rc};
@@ -107,7 +108,7 @@ fn first_hit(tracer: &mut Tracer, task: &Task, pc: u64) -> io::Result<Option<Rc<
     let may_promote = tracer.rewrites() && !is_changing && space.agent.is_none();
     // Reading debug info may run out of memory, and the rescue then needs the space.
     drop(space);
-    if may_promote && promote(tracer, task, module.clone(), armed)? {
+    if may_promote && promote(tracer, task, module.clone(), CopyReason::Site(armed))? {
         return Ok(None);
     }
     make_slot(tracer, task, index, &module, armed)
@@ -147,16 +148,45 @@ fn make_slot(
     }
 }
 
-/// Returns whether the function around `site` now has a copy.
+/// Why a function is copied.
+#[derive(Clone, Copy)]
+enum CopyReason {
+    /// This site of it has been hit.
+    Site(Armed),
+    /// It makes system calls that could be logged, at this address.
+    Calls(LinkAddr),
+}
+
+/// Copies the function that has made a system call and goes on at `pc`. Returns whether it has done so.
+pub fn promote_for_calls(tracer: &mut Tracer, task: &Task, pc: u64) -> io::Result<bool> {
+    let module = {
+        let patcher = &task.space.borrow().patcher;
+        match patcher.traps.module_at(pc) {
+            Some(index) => patcher.traps.modules[index].clone(),
+            None => return Ok(false),
+        }
+    };
+    // Go's runtime inspects the pc of each thread.
+    if module.mapped.module.is_go() {
+        return Ok(false);
+    }
+    let addr = module.linked(pc);
+    promote(tracer, task, module, CopyReason::Calls(addr))
+}
+
+/// Returns whether the function now has a copy.
 fn promote(
     tracer: &mut Tracer,
     task: &Task,
     mut module: ArmedModule,
-    site: Armed,
+    why: CopyReason,
 ) -> io::Result<bool> {
-    let Some(mut body) = module.mapped.module.body_at(site.addr) else {
-        let reason = "the bounds of the function are unknown";
-        tracer.output.tally.fall_back(&[site], reason);
+    let (CopyReason::Site(Armed { addr, .. }) | CopyReason::Calls(addr)) = why;
+    let Some(mut body) = module.mapped.module.body_at(addr) else {
+        if let CopyReason::Site(site) = why {
+            let reason = "the bounds of the function are unknown";
+            tracer.output.tally.fall_back(&[site], reason);
+        }
         return Ok(false);
     };
     // The C library's formatting functions take the addresses of their labels, and its assembly has no
@@ -176,7 +206,7 @@ fn promote(
         builder.examine(&patcher.memory, &patcher.copies, &module, body, &sites)
     };
     let generated =
-        examined.and_then(|function| generate(tracer, task, &mut module, &function, &sites));
+        examined.and_then(|function| generate(tracer, task, &mut module, &function, &sites, why));
     {
         // The arena may have grown, even if the copy has failed.
         let traps = &mut task.space.borrow_mut().patcher.traps;
@@ -212,12 +242,14 @@ fn generate(
     module: &mut ArmedModule,
     function: &Promotion,
     sites: &[Armed],
+    why: CopyReason,
 ) -> Result<(FunctionCopy, CopyPatch), Box<dyn std::error::Error>> {
     let options = CopyOptions {
         bias: module.mapped.bias,
         clock: clock_address(tracer, task)?,
         exact_time: tracer.needs.exact_time,
         steps: tracer.needs.steps,
+        logs_calls: matches!(why, CopyReason::Calls(_)),
     };
     // With steps, a site only brings about the copy.
     let sites = if options.steps { &[] } else { sites };

@@ -4,6 +4,7 @@
 pub mod fanotify;
 pub mod fatal;
 pub mod helper;
+pub mod maps;
 pub mod mark;
 pub mod priority;
 pub mod process;

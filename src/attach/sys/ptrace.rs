@@ -39,6 +39,12 @@ impl SignalInfo {
         use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
         self.code > 0 && [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS].contains(&self.number)
     }
+
+    /// Whether it stands for a system call that was dispatched, and so has not run.
+    pub fn is_dispatched_call(&self) -> bool {
+        const SYS_USER_DISPATCH: i32 = 2;
+        self.number == libc::SIGSYS && self.code == SYS_USER_DISPATCH
+    }
 }
 
 /// For requests that take numbers only.
@@ -160,6 +166,38 @@ pub fn signal_mask(tid: i32) -> io::Result<u64> {
 
 pub fn set_signal_mask(tid: i32, mask: u64) -> io::Result<()> {
     set(libc::PTRACE_SETSIGMASK, tid, 8, &mask)
+}
+
+/// The kernel's `struct ptrace_sud_config`, for *syscall user dispatch*. While that is on, each system call of
+/// the thread raises SIGSYS in place of running, unless the byte at `selector` is 0.
+#[repr(C)]
+#[derive(Default)]
+struct DispatchConfig {
+    mode: u64,
+    selector: u64,
+    /// A range of code whose calls always run. We have none.
+    exempt: [u64; 2],
+}
+
+/// Linux has these two requests since 6.4.
+const SET_DISPATCH: c_uint = 0x4210;
+const GET_DISPATCH: c_uint = 0x4211;
+
+/// The address of the thread's selector, if its calls are dispatched.
+pub fn dispatch_selector(tid: i32) -> io::Result<Option<u64>> {
+    // SAFETY: the request writes as many bytes as `addr` says.
+    let config: DispatchConfig = unsafe { get(GET_DISPATCH, tid, size_of::<DispatchConfig>()) }?;
+    Ok((config.mode != 0).then_some(config.selector))
+}
+
+/// `None` turns the dispatch off.
+pub fn set_dispatch_selector(tid: i32, selector: Option<u64>) -> io::Result<()> {
+    let config = DispatchConfig {
+        mode: u64::from(selector.is_some()),
+        selector: selector.unwrap_or(0),
+        ..DispatchConfig::default()
+    };
+    set(SET_DISPATCH, tid, size_of::<DispatchConfig>(), &config)
 }
 
 /// Writes one word, whatever the protection of its page.

@@ -27,6 +27,8 @@ pub struct Memory {
     syscall_instruction: Cell<Option<u64>>,
     /// Where plans may not read at will.
     pub guarded: RefCell<GuardedMemory>,
+    /// Where the last mapping for code of ours ends, or 0. The next will probably fit there.
+    pub end_of_our_code: Cell<u64>,
 }
 
 impl Memory {
@@ -37,6 +39,7 @@ impl Memory {
             stopped_thread: Cell::new(None),
             syscall_instruction: Cell::new(None),
             guarded: RefCell::default(),
+            end_of_our_code: Cell::new(0),
         })
     }
 

@@ -14,6 +14,7 @@ use crate::base::procfs::{self, Map};
 use crate::base::{FileOffset, LinkAddr, LoadBias};
 use crate::dwarf::{CfaRule, Loader, Module};
 use crate::trace::note::{Mapping, Note};
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{fs::File, io, ops::Range, path::Path, sync::Arc};
@@ -192,10 +193,12 @@ impl ModuleChanges {
     /// Compares `maps`, which are those of the thread `tid`, with the modules that are `known`.
     pub fn find(tid: i32, maps: &[Map], known: &[&Mapped], loader: &Loader) -> ModuleChanges {
         let mut changes = ModuleChanges::default();
-        let mut present: Vec<Range<u64>> = Vec::new();
+        // The end of each range of code that is accounted for, by its start.
+        let mut present: BTreeMap<u64, u64> = BTreeMap::new();
+        let bounds = |range: Range<u64>| (range.start, range.end);
         for mapped in known {
             if mapped.is_in(maps) {
-                present.extend(mapped.code_ranges());
+                present.extend(mapped.code_ranges().map(bounds));
             } else {
                 changes.gone.push(mapped.range.start);
             }
@@ -204,7 +207,8 @@ impl ModuleChanges {
             // Writing to a shared mapping would change the file itself.
             let is_code = map.executable && !map.shared && !map.name.as_bytes().starts_with(b"[");
             let is_ours = map.name.as_bytes() == OUR_MEMORY;
-            if !is_code || is_ours || present.iter().any(|code| overlap(code, &map.range)) {
+            let nearest = present.range(..map.range.end).next_back();
+            if !is_code || is_ours || nearest.is_some_and(|(_, &end)| end > map.range.start) {
                 continue;
             }
             let is_data_of_known = known
@@ -214,7 +218,7 @@ impl ModuleChanges {
                 continue;
             }
             if let Some(mapped) = changes.module_with_code_at(tid, maps, index, loader) {
-                present.extend(mapped.code_ranges());
+                present.extend(mapped.code_ranges().map(bounds));
                 changes.new.push(mapped);
             }
         }

@@ -76,6 +76,8 @@ pub struct Session<'p> {
     own_name: Text,
     has_started: bool,
     command_has_ended: bool,
+    /// The threads that an engine has let go.
+    let_go: std::collections::BTreeSet<i32>,
     /// Returns whose handlers need values from a call that was not seen.
     unpaired_returns: u64,
 }
@@ -148,6 +150,7 @@ impl<'p> Session<'p> {
             own_name: b"stepdiff"[..].into(),
             has_started: false,
             command_has_ended: false,
+            let_go: Default::default(),
             unpaired_returns: 0,
         }
     }

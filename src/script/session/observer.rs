@@ -111,7 +111,8 @@ impl Observer for Session<'_> {
             Note::Gap { lost, reason } => self.warn(format!("{lost} events were lost: {reason}")),
             _ => {}
         }
-        let begins = what_begins(&note);
+        let is_known = self.is_taken_up_again(task, &note);
+        let begins = what_begins(&note).filter(|_| !is_known);
         let may_load_program = matches!(note, Note::Load { .. }) && !self.has_loaded_program(task);
         self.tasks.apply_note(task, nanos, note);
         if let Some(trigger) = begins {
@@ -154,6 +155,31 @@ impl Session<'_> {
             .into_iter()
             .flatten()
             .find(|module| !module.is_library())
+    }
+
+    /// Whether the note only tells that another engine has attached to a thread that we know.
+    fn is_taken_up_again(&mut self, task: TaskId, note: &Note) -> bool {
+        let tid = self.tasks.threads.get(&task).map(|thread| thread.tid);
+        match (note, tid) {
+            (
+                Note::End {
+                    how: Ending::Detached,
+                    ..
+                },
+                Some(tid),
+            ) => _ = self.let_go.insert(tid),
+            (
+                Note::Begin {
+                    tid,
+                    birth: Birth::Attached,
+                    ..
+                },
+                _,
+            ) => return self.let_go.contains(tid),
+            (Note::Exec { .. }, Some(tid)) => return self.let_go.remove(&tid),
+            _ => {}
+        }
+        false
     }
 
     /// Whether the task's process is a loader that has been noted to map its program.

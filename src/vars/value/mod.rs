@@ -11,6 +11,7 @@ pub mod float;
 mod path;
 pub mod script;
 pub mod snapshot;
+pub mod texts;
 pub mod tree;
 pub mod types;
 pub mod variable;

@@ -87,10 +87,12 @@ impl<'a> Snapshot<'a> {
         Ok(ASSEMBLED_ADDRESS)
     }
 
-    /// The address of the first chunk after the leaves.
+    /// The address of the first chunk after the leaves. An engine that cannot read the memory puts a
+    /// value there.
     pub fn first_address(&self) -> Result<u64, Absence> {
         let chunk = chunks(self.words)
             .nth(self.leaves.len())
+            .filter(|chunk| chunk.header.kind() != ChunkKind::Value)
             .ok_or(Absence::NotCaptured)?;
         Ok(chunk.header.addr())
     }

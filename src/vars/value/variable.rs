@@ -9,7 +9,6 @@ use super::tree::{Absence, Data, Value};
 use super::types::{TypeId, Types};
 use crate::dwarf::{Term, TermLeaf, ValuePart};
 use serde::{Deserialize, Serialize};
-use std::fmt::Write;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -127,20 +126,4 @@ impl Variable {
     pub fn slot(&self) -> Option<usize> {
         self.recipe.slot
     }
-}
-
-/// `$$vars` and its kin: `name=value`, joined by spaces.
-pub fn join(variables: &[Variable], types: &Types, captured: &dyn Captured) -> String {
-    let mut text = String::new();
-    for variable in variables {
-        let separator = if text.is_empty() { "" } else { " " };
-        // Writing to a string cannot fail.
-        let _ = write!(
-            text,
-            "{separator}{}={}",
-            variable.name,
-            variable.value(types, captured)
-        );
-    }
-    text
 }

@@ -2,7 +2,7 @@
 
 use crate::arch::PAGE_BYTES;
 use crate::attach::engine::rewrite::{
-    Area, CodeMap, CopyPatch, FunctionCopy, ProgramPoint, SharedClock,
+    Area, CallLog, CodeMap, CopyPatch, FunctionCopy, ProgramPoint, SharedClock,
 };
 use crate::attach::target::inject::Injector;
 use crate::attach::target::memory::Memory;
@@ -176,6 +176,26 @@ impl Copies {
     pub fn area_at(&self, base: u64) -> Option<&Area> {
         let found = self.areas.iter().find(|area| area.base == base);
         found.map(Rc::as_ref)
+    }
+
+    /// Whether this is the address of the selector in one of the areas.
+    pub fn has_selector_at(&self, addr: u64) -> bool {
+        self.areas
+            .iter()
+            .any(|area| CallLog(area).selector() == addr)
+    }
+
+    /// Keeps a thread that we could not stop from getting SIGSYS after we have left.
+    pub fn allow_all_calls(&self) {
+        for area in &self.areas {
+            CallLog(area).allow_all();
+        }
+    }
+
+    /// Whether the code at this address is a copy with stubs around its system calls.
+    pub fn logs_calls_at(&self, addr: u64) -> bool {
+        let last = self.functions.range(..=addr).next_back();
+        last.is_some_and(|(_, copy)| copy.logs_calls && copy.code.range.contains(&addr))
     }
 
     pub fn add_area(&mut self, area: Area) -> Rc<Area> {

@@ -5,8 +5,8 @@
 
 use super::layout::{
     AREA_BYTES, BAD_PAGES, BUFFER_END, BUFFER_START, CURSOR, GUARDED_RANGES, HIGH_BITS, LAST_STAMP,
-    LOW_BITS, MAX_GUARDED_RANGES, MULTIPLIER, ORDINARY_LIMIT, PAGE_TABLE_ENTRIES, READ_END,
-    READ_START, SAFE_PAGES, STAMP_COUNT, WORD_BYTES, element,
+    LOG_START, LOW_BITS, MAX_GUARDED_RANGES, MULTIPLIER, ORDINARY_LIMIT, PAGE_TABLE_ENTRIES,
+    READ_END, READ_START, SAFE_PAGES, STAMP_COUNT, WORD_BYTES, element,
 };
 use super::mapping;
 use super::shared_clock::NO_STAMP;
@@ -64,9 +64,14 @@ impl Area {
         self.shared.word(offset as usize).load(Acquire)
     }
 
-    fn set(&self, offset: i32, value: u64) {
-        debug_assert!((offset as usize) < BUFFER_START, "only stubs write records");
+    pub(super) fn set(&self, offset: i32, value: u64) {
+        debug_assert!((offset as usize) < LOG_START, "only stubs write records");
         self.shared.word(offset as usize).store(value, Relaxed);
+    }
+
+    /// Words that stubs have finished writing.
+    pub(super) fn words(&self, offsets: Range<usize>) -> &[u64] {
+        self.shared.finished(offsets)
     }
 
     fn guard_page(&self) -> u64 {
@@ -78,11 +83,16 @@ impl Area {
         addr.wrapping_sub(self.guard_page()) < PAGE_BYTES
     }
 
-    /// The records that are new since the last call, or `None` if the target has written over the
-    /// cursor.
-    pub fn take(&self) -> Option<&[u64]> {
+    /// The address up to which the thread has written records.
+    pub fn cursor(&self) -> u64 {
+        self.get(CURSOR)
+    }
+
+    /// The records from those that were taken last to a value that the cursor has had. `None` means that
+    /// the target has written over that value.
+    pub fn take_up_to(&self, cursor: u64) -> Option<&[u64]> {
         let start = self.taken.get();
-        let end = self.get(CURSOR).wrapping_sub(self.base) as usize;
+        let end = cursor.wrapping_sub(self.base) as usize;
         if !end.is_multiple_of(WORD_BYTES as usize) || !(start..=BUFFER_END).contains(&end) {
             return None;
         }

@@ -46,6 +46,8 @@ pub struct CopyOptions {
     pub exact_time: bool,
     /// Every instruction records a step. There are then no sites.
     pub steps: bool,
+    /// Each system call gets the stubs that `call_log` describes.
+    pub logs_calls: bool,
 }
 
 /// What is to be written into the target.

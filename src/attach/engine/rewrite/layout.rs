@@ -1,7 +1,7 @@
 //! The layout of a thread's area, on which stubs and the supervisor must agree.
 //!
-//! An area is two pages of control words, then the buffer of records, and then a guard page, at
-//! which a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
+//! An area is two pages of control words, the log of system calls, the buffer of records, and then a
+//! guard page, at which a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
 
 use crate::arch::{PAGE_BYTES, Reg};
 use crate::vars::plan::{MAX_CAPTURE_BYTES, MAX_NESTING, TEMPS};
@@ -52,7 +52,39 @@ pub const BAD_PAGES: i32 = element(TEMPORARIES, TEMPS as usize);
 pub const GUARDED_RANGES: i32 = element(BAD_PAGES, PAGE_TABLE_ENTRIES);
 /// The numbers of pages in those ranges that can be read without any effect.
 pub const SAFE_PAGES: i32 = element(GUARDED_RANGES, 2 * MAX_GUARDED_RANGES + 1);
-const CONTROL_END: i32 = element(SAFE_PAGES, PAGE_TABLE_ENTRIES);
+/// The byte by which the kernel decides whether a system call runs, or raises SIGSYS.
+pub const SELECTOR: i32 = element(SAFE_PAGES, PAGE_TABLE_ENTRIES);
+/// What a stub puts back there after its call.
+pub const SELECTOR_AFTER_CALL: i32 = element(SELECTOR, 1);
+/// The offset in the area of the log's next entry.
+pub const LOG_CURSOR: i32 = element(SELECTOR_AFTER_CALL, 1);
+/// It equals `LOG_CURSOR` while a call that has been permitted lacks its entry.
+pub const PENDING_ENTRY: i32 = element(LOG_CURSOR, 1);
+/// The original address at which the program goes on after that call.
+pub const PENDING_RETURN: i32 = element(PENDING_ENTRY, 1);
+/// How many bytes of `PERMITS` are in use.
+pub const PERMITS_LENGTH: i32 = element(PENDING_RETURN, 1);
+/// The calls that may run without a stop. Each has the `PERMIT_` words.
+pub const PERMITS: i32 = element(PERMITS_LENGTH, 1);
+const CONTROL_END: i32 = PERMITS + MAX_PERMITS as i32 * PERMIT_BYTES;
+
+/// The call's number, its descriptor, and the most that its third argument may be.
+pub const PERMIT_NUMBER: i32 = 0;
+pub const PERMIT_DESCRIPTOR: i32 = 8;
+pub const PERMIT_MAX_BYTES: i32 = 16;
+/// All ones if the bytes that the call has moved go into its entry, and otherwise 0.
+pub const PERMIT_DATA_MASK: i32 = 24;
+pub const PERMIT_BYTES: i32 = 32;
+/// Stubs search them one by one. A loop seldom works on more than a few descriptors.
+pub const MAX_PERMITS: usize = 8;
+
+/// The words of an entry of the log: the offset of its permit from `PERMITS`, the call's result,
+/// `CURSOR` and `LAST_STAMP` at its end, and then its data, padded to words.
+pub const ENTRY_PERMIT: i32 = 0;
+pub const ENTRY_RESULT: i32 = 8;
+pub const ENTRY_CURSOR: i32 = 16;
+pub const ENTRY_STAMP: i32 = 24;
+pub const ENTRY_DATA: i32 = 32;
 
 /// Stubs search the ranges one by one. If there are more, the closest are joined.
 pub const MAX_GUARDED_RANGES: usize = 32;
@@ -60,7 +92,11 @@ pub const MAX_GUARDED_RANGES: usize = 32;
 /// A table of page numbers is indexed by their low byte, which one instruction extracts.
 pub const PAGE_TABLE_ENTRIES: usize = 256;
 
-pub const BUFFER_START: usize = 2 * PAGE_BYTES as usize;
+pub const LOG_START: usize = 2 * PAGE_BYTES as usize;
+/// Holds some thousand small calls, beside which the stops at its end cost little.
+const LOG_BYTES: usize = 256 << 10;
+/// Also the end of the log.
+pub const BUFFER_START: usize = LOG_START + LOG_BYTES;
 /// Large enough that the stop at its end costs a few percent, and small enough to stay in the
 /// last-level cache.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -77,6 +113,6 @@ pub const AREA_BYTES: usize = BUFFER_END + PAGE_BYTES as usize;
 /// small enough to stay among the addresses that the sanitizers leave to a program.
 pub const SENTINEL_DISTANCE: u64 = 67 << 30;
 
-const _: () = assert!(CONTROL_END as usize <= BUFFER_START);
+const _: () = assert!(CONTROL_END as usize <= LOG_START);
 // A stub that is run again after the buffer was emptied must succeed.
 const _: () = assert!(BUFFER_BYTES > 2 * MAX_CAPTURE_BYTES);

@@ -27,6 +27,7 @@
 //! | at the area's guard page | empties the buffer, and runs the stub again |
 //! | at a wild pointer | sends the thread to that read's recovery |
 //! | on purpose, before a read of guarded memory | interprets the plan, and skips the stub |
+//! | on purpose, after a logged system call has failed | notes that call as any other; see `call_log` |
 //!
 //! It is not promised that code which reads its own instructions through a pointer sees the original
 //! ones, nor that code which is not traced finds the area register unused.
@@ -43,6 +44,7 @@
 
 mod area;
 mod branches;
+mod call_log;
 mod function;
 mod layout;
 mod mapping;
@@ -56,6 +58,7 @@ use x86_64 as native;
 
 pub use area::Area;
 pub use branches::BranchIndex;
+pub use call_log::{CallLog, LoggedCall, Permit};
 pub use function::{CopyOptions, CopyPatch, CopySite, ProgramPoint};
 pub use native::{CodeMap, FunctionCopy, MovableFunction, SLOT_BYTES, slot};
 pub use refusal::CopyRefusal;

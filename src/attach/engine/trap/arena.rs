@@ -135,12 +135,22 @@ pub fn map_near(
     bytes: u64,
 ) -> io::Result<Range<u64>> {
     let bytes = bytes.next_multiple_of(PAGE_BYTES);
+    // This guess spares reading the list of mappings, which is long in a program with many libraries. It keeps to the
+    // farther half of the reach, for the reason that `find_room` gives.
+    let reach = within_reach(module);
+    let mut guess = Some(injector.memory.end_of_our_code.get())
+        .filter(|&addr| reach.start <= addr && addr + bytes + CODE_REACH / 2 <= module.start);
     for _ in 0..ATTEMPTS {
-        let Some(addr) = find_room(&procfs::maps(injector.tid)?, module, bytes) else {
+        let room = match guess.take() {
+            None => find_room(&procfs::maps(injector.tid)?, module, bytes),
+            guess => guess,
+        };
+        let Some(addr) = room else {
             break;
         };
         match map_code(injector, addr, bytes) {
             Ok(addr) => {
+                injector.memory.end_of_our_code.set(addr + bytes);
                 injector.unlock(addr, bytes)?;
                 return Ok(addr..addr + bytes);
             }
@@ -180,18 +190,24 @@ fn map_code(injector: &mut Injector, addr: u64, bytes: u64) -> io::Result<u64> {
     result
 }
 
-/// As far below the module as possible, out of the way of the program's own mappings. Under a
-/// program that is linked to low addresses there is no room, so then as far above, out of the way of
-/// its heap.
-fn find_room(maps: &[Map], module: &Range<u64>, bytes: u64) -> Option<u64> {
+/// The whole pages from which all of a module can be reached.
+fn within_reach(module: &Range<u64>) -> Range<u64> {
     let lowest = module.end.saturating_sub(CODE_REACH).max(LOWEST_ADDRESS);
-    let lowest = lowest.next_multiple_of(PAGE_BYTES);
     let highest = module
         .start
         .saturating_add(CODE_REACH)
         .min(USER_ADDRESS_END);
-    let highest = highest - highest % PAGE_BYTES;
+    lowest.next_multiple_of(PAGE_BYTES)..highest - highest % PAGE_BYTES
+}
 
+/// As far below the module as possible, out of the way of the program's own mappings. Under a
+/// program that is linked to low addresses there is no room, so then as far above, out of the way of
+/// its heap.
+fn find_room(maps: &[Map], module: &Range<u64>, bytes: u64) -> Option<u64> {
+    let Range {
+        start: lowest,
+        end: highest,
+    } = within_reach(module);
     let mut gaps = Vec::new();
     let mut free_from = lowest;
     for taken in maps

@@ -106,10 +106,11 @@ impl ArmedModule {
         Some(self.planted[found.ok()?])
     }
 
-    /// Whether a change to these addresses can touch a site.
+    /// Whether a change to these addresses can touch a site or a copied function.
     pub fn has_code_in(&self, range: &Range<u64>) -> bool {
         let mut code = self.mapped.code_ranges();
-        !self.wanted.is_empty() && code.any(|code| overlap(&code, range))
+        let is_changed = !self.wanted.is_empty() || !self.arena.is_empty();
+        is_changed && code.any(|code| overlap(&code, range))
     }
 
     /// Whether it can only be the dynamic loader that changes the code: the module has relocations

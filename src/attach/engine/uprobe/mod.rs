@@ -38,5 +38,5 @@ mod trial;
 #[cfg(fuzzing)]
 pub use bpf::btf::fuzz;
 pub use choice::choose;
-pub use reader::trace;
+pub use reader::{UprobesEnded, trace};
 pub use trial::Unavailable;

@@ -6,7 +6,8 @@
 //! fault, since the last line before a crash is the one that matters most.
 //!
 //! A site on an instruction that cannot take a uprobe at all may pass one that could fault, and may
-//! also go back by one instruction. Traps never overtake each other.
+//! also go back by one instruction. If that fails, as at an atomic change of a global, it does without
+//! the globals. Traps never overtake each other.
 
 use super::live_code::{InstructionState, LiveCode, RunningCode};
 use super::scratch::MAX_HITS_BYTES;
@@ -19,10 +20,11 @@ use crate::attach::target::rseq::{IN_SEQUENCE, Sequences};
 use crate::base::LinkAddr;
 use crate::dwarf::Module;
 use crate::probe::Armed;
-use crate::vars::plan::{Address, Op, Operand};
+use crate::vars::plan::{Address, Op, Operand, Plan};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// The most instructions that are tried for one site. It bounds the time that placing takes.
 const MAX_SLIDE: usize = 16;
@@ -51,8 +53,16 @@ pub fn place(
     let mut skipped = Vec::new();
     // From the last to the first, so that a trap knows those that it may join or must not pass.
     actions.sort_by_key(TrapAction::addr);
-    for action in actions.into_iter().rev() {
-        match placer.address_for(&action) {
+    for mut action in actions.into_iter().rev() {
+        let mut found = placer.address_for(&action);
+        if found.is_err()
+            && let TrapAction::Capture(site) = &mut action
+            && let Some(plan) = without_globals(&site.plan)
+        {
+            site.plan = Arc::new(plan);
+            found = placer.address_for(&action);
+        }
+        match found {
             Ok(addr) => {
                 let trap = placer.traps.entry(addr).or_default();
                 trap.max_bytes += action.max_bytes();
@@ -73,6 +83,20 @@ pub fn place(
         traps: traps.collect(),
         skipped,
     }
+}
+
+/// The plan with no data in the slots of variables at fixed addresses, which then show as not captured.
+/// `None` if it has none of those.
+fn without_globals(plan: &Plan) -> Option<Plan> {
+    let mut reduced = plan.clone();
+    for slot in &mut reduced.slots {
+        if let Some(Op::EmitBytes { from, .. }) = slot.ops.first()
+            && matches!(from.base, Operand::Module(_))
+        {
+            slot.ops = vec![Op::EmitValue(Operand::Const(0))];
+        }
+    }
+    (reduced != *plan).then_some(reduced)
 }
 
 struct Placer<'m> {

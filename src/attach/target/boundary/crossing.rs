@@ -4,6 +4,7 @@ use super::clock::ClockShifts;
 use super::descriptors::NO_DESCRIPTOR;
 use super::failures::InjectedFailures;
 use super::paths::FileView;
+use super::repeatable::RepeatableCall;
 use super::snapshot::{FileSnapshot, OwnPaths, StateExtent};
 use super::stand_ins::StandIns;
 use super::streams::StandardStreams;
@@ -37,6 +38,7 @@ pub struct Boundary<'s> {
     snapshot: Option<FileSnapshot>,
     own: OwnPaths,
     streams: StandardStreams,
+    notes_inputs: bool,
     /// Whether the paths of every call are read. Otherwise only those of inputs are, at their exits.
     watches_paths: bool,
     /// `Confinement::mounts` of the last context that was given its table of mounts.
@@ -55,6 +57,7 @@ impl<'s> Boundary<'s> {
             snapshot: needs.files.then(|| FileSnapshot::new(needs.packages)),
             own: OwnPaths::default(),
             streams: StandardStreams::default(),
+            notes_inputs: needs.inputs,
             watches_paths: needs.files || !swaps.is_empty(),
             noted_mounts: None,
             notes: Vec::new(),
@@ -302,9 +305,33 @@ impl<'s> Boundary<'s> {
         } else {
             thread
                 .files
-                .count_success(subject::descriptor(&call), call.number);
+                .count_successes(subject::descriptor(&call), call.number, 1);
             thread.files.follow(call.number, &call.arguments, result);
         }
+    }
+
+    /// Notes a call whose entry we have not seen. Nothing can have been swapped in it.
+    pub fn note_unseen(&mut self, thread: &mut CallingThread, finished: &Syscall) {
+        self.note(thread, CallInProgress::new(finished), finished);
+    }
+
+    /// For a call that has just succeeded and been noted: how to note it without a stop, if that can be done.
+    pub fn repeatable(
+        &self,
+        thread: &mut CallingThread,
+        finished: &Syscall,
+    ) -> Option<RepeatableCall> {
+        if !self.swaps.is_empty() {
+            return None;
+        }
+        let mut repeatable = RepeatableCall::new(thread, finished)?;
+        if self.notes_inputs {
+            repeatable.input = context::input(thread.tid, finished, &thread.stopped());
+            repeatable.stream = self
+                .streams
+                .moved_by(thread, &CallInProgress::new(finished));
+        }
+        Some(repeatable)
     }
 
     /// The input for a call, in case it turns out that a seccomp filter has killed the thread for it.

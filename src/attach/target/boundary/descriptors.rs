@@ -38,8 +38,8 @@ impl OpenFiles {
         count.copied().unwrap_or(0)
     }
 
-    pub(super) fn count_success(&mut self, fd: i32, number: i64) {
-        *self.get(fd).successes.entry(number).or_default() += 1;
+    pub(super) fn count_successes(&mut self, fd: i32, number: i64, count: u64) {
+        *self.get(fd).successes.entry(number).or_default() += count;
     }
 
     /// `fd` is new, and refers to the file at `path` if that is known.

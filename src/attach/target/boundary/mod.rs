@@ -15,7 +15,7 @@
 //! | write over its answer | a file's status (`status`), a clock, and facts of the machine (`answers`) |
 //!
 //! `paths` says which calls name paths, and `thread` is the stopped thread. `crossing` puts the steps
-//! in order.
+//! in order. `repeatable` has the calls that can be noted without a stop.
 //!
 //! Not covered are calls through `io_uring`, and the dynamic loader, which the kernel opens itself.
 
@@ -27,6 +27,7 @@ mod failures;
 mod guard;
 mod listing;
 mod paths;
+mod repeatable;
 mod snapshot;
 mod stand_ins;
 mod status;
@@ -36,4 +37,5 @@ mod thread;
 
 pub use crossing::Boundary;
 pub use descriptors::OpenFiles;
+pub use repeatable::RepeatableCall;
 pub use thread::{CallInProgress, CallingThread};

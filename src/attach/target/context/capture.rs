@@ -157,7 +157,7 @@ fn descriptors(pid: i32) -> Vec<Descriptor> {
 }
 
 /// One open descriptor, without its flags.
-pub(super) fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
+pub fn descriptor(pid: i32, number: i32) -> Option<Descriptor> {
     let entry = format!("fd/{number}");
     let kind = match fs::metadata(procfs::path(pid, &entry)) {
         Ok(file) => FileKind::of(file.mode(), file.rdev()),

@@ -251,11 +251,11 @@ impl FinishedCall<'_> {
             CallAnswer::Stat(index) => self.stat(index)?.store_in(input),
             CallAnswer::Statx(index) => self.statx(index)?.store_in(input),
             CallAnswer::Data(index) => {
-                input.hash = Some(hash(&self.bytes(self.arguments[index], len)?));
+                input.hash = Some(hash_of_data(&self.bytes(self.arguments[index], len)?));
             }
             CallAnswer::Scattered(index) => {
                 let [list, count] = [index, index + 1].map(|it| self.arguments[it]);
-                input.hash = Some(hash(&gather(self.thread, list, count, len)?));
+                input.hash = Some(hash_of_data(&gather(self.thread, list, count, len)?));
             }
             CallAnswer::Text(index) => {
                 input.value = Some(Bytes(self.thread.read_string(self.arguments[index], len)?));
@@ -263,7 +263,7 @@ impl FinishedCall<'_> {
             CallAnswer::Entries(index) => {
                 let names = entry_names(&self.bytes(self.arguments[index], len)?);
                 if names.len() > MAX_LISTING {
-                    input.hash = Some(hash(&names));
+                    input.hash = Some(hash_of_data(&names));
                 } else {
                     input.value = Some(Bytes(names));
                 }
@@ -417,7 +417,8 @@ fn name_of_descriptor(fd: i32) -> Bytes {
     format!("fd {fd}").into()
 }
 
-fn hash(bytes: &[u8]) -> u64 {
+/// The hash that an input has of what was read.
+pub fn hash_of_data(bytes: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64(bytes)
 }
 

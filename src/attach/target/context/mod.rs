@@ -11,9 +11,9 @@ mod swaps;
 mod vdso;
 
 pub use apply::{ChangeError, apply, cannot_change};
-pub use capture::capture;
+pub use capture::{capture, descriptor};
 pub use changes::{Changes, Reopen, ReplacedArguments};
-pub use input::{gather, input, show_answers};
+pub use input::{gather, hash_of_data, input, show_answers};
 pub use seed::Seeder;
 pub use stack::write_below_stack;
 pub use swaps::{

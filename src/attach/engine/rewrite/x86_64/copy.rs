@@ -13,6 +13,7 @@ use super::overlay::{INT3, Overlay};
 use super::relocate::{doing_work_of, go_on_at, is_call, relocate};
 use super::step::{emit_step, is_idle};
 use super::stub::{StubNeeds, StubWriter};
+use super::system_call;
 use crate::arch::Reg;
 use crate::attach::engine::rewrite::function::{
     CopyOptions, CopyPatch, CopySite, FunctionText, ProgramPoint,
@@ -47,6 +48,8 @@ struct Waypoint {
 pub struct FunctionCopy {
     pub code: CodeMap,
     pub texts: Vec<FunctionText>,
+    /// As in `CopyOptions`.
+    pub logs_calls: bool,
     /// In rising order.
     moved: Vec<MovedInstruction>,
     /// In rising order.
@@ -154,6 +157,10 @@ impl<'f> Copier<'f> {
             let stub = self.asm.here();
             self.asm.bind(self.labels[index]);
             let mut point = ProgramPoint::before_site(pc);
+            // This comes first, because the kernel restarts a call by going back one instruction.
+            if index > 0 && self.is_logged_call(index - 1) {
+                system_call::after_call(&mut self.asm, pc, &self.stubs.stamp)?;
+            }
             if self.options.steps && !is_idle(instruction) && !function.follows_prefix(index) {
                 emit_step(&mut self.asm, instruction)?;
                 point = ProgramPoint::after_site(pc);
@@ -167,6 +174,9 @@ impl<'f> Copier<'f> {
                 run_has_seen_clock = true;
                 point = ProgramPoint::after_site(pc);
             }
+            if self.is_logged_call(index) {
+                system_call::before_call(&mut self.asm, point, instruction.next_ip())?;
+            }
             self.asm.mark(Meaning::Program(point, Undo::NOTHING));
             self.moved.push(MovedInstruction {
                 pc,
@@ -177,6 +187,13 @@ impl<'f> Copier<'f> {
         }
         debug_assert!(sites.next().is_none(), "a site has no stub");
         Ok(())
+    }
+
+    fn is_logged_call(&self, index: usize) -> bool {
+        let instruction = &self.function.instructions[index];
+        self.options.logs_calls
+            && instruction.code() == Code::Syscall
+            && self.function.index_of(instruction.next_ip()).is_some()
     }
 
     fn instruction(&mut self, instruction: &Instruction) -> Emitted {
@@ -212,6 +229,7 @@ impl<'f> Copier<'f> {
         let mut copy = FunctionCopy {
             code,
             texts: self.function.texts.clone(),
+            logs_calls: self.options.logs_calls,
             moved: self.moved,
             waypoints: Vec::new(),
         };

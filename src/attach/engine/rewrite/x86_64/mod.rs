@@ -2,8 +2,8 @@
 //!
 //! From the bottom up: `landmark` and `asm` make code whose every address has a meaning; `relocate`
 //! moves one instruction; `borrow`, `stamp`, `guard`, `plan` and `stub` make the code in front of
-//! a site, and `step` that in front of every instruction; `function` and `callee` decode a function, `copy` copies it, and `overlay` covers the
-//! original.
+//! a site, `step` that in front of every instruction, and `system_call` that around a call; `function`
+//! and `callee` decode a function, `copy` copies it, and `overlay` covers the original.
 
 mod asm;
 mod borrow;
@@ -18,6 +18,7 @@ mod relocate;
 mod stamp;
 mod step;
 mod stub;
+mod system_call;
 #[cfg(test)]
 mod tests;
 

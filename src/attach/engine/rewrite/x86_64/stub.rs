@@ -33,7 +33,7 @@ pub struct StubNeeds {
 /// Emits the stubs of one function, and the subroutines that they share.
 pub struct StubWriter {
     options: CopyOptions,
-    stamp: StampRoutine,
+    pub stamp: StampRoutine,
     guard: GuardRoutine,
 }
 

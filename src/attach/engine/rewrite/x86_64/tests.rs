@@ -128,6 +128,7 @@ impl Host {
             clock: self.clock.addr,
             exact_time: false,
             steps: false,
+            logs_calls: false,
         };
         let at = self.site_pc + PAGE_BYTES;
         let texts = vec![(self.site_pc, vec![INT3])];
@@ -200,7 +201,7 @@ impl Host {
     /// The frame and the capture of each hit that has been recorded since the last call.
     fn hits(&self) -> Vec<(u32, Vec<u64>)> {
         let batch = Batch {
-            words: self.area.take().unwrap(),
+            words: self.area.take_up_to(self.area.cursor()).unwrap(),
             timebase: Timebase {
                 origin: 0,
                 nanos_per_tick: 1,

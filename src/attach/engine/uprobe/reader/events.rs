@@ -1,6 +1,7 @@
 //! The way to the observer. Hits go in batches, and everything goes in the order of the ring.
 
 use crate::attach::engine::uprobe::record::ThreadIds;
+use crate::attach::overhead::ProbeCosts;
 use crate::attach::tally::Tally;
 use crate::attach::target::catching::TaskNumbers;
 use crate::probe::Observer;
@@ -23,7 +24,9 @@ pub struct EventSink<'a> {
     pub timebase: Timebase,
     /// The time of the latest event.
     ticks: u64,
-    task_numbers: TaskNumbers,
+    pub task_numbers: TaskNumbers,
+    /// `None` if the probes may cost what they will.
+    pub costs: Option<ProbeCosts>,
     /// Hits of `batch_task` that have not been handed over yet.
     batch: Vec<u64>,
     batch_task: TaskId,
@@ -42,6 +45,7 @@ impl<'a> EventSink<'a> {
             },
             ticks: origin,
             task_numbers: TaskNumbers::default(),
+            costs: None,
             batch: Vec::new(),
             batch_task: TaskId(0),
         }
@@ -57,6 +61,9 @@ impl<'a> EventSink<'a> {
         if self.batch_task != task || self.batch.len() >= BATCH_WORDS {
             self.flush();
             self.batch_task = task;
+        }
+        if let Some(costs) = &mut self.costs {
+            costs.add_uprobe(task);
         }
         if !words.is_empty() {
             self.batch.extend([u64::from(STAMP), self.ticks]);

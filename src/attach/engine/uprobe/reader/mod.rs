@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `run.rs` | setting up, the loop, and letting go |
 //! | `targets.rs` | how the shared rules of `Catching` take hold of a process |
+//! | `overhead.rs` | what is done when the hits cost too much |
 //! | `tracker.rs` | what each record means for the processes and their tasks |
 //! | `system_wide.rs` | probing a library in every process |
 //! | `arming.rs` | keeping a process's links in step with its modules |
@@ -24,6 +25,7 @@ mod closer;
 mod copies;
 mod events;
 mod linker;
+mod overhead;
 mod process;
 mod repairs;
 mod run;
@@ -31,4 +33,4 @@ mod system_wide;
 mod targets;
 mod tracker;
 
-pub use run::trace;
+pub use run::{UprobesEnded, trace};

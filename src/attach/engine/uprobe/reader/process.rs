@@ -123,6 +123,12 @@ impl FollowedProcess {
         self.threads.len() > 1 || self.program.may_inherit_a_load
     }
 
+    /// Whether it has sites in Go, whose functions cannot be copied.
+    pub fn runs_go(&self) -> bool {
+        let mut modules = self.program.modules.iter();
+        modules.any(|loaded| loaded.set.is_some() && loaded.mapped.module.is_go())
+    }
+
     /// The task that takes the notes about the whole process. `None` if it is not traced.
     pub fn first_task(&self) -> Option<TaskId> {
         self.threads.values().find_map(|task| *task)

@@ -3,6 +3,7 @@
 use super::arming::Armer;
 use super::events::{EventSink, now};
 use super::linker::{HitFilter, Linker};
+use super::overhead::{self, Departure};
 use super::tracker::{AfterRecord, ProcessTracker};
 use super::{repairs, system_wide};
 use crate::attach::engine::uprobe::channel::{Channel, ControlWord};
@@ -13,6 +14,7 @@ use crate::attach::engine::uprobe::record::RingRecord;
 use crate::attach::engine::uprobe::trial::CapableKernel;
 use crate::attach::error::Error;
 use crate::attach::front;
+use crate::attach::overhead::{Handover, ProbeCosts};
 use crate::attach::run::{Options, TraceOutcome};
 use crate::attach::sys::ptrace;
 use crate::attach::target::catching::{Catcher, Catching};
@@ -50,6 +52,12 @@ struct RingReader<'a> {
     command: Option<Launched>,
     /// Those at the tracepoints, and those of system-wide probes.
     global_links: Vec<OwnedFd>,
+    departure: Option<Departure>,
+}
+
+pub enum UprobesEnded {
+    ForGood(TraceOutcome),
+    TooExpensive(Handover),
 }
 
 /// Traces as `attach::trace` says.
@@ -58,7 +66,7 @@ pub fn trace(
     options: &Options,
     loader: &Loader,
     observer: &mut dyn Observer,
-) -> Result<TraceOutcome, Error> {
+) -> Result<UprobesEnded, Error> {
     let target = &options.target;
     // First, so that it inherits nothing that we set up for ourselves.
     let command = match &target.root {
@@ -79,20 +87,23 @@ pub fn trace(
     let global_links = programs::attach_tracepoints(&channel, !is_system_wide(target))
         .map_err(Error::system("attach to the kernel's tracepoints"))?;
     let linker = Linker::new(&channel, filter, options.verbose);
-    let tracker = ProcessTracker {
+    let mut tracker = ProcessTracker {
         channel: &channel,
         holder,
         catcher: Catcher::new(target),
         armer: Armer::new(&channel, loader, linker, command.is_some()),
         events: EventSink::new(observer),
         processes: BTreeMap::new(),
+        departure_reason: None,
     };
+    tracker.events.costs = ProbeCosts::of_run(options);
     let mut reader = RingReader {
         target,
         channel: &channel,
         tracker,
         command,
         global_links,
+        departure: None,
     };
     let ran = catch_unwind(AssertUnwindSafe(|| {
         reader.start()?;
@@ -144,6 +155,7 @@ impl RingReader<'_> {
         while !front::stop_requested()
             && !self.tracker.events.observer.is_done()
             && !self.is_finished()
+            && self.departure.is_none()
         {
             let started = now();
             let end = ring.produced();
@@ -159,6 +171,7 @@ impl RingReader<'_> {
             }
             self.tracker.meet_candidates();
             self.reap_command();
+            self.departure = overhead::review(&mut self.tracker);
             let until_due = self.tracker.events.tick();
             if has_caught_up && !self.is_finished() {
                 self.sleep(&wake_ups, until_due);
@@ -277,7 +290,7 @@ impl RingReader<'_> {
         tracker.holder = None;
     }
 
-    fn finish(mut self) -> Result<TraceOutcome, Error> {
+    fn finish(mut self) -> Result<UprobesEnded, Error> {
         self.read_all();
         self.reap_command();
         let mut tracker = self.tracker;
@@ -289,13 +302,24 @@ impl RingReader<'_> {
             ));
         }
         let pids: Vec<i32> = tracker.processes.keys().copied().collect();
+        let mut traced = pids.clone();
+        traced.retain(|pid| tracker.processes[pid].traced.is_some());
         for pid in pids {
             tracker.drop_process(pid);
         }
         tracker.events.flush();
+        if self.departure == Some(Departure::ToRewrite) && !front::stop_requested() {
+            let elapsed = Duration::from_nanos(tracker.events.timebase.nanos(now()));
+            return Ok(UprobesEnded::TooExpensive(Handover {
+                began: Instant::now() - elapsed,
+                pids: traced,
+                task_numbers: tracker.events.task_numbers,
+                tally: tracker.events.tally,
+            }));
+        }
         let mut service = tracker.events.tally.into_service(false);
         service.engines = vec!["uprobe".to_owned()];
-        TraceOutcome::conclude(self.command, service)
+        TraceOutcome::conclude(self.command, service).map(UprobesEnded::ForGood)
     }
 }
 

@@ -36,6 +36,8 @@ pub struct ProcessTracker<'a> {
     pub events: EventSink<'a>,
     /// By pid.
     pub processes: BTreeMap<i32, FollowedProcess>,
+    /// Why we let go of processes that the user still wants traced.
+    pub departure_reason: Option<String>,
 }
 
 impl ProcessTracker<'_> {
@@ -366,6 +368,9 @@ impl ProcessTracker<'_> {
         let last = process.threads.is_empty();
         if let Some(task) = task {
             self.events.lost_hits(task, self.channel.take_lost(ids.tid));
+            if let (Some(reason), Ending::Detached) = (&self.departure_reason, how) {
+                self.events.gap(task, reason);
+            }
             self.events.note(task, Note::End { how, last });
         }
         if last {
