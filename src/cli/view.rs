@@ -7,7 +7,7 @@ use crate::base::{Pair, remark};
 use crate::diff::{self, Options};
 use crate::show::{self, EventName, ShowInput, progress_bar};
 use crate::trace::{self, Trace};
-use crate::view::{self, Browser, Comparison, NamedTrace};
+use crate::view::{self, Browser, ComparedRuns, NamedTrace};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
@@ -91,7 +91,7 @@ fn browse(args: &Args) -> Result<(), Error> {
         progress.tick();
         let (report, alignment) = diff::align(traces, &options);
         drop(progress);
-        Browser::of_two(named, Comparison { report, alignment })?
+        Browser::of_two(named, ComparedRuns { report, alignment })?
     } else {
         Browser::of_one(named.bad)?
     };

@@ -298,7 +298,9 @@ fn headline(Answer { report, proof, .. }: &Answer) -> String {
         return "none: the runs do not diverge".to_owned();
     }
     let mut text = "unknown".yellow().to_string();
-    if !proof.reproduced {
+    if proof.runs == 0 {
+        text += ": nothing was run again";
+    } else if !proof.reproduced {
         text += ": the bad run was not reproduced";
     }
     let named = proof.suspects.iter().take(SUSPECTS_NAMED);

@@ -105,10 +105,12 @@ pub(super) fn report_on<'a>(
         ledger.set_aside
     );
 
+    let crash = crash::find_crash(traces.bad, &pairs, options.calls.as_ref());
     let mut ranked = rank::rank(
         &ledger.findings,
         &ledger.context.entries,
         options.cause.as_ref(),
+        crash.as_ref().map(|crash| crash.task.as_str()),
     );
     if ranked.findings.len() > MAX_FINDINGS {
         caveats.push(format!(
@@ -134,7 +136,7 @@ pub(super) fn report_on<'a>(
     };
     let mut report = Report {
         chain: ranked.chain(),
-        crash: crash::find_crash(traces.bad, &pairs, options.calls.as_ref()),
+        crash,
         cause: ranked.cause,
         findings: ranked.findings,
         good: runs.good,

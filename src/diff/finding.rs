@@ -30,6 +30,8 @@ pub struct DraftFinding {
     /// The runs diverge somewhere under its statement, and not surely at it.
     pub is_indirect: bool,
     pub sharing: Sharing,
+    /// The noise that later events have shown it to be.
+    pub later_noise: Option<Noise>,
 }
 
 /// Why a finding is taken to follow from an earlier one.
@@ -188,6 +190,7 @@ impl<'a> Occurrence<'a> {
             on_edited_line: statement.is_some_and(|probe| probe.is_edited),
             is_indirect: false,
             sharing: Sharing::default(),
+            later_noise: None,
         }
     }
 }

@@ -297,6 +297,11 @@ impl<'o> Ledger<'o> {
         finding.bad = words.bad;
     }
 
+    /// Has `review` remove a finding.
+    pub fn mark_as_noise(&mut self, id: FindingId, noise: Noise) {
+        self.contents.findings[id].later_noise = Some(noise);
+    }
+
     pub fn mark_lasting(&mut self, id: FindingId) {
         self.contents.findings[id].lasting = true;
     }

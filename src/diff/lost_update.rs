@@ -26,7 +26,7 @@ const STEP_SAMPLES: u32 = 1000;
 
 /// A statement that uses shared memory.
 #[derive(Clone)]
-pub struct Access<'t> {
+pub struct SharedAccess<'t> {
     pub site: &'t Site,
     pub probe: &'t Probe,
     pub position: EventPosition,
@@ -42,9 +42,9 @@ pub struct Access<'t> {
 
 #[derive(Clone)]
 pub struct Update<'t> {
-    pub read: Access<'t>,
+    pub read: SharedAccess<'t>,
     /// It may be the same statement.
-    pub write: Access<'t>,
+    pub write: SharedAccess<'t>,
 }
 
 /// `replacing` has ended after `lost`, and has stored what it made of the value from before that.
@@ -146,8 +146,8 @@ type CellKey<'t> = (u64, &'t str);
 
 /// A read that has not been followed by its thread's write yet.
 struct OpenUpdate<'t> {
-    read: Access<'t>,
-    write: Option<Access<'t>>,
+    read: SharedAccess<'t>,
+    write: Option<SharedAccess<'t>>,
     /// The first update of another thread that has ended since.
     overtaken_by: Option<Update<'t>>,
 }
@@ -250,7 +250,12 @@ impl<'t> UpdateSurvey<'t> {
         }
     }
 
-    fn begin_statement(&mut self, cell: &mut Cell<'t>, access: Access<'t>, path: &PathAccess) {
+    fn begin_statement(
+        &mut self,
+        cell: &mut Cell<'t>,
+        access: SharedAccess<'t>,
+        path: &PathAccess,
+    ) {
         if let Some((update, overlapped)) = cell.unseen.take()
             && let Some(moved) = access
                 .number
@@ -327,14 +332,14 @@ impl Overlap<'_> {
     }
 }
 
-impl Access<'_> {
+impl SharedAccess<'_> {
     /// Orders the accesses of one process.
     pub fn began(&self) -> u64 {
         self.began
     }
 }
 
-fn line_of(access: &Access) -> Line {
+fn line_of(access: &SharedAccess) -> Line {
     (access.probe.file.to_string(), access.probe.line)
 }
 
@@ -344,7 +349,7 @@ fn access_at<'t>(
     fired: &FiredProbe,
     path: &'t PathAccess,
     now: u64,
-) -> Option<(CellKey<'t>, Access<'t>)> {
+) -> Option<(CellKey<'t>, SharedAccess<'t>)> {
     let site = trace.site(fired.hit.id);
     let probe = &site.probes[fired.index];
     let variable = probe.variables_and_globals().nth(path.variable)?;
@@ -355,7 +360,7 @@ fn access_at<'t>(
     if !is_shared || matches!(part.value.data, Data::Absent(_)) {
         return None;
     }
-    let access = Access {
+    let access = SharedAccess {
         site,
         probe,
         position: fired.hit.position_of(fired.index),

@@ -46,7 +46,7 @@ pub fn show(
     let path = input.path;
     let trace = input.into_trace()?;
     let filter = options.filter.for_trace(&trace)?;
-    let walk = walk::Walk {
+    let walk = walk::EventWalk {
         trace: &trace,
         filter: &filter,
         options,

@@ -5,7 +5,7 @@
 
 use super::filter::probes_of;
 use crate::trace::raw::TaskId;
-use crate::trace::{Event, FrameStart, Probe, Search, Site, Trace};
+use crate::trace::{Event, EventSearch, FrameStart, Probe, Site, Trace};
 
 #[derive(Clone, Copy)]
 pub struct StackFrame<'t> {
@@ -100,16 +100,16 @@ impl<'t> StackFrame<'t> {
         let sites = trace
             .sites_where(|site, probe| site.body == self.site.body && self.is_own_probe(probe));
         let mut line = 0;
-        let found =
-            trace
-                .cursor(trace.task(task)?)
-                .last(&Search::new(first..latest, sites), |event| {
-                    let own = event.fired().filter(|it| {
-                        it.hit.frame_start() == self.start && self.is_own_probe(it.probe)
-                    });
-                    line = own.map_or(line, |it| it.probe.line);
-                    own.is_some()
-                })?;
+        let found = trace.cursor(trace.task(task)?).last(
+            &EventSearch::new(first..latest, sites),
+            |event| {
+                let own = event
+                    .fired()
+                    .filter(|it| it.hit.frame_start() == self.start && self.is_own_probe(it.probe));
+                line = own.map_or(line, |it| it.probe.line);
+                own.is_some()
+            },
+        )?;
         (line == self.line).then_some((task, found.index))
     }
 

@@ -52,19 +52,19 @@ pub trait Printer {
     fn printed(&mut self) -> &mut Vec<u8>;
 }
 
-/// What `Walk::visit` finds.
+/// What `EventWalk::visit` finds.
 enum Found<'a, 't> {
     Probe(FiredProbe<'a>, Reason<'a>, &'a mut LastSeen<'t>),
     Note(&'a Stream<'t>, &'a Note),
 }
 
-pub struct Walk<'a, 't> {
+pub struct EventWalk<'a, 't> {
     pub trace: &'t Trace,
     pub filter: &'a TraceFilter<'t>,
     pub options: &'a ShowOptions,
 }
 
-impl<'t> Walk<'_, 't> {
+impl<'t> EventWalk<'_, 't> {
     /// Returns how many events it has printed.
     pub fn print(&self, printer: &mut dyn Printer, out: &mut dyn Write) -> Result<u64, Error> {
         if let Question::Stack(name) = self.options.question {

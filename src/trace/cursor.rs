@@ -63,7 +63,7 @@ impl<'a> Event<'a> {
 }
 
 /// What is looked for among a task's events.
-pub struct Search<'s> {
+pub struct EventSearch<'s> {
     /// The indexes to look at.
     pub within: Range<u64>,
     /// Stretches that have none of these sites are passed over.
@@ -72,9 +72,9 @@ pub struct Search<'s> {
     pub is_cancelled: &'s dyn Fn() -> bool,
 }
 
-impl Search<'_> {
-    pub fn new(within: Range<u64>, sites: SiteSet) -> Search<'static> {
-        Search {
+impl EventSearch<'_> {
+    pub fn new(within: Range<u64>, sites: SiteSet) -> EventSearch<'static> {
+        EventSearch {
             within,
             sites,
             is_cancelled: &|| false,
@@ -154,7 +154,7 @@ impl<'t> Cursor<'t> {
     /// The first event that passes. `passes` is shown them in order.
     pub fn first(
         &mut self,
-        search: &Search,
+        search: &EventSearch,
         mut passes: impl FnMut(&Event) -> bool,
     ) -> Option<EventPosition> {
         for stretch in self.stretches(search) {
@@ -175,7 +175,7 @@ impl<'t> Cursor<'t> {
     /// The last event that passes.
     pub fn last(
         &mut self,
-        search: &Search,
+        search: &EventSearch,
         mut passes: impl FnMut(&Event) -> bool,
     ) -> Option<EventPosition> {
         for stretch in self.stretches(search).into_iter().rev() {
@@ -202,7 +202,7 @@ impl<'t> Cursor<'t> {
     }
 
     /// The parts of the searched range that lie between two checkpoints and may have one of its sites.
-    fn stretches(&self, search: &Search) -> Vec<Range<u64>> {
+    fn stretches(&self, search: &EventSearch) -> Vec<Range<u64>> {
         let checkpoints = self.checkpoints();
         let end = search.within.end.min(self.trace.events_of(self.task));
         let mut start = search.within.start;

@@ -10,7 +10,7 @@
 
 use super::raw::{Batch, Record, SiteId};
 use super::site::Site;
-use super::tally::{TalliedSites, Tally};
+use super::tally::{EventTally, TalliedSites};
 use crate::vars::capture;
 use crate::vars::capture::Header;
 use crate::vars::plan::MAX_CAPTURE_BYTES;
@@ -232,7 +232,7 @@ impl Encoder {
     pub fn run<'a>(
         &mut self,
         draft: &mut BlockDraft,
-        tally: &mut Tally,
+        tally: &mut EventTally,
         limit: usize,
         batch: &mut Batch<'a>,
     ) -> Option<RawHit<'a>> {
@@ -301,7 +301,7 @@ impl Encoder {
     }
 
     /// Encodes one hit of a defined site, diverted or not.
-    pub fn one(&mut self, draft: &mut BlockDraft, tally: &mut Tally, hit: RawHit) {
+    pub fn one(&mut self, draft: &mut BlockDraft, tally: &mut EventTally, hit: RawHit) {
         let number = self.number(hit.site);
         tally.hit(&self.tallied, number, hit.frame);
         let mut out = ByteWriter {

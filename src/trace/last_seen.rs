@@ -8,7 +8,7 @@
 //! A reader that goes through the events in order shows each to `observe`. For what came before the
 //! first of those, the task is searched backwards, once for each variable of each frame.
 
-use super::cursor::{Event, FiredProbe, Search};
+use super::cursor::{Event, EventSearch, FiredProbe};
 use super::position::FrameStart;
 use super::raw::{SiteId, TaskId};
 use super::reader::Trace;
@@ -226,7 +226,7 @@ fn search_back<'t>(
             }
         }
     }
-    let search = Search::new(first..since, ends.iter().map(|&(site, _)| site).collect());
+    let search = EventSearch::new(first..since, ends.iter().map(|&(site, _)| site).collect());
     let is_end = |event: &Event| {
         event.fired().is_some_and(|it| {
             it.hit.frame_start() == Some(start) && ends.contains(&(it.hit.id, it.index))

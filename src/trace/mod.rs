@@ -53,7 +53,7 @@ mod writer;
 
 pub use block::{Block, Trailer};
 pub use calls::{Call, CallCounter};
-pub use cursor::{Event, EventKind, FiredProbe, Search};
+pub use cursor::{Event, EventKind, EventSearch, FiredProbe};
 pub use encode::RawHit;
 pub use frames::{FrameChange, FrameContents, Frames, SiteShape};
 pub use last_seen::LastSeen;

@@ -52,7 +52,7 @@ impl TalliedSites {
     }
 }
 
-pub struct Tally {
+pub struct EventTally {
     pub frames: Frames<FrameHistory>,
     /// The task, and its hits and events so far.
     so_far: FrameStart,
@@ -64,9 +64,9 @@ pub struct Tally {
     is_hit: Box<[bool; SiteSet::BITS]>,
 }
 
-impl Tally {
-    pub fn new(task: TaskId) -> Tally {
-        Tally {
+impl EventTally {
+    pub fn new(task: TaskId) -> EventTally {
+        EventTally {
             frames: Frames::default(),
             so_far: FrameStart {
                 task,

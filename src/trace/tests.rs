@@ -327,6 +327,37 @@ proptest! {
     }
 
     #[test]
+    fn the_writers_checkpoints_are_those_that_reading_gives(
+        steps in prop::collection::vec((0..2u32, 0..51u32, 0..4u32), 20..200),
+    ) {
+        let mut trace = with_lines(8000);
+        let guarded = &mut Synthetic::statement("f", 10, 13);
+        guarded.probes[0].quiet_after = vec![SiteId(11), SiteId(12)];
+        trace.site(guarded.clone());
+        trace.begin(Some(MAIN), Birth::Thread, 100);
+        for (count, &(task, site, depth)) in steps.iter().cycle().take(40_000).enumerate() {
+            trace.hit(TaskId(task), SiteId(site), depth, &[]);
+            if count % 3001 == 0 {
+                trace.note(TaskId(task), signal());
+            }
+        }
+        let trace = trace.finish();
+        let mut compared = 0;
+        for task in trace.tasks() {
+            let mut stream = trace.stream(task);
+            for stored in &task.checkpoints {
+                while stream.finished_block() != Some(stored.block) {
+                    prop_assert!(stream.next().is_some());
+                }
+                let read = stream.checkpoint(stored.block, stored.sites);
+                prop_assert_eq!(serde_json::json!(read), serde_json::json!(stored));
+                compared += 1;
+            }
+        }
+        prop_assert!(compared >= 4);
+    }
+
+    #[test]
     fn a_mutated_trace_never_panics(edits in prop::collection::vec(any::<(usize, u8)>(), 1..6)) {
         let mut bytes = super::fuzz::unpacked(include_bytes!("../../tests/fixtures/record/format-1.trace"));
         for (at, byte) in edits {

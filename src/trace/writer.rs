@@ -12,7 +12,7 @@ use super::position::FrameHistory;
 use super::raw::{Batch, SiteId, TaskId};
 use super::site::{Recording, Site};
 use super::store::SizeLimit;
-use super::tally::Tally;
+use super::tally::EventTally;
 use crate::dwarf::Symbol;
 use crate::vars::Types;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -50,7 +50,7 @@ impl BlockSink for Vec<Block> {
 struct OpenBlock {
     origin: BlockOrigin,
     draft: BlockDraft,
-    tally: Tally,
+    tally: EventTally,
 }
 
 pub struct TraceWriter<S> {
@@ -285,7 +285,7 @@ impl<S: BlockSink> TraceWriter<S> {
                     ..BlockOrigin::default()
                 },
                 draft: BlockDraft::new(*drafts, 0),
-                tally: Tally::new(task),
+                tally: EventTally::new(task),
             }
         })
     }

@@ -3,7 +3,7 @@
 //! Of two runs one *leads*: moves are made in it, and the other goes to the event that pairs with the
 //! new one. Where there is none, the other waits at the last event that the runs had in common.
 
-use super::keys::{Action, Question, action_of};
+use super::keys::{Action, PromptKind, action_of};
 use super::moves::{Direction, Mover, first_statement};
 use super::run::{NamedTrace, Run};
 use crate::base::{Pair, Side, base_name};
@@ -18,7 +18,7 @@ const TIMELINE_PAGES: u64 = 20;
 /// About half of the source that a small terminal shows.
 const SCROLLED_LINES: i64 = 5;
 
-pub struct Comparison {
+pub struct ComparedRuns {
     pub report: Report,
     pub alignment: Alignment,
 }
@@ -26,7 +26,7 @@ pub struct Comparison {
 /// The good run, and what goes with having two.
 pub struct Second<'t> {
     pub good: Run<'t>,
-    pub comparison: Comparison,
+    pub comparison: ComparedRuns,
     pub leader: Side,
     /// The two runs stand at events that pair.
     pub is_paired: bool,
@@ -36,7 +36,7 @@ pub struct Second<'t> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Overlay {
+pub enum Popup {
     Help,
     /// The chosen variable, from this line of its value on.
     Value(u16),
@@ -50,9 +50,9 @@ pub struct Browser<'t> {
     chosen_name: Option<String>,
     /// How many lines the source is scrolled from the frame's line.
     pub scroll: i64,
-    pub overlay: Option<Overlay>,
+    pub popup: Option<Popup>,
     /// What is being asked, and what has been typed.
-    pub prompt: Option<(Question, String)>,
+    pub prompt: Option<(PromptKind, String)>,
     pub message: String,
     search: Option<String>,
 }
@@ -77,7 +77,7 @@ impl<'t> Browser<'t> {
             second: None,
             chosen_name: None,
             scroll: 0,
-            overlay: None,
+            popup: None,
             prompt: None,
             message: remarks.join("; "),
             search: None,
@@ -87,7 +87,7 @@ impl<'t> Browser<'t> {
     /// It opens on the origin.
     pub fn of_two(
         named: Pair<NamedTrace<'t>>,
-        comparison: Comparison,
+        comparison: ComparedRuns,
     ) -> Result<Browser<'t>, Error> {
         let mut browser = Browser::of_one(named.bad)?;
         let mut remarks = comparison.report.caveats.clone();
@@ -170,9 +170,9 @@ impl<'t> Browser<'t> {
             }
             return ControlFlow::Continue(());
         }
-        match (self.overlay.take(), action_of(key)) {
-            (Some(Overlay::Value(line)), Some(Action::Step(direction))) => {
-                self.overlay = Some(Overlay::Value(
+        match (self.popup.take(), action_of(key)) {
+            (Some(Popup::Value(line)), Some(Action::Step(direction))) => {
+                self.popup = Some(Popup::Value(
                     line.saturating_add_signed(sign(direction) as i16),
                 ));
             }
@@ -271,8 +271,8 @@ impl<'t> Browser<'t> {
                     .min(last - line)
                     .max(-line);
             }
-            Action::WholeValue => self.overlay = Some(Overlay::Value(0)),
-            Action::Help => self.overlay = Some(Overlay::Help),
+            Action::WholeValue => self.popup = Some(Popup::Value(0)),
+            Action::Help => self.popup = Some(Popup::Help),
             Action::OtherRun => match &mut self.second {
                 Some(second) => second.leader = second.leader.other(),
                 None => self.message = "there is only one run".to_owned(),
@@ -281,17 +281,17 @@ impl<'t> Browser<'t> {
         }
     }
 
-    fn answer(&mut self, question: Question, text: &str, is_cancelled: &dyn Fn() -> bool) {
+    fn answer(&mut self, question: PromptKind, text: &str, is_cancelled: &dyn Fn() -> bool) {
         match question {
-            Question::Search(direction) => {
+            PromptKind::Search(direction) => {
                 if !text.is_empty() {
                     self.search = Some(text.to_owned());
                 }
                 self.act(Action::SearchAgain(direction), is_cancelled);
             }
             _ if text.is_empty() => {}
-            Question::Variable => self.go_to_change(text, Direction::Backwards, is_cancelled),
-            Question::Place => self.go_to_place(text, is_cancelled),
+            PromptKind::Variable => self.go_to_change(text, Direction::Backwards, is_cancelled),
+            PromptKind::Place => self.go_to_place(text, is_cancelled),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Puts the browser's state on the screen. All text from a trace is escaped on its way here.
 
-use super::browser::{Browser, Overlay, Second};
-use super::keys::{HELP, Question};
+use super::browser::{Browser, Popup, Second};
+use super::keys::{HELP, PromptKind};
 use super::moves::Direction;
 use super::run::{Run, VariableRow};
 use crate::base::{Pair, Side, base_name, escaped};
@@ -26,9 +26,9 @@ pub fn draw(frame: &mut Frame, browser: &Browser) {
         None => draw_one(frame, body, browser),
         Some(second) => draw_two(frame, body, browser, second),
     }
-    match browser.overlay {
-        Some(Overlay::Help) => draw_help(frame, body),
-        Some(Overlay::Value(scroll)) => draw_value(frame, body, browser, scroll),
+    match browser.popup {
+        Some(Popup::Help) => draw_help(frame, body),
+        Some(Popup::Value(scroll)) => draw_value(frame, body, browser, scroll),
         None => {}
     }
     draw_status(frame, status, browser);
@@ -383,10 +383,10 @@ fn draw_status(frame: &mut Frame, area: Rect, browser: &Browser) {
     let line = match &browser.prompt {
         Some((question, typed)) => {
             let asked = match question {
-                Question::Place => "go to LINE, FILE:LINE or #EVENT: ",
-                Question::Search(Direction::Forwards) => "search forwards: ",
-                Question::Search(Direction::Backwards) => "search backwards: ",
-                Question::Variable => "last change of: ",
+                PromptKind::Place => "go to LINE, FILE:LINE or #EVENT: ",
+                PromptKind::Search(Direction::Forwards) => "search forwards: ",
+                PromptKind::Search(Direction::Backwards) => "search backwards: ",
+                PromptKind::Variable => "last change of: ",
             };
             let line = Line::from(vec![asked.bold(), escaped(typed).into()]);
             frame.set_cursor_position((

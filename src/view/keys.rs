@@ -10,7 +10,7 @@ pub enum Action {
     StepOut(Direction),
     HitOfLine(Direction),
     Change(Direction),
-    Ask(Question),
+    Ask(PromptKind),
     SearchAgain(Direction),
     Finding(Direction),
     End(Direction),
@@ -28,7 +28,7 @@ pub enum Action {
 
 /// What a line that the user types is for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Question {
+pub enum PromptKind {
     Place,
     Search(Direction),
     Variable,
@@ -76,12 +76,12 @@ pub fn action_of(key: KeyCode) -> Option<Action> {
         Char('O') => Action::StepOut(Backwards),
         Char(']') => Action::HitOfLine(Forwards),
         Char('[') => Action::HitOfLine(Backwards),
-        Char(':') => Action::Ask(Question::Place),
+        Char(':') => Action::Ask(PromptKind::Place),
         Char('c') => Action::Change(Backwards),
         Char('C') => Action::Change(Forwards),
-        Char('v') => Action::Ask(Question::Variable),
-        Char('/') => Action::Ask(Question::Search(Forwards)),
-        Char('\\') => Action::Ask(Question::Search(Backwards)),
+        Char('v') => Action::Ask(PromptKind::Variable),
+        Char('/') => Action::Ask(PromptKind::Search(Forwards)),
+        Char('\\') => Action::Ask(PromptKind::Search(Backwards)),
         Char('f') => Action::SearchAgain(Forwards),
         Char('F') => Action::SearchAgain(Backwards),
         Char('n') => Action::Finding(Forwards),

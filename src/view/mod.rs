@@ -19,6 +19,6 @@ mod moves;
 mod run;
 mod terminal;
 
-pub use browser::{Browser, Comparison};
+pub use browser::{Browser, ComparedRuns};
 pub use run::NamedTrace;
 pub use terminal::run;

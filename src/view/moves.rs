@@ -7,7 +7,8 @@ use super::run::Run;
 use crate::base::base_name;
 use crate::show::{FilePattern, describe_note, path_within};
 use crate::trace::{
-    Event, EventKind, EventPosition, Probe, RecordedTask, Search, Site, SiteSet, StreamItem, Trace,
+    Event, EventKind, EventPosition, EventSearch, Probe, RecordedTask, Site, SiteSet, StreamItem,
+    Trace,
 };
 use crate::vars::{Data, Variable};
 
@@ -188,7 +189,7 @@ impl<'t> Mover<'_, 't> {
             let earlier = trace.events_by(task, here);
             (earlier, earlier)
         };
-        let search = |within| Search {
+        let search = |within| EventSearch {
             within,
             sites,
             is_cancelled: self.is_cancelled,

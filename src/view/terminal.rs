@@ -3,11 +3,14 @@
 use super::browser::Browser;
 use super::draw::draw;
 use crate::attach;
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{Signal, raise};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 use ratatui::style::Color;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 /// How soon a signal is noticed.
@@ -27,6 +30,7 @@ pub fn run(mut browser: Browser) -> io::Result<()> {
 
 fn browse(terminal: &mut DefaultTerminal, browser: &mut Browser) -> io::Result<()> {
     let has_colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
+    let keyboard = File::open("/dev/tty")?;
     loop {
         terminal.draw(|frame| {
             draw(frame, browser);
@@ -39,10 +43,11 @@ fn browse(terminal: &mut DefaultTerminal, browser: &mut Browser) -> io::Result<(
                 cell.fg = Color::Reset;
             }
         })?;
-        while !event::poll(SIGNAL_CHECK)? {
-            if attach::stop_requested() {
-                return Ok(());
-            }
+        if cfg!(debug_assertions) && std::env::var_os("STEPDIFF_TEST_PANIC").is_some() {
+            panic!("a test has asked for this");
+        }
+        if !wait_for_event(&keyboard)? {
+            return Ok(());
         }
         // Any other event, such as a change of size, only has the screen drawn again.
         let Event::Key(key) = event::read()? else {
@@ -67,6 +72,26 @@ fn browse(terminal: &mut DefaultTerminal, browser: &mut Browser) -> io::Result<(
                 }
             }
         }
+    }
+}
+
+/// Returns false after a signal, and when the terminal has gone. crossterm would then read from it for ever.
+fn wait_for_event(keyboard: &File) -> io::Result<bool> {
+    let mut timeout = Duration::ZERO;
+    loop {
+        let mut watched = [PollFd::new(keyboard.as_fd(), PollFlags::POLLIN)];
+        // An interruption only shortens the wait.
+        let _ = ppoll(&mut watched, Some(timeout.into()), None);
+        let has_gone = watched[0]
+            .revents()
+            .is_some_and(|it| it.contains(PollFlags::POLLHUP));
+        if has_gone || attach::stop_requested() {
+            return Ok(false);
+        }
+        if event::poll(Duration::ZERO)? {
+            return Ok(true);
+        }
+        timeout = SIGNAL_CHECK;
     }
 }
 

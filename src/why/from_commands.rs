@@ -4,7 +4,7 @@
 //! and the descendants of that, is changed.
 
 use super::answer::Answer;
-use super::differences;
+use super::commands::UserCommands;
 use super::error::Error;
 use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
@@ -12,28 +12,22 @@ use super::locate::scripts::{self, ExaminedScripts};
 use super::options::WhyOptions;
 use super::proof::{BY_DIVERGENCE, Proof, secrets};
 use super::prove::closest::bring_inputs_together;
-use super::prove::hybrid::{BaseRun, ContextSource, Sides};
+use super::prove::hybrid::Sides;
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
-use super::prove::mixing::{MixingRules, TargetTree};
-use super::prove::search::{Conclusion, Proved, in_order_of_suspicion, search};
-use super::prove::target;
+use super::prove::search::{Conclusion, Proved, search};
 use super::prove::trials::Trials;
 use super::repro;
 use super::run::rerun::{Coverage, Launch, Rerun, RunStatus};
 use super::run::runner::Rerunner;
-use super::run::survey::{StartedProgram, TraceSurvey};
+use super::run::survey::StartedProgram;
 use super::verdict::Verdicts;
-use crate::attach::context::capture;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
 use crate::diff::{self, Cause, DependenceChain, Report};
 use crate::record::{Selection, WhoseLines};
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-
-/// How many of a command's programs are tried as the target. Each costs at least eight runs.
-const MAX_TARGETS: usize = 3;
 
 /// Runs both commands, proves the cause if it can, and finds the line at which it acts.
 pub fn from_commands(commands: &Pair<OsString>, options: &WhyOptions) -> Result<Answer, Error> {
@@ -61,104 +55,6 @@ pub fn from_commands(commands: &Pair<OsString>, options: &WhyOptions) -> Result<
         }
     }
     investigation.explain(&mut runner)
-}
-
-/// The two commands as the user gave them.
-struct UserCommands<'c> {
-    texts: &'c Pair<OsString>,
-    /// With no target named.
-    launches: Pair<Launch>,
-    /// One run of each with all of its programs, unless the user has named the target.
-    surveys: Option<Pair<TraceSurvey>>,
-}
-
-impl<'c> UserCommands<'c> {
-    fn survey(runner: &mut Rerunner, texts: &'c Pair<OsString>) -> Result<UserCommands<'c>, Error> {
-        let launches = Pair::of(|side| Launch::shell(&texts[side]));
-        let mut surveys = None;
-        if runner.options.name.is_none() {
-            let runs = Pair::try_of(|side| runner.run_plain(&launches[side], side))?;
-            surveys = Some(runs.map(|run| run.observed.survey));
-        }
-        Ok(UserCommands {
-            texts,
-            launches,
-            surveys,
-        })
-    }
-
-    /// The launches to try, the likeliest target first. There are none if only our shell ran.
-    fn targets(&self, options: &WhyOptions) -> Vec<Pair<Launch>> {
-        let mut names: Vec<Pair<&OsStr>> = Vec::new();
-        if let Some(name) = &options.name {
-            names.push(Pair::of(|_| name.as_os_str()));
-        }
-        if let Some(surveys) = &self.surveys {
-            for pair in target::candidates(surveys.each_ref(), |it| !self.is_our_shell(it)) {
-                if names.iter().all(|known| known.bad != pair.bad.name()) {
-                    names.push(pair.map(StartedProgram::name));
-                }
-            }
-        }
-        names.truncate(MAX_TARGETS);
-        tracing::debug!(?names, "the candidates for the target");
-        let with_name = |names: Pair<&OsStr>| {
-            Pair::of(|side| Launch {
-                name: Some(names[side].to_owned()),
-                ..self.launches[side].clone()
-            })
-        };
-        names.into_iter().map(with_name).collect()
-    }
-
-    fn is_our_shell(&self, program: &StartedProgram) -> bool {
-        self.launches
-            .any(|launch| program.context.arguments == launch.command)
-    }
-
-    fn is_target(&self, program: &StartedProgram, launches: &Pair<Launch>) -> bool {
-        let has_name = |it: &Launch| it.name.as_ref().is_some_and(|name| program.goes_by(name));
-        launches.any(has_name) && !self.is_our_shell(program)
-    }
-
-    /// What experiments need to know of the target of `launches`, from its first `runs`.
-    fn sides(&self, launches: Pair<Launch>, runs: &Pair<Vec<Rerun>>) -> Sides {
-        let surveys = Pair::of(|side| &runs[side][0].observed.survey);
-        let is_target = |program: &StartedProgram| self.is_target(program, &launches);
-        // Where only our own shell ran, the commands are all that differs, and nothing is swapped.
-        let contexts = match target::candidates(surveys, is_target).first() {
-            Some(pair) => pair.map(|program| program.context.clone()),
-            None => Pair::default(),
-        };
-        let of_runs = Pair::of(|side| runs[side].iter().map(|it| &it.observed.survey).collect());
-        let differences = differences::find(&of_runs, &contexts, &[]);
-        let bases = Pair::of(|side| BaseRun {
-            is_repeatable: true,
-            changed: surveys[side].files.changed.clone(),
-            ..BaseRun::default()
-        });
-        let ours = capture(std::process::id() as i32);
-        let trees = Pair::of(|side| {
-            let mut others = surveys[side].tree(is_target);
-            // A run with a named target does not show the other programs that it starts.
-            if let Some(whole) = &self.surveys {
-                others.extend(whole[side].tree(is_target));
-            }
-            TargetTree {
-                target: &contexts[side],
-                others,
-                starter: ours.confinement.as_ref(),
-            }
-        });
-        Sides {
-            rules: MixingRules::new(&trees),
-            launches,
-            contexts,
-            source: ContextSource::Commands,
-            suspects: in_order_of_suspicion(differences, surveys.bad),
-            bases,
-        }
-    }
 }
 
 /// Runs a side as it stands. It is an error if its target is not among the programs that it starts.

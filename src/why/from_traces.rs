@@ -222,6 +222,7 @@ fn announce(run: &TrustedRun, origin: &TraceOrigin, options: &WhyOptions) {
     }
     let unshown = match variables.len() - shown.len() {
         0 => String::new(),
+        1 => " with one variable (--dry-run shows it)".to_owned(),
         count => format!(" with {count} variables (--dry-run lists them)"),
     };
     let role = match run.obstacle {

@@ -43,6 +43,7 @@
 //! as they come, and need no change.
 
 mod answer;
+mod commands;
 pub mod demo;
 mod differences;
 mod error;

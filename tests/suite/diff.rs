@@ -608,3 +608,21 @@ fn trouble_has_status_2_and_names_the_file() {
         .scratch
         .shell(&format!("cat good | {STEPDIFF} diff - <(cat good)"));
 }
+
+#[test]
+fn the_pieces_in_which_a_pipe_gives_its_data_are_no_difference() {
+    let program = Program::new("gcc -O0", "pieces.c", "");
+    let writers = [
+        ("whole", "printf abcdef"),
+        ("halves", "printf abc; sleep 0.2; printf def"),
+        ("less", "printf abc"),
+    ];
+    for (trace, writer) in writers {
+        program.scratch.shell(&format!(
+            "rm -f reading; (until [ -e reading ]; do sleep 0.01; done; {writer}) | \
+             env -i {STEPDIFF} record -o {trace} --vars none -- ./program"
+        ));
+    }
+    program.agrees("whole halves");
+    program.diverges("whole less");
+}

@@ -72,9 +72,11 @@ fn same_everywhere(scratch: &Scratch, compiler: &str, source: &str) -> Vec<Value
     assert_eq!(by_traps.len(), by_traps_again.len());
     for (index, (by_trap, by_copy)) in by_traps.iter().zip(&by_copies).enumerate() {
         let mut expected = by_trap.clone();
-        for (name, value) in by_trap["vars"].as_object().into_iter().flatten() {
-            if *value != by_traps_again[index]["vars"][name] {
-                expected["vars"][name] = by_copy["vars"][name].clone();
+        for group in ["vars", "globals", "last_seen"] {
+            for (name, value) in by_trap[group].as_object().into_iter().flatten() {
+                if *value != by_traps_again[index][group][name] {
+                    expected[group][name] = by_copy[group][name].clone();
+                }
             }
         }
         assert_eq!(*by_copy, expected, "event {index}");

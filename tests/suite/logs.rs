@@ -207,3 +207,38 @@ fn two_traces_have_a_word_view_without_their_noise() {
         "{shown}"
     );
 }
+
+#[test]
+fn a_log_reads_the_same_however_it_was_saved() {
+    let scratch = Scratch::new();
+    scratch.write("plain", "10:00:02.000 late\n10:00:01.000 early\n");
+    let expected = scratch
+        .stepdiff(&["show", "--sort", "plain"])
+        .success()
+        .stdout;
+    for saving in [
+        "gzip",
+        "xz",
+        "tr '\\n' '\\r'",
+        "sed 's/$/\\r/'",
+        "{ head -c 100000 /dev/zero; cat; }",
+    ] {
+        scratch.shell(&format!("{saving} <plain >saved"));
+        scratch.stepdiff(&["diff", "plain", "saved"]).exits(0);
+        let sorted = scratch.stepdiff(&["show", "--sort", "saved"]).success();
+        assert_eq!(sorted.stdout, expected, "{saving}");
+    }
+    scratch.write("other", "BZh91AY&SY....");
+    scratch
+        .stepdiff(&["diff", "plain", "other"])
+        .exits(2)
+        .says("bzcat");
+}
+
+#[test]
+fn addresses_are_masked_wherever_the_kernel_has_put_the_mappings() {
+    let good = "a=0x2b10aa266120 b=0x14a3c9e01a40 c=0x7f11aa001000 flags=0x2\n";
+    let bad = "a=0x2ac8a3a79120 b=0x1530f1c7ba40 c=0x7f5bb0e31000 flags=0x6\n";
+    let changed = diff(good, bad, &["-3"]).exits(1).stdout;
+    assert_eq!(changed.matches("0x").count(), 2, "{changed}");
+}

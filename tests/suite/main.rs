@@ -2,11 +2,13 @@
 
 mod attach;
 mod bad_input;
+mod call_log;
 mod debug_info;
 mod debuginfod;
 mod diff;
 mod doctor;
 mod engines;
+mod explore;
 mod failures;
 mod firing;
 mod frames;
@@ -16,6 +18,7 @@ mod logs;
 mod machines;
 mod manual;
 mod module_files;
+mod overhead;
 mod patches;
 mod project;
 mod record;

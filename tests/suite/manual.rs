@@ -104,23 +104,28 @@ fn check_page(page: &Path, text: &str) -> usize {
     examples
 }
 
-#[test]
-fn the_examples_run_as_shown() {
-    let pages = [files("README.md"), files("docs/*.md")].concat();
-    let mut examples = 0;
-    let mut failed = Vec::new();
-    std::thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for (page, text) in &pages {
-            threads.push((page, scope.spawn(|| check_page(page, text))));
-        }
-        for (page, thread) in threads {
-            match thread.join() {
-                Ok(count) => examples += count,
-                Err(_) => failed.push(page),
+/// The manual is the oracle here, and its examples take most of a minute.
+mod oracles {
+    use super::*;
+
+    #[test]
+    fn the_examples_run_as_shown() {
+        let pages = [files("README.md"), files("docs/*.md")].concat();
+        let mut examples = 0;
+        let mut failed = Vec::new();
+        std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (page, text) in &pages {
+                threads.push((page, scope.spawn(|| check_page(page, text))));
             }
-        }
-    });
-    assert!(failed.is_empty(), "examples fail in {failed:?}");
-    assert!(examples > 10, "only {examples} examples were found");
+            for (page, thread) in threads {
+                match thread.join() {
+                    Ok(count) => examples += count,
+                    Err(_) => failed.push(page),
+                }
+            }
+        });
+        assert!(failed.is_empty(), "examples fail in {failed:?}");
+        assert!(examples > 10, "only {examples} examples were found");
+    }
 }

@@ -86,8 +86,10 @@ fn the_mount_of_an_ended_program_can_be_removed(engine: &str) {
     require!(is_root(), "mounting needs root");
     let scratch = Scratch::new();
     scratch.build("gcc -DVERSION=1", VERSION, "prog");
-    let line = "mkdir m; mount -t tmpfs none m; objcopy --only-keep-debug prog m/prog.debug; \
-                objcopy -S --add-gnu-debuglink=m/prog.debug prog m/prog; m/prog; umount m";
+    scratch.shell(
+        "objcopy --only-keep-debug prog prog.debug; objcopy -S --add-gnu-debuglink=prog.debug prog",
+    );
+    let line = "mkdir m; mount -t tmpfs none m; mv prog prog.debug m; m/prog; umount m";
     record_with_own_mounts(&scratch, engine, line);
     assert_eq!(versions(&scratch), ["1"]);
 }

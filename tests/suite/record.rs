@@ -459,3 +459,20 @@ fn a_command_that_cannot_be_traced_is_a_failure_with_its_reason() {
         .success()
         .says("is not traced");
 }
+
+#[test]
+fn mappings_do_not_fill_a_flight_recorder() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "maps.c",
+        "#include <sys/mman.h>\nint main(void) { for (long pages = 1; pages < 4000; pages++) \
+         munmap(mmap(0, pages << 12, 1, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), pages << 12); }",
+    );
+    scratch.shell("gcc -g maps.c -o maps");
+    scratch
+        .stepdiff(&[
+            "record", "-o", "t", "--last", "16K", "--vars", "none", "--", "./maps",
+        ])
+        .success();
+    assert!(scratch.path("t").metadata().unwrap().len() <= 16 << 10);
+}

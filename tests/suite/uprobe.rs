@@ -75,7 +75,7 @@ fn comparable(scratch: &Scratch, engine: &str) -> (Ran, Vec<Value>) {
         event
             .as_object_mut()
             .unwrap()
-            .retain(|key, _| !["pid", "tid", "time_ns"].contains(&key.as_str()));
+            .retain(|key, _| !["n", "pid", "tid", "time_ns"].contains(&key.as_str()));
         // Vector registers are beyond uprobes.
         if let Some(vars) = event["vars"].as_object_mut() {
             vars.remove("real");

@@ -4,7 +4,7 @@ use crate::base::{Pair, Side, escaped};
 use crate::matcher::{Glob, names_function, nearest_names};
 use crate::trace::note::Ending;
 use crate::trace::raw::TaskId;
-use crate::trace::{CallCounter, EventPosition, Search, SiteSet, StreamItem, Trace};
+use crate::trace::{CallCounter, EventPosition, EventSearch, SiteSet, StreamItem, Trace};
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::str::FromStr;
@@ -165,7 +165,7 @@ fn span_from(trace: &Trace, function: &str, start: CallStart) -> Option<CallSpan
     let mut counter = CallCounter::new(trace);
     let mut is_inside = true;
     let mut end = first;
-    let after = cursor.first(&Search::new(first..u64::MAX, SiteSet::ALL), |event| {
+    let after = cursor.first(&EventSearch::new(first..u64::MAX, SiteSet::ALL), |event| {
         if let Some(fired) = event.fired() {
             let own_frame = fired.hit.stack().get(depth - 1);
             if own_frame.is_none_or(|it| it.data.history.start != frame) {
@@ -189,7 +189,7 @@ fn span_from(trace: &Trace, function: &str, start: CallStart) -> Option<CallSpan
         false
     });
     let mut has_site = vec![false; trace.sites().len()];
-    cursor.first(&Search::new(first..end, SiteSet::ALL), |event| {
+    cursor.first(&EventSearch::new(first..end, SiteSet::ALL), |event| {
         if let Some(fired) = event.fired() {
             has_site[fired.hit.id.0 as usize] = true;
         }

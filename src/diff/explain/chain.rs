@@ -16,97 +16,143 @@ const RANK_OF_READER: usize = 2;
 /// `secrets` is `None` if they are to be shown.
 pub fn put_chain_first(report: &mut Report, chain: DependenceChain, secrets: Option<&Secrets>) {
     let mut links = chain.links;
-    if links.is_empty() {
+    let Some(last) = links.last() else {
         return;
-    }
-    if let Some(secrets) = secrets {
-        hide_secrets(&mut links, &mut report.findings, secrets);
-    }
-    let reader = (links[0].effect == LinkEffect::Reads && links.len() > 1).then_some(0);
-    if let (Some(crash), Some(last)) = (&mut report.crash, links.last())
+    };
+    if let Some(crash) = &mut report.crash
         && chain.ends_in_crash
     {
         crash.move_to(&last.finding);
     }
-    let mut others: Vec<Option<Finding>> = report.findings.drain(..).map(Some).collect();
-    let other_edits = chain.other_edits;
-    let mut new_indexes: Vec<Option<usize>> = vec![None; others.len()];
-
-    // By rank, the position of each link in the chain.
-    let first = usize::from(reader.is_some());
-    let mut order = Vec::from_iter(first..links.len());
-    if let Some(reader) = reader {
-        order.insert(RANK_OF_READER.min(order.len()), reader);
+    if let Some(secrets) = secrets {
+        hide_secrets(&mut links, &mut report.findings, secrets);
     }
-    // The other edits come straight after the likeliest.
-    let rank_of = |position: usize| {
-        let rank = order.iter().position(|&it| it == position)?;
-        Some(if rank == 0 {
-            0
-        } else {
-            rank + other_edits.len()
-        })
-    };
-    let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
-    for &position in &order {
-        let link = &links[position];
-        let mut finding = link.finding.clone();
-        let twin = others
-            .iter()
-            .position(|it| it.as_ref().is_some_and(|it| is_twin(link, it)));
-        if let Some(index) = twin {
-            finding = others[index].take().unwrap_or(finding);
-            new_indexes[index] = rank_of(position);
-            finding.is_confirmed = link.finding.is_confirmed;
-        } else {
-            if finding.variable.is_none() {
-                finding.variable = name_of_values(&finding, &others);
-            }
-            let neighbour = others
-                .iter()
-                .flatten()
-                .find(|it| is_at_same_line(&finding, it));
-            finding.position = neighbour.and_then(|it| it.position);
-        }
-        let roles = [
-            (FindingRole::Origin, Some(first)),
-            (FindingRole::TurningPoint, turning_point),
-            (FindingRole::Symptom, Some(links.len() - 1)),
-        ];
-        let own_roles = roles
-            .into_iter()
-            .filter(|(_, holder)| *holder == Some(position));
-        finding.roles = own_roles.map(|(role, _)| role).collect();
-        match position.checked_sub(1) {
-            Some(previous) => {
-                finding.follows = Some(FindingLink {
-                    finding: rank_of(previous),
-                    certainty: Certainty::Observed,
-                    reason: reason(links[previous].effect).to_owned(),
-                });
-            }
-            None => drop(finding.follows.take_if(|link| link.finding.is_some())),
-        }
+    let order = LinkOrder::new(&links, chain.other_edits.len());
+    let mut others = OtherFindings::new(std::mem::take(&mut report.findings));
+    for &position in &order.by_rank {
+        let mut finding = others.finding_for(&links[position], order.rank_of(position));
+        order.give_part(&mut finding, position, &links);
         report.findings.push(finding);
     }
-    report.findings.splice(1..1, other_edits.iter().cloned());
-    let first_other = report.findings.len();
-    report.chain = (first..links.len()).filter_map(rank_of).collect();
-
-    for (index, other) in others.into_iter().enumerate() {
-        let Some(mut other) = other else { continue };
-        new_indexes[index] = Some(report.findings.len());
-        other.roles.clear();
-        report.findings.push(other);
-    }
-    for other in &mut report.findings[first_other..] {
-        if let Some(link) = &mut other.follows {
-            link.finding = link.finding.and_then(|index| new_indexes[index]);
-        }
-    }
+    report.findings.splice(1..1, chain.other_edits);
+    report.chain = (order.origin..links.len())
+        .filter_map(|position| order.rank_of(position))
+        .collect();
+    others.append_to(&mut report.findings);
     report.look_next.clear();
     let secrets = std::mem::take(&mut report.secrets);
     report.hide(secrets);
+}
+
+/// Where the links of a chain stand among the findings.
+struct LinkOrder {
+    /// The position in the chain of the first link that is not the mere reading of a text.
+    origin: usize,
+    /// The position of each link, the likeliest first.
+    by_rank: Vec<usize>,
+    /// So many findings come straight after the likeliest.
+    other_edits: usize,
+}
+
+impl LinkOrder {
+    fn new(links: &[ChainLink], other_edits: usize) -> LinkOrder {
+        let starts_with_reader = links[0].effect == LinkEffect::Reads && links.len() > 1;
+        let origin = usize::from(starts_with_reader);
+        let mut by_rank = Vec::from_iter(origin..links.len());
+        if starts_with_reader {
+            by_rank.insert(RANK_OF_READER.min(by_rank.len()), 0);
+        }
+        LinkOrder {
+            origin,
+            by_rank,
+            other_edits,
+        }
+    }
+
+    fn rank_of(&self, position: usize) -> Option<usize> {
+        match self.by_rank.iter().position(|&it| it == position)? {
+            0 => Some(0),
+            rank => Some(rank + self.other_edits),
+        }
+    }
+
+    /// Gives the finding of a link its roles, and makes it follow from the link before.
+    fn give_part(&self, finding: &mut Finding, position: usize, links: &[ChainLink]) {
+        let turning_point = links.iter().position(|it| it.effect == LinkEffect::Decides);
+        finding.roles.clear();
+        for (role, holder) in [
+            (FindingRole::Origin, Some(self.origin)),
+            (FindingRole::TurningPoint, turning_point),
+            (FindingRole::Symptom, Some(links.len() - 1)),
+        ] {
+            if holder == Some(position) {
+                finding.roles.push(role);
+            }
+        }
+        if let Some(previous) = position.checked_sub(1) {
+            finding.follows = Some(FindingLink {
+                finding: self.rank_of(previous),
+                certainty: Certainty::Observed,
+                reason: reason(links[previous].effect).to_owned(),
+            });
+        } else {
+            finding.follows.take_if(|link| link.finding.is_some());
+        }
+    }
+}
+
+/// The findings that the statements gave. One that stands for a link is taken out.
+struct OtherFindings {
+    findings: Vec<Option<Finding>>,
+    /// Where each has gone in the report.
+    new_indexes: Vec<Option<usize>>,
+}
+
+impl OtherFindings {
+    fn new(findings: Vec<Finding>) -> OtherFindings {
+        OtherFindings {
+            new_indexes: vec![None; findings.len()],
+            findings: findings.into_iter().map(Some).collect(),
+        }
+    }
+
+    /// The finding that will stand at `rank` for a link.
+    fn finding_for(&mut self, link: &ChainLink, rank: Option<usize>) -> Finding {
+        for (index, other) in self.findings.iter_mut().enumerate() {
+            if let Some(mut twin) = other.take_if(|it| is_twin(link, it)) {
+                self.new_indexes[index] = rank;
+                twin.is_confirmed = link.finding.is_confirmed;
+                return twin;
+            }
+        }
+        let mut finding = link.finding.clone();
+        if finding.variable.is_none() {
+            finding.variable = name_of_values(&finding, &self.findings);
+        }
+        let neighbour = self
+            .findings
+            .iter()
+            .flatten()
+            .find(|it| is_at_same_line(&finding, it));
+        finding.position = neighbour.and_then(|it| it.position);
+        finding
+    }
+
+    /// They lose their roles to the chain.
+    fn append_to(mut self, findings: &mut Vec<Finding>) {
+        let first = findings.len();
+        for (index, other) in self.findings.into_iter().enumerate() {
+            let Some(mut other) = other else { continue };
+            self.new_indexes[index] = Some(findings.len());
+            other.roles.clear();
+            findings.push(other);
+        }
+        for other in &mut findings[first..] {
+            if let Some(link) = &mut other.follows {
+                link.finding = link.finding.and_then(|index| self.new_indexes[index]);
+            }
+        }
+    }
 }
 
 /// Completes "follows from #1: …".

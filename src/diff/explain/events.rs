@@ -2,7 +2,7 @@
 
 use crate::base::{Pair, Side, base_name, escaped};
 use crate::diff::report::model::{Finding, FindingRole, Report};
-use crate::trace::{Event, EventPosition, Probe, Search, Trace};
+use crate::trace::{Event, EventPosition, EventSearch, Probe, Trace};
 
 /// It may be called again once findings have been added.
 pub fn cite_events(report: &mut Report, traces: Pair<&Trace>) {
@@ -50,7 +50,9 @@ fn only_event_at(finding: &Finding, side: Side, trace: &Trace) -> Option<EventPo
     for task in trace.tasks() {
         let mut cursor = trace.cursor(task);
         let mut from = 0;
-        while let Some(found) = cursor.first(&Search::new(from..u64::MAX, sites), is_event_there) {
+        while let Some(found) =
+            cursor.first(&EventSearch::new(from..u64::MAX, sites), is_event_there)
+        {
             if only.replace(found).is_some() {
                 return None;
             }

@@ -6,7 +6,8 @@
 //! has consequences. Without a suspect it is the first from which something lasting follows.
 //!
 //! The *symptom* is the last branch that lasts, or failing that the last branch or the last
-//! finding. The *turning point* is the first branch after the origin, with preference for one that
+//! finding. If a thread has crashed, only its own findings count: the others end wherever they happen
+//! to be. The *turning point* is the first branch after the origin, with preference for one that
 //! lasts and then for one that follows from the origin. Links point backwards only, so what follows
 //! from a finding is worked out in one pass.
 
@@ -65,8 +66,14 @@ struct Ranking<'a> {
     cause: Option<Cause>,
 }
 
-pub fn rank(drafts: &[DraftFinding], context: &[ContextEntry], cause: Option<&Cause>) -> Ranked {
-    let mut ranking = Ranking::new(drafts, context);
+/// `crashed` is the label of the task that faulted in the bad run.
+pub fn rank(
+    drafts: &[DraftFinding],
+    context: &[ContextEntry],
+    cause: Option<&Cause>,
+    crashed: Option<&str>,
+) -> Ranked {
+    let mut ranking = Ranking::new(drafts, context, crashed);
     ranking.cause = cause.cloned().or_else(|| ranking.suspect());
     let order = ranking.order();
     let (places, roles) = (
@@ -95,11 +102,22 @@ pub fn rank(drafts: &[DraftFinding], context: &[ContextEntry], cause: Option<&Ca
 }
 
 impl<'a> Ranking<'a> {
-    fn new(drafts: &'a [DraftFinding], context: &'a [ContextEntry]) -> Ranking<'a> {
+    fn new(
+        drafts: &'a [DraftFinding],
+        context: &'a [ContextEntry],
+        crashed: Option<&str>,
+    ) -> Ranking<'a> {
         let mut by_time: Vec<FindingId> = (0..drafts.len()).collect();
         by_time.sort_by_key(|&id| (drafts[id].nanos, drafts[id].finding.position));
+        let crashed = crashed.filter(|&task| {
+            drafts
+                .iter()
+                .any(|it| it.finding.task == task && is_placed(it))
+        });
+        let mut candidates = by_time.clone();
+        candidates.retain(|&id| crashed.is_none_or(|task| drafts[id].finding.task == task));
         let last = |holds: fn(&DraftFinding) -> bool| {
-            by_time.iter().copied().rfind(|&id| holds(&drafts[id]))
+            candidates.iter().copied().rfind(|&id| holds(&drafts[id]))
         };
         let symptom = last(|draft| is_branch(draft) && draft.lasting)
             .or(last(is_branch))

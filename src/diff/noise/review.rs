@@ -123,6 +123,9 @@ fn noise_of(
     if draft.reveals.is_some() {
         return None;
     }
+    if draft.later_noise.is_some() {
+        return draft.later_noise;
+    }
     if races.explain(draft) {
         return Some(Noise::Scheduling);
     }

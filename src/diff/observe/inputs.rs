@@ -8,6 +8,9 @@
 //! report lists its failures and its files. There are two exceptions. A call that is recorded only
 //! when it fails may well have been made with success by the other run. And where one statement asks
 //! about another path in each run, the two calls pair if only one of them fails.
+//!
+//! A pipe or a socket gives its data in pieces whose sizes depend on the scheduler. Once two reads of
+//! one have differed in size, only the sum of all is compared.
 
 use crate::base::{Bytes, Pair, Side};
 use crate::diff::align::{PlacedInput, ProbeKey};
@@ -41,6 +44,15 @@ struct WaitingInput<'t> {
     placed: PlacedInput<'t>,
 }
 
+/// The reads that one statement has made of a pipe or a socket.
+#[derive(Default)]
+struct StreamReads {
+    bytes: Pair<i64>,
+    /// The finding, if it began with two reads of different sizes.
+    uneven: Option<FindingId>,
+    has_differed: bool,
+}
+
 #[derive(Default)]
 pub struct InputMatcher<'t> {
     /// Those under one key are all of one run.
@@ -55,6 +67,7 @@ pub struct InputMatcher<'t> {
     has_overflowed: bool,
     /// By descriptor, how often each run has read it since it was opened.
     reads: Pair<FxHashMap<i32, u64>>,
+    streams: FxHashMap<InputKey, StreamReads>,
 }
 
 impl<'t> InputMatcher<'t> {
@@ -86,10 +99,28 @@ impl<'t> InputMatcher<'t> {
         if input.is_about_file() && !placed.stack.is_empty() {
             self.latest_paths[side] = Some(key.clone());
         }
+        let mut stream = None;
+        if input.call == InputCall::Read && input.names_descriptor() && input.errno.is_none() {
+            let reads = self.streams.entry(key.clone()).or_default();
+            reads.bytes[side] = reads.bytes[side].saturating_add(input.result);
+            stream = Some(reads);
+        }
         let queue = self.waiting.entry(key).or_default();
         if let Some(other) = queue.pop_front_if(|waiting| waiting.side != side) {
             self.waiting_count -= 1;
-            return compare(Pair::seen_from(side, placed, other.placed), facts, ledger);
+            let both = Pair::seen_from(side, placed, other.placed);
+            let is_uneven = both.all(|it| it.input.errno.is_none())
+                && both.good.input.result != both.bad.input.result;
+            let earlier_findings = ledger.findings().len();
+            let finding = compare(both, facts, ledger)?;
+            if let Some(reads) = stream
+                && !std::mem::replace(&mut reads.has_differed, true)
+                && is_uneven
+                && finding >= earlier_findings
+            {
+                reads.uneven = Some(finding);
+            }
+            return Some(finding);
         }
         if self.waiting_count < MAX_WAITING {
             queue.push_back(WaitingInput { side, placed });
@@ -211,6 +242,14 @@ impl<'t> InputMatcher<'t> {
         self.file_failures(ledger);
         if !self.is_in_gap {
             self.list_one_sided(ledger);
+        }
+        for (_, reads) in self.streams.drain() {
+            if let Some(finding) = reads.uneven
+                && reads.bytes.good == reads.bytes.bad
+                && !ledger.options().no_mask
+            {
+                ledger.mark_as_noise(finding, Noise::Scheduling);
+            }
         }
         self.reads = Pair::default();
         self.waiting.clear();

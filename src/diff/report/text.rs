@@ -154,7 +154,8 @@ impl<W: Write> TextReport<'_, W> {
             if left_out > 0 {
                 self.line(
                     "",
-                    format!("... {left_out} more, which --json and --html list").dimmed(),
+                    format!("... {left_out} more steps, which --json and --html give in full")
+                        .dimmed(),
                 )?;
                 left_out = 0;
             }
@@ -505,9 +506,10 @@ fn statement(
     }: &SourceLocation,
     bad_line: Option<u32>,
 ) -> String {
-    let moved = bad_line.map_or(String::new(), |line| {
-        format!(" (line {line} in the bad build)")
-    });
+    let moved = match bad_line {
+        Some(other) if other != *line => format!(" (line {other} in the bad build)"),
+        _ => String::new(),
+    };
     format!("{}:{line}{moved} in {function}", base_name(file))
 }
 

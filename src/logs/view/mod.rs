@@ -39,6 +39,10 @@ pub fn is_log(input: &ShowInput<'_>) -> bool {
     let mut start = Vec::new();
     // Reading from memory cannot fail.
     let _ = decoded(input.reader.buffer()).read_to_end(&mut start);
+    // A device may give NULs without end.
+    if input.size.is_none() && !start.is_empty() && start.iter().all(|&byte| byte == 0) {
+        return false;
+    }
     // A log that was truncated while it was written to, or that a crash cut, has long runs of NULs.
     start.dedup_by(|byte, before| *byte == 0 && *before == 0);
     let is_stray = |byte: &&u8| byte.is_ascii_control() && !b"\t\n\x0c\x1b".contains(byte);

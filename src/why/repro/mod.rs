@@ -74,6 +74,10 @@ pub fn our_shell() -> Context {
     let mut shell = capture(std::process::id() as i32);
     shell.ignored_signals = 0;
     shell.blocked_signals = 0;
+    // A descriptor that exec closes cannot have come from the shell: it is one that we opened.
+    shell
+        .descriptors
+        .retain(|descriptor| descriptor.flags & libc::O_CLOEXEC == 0);
     // As a re-run has them.
     let streams = [
         (0, FileKind::Device, "/dev/null", libc::O_RDONLY),

@@ -2,10 +2,11 @@
 
 mod causes;
 mod chains;
+mod page;
 mod safety;
 mod tracing;
 
-use crate::support::{Ran, STEPDIFF, Scratch, fixture, installed, is_root, run};
+use crate::support::{Ran, STEPDIFF, Scratch, installed, is_root, run};
 use crate::{require, test_each};
 use serde_json::{Value, json};
 
@@ -472,48 +473,5 @@ mod oracles {
             named_cause(&ran.exits(1).json()),
             cause("env", "POSIXLY_CORRECT", true)
         );
-    }
-
-    #[test]
-    fn the_page_works_in_a_browser_and_text_stays_text() {
-        require!(installed("chromium"), "Chromium is not installed");
-        let scratch = picky();
-        record(&scratch, "good", "./picky env");
-        record(&scratch, "bad", "GUILTY='</script><img src=x>' ./picky env");
-        scratch
-            .stepdiff(&["diff", "--html", "page.html", "good", "bad"])
-            .exits(1);
-        let page = std::fs::read_to_string(scratch.path("page.html")).unwrap();
-        assert!(
-            page.contains("&lt;img src=x&gt;")
-                && !page.contains("http:")
-                && !page.contains("https:")
-        );
-
-        let probed = scratch.write(
-            "probed.html",
-            page + &std::fs::read_to_string(fixture("why/probe.html")).unwrap(),
-        );
-        let flags = [
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--user-data-dir=profile",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ];
-        let dumped = run(scratch
-            .command("chromium", &flags)
-            .arg("--dump-dom")
-            .arg(probed))
-        .success()
-        .stdout;
-        let seen: Value = serde_json::from_str(dumped.split("SEEN").nth(1).unwrap()).unwrap();
-        assert_eq!(
-            seen["cards"],
-            json!(["finding-1", "finding-2", "finding-1"])
-        );
-        assert_ne!(seen["backgrounds"][0], seen["backgrounds"][1]);
-        assert!(seen["row"].as_str().unwrap().contains("guilty"), "{seen}");
-        assert_eq!(seen["injected"], 0);
     }
 }

@@ -228,7 +228,7 @@ impl<'t> ValueTracker<'t> {
         None
     }
 
-    /// Globals are not captured. But an earlier line of the frame may have set one that the
+    /// A trace need not hold the globals. But an earlier line of the frame may have set one that the
     /// statement names, from a variable that differs.
     fn link_through_globals(&self, scope: &StatementScope) -> Option<LinkReason> {
         let (frame, statement) = (scope.frame?, scope.statement?);

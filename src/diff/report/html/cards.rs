@@ -1,6 +1,6 @@
 //! The cards beside the runs: the chain, the crash, and then the other findings.
 
-use super::excerpt::{Excerpt, Mark};
+use super::excerpt::{CardSubject, Excerpt};
 use super::source::SourceExcerpts;
 use super::values::marked;
 use crate::base::{Pair, Side, base_name};
@@ -42,7 +42,7 @@ impl Cards<'_> {
 
     fn finding(&mut self, index: usize, is_placed: bool) -> Markup {
         let finding = &self.report.findings[index];
-        let mark = Mark::Finding(index);
+        let mark = CardSubject::Finding(index);
         let kind = match finding.kind {
             FindingKind::Value => "value",
             FindingKind::Flow => "flow",
@@ -81,7 +81,7 @@ impl Cards<'_> {
                     @if let Some(line) = finding.bad_line { div { "In the bad run it is line " (line) "." } }
                     @if let Some(link) = &finding.follows {
                         div {
-                            @if let Some(earlier) = link.finding { "Follows from " a href=(format!("#{}", Mark::Finding(earlier).id())) { "finding " (earlier + 1) } ": " }
+                            @if let Some(earlier) = link.finding { "Follows from " a href=(format!("#{}", CardSubject::Finding(earlier).id())) { "finding " (earlier + 1) } ": " }
                             (link.reason) " (" (link.certainty.label()) ")"
                         }
                     }
@@ -98,15 +98,15 @@ impl Cards<'_> {
 
     fn crash(&mut self, crash: &Crash) -> Markup {
         html! {
-            li.card #(Mark::Crash.id()) {
-                a.head href=(format!("#{}", Mark::Crash.id())) {
-                    span.number { (Mark::Crash.label()) } b { (crash.signal) }
+            li.card #(CardSubject::Crash.id()) {
+                a.head href=(format!("#{}", CardSubject::Crash.id())) {
+                    span.number { (CardSubject::Crash.label()) } b { (crash.signal) }
                     @if let (Some(file), Some(line)) = (&crash.file, crash.line) { " " span.quiet.at { (base_name(file)) ":" (line) } }
                 }
                 div {
                     @if let Some(address) = &crash.address { "at address " code { (address) } " " }
                     @if let Some(inside) = &crash.inside { "in " code { (inside) } }
-                    (self.task(&crash.task))
+                    " " span.quiet.task { "in " (crash.task) }
                 }
                 div { @for (name, value) in &crash.vars { code { (name) "=" (value) } " " } }
                 div.more {
@@ -114,7 +114,7 @@ impl Cards<'_> {
                         (self.source(file, Pair::new(line, line), crash.source.as_deref(), true))
                     }
                     div { (crash.stack.join(" ← ")) }
-                    @if self.lacks_step(Mark::Crash) { div.unplaced { "No step is marked: the trace has no event of this line." } }
+                    @if self.lacks_step(CardSubject::Crash) { div.unplaced { "No step is marked: the trace has no event of this line." } }
                 }
             }
         }
@@ -141,7 +141,7 @@ impl Cards<'_> {
         around.unwrap_or_else(|| html! { @if let Some(text) = own_text { code.line { (secrets.hide(text.as_bytes())) } } })
     }
 
-    fn lacks_step(&self, mark: Mark) -> bool {
+    fn lacks_step(&self, mark: CardSubject) -> bool {
         self.excerpt.is_some_and(|excerpt| !excerpt.has(mark))
     }
 }

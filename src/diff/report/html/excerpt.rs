@@ -25,7 +25,7 @@ const MAX_LANES: usize = 200;
 
 /// What a card is about.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mark {
+pub enum CardSubject {
     /// By its index.
     Finding(usize),
     Crash,
@@ -37,7 +37,7 @@ pub struct ExcerptLane {
     pub steps: u64,
     pub stretches: Vec<StepStretch>,
     /// Each mark in it, after how many steps.
-    pub marks: Vec<(u64, Mark)>,
+    pub marks: Vec<(u64, CardSubject)>,
 }
 
 /// Consecutive steps that are all shown, or all folded and of one `Presence`.
@@ -79,7 +79,7 @@ pub struct ExcerptStep {
     pub events: Pair<Option<ExcerptEvent>>,
     pub depth: usize,
     pub variables: Vec<ExcerptVariable>,
-    pub marks: Vec<Mark>,
+    pub marks: Vec<CardSubject>,
 }
 
 pub struct Excerpt {
@@ -89,14 +89,14 @@ pub struct Excerpt {
 }
 
 /// By task and index, the marks of each run's events.
-type MarkedEvents = Pair<BTreeMap<(TaskId, u64), Vec<Mark>>>;
+type MarkedEvents = Pair<BTreeMap<(TaskId, u64), Vec<CardSubject>>>;
 
 impl Excerpt {
     /// A mark that has an event in both runs stands at the bad run's. `secrets` are those of the report.
     pub fn new(
         traces: Pair<&Trace>,
         options: &Options,
-        marks: &[(Mark, Pair<Option<EventPosition>>)],
+        marks: &[(CardSubject, Pair<Option<EventPosition>>)],
         secrets: &Secrets,
     ) -> Excerpt {
         let mut marked = MarkedEvents::default();
@@ -194,7 +194,7 @@ impl Excerpt {
         }
     }
 
-    pub fn has(&self, mark: Mark) -> bool {
+    pub fn has(&self, mark: CardSubject) -> bool {
         self.lanes
             .iter()
             .flat_map(|lane| &lane.marks)
@@ -307,19 +307,19 @@ impl ExcerptLane {
     }
 }
 
-impl Mark {
+impl CardSubject {
     /// The id of its card. That of its step has `at-` in front.
     pub fn id(self) -> String {
         match self {
-            Mark::Finding(index) => format!("finding-{}", index + 1),
-            Mark::Crash => "crash".to_owned(),
+            CardSubject::Finding(index) => format!("finding-{}", index + 1),
+            CardSubject::Crash => "crash".to_owned(),
         }
     }
 
     pub fn label(self) -> String {
         match self {
-            Mark::Finding(index) => (index + 1).to_string(),
-            Mark::Crash => "!".to_owned(),
+            CardSubject::Finding(index) => (index + 1).to_string(),
+            CardSubject::Crash => "!".to_owned(),
         }
     }
 }

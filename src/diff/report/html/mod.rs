@@ -17,7 +17,7 @@ use crate::diff::align::execs;
 use crate::diff::{ContextEntry, Options, Report};
 use crate::trace::{EventPosition, Trace};
 use cards::{Cards, MAX_PLACED_FINDINGS};
-use excerpt::{Excerpt, Mark};
+use excerpt::{CardSubject, Excerpt};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use source::SourceExcerpts;
 
@@ -98,7 +98,7 @@ impl HtmlPage<'_> {
         page.0
     }
 
-    fn marks(&self) -> Vec<(Mark, Pair<Option<EventPosition>>)> {
+    fn marks(&self) -> Vec<(CardSubject, Pair<Option<EventPosition>>)> {
         let report = self.report;
         let mut marks = Vec::new();
         for index in report
@@ -106,13 +106,13 @@ impl HtmlPage<'_> {
             .into_iter()
             .take(MAX_PLACED_FINDINGS.max(report.chain.len()))
         {
-            marks.push((Mark::Finding(index), report.findings[index].events));
+            marks.push((CardSubject::Finding(index), report.findings[index].events));
         }
         marks.extend(
             report
                 .crash
                 .iter()
-                .map(|crash| (Mark::Crash, Pair::new(None, crash.position))),
+                .map(|crash| (CardSubject::Crash, Pair::new(None, crash.position))),
         );
         marks
     }
@@ -156,7 +156,7 @@ impl HtmlPage<'_> {
                     }
                     @if let Some(crash) = &report.crash {
                         dt { "crash" }
-                        dd { a href=(format!("#{}", Mark::Crash.id())) {
+                        dd { a href=(format!("#{}", CardSubject::Crash.id())) {
                             (crash.signal)
                             @if let (Some(file), Some(line)) = (&crash.file, crash.line) { " at " (base_name(file)) ":" (line) }
                             @if let Some(function) = &crash.function { " in " (function) }
