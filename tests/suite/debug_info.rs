@@ -180,6 +180,13 @@ fn rusts_split_debug_info_is_read_packed_and_unpacked(form: &str) {
 }
 
 #[test]
+fn a_rust_method_has_its_usual_name_under_v0_mangling() {
+    let scratch = built("rustc -Csymbol-mangling-version=v0", "places/names.rs");
+    let found = list(&scratch, "function(\"Counter::bump\")");
+    assert!(found[0].contains("\"names::Counter::bump@"), "{found:?}");
+}
+
+#[test]
 fn the_story_is_solved_after_dwz() {
     let two = "gcc -O2 $S; gcc -O2 $S -o other -DOTHER -fno-pie -no-pie";
     solves(&format!("{two}; dwz prog"), &[]);

@@ -82,12 +82,30 @@ pub fn demangle(symbol: &str) -> String {
     }
     let (base, suffix) = symbol.split_at(without_clone_suffix(symbol).len());
     let name = match rustc_demangle::try_demangle(base) {
-        Ok(name) => Some(format!("{name:#}")),
+        Ok(name) => Some(without_brackets_around_type(format!("{name:#}"))),
         Err(_) => demangle_cpp(base, DemangleOptions::new().no_params().no_return_type()),
     };
     match name {
         Some(name) => name.replace("(anonymous namespace)::", "") + suffix,
         None => symbol.to_owned(),
+    }
+}
+
+/// Rust's v0 mangling spells a method `<a::Type>::f`, where people write `a::Type::f`. A method of a
+/// trait, `<a::Type as Trait>::f`, stays as it is.
+fn without_brackets_around_type(name: String) -> String {
+    let parts = name
+        .strip_prefix('<')
+        .and_then(|rest| rest.rsplit_once(">::"));
+    match parts {
+        Some((owner, method))
+            if owner.starts_with(char::is_alphabetic)
+                && !owner.contains(" as ")
+                && owner.matches('<').count() == owner.matches('>').count() =>
+        {
+            format!("{owner}::{method}")
+        }
+        _ => name,
     }
 }
 
