@@ -65,7 +65,6 @@ impl RepeatableCall {
             FileKind::Pipe if call.number as i64 == libc::SYS_read => MAX_BYTES,
             FileKind::Pipe => MAX_ATOMIC_BYTES,
             FileKind::Device if SIMPLE_DEVICES.contains(&&file.path[..]) => MAX_ATOMIC_BYTES,
-            FileKind::Socket if file.flags & libc::O_NONBLOCK != 0 => MAX_BYTES,
             _ => return None,
         };
         Some(RepeatableCall {
