@@ -1,7 +1,7 @@
 //! Reads arbitrary bytes as a trace.
 
 use super::block::{Block, BlockHeader, HEADER_BYTES};
-use super::{BlockStore, SizeLimit, StreamItem, Trace};
+use super::{BlockStore, EventSearch, SiteSet, SizeLimit, StreamItem, Trace};
 use std::path::Path;
 
 pub fn fuzz(data: &[u8]) {
@@ -31,9 +31,10 @@ pub fn packed(data: &[u8]) -> Vec<u8> {
     file
 }
 
-fn read(file: &[u8]) {
+/// Reads all events in order, and then some through the index. Returns whether the file opened.
+pub fn read(file: &[u8]) -> bool {
     let Ok(trace) = Trace::read(file, Path::new("fuzz")) else {
-        return;
+        return false;
     };
     let mut texts = crate::vars::ValueTexts::default();
     let mut merged = trace.merged(trace.tasks());
@@ -44,6 +45,20 @@ fn read(file: &[u8]) {
             }
         }
     }
+    let count = trace.event_count();
+    for number in [1, count / 2, count] {
+        let Some(position) = trace.position_of(number) else {
+            continue;
+        };
+        trace.numbers(&[position]);
+        if let Some(task) = trace.task(position.task) {
+            let mut cursor = trace.cursor(task);
+            cursor.seek(position.index);
+            let before = EventSearch::new(0..position.index, SiteSet::ALL);
+            cursor.last(&before, |event| event.fired().is_some());
+        }
+    }
+    true
 }
 
 /// The inverse of `packed`, for a trace that is whole.

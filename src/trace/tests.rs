@@ -257,10 +257,11 @@ fn a_file_cut_anywhere_gives_a_start_of_the_run_and_a_gap() {
     for len in (16..bytes.len() - 200).step_by(97) {
         let trace = read(&bytes[..len]);
         assert!(trace.cut().is_some());
-        if trace.task(MAIN).is_some() {
+        if let Some(task) = trace.task(MAIN) {
             let main = story(&trace, MAIN);
+            let gaps = usize::from(task.ending().is_none());
             assert!(
-                main.matches("11@1").count() >= longest && main.matches("gap").count() == 1,
+                main.matches("11@1").count() >= longest && main.matches("gap").count() == gaps,
                 "{main}"
             );
             longest = main.matches("11@1").count();
@@ -355,6 +356,24 @@ proptest! {
             }
         }
         prop_assert!(compared >= 4);
+    }
+
+    #[test]
+    fn a_mutated_index_never_panics(edits in prop::collection::vec(any::<(usize, u8)>(), 1..6)) {
+        let mut trace = with_lines(8000);
+        for count in 0..13_000 {
+            trace.hit(MAIN, SiteId(10 + count % 37), count % 5, &[]);
+        }
+        let mut bytes = super::fuzz::unpacked(&trace.into_bytes(SizeLimit::First(u64::MAX)));
+        let mut digits = Vec::new();
+        for start in memchr::memmem::find_iter(&bytes, b"\"in_gap\"") {
+            let around = start - 60..bytes.len().min(start + 600);
+            digits.extend(around.filter(|&at| bytes[at].is_ascii_digit()));
+        }
+        for (at, byte) in edits {
+            bytes[digits[at % digits.len()]] = b'0' + byte % 10;
+            super::fuzz::fuzz(&bytes);
+        }
     }
 
     #[test]

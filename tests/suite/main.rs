@@ -22,6 +22,7 @@ mod overhead;
 mod patches;
 mod project;
 mod record;
+mod released;
 mod returns;
 mod safety;
 mod script_lines;

@@ -17,6 +17,8 @@ mod recorder;
 mod scope;
 mod sites;
 mod stack;
+#[cfg(test)]
+mod tests;
 
 pub use recorder::{ScriptEventSink, ScriptRecorder, ScriptReport};
 pub use scope::{LinesChoice, choose_lines};

@@ -10,11 +10,10 @@ use crate::language::message::{AgentMessage, MessageKind, NOT_TRACED};
 use crate::language::{Interpreter, is_shell_command};
 use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
 use crate::record::selection::{Selection, WhoseLines};
-use crate::record::spool::Spool;
 use crate::trace::context::{Context, Input};
 use crate::trace::note::{Birth, Note, UncaughtError};
 use crate::trace::raw::{Batch, STAMP, SiteId, TaskId};
-use crate::trace::{RawHit, TraceWriter};
+use crate::trace::{BlockSink, RawHit, TraceWriter};
 use crate::vars::{ScriptLanguage, Types, script_value};
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -67,8 +66,8 @@ pub struct ScriptRecorder<'o> {
 }
 
 /// Where events go.
-pub struct ScriptEventSink<'w> {
-    pub writer: &'w mut TraceWriter<Spool>,
+pub struct ScriptEventSink<'w, S> {
+    pub writer: &'w mut TraceWriter<S>,
     pub types: &'w Types,
     pub new_site_id: &'w mut dyn FnMut() -> SiteId,
 }
@@ -187,6 +186,12 @@ impl<'o> ScriptRecorder<'o> {
                 return None;
             }
         }
+        self.begin_script(task, interpreter);
+        let values = self.selection.vars.depth();
+        Some(ScriptRequest { values })
+    }
+
+    pub(super) fn begin_script(&mut self, task: TaskId, interpreter: &'static dyn Interpreter) {
         self.has_met_script = true;
         let process = ScriptProcess {
             interpreter,
@@ -200,8 +205,6 @@ impl<'o> ScriptRecorder<'o> {
             noted_variables: FxHashSet::default(),
         };
         self.tasks.insert(task, state);
-        let values = self.selection.vars.depth();
-        Some(ScriptRequest { values })
     }
 
     /// Answers `Observer::script_messages`.
@@ -210,7 +213,7 @@ impl<'o> ScriptRecorder<'o> {
         task: TaskId,
         batch: ScriptBatch,
         files: &mut dyn ScriptFiles,
-        mut output: ScriptEventSink,
+        mut output: ScriptEventSink<impl BlockSink>,
     ) -> u32 {
         let Some(mut state) = self.tasks.remove(&task) else {
             return NOT_TRACED;
@@ -311,7 +314,7 @@ impl<'o> ScriptRecorder<'o> {
         task: TaskId,
         stack: &mut ScriptStack,
         mut event: AgentMessage,
-        output: &mut ScriptEventSink,
+        output: &mut ScriptEventSink<impl BlockSink>,
     ) {
         let frame = if event.function != NOT_TRACED {
             stack.enter(&event)
