@@ -8,6 +8,7 @@ mod attach;
 mod base;
 mod diff;
 mod dwarf;
+mod kernel;
 mod language;
 mod logs;
 mod matcher;
@@ -17,9 +18,9 @@ mod show;
 mod trace;
 mod vars;
 
-pub use attach::fuzz as btf;
 pub use dwarf::fuzz as module;
 pub use dwarf::fuzz_mark as mark;
+pub use kernel::fuzz as btf;
 pub use logs::view::fuzz as log;
 pub use logs::words::fuzz as words;
 pub use matcher::fuzz as probe_point;

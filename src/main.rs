@@ -6,6 +6,7 @@ mod base;
 mod cli;
 mod diff;
 mod dwarf;
+mod kernel;
 mod language;
 mod logs;
 mod matcher;

@@ -8,6 +8,17 @@ use std::{ffi::OsString, io};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error(
+        "the kernel's probes need root, or CAP_BPF and CAP_PERFMON; without those, system calls can be probed in a command or a process of your own"
+    )]
+    KernelNeedsRoot,
+    #[error(
+        "cannot attach to the kernel's tracepoint {name}: {source}; it takes Linux 5.15 or later, with BPF"
+    )]
+    Tracepoint {
+        name: &'static str,
+        source: io::Error,
+    },
     #[error("cannot run {}: {source}; check the name, PATH and the file's mode", command.display())]
     Launch {
         command: OsString,

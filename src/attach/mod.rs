@@ -2,13 +2,15 @@
 //!
 //! `trace` is the way in. It runs one of two loops: `supervisor/` for the engines that use ptrace,
 //! or the uprobe engine's own. `engine/` has the ways of serving a site, `target/` what every engine
-//! needs to get hold of processes, and `sys/` the raw system calls. `front` splits the tracer into
-//! two processes, and `doctor` tries what a machine allows.
+//! needs to get hold of processes, and `sys/` the raw system calls. `kernel/` serves tracepoints, alone or
+//! beside either loop. `front` splits the tracer into two processes, and `doctor` tries what a
+//! machine allows.
 
 pub mod doctor;
 mod engine;
 mod error;
 mod front;
+mod kernel;
 mod limits;
 mod run;
 mod supervisor;
@@ -16,10 +18,9 @@ mod sys;
 mod tally;
 mod target;
 
-#[cfg(fuzzing)]
-pub use engine::uprobe::fuzz;
 pub use error::Error;
 pub use front::{in_back_process, stop_requested};
+pub use kernel::can_probe_kernel;
 pub use run::{Options, TraceOutcome};
 pub use sys::process::catch_interrupts;
 pub use target::context;
@@ -40,6 +41,24 @@ pub fn trace(
         // Each pid would lead to the memory of some bystander.
         return Err(Error::ForeignProc);
     }
+    let needs = observer.needs();
+    if needs.only_kernel {
+        return kernel::trace(options, observer);
+    }
+    if !needs.kernel {
+        return run_engine(options, loader, observer);
+    }
+    let mut merger = kernel::KernelMerger::open(observer, &options.target)?;
+    let outcome = run_engine(options, loader, &mut merger);
+    merger.finish();
+    outcome
+}
+
+fn run_engine(
+    options: &Options,
+    loader: &Loader,
+    observer: &mut dyn Observer,
+) -> Result<TraceOutcome, Error> {
     match uprobe::choose(options, observer.needs())? {
         Some(kernel) => uprobe::trace(kernel, options, loader, observer),
         None => supervisor::trace(options, loader, observer),

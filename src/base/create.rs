@@ -22,6 +22,15 @@ const OWN_DESCRIPTORS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/p
 /// owner is replaced, not written to. A symbolic link is refused, as are another user's pipe and
 /// another user's link among the folders.
 pub fn create_output(path: &Path) -> io::Result<File> {
+    open_output(path, false)
+}
+
+/// The same, but a file that is there keeps what it has, and is added to.
+pub fn append_output(path: &Path) -> io::Result<File> {
+    open_output(path, true)
+}
+
+fn open_output(path: &Path, appends: bool) -> io::Result<File> {
     if OWN_DESCRIPTORS.iter().any(|link| path.starts_with(link)) {
         return File::options().append(true).open(path);
     }
@@ -37,11 +46,21 @@ pub fn create_output(path: &Path) -> io::Result<File> {
             return Err(refusal("it is a program or a library"));
         }
         if may_write_to(&existing)? {
-            let file = open(OFlag::O_WRONLY)?;
+            let position = if appends {
+                OFlag::O_APPEND
+            } else {
+                OFlag::empty()
+            };
+            let file = open(OFlag::O_WRONLY | position)?;
             if !may_write_to(&file)? {
                 return Err(refusal("it was replaced just now"));
             }
-            return emptied(file);
+            return if appends { Ok(file) } else { emptied(file) };
+        }
+        if appends {
+            return Err(refusal(
+                "it is another user's file, or has another name too",
+            ));
         }
         unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir)?;
     }

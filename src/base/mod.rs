@@ -19,7 +19,7 @@ mod text;
 
 pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
 pub use bytes::Bytes;
-pub use create::create_output;
+pub use create::{append_output, create_output};
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
 pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};

@@ -69,6 +69,11 @@ pub fn stat(tid: i32) -> Option<ThreadStat> {
     ThreadStat::from_file(path(tid, &format!("task/{tid}/stat"))).ok()
 }
 
+/// The processor on which the thread runs, or last ran.
+pub fn processor(tid: i32) -> Option<i32> {
+    stat(tid)?.processor
+}
+
 /// Whether the thread exists, and is no zombie.
 pub fn is_alive(tid: i32) -> bool {
     stat(tid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))

@@ -4,6 +4,7 @@ mod common;
 mod demo;
 mod diff;
 mod doctor;
+mod dtrace;
 mod generate;
 mod list;
 mod record;
@@ -58,10 +59,14 @@ enum Command {
     Show(show::Args),
     Diff(diff::Args),
     Doctor(doctor::Args),
+    Dtrace(Box<dtrace::Args>),
     Generate(generate::Args),
 }
 
 pub fn run() -> ExitCode {
+    if let Some(words) = dtrace::own_words(&std::env::args_os().collect::<Vec<_>>()) {
+        return ExitCode::from(dtrace::run(words));
+    }
     let cli = match parse(Cli::command()) {
         Ok(cli) => cli,
         Err(error) => return ExitCode::from(usage_status(&error)),
@@ -75,6 +80,9 @@ pub fn run() -> ExitCode {
         Some(Command::Show(args)) => show::run(args),
         Some(Command::Diff(args)) => diff::run(args, common),
         Some(Command::Doctor(args)) => doctor::run(args),
+        Some(Command::Dtrace(_)) => {
+            common::fail("`dtrace` must be the first word; put the flags after it", 2)
+        }
         Some(Command::Generate(args)) => generate::run(args, Cli::command()),
         None if cli.list.is_given() => list::run(cli.list, &cli.script, common),
         None if cli.script.is_given() => script::run(cli.script, common, &Cli::command()),

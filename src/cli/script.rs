@@ -7,7 +7,8 @@ use crate::base::{remark, stderr};
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Observer, Root, Target};
 use crate::script::{
-    self, CompileRequest, NothingTraced, Script, ScriptOutput, Session, SessionSettings, SourceMap,
+    self, CompileRequest, NothingTraced, Script, ScriptOutput, ScriptTarget, Session,
+    SessionSettings, SourceMap,
 };
 use crate::trace::note::Ending;
 use std::ffi::OsString;
@@ -168,28 +169,36 @@ impl Args {
                 .map(|text| text.as_bytes().into())
                 .collect(),
             limits,
-            target: Target {
-                root: self.root(),
-                watch: self.watch.clone(),
-                everywhere: self.everywhere,
-                ..Target::default()
+            target: ScriptTarget {
+                target: Target {
+                    root: self.root(),
+                    watch: self.watch.clone(),
+                    everywhere: self.everywhere,
+                    ..Target::default()
+                },
+                engine: self.engine,
+                can_probe_kernel: attach::can_probe_kernel,
             },
-            engine: self.engine,
         })
     }
+}
 
-    /// The file of `-o`, or stdout.
-    fn output(&self) -> Result<ScriptOutput, String> {
-        if let Some(path) = &self.output {
-            return match crate::base::create_output(path) {
-                Ok(file) => Ok(ScriptOutput::new(file)),
-                Err(error) => Err(format!("cannot write {}: {error}", path.display())),
-            };
-        }
-        match io::stdout().as_fd().try_clone_to_owned() {
-            Ok(stdout) => Ok(ScriptOutput::new(File::from(stdout))),
-            Err(error) => Err(format!("no stdout: {error}")),
-        }
+/// The file of `-o`, or stdout.
+pub fn open_output(path: Option<&Path>, appends: bool) -> Result<ScriptOutput, String> {
+    if let Some(path) = path {
+        let open = if appends {
+            crate::base::append_output
+        } else {
+            crate::base::create_output
+        };
+        return match open(path) {
+            Ok(file) => Ok(ScriptOutput::new(file)),
+            Err(error) => Err(format!("cannot write {}: {error}", path.display())),
+        };
+    }
+    match io::stdout().as_fd().try_clone_to_owned() {
+        Ok(stdout) => Ok(ScriptOutput::new(File::from(stdout))),
+        Err(error) => Err(format!("no stdout: {error}")),
     }
 }
 
@@ -246,20 +255,64 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
     if args.last_pass.is_some_and(|pass| pass < RUNNING_PASS) {
         return 0;
     }
-    let output = match args.output() {
+    let output = match open_output(args.output.as_deref(), false) {
         Ok(output) => output,
         Err(error) => return fail(error, 1),
     };
-    let settings = SessionSettings {
+    let session = SessionSettings {
         duration: args.duration,
         exact_time: args.time == Time::Exact,
         show_warnings: !args.no_warnings,
         suppress_errors: args.suppress_handler_errors,
         stop_requested: attach::stop_requested,
     };
-    let mut session = Session::new(&script, loader, &sources, output, settings);
+    let settings = RunSettings {
+        session,
+        engine: args.engine,
+        user: args.user.clone(),
+        verbose: args.verbose > 0,
+        kills_command: false,
+    };
+    execute(&script, loader, &sources, output, settings)
+}
+
+/// What the command line says about running a script, in either language.
+pub struct RunSettings {
+    pub session: SessionSettings,
+    pub engine: Engine,
+    pub user: Option<String>,
+    pub verbose: bool,
+    /// A command that outlives the script is killed, as dtrace(1) does.
+    pub kills_command: bool,
+}
+
+/// Runs a script to its end, and gives the exit status.
+pub fn execute(
+    script: &Script,
+    loader: &Loader,
+    sources: &SourceMap,
+    output: ScriptOutput,
+    settings: RunSettings,
+) -> u8 {
+    let RunSettings {
+        session,
+        engine,
+        user,
+        verbose,
+        kills_command,
+    } = settings;
+    let mut session = Session::new(script, loader, sources, output, session);
     let traced = match script.target.clone() {
-        Some(target) => trace(args, target, loader, &mut session),
+        Some(target) => {
+            let options = attach::Options {
+                target,
+                engine,
+                user,
+                verbose,
+                ..Default::default()
+            };
+            trace(&options, kills_command, loader, &mut session)
+        }
         None => {
             run_without_target(&mut session);
             Ok(())
@@ -270,7 +323,7 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
     }
     // A script that traced nothing has made no error of its own, so its `end` probes still run.
     match session.finish(matches!(traced, Err(TracingError::Engine(_)))) {
-        Ok(true) if traced.is_ok() => 0,
+        Ok(status) if traced.is_ok() => status,
         Ok(_) => 1,
         Err(error) => fail(format_args!("cannot write the script's output: {error}"), 1),
     }
@@ -286,21 +339,14 @@ enum TracingError {
 
 /// Runs an engine for the session, and reports what it could not do.
 fn trace(
-    args: &Args,
-    target: Target,
+    options: &attach::Options,
+    kills_command: bool,
     loader: &Loader,
     session: &mut Session,
 ) -> Result<(), TracingError> {
-    let options = attach::Options {
-        target,
-        engine: args.engine,
-        user: args.user.clone(),
-        verbose: args.verbose > 0,
-        ..Default::default()
-    };
     // A download would keep the target waiting.
     loader.go_offline();
-    let outcome = attach::trace(&options, loader, session)?;
+    let outcome = attach::trace(options, loader, session)?;
     let service = &outcome.service;
     for warning in &service.warnings {
         session.warn(warning);
@@ -313,6 +359,11 @@ fn trace(
             session.warn(format!("the command exited with status {status}"))
         }
         Some(killed @ Ending::Killed(_)) => session.warn(format!("the command was {killed}")),
+        Some(Ending::Detached) if kills_command && let Some(pid) = outcome.command_pid => {
+            // It is our child and has not been reaped, so the pid is still its own.
+            let _ =
+                nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL);
+        }
         _ => {}
     }
     if options.verbose {

@@ -50,6 +50,7 @@ pub use data::tls::errno;
 pub use data::types::{DataMember, ScalarEncoding, TypeDie, TypeShape, VariantPart};
 pub use elf::cfa::CfaRule;
 pub use elf::file::Reader;
+pub use elf::marks::Mark;
 pub use elf::symbols::Symbol;
 pub use error::Error;
 pub use find::locator::Search;

@@ -25,7 +25,7 @@ pub struct Lines {
 }
 
 impl SourceSpec {
-    pub(super) fn parse(text: &str) -> Result<SourceSpec, PointError> {
+    pub fn parse(text: &str) -> Result<SourceSpec, PointError> {
         let bad = |reason| PointError::Spec {
             text: text.to_owned(),
             reason,

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod goroutine;
+mod kernel;
 mod observer;
 mod script;
 mod source;
@@ -9,6 +10,7 @@ mod target;
 
 pub use catalog::{Catalog, body, build_id};
 pub use goroutine::{GoroutineHit, GoroutineId, Goroutines};
+pub use kernel::*;
 pub use observer::*;
 pub use script::{ScriptBatch, ScriptFiles, ScriptRequest};
 pub use target::*;

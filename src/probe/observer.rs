@@ -3,19 +3,23 @@
 //! All calls come from one thread, and the target may be waiting while they run. Within a task, hits and notes
 //! arrive in the order in which they happened.
 
+use super::kernel::{KernelEvent, KernelProbe};
 use super::script::{ScriptBatch, ScriptFiles, ScriptRequest};
 use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::Module;
 use crate::language::{Interpreter, message::NOT_TRACED};
 use crate::trace::context::ContentId;
 use crate::trace::note::Note;
-use crate::trace::raw::{Batch, SiteId, TaskId};
+use crate::trace::raw::{Batch, SiteId, TaskId, Timebase};
 use crate::trace::steps::ForcedChange;
 use crate::vars::{Machine, plan::Plan};
 use std::{path::PathBuf, sync::Arc};
 
 pub trait Observer {
     fn needs(&self) -> Needs;
+
+    /// Called before `started`, with the clock that the engine stamps its events by.
+    fn use_clock(&mut self, _clock: EngineClock) {}
 
     /// Called once, before any event. `root` is the command's pid, or the first that was attached to.
     fn started(&mut self, _root: Option<i32>, _nanos: u64) {}
@@ -73,6 +77,16 @@ pub trait Observer {
     /// With `Needs::sample_every`: the thread was running when the period came round, and now waits.
     fn sampled(&mut self, _task: TaskId, _nanos: u64, _thread: &dyn Machine) {}
 
+    /// The probes that are wanted in the kernel. It is asked once, before `started`.
+    fn kernel_probes(&mut self) -> Vec<KernelProbe> {
+        Vec::new()
+    }
+
+    /// One of those has fired. Its thread has run on, and need not be one that has had a `Note::Begin`.
+    fn kernel_event(&mut self, _event: &KernelEvent<'_>) {}
+
+    fn kernel_events_lost(&mut self, _count: u64, _reason: &str) {}
+
     fn note(&mut self, task: TaskId, nanos: u64, note: Note);
 
     /// With `Needs::files`: the contents to which a `Note::File` is about to refer. It is called once
@@ -107,6 +121,25 @@ pub struct Needs {
     pub stops: bool,
     /// The period, in nanoseconds, of `Observer::sampled`.
     pub sample_every: Option<u64>,
+    /// `Observer::kernel_probes` gives some.
+    pub kernel: bool,
+    /// With `kernel`: no sites and no notes are wanted, so no engine runs.
+    pub only_kernel: bool,
+    /// With `kernel`: even where the target has no root, the probes fire only in processes that are traced.
+    pub kernel_only_in_target: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct EngineClock {
+    pub timebase: Timebase,
+    pub ticks: fn() -> u64,
+}
+
+impl EngineClock {
+    /// Nanoseconds since tracing began.
+    pub fn now(self) -> u64 {
+        self.timebase.nanos((self.ticks)())
+    }
 }
 
 /// A process, at the moment when its modules are armed.

@@ -10,7 +10,7 @@ use super::diagnostic::Diagnostic;
 use super::event::BoundProbe;
 use super::find::Finder;
 use super::limits::ScriptLimits;
-use super::program::{ProbeHandler, ReadForm, RoutineKind, TargetRead};
+use super::program::{FiresAt, ProbeHandler, ReadForm, RoutineKind, TargetRead};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
 use crate::dwarf::{Module, Place, PlaceKind};
@@ -62,14 +62,30 @@ impl Binder {
     }
 
     /// Binds a handler that fires at no site.
-    pub fn bind_siteless(&mut self, handler: &ProbeHandler) -> BoundProbe {
-        let point = point_with_full_path(handler);
+    pub fn bind_siteless(&mut self, handler: &ProbeHandler, kind: RoutineKind) -> BoundProbe {
+        let mut point = point_with_full_path(handler);
+        let mut function = String::new();
+        let mut is_return = handler.trigger() == Some(&Trigger::SyscallReturn);
+        match &handler.when {
+            FiresAt::Tracepoint(tracepoint) => {
+                point = format!("kernel.trace({:?})", tracepoint.full_name())
+            }
+            FiresAt::Syscalls(set) => {
+                is_return = set.returns;
+                point = handler.alias.clone().unwrap_or(point);
+                if let [number] = set.numbers[..] {
+                    function = format!("sys_{}", crate::arch::syscalls::name(number.into()));
+                }
+            }
+            _ => {}
+        }
         BoundProbe {
             pp: point.as_bytes().into(),
             pn: handler.alias.as_ref().unwrap_or(&point).as_bytes().into(),
-            function: Default::default(),
-            is_return: handler.trigger() == Some(&Trigger::SyscallReturn),
-            reads: self.bind(handler, RoutineKind::Body, None, &mut Plan::default()),
+            function: function.as_bytes().into(),
+            is_return,
+            mark: None,
+            reads: self.bind(handler, kind, None, &mut Plan::default()),
         }
     }
 

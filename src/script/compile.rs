@@ -1,17 +1,20 @@
 //! From a script's text to a `Script`, which has passed every check that needs no running process.
 
 use super::bind::{Binder, PlaceInModule};
+use super::check::d::{CheckedD, DRequest, ListedProbe};
 use super::check::{self, Listed};
 use super::diagnostic::{Diagnostic, Result, SourceMap};
+use super::dtrace::DProgram;
 use super::find::Finder;
 use super::front::stap;
-use super::limits::ScriptLimits;
+use super::kernel_plan::{self, KernelPlan, SyscallChoice};
+use super::limits::{BEGIN_END_ACTION_FACTOR, ScriptLimits};
 use super::program::{CheckedScript, FiresAt, ProbeHandler, RoutineKind, StopReason};
 use super::target::processes_to_trace;
 use crate::dwarf::{Loader, Module, Place, PlaceKind};
 use crate::matcher::ProbePoint;
 use crate::probe::{Engine, Target};
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, rc::Rc, sync::Arc};
 
 /// A script, and all that the command line says about it.
 #[derive(Default)]
@@ -26,15 +29,35 @@ pub struct CompileRequest {
     pub globals: Vec<Vec<u8>>,
     /// `-D`
     pub limits: Vec<String>,
+    pub target: ScriptTarget,
+}
+
+/// What the command line says of the processes, in either language.
+pub struct ScriptTarget {
     /// `-c`, `-x`, and where to watch for names.
     pub target: Target,
     pub engine: Engine,
+    /// It is asked only where the answer decides something.
+    pub can_probe_kernel: fn() -> bool,
+}
+
+impl Default for ScriptTarget {
+    fn default() -> ScriptTarget {
+        ScriptTarget {
+            target: Target::default(),
+            engine: Engine::default(),
+            can_probe_kernel: || false,
+        }
+    }
 }
 
 /// A script that has passed every check.
 pub struct Script {
     pub(super) program: CheckedScript,
     pub(super) limits: ScriptLimits,
+    pub(super) kernel: KernelPlan,
+    /// `None` unless it is a D program.
+    pub(super) d: Option<Rc<DProgram>>,
     /// The target as the command line gave it, before the probe points added to it.
     pub(super) given_target: Target,
     /// The processes to trace, or `None` if the script needs none.
@@ -63,33 +86,121 @@ impl Script {
         )?;
         let mut finder = Finder {
             loader: loader.clone(),
-            target: request.target.clone(),
+            target: request.target.target.clone(),
         };
         let program = check::check(&files, &request.globals, limits, &mut finder, warnings)?;
+        Script::finish(program, limits, finder, request.target, warnings)
+    }
+
+    /// The same for a D program. It also gives the probes that each of its sources has matched.
+    pub fn compile_d(
+        request: &DRequest,
+        target: ScriptTarget,
+        loader: &Loader,
+        sources: &SourceMap,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<(Script, Vec<Vec<ListedProbe>>)> {
+        let mut finder = Finder {
+            loader: loader.clone(),
+            target: target.target.clone(),
+        };
+        let CheckedD {
+            script,
+            program,
+            matched,
+        } = check::d::check(request, &mut finder, sources)?;
+        let limits = ScriptLimits {
+            // D has no loops, so every clause ends.
+            actions: usize::MAX / BEGIN_END_ACTION_FACTOR,
+            string_len: program.options.string_size + 1,
+            backtrace: program.options.stack_frames,
+            dump: program.options.copy_size,
+            ..ScriptLimits::default()
+        };
+        let script = Script::finish(script, limits, finder, target, warnings)?;
+        Ok((
+            Script {
+                d: Some(Rc::new(program)),
+                ..script
+            },
+            matched,
+        ))
+    }
+
+    /// The checks and the planning that do not depend on the language.
+    fn finish(
+        program: CheckedScript,
+        limits: ScriptLimits,
+        finder: Finder,
+        given: ScriptTarget,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<Script> {
         let mut binder = Binder::new(finder, limits);
         for handler in &program.handlers {
             check_reads(handler, &mut binder)?;
-            check_engine(handler, request.engine)?;
+            check_engine(handler, given.engine)?;
             take_module_warnings(handler, warnings);
         }
-        let target = processes_to_trace(&program, request.target.clone(), warnings)?;
+        let mut target = processes_to_trace(&program, given.target.clone(), warnings)?;
+        let choice = SyscallChoice {
+            has_target: target.as_ref().is_some_and(|target| target.root.is_some()),
+            engine: given.engine,
+            can_probe_kernel: given.can_probe_kernel,
+        };
+        let kernel = kernel_plan::plan(&program, limits, &choice)?;
+        if !kernel.probes.is_empty() {
+            target.get_or_insert_default();
+        }
         tracing::debug!(
             handlers = program.handlers.len(),
             globals = program.globals.len(),
+            kernel_probes = kernel.probes.len(),
             traces = target.is_some(),
             "compiled the script"
         );
         Ok(Script {
             program,
             limits,
-            given_target: request.target,
+            kernel,
+            d: None,
+            given_target: given.target,
             target,
         })
+    }
+
+    /// Whether it is a D program that has the option `quiet`.
+    pub fn is_quiet(&self) -> bool {
+        self.d.as_ref().is_some_and(|d| d.options.quiet)
     }
 
     /// For `-v`: a line for each probe of the target's code, which says how it is served.
     pub fn explain(&self, sources: &SourceMap) -> Vec<String> {
         let mut lines = Vec::new();
+        if self
+            .program
+            .handlers
+            .iter()
+            .any(|handler| matches!(handler.when, FiresAt::Syscalls(_)))
+        {
+            let server = if self.kernel.serves_syscalls {
+                "the kernel's tracepoints"
+            } else {
+                "ptrace"
+            };
+            lines.push(format!("system calls are served by {server}"));
+        }
+        if !self.kernel.probes.is_empty() {
+            let filtered = self
+                .kernel
+                .probes
+                .iter()
+                .filter(|planned| planned.probe.capture.only_in.is_some())
+                .count();
+            lines.push(format!(
+                "{} probes in the kernel, of which {filtered} test the pid or the name there",
+                self.kernel.probes.len()
+            ));
+        }
         for handler in &self.program.handlers {
             let Some(matched) = handler.matched_point() else {
                 continue;

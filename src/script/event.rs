@@ -6,9 +6,12 @@ use super::process::{ModuleMap, ScriptProcess};
 use super::value::{ScriptValue, Text};
 use crate::arch::Reg;
 use crate::base::LinkAddr;
-use crate::dwarf::Module;
-use crate::probe::Syscall;
+use crate::dwarf::{Mark, Module};
+use crate::probe::{KernelEvent, Syscall};
 use crate::vars::{Captured, Machine, Types};
+use std::sync::Arc;
+
+pub const NOT_COPIED: &str = "it was not copied when the probe fired, since the address does not follow from the probe's arguments alone";
 
 /// What `@entry(..)` computed at a call. An error is raised only if the value is used.
 pub type SavedValue = Result<ScriptValue, Diagnostic>;
@@ -35,6 +38,10 @@ pub struct ProbeEvent<'a> {
     /// It is set while the thread is stopped.
     pub thread: Option<&'a dyn Machine>,
     pub syscall: Option<&'a Syscall>,
+    /// What `Operation::Argument` gives.
+    pub arguments: &'a [u64],
+    /// It is set if the kernel has served the probe, and has the memory that was copied then.
+    pub kernel: Option<&'a KernelEvent<'a>>,
     pub types: &'a Types,
 }
 
@@ -45,6 +52,8 @@ pub struct BoundProbe {
     pub pn: Text,
     pub function: Text,
     pub is_return: bool,
+    /// The static probe that it is at.
+    pub mark: Option<Arc<Mark>>,
     /// One for each read of the routine.
     pub reads: Vec<BoundRead>,
 }
@@ -82,6 +91,8 @@ impl<'a> ProbeEvent<'a> {
             saved: &[],
             thread: None,
             syscall: None,
+            arguments: &[],
+            kernel: None,
             types,
         }
     }
@@ -91,10 +102,18 @@ impl<'a> ProbeEvent<'a> {
         let context = ReadContext {
             captured: self,
             types: self.types,
-            thread: self.thread,
+            thread: self
+                .thread
+                .or(self.kernel.map(|kernel| kernel as &dyn Machine)),
             modules: self.modules,
         };
-        self.probe.reads[index].read(&context, inputs)
+        self.probe.reads[index].read(&context, inputs).map_err(|why| match (self.kernel, inputs.first()) {
+(Some(kernel), Some(&ScriptValue::Long(addr))) if addr as u64 >= crate::arch::PAGE_BYTES => match kernel.has_failed_at(addr as u64) {
+true => format!("{why}: the page is not mapped, or not resident, and the kernel cannot wait for it here"),
+false => format!("{why}: {NOT_COPIED}"),
+},
+_ => why,
+})
     }
 
     pub fn syscall_field(&self, field: SyscallField) -> u64 {

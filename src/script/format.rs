@@ -3,7 +3,7 @@
 use super::value::{ScriptType, ScriptValue, escape};
 
 /// A wider field is a mistake, and would be an allocation of any size.
-const MAX_WIDTH: usize = 1 << 16;
+pub const MAX_WIDTH: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum FormatPiece {
@@ -16,14 +16,14 @@ pub enum FormatPiece {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Directive {
     /// The flags `-`, `0` and `#`.
-    left: bool,
-    zeros: bool,
-    alternate: bool,
+    pub left: bool,
+    pub zeros: bool,
+    pub alternate: bool,
     /// What stands before a number that is not negative.
-    sign: Option<u8>,
+    pub sign: Option<u8>,
     pub width: Option<Count>,
     pub precision: Option<Count>,
-    conversion: u8,
+    pub conversion: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +53,7 @@ pub fn parse(mut format: &[u8]) -> Result<Vec<FormatPiece>, String> {
 }
 
 /// Takes the next byte, if it is one of `any_of`.
-fn take(rest: &mut &[u8], any_of: &[u8]) -> Option<u8> {
+pub fn take(rest: &mut &[u8], any_of: &[u8]) -> Option<u8> {
     if !any_of.contains(rest.first()?) {
         return None;
     }
@@ -61,7 +61,7 @@ fn take(rest: &mut &[u8], any_of: &[u8]) -> Option<u8> {
 }
 
 /// Takes a width or a precision, if one comes next.
-fn count(rest: &mut &[u8]) -> Option<Count> {
+pub fn count(rest: &mut &[u8]) -> Option<Count> {
     if take(rest, b"*").is_some() {
         return Some(Count::Given);
     }
@@ -154,7 +154,13 @@ impl Directive {
         matches!(self.conversion, b'm' | b'M')
     }
 
-    fn write(self, value: &ScriptValue, width: usize, precision: Option<usize>, out: &mut Vec<u8>) {
+    pub fn write(
+        self,
+        value: &ScriptValue,
+        width: usize,
+        precision: Option<usize>,
+        out: &mut Vec<u8>,
+    ) {
         let start = out.len();
         match self.conversion {
             b's' | b'm' => out.extend(value.text().iter().take(precision.unwrap_or(usize::MAX))),

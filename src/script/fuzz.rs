@@ -38,10 +38,12 @@ pub fn fuzz(data: &[u8]) {
     let process = ScriptProcess::default();
     let execname = Text::default();
     for handler in &script.program.handlers {
-        if handler.matched_point().is_some() {
+        if handler.matched_point().is_some()
+            || matches!(handler.when, super::program::FiresAt::Syscalls(_))
+        {
             continue;
         }
-        let probe = binder.bind_siteless(handler);
+        let probe = binder.bind_siteless(handler, super::program::RoutineKind::Body);
         let event = ProbeEvent::new(0, 0, &execname, &process, &probe, binder.planner.types());
         let root = handler.body.roots[0];
         if let Err(error) = runtime.run(&handler.body, root, &event, script.limits.actions) {

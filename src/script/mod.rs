@@ -1,4 +1,4 @@
-//! Scripts: SystemTap's language, for user space.
+//! Scripts, in SystemTap's language and in DTrace's D.
 //!
 //! ```text
 //! text -> front (tokens, macros) -> syntax tree -> check (names, types, points, reads) -> program
@@ -10,6 +10,9 @@
 //! rest is interpreted here, later and in order, on what was captured. Everything that can be known
 //! to be wrong is refused before a process is touched.
 //!
+//! At a probe in the kernel no thread can wait. `prefetch` foresees what a handler will read there,
+//! and `kernel_plan` makes the probes that copy it.
+//!
 //! | Folder | Its job |
 //! |---|---|
 //! | `front/` | Makes a syntax tree. Nothing else knows how a script is spelt. |
@@ -17,6 +20,7 @@
 //! | `session/` | Turns an engine's hits, and the passing of time, into runs of handlers. |
 //! | `run/` | Interprets one handler for one event. |
 //! | `builtins/` | The functions that a handler can call. |
+//! | `dtrace/` | What the built-ins of D work on: aggregations, formats, options and memory. |
 
 mod bind;
 mod bound;
@@ -26,14 +30,18 @@ mod check;
 pub mod command;
 mod compile;
 mod diagnostic;
+mod dtrace;
 mod event;
+mod filter;
 mod find;
 mod format;
 mod front;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod kernel_plan;
 mod limits;
 mod operator;
+mod prefetch;
 mod process;
 mod program;
 mod run;
@@ -42,9 +50,11 @@ mod target;
 mod value;
 
 pub use check::Listed;
-pub use compile::{CompileRequest, Script, list};
+pub use check::d::{DRequest, DSource, DescriptionEnd, ListedProbe, read_providers};
+pub use compile::{CompileRequest, Script, ScriptTarget, list};
 pub use diagnostic::{SourceMap, read_source};
 pub use find::Finder;
+pub use front::d::ProviderDefinition;
 #[cfg(fuzzing)]
 pub use fuzz::fuzz;
 pub use session::{NothingTraced, ScriptOutput, Session, SessionSettings};

@@ -1,5 +1,7 @@
 //! The operators, as the parser, the checker and the interpreter share them.
 
+use crate::vars::plan::Arithmetic;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnaryOperator {
     Plus,
@@ -63,6 +65,22 @@ impl BinaryOperator {
             "<=" => BinaryOperator::LessOrEqual,
             ">" => BinaryOperator::Greater,
             ">=" => BinaryOperator::GreaterOrEqual,
+            _ => return None,
+        })
+    }
+
+    /// The same operation in a plan, if plans have it.
+    pub fn arithmetic(self) -> Option<Arithmetic> {
+        Some(match self {
+            BinaryOperator::Add => Arithmetic::Add,
+            BinaryOperator::Subtract => Arithmetic::Sub,
+            BinaryOperator::Multiply => Arithmetic::Mul,
+            BinaryOperator::And => Arithmetic::And,
+            BinaryOperator::Or => Arithmetic::Or,
+            BinaryOperator::Xor => Arithmetic::Xor,
+            BinaryOperator::ShiftLeft => Arithmetic::ShiftLeft,
+            BinaryOperator::ShiftRight => Arithmetic::ShiftRightSigned,
+            BinaryOperator::ShiftRightUnsigned => Arithmetic::ShiftRight,
             _ => return None,
         })
     }

@@ -11,6 +11,7 @@ use super::front::ast::Order;
 use super::operator::{BinaryOperator, Extractor, UnaryOperator};
 use super::value::ScriptValue;
 use crate::dwarf::{Module, Place};
+use crate::kernel::Tracepoint;
 use crate::matcher::{CodePoint, Trigger};
 use crate::vars::{self, Depth, Group};
 use std::rc::Rc;
@@ -30,6 +31,8 @@ pub struct GlobalVariable {
     pub capacity: usize,
     /// When it is full, a new entry takes the place of the oldest.
     pub wraps: bool,
+    /// An element that is set to 0 is deleted, as in D.
+    pub drops_zeros: bool,
     pub is_aggregate: bool,
     pub histogram: Option<HistogramShape>,
     pub is_written: bool,
@@ -114,7 +117,15 @@ impl ProbeHandler {
 
     /// Whether it runs on a thread that is stopped at no site: at a system call, or for a sample.
     pub fn stops_at_no_site(&self) -> bool {
-        matches!(self.when, FiresAt::Profile) || self.probes_syscalls()
+        matches!(self.when, FiresAt::Profile { .. }) || self.probes_syscalls()
+    }
+
+    /// Whether only an engine that holds processes can serve it.
+    pub fn needs_traced_process(&self) -> bool {
+        matches!(
+            self.when,
+            FiresAt::Process(_) | FiresAt::Profile { .. } | FiresAt::Task(_)
+        )
     }
 
     /// The places at which a `.return` handler saves what it needs from the call. There are none
@@ -145,8 +156,38 @@ pub enum FiresAt {
         spread: u64,
     },
     /// At intervals, in each traced thread that is running.
-    Profile,
+    Profile {
+        period: u64,
+    },
     Process(Rc<MatchedPoint>),
+    Task(TaskEvent),
+    /// System calls by name, which either ptrace or the kernel serves.
+    Syscalls(Rc<SyscallSet>),
+    Tracepoint(&'static Tracepoint),
+    /// D's `ERROR`: each time that another handler has failed.
+    Fault,
+}
+
+/// What happens to a traced thread, as D's proc provider tells it. Each brings one argument.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TaskEvent {
+    /// In the parent. The argument is the new pid or tid.
+    CreatesProcess,
+    CreatesThread,
+    ProcessStarts,
+    ThreadStarts,
+    HasExecuted,
+    /// The argument is `CLD_EXITED` or `CLD_KILLED`.
+    ProcessEnds,
+    ThreadEnds,
+    /// The argument is its number.
+    GetsSignal,
+}
+
+pub struct SyscallSet {
+    /// In rising order.
+    pub numbers: Vec<u32>,
+    pub returns: bool,
 }
 
 /// Code that runs at one event, with its own copy of every function that it calls.
@@ -251,6 +292,9 @@ pub enum Operation {
 
     /// Operands: the statements.
     Block,
+
+    /// Runs its operands, and gives the value of the last.
+    Sequence,
     /// A chain of `if`s, or `?:`. Operands: each test followed by its branch, and then the `else`.
     If,
     /// Operands: the test, the body, and the step.
@@ -274,6 +318,8 @@ pub enum Operation {
     /// Gives what the root of `ProbeHandler::entry` with this index computed.
     Saved(usize),
     Syscall(SyscallField),
+    /// An argument of an event that is at no site, such as a tracepoint. They count from 0.
+    Argument(usize),
 }
 
 pub struct ForeachLoop {
@@ -445,6 +491,69 @@ impl Node {
 
     pub fn constant(value: impl Into<ScriptValue>, span: Span) -> Node {
         Node::new(Operation::Const(value.into()), Vec::new(), span)
+    }
+
+    pub fn call(builtin: &'static Builtin, operands: Vec<Node>, span: Span) -> Node {
+        Node::new(
+            Operation::Builtin {
+                builtin,
+                read: None,
+            },
+            operands,
+            span,
+        )
+    }
+
+    /// Runs `setup`, and then gives `last`.
+    pub fn sequence(mut setup: Vec<Node>, last: Node) -> Node {
+        if setup.is_empty() {
+            return last;
+        }
+        let span = last.span;
+        setup.push(last);
+        Node::new(Operation::Sequence, setup, span)
+    }
+
+    /// The number, if it is a constant.
+    pub fn number(&self) -> Option<i64> {
+        match self.op {
+            Operation::Const(ScriptValue::Long(number)) => Some(number),
+            _ => None,
+        }
+    }
+
+    /// Applies an operator, at once if both operands are constants.
+    pub fn binary(self, op: BinaryOperator, right: Node) -> Node {
+        use BinaryOperator::*;
+        let span = self.span;
+        if let (Some(left), Some(right)) = (self.number(), right.number())
+            && let Some(result) = op.apply(left, right)
+        {
+            return Node::constant(result, span);
+        }
+        match (op, right.number()) {
+            (Add | Subtract | ShiftLeft | ShiftRight | ShiftRightUnsigned, Some(0))
+            | (Multiply, Some(1)) => self,
+            _ => Node::new(Operation::Binary(op), vec![self, right], span),
+        }
+    }
+
+    /// The `width` bits that lie `shift` above the lowest, extended to 64.
+    pub fn bit_field(self, shift: u32, width: u32, signed: bool) -> Node {
+        let down = if signed {
+            BinaryOperator::ShiftRight
+        } else {
+            BinaryOperator::ShiftRightUnsigned
+        };
+        let [above, unused] = [i64::BITS - shift - width, i64::BITS - width]
+            .map(|bits| Node::constant(bits, self.span));
+        self.binary(BinaryOperator::ShiftLeft, above)
+            .binary(down, unused)
+    }
+
+    /// The low `size` bytes, extended to 64 bits.
+    pub fn narrowed(self, size: u8, signed: bool) -> Node {
+        self.bit_field(0, 8 * u32::from(size), signed)
     }
 
     /// A statement that does nothing.

@@ -4,12 +4,12 @@
 //! program is waited for, and a library alone means every process that has it.
 
 use super::diagnostic::{Diagnostic, Result};
+use super::filter::threads_of_handler;
 use super::find::{MatchedPoint, NO_TARGET};
-use super::operator::{BinaryOperator, UnaryOperator};
-use super::program::{CheckedScript, Node, Operation, ProbeHandler};
-use super::value::ScriptValue;
+use super::program::{CheckedScript, ProbeHandler};
+
 use crate::matcher::ProcessSpec;
-use crate::probe::{Root, Target};
+use crate::probe::{Root, Target, ThreadTest};
 use std::ffi::{OsStr, OsString};
 
 /// A name of at least so many hexadecimal digits is a build id. The shortest kind has 8 bytes.
@@ -81,7 +81,7 @@ fn refuse_handlers_that_need_a_target(program: &CheckedScript) -> Result<()> {
             return Err(Diagnostic::semantic(handler.span, NO_TARGET));
         }
         if handler.stops_at_no_site() {
-            let message = "this samples the target; give one with -c or -x";
+            let message = "this samples the target; give one with -c, or its pid";
             return Err(Diagnostic::semantic(handler.span, message));
         }
     }
@@ -117,83 +117,17 @@ fn names_to_wait_for(name: &OsStr, matched: &MatchedPoint) -> Vec<OsString> {
 /// says so. The kernel can then drop the hits of all others.
 fn execnames_of_script(program: &CheckedScript) -> Option<Vec<String>> {
     let mut names = Vec::new();
-    for handler in &program.handlers {
-        if handler.matched_point().is_some() {
-            names.extend(execnames_of_handler(handler)?);
+    for handler in program
+        .handlers
+        .iter()
+        .filter(|handler| handler.matched_point().is_some())
+    {
+        for test in threads_of_handler(handler)? {
+            let ThreadTest::Name(name) = test else {
+                return None;
+            };
+            names.push(String::from_utf8(name).ok()?);
         }
     }
     Some(names)
-}
-
-/// The names that a handler tests `execname()` against, if it is `if (TEST) next; ...` or nothing
-/// but `if (TEST) { ... }`.
-fn execnames_of_handler(handler: &ProbeHandler) -> Option<Vec<String>> {
-    let root = &handler.body.functions[handler.body.roots[0]];
-    let statements = without_blocks(std::slice::from_ref(&root.body));
-    let first = statements.first()?;
-    if !matches!(first.op, Operation::If) {
-        return None;
-    }
-    let test = &first.operands[0];
-    let then = without_blocks(&first.operands[1..2]);
-    let otherwise = without_blocks(&first.operands[2..]);
-    if let [only] = then[..]
-        && matches!(only.op, Operation::Next)
-    {
-        return execnames_for_result(test, false);
-    }
-    if statements.len() == 1 && otherwise.is_empty() {
-        return execnames_for_result(test, true);
-    }
-    None
-}
-
-/// The statements in order, with each block replaced by what is in it.
-fn without_blocks(nodes: &[Node]) -> Vec<&Node> {
-    let mut statements = Vec::new();
-    for node in nodes {
-        match node.op {
-            Operation::Block => statements.extend(without_blocks(&node.operands)),
-            _ => statements.push(node),
-        }
-    }
-    statements
-}
-
-/// Names of which `execname()` must be one for the test to give `result`.
-fn execnames_for_result(test: &Node, result: bool) -> Option<Vec<String>> {
-    let operands = &test.operands;
-    match (&test.op, result) {
-        (Operation::Unary(UnaryOperator::Not), _) => execnames_for_result(&operands[0], !result),
-        (Operation::Or, true) | (Operation::And, false) => {
-            let mut names = execnames_for_result(&operands[0], result)?;
-            names.extend(execnames_for_result(&operands[1], result)?);
-            Some(names)
-        }
-        // Only the first operand counts. It runs in every process, and so would any side effects
-        // of it that a test in the second operand does not guard.
-        (Operation::And, true) | (Operation::Or, false) => {
-            execnames_for_result(&operands[0], result)
-        }
-        (Operation::Binary(BinaryOperator::Equal), true)
-        | (Operation::Binary(BinaryOperator::NotEqual), false) => {
-            Some(vec![name_compared_with_execname(
-                &operands[0],
-                &operands[1],
-            )?])
-        }
-        _ => None,
-    }
-}
-
-fn name_compared_with_execname(left: &Node, right: &Node) -> Option<String> {
-    match (&left.op, &right.op) {
-        (Operation::Builtin { builtin, .. }, Operation::Const(ScriptValue::Text(name)))
-        | (Operation::Const(ScriptValue::Text(name)), Operation::Builtin { builtin, .. })
-            if builtin.name() == "execname" =>
-        {
-            String::from_utf8(name.to_vec()).ok()
-        }
-        _ => None,
-    }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&[&str]; 11] = [
     &["base"],
     &["matcher", "arch"],
-    &["dwarf"],
+    &["dwarf", "kernel"],
     &["vars"],
     &["trace"],
     &["language"],

@@ -20,3 +20,9 @@ pub const RETURN_ADDRESS_OFFSET: i32 = -8;
 
 /// Part of the path of each of glibc's sources that is written for this processor.
 pub const LIBC_SOURCES: &str = "sysdeps/x86";
+
+/// Where an argument that has found no register lies at a function's entry, from the stack pointer.
+/// `index` counts those arguments from 0.
+pub fn stack_argument_offset(index: usize) -> usize {
+    size_of::<u64>() * (index + 1)
+}

@@ -37,6 +37,9 @@ impl Reg {
     pub const RESULT: Reg = Reg::RAX;
     /// The registers that carry a call's integer arguments, in order.
     pub const ARGUMENTS: [Reg; 6] = [Reg::RDI, Reg::RSI, Reg::RDX, Reg::RCX, Reg::R8, Reg::R9];
+    /// Where a system call has its arguments.
+    pub const SYSCALL_ARGUMENTS: [Reg; 6] =
+        [Reg::RDI, Reg::RSI, Reg::RDX, Reg(10), Reg::R8, Reg::R9];
 
     /// The general registers are numbered from 0 up to this, which is the number of the pc.
     pub const GENERAL_COUNT: usize = 16;

@@ -69,10 +69,15 @@ pub const SECONDS_CALL: Option<i64> = Some(libc::SYS_time);
 
 /// The name of a call, such as `openat`.
 pub fn name(number: i64) -> String {
-    match usize::try_from(number).ok().and_then(syscalls::Sysno::new) {
-        Some(call) => call.name().to_owned(),
+    match known_name(number) {
+        Some(name) => name.to_owned(),
         None => format!("syscall_{number}"),
     }
+}
+
+/// `None` if no call has this number.
+pub fn known_name(number: i64) -> Option<&'static str> {
+    Some(syscalls::Sysno::new(usize::try_from(number).ok()?)?.name())
 }
 
 /// The reverse of `name`.

@@ -8,6 +8,13 @@ use std::mem::offset_of;
 /// The field of the kernel's `thread_struct` that holds the thread pointer.
 pub const KERNEL_THREAD_POINTER_FIELD: &str = "fsbase";
 
+/// The field of `thread_info`, and the bit in it, that tell a system call of the 32-bit convention.
+pub const KERNEL_SYSCALL_STATUS_FIELD: &str = "status";
+pub const FOREIGN_SYSCALL_STATUS: i32 = 2;
+
+/// Where the number of a system call lies among the registers that the kernel has saved.
+pub const SAVED_SYSCALL_NUMBER_OFFSET: i32 = offset_of!(libc::user_regs_struct, orig_rax) as i32;
+
 /// The offset of a general register or of the pc in the kernel's `pt_regs`, which starts as
 /// `user_regs_struct` does.
 pub fn saved_register_offset(reg: Reg) -> i32 {

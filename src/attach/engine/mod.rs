@@ -10,6 +10,7 @@
 //! `uprobe/` leaves the traps to the kernel, and has its own loop.
 
 pub mod agent;
+pub mod bpf;
 pub mod patcher;
 pub mod promote;
 pub mod rewrite;

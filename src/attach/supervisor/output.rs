@@ -11,7 +11,7 @@ use crate::attach::engine::promote::Clocks;
 use crate::attach::engine::trap::TrapSite;
 use crate::attach::tally::Tally;
 use crate::attach::target::memory::Stopped;
-use crate::probe::{Observer, ScriptBatch, ScriptFiles};
+use crate::probe::{EngineClock, Observer, ScriptBatch, ScriptFiles};
 use crate::trace::Service;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, TaskId, Timebase};
@@ -31,6 +31,10 @@ pub struct EventOutput<'o> {
 
 impl<'o> EventOutput<'o> {
     pub fn new(observer: &'o mut dyn Observer, timebase: Timebase) -> EventOutput<'o> {
+        observer.use_clock(EngineClock {
+            timebase,
+            ticks: ticks_now,
+        });
         EventOutput {
             exact_time: observer.needs().exact_time,
             delivery: Delivery::new(observer, timebase),

@@ -1,6 +1,6 @@
 //! Which probe fired, and in whom.
 
-use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
+use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
 use crate::script::value::ScriptValue;
 use crate::trace::context::Ids;
 
@@ -16,31 +16,54 @@ pub const TABLE: &[Builtin] = &[
     builtin("user_mode:long()", "Whether the probe fired in a traced thread.",
         |call| Ok(call.event.pc().is_some().into())),
     builtin("execname:string()", "The thread's name, of at most 15 bytes.",
-        |call| Ok(ScriptValue::Text(call.event.execname.clone()))),
+        |call| Ok(ScriptValue::Text(call.event.execname.clone()))).has_no_effect(),
     builtin("pid:long()", "The id of the process. In `begin`, `end` and timers it is stepdiff's own.",
-        |call| Ok(call.event.process.pid.into())),
-    builtin("tid:long()", "The id of the thread.", |call| Ok(call.event.tid.into())),
+        |call| Ok(call.event.process.pid.into())).has_no_effect(),
+    builtin("tid:long()", "The id of the thread.", |call| Ok(call.event.tid.into())).has_no_effect(),
     builtin("ppid:long()", "The id of the process's parent when it was first seen.",
-        |call| Ok(call.event.process.parent.ok_or("the parent of this process is not known")?.into())),
-    builtin("uid:long()", "The real user id, as at the exec or when stepdiff attached.", |call| id(call, |ids| ids.uid)),
-    builtin("euid:long()", "The effective user id, likewise.", |call| id(call, |ids| ids.euid)),
-    builtin("gid:long()", "The real group id, likewise.", |call| id(call, |ids| ids.gid)),
-    builtin("egid:long()", "The effective group id, likewise.", |call| id(call, |ids| ids.egid)),
-    builtin("cmdline_str:string()", "The process's arguments, joined by spaces.", |call| arguments(call, 0, -1, b" ")),
+        parent).needs(BuiltinNeeds::Credentials),
+    builtin("uid:long()", "The real user id, as at the exec or when stepdiff attached.", |call| id(call, |ids| ids.uid)).needs(BuiltinNeeds::Credentials),
+    builtin("euid:long()", "The effective user id, likewise.", |call| id(call, |ids| ids.euid)).needs(BuiltinNeeds::Credentials),
+    builtin("gid:long()", "The real group id, likewise.", |call| id(call, |ids| ids.gid)).needs(BuiltinNeeds::Credentials),
+    builtin("egid:long()", "The effective group id, likewise.", |call| id(call, |ids| ids.egid)).needs(BuiltinNeeds::Credentials),
+    builtin("cmdline_str:string()", "The process's arguments, joined by spaces.", |call| arguments(call, 0, -1, b" ")).needs(BuiltinNeeds::CommandLine),
     builtin("cmdline_arg:string(n:long)", "One argument, of which 0 is the program, or \"\".",
-        |call| arguments(call, call.long(0), call.long(0), b"")),
+        |call| arguments(call, call.long(0), call.long(0), b"")).needs(BuiltinNeeds::CommandLine),
     builtin("cmdline_args:string(first:long, last:long, between:string)", "A range of arguments; a negative `last` is the end.",
-        |call| arguments(call, call.long(0), call.long(1), call.text(2))),
+        |call| arguments(call, call.long(0), call.long(1), call.text(2))).needs(BuiltinNeeds::CommandLine),
     builtin("env_var:string(name:string)", "A variable of the environment that the process was started with, or \"\".",
-        |call| call.string(call.event.process.context.variables().get(call.text(0)).copied().unwrap_or_default())),
-    builtin("target:long()", "The process of `-c` or `-x`, or 0.", |call| Ok(call.state.target.into())),
+        environment_variable),
+    builtin("target:long()", "The process of `-c` or `-x`, or 0.", |call| Ok(call.state.target.into())).has_no_effect(),
     builtin("target_set_pid:long(pid:long)", "Whether that is the target or one of its descendants.",
         |call| Ok(i32::try_from(call.long(0)).is_ok_and(|pid| call.state.target_set.contains(&pid)).into())),
     builtin("stp_pid:long()", "The id of the process that runs the script.", |_| Ok(std::process::id().into())),
 ];
 
+pub(super) fn parent(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok(call
+        .event
+        .process
+        .parent
+        .ok_or("the parent of this process is not known")?
+        .into())
+}
+
+fn environment_variable(call: &mut BuiltinCall) -> BuiltinResult {
+    let context = &call.event.process.context;
+    if call.event.kernel.is_some() && context.program.is_empty() {
+        return Err("a probe in the kernel does not know the environment; give a target and `--engine ptrace`".into());
+    }
+    call.string(
+        context
+            .variables()
+            .get(call.text(0))
+            .copied()
+            .unwrap_or_default(),
+    )
+}
+
 /// One of the user and group ids of the process.
-fn id(call: &BuiltinCall, pick: fn(&Ids) -> u32) -> BuiltinResult {
+pub(super) fn id(call: &BuiltinCall, pick: fn(&Ids) -> u32) -> BuiltinResult {
     match &call.event.process.context.ids {
         Some(ids) => Ok(pick(ids).into()),
         None => Err("the ids of this process are not known".into()),

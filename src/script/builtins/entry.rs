@@ -34,6 +34,38 @@ pub enum BuiltinNeeds {
     Capture(BuiltinCapture),
     /// The thread must be stopped while it runs, for this reason.
     Stop(&'static str),
+    /// It needs nothing, and does nothing but give its value. A call whose value is not used can go.
+    NoEffect,
+    /// Its value is its first argument, unless it fails.
+    SameAsFirstArgument,
+    /// It reads the ids of the process's user or of its parent, which a probe in the kernel must copy.
+    Credentials,
+    /// It reads the process's arguments, likewise.
+    CommandLine,
+    /// It tells the processor, for which a thread at a site must be stopped.
+    Processor,
+    Kernel(KernelUse),
+}
+
+/// What a call reads of the kernel, at the address that is its first argument.
+#[derive(Clone, Copy)]
+pub enum KernelUse {
+    /// Nothing: it gives the address of the thread's `task_struct`.
+    Task,
+    Number {
+        size: u8,
+        signed: bool,
+    },
+    /// A C string. If `bounded`, it is at most as long as the second argument.
+    Text {
+        bounded: bool,
+    },
+    Object {
+        size: usize,
+    },
+    Bytes {
+        len_argument: usize,
+    },
 }
 
 /// An entry that needs nothing from the engine.
@@ -54,6 +86,36 @@ impl Builtin {
 
     pub(super) const fn captures(self, capture: BuiltinCapture) -> Builtin {
         self.needs(BuiltinNeeds::Capture(capture))
+    }
+
+    pub(super) const fn uses(self, what: KernelUse) -> Builtin {
+        self.needs(BuiltinNeeds::Kernel(what))
+    }
+
+    pub(super) const fn has_no_effect(self) -> Builtin {
+        self.needs(BuiltinNeeds::NoEffect)
+    }
+
+    /// The type of its result, as its signature writes it.
+    pub fn result_name(&self) -> &'static str {
+        let head = self.signature.split('(').next().unwrap_or_default();
+        head.split_once(':').map_or("void", |(_, ty)| ty)
+    }
+
+    /// The name and the type of each parameter, as its signature writes them.
+    pub fn parameter_names(&self) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
+        let list = self.signature.split(['(', ')']).nth(1).unwrap_or_default();
+        list.split_terminator(", ")
+            .filter_map(|parameter| parameter.split_once(':'))
+    }
+
+    /// Whether it does nothing but give its value, or fail.
+    pub fn only_reads(&self) -> bool {
+        match self.needs {
+            BuiltinNeeds::NoEffect => true,
+            BuiltinNeeds::Capture(_) | BuiltinNeeds::Kernel(_) => self.result_name() != "void",
+            _ => false,
+        }
     }
 
     pub fn name(&self) -> &'static str {

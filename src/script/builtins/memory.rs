@@ -3,8 +3,9 @@
 use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
 use super::strings::escaped_within;
 use crate::script::capture::BuiltinCapture;
+use crate::script::dtrace::write_dump;
 use crate::script::value::ScriptValue;
-use std::fmt::Write;
+use std::io::Write;
 
 const TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: false };
 const BOUNDED_TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: true };
@@ -136,27 +137,17 @@ fn buffer(call: &mut BuiltinCall) -> BuiltinResult {
 
 /// `tracemem`
 fn dump(call: &mut BuiltinCall) -> BuiltinResult {
-    const ROW_BYTES: usize = 16;
     let bytes = call.captured()?;
-    let mut text = String::new();
-    if call.state.is_mid_line() {
-        text.push('\n');
-    }
-    text += "             0  1  2  3  4  5  6  7  8  9  a  b  c  d  e  f  0123456789abcdef\n";
-    // Writing to a string cannot fail.
-    for (index, row) in bytes.text().chunks(ROW_BYTES).enumerate() {
-        let mut hex = String::new();
-        let mut ascii = String::new();
-        for &byte in row {
-            let _ = write!(hex, "{byte:02x} ");
-            let is_printable = matches!(byte, b' '..=b'~');
-            ascii.push(if is_printable { char::from(byte) } else { '.' });
-        }
-        let _ = writeln!(text, "{:10x}: {hex:48} {ascii}", index * ROW_BYTES);
+    let mut text = Vec::new();
+    write_dump(bytes.text(), &mut text);
+    // The dump starts with a newline.
+    if !call.state.is_mid_line() {
+        text.remove(0);
     }
     let left_out = call.long(1).saturating_sub(bytes.text().len() as i64);
     if left_out > 0 {
         let advice = "raise the limit with -D MAXDUMP=N";
+        // Writing to a vector cannot fail.
         let _ = writeln!(text, "            and {left_out} more bytes; {advice}");
     }
     call.print(text)

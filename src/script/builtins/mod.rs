@@ -2,9 +2,12 @@
 //!
 //! Each is one entry of a table: its signature, its documentation, what it needs from the engine,
 //! and what it does. The checker, the interpreter and the reference page all go by these entries.
+//! `d/` has the tables of D.
 
 mod context;
+pub mod d;
 mod entry;
+mod kernel;
 mod memory;
 mod numbers;
 mod output;
@@ -16,13 +19,14 @@ mod strings;
 mod symbols;
 mod time;
 
-pub use entry::{Builtin, BuiltinCall, BuiltinNeeds};
+pub use entry::{Builtin, BuiltinCall, BuiltinNeeds, KernelUse};
+pub use kernel::LOADS as KERNEL_LOADS;
 pub use memory::MEMORY;
 pub use state::BuiltinState;
 pub use time::JIFFY_NANOS;
 
 /// The tables, under the headings of the reference page.
-static TABLES: [(&str, &[Builtin]); 9] = [
+static TABLES: [(&str, &[Builtin]); 10] = [
     ("The probe and the process", context::TABLE),
     ("Output and control", output::TABLE),
     ("Strings", strings::TABLE),
@@ -32,6 +36,7 @@ static TABLES: [(&str, &[Builtin]); 9] = [
     ("Numbers in the target", memory::NUMBERS),
     ("Registers", registers::TABLE),
     ("Symbols and backtraces", symbols::TABLE),
+    ("The kernel", kernel::TABLE),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Builtin> {

@@ -1,6 +1,7 @@
 //! Numbers as text, and in the network's byte order.
 
 use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
+use crate::arch;
 use crate::trace::context::signal_name;
 use nix::errno::Errno;
 use std::net::Ipv4Addr;
@@ -13,9 +14,17 @@ pub const TABLE: &[Builtin] = &[
     }),
     builtin("return_str:string(base:long, result:long)",
         "A result in decimal, hex or octal, for a `base` of 1, 2 or 3. A failure is written `-2 (ENOENT)`.",
-        |call| Ok(describe_result(call.long(0), call.long(1)).into())),
+        |call| Ok(describe_result(call.long(0), call.long(1)).into())).has_no_effect(),
     builtin("signal_str:string(number:long)", "The name of a signal, less its `SIG`: `TERM`. With no name, the number.",
         |call| Ok(short_signal_name(call.long(0)).into())),
+    builtin("signal_name:string(number:long)", "The same with its `SIG`: `SIGTERM`.",
+        |call| Ok(signal_name(call.long(0) as i32).into())).has_no_effect(),
+    builtin("syscall_name:string(number:long)", "The name of a system call: `openat`.",
+        |call| Ok(arch::syscalls::name(call.long(0)).into())).has_no_effect(),
+    builtin("syscall_num:long(name:string)", "Its number, or -1.",
+        |call| Ok(arch::syscalls::number(&String::from_utf8_lossy(call.text(0))).unwrap_or(-1).into())).has_no_effect(),
+    builtin("open_flags_str:string(flags:long)", "The flags of `open`: `O_WRONLY|O_CREAT`.",
+        |call| Ok(open_flags(call.long(0) as i32).into())).has_no_effect(),
     builtin("msecs_to_string:string(milliseconds:long)", "As minutes and seconds: `1m2.003s`.", duration::<3>),
     builtin("usecs_to_string:string(microseconds:long)", "The same, with six digits after the point.", duration::<6>),
     builtin("nsecs_to_string:string(nanoseconds:long)", "The same, with nine.", duration::<9>),
@@ -30,6 +39,18 @@ pub const TABLE: &[Builtin] = &[
     builtin("ip_ntop:string(address:long)", "An IPv4 address in the network's order, with dots.",
         |call| Ok(Ipv4Addr::from((call.long(0) as u32).to_le_bytes()).to_string().into())),
 ];
+
+fn open_flags(flags: i32) -> String {
+    let access =
+        ["O_RDONLY", "O_WRONLY", "O_RDWR", "O_ACCMODE"][(flags & libc::O_ACCMODE) as usize];
+    let mut names = vec![access.to_owned()];
+    let mut others = nix::fcntl::OFlag::from_bits_retain(flags & !libc::O_ACCMODE).iter_names();
+    names.extend(others.by_ref().map(|(name, _)| name.to_owned()));
+    if !others.remaining().is_empty() {
+        names.push(format!("{:#x}", others.remaining().bits()));
+    }
+    names.join("|")
+}
 
 fn errno_name(number: u64) -> Option<String> {
     let errno = Errno::from_raw(number.try_into().ok()?);
@@ -85,6 +106,6 @@ fn size(bytes: i64) -> String {
     }
 }
 
-fn swapped<const BYTES: u32>(call: &mut BuiltinCall) -> BuiltinResult {
+pub(super) fn swapped<const BYTES: u32>(call: &mut BuiltinCall) -> BuiltinResult {
     Ok(((call.long(0) as u64).swap_bytes() >> (64 - 8 * BYTES)).into())
 }

@@ -25,7 +25,13 @@ fn page() -> String {
         page += &format!("\n## {heading}\n\n| Function | What it does | Cost |\n|---|---|---|\n");
         for builtin in table {
             let cost = match builtin.needs {
-                BuiltinNeeds::Nothing => "",
+                BuiltinNeeds::Nothing
+                | BuiltinNeeds::NoEffect
+                | BuiltinNeeds::SameAsFirstArgument
+                | BuiltinNeeds::Credentials
+                | BuiltinNeeds::CommandLine => "",
+                BuiltinNeeds::Processor => "stop",
+                BuiltinNeeds::Kernel(_) => "kernel",
                 BuiltinNeeds::Clock | BuiltinNeeds::Order => "time",
                 BuiltinNeeds::Capture(_) => "capture",
                 BuiltinNeeds::Stop(_) => "stop",

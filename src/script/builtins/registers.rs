@@ -32,10 +32,10 @@ pub const TABLE: &[Builtin] = &[
         named_part::<true>).captures(NAMED),
     builtin("u_register:long(name:string)", "The same, without a sign.",
         named_part::<false>).captures(NAMED),
-    builtin("returnval:long()", "In a `.return` probe, the register that holds the result.", whole)
+    builtin("returnval:long()", "In a `.return` probe, the register that holds the result.", result)
         .captures(RESULT),
     builtin("returnstr:string(base:long)", "That result, as `return_str` writes it.",
-        |call| Ok(super::numbers::describe_result(call.long(0), call.captured()?.long()).into())).captures(RESULT),
+        |call| Ok(super::numbers::describe_result(call.long(0), result(call)?.long()).into())).captures(RESULT),
     by_position("long_arg:long(n:long)", "At a function's entry, its integer argument 1 to 6.", whole),
     by_position("ulong_arg:long(n:long)", "The same.", whole),
     by_position("longlong_arg:long(n:long)", "The same.", whole),
@@ -49,12 +49,24 @@ pub const TABLE: &[Builtin] = &[
     narrow_by_position("u32_arg:long(n:long)", "The same.", int_part::<false>),
 ];
 
+/// A system call's arguments are in other registers than a function's.
 fn whole(call: &mut BuiltinCall) -> BuiltinResult {
-    call.captured()
+    let Some(syscall) = call.event.syscall else {
+        return call.captured();
+    };
+    argument(call.arguments)?;
+    Ok(syscall.arguments[call.long(0) as usize - 1].into())
+}
+
+fn result(call: &mut BuiltinCall) -> BuiltinResult {
+    match call.event.syscall.and_then(|syscall| syscall.result) {
+        Some(result) => Ok(result.into()),
+        None => call.captured(),
+    }
 }
 
 fn int_part<const SIGNED: bool>(call: &mut BuiltinCall) -> BuiltinResult {
-    Ok(narrow(call.captured()?.long(), INT_BYTES, SIGNED).into())
+    Ok(narrow(whole(call)?.long(), INT_BYTES, SIGNED).into())
 }
 
 fn named_part<const SIGNED: bool>(call: &mut BuiltinCall) -> BuiltinResult {

@@ -1,6 +1,7 @@
 //! What built-ins keep between calls, and the effects that they leave for the session to carry out.
 
 use crate::script::diagnostic::{Diagnostic, Span};
+use crate::script::dtrace::DState;
 use crate::script::limits::ScriptLimits;
 use crate::script::value::{ScriptValue, Text};
 use nix::time::{ClockId, clock_gettime};
@@ -13,6 +14,7 @@ use std::{rc::Rc, time::Duration};
 #[derive(Default)]
 pub struct BuiltinState {
     pub limits: ScriptLimits,
+    pub d: DState,
     /// What has been printed, and not yet written.
     pub out: Vec<u8>,
     /// What was written before `out` ends in the middle of a line.

@@ -72,7 +72,7 @@ fn replace(call: &mut BuiltinCall) -> BuiltinResult {
     call.string(replaced)
 }
 
-fn leading_number(text: &[u8], base: i64) -> i64 {
+pub(super) fn leading_number(text: &[u8], base: i64) -> i64 {
     let (sign, text) = match text.trim_ascii_start() {
         [b'-', rest @ ..] => (-1, rest),
         [b'+', rest @ ..] | rest => (1, rest),

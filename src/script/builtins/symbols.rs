@@ -18,7 +18,7 @@ const fn unwinding(signature: &'static str, doc: &'static str, run: BuiltinFunct
 pub const TABLE: &[Builtin] = &[
     builtin("uaddr:long()", "The address at which the probe fired, or 0.", |call| Ok(call.event.pc().unwrap_or(0).into())),
     builtin("probefunc:string()", "The symbol around that address. In inlined code it differs from `ppfunc()`.",
-        |call| Ok(call.event.pc().map(|pc| describe(call.event.modules, pc, AddressStyle::Name)).unwrap_or_default().into())),
+        probed_function),
     builtin("usymname:string(address:long)", "The symbol around an address, or the address in hex.", |call| name(call, AddressStyle::Name)),
     builtin("usymdata:string(address:long)", "`symbol+offset/size [module]`, as far as those are known.", |call| name(call, AddressStyle::Data)),
     builtin("usymfileline:string(address:long)", "`file:line`, or the address in hex.", |call| source(call, |file, line| format!("{file}:{line}"))),
@@ -89,8 +89,21 @@ impl ThreadStack for StoppedThread<'_> {
     }
 }
 
+/// At a named system call it is the kernel's function, such as `sys_read`.
+fn probed_function(call: &mut BuiltinCall) -> BuiltinResult {
+    let event = call.event;
+    if event.syscall.is_some() && !event.probe.function.is_empty() {
+        return Ok(event.probe.function[..].into());
+    }
+    Ok(event
+        .pc()
+        .map(|pc| describe(event.modules, pc, AddressStyle::Name))
+        .unwrap_or_default()
+        .into())
+}
+
 /// The pc, and then the return addresses.
-fn backtrace(call: &BuiltinCall) -> BuiltinResult<Vec<u64>> {
+pub(super) fn backtrace(call: &BuiltinCall) -> BuiltinResult<Vec<u64>> {
     let thread = call.event.thread.ok_or(NO_THREAD)?;
     let stopped = StoppedThread {
         thread,

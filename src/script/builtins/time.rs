@@ -51,11 +51,11 @@ pub const TABLE: &[Builtin] = &[
     clock("read_stopwatch_s:long(name:string)", "In seconds.", elapsed::<SECOND>),
 ];
 
-fn wall<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
+pub(super) fn wall<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
     Ok((call.state.wall_origin.wrapping_add(call.event.nanos) / UNIT).into())
 }
 
-fn monotonic<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
+pub(super) fn monotonic<const UNIT: u64>(call: &mut BuiltinCall) -> BuiltinResult {
     Ok((call.state.monotonic_origin.wrapping_add(call.event.nanos) / UNIT).into())
 }
 

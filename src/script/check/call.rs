@@ -111,11 +111,6 @@ impl BodyChecker<'_, '_> {
             .help(format!("it is `{}`", forms.join("` or `")));
         }
         let error = Diagnostic::semantic(name.span, format!("unknown function `{}`", name.text));
-        if let Some(rest) = name.text.strip_prefix("kernel_") {
-            return error.help(format!(
-                "the kernel is out of reach; `user_{rest}` reads the traced process"
-            ));
-        }
         let known = declarations
             .function_names()
             .chain(builtins::all().map(|builtin| builtin.name()))

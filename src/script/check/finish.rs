@@ -90,6 +90,7 @@ impl Checker<'_> {
                 arity: global.arity(),
                 capacity: global.declared.capacity.unwrap_or(self.limits.map_entries),
                 wraps: global.declared.wraps,
+                drops_zeros: false,
                 is_aggregate: global.as_aggregate.is_some(),
                 histogram: global.histogram.map(|(shape, _)| shape),
                 is_written: global.is_written,

@@ -8,11 +8,14 @@
 //!    That resolves names, and infers types by unification.
 //! 2. Once all code has been seen, every type is known, and `finish` fills them in.
 //! 3. `split/` goes over each handler and takes its reads of the target apart.
+//!
+//! `d/` does the first two steps for D.
 
 mod body;
 mod budget;
 mod call;
 mod checker;
+pub mod d;
 mod declarations;
 mod draft;
 mod expression;
@@ -28,7 +31,7 @@ use super::diagnostic::{Diagnostic, Result};
 use super::find::Finder;
 use super::front::ast::ScriptFile;
 use super::limits::ScriptLimits;
-use super::program::{CheckedScript, ProbeHandler};
+use super::program::{CheckedScript, FiresAt, ProbeHandler};
 use super::value::ScriptType;
 use checker::Checker;
 use declarations::SCRIPT_FILE;
@@ -116,10 +119,30 @@ pub fn list(
                 locals.push(format!("{name}:{ty}"));
             }
         }
-        listed.push(Listed {
-            name: point.alias.unwrap_or(point.text),
-            locals,
-        });
+        match (&point.alias, point.events.first()) {
+            (None, Some(FiresAt::Tracepoint(_))) => {
+                listed.extend(point.events.iter().filter_map(listed_tracepoint))
+            }
+            _ => listed.push(Listed {
+                name: point.alias.unwrap_or(point.text),
+                locals,
+            }),
+        }
     }
     Ok(listed)
+}
+
+fn listed_tracepoint(when: &FiresAt) -> Option<Listed> {
+    let FiresAt::Tracepoint(tracepoint) = when else {
+        return None;
+    };
+    let types = crate::kernel::Btf::of_this_kernel().ok()?;
+    let arguments = tracepoint
+        .arguments
+        .iter()
+        .map(|(name, ty)| format!("${name}:{}", types.spell(*ty)));
+    Some(Listed {
+        name: format!("kernel.trace({:?})", tracepoint.full_name()),
+        locals: arguments.collect(),
+    })
 }

@@ -1,15 +1,16 @@
-//! From probe points as written to what they match: aliases, `?` and `!`, timers, and the refusal
-//! of kernel probes.
+//! From probe points as written to what they match: aliases, `?` and `!`, timers, and the kernel's
+//! probes.
 
 use super::budget;
 use super::checker::Checker;
 use super::declarations::{AliasName, InFile};
+use crate::kernel::{self, syscalls};
 use crate::matcher::{Argument, Component, ProbePoint, dotted};
 use crate::script::builtins::JIFFY_NANOS;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::find::Finder;
 use crate::script::front::ast::{Alias, Expression, Point, Statement};
-use crate::script::program::FiresAt;
+use crate::script::program::{FiresAt, SyscallSet};
 use std::rc::Rc;
 
 /// Expansion recurses once for each alias that names another.
@@ -18,13 +19,13 @@ const MAX_ALIAS_DEPTH: usize = 32;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// What a probe point can start with.
-const ROOTS: [&str; 7] = [
-    "begin", "end", "error", "never", "oneshot", "timer", "process",
+const ROOTS: [&str; 9] = [
+    "begin", "end", "error", "never", "oneshot", "timer", "process", "syscall", "kernel",
 ];
-/// What SystemTap's kernel probes start with. They get a message of their own.
-const KERNEL_ROOTS: &str = "kernel module kprobe kprocess syscall syscall_any nd_syscall \
-    tp_syscall dw_syscall vfs vm scheduler signal perf procfs netfilter netdev tcp udp socket \
-    ioblock nfs softirq irq_handler";
+/// What SystemTap's probes on the kernel's functions start with. They get a message of their own.
+const KERNEL_ROOTS: &str = "kernel module kprobe kprocess vfs vm scheduler signal perf procfs \
+    netfilter netdev tcp udp socket ioblock nfs softirq irq_handler";
+
 /// The units of timers, in nanoseconds.
 const UNITS: [(&str, u64); 9] = [
     ("s", NANOS_PER_SECOND),
@@ -230,6 +231,9 @@ impl<'a> Expansion<'_, 'a> {
             ("never", Some(0), []) => FiresAt::Never,
             ("timer", Some(0), rest) => timer(rest).ok_or_else(|| no_timer(components, span))?,
             ("process", ..) => return self.process_events(components, span),
+            ("kernel", _, [trace]) if trace.name == "trace" => return tracepoints(trace, span),
+            ("__syscall", _, []) => syscall_set(root, false),
+            ("__syscall", _, [suffix]) if suffix.name == "return" => syscall_set(root, true),
             // Finding the nearest name takes long, and nobody would read it.
             _ if optional => return Err(Diagnostic::semantic(span, "unknown probe point")),
             _ => return Err(self.unknown_point(components, span)),
@@ -240,11 +244,22 @@ impl<'a> Expansion<'_, 'a> {
     fn unknown_point(&self, components: &[Component], span: Span) -> Diagnostic {
         let root = &components[0].name;
         if KERNEL_ROOTS.split(' ').any(|known| known == root) {
-            let message =
-                format!("`{root}` is a kernel probe, and stepdiff traces only user space");
-            let help = "probe `process(\"name\").function(..)`, or `process.syscall` for its \
-                        system calls";
+            let message = format!(
+                "`{}` needs probes inside the kernel's code, which stepdiff does not place",
+                dotted(components)
+            );
+            let help = "the kernel is probed at `syscall.NAME` and at `kernel.trace(\"NAME\")`; `-l 'kernel.trace(\"*\")'` lists those";
             return Diagnostic::semantic(span, message).help(help);
+        }
+        if root.ends_with("syscall")
+            && let Some(call) = components.get(1)
+        {
+            return Diagnostic::semantic(
+                span,
+                format!("`{}` names no system call", dotted(components)),
+            )
+            .help("write `syscall.NAME` or `syscall.NAME.return`; `-l 'syscall.*'` lists the names")
+            .suggest(&call.name, syscalls::all().iter().map(|call| &*call.name));
         }
         let written = dotted(components);
         let aliases = &self.checker.declarations.aliases;
@@ -277,6 +292,29 @@ impl<'a> Expansion<'_, 'a> {
     }
 }
 
+/// `kernel.trace("name")` or `kernel.trace("subsystem:name")`, where each may be a pattern.
+fn tracepoints(trace: &Component, span: Span) -> Result<Vec<FiresAt>> {
+    let Some(Argument::Text(pattern)) = &trace.argument else {
+        return Err(Diagnostic::semantic(
+            span,
+            "`trace` takes a pattern in double quotes, such as (\"sched:*\")",
+        ));
+    };
+    let pattern = pattern.to_string_lossy();
+    let found =
+        kernel::tracepoints_matching(&pattern).map_err(|why| Diagnostic::semantic(span, why))?;
+    Ok(found.into_iter().map(FiresAt::Tracepoint).collect())
+}
+
+/// What the aliases of system calls stand for: `__syscall(NUMBER)`, or `__syscall` for all.
+fn syscall_set(root: &Component, returns: bool) -> FiresAt {
+    let numbers = syscalls::all().iter().map(|call| call.number);
+    let numbers = numbers
+        .filter(|&known| number(root).is_none_or(|wanted| wanted == i64::from(known)))
+        .collect();
+    FiresAt::Syscalls(Rc::new(SyscallSet { numbers, returns }))
+}
+
 /// What follows `name` in `pattern`, if that starts with it. A final `**` stands for the rest of
 /// the name.
 fn strip_name<'c>(pattern: &'c [Component], name: &[Component]) -> Option<&'c [Component]> {
@@ -301,7 +339,11 @@ fn number(component: &Component) -> Option<i64> {
 /// What follows `timer.`: `profile`, or a unit with its count and perhaps `.randomize(N)`.
 fn timer(components: &[Component]) -> Option<FiresAt> {
     let (unit, spread) = match components {
-        [first, ..] if first.name == "profile" => return Some(FiresAt::Profile),
+        [first, ..] if first.name == "profile" => {
+            return Some(FiresAt::Profile {
+                period: JIFFY_NANOS,
+            });
+        }
         [unit] => (unit, 0),
         [unit, random] if random.name == "randomize" => {
             (unit, u64::try_from(number(random)?).ok()?)

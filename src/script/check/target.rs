@@ -143,12 +143,5 @@ fn module(arguments: &[Expression]) -> Result<Rc<str>> {
         }
     };
     let name = String::from_utf8_lossy(literal_text(argument, "a module's name")?);
-    if name.ends_with('>') || name == "kernel" {
-        return Err(Diagnostic::semantic(
-            argument.span,
-            "types come from debug info, not from headers or the kernel",
-        )
-        .help("name a program or a library that was built with -g and uses the type"));
-    }
     Ok(name.into())
 }

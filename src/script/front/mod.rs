@@ -1,8 +1,8 @@
 //! Front ends: from the text of a script to its syntax tree.
 //!
-//! `ast` is the tree, and is all that the checker sees of a script. Each language has a folder here
-//! that produces it, and keeps its tokens, macros and library files to itself. `stap/` is
-//! SystemTap's.
+//! Each language has a folder here, and keeps its tokens, macros and library files to itself. `stap/`
+//! is SystemTap's, and produces the tree of `ast`. `d/` is DTrace's, and has a tree of its own.
 
 pub mod ast;
+pub mod d;
 pub mod stap;

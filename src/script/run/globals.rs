@@ -61,6 +61,11 @@ impl HandlerRun<'_, '_> {
         match slot {
             Storage::Local(index) => self.runtime.stack[self.base + index] = value,
             Storage::Global(global) => self.runtime.scalars[global] = value,
+            Storage::Element(global)
+                if self.runtime.declared[global].drops_zeros && value == ScriptValue::Long(0) =>
+            {
+                self.runtime.arrays[global].remove(&self.runtime.stack[keys..]);
+            }
             Storage::Element(global) => {
                 match self.runtime.arrays[global].get_mut(&self.runtime.stack[keys..]) {
                     Some(element) => *element = Element::Value(value),

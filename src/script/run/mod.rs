@@ -233,6 +233,16 @@ impl HandlerRun<'_, '_> {
             }),
 
             Operation::Block => self.block(operands),
+            Operation::Sequence => self.with(operands, |run, _| {
+                Ok(run.runtime.stack.pop().unwrap_or(ScriptValue::NOTHING))
+            }),
+            Operation::Argument(index) => Ok(self
+                .event
+                .arguments
+                .get(*index)
+                .copied()
+                .unwrap_or(0)
+                .into()),
             Operation::If => {
                 let mut rest = operands;
                 while let [test, then, others @ ..] = rest {

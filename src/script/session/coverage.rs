@@ -60,7 +60,7 @@ impl ProbeCoverage {
         };
         let takes_samples = handlers
             .iter()
-            .any(|handler| matches!(handler.when, FiresAt::Profile));
+            .any(|handler| matches!(handler.when, FiresAt::Profile { .. }));
         let skipped: u64 = service.skipped.values().sum();
         if self.has_hits || self.has_siteless_match || takes_samples || self.sites > skipped {
             return CoverageVerdict::Covered;

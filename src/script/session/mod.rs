@@ -5,14 +5,17 @@
 //! the events' time passes them and not as ours does, and whatever comes after an `exit()` is
 //! dropped, though it has already happened.
 //!
-//! `observer` is the engine's way in. It hands hits to `hits`, and everything else to this file.
+//! `observer` is the engine's way in. It hands hits to `hits`, the kernel's events to `kernel`,
+//! and everything else to this file.
 
 mod coverage;
 mod hits;
+mod kernel;
 mod observer;
 mod output;
 mod returns;
 mod runner;
+mod siteless;
 mod sites;
 mod tasks;
 mod timers;
@@ -24,10 +27,11 @@ use super::bind::Binder;
 use super::builtins::BuiltinState;
 use super::compile::Script;
 use super::diagnostic::{Diagnostic, SourceMap};
-use super::event::{BoundProbe, ProbeEvent};
+use super::dtrace::DState;
+use super::event::ProbeEvent;
 use super::find::Finder;
 use super::process::ScriptProcess;
-use super::program::{FiresAt, ProbeHandler};
+use super::program::{FiresAt, ProbeHandler, RoutineKind, TaskEvent};
 use super::run::Runtime;
 use super::value::Text;
 use crate::dwarf::Loader;
@@ -36,7 +40,9 @@ use crate::probe::Syscall;
 use crate::trace::{Service, raw::TaskId};
 use crate::vars::Machine;
 use coverage::{CoverageVerdict, ProbeCoverage};
-use runner::HandlerRunner;
+use kernel::KernelThread;
+use runner::{Faults, HandlerRunner};
+use siteless::{OpenCalls, SitelessHandler};
 use sites::SiteTable;
 use std::time::Duration;
 use tasks::ScriptTasks;
@@ -70,7 +76,13 @@ pub struct Session<'p> {
     tasks: ScriptTasks,
     /// The handlers that fire at no site, in the order of the script.
     siteless: Vec<SitelessHandler<'p>>,
+    /// By the index of a handler: its position in `siteless`, if it is there.
+    siteless_positions: Vec<usize>,
+    open_calls: OpenCalls,
+    kernel_thread: KernelThread,
     timers: TimerQueue,
+    /// The shortest period of the handlers that take samples.
+    sample_period: Option<u64>,
     /// Our own process and its name, in which `begin`, `end` and timers run.
     own_process: ScriptProcess,
     own_name: Text,
@@ -78,11 +90,6 @@ pub struct Session<'p> {
     command_has_ended: bool,
     /// Returns whose handlers need values from a call that was not seen.
     unpaired_returns: u64,
-}
-
-struct SitelessHandler<'p> {
-    handler: &'p ProbeHandler,
-    probe: BoundProbe,
 }
 
 /// The probes that fire once, as the script starts or ends.
@@ -97,6 +104,8 @@ enum ScriptPhase {
 enum SitelessEvent<'a> {
     /// A process or a thread begins or ends.
     Lifecycle(Trigger),
+    /// The same and more, as D tells it, with its argument.
+    Task(TaskEvent, u64),
     /// In `ld.so ./program`, the program begins some time after the exec.
     LoaderMappedProgram,
     Syscall(&'a Syscall, &'a dyn Machine),
@@ -119,14 +128,33 @@ impl<'p> Session<'p> {
         };
         let mut binder = Binder::new(finder, script.limits);
         let mut siteless = Vec::new();
+        let mut siteless_positions = Vec::new();
+        let mut fault_handlers = Vec::new();
         for handler in handlers {
-            if !handler.fires_at_sites() {
-                let probe = binder.bind_siteless(handler);
-                siteless.push(SitelessHandler { handler, probe });
+            siteless_positions.push(siteless.len());
+            if handler.fires_at_sites() {
+                continue;
             }
+            let probe = binder.bind_siteless(handler, RoutineKind::Body);
+            if matches!(handler.when, FiresAt::Fault) {
+                fault_handlers.push((handler, probe));
+                continue;
+            }
+            let has_entry = !handler.entry.roots.is_empty();
+            let entry = has_entry.then(|| binder.bind_siteless(handler, RoutineKind::Entry));
+            siteless.push(SitelessHandler {
+                handler,
+                probe,
+                entry,
+            });
+        }
+        let mut state = BuiltinState::new(script.limits);
+        if let Some(program) = &script.d {
+            state.d = DState::new(program.clone());
         }
         let runner = HandlerRunner {
-            runtime: Runtime::new(&script.program.globals, BuiltinState::new(script.limits)),
+            runtime: Runtime::new(&script.program.globals, state),
+            faults: script.d.as_ref().map(|_| Faults::new(fault_handlers)),
             output,
             sources,
             show_warnings: settings.show_warnings,
@@ -143,9 +171,19 @@ impl<'p> Session<'p> {
             sites: SiteTable::new(handlers, binder),
             tasks: ScriptTasks::default(),
             siteless,
+            siteless_positions,
+            open_calls: OpenCalls::default(),
+            kernel_thread: KernelThread::default(),
             timers: TimerQueue::new(),
+            sample_period: shortest_sample_period(handlers),
             own_process: ScriptProcess::own(),
-            own_name: b"stepdiff"[..].into(),
+            // D programs leave out the tracer's own events by this name.
+            own_name: if script.d.is_some() {
+                &b"dtrace"[..]
+            } else {
+                b"stepdiff"
+            }
+            .into(),
             has_started: false,
             command_has_ended: false,
             unpaired_returns: 0,
@@ -169,6 +207,9 @@ impl<'p> Session<'p> {
     /// Once the engine has let go: fails if none of the script's `process` probes could have fired.
     /// If the run was ended while they were still waiting for a process, it only warns.
     pub fn check_coverage(&self, service: &Service) -> Result<(), NothingTraced> {
+        if self.runner.runtime.state.d.options.allows_no_match {
+            return Ok(());
+        }
         match self
             .coverage
             .verdict(self.handlers, service, self.command_has_ended)
@@ -185,13 +226,14 @@ impl<'p> Session<'p> {
     }
 
     /// Runs the `end` probes, or after an error the `error` probes, and writes the last of the
-    /// output. Says whether the script ran without an error.
-    pub fn finish(mut self, tracing_failed: bool) -> std::io::Result<bool> {
+    /// output. Gives the exit status.
+    pub fn finish(mut self, tracing_failed: bool) -> std::io::Result<u8> {
         self.runner.flush();
         self.runner.output.wait_until_written();
         // The target has been let go, so nothing needs to be hurried any more.
         self.runner.output.patience = None;
         self.state().stop_requested = None;
+        self.unpaired_returns += self.open_calls.unpaired;
         if self.unpaired_returns > 0 {
             let count = self.unpaired_returns;
             self.warn(format!(
@@ -209,6 +251,9 @@ impl<'p> Session<'p> {
             } else {
                 self.runner.runtime.report_globals();
             }
+            if self.script.d.is_some() {
+                self.runner.finish_d();
+            }
         }
         self.runner.flush();
         if self.runner.suppresses_errors && self.runner.errors > 1 {
@@ -216,8 +261,9 @@ impl<'p> Session<'p> {
             self.warn(format!("{count} more errors of handlers were suppressed"));
         }
         let succeeded = !tracing_failed && !self.runner.has_failed();
+        let asked_for = self.state().d.exit_status.unwrap_or(0);
         self.runner.output.finish()?;
-        Ok(succeeded)
+        Ok(if succeeded { asked_for } else { 1 })
     }
 
     /// Fires the handlers of a phase, in rising order of their sequence numbers.
@@ -248,7 +294,7 @@ impl<'p> Session<'p> {
     /// Fires a handler that belongs to no traced thread. It names addresses as the first traced
     /// process would.
     fn fire_in_own_process(&mut self, index: usize, nanos: u64) {
-        let SitelessHandler { handler, probe } = &self.siteless[index];
+        let SitelessHandler { handler, probe, .. } = &self.siteless[index];
         let process = &self.own_process;
         let types = self.sites.binder.planner.types();
         let mut event = ProbeEvent::new(nanos, process.pid, &self.own_name, process, probe, types);
@@ -273,18 +319,28 @@ impl<'p> Session<'p> {
         }
         let is_late_begin = matches!(happened, SitelessEvent::LoaderMappedProgram);
         let through_loader = process.identity_through_loader();
-        let (trigger, thread, syscall) = match happened {
-            SitelessEvent::Lifecycle(trigger) => (Some(trigger), None, None),
+        let argument = match happened {
+            SitelessEvent::Task(_, argument) => [argument],
+            _ => [0],
+        };
+        let (trigger, thread, syscall) = match &happened {
+            SitelessEvent::Task(..) => (None, None, None),
+            SitelessEvent::Lifecycle(trigger) => (Some(trigger.clone()), None, None),
             SitelessEvent::LoaderMappedProgram => (Some(Trigger::Begin), None, None),
             SitelessEvent::Syscall(call, thread) if call.result.is_some() => {
-                (Some(Trigger::SyscallReturn), Some(thread), Some(call))
+                (Some(Trigger::SyscallReturn), Some(*thread), Some(*call))
             }
             SitelessEvent::Syscall(call, thread) => {
-                (Some(Trigger::Syscall), Some(thread), Some(call))
+                (Some(Trigger::Syscall), Some(*thread), Some(*call))
             }
-            SitelessEvent::Sample(thread) => (None, Some(thread), None),
+            SitelessEvent::Sample(thread) => (None, Some(*thread), None),
         };
-        for SitelessHandler { handler, probe } in &self.siteless {
+        for siteless in &self.siteless {
+            let SitelessHandler {
+                handler,
+                probe,
+                entry,
+            } = siteless;
             let applies = match (&handler.when, &trigger) {
                 (FiresAt::Process(matched), Some(trigger)) => {
                     let covers_executed = matched.covers_process(&process.identity());
@@ -296,7 +352,25 @@ impl<'p> Session<'p> {
                     let began_at_exec = is_late_begin && covers_executed;
                     covers && !began_at_exec && matched.point.trigger == *trigger
                 }
-                (FiresAt::Profile, None) => true,
+                (FiresAt::Profile { period }, _) => {
+                    // Samples are taken for the shortest period, and a longer one gets those that begin it.
+                    let shortest = self.sample_period.unwrap_or(*period);
+                    let has_begun = nanos / period != nanos.saturating_sub(shortest) / period;
+                    matches!(happened, SitelessEvent::Sample(_))
+                        && (*period <= shortest || has_begun)
+                }
+                (FiresAt::Task(wanted), _) => {
+                    matches!(happened, SitelessEvent::Task(event, _) if event == *wanted)
+                }
+                (FiresAt::Syscalls(set), _) => syscall.is_some_and(|call| {
+                    let returns = call.result.is_some();
+                    !self.script.kernel.serves_syscalls
+                        && (returns == set.returns || !returns && entry.is_some())
+                        && set
+                            .numbers
+                            .binary_search_by_key(&call.number, |&number| number.into())
+                            .is_ok()
+                }),
                 _ => false,
             };
             if applies && !self.runner.is_over() {
@@ -304,7 +378,8 @@ impl<'p> Session<'p> {
                 let mut event = ProbeEvent::new(nanos, task.tid, &task.name, process, probe, types);
                 event.thread = thread;
                 event.syscall = syscall;
-                self.runner.fire(handler, &event);
+                event.arguments = &argument;
+                self.open_calls.fire(&mut self.runner, siteless, &event);
             }
         }
     }
@@ -357,4 +432,12 @@ impl<'p> Session<'p> {
             handler: index,
         });
     }
+}
+
+fn shortest_sample_period(handlers: &[ProbeHandler]) -> Option<u64> {
+    let periods = handlers.iter().filter_map(|handler| match handler.when {
+        FiresAt::Profile { period } => Some(period),
+        _ => None,
+    });
+    Some(periods.min()?.max(MIN_PERIOD_NANOS))
 }

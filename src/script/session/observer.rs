@@ -4,10 +4,10 @@ use super::{ScriptPhase, Session, SitelessEvent};
 use crate::base::LoadBias;
 use crate::dwarf::Module;
 use crate::matcher::Trigger;
-use crate::probe::{self, Armed, Needs, Observer, Root, Syscall};
-use crate::script::builtins::JIFFY_NANOS;
+use crate::probe::{self, Armed, KernelEvent, KernelProbe, Needs, Observer, Root, Syscall};
+
 use crate::script::process::ProcessIdentity;
-use crate::script::program::FiresAt;
+use crate::script::program::{FiresAt, TaskEvent};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::vars::{Machine, plan::Plan};
@@ -18,6 +18,8 @@ impl Observer for Session<'_> {
         let mut needs = Needs {
             ordered: true,
             exact_time: self.settings.exact_time,
+            sample_every: self.sample_period,
+            kernel: !self.script.kernel.probes.is_empty(),
             ..Needs::default()
         };
         for handler in self.handlers {
@@ -27,11 +29,36 @@ impl Observer for Session<'_> {
             }
             needs.syscalls |= handler.probes_syscalls();
             needs.stops |= handler.stops().is_some();
-            if matches!(handler.when, FiresAt::Profile) {
-                needs.sample_every = Some(JIFFY_NANOS);
-            }
+            needs.syscalls |=
+                matches!(handler.when, FiresAt::Syscalls(_)) && !self.script.kernel.serves_syscalls;
         }
+        needs.only_kernel = needs.kernel
+            && !needs.syscalls
+            && !self
+                .handlers
+                .iter()
+                .any(|handler| handler.needs_traced_process());
         needs
+    }
+
+    fn kernel_probes(&mut self) -> Vec<KernelProbe> {
+        self.script
+            .kernel
+            .probes
+            .iter()
+            .map(|planned| planned.probe.clone())
+            .collect()
+    }
+
+    fn kernel_event(&mut self, event: &KernelEvent<'_>) {
+        self.take_kernel_event(event);
+    }
+
+    fn kernel_events_lost(&mut self, count: u64, reason: &str) {
+        // What comes after an `exit()` is not wanted anyway.
+        if !self.runner.is_over() {
+            self.warn(format!("{count} events of the kernel were lost: {reason}"));
+        }
     }
 
     fn started(&mut self, root: Option<i32>, nanos: u64) {
@@ -101,6 +128,10 @@ impl Observer for Session<'_> {
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
+        let (before, after) = self.task_events(task, &note);
+        for (task, event, argument) in before {
+            self.fire_in_task(task, nanos, SitelessEvent::Task(event, argument));
+        }
         if let Some(trigger) = what_ends(&note) {
             self.fire_in_task(task, nanos, SitelessEvent::Lifecycle(trigger));
         }
@@ -116,6 +147,9 @@ impl Observer for Session<'_> {
         self.tasks.apply_note(task, nanos, note);
         if let Some(trigger) = begins {
             self.fire_in_task(task, nanos, SitelessEvent::Lifecycle(trigger));
+        }
+        for event in after {
+            self.fire_in_task(task, nanos, SitelessEvent::Task(event, 0));
         }
         if may_load_program && self.has_loaded_program(task) {
             self.fire_in_task(task, nanos, SitelessEvent::LoaderMappedProgram);
@@ -134,6 +168,59 @@ impl Observer for Session<'_> {
 }
 
 impl Session<'_> {
+    /// The events of D's proc provider for a note: those before it takes effect, each with its task and
+    /// its argument, and those after.
+    fn task_events(
+        &self,
+        task: TaskId,
+        note: &Note,
+    ) -> (Vec<(TaskId, TaskEvent, u64)>, Vec<TaskEvent>) {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        match *note {
+            Note::Begin {
+                pid,
+                tid,
+                parent: Some(parent),
+                birth,
+                ..
+            } => {
+                if birth == Birth::Fork {
+                    before.push((parent, TaskEvent::CreatesProcess, pid as u64));
+                    after.push(TaskEvent::ProcessStarts);
+                }
+                if matches!(birth, Birth::Fork | Birth::Thread) {
+                    before.push((parent, TaskEvent::CreatesThread, tid as u64));
+                    after.push(TaskEvent::ThreadStarts);
+                }
+            }
+            // A process's first such note only says what it was found running.
+            Note::Exec { .. }
+                if self
+                    .tasks
+                    .process_of(task)
+                    .is_some_and(|process| !process.context.program.is_empty()) =>
+            {
+                after.push(TaskEvent::HasExecuted)
+            }
+            Note::Signal { number, .. } => {
+                before.push((task, TaskEvent::GetsSignal, number as u64))
+            }
+            Note::End { how, last } if how != Ending::Detached => {
+                before.push((task, TaskEvent::ThreadEnds, 0));
+                let reason = if matches!(how, Ending::Killed(_)) {
+                    libc::CLD_KILLED
+                } else {
+                    libc::CLD_EXITED
+                };
+                if last {
+                    before.push((task, TaskEvent::ProcessEnds, reason as u64));
+                }
+            }
+            _ => {}
+        }
+        (before, after)
+    }
+
     /// For a process that was started as `ld.so ./program`: that program, to which every module
     /// but the loader belongs. The kernel knows the process only as the loader.
     fn program_run_by_loader(

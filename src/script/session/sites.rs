@@ -384,6 +384,10 @@ fn probe_at(
         pn: pn.as_bytes().into(),
         function: function.as_bytes().into(),
         is_return: matched.entry_point().is_some(),
+        mark: match &place.kind {
+            PlaceKind::Mark(mark) => Some(mark.clone()),
+            _ => None,
+        },
         reads,
     }
 }

@@ -5,9 +5,9 @@
 //! of filling it, so that there is room for the rest. What does not fit is counted for its thread,
 //! and the count goes into that thread's next record.
 
-use super::bpf::btf::KernelLayout;
-use super::bpf::{BpfMap, MapKind, MappedWords, Ring};
 use super::scratch;
+use crate::attach::engine::bpf::KernelLayout;
+use crate::attach::engine::bpf::{BpfMap, MapKind, MappedWords, PidNamespace, Ring};
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -37,13 +37,10 @@ pub enum ControlWord {
     AnyLost,
     /// Lost hits that could not be counted for their thread.
     LostElsewhere,
-    /// The depth of our pid namespace, and its address in the kernel.
-    NamespaceLevel,
-    Namespace,
 }
 
 impl ControlWord {
-    const BYTES: usize = 8 * (ControlWord::Namespace as usize + 1);
+    const BYTES: usize = 8 * (ControlWord::LostElsewhere as usize + 1);
 }
 
 /// What the kernel's programs know of a process that we follow.
@@ -78,6 +75,7 @@ pub struct Channel {
     pub control: BpfMap,
     control_words: MappedWords,
     pub layout: KernelLayout,
+    pub namespace: PidNamespace,
 }
 
 impl Channel {
@@ -89,6 +87,7 @@ impl Channel {
             .next_power_of_two()
             .clamp(32, 1024);
         Ok(Channel {
+            namespace: PidNamespace::find(layout)?,
             ring: Ring::new(RING_BYTES as usize)?,
             hold_requests: Ring::new(HOLD_REQUESTS_BYTES)?,
             followed: BpfMap::new(MapKind::Hash, 4, 8, MAX_ENTRIES)?,

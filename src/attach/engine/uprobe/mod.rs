@@ -9,7 +9,7 @@
 //!
 //! A module's sites become a `probe_set`: `placement` finds a `trap` for each, and `bytecode` holds
 //! their plans. A *link* is the kernel's object that plants a set's uprobes until it is closed.
-//! `bpf/` has the assembler and the system call.
+//! `engine/bpf/` has the assembler and the system call.
 //!
 //! Links name one process each. A link for all processes, filtered by our program, would follow
 //! forks for free, but would make every other user of the file take the traps too. Only probes that
@@ -18,7 +18,6 @@
 //! The kernel knows a uprobe by its file and offset. It does not notice when a process drops a page
 //! with traps, or copies one. `reader/audit.rs` and `reader/copies.rs` make up for that.
 
-mod bpf;
 mod bytecode;
 mod channel;
 mod choice;
@@ -35,8 +34,6 @@ mod tests;
 mod trap;
 mod trial;
 
-#[cfg(fuzzing)]
-pub use bpf::btf::fuzz;
 pub use choice::choose;
 pub use reader::trace;
 pub use trial::Unavailable;

@@ -6,7 +6,6 @@
 //! writable, and the kernel would count in the wrong one. So such traps are linked in a second
 //! stage, for which the set has a hook at the module's initialisation code.
 
-use super::bpf::{BpfProgram, Uprobe};
 use super::bytecode::{Bytecode, BytecodeBuilder};
 use super::live_code::RunningCode;
 use super::placement;
@@ -15,6 +14,7 @@ use super::record::RecordKind;
 use super::trap::{PlannedSite, ReaderHook, TrapAction, UprobeTrap};
 use super::trial;
 use crate::arch::PAGE_BYTES;
+use crate::attach::engine::bpf::{BpfProgram, Uprobe};
 use crate::attach::tally::Tally;
 use crate::attach::target::modules::frame_rule;
 use crate::base::procfs::Map;

@@ -1,7 +1,6 @@
 //! Runs random plans in the kernel, at a function of the test itself, and compares what they emit
 //! with what the reference interpreter does.
 
-use super::bpf::Uprobe;
 use super::bytecode::BytecodeBuilder;
 use super::channel::FollowEntry;
 use super::programs::{self, Audience, HitProgram};
@@ -9,6 +8,7 @@ use super::record::RingRecord;
 use super::trap::{PlannedSite, TrapAction, UprobeTrap};
 use super::trial;
 use crate::arch::Reg;
+use crate::attach::engine::bpf::Uprobe;
 use crate::base::{LinkAddr, LoadBias};
 use crate::dwarf::CfaRule;
 use crate::probe::Armed;
@@ -102,7 +102,7 @@ fn the_kernel_captures_what_the_reference_does() {
             cookie: programs::cookie(generation, bytecode.add(trap)),
         });
     }
-    let channel = programs::open_channel(kernel.layout).unwrap();
+    let channel = Channel::new(kernel.layout).unwrap();
     // The temporary folder may be in memory.
     channel.add_module_inode(file.metadata().unwrap().ino());
     let program = HitProgram {

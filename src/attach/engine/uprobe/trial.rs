@@ -3,10 +3,10 @@
 
 #![allow(unsafe_code)]
 
-use super::bpf::asm::Asm;
-use super::bpf::btf::KernelLayout;
-use super::bpf::{BpfProgram, Hook, Uprobe, links_filter_by_process};
 use crate::arch::uprobe_state::UprobeSample;
+use crate::attach::engine::bpf::KernelLayout;
+use crate::attach::engine::bpf::asm::Asm;
+use crate::attach::engine::bpf::{BpfProgram, Hook, Uprobe, links_filter_by_process};
 use crate::base::{FileOffset, procfs};
 use std::fs::File;
 use std::io;

@@ -3,7 +3,7 @@
 
 use crate::script::operator::{BinaryOperator, UnaryOperator};
 use crate::script::program::Condition;
-use crate::vars::{Expr, plan::Arithmetic};
+use crate::vars::Expr;
 use std::rc::Rc;
 
 /// Past this many operations a value counts as unknown. `x = x + x`, repeated, would double its
@@ -96,17 +96,8 @@ impl AbstractValue {
                 .map(AbstractValue::constant)
                 .unwrap_or_default();
         }
-        let op = match op {
-            BinaryOperator::Add => Arithmetic::Add,
-            BinaryOperator::Subtract => Arithmetic::Sub,
-            BinaryOperator::Multiply => Arithmetic::Mul,
-            BinaryOperator::And => Arithmetic::And,
-            BinaryOperator::Or => Arithmetic::Or,
-            BinaryOperator::Xor => Arithmetic::Xor,
-            BinaryOperator::ShiftLeft => Arithmetic::ShiftLeft,
-            BinaryOperator::ShiftRight => Arithmetic::ShiftRightSigned,
-            BinaryOperator::ShiftRightUnsigned => Arithmetic::ShiftRight,
-            _ => return AbstractValue::default(),
+        let Some(op) = op.arithmetic() else {
+            return AbstractValue::default();
         };
         let (Some(left), Some(right)) = (self.value, right.value) else {
             return AbstractValue::default();

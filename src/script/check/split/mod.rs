@@ -18,10 +18,15 @@
 
 mod abstract_value;
 mod access;
+mod kernel;
 mod reads;
 mod unused;
 
 use super::budget::{self, Budget};
+use crate::kernel::{
+    Tracepoint,
+    syscalls::{self, SyscallDescription},
+};
 use crate::matcher::Trigger;
 use crate::script::diagnostic::Result;
 use crate::script::program::{
@@ -85,13 +90,18 @@ pub fn split(
 }
 
 /// What a handler has to read from.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum ProbeContext {
     /// No place that is known ahead, and perhaps no thread.
     Nowhere,
     Syscall {
         returned: bool,
+        /// It is not `process.syscall`.
+        is_named: bool,
+        /// Which call, if it is only one.
+        call: Option<&'static SyscallDescription>,
     },
+    Tracepoint(&'static Tracepoint),
     Place {
         returns: bool,
     },
@@ -99,15 +109,33 @@ enum ProbeContext {
 
 impl ProbeContext {
     fn of(when: &FiresAt) -> ProbeContext {
-        let FiresAt::Process(found) = when else {
-            return ProbeContext::Nowhere;
+        let found = match when {
+            FiresAt::Process(found) => found,
+            FiresAt::Tracepoint(tracepoint) => return ProbeContext::Tracepoint(tracepoint),
+            FiresAt::Syscalls(set) => {
+                let call = match set.numbers[..] {
+                    [number] => syscalls::numbered(number.into()),
+                    _ => None,
+                };
+                return ProbeContext::Syscall {
+                    returned: set.returns,
+                    is_named: true,
+                    call,
+                };
+            }
+            _ => return ProbeContext::Nowhere,
+        };
+        let any_syscall = |returned| ProbeContext::Syscall {
+            returned,
+            is_named: false,
+            call: None,
         };
         match found.point.trigger {
             Trigger::Code(_) => ProbeContext::Place {
                 returns: found.entry_point().is_some(),
             },
-            Trigger::Syscall => ProbeContext::Syscall { returned: false },
-            Trigger::SyscallReturn => ProbeContext::Syscall { returned: true },
+            Trigger::Syscall => any_syscall(false),
+            Trigger::SyscallReturn => any_syscall(true),
             _ => ProbeContext::Nowhere,
         }
     }
@@ -416,6 +444,7 @@ impl Splitter<'_> {
                 self.forget(node);
                 AbstractValue::default()
             }
+            Operation::Sequence => last(),
             Operation::Unary(op) => last().unary(op),
             Operation::Binary(op) => {
                 let right = last();

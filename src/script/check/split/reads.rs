@@ -6,7 +6,7 @@ use super::{ProbeContext, Splitter};
 use crate::script::builtins::{Builtin, BuiltinNeeds};
 use crate::script::capture::BuiltinCapture;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::event::SyscallField;
+use crate::script::format::FormatPiece;
 use crate::script::program::{
     Access, AccessRoot, CheckedFunction, Condition, Node, Operation, ReadForm, RoutineKind,
     StopReason, Storage, TargetRead, Unplanned,
@@ -21,7 +21,7 @@ impl Splitter<'_> {
     }
 
     /// Whether control never comes here, at any place.
-    fn is_unreachable(&self) -> bool {
+    pub fn is_unreachable(&self) -> bool {
         let mut conditions = self.conditions.iter();
         conditions.any(|condition| condition.decide(&|_, _| None) == Some(false))
     }
@@ -67,7 +67,16 @@ impl Splitter<'_> {
         arguments: &[AbstractValue],
     ) -> AbstractValue {
         match builtin.needs {
-            BuiltinNeeds::Nothing => {}
+            BuiltinNeeds::Nothing
+            | BuiltinNeeds::NoEffect
+            | BuiltinNeeds::Credentials
+            | BuiltinNeeds::CommandLine
+            | BuiltinNeeds::Kernel(_) => {}
+            BuiltinNeeds::SameAsFirstArgument => return arguments[0].clone(),
+            BuiltinNeeds::Processor => self.require_stop(
+                node.span,
+                "the processor is known only of a thread that waits",
+            ),
             BuiltinNeeds::Clock => self.routine().reads_clock = true,
             BuiltinNeeds::Order => self.routine().shares_state = true,
             BuiltinNeeds::Stop(why) => self.require_stop(node.span, why),
@@ -104,10 +113,20 @@ impl Splitter<'_> {
 
     /// Replaces a use of the target's variables, and says what is known of its value.
     pub fn unplanned(&mut self, what: &Unplanned, node: &mut Node) -> Result<AbstractValue> {
-        let is_at_return = self.context == ProbeContext::Place { returns: true }
-            && self.current == RoutineKind::Body;
+        let is_in_body = self.current == RoutineKind::Body;
+        let is_at_return =
+            is_in_body && matches!(self.context, ProbeContext::Place { returns: true });
+        let is_after_syscall = is_in_body
+            && matches!(
+                self.context,
+                ProbeContext::Syscall {
+                    returned: true,
+                    is_named: true,
+                    ..
+                }
+            );
         match what {
-            Unplanned::Entry if is_at_return => {
+            Unplanned::Entry if is_at_return || is_after_syscall => {
                 *node = node.operands.remove(0);
                 self.save_at_entry(node)
             }
@@ -123,7 +142,13 @@ impl Splitter<'_> {
                 node.op = Operation::Read(self.add_read(form.clone(), None, false, node.span));
                 Ok(AbstractValue::default())
             }
-            Unplanned::Whole(_) => self.unavailable(node),
+            Unplanned::Whole(form) => match self.whole_of_event(form, node.span) {
+                Ok(Some(text)) => {
+                    *node = text;
+                    Ok(AbstractValue::default())
+                }
+                _ => self.unavailable(node),
+            },
         }
     }
 
@@ -162,43 +187,43 @@ impl Splitter<'_> {
         }
         let help = match self.context {
             ProbeContext::Syscall { .. } => {
-                "it has `$syscall`, `$arg1` to `$arg6`, and on return `$return`"
+                let mut names = self.event_variables();
+                names.insert(0, "syscall".into());
+                format!("it has `${}`, and on return `$return`", names.join("`, `$"))
             }
-            _ => "the target's variables exist in `.function`, `.statement` and `.mark` probes",
+            _ => "the target's variables exist in `.function`, `.statement` and `.mark` probes"
+                .into(),
         };
         Err(Diagnostic::semantic(node.span, "this probe has no such variable").help(help))
     }
 
-    /// The variable of a system call's probe that an access names, if it names one.
-    fn syscall_field(&self, access: &Access) -> Option<SyscallField> {
-        let ProbeContext::Syscall { returned } = self.context else {
-            return None;
-        };
-        let AccessRoot::Variable(name) = &access.root else {
-            return None;
-        };
-        if !access.steps.is_empty() || access.address_of || access.pretty.is_some() {
-            return None;
-        }
-        match name.as_bytes() {
-            b"syscall" => Some(SyscallField::Number),
-            b"return" if returned => Some(SyscallField::Result),
-            [b'a', b'r', b'g', digit @ b'1'..=b'6'] => {
-                Some(SyscallField::Argument(usize::from(digit - b'1')))
-            }
-            _ => None,
-        }
-    }
-
     fn access(&mut self, access: &Access, node: &mut Node) -> Result<AbstractValue> {
-        if let Some(field) = self.syscall_field(access) {
-            node.op = Operation::Syscall(field);
+        if let AccessRoot::Variable(name) = &access.root
+            && access.steps.is_empty()
+            && !access.address_of
+            && let Some(value) = self.syscall_variable(name, node.span)
+        {
+            *node = match access.pretty {
+                Some(_) => Node::new(
+                    Operation::Print {
+                        pieces: [FormatPiece::Plain].into(),
+                        to_string: true,
+                    },
+                    vec![value],
+                    node.span,
+                ),
+                None => value,
+            };
             return Ok(AbstractValue::default());
+        }
+        let operands = self.walk_all(&mut node.operands)?;
+        if self.is_of_kernel(access, &operands) {
+            return self.kernel_access(access, node, &operands);
         }
         if matches!(access.root, AccessRoot::Variable(_)) && !self.is_at_place() {
             return self.unavailable(node);
         }
-        let operands = self.walk_all(&mut node.operands)?;
+
         // A plan knows where its own module lies and no other, so another module's global is read
         // from the stopped thread.
         let is_foreign =

@@ -1,7 +1,6 @@
 //! An alias sets locals that most of its users never look at. Reading the target for those would
 //! cost time, and could fail.
 
-use crate::script::builtins::BuiltinNeeds;
 use crate::script::program::{Node, Operation, Storage};
 
 /// Empties such assignments in the first `preamble` blocks of a handler.
@@ -33,7 +32,7 @@ fn add_variables(node: &Node, variables: &mut Vec<Storage>) {
 /// Whether an expression has no side effects.
 fn only_reads(node: &Node) -> bool {
     let harmless = match &node.op {
-        Operation::Builtin { builtin, .. } => matches!(builtin.needs, BuiltinNeeds::Capture(_)),
+        Operation::Builtin { builtin, .. } => builtin.only_reads(),
         Operation::Print { to_string, .. } => *to_string,
         op => matches!(
             op,

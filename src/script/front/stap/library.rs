@@ -1,7 +1,7 @@
 //! Parsing a script together with the files that it may draw on: the prelude, and those under `-I`.
 
-use super::parser;
 use super::preprocessor::Preprocessor;
+use super::{parser, syscalls};
 use crate::script::diagnostic::{Diagnostic, Result, SourceId, SourceMap, read_source};
 use crate::script::front::ast::ScriptFile;
 use std::fs::{self, File};
@@ -46,6 +46,8 @@ pub fn parse_with_libraries(
             Err(error) => warnings.push(error.into_warning().help("this library file is left out")),
         }
     }
+    let aliases = syscalls::aliases_for(&files);
+    files.push(parse(sources.add("<syscalls>", aliases.as_bytes()))?);
     files.push(prelude);
     let argument_globals = argument_globals(arguments.len());
     files.push(parse(

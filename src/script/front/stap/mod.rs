@@ -14,5 +14,6 @@ mod parser;
 mod points;
 mod preprocessor;
 mod statement;
+mod syscalls;
 
 pub use library::parse_with_libraries;

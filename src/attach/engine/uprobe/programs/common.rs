@@ -1,17 +1,10 @@
 //! Pieces of BPF that several programs use: finding a thread's ids, and sending a record.
 
-use crate::attach::engine::uprobe::bpf::asm::{
-    Alu, Asm, Helper, Pointer, Register, Register::*, Relation, Size,
-};
-use crate::attach::engine::uprobe::bpf::btf::KernelLayout;
-use crate::attach::engine::uprobe::bpf::{BpfProgram, Hook, Ring};
+use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register, Register::*, Relation};
+
+use crate::attach::engine::bpf::Ring;
 use crate::attach::engine::uprobe::channel::{Channel, ControlWord, RING_BYTES};
 use crate::attach::engine::uprobe::record::{NAME_BYTES, RecordKind, ThreadIds, header};
-use std::io;
-
-/// A task has a `struct upid` for each pid namespace around it: a number, and the namespace.
-const UPID_BYTES: i32 = 16;
-const UPID_NAMESPACE: i32 = 8;
 
 /// Flags for writing to a ring. Waking the reader costs several times what the rest of a hit does.
 pub const NO_WAKE_UP: i32 = 1;
@@ -21,30 +14,6 @@ pub const WAKE_UP: i32 = 2;
 pub const MAX_STACK_BODY_BYTES: i32 = 24;
 /// Such a record lies at the top of the main function's frame, from this offset up.
 pub const STACK_RECORD: i32 = -header::END - MAX_STACK_BODY_BYTES;
-
-/// Makes the maps, and has the kernel note our pid namespace in them.
-pub fn open_channel(layout: KernelLayout) -> io::Result<Channel> {
-    let channel = Channel::new(layout)?;
-    let code = Asm::program(|a| find_namespace(a, &channel));
-    BpfProgram::load(Hook::Tracepoint, &code)?.run(&[])?;
-    Ok(channel)
-}
-
-fn find_namespace(a: &mut Asm<'_>, channel: &Channel) {
-    const SPARE: Pointer = (Fp, -8);
-    let layout = channel.layout;
-    a.helper(Helper::CurrentTask);
-    read_kernel(a, R6, (R0, layout.task_pid), 8, SPARE);
-    read_kernel(a, R7, (R6, layout.pid_level), 4, SPARE);
-    a.mov(R1, R7);
-    a.alu(Alu::Mul, R1, UPID_BYTES);
-    a.alu(Alu::Add, R6, R1);
-    read_kernel(a, R6, (R6, layout.pid_numbers + UPID_NAMESPACE), 8, SPARE);
-    let level = control_word(a, channel, ControlWord::NamespaceLevel, R1);
-    a.put(level, R7);
-    let namespace = control_word(a, channel, ControlWord::Namespace, R1);
-    a.put(namespace, R6);
-}
 
 /// Where a control word is. It is reached through `base`, which is overwritten.
 pub fn control_word(
@@ -60,52 +29,6 @@ pub fn control_word(
 pub fn load_control_word(a: &mut Asm<'_>, channel: &Channel, word: ControlWord, to: Register) {
     let pointer = control_word(a, channel, word, to);
     a.get(to, pointer);
-}
-
-/// Reads 4 or 8 bytes of the kernel's memory, by way of the word at `spare`. What cannot be read is
-/// 0.
-pub fn read_kernel(a: &mut Asm<'_>, to: Register, from: Pointer, bytes: i32, spare: Pointer) {
-    a.address(R3, from);
-    a.address(R1, spare);
-    a.mov(R2, bytes);
-    a.helper(Helper::ReadKernel);
-    a.load(if bytes == 4 { Size::U32 } else { Size::U64 }, to, spare);
-}
-
-/// Leaves the ids of the current task in `R0`, or 0 if it is outside our pid namespace.
-pub fn current_ids<'a>(a: &mut Asm<'a>, channel: &'a Channel) {
-    if channel.get(ControlWord::NamespaceLevel) == 0 {
-        a.helper(Helper::PidTgid);
-        return;
-    }
-    a.helper(Helper::CurrentTask);
-    a.mov(R1, R0);
-    ids_of_task(a, channel);
-}
-
-/// Leaves the ids of the task at `R1` in `R0`, or 0 if it is outside our pid namespace.
-pub fn ids_of_task<'a>(a: &mut Asm<'a>, channel: &'a Channel) {
-    const SPARE: Pointer = (Fp, -8);
-    let layout = channel.layout;
-    let level = channel.get(ControlWord::NamespaceLevel) as i32;
-    let upid = layout.pid_numbers + level * UPID_BYTES;
-    let function = a.function("ids_of_task", move |a| {
-        a.mov(R6, R1);
-        read_kernel(a, R7, (R6, layout.task_pid), 8, SPARE);
-        read_kernel(a, R8, (R7, layout.pid_level), 4, SPARE);
-        a.return_if(R8, Relation::LessSigned, level, 0);
-        read_kernel(a, R8, (R7, upid + UPID_NAMESPACE), 8, SPARE);
-        load_control_word(a, channel, ControlWord::Namespace, R1);
-        a.return_if(R8, Relation::NotEqual, R1, 0);
-        read_kernel(a, R8, (R7, upid), 4, SPARE);
-        read_kernel(a, R6, (R6, layout.task_group_leader), 8, SPARE);
-        read_kernel(a, R6, (R6, layout.task_pid), 8, SPARE);
-        read_kernel(a, R6, (R6, upid), 4, SPARE);
-        a.alu(Alu::Lsh, R6, 32);
-        a.alu(Alu::Or, R6, R8);
-        a.ret(R6);
-    });
-    a.call(function);
 }
 
 /// The process's half of the `ThreadIds` at `ids`.

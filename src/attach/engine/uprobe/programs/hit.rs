@@ -10,16 +10,14 @@
 
 use super::common::{
     NO_WAKE_UP, RingQuery, STACK_RECORD, WAKE_UP, add_followed, control_word, count_lost,
-    current_ids, load_control_word, look_up_followed, put_name, query_ring, reschedule, send,
-    send_with_name, stack_record,
+    load_control_word, look_up_followed, put_name, query_ring, reschedule, send, send_with_name,
+    stack_record,
 };
 use super::interpreter::{self, cell_at};
 use crate::arch::Reg;
 use crate::arch::uprobe_state::saved_register_offset;
-use crate::attach::engine::uprobe::bpf::asm::{
-    Alu, Asm, Helper, Pointer, Register::*, Relation, Size,
-};
-use crate::attach::engine::uprobe::bpf::{BpfMap, BpfProgram, Hook, MapKind, Ring};
+use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register::*, Relation, Size};
+use crate::attach::engine::bpf::{BpfMap, BpfProgram, Hook, MapKind, Ring};
 use crate::attach::engine::uprobe::bytecode::Bytecode;
 use crate::attach::engine::uprobe::channel::{Channel, ControlWord, FollowEntry, RING_BYTES};
 use crate::attach::engine::uprobe::record::{RecordKind, header};
@@ -94,7 +92,7 @@ impl<'a> HitProgram<'a> {
         a.put(COOKIE, R0);
         load_control_word(a, self.channel, ControlWord::Stopped, R1);
         a.return_if(R1, Relation::NotEqual, 0, 0);
-        current_ids(a, self.channel);
+        self.channel.namespace.current_ids(a);
         a.put(IDS, R0);
         match self.audience {
             Audience::Followed => self.admit_followed(a),

@@ -10,13 +10,13 @@
 //! Throughout, `R6` points at the scratch area and `R7` at the instruction. `R8` and `R9` are the
 //! values of its operands, which for a read are the address and the length.
 
-use super::common::read_kernel;
 use super::paging::fault_in;
 use crate::arch::PAGE_BYTES;
-use crate::attach::engine::uprobe::bpf::BpfMap;
-use crate::attach::engine::uprobe::bpf::asm::{
+use crate::attach::engine::bpf::BpfMap;
+use crate::attach::engine::bpf::asm::{
     Alu, Asm, BpfLabel, BpfOperand, Helper, Pointer, Register, Register::*, Relation, Size,
 };
+use crate::attach::engine::bpf::read_kernel;
 use crate::attach::engine::uprobe::bytecode::{ARITHMETIC, Bytecode, COMPARISONS, Opcode, field};
 use crate::attach::engine::uprobe::channel::Channel;
 use crate::attach::engine::uprobe::scratch::{self, cell};

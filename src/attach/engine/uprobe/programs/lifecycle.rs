@@ -4,15 +4,14 @@
 //! stop nobody. One more lets the holder report what only ptrace can see.
 
 use super::common::{
-    MAX_STACK_BODY_BYTES, STACK_RECORD, add_followed, current_ids, ids_of_task, look_up_followed,
-    pid_in, read_kernel, send_from_stack, send_with_name, stack_record,
+    MAX_STACK_BODY_BYTES, STACK_RECORD, add_followed, look_up_followed, pid_in, send_from_stack,
+    send_with_name, stack_record,
 };
 use crate::arch::Reg;
 use crate::arch::uprobe_state::saved_register_offset;
-use crate::attach::engine::uprobe::bpf::asm::{
-    Alu, Asm, Helper, Pointer, Register::*, Relation, Size,
-};
-use crate::attach::engine::uprobe::bpf::{BpfProgram, Hook};
+use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register::*, Relation, Size};
+use crate::attach::engine::bpf::read_kernel;
+use crate::attach::engine::bpf::{BpfProgram, Hook};
 use crate::attach::engine::uprobe::channel::{Channel, FollowEntry};
 use crate::attach::engine::uprobe::record::{RecordKind, ThreadIds, header};
 use std::io;
@@ -73,7 +72,7 @@ fn argument(index: i32) -> Pointer {
 /// address of the tracepoint's arguments in `R6` and that of the process's `FollowEntry` in `R7`.
 fn enter<'a>(a: &mut Asm<'a>, channel: &'a Channel) {
     a.mov(R6, R1);
-    current_ids(a, channel);
+    channel.namespace.current_ids(a);
     a.put(stack_record(header::IDS), R0);
     look_up_followed(a, channel, stack_record(header::IDS));
     a.return_if(R0, Relation::Equal, 0, 0);
@@ -85,7 +84,7 @@ fn enter<'a>(a: &mut Asm<'a>, channel: &'a Channel) {
 fn fork<'a>(a: &mut Asm<'a>, channel: &'a Channel, follow_children: bool) {
     enter(a, channel);
     a.get(R1, argument(1));
-    ids_of_task(a, channel);
+    channel.namespace.ids_of_task(a);
     a.put(stack_record(header::DETAIL), R0);
     a.load(Size::U32, R1, pid_in(stack_record(header::IDS)));
     a.alu(Alu::Rsh, R0, 32);

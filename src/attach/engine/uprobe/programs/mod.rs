@@ -10,6 +10,5 @@ mod interpreter;
 mod lifecycle;
 mod paging;
 
-pub use common::open_channel;
 pub use hit::{Audience, HitProgram, cookie};
 pub use lifecycle::{Reporter, attach_tracepoints};

@@ -9,9 +9,10 @@
 //! or a module. That covers constants and zeroed data that nothing has touched, and what has been
 //! swapped out. The other engines follow the same rule.
 
-use super::common::{read_kernel, reschedule};
+use super::common::reschedule;
 use crate::arch::PAGE_BYTES;
-use crate::attach::engine::uprobe::bpf::asm::{Alu, Asm, Helper, Pointer, Register::*, Relation};
+use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register::*, Relation};
+use crate::attach::engine::bpf::read_kernel;
 use crate::attach::engine::uprobe::channel::Channel;
 use crate::vars::capture::MAX_CHUNK_BYTES;
 

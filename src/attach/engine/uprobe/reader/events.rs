@@ -3,7 +3,7 @@
 use crate::attach::engine::uprobe::record::ThreadIds;
 use crate::attach::tally::Tally;
 use crate::attach::target::catching::TaskNumbers;
-use crate::probe::Observer;
+use crate::probe::{EngineClock, Observer};
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, STAMP, TaskId, Timebase};
 use std::time::Duration;
@@ -31,16 +31,20 @@ pub struct EventSink<'a> {
 
 impl<'a> EventSink<'a> {
     pub fn new(observer: &'a mut dyn Observer) -> EventSink<'a> {
-        let origin = now();
+        let timebase = Timebase {
+            origin: now(),
+            // One, with 32 bits of fraction.
+            nanos_per_tick: 1 << 32,
+        };
+        observer.use_clock(EngineClock {
+            timebase,
+            ticks: now,
+        });
         EventSink {
             observer,
             tally: Tally::default(),
-            timebase: Timebase {
-                origin,
-                // One, with 32 bits of fraction.
-                nanos_per_tick: 1 << 32,
-            },
-            ticks: origin,
+            timebase,
+            ticks: timebase.origin,
             task_numbers: TaskNumbers::default(),
             batch: Vec::new(),
             batch_task: TaskId(0),

@@ -8,7 +8,7 @@
 use super::closer::LinkCloser;
 use super::events::EventSink;
 use super::process::LinkKey;
-use crate::attach::engine::uprobe::bpf::{BpfMap, BpfProgram};
+use crate::attach::engine::bpf::{BpfMap, BpfProgram};
 use crate::attach::engine::uprobe::channel::Channel;
 use crate::attach::engine::uprobe::live_code::RunningCode;
 use crate::attach::engine::uprobe::probe_set::{LinkTarget, ProbeRequest, ProbeSet};

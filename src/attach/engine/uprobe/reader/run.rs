@@ -66,8 +66,7 @@ pub fn trace(
         _ => None,
     };
     front::leave_terminal();
-    let channel =
-        programs::open_channel(kernel.layout).map_err(Error::system("set up BPF maps"))?;
+    let channel = Channel::new(kernel.layout).map_err(Error::system("set up BPF maps"))?;
     let mut holder = None;
     let mut filter = HitFilter::Followed;
     if is_system_wide(target) {

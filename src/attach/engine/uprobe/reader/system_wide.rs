@@ -6,7 +6,7 @@
 use super::arming::{Armer, Occasion};
 use super::events::EventSink;
 use super::process::{FollowedProcess, LinkKey};
-use crate::attach::engine::uprobe::bpf::{BpfMap, MapKind};
+use crate::attach::engine::bpf::{BpfMap, MapKind};
 use crate::attach::engine::uprobe::probe_set::{
     AMBIGUOUS_SEMAPHORE, LinkStage, LinkTarget, ProbeRequest,
 };

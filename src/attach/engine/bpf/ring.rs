@@ -48,6 +48,12 @@ impl Ring {
         if position >= self.produced() {
             return None;
         }
+        self.peek_at(position, into)
+    }
+
+    /// The same for the record at `position`, which lies between `consumed` and `produced`.
+    #[inline]
+    pub fn peek_at(&self, position: u64, into: &mut Vec<u64>) -> Option<u64> {
         let words = &self.producer[(PAGE + position as usize % self.bytes) / 8..];
         let header = words[0].load(Acquire);
         if header & BUSY != 0 {

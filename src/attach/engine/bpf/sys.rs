@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use super::asm::Code;
-use super::btf;
+use super::own_types;
 use crate::base::FileOffset;
 use memmap2::{MmapOptions, MmapRaw};
 use std::ffi::{CStr, CString};
@@ -255,7 +255,7 @@ impl BpfProgram {
         const TYPE_KPROBE: u32 = 2;
         const TYPE_RAW_TRACEPOINT: u32 = 17;
         const SLEEPABLE: u32 = 16;
-        let types = btf::own_types();
+        let types = own_types::own_types();
         // SAFETY: the kernel reads `types`. The words are the data, no log, and the data's length.
         let btf = unsafe {
             create(
@@ -266,7 +266,7 @@ impl BpfProgram {
         let functions: Vec<[u32; 2]> = code
             .functions
             .iter()
-            .map(|&start| [start, btf::FUNCTION_TYPE])
+            .map(|&start| [start, own_types::FUNCTION_TYPE])
             .collect();
         let (kind, attach_kind, flags) = match hook {
             Hook::Uprobe => (TYPE_KPROBE, ATTACH_UPROBE_MULTI, SLEEPABLE),
