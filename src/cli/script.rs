@@ -23,6 +23,9 @@ const POLL: Duration = Duration::from_millis(20);
 /// What `--suppress-time-limits` raises `MAXACTION` to. No handler lives to reach it.
 const UNLIMITED_ACTIONS: u64 = 1 << 60;
 
+/// The pass in which `stap` parses a script.
+const PARSING_PASS: u8 = 1;
+
 /// The pass in which `stap` runs a script. The earlier ones only check and build it.
 const RUNNING_PASS: u8 = 5;
 
@@ -69,9 +72,18 @@ pub struct Args {
     /// Print no warnings
     #[arg(short = 'w')]
     no_warnings: bool,
-    /// Only check the script, as stap's passes 1 to 4 do
+    /// Fail if checking the script gives a warning
+    #[arg(short = 'W')]
+    warnings_are_errors: bool,
+    /// Only parse the script (1), or only check it (2 to 4), as stap's passes do
     #[arg(short = 'p', value_name = "PASS", value_parser = clap::value_parser!(u8).range(1..=5))]
-    last_pass: Option<u8>,
+    last_pass: Vec<u8>,
+    /// Add the probes of this script
+    #[arg(short = 'E', value_name = "SCRIPT")]
+    additions: Vec<OsString>,
+    /// The release of SystemTap that `%( systemtap_v .. %)` sees
+    #[arg(long, value_name = "VERSION")]
+    compatible: Option<String>,
     /// How to get the events
     #[arg(long, default_value = "auto")]
     engine: Engine,
@@ -113,6 +125,17 @@ struct Ignored {
     module_name: Option<OsString>,
     #[arg(short = 'P', hide = true)]
     prologue_searching: bool,
+    #[arg(long = "prologue-searching", hide = true, num_args = 0..=1, require_equals = true)]
+    #[arg(value_parser = ["always", "never", "auto"])]
+    prologue_searching_when: Option<Option<String>>,
+    #[arg(long = "vp", hide = true)]
+    verbosity_of_passes: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    use_server_on_error: Option<Option<String>>,
+    #[arg(long, hide = true)]
+    disable_cache: bool,
+    #[arg(long, hide = true)]
+    poison_cache: bool,
     #[arg(long, hide = true)]
     dyninst: bool,
     #[arg(long, hide = true)]
@@ -163,6 +186,15 @@ impl Args {
             text,
             arguments: words.map(OsString::into_vec).collect(),
             folders: self.folders.clone(),
+            additions: self
+                .additions
+                .iter()
+                .map(|text| text.as_bytes().into())
+                .collect(),
+            compatible: self.compatible.clone(),
+            is_as_strict_as_stap: std::env::args_os()
+                .next()
+                .is_some_and(|name| Path::new(&name).ends_with("stap")),
             globals: self
                 .globals
                 .iter()
@@ -234,14 +266,24 @@ pub fn run(args: Args, common: &Common, commands: &clap::Command) -> u8 {
 fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 {
     let sources = SourceMap::default();
     let mut warnings = Vec::new();
-    let compiled = Script::compile(request, loader, &sources, &mut warnings);
+    // As in stap, the last `-p` counts.
+    let last_pass = args.last_pass.last().copied().unwrap_or(RUNNING_PASS);
+    let compiled = if last_pass == PARSING_PASS {
+        Script::check_syntax(&request, &sources, &mut warnings).map(|()| None)
+    } else {
+        Script::compile(request, loader, &sources, &mut warnings).map(Some)
+    };
     if !args.no_warnings {
         for warning in &warnings {
             sources.report(warning);
         }
     }
     let script = match compiled {
-        Ok(script) => script,
+        Ok(_) if args.warnings_are_errors && !args.no_warnings && !warnings.is_empty() => {
+            return fail("the script has warnings, which -W makes errors", 1);
+        }
+        Ok(Some(script)) => script,
+        Ok(None) => return 0,
         Err(error) => {
             sources.report(&error);
             return 1;
@@ -252,7 +294,7 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
             remark(line);
         }
     }
-    if args.last_pass.is_some_and(|pass| pass < RUNNING_PASS) {
+    if last_pass < RUNNING_PASS {
         return 0;
     }
     let output = match open_output(args.output.as_deref(), false) {

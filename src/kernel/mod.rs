@@ -2,6 +2,7 @@
 //! the system calls, which it does not describe.
 
 mod btf;
+pub mod symbols;
 pub mod syscalls;
 mod tracepoints;
 

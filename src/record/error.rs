@@ -7,6 +7,8 @@ use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("{0}")]
+    Tracepoint(String),
     #[error("--probe {text}: {source}")]
     Point {
         text: String,

@@ -22,6 +22,7 @@ mod selection;
 mod selector;
 mod spool;
 mod steps;
+mod tracepoints;
 mod unmatched;
 
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};

@@ -14,11 +14,12 @@ use super::options::{KeptFiles, RecordOptions};
 use super::scripts::{ScriptEventSink, ScriptRecorder, ScriptReport};
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
+use super::tracepoints::TracepointRecorder;
 use crate::base::{Bytes, LoadBias};
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::language::Interpreter;
 use crate::probe::{self, Armed, Catalog, GoroutineHit, Needs, Observer, Process};
-use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
+use crate::probe::{KernelEvent, KernelProbe, ScriptBatch, ScriptFiles, ScriptRequest};
 use crate::trace::context::ContentId;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
@@ -84,6 +85,7 @@ pub struct FinishedRecorder {
     pub selector: Selector,
     pub counts: RecorderCounts,
     pub scripts: ScriptReport,
+    pub tracepoints: TracepointRecorder,
     pub kept_files: Vec<Bytes>,
 }
 
@@ -99,6 +101,7 @@ pub struct Recorder<'o> {
     getenv: GetenvCalls,
     goroutines: GoroutineSwitches,
     scripts: ScriptRecorder<'o>,
+    tracepoints: TracepointRecorder,
     symbols: PendingSymbols,
     next_flush: u64,
     pids: FxHashSet<i32>,
@@ -107,7 +110,12 @@ pub struct Recorder<'o> {
 }
 
 impl<'o> Recorder<'o> {
-    pub fn new(options: &'o RecordOptions, selector: Selector, spool: Spool) -> Recorder<'o> {
+    pub fn new(
+        options: &'o RecordOptions,
+        selector: Selector,
+        tracepoints: TracepointRecorder,
+        spool: Spool,
+    ) -> Recorder<'o> {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
         let recording = Recording {
@@ -129,6 +137,7 @@ impl<'o> Recorder<'o> {
             getenv: GetenvCalls::default(),
             goroutines: GoroutineSwitches::default(),
             scripts: ScriptRecorder::new(&options.selection),
+            tracepoints,
             symbols: PendingSymbols {
                 allowance: options.limit.bytes() / SYMBOL_SHARE,
                 ..PendingSymbols::default()
@@ -145,7 +154,7 @@ impl<'o> Recorder<'o> {
         self.flush();
         let all_sites = self.armed.values().flat_map(|sites| sites.iter());
         let counts = RecorderCounts {
-            hits: self.writer.hits(),
+            hits: self.writer.hits() + self.tracepoints.recorded,
             processes: self.pids.len(),
             selected_sites: all_sites.filter(|armed| !armed.internal).count(),
             first_gap: self.first_gap,
@@ -153,6 +162,7 @@ impl<'o> Recorder<'o> {
         FinishedRecorder {
             spool: self.writer.sink,
             selector: self.selector,
+            tracepoints: self.tracepoints,
             scripts: self.scripts.finish(counts.selected_sites > 0),
             counts,
             kept_files: self.kept_files,
@@ -360,6 +370,8 @@ impl Observer for Recorder<'_> {
             inputs: self.options.inputs,
             files: self.options.files.is_some(),
             packages: matches!(self.options.files, Some(KeptFiles::InTrace)),
+            kernel: self.tracepoints.has_probes(),
+            kernel_only_in_target: true,
             ..Needs::default()
         }
     }
@@ -437,7 +449,22 @@ impl Observer for Recorder<'_> {
         }
         self.goroutines.note(task, &note);
         self.scripts.note(task, &note);
+        self.tracepoints.note(task, &note);
         self.writer.note(task, nanos, note);
+    }
+
+    fn kernel_probes(&mut self) -> Vec<KernelProbe> {
+        self.tracepoints.probes()
+    }
+
+    fn kernel_event(&mut self, event: &KernelEvent<'_>) {
+        if let Some((task, note)) = self.tracepoints.note_of(event) {
+            self.writer.note(task, event.nanos, note);
+        }
+    }
+
+    fn kernel_events_lost(&mut self, count: u64, reason: &str) {
+        self.tracepoints.count_lost(count, reason);
     }
 
     fn keep(&mut self, id: ContentId, contents: &[u8]) {

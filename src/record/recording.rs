@@ -8,6 +8,7 @@ use super::selection::WhoseLines;
 use super::selector::Selector;
 use super::spool::Spool;
 use super::steps::{StepForcer, StepRecorder};
+use super::tracepoints::TracepointRecorder;
 use super::unmatched;
 use crate::attach;
 use crate::base::{Bytes, create_output, remark};
@@ -59,6 +60,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         path: options.output.clone(),
         source,
     };
+    let tracepoints = TracepointRecorder::new(&options.selection)?;
     let mut selector = Selector::new(&options.selection, loader)?;
     let prospect = preflight::check(options, &mut selector, loader);
     tracing::debug!(?prospect, "judged the selection before the start");
@@ -73,7 +75,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     let file = create_output(&options.output).map_err(unwritable)?;
     let patience = options.attach.target.patience(attach::stop_requested);
     let spool = Spool::start(file, options.limit, patience).map_err(unwritable)?;
-    let mut recorder = Recorder::new(options, selector, spool);
+    let mut recorder = Recorder::new(options, selector, tracepoints, spool);
     let mut steps = None;
     let traced = match &options.steps {
         None => attach::trace(&options.attach, loader, &mut recorder),
@@ -97,6 +99,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
         selector,
         counts,
         scripts,
+        tracepoints,
         kept_files,
     } = recorder.finish();
     tracing::debug!(?counts, "the tracing has ended");
@@ -145,6 +148,7 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
     }
     warnings.extend(selector.warnings());
     warnings.extend(scripts.warnings);
+    warnings.extend(tracepoints.into_warnings());
     if options.selection.lines == WhoseLines::Script && options.attach.engine == Engine::Uprobe {
         let warning = "the uprobe engine cannot trace a script's lines; leave --engine out";
         warnings.push(warning.to_owned());

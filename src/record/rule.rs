@@ -2,6 +2,7 @@
 
 use super::error::Error;
 use super::selection::Selection;
+use super::tracepoints;
 use crate::dwarf::{Loader, Module};
 use crate::matcher::{CodePoint, Glob, ProbePoint, ProcessSpec, Trigger};
 use crate::probe::Process;
@@ -115,7 +116,11 @@ impl SelectionRule {
         if selection.probes.is_empty() && !selection.without_usual {
             rules.push(SelectionRule::new(RuleScope::Usual, None, ""));
         }
-        for text in &selection.probes {
+        for text in selection
+            .probes
+            .iter()
+            .filter(|text| tracepoints::pattern_of(text).is_none())
+        {
             let points = ProbePoint::parse(text).map_err(|source| Error::Point {
                 text: text.clone(),
                 source,

@@ -6,7 +6,8 @@ use super::check::{self, Listed};
 use super::diagnostic::{Diagnostic, Result, SourceMap};
 use super::dtrace::DProgram;
 use super::find::Finder;
-use super::front::stap;
+use super::front::ast::ScriptFile;
+use super::front::stap::{self, StapInput};
 use super::kernel_plan::{self, KernelPlan, SyscallChoice};
 use super::limits::{BEGIN_END_ACTION_FACTOR, ScriptLimits};
 use super::program::{CheckedScript, FiresAt, ProbeHandler, RoutineKind, StopReason};
@@ -25,6 +26,12 @@ pub struct CompileRequest {
     pub arguments: Vec<Vec<u8>>,
     /// `-I`
     pub folders: Vec<PathBuf>,
+    /// `-E`
+    pub additions: Vec<Vec<u8>>,
+    /// `--compatible`
+    pub compatible: Option<String>,
+    /// Refuse what SystemTap refuses, though we could run it.
+    pub is_as_strict_as_stap: bool,
     /// `-G`
     pub globals: Vec<Vec<u8>>,
     /// `-D`
@@ -65,6 +72,37 @@ pub struct Script {
 }
 
 impl Script {
+    /// The trees of a script and of its libraries.
+    fn parse(
+        request: &CompileRequest,
+        sources: &SourceMap,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<Vec<ScriptFile>> {
+        let script = sources.add(request.name.clone(), &request.text);
+        let additions = request
+            .additions
+            .iter()
+            .map(|text| sources.add("<-E>", text));
+        let input = StapInput {
+            script,
+            additions: additions.collect(),
+            arguments: &request.arguments,
+            folders: &request.folders,
+            compatible: request.compatible.as_deref(),
+        };
+        stap::parse_with_libraries(sources, &input, warnings)
+    }
+
+    /// For `-p1`: checks what can be told from the text alone.
+    pub fn check_syntax(
+        request: &CompileRequest,
+        sources: &SourceMap,
+        warnings: &mut Vec<Diagnostic>,
+    ) -> Result<()> {
+        let files = Script::parse(request, sources, warnings)?;
+        check::syntax(&files[..1], request.is_as_strict_as_stap)
+    }
+
     /// Parses and checks a script. Its text is added to `sources`, into which the messages point.
     pub fn compile(
         request: CompileRequest,
@@ -76,19 +114,19 @@ impl Script {
         for definition in &request.limits {
             limits.define(definition)?;
         }
-        let source = sources.add(request.name, &request.text);
-        let files = stap::parse_with_libraries(
-            sources,
-            source,
-            &request.arguments,
-            &request.folders,
-            warnings,
-        )?;
+        let files = Script::parse(&request, sources, warnings)?;
         let mut finder = Finder {
             loader: loader.clone(),
             target: request.target.target.clone(),
         };
-        let program = check::check(&files, &request.globals, limits, &mut finder, warnings)?;
+        let program = check::check(
+            &files,
+            &request.globals,
+            limits,
+            request.is_as_strict_as_stap,
+            &mut finder,
+            warnings,
+        )?;
         Script::finish(program, limits, finder, request.target, warnings)
     }
 
@@ -234,8 +272,13 @@ pub fn list(
     sources: &SourceMap,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Listed>> {
-    let source = sources.add("<input>", format!("probe {points} {{}}").as_bytes());
-    let files = stap::parse_with_libraries(sources, source, &[], folders, warnings)?;
+    let request = CompileRequest {
+        name: "<input>".into(),
+        text: format!("probe {points} {{}}").into(),
+        folders: folders.to_vec(),
+        ..CompileRequest::default()
+    };
+    let files = Script::parse(&request, sources, warnings)?;
     check::list(&files, finder, warnings)
 }
 

@@ -2,6 +2,7 @@
 //! appear.
 
 use super::diagnostic::{Diagnostic, Span};
+use super::header;
 use super::process::ProcessIdentity;
 use crate::dwarf::{self, Loader, Module, Place};
 use crate::matcher::{CodePoint, Glob, ProbePoint, ProcessSpec, Suffix, Trigger};
@@ -151,6 +152,10 @@ impl Finder {
         let mut modules = Vec::new();
         let mut first_failure = None;
         for name in names.split(':') {
+            if name.starts_with('<') {
+                modules.push(header::types_of(name, &self.loader)?);
+                continue;
+            }
             match self.loader.find(name) {
                 Ok(found) => modules.extend(found),
                 Err(error) => match self.libraries_of_target(name) {

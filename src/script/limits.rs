@@ -9,14 +9,18 @@ pub const BEGIN_END_ACTION_FACTOR: usize = 10;
 
 /// Limits of SystemTap's kernel runtime, or their prefixes. Command lines often set them, and they
 /// mean nothing here.
-const IGNORED: [&str; 6] = [
+const IGNORED: [&str; 7] = [
     "STP_",
+    "MAPHASHBIAS",
     "MAXSKIPPED",
     "MAXTRYLOCK",
     "TRYLOCKDELAY",
     "MAXUPROBES",
     "MINSTACKSPACE",
 ];
+
+/// As in SystemTap.
+pub const HISTOGRAM_MARGIN: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ScriptLimits {
@@ -34,6 +38,9 @@ pub struct ScriptLimits {
     pub errors: usize,
     /// Bytes that one call copies out of the target.
     pub dump: usize,
+    /// Empty buckets that a histogram shows on each side of a full one. With `None` it shows all
+    /// from the first that is full to the last.
+    pub histogram_margin: Option<usize>,
 }
 
 impl Default for ScriptLimits {
@@ -46,6 +53,7 @@ impl Default for ScriptLimits {
             backtrace: 64,
             errors: 0,
             dump: 4096,
+            histogram_margin: Some(HISTOGRAM_MARGIN),
         }
     }
 }
@@ -87,6 +95,13 @@ impl ScriptLimits {
     pub fn define(&mut self, definition: &str) -> Result<()> {
         let (name, value) = definition.split_once('=').unwrap_or((definition, ""));
         if IGNORED.iter().any(|prefix| name.starts_with(prefix)) {
+            return Ok(());
+        }
+        if name == "HIST_ELISION" {
+            let margin: i16 = value.parse().map_err(|_| {
+                Diagnostic::semantic(None, "-D HIST_ELISION needs a small number, or -1")
+            })?;
+            self.histogram_margin = margin.try_into().ok();
             return Ok(());
         }
         let names = self.by_name().map(|limit| limit.name);

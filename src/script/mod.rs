@@ -38,6 +38,7 @@ mod format;
 mod front;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod header;
 mod kernel_plan;
 mod limits;
 mod operator;

@@ -66,6 +66,12 @@ struct JsonGap<'a> {
     reason: &'a str,
 }
 
+#[derive(Serialize)]
+struct JsonTracepoint<'a> {
+    name: &'a str,
+    arguments: std::collections::BTreeMap<&'a str, &'a str>,
+}
+
 /// The variables of one event, which are decoded as they are written.
 struct JsonVariables<'a> {
     trace: &'a Trace,
@@ -121,6 +127,18 @@ pub fn write(
                         lost: *lost,
                         reason,
                     },
+                )?;
+            }
+            StreamItem::Note(Note::Tracepoint { name, arguments }) => {
+                let arguments = arguments
+                    .iter()
+                    .map(|(name, value)| (&**name, &**value))
+                    .collect();
+                add_line(
+                    &mut lines,
+                    "tracepoint",
+                    stream,
+                    JsonTracepoint { name, arguments },
                 )?;
             }
             StreamItem::Note(_) => {}

@@ -184,7 +184,9 @@ impl<'t> TracePrinter<'t, '_> {
             return Ok(());
         };
         let depth = match note {
-            Note::Input(_) | Note::Signal { .. } => stream.frames().stack().len(),
+            Note::Input(_) | Note::Signal { .. } | Note::Tracepoint { .. } => {
+                stream.frames().stack().len()
+            }
             _ => 0,
         };
         let style = match note {
@@ -229,6 +231,13 @@ impl<'t> TracePrinter<'t, '_> {
                 }
                 if let Some(addr) = fault_addr {
                     text += &format!(", address {addr:#x}");
+                }
+                text
+            }
+            Note::Tracepoint { name, arguments } => {
+                let mut text = format!("tracepoint {name}");
+                for (name, value) in arguments {
+                    text += &format!(" {name}={value}");
                 }
                 text
             }

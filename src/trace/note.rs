@@ -72,6 +72,11 @@ pub enum Note {
     StackSwitch(Vec<(SiteId, u32)>),
     /// An error that the script does not handle ends it.
     Uncaught(Box<UncaughtError>),
+    /// A tracepoint of the kernel has fired in the thread. Each argument is a name and its value.
+    Tracepoint {
+        name: String,
+        arguments: Vec<(String, String)>,
+    },
     /// Events are missing here. `lost` is 0 if their number is unknown.
     Gap {
         lost: u64,

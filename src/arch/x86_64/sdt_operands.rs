@@ -43,6 +43,17 @@ pub fn parse_sdt_operands(operands: &[&str]) -> Vec<Option<SdtOperand>> {
         .collect()
 }
 
+/// How many bytes an operand has that is only a part of a register, such as `%ah` or `%eax`.
+pub fn sdt_register_bytes(operand: &str) -> Option<u8> {
+    let name = operand.strip_prefix('%')?;
+    register_operand(name)?;
+    match Reg::from_name(name) {
+        Some((_, bytes)) => Some(bytes).filter(|&bytes| bytes < 8),
+        None if name.starts_with("xmm") => None,
+        None => Some(1),
+    }
+}
+
 fn att_operand(text: &str) -> Option<SdtOperand> {
     if let Some(constant) = text.strip_prefix('$') {
         return Some(SdtOperand::Immediate(parse_sum(constant, |_| None)?));

@@ -6,7 +6,7 @@ use super::frame::PlaceFrame;
 use super::location::Location;
 use super::scopes::DeclaredVariable;
 use super::term::Term;
-use super::types::{TypeDie, keyword, scope_of};
+use super::types::{TypeDie, constant, keyword, scope_of};
 use super::{got, tls};
 use crate::base::parallel;
 use crate::dwarf::{Die, Module};
@@ -36,9 +36,13 @@ impl UnitNames {
                 if is_record || matches!(tag, gimli::DW_TAG_namespace | gimli::DW_TAG_module) {
                     scopes.push(child);
                 }
+                if tag == gimli::DW_TAG_enumeration_type {
+                    scopes.push(child);
+                }
                 if tag == gimli::DW_TAG_imported_unit {
                     index.imports.extend(child.follow(gimli::DW_AT_import));
-                } else if (is_type(child) || tag == gimli::DW_TAG_variable)
+                } else if (is_type(child)
+                    || matches!(tag, gimli::DW_TAG_variable | gimli::DW_TAG_enumerator))
                     && let Some(name) = child.name()
                 {
                     index.named.entry(name).or_default().push(child);
@@ -164,6 +168,39 @@ impl NameIndex {
             TypeDie::of(declared)?,
             address.map_or(Location::Absent, Location::Memory),
         ))
+    }
+
+    /// The value of the enumerator that `text` means in the function `near`. A name with two values
+    /// that are as near as each other, as in two blocks of the function, has none.
+    pub fn enumerator(&mut self, module: &Module, near: Option<Die>, text: &str) -> Option<u64> {
+        let (scope, name) = split_scope(text);
+        let fits = |die: &Die| {
+            die.tag() == gimli::DW_TAG_enumerator
+                && die.name().is_some_and(|own| own == name)
+                && is_in(*die, scope)
+        };
+        let mut found = Vec::new();
+        let mut unsearched: Vec<Die> = near.iter().flat_map(|die| die.origins()).collect();
+        while let Some(die) = unsearched.pop() {
+            found.extend(die.children().filter(fits));
+            unsearched.extend(die.children().filter(|child| {
+                matches!(
+                    child.tag(),
+                    gimli::DW_TAG_lexical_block | gimli::DW_TAG_enumeration_type
+                )
+            }));
+        }
+        if found.is_empty() {
+            found.extend(self.named_nearby(near, name).into_iter().filter(fits));
+        }
+        if found.is_empty() {
+            found.extend(self.named_anywhere(module, name).into_iter().filter(fits));
+        }
+        let mut values = found
+            .into_iter()
+            .map(|die| constant(die, gimli::DW_AT_const_value));
+        let first = values.next()??;
+        values.all(|value| value == Some(first)).then_some(first)
     }
 
     fn find(

@@ -3,7 +3,9 @@
 use super::location::Location;
 use super::term::{NumberClass, Operator, Term, TermLeaf};
 use super::tls;
-use crate::arch::sdt_operands::{SdtOperand, SdtSum, SdtSymbol, parse_sdt_operands};
+use crate::arch::sdt_operands::{
+    SdtOperand, SdtSum, SdtSymbol, parse_sdt_operands, sdt_register_bytes,
+};
 use crate::base::LinkAddr;
 use crate::dwarf::{Module, Place, PlaceKind};
 
@@ -54,7 +56,9 @@ pub fn split_arguments(note: &str) -> Vec<(NumberClass, String)> {
             operand.push(' ');
             operand.push_str(word);
         } else {
-            arguments.push((NumberClass::SIGNED_WORD, word.to_owned()));
+            let class =
+                sdt_register_bytes(word).map_or(NumberClass::SIGNED_WORD, NumberClass::Unsigned);
+            arguments.push((class, word.to_owned()));
         }
     }
     arguments

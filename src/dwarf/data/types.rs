@@ -415,6 +415,18 @@ impl TypeDie {
         })
     }
 
+    /// The value of an enumerator that a C++ class declares.
+    pub fn own_enumerator(self, name: &str) -> Option<u64> {
+        let enumerations = self
+            .die
+            .children()
+            .filter(|child| child.tag() == gimli::DW_TAG_enumeration_type);
+        let found = enumerations
+            .flat_map(|die| die.children())
+            .find(|die| die.name().is_some_and(|own| own == name))?;
+        constant(found, gimli::DW_AT_const_value)
+    }
+
     pub fn enumerators(self) -> Enumerators {
         let enumerators: Vec<Die> = self
             .die

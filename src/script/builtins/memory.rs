@@ -1,14 +1,17 @@
 //! Reading the target's memory.
 
-use super::entry::{Builtin, BuiltinCall, BuiltinResult, builtin};
+use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
 use super::strings::escaped_within;
-use crate::script::capture::BuiltinCapture;
+use crate::script::capture::{BuiltinCapture, read_fault};
 use crate::script::dtrace::write_dump;
-use crate::script::value::ScriptValue;
+use crate::script::value::{ScriptValue, escape};
 use std::io::Write;
 
 const TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: false };
 const BOUNDED_TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: true };
+
+const WIDE_TEXT: BuiltinNeeds =
+    BuiltinNeeds::Stop("the end of a wide string is found only by reading it");
 
 /// What `%m` and `%M` print.
 pub static MEMORY: Builtin =
@@ -34,6 +37,10 @@ pub const TABLE: &[Builtin] = &[
     builtin("user_string_n_quoted:string(address:long, n:long)", "Escaped and in quotes, or the address in hex.", quoted).captures(BOUNDED_TEXT),
     builtin("user_string_n_quoted:string(address:long, n:long, width:long)", "The same in at most `width` bytes.", quoted).captures(BOUNDED_TEXT),
 
+    builtin("user_string_utf16:string(address:long)", "The UTF-16 string there, as UTF-8.", |call| wide_text(call, 2, false)).needs(WIDE_TEXT),
+    builtin("user_string_utf32:string(address:long)", "The same for UTF-32.", |call| wide_text(call, 4, false)).needs(WIDE_TEXT),
+    builtin("user_string_quoted_utf16:string(address:long)", "The UTF-16 string, escaped and in quotes.", |call| wide_text(call, 2, true)).needs(WIDE_TEXT),
+    builtin("user_string_quoted_utf32:string(address:long)", "The same for UTF-32.", |call| wide_text(call, 4, true)).needs(WIDE_TEXT),
     builtin("user_buffer_quoted:string(address:long, n:long, width:long)",
         "`n` bytes, NULs included, escaped and in quotes in at most `width` bytes; or the address in hex.", quoted).captures(BuiltinCapture::Bytes),
     builtin("tracemem(address:long, length:long)",
@@ -124,6 +131,67 @@ fn quoted(call: &mut BuiltinCall) -> BuiltinResult {
         Ok(bytes) => Ok(escaped_within(bytes.text(), width, true).into()),
         Err(_) => Ok(format!("{:#x}", call.long(0)).into()),
     }
+}
+
+/// The characters of the string at the first argument, whose units have `size` bytes. There are
+/// more of them than a string can hold if it is too long.
+fn wide_characters(call: &BuiltinCall, size: usize) -> BuiltinResult<Vec<char>> {
+    let thread = call
+        .event
+        .thread
+        .ok_or("this probe has no thread whose memory could be read")?;
+    let mut units = Vec::new();
+    // A character has at most two units.
+    while units.len() < 2 * call.state.limits.string_len {
+        let addr = (call.long(0) as u64).wrapping_add((units.len() * size) as u64);
+        let mut bytes = [0; 4];
+        thread
+            .read(addr, &mut bytes[..size])
+            .ok_or_else(|| read_fault(addr))?;
+        match u32::from_le_bytes(bytes) {
+            0 => break,
+            unit => units.push(unit),
+        }
+    }
+    let characters: Vec<Option<char>> = match size {
+        2 => char::decode_utf16(units.iter().map(|&unit| unit as u16))
+            .map(Result::ok)
+            .collect(),
+        _ => units.into_iter().map(char::from_u32).collect(),
+    };
+    Ok(characters
+        .into_iter()
+        .map(|found| found.unwrap_or(char::REPLACEMENT_CHARACTER))
+        .collect())
+}
+
+/// No character and no escape is cut in two.
+fn wide_text(call: &mut BuiltinCall, size: usize, is_quoted: bool) -> BuiltinResult {
+    let (quote, ending_if_cut): (&[u8], &[u8]) = if is_quoted {
+        (b"\"", b"\"...")
+    } else {
+        (b"", b"")
+    };
+    let most = call.state.limits.string_len - 1;
+    let mut text = quote.to_vec();
+    let mut kept_if_cut = text.len();
+    for character in wide_characters(call, size)? {
+        match u32::from(character) {
+            _ if !is_quoted => text.extend(character.to_string().bytes()),
+            code @ ..0x80 => escape(code as u8, b'"', &mut text),
+            code @ ..0x1_0000 => text.extend(format!("\\u{code:04X}").bytes()),
+            code => text.extend(format!("\\U{code:08X}").bytes()),
+        }
+        if text.len() + ending_if_cut.len() <= most {
+            kept_if_cut = text.len();
+        }
+    }
+    text.extend(quote);
+    if text.len() > most {
+        text.truncate(kept_if_cut);
+        text.extend(ending_if_cut);
+    }
+    Ok(text.into())
 }
 
 fn buffer(call: &mut BuiltinCall) -> BuiltinResult {

@@ -12,6 +12,8 @@ pub const TABLE: &[Builtin] = &[
         let number = call.long(0).unsigned_abs();
         Ok(errno_name(number).unwrap_or_else(|| format!("E#{number}")).into())
     }),
+    builtin("errno_p:long(result:long)", "The number without its sign if it is an error number, or else 0.",
+        |call| Ok(errno_name(call.long(0).unsigned_abs()).map_or(0, |_| call.long(0).abs()).into())),
     builtin("return_str:string(base:long, result:long)",
         "A result in decimal, hex or octal, for a `base` of 1, 2 or 3. A failure is written `-2 (ENOENT)`.",
         |call| Ok(describe_result(call.long(0), call.long(1)).into())).has_no_effect(),
@@ -36,6 +38,9 @@ pub const TABLE: &[Builtin] = &[
     builtin("ntohs:long(n:long)", "The inverse of `htons`.", swapped::<2>),
     builtin("ntohl:long(n:long)", "The inverse of `htonl`.", swapped::<4>),
     builtin("ntohll:long(n:long)", "The inverse of `htonll`.", swapped::<8>),
+    builtin("big_endian2:long(n:long)", "The same as `htons`.", swapped::<2>),
+    builtin("big_endian4:long(n:long)", "The same as `htonl`.", swapped::<4>),
+    builtin("big_endian8:long(n:long)", "The same as `htonll`.", swapped::<8>),
     builtin("ip_ntop:string(address:long)", "An IPv4 address in the network's order, with dots.",
         |call| Ok(Ipv4Addr::from((call.long(0) as u32).to_le_bytes()).to_string().into())),
 ];

@@ -1,6 +1,6 @@
 //! Generates the reference page from the tables, and keeps the tables honest.
 
-use super::{BuiltinNeeds, TABLES, all};
+use super::{Builtin, BuiltinNeeds, TABLES, all, d};
 use crate::script::value::ScriptType;
 use std::path::Path;
 
@@ -17,13 +17,22 @@ The last column says what a call asks of the engine:
 | time | The clock is read at every hit. |
 | capture | The engine copies the value as the thread passes. If the address depends on the script's state, the thread stops. |
 | stop | The thread waits while the handler runs. |
+| kernel | The kernel copies the value when a [probe of the kernel](kernel.md) fires. |
 ";
 
-fn page() -> String {
-    let mut page = INTRODUCTION.to_owned();
-    for (heading, table) in TABLES {
+const D_INTRODUCTION: &str = "\
+# D's variables, actions and subroutines
+
+This page is generated from the tables in `src/script/builtins/d/`; see
+[Adding a built-in](adding-a-builtin.md). What takes a format, an aggregation or a value of any type
+is in [D programs](dtrace.md). The costs are those of the [built-in functions](builtins.md).
+";
+
+fn page(introduction: &str, tables: &[(&str, &[Builtin])]) -> String {
+    let mut page = introduction.to_owned();
+    for (heading, table) in tables {
         page += &format!("\n## {heading}\n\n| Function | What it does | Cost |\n|---|---|---|\n");
-        for builtin in table {
+        for builtin in *table {
             let cost = match builtin.needs {
                 BuiltinNeeds::Nothing
                 | BuiltinNeeds::NoEffect
@@ -47,15 +56,20 @@ fn project(path: &str) -> std::path::PathBuf {
 }
 
 #[test]
-fn the_page_is_current() {
-    let path = project("docs/builtins.md");
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        std::fs::write(&path, page()).unwrap();
+fn the_pages_are_current() {
+    for (name, page) in [
+        ("docs/builtins.md", page(INTRODUCTION, &TABLES)),
+        ("docs/d-builtins.md", page(D_INTRODUCTION, &d::TABLES)),
+    ] {
+        let path = project(name);
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(&path, &page).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(path).unwrap() == page,
+            "run this test again with UPDATE_DOCS=1"
+        );
     }
-    assert!(
-        std::fs::read_to_string(path).unwrap() == page(),
-        "run this test again with UPDATE_DOCS=1"
-    );
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::entry::{Builtin, BuiltinCall, BuiltinFunction, BuiltinNeeds, BuiltinResult, builtin};
 use super::state::Stopwatch;
+use crate::script::dtrace::local_date;
 use crate::script::value::ScriptValue;
 use jiff::{Timestamp, tz::Offset};
 
@@ -32,13 +33,22 @@ pub const TABLE: &[Builtin] = &[
     clock("local_clock_us:long()", "In microseconds.", monotonic::<MICRO>),
     clock("local_clock_ms:long()", "In milliseconds.", monotonic::<MILLI>),
     clock("local_clock_s:long()", "In seconds.", monotonic::<SECOND>),
+    clock("cpu_clock_ns:long(cpu:long)", "The same as `local_clock_ns`, on any processor.", monotonic::<1>),
+    clock("cpu_clock_us:long(cpu:long)", "In microseconds.", monotonic::<MICRO>),
+    clock("cpu_clock_ms:long(cpu:long)", "In milliseconds.", monotonic::<MILLI>),
+    clock("cpu_clock_s:long(cpu:long)", "In seconds.", monotonic::<SECOND>),
     clock("ktime_get_ns:long()", "The same as `local_clock_ns`.", monotonic::<1>),
+    clock("get_cycles:long()", "The same, as the cycles of a processor that runs at 1 GHz.", monotonic::<1>),
     clock("jiffies:long()", "The same clock in ticks of `1 / HZ()` seconds.", monotonic::<JIFFY_NANOS>),
     builtin("HZ:long()", "Those ticks in a second.", |_| Ok((SECOND / JIFFY_NANOS).into())),
     clock("ctime:string()", "The date of the event in UTC: `Thu Jan  1 00:00:00 1970`.",
         |call| Ok(date(wall::<SECOND>(call)?.long()).into())),
     builtin("ctime:string(seconds:long)", "The date that many seconds after 1970.", |call| Ok(date(call.long(0)).into())),
 
+    builtin("tz_ctime:string(seconds:long)", "The same in the local time zone, with its name.", |call| {
+        let nanos = call.long(0).checked_mul(SECOND as i64).ok_or("this is no time between the years 1678 and 2262")?;
+        Ok(local_date(nanos, "%a %b %e %H:%M:%S %Y %Z").into())
+    }),
     clock("start_stopwatch(name:string)", "Starts a stopwatch, or lets it run on.", |call| stopwatch(call, true)),
     clock("stop_stopwatch(name:string)", "Stops it, keeping its time.", |call| stopwatch(call, false)),
     clock("delete_stopwatch(name:string)", "Forgets it.", |call| {

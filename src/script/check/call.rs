@@ -30,7 +30,7 @@ const PRINTERS: [&str; 10] = [
     "sprintf",
 ];
 /// Suggested, with the extractors, in place of an unknown operator.
-const OPERATORS: [&str; 8] = [
+pub const OPERATORS: [&str; 8] = [
     "@cast",
     "@var",
     "@entry",

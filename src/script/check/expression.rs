@@ -4,6 +4,7 @@ use super::body::{BodyChecker, Usage};
 use super::types::TypeVar;
 
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::format::FormatPiece;
 use crate::script::front::ast::{Expression, ExpressionKind};
 use crate::script::operator::BinaryOperator;
 use crate::script::program::{Node, Operation, Storage};
@@ -83,6 +84,22 @@ impl BodyChecker<'_, '_> {
                 self.on_numbers(Operation::Unary(*op), &[operand], span)
             }
             ExpressionKind::Binary(op, left, right) => self.binary(*op, left, right, span),
+            // As a statement, `test && exit()` is an `if`.
+            ExpressionKind::And(left, right) if assigned == Usage::Write => {
+                let test = self.value_of_type(left, ScriptType::Long)?;
+                let (then, ty) = self.expression(right, Usage::Both)?;
+                if self.checker.types.of(ty) != Some(ScriptType::Void) {
+                    self.checker
+                        .types
+                        .require(ty, ScriptType::Long, right.span)?;
+                }
+                self.node_of_type(
+                    ScriptType::Void,
+                    Operation::If,
+                    vec![test, then, Node::nothing(span)],
+                    span,
+                )
+            }
             ExpressionKind::And(left, right) => {
                 self.on_numbers(Operation::And, &[left, right], span)
             }
@@ -178,9 +195,25 @@ impl BodyChecker<'_, '_> {
         assigned: Usage,
         span: Span,
     ) -> Result<Typed> {
+        let asks_for_variable =
+            matches!(&test.kind, ExpressionKind::Call(name, _) if &*name.text == "@defined");
         let test = self.value_of_type(test, ScriptType::Long)?;
-        let (then, wanted) = self.expression(then, assigned)?;
+        let (mut then, mut wanted) = self.expression(then, assigned)?;
         let (otherwise, found) = self.expression(otherwise, assigned)?;
+        // In `@defined($x) ? $x : "none"` SystemTap keeps only one branch at each place, so the two can
+        // differ in type. A handler has one type for all its places, so here the number is written out.
+        let types = &mut self.checker.types;
+        if asks_for_variable
+            && types.of(wanted) == Some(ScriptType::Long)
+            && types.of(found) == Some(ScriptType::Text)
+        {
+            let print = Operation::Print {
+                pieces: [FormatPiece::Plain].into(),
+                to_string: true,
+            };
+            then = Node::new(print, vec![then], span);
+            wanted = found;
+        }
         // Where the value is thrown away, the two need not agree.
         if assigned != Usage::Write {
             self.checker.types.unify(found, wanted, otherwise.span)?;

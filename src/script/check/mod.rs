@@ -22,8 +22,10 @@ mod expression;
 mod finish;
 mod pattern;
 mod points;
+mod portability;
 mod split;
 mod statement;
+mod syntax;
 mod target;
 mod types;
 
@@ -37,12 +39,14 @@ use checker::Checker;
 use declarations::SCRIPT_FILE;
 use draft::DraftHandler;
 use split::SplitHandler;
+pub use syntax::check as syntax;
 
 /// Checks the script, which is the first of `files`. `overrides` are the `NAME=VALUE` of `-G`.
 pub fn check(
     files: &[ScriptFile],
     overrides: &[Vec<u8>],
     limits: ScriptLimits,
+    is_as_strict_as_stap: bool,
     finder: &mut Finder,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<CheckedScript> {
@@ -66,6 +70,10 @@ pub fn check(
     }
 
     let globals = checker.finish_globals(overrides)?;
+    if is_as_strict_as_stap {
+        syntax::check(&files[..1], true)?;
+        portability::check_globals(&mut checker)?;
+    }
     let mut functions = Vec::new();
     for draft in draft_functions {
         functions.push(checker.finish_function(draft)?);
@@ -73,6 +81,9 @@ pub fn check(
     let mut handlers = Vec::new();
     for DraftHandler { point, draft } in draft_handlers {
         let root = checker.finish_function(draft)?;
+        if is_as_strict_as_stap {
+            portability::check_code(&root, &functions, &mut checker.budget)?;
+        }
         // The block of conditions, and then the prologues.
         let preamble = 1 + point.prologues.len();
         for when in point.events {

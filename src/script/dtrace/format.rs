@@ -186,14 +186,14 @@ impl SizedConversion {
         match directive.conversion {
             b'Y' => {
                 return self.write_text(
-                    date(number, "%Y %b %e %H:%M:%S").as_bytes(),
+                    local_date(number, "%Y %b %e %H:%M:%S").as_bytes(),
                     self.precision,
                     out,
                 );
             }
             b'T' => {
                 return self.write_text(
-                    date(number, "%a, %d %b %Y %H:%M:%S %Z").as_bytes(),
+                    local_date(number, "%a, %d %b %Y %H:%M:%S %Z").as_bytes(),
                     self.precision,
                     out,
                 );
@@ -218,7 +218,7 @@ impl SizedConversion {
 }
 
 /// Nanoseconds since 1970, in local time.
-fn date(nanos: i64, format: &str) -> String {
+pub fn local_date(nanos: i64, format: &str) -> String {
     let time =
         Timestamp::from_nanosecond(nanos.into()).expect("64 bits of nanoseconds end in 2262");
     let zone = TimeZone::system();

@@ -15,6 +15,7 @@ mod state;
 pub use aggregation::{AggregatingFunction, AggregationShape, print_aggregations};
 pub use buckets::BucketScale;
 pub use datum::{DatumKind, write_dump};
+pub use format::local_date;
 pub use format::{DFormat, DPiece};
 pub use layout::{LayoutKind, LayoutMember, ValueLayout};
 pub use memory::OwnMemory;

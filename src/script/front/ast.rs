@@ -253,7 +253,7 @@ pub enum AccessStep {
 }
 
 impl AccessStep {
-    fn index(&self) -> Option<&Expression> {
+    pub fn index(&self) -> Option<&Expression> {
         if let AccessStep::Index(index) = self {
             Some(index)
         } else {

@@ -1,13 +1,12 @@
 //! What `<<<` collects, and its histograms, drawn as SystemTap draws them.
 
+use crate::script::limits::HISTOGRAM_MARGIN;
 use crate::script::operator::Extractor;
 use crate::script::program::HistogramShape;
 use std::fmt::Write;
 
 /// The length of the longest bar.
 const BAR: u64 = 50;
-/// Empty buckets that are shown on each side of a full one.
-const MARGIN: usize = 2;
 /// A logarithmic histogram has a bucket for each power of two and each sign, around the one for 0.
 const LOG_ZERO: usize = 64;
 
@@ -74,10 +73,20 @@ impl Aggregate {
     }
 
     /// The histogram as text. A `~` stands for a stretch of empty buckets.
-    pub fn draw(&self, shape: HistogramShape) -> String {
-        let rows: Vec<usize> = (0..self.buckets.len())
-            .filter(|&index| self.is_shown(shape, index))
-            .collect();
+    pub fn draw(&self, shape: HistogramShape, margin: Option<usize>) -> String {
+        let shown = |margin| {
+            Vec::from_iter(
+                (0..self.buckets.len()).filter(|&index| self.is_shown(shape, index, margin)),
+            )
+        };
+        // The usual margin decides where it starts and ends.
+        let usual = shown(HISTOGRAM_MARGIN);
+        let (first, last) = (
+            usual.first().copied().unwrap_or(0),
+            usual.last().copied().unwrap_or(0),
+        );
+        let mut rows = margin.map_or_else(|| (first..=last).collect(), shown);
+        rows.retain(|index| (first..=last).contains(index));
         let most = self.buckets.iter().copied().max().unwrap_or(0);
         let label_width = rows
             .iter()
@@ -92,7 +101,13 @@ impl Aggregate {
         );
         for (position, &index) in rows.iter().enumerate() {
             // Writing to a string cannot fail.
-            if position > 0 && rows[position - 1] + 1 != index {
+            if index
+                != if position == 0 {
+                    first
+                } else {
+                    rows[position - 1] + 1
+                }
+            {
                 let _ = writeln!(text, "{:label_width$} ~", "");
             }
             let label = shape.label(index);
@@ -108,13 +123,13 @@ impl Aggregate {
     }
 
     /// Whether a bucket has a count, or is near one that has.
-    fn is_shown(&self, shape: HistogramShape, index: usize) -> bool {
+    fn is_shown(&self, shape: HistogramShape, index: usize, margin: usize) -> bool {
         // Buckets for numbers outside the expected range are shown only if they have a count.
         let is_outside = match shape {
             HistogramShape::Log => index < LOG_ZERO && self.min >= 0,
             HistogramShape::Linear { .. } => index == 0 || index == self.buckets.len() - 1,
         };
-        let margin = if is_outside { 0 } else { MARGIN };
+        let margin = if is_outside { 0 } else { margin };
         self.buckets
             .iter()
             .take(index + margin + 1)

@@ -190,7 +190,11 @@ impl HandlerRun<'_, '_> {
         let shape = self.runtime.declared[global]
             .histogram
             .expect("the checker noted the shape");
-        Ok(self.aggregate(global, keys, span)?.draw(shape).into())
+        let margin = self.runtime.state.limits.histogram_margin;
+        Ok(self
+            .aggregate(global, keys, span)?
+            .draw(shape, margin)
+            .into())
     }
 
     /// The count of one bucket. Its index lies at `start`, before the keys.

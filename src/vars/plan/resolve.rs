@@ -44,6 +44,13 @@ enum Resolved {
 }
 
 impl Resolved {
+    fn enumerator(value: u64) -> Resolved {
+        Resolved::Number {
+            class: NumberClass::Signed(8),
+            location: Location::value(Term::Const(value), 8),
+        }
+    }
+
     fn object(ty: TypeDie, location: Location) -> Resolved {
         Resolved::Object {
             ty,
@@ -397,8 +404,16 @@ impl ExprResolver<'_> {
         let near = self.nearest_function();
         match self.planner.names.variable(frame, near, name, None) {
             Some((ty, location)) => Resolved::variable(name, ty, location),
-            None => Err(self.no_variable(module, place, name)),
+            None => self
+                .enumerator(module, name)
+                .ok_or_else(|| self.no_variable(module, place, name)),
         }
+    }
+
+    fn enumerator(&mut self, module: &Module, name: &str) -> Option<Resolved> {
+        let near = self.nearest_function();
+        let value = self.planner.names.enumerator(module, near, name)?;
+        Some(Resolved::enumerator(value))
     }
 
     fn no_variable(&mut self, module: &Module, place: &Place, name: &str) -> ExprError {
@@ -439,10 +454,12 @@ impl ExprResolver<'_> {
                 .names
                 .variable(&PlaceFrame::global(owner), near, name, file)
         else {
-            return Err(ExprError::NoGlobal {
-                name: name.into(),
-                module: self.module_name(),
-            });
+            return self
+                .enumerator(owner, name)
+                .ok_or_else(|| ExprError::NoGlobal {
+                    name: name.into(),
+                    module: self.module_name(),
+                });
         };
         if location == Location::Absent || location.is_constant() || self.looks_in_own_module() {
             return Resolved::variable(name, ty, location);
@@ -490,6 +507,7 @@ impl ExprResolver<'_> {
                 location: location.plus(field.offset),
                 bits: field.bits,
             }),
+            None if let Some(value) = ty.own_enumerator(name) => Ok(Resolved::enumerator(value)),
             None => {
                 let known = fields
                     .into_iter()

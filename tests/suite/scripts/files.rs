@@ -1,5 +1,7 @@
 //! The scripts under `tests/scripts`, which has a folder for each feature.
 //!
+//! A file that ends in `.d` in place of `.stp` is given to `stepdiff dtrace -q`.
+//!
 //! `tst.NAME.stp` must succeed and `err.NAME.stp` must exit with 1. Either prints what `NAME.out`
 //! holds, or nothing. There, `...` stands for any text within a line. Comments at the top of a
 //! script say how it is run:
@@ -10,11 +12,13 @@
 //! | `// build: COMPILER FLAGS` | how that is built |
 //! | `// args: WORDS` | more of the command line |
 //! | `// says: TEXT` | stderr has this |
+//! | `// root` | it is passed over where the kernel cannot be probed |
 //! | `// stops` | it must stop the target; without this, it must not |
 
+use super::kernel::{NO_TRACEPOINTS, has_tracepoints};
 use super::{fits, shop};
 use crate::require;
-use crate::support::{NO_UPROBES, Ran, STEPDIFF, has_uprobes, run};
+use crate::support::{NO_UPROBES, Ran, STEPDIFF, has_uprobes, run, skip};
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +36,10 @@ impl ScriptCase {
         let mut cases = Vec::new();
         for entry in fs::read_dir(Path::new(SCRIPTS).join(feature)).unwrap() {
             let path = entry.unwrap().path();
-            if path.extension() == Some("stp".as_ref()) {
+            if path
+                .extension()
+                .is_some_and(|extension| extension == "stp" || extension == "d")
+            {
                 let text = fs::read_to_string(&path).unwrap();
                 cases.push(ScriptCase { path, text });
             }
@@ -54,7 +61,12 @@ impl ScriptCase {
     fn run_in(&self, folder: &Path, flags: &[&str]) -> Ran {
         let mut command = Command::new(STEPDIFF);
         command.current_dir(folder).stdin(Stdio::null());
-        command.args(flags).arg(&self.path);
+        if self.path.extension() == Some("d".as_ref()) {
+            command.args(["dtrace", "-q"]).args(flags).arg("-s");
+        } else {
+            command.args(flags);
+        }
+        command.arg(&self.path);
         run(command.args(self.comments("args: ").flat_map(str::split_whitespace)))
     }
 
@@ -81,6 +93,10 @@ fn check_feature(feature: &str, engine: Option<&str>) {
     let mut builds = HashMap::new();
     let mut failures = String::new();
     for case in &cases {
+        if case.comments("root").next().is_some() && !has_tracepoints() {
+            skip(NO_TRACEPOINTS);
+            continue;
+        }
         let ran = match (engine, case.target()) {
             (Some(engine), Some(target)) => {
                 let compiler = case.comments("build: ").next().unwrap_or("gcc -O0");
@@ -138,12 +154,12 @@ macro_rules! with_target {
 }
 
 without_target! {
-    aggregates arrays control functions limits numbers preprocessor printing probes strings time
+    aggregates arrays control d functions limits numbers preprocessor printing probes strings time
     types
 }
 
 with_target! {
-    backtraces control marks memory places processes returns time variables
+    backtraces control d kernel marks memory places processes returns syscalls time variables
 }
 
 #[test]

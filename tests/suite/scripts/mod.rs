@@ -1,8 +1,11 @@
 //! Scripts that wait, attach or are listed. `files` runs those that are only files.
 
 mod coverage;
+mod dtrace;
 mod examples;
 mod files;
+mod kernel;
+mod stap;
 
 use crate::support::{
     NO_UPROBES, Running, STEPDIFF, Scratch, fixture, has_fanotify, has_uprobes, installed,

@@ -2,7 +2,7 @@
 //! with what the reference interpreter does.
 
 use super::bytecode::BytecodeBuilder;
-use super::channel::FollowEntry;
+use super::channel::{Channel, FollowEntry};
 use super::programs::{self, Audience, HitProgram};
 use super::record::RingRecord;
 use super::trap::{PlannedSite, TrapAction, UprobeTrap};

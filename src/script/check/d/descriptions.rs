@@ -86,7 +86,7 @@ const PROC_PROBES: [ProcRow; 19] = {
         ("lwp-exit", SystemWide, Tracepoint("sched_process_exit"), None, &[]),
         ("signal-handle", WithTarget, Task(TaskEvent::GetsSignal), None, &["__first"]),
         ("signal-handle", SystemWide, Tracepoint("signal_deliver"), None, &["__first"]),
-        ("signal-send", Any, Tracepoint("signal_generate"), None, &["__signalled_thread", "__signalled_process", "__first"]),
+        ("signal-send", Any, Tracepoint("signal_generate"), Some("__is_not_for_tracer"), &["__signalled_thread", "__signalled_process", "__first"]),
     ]
 };
 

@@ -235,8 +235,9 @@ impl DChecker<'_> {
         let mut setup = Vec::new();
         if let Some(symbol) = op {
             self.locate_once(&mut located, &mut setup);
+            let mut old = self.load(located.clone())?;
+            self.evaluate_once(&mut old.node, &mut setup);
             self.evaluate_once(&mut value.node, &mut setup);
-            let old = self.load(located.clone())?;
             value = self.arithmetic(symbol, old, value, span)?;
         }
         // Assigning 0 frees a thread's variable or an element, whatever its type.

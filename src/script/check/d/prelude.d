@@ -81,5 +81,7 @@ inline lwpsinfo_t *__forked_thread = xlate < lwpsinfo_t * > (args[1]);
 inline int __is_last_thread = curthread->signal->live.counter == 0;
 inline int __exit_reason = (curthread->exit_code & 0x7f) == 0 ? CLD_EXITED :
     curthread->exit_code & 0x80 ? CLD_DUMPED : CLD_KILLED;
+/* A tracer is sent SIGCHLD (17) with CLD_TRAPPED (4) at each stop. An `arg1` of 0 or 1 is no pointer. */
+inline int __is_not_for_tracer = arg0 != 17 || (uint64_t)arg1 <= 1 || args[1]->si_code != 4;
 inline lwpsinfo_t *__signalled_thread = xlate < lwpsinfo_t * > (args[2]);
 inline psinfo_t *__signalled_process = xlate < psinfo_t * > (args[2]);

@@ -19,20 +19,23 @@ const FACTS: [&str; 7] = [
     "guru_mode",
 ];
 
+/// Those that are no numbers and no versions.
+const UNORDERED_FACTS: [&str; 3] = ["arch", "runtime", "guru_mode"];
+
 /// Comparisons joined by `&&` and `||`, of which `&&` binds tighter.
-pub fn holds(opening: Span, tokens: &[Token]) -> Result<bool> {
+pub fn holds(opening: Span, tokens: &[Token], compatible: Option<&str>) -> Result<bool> {
     let mut any = false;
     for alternative in tokens.split(|token| token.is("||")) {
         let mut all = true;
         for comparison in alternative.split(|token| token.is("&&")) {
-            all &= compare(opening, comparison)?;
+            all &= compare(opening, comparison, compatible.unwrap_or(SYSTEMTAP_VERSION))?;
         }
         any |= all;
     }
     Ok(any)
 }
 
-fn compare(opening: Span, tokens: &[Token]) -> Result<bool> {
+fn compare(opening: Span, tokens: &[Token], release: &str) -> Result<bool> {
     let malformed = || {
         let span = match (tokens.first(), tokens.last()) {
             (Some(first), Some(last)) => first.span.to(last.span),
@@ -46,19 +49,27 @@ fn compare(opening: Span, tokens: &[Token]) -> Result<bool> {
     let [left, operator, right] = &join_signs(tokens)[..] else {
         return Err(malformed());
     };
+    if UNORDERED_FACTS.iter().any(|name| left.is(name)) && !operator.is("==") && !operator.is("!=")
+    {
+        return Err(Diagnostic::parse(operator.span, "this has no order")
+            .help("compare it with `==` or `!=`"));
+    }
     let order = match (&left.kind, &right.kind) {
         (TokenKind::Number(left), TokenKind::Number(right)) => left.cmp(right),
         (TokenKind::Text(left), TokenKind::Text(right)) => left.cmp(right),
+        (TokenKind::Word(name), TokenKind::Number(2..)) if **name == *"guru_mode" => {
+            return Err(malformed());
+        }
         (TokenKind::Word(name), TokenKind::Number(right))
             if **name == *"guru_mode" || name.starts_with("CONFIG_") =>
         {
             0.cmp(right)
         }
         (TokenKind::Word(one), TokenKind::Word(other)) => {
-            fact(one, left.span)?.cmp(&fact(other, right.span)?)
+            fact(one, left.span, release)?.cmp(&fact(other, right.span, release)?)
         }
         (TokenKind::Word(name), TokenKind::Text(right)) => {
-            let known = fact(name, left.span)?;
+            let known = fact(name, left.span, release)?;
             let right = String::from_utf8_lossy(right);
             if Glob::new(&right).matches(&known) {
                 Ordering::Equal
@@ -94,7 +105,7 @@ fn join_signs(tokens: &[Token]) -> Vec<Token> {
 }
 
 /// What a name in a test stands for on this machine.
-fn fact(name: &str, span: Span) -> Result<String> {
+fn fact(name: &str, span: Span, systemtap_release: &str) -> Result<String> {
     let release = || {
         std::fs::read_to_string("/proc/sys/kernel/osrelease")
             .unwrap_or_default()
@@ -105,7 +116,7 @@ fn fact(name: &str, span: Span) -> Result<String> {
         "arch" => arch::NAME.into(),
         "kernel_vr" => release(),
         "kernel_v" => release().split('-').next().unwrap_or_default().into(),
-        "systemtap_v" => SYSTEMTAP_VERSION.into(),
+        "systemtap_v" => systemtap_release.into(),
         "systemtap_privilege" => "stapusr".into(),
         "runtime" => "stepdiff".into(),
         // Scripts test these two to learn whether user-space probes work.

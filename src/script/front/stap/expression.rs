@@ -207,7 +207,15 @@ impl StapParser<'_> {
                 pretty,
             );
         }
+        let is_in_parentheses = self.peek().is("(");
         let mut base = self.primary()?;
+        // `a[0]` is an element of an array of the script's, and `(a)[0]` is what `a` points to.
+        if is_in_parentheses
+            && self.peek().is("[")
+            && self.peek().span.start == self.since(start).end
+        {
+            return self.target(base, None);
+        }
         let called = if let ExpressionKind::Call(name, _) = &base.kind {
             &*name.text
         } else {
@@ -308,7 +316,8 @@ impl StapParser<'_> {
             _ => {
                 let name = self.name("an expression")?;
                 if self.take("(") {
-                    ExpressionKind::Call(name, self.list_to(")", Self::expression)?)
+                    let arguments = self.list_to(")", Self::expression)?;
+                    ExpressionKind::Call(name, arguments)
                 } else {
                     ExpressionKind::Variable(name.text)
                 }

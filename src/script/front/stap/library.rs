@@ -10,21 +10,29 @@ use std::path::{Path, PathBuf};
 /// So many of `argv_n` exist whether or not they were given, as in SystemTap.
 const ARGUMENT_GLOBALS: usize = 32;
 
+/// A script, and what the command line says of reading it.
+pub struct StapInput<'a> {
+    pub script: SourceId,
+    /// More scripts, which count as part of it.
+    pub additions: Vec<SourceId>,
+    pub arguments: &'a [Vec<u8>],
+    pub folders: &'a [PathBuf],
+    pub compatible: Option<&'a str>,
+}
+
 /// The trees of the script, which comes first, and of its libraries. Of two files that define a
 /// name, the earlier counts.
 pub fn parse_with_libraries(
     sources: &SourceMap,
-    script: SourceId,
-    arguments: &[Vec<u8>],
-    folders: &[PathBuf],
+    input: &StapInput,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<ScriptFile>> {
     // The macros of the prelude and of `.stpm` files are defined in every file.
-    let mut shared_macros = Preprocessor::new(sources, arguments);
+    let mut shared_macros = Preprocessor::new(sources, input.arguments, input.compatible);
     let prelude = sources.add("<prelude>", include_bytes!("prelude.stp"));
     let prelude = parser::parse(&shared_macros.run(prelude)?)?;
     let mut paths = Vec::new();
-    for folder in folders {
+    for folder in input.folders {
         paths.extend(files_in(folder)?);
     }
     for path in &paths {
@@ -35,7 +43,19 @@ pub fn parse_with_libraries(
 
     // Any other file's macros are its own.
     let parse = |source| parser::parse(&shared_macros.clone().run(source)?);
-    let mut files = vec![parse(script)?];
+    let mut files = vec![parse(input.script)?];
+    for &source in &input.additions {
+        let ScriptFile {
+            globals,
+            functions,
+            aliases,
+            probes,
+        } = parse(source)?;
+        files[0].globals.extend(globals);
+        files[0].functions.extend(functions);
+        files[0].aliases.extend(aliases);
+        files[0].probes.extend(probes);
+    }
     for path in &paths {
         if !has_extension(path, "stp") {
             continue;
@@ -46,14 +66,24 @@ pub fn parse_with_libraries(
             Err(error) => warnings.push(error.into_warning().help("this library file is left out")),
         }
     }
+    files.push(parse(sources.add("<kernel>", kernel_library().as_bytes()))?);
     let aliases = syscalls::aliases_for(&files);
     files.push(parse(sources.add("<syscalls>", aliases.as_bytes()))?);
     files.push(prelude);
-    let argument_globals = argument_globals(arguments.len());
+    let argument_globals = argument_globals(input.arguments.len());
     files.push(parse(
         sources.add("<arguments>", argument_globals.as_bytes()),
     )?);
     Ok(files)
+}
+
+/// The source of the aliases and functions that are built on the kernel's tracepoints.
+fn kernel_library() -> String {
+    let is_first = u8::from(crate::kernel::is_in_first_pid_namespace());
+    format!(
+        "@define __is_in_first_pid_namespace %( {is_first} %) {}",
+        include_str!("kernel.stp")
+    )
 }
 
 /// The source of a library that defines `argc`, `argv[n]` and `argv_n`.
@@ -67,8 +97,9 @@ fn argument_globals(count: usize) -> String {
     }
     // This runs before any other probe. The `if` gives `argv` its types if there are no arguments.
     text += &format!("\nprobe begin({}) {{ if (0) argv[0] = \"\"", i64::MIN);
-    for n in 1..=count {
-        text += &format!("; argv[{n}] = argv_{n}");
+    // `-G argc=N` can make more of them count.
+    for n in 1..=count.max(ARGUMENT_GLOBALS) {
+        text += &format!("; if (argc >= {n}) argv[{n}] = argv_{n}");
     }
     text + " }"
 }

@@ -16,4 +16,4 @@ mod preprocessor;
 mod statement;
 mod syscalls;
 
-pub use library::parse_with_libraries;
+pub use library::{StapInput, parse_with_libraries};

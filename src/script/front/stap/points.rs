@@ -133,7 +133,7 @@ impl StapParser<'_> {
             }
             end = self.advance().span.end;
         }
-        if name.is_empty() {
+        if name.is_empty() || name.starts_with('@') {
             return Err(self
                 .expected("a probe point")
                 .help("such as `begin` or `process(\"ls\").function(\"main\")`"));

@@ -21,6 +21,8 @@ struct Macro {
 #[derive(Clone)]
 pub struct Preprocessor<'a> {
     sources: &'a SourceMap,
+    /// The release of SystemTap to pretend to be.
+    compatible: Option<&'a str>,
     arguments: &'a [Vec<u8>],
     /// By name, with its `@`.
     macros: FxHashMap<Rc<str>, Rc<Macro>>,
@@ -30,9 +32,14 @@ pub struct Preprocessor<'a> {
 }
 
 impl<'a> Preprocessor<'a> {
-    pub fn new(sources: &'a SourceMap, arguments: &'a [Vec<u8>]) -> Preprocessor<'a> {
+    pub fn new(
+        sources: &'a SourceMap,
+        arguments: &'a [Vec<u8>],
+        compatible: Option<&'a str>,
+    ) -> Preprocessor<'a> {
         Preprocessor {
             sources,
+            compatible,
             arguments,
             macros: FxHashMap::default(),
             depth: 0,
@@ -110,7 +117,13 @@ impl<'a> Preprocessor<'a> {
         out: &mut Vec<Token>,
     ) -> Result<()> {
         let (test, _) = section(opening, rest, &["%?"])?;
-        let (then, closing) = section(opening, rest, &["%:", "%)"])?;
+        let (then, closing) = section(opening, rest, &["%?", "%:", "%)"])?;
+        if closing.is("%?") {
+            return Err(
+                Diagnostic::parse(closing.span, "a conditional has only one `%?`")
+                    .help("the other branch follows `%:`"),
+            );
+        }
         let otherwise = if closing.is("%:") {
             section(opening, rest, &["%)"])?.0
         } else {
@@ -118,7 +131,7 @@ impl<'a> Preprocessor<'a> {
         };
         let mut expanded = Vec::new();
         self.expand(test, &mut expanded)?;
-        let holds = condition::holds(opening, &expanded)?;
+        let holds = condition::holds(opening, &expanded, self.compatible)?;
         self.expand(if holds { then } else { otherwise }, out)
     }
 
@@ -132,6 +145,7 @@ impl<'a> Preprocessor<'a> {
             if let [token] = tokens
                 && let Some(word) = token.word()
                 && !word.starts_with('@')
+                && **word != *"define"
             {
                 return Ok(Rc::from(format!("@{word}")));
             }
@@ -220,7 +234,7 @@ impl<'a> Preprocessor<'a> {
 
 fn is_argument(word: &str) -> bool {
     let index = word.strip_prefix(['$', '@']).unwrap_or_default();
-    index == "#" || !index.is_empty() && index.bytes().all(|byte| byte.is_ascii_digit())
+    index == "#" || index.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// Splits off the tokens before the first of `closings` that is in no inner `%( %)`, and that

@@ -176,6 +176,9 @@ impl StapParser<'_> {
         let extractor = self.peek().word().and_then(|word| Extractor::named(word));
         if extractor.is_some() {
             self.advance();
+            if !self.peek().is("+") && !self.peek().is("-") {
+                return Err(self.expected("`+` or `-`"));
+            }
         }
         self.sort_sign(SortKey::Value(extractor), &mut order)?;
         let limit = if self.take("limit") {

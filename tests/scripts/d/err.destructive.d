@@ -1,0 +1,2 @@
+// says: `system`
+BEGIN { system("true"); }

@@ -1,0 +1,2 @@
+// says: fbt
+fbt::vfs_read:entry { trace(1); }

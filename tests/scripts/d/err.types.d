@@ -1,0 +1,2 @@
+// says: string
+BEGIN { x = 1; x = "one"; }
