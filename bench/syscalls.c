@@ -1,4 +1,4 @@
-/* Makes as many cheap system calls as its argument says, and prints the nanoseconds that each took. */
+/* Makes as many cheap system calls as its argument says, and prints the nanoseconds of processor time that each took. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
@@ -7,7 +7,7 @@
 
 static double nanos(void) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
     return now.tv_sec * 1e9 + now.tv_nsec;
 }
 

@@ -1,4 +1,4 @@
-//! The command line: one thin file a command.
+//! The command line: one thin file a command, or a folder for `dtrace/`.
 
 mod common;
 mod demo;

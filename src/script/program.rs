@@ -160,7 +160,7 @@ pub enum FiresAt {
         period: u64,
     },
     Process(Rc<MatchedPoint>),
-    Task(TaskEvent),
+    Task(TaskMilestone),
     /// System calls by name, which either ptrace or the kernel serves.
     Syscalls(Rc<SyscallSet>),
     Tracepoint(&'static Tracepoint),
@@ -170,7 +170,7 @@ pub enum FiresAt {
 
 /// What happens to a traced thread, as D's proc provider tells it. Each brings one argument.
 #[derive(Clone, Copy, PartialEq)]
-pub enum TaskEvent {
+pub enum TaskMilestone {
     /// In the parent. The argument is the new pid or tid.
     CreatesProcess,
     CreatesThread,

@@ -11,6 +11,7 @@
 mod coverage;
 mod hits;
 mod kernel;
+mod kernel_thread;
 mod observer;
 mod output;
 mod returns;
@@ -31,7 +32,7 @@ use super::dtrace::DState;
 use super::event::ProbeEvent;
 use super::find::Finder;
 use super::process::ScriptProcess;
-use super::program::{FiresAt, ProbeHandler, RoutineKind, TaskEvent};
+use super::program::{FiresAt, ProbeHandler, RoutineKind, TaskMilestone};
 use super::run::Runtime;
 use super::value::Text;
 use crate::dwarf::Loader;
@@ -40,7 +41,7 @@ use crate::probe::Syscall;
 use crate::trace::{Service, raw::TaskId};
 use crate::vars::Machine;
 use coverage::{CoverageVerdict, ProbeCoverage};
-use kernel::KernelThread;
+use kernel_thread::KernelThread;
 use runner::{Faults, HandlerRunner};
 use siteless::{OpenCalls, SitelessHandler};
 use sites::SiteTable;
@@ -105,7 +106,7 @@ enum SitelessEvent<'a> {
     /// A process or a thread begins or ends.
     Lifecycle(Trigger),
     /// The same and more, as D tells it, with its argument.
-    Task(TaskEvent, u64),
+    Task(TaskMilestone, u64),
     /// In `ld.so ./program`, the program begins some time after the exec.
     LoaderMappedProgram,
     Syscall(&'a Syscall, &'a dyn Machine),

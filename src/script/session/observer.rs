@@ -7,7 +7,7 @@ use crate::matcher::Trigger;
 use crate::probe::{self, Armed, KernelEvent, KernelProbe, Needs, Observer, Root, Syscall};
 
 use crate::script::process::ProcessIdentity;
-use crate::script::program::{FiresAt, TaskEvent};
+use crate::script::program::{FiresAt, TaskMilestone};
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::vars::{Machine, plan::Plan};
@@ -174,7 +174,7 @@ impl Session<'_> {
         &self,
         task: TaskId,
         note: &Note,
-    ) -> (Vec<(TaskId, TaskEvent, u64)>, Vec<TaskEvent>) {
+    ) -> (Vec<(TaskId, TaskMilestone, u64)>, Vec<TaskMilestone>) {
         let (mut before, mut after) = (Vec::new(), Vec::new());
         match *note {
             Note::Begin {
@@ -185,12 +185,12 @@ impl Session<'_> {
                 ..
             } => {
                 if birth == Birth::Fork {
-                    before.push((parent, TaskEvent::CreatesProcess, pid as u64));
-                    after.push(TaskEvent::ProcessStarts);
+                    before.push((parent, TaskMilestone::CreatesProcess, pid as u64));
+                    after.push(TaskMilestone::ProcessStarts);
                 }
                 if matches!(birth, Birth::Fork | Birth::Thread) {
-                    before.push((parent, TaskEvent::CreatesThread, tid as u64));
-                    after.push(TaskEvent::ThreadStarts);
+                    before.push((parent, TaskMilestone::CreatesThread, tid as u64));
+                    after.push(TaskMilestone::ThreadStarts);
                 }
             }
             // A process's first such note only says what it was found running.
@@ -200,20 +200,20 @@ impl Session<'_> {
                     .process_of(task)
                     .is_some_and(|process| !process.context.program.is_empty()) =>
             {
-                after.push(TaskEvent::HasExecuted)
+                after.push(TaskMilestone::HasExecuted)
             }
             Note::Signal { number, .. } => {
-                before.push((task, TaskEvent::GetsSignal, number as u64))
+                before.push((task, TaskMilestone::GetsSignal, number as u64))
             }
             Note::End { how, last } if how != Ending::Detached => {
-                before.push((task, TaskEvent::ThreadEnds, 0));
+                before.push((task, TaskMilestone::ThreadEnds, 0));
                 let reason = if matches!(how, Ending::Killed(_)) {
                     libc::CLD_KILLED
                 } else {
                     libc::CLD_EXITED
                 };
                 if last {
-                    before.push((task, TaskEvent::ProcessEnds, reason as u64));
+                    before.push((task, TaskMilestone::ProcessEnds, reason as u64));
                 }
             }
             _ => {}

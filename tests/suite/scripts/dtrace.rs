@@ -30,7 +30,7 @@ fn a_program_is_built_from_its_provider_and_traced() {
     );
     let program = r#"counter$target:::went-up { printf("%d %s\n", arg0, copyinstr(arg1)); }"#;
     let ran = scratch.stepdiff(&["dtrace", "-qn", program, "-c", "./counter"]);
-    assert_eq!(ran.success().stdout, "enabled 1\n-2 twice\n");
+    assert_eq!(ran.success().stdout, "enabled 1\n-2 twice\n\n");
 }
 
 #[test]
@@ -79,11 +79,11 @@ fn processes_and_system_calls_need_no_root() {
     require!(is_root(), "only root can become another user");
     let scratch = shop("gcc -O0");
     let program = r#"proc:::create { @["forks"] = count(); } proc:::lwp-exit { @["threads"] = count(); }
-        syscall::close:entry /arg0 == 1234/ { @["closes"] = sum(3); } END { printa("%s %@d\n", @); }"#;
+        syscall::close:entry /arg0 == 1234/ { @["closes"] = count(); } END { printa("%s %@d\n", @); }"#;
     let ran = run(scratch
         .unprivileged()
         .args(["dtrace", "-qn", program, "-c", "./shop together"]));
-    assert_eq!(ran.success().stdout, "forks 1\ncloses 3\nthreads 6\n");
+    assert_eq!(ran.success().stdout, "closes 1\nforks 1\nthreads 6\n\n");
     run(scratch
         .unprivileged()
         .args(["dtrace", "-n", "sdt:::sched_process_exec", "-c", "./shop"]))

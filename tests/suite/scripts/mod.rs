@@ -319,5 +319,5 @@ probe shop.gone = process("./shop").function("gone") {}"#,
     scratch
         .stepdiff(&["-l", r#"kernel.function("f")"#])
         .exits(1)
-        .says("only user space");
+        .says("inside the kernel");
 }

@@ -2,13 +2,13 @@
 
 use super::checker::DChecker;
 use super::probe::{
-    DerivedProbe, Description, DescriptionEnd, ListedProbe, ProbeArguments, ProbeMatch, fits,
+    DerivedProbe, DescriptionEnd, DescriptionPattern, ListedProbe, ProbeArguments, ProbeMatch, fits,
 };
 use crate::kernel::{self, Btf, Tracepoint, syscalls};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::dtrace::{DOptions, ProbeNaming};
 use crate::script::front::ast::Identifier;
-use crate::script::program::{FiresAt, SyscallSet, TaskEvent};
+use crate::script::program::{FiresAt, SyscallSet, TaskMilestone};
 use std::rc::Rc;
 
 /// The timers that `-l` shows. Any other is made when a description names it.
@@ -41,7 +41,7 @@ const NOT_PROVIDED: [&str; 12] = [
 /// What serves a probe of the proc provider.
 #[derive(Clone, Copy)]
 enum ProcSource {
-    Task(TaskEvent),
+    Task(TaskMilestone),
     Syscall { name: &'static str, returns: bool },
     Tracepoint(&'static str),
 }
@@ -68,29 +68,29 @@ type ProcRow = (
 const PROC_PROBES: [ProcRow; 19] = {
     use {ProcSource::*, Run::*};
     [
-        ("create", WithTarget, Task(TaskEvent::CreatesProcess), None, &["__child"]),
+        ("create", WithTarget, Task(TaskMilestone::CreatesProcess), None, &["__child"]),
         ("create", SystemWide, Tracepoint("sched_process_fork"), Some("__forks_process"), &["__forked_process"]),
-        ("lwp-create", WithTarget, Task(TaskEvent::CreatesThread), None, &["__new_thread"]),
+        ("lwp-create", WithTarget, Task(TaskMilestone::CreatesThread), None, &["__new_thread"]),
         ("lwp-create", SystemWide, Tracepoint("sched_process_fork"), None, &["__forked_thread"]),
-        ("start", WithTarget, Task(TaskEvent::ProcessStarts), None, &[]),
-        ("lwp-start", WithTarget, Task(TaskEvent::ThreadStarts), None, &[]),
+        ("start", WithTarget, Task(TaskMilestone::ProcessStarts), None, &[]),
+        ("lwp-start", WithTarget, Task(TaskMilestone::ThreadStarts), None, &[]),
         ("exec", Any, Syscall { name: "execve", returns: false }, None, &["__first_path"]),
         ("exec", Any, Syscall { name: "execveat", returns: false }, None, &["__second_path"]),
         ("exec-failure", Any, Syscall { name: "execve", returns: true }, Some("__errno"), &["__errno"]),
         ("exec-failure", Any, Syscall { name: "execveat", returns: true }, Some("__errno"), &["__errno"]),
-        ("exec-success", WithTarget, Task(TaskEvent::HasExecuted), None, &[]),
+        ("exec-success", WithTarget, Task(TaskMilestone::HasExecuted), None, &[]),
         ("exec-success", SystemWide, Tracepoint("sched_process_exec"), None, &[]),
-        ("exit", WithTarget, Task(TaskEvent::ProcessEnds), None, &["__first"]),
+        ("exit", WithTarget, Task(TaskMilestone::ProcessEnds), None, &["__first"]),
         ("exit", SystemWide, Tracepoint("sched_process_exit"), Some("__is_last_thread"), &["__exit_reason"]),
-        ("lwp-exit", WithTarget, Task(TaskEvent::ThreadEnds), None, &[]),
+        ("lwp-exit", WithTarget, Task(TaskMilestone::ThreadEnds), None, &[]),
         ("lwp-exit", SystemWide, Tracepoint("sched_process_exit"), None, &[]),
-        ("signal-handle", WithTarget, Task(TaskEvent::GetsSignal), None, &["__first"]),
+        ("signal-handle", WithTarget, Task(TaskMilestone::GetsSignal), None, &["__first"]),
         ("signal-handle", SystemWide, Tracepoint("signal_deliver"), None, &["__first"]),
         ("signal-send", Any, Tracepoint("signal_generate"), Some("__is_not_for_tracer"), &["__signalled_thread", "__signalled_process", "__first"]),
     ]
 };
 
-impl Description {
+impl DescriptionPattern {
     /// Whether it matches a probe that has only a provider and a name.
     fn fits_bare(&self, provider: &str, name: &str) -> bool {
         fits(&self.provider, provider)
@@ -149,7 +149,7 @@ impl DChecker<'_> {
         &mut self,
         written: &Identifier,
         end: DescriptionEnd,
-    ) -> Result<Description> {
+    ) -> Result<DescriptionPattern> {
         let mut text = String::new();
         let mut rest = &*written.text;
         while let Some((before, after)) = rest.split_once('$') {
@@ -185,7 +185,7 @@ impl DChecker<'_> {
         parts.splice(0..0, vec![String::new(); missing]);
         parts.resize(4, String::new());
         let [provider, module, function, name] = parts.try_into().expect("there are four");
-        Ok(Description {
+        Ok(DescriptionPattern {
             provider,
             module,
             function,
@@ -193,7 +193,7 @@ impl DChecker<'_> {
         })
     }
 
-    fn timers(&mut self, description: &Description) -> Vec<ProbeMatch> {
+    fn timers(&mut self, description: &DescriptionPattern) -> Vec<ProbeMatch> {
         let is_pattern = description.name.is_empty() || description.name.contains(['*', '?', '[']);
         let names = if is_pattern {
             &LISTED_TIMERS[..]
@@ -234,7 +234,7 @@ impl DChecker<'_> {
         matches
     }
 
-    fn proc_probes(&self, description: &Description, span: Span) -> Result<Vec<ProbeMatch>> {
+    fn proc_probes(&self, description: &DescriptionPattern, span: Span) -> Result<Vec<ProbeMatch>> {
         let this_run = if self.finder.target.root.is_some() {
             Run::WithTarget
         } else {
@@ -294,7 +294,7 @@ impl DChecker<'_> {
     }
 }
 
-fn own_probes(description: &Description) -> Vec<ProbeMatch> {
+fn own_probes(description: &DescriptionPattern) -> Vec<ProbeMatch> {
     let all = [
         ("BEGIN", FiresAt::Begin(0), ProbeArguments::None),
         ("END", FiresAt::End(0), ProbeArguments::None),
@@ -313,7 +313,7 @@ fn own_probes(description: &Description) -> Vec<ProbeMatch> {
     matches
 }
 
-fn syscall_probes(description: &Description) -> Vec<ProbeMatch> {
+fn syscall_probes(description: &DescriptionPattern) -> Vec<ProbeMatch> {
     let mut matches = Vec::new();
     for (name, returns) in [("entry", false), ("return", true)] {
         if !fits(&description.provider, "syscall")
@@ -356,7 +356,7 @@ fn syscall_probes(description: &Description) -> Vec<ProbeMatch> {
 }
 
 /// The module of a tracepoint is its subsystem.
-fn tracepoint_probes(description: &Description, span: Span) -> Result<Vec<ProbeMatch>> {
+fn tracepoint_probes(description: &DescriptionPattern, span: Span) -> Result<Vec<ProbeMatch>> {
     let mut matches = Vec::new();
     if !fits(&description.provider, "sdt") || !fits(&description.function, "") {
         return Ok(matches);

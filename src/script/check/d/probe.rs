@@ -16,7 +16,7 @@ pub enum DescriptionEnd {
 }
 
 /// The four patterns of a description. An empty one matches anything.
-pub struct Description {
+pub struct DescriptionPattern {
     pub provider: String,
     pub module: String,
     pub function: String,

@@ -1,7 +1,7 @@
 //! The providers that are in a process: `pid123`, and its static probes such as `python123`.
 
 use super::checker::DChecker;
-use super::probe::{Description, ListedProbe, ProbeArguments, ProbeMatch, fits};
+use super::probe::{DescriptionPattern, ListedProbe, ProbeArguments, ProbeMatch, fits};
 use crate::base::base_name;
 use crate::dwarf::{Module, Place, PlaceKind, is_loader_name};
 use crate::matcher::{CodePoint, Glob, ProbePoint, ProcessSpec, SourceSpec, Spec, Suffix, Trigger};
@@ -47,7 +47,7 @@ fn note_pattern(pattern: &str) -> Glob {
     }
 }
 
-fn wanted(provider: &str, description: &Description, span: Span) -> Result<Vec<Wanted>> {
+fn wanted(provider: &str, description: &DescriptionPattern, span: Span) -> Result<Vec<Wanted>> {
     if provider != "pid" {
         let code = CodePoint::Mark {
             provider: Some(note_pattern(provider)),
@@ -122,7 +122,7 @@ impl DChecker<'_> {
 
     pub fn process_probes(
         &mut self,
-        description: &Description,
+        description: &DescriptionPattern,
         span: Span,
     ) -> Result<Vec<ProbeMatch>> {
         let Some((provider, process)) = self.provider_in_process(&description.provider) else {
