@@ -151,6 +151,7 @@ impl<'o> Recorder<'o> {
 
     /// Hands the last events to the spool.
     pub fn finish(mut self) -> FinishedRecorder {
+        self.write_held_ends(u64::MAX);
         self.flush();
         let all_sites = self.armed.values().flat_map(|sites| sites.iter());
         let counts = RecorderCounts {
@@ -327,6 +328,12 @@ impl<'o> Recorder<'o> {
         }
     }
 
+    fn write_held_ends(&mut self, now: u64) {
+        while let Some(end) = self.tracepoints.take_end(now) {
+            self.writer.note(end.task, end.nanos, end.note);
+        }
+    }
+
     fn flush(&mut self) {
         self.store_symbols();
         self.writer.flush();
@@ -449,8 +456,9 @@ impl Observer for Recorder<'_> {
         }
         self.goroutines.note(task, &note);
         self.scripts.note(task, &note);
-        self.tracepoints.note(task, &note);
-        self.writer.note(task, nanos, note);
+        if let Some(note) = self.tracepoints.note(task, nanos, note) {
+            self.writer.note(task, nanos, note);
+        }
     }
 
     fn kernel_probes(&mut self) -> Vec<KernelProbe> {
@@ -483,6 +491,7 @@ impl Observer for Recorder<'_> {
 
     fn tick(&mut self, nanos: u64) -> Option<u64> {
         if nanos >= self.next_flush {
+            self.write_held_ends(nanos);
             self.flush();
             self.next_flush = nanos + FLUSH_NANOS;
         }

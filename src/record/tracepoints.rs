@@ -13,10 +13,15 @@ use crate::trace::note::Note;
 use crate::trace::raw::TaskId;
 use crate::vars::Machine;
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 /// Enough for the names and most of the paths that tracepoints pass.
 const MAX_STRING_BYTES: usize = 256;
+
+/// A thread runs on in the kernel after an engine has seen it end. Freeing a large process can take
+/// this long.
+const EXIT_NANOS: u64 = 1_000_000_000;
 
 /// The pattern of a probe point that is `kernel.trace("PATTERN")`.
 pub fn pattern_of(point: &str) -> Option<&str> {
@@ -85,11 +90,20 @@ struct RecordedTracepoint {
     forms: Vec<ArgumentForm>,
 }
 
+/// A task's last note, which is held back.
+pub struct HeldEnd {
+    pub task: TaskId,
+    pub nanos: u64,
+    pub note: Note,
+}
+
 #[derive(Default)]
 pub struct TracepointRecorder {
     selected: Vec<RecordedTracepoint>,
     /// The threads that have begun and not ended, by their ids.
     tasks: FxHashMap<i32, TaskId>,
+    /// In the order of time.
+    ends: VecDeque<HeldEnd>,
     pub recorded: u64,
     /// Events in a thread before its first note or after its last.
     outside_tasks: u64,
@@ -158,13 +172,28 @@ impl TracepointRecorder {
         probes
     }
 
-    /// Follows which task each thread is.
-    pub fn note(&mut self, task: TaskId, note: &Note) {
+    /// Follows which task each thread is. Gives the note back, unless it is held for `take_end`.
+    pub fn note(&mut self, task: TaskId, nanos: u64, note: Note) -> Option<Note> {
         match note {
-            Note::Begin { tid, .. } if self.has_probes() => _ = self.tasks.insert(*tid, task),
-            Note::End { .. } => self.tasks.retain(|_, known| *known != task),
+            _ if !self.has_probes() => {}
+            Note::Begin { tid, .. } => _ = self.tasks.insert(tid, task),
+            Note::End { .. } => {
+                self.ends.push_back(HeldEnd { task, nanos, note });
+                return None;
+            }
             _ => {}
         }
+        Some(note)
+    }
+
+    /// The last note of a task that can have no more events at the time `now`.
+    pub fn take_end(&mut self, now: u64) -> Option<HeldEnd> {
+        if self.ends.front()?.nanos + EXIT_NANOS > now {
+            return None;
+        }
+        let end = self.ends.pop_front()?;
+        self.tasks.retain(|_, task| *task != end.task);
+        Some(end)
     }
 
     /// The note for an event, with its task.

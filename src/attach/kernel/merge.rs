@@ -11,7 +11,7 @@
 use super::maps::Following;
 use super::source::{KernelSource, POLL, monotonic_nanos};
 use crate::attach::error::Error;
-use crate::base::LoadBias;
+use crate::base::{LoadBias, procfs};
 use crate::dwarf::Module;
 use crate::language::Interpreter;
 use crate::probe::{
@@ -19,14 +19,19 @@ use crate::probe::{
     Syscall, Target,
 };
 use crate::trace::context::ContentId;
-use crate::trace::note::Note;
+use crate::trace::note::{Ending, Note};
 use crate::trace::raw::{Batch, Record, SiteId, TaskId};
 use crate::trace::steps::ForcedChange;
 use crate::vars::{Machine, plan::Plan};
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// An interrupt can spoil one reading of the two clocks, and hardly all of these.
 const READINGS: usize = 3;
+
+/// An engine sees a thread end before the last tracepoints of its exit fire. We wait this long for them.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The engine's time and the kernel's, at one moment.
 #[derive(Clone, Copy, Default)]
@@ -87,6 +92,10 @@ pub struct KernelMerger<'o> {
     /// What the root of the target is to the kernel's probes.
     root: Following,
     clock: Option<EngineClock>,
+/// The thread of each task that has begun and not ended.
+threads: FxHashMap<TaskId, i32>,
+/// Threads that the engine has seen end, and that may still be on their way out of the kernel.
+exiting: Vec<i32>,
     times: TimeConversion,
 }
 
@@ -103,13 +112,15 @@ impl<'o> KernelMerger<'o> {
             inner,
             source,
             root,
-            clock: None,
+            clock: None,threads: FxHashMap::default(), exiting: Vec::new(),
             times: TimeConversion::default(),
         })
     }
 
     /// Once the engine has let go: hands over the events that are left.
     pub fn finish(mut self) {
+let deadline = Instant::now() + EXIT_PATIENCE;
+while self.exiting.iter().any(|&tid| procfs::is_alive(tid)) && Instant::now() < deadline { std::thread::sleep(POLL); }
         self.read_clocks();
         let times = self.times;
         self.source
@@ -206,6 +217,14 @@ impl Observer for KernelMerger<'_> {
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
+match note {
+Note::Begin { tid, .. } => _ = self.threads.insert(task, tid),
+Note::End { how, .. } => {
+self.exiting.retain(|&tid| procfs::is_alive(tid));
+self.exiting.extend(self.threads.remove(&task).filter(|_| how != Ending::Detached));
+}
+_ => {}
+}
         // A process that is caught by its name, or is one of several pids, is known only now.
         if let Note::Begin {
             pid, parent: None, ..

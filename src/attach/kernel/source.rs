@@ -32,6 +32,9 @@ pub fn monotonic_nanos() -> u64 {
     time.map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
+/// A program, with the name of its tracepoint.
+type NamedProgram = (&'static str, Code);
+
 pub struct KernelSource {
     probes: Vec<KernelProbe>,
     maps: KernelMaps,
@@ -81,8 +84,8 @@ impl KernelSource {
         Ok(source)
     }
 
-    /// Each program with the name of its tracepoint, in the order in which they must be attached.
-    fn assemble(&self) -> io::Result<(Vec<(&'static str, Code)>, Vec<SharedWords>)> {
+    /// The programs, in the order in which they must be attached, and the tables that they name.
+    fn assemble(&self) -> io::Result<(Vec<NamedProgram>, Vec<SharedWords>)> {
         let writer = ProgramWriter::new(&self.maps)?;
         let mut codes = Vec::new();
         let mut tables = Vec::new();

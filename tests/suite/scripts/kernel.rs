@@ -97,6 +97,8 @@ fn tracepoints_are_recorded_between_the_hits() {
         r#"process.function("show").call"#,
         "--probe",
         r#"kernel.trace("sys_exit")"#,
+        "--probe",
+        r#"kernel.trace("sched_process_exit")"#,
     ];
     scratch
         .stepdiff(&[&["record", "-o", "trace"], &probes[..], &["--", "./shop"]].concat())
@@ -111,12 +113,19 @@ fn tracepoints_are_recorded_between_the_hits() {
         .iter()
         .map(|event| event["kind"].as_str().unwrap())
         .collect();
-    // `mmap` and `mprotect` come between the two calls, and `close` after them.
+    // `mmap` and `mprotect` come between the two calls, and `close` and the exit after them.
     assert_eq!(
         kinds,
-        ["call", "tracepoint", "tracepoint", "call", "tracepoint"]
+        [
+            "call",
+            "tracepoint",
+            "tracepoint",
+            "call",
+            "tracepoint",
+            "tracepoint"
+        ]
     );
-    assert_eq!(events.last().unwrap()["arguments"]["ret"], "-9");
+    assert_eq!(events[start + 4]["arguments"]["ret"], "-9");
     let shown = scratch.stepdiff(&["show", "trace"]).success().stdout;
     assert!(
         shown.contains("tracepoint raw_syscalls:sys_exit regs=0x"),
