@@ -92,10 +92,10 @@ pub struct KernelMerger<'o> {
     /// What the root of the target is to the kernel's probes.
     root: Following,
     clock: Option<EngineClock>,
-/// The thread of each task that has begun and not ended.
-threads: FxHashMap<TaskId, i32>,
-/// Threads that the engine has seen end, and that may still be on their way out of the kernel.
-exiting: Vec<i32>,
+    /// The thread of each task that has begun and not ended.
+    threads: FxHashMap<TaskId, i32>,
+    /// Threads that the engine has seen end, and that may still be on their way out of the kernel.
+    exiting: Vec<i32>,
     times: TimeConversion,
 }
 
@@ -112,15 +112,19 @@ impl<'o> KernelMerger<'o> {
             inner,
             source,
             root,
-            clock: None,threads: FxHashMap::default(), exiting: Vec::new(),
+            clock: None,
+            threads: FxHashMap::default(),
+            exiting: Vec::new(),
             times: TimeConversion::default(),
         })
     }
 
     /// Once the engine has let go: hands over the events that are left.
     pub fn finish(mut self) {
-let deadline = Instant::now() + EXIT_PATIENCE;
-while self.exiting.iter().any(|&tid| procfs::is_alive(tid)) && Instant::now() < deadline { std::thread::sleep(POLL); }
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        while self.exiting.iter().any(|&tid| procfs::is_alive(tid)) && Instant::now() < deadline {
+            std::thread::sleep(POLL);
+        }
         self.read_clocks();
         let times = self.times;
         self.source
@@ -217,14 +221,18 @@ impl Observer for KernelMerger<'_> {
     }
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-match note {
-Note::Begin { tid, .. } => _ = self.threads.insert(task, tid),
-Note::End { how, .. } => {
-self.exiting.retain(|&tid| procfs::is_alive(tid));
-self.exiting.extend(self.threads.remove(&task).filter(|_| how != Ending::Detached));
-}
-_ => {}
-}
+        match note {
+            Note::Begin { tid, .. } => _ = self.threads.insert(task, tid),
+            Note::End { how, .. } => {
+                self.exiting.retain(|&tid| procfs::is_alive(tid));
+                self.exiting.extend(
+                    self.threads
+                        .remove(&task)
+                        .filter(|_| how != Ending::Detached),
+                );
+            }
+            _ => {}
+        }
         // A process that is caught by its name, or is one of several pids, is known only now.
         if let Note::Begin {
             pid, parent: None, ..

@@ -12,6 +12,7 @@ const MAX_NODES: usize = 8 << 20;
 /// What other things count as, in nodes, by their memory or by the time to make them.
 pub const POINT: usize = 16;
 pub const READ: usize = 16;
+pub const INLINE: usize = 64;
 pub const REGEX: usize = 8192;
 /// How much text that is copied counts as one node.
 pub const BYTES_PER_NODE: usize = 16;

@@ -88,7 +88,7 @@ impl Aggregate {
         let mut rows = margin.map_or_else(|| (first..=last).collect(), shown);
         rows.retain(|index| (first..=last).contains(index));
         let most = self.buckets.iter().copied().max().unwrap_or(0);
-        let label_width = rows
+        let label_width = usual
             .iter()
             .map(|&index| shape.label(index).len())
             .fold("value".len(), usize::max);

@@ -9,6 +9,7 @@ use super::types::{CTypeId, POINTER_BYTES};
 use crate::arch::Reg;
 use crate::probe::Root;
 use crate::script::builtins::{self, Builtin, d::support};
+use crate::script::check::budget;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::event::SyscallField;
 use crate::script::front::d::ast::{DExpr, InlineDefinition, IntegerLiteral, VariableScope};
@@ -192,6 +193,7 @@ impl DChecker<'_> {
             );
             return Err(Diagnostic::semantic(span, message));
         }
+        self.budget.spend(budget::INLINE, span)?;
         let mut bindings = Vec::new();
         for (parameter, argument) in inline.parameters.iter().zip(arguments) {
             let ty = self.type_named(parameter)?;
