@@ -20,7 +20,7 @@ mod unpack;
 
 pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
 pub use bytes::Bytes;
-pub use create::{check_output, create_output};
+pub use create::{append_output, check_output, create_output};
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
 pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};

@@ -7,7 +7,8 @@ use crate::base::{remark, stderr};
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Observer, Root, Target};
 use crate::script::{
-    self, CompileRequest, NothingTraced, Script, ScriptOutput, Session, SessionSettings, SourceMap,
+    self, CompileRequest, NothingTraced, Script, ScriptOutput, ScriptTarget, Session,
+    SessionSettings, SourceMap,
 };
 use crate::trace::note::Ending;
 use std::ffi::OsString;
@@ -21,6 +22,9 @@ const POLL: Duration = Duration::from_millis(20);
 
 /// What `--suppress-time-limits` raises `MAXACTION` to. No handler lives to reach it.
 const UNLIMITED_ACTIONS: u64 = 1 << 60;
+
+/// The pass in which `stap` parses a script.
+const PARSING_PASS: u8 = 1;
 
 /// The pass in which `stap` runs a script. The earlier ones only check and build it.
 const RUNNING_PASS: u8 = 5;
@@ -68,9 +72,18 @@ pub struct Args {
     /// Print no warnings
     #[arg(short = 'w')]
     no_warnings: bool,
-    /// Only check the script, as stap's passes 1 to 4 do
+    /// Fail if checking the script gives a warning
+    #[arg(short = 'W')]
+    warnings_are_errors: bool,
+    /// Only parse the script (1), or only check it (2 to 4), as stap's passes do
     #[arg(short = 'p', value_name = "PASS", value_parser = clap::value_parser!(u8).range(1..=5))]
-    last_pass: Option<u8>,
+    last_pass: Vec<u8>,
+    /// Add the probes of this script
+    #[arg(short = 'E', value_name = "SCRIPT")]
+    additions: Vec<OsString>,
+    /// The release of SystemTap that `%( systemtap_v .. %)` sees
+    #[arg(long, value_name = "VERSION")]
+    compatible: Option<String>,
     /// How to get the events
     #[arg(long, default_value = "auto")]
     engine: Engine,
@@ -115,6 +128,17 @@ struct Ignored {
     module_name: Option<OsString>,
     #[arg(short = 'P', hide = true)]
     prologue_searching: bool,
+    #[arg(long = "prologue-searching", hide = true, num_args = 0..=1, require_equals = true)]
+    #[arg(value_parser = ["always", "never", "auto"])]
+    prologue_searching_when: Option<Option<String>>,
+    #[arg(long = "vp", hide = true)]
+    verbosity_of_passes: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    use_server_on_error: Option<Option<String>>,
+    #[arg(long, hide = true)]
+    disable_cache: bool,
+    #[arg(long, hide = true)]
+    poison_cache: bool,
     #[arg(long, hide = true)]
     dyninst: bool,
     #[arg(long, hide = true)]
@@ -165,34 +189,51 @@ impl Args {
             text,
             arguments: words.map(OsString::into_vec).collect(),
             folders: self.folders.clone(),
+            additions: self
+                .additions
+                .iter()
+                .map(|text| text.as_bytes().into())
+                .collect(),
+            compatible: self.compatible.clone(),
+            is_as_strict_as_stap: std::env::args_os()
+                .next()
+                .is_some_and(|name| Path::new(&name).ends_with("stap")),
             globals: self
                 .globals
                 .iter()
                 .map(|text| text.as_bytes().into())
                 .collect(),
             limits,
-            target: Target {
-                root: self.root(),
-                watch: self.watch.clone(),
-                everywhere: self.everywhere,
-                ..Target::default()
+            target: ScriptTarget {
+                target: Target {
+                    root: self.root(),
+                    watch: self.watch.clone(),
+                    everywhere: self.everywhere,
+                    ..Target::default()
+                },
+                engine: self.engine,
+                can_probe_kernel: attach::can_probe_kernel,
             },
-            engine: self.engine,
         })
     }
+}
 
-    /// The file of `-o`, or stdout.
-    fn output(&self) -> Result<ScriptOutput, String> {
-        if let Some(path) = &self.output {
-            return match crate::base::create_output(path) {
-                Ok(file) => Ok(ScriptOutput::new(file)),
-                Err(error) => Err(format!("cannot write {}: {error}", path.display())),
-            };
-        }
-        match io::stdout().as_fd().try_clone_to_owned() {
-            Ok(stdout) => Ok(ScriptOutput::new(File::from(stdout))),
-            Err(error) => Err(format!("no stdout: {error}")),
-        }
+/// The file of `-o`, or stdout.
+pub fn open_output(path: Option<&Path>, appends: bool) -> Result<ScriptOutput, String> {
+    if let Some(path) = path {
+        let open = if appends {
+            crate::base::append_output
+        } else {
+            crate::base::create_output
+        };
+        return match open(path) {
+            Ok(file) => Ok(ScriptOutput::new(file)),
+            Err(error) => Err(format!("cannot write {}: {error}", path.display())),
+        };
+    }
+    match io::stdout().as_fd().try_clone_to_owned() {
+        Ok(stdout) => Ok(ScriptOutput::new(File::from(stdout))),
+        Err(error) => Err(format!("no stdout: {error}")),
     }
 }
 
@@ -228,14 +269,24 @@ pub fn run(args: Args, common: &Common, commands: &clap::Command) -> u8 {
 fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 {
     let sources = SourceMap::default();
     let mut warnings = Vec::new();
-    let compiled = Script::compile(request, loader, &sources, &mut warnings);
+    // As in stap, the last `-p` counts.
+    let last_pass = args.last_pass.last().copied().unwrap_or(RUNNING_PASS);
+    let compiled = if last_pass == PARSING_PASS {
+        Script::check_syntax(&request, &sources, &mut warnings).map(|()| None)
+    } else {
+        Script::compile(request, loader, &sources, &mut warnings).map(Some)
+    };
     if !args.no_warnings {
         for warning in &warnings {
             sources.report(warning);
         }
     }
     let script = match compiled {
-        Ok(script) => script,
+        Ok(_) if args.warnings_are_errors && !args.no_warnings && !warnings.is_empty() => {
+            return fail("the script has warnings, which -W makes errors", 1);
+        }
+        Ok(Some(script)) => script,
+        Ok(None) => return 0,
         Err(error) => {
             sources.report(&error);
             return 1;
@@ -246,23 +297,71 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
             remark(line);
         }
     }
-    if args.last_pass.is_some_and(|pass| pass < RUNNING_PASS) {
+    if last_pass < RUNNING_PASS {
         return 0;
     }
-    let output = match args.output() {
+    let output = match open_output(args.output.as_deref(), false) {
         Ok(output) => output,
         Err(error) => return fail(error, 1),
     };
-    let settings = SessionSettings {
+    let session = SessionSettings {
         duration: args.duration,
         exact_time: args.time == Time::Exact,
         show_warnings: !args.no_warnings,
         suppress_errors: args.suppress_handler_errors,
         stop_requested: attach::stop_requested,
     };
-    let mut session = Session::new(&script, loader, &sources, output, settings);
+    let settings = RunSettings {
+        session,
+        engine: args.engine,
+        max_overhead: args.max_overhead,
+        user: args.user.clone(),
+        verbose: args.verbose > 0,
+        kills_command: false,
+    };
+    execute(&script, loader, &sources, output, settings)
+}
+
+/// What the command line says about running a script, in either language.
+pub struct RunSettings {
+    pub session: SessionSettings,
+    pub engine: Engine,
+    pub max_overhead: Option<f64>,
+    pub user: Option<String>,
+    pub verbose: bool,
+    /// A command that outlives the script is killed, as dtrace(1) does.
+    pub kills_command: bool,
+}
+
+/// Runs a script to its end, and gives the exit status.
+pub fn execute(
+    script: &Script,
+    loader: &Loader,
+    sources: &SourceMap,
+    output: ScriptOutput,
+    settings: RunSettings,
+) -> u8 {
+    let RunSettings {
+        session,
+        engine,
+        max_overhead,
+        user,
+        verbose,
+        kills_command,
+    } = settings;
+    let mut session = Session::new(script, loader, sources, output, session);
     let traced = match script.target.clone() {
-        Some(target) => trace(args, target, loader, &mut session),
+        Some(target) => {
+            let options = attach::Options {
+                target,
+                engine,
+                max_overhead,
+                user,
+                verbose,
+                ..Default::default()
+            };
+            trace(&options, kills_command, loader, &mut session)
+        }
         None => {
             run_without_target(&mut session);
             Ok(())
@@ -273,7 +372,7 @@ fn compile_and_run(args: &Args, request: CompileRequest, loader: &Loader) -> u8 
     }
     // A script that traced nothing has made no error of its own, so its `end` probes still run.
     match session.finish(matches!(traced, Err(TracingError::Engine(_)))) {
-        Ok(true) if traced.is_ok() => 0,
+        Ok(status) if traced.is_ok() => status,
         Ok(_) => 1,
         Err(error) => fail(format_args!("cannot write the script's output: {error}"), 1),
     }
@@ -289,22 +388,14 @@ enum TracingError {
 
 /// Runs an engine for the session, and reports what it could not do.
 fn trace(
-    args: &Args,
-    target: Target,
+    options: &attach::Options,
+    kills_command: bool,
     loader: &Loader,
     session: &mut Session,
 ) -> Result<(), TracingError> {
-    let options = attach::Options {
-        target,
-        engine: args.engine,
-        max_overhead: args.max_overhead,
-        user: args.user.clone(),
-        verbose: args.verbose > 0,
-        ..Default::default()
-    };
     // A download would keep the target waiting.
     loader.go_offline();
-    let outcome = attach::trace(&options, loader, session)?;
+    let outcome = attach::trace(options, loader, session)?;
     let service = &outcome.service;
     for warning in &service.warnings {
         session.warn(warning);
@@ -317,6 +408,11 @@ fn trace(
             session.warn(format!("the command exited with status {status}"))
         }
         Some(killed @ Ending::Killed(_)) => session.warn(format!("the command was {killed}")),
+        Some(Ending::Detached) if kills_command && let Some(pid) = outcome.command_pid => {
+            // It is our child and has not been reaped, so the pid is still its own.
+            let _ =
+                nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL);
+        }
         _ => {}
     }
     if options.verbose {

@@ -15,11 +15,12 @@ use super::options::{KeptFiles, RecordOptions};
 use super::scripts::{ScriptEventSink, ScriptRecorder, ScriptReport};
 use super::selector::{RuleChoice, Selector};
 use super::spool::Spool;
+use super::tracepoints::TracepointRecorder;
 use crate::base::{Bytes, LoadBias};
 use crate::dwarf::{Module, Place, PlaceKind};
 use crate::language::Interpreter;
 use crate::probe::{self, Armed, Catalog, GoroutineHit, Needs, Observer, Process};
-use crate::probe::{ScriptBatch, ScriptFiles, ScriptRequest};
+use crate::probe::{KernelEvent, KernelProbe, ScriptBatch, ScriptFiles, ScriptRequest};
 use crate::trace::context::ContentId;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
@@ -86,6 +87,7 @@ pub struct FinishedRecorder {
     pub selector: Selector,
     pub counts: RecorderCounts,
     pub scripts: ScriptReport,
+    pub tracepoints: TracepointRecorder,
     pub kept_files: Vec<Bytes>,
 }
 
@@ -103,6 +105,7 @@ pub struct Recorder<'o> {
     /// `None` unless only the end of the run is kept.
     mappings: Option<NotedMappings>,
     scripts: ScriptRecorder<'o>,
+    tracepoints: TracepointRecorder,
     symbols: PendingSymbols,
     next_flush: u64,
     pids: FxHashSet<i32>,
@@ -111,7 +114,12 @@ pub struct Recorder<'o> {
 }
 
 impl<'o> Recorder<'o> {
-    pub fn new(options: &'o RecordOptions, selector: Selector, spool: Spool) -> Recorder<'o> {
+    pub fn new(
+        options: &'o RecordOptions,
+        selector: Selector,
+        tracepoints: TracepointRecorder,
+        spool: Spool,
+    ) -> Recorder<'o> {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
         let recording = Recording {
@@ -134,6 +142,7 @@ impl<'o> Recorder<'o> {
             goroutines: GoroutineSwitches::default(),
             mappings: matches!(options.limit, SizeLimit::Last(_)).then(NotedMappings::default),
             scripts: ScriptRecorder::new(&options.selection),
+            tracepoints,
             symbols: PendingSymbols {
                 allowance: options.limit.bytes() / SYMBOL_SHARE,
                 ..PendingSymbols::default()
@@ -147,10 +156,11 @@ impl<'o> Recorder<'o> {
 
     /// Hands the last events to the spool.
     pub fn finish(mut self) -> FinishedRecorder {
+        self.write_held_ends(u64::MAX);
         self.flush();
         let all_sites = self.armed.values().flat_map(|sites| sites.iter());
         let counts = RecorderCounts {
-            hits: self.writer.hits(),
+            hits: self.writer.hits() + self.tracepoints.recorded,
             processes: self.pids.len(),
             selected_sites: all_sites.filter(|armed| !armed.internal).count(),
             first_gap: self.first_gap,
@@ -158,6 +168,7 @@ impl<'o> Recorder<'o> {
         FinishedRecorder {
             spool: self.writer.sink,
             selector: self.selector,
+            tracepoints: self.tracepoints,
             scripts: self.scripts.finish(counts.selected_sites > 0),
             counts,
             kept_files: self.kept_files,
@@ -337,6 +348,12 @@ impl<'o> Recorder<'o> {
         }
     }
 
+    fn write_held_ends(&mut self, now: u64) {
+        while let Some(end) = self.tracepoints.take_end(now) {
+            self.writer.note(end.task, end.nanos, end.note);
+        }
+    }
+
     fn flush(&mut self) {
         self.store_symbols();
         self.writer.flush();
@@ -380,6 +397,8 @@ impl Observer for Recorder<'_> {
             inputs: self.options.inputs,
             files: self.options.files.is_some(),
             packages: matches!(self.options.files, Some(KeptFiles::InTrace)),
+            kernel: self.tracepoints.has_probes(),
+            kernel_only_in_target: true,
             ..Needs::default()
         }
     }
@@ -457,6 +476,9 @@ impl Observer for Recorder<'_> {
         }
         self.goroutines.note(task, &note);
         self.scripts.note(task, &note);
+        let Some(note) = self.tracepoints.note(task, nanos, note) else {
+            return;
+        };
         let kept = match &mut self.mappings {
             Some(mappings) => mappings.filter(task, note),
             None => Some(note),
@@ -464,6 +486,20 @@ impl Observer for Recorder<'_> {
         if let Some(note) = kept {
             self.writer.note(task, nanos, note);
         }
+    }
+
+    fn kernel_probes(&mut self) -> Vec<KernelProbe> {
+        self.tracepoints.probes()
+    }
+
+    fn kernel_event(&mut self, event: &KernelEvent<'_>) {
+        if let Some((task, note)) = self.tracepoints.note_of(event) {
+            self.writer.note(task, event.nanos, note);
+        }
+    }
+
+    fn kernel_events_lost(&mut self, count: u64, reason: &str) {
+        self.tracepoints.count_lost(count, reason);
     }
 
     fn keep(&mut self, id: ContentId, contents: &[u8]) {
@@ -482,6 +518,7 @@ impl Observer for Recorder<'_> {
 
     fn tick(&mut self, nanos: u64) -> Option<u64> {
         if nanos >= self.next_flush {
+            self.write_held_ends(nanos);
             self.flush();
             self.next_flush = nanos + FLUSH_NANOS;
         }

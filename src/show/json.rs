@@ -98,6 +98,12 @@ struct JsonGap<'a> {
     reason: &'a str,
 }
 
+#[derive(Serialize)]
+struct JsonTracepoint<'a> {
+    name: &'a str,
+    arguments: std::collections::BTreeMap<&'a str, &'a str>,
+}
+
 pub struct JsonPrinter<'a> {
     filter: &'a TraceFilter<'a>,
     lines: Vec<u8>,
@@ -186,6 +192,13 @@ impl Printer for JsonPrinter<'_> {
             }
             &Note::Gap { lost, ref reason } => {
                 self.add_line("gap", number, stream, JsonGap { lost, reason })
+            }
+            Note::Tracepoint { name, arguments } => {
+                let arguments = arguments
+                    .iter()
+                    .map(|(name, value)| (&**name, &**value))
+                    .collect();
+                self.add_line("tracepoint", number, stream, JsonTracepoint { name, arguments })
             }
             _ => Ok(()),
         }

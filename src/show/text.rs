@@ -113,7 +113,7 @@ impl Printer for TextPrinter<'_> {
             return Ok(());
         };
         let depth = match note {
-            Note::Input(_) | Note::Signal { .. } => stream.frames().stack().len(),
+            Note::Input(_) | Note::Signal { .. } | Note::Tracepoint { .. } => stream.frames().stack().len(),
             _ => 0,
         };
         let style = match note {
@@ -323,6 +323,13 @@ pub fn describe_note(stream: &Stream, note: &Note) -> Option<String> {
             }
             if let Some(addr) = fault_addr {
                 text += &format!(", address {addr:#x}");
+            }
+            text
+        }
+        Note::Tracepoint { name, arguments } => {
+            let mut text = format!("tracepoint {name}");
+            for (name, value) in arguments {
+                text += &format!(" {name}={value}");
             }
             text
         }

@@ -17,7 +17,7 @@ pub struct EventPosition {
 
 /// Whether a note counts as an event.
 pub fn is_event(note: &Note) -> bool {
-    matches!(note, Note::Input(_) | Note::Gap { .. })
+    matches!(note, Note::Input(_) | Note::Tracepoint { .. } | Note::Gap { .. })
 }
 
 /// The hit that opened a frame. It tells the frame from all others of the run.

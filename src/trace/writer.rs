@@ -390,6 +390,7 @@ impl From<&Trailer> for Block {
 fn json_among_events(note: &Note) -> Option<Vec<u8>> {
     match note {
         Note::Input(_)
+        | Note::Tracepoint { .. }
         | Note::Stream { .. }
         | Note::Changed { .. }
         | Note::Signal { .. }

@@ -152,11 +152,8 @@ impl<W: Write> TextReport<'_, W> {
                 continue;
             }
             if left_out > 0 {
-                self.line(
-                    "",
-                    format!("... {left_out} more steps, which --json and --html give in full")
-                        .dimmed(),
-                )?;
+                let text = format!("... {left_out} more; --json and --html have the whole chain");
+                self.line("", text.dimmed())?;
                 left_out = 0;
             }
             self.link(heading(finding), index, finding)?;

@@ -8,19 +8,24 @@
 //!    That resolves names, and infers types by unification.
 //! 2. Once all code has been seen, every type is known, and `finish` fills them in.
 //! 3. `split/` goes over each handler and takes its reads of the target apart.
+//!
+//! `d/` does the first two steps for D.
 
 mod body;
 mod budget;
 mod call;
 mod checker;
+pub mod d;
 mod declarations;
 mod draft;
 mod expression;
 mod finish;
 mod pattern;
 mod points;
+mod portability;
 mod split;
 mod statement;
+mod syntax;
 mod target;
 mod types;
 
@@ -28,18 +33,20 @@ use super::diagnostic::{Diagnostic, Result};
 use super::find::Finder;
 use super::front::ast::ScriptFile;
 use super::limits::ScriptLimits;
-use super::program::{CheckedScript, ProbeHandler};
+use super::program::{CheckedScript, FiresAt, ProbeHandler};
 use super::value::ScriptType;
 use checker::Checker;
 use declarations::SCRIPT_FILE;
 use draft::DraftHandler;
 use split::SplitHandler;
+pub use syntax::check as syntax;
 
 /// Checks the script, which is the first of `files`. `overrides` are the `NAME=VALUE` of `-G`.
 pub fn check(
     files: &[ScriptFile],
     overrides: &[Vec<u8>],
     limits: ScriptLimits,
+    is_as_strict_as_stap: bool,
     finder: &mut Finder,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<CheckedScript> {
@@ -63,6 +70,10 @@ pub fn check(
     }
 
     let globals = checker.finish_globals(overrides)?;
+    if is_as_strict_as_stap {
+        syntax::check(&files[..1], true)?;
+        portability::check_globals(&mut checker)?;
+    }
     let mut functions = Vec::new();
     for draft in draft_functions {
         functions.push(checker.finish_function(draft)?);
@@ -70,6 +81,9 @@ pub fn check(
     let mut handlers = Vec::new();
     for DraftHandler { point, draft } in draft_handlers {
         let root = checker.finish_function(draft)?;
+        if is_as_strict_as_stap {
+            portability::check_code(&root, &functions, &mut checker.budget)?;
+        }
         // The block of conditions, and then the prologues.
         let preamble = 1 + point.prologues.len();
         for when in point.events {
@@ -116,10 +130,30 @@ pub fn list(
                 locals.push(format!("{name}:{ty}"));
             }
         }
-        listed.push(Listed {
-            name: point.alias.unwrap_or(point.text),
-            locals,
-        });
+        match (&point.alias, point.events.first()) {
+            (None, Some(FiresAt::Tracepoint(_))) => {
+                listed.extend(point.events.iter().filter_map(listed_tracepoint))
+            }
+            _ => listed.push(Listed {
+                name: point.alias.unwrap_or(point.text),
+                locals,
+            }),
+        }
     }
     Ok(listed)
+}
+
+fn listed_tracepoint(when: &FiresAt) -> Option<Listed> {
+    let FiresAt::Tracepoint(tracepoint) = when else {
+        return None;
+    };
+    let types = crate::kernel::Btf::of_this_kernel().ok()?;
+    let arguments = tracepoint
+        .arguments
+        .iter()
+        .map(|(name, ty)| format!("${name}:{}", types.spell(*ty)));
+    Some(Listed {
+        name: format!("kernel.trace({:?})", tracepoint.full_name()),
+        locals: arguments.collect(),
+    })
 }

@@ -61,6 +61,11 @@ impl HandlerRun<'_, '_> {
         match slot {
             Storage::Local(index) => self.runtime.stack[self.base + index] = value,
             Storage::Global(global) => self.runtime.scalars[global] = value,
+            Storage::Element(global)
+                if self.runtime.declared[global].drops_zeros && value == ScriptValue::Long(0) =>
+            {
+                self.runtime.arrays[global].remove(&self.runtime.stack[keys..]);
+            }
             Storage::Element(global) => {
                 match self.runtime.arrays[global].get_mut(&self.runtime.stack[keys..]) {
                     Some(element) => *element = Element::Value(value),
@@ -185,7 +190,11 @@ impl HandlerRun<'_, '_> {
         let shape = self.runtime.declared[global]
             .histogram
             .expect("the checker noted the shape");
-        Ok(self.aggregate(global, keys, span)?.draw(shape).into())
+        let margin = self.runtime.state.limits.histogram_margin;
+        Ok(self
+            .aggregate(global, keys, span)?
+            .draw(shape, margin)
+            .into())
     }
 
     /// The count of one bucket. Its index lies at `start`, before the keys.

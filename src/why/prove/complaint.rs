@@ -93,7 +93,10 @@ fn lines_of(run: &ObservedRun, stream: OutputStream) -> Vec<OutputLine> {
 fn most_telling(lines: &[OutputLine]) -> Option<&OutputLine> {
     let is_traceback = lines.iter().any(|line| line.text.starts_with(b"Traceback"));
     let first = lines.iter().find(|line| line.complains());
-    let unindented = lines.iter().rfind(|it| !it.text[0].is_ascii_whitespace());
+    // A line that ends in a colon only heads the indented ones after it.
+    let unindented = lines
+        .iter()
+        .rfind(|it| !it.text[0].is_ascii_whitespace() && !it.text.ends_with(b":"));
     first
         .filter(|_| !is_traceback)
         .or(unindented)

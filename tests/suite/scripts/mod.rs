@@ -1,8 +1,11 @@
 //! Scripts that wait, attach or are listed. `files` runs those that are only files.
 
 mod coverage;
+mod dtrace;
 mod examples;
 mod files;
+mod kernel;
+mod stap;
 
 use crate::support::{
     NO_UPROBES, Running, STEPDIFF, Scratch, fixture, has_fanotify, has_uprobes, installed,
@@ -316,5 +319,5 @@ probe shop.gone = process("./shop").function("gone") {}"#,
     scratch
         .stepdiff(&["-l", r#"kernel.function("f")"#])
         .exits(1)
-        .says("only user space");
+        .says("inside the kernel");
 }
