@@ -12,8 +12,8 @@ from pathlib import Path
 
 from harness import HERE, Word, best, binary, run, scratch, table
 
-CALLS = 3_000_000
-ROUNDS = 5
+CALLS = 1_000_000
+ROUNDS = 3
 
 D_PROGRAM = 'syscall::getppid:entry { @ = count(); } END { printa("counted %@d\\n", @); }'
 STAP_SCRIPT = 'global n probe syscall.getppid { n++ } probe end { printf("counted %d\\n", n) }'
