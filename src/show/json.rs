@@ -198,7 +198,12 @@ impl Printer for JsonPrinter<'_> {
                     .iter()
                     .map(|(name, value)| (&**name, &**value))
                     .collect();
-                self.add_line("tracepoint", number, stream, JsonTracepoint { name, arguments })
+                self.add_line(
+                    "tracepoint",
+                    number,
+                    stream,
+                    JsonTracepoint { name, arguments },
+                )
             }
             _ => Ok(()),
         }

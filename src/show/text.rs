@@ -113,7 +113,9 @@ impl Printer for TextPrinter<'_> {
             return Ok(());
         };
         let depth = match note {
-            Note::Input(_) | Note::Signal { .. } | Note::Tracepoint { .. } => stream.frames().stack().len(),
+            Note::Input(_) | Note::Signal { .. } | Note::Tracepoint { .. } => {
+                stream.frames().stack().len()
+            }
             _ => 0,
         };
         let style = match note {

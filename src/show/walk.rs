@@ -44,7 +44,7 @@ pub struct ShownEvent<'a> {
 /// Turns events into lines, which it holds until they are taken.
 pub trait Printer {
     fn event(&mut self, event: &ShownEvent) -> io::Result<()>;
-    /// Only inputs and gaps have a number.
+    /// Only inputs, tracepoints and gaps have a number.
     fn note(&mut self, number: Option<u64>, stream: &Stream, note: &Note) -> io::Result<()>;
     /// A frame without an event at its line. `stream` is at the event whose stack that is.
     fn bare_frame(&mut self, stream: &Stream, frame: &StackFrame) -> io::Result<()>;

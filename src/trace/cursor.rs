@@ -24,7 +24,7 @@ pub struct Event<'a> {
 #[derive(Clone, Copy)]
 pub enum EventKind<'a> {
     Probe(FiredProbe<'a>),
-    /// An input or a gap.
+    /// An input, a tracepoint or a gap.
     Note(&'a Note),
 }
 

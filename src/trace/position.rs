@@ -1,6 +1,7 @@
 //! Where an event lies in its task, and what is kept of that for each frame.
 //!
-//! An *event* is a probe that fires, an input or a gap. Its *index* counts the events of its own task
+//! An *event* is a probe that fires, an input, a tracepoint or a gap.
+//! Its *index* counts the events of its own task
 //! from 0. Its *number*, which users see, counts those of all tasks in time order from 1.
 
 use super::frames::{FrameChange, FrameContents};
@@ -17,7 +18,10 @@ pub struct EventPosition {
 
 /// Whether a note counts as an event.
 pub fn is_event(note: &Note) -> bool {
-    matches!(note, Note::Input(_) | Note::Tracepoint { .. } | Note::Gap { .. })
+    matches!(
+        note,
+        Note::Input(_) | Note::Tracepoint { .. } | Note::Gap { .. }
+    )
 }
 
 /// The hit that opened a frame. It tells the frame from all others of the run.

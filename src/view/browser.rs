@@ -176,7 +176,7 @@ impl<'t> Browser<'t> {
                     line.saturating_add_signed(sign(direction) as i16),
                 ));
             }
-            (_, Some(Action::Quit)) => return ControlFlow::Break(()),
+            (None | Some(Popup::Help), Some(Action::Quit)) => return ControlFlow::Break(()),
             (Some(_), _) => {}
             (None, Some(action)) => self.act(action, is_cancelled),
             (None, None) => self.message = "? lists the keys".to_owned(),

@@ -98,7 +98,7 @@ impl<'t> Mover<'_, 't> {
         let frame = run.frame_event.as_ref().ok_or_else(unknown)?;
         let mut variables = frame.probe.variables_and_globals().zip(&run.variables);
         let (declared, row) = variables
-            .find(|(it, _)| path_within(name, it).is_some())
+            .find(|(it, row)| row.name == name || path_within(name, it).is_some())
             .ok_or_else(unknown)?;
         let path = path_within(name, declared).unwrap_or_default();
         let now = row

@@ -36,7 +36,7 @@ pub struct Run<'t> {
     pub task: &'t RecordedTask,
     pub position: EventPosition,
     pub number: u64,
-    /// What the event is, if it is an input or a gap.
+    /// What the event is, if it is an input, a tracepoint or a gap.
     pub note: Option<String>,
     /// Innermost first.
     pub frames: Vec<StackFrame<'t>>,
@@ -112,7 +112,7 @@ impl<'t> Run<'t> {
         let fired = event.fired()?;
         for shown in shown_variables(&fired, &mut LastSeen::by_searching(trace)) {
             self.variables.push(VariableRow {
-                name: shown.variable.name.clone(),
+                name: shown.unique_name,
                 value: shown.value,
                 last_seen: shown.last_seen,
                 is_static: shown.variable.role == Role::Static,

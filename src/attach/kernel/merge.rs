@@ -258,6 +258,8 @@ impl Observer for KernelMerger<'_> {
     }
 
     fn sites(&mut self, process: &Process, module: &Arc<Module>, bias: LoadBias) -> Arc<[Armed]> {
+        // The process is stopped now, and may run before the note of its beginning comes.
+        self.source.follow(process.pid, Following::Yes);
         self.inner.sites(process, module, bias)
     }
 
@@ -271,6 +273,7 @@ impl Observer for KernelMerger<'_> {
     }
 
     fn sites_beside_script(&mut self, process: &Process, module: &Arc<Module>) -> Arc<[Armed]> {
+        self.source.follow(process.pid, Following::Yes);
         self.inner.sites_beside_script(process, module)
     }
 

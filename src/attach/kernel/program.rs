@@ -15,7 +15,6 @@ use crate::probe::{
     AddressSpace, KernelCapture, KernelRead, KernelValue, SYSCALL_RESULT, THREAD_NAME_BYTES,
     ThreadTest,
 };
-use crate::vars::plan::Arithmetic;
 use std::io;
 
 // The frame.
@@ -357,19 +356,7 @@ fn compute(a: &mut Asm<'_>, value: &KernelValue, depth: usize) {
             compute(a, right, depth + 1);
             a.mov(R1, R0);
             a.get(R0, temporary(depth));
-            let op = match op {
-                Arithmetic::Add => Alu::Add,
-                Arithmetic::Sub => Alu::Sub,
-                Arithmetic::Mul => Alu::Mul,
-                Arithmetic::DivUnsigned => Alu::Div,
-                Arithmetic::RemUnsigned => Alu::Mod,
-                Arithmetic::And => Alu::And,
-                Arithmetic::Or => Alu::Or,
-                Arithmetic::Xor => Alu::Xor,
-                Arithmetic::ShiftLeft => Alu::Lsh,
-                Arithmetic::ShiftRight => Alu::Rsh,
-                Arithmetic::ShiftRightSigned => Alu::Arsh,
-            };
+            let op = Alu::from(*op);
             a.alu(op, R0, R1);
         }
     }

@@ -29,9 +29,15 @@ const CALLS_IN_A_ROW: u32 = 16;
 /// A function is copied once a thread has made so many such calls. The first copy in a library takes as long.
 const CALLS_BEFORE_COPYING: u32 = 200;
 
-/// At the entry of any call: another thread's permits must not outlive what they were given for.
+/// At the entry of any call.
 pub fn entered(tracer: &mut Tracer, task: &mut Task, call: &Syscall) {
     task.calls.may_be_dispatched = false;
+    outdate_permits(tracer, task, call);
+}
+
+/// Another thread's permits must not outlive what they were given for. It can earn new ones while this
+/// call is under way, so this is done both before and after.
+fn outdate_permits(tracer: &mut Tracer, task: &Task, call: &Syscall) {
     if !RepeatableCall::is_outdated_by(call) {
         return;
     }
@@ -52,6 +58,7 @@ pub fn exited(
     call: &Syscall,
     registers: &mut Registers,
 ) -> io::Result<()> {
+    outdate_permits(tracer, task, call);
     if std::mem::take(&mut task.calls.are_outdated) || !RepeatableCall::has_number(call.number) {
         task.calls.start_over();
         return Ok(());
@@ -67,6 +74,11 @@ pub fn exited(
     if task.calls.earned < CALLS_BEFORE_COPYING {
         return Ok(());
     }
+    if !matches!(ptrace::dispatch_selector(task.tid), Ok(None)) {
+        tracing::debug!(tid = task.tid, "its system calls cannot be dispatched");
+        task.calls.is_refused = true;
+        return Ok(());
+    }
     if !has_stubs(tracer, task, registers)? || !has_permit(tracer, task, call, registers) {
         task.calls.start_over();
         return Ok(());
@@ -75,11 +87,6 @@ pub fn exited(
     let Some(area) = task.area.clone() else {
         return Ok(());
     };
-    if !matches!(ptrace::dispatch_selector(task.tid), Ok(None)) {
-        tracing::debug!(tid = task.tid, "its system calls cannot be dispatched");
-        task.calls.is_refused = true;
-        return Ok(());
-    }
     CallLog(&area).open(task.calls.permits());
     ptrace::set_dispatch_selector(task.tid, Some(CallLog(&area).selector()))?;
     task.calls.open_log();

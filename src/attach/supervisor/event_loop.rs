@@ -121,9 +121,7 @@ impl<'a> Supervisor<'a> {
     fn start(&mut self) -> Result<(), Error> {
         if let Some(pids) = self.inherited.take() {
             self.catcher.watch(Seizer::ThisThread)?;
-            for pid in pids {
-                self.catch_running(pid);
-            }
+            self.take_over(&pids);
             return Ok(());
         }
         let options = self.tracer.options;

@@ -253,6 +253,19 @@ pub trait Catching<'a> {
         count
     }
 
+    /// Attaches to the processes of another engine, and to those that have started since it let go.
+    fn take_over(&mut self, pids: &[i32]) {
+        for &pid in pids {
+            self.catch_running(pid);
+        }
+        self.attach_to_workers(pids);
+        if self.catcher().target.running {
+            for pid in wait::running(&self.catcher().names) {
+                self.catch_running(pid);
+            }
+        }
+    }
+
     /// Counts one process as caught, and stops waiting if it was the last that is wanted.
     fn count_catch(&mut self) {
         let catcher = self.catcher();

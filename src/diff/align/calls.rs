@@ -165,6 +165,7 @@ fn span_from(trace: &Trace, function: &str, start: CallStart) -> Option<CallSpan
     let mut counter = CallCounter::new(trace);
     let mut is_inside = true;
     let mut end = first;
+    let mut end_of_probes = first;
     let after = cursor.first(&EventSearch::new(first..u64::MAX, SiteSet::ALL), |event| {
         if let Some(fired) = event.fired() {
             let own_frame = fired.hit.stack().get(depth - 1);
@@ -185,9 +186,18 @@ fn span_from(trace: &Trace, function: &str, start: CallStart) -> Option<CallSpan
         }
         if is_inside {
             end = event.position.index + 1;
+            if event.fired().is_some() {
+                end_of_probes = end;
+            }
         }
         false
     });
+    let returns =
+        after.is_some() || !matches!(task.ending(), Some(Ending::Killed(_) | Ending::Exited(1..)));
+    // The return itself is not in the trace, and inputs after the last line are mostly the caller's.
+    if returns {
+        end = end_of_probes;
+    }
     let mut has_site = vec![false; trace.sites().len()];
     cursor.first(&EventSearch::new(first..end, SiteSet::ALL), |event| {
         if let Some(fired) = event.fired() {
@@ -201,7 +211,6 @@ fn span_from(trace: &Trace, function: &str, start: CallStart) -> Option<CallSpan
         events: first..end,
         outer_frames: depth - 1,
         has_site,
-        returns: after.is_some()
-            || !matches!(task.ending(), Some(Ending::Killed(_) | Ending::Exited(1..))),
+        returns,
     })
 }

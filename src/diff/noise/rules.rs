@@ -1,10 +1,9 @@
 //! The rules that tell noise from a real difference between two values.
 //!
 //! A rule must have evidence: a type, or a fact of the run that the value matches. A name is not
-//! enough, and nor is looking random, as a checksum of a changed input does too. Those only lower a
-//! finding's rank. No rule may hide a
-//! failure, so null against non-null, -1 against a pid and one small number against another all
-//! pass.
+//! enough. Nor is looking random, as a checksum of a changed input does too; that only lowers a
+//! finding's rank. No rule may hide a failure, so null against non-null, -1 against a pid and one
+//! small number against another all pass.
 
 use super::facts::RunFacts;
 use crate::arch::{ADDRESS_BYTES, is_top_byte_of_address};
@@ -12,7 +11,7 @@ use crate::base::{Pair, Side};
 use crate::diff::addresses::AddressSpaces;
 use crate::diff::parts::{DifferingPart, common_prefix, number, text};
 use crate::diff::report::model::Noise;
-use crate::diff::source::{assigned, called, names, words};
+use crate::diff::source::{called, words};
 use crate::vars::Data;
 
 type NoiseRule = fn(&DifferingPart, &RuleEvidence) -> bool;
@@ -25,12 +24,10 @@ const RULES: &[(Noise, NoiseRule)] = &[
     (Noise::FileIdentity, is_file_identity),
     (Noise::Clock, is_clock),
     (Noise::Clock, moves_with_clock),
-    (Noise::Random, is_canary),
     (Noise::Random, is_temporary_name),
     (Noise::Environment, is_environment),
     (Noise::Environment, is_program_name),
     (Noise::StaleBuffer, ends_in_address),
-    (Noise::Scheduling, is_lock_state),
 ];
 
 /// Functions whose result is new in each run.
@@ -130,54 +127,6 @@ pub fn source_on(line: &str) -> Option<Noise> {
                 return Some(*noise);
             }
         }
-    }
-    let is_cast_of_pointer =
-        |(name, after): (&str, &str)| name.ends_with("intptr_t") && after.starts_with([')', '>']);
-    if names(line).any(is_cast_of_pointer) {
-        return Some(Noise::Pointer);
-    }
-    None
-}
-
-/// Whether a statement gets or gives up the memory that `path` leads to, whose contents are then
-/// nobody's.
-pub fn allocates(line: &str, path: &str) -> bool {
-    let is_on_path = |name: &str| names(path).any(|(part, _)| part == name);
-    let is_allocator = |name: &str| {
-        name.ends_with("malloc") || ["realloc", "aligned_alloc", "alloca"].contains(&name)
-    };
-    let frees =
-        called(line).any(|name| name == "free") || names(line).any(|(name, _)| name == "delete");
-    called(line).any(is_allocator) && assigned(line).any(is_on_path)
-        || frees && names(line).any(|(name, _)| is_on_path(name))
-}
-
-/// What a difference looks like. That is no evidence by itself, but it lowers the finding's rank.
-pub fn resemblance(part: &DifferingPart) -> Option<Noise> {
-    if is_named(part, &PID_NAMES)
-        && part
-            .numbers()
-            .is_some_and(|it| it.all(|&number| number > 1))
-    {
-        return Some(Noise::Pid);
-    }
-    let Some(texts) = part.texts() else {
-        return if looks_random(part) {
-            Some(Noise::Random)
-        } else {
-            None
-        };
-    };
-    let at = common_prefix(texts);
-    let is_code = |text: &&[u8]| {
-        text[at..].iter().all(u8::is_ascii_alphanumeric)
-            && text[at..].iter().any(u8::is_ascii_uppercase)
-    };
-    if texts.any(|text| is_garbled(text)) {
-        return Some(Noise::StaleBuffer);
-    }
-    if texts.good.len() == texts.bad.len() && texts.any(is_code) {
-        return Some(Noise::Random);
     }
     None
 }
@@ -353,16 +302,6 @@ fn is_scrambled(number: i128) -> bool {
     bits >> 16 != 0 && (bits ^ bits >> 1).count_ones() >= 5
 }
 
-/// The stack protector's word is random but for its lowest byte, which is zero.
-fn is_canary(part: &DifferingPart, _: &RuleEvidence) -> bool {
-    let is_canary = |&number: &i128| {
-        number & 0xff == 0 && number.unsigned_abs() >> 48 != 0 && number % 1000 != 0
-    };
-    let is_dense = |&number: &i128| (16..=40).contains(&(number as u64).count_ones());
-    part.numbers()
-        .is_some_and(|numbers| numbers.all(|it| is_canary(it) && is_dense(it) && is_scrambled(*it)))
-}
-
 fn is_temporary_name(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     part.texts()
         .is_some_and(|texts| evidence.facts.are_temporary_names(texts))
@@ -417,10 +356,4 @@ fn ends_in_address(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
         .iter()
         .any(|words| (0..ADDRESS_BYTES).any(|at| is_left_by(words, at)))
         || tails.all(is_top_of_address) && tails.any(|tail| is_garbled(tail))
-}
-
-/// The insides of glibc's mutexes, condition variables and their kin.
-fn is_lock_state(part: &DifferingPart, _: &RuleEvidence) -> bool {
-    let is_other_view = ["__size", "__align"].contains(&part.name) && part.path.contains(".__");
-    part.path.contains("__data.__") || is_other_view || part.sibling("__data").is_some()
 }

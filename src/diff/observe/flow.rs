@@ -97,7 +97,6 @@ impl OpenDivergence {
                 values: actions(),
                 detail: detail(divergence, is_indirect),
                 reasons: values.reasons_for_branch(depth, decider, provenance, ledger),
-                doubt: values.doubt_about_branch(depth),
                 is_indirect,
                 ..FindingDetails::default()
             };

@@ -1,5 +1,6 @@
 //! An assembler for BPF, with labels and functions.
 
+use crate::vars::plan::Arithmetic;
 use std::os::fd::{AsFd, AsRawFd};
 
 /// `R1` to `R5` carry arguments and `R0` the result. `R6` to `R9` survive calls, and `Fp` is the
@@ -51,6 +52,24 @@ pub enum Alu {
     Xor = 0xa0,
     Mov = 0xb0,
     Arsh = 0xc0,
+}
+
+impl From<Arithmetic> for Alu {
+    fn from(arithmetic: Arithmetic) -> Alu {
+        match arithmetic {
+            Arithmetic::Add => Alu::Add,
+            Arithmetic::Sub => Alu::Sub,
+            Arithmetic::Mul => Alu::Mul,
+            Arithmetic::DivUnsigned => Alu::Div,
+            Arithmetic::RemUnsigned => Alu::Mod,
+            Arithmetic::And => Alu::And,
+            Arithmetic::Or => Alu::Or,
+            Arithmetic::Xor => Alu::Xor,
+            Arithmetic::ShiftLeft => Alu::Lsh,
+            Arithmetic::ShiftRight => Alu::Rsh,
+            Arithmetic::ShiftRightSigned => Alu::Arsh,
+        }
+    }
 }
 
 /// Unsigned, unless the name says otherwise.

@@ -6,7 +6,7 @@ use crate::base::Pair;
 use crate::diff::align::{KeyedProbe, TaskEvent};
 use crate::diff::finding::LinkReason;
 use crate::diff::ledger::Ledger;
-use crate::diff::parts::{number, text};
+use crate::diff::parts::number;
 use crate::diff::report::model::{FindingKind, Noise};
 use crate::diff::source;
 use crate::vars::Data;
@@ -228,16 +228,6 @@ impl<'a, 't> StatementScope<'a, 't> {
         self.parts()
             .filter(move |(variable, part)| reads(line, variable, &part.name))
             .map(|(_, part)| part)
-    }
-
-    /// Whether the frame is going through the entries of the environment. Merely having the list,
-    /// as `main` does, is no sign of that.
-    pub fn walks_environment(&self) -> bool {
-        self.parts().any(|(variable, part)| {
-            part.classification == Classification::Noise(Noise::Environment)
-                && !["argv", "envp"].contains(&variable)
-                && text(&part.data.good).is_none_or(|text| text.contains(&b'='))
-        })
     }
 
     /// The noise in a variable that `line` reads, if what is computed from it is noise too.

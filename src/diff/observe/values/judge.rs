@@ -186,7 +186,7 @@ impl<'t> VariableJudge<'_, 't> {
                     reasons,
                     doubt: match reveals {
                         Some(_) => None,
-                        None => self.doubt(part, &scope),
+                        None => self.doubt(part),
                     },
                     is_indirect: false,
                     sharing: self.sharing(part, blame, cell),
@@ -337,10 +337,7 @@ impl<'t> VariableJudge<'_, 't> {
     }
 
     /// The noise that a new finding looks like.
-    fn doubt(&self, part: &DifferingPart, scope: &StatementScope) -> Option<Noise> {
-        if scope.walks_environment() {
-            return Some(Noise::Environment);
-        }
+    fn doubt(&self, part: &DifferingPart) -> Option<Noise> {
         let previous = self
             .here
             .walkers
@@ -355,7 +352,7 @@ impl<'t> VariableJudge<'_, 't> {
         if (self.is_new || !was_visible) && part.behind.is_some() && part.is_nested() {
             return Some(Noise::Unset);
         }
-        rules::resemblance(part)
+        rules::looks_random(part).then_some(Noise::Random)
     }
 
     /// The memory that holds the value, if other threads can reach it.
@@ -407,7 +404,7 @@ impl<'t> VariableJudge<'_, 't> {
         if self.is_stale_text(part, old) {
             return Some(Noise::StaleBuffer);
         }
-        self.unset_behind_pointer(part, blame)
+        self.unset_behind_pointer(part)
     }
 
     fn is_freed(&self, part: &DifferingPart) -> bool {
@@ -462,18 +459,10 @@ impl<'t> VariableJudge<'_, 't> {
         self.is_new && !is_meant && Side::BOTH.into_iter().all(ends_in_junk)
     }
 
-    /// Memory that nobody has set, though the pointer that leads to it is set. It has just been
-    /// allocated, or a caller has it as an unset variable.
-    fn unset_behind_pointer(&self, part: &DifferingPart, blame: &Blame) -> Option<Noise> {
-        part.behind?;
-        if blame
-            .maker
-            .and_then(KeyedProbe::source)
-            .is_some_and(|line| rules::allocates(line, &part.path))
-        {
-            return Some(Noise::FreshHeap);
-        }
-        if !self.is_new {
+    /// Memory that nobody has set, though the pointer that leads to it is set. A caller has it as an
+    /// unset variable.
+    fn unset_behind_pointer(&self, part: &DifferingPart) -> Option<Noise> {
+        if part.behind.is_none() || !self.is_new {
             return None;
         }
         let same = self.stack.nearby_parts().find(|other| {
@@ -507,9 +496,7 @@ impl<'t> VariableJudge<'_, 't> {
         {
             return Some(Noise::Random);
         }
-        let Some(line) = scope.statement?.source() else {
-            return self.clock_by_distance(part);
-        };
+        let line = scope.statement?.source()?;
         if let Some(noise) = rules::source_on(line).or_else(|| scope.noise_read_by(line)) {
             return Some(noise);
         }
@@ -517,17 +504,6 @@ impl<'t> VariableJudge<'_, 't> {
             return Some(Noise::Pointer);
         }
         None
-    }
-
-    /// For a statement without source: two numbers that lie as far apart as two readings of a
-    /// clock.
-    fn clock_by_distance(&self, part: &DifferingPart) -> Option<Noise> {
-        part.numbers()?;
-        let clock = self.stack.nearby_parts().find(|other| {
-            other.classification == Classification::Noise(Noise::Clock)
-                && distance(other.data.each_ref()) == distance(part.data())
-        });
-        clock?.classification.noise()
     }
 
     fn reads_address_as_number(&self, line: &str) -> bool {
@@ -556,10 +532,6 @@ fn stays_finding(old: &JudgedPart, part: &DifferingPart, ledger: &mut Ledger) ->
 
 fn is_unset_memory(noise: Noise) -> bool {
     matches!(noise, Noise::Unset | Noise::FreshHeap | Noise::StaleBuffer)
-}
-
-fn distance(data: Pair<&Data>) -> Option<i128> {
-    number(data.bad)?.checked_sub(number(data.good)?)
 }
 
 /// Equal text counts wherever it lies.

@@ -51,8 +51,6 @@ impl<'t> PairedVariable<'t> {
 
 pub struct PairedStatements<'t> {
     bad_probe: u32,
-    /// The good run's source line.
-    pub source: Option<&'t str>,
     pub variables: Box<[PairedVariable<'t>]>,
     /// The serial of the last frame that ran it.
     pub last_frame: u64,
@@ -148,7 +146,6 @@ impl<'t> StatementPairs<'t> {
         }
         self.all.push(PairedStatements {
             bad_probe: bad.id,
-            source: good.source(),
             variables: paired.into(),
             last_frame: 0,
             is_prologue,

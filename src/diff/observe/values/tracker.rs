@@ -5,9 +5,7 @@
 //! a while; after that, only when a byte differs that has not differed before.
 
 use super::describe;
-use super::frames::{
-    DifferingVariable, JudgedPart, StatementScope, TrackedFrame, TrackedStack, VariableParts,
-};
+use super::frames::{DifferingVariable, JudgedPart, TrackedFrame, TrackedStack, VariableParts};
 use super::judge::VariableJudge;
 use super::pairing::{PairedEvents, PairedVariable, StatementPairs};
 use super::provenance::{Classification, Provenance};
@@ -18,7 +16,6 @@ use crate::diff::finding::LinkReason;
 use crate::diff::ledger::Ledger;
 use crate::diff::parts::DifferingParts;
 use crate::diff::report::model::Noise;
-use crate::diff::source;
 use crate::vars::Role;
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
@@ -28,8 +25,6 @@ use std::hash::BuildHasher;
 const DECODES_BEFORE_SKIPPING: u32 = 200;
 /// The same, for bytes that could still turn out to matter: unset ones, and possible failures.
 const MAX_DECODES: u32 = 100 * DECODES_BEFORE_SKIPPING;
-/// Links through globals are expensive to find, so only this many findings get them.
-const MAX_LINKED_THROUGH_GLOBALS: usize = 100;
 
 #[derive(Default)]
 pub struct ValueTracker<'t> {
@@ -212,47 +207,9 @@ impl<'t> ValueTracker<'t> {
         provenance: &Provenance,
         ledger: &Ledger,
     ) -> Vec<LinkReason> {
-        let scope = self.stack.scope(depth, statement);
-        let mut reasons = scope.reasons(provenance, ledger);
-        if ledger.findings().len() < MAX_LINKED_THROUGH_GLOBALS {
-            reasons.extend(self.link_through_globals(&scope));
-        }
-        reasons
-    }
-
-    /// The noise that a branch in the frame at this depth looks like.
-    pub fn doubt_about_branch(&self, depth: usize) -> Option<Noise> {
-        if self.stack.scope(depth, None).walks_environment() {
-            return Some(Noise::Environment);
-        }
-        None
-    }
-
-    /// A trace need not hold the globals. But an earlier line of the frame may have set one that the
-    /// statement names, from a variable that differs.
-    fn link_through_globals(&self, scope: &StatementScope) -> Option<LinkReason> {
-        let (frame, statement) = (scope.frame?, scope.statement?);
-        let mut globals = Vec::new();
-        for (name, _) in source::names(statement.source()?) {
-            if statement.variables.iter().all(|local| local.name != name) {
-                globals.push(name);
-            }
-        }
-        let mut latest = None;
-        for earlier in &self.statements.all {
-            if earlier.last_frame == frame.serial
-                && let Some(line) = earlier.source
-                && source::assigned(line).any(|name| globals.contains(&name))
-            {
-                for part in scope.parts_read_by(line) {
-                    latest = latest.max(part.classification.finding());
-                }
-            }
-        }
-        Some(LinkReason::inferred(
-            latest?,
-            "the statement names what was set from it",
-        ))
+        self.stack
+            .scope(depth, statement)
+            .reasons(provenance, ledger)
     }
 
     /// Whether the statement reads a variable that like runs showed to be unstable, and none that

@@ -23,7 +23,7 @@ use crate::attach::engine::uprobe::scratch::{self, cell};
 use crate::vars::capture::{
     ChunkKind, DIGEST_INCOMPLETE, DIGEST_MULTIPLIER, DIGEST_ROTATION, Header, MAX_CHUNK_BYTES,
 };
-use crate::vars::plan::{Arithmetic, Comparison, MAX_SCAN_BYTES};
+use crate::vars::plan::{Comparison, MAX_SCAN_BYTES};
 
 const PAGE: i32 = PAGE_BYTES as i32;
 const MAX_CHUNK: i32 = MAX_CHUNK_BYTES as i32;
@@ -336,19 +336,7 @@ impl StepWriter<'_, '_> {
     fn compute(&mut self) {
         self.a.get(R1, (R7, field::EXTRA));
         for (index, arithmetic) in (0..).zip(ARITHMETIC) {
-            let op = match arithmetic {
-                Arithmetic::Add => Alu::Add,
-                Arithmetic::Sub => Alu::Sub,
-                Arithmetic::Mul => Alu::Mul,
-                Arithmetic::DivUnsigned => Alu::Div,
-                Arithmetic::RemUnsigned => Alu::Mod,
-                Arithmetic::And => Alu::And,
-                Arithmetic::Or => Alu::Or,
-                Arithmetic::Xor => Alu::Xor,
-                Arithmetic::ShiftLeft => Alu::Lsh,
-                Arithmetic::ShiftRight => Alu::Rsh,
-                Arithmetic::ShiftRightSigned => Alu::Arsh,
-            };
+            let op = Alu::from(arithmetic);
             self.a
                 .only_if(R1, Relation::Equal, index, |a| a.alu(op, R8, R9));
         }
