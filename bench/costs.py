@@ -10,27 +10,28 @@ from harness import HERE, best, binary, run, scratch, table
 
 STEPDIFF = binary()
 PIECES = 200_000
-# steady.c makes about 700 events a request, so that the rewrite engine needs a few seconds.
-REQUESTS = "200000"
 
 
 def row(work: str, seconds: float, peer: str, peer_seconds: float) -> list[str]:
     return [work, f"{seconds:.2f} s", peer, f"{peer_seconds:.2f} s", f"{seconds / peer_seconds:.3f}"]
 
 
-def small_calls() -> list[str]:
+def small_calls() -> list[list[str]]:
     run(["gcc", "-O2", "-g", "-o", "small_calls", HERE / "small_calls.c"])
     Path("from").write_bytes(os.urandom(64 * PIECES))
     command = ["./small_calls", "from", "to"]
     ours = best([STEPDIFF, "record", "-o", "trace", "--", *command]).seconds
     assert Path("to").read_bytes() == Path("from").read_bytes()
     strace = run(["strace", "-f", "-o", "log", *command]).seconds
-    return row(f"{2 * PIECES:,} small reads and writes, inputs recorded", ours, "`strace -f`", strace)
+    return [
+        row(f"{2 * PIECES:,} small reads and writes, inputs recorded", ours, "`strace -f`", strace),
+        row("the same", ours, "untraced", best(command).seconds),
+    ]
 
 
 def attached(*flags: str) -> float:
-    """The seconds that a process needs for its work, once `record --pid` is ready."""
-    with subprocess.Popen(["./steady", REQUESTS], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as target:
+    """The seconds that a million requests take, from a second and a half after `record --pid` is ready."""
+    with subprocess.Popen(["./steady"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as target:
         command = [STEPDIFF, "record", "-o", "trace", "--pid", str(target.pid), *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
             assert tracer.stderr and any("ready" in line for line in tracer.stderr), "it never got ready"
@@ -41,9 +42,8 @@ def attached(*flags: str) -> float:
 
 def live_process() -> list[str]:
     run(["gcc", "-O2", "-g", "-o", "steady", HERE / "steady.c"])
-    default = min(attached(), attached())
-    rewrite = min(attached("--engine", "rewrite"), attached("--engine", "rewrite"))
-    return row("a busy process under `record --pid`", default, "with `--engine rewrite`", rewrite)
+    default, rewrite = attached(), attached("--engine", "rewrite")
+    return row("a million requests of a busy process under `record --pid`", default, "with `--engine rewrite`", rewrite)
 
 
 def why_ls() -> list[str]:
@@ -58,4 +58,4 @@ def why_ls() -> list[str]:
 
 if __name__ == "__main__":
     with scratch():
-        table(["Work", "Time", "Against", "Its time", "Ratio"], [small_calls(), live_process(), why_ls()])
+        table(["Work", "Time", "Against", "Its time", "Ratio"], [*small_calls(), live_process(), why_ls()])

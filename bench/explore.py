@@ -48,14 +48,15 @@ def main() -> None:
             "--stack last",
             f"--stack {middle}",
             f"--around {middle}",
-            "--history lx.words --tail 5",
-            "--file hot.c:38",
-            "--tree --depth 1",
         ]
+        # These read every event.
+        scans = ["--file hot.c:38", "--history round --tail 5", "--tree --depth 1"]
         results = {}
         for flags in questions:
             results[f"`show {flags}`"] = best([STEPDIFF, "show", "trace", *flags.split()], times=2)
         results["opening `view`"] = min(open_view(), open_view(), key=lambda result: result.seconds)
+        for flags in scans:
+            results[f"`show {flags}`"] = run([STEPDIFF, "show", "trace", *flags.split()])
     rows = []
     for label, result in results.items():
         assert result.output, f"{label} printed nothing"

@@ -1,6 +1,5 @@
-/* Waits for a line on standard input, then does a fixed amount of work and prints how many seconds it took. */
+/* Works without a pause. Once it has read a line, it prints the seconds that a million requests then take. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 
 __attribute__((noinline)) static unsigned step(unsigned seed, long turn) {
@@ -22,13 +21,22 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-int main(int argc, char **argv) {
-    long requests = argc > 1 ? atol(argv[1]) : 1;
-    getchar();
-    double start = now();
-    unsigned seed = 1;
-    for (long served = 0; served < requests; served++)
+/* Returns the seconds for each request. */
+static double serve_for(double seconds) {
+    static volatile unsigned seed = 1;
+    double start = now(), elapsed;
+    long served = 0;
+    do {
         seed = request(seed);
-    printf("%f %u\n", now() - start, seed);
+        served++;
+    } while ((elapsed = now() - start) < seconds);
+    return elapsed / served;
+}
+
+int main(void) {
+    getchar();
+    /* A change of engine leaves a gap, in which the process runs untraced. That must not count. */
+    serve_for(1.5);
+    printf("%f\n", 1e6 * serve_for(1.5));
     return 0;
 }

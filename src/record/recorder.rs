@@ -130,6 +130,12 @@ impl<'o> Recorder<'o> {
             exact_time: options.selection.exact_time,
             selection: options.selection.as_flags(),
         };
+        let has_values = recording.vars.is_some();
+        let mut writer = TraceWriter::new(spool, recording, options.limit);
+        // Without values a hit costs a quarter of what following its stack would.
+        if !has_values {
+            writer.leave_index_to_readers();
+        }
         Recorder {
             options,
             selector,
@@ -137,7 +143,7 @@ impl<'o> Recorder<'o> {
             armed: FxHashMap::default(),
             planner: Planner::default(),
             empty_plan: Arc::default(),
-            writer: TraceWriter::new(spool, recording, options.limit),
+            writer,
             getenv: GetenvCalls::default(),
             goroutines: GoroutineSwitches::default(),
             mappings: matches!(options.limit, SizeLimit::Last(_)).then(NotedMappings::default),

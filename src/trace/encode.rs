@@ -175,6 +175,8 @@ pub struct Encoder {
     previous: Vec<PreviousSlot>,
     scratch: Box<[u8]>,
     pub tallied: TalliedSites,
+    /// Whether hits are told to the tally, which only checkpoints need.
+    pub is_tallying: bool,
 }
 
 impl Encoder {
@@ -187,6 +189,7 @@ impl Encoder {
             previous: Vec::new(),
             scratch,
             tallied: TalliedSites::default(),
+            is_tallying: true,
         }
     }
 
@@ -247,8 +250,13 @@ impl Encoder {
         let mut hits = 0;
         let mut refused = None;
         loop {
-            let count = |number, frame| tally.hit(&self.tallied, number, frame);
-            hits += out.plain_hits(&mut records.words, &self.routes, &mut last, room, count);
+            let (words, routes) = (&mut records.words, &self.routes);
+            hits += if self.is_tallying {
+                let count = |number, frame| tally.hit(&self.tallied, number, frame);
+                out.plain_hits(words, routes, &mut last, room, count)
+            } else {
+                out.plain_hits(words, routes, &mut last, room, |_, _| {})
+            };
             if out.len >= room {
                 break;
             }
@@ -273,7 +281,9 @@ impl Encoder {
                     }
                     let number = route & !HAS_SLOTS;
                     out.hit(&mut last, number, frame);
-                    tally.hit(&self.tallied, number, frame);
+                    if self.is_tallying {
+                        tally.hit(&self.tallied, number, frame);
+                    }
                     hits += 1;
                     if route & HAS_SLOTS != 0 {
                         let slots = &self.slots[number as usize];
@@ -303,7 +313,9 @@ impl Encoder {
     /// Encodes one hit of a defined site, diverted or not.
     pub fn one(&mut self, draft: &mut BlockDraft, tally: &mut EventTally, hit: RawHit) {
         let number = self.number(hit.site);
-        tally.hit(&self.tallied, number, hit.frame);
+        if self.is_tallying {
+            tally.hit(&self.tallied, number, hit.frame);
+        }
         let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,

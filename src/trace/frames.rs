@@ -162,7 +162,7 @@ pub struct Frames<T> {
 
 impl<T: FrameContents> Frames<T> {
     /// Takes a hit, and brings its frame to the top.
-    #[inline]
+    #[inline(always)]
     pub fn step(&mut self, site: SiteId, shape: SiteShape, address: u32) -> FrameChange {
         let name = FrameName {
             address,
@@ -304,7 +304,7 @@ impl<T: FrameContents> Frames<T> {
     }
 
     /// Finds or opens the frame of a hit that is not in the top one. Returns whether it is new.
-    #[inline]
+    #[inline(never)]
     fn change_frame(&mut self, site: SiteId, name: FrameName, is_entry: bool) -> bool {
         if !is_entry {
             if let Some(depth) = self.depth_of(name) {

@@ -58,8 +58,7 @@ pub struct TraceWriter<S> {
     encoder: Encoder,
     open_blocks: FxHashMap<TaskId, OpenBlock>,
     definitions: Vec<u8>,
-    /// Definitions that no block waits for, which pack better together. `None` if blocks may be
-    /// dropped, since a checkpoint counts all that came before it.
+    /// Definitions that no block waits for, which pack better together. `None` if there are to be none.
     checkpoints: Option<Vec<u8>>,
     /// The frames of a task at its `Spawn`, by the child, until that begins.
     inherited: FxHashMap<TaskId, Frames<FrameHistory>>,
@@ -85,7 +84,7 @@ impl<S: BlockSink> TraceWriter<S> {
             encoder: Encoder::new(),
             open_blocks: FxHashMap::default(),
             definitions: Vec::new(),
-            checkpoints: matches!(limit, SizeLimit::First(_)).then(Vec::new),
+            checkpoints: Some(Vec::new()),
             inherited: FxHashMap::default(),
             kept_contents: FxHashSet::default(),
             kept_sources: FxHashSet::default(),
@@ -101,7 +100,17 @@ impl<S: BlockSink> TraceWriter<S> {
             recording,
         });
         writer.flush_definitions();
+        // Blocks may be dropped, and a checkpoint counts all that came before it.
+        if matches!(limit, SizeLimit::Last(_)) {
+            writer.leave_index_to_readers();
+        }
         writer
+    }
+
+    /// Writes no checkpoints, and so need not follow any stack.
+    pub fn leave_index_to_readers(&mut self) {
+        self.checkpoints = None;
+        self.encoder.is_tallying = false;
     }
 
     /// Must come before the site's first hit. The hits of a `diverted` site are still handed back

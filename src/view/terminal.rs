@@ -9,7 +9,7 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
 use ratatui::style::Color;
 use std::fs::File;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,12 @@ pub fn run(mut browser: Browser) -> io::Result<()> {
 
 fn browse(terminal: &mut DefaultTerminal, browser: &mut Browser) -> io::Result<()> {
     let has_colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
-    let keyboard = File::open("/dev/tty")?;
+    // Where crossterm reads the keys.
+    let keyboard = if io::stdin().is_terminal() {
+        File::from(io::stdin().as_fd().try_clone_to_owned()?)
+    } else {
+        File::open("/dev/tty")?
+    };
     loop {
         terminal.draw(|frame| {
             draw(frame, browser);
