@@ -257,11 +257,12 @@ fn a_file_cut_anywhere_gives_a_start_of_the_run_and_a_gap() {
     for len in (16..bytes.len() - 200).step_by(97) {
         let trace = read(&bytes[..len]);
         assert!(trace.cut().is_some());
-        if let Some(task) = trace.task(MAIN) {
+        if trace.task(MAIN).is_some() {
             let main = story(&trace, MAIN);
-            let gaps = usize::from(task.ending().is_none());
+            let is_whole = main.matches("11@1").count() == 1000;
             assert!(
-                main.matches("11@1").count() >= longest && main.matches("gap").count() == gaps,
+                main.matches("11@1").count() >= longest
+                    && (is_whole || main.matches("gap").count() == 1),
                 "{main}"
             );
             longest = main.matches("11@1").count();

@@ -26,7 +26,6 @@ const ARITHMETIC_FLAGS: u64 = 0x8d5;
 struct Host {
     child: Child,
     tid: i32,
-    stops: Stops,
     memory: Rc<Memory>,
     area: Area,
     clock: SharedClock,
@@ -105,7 +104,6 @@ impl Host {
         Host {
             child,
             tid,
-            stops,
             memory,
             area,
             clock,
@@ -168,7 +166,9 @@ impl Host {
     /// Lets the thread go on to its next stop, and deals with a fault as the supervisor would.
     fn advance(&mut self, copy: &FunctionCopy, how: Resume) -> Progress {
         ptrace::resume(self.tid, how, 0).unwrap();
-        let stop = self.stops.next_of(self.tid).unwrap();
+        // Another test's thread may take the SIGCHLD, and each step would then wait for a time-out.
+        let (_, status) = ptrace::wait(self.tid, true).unwrap().unwrap();
+        let stop = Stop::decode(status);
         let pc = ptrace::registers(self.tid).unwrap().pc();
         let info = ptrace::signal_info(self.tid).unwrap();
         match stop {
