@@ -16,6 +16,7 @@ use super::report::secrets::{LearntSecrets, hidden};
 use super::row::AlignedRow;
 use crate::base::{Pair, Side};
 use crate::trace::Trace;
+use crate::trace::context::ContextItem;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use std::ops::ControlFlow;
@@ -111,6 +112,7 @@ pub(super) fn report_on<'a>(
         &ledger.context.entries,
         options.cause.as_ref(),
         crash.as_ref().map(|crash| crash.task.as_str()),
+        options.calls.is_some(),
     );
     if ranked.findings.len() > MAX_FINDINGS {
         caveats.push(format!(
@@ -177,6 +179,13 @@ fn add_rest_of(mut ledger: LedgerContents, report: &mut Report, options: &Option
     }
     // The cause comes first, and then what the program read.
     report.context = ledger.context.entries;
+    // Two workers of one server each have descriptors of their own.
+    if options.calls.is_some() {
+        let is_descriptor = |item: &ContextItem| matches!(item, ContextItem::Descriptor(_));
+        report
+            .context
+            .retain(|entry| entry.read || !is_descriptor(&entry.item));
+    }
     report.context.sort_by_key(|entry| {
         let cause = report.cause.as_ref();
         let is_cause = cause.is_some_and(|cause| rank::is_part_of(&entry.item, cause));

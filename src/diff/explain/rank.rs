@@ -64,6 +64,9 @@ struct Ranking<'a> {
     symptom: Option<FindingId>,
     reach: Vec<Consequences>,
     cause: Option<Cause>,
+    /// Two calls of one function are compared. The structures that they are given always differ in
+    /// counters and times, and whatever passes those on seems to follow from them.
+    are_calls: bool,
 }
 
 /// `crashed` is the label of the task that faulted in the bad run.
@@ -72,8 +75,10 @@ pub fn rank(
     context: &[ContextEntry],
     cause: Option<&Cause>,
     crashed: Option<&str>,
+    are_calls: bool,
 ) -> Ranked {
     let mut ranking = Ranking::new(drafts, context, crashed);
+    ranking.are_calls = are_calls;
     ranking.cause = cause.cloned().or_else(|| ranking.suspect());
     let order = ranking.order();
     let (places, roles) = (
@@ -130,6 +135,7 @@ impl<'a> Ranking<'a> {
             symptom,
             reach: consequences(drafts, symptom),
             cause: None,
+            are_calls: false,
         }
     }
 
@@ -203,7 +209,8 @@ impl<'a> Ranking<'a> {
                 Promise::ShowsOrFollowsCause
             } else {
                 Promise::Other {
-                    is_doubtful: is_innocent[id] || (draft.doubt.is_some() && !reach.anything),
+                    is_doubtful: is_innocent[id]
+                        || (draft.doubt.is_some() && (self.are_calls || !reach.anything)),
                     is_not_an_edit_that_matters: !(draft.on_edited_line && matters),
                     does_not_matter: !matters,
                 }

@@ -50,6 +50,19 @@ fn two_calls_part_at_the_check_that_refuses_one() {
 }
 
 #[test]
+fn a_serial_number_in_a_request_is_not_the_origin() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "explore/counted.c", "counted");
+    scratch
+        .stepdiff(&["record", "-o", "t", "--", "./counted"])
+        .success();
+    let args = ["diff", "--json", "--call", "handle:1,2", "t"];
+    let report = scratch.stepdiff(&args).exits(1).json();
+    let origin = report["findings"][0]["variable"].as_str().unwrap();
+    assert!(origin.ends_with("key"), "{report:#}");
+}
+
+#[test]
 fn like_calls_agree_and_a_missing_call_is_named() {
     let scratch = requests("gcc -O0");
     let diff = |calls: &str| scratch.stepdiff(&["diff", "--call", calls, "t"]);
