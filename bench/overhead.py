@@ -71,7 +71,7 @@ def row(name: str, recording: Recording, against: str, seconds: float) -> list[s
 
 
 def whole_runs() -> None:
-    hot, python = ["./hot", ROUNDS], [PYTHON, "-c", THREADS_AND_FIB]
+    hot, python = ["./hot", ROUNDS], [PYTHON, "-c", THREADS_AND_FIB, "29"]
     lines, no_values = record(["--vars", "none"], hot), ["--vars", "none"]
     rows = [
         row("`hot.c`, `--vars none`", lines, "`uftrace record`", uftrace()),
@@ -86,10 +86,8 @@ def whole_runs() -> None:
     for name, command in with_locals.items():
         recording = record(["--lines", "native", "--max-size", "8G"], command, times=1)
         rows.append(row(f"{name}, all locals", recording, "untraced", best(command).seconds))
-    for number in ("29", "34"):
-        command = [*python, number]
-        name = f"CPython, four threads and `fib({number})`, `--vars none`"
-        rows.append(row(name, record(no_values, command, times=2), "untraced", best(command).seconds))
+    name = "CPython, four threads and `fib(29)`, `--vars none`"
+    rows.append(row(name, record(no_values, python, times=2), "untraced", best(python).seconds))
     table(["Workload", "Events", "Time", "Ratio", "Bytes an event", "Peak memory"], rows)
 
 
