@@ -10,6 +10,9 @@
 //! A mapping is guarded unless it is private, is not registered with a userfaultfd, and is anonymous,
 //! part of a module, or a file on an ordinary file system. The list comes from `/proc`. It is read
 //! when it is next needed, after a system call that may have changed it.
+//!
+//! A read fills an untouched page with zeros, and a userfaultfd that is registered afterwards never hears
+//! of that page. So once a program has made one, its anonymous mappings are guarded too.
 
 use crate::arch::PAGE_BYTES;
 use crate::base::procfs::{self, FileSystem, Map};
@@ -33,6 +36,8 @@ const GUARDED_FILE_SYSTEMS: [&str; 8] = [
 const USERFAULTFD_FLAGS: [&str; 2] = ["um", "ui"];
 /// `UFFDIO_REGISTER` and `UFFDIO_UNREGISTER`.
 const USERFAULTFD_REQUESTS: [u32; 2] = [0xc020_aa00, 0x8010_aa01];
+/// `UFFDIO_API`, with which every use of a userfaultfd begins.
+const USERFAULTFD_HANDSHAKE: u32 = 0xc018_aa3f;
 /// What the memory that we share with the target is called. Its pages are ours to allocate.
 const OUR_MEMORY_FILES: &str = "/memfd:stepdiff";
 /// In an entry of `/proc/PID/pagemap`.
@@ -63,6 +68,8 @@ pub struct GuardedMemory {
     is_stale: bool,
     /// Only `smaps` shows a userfaultfd. It is slow to read, so it is used only while there may be one.
     may_have_userfaultfd: bool,
+    /// The program has made a userfaultfd, and may register any anonymous mapping with it later.
+    uses_userfaultfd: bool,
     /// Read once. A file system that is mounted later counts as guarded, unless it is on a disk.
     ordinary_file_systems: Option<Vec<FileSystem>>,
 }
@@ -73,6 +80,7 @@ impl Default for GuardedMemory {
             ranges: Vec::new(),
             is_stale: true,
             may_have_userfaultfd: true,
+            uses_userfaultfd: false,
             ordinary_file_systems: None,
         }
     }
@@ -129,6 +137,10 @@ impl GuardedMemory {
                 self.may_have_userfaultfd = true;
                 true
             }
+            libc::SYS_ioctl if second as u32 == USERFAULTFD_HANDSHAKE => {
+                self.uses_userfaultfd = true;
+                true
+            }
             // These leave the mappings as they are, but can take pages out of them.
             libc::SYS_madvise => return self.first_in(&pages(first, second)).is_some(),
             libc::SYS_fallocate | libc::SYS_ftruncate | libc::SYS_truncate => {
@@ -155,7 +167,7 @@ impl GuardedMemory {
                 },
             );
         } else if flags & libc::MAP_ANONYMOUS != 0 {
-            self.is_stale = flags & libc::MAP_HUGETLB != 0;
+            self.is_stale = self.uses_userfaultfd || flags & libc::MAP_HUGETLB != 0;
             return self.is_stale;
         } else {
             let mount = procfs::descriptor_mount(tid, fd);
@@ -218,6 +230,9 @@ impl GuardedMemory {
             return map.name != OUR_MEMORY_FILES;
         }
         let is_anonymous = map.device == 0;
+        if is_anonymous && self.uses_userfaultfd && map.name.is_empty() {
+            return true;
+        }
         let is_on_disk = libc::major(map.device) != 0;
         if is_anonymous || is_on_disk {
             return false;
