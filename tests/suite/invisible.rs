@@ -198,3 +198,10 @@ fn looking_never_waits_for_a_userfaultfd(engine: &str) {
     assert_eq!(present, ["\"filled\"", "\"filled\""]);
 }
 test_each_engine!(looking_never_waits_for_a_userfaultfd);
+
+#[test]
+fn looking_fills_no_page_that_a_userfaultfd_is_yet_to_get() {
+    let fixture = Fixture::new("gcc -O0 -pthread", "userfault.c", &["early"]);
+    require!(fixture.output != UNSUPPORTED, "there is no userfaultfd");
+    fixture.runs_undisturbed("present", 2);
+}
