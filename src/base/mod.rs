@@ -2,6 +2,7 @@
 
 mod addr;
 mod bytes;
+mod clock;
 mod create;
 mod escape;
 pub mod exit;
@@ -20,6 +21,7 @@ mod unpack;
 
 pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
 pub use bytes::Bytes;
+pub use clock::monotonic_nanos;
 pub use create::{append_output, check_output, create_output};
 pub use escape::{escaped, escaped_lines};
 pub use hex::hex;

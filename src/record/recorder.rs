@@ -27,11 +27,10 @@ use crate::trace::raw::{Batch, SiteId, TaskId};
 use crate::trace::{RawHit, Recording, SizeLimit, TraceWriter};
 use crate::vars::plan::Plan;
 use crate::vars::{Group, Planner, Variable};
-use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 /// How often the trace is written out, and so how much a killed tracer can lose.
 const FLUSH_NANOS: u64 = 250_000_000;
@@ -121,11 +120,10 @@ impl<'o> Recorder<'o> {
         spool: Spool,
     ) -> Recorder<'o> {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
         let recording = Recording {
             stepdiff: env!("CARGO_PKG_VERSION").into(),
             unix_nanos: since_1970.as_nanos() as u64,
-            monotonic_nanos: monotonic.unwrap_or_default().as_nanos() as u64,
+            monotonic_nanos: crate::base::monotonic_nanos(),
             vars: options.selection.vars.depth(),
             exact_time: options.selection.exact_time,
             selection: options.selection.as_flags(),

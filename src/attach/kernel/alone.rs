@@ -1,13 +1,14 @@
 //! The loop of a run that has only the kernel's probes.
 
 use super::maps::Following;
-use super::source::{KernelSource, POLL, monotonic_nanos};
+use super::source::{KernelSource, POLL};
 use crate::attach::error::Error;
 use crate::attach::front;
 use crate::attach::run::{Options, TraceOutcome};
 use crate::attach::sys::ptrace;
 use crate::attach::target::launch::Launched;
 use crate::attach::target::stops::Stop;
+use crate::base::monotonic_nanos;
 use crate::base::{procfs, remark};
 use crate::probe::{Observer, Root};
 use crate::trace::Service;

@@ -9,8 +9,9 @@
 //! the latest reading.
 
 use super::maps::Following;
-use super::source::{KernelSource, POLL, monotonic_nanos};
+use super::source::{KernelSource, POLL};
 use crate::attach::error::Error;
+use crate::base::monotonic_nanos;
 use crate::base::{LoadBias, procfs};
 use crate::dwarf::Module;
 use crate::language::Interpreter;

@@ -9,7 +9,7 @@ use crate::arch::uprobe_state::{self, saved_register_offset};
 use crate::attach::engine::bpf::asm::{
     Alu, Asm, Code, Helper, Pointer, Register::*, Relation, Size,
 };
-use crate::attach::engine::bpf::{field_offset, read_kernel};
+use crate::attach::engine::bpf::{NO_WAKE_UP, field_offset, read_kernel};
 use crate::kernel::syscalls::NUMBER_LIMIT;
 use crate::probe::{
     AddressSpace, KernelCapture, KernelRead, KernelValue, SYSCALL_RESULT, THREAD_NAME_BYTES,
@@ -27,9 +27,6 @@ const NAME: Pointer = (Fp, -24 - THREAD_NAME_BYTES as i32);
 fn temporary(depth: usize) -> Pointer {
     (Fp, NAME.1 - 8 * (1 + depth as i32))
 }
-
-/// Waking the reader costs several times what the rest of an event does, so it looks by itself.
-const NO_WAKE_UP: i32 = 1;
 
 fn record_word(index: usize) -> Pointer {
     (R7, 8 * index as i32)

@@ -27,11 +27,6 @@ pub fn can_probe_kernel() -> bool {
     BpfProgram::load(Hook::Tracepoint, &code).is_ok() && Btf::of_this_kernel().is_ok()
 }
 
-pub fn monotonic_nanos() -> u64 {
-    let time = nix::time::ClockId::CLOCK_MONOTONIC.now();
-    time.map_or(0, |time| Duration::from(time).as_nanos() as u64)
-}
-
 /// A program, with the name of its tracepoint.
 type NamedProgram = (&'static str, Code);
 

@@ -201,11 +201,7 @@ pub trait Catching<'a> {
                 Some(watcher) => watcher.describe(),
                 None => String::new(),
             };
-            if target.running {
-                for pid in wait::running(&self.catcher().names) {
-                    self.catch_running(pid);
-                }
-            }
+            self.catch_running_by_name();
             remark(format_args!("ready: {waiting}"));
             return Ok(());
         };
@@ -259,6 +255,11 @@ pub trait Catching<'a> {
             self.catch_running(pid);
         }
         self.attach_to_workers(pids);
+        self.catch_running_by_name();
+    }
+
+    /// Does nothing unless the target includes processes that are running already.
+    fn catch_running_by_name(&mut self) {
         if self.catcher().target.running {
             for pid in wait::running(&self.catcher().names) {
                 self.catch_running(pid);

@@ -77,8 +77,7 @@ pub fn rank(
     crashed: Option<&str>,
     are_calls: bool,
 ) -> Ranked {
-    let mut ranking = Ranking::new(drafts, context, crashed);
-    ranking.are_calls = are_calls;
+    let mut ranking = Ranking::new(drafts, context, crashed, are_calls);
     ranking.cause = cause.cloned().or_else(|| ranking.suspect());
     let order = ranking.order();
     let (places, roles) = (
@@ -111,6 +110,7 @@ impl<'a> Ranking<'a> {
         drafts: &'a [DraftFinding],
         context: &'a [ContextEntry],
         crashed: Option<&str>,
+        are_calls: bool,
     ) -> Ranking<'a> {
         let mut by_time: Vec<FindingId> = (0..drafts.len()).collect();
         by_time.sort_by_key(|&id| (drafts[id].nanos, drafts[id].finding.position));
@@ -135,7 +135,7 @@ impl<'a> Ranking<'a> {
             symptom,
             reach: consequences(drafts, symptom),
             cause: None,
-            are_calls: false,
+            are_calls,
         }
     }
 

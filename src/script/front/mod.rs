@@ -5,4 +5,5 @@
 
 pub mod ast;
 pub mod d;
+mod scanner;
 pub mod stap;

@@ -8,6 +8,6 @@ mod sys;
 mod task;
 
 pub use layout::{KernelLayout, field_offset};
-pub use ring::Ring;
+pub use ring::{NO_WAKE_UP, Ring, WAKE_UP};
 pub use sys::{BpfMap, BpfProgram, Hook, MapKind, MappedWords, Uprobe, links_filter_by_process};
 pub use task::{PidNamespace, read_kernel};

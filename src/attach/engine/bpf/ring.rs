@@ -12,6 +12,10 @@ const PAGE: usize = crate::arch::PAGE_BYTES as usize;
 const BUSY: u64 = 1 << 31;
 const LENGTH_MASK: u64 = (1 << 30) - 1;
 
+/// Flags for writing to a ring. Waking the reader costs several times what the rest of a hit does.
+pub const NO_WAKE_UP: i32 = 1;
+pub const WAKE_UP: i32 = 2;
+
 pub struct Ring {
     pub map: BpfMap,
     consumer: MappedWords,

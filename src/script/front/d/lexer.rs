@@ -4,7 +4,8 @@
 //! joins the tokens that touch, so a word that starts with a digit is not checked here.
 
 use super::ast::ControlLine;
-use crate::script::diagnostic::{Diagnostic, Result, SourceId, SourceMap, Span};
+use crate::script::diagnostic::{Result, SourceId, SourceMap, Span};
+use crate::script::front::scanner::Scanner;
 use crate::script::value::{LETTER_ESCAPES, Text};
 use std::ops::Range;
 use std::rc::Rc;
@@ -79,23 +80,27 @@ impl Lexed {
     /// Adds the tokens of a part of a source.
     pub(super) fn add(&mut self, source: SourceId, text: &[u8], part: Range<usize>) -> Result<()> {
         let mut lexer = Lexer {
-            source,
-            text: &text[..part.end],
-            start: part.start,
-            at: part.start,
+            scanner: Scanner {
+                source,
+                text: &text[..part.end],
+                start: part.start,
+                at: part.start,
+            },
         };
         while lexer.skip_blanks()? {
             if self.tokens.len() == MAX_TOKENS {
-                return Err(lexer.error(format!("the program has more than {MAX_TOKENS} tokens")));
+                return Err(lexer
+                    .scanner
+                    .error(format!("the program has more than {MAX_TOKENS} tokens")));
             }
-            if lexer.rest()[0] == b'#' {
+            if lexer.scanner.rest()[0] == b'#' {
                 self.control_lines.extend(lexer.control_line()?);
                 continue;
             }
             let kind = lexer.token()?;
             self.tokens.push(DToken {
                 kind,
-                span: lexer.span(),
+                span: lexer.scanner.span(),
             });
         }
         Ok(())
@@ -123,66 +128,24 @@ impl Lexed {
 }
 
 struct Lexer<'a> {
-    source: SourceId,
-    text: &'a [u8],
-    /// Where the current token starts.
-    start: usize,
-    at: usize,
+    scanner: Scanner<'a>,
 }
 
 impl<'a> Lexer<'a> {
-    fn rest(&self) -> &'a [u8] {
-        &self.text[self.at..]
-    }
-
-    fn span(&self) -> Span {
-        Span {
-            source: self.source,
-            start: self.start as u32,
-            end: self.at as u32,
-        }
-    }
-
-    fn error(&self, message: impl Into<String>) -> Diagnostic {
-        Diagnostic::parse(self.span(), message)
-    }
-
-    /// Takes up to `most` ASCII bytes that pass the test.
-    fn take(&mut self, most: usize, test: impl Fn(u8) -> bool) -> &'a str {
-        let rest = self.rest();
-        let len = rest
-            .iter()
-            .take(most)
-            .take_while(|&&byte| test(byte))
-            .count();
-        self.at += len;
-        std::str::from_utf8(&rest[..len]).unwrap_or_default()
-    }
-
     fn skip_line(&mut self) {
-        self.at += memchr::memchr(b'\n', self.rest()).unwrap_or(self.rest().len());
-    }
-
-    fn skip_comment(&mut self) -> Result<()> {
-        self.at += "/*".len();
-        let Some(len) = memchr::memmem::find(self.rest(), b"*/") else {
-            return Err(self
-                .error("this comment never ends")
-                .help("close it with `*/`"));
-        };
-        self.at += len + "*/".len();
-        Ok(())
+        self.scanner.at +=
+            memchr::memchr(b'\n', self.scanner.rest()).unwrap_or(self.scanner.rest().len());
     }
 
     /// Skips white space and comments, and says whether a token follows.
     fn skip_blanks(&mut self) -> Result<bool> {
         loop {
-            self.start = self.at;
-            match self.rest() {
+            self.scanner.start = self.scanner.at;
+            match self.scanner.rest() {
                 [] => return Ok(false),
-                [b' ' | b'\t'..=b'\r', ..] | [b'\\', b'\n' | b'\r', ..] => self.at += 1,
+                [b' ' | b'\t'..=b'\r', ..] | [b'\\', b'\n' | b'\r', ..] => self.scanner.at += 1,
                 [b'/', b'/', ..] | [b'#', b'!', ..] => self.skip_line(),
-                [b'/', b'*', ..] => self.skip_comment()?,
+                [b'/', b'*', ..] => self.scanner.skip_until("*/", "this comment")?,
                 _ => return Ok(true),
             }
         }
@@ -191,37 +154,39 @@ impl<'a> Lexer<'a> {
     /// Takes a line that starts with `#`. An empty one gives `None`.
     fn control_line(&mut self) -> Result<Option<ControlLine>> {
         let mut text = Vec::new();
-        self.at += 1;
+        self.scanner.at += 1;
         loop {
-            match *self.rest() {
+            match *self.scanner.rest() {
                 [] | [b'\n', ..] | [b'\r', b'\n', ..] => break,
                 [b'/', b'/', ..] if text.last() == Some(&b' ') => self.skip_line(),
-                [b'/', b'*', ..] => self.skip_comment()?,
-                [b'\\', b'\n', ..] => self.at += 2,
-                [b'\\', b'\r', b'\n', ..] => self.at += 3,
+                [b'/', b'*', ..] => self.scanner.skip_until("*/", "this comment")?,
+                [b'\\', b'\n', ..] => self.scanner.at += 2,
+                [b'\\', b'\r', b'\n', ..] => self.scanner.at += 3,
                 [byte, ..] => {
                     text.push(if byte == b'\t' { b' ' } else { byte });
-                    self.at += 1;
+                    self.scanner.at += 1;
                 }
             }
         }
         let text = String::from_utf8_lossy(&text).trim().to_owned();
         Ok((!text.is_empty()).then(|| ControlLine {
             text,
-            span: self.span(),
+            span: self.scanner.span(),
         }))
     }
 
     fn token(&mut self) -> Result<DTokenKind> {
         let in_word = |byte: u8| byte.is_ascii_alphanumeric() || b"_$`".contains(&byte);
-        let first = self.rest()[0];
+        let first = self.scanner.rest()[0];
         if first == b'"' {
             return Ok(DTokenKind::Text(self.quoted(b'"')?.into()));
         }
         if first == b'\'' {
             let bytes = self.quoted(b'\'')?;
             if !(1..=size_of::<u64>()).contains(&bytes.len()) {
-                let error = self.error("a character constant has from 1 to 8 bytes");
+                let error = self
+                    .scanner
+                    .error("a character constant has from 1 to 8 bytes");
                 return Err(error.help("write a string in double quotes"));
             }
             let packed = bytes
@@ -230,18 +195,22 @@ impl<'a> Lexer<'a> {
             return Ok(DTokenKind::Character(packed));
         }
         if in_word(first) || first == b'@' {
-            self.at += 1;
-            let word = format!("{}{}", char::from(first), self.take(usize::MAX, in_word));
+            self.scanner.at += 1;
+            let word = format!(
+                "{}{}",
+                char::from(first),
+                self.scanner.take(usize::MAX, in_word)
+            );
             return Ok(DTokenKind::Word(word.into()));
         }
         for operator in OPERATORS {
-            if self.rest().starts_with(operator.as_bytes()) {
-                self.at += operator.len();
+            if self.scanner.rest().starts_with(operator.as_bytes()) {
+                self.scanner.at += operator.len();
                 return Ok(DTokenKind::Operator(operator));
             }
         }
-        self.at += 1;
-        Err(self.error(format!(
+        self.scanner.at += 1;
+        Err(self.scanner.error(format!(
             "the character `{}` means nothing here",
             first.escape_ascii()
         )))
@@ -249,16 +218,16 @@ impl<'a> Lexer<'a> {
 
     fn quoted(&mut self, quote: u8) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.at += 1;
+        self.scanner.at += 1;
         loop {
-            match *self.rest() {
+            match *self.scanner.rest() {
                 [] | [b'\n', ..] | [b'\\'] => {
                     let help = format!("close it with `{}` on the same line", char::from(quote));
-                    return Err(self.error("this quotation never ends").help(help));
+                    return Err(self.scanner.error("this quotation never ends").help(help));
                 }
                 [b'\\', ..] => self.escape(quote, &mut bytes),
                 [byte, ..] => {
-                    self.at += 1;
+                    self.scanner.at += 1;
                     if byte == quote {
                         return Ok(bytes);
                     }
@@ -271,22 +240,22 @@ impl<'a> Lexer<'a> {
     /// Takes an escape, and appends what it stands for. As in DTrace, one that is not known keeps
     /// its backslash.
     fn escape(&mut self, quote: u8, bytes: &mut Vec<u8>) {
-        self.at += 1;
-        let octal = self.take(3, |byte| matches!(byte, b'0'..=b'7'));
+        self.scanner.at += 1;
+        let octal = self.scanner.take(3, |byte| matches!(byte, b'0'..=b'7'));
         if let Ok(code) = u32::from_str_radix(octal, 8) {
             bytes.push(code as u8);
             return;
         }
-        let letter = self.rest()[0];
-        self.at += 1;
+        let letter = self.scanner.rest()[0];
+        self.scanner.at += 1;
         match letter {
             b'x' => {
-                let digits = self.take(2, |byte| byte.is_ascii_hexdigit());
+                let digits = self.scanner.take(2, |byte| byte.is_ascii_hexdigit());
                 bytes.push(u8::from_str_radix(digits, 16).unwrap_or(b'x'));
             }
             // The string goes on in the next line.
             b'\n' => {}
-            b'\r' => _ = self.take(1, |byte| byte == b'\n'),
+            b'\r' => _ = self.scanner.take(1, |byte| byte == b'\n'),
             _ if letter == quote || letter == b'"' || letter == b'\\' => bytes.push(letter),
             _ => match LETTER_ESCAPES.iter().find(|(known, _)| *known == letter) {
                 Some(&(_, code)) => bytes.push(code),

@@ -2,13 +2,9 @@
 
 use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register, Register::*, Relation};
 
-use crate::attach::engine::bpf::Ring;
+use crate::attach::engine::bpf::{Ring, WAKE_UP};
 use crate::attach::engine::uprobe::channel::{Channel, ControlWord, RING_BYTES};
 use crate::attach::engine::uprobe::record::{NAME_BYTES, RecordKind, ThreadIds, header};
-
-/// Flags for writing to a ring. Waking the reader costs several times what the rest of a hit does.
-pub const NO_WAKE_UP: i32 = 1;
-pub const WAKE_UP: i32 = 2;
 
 /// The longest body of a record that is built on the stack, which is that of a signal.
 pub const MAX_STACK_BODY_BYTES: i32 = 24;

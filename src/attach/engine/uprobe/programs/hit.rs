@@ -9,15 +9,14 @@
 //! In the main function, `R9` points at the thread's registers, and `R6` at the scratch area.
 
 use super::common::{
-    NO_WAKE_UP, RingQuery, STACK_RECORD, WAKE_UP, add_followed, control_word, count_lost,
-    load_control_word, look_up_followed, put_name, query_ring, reschedule, send, send_with_name,
-    stack_record,
+    RingQuery, STACK_RECORD, add_followed, control_word, count_lost, load_control_word,
+    look_up_followed, put_name, query_ring, reschedule, send, send_with_name, stack_record,
 };
 use super::interpreter::{self, cell_at};
 use crate::arch::Reg;
 use crate::arch::uprobe_state::saved_register_offset;
 use crate::attach::engine::bpf::asm::{Alu, Asm, Helper, Pointer, Register::*, Relation, Size};
-use crate::attach::engine::bpf::{BpfMap, BpfProgram, Hook, MapKind, Ring};
+use crate::attach::engine::bpf::{BpfMap, BpfProgram, Hook, MapKind, NO_WAKE_UP, Ring, WAKE_UP};
 use crate::attach::engine::uprobe::bytecode::Bytecode;
 use crate::attach::engine::uprobe::channel::{Channel, ControlWord, FollowEntry, RING_BYTES};
 use crate::attach::engine::uprobe::record::{RecordKind, header};

@@ -4,6 +4,7 @@ use crate::attach::engine::uprobe::record::ThreadIds;
 use crate::attach::overhead::ProbeCosts;
 use crate::attach::tally::Tally;
 use crate::attach::target::catching::TaskNumbers;
+use crate::base::monotonic_nanos;
 use crate::probe::{EngineClock, Observer};
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, STAMP, TaskId, Timebase};
@@ -11,12 +12,6 @@ use std::time::Duration;
 
 /// A batch is handed over once it has this many words, so that it stays in the processor's cache.
 const BATCH_WORDS: usize = 8 << 10;
-
-/// Nanoseconds on the clock that BPF reads. They are this engine's ticks.
-pub fn now() -> u64 {
-    let time = nix::time::ClockId::CLOCK_MONOTONIC.now();
-    time.map_or(0, |time| Duration::from(time).as_nanos() as u64)
-}
 
 pub struct EventSink<'a> {
     pub observer: &'a mut dyn Observer,
@@ -35,13 +30,13 @@ pub struct EventSink<'a> {
 impl<'a> EventSink<'a> {
     pub fn new(observer: &'a mut dyn Observer) -> EventSink<'a> {
         let timebase = Timebase {
-            origin: now(),
+            origin: monotonic_nanos(),
             // One, with 32 bits of fraction.
             nanos_per_tick: 1 << 32,
         };
         observer.use_clock(EngineClock {
             timebase,
-            ticks: now,
+            ticks: monotonic_nanos,
         });
         EventSink {
             observer,
@@ -141,7 +136,7 @@ impl<'a> EventSink<'a> {
     pub fn tick(&mut self) -> Option<Duration> {
         self.flush();
         let due = self.observer.tick(self.timebase.nanos(self.ticks))?;
-        let nanos_left = due.saturating_sub(self.timebase.nanos(now()));
+        let nanos_left = due.saturating_sub(self.timebase.nanos(monotonic_nanos()));
         Some(Duration::from_nanos(nanos_left))
     }
 }

@@ -1,8 +1,8 @@
 //! What is done when uprobes take too much of a running process's time. `attach::overhead` says when.
 
-use super::events::now;
 use super::tracker::ProcessTracker;
 use crate::arch;
+use crate::base::monotonic_nanos;
 use crate::base::remark;
 
 /// Why the engine lets go of a target that runs on.
@@ -16,7 +16,7 @@ pub enum Departure {
 /// To be called often. If the engine is to let go, this has said so.
 pub fn review(tracker: &mut ProcessTracker) -> Option<Departure> {
     let costs = tracker.events.costs.as_mut()?;
-    let excess = costs.review(tracker.events.timebase.nanos(now()))?;
+    let excess = costs.review(tracker.events.timebase.nanos(monotonic_nanos()))?;
     let is_users_limit = costs.is_users_limit;
     let cost = format!(
         "uprobes took about {:.0}% of a thread's time",

@@ -1,7 +1,7 @@
 //! One run of the engine: setting up, the loop, and letting go.
 
 use super::arming::Armer;
-use super::events::{EventSink, now};
+use super::events::EventSink;
 use super::linker::{HitFilter, Linker};
 use super::overhead::{self, Departure};
 use super::tracker::{AfterRecord, ProcessTracker};
@@ -21,6 +21,7 @@ use crate::attach::target::catching::{Catcher, Catching};
 use crate::attach::target::launch::Launched;
 use crate::attach::target::stops::Stop;
 use crate::attach::target::wait::Seizer;
+use crate::base::monotonic_nanos;
 use crate::base::procfs;
 use crate::dwarf::Loader;
 use crate::probe::{Observer, Root, Target};
@@ -122,7 +123,7 @@ impl RingReader<'_> {
             _ => self.command.as_ref().map(|command| command.pid),
         };
         tracker.catcher.watch(Seizer::OtherProcess)?;
-        let nanos = tracker.events.timebase.nanos(now());
+        let nanos = tracker.events.timebase.nanos(monotonic_nanos());
         tracker.events.observer.started(root, nanos);
         if let Some(command) = &self.command {
             tracker.follow(command.pid)?;
@@ -156,7 +157,7 @@ impl RingReader<'_> {
             && !self.is_finished()
             && self.departure.is_none()
         {
-            let started = now();
+            let started = monotonic_nanos();
             let end = ring.produced();
             self.read_up_to(end.min(ring.consumed() + BYTES_AT_ONCE));
             let has_caught_up = ring.consumed() >= end;
@@ -293,7 +294,7 @@ impl RingReader<'_> {
         self.read_all();
         self.reap_command();
         let mut tracker = self.tracker;
-        tracker.events.advance_to(now());
+        tracker.events.advance_to(monotonic_nanos());
         let elsewhere = self.channel.get(ControlWord::LostElsewhere);
         if elsewhere > 0 {
             tracker.events.tally.warn(format!(
@@ -308,7 +309,7 @@ impl RingReader<'_> {
         }
         tracker.events.flush();
         if self.departure == Some(Departure::ToRewrite) && !front::stop_requested() {
-            let elapsed = Duration::from_nanos(tracker.events.timebase.nanos(now()));
+            let elapsed = Duration::from_nanos(tracker.events.timebase.nanos(monotonic_nanos()));
             return Ok(UprobesEnded::TooExpensive(Handover {
                 began: Instant::now() - elapsed,
                 pids: traced,

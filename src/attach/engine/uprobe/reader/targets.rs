@@ -1,12 +1,12 @@
 //! How this engine takes hold of a process, for the rules in `Catching`.
 
 use super::arming::Occasion;
-use super::events::now;
 use super::process::live_thread;
 use super::tracker::ProcessTracker;
 use crate::attach::engine::uprobe::holder::Holder;
 use crate::attach::error::Error;
 use crate::attach::target::catching::{Catcher, Catching};
+use crate::base::monotonic_nanos;
 use crate::base::procfs;
 use crate::trace::note::Birth;
 
@@ -29,7 +29,7 @@ impl<'a> Catching<'a> for ProcessTracker<'a> {
         let traced = self.catcher.describe(pid, live_thread(pid));
         self.armer.prepare(&traced.about, &mut self.events)?;
         self.follow(pid)?;
-        self.events.advance_to(now());
+        self.events.advance_to(monotonic_nanos());
         self.begin_process(traced, Birth::Attached, procfs::name(pid));
         self.update_modules(pid, Occasion::Attach);
         Ok(true)
