@@ -9,6 +9,7 @@
 //! | `regs.rs` | `Reg`: the registers by their DWARF numbers, their roles and their names |
 //! | `thread_state.rs` | `Registers`: a stopped thread's registers, and how system calls use them |
 //! | `syscalls.rs` | how a result tells of failure, and the modern form of each old system call |
+//! | `signal_context.rs` | the system call that one of our own signal handlers has interrupted |
 //! | `trap.rs` | the trap instruction, and how far from a module our code may lie |
 //! | `ticks.rs` | a counter of time that user code can read |
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |

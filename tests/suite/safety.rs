@@ -150,3 +150,26 @@ fn under_uprobes_a_stopped_process_stays_stopped() {
     tracer.finish().success();
     wait_until("it is stopped again", is_stopped);
 }
+
+/// The exec waits for the threads that are seized, and seizing the next waits for the exec.
+fn an_exec_while_the_threads_are_being_seized_goes_through(engine: &str) {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0 -pthread", "safety/late_exec.c", "late_exec");
+    // With a name, the process is only followed, for the sake of what it starts.
+    for more in [&[][..], &["--name", "nothing-has-this-name"]] {
+        let mut command = scratch.command("./late_exec", &[]);
+        let mut target = Running::start(command.stdin(Stdio::piped())).until_ready();
+        let pid = target.pid().to_string();
+        let mut arguments = vec!["record", "-o", "trace", "--engine", engine, "--pid", &pid];
+        arguments.extend(more);
+        let tracer = scratch.stepdiff_ready(&arguments);
+        ask(&mut target, "x");
+        assert_ne!(status_field(target.pid(), "TracerPid:").unwrap(), "0");
+        tracer.signal(Signal::SIGINT);
+        tracer.finish();
+        ask(&mut target, "x");
+        drop(target.child.stdin.take());
+        target.finish().success();
+    }
+}
+crate::test_each_engine!(an_exec_while_the_threads_are_being_seized_goes_through);

@@ -13,6 +13,7 @@ pub mod operations;
 pub mod regs;
 pub mod results;
 pub mod sdt_operands;
+pub mod signal_context;
 pub mod static_chain;
 pub mod syscalls;
 pub mod tables;

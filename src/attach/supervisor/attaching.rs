@@ -9,6 +9,7 @@ use super::tracer::Tracer;
 use crate::arch;
 use crate::attach::error::Error;
 use crate::attach::sys::ptrace::{self, Resume};
+use crate::attach::sys::seize::seize;
 use crate::attach::target::catching::Catcher;
 use crate::attach::target::inject::Injectable;
 use crate::attach::target::modules::{ModuleChanges, mappings_note};
@@ -17,6 +18,7 @@ use crate::attach::target::stops::{OPTIONS, Stop, is_gone};
 use crate::attach::target::{context, seccomp};
 use crate::base::procfs;
 use crate::trace::note::{Birth, Note};
+use rustc_hash::FxHashSet;
 use std::{io, time::Duration};
 
 /// While a process is being stopped, new threads are found by listing them.
@@ -88,18 +90,33 @@ fn stop_all(
     pid: i32,
     stopped: &mut Vec<StoppedThread>,
 ) -> Result<(), Error> {
-    let mut tried = Vec::new();
-    loop {
+    let mut tried = FxHashSet::default();
+    let mut has_met_exec = false;
+    'listing: loop {
         let mut new = procfs::threads(pid);
-        new.retain(|tid| !tried.contains(tid));
+        new.retain(|&tid| tried.insert(tid));
         if new.is_empty() {
             return Ok(());
         }
-        tried.extend(&new);
         let mut asked = Vec::new();
         let mut refusal = None;
         for tid in new {
-            match ptrace::seize(tid, ATTACH_OPTIONS).and_then(|()| ptrace::interrupt(tid)) {
+            let mut is_in_exec = false;
+            let mut seized = seize(tid, ATTACH_OPTIONS, || {
+                is_in_exec = true;
+                tracer.stops.let_threads_end();
+            });
+            if is_in_exec {
+                // Unless the exec has failed, only its own thread is left, under the first thread's id.
+                stopped.retain(|thread| ptrace::registers(thread.tid).is_ok());
+                tried = stopped.iter().map(|thread| thread.tid).collect();
+                has_met_exec = true;
+                continue 'listing;
+            }
+            if seized.is_err() && has_met_exec && procfs::is_our_tracee(tid) {
+                seized = Ok(());
+            }
+            match seized.and_then(|()| ptrace::interrupt(tid)) {
                 Ok(()) => asked.push(tid),
                 Err(error) => match Error::of_seize(tid, error) {
                     Error::NoSuchProcess(_) => {}
@@ -109,8 +126,13 @@ fn stop_all(
         }
         for tid in asked {
             match await_stop(tracer, followed, tid) {
-                Ok(Some(stop)) => stopped.push(StoppedThread { tid, stop }),
-                Ok(None) => {}
+                Ok(Some(stop)) => {
+                    followed.remove(tid);
+                    stopped.push(StoppedThread { tid, stop });
+                }
+                Ok(None) if procfs::is_our_tracee(tid) => {}
+                // An exec may have given its id to a thread that we have not seized.
+                Ok(None) => _ = tried.remove(&tid),
                 Err(error) => {
                     refusal.get_or_insert(Error::system("stop a thread of the process")(error));
                 }
@@ -125,8 +147,10 @@ fn stop_all(
 /// Returns `None` if the thread ends or execs instead, which is then handled as for any followed thread.
 fn await_stop(tracer: &mut Tracer, followed: &mut Followed, tid: i32) -> io::Result<Option<Stop>> {
     loop {
-        let stop = match tracer.stops.next_unless(tid, |waited| waited > PATIENCE) {
+        let gives_up = |waited| waited > PATIENCE || !procfs::is_our_tracee(tid);
+        let stop = match tracer.stops.next_unless(tid, gives_up) {
             Ok(Some(stop)) => stop,
+            Ok(None) if !procfs::is_our_tracee(tid) => return Ok(None),
             Ok(None) => return Err(io::ErrorKind::TimedOut.into()),
             Err(error) if is_gone(&error) => return Ok(None),
             Err(error) => return Err(error),

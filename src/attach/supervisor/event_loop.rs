@@ -14,7 +14,7 @@ use crate::attach::run::TraceOutcome;
 use crate::attach::sys::ptrace;
 use crate::attach::target::catching::{Catcher, Catching};
 use crate::attach::target::launch::Launched;
-use crate::attach::target::stops::{OPTIONS, Stop, is_gone};
+use crate::attach::target::stops::{Stop, is_gone};
 use crate::attach::target::wait::{ExecCandidate, Seizer, Watcher};
 use crate::attach::{front, limits};
 use crate::base::procfs;
@@ -130,7 +130,8 @@ impl<'a> Supervisor<'a> {
                 let command = Launched::hold(words, options.user.as_deref())?;
                 front::leave_terminal();
                 self.announce(Some(command.pid));
-                self.followed.seize_thread(command.pid)?;
+                self.followed
+                    .seize_thread(command.pid, &mut self.tracer.stops)?;
                 self.command.insert(command).release();
                 return Ok(());
             }
@@ -492,11 +493,11 @@ impl<'a> Catching<'a> for Supervisor<'a> {
     }
 
     fn follow_process(&mut self, pid: i32) -> Result<(), Error> {
-        self.followed.seize_process(pid)
+        self.followed.seize_process(pid, &mut self.tracer.stops)
     }
 
     fn follow_exec(&mut self, tid: i32) -> Result<(), Error> {
-        self.followed.seize_thread(tid)
+        self.followed.seize_thread(tid, &mut self.tracer.stops)
     }
 
     fn follow_locked_exec(
@@ -506,7 +507,7 @@ impl<'a> Catching<'a> for Supervisor<'a> {
     ) -> Result<(), Error> {
         let held = candidate.tid;
         let tid = watcher
-            .seize_locked(candidate, OPTIONS)
+            .seize_locked(candidate, &mut self.tracer.stops)
             .map_err(|error| Error::of_seize(held, error))?;
         self.followed.add(tid);
         Ok(())

@@ -4,8 +4,10 @@
 use super::task::Tasks;
 use crate::attach::error::Error;
 use crate::attach::sys::ptrace::{self, Resume};
+use crate::attach::sys::seize::seize;
 use crate::attach::target::restart::hide_interruption;
-use crate::attach::target::stops::{OPTIONS, Stop};
+use crate::attach::target::seizing::seize_threads;
+use crate::attach::target::stops::{OPTIONS, Stop, Stops};
 use crate::base::procfs;
 use rustc_hash::FxHashMap;
 
@@ -50,35 +52,25 @@ impl Followed {
         }
     }
 
-    pub fn seize_thread(&mut self, tid: i32) -> Result<(), Error> {
-        ptrace::seize(tid, OPTIONS).map_err(|error| Error::of_seize(tid, error))?;
+    pub fn seize_thread(&mut self, tid: i32, stops: &mut Stops) -> Result<(), Error> {
+        seize(tid, OPTIONS, || stops.let_threads_end())
+            .map_err(|error| Error::of_seize(tid, error))?;
         self.add(tid);
         Ok(())
     }
 
     /// Seizes all threads of a process, without stopping any. It succeeds if any thread is ours.
-    pub fn seize_process(&mut self, pid: i32) -> Result<(), Error> {
-        let mut refusal = Error::NoSuchProcess(pid);
-        let mut has_any = false;
-        let mut tried = Vec::new();
-        // A thread that is seized reports those that it starts, so the list comes to an end.
-        loop {
-            let mut threads = procfs::threads(pid);
-            threads.retain(|tid| !tried.contains(tid));
-            if threads.is_empty() {
-                return if has_any { Ok(()) } else { Err(refusal) };
-            }
-            for tid in threads {
-                tried.push(tid);
-                match self.seize_thread(tid) {
-                    Ok(()) => has_any = true,
-                    Err(_) if procfs::is_our_tracee(tid) => {
-                        self.add(tid);
-                        has_any = true;
-                    }
-                    Err(error) => refusal = error,
-                }
-            }
+    pub fn seize_process(&mut self, pid: i32, stops: &mut Stops) -> Result<(), Error> {
+        let seizure = seize_threads(pid, || stops.let_threads_end());
+        for &tid in &seizure.seized {
+            self.add(tid);
+        }
+        if !seizure.seized.is_empty() {
+            return Ok(());
+        }
+        match seizure.refusal {
+            Some((tid, error)) => Err(Error::of_seize(tid, error)),
+            None => Err(Error::NoSuchProcess(pid)),
         }
     }
 

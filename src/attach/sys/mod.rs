@@ -9,6 +9,7 @@ pub mod mark;
 pub mod priority;
 pub mod process;
 pub mod ptrace;
+pub mod seize;
 pub mod shared;
 
 fn check<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {

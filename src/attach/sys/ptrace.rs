@@ -69,7 +69,8 @@ fn set<T>(request: c_uint, tid: i32, addr: usize, value: &T) -> io::Result<()> {
     check(unsafe { libc::ptrace(request, tid, addr, ptr::from_ref(value)) }).map(drop)
 }
 
-/// Becomes the thread's tracer without stopping it.
+/// Becomes the thread's tracer without stopping it. A process that may have other threads needs
+/// [`super::seize::seize`].
 pub fn seize(tid: i32, options: i32) -> io::Result<()> {
     plain(libc::PTRACE_SEIZE, tid, 0, options as usize)
 }

@@ -135,6 +135,12 @@ impl Stops {
         }
     }
 
+    /// Takes in all stops, and lets every exiting thread finish, so that an exec can go on.
+    pub fn let_threads_end(&mut self) {
+        self.collect();
+        self.let_exits_finish();
+    }
+
     /// Resumes the threads that wait in their exit stops. Their ends are reported as usual.
     fn let_exits_finish(&mut self) {
         self.0.retain(|&(tid, stop)| {

@@ -10,6 +10,8 @@ use super::notifier::Notifier;
 use super::scan::ProcScanner;
 use super::trial::{Obstacle, Seizer, can_hold};
 use crate::attach::sys::ptrace;
+use crate::attach::sys::seize::seize;
+use crate::attach::target::stops::{OPTIONS, Stops, is_gone};
 use crate::base::procfs;
 use crate::probe::Target;
 use std::collections::BTreeSet;
@@ -193,7 +195,7 @@ impl Watcher {
     ///
     /// Its next stop is as a rule the exec's. It is the interruption instead if the exec has
     /// failed, or if the kernel had passed the point where it reports an exec.
-    pub fn seize_locked(&mut self, candidate: ExecCandidate, options: i32) -> io::Result<i32> {
+    pub fn seize_locked(&mut self, candidate: ExecCandidate, stops: &mut Stops) -> io::Result<i32> {
         let tid = candidate.tid;
         let pid = procfs::process_of(tid);
         let precedence = Precedence::over(tid);
@@ -208,7 +210,7 @@ impl Watcher {
             listener.allow_when_asleep(ticket, pinning.ok().cloned());
         }
         let pinned = pinning.and_then(|pinning| pinning.apply());
-        let seized = seize_and_interrupt(tid, pid, options);
+        let seized = seize_and_interrupt(tid, pid, stops);
         drop(precedence);
 
         let in_time = self.release(candidate);
@@ -351,8 +353,13 @@ impl Watcher {
 }
 
 /// A thread other than the first takes over its process's id during the exec.
-fn seize_and_interrupt(tid: i32, pid: i32, options: i32) -> io::Result<i32> {
-    ptrace::seize(tid, options)?;
+fn seize_and_interrupt(tid: i32, pid: i32, stops: &mut Stops) -> io::Result<i32> {
+    match seize(tid, OPTIONS, || stops.let_threads_end()) {
+        Err(error) if is_gone(&error) && tid != pid => {
+            seize(pid, OPTIONS, || stops.let_threads_end())?;
+        }
+        result => result?,
+    }
     if ptrace::interrupt(tid).is_ok() {
         return Ok(tid);
     }

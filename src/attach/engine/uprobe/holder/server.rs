@@ -11,12 +11,13 @@ use crate::attach::engine::uprobe::record::{RecordKind, ThreadIds};
 use crate::attach::sys::ptrace::{self, Resume};
 use crate::attach::target::memory::Memory;
 use crate::attach::target::restart::{hide_interruption, is_restarted_connect, mend_connect};
-use crate::attach::target::stops::{OPTIONS, Stop};
+use crate::attach::target::seizing::seize_threads;
+use crate::attach::target::stops::Stop;
 use crate::base::procfs;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -60,7 +61,7 @@ pub fn serve(channel: &Channel, reporter: &Reporter, socket: &UnixStream) -> io:
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // An interruption only shortens the sleep.
         let _ = ppoll(&mut fds, timeout.map(Into::into), None);
-        if fds[0].any().unwrap_or(true) && answer(socket).is_err() {
+        if fds[0].any().unwrap_or(true) && answer(socket, &mut threads).is_err() {
             // A thread may have stopped at a stray trap that the reader has removed since. It must
             // not get that signal when we go.
             threads.handle_stops();
@@ -77,9 +78,18 @@ pub fn serve(channel: &Channel, reporter: &Reporter, socket: &UnixStream) -> io:
     }
 }
 
-fn answer(socket: &UnixStream) -> io::Result<()> {
+fn answer(socket: &UnixStream, threads: &mut SeizedThreads) -> io::Result<()> {
     let outcome = match HolderRequest::receive(socket)? {
-        HolderRequest::Seize(pid) => seize_threads(pid),
+        HolderRequest::Seize(pid) => {
+            let seizure = seize_threads(pid, || {
+                threads.handle_stops();
+                threads.resume_held();
+            });
+            match seizure.refusal {
+                Some((_, error)) => Err(error),
+                None => Ok(()),
+            }
+        }
         HolderRequest::Release(pid) => {
             for tid in procfs::threads(pid) {
                 // It fails for a thread that has ended, or that is not ours.
@@ -91,26 +101,6 @@ fn answer(socket: &UnixStream) -> io::Result<()> {
     match outcome {
         Ok(()) => send_number(socket, 0),
         Err(error) => send_number(socket, error.raw_os_error().unwrap_or(libc::EIO)),
-    }
-}
-
-/// A seized thread's new threads are seized with it, so the list comes to an end.
-fn seize_threads(pid: i32) -> io::Result<()> {
-    let mut tried = FxHashSet::default();
-    loop {
-        let mut untried = procfs::threads(pid);
-        untried.retain(|&tid| tried.insert(tid));
-        if untried.is_empty() {
-            return Ok(());
-        }
-        for tid in untried {
-            if let Err(error) = ptrace::seize(tid, OPTIONS)
-                && procfs::is_alive(tid)
-                && !procfs::is_our_tracee(tid)
-            {
-                return Err(error);
-            }
-        }
     }
 }
 
