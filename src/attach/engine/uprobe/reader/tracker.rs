@@ -52,8 +52,9 @@ impl ProcessTracker<'_> {
         self.channel
             .follow(pid, entry)
             .map_err(Error::system("follow one more process"))?;
-        let seized = self.holder.as_ref().map(|holder| holder.seize(pid));
+        // The kernel reports all that becomes of these, such as an exec while they are being seized.
         let mut process = FollowedProcess::new(pid, procfs::live_threads(pid));
+        let seized = self.holder.as_ref().map(|holder| holder.seize(pid));
         if process.threads.is_empty() {
             self.channel.unfollow(pid);
             return Err(Error::NoSuchProcess(pid));
