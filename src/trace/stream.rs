@@ -63,9 +63,10 @@ pub struct Stream<'t> {
     read_ahead: ReadAhead,
 }
 
-/// The task's blocks in order, from a thread that decodes them. A clone decodes its own.
+/// The task's blocks in order, from a thread that decodes them. A clone that looks ahead mostly
+/// finds the next of them in the trace's cache.
 #[derive(Default)]
-struct ReadAhead(Option<Receiver<Result<DecodedBlock, Damage>>>);
+struct ReadAhead(Option<Receiver<Result<Arc<DecodedBlock>, Damage>>>);
 
 impl Clone for ReadAhead {
     fn clone(&self) -> ReadAhead {
@@ -246,7 +247,7 @@ impl<'t> Stream<'t> {
         let (sender, receiver) = sync_channel(1);
         let decode_all = move || {
             for stored in blocks {
-                if sender.send(trace.decode(stored)).is_err() {
+                if sender.send(trace.block(stored)).is_err() {
                     return;
                 }
             }
@@ -517,7 +518,7 @@ impl<'t> Stream<'t> {
         self.at.hits = origin.hits;
         self.at.nanos = self.at.nanos.max(origin.nanos);
         let decoded = match self.read_ahead.0.as_ref().map(Receiver::recv) {
-            Some(Ok(decoded)) => decoded.map(Arc::new),
+            Some(Ok(decoded)) => decoded,
             _ => self.trace.block(stored),
         };
         self.set_block(decoded)

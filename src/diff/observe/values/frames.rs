@@ -220,6 +220,11 @@ impl<'a, 't> StatementScope<'a, 't> {
         })
     }
 
+    pub fn has_noise(&self, noise: Noise) -> bool {
+        self.parts()
+            .any(|(_, part)| part.classification.noise() == Some(noise))
+    }
+
     pub fn parts_read_by(&self, line: &str) -> impl Iterator<Item = &'a JudgedPart> {
         let reads = match self.statement.and_then(|statement| statement.language) {
             Some(_) => source::script_reads,

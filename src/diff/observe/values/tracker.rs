@@ -16,7 +16,7 @@ use crate::diff::finding::LinkReason;
 use crate::diff::ledger::Ledger;
 use crate::diff::parts::DifferingParts;
 use crate::diff::report::model::Noise;
-use crate::vars::Role;
+use crate::vars::{Role, capture};
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 
@@ -34,10 +34,13 @@ pub struct ValueTracker<'t> {
     histories: Vec<DecodeHistory>,
     /// By variable, the versions of its slots when they were last found alike.
     alike_versions: Vec<Pair<u64>>,
+    /// By variable, the versions of its slots and the serial of its frame when it was last examined.
+    examined: Vec<(Pair<u64>, u64)>,
     address_changes: u64,
 }
 
 /// A variable at the current events, whose words do not show it to be alike.
+#[derive(Clone, Copy)]
 struct UnlikeVariable<'t> {
     variable: PairedVariable<'t>,
     likeness: CaptureLikeness,
@@ -50,6 +53,7 @@ impl<'t> ValueTracker<'t> {
     pub fn begin_tasks(&mut self) {
         self.stack.close_frames(0);
         self.alike_versions.clear();
+        self.examined.clear();
     }
 
     /// Forgets all but the outermost `kept` frames.
@@ -81,6 +85,9 @@ impl<'t> ValueTracker<'t> {
             let PairedVariable { id, slots, .. } = *variable;
             let versions = Pair::new(good.version(slots.good), bad.version(slots.bad));
             if self.alike_versions.get(id) != Some(&versions) {
+                if self.examined.get(id) == Some(&(versions, frame.serial)) {
+                    continue;
+                }
                 let likeness = spaces.likeness(good.words(slots.good), bad.words(slots.bad));
                 let has_addresses = likeness == CaptureLikeness::Addresses;
                 self.address_changes += u64::from(has_addresses);
@@ -95,6 +102,9 @@ impl<'t> ValueTracker<'t> {
                         frame,
                     };
                     self.examine(unlike, here, spaces, provenance, ledger);
+                    if likeness == CaptureLikeness::Different && !unlike.variable.always_decode {
+                        self.note_examined(id, versions, frame);
+                    }
                     continue;
                 }
                 if self.alike_versions.len() <= id {
@@ -106,6 +116,13 @@ impl<'t> ValueTracker<'t> {
         }
         self.statements.all[statement].last_frame = frame.serial;
         self.stack.begin_statement(row);
+    }
+
+    fn note_examined(&mut self, id: usize, versions: Pair<u64>, frame: TrackedFrame) {
+        if self.examined.len() <= id {
+            self.examined.resize(id + 1, Default::default());
+        }
+        self.examined[id] = (versions, frame.serial);
     }
 
     #[inline(never)]
@@ -136,15 +153,19 @@ impl<'t> ValueTracker<'t> {
         }
         let hits = here.walkers.each_ref().map(TaskWalker::hit);
         let slots = Pair::of(|side| hits[side].words(variable.slots[side]));
-        let words = spaces.differing_words(slots, masks);
-        let digest = digest(&words);
         let known = self.stack.get_mut(variable.id, frame);
-        if known.as_ref().is_some_and(|known| known.digest == digest) {
-            return;
-        }
         let is_new = known.is_none() && !self.statements.was_seen(variable.id, frame.serial);
         let is_unset = is_unset(&variable, here, frame, is_new);
         let may_skip = history.decodes >= DECODES_BEFORE_SKIPPING;
+        // This spares a running checksum the search for addresses among its words.
+        if may_skip && !is_unset && history.explains_every_word(slots) {
+            return;
+        }
+        let words = spaces.differing_words(slots, masks);
+        let digest = digest(&words);
+        if known.as_ref().is_some_and(|known| known.digest == digest) {
+            return;
+        }
         let parts = if may_skip && is_unset {
             ledger.count(Noise::Unset, 1);
             VariableParts::Undecoded
@@ -218,8 +239,13 @@ impl<'t> ValueTracker<'t> {
         let Some(line) = statement.source() else {
             return false;
         };
+        let scope = self.stack.scope(depth, Some(statement));
+        // Reading the line is expensive, and this is asked at every divergence.
+        if !scope.has_noise(Noise::Unstable) {
+            return false;
+        }
         let mut reads_unstable = false;
-        for part in self.stack.scope(depth, Some(statement)).parts_read_by(line) {
+        for part in scope.parts_read_by(line) {
             match part.classification {
                 Classification::Finding(_) => return false,
                 Classification::Noise(noise) => reads_unstable |= noise == Noise::Unstable,
@@ -322,12 +348,35 @@ impl DecodeHistory {
     /// Whether only bytes differ that have been judged before. Where those were always noise, a
     /// null or a -1 is still looked at, since it may be a failure.
     fn explains(&self, words: &DifferingWords) -> bool {
+        let mut others = words.others.iter();
+        others.all(|&(index, pair)| self.explains_word(index, pair))
+    }
+
+    /// The same for all the data in which two slots of one shape differ, be it addresses or not.
+    fn explains_every_word(&self, slots: Pair<&[u64]>) -> bool {
+        if slots.good.len() != slots.bad.len() {
+            return false;
+        }
+        for chunk in capture::chunks(slots.good) {
+            if chunk.header.data_words() != capture::Header(slots.bad[chunk.index]).data_words() {
+                return false;
+            }
+            for index in chunk.index + 1..=chunk.index + chunk.data.len() {
+                let pair = Pair::new(slots.good[index], slots.bad[index]);
+                if pair.good != pair.bad && !self.explains_word(index, pair) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn explains_word(&self, index: usize, pair: Pair<u64>) -> bool {
         let looks_for_failures = !self.has_had_finding && self.decodes <= MAX_DECODES;
-        words.others.iter().all(|&(index, pair)| {
-            let judged = self.judged_bytes.get(index);
-            let is_judged = judged.is_some_and(|judged| differing_bytes(pair) & !judged == 0);
-            let may_be_failure = pair.any(|&word| word == 0 || word as i32 == -1);
-            is_judged && !(looks_for_failures && may_be_failure)
-        })
+        let judged = self.judged_bytes.get(index);
+        // `judged` has whole bytes, so single bits can be tested against it.
+        let is_judged = judged.is_some_and(|judged| (pair.good ^ pair.bad) & !judged == 0);
+        let may_be_failure = pair.any(|&word| word == 0 || word as i32 == -1);
+        is_judged && !(looks_for_failures && may_be_failure)
     }
 }
