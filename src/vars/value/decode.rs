@@ -502,7 +502,7 @@ impl<'a> ValueDecoder<'a> {
     }
 
     fn fields(&mut self, members: &[Member], addr: u64) -> Vec<(String, Value)> {
-        let mut fields = Vec::new();
+        let mut fields = Vec::with_capacity(members.len().min(MAX_VALUES));
         for Member { name, ty, at, bits } in members {
             if self.values >= MAX_VALUES {
                 fields.push(left_out(*ty));

@@ -16,8 +16,17 @@ impl Display for Value {
             Data::Absent(Absence::Unreadable { .. }) => f.write_str("<unreadable>"),
             Data::Absent(Absence::CutShort) => f.write_str("..."),
             Data::Absent(Absence::NotCaptured) => f.write_str("<not captured>"),
-            Data::Signed(number) | Data::Enum { number, name: None } => write!(f, "{number}"),
-            Data::Unsigned(number) => write!(f, "{number}"),
+            Data::Signed(number) | Data::Enum { number, name: None } => {
+                // Printing all 128 bits takes twice as long.
+                match i64::try_from(*number) {
+                    Ok(small) => small.fmt(f),
+                    Err(_) => number.fmt(f),
+                }
+            }
+            Data::Unsigned(number) => match u64::try_from(*number) {
+                Ok(small) => small.fmt(f),
+                Err(_) => number.fmt(f),
+            },
             Data::Bool(truth) => write!(f, "{truth}"),
             Data::Char(code) => write_char(f, *code),
             Data::Float(number) => write_float(f, *number),
@@ -112,13 +121,14 @@ fn write_struct(
             _ => {
                 f.write_char('.')?;
                 write_name(f, name)?;
-                write!(f, "={value}")
+                f.write_char('=')?;
+                value.fmt(f)
             }
         }
     })
 }
 
-/// NameIndex come from debug info, which is no more to be trusted with a terminal than the target's strings are.
+/// Names come from debug info, which is no more to be trusted with a terminal than the target's strings are.
 fn write_name(f: &mut Formatter<'_>, name: &str) -> fmt::Result {
     if !name.contains(char::is_control) {
         return f.write_str(name);
@@ -161,9 +171,9 @@ fn write_text(f: &mut Formatter<'_>, bytes: &[u8], rest: Option<Rest>) -> fmt::R
     f.write_char('"')?;
     for chunk in bytes.utf8_chunks() {
         let mut text = chunk.valid();
-        while let Some((at, c)) = text
-            .char_indices()
-            .find(|&(_, c)| !matches!(c, ' '..='~') || c == '"' || c == '\\')
+        let needs_escape = |byte: u8| !matches!(byte, b' '..=b'~') || byte == b'"' || byte == b'\\';
+        while let Some(at) = text.bytes().position(needs_escape)
+            && let Some(c) = text[at..].chars().next()
         {
             f.write_str(&text[..at])?;
             write_escaped(f, c, '"')?;
