@@ -8,7 +8,8 @@ use super::run::Options;
 use super::tally::Tally;
 use super::target::catching::TaskNumbers;
 use crate::probe::{Engine, Root};
-use crate::trace::raw::{Batch, Record, SiteId, TaskId};
+use crate::trace::raw::{SiteId, TaskId};
+use crate::trace::shadow::ChangeBatch;
 use rustc_hash::FxHashMap;
 use std::time::Instant;
 
@@ -79,18 +80,16 @@ impl ProbeCosts {
         *self.by_site.entry(site).or_default() += TRAP_NANOS;
     }
 
-    pub fn add_stubs(&mut self, task: TaskId, batch: Batch) {
+    pub fn add_stubs(&mut self, task: TaskId, batch: &mut ChangeBatch) {
         if !self.is_users_limit {
             return;
         }
         let of_task = self.by_task.entry(task).or_default();
-        for record in batch {
-            if let Record::Hit { site, capture, .. } = record {
-                let nanos = STUB_NANOS + CAPTURED_WORD_NANOS * capture.len() as u64;
-                *of_task += nanos;
-                *self.by_site.entry(site).or_default() += nanos;
-            }
-        }
+        batch.preview(|site, captured_words| {
+            let nanos = STUB_NANOS + CAPTURED_WORD_NANOS * captured_words as u64;
+            *of_task += nanos;
+            *self.by_site.entry(site).or_default() += nanos;
+        });
     }
 
     /// To be called often, with the time of the run. It has a result only at the end of a window.

@@ -11,6 +11,7 @@ use crate::language::{Interpreter, message::NOT_TRACED};
 use crate::trace::context::ContentId;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, SiteId, TaskId, Timebase};
+use crate::trace::shadow::ChangeBatch;
 use crate::trace::steps::ForcedChange;
 use crate::vars::{Machine, plan::Plan};
 use std::{path::PathBuf, sync::Arc};
@@ -59,6 +60,12 @@ pub trait Observer {
 
     /// The target can write over its own buffer, so a site id in a batch may be one that was never given out.
     fn hits(&mut self, task: TaskId, batch: Batch<'_>);
+
+    /// Takes the place of `hits` for the records of stubs, which have only what has changed. If any of the batch is
+    /// left unread, the engine takes it that the target has written over its buffer.
+    fn changes(&mut self, task: TaskId, batch: &mut ChangeBatch<'_>) {
+        batch.expand(|whole| self.hits(task, whole));
+    }
 
     /// Takes the place of `hits` for a site that is `stopping`: the thread waits at it, and all that came before has
     /// been handed over. The one hit in `batch` has the capture of the site's plan.

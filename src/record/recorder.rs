@@ -24,6 +24,7 @@ use crate::probe::{KernelEvent, KernelProbe, ScriptBatch, ScriptFiles, ScriptReq
 use crate::trace::context::ContentId;
 use crate::trace::note::{Birth, Note};
 use crate::trace::raw::{Batch, SiteId, TaskId};
+use crate::trace::shadow::{ChangeBatch, ChangeRecord};
 use crate::trace::{RawHit, Recording, SizeLimit, TraceWriter};
 use crate::vars::plan::Plan;
 use crate::vars::{Group, Planner, Variable};
@@ -462,6 +463,37 @@ impl Observer for Recorder<'_> {
         }
         if !batch.words.is_empty() {
             self.note_overwritten_buffer(task);
+        }
+    }
+
+    fn changes(&mut self, task: TaskId, batch: &mut ChangeBatch<'_>) {
+        let mut capture = Vec::new();
+        loop {
+            self.writer.append_changes(task, batch);
+            let Some(site) = batch
+                .next_site()
+                .filter(|&site| self.catalog.contains(site))
+            else {
+                return;
+            };
+            if !self.writer.is_defined(site) && self.is_stored(site) {
+                self.define(site);
+                continue;
+            }
+            let Some(ChangeRecord::Hit { frame, .. }) = batch.next_record() else {
+                return;
+            };
+            capture.clear();
+            batch.append_capture(site, &mut capture);
+            let capture = &capture;
+            self.unusual_hit(
+                task,
+                RawHit {
+                    site,
+                    frame,
+                    capture,
+                },
+            );
         }
     }
 

@@ -173,7 +173,12 @@ impl<T: FrameContents> Frames<T> {
         let stays = !shape.entry
             && self.stack.last().is_some_and(|top| top.name() == name)
             && self.floors.last() != Some(&self.stack.len());
-        let opened = !stays && self.change_frame(site, name, shape.entry);
+        let opened = match (stays, shape.entry) {
+            (true, _) => false,
+            (false, true) if self.take_plain_call(site, name) => true,
+            (false, false) if self.take_plain_return(name) => false,
+            _ => self.change_frame(site, name, shape.entry),
+        };
         let depth = self.stack.len();
         let top = &mut self.stack[depth - 1];
         let previous = top.watched;
@@ -188,6 +193,17 @@ impl<T: FrameContents> Frames<T> {
             opened,
             previous,
         }
+    }
+
+    /// As `step`, for a hit at a watched site that is no entry, in the frame of the last hit. Returns
+    /// that frame's data.
+    #[inline(always)]
+    pub(super) fn stay(&mut self, site: SiteId, shape: SiteShape) -> Option<&mut T> {
+        let top = self.stack.last_mut()?;
+        top.site = site;
+        top.returned = shape.returns;
+        top.watched = Some(site);
+        Some(&mut top.data)
     }
 
     /// Takes account of signals, exec and gaps. All of a task's notes may be passed.
@@ -301,6 +317,48 @@ impl<T: FrameContents> Frames<T> {
     /// How many signal handlers are running.
     pub fn handlers(&self) -> usize {
         self.floors.len()
+    }
+
+    /// Does what `change_frame` would if the top frame has called this one, which is nearly always so at an entry.
+    #[inline(always)]
+    fn take_plain_call(&mut self, site: SiteId, name: FrameName) -> bool {
+        let Some(caller) = self.stack.last() else {
+            return false;
+        };
+        let is_plain = (1..MIN_STACK_BYTES).contains(&caller.address.wrapping_sub(name.address))
+            && is_below(
+                name.address,
+                self.stack[caller.stack_start as usize].address,
+            )
+            && !caller.returned
+            && self.floors.is_empty()
+            && self.stack.len() < MAX_DEPTH;
+        if is_plain {
+            self.stack.push(LiveFrame {
+                was_entered: true,
+                stack_start: caller.stack_start,
+                ..LiveFrame::new(site, name, T::default())
+            });
+        }
+        is_plain
+    }
+
+    /// Does what `change_frame` would if the top frame has returned to its caller, which has this name.
+    #[inline(always)]
+    fn take_plain_return(&mut self, name: FrameName) -> bool {
+        let [.., caller, top] = &self.stack[..] else {
+            return false;
+        };
+        let is_plain = caller.name() == name
+            && caller.stack_start == top.stack_start
+            && (1..MIN_STACK_BYTES).contains(&name.address.wrapping_sub(top.address))
+            && !top.data.awaits_return()
+            && !self.has_coroutines
+            && self.floors.is_empty();
+        if is_plain {
+            self.truncate(self.stack.len() - 1);
+        }
+        is_plain
     }
 
     /// Finds or opens the frame of a hit that is not in the top one. Returns whether it is new.

@@ -6,8 +6,8 @@
 //! | Files | Their job |
 //! |---|---|
 //! | `site`, `note`, `context/` | what a trace says: about code, about tasks, and about what a process was given |
-//! | `raw` | hits as an engine hands them over |
-//! | `block`, `encode`, `decode` | the bytes of the file, which docs/trace-format.md describes |
+//! | `raw`, `shadow/` | hits as an engine hands them over: whole, or as changes |
+//! | `block`, `encode/`, `decode` | the bytes of the file, which docs/trace-format.md describes |
 //! | `writer`, `store` | from hits to blocks, and from blocks to a file |
 //! | `reader`, `tasks`, `images` | opening a file, and indexing its tasks and modules |
 //! | `unknown`, `damage` | what the reader passes over, and what it refuses |
@@ -36,6 +36,7 @@ pub mod note;
 mod position;
 pub mod raw;
 mod reader;
+pub mod shadow;
 mod site;
 mod source;
 pub mod steps;

@@ -1,5 +1,5 @@
-//! Hits as an engine hands them over: runs of 8-byte words, written by the target itself under the
-//! rewrite engine.
+//! Hits as an engine hands them over: runs of 8-byte words. The rewrite engine's stubs write a
+//! shorter form, which `shadow` describes.
 //!
 //! A record starts with a word whose low half is a tag and whose high half is a frame: the low 32
 //! bits of the canonical frame address, or of the stack pointer where the site has no rule for

@@ -5,9 +5,10 @@
 use super::checkpoint::{self, Checkpoint};
 use super::frames::{Frames, SiteShape};
 use super::note::Note;
-use super::position::{FrameHistory, FrameStart, SiteSet, is_event};
+use super::position::{FrameHistory, FrameStart, LatestEvent, SiteSet, is_event};
 use super::raw::{SiteId, TaskId};
 use super::site::Site;
+use crate::base::LinkAddr;
 
 /// What counting needs of a site at each hit.
 #[derive(Clone, Copy)]
@@ -16,6 +17,8 @@ struct TalliedSite {
     /// How many of its probes always fire.
     sure_events: u32,
     has_guards: bool,
+    /// A hit here in the top frame leaves no trace of the frame's hit before it.
+    is_plain: bool,
 }
 
 /// The sites that have been defined, by their numbers in the trace.
@@ -35,10 +38,12 @@ impl TalliedSites {
                 guards.push(probe.quiet_after.clone());
             }
         }
+        let shape = site.shape();
         self.sites.push(TalliedSite {
-            shape: site.shape(),
+            shape,
             sure_events: (site.probes.len() - guards.len()) as u32,
             has_guards: !guards.is_empty(),
+            is_plain: !site.probes.is_empty() && guards.is_empty() && !shape.entry && shape.watched,
         });
         self.guards.push(guards);
         self.ids.push(id);
@@ -54,6 +59,10 @@ impl TalliedSites {
 
 pub struct EventTally {
     pub frames: Frames<FrameHistory>,
+    /// The address and the function of the frame of the last hit, unless a note has come since.
+    top: Option<(u32, LinkAddr)>,
+    /// The last hit, if it was plain and `frames` has not been told of it. Of a run of those only the last matters.
+    untold: Option<SiteId>,
     /// The task, and its hits and events so far.
     so_far: FrameStart,
     /// The sum of those two at the last checkpoint.
@@ -68,6 +77,8 @@ impl EventTally {
     pub fn new(task: TaskId) -> EventTally {
         EventTally {
             frames: Frames::default(),
+            top: None,
+            untold: None,
             so_far: FrameStart {
                 task,
                 hits_before: 0,
@@ -83,6 +94,20 @@ impl EventTally {
     #[inline(always)]
     pub fn hit(&mut self, sites: &TalliedSites, number: u32, frame: u32) {
         let (id, site) = (SiteId(number), &sites.sites[number as usize]);
+        self.is_hit[number as usize % SiteSet::BITS] = true;
+        if site.is_plain && self.top == Some((frame, site.shape.body)) {
+            self.untold = Some(id);
+            self.so_far.hits_before += 1;
+            self.so_far.events_before += u64::from(site.sure_events);
+        } else {
+            self.other_hit(sites, id, frame);
+        }
+    }
+
+    #[inline(never)]
+    fn other_hit(&mut self, sites: &TalliedSites, id: SiteId, frame: u32) {
+        self.tell_frames(sites);
+        let site = &sites.sites[id.0 as usize];
         let step = self.frames.step(id, site.shape, frame);
         let mut events = u64::from(site.sure_events);
         if site.has_guards {
@@ -93,11 +118,26 @@ impl EventTally {
         }
         self.so_far.hits_before += 1;
         self.so_far.events_before += events;
-        self.is_hit[number as usize % SiteSet::BITS] = true;
+        self.top = Some((frame, site.shape.body));
+    }
+
+    #[inline(always)]
+    fn tell_frames(&mut self, sites: &TalliedSites) {
+        if let Some(site) = self.untold.take()
+            && let Some(history) = self.frames.stay(site, sites.sites[site.0 as usize].shape)
+        {
+            history.latest = Some(LatestEvent {
+                task: self.so_far.task,
+                index: self.so_far.events_before - 1,
+                site,
+            });
+        }
     }
 
     /// `is_fact` says that it is stored among the definitions.
     pub fn note(&mut self, sites: &TalliedSites, note: &Note, is_fact: bool) {
+        self.tell_frames(sites);
+        self.top = None;
         let shape_of = |site: SiteId| Some(sites.sites.get(site.0 as usize)?.shape);
         self.frames.follow_note(note, shape_of);
         self.so_far.events_before += u64::from(is_event(note));
@@ -121,7 +161,8 @@ impl EventTally {
     }
 
     /// The checkpoint after the block with this serial, which has ended at `nanos`.
-    pub fn checkpoint(&mut self, block: u32, nanos: u64) -> Checkpoint {
+    pub fn checkpoint(&mut self, tallied: &TalliedSites, block: u32, nanos: u64) -> Checkpoint {
+        self.tell_frames(tallied);
         let mut sites = SiteSet::default();
         for (bit, is_hit) in (0..).zip(self.is_hit.iter_mut()) {
             if std::mem::take(is_hit) {

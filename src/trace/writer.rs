@@ -10,6 +10,7 @@ use super::frames::Frames;
 use super::note::{Birth, Note};
 use super::position::FrameHistory;
 use super::raw::{Batch, SiteId, TaskId};
+use super::shadow::ChangeBatch;
 use super::site::{Recording, Site};
 use super::store::SizeLimit;
 use super::tally::EventTally;
@@ -50,7 +51,8 @@ impl BlockSink for Vec<Block> {
 struct OpenBlock {
     origin: BlockOrigin,
     draft: BlockDraft,
-    tally: EventTally,
+    /// `None` if there are to be no checkpoints.
+    tally: Option<EventTally>,
 }
 
 pub struct TraceWriter<S> {
@@ -110,7 +112,6 @@ impl<S: BlockSink> TraceWriter<S> {
     /// Writes no checkpoints, and so need not follow any stack.
     pub fn leave_index_to_readers(&mut self) {
         self.checkpoints = None;
-        self.encoder.is_tallying = false;
     }
 
     /// Must come before the site's first hit. The hits of a `diverted` site are still handed back
@@ -194,19 +195,29 @@ impl<S: BlockSink> TraceWriter<S> {
     pub fn append<'a>(&mut self, task: TaskId, batch: &mut Batch<'a>) -> Option<RawHit<'a>> {
         loop {
             let limit = self.limit();
-            let open = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
-            let refused = self
-                .encoder
-                .run(&mut open.draft, &mut open.tally, limit, batch);
+            let (encoder, open) = self.block_of(task);
+            let refused = encoder.run(&mut open.draft, open.tally.as_mut(), limit, batch);
             if !self.close_if_full(task) || refused.is_some() {
                 return refused;
             }
         }
     }
 
+    /// As `append`, for the records of stubs. A hit that it does not write is left at the start of the batch.
+    pub fn append_changes(&mut self, task: TaskId, batch: &mut ChangeBatch) {
+        loop {
+            let limit = self.limit();
+            let (encoder, open) = self.block_of(task);
+            encoder.run_changes(&mut open.draft, open.tally.as_mut(), limit, batch);
+            if !self.close_if_full(task) {
+                return;
+            }
+        }
+    }
+
     pub fn hit(&mut self, task: TaskId, hit: RawHit) {
-        let open = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
-        self.encoder.one(&mut open.draft, &mut open.tally, hit);
+        let (encoder, open) = self.block_of(task);
+        encoder.one(&mut open.draft, open.tally.as_mut(), hit);
         self.close_if_full(task);
     }
 
@@ -222,26 +233,11 @@ impl<S: BlockSink> TraceWriter<S> {
 
     /// A note that is earlier than what the task has written gets the time of that.
     pub fn note(&mut self, task: TaskId, nanos: u64, note: Note) {
-        let OpenBlock {
-            origin,
-            draft,
-            tally,
-        } = Self::block_of(&mut self.open_blocks, &mut self.drafts, task);
-        draft.stamp(nanos);
         let ends = matches!(note, Note::End { .. });
         let json = json_among_events(&note);
-        tally.note(&self.encoder.tallied, &note, json.is_none());
-        match note {
-            Note::Spawn { child } => drop(self.inherited.insert(child, tally.frames.clone())),
-            Note::Begin { birth, .. } => {
-                let inherited = self
-                    .inherited
-                    .remove(&task)
-                    .filter(|_| birth == Birth::Fork);
-                tally.frames = inherited.unwrap_or_default();
-            }
-            _ => {}
-        }
+        self.tally_note(task, &note, json.is_none());
+        let (_, OpenBlock { origin, draft, .. }) = self.block_of(task);
+        draft.stamp(nanos);
         if let Some(json) = json {
             draft.tagged(encode::NOTE, json.len() as u64);
             draft.bytes.extend(json);
@@ -264,6 +260,30 @@ impl<S: BlockSink> TraceWriter<S> {
         }
     }
 
+    fn tally_note(&mut self, task: TaskId, note: &Note, is_fact: bool) {
+        let inherited = match note {
+            Note::Begin { .. } => self.inherited.remove(&task),
+            _ => None,
+        };
+        let (encoder, open) = self.block_of(task);
+        let Some(tally) = &mut open.tally else {
+            return;
+        };
+        tally.note(&encoder.tallied, note, is_fact);
+        match *note {
+            Note::Spawn { child } => {
+                let frames = tally.frames.clone();
+                self.inherited.insert(child, frames);
+            }
+            Note::Begin { birth, .. } => {
+                tally.frames = inherited
+                    .filter(|_| birth == Birth::Fork)
+                    .unwrap_or_default();
+            }
+            _ => {}
+        }
+    }
+
     /// The hits in the blocks that have been handed over.
     pub fn hits(&self) -> u64 {
         self.hits
@@ -280,23 +300,20 @@ impl<S: BlockSink> TraceWriter<S> {
         self.flush_checkpoints();
     }
 
-    /// Takes fields and not `self`, so that the encoder can be borrowed beside the block.
-    fn block_of<'l>(
-        open_blocks: &'l mut FxHashMap<TaskId, OpenBlock>,
-        drafts: &mut u64,
-        task: TaskId,
-    ) -> &'l mut OpenBlock {
-        open_blocks.entry(task).or_insert_with(|| {
-            *drafts += 1;
+    /// The task's open block, and the encoder that writes to it.
+    fn block_of(&mut self, task: TaskId) -> (&mut Encoder, &mut OpenBlock) {
+        let open = self.open_blocks.entry(task).or_insert_with(|| {
+            self.drafts += 1;
             OpenBlock {
                 origin: BlockOrigin {
                     task: task.0,
                     ..BlockOrigin::default()
                 },
-                draft: BlockDraft::new(*drafts, 0),
-                tally: EventTally::new(task),
+                draft: BlockDraft::new(self.drafts, 0),
+                tally: self.checkpoints.is_some().then(|| EventTally::new(task)),
             }
-        })
+        });
+        (&mut self.encoder, open)
     }
 
     /// The size at which a block is closed.
@@ -335,9 +352,10 @@ impl<S: BlockSink> TraceWriter<S> {
         };
         self.hits += hits;
         if let Some(checkpoints) = &mut self.checkpoints
-            && (is_last || open.tally.is_due())
+            && let Some(tally) = &mut open.tally
+            && (is_last || tally.is_due())
         {
-            let checkpoint = open.tally.checkpoint(origin.serial, nanos);
+            let checkpoint = tally.checkpoint(&self.encoder.tallied, origin.serial, nanos);
             add_line(checkpoints, &Definition::Checkpoint(Box::new(checkpoint)));
         }
         self.flush_definitions();

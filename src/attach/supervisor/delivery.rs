@@ -7,6 +7,7 @@
 use crate::probe::Observer;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, Record, TaskId, Timebase};
+use crate::trace::shadow::ChangeBatch;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
@@ -67,6 +68,14 @@ impl<'o> Delivery<'o> {
         } else {
             let timebase = self.timebase;
             self.observer.hits(task, Batch { words, timebase });
+        }
+    }
+
+    pub fn changes(&mut self, task: TaskId, batch: &mut ChangeBatch) {
+        if self.is_merging() {
+            batch.expand(|whole| self.hits(task, whole.words));
+        } else {
+            self.observer.changes(task, batch);
         }
     }
 

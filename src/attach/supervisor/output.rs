@@ -17,6 +17,7 @@ use crate::probe::{EngineClock, Observer, ScriptBatch, ScriptFiles};
 use crate::trace::Service;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, TaskId, Timebase};
+use crate::trace::shadow::{ChangeBatch, ShadowLayout};
 
 /// A drain of fewer words than this is no sign that more is coming.
 const BUSY_WORDS: usize = 512;
@@ -28,7 +29,9 @@ pub struct EventOutput<'o> {
     pub tally: Tally,
     /// `None` if the probes may cost what they will.
     pub costs: Option<ProbeCosts>,
+    pub shadow: ShadowLayout,
     exact_time: bool,
+    records_steps: bool,
     /// Reused for each trap's record.
     record: Vec<u64>,
 }
@@ -41,6 +44,8 @@ impl<'o> EventOutput<'o> {
         });
         EventOutput {
             exact_time: observer.needs().exact_time,
+            records_steps: observer.needs().steps,
+            shadow: ShadowLayout::default(),
             delivery: Delivery::new(observer, timebase),
             clocks: Clocks::default(),
             tally: Tally::default(),
@@ -59,7 +64,7 @@ impl<'o> EventOutput<'o> {
     }
 
     /// Hands over what is new in a task's buffer, and returns the number of words. `None` means that
-    /// the program has written over the buffer's cursor.
+    /// the program has written over the buffer.
     fn hand_over(&mut self, task: &Task) -> Option<usize> {
         let Some(area) = &task.area else {
             return Some(0);
@@ -80,14 +85,33 @@ impl<'o> EventOutput<'o> {
 
     fn hits_up_to(&mut self, task: &Task, area: &Area, cursor: u64) -> Option<usize> {
         let words = area.take_up_to(cursor)?;
-        if !words.is_empty() {
-            if let Some(costs) = &mut self.costs {
-                let timebase = self.delivery.timebase;
-                costs.add_stubs(task.id, Batch { words, timebase });
-            }
+        if words.is_empty() {
+            return Some(0);
+        }
+        if self.records_steps {
             self.delivery.hits(task.id, words);
+            return Some(words.len());
+        }
+        let timebase = self.delivery.timebase;
+        let mirror = &mut area.mirror.borrow_mut();
+        let mut batch = ChangeBatch::new(Batch { words, timebase }, &self.shadow, mirror);
+        if let Some(costs) = &mut self.costs {
+            costs.add_stubs(task.id, &mut batch);
+        }
+        self.delivery.changes(task.id, &mut batch);
+        if !batch.words.is_empty() {
+            area.distrust();
+            return None;
         }
         Some(words.len())
+    }
+
+    /// Empties the buffer of a stopped task that is in no stub, or that will not go on in the one it is in.
+    pub fn empty_buffer(&mut self, task: &Task) {
+        self.drain(task);
+        if let Some(area) = &task.area {
+            area.rewind(&self.shadow);
+        }
     }
 
     /// Hands over all that a stopped task has recorded.

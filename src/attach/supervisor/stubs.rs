@@ -44,7 +44,7 @@ pub fn faulted(
     if is_guard_stop && !area.knows_guarded_memory() {
         let ranges = task.memory().guarded.borrow_mut().ranges(task.tid);
         area.set_guarded_memory(&ranges);
-        restart_stub(task, &mut registers);
+        restart_stub(tracer, task, &mut registers);
     } else if is_guard_stop {
         note_safe_pages(task, &area);
         record_in_place_of_stub(tracer, task, &mut registers);
@@ -57,9 +57,7 @@ pub fn faulted(
         }
         registers.set_pc(recovery);
     } else if area.is_guard(info.addr) {
-        tracer.output.drain(task);
-        restart_stub(task, &mut registers);
-        area.rewind();
+        restart_stub(tracer, task, &mut registers);
     } else {
         let reason = "the program forbids an instruction that stubs use";
         task.space.borrow_mut().fall_back_to_traps(reason);
@@ -68,7 +66,8 @@ pub fn faulted(
     Ok(Next::Run(0))
 }
 
-fn restart_stub(task: &Task, registers: &mut Registers) {
+fn restart_stub(tracer: &mut Tracer, task: &Task, registers: &mut Registers) {
+    tracer.output.empty_buffer(task);
     let patcher = &task.space.borrow().patcher;
     let point = patcher.roll_back(registers);
     registers.set_pc(patcher.continuation(point));
@@ -76,6 +75,7 @@ fn restart_stub(task: &Task, registers: &mut Registers) {
 
 /// Abandons the stub that the thread is in, records its hit as at a trap, and goes on behind it.
 fn record_in_place_of_stub(tracer: &mut Tracer, task: &Task, registers: &mut Registers) {
+    tracer.output.empty_buffer(task);
     let point = task.space.borrow().patcher.roll_back(registers);
     let found = task.space.borrow().patcher.traps.site_at(point.pc);
     if let Some((index, armed)) = found
@@ -117,7 +117,7 @@ fn give_area(tracer: &mut Tracer, task: &mut Task, registers: &mut Registers) ->
             return Ok(());
         }
     };
-    area.rewind();
+    area.rewind(&tracer.output.shadow);
     area.forget_bad_pages();
     registers.set_area_base(area.base);
     task.stamps_seen = area.stamps();

@@ -122,10 +122,7 @@ fn exited(
     call.result = Some(result);
 
     // The thread is outside any stub, so this is a chance to empty its buffer.
-    tracer.output.drain(task);
-    if let Some(area) = &task.area {
-        area.rewind();
-    }
+    tracer.output.empty_buffer(task);
     tracer.output.clocks.advance(arch::ticks_now());
 
     if footprint::give_way_to_call(tracer, task, &call, result) {

@@ -255,10 +255,15 @@ fn generate(
     let sites = if options.steps { &[] } else { sites };
     let mut stubs = Vec::with_capacity(sites.len());
     for site in sites {
+        let plan = tracer.output.observer().plan(site.site);
+        let Some(cells) = tracer.output.shadow.assign(site.site, &plan) else {
+            return Err("a line of the function has too many variables".into());
+        };
         stubs.push(CopySite {
             pc: module.pc_of(site.addr),
             site: site.site,
-            plan: tracer.output.observer().plan(site.site),
+            cells: cells.to_vec(),
+            plan,
             cfa: frame_rule(&module.mapped.module, site.addr),
         });
     }

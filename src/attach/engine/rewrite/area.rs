@@ -6,16 +6,17 @@
 use super::layout::{
     AREA_BYTES, BAD_PAGES, BUFFER_END, BUFFER_START, CURSOR, GUARDED_RANGES, HIGH_BITS, LAST_STAMP,
     LOG_START, LOW_BITS, MAX_GUARDED_RANGES, MULTIPLIER, ORDINARY_LIMIT, PAGE_TABLE_ENTRIES,
-    READ_END, READ_START, SAFE_PAGES, STAMP_COUNT, WORD_BYTES, element,
+    READ_END, READ_START, SAFE_PAGES, SHADOW_START, STAMP_COUNT, WORD_BYTES, element,
 };
 use super::mapping;
 use super::shared_clock::NO_STAMP;
 use crate::arch::{PAGE_BYTES, USER_ADDRESS_END};
 use crate::attach::sys::shared::SharedMemory;
 use crate::attach::target::inject::Injector;
+use crate::trace::shadow::{Mirror, ShadowLayout};
 use crate::vars::capture::DIGEST_MULTIPLIER;
 use crate::vars::plan::MAX_SCAN_BYTES;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -27,6 +28,9 @@ pub struct Area {
     /// The offset up to which records have been handed over.
     taken: Cell<usize>,
     has_bad_pages: Cell<bool>,
+    pub mirror: RefCell<Mirror>,
+    /// Records have been lost, so the mirror is wrong.
+    is_distrusted: Cell<bool>,
 }
 
 impl Area {
@@ -41,11 +45,13 @@ impl Area {
             shared,
             taken: Cell::new(BUFFER_START),
             has_bad_pages: Cell::new(false),
+            mirror: RefCell::default(),
+            is_distrusted: Cell::new(false),
         };
         area.set(LOW_BITS, 0x0101_0101_0101_0101);
         area.set(HIGH_BITS, 0x8080_8080_8080_8080);
         area.set(MULTIPLIER, DIGEST_MULTIPLIER);
-        area.rewind();
+        area.reset_cursor();
         Ok(area)
     }
 
@@ -93,16 +99,33 @@ impl Area {
     pub fn take_up_to(&self, cursor: u64) -> Option<&[u64]> {
         let start = self.taken.get();
         let end = cursor.wrapping_sub(self.base) as usize;
-        if !end.is_multiple_of(WORD_BYTES as usize) || !(start..=BUFFER_END).contains(&end) {
+        let is_right =
+            end.is_multiple_of(WORD_BYTES as usize) && (start..=BUFFER_END).contains(&end);
+        if !is_right || self.is_distrusted.get() {
+            self.distrust();
             return None;
         }
         self.taken.set(end);
         Some(self.shared.finished(start..end))
     }
 
-    /// Empties the buffer, and has the next hit stamped. The thread must be stopped outside any
-    /// stub, and its records must have been taken.
-    pub fn rewind(&self) {
+    /// Has every later `take_up_to` fail.
+    pub fn distrust(&self) {
+        self.is_distrusted.set(true);
+    }
+
+    /// Empties the buffer, and has the next hit stamped. The thread must be stopped, and its records must have
+    /// been taken. If it is in a stub, it must not go on there.
+    pub fn rewind(&self, layout: &ShadowLayout) {
+        let beyond_cursor = self.shared.finished(self.taken.get()..BUFFER_END);
+        let shadow = self.shared.finished(SHADOW_START..BUFFER_START);
+        self.mirror
+            .borrow_mut()
+            .take_abandoned_changes(beyond_cursor, shadow, layout);
+        self.reset_cursor();
+    }
+
+    fn reset_cursor(&self) {
         self.taken.set(BUFFER_START);
         self.set(CURSOR, self.base + BUFFER_START as u64);
         self.set(LAST_STAMP, NO_STAMP);

@@ -6,7 +6,7 @@
 
 use super::area::Area;
 use super::layout::{
-    BUFFER_START, ENTRY_CURSOR, ENTRY_DATA, ENTRY_PERMIT, ENTRY_RESULT, ENTRY_STAMP, LOG_CURSOR,
+    ENTRY_CURSOR, ENTRY_DATA, ENTRY_PERMIT, ENTRY_RESULT, ENTRY_STAMP, LOG_CURSOR, LOG_END,
     LOG_START, MAX_PERMITS, PENDING_ENTRY, PENDING_RETURN, PERMIT_BYTES, PERMIT_DATA_MASK,
     PERMIT_DESCRIPTOR, PERMIT_MAX_BYTES, PERMIT_NUMBER, PERMITS, PERMITS_LENGTH, SELECTOR,
     SELECTOR_AFTER_CALL, WORD_BYTES,
@@ -97,7 +97,7 @@ impl<'a> CallLog<'a> {
         let at = self
             .0
             .get(LOG_CURSOR)
-            .clamp(LOG_START as u64, BUFFER_START as u64) as i32;
+            .clamp(LOG_START as u64, LOG_END as u64) as i32;
         self.0.get(at - at % WORD_BYTES + ENTRY_PERMIT) as usize / PERMIT_BYTES as usize
     }
 
@@ -105,8 +105,7 @@ impl<'a> CallLog<'a> {
     pub fn entries(self, taken: usize) -> Option<&'a [u64]> {
         let start = LOG_START + taken * WORD_BYTES as usize;
         let end = self.0.get(LOG_CURSOR) as usize;
-        let is_sound =
-            end.is_multiple_of(WORD_BYTES as usize) && (start..=BUFFER_START).contains(&end);
+        let is_sound = end.is_multiple_of(WORD_BYTES as usize) && (start..=LOG_END).contains(&end);
         is_sound.then(|| self.0.words(start..end))
     }
 }

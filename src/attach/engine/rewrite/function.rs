@@ -5,6 +5,7 @@
 use crate::base::LoadBias;
 use crate::dwarf::CfaRule;
 use crate::trace::raw::SiteId;
+use crate::trace::shadow::Cell;
 use crate::vars::plan::Plan;
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,6 +33,8 @@ pub struct CopySite {
     pub pc: u64,
     pub site: SiteId,
     pub plan: Arc<Plan>,
+    /// One for each slot of the plan.
+    pub cells: Vec<Cell>,
     pub cfa: CfaRule,
 }
 

@@ -1,9 +1,10 @@
 //! The layout of a thread's area, on which stubs and the supervisor must agree.
 //!
-//! An area is two pages of control words, the log of system calls, the buffer of records, and then a
+//! An area is two pages of control words, the log of system calls, the shadow, the buffer of records, and then a
 //! guard page, at which a stub faults when the buffer is full. The constants of type `i32` are the offsets of words.
 
 use crate::arch::{PAGE_BYTES, Reg};
+use crate::trace::shadow::SHADOW_BYTES;
 use crate::vars::plan::{MAX_CAPTURE_BYTES, MAX_NESTING, TEMPS};
 
 pub const WORD_BYTES: i32 = 8;
@@ -46,8 +47,10 @@ pub const READ_END: i32 = element(READ_START, 1);
 pub const ITERATIONS_LEFT: i32 = element(READ_END, 1);
 /// The temporaries of a plan.
 pub const TEMPORARIES: i32 = element(ITERATIONS_LEFT, MAX_NESTING);
+/// Two words that a plan's code uses for a moment.
+pub const SCRATCH: i32 = element(TEMPORARIES, TEMPS as usize);
 /// The numbers of pages that a plan failed to read, so that a wild pointer faults only once.
-pub const BAD_PAGES: i32 = element(TEMPORARIES, TEMPS as usize);
+pub const BAD_PAGES: i32 = element(SCRATCH, 2);
 /// The start and end of each range of guarded memory, in rising order, and then `u64::MAX`.
 pub const GUARDED_RANGES: i32 = element(BAD_PAGES, PAGE_TABLE_ENTRIES);
 /// The numbers of pages in those ranges that can be read without any effect.
@@ -95,11 +98,13 @@ pub const PAGE_TABLE_ENTRIES: usize = 256;
 pub const LOG_START: usize = 2 * PAGE_BYTES as usize;
 /// Holds some thousand small calls, beside which the stops at its end cost little.
 const LOG_BYTES: usize = 256 << 10;
-/// Also the end of the log.
-pub const BUFFER_START: usize = LOG_START + LOG_BYTES;
+pub const LOG_END: usize = LOG_START + LOG_BYTES;
+/// See `trace::shadow`. Only the pages that are used take memory.
+pub const SHADOW_START: usize = LOG_END;
+pub const BUFFER_START: usize = SHADOW_START + SHADOW_BYTES.next_multiple_of(PAGE_BYTES as usize);
 /// Large enough that the stop at its end costs a few percent, and small enough to stay in the
 /// last-level cache.
-const BUFFER_BYTES: usize = 4 << 20;
+const BUFFER_BYTES: usize = 2 << 20;
 /// Also the offset of the guard page.
 pub const BUFFER_END: usize = BUFFER_START + BUFFER_BYTES;
 pub const AREA_BYTES: usize = BUFFER_END + PAGE_BYTES as usize;
@@ -114,5 +119,6 @@ pub const AREA_BYTES: usize = BUFFER_END + PAGE_BYTES as usize;
 pub const SENTINEL_DISTANCE: u64 = 67 << 30;
 
 const _: () = assert!(CONTROL_END as usize <= LOG_START);
-// A stub that is run again after the buffer was emptied must succeed.
-const _: () = assert!(BUFFER_BYTES > 2 * MAX_CAPTURE_BYTES);
+// A stub that is run again after the buffer was emptied must succeed. A change is twice as long as its word,
+// and a word may be changed twice.
+const _: () = assert!(BUFFER_BYTES > 8 * MAX_CAPTURE_BYTES);

@@ -4,7 +4,8 @@
 //! Every site starts as a trap. The first hit in a function *promotes* it: the function is copied,
 //! and its original text is covered with an *overlay* of jumps to the copy. So code that never runs
 //! costs nothing, and a function that cannot be moved simply keeps its traps. The code in front of
-//! a site is its *stub*, which appends one record to the thread's buffer.
+//! a site is its *stub*, which appends one hit to the thread's buffer. Of the variables it records only the
+//! words that have changed, as `trace::shadow` explains.
 //!
 //! Three invariants keep the target unaware, and let us leave at any moment:
 //!

@@ -207,6 +207,7 @@ fn borrowed_register(registers: &mut Registers, reg: Reg) -> &mut u64 {
         Reg::RSI => &mut registers.rsi,
         Reg::RDI => &mut registers.rdi,
         Reg::R8 => &mut registers.r8,
+        Reg::R9 => &mut registers.r9,
         _ => unreachable!("a stub borrowed {reg:?}"),
     }
 }

@@ -1,8 +1,8 @@
-//! The code in front of a site, which appends one record to the thread's buffer.
+//! The code in front of a site, which appends one hit to the thread's buffer.
 //!
 //! A stub saves the registers that it borrows, and the flags if the program may still read them. It
-//! then takes a stamp if it must, writes a record as `trace::raw` describes, moves the cursor past
-//! it, and restores what it saved.
+//! then takes a stamp if it must, writes its hit and its changes as `trace::shadow` describes, moves the
+//! cursor past them, and restores what it saved.
 
 use super::asm::{Assembler, Emitted, emit, gs};
 use super::borrow::{register, restore, save_flags, save_registers, saved};
@@ -15,11 +15,8 @@ use crate::attach::engine::rewrite::function::{CopyOptions, CopySite, ProgramPoi
 use crate::attach::engine::rewrite::layout::CURSOR;
 use iced_x86::code_asm::*;
 
-/// A record without a capture is one word: the tag and the frame.
-const BARE_RECORD_BYTES: i32 = 8;
-/// In one with a capture, that word is followed by the capture's length.
-const RECORD_HEAD_BYTES: i32 = 16;
-const BORROWED_WITHOUT_PLAN: [Reg; 2] = [Reg::RAX, Reg::RDI];
+/// The tag and the frame.
+const HIT_BYTES: i32 = 8;
 
 /// What the code around a site requires of its stub.
 #[derive(Clone, Copy)]
@@ -49,11 +46,7 @@ impl StubWriter {
     pub fn emit(&self, asm: &mut Assembler, site: &CopySite, needs: StubNeeds) -> Emitted {
         let arrival = ProgramPoint::before_site(site.pc);
         let has_capture = !site.plan.slots.is_empty();
-        let borrowed: &[Reg] = if has_capture {
-            &plan::BORROWED
-        } else {
-            &BORROWED_WITHOUT_PLAN
-        };
+        let borrowed = plan::registers_used(&site.plan);
         let mut undo = save_registers(asm, arrival, borrowed)?;
         let changes_flags = has_capture || needs.checks_clock;
         if needs.flags_live && changes_flags {
@@ -63,14 +56,9 @@ impl StubWriter {
             self.stamp.call_if_needed(asm)?;
         }
 
-        open_record(asm, site, has_capture)?;
-        if has_capture {
-            plan::compile(asm, site, self.options.bias, self.guard, RECORD_HEAD_BYTES)?;
-            write_capture_length(asm)?;
-        } else {
-            emit!(asm; lea(rdi, rdi + BARE_RECORD_BYTES));
-        }
-        // This one store makes the record count.
+        write_hit(asm, site)?;
+        plan::compile(asm, site, self.options.bias, self.guard)?;
+        // This one store makes the records count.
         emit!(asm; mov(gs(CURSOR), rdi));
         asm.mark(Meaning::Stub(ProgramPoint::after_site(site.pc), undo));
         restore(asm, undo)
@@ -84,8 +72,8 @@ impl StubWriter {
     }
 }
 
-/// Writes the first word of a record at the cursor, which it leaves in `rdi`. It changes no flags.
-fn open_record(asm: &mut Assembler, site: &CopySite, has_capture: bool) -> Emitted {
+/// Writes the record of the hit at the cursor, and leaves `rdi` past it. It changes no flags.
+fn write_hit(asm: &mut Assembler, site: &CopySite) -> Emitted {
     // Of the borrowed registers, only `rax` may have changed yet.
     if site.cfa.reg == Reg::RAX {
         emit!(asm; mov(rax, saved(Reg::RAX)));
@@ -97,19 +85,9 @@ fn open_record(asm: &mut Assembler, site: &CopySite, has_capture: bool) -> Emitt
     }
     emit!(asm;
         mov(rdi, gs(CURSOR));
-        mov(dword_ptr(rdi), site.site.tag(has_capture));
+        mov(dword_ptr(rdi), site.site.tag(false));
         mov(dword_ptr(rdi + 4), eax);
-    );
-    Ok(())
-}
-
-/// Fills in the second word of the record that ends at `rdi`.
-fn write_capture_length(asm: &mut Assembler) -> Emitted {
-    emit!(asm;
-        mov(rax, gs(CURSOR));
-        lea(rcx, rdi - RECORD_HEAD_BYTES);
-        sub(rcx, rax);
-        mov(qword_ptr(rax + 8), rcx);
+        lea(rdi, rdi + HIT_BYTES);
     );
     Ok(())
 }

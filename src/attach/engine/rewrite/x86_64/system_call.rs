@@ -9,8 +9,8 @@ use crate::arch::Reg;
 use crate::attach::engine::rewrite::call_log::ALLOW;
 use crate::attach::engine::rewrite::function::ProgramPoint;
 use crate::attach::engine::rewrite::layout::{
-    BUFFER_START, CURSOR, ENTRY_CURSOR, ENTRY_DATA, ENTRY_PERMIT, ENTRY_RESULT, ENTRY_STAMP,
-    LAST_STAMP, LOG_CURSOR, PENDING_ENTRY, PENDING_RETURN, PERMIT_BYTES, PERMIT_DATA_MASK,
+    CURSOR, ENTRY_CURSOR, ENTRY_DATA, ENTRY_PERMIT, ENTRY_RESULT, ENTRY_STAMP, LAST_STAMP,
+    LOG_CURSOR, LOG_END, PENDING_ENTRY, PENDING_RETURN, PERMIT_BYTES, PERMIT_DATA_MASK,
     PERMIT_DESCRIPTOR, PERMIT_MAX_BYTES, PERMIT_NUMBER, PERMITS, PERMITS_LENGTH, SELECTOR,
     SELECTOR_AFTER_CALL, WORD_BYTES,
 };
@@ -45,7 +45,7 @@ pub fn before_call(asm: &mut Assembler, point: ProgramPoint, return_to: u64) -> 
         mov(rax, rdx);
         and(rax, in_area(rcx, PERMITS + PERMIT_DATA_MASK));
         add(rax, gs(LOG_CURSOR));
-        cmp(rax, BUFFER_START as i32 - ENTRY_DATA);
+        cmp(rax, LOG_END as i32 - ENTRY_DATA);
     );
     asm.jump_if(ConditionCode::a, done);
 

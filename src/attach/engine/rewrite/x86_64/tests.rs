@@ -11,12 +11,12 @@ use crate::attach::target::stops::{OPTIONS, Stop, Stops};
 use crate::base::LoadBias;
 use crate::dwarf::CfaRule;
 use crate::trace::raw::{Batch, Record, SiteId, Timebase};
+use crate::trace::shadow::{ChangeBatch, ShadowLayout};
 use crate::vars::plan::Plan;
 use crate::vars::plan::random::{DATA_BYTES, random_plans, sample_data};
 use std::process::{Child, Command};
 use std::rc::Rc;
 
-const SITE: SiteId = SiteId(5);
 const BIAS: LoadBias = LoadBias(0x5000);
 const CODE_BYTES: u64 = 1 << 20;
 /// Carry, parity, adjust, zero, sign and overflow.
@@ -32,6 +32,9 @@ struct Host {
     data: u64,
     /// The address of the made-up function. Its copy goes a page further on.
     site_pc: u64,
+    /// Each plan has a site of its own. Their cells are shared, as their keys are the same.
+    site: SiteId,
+    layout: ShadowLayout,
 }
 
 /// How far a thread in a stub has come.
@@ -109,15 +112,19 @@ impl Host {
             clock,
             data,
             site_pc,
+            site: SiteId(0),
+            layout: ShadowLayout::default(),
         }
     }
 
     /// Puts the thread at the start of the plan's stub, which a trap follows. Returns the copy, and
     /// the registers that the program has at the site, which depend on `seed`.
     fn enter(&mut self, plan: &Plan, seed: u64) -> (FunctionCopy, Registers) {
+        self.site.0 += 1;
         let site = CopySite {
             pc: self.site_pc,
-            site: SITE,
+            site: self.site,
+            cells: self.layout.assign(self.site, plan).unwrap().to_vec(),
             plan: plan.clone().into(),
             cfa: CfaRule::direct(Reg::RBP, 16),
         };
@@ -133,7 +140,7 @@ impl Host {
         let function = MovableFunction::new(texts, Vec::new(), true, |_| &[]).unwrap();
         let (copy, patch) = function.copy(at, &[site], options).unwrap();
         self.memory.write(at, &patch.copy).unwrap();
-        self.area.rewind();
+        self.area.rewind(&self.layout);
         // Stamps are taken in one way while the clock is zero, and in another after that.
         if seed.is_multiple_of(2) {
             self.clock.stamp_always();
@@ -208,17 +215,22 @@ impl Host {
             },
         };
         let mut hits = Vec::new();
-        for record in batch {
-            if let Record::Hit {
-                site,
-                frame,
-                capture,
-            } = record
-            {
-                assert_eq!(site, SITE);
-                hits.push((frame, capture.to_vec()));
+        let mirror = &mut self.area.mirror.borrow_mut();
+        let mut changes = ChangeBatch::new(batch, &self.layout, mirror);
+        changes.expand(|whole| {
+            for record in whole {
+                if let Record::Hit {
+                    site,
+                    frame,
+                    capture,
+                } = record
+                {
+                    assert_eq!(site, self.site);
+                    hits.push((frame, capture.to_vec()));
+                }
             }
-        }
+        });
+        assert!(changes.words.is_empty());
         hits
     }
 
@@ -279,6 +291,24 @@ fn a_stub_can_be_abandoned_at_any_instruction() {
         }
     }
     assert!(finished > 0);
+}
+
+/// What it has done to the shadow by then must not be lost, or the next stub would leave those words out.
+#[test]
+fn a_stub_that_is_run_again_captures_what_the_reference_does() {
+    let mut host = Host::start(DATA_BYTES as u64);
+    for (seed, plan) in plans(60) {
+        let (copy, _) = host.enter(&plan, seed);
+        for _ in 0..20 + seed * 3 {
+            if host.advance(&copy, Resume::Step) == Progress::Finished {
+                break;
+            }
+        }
+        host.hits();
+        let (copy, original) = host.enter(&plan, seed);
+        while host.advance(&copy, Resume::Run) == Progress::InStub {}
+        host.check_hit(&plan, &original);
+    }
 }
 
 /// The guarded part of the data is also unreadable here, so that any touch shows as a fault.

@@ -3,7 +3,8 @@
 use super::chunk::HEADER_BYTES;
 use super::compiler::{PlanCompiler, temporary};
 use crate::arch::Reg;
-use crate::attach::engine::rewrite::x86_64::asm::{Assembler, Emitted, emit};
+use crate::attach::engine::rewrite::layout::{SCRATCH, WORD_BYTES};
+use crate::attach::engine::rewrite::x86_64::asm::{Assembler, Emitted, emit, gs};
 use crate::vars::plan::{Arithmetic, Comparison, Operand, Temp};
 use iced_x86::ConditionCode;
 use iced_x86::code_asm::*;
@@ -97,16 +98,22 @@ pub fn thread_pointer(compiler: &mut PlanCompiler, to: Temp) -> Emitted {
 }
 
 pub fn emit_value(compiler: &mut PlanCompiler, value: Operand) -> Emitted {
-    let value = compiler.operand(value, rcx)?;
     let chunk = compiler.next_chunk(HEADER_BYTES + i32::from(VALUE_BYTES));
-    chunk.value_header(compiler.asm, VALUE_BYTES)?;
-    emit!(compiler.asm; mov(qword_ptr(rdi + chunk.data()), value));
-    Ok(())
+    if !compiler.cell.holds_one_value() {
+        chunk.value_header(compiler.asm, VALUE_BYTES)?;
+    }
+    let value = compiler.operand(value, rax)?;
+    chunk.data().put(compiler.asm, value)
 }
 
 pub fn emit_vector(compiler: &mut PlanCompiler, index: u8) -> Emitted {
     let chunk = compiler.next_chunk(HEADER_BYTES + i32::from(VECTOR_BYTES));
-    chunk.value_header(compiler.asm, VECTOR_BYTES)?;
-    emit!(compiler.asm; movups(xmmword_ptr(rdi + chunk.data()), VECTORS[usize::from(index)]));
+    let asm = &mut *compiler.asm;
+    chunk.value_header(asm, VECTOR_BYTES)?;
+    emit!(asm; movups(xmmword_ptr(SCRATCH as u64).gs(), VECTORS[usize::from(index)]));
+    for offset in [0, WORD_BYTES] {
+        emit!(asm; mov(rax, gs(SCRATCH + offset)));
+        chunk.data().plus(offset).put(asm, rax)?;
+    }
     Ok(())
 }

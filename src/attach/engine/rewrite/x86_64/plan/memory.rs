@@ -11,9 +11,9 @@ use crate::vars::plan::{Address, MAX_SCAN_BYTES, Operand, Temp};
 use iced_x86::ConditionCode;
 use iced_x86::code_asm::*;
 
-/// Reads of a known length up to this are copied without a loop. It takes two instructions a word,
-/// and covers the scalars and most structs.
-const UNROLLED_BYTES: u64 = 96;
+/// Up to this many words are compared without a loop. That covers the scalars and small structs, and each word
+/// takes some 60 bytes of code.
+const UNROLLED_WORDS: i32 = 6;
 
 /// Reads 1, 2, 4 or 8 bytes into `rax`, or goes to `failed`.
 pub fn read(asm: &mut Assembler, from: AsmMemoryOperand, size: i32, failed: CodeLabel) -> Emitted {
@@ -45,14 +45,14 @@ pub fn load(compiler: &mut PlanCompiler, to: Temp, from: Address, size: u8) -> E
 
 pub fn emit_bytes(compiler: &mut PlanCompiler, from: Address, len: Operand, max: u16) -> Emitted {
     match len {
-        Operand::Const(len @ 1..=UNROLLED_BYTES) if len <= u64::from(max) => {
-            copy_unrolled(compiler, from, len as u16)
+        Operand::Const(len @ 1..) if len <= u64::from(max) => {
+            copy_known_length(compiler, from, len as u16)
         }
         _ => copy_in_loop(compiler, from, len, max),
     }
 }
 
-fn copy_unrolled(compiler: &mut PlanCompiler, from: Address, len: u16) -> Emitted {
+fn copy_known_length(compiler: &mut PlanCompiler, from: Address, len: u16) -> Emitted {
     let chunk_bytes = HEADER_BYTES + i32::from(len.next_multiple_of(8));
     let chunk = compiler.next_chunk(chunk_bytes);
     let done = compiler.asm.label();
@@ -62,22 +62,50 @@ fn copy_unrolled(compiler: &mut PlanCompiler, from: Address, len: u16) -> Emitte
 
     let asm = &mut *compiler.asm;
     chunk.header(asm, ChunkKind::Memory, len)?;
-    let mut copied = 0;
-    while copied < i32::from(len) {
-        let piece = 1 << (i32::from(len) - copied).min(8).ilog2();
-        read(asm, rsi + copied, piece, failed)?;
-        let to = rdi + chunk.data() + copied;
-        if copied % 8 == 0 {
-            // The first piece of each word is stored whole, which pads it with zeros.
-            emit!(asm; mov(qword_ptr(to), rax));
-        } else if piece == 2 {
-            emit!(asm; mov(word_ptr(to), ax));
-        } else {
-            emit!(asm; mov(byte_ptr(to), al));
+    let in_whole_words = i32::from(len) / 8 * 8;
+    if in_whole_words <= 8 * UNROLLED_WORDS {
+        for offset in (0..in_whole_words).step_by(8) {
+            read(asm, rsi + offset, 8, failed)?;
+            chunk.data().plus(offset).put(asm, rax)?;
         }
-        copied += piece;
+    } else {
+        // Two words in each iteration, since a processor takes one branch in a cycle at most.
+        let in_pairs = in_whole_words / 16 * 16;
+        emit!(asm; xor(ecx, ecx));
+        let next_pair = asm.label_here();
+        for offset in [0, 8] {
+            read(asm, rsi + rcx + offset, 8, failed)?;
+            chunk.data().plus(offset).plus_rcx().put(asm, rax)?;
+        }
+        emit!(asm; add(ecx, 16); cmp(ecx, in_pairs));
+        asm.jump_if(ConditionCode::b, next_pair);
+        if in_pairs < in_whole_words {
+            read(asm, rsi + in_pairs, 8, failed)?;
+            chunk.data().plus(in_pairs).put(asm, rax)?;
+        }
+    }
+    if in_whole_words < i32::from(len) {
+        read_known_part(asm, in_whole_words, i32::from(len) - in_whole_words, failed)?;
+        chunk.data().plus(in_whole_words).put(asm, rax)?;
     }
     asm.bind(done);
+    Ok(())
+}
+
+/// Reads fewer than 8 bytes at `offset` from `rsi` into `rax`, padded with zeros. It uses `rdx`.
+fn read_known_part(asm: &mut Assembler, offset: i32, len: i32, failed: CodeLabel) -> Emitted {
+    let mut have = 0;
+    while have < len {
+        let piece = 1 << (len - have).ilog2();
+        if have > 0 {
+            emit!(asm; mov(rdx, rax));
+        }
+        read(asm, rsi + offset + have, piece, failed)?;
+        if have > 0 {
+            emit!(asm; shl(rax, 8 * have); or(rax, rdx));
+        }
+        have += piece;
+    }
     Ok(())
 }
 
@@ -89,8 +117,7 @@ fn copy_in_loop(compiler: &mut PlanCompiler, from: Address, len: Operand, max: u
     emit!(compiler.asm; mov(eax, u32::from(max)); cmp(rdx, rax); cmova(rdx, rax));
     address::compute(compiler, from)?;
     for_each_word(compiler, from, failed, |asm| {
-        emit!(asm; mov(qword_ptr(rdi + rcx + chunk.data()), rax));
-        Ok(())
+        chunk.data().plus_rcx().put(asm, rax)
     })?;
     chunk.close_memory(compiler.asm)?;
     compiler.asm.bind(done);

@@ -1,7 +1,7 @@
 //! Compiles a capture plan to x86-64. `vars::plan::interpret` is the reference for what each op
 //! means.
 //!
-//! `rdi` points into the buffer. It lags behind the next chunk by a distance that is known here, so
+//! `rdi` points into the buffer, where the next change goes. `r9` counts the bytes of the slot. It lags behind the next chunk by a distance that is known here, so
 //! that a run of chunks of fixed size moves it only once. `rsi` holds the address being read, `rdx`
 //! a length, `rcx` an index and `r8` a hash; `rax` is scratch. Temporaries live in the thread's area.
 //!
@@ -9,13 +9,14 @@
 //! instruction. That costs a stop, so `address` first checks each pointer.
 
 mod address;
+mod cell;
 mod chunk;
 mod compiler;
 mod compute;
 mod memory;
 mod string;
 
-pub use compiler::BORROWED;
+pub use compiler::registers_used;
 
 use super::asm::{Assembler, CodeLabel, Emitted, emit, gs};
 use super::guard::GuardRoutine;
@@ -24,22 +25,23 @@ use crate::attach::engine::rewrite::layout::{ITERATIONS_LEFT, element};
 use crate::attach::engine::rewrite::refusal::Unmovable;
 use crate::base::LoadBias;
 use crate::vars::plan::{Label, MAX_NESTING, Op, Slot};
+use cell::CellWord;
 use compiler::PlanCompiler;
 use iced_x86::ConditionCode;
+use iced_x86::code_asm::{r9, r9d};
 
-/// Emits the site's plan. Its chunks start `lag` bytes beyond `rdi`, which ends up just past them.
+/// Emits the site's plan. Its changes start at `rdi`, which ends up just past them.
 pub fn compile(
     asm: &mut Assembler,
     site: &CopySite,
     bias: LoadBias,
     guard: GuardRoutine,
-    lag: i32,
 ) -> Emitted {
-    let mut compiler = PlanCompiler::new(asm, site, bias, guard, lag);
-    for slot in &site.plan.slots {
-        compile_slot(&mut compiler, slot)?;
+    debug_assert_eq!(site.plan.slots.len(), site.cells.len());
+    for (slot, &cell) in site.plan.slots.iter().zip(&site.cells) {
+        compile_slot(&mut PlanCompiler::new(asm, site, bias, guard, cell), slot)?;
     }
-    compiler.catch_up()
+    Ok(())
 }
 
 /// The flow of control within one slot.
@@ -77,7 +79,10 @@ impl SlotFlow {
 
 fn compile_slot(compiler: &mut PlanCompiler, slot: &Slot) -> Emitted {
     let mut flow = SlotFlow::new(compiler.asm, slot);
-    compiler.opens_slot = true;
+    let has_length = !compiler.cell.holds_one_value();
+    if has_length {
+        emit!(compiler.asm; xor(r9d, r9d));
+    }
     for index in 0..=slot.ops.len() {
         if let Some(label) = flow.targets[index] {
             compiler.catch_up()?;
@@ -89,6 +94,10 @@ fn compile_slot(compiler: &mut PlanCompiler, slot: &Slot) -> Emitted {
     }
     debug_assert!(!compiler.opens_slot, "every slot emits a chunk");
     debug_assert!(flow.open_loops.is_empty());
+    if has_length {
+        compiler.catch_up()?;
+        CellWord::length(compiler.cell).put(compiler.asm, r9)?;
+    }
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use super::chunk::{ChunkStart, DIGEST_CHUNK_BYTES, HEADER_BYTES, abandon_digest,
 use super::compiler::PlanCompiler;
 use super::memory::read;
 use crate::arch::PAGE_BYTES;
-use crate::attach::engine::rewrite::layout::{HIGH_BITS, LOW_BITS};
+use crate::attach::engine::rewrite::layout::{HIGH_BITS, LOW_BITS, SCRATCH};
 use crate::attach::engine::rewrite::x86_64::asm::{Assembler, CodeLabel, Emitted, emit, gs};
 use crate::attach::engine::rewrite::x86_64::guard::{GuardRoutine, ReadExtent};
 use crate::vars::capture::ChunkKind;
@@ -29,19 +29,27 @@ pub fn emit_string(compiler: &mut PlanCompiler, from: Address, max: u16) -> Emit
     address::check(compiler, from, ReadExtent::Bytes(max), failed)?;
 
     let asm = &mut *compiler.asm;
-    let word_in_chunk = qword_ptr(rdi + rcx + chunk.data());
-    let found_nul = asm.label();
-    emit!(asm; xor(ecx, ecx));
+    let word_in_chunk = chunk.data().plus_rcx();
+    let may_have_nul = asm.label();
+    emit!(asm; xor(ecx, ecx); mov(r8, gs(LOW_BITS)); neg(r8));
     let next_word = asm.label_here();
-    read_word(asm, found_nul, failed)?;
-    emit!(asm; mov(word_in_chunk, rax); add(ecx, 8); cmp(ecx, u32::from(max)));
+    read_word(asm, failed)?;
+    // Only a NUL and the bytes above 0x80 have their high bit set after this subtraction.
+    emit!(asm; lea(rdx, rax + r8); test(gs(HIGH_BITS), rdx));
+    asm.jump_if(ConditionCode::ne, may_have_nul);
+    let has_no_nul = asm.label_here();
+    word_in_chunk.put(asm, rax)?;
+    emit!(asm; add(ecx, 8); cmp(ecx, u32::from(max)));
     asm.jump_if(ConditionCode::b, next_word);
     asm.jump(too_long);
 
-    asm.bind(found_nul);
+    asm.bind(may_have_nul);
+    find_nul(asm)?;
+    asm.jump_if(ConditionCode::e, has_no_nul);
     cut_at_nul(asm)?;
+    word_in_chunk.put(asm, rax)?;
     // The chunk's length counts the NUL.
-    emit!(asm; mov(word_in_chunk, rax); lea(edx, rcx + rdx + 1); add(ecx, 8));
+    emit!(asm; lea(edx, rcx + rdx + 1); add(ecx, 8));
     chunk.close_memory(asm)?;
     asm.bind(done);
     Ok(())
@@ -57,14 +65,14 @@ fn close_long_string(
     done: CodeLabel,
 ) -> Emitted {
     chunk.header(asm, ChunkKind::Memory, max)?;
-    emit!(asm; add(rdi, HEADER_BYTES + i32::from(max)));
+    emit!(asm; add(r9, HEADER_BYTES + i32::from(max)));
     let digest = ChunkStart {
         opens_slot: false,
         ..chunk
     };
     digest_string(asm, guard, digest)?;
     // The code at `done` has allowed for one header.
-    emit!(asm; add(rdi, DIGEST_CHUNK_BYTES - HEADER_BYTES));
+    emit!(asm; add(r9, DIGEST_CHUNK_BYTES - HEADER_BYTES));
     asm.jump(done);
     Ok(())
 }
@@ -79,7 +87,10 @@ fn digest_string(asm: &mut Assembler, guard: GuardRoutine, chunk: ChunkStart) ->
     let next_page = asm.label_here();
     guard.check(asm, ReadExtent::PageFromRcx, failed)?;
     let next_word = asm.label_here();
-    read_word(asm, found_nul, failed)?;
+    read_word(asm, failed)?;
+    emit!(asm; mov(rdx, rax); sub(rdx, gs(LOW_BITS)));
+    find_nul(asm)?;
+    asm.jump_if(ConditionCode::ne, found_nul);
     hash_word(asm)?;
     emit!(asm; add(ecx, 8); test(ecx, PAGE_BYTES as u32 - 1));
     asm.jump_if(ConditionCode::ne, next_word);
@@ -89,10 +100,9 @@ fn digest_string(asm: &mut Assembler, guard: GuardRoutine, chunk: ChunkStart) ->
     abandon_digest(asm, done)?;
 
     asm.bind(found_nul);
-    // While `r8` is in use, the hash waits in the place that it will take in the chunk.
-    emit!(asm; mov(chunk.digest_hash(), r8));
+    emit!(asm; mov(gs(SCRATCH), r8));
     cut_at_nul(asm)?;
-    emit!(asm; mov(r8, chunk.digest_hash()); add(edx, ecx); test(rax, rax));
+    emit!(asm; mov(r8, gs(SCRATCH)); add(edx, ecx); test(rax, rax));
     // A last word that starts with the NUL is no part of the string.
     asm.jump_if(ConditionCode::e, done);
     hash_word(asm)?;
@@ -100,26 +110,24 @@ fn digest_string(asm: &mut Assembler, guard: GuardRoutine, chunk: ChunkStart) ->
     chunk.digest(asm)
 }
 
-/// Reads the string's word at offset `rcx` into `rax`. If that has a NUL, it goes to `found_nul`
-/// with the lowest set bit of `rdx` at the top of that byte.
-fn read_word(asm: &mut Assembler, found_nul: CodeLabel, failed: CodeLabel) -> Emitted {
+/// Reads the string's word at offset `rcx` into `rax`.
+fn read_word(asm: &mut Assembler, failed: CodeLabel) -> Emitted {
     let have_word = asm.label();
     let by_bytes = asm.cold(move |asm| read_word_by_bytes(asm, have_word, failed));
     read(asm, rsi + rcx, 8, by_bytes)?;
     asm.bind(have_word);
-    // This is `(word - LOW_BITS) & !word & HIGH_BITS`, without a third register.
-    emit!(asm;
-        mov(rdx, rax);
-        sub(rdx, gs(LOW_BITS));
-        or(rdx, rax);
-        xor(rdx, rax);
-        and(rdx, gs(HIGH_BITS));
-    );
-    asm.jump_if(ConditionCode::ne, found_nul);
     Ok(())
 }
 
-/// At `found_nul`: clears what follows the NUL in `rax`, and leaves the NUL's index in `rdx`. It
+/// Expects the word less `LOW_BITS` in `rdx`. It sets the zero flag if the word has no NUL, and otherwise leaves the
+/// lowest set bit of `rdx` at the top of that byte.
+fn find_nul(asm: &mut Assembler) -> Emitted {
+    // This is `(word - LOW_BITS) & !word & HIGH_BITS`, without a third register.
+    emit!(asm; or(rdx, rax); xor(rdx, rax); and(rdx, gs(HIGH_BITS)));
+    Ok(())
+}
+
+/// After `find_nul` has found one: clears what follows the NUL in `rax`, and leaves the NUL's index in `rdx`. It
 /// uses `r8`.
 fn cut_at_nul(asm: &mut Assembler) -> Emitted {
     emit!(asm; lea(r8, rdx - 1); xor(r8, rdx); and(rax, r8); bsf(rdx, rdx); shr(edx, 3));
