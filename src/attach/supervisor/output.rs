@@ -29,7 +29,6 @@ pub struct EventOutput<'o> {
     pub tally: Tally,
     /// `None` if the probes may cost what they will.
     pub costs: Option<ProbeCosts>,
-    pub shadow: ShadowLayout,
     exact_time: bool,
     records_steps: bool,
     /// Reused for each trap's record.
@@ -45,7 +44,6 @@ impl<'o> EventOutput<'o> {
         EventOutput {
             exact_time: observer.needs().exact_time,
             records_steps: observer.needs().steps,
-            shadow: ShadowLayout::default(),
             delivery: Delivery::new(observer, timebase),
             clocks: Clocks::default(),
             tally: Tally::default(),
@@ -92,26 +90,40 @@ impl<'o> EventOutput<'o> {
             self.delivery.hits(task.id, words);
             return Some(words.len());
         }
-        let timebase = self.delivery.timebase;
-        let mirror = &mut area.mirror.borrow_mut();
-        let mut batch = ChangeBatch::new(Batch { words, timebase }, &self.shadow, mirror);
         if let Some(costs) = &mut self.costs {
-            costs.add_stubs(task.id, &mut batch);
+            let timebase = self.delivery.timebase;
+            let (batch, mirror) = (Batch { words, timebase }, &mut area.mirror.borrow_mut());
+            costs.add_stubs(
+                task.id,
+                &mut ChangeBatch::new(batch, &self.delivery.shadow, mirror),
+            );
         }
-        self.delivery.changes(task.id, &mut batch);
-        if !batch.words.is_empty() {
-            area.distrust();
+        self.delivery.changes(task.id, words, &area.mirror);
+        if area.mirror.borrow().is_lost {
             return None;
         }
         Some(words.len())
     }
 
-    /// Empties the buffer of a stopped task that is in no stub, or that will not go on in the one it is in.
-    pub fn empty_buffer(&mut self, task: &Task) {
+    pub fn shadow_layout(&mut self) -> &mut ShadowLayout {
+        &mut self.delivery.shadow
+    }
+
+    /// For a stopped task that will not go on in the stub that it is in. Its buffer is emptied.
+    pub fn abandon_stub(&mut self, task: &Task) {
         self.drain(task);
         if let Some(area) = &task.area {
-            area.rewind(&self.shadow);
+            self.start_afresh(task.id, area);
         }
+    }
+
+    /// Empties an area whose records have been taken, and whose last stub may not have been finished.
+    pub fn start_afresh(&mut self, user: TaskId, area: &Area) {
+        let changes = area.abandoned_changes(&self.delivery.shadow);
+        if !changes.is_empty() {
+            self.delivery.mend(user, ticks_now(), changes, &area.mirror);
+        }
+        area.rewind();
     }
 
     /// Hands over all that a stopped task has recorded.

@@ -183,7 +183,7 @@ fn deliver(
     if disposition != Disposition::Harmless {
         ptrace::set_registers(task.tid, &registers)?;
         if task.space.borrow().patcher.is_stub(actual.pc()) {
-            tracer.output.empty_buffer(task);
+            tracer.output.abandon_stub(task);
         }
         // Its pc is now an original one, whatever has been promoted. That matters for a namespace's
         // init, which survives a signal that it does not handle.

@@ -67,7 +67,7 @@ pub fn faulted(
 }
 
 fn restart_stub(tracer: &mut Tracer, task: &Task, registers: &mut Registers) {
-    tracer.output.empty_buffer(task);
+    tracer.output.abandon_stub(task);
     let patcher = &task.space.borrow().patcher;
     let point = patcher.roll_back(registers);
     registers.set_pc(patcher.continuation(point));
@@ -75,7 +75,7 @@ fn restart_stub(tracer: &mut Tracer, task: &Task, registers: &mut Registers) {
 
 /// Abandons the stub that the thread is in, records its hit as at a trap, and goes on behind it.
 fn record_in_place_of_stub(tracer: &mut Tracer, task: &Task, registers: &mut Registers) {
-    tracer.output.empty_buffer(task);
+    tracer.output.abandon_stub(task);
     let point = task.space.borrow().patcher.roll_back(registers);
     let found = task.space.borrow().patcher.traps.site_at(point.pc);
     if let Some((index, armed)) = found
@@ -117,7 +117,7 @@ fn give_area(tracer: &mut Tracer, task: &mut Task, registers: &mut Registers) ->
             return Ok(());
         }
     };
-    area.rewind(&tracer.output.shadow);
+    tracer.output.start_afresh(task.id, &area);
     area.forget_bad_pages();
     registers.set_area_base(area.base);
     task.stamps_seen = area.stamps();

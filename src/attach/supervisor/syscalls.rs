@@ -122,7 +122,10 @@ fn exited(
     call.result = Some(result);
 
     // The thread is outside any stub, so this is a chance to empty its buffer.
-    tracer.output.empty_buffer(task);
+    tracer.output.drain(task);
+    if let Some(area) = &task.area {
+        area.rewind();
+    }
     tracer.output.clocks.advance(arch::ticks_now());
 
     if footprint::give_way_to_call(tracer, task, &call, result) {

@@ -256,7 +256,7 @@ fn generate(
     let mut stubs = Vec::with_capacity(sites.len());
     for site in sites {
         let plan = tracer.output.observer().plan(site.site);
-        let Some(cells) = tracer.output.shadow.assign(site.site, &plan) else {
+        let Some(cells) = tracer.output.shadow_layout().assign(site.site, &plan) else {
             return Err("a line of the function has too many variables".into());
         };
         stubs.push(CopySite {

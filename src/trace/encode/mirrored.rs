@@ -1,9 +1,9 @@
-//! A hit's slots, from a stub's changes. The bytes are those that `slots` writes for a whole capture.
+//! A hit's slots, from a stub's changes. The bytes have the form that `slots` describes.
 //!
 //! Mostly the last slot that was written with a key is still in its cell of the mirror. Each change is then one
 //! edit, and a slot without changes needs no look at its words. A cell says that it has its key's last slot by a
 //! *mark*, which is made of that key and the current *era*. The mark goes when the key is written from another cell,
-//! and when anything else changes the cell. A new era voids all marks. One begins with each turn to another block, and
+//! and when anything else changes the cell. A new era voids all marks. One begins with each turn to another block or mirror, and
 //! when a whole capture is written with a key that a cell had.
 
 use super::bytes::{ByteWriter, EDITS_END};

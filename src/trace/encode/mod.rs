@@ -28,7 +28,7 @@ pub use bytes::{
 pub use slots::MAX_CAPTURE_WORDS;
 
 use super::raw::{self, Batch, Record, SiteId};
-use super::shadow::ChangeBatch;
+use super::shadow::{ChangeBatch, SHADOW_BYTES};
 use super::site::Site;
 use super::tally::{EventTally, TalliedSites};
 use bytes::{ByteWriter, LastHit};
@@ -40,9 +40,9 @@ use slots::{PreviousSlot, PreviousSlots};
 /// A block is closed once it has this many bytes, or its changed slots this many words.
 pub const BLOCK_BYTES: usize = 256 << 10;
 pub const BLOCK_WORDS: usize = 512 << 10;
-/// Nine bytes for each word, and five for each slot. The cells of a site may hold four times the words of a capture,
-/// and the target can claim that they do.
-const MAX_HIT_BYTES: usize = 64 * MAX_CAPTURE_WORDS;
+/// Nine bytes for each word, and five for each slot. A target that writes over its buffer can claim that the slots
+/// of a hit fill the whole shadow.
+const MAX_HIT_BYTES: usize = 2 * SHADOW_BYTES;
 
 /// A hit as an engine gave it.
 #[derive(Clone, Copy)]
@@ -112,8 +112,8 @@ pub struct Encoder {
     slots: Vec<Box<[u32]>>,
     /// By the engine's site id, once a stub's hit of the site has been met.
     stubs: Vec<Option<StubSite>>,
-    /// The block that a stub's hit was last written to.
-    stubs_block: u64,
+    /// The identities of the block that a stub's hit was last written to, and of the mirror that it came from.
+    last_turn: (u64, u64),
     keys: FxHashMap<u64, u32>,
     previous: PreviousSlots,
     scratch: Box<[u8]>,
@@ -127,7 +127,7 @@ impl Encoder {
             routes: Vec::new(),
             slots: Vec::new(),
             stubs: Vec::new(),
-            stubs_block: 0,
+            last_turn: (0, 0),
             keys: FxHashMap::default(),
             previous: PreviousSlots::default(),
             scratch,
@@ -214,7 +214,8 @@ impl Encoder {
         limit: usize,
         batch: &mut ChangeBatch,
     ) {
-        if std::mem::replace(&mut self.stubs_block, draft.identity) != draft.identity {
+        let turn = (draft.identity, batch.mirror.identity());
+        if std::mem::replace(&mut self.last_turn, turn) != turn {
             self.previous.era += 1;
         }
         loop {

@@ -2,7 +2,9 @@
 
 use crate::trace::note::Birth;
 use crate::trace::raw::{Batch, SiteId, TaskId, Timebase};
-use crate::trace::shadow::{Cell, ChangeBatch, Mirror, SHADOW_BYTES, ShadowLayout, change_tag};
+use crate::trace::shadow::{
+    Cell, ChangeBatch, Mirror, SHADOW_BYTES, ShadowLayout, abandoned_changes, change_tag,
+};
 use crate::trace::{Site, StreamItem, Synthetic};
 use crate::vars::capture::{ChunkKind, Header};
 use crate::vars::plan::{Address, Op, Plan, Slot};
@@ -119,7 +121,7 @@ proptest! {
             } else {
                 let words = &stub_records(site, cells, &slots, shadow);
                 if kind == 1 {
-                    mirror.take_abandoned_changes(words, shadow, &layout);
+                    mirror.mend(&abandoned_changes(words, shadow, &layout), &layout);
                     continue;
                 }
                 let timebase = Timebase { origin: 0, nanos_per_tick: 1 };

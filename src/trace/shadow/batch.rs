@@ -5,7 +5,7 @@
 //! half, and the second is the new value.
 
 use super::layout::{Cell, ShadowLayout};
-use super::mirror::Mirror;
+use super::mirror::{Change, Mirror};
 use crate::trace::raw::{Batch, STAMP, SiteId, Timebase};
 
 pub const CHANGE_BYTES: i32 = 16;
@@ -150,9 +150,9 @@ impl<'a> ChangeBatch<'a> {
     /// Tells of the site of each hit that is left, with the words that its slots have now. Nothing is read.
     pub fn preview(&mut self, mut tell: impl FnMut(SiteId, usize)) {
         let mut rest = self.words;
-        while let Some((&head, after)) = rest.split_first() {
+        while let Some(&head) = rest.first() {
+            skip_record(&mut rest);
             if head & 1 == 1 {
-                rest = after.get(1..).unwrap_or_default();
                 continue;
             }
             let site = SiteId(head as u32 / 2);
@@ -161,29 +161,37 @@ impl<'a> ChangeBatch<'a> {
                 captured += self.mirror.cells().slot(cell).len();
             }
             tell(site, captured);
-            rest = after;
         }
     }
 }
 
-impl Mirror {
-    /// A stub that was abandoned has made its changes in the shadow, and has left their records beyond the cursor.
-    /// Old records may follow those, so only the places are taken from them, and the values from `shadow`.
-    pub fn take_abandoned_changes(
-        &mut self,
-        beyond_cursor: &[u64],
-        shadow: &[u64],
-        layout: &ShadowLayout,
-    ) {
-        self.grow(layout);
-        let after_hit = beyond_cursor.get(1..).unwrap_or_default();
-        for &[head, _] in after_hit.as_chunks().0 {
-            let Some((start, word)) = changed_word(head) else {
-                return;
-            };
-            if layout.is_put_by_stubs(start, word) {
-                self.cells().set(start, word, shadow[start + word]);
-            }
+/// A stub that was abandoned has made its changes in the shadow, and has left their records beyond the cursor.
+/// Old records may follow those, so only the places are taken from them, and the values from `shadow`.
+pub fn abandoned_changes(
+    beyond_cursor: &[u64],
+    shadow: &[u64],
+    layout: &ShadowLayout,
+) -> Vec<Change> {
+    let mut changes = Vec::new();
+    let after_hit = beyond_cursor.get(1..).unwrap_or_default();
+    for &[head, _] in after_hit.as_chunks().0 {
+        let Some((start, word)) = changed_word(head) else {
+            break;
+        };
+        if layout.is_put_by_stubs(start, word) {
+            let value = shadow[start + word];
+            changes.push(Change { start, word, value });
         }
     }
+    changes
+}
+
+/// Takes the first hit, change or stamp off `words`. Returns the ticks if it was a stamp.
+pub fn skip_record(words: &mut &[u64]) -> Option<u64> {
+    let head = *words.split_off_first()?;
+    if head & 1 == 0 {
+        return None;
+    }
+    let second = *words.split_off_first()?;
+    (head as u32 == STAMP).then_some(second)
 }

@@ -31,7 +31,16 @@ const SIZES: [CellSize; 8] = [
     cells(4096, 12),
     cells(MAX_CAPTURE_BYTES / 8, 2),
 ];
-pub const SHADOW_BYTES: usize = 2584 << 10;
+pub const SHADOW_BYTES: usize = 8 * first_word_of(SIZES.len());
+
+/// Where the cells of the size with this index begin.
+const fn first_word_of(size: usize) -> usize {
+    if size == 0 {
+        return 0;
+    }
+    let CellSize { capacity, count } = SIZES[size - 1];
+    first_word_of(size - 1) + count * (Cell::FIRST_CHUNK_WORD + capacity)
+}
 
 /// The words of a cell are one that only the mirror uses, the slot's length in bytes, and its chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -66,8 +75,6 @@ pub struct ShadowLayout {
     /// By a slot's key and its index into `SIZES`.
     by_key: FxHashMap<(u64, usize), Cell>,
     pools: [CellPool; SIZES.len()],
-    /// How many words of the shadow are in use.
-    words: usize,
 }
 
 impl ShadowLayout {
@@ -101,12 +108,12 @@ impl ShadowLayout {
         let CellSize { capacity, count } = *SIZES.get(size)?;
         let pool = &mut self.pools[size];
         if pool.cells.len() < count {
+            let start =
+                first_word_of(size) + pool.cells.len() * (Cell::FIRST_CHUNK_WORD + capacity);
             let cell = Cell {
-                start: self.words as u32,
+                start: start as u32,
                 capacity: capacity as u32,
             };
-            self.words += Cell::FIRST_CHUNK_WORD + capacity;
-            assert!(self.words * 8 <= SHADOW_BYTES);
             pool.cells.push(cell);
             return Some(cell);
         }
@@ -117,6 +124,10 @@ impl ShadowLayout {
                 return Some(cell);
             }
         }
+        // The stub of a single value has not saved the register that a larger cell needs.
+        if size == 0 {
+            return None;
+        }
         self.next_cell(size + 1, taken)
     }
 
@@ -126,8 +137,8 @@ impl ShadowLayout {
         self.by_site.get(site.0 as usize).map_or(&[], |cells| cells)
     }
 
-    pub(super) fn words(&self) -> usize {
-        self.words
+    pub(super) fn has_cells(&self) -> bool {
+        !self.by_key.is_empty()
     }
 
     /// Whether a cell starts at `start`, and stubs keep this word of it.
@@ -149,10 +160,9 @@ impl ShadowLayout {
         false
     }
 
-    /// The cells that hold one value and start at this word or later.
-    pub(super) fn value_cells_from(&self, word: usize) -> &[Cell] {
-        let cells = &self.pools[0].cells;
-        &cells[cells.partition_point(|cell| (cell.start as usize) < word)..]
+    /// The cells that hold one value, in the order in which they were given out.
+    pub(super) fn value_cells(&self) -> &[Cell] {
+        &self.pools[0].cells
     }
 }
 
@@ -189,8 +199,6 @@ fn cells_are_shared_once_the_shadow_is_full_but_never_within_a_site() {
         first_cells.push(cells[0]);
     }
     assert!(first_cells.iter().all(|&cell| cell == first_cells[0]));
-    let all_words = SIZES.map(|size| size.count * (Cell::FIRST_CHUNK_WORD + size.capacity));
-    assert!(all_words.iter().sum::<usize>() * 8 <= SHADOW_BYTES);
 
     let too_many = Plan {
         slots: (0..100).map(slot).collect(),

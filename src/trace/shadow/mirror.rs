@@ -1,30 +1,69 @@
 //! Our copy of one thread's shadow, as it was at the record that is being read.
 
-use super::layout::{Cell, ShadowLayout};
+use super::layout::{Cell, SHADOW_BYTES, ShadowLayout};
 use crate::vars::capture::{ChunkKind, Header};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The word of a cell in which its reader can leave a mark.
 const MARK_WORD: usize = 0;
 
-#[derive(Default)]
+/// The new value of a word of the cell that begins at `start`.
+pub struct Change {
+    pub(super) start: usize,
+    pub(super) word: usize,
+    pub(super) value: u64,
+}
+
 pub struct Mirror {
+    /// Empty until a stub has a cell. Only the pages that are used take memory.
     words: Vec<u64>,
+    /// How many of the cells that hold one value have been given their length and header.
+    value_cells: usize,
+    identity: u64,
+    /// Some changes were never applied, so it is wrong from now on.
+    pub is_lost: bool,
+}
+
+impl Default for Mirror {
+    fn default() -> Mirror {
+        static MIRRORS: AtomicU64 = AtomicU64::new(0);
+        Mirror {
+            words: Vec::new(),
+            value_cells: 0,
+            identity: MIRRORS.fetch_add(1, Ordering::Relaxed),
+            is_lost: false,
+        }
+    }
 }
 
 impl Mirror {
     /// Takes in the cells that have been given out since the last call. In the shadow they start as zeros.
     pub(super) fn grow(&mut self, layout: &ShadowLayout) {
-        let known = self.words.len();
-        if known == layout.words() {
-            return;
+        if self.words.is_empty() && layout.has_cells() {
+            self.words = vec![0; SHADOW_BYTES / 8];
         }
-        self.words.resize(layout.words(), 0);
-        for cell in layout.value_cells_from(known) {
+        for cell in &layout.value_cells()[self.value_cells..] {
             let start = cell.start as usize;
             self.words[start + Cell::LENGTH_WORD] = 16;
             self.words[start + Cell::FIRST_CHUNK_WORD] =
                 Header::new(ChunkKind::Value, 0, 8, true).0;
+            self.value_cells += 1;
+        }
+    }
+
+    /// Unlike that of any other mirror.
+    pub fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    /// Applies changes that belong to no hit.
+    pub fn mend(&mut self, changes: &[Change], layout: &ShadowLayout) {
+        self.grow(layout);
+        for &Change { start, word, value } in changes {
+            if self.words[start + word] != value {
+                self.cells().set(start, word, value);
+            }
         }
     }
 

@@ -23,7 +23,8 @@ mod layout;
 mod mirror;
 
 pub use batch::{
-    CHANGE_BYTES, ChangeBatch, ChangeRecord, change_tag, next_change, next_changed_cell,
+    CHANGE_BYTES, ChangeBatch, ChangeRecord, abandoned_changes, change_tag, next_change,
+    next_changed_cell, skip_record,
 };
 pub use layout::{Cell, SHADOW_BYTES, ShadowLayout};
-pub use mirror::{Mirror, MirrorCells};
+pub use mirror::{Change, Mirror, MirrorCells};

@@ -13,12 +13,13 @@ use super::shared_clock::NO_STAMP;
 use crate::arch::{PAGE_BYTES, USER_ADDRESS_END};
 use crate::attach::sys::shared::SharedMemory;
 use crate::attach::target::inject::Injector;
-use crate::trace::shadow::{Mirror, ShadowLayout};
+use crate::trace::shadow::{self, Change, Mirror, ShadowLayout};
 use crate::vars::capture::DIGEST_MULTIPLIER;
 use crate::vars::plan::MAX_SCAN_BYTES;
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 pub struct Area {
@@ -28,9 +29,8 @@ pub struct Area {
     /// The offset up to which records have been handed over.
     taken: Cell<usize>,
     has_bad_pages: Cell<bool>,
-    pub mirror: RefCell<Mirror>,
-    /// Records have been lost, so the mirror is wrong.
-    is_distrusted: Cell<bool>,
+    /// Records that wait for their turn keep it too.
+    pub mirror: Rc<RefCell<Mirror>>,
 }
 
 impl Area {
@@ -45,13 +45,12 @@ impl Area {
             shared,
             taken: Cell::new(BUFFER_START),
             has_bad_pages: Cell::new(false),
-            mirror: RefCell::default(),
-            is_distrusted: Cell::new(false),
+            mirror: Rc::default(),
         };
         area.set(LOW_BITS, 0x0101_0101_0101_0101);
         area.set(HIGH_BITS, 0x8080_8080_8080_8080);
         area.set(MULTIPLIER, DIGEST_MULTIPLIER);
-        area.reset_cursor();
+        area.rewind();
         Ok(area)
     }
 
@@ -95,37 +94,32 @@ impl Area {
     }
 
     /// The records from those that were taken last to a value that the cursor has had. `None` means that
-    /// the target has written over that value.
+    /// the target has written over that value, or over earlier records.
     pub fn take_up_to(&self, cursor: u64) -> Option<&[u64]> {
         let start = self.taken.get();
         let end = cursor.wrapping_sub(self.base) as usize;
         let is_right =
             end.is_multiple_of(WORD_BYTES as usize) && (start..=BUFFER_END).contains(&end);
-        if !is_right || self.is_distrusted.get() {
-            self.distrust();
+        let mirror = &mut self.mirror.borrow_mut();
+        mirror.is_lost |= !is_right;
+        if mirror.is_lost {
             return None;
         }
         self.taken.set(end);
         Some(self.shared.finished(start..end))
     }
 
-    /// Has every later `take_up_to` fail.
-    pub fn distrust(&self) {
-        self.is_distrusted.set(true);
-    }
-
-    /// Empties the buffer, and has the next hit stamped. The thread must be stopped, and its records must have
-    /// been taken. If it is in a stub, it must not go on there.
-    pub fn rewind(&self, layout: &ShadowLayout) {
+    /// What a stub that was not finished has done to the shadow. The thread must be stopped or gone, and its records
+    /// must have been taken.
+    pub fn abandoned_changes(&self, layout: &ShadowLayout) -> Vec<Change> {
         let beyond_cursor = self.shared.finished(self.taken.get()..BUFFER_END);
         let shadow = self.shared.finished(SHADOW_START..BUFFER_START);
-        self.mirror
-            .borrow_mut()
-            .take_abandoned_changes(beyond_cursor, shadow, layout);
-        self.reset_cursor();
+        shadow::abandoned_changes(beyond_cursor, shadow, layout)
     }
 
-    fn reset_cursor(&self) {
+    /// Empties the buffer, and has the next hit stamped. The thread must be stopped outside any
+    /// stub, and its records must have been taken.
+    pub fn rewind(&self) {
         self.taken.set(BUFFER_START);
         self.set(CURSOR, self.base + BUFFER_START as u64);
         self.set(LAST_STAMP, NO_STAMP);

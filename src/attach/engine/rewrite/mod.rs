@@ -16,7 +16,8 @@
 //!    original addresses.
 //! 3. A stub's record counts only once the cursor has moved past it, in a single store. Until then
 //!    the stub can be abandoned and run again, which is how a full buffer, a missing one and a
-//!    signal are all handled.
+//!    signal are all handled. What it has done to the shadow by then stays, and whoever abandons it
+//!    must hand over `Area::abandoned_changes`.
 //!
 //! Stubs never touch the stack. They keep their state in the thread's `Area`, which they find
 //! through a register that programs seldom use. Whatever a stub cannot deal with makes it fault,

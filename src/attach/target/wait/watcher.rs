@@ -277,11 +277,7 @@ impl Watcher {
             return None;
         }
         let pid = procfs::process_of(tid);
-        // An exec waits for the process's other threads to be reaped. If that falls to us while we
-        // wait for the exec, both wait for ever.
-        let would_deadlock =
-            candidate.is_locked && procfs::threads(pid).into_iter().any(procfs::is_our_tracee);
-        if would_deadlock || !candidate.ticket.is_some_and(Ticket::is_valid) {
+        if !candidate.ticket.is_some_and(Ticket::is_valid) {
             self.release(candidate);
             self.look_for(tid);
             return None;

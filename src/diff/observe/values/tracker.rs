@@ -88,6 +88,9 @@ impl<'t> ValueTracker<'t> {
                 if self.examined.get(id) == Some(&(versions, frame.serial)) {
                     continue;
                 }
+                if let Some(examined) = self.examined.get_mut(id) {
+                    *examined = Default::default();
+                }
                 let likeness = spaces.likeness(good.words(slots.good), bad.words(slots.bad));
                 let has_addresses = likeness == CaptureLikeness::Addresses;
                 self.address_changes += u64::from(has_addresses);
@@ -123,6 +126,10 @@ impl<'t> ValueTracker<'t> {
             self.examined.resize(id + 1, Default::default());
         }
         self.examined[id] = (versions, frame.serial);
+        // A variable can return to an earlier slot, and must not pass for alike there unseen.
+        if let Some(alike) = self.alike_versions.get_mut(id) {
+            *alike = Pair::default();
+        }
     }
 
     #[inline(never)]

@@ -140,7 +140,9 @@ impl Host {
         let function = MovableFunction::new(texts, Vec::new(), true, |_| &[]).unwrap();
         let (copy, patch) = function.copy(at, &[site], options).unwrap();
         self.memory.write(at, &patch.copy).unwrap();
-        self.area.rewind(&self.layout);
+        let abandoned = self.area.abandoned_changes(&self.layout);
+        self.area.mirror.borrow_mut().mend(&abandoned, &self.layout);
+        self.area.rewind();
         // Stamps are taken in one way while the clock is zero, and in another after that.
         if seed.is_multiple_of(2) {
             self.clock.stamp_always();

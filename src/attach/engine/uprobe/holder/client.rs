@@ -18,8 +18,7 @@ use tracing::debug;
 
 const NAME: &CStr = c"stepdiff-hold";
 /// How long the holder may take to answer, or to end. An answer takes microseconds for each thread,
-/// unless a seize meets an exec: that waits for the threads which are seized already, while the
-/// seize waits for the exec.
+/// unless a seize has to wait for an exec, which may be reading from a slow disk.
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
 /// How often we look whether the holder has ended. It is no child of ours, so we cannot wait.
 const END_POLL: Duration = Duration::from_micros(100);

@@ -83,7 +83,7 @@ fn answer(socket: &UnixStream, threads: &mut SeizedThreads) -> io::Result<()> {
         HolderRequest::Seize(pid) => {
             let seizure = seize_threads(pid, || {
                 threads.handle_stops();
-                threads.resume_held();
+                threads.resume_exiting();
             });
             match seizure.refusal {
                 Some((_, error)) => Err(error),
@@ -265,6 +265,16 @@ impl SeizedThreads<'_> {
             _ => self.resume(tid, 0),
         }
         true
+    }
+
+    /// For a seize that waits for an exec. The reader waits for us meanwhile, and so would never let them go.
+    fn resume_exiting(&mut self) {
+        let is_exiting = |_: &i32, hold: &mut Hold| matches!(hold.reason, HoldReason::Exits);
+        let exiting: Vec<_> = self.held.extract_if(is_exiting).collect();
+        for (tid, _) in exiting {
+            self.resume(tid, 0);
+        }
+        self.reader_still_since = Instant::now();
     }
 
     /// Resumes the held threads whose wait is over.
