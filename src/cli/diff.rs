@@ -1,6 +1,6 @@
 //! `stepdiff diff`
 
-use super::common::{self, Common};
+use super::common;
 use super::report::{self, ReportArgs, TROUBLE};
 use super::scope::{ScopeArgs, ScopeError};
 use crate::base::{Pair, Side, remark};
@@ -60,6 +60,8 @@ enum Error {
     CalibratedLogs,
     #[error("{} cannot be read to its end, so it is not known whether the runs agree; record that run again", .0.display())]
     Broken(PathBuf),
+    #[error("{} has no process, because none was caught; check the name that was waited for, and record that run again", .0.display())]
+    NoProcess(PathBuf),
     #[error(transparent)]
     Trace(#[from] trace::Error),
     #[error(transparent)]
@@ -73,7 +75,7 @@ enum DiffOperand {
     Log(Log),
 }
 
-pub fn run(args: Args, _common: &Common) -> u8 {
+pub fn run(args: Args) -> u8 {
     args.compare()
         .unwrap_or_else(|error| common::fail(error, TROUBLE))
 }
@@ -118,6 +120,19 @@ impl Args {
     }
 
     fn compare_traces(&self, traces: Pair<&Trace>) -> Result<u8, Error> {
+        for side in Side::BOTH {
+            require_process(traces[side], self.paths()[side])?;
+        }
+        let status = self.compare_events_or_words(traces)?;
+        for side in Side::BOTH {
+            if traces[side].is_broken() && status == 0 {
+                return Err(Error::Broken(self.paths()[side].clone()));
+            }
+        }
+        Ok(status)
+    }
+
+    fn compare_events_or_words(&self, traces: Pair<&Trace>) -> Result<u8, Error> {
         let mut options = Options {
             no_mask: self.words.no_mask,
             ..self.report.options()
@@ -126,6 +141,9 @@ impl Args {
             remark(format_args!("warning: {warning}"));
         }
         if self.words.is_given() {
+            if !self.also_good.is_empty() || !self.also_bad.is_empty() {
+                remark("warning: --also-good and --also-bad are not used when words are compared");
+            }
             let names = self.paths().map(|path| path.display().to_string());
             let logs = words::logs_of(
                 names.each_ref().map(String::as_str),
@@ -140,12 +158,6 @@ impl Args {
             }
             return self.compare_logs(&logs);
         }
-        let open_all = |paths: &[PathBuf]| {
-            paths
-                .iter()
-                .map(|path| Trace::open(path))
-                .collect::<Result<Vec<_>, _>>()
-        };
         let (also_good, also_bad) = (open_all(&self.also_good)?, open_all(&self.also_bad)?);
         let mut report = diff::compare(traces.good, traces.bad, &also_good, &also_bad, &options);
         if !report.look_next.is_empty() && !report.context.is_empty() && options.calls.is_none() {
@@ -157,15 +169,9 @@ impl Args {
             options: &options,
             proof: &[],
         };
-        let status = self
+        Ok(self
             .report
-            .deliver(&page, &report, |mut out| diff::render(&report, &mut out))?;
-        for side in Side::BOTH {
-            if traces[side].is_broken() && !report.diverged {
-                return Err(Error::Broken(self.paths()[side].clone()));
-            }
-        }
-        Ok(status)
+            .deliver(&page, &report, |mut out| diff::render(&report, &mut out))?)
     }
 
     fn compare_logs(&self, logs: &Pair<Log>) -> Result<u8, Error> {
@@ -195,4 +201,24 @@ fn open(path: &Path) -> Result<DiffOperand, Error> {
         &path.display().to_string(),
         input.reader,
     )?))
+}
+
+fn open_all(paths: &[PathBuf]) -> Result<Vec<Trace>, Error> {
+    let mut traces = Vec::new();
+    for path in paths {
+        let trace = ShowInput::open(path)?.into_trace()?;
+        require_process(&trace, path)?;
+        traces.push(trace);
+    }
+    Ok(traces)
+}
+
+fn require_process(trace: &Trace, path: &Path) -> Result<(), Error> {
+    if !trace.tasks().is_empty() {
+        return Ok(());
+    }
+    if trace.is_broken() {
+        return Err(Error::Broken(path.into()));
+    }
+    Err(Error::NoProcess(path.into()))
 }

@@ -81,7 +81,7 @@ pub fn run() -> ExitCode {
         Some(Command::Why(args)) => why::run(*args, common),
         Some(Command::Record(args)) => record::run(*args, common),
         Some(Command::Show(args)) => show::run(args),
-        Some(Command::Diff(args)) => diff::run(args, common),
+        Some(Command::Diff(args)) => diff::run(args),
         Some(Command::View(args)) => view::run(args),
         Some(Command::Doctor(args)) => doctor::run(args),
         Some(Command::Dtrace(_)) => {

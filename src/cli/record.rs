@@ -150,7 +150,20 @@ fn report(recorded: &Recorded, options: &RecordOptions) {
 
 /// Names the files that may hold secrets: those that no package manager has put there.
 fn tell_of_kept_files(kept: &[Bytes], options: &RecordOptions) {
-    const INSTALLED: [&str; 5] = ["/usr", "/lib", "/lib64", "/bin", "/sbin"];
+    // Not all of `/usr`, since containers keep their programs' own files in `/usr/src` and `/usr/local`.
+    const INSTALLED: [&str; 11] = [
+        "/usr/bin",
+        "/usr/sbin",
+        "/usr/lib",
+        "/usr/lib64",
+        "/usr/libexec",
+        "/usr/share",
+        "/usr/include",
+        "/lib",
+        "/lib64",
+        "/bin",
+        "/sbin",
+    ];
     /// More would push the program's own last lines off the screen.
     const MOST_NAMED: usize = 12;
 

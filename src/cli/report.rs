@@ -4,8 +4,7 @@ use crate::base::{check_output, create_output};
 use crate::diff::Options;
 use crate::diff::html;
 use crate::trace::Trace;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -68,11 +67,7 @@ impl ReportArgs {
             {
                 return Err(Error::PageIsInput(path.clone()));
             }
-            let mut start = [0; 16];
-            let is_read = File::open(path)
-                .and_then(|mut file| file.read_exact(&mut start))
-                .is_ok();
-            if is_read && Trace::has_signature(&start) {
+            if Trace::is_at(path) {
                 return Err(Error::PageIsTrace(path.clone()));
             }
         }

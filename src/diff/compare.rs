@@ -191,6 +191,12 @@ fn add_rest_of(mut ledger: LedgerContents, report: &mut Report, options: &Option
         let is_cause = cause.is_some_and(|cause| rank::is_part_of(&entry.item, cause));
         (!is_cause, !entry.read)
     });
+    let items = report.context.iter_mut().map(|entry| &mut entry.item);
+    for item in items.chain(report.cause.as_mut().map(|cause| &mut cause.item)) {
+        if let ContextItem::File(path) = item {
+            *path = report.secrets.hide(path);
+        }
+    }
 }
 
 /// What is known after a `walk`.

@@ -46,7 +46,7 @@ impl LedgerContents {
     pub fn set_findings_aside(&mut self, removed: Vec<(DraftFinding, Noise)>, options: &Options) {
         for (DraftFinding { finding, .. }, rule) in removed {
             *self.set_aside.entry(rule).or_default() += finding.count;
-            if options.show_noise {
+            if options.show_noise && self.examples.len() < MAX_EXAMPLES {
                 self.examples.push(SetAside {
                     rule,
                     location: finding.location,

@@ -90,8 +90,13 @@ impl<'v> DifferingParts<'v> {
     fn compare(&mut self, path: &str, values: Pair<&'v Value>, mut origin: PartOrigin<'v>) {
         use Data::{Absent, List, Map, Pointer, Struct, Text};
         match (&values.good.data, &values.bad.data) {
-            (good, bad) if are_equivalent(good, bad) => {}
+            (Absent(_), Absent(_)) => {}
             (Absent(_), _) | (_, Absent(_)) => self.unknown += 1,
+            // Only their types tell text from bytes, or a list from a tuple.
+            _ if is_of_script(values.good) && values.good.ty != values.bad.ty => {
+                self.add(path, values, origin)
+            }
+            (good, bad) if are_equivalent(good, bad) => {}
             (List { .. }, List { .. }) | (Map { .. }, Map { .. })
                 if let Some(syntax) = ValueSyntax::of(values.good.ty) =>
             {
@@ -190,7 +195,7 @@ impl<'v> DifferingParts<'v> {
     }
 
     /// Names the items that differ, and those that only one run has. If they are many, or if the
-    /// difference lies beyond what was captured, the container differs as a whole.
+    /// lengths differ, the container differs as a whole.
     fn compare_script_container(
         &mut self,
         path: &str,

@@ -1,6 +1,19 @@
 //! What can be told from a line of source without parsing it, in any of the languages that are
 //! traced.
 
+use crate::vars::ScriptLanguage;
+
+/// A script's line up to its comment. It may end early, at a comment's mark within a string.
+pub fn without_script_comment(line: &str, language: Option<ScriptLanguage>) -> &str {
+    let mark = match language {
+        None => return line,
+        Some(ScriptLanguage::Lua) => "--",
+        // Without a space before it, `#` has other meanings in a shell and in Perl.
+        Some(_) => " #",
+    };
+    line.split_once(mark).map_or(line, |(code, _)| code)
+}
+
 fn is_name_char(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
@@ -32,6 +45,8 @@ fn is_assignment(after: &str) -> bool {
     let operand = after.trim_start_matches(['+', '-', '*', '/', '%', '|', '&', '^', ':']);
     after.starts_with("++")
         || after.starts_with("--")
+        || after.starts_with("<<=")
+        || after.starts_with(">>=")
         || operand.starts_with('=') && !operand.starts_with("==") && !operand.starts_with("=>")
 }
 
@@ -166,6 +181,7 @@ mod tests {
         let line = r#"con->flags |= f("rand()", a / b); /* time() */ n++; // x = 1"#;
         assert_eq!(called(line).collect::<Vec<_>>(), ["f"]);
         assert_eq!(assigned(line).collect::<Vec<_>>(), ["flags", "n"]);
+        assert_eq!(assigned("a <<= 1; b <= c >> d;").collect::<Vec<_>>(), ["a"]);
     }
 
     #[test]

@@ -74,6 +74,7 @@ pub fn is_shell_command(language: ScriptLanguage, arguments: &[impl AsRef<[u8]>]
     let mut rest = arguments.iter().skip(1).map(AsRef::as_ref);
     while let Some(argument) = rest.next() {
         match argument {
+            b"--rcfile" | b"--init-file" => _ = rest.next(),
             [b'-', b'-', _, ..] => {}
             [b'-' | b'+', letters @ ..] if letters != b"-" => {
                 if letters.contains(&b'c') {

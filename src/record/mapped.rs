@@ -8,7 +8,7 @@ use crate::trace::raw::TaskId;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
-/// Anonymous mappings are widened to multiples of this, so that a process whose memory creeps needs few notes.
+/// Anonymous mappings are widened to multiples of this, so that a process whose memory grows slowly needs few notes.
 const GRAIN: u64 = 1 << 20;
 
 #[derive(Default)]

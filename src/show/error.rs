@@ -11,6 +11,8 @@ pub enum Error {
     Read { path: PathBuf, source: io::Error },
     #[error("cannot write {}: {source}", path.display())]
     Export { path: PathBuf, source: io::Error },
+    #[error("--perfetto {} would write over a trace; choose another name", .0.display())]
+    ExportIsTrace(PathBuf),
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
     #[error(

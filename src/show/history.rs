@@ -77,7 +77,7 @@ impl<'t> History<'t> {
         if self.followed.iter().flatten().any(Option::is_some) {
             return format!(
                 "no event that passes has a value for `{name}`; it may be optimised out, or lie deeper \
-                 than was recorded, which --vars deep mends"
+                 than was recorded, in which case record with --vars deep"
             );
         }
         let variables = probes_of(self.trace).flat_map(Probe::variables_and_globals);

@@ -60,6 +60,9 @@ pub fn show(
             printed = Some(walk.print(&mut json::JsonPrinter::new(&filter), out)?)
         }
         OutputFormat::Summary { json } => summary::write(&trace, &filter, *json, out)?,
+        OutputFormat::Perfetto(file) if Trace::is_at(file) => {
+            return Err(Error::ExportIsTrace(file.clone()));
+        }
         OutputFormat::Perfetto(file) => {
             let exported = perfetto::export(&trace, &filter, file);
             exported.map_err(|source| Error::Export {

@@ -173,7 +173,9 @@ fn write_table(summary: &Summary, tasks: &[&RecordedTask], out: &mut dyn Write) 
         row("not probed", &format!("{count} sites: {reason}"))?;
     }
     for warning in summary.warnings {
-        row("warning", &warning.replace('\n', " "))?;
+        for (index, line) in warning.lines().enumerate() {
+            row(if index == 0 { "warning" } else { "" }, line)?;
+        }
     }
     for task in tasks {
         let is_main_thread = task.process == task.id;

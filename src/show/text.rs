@@ -260,8 +260,9 @@ impl<'o> TextPrinter<'o> {
                     self.line.add(QUIET, format_args!(" (last seen {earlier})"));
                 }
             }
-            // A value that the optimiser hides for a line or two has not changed when it is back.
-            if value != UNKNOWN_VALUE {
+            // A value that the optimiser hides for a line or two has not changed when it is back. One that
+            // is not set yet must not keep the first real value from being shown.
+            if style != QUIET {
                 frame.by_variable.insert(key, value);
             }
         }

@@ -8,9 +8,10 @@ use super::note::Note;
 use super::position::{EventPosition, SiteSet};
 use super::raw::SiteId;
 use super::reader::Trace;
-use super::site::{Probe, Site};
+use super::site::{Probe, ProbeKind, Site};
 use super::stream::{Hit, ItemRef, Stream, StreamItem};
 use super::tasks::RecordedTask;
+use crate::vars::{Role, Variable};
 use std::ops::Range;
 
 /// One event, for as long as its stream stands at it.
@@ -40,6 +41,31 @@ impl FiredProbe<'_> {
     /// How many functions are running, this one and inlined ones included.
     pub fn depth(&self) -> usize {
         self.hit.step.depth + self.probe.inlined_into.len()
+    }
+
+    /// Whether the variable's memory still holds whatever was there before: it is ahead of the prologue or of its
+    /// declaration.
+    pub fn is_unset(&self, variable: &Variable) -> bool {
+        if !variable.is_in_memory()
+            || variable.role == Role::Static
+            || self.probe.language.is_some()
+        {
+            return false;
+        }
+        if self.hit.site.entry && self.probe.kind == ProbeKind::Statement {
+            return true;
+        }
+        // The head of a loop declares its variable, and is passed again.
+        let trace = self.hit.stream().trace();
+        let previous = self
+            .hit
+            .step
+            .previous
+            .and_then(|site| trace.site(site).probes.last());
+        let has_run_line = previous.is_some_and(|previous| previous.line >= variable.line);
+        let line = self.probe.line;
+        variable.role == Role::Local
+            && (variable.line > line || (variable.line == line && !has_run_line))
     }
 }
 

@@ -100,6 +100,15 @@ impl Trace {
         start.starts_with(block::MAGIC) || is_cut_within_signature
     }
 
+    /// Whether there is a file at this path that claims to be a trace.
+    pub fn is_at(path: &Path) -> bool {
+        let mut start = [0; block::SIGNATURE_BYTES];
+        // Opening a named pipe would wait for its other end.
+        path.is_file()
+            && File::open(path).is_ok_and(|mut file| file.read_exact(&mut start).is_ok())
+            && Trace::has_signature(&start)
+    }
+
     pub fn open(path: &Path) -> Result<Trace, Error> {
         let file = File::open(path).map_err(Error::io(path))?;
         Trace::from_file(file, path)

@@ -250,11 +250,11 @@ fn draw_stack(frame: &mut Frame, area: Rect, run: &Run) {
 /// The parts in which a variable differs from its namesake in the other run.
 fn differences(row: &VariableRow, side: Side, other: &Run) -> Vec<ShownPart> {
     match other.variables.iter().find(|it| it.name == row.name) {
-        Some(namesake) => shown_parts(
+        Some(namesake) if !row.is_unset && !namesake.is_unset => shown_parts(
             &row.name,
             Pair::seen_from(side, &row.value, &namesake.value),
         ),
-        None => Vec::new(),
+        _ => Vec::new(),
     }
 }
 

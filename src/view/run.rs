@@ -20,6 +20,8 @@ pub struct VariableRow {
     /// It outlives its frame.
     pub is_static: bool,
     pub is_global: bool,
+    /// Its value is whatever was in its memory before.
+    pub is_unset: bool,
 }
 
 /// The last event of the frame that is looked at.
@@ -117,6 +119,7 @@ impl<'t> Run<'t> {
                 last_seen: shown.last_seen,
                 is_static: shown.variable.role == Role::Static,
                 is_global: shown.is_global,
+                is_unset: fired.is_unset(shown.variable),
             });
         }
         self.frame_event = Some(FrameEvent {

@@ -292,6 +292,65 @@ fn a_crash_has_its_line_its_stack_and_its_values() {
 }
 
 #[test]
+fn a_fault_that_was_survived_is_not_the_crash_and_a_secret_in_a_path_is_hidden() {
+    let program = Program::new("gcc -O0", "recovers.c", "");
+    let cache = program.scratch.write("cache-tok123456789", "");
+    program.record("good", "API_TOKEN=tok123456789");
+    std::fs::remove_file(cache).unwrap();
+    program.record("bad", "API_TOKEN=tok123456789");
+    let report = program.diverges("good bad");
+    assert_eq!(report["crash"]["address"], "0x10");
+    assert_eq!(
+        report["crash"]["line"],
+        marked_line("diff/recovers.c", "dies")
+    );
+    let text = report.to_string();
+    assert!(
+        text.contains("cache-<hidden>") && !text.contains("tok123456789"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_trace_without_a_process_is_trouble_and_no_export_replaces_a_trace() {
+    let program = Program::new("gcc -O0", "recovers.c", "");
+    program.record("good", "API_TOKEN=x");
+    let shell = std::process::Stdio::piped();
+    let mut parent =
+        crate::support::Running::start(program.scratch.command("cat", &[]).stdin(shell));
+    let pid = parent.pid().to_string();
+    let arguments = [
+        "record",
+        "-o",
+        "empty",
+        "--allow-empty",
+        "--pid",
+        &pid,
+        "--name",
+        "never-started",
+    ];
+    let recorder = program.scratch.stepdiff_ready(&arguments);
+    drop(parent.child.stdin.take());
+    recorder.finish();
+    for args in ["good empty", "-3 empty good", "--also-good empty good good"] {
+        assert!(
+            program
+                .diff(args)
+                .exits(2)
+                .stderr
+                .contains("empty has no process"),
+            "{args}"
+        );
+    }
+
+    let refused = program
+        .scratch
+        .stepdiff(&["show", "good", "--perfetto", "good"]);
+    assert!(refused.stderr.contains("would write over a trace"));
+    program.diff("good good").exits(0);
+}
+
+#[test]
 fn source_that_was_edited_after_the_build_is_left_out() {
     let scratch = Scratch::new();
     let text = std::fs::read_to_string(fixture("diff/misleading.c")).unwrap();

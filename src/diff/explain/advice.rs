@@ -75,12 +75,14 @@ pub fn look_next(report: &Report, bad: &Trace) -> Vec<String> {
     }
     let recording = bad.recording();
     let narrows = |word: &String| {
-        ["--file", "--function", "--probe"]
+        ["--file", "--function", "--exclude", "--probe"]
             .iter()
             .any(|flag| word.starts_with(flag))
     };
     if recording.selection.iter().any(narrows) {
-        add("trace again without --file, --function or --probe, to see the rest of the program");
+        add(
+            "trace again without --file, --function, --exclude or --probe, to see the rest of the program",
+        );
     }
     match recording.vars {
         None => {

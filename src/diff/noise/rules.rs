@@ -1,7 +1,7 @@
 //! The rules that tell noise from a real difference between two values.
 //!
-//! A rule must have evidence: a type, or a fact of the run that the value matches. A name is not
-//! enough. Nor is looking random, as a checksum of a changed input does too; that only lowers a
+//! A rule must have evidence: a type, or a fact of the run that the value matches. A name is enough
+//! only if it is the system's own, as `st_mtim` and `getpid` are. Looking random is not enough, as a checksum of a changed input does too; that only lowers a
 //! finding's rank. No rule may hide a failure, so null against non-null, -1 against a pid and one
 //! small number against another all pass.
 
@@ -11,7 +11,7 @@ use crate::base::{Pair, Side};
 use crate::diff::addresses::AddressSpaces;
 use crate::diff::parts::{DifferingPart, common_prefix, number, text};
 use crate::diff::report::model::Noise;
-use crate::diff::source::{called, words};
+use crate::diff::source::{called, names, words};
 use crate::vars::Data;
 
 type NoiseRule = fn(&DifferingPart, &RuleEvidence) -> bool;
@@ -232,8 +232,7 @@ fn is_file_identity(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     ];
     let is_inode = has_alias(part, evidence, &["ino_t", "ino64_t"])
         || ["st_ino", "stx_ino", "d_ino", "d_off"].contains(&part.name);
-    part.numbers().is_some()
-        && (is_inode || is_file_time.iter().any(|name| part.path.contains(name)))
+    part.numbers().is_some() && (is_inode || lies_in(part, &is_file_time))
 }
 
 fn is_clock(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
@@ -267,8 +266,14 @@ fn is_clock(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
     ) || is_named(part, &["nsec", "usec", "nanos"])
         && ["tv_sec", "secs"].iter().any(is_fraction_of_reading)
         || has_alias(part, evidence, &["clock_t"]) && !shows_failure(part)
-        || part.path.contains("ru_utime")
-        || part.path.contains("ru_stime")
+        || lies_in(part, &["ru_utime", "ru_stime"])
+}
+
+/// Whether the part is one of these members of the C library's structs, or lies within one.
+fn lies_in(part: &DifferingPart, members: &[&str]) -> bool {
+    // `st_mtim` is also spelt `st_mtime` and `st_mtime_ns`.
+    let is_member = |name: &str| members.iter().any(|member| name.starts_with(member));
+    names(&part.path).any(|(name, _)| is_member(name))
 }
 
 /// A deadline, or the present broken down by `localtime`. Another time zone moves those by more

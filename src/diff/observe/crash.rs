@@ -51,13 +51,14 @@ fn at_signal(trace: &Trace, task: &RecordedTask, signal: i32) -> Option<Crash> {
     let mut found = None;
     while let Some(item) = stream.next() {
         match item {
-            // A handler that raises the signal again only passes the first one on.
+            // A handler that raises the signal again only passes the first one on. A new fault means that
+            // the handler of the earlier one was left by a jump.
             StreamItem::Note(&Note::Signal {
                 number,
                 pc,
                 fault_addr,
                 ..
-            }) if number == signal && found.is_none() => {
+            }) if number == signal && (found.is_none() || fault_addr.is_some()) => {
                 found = Some((stream.clone(), pc, fault_addr))
             }
             StreamItem::Note(Note::SignalReturn) => found = None,

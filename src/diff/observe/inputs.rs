@@ -105,8 +105,14 @@ impl<'t> InputMatcher<'t> {
             reads.bytes[side] = reads.bytes[side].saturating_add(input.result);
             stream = Some(reads);
         }
-        let queue = self.waiting.entry(key).or_default();
-        if let Some(other) = queue.pop_front_if(|waiting| waiting.side != side) {
+        let queue = self.waiting.get_mut(&key);
+        if let Some(queue) = queue
+            && let Some(other) = queue.pop_front_if(|waiting| waiting.side != side)
+        {
+            // Each read of a file has a key of its own.
+            if queue.is_empty() {
+                self.waiting.remove(&key);
+            }
             self.waiting_count -= 1;
             let both = Pair::seen_from(side, placed, other.placed);
             let is_uneven = both.all(|it| it.input.errno.is_none())
@@ -123,6 +129,7 @@ impl<'t> InputMatcher<'t> {
             return Some(finding);
         }
         if self.waiting_count < MAX_WAITING {
+            let queue = self.waiting.entry(key).or_default();
             queue.push_back(WaitingInput { side, placed });
             self.waiting_count += 1;
         } else {

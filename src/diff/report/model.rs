@@ -106,6 +106,16 @@ impl Report {
         for value in of_findings.chain(of_noise).chain(of_crash) {
             secrets.conceal(value);
         }
+        // An input is named by its path, and a secret may be part of that.
+        let mut names: Vec<&mut String> = Vec::new();
+        for finding in &mut self.findings {
+            names.extend(&mut finding.variable);
+            names.extend(finding.follows.as_mut().map(|link| &mut link.reason));
+        }
+        names.extend(self.noise.iter_mut().flat_map(|it| &mut it.variable));
+        for name in names {
+            *name = String::from_utf8_lossy(&secrets.hide(name.as_bytes())).into_owned();
+        }
         self.secrets = secrets;
     }
 

@@ -4,7 +4,8 @@
 //! have other names, and are known by their text.
 
 use crate::base::Bytes;
-use crate::trace::context::{Context, looks_secret};
+pub use crate::trace::context::names_secret;
+use crate::trace::context::{Context, is_named_as_secret, looks_secret};
 use regex::bytes::Regex;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -97,9 +98,7 @@ impl Secrets {
 
     /// Whether a variable's value must not be shown: for its name, for that of a member, or for its text.
     pub fn cover(&self, variable: &str, shown: &str) -> bool {
-        // Python writes a dictionary's keys as `'name': `, and all else has `name=` or `name =>`.
-        let has_names = shown.contains('=') || shown.contains("': ");
-        names_secret(variable) || self.are_in(shown) || (has_names && names_secret(shown))
+        is_named_as_secret(variable, shown) || self.are_in(shown)
     }
 
     /// Replaces a whole value that gives one away.
@@ -157,12 +156,6 @@ pub fn hidden(value: String) -> String {
     } else {
         HIDDEN.into()
     }
-}
-
-/// Whether a name in a variable's path, or in a struct that is shown whole, is that of a secret.
-pub fn names_secret(text: &str) -> bool {
-    text.split(|c: char| !c.is_alphanumeric() && c != '_')
-        .any(looks_secret)
 }
 
 /// Whether all that a file holds is taken for a secret, as in a key or in a list of passwords.

@@ -20,7 +20,7 @@ const MAX_CRASH_FRAMES: usize = 8;
 const MAX_CALLERS: usize = 3;
 const MAX_WIDTH: usize = 100;
 const CONFIRMED: &str =
-    "confirmed by re-runs: made to do here as the good run does, the bad run comes good";
+    "confirmed by re-runs: the bad run passes when it is forced to do here what the good run does";
 
 /// Writes colours, so `out` should be an `anstream`.
 pub fn render(report: &Report, out: &mut impl Write) -> io::Result<()> {

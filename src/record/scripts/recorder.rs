@@ -21,6 +21,8 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 
+const OVERWRITTEN: &str = "the script's process wrote over its buffer of events";
+
 /// A script can set a trace function in each of its threads, and be warned of each.
 const MAX_WARNINGS: usize = 32;
 
@@ -238,6 +240,11 @@ impl<'o> ScriptRecorder<'o> {
                 MessageKind::Getenv => state.input_of(&message).map(Note::Input),
                 MessageKind::Uncaught => self.error_of(&state, &message).map(Note::Uncaught),
                 MessageKind::Gap => Some(self.gap(&text_of(message.strings().first()))),
+                _ if message.function != NOT_TRACED
+                    && self.functions.get(message.function).is_none() =>
+                {
+                    Some(self.gap(OVERWRITTEN))
+                }
                 _ => {
                     self.write_event(task, &mut state.stack, message, &mut output);
                     None
@@ -248,7 +255,7 @@ impl<'o> ScriptRecorder<'o> {
             }
         }
         if !words.is_empty() {
-            let gap = self.gap("the script's process wrote over its buffer of events");
+            let gap = self.gap(OVERWRITTEN);
             output.writer.note(task, 0, gap);
         }
         self.tasks.insert(task, state);

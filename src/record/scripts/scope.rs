@@ -7,7 +7,7 @@ use crate::probe::ScriptFiles;
 use crate::record::selection::{ScriptReach, Selection, WhoseLines};
 use std::path::{Path, PathBuf};
 
-/// A script that lies under one of these was installed, and is mostly a front for its packages.
+/// A script that lies under one of these was installed, and mostly just calls its packages.
 const SYSTEM_FOLDERS: [&str; 7] = [
     "/bin",
     "/sbin",

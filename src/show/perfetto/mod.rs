@@ -11,7 +11,7 @@ mod timeline;
 use super::filter::{ProbeIndex, TraceFilter};
 use super::progress::progress_bar;
 use crate::base::{LinkAddr, create_output};
-use crate::trace::context::looks_secret;
+use crate::trace::context::is_named_as_secret;
 use crate::trace::note::Note;
 use crate::trace::raw::{SiteId, TaskId};
 use crate::trace::{Hit, Probe, ProbeKind, RecordedTask, StreamItem, Trace};
@@ -190,7 +190,7 @@ fn annotations<'p>(
             continue;
         }
         let mut value = variable.value(trace.types(), hit).to_string();
-        if looks_secret(&variable.name) || has_secret_member(&value) {
+        if is_named_as_secret(&variable.name, &value) {
             value = "<hidden>".into();
         }
         annotations.push(Annotation {
@@ -199,18 +199,4 @@ fn annotations<'p>(
         });
     }
     annotations
-}
-
-/// Whether a printed value such as `{.user="a", .password="b"}` has a member with a secret's name.
-fn has_secret_member(value: &str) -> bool {
-    for (equals_sign, _) in value.match_indices('=') {
-        let before = &value[..equals_sign];
-        if let Some(start) = before.rfind(['.', '='])
-            && let Some(member) = before[start..].strip_prefix('.')
-            && looks_secret(member)
-        {
-            return true;
-        }
-    }
-    false
 }

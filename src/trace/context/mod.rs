@@ -31,4 +31,4 @@ pub use process::{
     Context, Descriptor, FileKind, Ids, LIMIT_NAMES, Limit, SIGNALS, TerminalSize, signal_bit,
     signal_name,
 };
-pub use secret::looks_secret;
+pub use secret::{is_named_as_secret, looks_secret, names_secret};

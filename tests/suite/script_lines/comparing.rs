@@ -255,3 +255,26 @@ fn why_keeps_the_native_place_of_what_acts_before_the_first_line() {
     );
     assert_eq!(found[1]["language"], "lua", "{report:#}");
 }
+
+#[test]
+fn another_type_is_a_difference_and_a_comment_explains_none_away() {
+    let scratch = Scratch::new();
+    let lines = [
+        "import os",
+        "index = int(os.environ['STEP'])",
+        "items = ([1, 2], (1, 2))[index]",
+        "text = ('abc', b'abc')[index]",
+        "limit = os.path.getsize('script') * len(os.environ['STEP'])  # time (in seconds)",
+        "print()",
+    ];
+    scratch.write("script", lines.join("\n"));
+    let report = compared(&scratch, &[PYTHON, "script"], ["0", "01"]);
+    for variable in ["items", "text", "limit"] {
+        assert!(
+            findings(&report)
+                .iter()
+                .any(|it| it["variable"] == variable),
+            "{variable}: {report:#}"
+        );
+    }
+}

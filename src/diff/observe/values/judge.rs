@@ -496,7 +496,8 @@ impl<'t> VariableJudge<'_, 't> {
         {
             return Some(Noise::Random);
         }
-        let line = scope.statement?.source()?;
+        let statement = scope.statement?;
+        let line = source::without_script_comment(statement.source()?, statement.language);
         if let Some(noise) = rules::source_on(line).or_else(|| scope.noise_read_by(line)) {
             return Some(noise);
         }

@@ -315,7 +315,12 @@ fn add_example_of_addresses(variable: &PairedVariable, here: &PairedEvents, ledg
     if let Some(part) = parts.found.first() {
         let statement = here.events.good.probe;
         let shown = || describe::shown(part, here.walkers);
-        ledger.add_example(Noise::Pointer, Some(statement), Some(&part.path), shown);
+        ledger.add_example(
+            Noise::Pointer,
+            Some(statement),
+            Some(&escaped(&part.path)),
+            shown,
+        );
     }
 }
 
@@ -340,7 +345,7 @@ impl DecodeHistory {
                 Classification::Noise(_) => {}
             }
         }
-        // What is unset now may be set later, and then differ in earnest.
+        // What is unset now may be set later, and then really differ.
         if may_be_set_later && self.decodes <= MAX_DECODES {
             return;
         }

@@ -85,7 +85,7 @@ impl Cards<'_> {
                             (link.reason) " (" (link.certainty.label()) ")"
                         }
                     }
-                    @if finding.is_confirmed { div { "Confirmed by re-runs: made to do here as the good run does, the bad run comes good." } }
+                    @if finding.is_confirmed { div { "Confirmed by re-runs: the bad run passes when it is forced to do here what the good run does." } }
                     @if finding.stack.len() > 1 { div { (finding.stack.join(" ← ")) } }
                     @for (side, number) in [("good", finding.event), ("bad", finding.bad_event)] {
                         @if let Some(number) = number { span { "Event " (number) " of the " (side) " run. " } }
