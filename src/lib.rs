@@ -25,6 +25,7 @@ pub use logs::view::fuzz as log;
 pub use logs::words::fuzz as words;
 pub use matcher::fuzz as probe_point;
 pub use script::fuzz as script;
+pub use script::fuzz_d as d_program;
 pub use trace::fuzz::unpacked;
 pub use vars::fuzz as values;
 

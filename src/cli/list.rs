@@ -58,7 +58,9 @@ pub fn run(args: Args, flags: &super::script::Args, common: &Common) -> u8 {
     let text = args.points.or(args.with_variables).unwrap_or_default();
     match listing.fill(&text) {
         Ok(()) => {}
-        Err(Error::Point(PointError::NotProcess { .. })) => {
+        Err(Error::Point(error))
+            if matches!(error, PointError::NotProcess { .. }) || !text.contains("process") =>
+        {
             listing.fill_as_script(&text, &flags.folders)
         }
         Err(error) => return fail(error, 1),

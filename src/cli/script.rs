@@ -7,7 +7,7 @@ use crate::base::{remark, stderr};
 use crate::dwarf::Loader;
 use crate::probe::{Engine, Observer, Root, Target};
 use crate::script::{
-    self, CompileRequest, NothingTraced, Script, ScriptOutput, ScriptTarget, Session,
+    self, CompileRequest, Dialect, NothingTraced, Script, ScriptOutput, ScriptTarget, Session,
     SessionSettings, SourceMap,
 };
 use crate::trace::note::Ending;
@@ -84,6 +84,12 @@ pub struct Args {
     /// The release of SystemTap that `%( systemtap_v .. %)` sees
     #[arg(long, value_name = "VERSION")]
     compatible: Option<String>,
+    /// Under the name `stap`, check and run also the code that has no effect
+    #[arg(short = 'u')]
+    keeps_unused_code: bool,
+    /// Take a $variable for 0 where it cannot be read
+    #[arg(long)]
+    skip_badvars: bool,
     /// How to get the events
     #[arg(long, default_value = "auto")]
     engine: Engine,
@@ -119,11 +125,8 @@ struct Ignored {
     ldd: bool,
     #[arg(long, hide = true)]
     all_modules: bool,
-
     #[arg(short = 'g', hide = true)]
     guru: bool,
-    #[arg(short = 'u', hide = true)]
-    unoptimised: bool,
     #[arg(short = 'm', hide = true)]
     module_name: Option<OsString>,
     #[arg(short = 'P', hide = true)]
@@ -194,10 +197,15 @@ impl Args {
                 .iter()
                 .map(|text| text.as_bytes().into())
                 .collect(),
-            compatible: self.compatible.clone(),
-            is_as_strict_as_stap: std::env::args_os()
-                .next()
-                .is_some_and(|name| Path::new(&name).ends_with("stap")),
+            dialect: Dialect {
+                is_stap: std::env::args_os()
+                    .next()
+                    .is_some_and(|name| Path::new(&name).ends_with("stap")),
+                compatible: self.compatible.clone(),
+                keeps_unused_code: self.keeps_unused_code,
+                skips_bad_variables: self.skip_badvars,
+                repeats_warnings: self.verbose > 1,
+            },
             globals: self
                 .globals
                 .iter()

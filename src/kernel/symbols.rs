@@ -8,6 +8,8 @@ const MAX_SYMBOL_BYTES: u64 = 64 << 10;
 pub struct KernelSymbol {
     pub addr: u64,
     pub name: String,
+    /// `None` for one of the kernel itself.
+    pub module: Option<String>,
 }
 
 /// By address. Without privilege the kernel gives each the address 0, and then there are none.
@@ -18,7 +20,7 @@ static SYMBOLS: LazyLock<Vec<KernelSymbol>> = LazyLock::new(|| {
     symbols
 });
 
-/// A line is an address, a letter for the kind, and a name.
+/// A line is an address, a letter for the kind, a name, and perhaps a module in brackets.
 fn parse_line(line: &str) -> Option<KernelSymbol> {
     let mut words = line.split_whitespace();
     let addr = u64::from_str_radix(words.next()?, 16)
@@ -27,6 +29,9 @@ fn parse_line(line: &str) -> Option<KernelSymbol> {
     Some(KernelSymbol {
         addr,
         name: words.nth(1)?.to_owned(),
+        module: words
+            .next()
+            .map(|module| module.trim_matches(['[', ']']).to_owned()),
     })
 }
 

@@ -18,6 +18,9 @@ pub const MAX_KERNEL_READS: usize = 96;
 /// How deep a `KernelValue` may be. Each level takes a word of a BPF program's 512 bytes of stack.
 pub const MAX_KERNEL_VALUE_DEPTH: usize = 32;
 
+/// The most frames that the kernel unwinds, unless `perf_event_max_stack` was changed.
+pub const MAX_KERNEL_STACK_FRAMES: usize = 127;
+
 /// The kernel keeps a thread's name in so many bytes, with a NUL at the end.
 pub const THREAD_NAME_BYTES: usize = 16;
 
@@ -50,6 +53,10 @@ pub struct KernelCapture {
     pub reads: Vec<KernelRead>,
     /// `KernelEvent::credentials` is wanted.
     pub credentials: bool,
+    /// How many frames `KernelEvent::stack` may have.
+    pub stack_frames: usize,
+    /// Nothing is copied, not even the time. The observer is only told how often the probe has fired.
+    pub only_counts: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,6 +118,8 @@ pub struct KernelEvent<'a> {
     pub credentials: Option<ThreadCredentials>,
     /// Those of a tracepoint. A system call has six, and at its return also its result.
     pub arguments: &'a [u64],
+    /// The return addresses on the kernel's stack, innermost first. The first few are the probe's own.
+    pub stack: &'a [u64],
     pub copies: &'a [MemoryCopy],
 }
 

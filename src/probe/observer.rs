@@ -92,6 +92,9 @@ pub trait Observer {
     /// One of those has fired. Its thread has run on, and need not be one that has had a `Note::Begin`.
     fn kernel_event(&mut self, _event: &KernelEvent<'_>) {}
 
+    /// A probe with `KernelCapture::only_counts` has fired so many more times.
+    fn kernel_events_counted(&mut self, _probe: usize, _count: u64) {}
+
     fn kernel_events_lost(&mut self, _count: u64, _reason: &str) {}
 
     fn note(&mut self, task: TaskId, nanos: u64, note: Note);

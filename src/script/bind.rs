@@ -7,6 +7,7 @@
 
 use super::bound::{BoundRead, LiveRead};
 use super::diagnostic::Diagnostic;
+use super::dialect::Dialect;
 use super::event::BoundProbe;
 use super::find::Finder;
 use super::limits::ScriptLimits;
@@ -52,10 +53,11 @@ pub struct Binder {
     texts: Rc<RefCell<ValueTexts>>,
     finder: Finder,
     limits: ScriptLimits,
+    skips_bad_variables: bool,
 }
 
 impl Binder {
-    pub fn new(finder: Finder, limits: ScriptLimits) -> Binder {
+    pub fn new(finder: Finder, limits: ScriptLimits, dialect: &Dialect) -> Binder {
         let mut planner = Planner::default();
         planner.use_loader(finder.loader.clone());
         Binder {
@@ -63,6 +65,7 @@ impl Binder {
             texts: Rc::default(),
             finder,
             limits,
+            skips_bad_variables: dialect.skips_bad_variables,
         }
     }
 
@@ -103,6 +106,31 @@ impl Binder {
         at: Option<PlaceInModule>,
         plan: &mut Plan,
     ) -> Vec<BoundRead> {
+        let mut bound = self.bind_or_fail(handler, kind, at, plan);
+        if self.skips_bad_variables {
+            for (read, bound) in handler.routine(kind).reads.iter().zip(&mut bound) {
+                match (&read.form, &bound) {
+                    (ReadForm::Number(_), BoundRead::Failed(_)) => {
+                        *bound = BoundRead::Const(0.into())
+                    }
+                    (ReadForm::Pretty(..), BoundRead::Failed(_)) => {
+                        *bound = BoundRead::Const("?".into())
+                    }
+                    _ => {}
+                }
+            }
+        }
+        bound
+    }
+
+    /// The same, whatever `--skip-badvars` says.
+    fn bind_or_fail(
+        &mut self,
+        handler: &ProbeHandler,
+        kind: RoutineKind,
+        at: Option<PlaceInModule>,
+        plan: &mut Plan,
+    ) -> Vec<BoundRead> {
         let mut bound: Vec<BoundRead> = Vec::new();
         for read in &handler.routine(kind).reads {
             // The `@defined` that guards a read comes before it, and so is bound already.
@@ -137,7 +165,7 @@ impl Binder {
         if reads.iter().all(cannot_fail) {
             return Ok(());
         }
-        let bound = self.bind(handler, kind, at, &mut Plan::default());
+        let bound = self.bind_or_fail(handler, kind, at, &mut Plan::default());
         for (read, bound) in reads.iter().zip(bound) {
             if let BoundRead::Failed(why) = bound {
                 return Err(Diagnostic::semantic(read.span, why));

@@ -1,15 +1,17 @@
 //! From a script's text to a `Script`, which has passed every check that needs no running process.
 
 use super::bind::{Binder, PlaceInModule};
+use super::builtins::BuiltinState;
 use super::check::d::{CheckedD, DRequest, ListedProbe};
 use super::check::{self, Listed};
 use super::diagnostic::{Diagnostic, Result, SourceMap};
-use super::dtrace::DProgram;
+use super::dialect::Dialect;
+use super::dtrace::{DProgram, DState};
 use super::find::Finder;
 use super::front::ast::ScriptFile;
 use super::front::stap::{self, StapInput};
 use super::kernel_plan::{self, KernelPlan, SyscallChoice};
-use super::limits::{BEGIN_END_ACTION_FACTOR, ScriptLimits};
+use super::limits::{ScriptLimits, UNLIMITED_ACTIONS};
 use super::program::{CheckedScript, FiresAt, ProbeHandler, RoutineKind, StopReason};
 use super::target::processes_to_trace;
 use crate::dwarf::{Loader, Module, Place, PlaceKind};
@@ -28,10 +30,7 @@ pub struct CompileRequest {
     pub folders: Vec<PathBuf>,
     /// `-E`
     pub additions: Vec<Vec<u8>>,
-    /// `--compatible`
-    pub compatible: Option<String>,
-    /// Refuse what SystemTap refuses, though we could run it.
-    pub is_as_strict_as_stap: bool,
+    pub dialect: Dialect,
     /// `-G`
     pub globals: Vec<Vec<u8>>,
     /// `-D`
@@ -62,6 +61,7 @@ impl Default for ScriptTarget {
 pub struct Script {
     pub(super) program: CheckedScript,
     pub(super) limits: ScriptLimits,
+    pub(super) dialect: Dialect,
     pub(super) kernel: KernelPlan,
     /// `None` unless it is a D program.
     pub(super) d: Option<Rc<DProgram>>,
@@ -88,7 +88,7 @@ impl Script {
             additions: additions.collect(),
             arguments: &request.arguments,
             folders: &request.folders,
-            compatible: request.compatible.as_deref(),
+            dialect: &request.dialect,
         };
         stap::parse_with_libraries(sources, &input, warnings)
     }
@@ -100,7 +100,7 @@ impl Script {
         warnings: &mut Vec<Diagnostic>,
     ) -> Result<()> {
         let files = Script::parse(request, sources, warnings)?;
-        check::syntax(&files[..1], request.is_as_strict_as_stap)
+        check::syntax(&files[0], request.dialect.is_stap)
     }
 
     /// Parses and checks a script. Its text is added to `sources`, into which the messages point.
@@ -112,22 +112,29 @@ impl Script {
     ) -> Result<Script> {
         let mut limits = ScriptLimits::default();
         for definition in &request.limits {
-            limits.define(definition)?;
+            limits.define(definition, &request.dialect)?;
         }
-        let files = Script::parse(&request, sources, warnings)?;
+        let mut files = Script::parse(&request, sources, warnings)?;
         let mut finder = Finder {
             loader: loader.clone(),
             target: request.target.target.clone(),
         };
         let program = check::check(
-            &files,
+            &mut files,
             &request.globals,
             limits,
-            request.is_as_strict_as_stap,
+            &request.dialect,
             &mut finder,
             warnings,
         )?;
-        Script::finish(program, limits, finder, request.target, warnings)
+        Script::finish(
+            program,
+            limits,
+            request.dialect,
+            finder,
+            request.target,
+            warnings,
+        )
     }
 
     /// The same for a D program. It also gives the probes that each of its sources has matched.
@@ -149,13 +156,13 @@ impl Script {
         } = check::d::check(request, &mut finder, sources)?;
         let limits = ScriptLimits {
             // D has no loops, so every clause ends.
-            actions: usize::MAX / BEGIN_END_ACTION_FACTOR,
+            actions: UNLIMITED_ACTIONS,
             string_len: program.options.string_size + 1,
             backtrace: program.options.stack_frames,
             dump: program.options.copy_size,
             ..ScriptLimits::default()
         };
-        let script = Script::finish(script, limits, finder, target, warnings)?;
+        let script = Script::finish(script, limits, Dialect::default(), finder, target, warnings)?;
         Ok((
             Script {
                 d: Some(Rc::new(program)),
@@ -167,19 +174,25 @@ impl Script {
 
     /// The checks and the planning that do not depend on the language.
     fn finish(
-        program: CheckedScript,
+        mut program: CheckedScript,
         limits: ScriptLimits,
+        dialect: Dialect,
         finder: Finder,
         given: ScriptTarget,
         warnings: &mut Vec<Diagnostic>,
     ) -> Result<Script> {
-        let mut binder = Binder::new(finder, limits);
+        let mut binder = Binder::new(finder, limits, &dialect);
+        let mut first_skipped = None;
         for handler in &program.handlers {
-            check_reads(handler, &mut binder)?;
+            match check_reads(handler, &mut binder) {
+                Err(error) if dialect.skips_bad_variables => _ = first_skipped.get_or_insert(error),
+                checked => checked?,
+            }
             check_engine(handler, given.engine)?;
             take_module_warnings(handler, warnings);
         }
-        let mut target = processes_to_trace(&program, given.target.clone(), warnings)?;
+        warnings.extend(first_skipped.map(Diagnostic::skipped));
+        let mut target = processes_to_trace(&mut program, given.target.clone(), warnings)?;
         let choice = SyscallChoice {
             has_target: target.as_ref().is_some_and(|target| target.root.is_some()),
             engine: given.engine,
@@ -199,11 +212,21 @@ impl Script {
         Ok(Script {
             program,
             limits,
+            dialect,
             kernel,
             d: None,
             given_target: given.target,
             target,
         })
+    }
+
+    /// What the built-ins start with.
+    pub(super) fn first_state(&self) -> BuiltinState {
+        let mut state = BuiltinState::new(self.limits, self.dialect.clone());
+        if let Some(program) = &self.d {
+            state.d = DState::new(program.clone());
+        }
+        state
     }
 
     /// Whether it is a D program that has the option `quiet`.
@@ -227,7 +250,17 @@ impl Script {
             };
             lines.push(format!("system calls are served by {server}"));
         }
-        if !self.kernel.probes.is_empty() {
+        if self
+            .kernel
+            .probes
+            .iter()
+            .any(|planned| planned.probe.capture.only_counts)
+        {
+            lines.push(format!(
+                "{} probes in the kernel, which only count there",
+                self.kernel.probes.len()
+            ));
+        } else if !self.kernel.probes.is_empty() {
             let filtered = self
                 .kernel
                 .probes

@@ -215,6 +215,12 @@ impl Diagnostic {
         self
     }
 
+    /// For `--skip-badvars`: makes a warning of the error for a variable that cannot be read.
+    pub fn skipped(self) -> Diagnostic {
+        self.into_warning()
+            .help("--skip-badvars makes this 0, and any others like it")
+    }
+
     /// Adds what to do about it, in place of any earlier advice.
     pub fn help(mut self, help: impl Into<String>) -> Diagnostic {
         self.0.help = Some(help.into());

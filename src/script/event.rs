@@ -42,6 +42,8 @@ pub struct ProbeEvent<'a> {
     pub arguments: &'a [u64],
     /// It is set if the kernel has served the probe, and has the memory that was copied then.
     pub kernel: Option<&'a KernelEvent<'a>>,
+    /// How many events it stands for. It is 1 unless the kernel has only counted them.
+    pub repeats: i64,
     pub types: &'a Types,
 }
 
@@ -93,6 +95,7 @@ impl<'a> ProbeEvent<'a> {
             syscall: None,
             arguments: &[],
             kernel: None,
+            repeats: 1,
             types,
         }
     }
@@ -107,13 +110,28 @@ impl<'a> ProbeEvent<'a> {
                 .or(self.kernel.map(|kernel| kernel as &dyn Machine)),
             modules: self.modules,
         };
-        self.probe.reads[index].read(&context, inputs).map_err(|why| match (self.kernel, inputs.first()) {
-(Some(kernel), Some(&ScriptValue::Long(addr))) if addr as u64 >= crate::arch::PAGE_BYTES => match kernel.has_failed_at(addr as u64) {
-true => format!("{why}: the page is not mapped, or not resident, and the kernel cannot wait for it here"),
-false => format!("{why}: {NOT_COPIED}"),
-},
-_ => why,
-})
+        let result = self.probe.reads[index].read(&context, inputs);
+        result.map_err(|why| match self.why_not_copied(inputs) {
+            Some(reason) => format!("{why}: {reason}"),
+            None => why,
+        })
+    }
+
+    /// Why the kernel has not copied the process's memory at the address that is the first input.
+    fn why_not_copied(&self, inputs: &[ScriptValue]) -> Option<&'static str> {
+        let kernel = self.kernel?;
+        let &ScriptValue::Long(addr) = inputs.first()? else {
+            return None;
+        };
+        if (addr as u64) < crate::arch::PAGE_BYTES {
+            return None;
+        }
+        if kernel.has_failed_at(addr as u64) {
+            return Some(
+                "the page is not mapped, or not resident, and the kernel cannot wait for it here",
+            );
+        }
+        Some(NOT_COPIED)
     }
 
     pub fn syscall_field(&self, field: SyscallField) -> u64 {

@@ -174,11 +174,20 @@ impl Directive {
                     _ => 8,
                 };
                 out.extend(&value.long().to_le_bytes()[..size]);
+                // With a precision, that is the size, and NULs make up the width.
+                if precision.is_some() {
+                    self.pad(0, start, width, out);
+                }
                 return;
             }
             _ => self.number(value.long(), width, precision, out),
         }
-        let padding = std::iter::repeat_n(b' ', width.saturating_sub(out.len() - start));
+        self.pad(b' ', start, width, out);
+    }
+
+    /// Widens what has been written from `start` on.
+    fn pad(self, filler: u8, start: usize, width: usize, out: &mut Vec<u8>) {
+        let padding = std::iter::repeat_n(filler, width.saturating_sub(out.len() - start));
         let at = if self.left { out.len() } else { start };
         out.splice(at..at, padding);
     }

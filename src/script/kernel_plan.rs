@@ -4,6 +4,7 @@
 //! waits, so nothing is lost and any memory can be read, but a call costs microseconds and there must
 //! be a target. In the kernel a call costs a fraction of a microsecond, but it takes root.
 
+use super::counting;
 use super::diagnostic::{Diagnostic, Result, Span};
 use super::filter::threads_of_handler;
 use super::limits::ScriptLimits;
@@ -12,7 +13,7 @@ use super::program::{CheckedScript, FiresAt, StopReason};
 use crate::kernel::Btf;
 use crate::probe::{
     AddressSpace, Engine, KernelCapture, KernelHook, KernelProbe, KernelRead, KernelValue,
-    MAX_KERNEL_COPY_BYTES, MAX_KERNEL_READS, SYSCALL_RESULT,
+    MAX_KERNEL_COPY_BYTES, MAX_KERNEL_READS, MAX_KERNEL_STACK_FRAMES, SYSCALL_RESULT,
 };
 use crate::vars::plan::Arithmetic;
 use std::collections::BTreeMap;
@@ -96,9 +97,12 @@ pub fn plan(
             needs: prefetcher.needs,
         });
     }
+    let only_counts = counting::only_counts(script);
     let mut probes = Vec::new();
     for draft in drafts {
-        probes.push(finish(script, limits, draft)?);
+        let mut planned = finish(script, limits, draft)?;
+        planned.probe.capture.only_counts = only_counts;
+        probes.push(planned);
     }
     Ok(KernelPlan {
         probes,
@@ -219,6 +223,12 @@ fn finish(script: &CheckedScript, limits: ScriptLimits, draft: DraftProbe) -> Re
         only_in,
         reads,
         credentials: needs.credentials,
+        stack_frames: if needs.stack {
+            limits.backtrace.min(MAX_KERNEL_STACK_FRAMES)
+        } else {
+            0
+        },
+        only_counts: false,
     };
     Ok(PlannedProbe {
         probe: KernelProbe { hook, capture },

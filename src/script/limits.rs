@@ -1,11 +1,18 @@
 //! The bounds on a running script, which `-D` changes.
 
 use super::diagnostic::{Diagnostic, Result};
+use super::dialect::Dialect;
 use std::ops::RangeInclusive;
 
 /// No target waits for `begin`, `end` and `error`, so they may run so many times `MAXACTION`, as in
 /// SystemTap.
-pub const BEGIN_END_ACTION_FACTOR: usize = 10;
+const BEGIN_END_ACTION_FACTOR: usize = 10;
+
+/// What one speculation may hold. One that is never committed or discarded would grow for ever.
+pub const MAX_SPECULATION_BYTES: usize = 16 << 20;
+
+/// The most that `MAXACTION` can be. No handler lives to reach it.
+pub const UNLIMITED_ACTIONS: usize = usize::MAX / BEGIN_END_ACTION_FACTOR;
 
 /// Limits of SystemTap's kernel runtime, or their prefixes. Command lines often set them, and they
 /// mean nothing here.
@@ -26,6 +33,8 @@ pub const HISTOGRAM_MARGIN: usize = 2;
 pub struct ScriptLimits {
     /// Statements and loop iterations in one run of a handler.
     pub actions: usize,
+    /// The same in `begin`, `end` and `error`, if that was set by itself.
+    pub interruptible_actions: Option<usize>,
     /// Entries in an array that is declared without a size.
     pub map_entries: usize,
     /// Bytes in a string. As in C, this counts a terminating NUL.
@@ -47,6 +56,7 @@ impl Default for ScriptLimits {
     fn default() -> ScriptLimits {
         ScriptLimits {
             actions: 1000,
+            interruptible_actions: None,
             map_entries: 2048,
             string_len: 512,
             nesting: 64,
@@ -73,11 +83,7 @@ impl ScriptLimits {
             allowed,
         };
         [
-            limit(
-                "MAXACTION",
-                &mut self.actions,
-                1..=usize::MAX / BEGIN_END_ACTION_FACTOR,
-            ),
+            limit("MAXACTION", &mut self.actions, 1..=UNLIMITED_ACTIONS),
             limit("MAXMAPENTRIES", &mut self.map_entries, 1..=usize::MAX),
             limit("MAXSTRINGLEN", &mut self.string_len, 2..=1 << 24),
             limit("MAXNESTING", &mut self.nesting, 1..=1 << 20),
@@ -91,8 +97,13 @@ impl ScriptLimits {
         self.by_name().into_iter().find(|limit| limit.name == name)
     }
 
+    pub fn actions_in_begin_and_end(&self) -> usize {
+        self.interruptible_actions
+            .unwrap_or(self.actions * BEGIN_END_ACTION_FACTOR)
+    }
+
     /// Applies one `-D NAME=VALUE`.
-    pub fn define(&mut self, definition: &str) -> Result<()> {
+    pub fn define(&mut self, definition: &str, dialect: &Dialect) -> Result<()> {
         let (name, value) = definition.split_once('=').unwrap_or((definition, ""));
         if IGNORED.iter().any(|prefix| name.starts_with(prefix)) {
             return Ok(());
@@ -102,6 +113,14 @@ impl ScriptLimits {
                 Diagnostic::semantic(None, "-D HIST_ELISION needs a small number, or -1")
             })?;
             self.histogram_margin = margin.try_into().ok();
+            return Ok(());
+        }
+        if name == "MAXACTION_INTERRUPTIBLE"
+            && dialect.is_stap
+            && let Ok(limit @ 1..) = value.parse::<usize>()
+        {
+            // SystemTap ends a handler when its count reaches the limit.
+            self.interruptible_actions = Some(limit - 1);
             return Ok(());
         }
         let names = self.by_name().map(|limit| limit.name);

@@ -11,7 +11,7 @@
 //! to be wrong is refused before a process is touched.
 //!
 //! At a probe in the kernel no thread can wait. `prefetch` foresees what a handler will read there,
-//! and `kernel_plan` makes the probes that copy it.
+//! and `kernel_plan` makes the probes that copy it. `counting` finds where they need copy nothing.
 //!
 //! | Folder | Its job |
 //! |---|---|
@@ -29,7 +29,9 @@ mod capture;
 mod check;
 pub mod command;
 mod compile;
+mod counting;
 mod diagnostic;
+mod dialect;
 mod dtrace;
 mod event;
 mod filter;
@@ -54,8 +56,9 @@ pub use check::Listed;
 pub use check::d::{DRequest, DSource, DescriptionEnd, ListedProbe, read_providers};
 pub use compile::{CompileRequest, Script, ScriptTarget, list};
 pub use diagnostic::{SourceMap, read_source};
+pub use dialect::Dialect;
 pub use find::Finder;
 pub use front::d::ProviderDefinition;
 #[cfg(fuzzing)]
-pub use fuzz::fuzz;
+pub use fuzz::{fuzz, fuzz_d};
 pub use session::{NothingTraced, ScriptOutput, Session, SessionSettings};

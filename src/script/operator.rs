@@ -8,6 +8,8 @@ pub enum UnaryOperator {
     Negate,
     Not,
     Complement,
+    /// Makes a negative number 0. No script writes it.
+    AtLeastZero,
 }
 
 impl UnaryOperator {
@@ -18,6 +20,7 @@ impl UnaryOperator {
             UnaryOperator::Negate => number.wrapping_neg(),
             UnaryOperator::Not => (number == 0).into(),
             UnaryOperator::Complement => !number,
+            UnaryOperator::AtLeastZero => number.max(0),
         }
     }
 }

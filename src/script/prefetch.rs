@@ -128,6 +128,7 @@ pub struct EventNeeds {
     pub reads: Vec<KernelRead>,
     pub credentials: bool,
     pub command_line: bool,
+    pub stack: bool,
     /// A handler reads the kernel, and so cannot be served by ptrace.
     pub reads_kernel: bool,
     pub reads_process: bool,
@@ -381,15 +382,16 @@ impl<'a> Prefetcher<'a> {
         };
         self.needs.reads_process |= space == AddressSpace::User;
         let constant = |number: usize| leaf(KernelValue::Const(number as u64));
-        let addresses = match what {
+        let addresses = &operands.first().cloned().unwrap_or_default();
+        match what {
             KernelUse::Task => {
                 self.needs.reads_kernel = true;
                 return leaf(KernelValue::CurrentTask);
             }
-            _ => &operands[0],
-        };
-        match what {
-            KernelUse::Task => {}
+            KernelUse::Stack => {
+                self.needs.reads_kernel = true;
+                self.needs.stack = true;
+            }
             KernelUse::Number { size, signed } => {
                 self.add_reads(space, addresses, Some(&constant(size.into())), size.into());
                 return loaded(space, addresses, size, signed);

@@ -231,7 +231,7 @@ pub struct Node {
 }
 
 /// Where a variable of the script is kept.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Storage {
     Local(usize),
     Global(usize),
@@ -292,7 +292,6 @@ pub enum Operation {
 
     /// Operands: the statements.
     Block,
-
     /// Runs its operands, and gives the value of the last.
     Sequence,
     /// A chain of `if`s, or `?:`. Operands: each test followed by its branch, and then the `else`.

@@ -3,11 +3,11 @@
 //! `-c` and `-x` settle that. Without them the probe points do: a pid is attached to, the name of a
 //! program is waited for, and a library alone means every process that has it.
 
+use super::builtins;
 use super::diagnostic::{Diagnostic, Result};
 use super::filter::threads_of_handler;
 use super::find::{MatchedPoint, NO_TARGET};
-use super::program::{CheckedScript, ProbeHandler};
-
+use super::program::{CheckedScript, FiresAt, Operation, ProbeHandler};
 use crate::matcher::ProcessSpec;
 use crate::probe::{Root, Target, ThreadTest};
 use std::ffi::{OsStr, OsString};
@@ -18,7 +18,7 @@ const MIN_BUILD_ID_DIGITS: usize = 16;
 /// Adds what the probe points name to the target of the command line. Gives `None` if the script
 /// needs no process.
 pub fn processes_to_trace(
-    program: &CheckedScript,
+    program: &mut CheckedScript,
     mut target: Target,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Option<Target>> {
@@ -49,6 +49,10 @@ pub fn processes_to_trace(
     } else if !target.libraries.is_empty() {
         target.execnames = execnames_of_script(program).unwrap_or_default();
     } else if target.root.is_none() {
+        program
+            .handlers
+            .iter_mut()
+            .for_each(replace_samples_by_timer);
         refuse_handlers_that_need_a_target(program)?;
         return Ok(None);
     }
@@ -73,6 +77,24 @@ fn add_pid(handler: &ProbeHandler, target: &mut Target) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A `timer.profile` that asks nothing about the running thread is only a fast timer.
+fn replace_samples_by_timer(handler: &mut ProbeHandler) {
+    let FiresAt::Profile { period } = handler.when else {
+        return;
+    };
+    let mut needs_thread = !handler.body.reads.is_empty();
+    for function in &handler.body.functions {
+        function.body.each(&mut |node| {
+            if let Operation::Builtin { builtin, .. } = node.op {
+                needs_thread |= !builtins::needs_no_thread(builtin);
+            }
+        });
+    }
+    if !needs_thread {
+        handler.when = FiresAt::Timer { period, spread: 0 };
+    }
 }
 
 fn refuse_handlers_that_need_a_target(program: &CheckedScript) -> Result<()> {

@@ -40,6 +40,8 @@ pub struct KernelMaps {
     pub ring: Ring,
     /// One word: the number of events for which the ring had no room.
     pub lost: SharedWords,
+    /// A word for each probe. For one that only counts, it has the events that were not yet handed over.
+    pub counts: SharedWords,
     /// A `Following` for each pid, one byte each. `None` if every process is traced.
     ///
     /// A fork copies the parent's byte to the child's, so a pid that is used again starts afresh.
@@ -48,7 +50,7 @@ pub struct KernelMaps {
 }
 
 impl KernelMaps {
-    pub fn new(only_followed: bool) -> io::Result<KernelMaps> {
+    pub fn new(probes: usize, only_followed: bool) -> io::Result<KernelMaps> {
         let lost = SharedWords::new(1)?;
         let mut followed = None;
         if only_followed {
@@ -58,6 +60,7 @@ impl KernelMaps {
         Ok(KernelMaps {
             ring: Ring::new(RING_BYTES)?,
             lost,
+            counts: SharedWords::new(probes.max(1))?,
             followed,
             namespace,
         })

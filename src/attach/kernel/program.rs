@@ -46,6 +46,8 @@ enum ArgumentSource {
 
 pub struct ProgramWriter<'m> {
     maps: &'m KernelMaps,
+    /// How many probes there are.
+    probes: usize,
     /// Offsets in `task_struct`, and in `struct cred`.
     task_syscall_status: i32,
     task_parent: i32,
@@ -54,7 +56,7 @@ pub struct ProgramWriter<'m> {
 }
 
 impl<'m> ProgramWriter<'m> {
-    pub fn new(maps: &'m KernelMaps) -> io::Result<ProgramWriter<'m>> {
+    pub fn new(maps: &'m KernelMaps, probes: usize) -> io::Result<ProgramWriter<'m>> {
         let task = |member| field_offset("task_struct", member);
         let status = field_offset("thread_info", uprobe_state::KERNEL_SYSCALL_STATUS_FIELD)?;
         let mut credential_fields = Vec::new();
@@ -63,6 +65,7 @@ impl<'m> ProgramWriter<'m> {
         }
         Ok(ProgramWriter {
             maps,
+            probes,
             task_syscall_status: task("thread_info")? + status,
             task_parent: task("real_parent")?,
             task_credentials: task("cred")?,
@@ -166,8 +169,23 @@ impl<'m> ProgramWriter<'m> {
         }
     }
 
-    /// Tests the thread, and writes the record.
+    /// Adds 1 to the probe's count.
+    fn count(&self, a: &mut Asm<'_>) {
+        a.load(Size::U32, R1, PROBE);
+        // This never holds, but the verifier cannot know.
+        a.return_if(R1, Relation::AboveOrEqual, self.probes as i32, 0);
+        a.alu(Alu::Lsh, R1, 3);
+        a.sole_value(R2, &self.maps.counts.map);
+        a.alu(Alu::Add, R2, R1);
+        a.mov(R1, 1);
+        a.atomic_add((R2, 0), R1);
+    }
+
+    /// Counts the event, or tests the thread and writes the record.
     fn event(&self, a: &mut Asm<'_>, source: ArgumentSource, capture: &KernelCapture) {
+        if capture.only_counts {
+            return self.count(a);
+        }
         a.address(R1, NAME);
         a.mov(R2, THREAD_NAME_BYTES as i32);
         a.helper(Helper::Comm);
@@ -200,6 +218,9 @@ impl<'m> ProgramWriter<'m> {
         write_arguments(a, source);
         if capture.credentials {
             self.write_credentials(a, record::ARGUMENTS + arguments);
+        }
+        if capture.stack_frames > 0 {
+            write_stack(a, record::stack(arguments, capture), capture.stack_frames);
         }
         for read in &capture.reads {
             write_read(a, read, at);
@@ -295,6 +316,16 @@ fn write_arguments(a: &mut Asm<'_>, source: ArgumentSource) {
         a.get(R1, from);
         a.put(record_word(record::ARGUMENTS + index), R1);
     }
+}
+
+/// Writes the number of bytes or a negative errno at the word `at`, and the frames after it.
+fn write_stack(a: &mut Asm<'_>, at: usize, frames: usize) {
+    a.mov(R1, R6);
+    a.address(R2, record_word(at + 1));
+    a.mov(R3, 8 * frames as i32);
+    a.mov(R4, 0);
+    a.helper(Helper::Stack);
+    a.put(record_word(at), R0);
 }
 
 /// Makes one read into the part of the record that starts at the word `at`.

@@ -1,8 +1,8 @@
 //! The record of one event, as a program writes it into the ring.
 //!
-//! It has the words of the header, then the probe's arguments, then the credentials if they are
-//! wanted, and then a part for each read: its address, its length or a negative errno, and room for
-//! its bytes. All records of a probe have the same size, so that a program can write in place.
+//! It has the words of the header, then the probe's arguments, then the credentials and the stack if
+//! they are wanted, and then a part for each read: its address, its length or a negative errno, and
+//! room for its bytes. All records of a probe have the same size, so that a program can write in place.
 
 use crate::probe::{
     KernelCapture, KernelEvent, KernelHook, KernelProbe, KernelRead, MemoryCopy, SYSCALL_RESULT,
@@ -41,14 +41,22 @@ pub fn words_of_read(read: &KernelRead) -> usize {
     READ_HEADER_WORDS + room_for(read).div_ceil(8)
 }
 
-/// The index of the word at which the reads start.
-pub fn first_read(arguments: usize, capture: &KernelCapture) -> usize {
+/// The index of the word that has the length of the stack. The frames follow it.
+pub fn stack(arguments: usize, capture: &KernelCapture) -> usize {
     let credentials = if capture.credentials {
         1 + CREDENTIAL_FIELDS.len()
     } else {
         0
     };
     ARGUMENTS + arguments + credentials
+}
+
+/// The index of the word at which the reads start.
+pub fn first_read(arguments: usize, capture: &KernelCapture) -> usize {
+    match capture.stack_frames {
+        0 => stack(arguments, capture),
+        frames => stack(arguments, capture) + 1 + frames,
+    }
 }
 
 /// Turns records into events. It keeps its buffers from one to the next.
@@ -79,6 +87,12 @@ impl RecordDecoder {
                 gid: field(2),
                 egid: field(3),
             });
+        }
+        let mut frames = &[][..];
+        if capture.stack_frames > 0 {
+            let at = stack(argument_count(*hook), capture);
+            let count = (words[at] as i64).max(0) as usize / 8;
+            frames = &words[at + 1..][..count.min(capture.stack_frames)];
         }
         if self.copies.len() < capture.reads.len() {
             self.copies
@@ -111,6 +125,7 @@ impl RecordDecoder {
             task: words[TASK],
             credentials,
             arguments: &words[ARGUMENTS..after_arguments],
+            stack: frames,
             copies: &self.copies[..capture.reads.len()],
         }
     }

@@ -32,6 +32,8 @@ type NamedProgram = (&'static str, Code);
 
 pub struct KernelSource {
     probes: Vec<KernelProbe>,
+    /// The indices of those that only count.
+    counting_probes: Vec<usize>,
     maps: KernelMaps,
     programs: Vec<BpfProgram>,
     /// The probes fire until these are closed.
@@ -51,11 +53,15 @@ impl KernelSource {
     /// With `only_followed`, the probes fire only in the processes that are given to `follow`, and
     /// in those that they start.
     pub fn open(probes: Vec<KernelProbe>, only_followed: bool) -> Result<KernelSource, Error> {
-        let maps = KernelMaps::new(only_followed).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => Error::KernelNeedsRoot,
-            _ => Error::system("set up the kernel's probes")(error),
-        })?;
+        let maps =
+            KernelMaps::new(probes.len(), only_followed).map_err(|error| match error.kind() {
+                io::ErrorKind::PermissionDenied => Error::KernelNeedsRoot,
+                _ => Error::system("set up the kernel's probes")(error),
+            })?;
         let mut source = KernelSource {
+            counting_probes: (0..probes.len())
+                .filter(|&index| probes[index].capture.only_counts)
+                .collect(),
             probes,
             maps,
             programs: Vec::new(),
@@ -81,7 +87,7 @@ impl KernelSource {
 
     /// The programs, in the order in which they must be attached, and the tables that they name.
     fn assemble(&self) -> io::Result<(Vec<NamedProgram>, Vec<SharedWords>)> {
-        let writer = ProgramWriter::new(&self.maps)?;
+        let writer = ProgramWriter::new(&self.maps, self.probes.len())?;
         let mut codes = Vec::new();
         let mut tables = Vec::new();
         if let Some(followed) = &self.maps.followed {
@@ -138,6 +144,7 @@ impl KernelSource {
         convert: impl Fn(u64) -> u64,
         observer: &mut dyn Observer,
     ) {
+        self.deliver_counts(observer);
         let ring = &self.maps.ring;
         let end = ring.produced();
         let mut released = self.position;
@@ -161,6 +168,15 @@ impl KernelSource {
         }
         if released != self.position {
             ring.consume(self.position);
+        }
+    }
+
+    fn deliver_counts(&self, observer: &mut dyn Observer) {
+        for &probe in &self.counting_probes {
+            let count = self.maps.counts.words[probe].swap(0, SeqCst);
+            if count > 0 {
+                observer.kernel_events_counted(probe, count);
+            }
         }
     }
 

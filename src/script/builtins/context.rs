@@ -12,6 +12,7 @@ pub const TABLE: &[Builtin] = &[
         |call| Ok(ScriptValue::Text(call.event.probe.pn.clone()))),
     builtin("ppfunc:string()", "The function in `pp()`, or \"\".",
         |call| Ok(ScriptValue::Text(call.event.probe.function.clone()))),
+    builtin("pnlabel:string()", "The label in `pn()`, or \"\".", label),
     builtin("is_return:long()", "Whether this is a `.return` probe.", |call| Ok(call.event.probe.is_return.into())),
     builtin("user_mode:long()", "Whether the probe fired in a traced thread.",
         |call| Ok(call.event.pc().is_some().into())),
@@ -38,6 +39,12 @@ pub const TABLE: &[Builtin] = &[
         |call| Ok(i32::try_from(call.long(0)).is_ok_and(|pid| call.state.target_set.contains(&pid)).into())),
     builtin("stp_pid:long()", "The id of the process that runs the script.", |_| Ok(std::process::id().into())),
 ];
+
+fn label(call: &mut BuiltinCall) -> BuiltinResult {
+    let point = String::from_utf8_lossy(&call.event.probe.pn);
+    let after_opening = point.rsplit_once(".label(\"").map_or("", |(_, rest)| rest);
+    Ok(after_opening.split('"').next().unwrap_or_default().into())
+}
 
 pub(super) fn parent(call: &mut BuiltinCall) -> BuiltinResult {
     Ok(call

@@ -52,6 +52,8 @@ pub enum BuiltinNeeds {
 pub enum KernelUse {
     /// Nothing: it gives the address of the thread's `task_struct`.
     Task,
+    /// The kernel's stack, and nothing at an address.
+    Stack,
     Number {
         size: u8,
         signed: bool,
@@ -113,6 +115,8 @@ impl Builtin {
     pub fn only_reads(&self) -> bool {
         match self.needs {
             BuiltinNeeds::NoEffect => true,
+            // The others that need the clock change a stopwatch or an indentation.
+            BuiltinNeeds::Clock => self.result() == ScriptType::Long,
             BuiltinNeeds::Capture(_) | BuiltinNeeds::Kernel(_) => self.result_name() != "void",
             _ => false,
         }
@@ -124,21 +128,19 @@ impl Builtin {
 
     /// The type of its result.
     pub fn result(&self) -> ScriptType {
-        annotated_type(self.signature.split('(').next().unwrap_or_default())
+        script_type(self.result_name())
     }
 
     /// The types of its parameters.
     pub fn parameters(&self) -> impl Iterator<Item = ScriptType> {
-        let list = self.signature.split(['(', ')']).nth(1).unwrap_or_default();
-        list.split_terminator(", ").map(annotated_type)
+        self.parameter_names().map(|(_, ty)| script_type(ty))
     }
 }
 
-/// The type in `name:type`.
-fn annotated_type(declaration: &str) -> ScriptType {
-    match declaration.split_once(':') {
-        Some((_, "long")) => ScriptType::Long,
-        Some((_, "string")) => ScriptType::Text,
+fn script_type(name: &str) -> ScriptType {
+    match name {
+        "long" => ScriptType::Long,
+        "string" => ScriptType::Text,
         _ => ScriptType::Void,
     }
 }

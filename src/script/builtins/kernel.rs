@@ -3,7 +3,6 @@
 use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, KernelUse, builtin};
 use super::strings::escaped_within;
 use crate::base::procfs;
-use crate::kernel::symbols;
 use crate::script::capture::{narrow, read_fault};
 use crate::script::dtrace::{DFault, OwnMemory};
 use crate::script::event::NOT_COPIED;
@@ -39,16 +38,6 @@ pub const TABLE: &[Builtin] = &[
     builtin("cpu:long()", "The processor on which the probe fired.", processor).needs(BuiltinNeeds::Processor),
     builtin("task_current:long()", "In a probe of the kernel, the address of the thread's `struct task_struct`.",
         current_task).uses(KernelUse::Task),
-    builtin("symname:string(address:long)", "The kernel's function or variable there; the address in hex if there is none.",
-        |call| Ok(match symbols::at(call.long(0) as u64) {
-            Some(symbol) => symbol.name.as_str().into(),
-            None => format!("{:#x}", call.long(0)).into(),
-        })).has_no_effect(),
-    builtin("symdata:string(address:long)", "The same with the distance from its start: `schedule+0x1a`.",
-        |call| Ok(match symbols::at(call.long(0) as u64) {
-            Some(symbol) => format!("{}+{:#x}", symbol.name, call.long(0) as u64 - symbol.addr).into(),
-            None => format!("{:#x}", call.long(0)).into(),
-        })).has_no_effect(),
     builtin("kernel_string:string(address:long)", "The C string there; an error if it is unreadable.", text).uses(TEXT),
     builtin("kernel_string:string(address:long, fallback:string)", "Gives `fallback` in place of the error.",
         |call| Ok(text(call).unwrap_or_else(|_| call.arguments[1].clone()))).uses(TEXT),
@@ -103,7 +92,7 @@ fn text(call: &mut BuiltinCall) -> BuiltinResult {
 }
 
 /// The kernel has the upper half of the addresses.
-fn is_kernel_address(addr: u64) -> bool {
+pub(super) fn is_kernel_address(addr: u64) -> bool {
     (addr as i64) < 0
 }
 

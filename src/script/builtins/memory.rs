@@ -1,10 +1,10 @@
 //! Reading the target's memory.
 
 use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
-use super::strings::escaped_within;
+use super::strings::{escape_character, escaped_within};
 use crate::script::capture::{BuiltinCapture, read_fault};
 use crate::script::dtrace::write_dump;
-use crate::script::value::{ScriptValue, escape};
+use crate::script::value::ScriptValue;
 use std::io::Write;
 
 const TEXT: BuiltinCapture = BuiltinCapture::Text { bounded: false };
@@ -176,11 +176,10 @@ fn wide_text(call: &mut BuiltinCall, size: usize, is_quoted: bool) -> BuiltinRes
     let mut text = quote.to_vec();
     let mut kept_if_cut = text.len();
     for character in wide_characters(call, size)? {
-        match u32::from(character) {
-            _ if !is_quoted => text.extend(character.to_string().bytes()),
-            code @ ..0x80 => escape(code as u8, b'"', &mut text),
-            code @ ..0x1_0000 => text.extend(format!("\\u{code:04X}").bytes()),
-            code => text.extend(format!("\\U{code:08X}").bytes()),
+        if is_quoted {
+            escape_character(character, &mut text);
+        } else {
+            text.extend(character.to_string().bytes());
         }
         if text.len() + ending_if_cut.len() <= most {
             kept_if_cut = text.len();

@@ -8,6 +8,7 @@ mod context;
 pub mod d;
 mod entry;
 mod kernel;
+mod kernel_symbols;
 mod memory;
 mod numbers;
 mod output;
@@ -26,7 +27,7 @@ pub use state::BuiltinState;
 pub use time::JIFFY_NANOS;
 
 /// The tables, under the headings of the reference page.
-static TABLES: [(&str, &[Builtin]); 10] = [
+static TABLES: [(&str, &[Builtin]); 11] = [
     ("The probe and the process", context::TABLE),
     ("Output and control", output::TABLE),
     ("Strings", strings::TABLE),
@@ -37,10 +38,20 @@ static TABLES: [(&str, &[Builtin]); 10] = [
     ("Registers", registers::TABLE),
     ("Symbols and backtraces", symbols::TABLE),
     ("The kernel", kernel::TABLE),
+    ("The kernel's symbols and backtraces", kernel_symbols::TABLE),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Builtin> {
     TABLES.iter().flat_map(|(_, table)| *table)
+}
+
+/// Whether it works on its arguments and the script's own state alone, and so needs no thread.
+pub fn needs_no_thread(builtin: &Builtin) -> bool {
+    let mut entries = [output::TABLE, strings::TABLE, numbers::TABLE, time::TABLE]
+        .into_iter()
+        .flatten();
+    !builtin.name().starts_with("thread_")
+        && entries.any(|entry| entry.signature == builtin.signature)
 }
 
 /// The entries of this name, which differ in the number of their parameters.

@@ -2,10 +2,9 @@
 
 use super::entry::{Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, builtin};
 use super::state::{Indentation, ShellCommand};
+use crate::script::limits::MAX_SPECULATION_BYTES;
 use crate::script::value::ScriptValue;
 
-/// What one speculation may hold. One that is never committed or discarded would grow for ever.
-const MAX_SPECULATION_BYTES: usize = 16 << 20;
 /// The key of `indent()`, which is no thread's.
 const ALL_THREADS: i32 = -1;
 
@@ -14,7 +13,9 @@ pub const TABLE: &[Builtin] = &[
     builtin("log(message:string)", "Prints the message and a newline.", |call| call.print([call.text(0), b"\n"].concat())),
     builtin("print_char(byte:long)", "Prints that byte.", |call| call.print([call.long(0) as u8])),
     builtin("warn(message:string)", "Writes `WARNING:` and the message to stderr.", |call| {
-        call.warn(message(call, 0));
+        if call.state.is_new_warning(call.text(0)) {
+            call.warn(message(call, 0));
+        }
         Ok(ScriptValue::NOTHING)
     }),
     builtin("error(message:string)", "Raises an error, which `catch` can take.", |call| Err(message(call, 0))),

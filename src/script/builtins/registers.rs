@@ -32,6 +32,8 @@ pub const TABLE: &[Builtin] = &[
         named_part::<true>).captures(NAMED),
     builtin("u_register:long(name:string)", "The same, without a sign.",
         named_part::<false>).captures(NAMED),
+    builtin("dwarf_register:long(number:long)", "A general register by its number in DWARF, as `@uregister` and `@kregister` give it.",
+        |call| call.captured()).captures(BuiltinCapture::Register(numbered)),
     builtin("returnval:long()", "In a `.return` probe, the register that holds the result.", result)
         .captures(RESULT),
     builtin("returnstr:string(base:long)", "That result, as `return_str` writes it.",
@@ -91,6 +93,17 @@ fn int_argument(arguments: &[ScriptValue]) -> BuiltinResult<RegisterPart> {
         size: INT_BYTES,
         ..argument(arguments)?
     })
+}
+
+/// The register whose number in DWARF the call gives.
+fn numbered(arguments: &[ScriptValue]) -> BuiltinResult<RegisterPart> {
+    match u16::try_from(arguments[0].long()) {
+        Ok(number) if number <= Reg::PC.0 => Ok(RegisterPart::whole(Reg(number))),
+        _ => Err(format!(
+            "the general registers have the numbers 0 to {}",
+            Reg::PC.0
+        )),
+    }
 }
 
 /// The register that the call names.

@@ -1,6 +1,7 @@
 //! What built-ins keep between calls, and the effects that they leave for the session to carry out.
 
 use crate::script::diagnostic::{Diagnostic, Span};
+use crate::script::dialect::Dialect;
 use crate::script::dtrace::DState;
 use crate::script::limits::ScriptLimits;
 use crate::script::value::{ScriptValue, Text};
@@ -14,6 +15,7 @@ use std::{rc::Rc, time::Duration};
 #[derive(Default)]
 pub struct BuiltinState {
     pub limits: ScriptLimits,
+    pub dialect: Dialect,
     pub d: DState,
     /// What has been printed, and not yet written.
     pub out: Vec<u8>,
@@ -46,6 +48,8 @@ pub struct BuiltinState {
     random_key: RandomState,
     random_counter: u64,
     has_cut_string: bool,
+    /// What `warn()` has said.
+    warned: FxHashSet<Vec<u8>>,
 }
 
 /// A call of `system()`.
@@ -80,9 +84,13 @@ fn clock(id: ClockId) -> u64 {
 }
 
 impl BuiltinState {
-    pub fn new(limits: ScriptLimits) -> BuiltinState {
+    pub fn new(limits: ScriptLimits, dialect: Dialect) -> BuiltinState {
         let mut state = BuiltinState {
             limits,
+            // SystemTap never says so. We keep as quiet only for someone who has chosen the length.
+            has_cut_string: dialect.is_stap
+                && limits.string_len != ScriptLimits::default().string_len,
+            dialect,
             ..BuiltinState::default()
         };
         state.set_time(0);
@@ -126,6 +134,17 @@ impl BuiltinState {
     pub fn abort_if_interrupted(&mut self) -> bool {
         self.aborted = self.stop_requested.is_some_and(|requested| requested());
         self.aborted
+    }
+
+    /// Whether `warn()` is to say this. SystemTap says each thing once.
+    pub fn is_new_warning(&mut self, message: &[u8]) -> bool {
+        if !self.dialect.is_stap || self.dialect.repeats_warnings {
+            return true;
+        }
+        if self.warned.len() >= self.limits.map_entries {
+            self.warned.clear();
+        }
+        self.warned.insert(message.to_vec())
     }
 
     /// Cuts a string to `MAXSTRINGLEN`, and says so the first time.

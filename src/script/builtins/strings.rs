@@ -24,7 +24,7 @@ pub const TABLE: &[Builtin] = &[
         |call| Ok(call.text(0).first().is_some_and(u8::is_ascii_digit).into())),
     builtin("str_replace:string(s:string, old:string, new:string)", "With each `old` replaced.", replace),
     builtin("strtol:long(s:string, base:long)", "The number that it starts with, or 0. Base 0 goes by the prefix, as in C.",
-        |call| Ok(leading_number(call.text(0), call.long(1)).into())),
+        strtol),
     builtin("tokenize:string(s:string, separators:string)",
         "The first token of `s`; if `s` is \"\", the next token of the handler's last string. It gives \"\" after the last.",
         |call| tokenize(call, call.text(0), call.text(1))),
@@ -33,7 +33,7 @@ pub const TABLE: &[Builtin] = &[
     builtin("text_strn:string(s:string, length:long, quote:long)",
         "The same in at most `length` bytes, unless that is 0; with `quote`, in quotes, and with `...` after them if it was cut.",
         |call| call.string(escaped_within(call.text(0), call.long(1), call.long(2) != 0))),
-    builtin("string_quoted:string(s:string)", "Escaped, and in quotes.", |call| call.string(quoted(call.text(0)))),
+    builtin("string_quoted:string(s:string)", "Escaped, and in quotes.", string_quoted),
     builtin("matched:string(group:long)", "A group of the handler's last `=~`; 0 is the whole match.", |call| group(call, call.long(0))),
     builtin("matched_str:string()", "The whole match.", |call| group(call, 0)),
     builtin("ngroups:long()", "The number of groups, the whole match included.",
@@ -70,6 +70,40 @@ fn replace(call: &mut BuiltinCall) -> BuiltinResult {
     }
     replaced.extend_from_slice(rest);
     call.string(replaced)
+}
+
+/// SystemTap writes the characters of UTF-8 as `\u` escapes.
+fn string_quoted(call: &mut BuiltinCall) -> BuiltinResult {
+    if !call.state.dialect.is_stap {
+        return call.string(quoted(call.text(0)));
+    }
+    let mut text = vec![b'"'];
+    for chunk in call.text(0).utf8_chunks() {
+        for character in chunk.valid().chars() {
+            escape_character(character, &mut text);
+        }
+        text.extend(escaped(chunk.invalid()).bytes());
+    }
+    text.push(b'"');
+    call.string(text)
+}
+
+/// Appends a character as C would write it in a string, in ASCII.
+pub(super) fn escape_character(character: char, out: &mut Vec<u8>) {
+    match u32::from(character) {
+        code @ ..0x80 => escape(code as u8, b'"', out),
+        code @ ..0x1_0000 => out.extend(format!("\\u{code:04X}").bytes()),
+        code => out.extend(format!("\\U{code:08X}").bytes()),
+    }
+}
+
+/// SystemTap's is the kernel's, which passes over no white space.
+fn strtol(call: &mut BuiltinCall) -> BuiltinResult {
+    let text = call.text(0);
+    if call.state.dialect.is_stap && text.first().is_some_and(u8::is_ascii_whitespace) {
+        return Ok(0.into());
+    }
+    Ok(leading_number(text, call.long(1)).into())
 }
 
 pub(super) fn leading_number(text: &[u8], base: i64) -> i64 {

@@ -113,7 +113,7 @@ pub(super) fn backtrace(call: &BuiltinCall) -> BuiltinResult<Vec<u64>> {
     Ok(stack.into_iter().map(|addr| addr.0).collect())
 }
 
-fn addresses(stack: &[u64]) -> String {
+pub(super) fn addresses(stack: &[u64]) -> String {
     stack.iter().map(|addr| format!("{addr:#x} ")).collect()
 }
 
@@ -139,13 +139,18 @@ fn line_at(modules: &ModuleMap, addr: u64) -> Option<(String, u32)> {
 
 /// The lines of a backtrace that `ubacktrace` gave earlier, and which is the call's argument.
 fn saved(call: &BuiltinCall) -> String {
+    lines(call, &parse_addresses(call.text(0)), AddressStyle::Full)
+}
+
+/// The inverse of `addresses`.
+pub(super) fn parse_addresses(text: &[u8]) -> Vec<u64> {
     let mut stack = Vec::new();
-    for word in String::from_utf8_lossy(call.text(0)).split_whitespace() {
+    for word in String::from_utf8_lossy(text).split_whitespace() {
         if let Ok(addr) = u64::from_str_radix(word.trim_start_matches("0x"), 16) {
             stack.push(addr);
         }
     }
-    lines(call, &stack, AddressStyle::Full)
+    stack
 }
 
 /// A line for each frame.

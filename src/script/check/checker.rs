@@ -6,6 +6,7 @@ use super::declarations::{Declarations, InFile, SCRIPT_FILE};
 use super::pattern::PatternCache;
 use super::types::{TypeInference, TypeVar};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::dialect::Dialect;
 use crate::script::front::ast::{FunctionDeclaration, GlobalDeclaration, Identifier, ScriptFile};
 use crate::script::limits::ScriptLimits;
 use crate::script::program::HistogramShape;
@@ -19,7 +20,10 @@ pub struct Checker<'a> {
     pub used_files: Vec<usize>,
     pub budget: Budget,
     pub limits: ScriptLimits,
+    pub dialect: &'a Dialect,
     pub types: TypeInference,
+    /// The calls of functions whose results are used, each with the type of its result.
+    pub used_results: Vec<(TypeVar, Span)>,
     /// The globals that are used, in the order of their first use.
     pub globals: Vec<GlobalUse<'a>>,
     global_indices: FxHashMap<*const GlobalDeclaration, usize>,
@@ -70,6 +74,7 @@ impl<'a> Checker<'a> {
     pub fn new(
         files: &'a [ScriptFile],
         limits: ScriptLimits,
+        dialect: &'a Dialect,
         warnings: &'a mut Vec<Diagnostic>,
     ) -> Result<Checker<'a>> {
         Ok(Checker {
@@ -78,6 +83,8 @@ impl<'a> Checker<'a> {
             used_files: vec![SCRIPT_FILE],
             budget: Budget::default(),
             limits,
+            dialect,
+            used_results: Vec::new(),
             types: TypeInference::default(),
             globals: Vec::new(),
             global_indices: FxHashMap::default(),
@@ -94,6 +101,11 @@ impl<'a> Checker<'a> {
         if !self.used_files.contains(&file) {
             self.used_files.push(file);
         }
+    }
+
+    pub fn is_used(&self, global: &GlobalDeclaration) -> bool {
+        self.global_indices
+            .contains_key(&std::ptr::from_ref(global))
     }
 
     /// The index of the global that `name` means in `file`, if it means one.

@@ -2,13 +2,13 @@
 
 use super::body::{BodyChecker, Usage};
 use super::types::TypeVar;
-
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::format::FormatPiece;
 use crate::script::front::ast::{Expression, ExpressionKind};
-use crate::script::operator::BinaryOperator;
+use crate::script::operator::{BinaryOperator, UnaryOperator};
 use crate::script::program::{Node, Operation, Storage};
 use crate::script::value::{ScriptType, ScriptValue};
+
 /// A checked expression, and its type.
 pub type Typed = (Node, TypeVar);
 
@@ -27,6 +27,9 @@ impl BodyChecker<'_, '_> {
                     "make it a statement of its own; `sprintf` and its kin return their text",
                 ),
             );
+        }
+        if matches!(node.op, Operation::Call(_)) {
+            self.checker.used_results.push((ty, expr.span));
         }
         Ok((node, ty))
     }
@@ -64,7 +67,7 @@ impl BodyChecker<'_, '_> {
         match &expr.kind {
             ExpressionKind::Literal(value) => self.node_of_type(
                 value.ty(),
-                Operation::Const(value.clone()),
+                Operation::Const(self.literal(value)),
                 Vec::new(),
                 span,
             ),
@@ -182,11 +185,51 @@ impl BodyChecker<'_, '_> {
             return self.node_of_type(ScriptType::Long, Operation::Binary(op), operands, span);
         }
         let ty = operand_type(op);
-        let operands = vec![
+        let (left, right) = (
             self.value_of_type(left, ty)?,
             self.value_of_type(right, ty)?,
-        ];
+        );
+        let operands = vec![left, self.right_operand(op, right)];
         self.node_of_type(ty, Operation::Binary(op), operands, span)
+    }
+
+    /// SystemTap shifts by 0 in place of a negative count.
+    fn right_operand(&self, op: BinaryOperator, right: Node) -> Node {
+        use BinaryOperator::{ShiftLeft, ShiftRight, ShiftRightUnsigned};
+        let is_shift = matches!(op, ShiftLeft | ShiftRight | ShiftRightUnsigned);
+        if !self.checker.dialect.is_stap || !is_shift || right.number() >= Some(0) {
+            return right;
+        }
+        let span = right.span;
+        Node::new(
+            Operation::Unary(UnaryOperator::AtLeastZero),
+            vec![right],
+            span,
+        )
+    }
+
+    /// SystemTap's strings are C's, so a literal ends at its first NUL.
+    fn literal(&self, value: &ScriptValue) -> ScriptValue {
+        if self.checker.dialect.is_stap
+            && let ScriptValue::Text(text) = value
+            && let Some(len) = memchr::memchr(0, text)
+        {
+            return text[..len].into();
+        }
+        value.clone()
+    }
+
+    /// SystemTap's variables have room for `MAXSTRINGLEN`. Joining a longer literal to "" cuts it.
+    fn cut_to_fit(&self, value: Node) -> Node {
+        match &value.op {
+            Operation::Const(ScriptValue::Text(text))
+                if self.checker.dialect.is_stap && text.len() >= self.checker.limits.string_len =>
+            {
+                let empty = Node::constant("", value.span);
+                value.binary(BinaryOperator::Concatenate, empty)
+            }
+            _ => value,
+        }
     }
 
     fn choice(
@@ -236,7 +279,12 @@ impl BodyChecker<'_, '_> {
         if let Some(op) = op {
             self.checker.types.require(ty, operand_type(op), to.span)?;
         }
-        operands.insert(0, self.value_like(value, ty)?);
+        let value = self.value_like(value, ty)?;
+        let value = match op {
+            Some(op) => self.right_operand(op, value),
+            None => self.cut_to_fit(value),
+        };
+        operands.insert(0, value);
         Ok((Node::new(Operation::Store(slot, op), operands, span), ty))
     }
 

@@ -9,9 +9,9 @@ use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::program::{CheckedFunction, GlobalVariable};
 use crate::script::value::{ScriptType, ScriptValue, parse_number};
 
-/// Each warning of an unassigned variable looks through all the names for a likely one, so the time
-/// for all of them would grow with the square of the script's size.
-const MAX_UNASSIGNED_WARNINGS: usize = 20;
+/// Making a warning takes time that grows with the script's size, so the time for all of them would
+/// grow with its square.
+pub const MAX_WARNINGS_OF_A_KIND: usize = 20;
 
 impl Checker<'_> {
     /// A local that is never assigned is an error if nothing gives it a type, and else a warning.
@@ -40,10 +40,10 @@ impl Checker<'_> {
 
     fn warn_unassigned(&mut self, name: &str, local: &Local, locals: &Locals) {
         let earlier = self.unassigned.len();
-        if earlier > MAX_UNASSIGNED_WARNINGS || !self.unassigned.insert(local.span) {
+        if earlier > MAX_WARNINGS_OF_A_KIND || !self.unassigned.insert(local.span) {
             return;
         }
-        let warning = if earlier < MAX_UNASSIGNED_WARNINGS {
+        let warning = if earlier < MAX_WARNINGS_OF_A_KIND {
             self.never_assigned(name, locals).into_warning()
         } else {
             Diagnostic::warning(
@@ -116,7 +116,12 @@ impl Checker<'_> {
             }
             let declared = self.files.iter().flat_map(|file| &file.globals);
             let names = declared.map(|global| &*global.name.text);
-            return Err(refuse(None, "the script has no such global").suggest(name, names));
+            let error = refuse(None, "the script has no such global").suggest(name, names);
+            if !self.dialect.is_stap {
+                return Err(error);
+            }
+            self.warnings.push(error.into_warning());
+            return Ok(());
         };
         let span = global.declared.name.span;
         if global.as_aggregate.is_some() || global.arity() > 0 {

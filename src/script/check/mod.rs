@@ -9,6 +9,7 @@
 //! 2. Once all code has been seen, every type is known, and `finish` fills them in.
 //! 3. `split/` goes over each handler and takes its reads of the target apart.
 //!
+//! Under the name `stap`, `unused_code` comes before them, and `portability` refuses more.
 //! `d/` does the first two steps for D.
 
 mod body;
@@ -28,8 +29,10 @@ mod statement;
 mod syntax;
 mod target;
 mod types;
+mod unused_code;
 
 use super::diagnostic::{Diagnostic, Result};
+use super::dialect::Dialect;
 use super::find::Finder;
 use super::front::ast::ScriptFile;
 use super::limits::ScriptLimits;
@@ -38,19 +41,25 @@ use super::value::ScriptType;
 use checker::Checker;
 use declarations::SCRIPT_FILE;
 use draft::DraftHandler;
-use split::SplitHandler;
+use split::{SplitHandler, WholeScript};
 pub use syntax::check as syntax;
 
 /// Checks the script, which is the first of `files`. `overrides` are the `NAME=VALUE` of `-G`.
 pub fn check(
-    files: &[ScriptFile],
+    files: &mut [ScriptFile],
     overrides: &[Vec<u8>],
     limits: ScriptLimits,
-    is_as_strict_as_stap: bool,
+    dialect: &Dialect,
     finder: &mut Finder,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<CheckedScript> {
-    let mut checker = Checker::new(files, limits, warnings)?;
+    if dialect.is_stap {
+        syntax::check(&files[SCRIPT_FILE], true)?;
+        if !dialect.keeps_unused_code {
+            unused_code::remove(files, warnings);
+        }
+    }
+    let mut checker = Checker::new(files, limits, dialect, warnings)?;
     let mut draft_handlers = Vec::new();
     let mut draft_functions = Vec::new();
     // Checking one file can bring further files into use.
@@ -70,26 +79,34 @@ pub fn check(
     }
 
     let globals = checker.finish_globals(overrides)?;
-    if is_as_strict_as_stap {
-        syntax::check(&files[..1], true)?;
-        portability::check_globals(&mut checker)?;
+    if dialect.is_stap {
+        portability::check_declarations(&mut checker)?;
     }
     let mut functions = Vec::new();
     for draft in draft_functions {
         functions.push(checker.finish_function(draft)?);
     }
+    let script = WholeScript {
+        functions: &functions,
+        globals: &globals,
+        dialect,
+    };
+    let mut first_skipped = None;
     let mut handlers = Vec::new();
     for DraftHandler { point, draft } in draft_handlers {
         let root = checker.finish_function(draft)?;
-        if is_as_strict_as_stap {
+        if dialect.is_stap {
             portability::check_code(&root, &functions, &mut checker.budget)?;
         }
         // The block of conditions, and then the prologues.
         let preamble = 1 + point.prologues.len();
         for when in point.events {
-            let budget = &mut checker.budget;
-            let SplitHandler { body, entry } =
-                split::split(&root, preamble, &when, &functions, &globals, budget)?;
+            let SplitHandler {
+                body,
+                entry,
+                skipped,
+            } = split::split(&root, preamble, &when, script, &mut checker.budget)?;
+            first_skipped = first_skipped.or(skipped);
             handlers.push(ProbeHandler {
                 when,
                 point: point.text.clone(),
@@ -100,6 +117,9 @@ pub fn check(
             });
         }
     }
+    checker
+        .warnings
+        .extend(first_skipped.map(Diagnostic::skipped));
     Ok(CheckedScript { globals, handlers })
 }
 
@@ -116,7 +136,8 @@ pub fn list(
     finder: &mut Finder,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Listed>> {
-    let mut checker = Checker::new(files, ScriptLimits::default(), warnings)?;
+    let dialect = Dialect::default();
+    let mut checker = Checker::new(files, ScriptLimits::default(), &dialect, warnings)?;
     let handlers = checker.draft_handlers(SCRIPT_FILE, finder)?;
     // A local may get its type from a function.
     checker.draft_called_functions(&mut Vec::new())?;

@@ -336,9 +336,17 @@ fn number(component: &Component) -> Option<i64> {
     }
 }
 
-/// What follows `timer.`: `profile`, or a unit with its count and perhaps `.randomize(N)`.
+/// What follows `timer.`: `profile`, `profile.freq.hz(N)`, or a unit with its count and perhaps `.randomize(N)`.
 fn timer(components: &[Component]) -> Option<FiresAt> {
     let (unit, spread) = match components {
+        [profile, freq, hz]
+            if [&profile.name, &freq.name, &hz.name] == ["profile", "freq", "hz"] =>
+        {
+            let rate = u64::try_from(number(hz)?).ok()?;
+            return Some(FiresAt::Profile {
+                period: NANOS_PER_SECOND.checked_div(rate)?.max(1),
+            });
+        }
         [first, ..] if first.name == "profile" => {
             return Some(FiresAt::Profile {
                 period: JIFFY_NANOS,

@@ -5,7 +5,9 @@
 use super::budget::Budget;
 use super::checker::Checker;
 use super::declarations::SCRIPT_FILE;
+use super::finish::MAX_WARNINGS_OF_A_KIND;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::front::ast::{Statement, StatementKind};
 use crate::script::program::{CheckedFunction, Node, Operation, Storage};
 
 /// The most values that SystemTap prints in one call.
@@ -16,15 +18,11 @@ pub fn refusal(span: Span, message: impl Into<String>) -> Diagnostic {
         .help("SystemTap refuses this; `stepdiff` runs it under its own name")
 }
 
-/// Fails if a global is read, and nothing says whether it is a number or a string. Warns of
-/// those that are not used.
-pub fn check_globals(checker: &mut Checker) -> Result<()> {
+/// Fails if a global or a function's result is used, and nothing says whether it is a number or a
+/// string. Warns of globals and overloads that are never used.
+pub fn check_declarations(checker: &mut Checker) -> Result<()> {
     for declared in &checker.files[SCRIPT_FILE].globals {
-        if !checker
-            .globals
-            .iter()
-            .any(|used| std::ptr::eq(used.declared, declared))
-        {
+        if !checker.is_used(declared) && checker.warnings.len() < MAX_WARNINGS_OF_A_KIND {
             let message = format!("the global `{}` is never used", declared.name.text);
             checker
                 .warnings
@@ -42,7 +40,36 @@ pub fn check_globals(checker: &mut Checker) -> Result<()> {
             ));
         }
     }
+    for &(ty, span) in &checker.used_results {
+        if checker.types.of(ty).is_none() {
+            return Err(refusal(
+                span,
+                "nothing gives the result of this function a type",
+            ));
+        }
+    }
+    for signature in &checker.signatures {
+        if let Some(successor) = signature.successor
+            && checker.signatures[successor].file == SCRIPT_FILE
+            && checker.warnings.len() < MAX_WARNINGS_OF_A_KIND
+            && !has_next(&signature.declared.body)
+        {
+            let warning = Diagnostic::warning(
+                checker.signatures[successor].declared.name.span,
+                "this overload is never reached",
+            );
+            checker.warnings.push(warning.related(
+                signature.declared.name.span,
+                "this one comes first, and has no `next`",
+            ));
+        }
+    }
     Ok(())
+}
+
+fn has_next(statement: &Statement) -> bool {
+    matches!(statement.kind, StatementKind::Next)
+        || statement.inner_statements().into_iter().any(has_next)
 }
 
 /// Checks a handler and the functions that it calls.

@@ -7,39 +7,31 @@ use super::declarations::{Declarations, declared_twice};
 use super::expression::literal_text;
 use super::portability::refusal;
 use crate::script::diagnostic::{Diagnostic, Result};
-use crate::script::front::ast::{
-    AccessStep, Expression, ExpressionKind, ScriptFile, Statement, StatementKind,
-};
+use crate::script::front::ast::{Expression, ExpressionKind, ScriptFile, Statement, StatementKind};
 use crate::script::operator::Extractor;
 
 /// The most entries that SystemTap lets an array be declared with.
 const MAX_STAP_CAPACITY: usize = 100_000_000;
 
-pub fn check(files: &[ScriptFile], is_as_strict_as_stap: bool) -> Result<()> {
-    Declarations::of(files)?;
-    for file in files {
-        check_declarations(file, is_as_strict_as_stap)?;
-        let in_function = SyntaxChecker {
-            is_in_function: true,
-            is_as_strict_as_stap,
-        };
-        for function in &file.functions {
-            in_function.statement(&function.body)?;
-        }
-        let of_aliases = file
-            .aliases
-            .iter()
-            .flat_map(|alias| alias.prologue.iter().chain(&alias.epilogue));
-        let in_probe = SyntaxChecker {
-            is_in_function: false,
-            is_as_strict_as_stap,
-        };
-        for body in file
-            .probes
-            .iter()
-            .map(|probe| &probe.body)
-            .chain(of_aliases)
-        {
+pub fn check(file: &ScriptFile, is_as_strict_as_stap: bool) -> Result<()> {
+    Declarations::of(std::slice::from_ref(file))?;
+    check_declarations(file, is_as_strict_as_stap)?;
+    let in_function = SyntaxChecker {
+        is_in_function: true,
+        is_as_strict_as_stap,
+    };
+    for function in &file.functions {
+        in_function.statement(&function.body)?;
+    }
+    let in_probe = SyntaxChecker {
+        is_in_function: false,
+        is_as_strict_as_stap,
+    };
+    for probe in &file.probes {
+        in_probe.statement(&probe.body)?;
+    }
+    for alias in &file.aliases {
+        for body in alias.prologue.iter().chain(&alias.epilogue) {
             in_probe.statement(body)?;
         }
     }
@@ -99,95 +91,37 @@ struct SyntaxChecker {
 
 impl SyntaxChecker {
     fn statement(&self, statement: &Statement) -> Result<()> {
-        match &statement.kind {
-            StatementKind::Return(_) if !self.is_in_function => Err(Diagnostic::semantic(
-                statement.span,
-                "`return` is in no function",
-            )
-            .help("`next` leaves a handler")),
-            StatementKind::Return(value) => self.expressions(value),
-            StatementKind::Expression(value) | StatementKind::Delete(value) => {
-                self.expression(value)
-            }
-            StatementKind::Block(statements) => statements
-                .iter()
-                .try_for_each(|inner| self.statement(inner)),
-            StatementKind::If { arms, otherwise } => {
-                for (test, then) in arms {
-                    self.expression(test)?;
-                    self.statement(then)?;
-                }
-                otherwise.iter().try_for_each(|inner| self.statement(inner))
-            }
-            StatementKind::Loop {
-                start,
-                test,
-                step,
-                body,
-            } => {
-                self.expressions([start, test, step].into_iter().flatten())?;
-                self.statement(body)
-            }
-            StatementKind::Foreach(foreach) => {
-                self.expressions(foreach.limit.iter().chain([&foreach.over]))?;
-                self.statement(&foreach.body)
-            }
-            StatementKind::Try { body, handler, .. } => {
-                self.statement(body)?;
-                self.statement(handler)
-            }
-            StatementKind::Next | StatementKind::Break | StatementKind::Continue => Ok(()),
+        if matches!(statement.kind, StatementKind::Return(_)) && !self.is_in_function {
+            let error = Diagnostic::semantic(statement.span, "`return` is in no function");
+            return Err(error.help("`next` leaves a handler"));
         }
-    }
-
-    fn expressions<'e>(&self, all: impl IntoIterator<Item = &'e Expression>) -> Result<()> {
-        all.into_iter()
-            .try_for_each(|expression| self.expression(expression))
+        for expression in statement.expressions() {
+            self.expression(expression)?;
+        }
+        for inner in statement.inner_statements() {
+            self.statement(inner)?;
+        }
+        Ok(())
     }
 
     fn expression(&self, expression: &Expression) -> Result<()> {
-        use ExpressionKind::*;
         match &expression.kind {
-            Literal(_) | Variable(_) | Wildcard => Ok(()),
-            Index(_, keys) if keys.is_empty() => {
-                Err(Diagnostic::parse(expression.span, "this has no keys")
-                    .help("write the array's name alone"))
+            ExpressionKind::Index(_, keys) if keys.is_empty() => {
+                return Err(Diagnostic::parse(expression.span, "this has no keys")
+                    .help("write the array's name alone"));
             }
-            Index(base, keys) => self.expressions(keys.iter().chain([&**base])),
-            Unary(_, operand)
-            | Increment {
-                variable: operand, ..
-            } => self.expression(operand),
-            Binary(_, left, right)
-            | And(left, right)
-            | Or(left, right)
-            | Assign {
-                to: left,
-                value: right,
-                ..
+            ExpressionKind::Matches { pattern, .. } => {
+                _ = literal_text(pattern, "a regular expression")?
             }
-            | Accumulate {
-                into: left,
-                value: right,
-            } => self.expressions([&**left, right]),
-            Choice(parts) => self.expressions(&**parts),
-            Matches { text, pattern, .. } => {
-                literal_text(pattern, "a regular expression")?;
-                self.expression(text)
+            ExpressionKind::Call(name, arguments) => {
+                self.call(&name.text, arguments, expression)?
             }
-            Contains { keys, .. } => self.expressions(keys),
-            Call(name, arguments) => {
-                self.call(&name.text, arguments, expression)?;
-                self.expressions(arguments)
-            }
-            Target(target) => self.expressions(
-                target
-                    .steps
-                    .iter()
-                    .filter_map(AccessStep::index)
-                    .chain([&target.root]),
-            ),
+            _ => {}
         }
+        for operand in expression.kind.operands() {
+            self.expression(operand)?;
+        }
+        Ok(())
     }
 
     fn call(&self, name: &str, arguments: &[Expression], call: &Expression) -> Result<()> {

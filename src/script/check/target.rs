@@ -33,6 +33,13 @@ impl BodyChecker<'_, '_> {
         }
         let mut operands = Vec::new();
         let root = self.root(&target.root, &mut operands)?;
+        if matches!(root, AccessRoot::Pointer) && target.address_of && target.steps.is_empty() {
+            return Err(
+                Diagnostic::semantic(target.root.span, "this has no address").help(
+                    "`&` applies to the target's variables: `&$x`, `&@cast(p, \"node\")->next`",
+                ),
+            );
+        }
         self.checker
             .budget
             .spend(budget::READ + target.steps.len(), span)?;

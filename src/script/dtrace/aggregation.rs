@@ -37,7 +37,7 @@ pub struct AggregationShape {
 #[derive(Default)]
 struct Accumulator {
     count: i64,
-    /// The sum, the least or the greatest.
+    /// The number of events, the sum, the least or the greatest.
     total: i128,
     /// For the deviation: the first value, and the sum of the squared distances from it. Those are
     /// small even for clocks and addresses.
@@ -52,7 +52,7 @@ impl Accumulator {
         let is_first = self.count == 0;
         self.count += 1;
         match function {
-            AggregatingFunction::Count => {}
+            AggregatingFunction::Count => self.total += i128::from(weight),
             AggregatingFunction::Sum | AggregatingFunction::Average => {
                 self.total += i128::from(value)
             }
@@ -83,10 +83,10 @@ impl Accumulator {
     fn value(&self, function: &AggregatingFunction) -> i128 {
         let count = i128::from(self.count.max(1));
         match function {
-            AggregatingFunction::Count => self.count.into(),
-            AggregatingFunction::Sum | AggregatingFunction::Min | AggregatingFunction::Max => {
-                self.total
-            }
+            AggregatingFunction::Count
+            | AggregatingFunction::Sum
+            | AggregatingFunction::Min
+            | AggregatingFunction::Max => self.total,
             AggregatingFunction::Average => self.total / count,
             AggregatingFunction::StandardDeviation => {
                 // The square of the sum could overflow, so it is divided in two parts.
@@ -139,6 +139,7 @@ impl Aggregation {
         self.entries.is_empty()
     }
 
+    /// `weight` is how much it counts, for `count()` and for a histogram.
     #[inline]
     pub fn add(&mut self, key: &[ScriptValue], value: i64, weight: i64) -> Result<(), String> {
         let function = &self.shape.function;

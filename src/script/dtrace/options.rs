@@ -172,11 +172,6 @@ impl DOptions {
         }
         Ok(())
     }
-
-    /// The nanoseconds of a period such as `10ms`, or of a rate such as `97` or `97hz`.
-    pub fn period(text: &str) -> Option<u64> {
-        period_nanos(text)
-    }
 }
 
 fn flag(value: Option<&str>) -> Result<bool, String> {
@@ -204,7 +199,8 @@ fn size(text: &str) -> Option<usize> {
     usize::try_from(number.checked_mul(1 << (10 * power))?).ok()
 }
 
-fn period_nanos(text: &str) -> Option<u64> {
+/// The nanoseconds of a period such as `10ms`, or of a rate such as `97` or `97hz`.
+pub fn period_nanos(text: &str) -> Option<u64> {
     const SECOND: u64 = 1_000_000_000;
     let (number, unit) = split_unit(text)?;
     let nanos = match &*unit {

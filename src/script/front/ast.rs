@@ -80,6 +80,40 @@ pub struct Statement {
     pub span: Span,
 }
 
+impl Statement {
+    /// The statements that are directly within it.
+    pub fn inner_statements(&self) -> Vec<&Statement> {
+        match &self.kind {
+            StatementKind::Block(statements) => statements.iter().collect(),
+            StatementKind::If { arms, otherwise } => arms
+                .iter()
+                .map(|(_, then)| then)
+                .chain(otherwise.as_deref())
+                .collect(),
+            StatementKind::Loop { body, .. } => vec![body],
+            StatementKind::Foreach(foreach) => vec![&foreach.body],
+            StatementKind::Try { body, handler, .. } => vec![body, handler],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Its own expressions, without those of its inner statements.
+    pub fn expressions(&self) -> Vec<&Expression> {
+        match &self.kind {
+            StatementKind::Expression(value) | StatementKind::Delete(value) => vec![value],
+            StatementKind::Return(value) => value.iter().collect(),
+            StatementKind::If { arms, .. } => arms.iter().map(|(test, _)| test).collect(),
+            StatementKind::Loop {
+                start, test, step, ..
+            } => [start, test, step].into_iter().flatten().collect(),
+            StatementKind::Foreach(foreach) => {
+                foreach.limit.iter().chain([&foreach.over]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
 pub enum StatementKind {
     Expression(Expression),
     Block(Vec<Statement>),
@@ -194,22 +228,14 @@ pub enum ExpressionKind {
 }
 
 impl ExpressionKind {
-    /// The height of its highest operand.
-    pub fn operand_height(&self) -> u16 {
-        fn highest<'e>(operands: impl IntoIterator<Item = &'e Expression>) -> u16 {
-            operands
-                .into_iter()
-                .map(|operand| operand.height)
-                .max()
-                .unwrap_or(0)
-        }
+    pub fn operands(&self) -> Vec<&Expression> {
         use ExpressionKind::*;
         match self {
-            Literal(_) | Variable(_) | Wildcard => 0,
+            Literal(_) | Variable(_) | Wildcard => Vec::new(),
             Unary(_, operand)
             | Increment {
                 variable: operand, ..
-            } => operand.height,
+            } => vec![operand],
             Binary(_, left, right)
             | And(left, right)
             | Or(left, right)
@@ -226,12 +252,14 @@ impl ExpressionKind {
             | Accumulate {
                 into: left,
                 value: right,
-            } => left.height.max(right.height),
-            Choice(parts) => highest(&**parts),
-            Index(base, keys) => highest(keys).max(base.height),
-            Contains { keys: operands, .. } | Call(_, operands) => highest(operands),
-            Target(target) => highest(target.steps.iter().filter_map(self::AccessStep::index))
-                .max(target.root.height),
+            } => vec![left, right],
+            Choice(parts) => parts.iter().collect(),
+            Index(base, keys) => std::iter::once(&**base).chain(keys).collect(),
+            Contains { keys: operands, .. } | Call(_, operands) => operands.iter().collect(),
+            Target(target) => {
+                let indices = target.steps.iter().filter_map(AccessStep::index);
+                std::iter::once(&target.root).chain(indices).collect()
+            }
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct Aggregate {
 }
 
 impl Aggregate {
-    pub fn new(first: i64, shape: Option<HistogramShape>) -> Aggregate {
+    pub fn new(first: i64, times: i64, shape: Option<HistogramShape>) -> Aggregate {
         let buckets = vec![0; shape.map_or(0, HistogramShape::buckets)];
         let mut new = Aggregate {
             count: 0,
@@ -35,22 +35,23 @@ impl Aggregate {
             sum_of_squares: Some(0),
             buckets,
         };
-        new.add(first, shape);
+        new.add(first, times, shape);
         new
     }
 
+    /// Adds the number so many times, which is at least once.
     #[inline]
-    pub fn add(&mut self, number: i64, shape: Option<HistogramShape>) {
-        self.count += 1;
-        self.sum += i128::from(number);
+    pub fn add(&mut self, number: i64, times: i64, shape: Option<HistogramShape>) {
+        self.count += times;
+        self.sum += i128::from(number) * i128::from(times);
         self.min = self.min.min(number);
         self.max = self.max.max(number);
         let distance = u128::from(number.abs_diff(self.first));
-        self.sum_of_squares = self
-            .sum_of_squares
-            .and_then(|sum| sum.checked_add_unsigned(distance * distance));
+        self.sum_of_squares = self.sum_of_squares.and_then(|sum| {
+            sum.checked_add_unsigned((distance * distance).checked_mul(times as u128)?)
+        });
         if let Some(shape) = shape {
-            self.buckets[shape.bucket_of(number)] += 1;
+            self.buckets[shape.bucket_of(number)] += times as u64;
         }
     }
 

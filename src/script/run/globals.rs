@@ -148,11 +148,11 @@ impl HandlerRun<'_, '_> {
     pub(super) fn accumulate(&mut self, global: usize, start: usize, span: Span) -> EvalResult {
         let number = self.runtime.stack[start].long();
         let shape = self.runtime.declared[global].histogram;
-        let keys = start + 1;
+        let (keys, repeats) = (start + 1, self.event.repeats);
         match self.runtime.arrays[global].get_mut(&self.runtime.stack[keys..]) {
-            Some(Element::Aggregate(aggregate)) => aggregate.add(number, shape),
+            Some(Element::Aggregate(aggregate)) => aggregate.add(number, repeats, shape),
             _ => {
-                let aggregate = Box::new(Aggregate::new(number, shape));
+                let aggregate = Box::new(Aggregate::new(number, repeats, shape));
                 self.insert(global, keys, Element::Aggregate(aggregate), span)?;
             }
         }
@@ -175,9 +175,12 @@ impl HandlerRun<'_, '_> {
         extractor: Extractor,
         span: Span,
     ) -> EvalResult {
-        if matches!(extractor, Extractor::Count | Extractor::Sum)
-            && self.element(global, keys).is_none()
-        {
+        let is_zero_if_empty = match extractor {
+            Extractor::Count => true,
+            Extractor::Sum => self.runtime.state.dialect.sums_empty_aggregates(),
+            _ => false,
+        };
+        if is_zero_if_empty && self.element(global, keys).is_none() {
             return Ok(ScriptValue::Long(0));
         }
         match self.aggregate(global, keys, span)?.extract(extractor) {

@@ -13,7 +13,6 @@ use super::builtins::{BuiltinCall, BuiltinState};
 use super::diagnostic::{Diagnostic, Span};
 use super::event::ProbeEvent;
 use super::format;
-use super::limits::BEGIN_END_ACTION_FACTOR;
 use super::operator::BinaryOperator;
 use super::program::{GlobalVariable, HandlerRoutine, Node, Operation, Storage};
 use super::value::ScriptValue;
@@ -178,7 +177,7 @@ impl HandlerRun<'_, '_> {
                 yields_old,
             } => self.with(operands, |run, keys| {
                 let old = run.load(*slot, keys).long();
-                let new = old.wrapping_add(*by);
+                let new = old.wrapping_add(by.wrapping_mul(run.event.repeats));
                 run.store(*slot, keys, new.into(), span)?;
                 Ok(ScriptValue::Long(if *yields_old { old } else { new }))
             }),
@@ -306,6 +305,9 @@ impl HandlerRun<'_, '_> {
     fn assign(&mut self, slot: Storage, op: Option<BinaryOperator>, node: &Node) -> EvalResult {
         self.with(&node.operands[1..], |run, keys| {
             let mut value = run.eval(&node.operands[0])?;
+            if op == Some(BinaryOperator::Add) {
+                value = value.long().wrapping_mul(run.event.repeats).into();
+            }
             if let Some(op) = op {
                 value = run.binary(op, &run.load(slot, keys), &value, node.span)?;
             }
@@ -361,10 +363,11 @@ impl HandlerRun<'_, '_> {
     #[inline]
     fn count_action(&mut self, span: Span) -> EvalResult<()> {
         if self.actions_left == 0 {
-            let limit = self.runtime.state.limits.actions;
+            let limits = self.runtime.state.limits;
             let message = format!(
-                "MAXACTION exceeded: a handler may run {limit} statements, or in begin and end {}",
-                limit * BEGIN_END_ACTION_FACTOR
+                "MAXACTION exceeded: a handler may run {} statements, or in begin and end {}",
+                limits.actions,
+                limits.actions_in_begin_and_end()
             );
             return past_limit(span, message, "MAXACTION");
         }

@@ -28,7 +28,6 @@ use super::bind::Binder;
 use super::builtins::BuiltinState;
 use super::compile::Script;
 use super::diagnostic::{Diagnostic, SourceMap};
-use super::dtrace::DState;
 use super::event::ProbeEvent;
 use super::find::Finder;
 use super::process::ScriptProcess;
@@ -129,7 +128,7 @@ impl<'p> Session<'p> {
             loader: loader.clone(),
             target: script.given_target.clone(),
         };
-        let mut binder = Binder::new(finder, script.limits);
+        let mut binder = Binder::new(finder, script.limits, &script.dialect);
         let mut siteless = Vec::new();
         let mut siteless_positions = Vec::new();
         let mut fault_handlers = Vec::new();
@@ -151,12 +150,8 @@ impl<'p> Session<'p> {
                 entry,
             });
         }
-        let mut state = BuiltinState::new(script.limits);
-        if let Some(program) = &script.d {
-            state.d = DState::new(program.clone());
-        }
         let runner = HandlerRunner {
-            runtime: Runtime::new(&script.program.globals, state),
+            runtime: Runtime::new(&script.program.globals, script.first_state()),
             faults: script.d.as_ref().map(|_| Faults::new(fault_handlers)),
             output,
             sources,
@@ -263,6 +258,12 @@ impl<'p> Session<'p> {
         if self.runner.suppresses_errors && self.runner.errors > 1 {
             let count = self.runner.errors - 1;
             self.warn(format!("{count} more errors of handlers were suppressed"));
+        } else if self.script.dialect.is_stap && self.runner.errors > 0 {
+            // What wraps SystemTap looks for this line. No probe is ever skipped here.
+            self.warn(format!(
+                "Number of errors: {}, skipped probes: 0",
+                self.runner.errors
+            ));
         }
         let succeeded = !tracing_failed && !self.runner.has_failed();
         let asked_for = self.state().d.exit_status.unwrap_or(0);

@@ -5,7 +5,6 @@ use crate::base::LoadBias;
 use crate::dwarf::Module;
 use crate::matcher::Trigger;
 use crate::probe::{self, Armed, KernelEvent, KernelProbe, Needs, Observer, Root, Syscall};
-
 use crate::script::process::ProcessIdentity;
 use crate::script::program::{FiresAt, TaskMilestone};
 use crate::trace::note::{Birth, Ending, Note};
@@ -52,6 +51,10 @@ impl Observer for Session<'_> {
 
     fn kernel_event(&mut self, event: &KernelEvent<'_>) {
         self.take_kernel_event(event);
+    }
+
+    fn kernel_events_counted(&mut self, probe: usize, count: u64) {
+        self.take_kernel_count(probe, count);
     }
 
     fn kernel_events_lost(&mut self, count: u64, reason: &str) {
@@ -131,6 +134,10 @@ impl Observer for Session<'_> {
         let (before, after) = self.task_events(task, &note);
         for (task, event, argument) in before {
             self.fire_in_task(task, nanos, SitelessEvent::Task(event, argument));
+        }
+        // Whichever thread calls exec has taken the id of its process by the time the old program ends.
+        if let (Note::Exec { .. }, Some(thread)) = (&note, self.tasks.threads.get_mut(&task)) {
+            thread.tid = thread.pid;
         }
         if let Some(trigger) = what_ends(&note) {
             self.fire_in_task(task, nanos, SitelessEvent::Lifecycle(trigger));

@@ -5,7 +5,6 @@ use super::returns::SavedValues;
 use crate::script::builtins::d;
 use crate::script::diagnostic::{Diagnostic, SourceMap};
 use crate::script::event::{BoundProbe, ProbeEvent};
-use crate::script::limits::BEGIN_END_ACTION_FACTOR;
 use crate::script::program::{FiresAt, ProbeHandler};
 use crate::script::run::Runtime;
 use std::collections::BTreeMap;
@@ -70,7 +69,7 @@ impl HandlerRunner<'_> {
             handler.when,
             FiresAt::Begin(_) | FiresAt::End(_) | FiresAt::Error(_)
         ) {
-            actions *= BEGIN_END_ACTION_FACTOR;
+            actions = self.runtime.state.limits.actions_in_begin_and_end();
         }
         let result = self
             .runtime

@@ -93,8 +93,6 @@ impl ScriptTasks {
         match note {
             Note::Gap { .. } => task.plt_calls.clear(),
             Note::Exec { name, context } => {
-                // Whichever thread calls exec goes on under the id of the process.
-                task.tid = task.pid;
                 task.name = name.as_bytes().into();
                 task.plt_calls.clear();
                 process.context = Rc::from(context);

@@ -121,6 +121,7 @@ pub enum Helper {
     Processor = 8,
     PidTgid = 14,
     Comm = 16,
+    Stack = 67,
     ReadUser = 112,
     ReadKernel = 113,
     ReadUserString = 114,

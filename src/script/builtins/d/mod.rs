@@ -8,6 +8,7 @@
 
 mod actions;
 mod common;
+mod files;
 mod probe;
 mod strings;
 mod subroutines;
@@ -27,11 +28,12 @@ pub const ACTIONS: &[Builtin] = actions::TABLE;
 pub const SPECULATIONS: &[Builtin] = actions::SPECULATIONS;
 
 /// The tables, under the headings of the reference page.
-pub static TABLES: [(&str, &[Builtin]); 5] = [
+pub static TABLES: [(&str, &[Builtin]); 6] = [
     ("Variables", VARIABLES),
     ("Actions", ACTIONS),
     ("Speculations", SPECULATIONS),
     ("Strings", strings::TABLE),
+    ("Files", files::TABLE),
     ("Other subroutines", subroutines::TABLE),
 ];
 

@@ -2,10 +2,12 @@
 
 use super::common::{cut, optional, write};
 use crate::base::base_name;
+use crate::kernel::symbols;
 use crate::script::builtins::entry::{
     Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, KernelUse, builtin,
 };
-use crate::script::builtins::kernel::read_bytes;
+use crate::script::builtins::kernel::{is_kernel_address, read_bytes};
+use crate::script::builtins::kernel_symbols;
 use crate::script::builtins::numbers::swapped;
 use crate::script::builtins::symbols::backtrace;
 use crate::script::capture::BuiltinCapture;
@@ -57,8 +59,12 @@ pub const TABLE: &[Builtin] = &[
         |call| Ok(describe(call.event.modules, call.long(0) as u64, 0, Detail::Offset).into())),
     builtin("usym:symbol(address:uintptr_t)", "The same without the offset.", function),
     builtin("ufunc:symbol(address:uintptr_t)", "The same as `usym`.", function),
-    builtin("umod:symbol(address:uintptr_t)", "The module alone.",
-        |call| Ok(describe(call.event.modules, call.long(0) as u64, 0, Detail::Module).into())),
+    builtin("umod:symbol(address:uintptr_t)", "The module alone.", module),
+    builtin("stack:stack(frames:int?)", "The kernel's stack. It has no frames outside a probe of the kernel.",
+        |call| Ok(frames(call, kernel_symbols::backtrace(call), 0).into())).uses(KernelUse::Stack),
+    builtin("sym:symbol(address:uintptr_t)", "An address of the kernel as ``module`function``.", function),
+    builtin("func:symbol(address:uintptr_t)", "The same as `sym`.", function),
+    builtin("mod:symbol(address:uintptr_t)", "The module alone.", module),
 ];
 
 fn allocate(call: &mut BuiltinCall, size: i64) -> BuiltinResult<u64> {
@@ -157,21 +163,33 @@ enum Detail {
 /// Names `addr` by what lies `before` bytes before it.
 fn describe(modules: &ModuleMap, addr: u64, before: u64, detail: Detail) -> String {
     let within = addr.wrapping_sub(before);
-    let Some(loaded) = modules.at(within) else {
+    // The symbol is its name and its address.
+    let (module, symbol) = if is_kernel_address(within)
+        && let Some(symbol) = symbols::at(within)
+    {
+        (
+            symbol.module.as_deref().unwrap_or("vmlinux"),
+            Some((&symbol.name, symbol.addr)),
+        )
+    } else if let Some(loaded) = modules.at(within) {
+        let symbol = modules
+            .locate(within)
+            .and_then(|(module, within)| module.symbol_at(within));
+        (
+            base_name(&loaded.path),
+            symbol.map(|symbol| (&symbol.name, symbol.addr.loaded_at(loaded.bias).0)),
+        )
+    } else {
         return format!("{addr:#x}");
     };
-    let module = base_name(&loaded.path);
-    let symbol = modules
-        .locate(within)
-        .and_then(|(module, within)| module.symbol_at(within));
     match symbol {
         _ if detail == Detail::Module => module.to_owned(),
         None => format!("{module}`{addr:#x}"),
-        Some(symbol) => match addr.wrapping_sub(symbol.addr.loaded_at(loaded.bias).0) {
+        Some((name, start)) => match addr.wrapping_sub(start) {
             offset if offset != 0 && detail == Detail::Offset => {
-                format!("{module}`{}+{offset:#x}", symbol.name)
+                format!("{module}`{name}+{offset:#x}")
             }
-            _ => format!("{module}`{}", symbol.name),
+            _ => format!("{module}`{name}"),
         },
     }
 }
@@ -180,24 +198,24 @@ fn function(call: &mut BuiltinCall) -> BuiltinResult {
     Ok(describe(call.event.modules, call.long(0) as u64, 0, Detail::Function).into())
 }
 
+fn module(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok(describe(call.event.modules, call.long(0) as u64, 0, Detail::Module).into())
+}
+
 /// `BEGIN`, `END` and `tick` fire in no thread of the target, and so have no frames.
 fn ustack(call: &mut BuiltinCall) -> BuiltinResult {
+    Ok(frames(call, &backtrace(call).unwrap_or_default(), 1).into())
+}
+
+/// A line for as many frames as the call asks for. Those from `first_return` on are return addresses.
+fn frames(call: &BuiltinCall, stack: &[u64], first_return: usize) -> String {
     let most = optional(call, 0).map_or(usize::MAX, |most| most as usize);
-    let mut frames = String::new();
-    for (level, addr) in backtrace(call)
-        .unwrap_or_default()
-        .into_iter()
-        .take(most)
-        .enumerate()
-    {
+    let mut lines = String::new();
+    for (level, &addr) in stack.iter().take(most).enumerate() {
         // A return address can lie past the end of its function. The byte before it is in the call.
-        frames += &describe(
-            call.event.modules,
-            addr,
-            u64::from(level > 0),
-            Detail::Offset,
-        );
-        frames.push('\n');
+        let before = u64::from(level >= first_return);
+        lines += &describe(call.event.modules, addr, before, Detail::Offset);
+        lines.push('\n');
     }
-    Ok(frames.into())
+    lines
 }

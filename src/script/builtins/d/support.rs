@@ -5,18 +5,14 @@
 
 use super::common::{cut, string, write};
 use super::probe;
-use crate::arch::Reg;
 use crate::script::builtins::entry::{
     Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, KernelUse, builtin,
 };
 use crate::script::builtins::kernel::{read_bytes, read_string};
-use crate::script::capture::{BuiltinCapture, RegisterPart};
 use crate::script::dtrace::DFault;
+use crate::script::limits::MAX_SPECULATION_BYTES;
 use crate::script::value::ScriptValue;
 use crate::vars::capture::words_of;
-
-/// What one speculation may hold. One that is never committed or discarded would grow for ever.
-const MAX_SPECULATION_BYTES: usize = 16 << 20;
 
 pub static START_CLAUSE: Builtin = builtin("start_clause(index)", "", |call| {
     call.state.d.start_clause(call.arguments[0].long() as usize);
@@ -38,6 +34,12 @@ pub static AGGREGATE: Builtin = builtin("aggregate(index, value, weight, keys...
         call.arguments[1].long(),
         call.arguments[2].long(),
     )?;
+    Ok(ScriptValue::NOTHING)
+});
+
+pub static COUNT: Builtin = builtin("count(index, keys...)", "", |call| {
+    let aggregation = &mut call.state.d.aggregations[call.arguments[0].long() as usize];
+    aggregation.add(&call.arguments[1..], 0, call.event.repeats)?;
     Ok(ScriptValue::NOTHING)
 });
 
@@ -138,12 +140,6 @@ pub static STRING_OF_BYTES: Builtin = builtin("string_of_bytes(bytes)", "", |cal
         &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())],
     )
 });
-
-/// A register by its number, which the checker has found to be one.
-pub static REGISTER: Builtin = builtin("register:long(number:long)", "", |call| call.captured())
-    .captures(BuiltinCapture::Register(|arguments| {
-        Ok(RegisterPart::whole(Reg(arguments[0].long() as u16)))
-    }));
 
 /// `arg0` of a function's return: how far into the function the instruction is that returns.
 pub static RETURN_OFFSET: Builtin = builtin("return_offset()", "", |call| {

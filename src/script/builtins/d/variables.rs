@@ -7,7 +7,7 @@ use crate::base::procfs;
 use crate::script::builtins::entry::{
     Builtin, BuiltinCall, BuiltinNeeds, BuiltinResult, KernelUse, builtin,
 };
-use crate::script::builtins::{context, kernel, symbols, time};
+use crate::script::builtins::{context, kernel, kernel_symbols, symbols, time};
 use crate::script::value::ScriptValue;
 
 const WALKS_THE_STACK: BuiltinNeeds = BuiltinNeeds::Stop("a backtrace needs the thread's stack");
@@ -51,6 +51,11 @@ pub const TABLE: &[Builtin] = &[
         |call| Ok(symbols::backtrace(call).unwrap_or_default().get(1).copied().unwrap_or(0).into())).needs(WALKS_THE_STACK),
     builtin("ustackdepth:uint32_t", "The number of frames.",
         |call| Ok(symbols::backtrace(call).unwrap_or_default().len().into())).needs(WALKS_THE_STACK),
+    builtin("caller:uint64_t", "In a probe of the kernel, the return address of the function that has the tracepoint. Otherwise 0.",
+        |call| Ok(kernel_symbols::backtrace(call).get(1).copied().unwrap_or(0).into())).uses(KernelUse::Stack),
+    builtin("stackdepth:uint32_t", "The number of frames of `stack()`.",
+        |call| Ok(kernel_symbols::backtrace(call).len().into())).uses(KernelUse::Stack),
+    builtin("cwd:string", "The thread's working directory.", |call| super::files::link(call, "cwd")).needs(super::files::READS_PROC),
 ];
 
 fn running_time(call: &mut BuiltinCall) -> BuiltinResult {

@@ -94,9 +94,13 @@ impl DChecker<'_> {
             return Err(error.help("use a second aggregation"));
         }
         let mut operands = vec![Node::constant(known.index, span)];
-        operands.extend(numbers);
+        let mut builtin = &support::COUNT;
+        if function != AggregatingFunction::Count {
+            builtin = &support::AGGREGATE;
+            operands.extend(numbers);
+        }
         operands.extend(self.keys(keys, &known.keys, known.first_use, span)?);
-        Ok(Node::call(&support::AGGREGATE, operands, span))
+        Ok(Node::call(builtin, operands, span))
     }
 
     /// The function, and for a histogram the argument that says how much the value counts.

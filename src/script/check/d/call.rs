@@ -25,13 +25,9 @@ const DESTRUCTIVE: [&str; 9] = [
     "freopen",
 ];
 
-/// What needs the kernel's own stack, symbols or locks.
-const OF_THE_KERNEL: [&str; 16] = [
-    "stack",
+/// What needs DTrace's own code in the kernel, or in a Java machine.
+const OF_THE_KERNEL: [&str; 12] = [
     "jstack",
-    "func",
-    "sym",
-    "mod",
     "pcap",
     "d_path",
     "getmajor",
@@ -78,7 +74,7 @@ fn unknown_function(name: &Identifier) -> Diagnostic {
     }
     if OF_THE_KERNEL.contains(&text) {
         return error(format!("`{text}` is not provided"))
-            .help("`ustack`, `ufunc`, `usym` and `umod` name the code of a process");
+            .help("in a probe of the kernel, follow the members of `args[]` or `curthread`");
     }
     if AGGREGATING.contains(&text) {
         return error(format!("`{text}` can only be assigned to an aggregation"))

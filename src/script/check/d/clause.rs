@@ -7,8 +7,9 @@ use super::nodes::call_shared;
 use super::probe::ProbeMatch;
 use super::types::CType;
 use crate::script::builtins::{self, d::support};
-use crate::script::check::split::{self, SplitHandler};
+use crate::script::check::split::{self, SplitHandler, WholeScript};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::dialect::Dialect;
 use crate::script::dtrace::ClauseInfo;
 use crate::script::front::ast::Identifier;
 use crate::script::front::d::ast::{DClause, DExpr, DExprKind, DStatement};
@@ -64,14 +65,13 @@ impl DChecker<'_> {
             fallthrough: ScriptValue::NOTHING,
             successor: None,
         };
-        let SplitHandler { body, entry } = split::split(
-            &root,
-            0,
-            &matched.when,
-            &[],
-            &self.globals,
-            &mut self.budget,
-        )?;
+        let script = WholeScript {
+            functions: &[],
+            globals: &self.globals,
+            dialect: &Dialect::default(),
+        };
+        let SplitHandler { body, entry, .. } =
+            split::split(&root, 0, &matched.when, script, &mut self.budget)?;
         self.handlers.push(ProbeHandler {
             when: matched.when,
             point: description.text.to_string(),

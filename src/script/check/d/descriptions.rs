@@ -6,7 +6,7 @@ use super::probe::{
 };
 use crate::kernel::{self, Btf, Tracepoint, syscalls};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
-use crate::script::dtrace::{DOptions, ProbeNaming};
+use crate::script::dtrace::{ProbeNaming, period_nanos};
 use crate::script::front::ast::Identifier;
 use crate::script::program::{FiresAt, SyscallSet, TaskMilestone};
 use std::rc::Rc;
@@ -207,7 +207,7 @@ impl DChecker<'_> {
         {
             let Some((kind, Some(period))) = name
                 .split_once('-')
-                .map(|(kind, rate)| (kind, DOptions::period(rate)))
+                .map(|(kind, rate)| (kind, period_nanos(rate)))
             else {
                 continue;
             };

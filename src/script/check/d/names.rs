@@ -19,17 +19,7 @@ use nix::unistd;
 use std::rc::Rc;
 
 /// DTrace's variables that stand for things which only its kernel module knows.
-const OF_THE_KERNEL: [&str; 9] = [
-    "caller",
-    "stackdepth",
-    "ipl",
-    "curcpu",
-    "fds",
-    "cwd",
-    "root",
-    "chip",
-    "lgrp",
-];
+const OF_THE_KERNEL: [&str; 5] = ["ipl", "curcpu", "root", "chip", "lgrp"];
 
 fn built_in_variable(name: &str) -> Option<&'static Builtin> {
     builtins::d::VARIABLES
@@ -175,7 +165,7 @@ impl DChecker<'_> {
             return Err(Diagnostic::semantic(span, "this is no register")
                 .help("write `uregs[R_PC]`, `R_SP`, `R_FP` or `R_R0`"));
         }
-        let node = Node::call(&support::REGISTER, vec![Node::constant(index, span)], span);
+        let node = call_shared("dwarf_register", vec![Node::constant(index, span)], span);
         Ok(Some(DValue::new(node, CTypeId::UNSIGNED_LONG)))
     }
 
@@ -242,8 +232,8 @@ impl DChecker<'_> {
     fn raw_argument(&self, number: usize, span: Span) -> Node {
         let leaf = |op| Node::new(op, Vec::new(), span);
         let register = |reg: Reg| {
-            Node::call(
-                &support::REGISTER,
+            call_shared(
+                "dwarf_register",
                 vec![Node::constant(u32::from(reg.0), span)],
                 span,
             )

@@ -33,6 +33,27 @@ typedef struct {
     id_t pr_lwpid;
 } lwpsinfo_t;
 
+typedef struct {
+    string fi_name;
+    string fi_dirname;
+    string fi_pathname;
+    offset_t fi_offset;
+    int fi_oflags;
+} fileinfo_t;
+
+/* A descriptor of the current thread, as a type of its own. */
+typedef struct { int unused; } *__descriptor_t;
+
+translator fileinfo_t < __descriptor_t F > {
+    fi_name = basename(fd_path((int)F));
+    fi_dirname = dirname(fd_path((int)F));
+    fi_pathname = fd_path((int)F);
+    fi_offset = fd_offset((int)F);
+    fi_oflags = fd_flags((int)F);
+};
+
+inline fileinfo_t fds[int fd] = xlate < fileinfo_t > ((__descriptor_t)fd);
+
 /* The pid of the current process or of a child that it has just forked, as a type of its own. */
 typedef struct { int unused; } *__own_or_child_t;
 

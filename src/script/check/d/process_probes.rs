@@ -18,7 +18,9 @@ use std::sync::Arc;
 struct Wanted {
     code: CodePoint,
     /// The probes' name, unless each has its own.
-    name: Option<&'static str>,
+    name: Option<String>,
+    /// `code` names functions, and the probes lie so many bytes into each.
+    offset: Option<u64>,
 }
 
 fn file_name(module: &Module) -> String {
@@ -53,19 +55,11 @@ fn wanted(provider: &str, description: &DescriptionPattern, span: Span) -> Resul
             provider: Some(note_pattern(provider)),
             name: note_pattern(&description.name),
         };
-        return Ok(vec![Wanted { code, name: None }]);
-    }
-    if !description.name.is_empty()
-        && description
-            .name
-            .bytes()
-            .all(|byte| byte.is_ascii_hexdigit())
-    {
-        let error = Diagnostic::semantic(
-            span,
-            "the pid provider has `entry` and `return`, and no offsets",
-        );
-        return Err(error.help("SystemTap's `process.statement(..)` probes any line"));
+        return Ok(vec![Wanted {
+            code,
+            name: None,
+            offset: None,
+        }]);
     }
     let function = if description.function.is_empty() {
         "*"
@@ -74,19 +68,43 @@ fn wanted(provider: &str, description: &DescriptionPattern, span: Span) -> Resul
     };
     let spec = SourceSpec::parse(function)
         .map_err(|error| Diagnostic::semantic(span, error.to_string()))?;
+    let functions = |suffix| CodePoint::Function {
+        spec: Spec::Source(spec.clone()),
+        suffix,
+    };
+    if let Ok(offset) = u64::from_str_radix(&description.name, 16) {
+        return Ok(vec![Wanted {
+            code: functions(Suffix::Call),
+            name: Some(format!("{offset:x}")),
+            offset: Some(offset),
+        }]);
+    }
     let mut all = Vec::new();
     for (name, suffix) in [("entry", Suffix::Call), ("return", Suffix::Return)] {
         if fits(&description.name, name) {
             all.push(Wanted {
-                code: CodePoint::Function {
-                    spec: Spec::Source(spec.clone()),
-                    suffix,
-                },
-                name: Some(name),
+                code: functions(suffix),
+                name: Some(name.into()),
+                offset: None,
             });
         }
     }
     Ok(all)
+}
+
+/// The point of the instruction that lies `offset` bytes into the function that is entered at `entry`.
+fn point_in_function(module: &Module, entry: &Place, offset: u64, span: Span) -> Result<CodePoint> {
+    match module.symbol_at(entry.addr) {
+        Some(symbol) if offset < symbol.size => Ok(CodePoint::Statement {
+            spec: Spec::Address(symbol.addr.0 + offset),
+            nearest: false,
+        }),
+        _ => {
+            let message = format!("`{}` has no offset {offset:x}", function_at(module, entry));
+            Err(Diagnostic::semantic(span, message)
+                .help("an offset is in hex; `objdump -d` shows the instructions"))
+        }
+    }
 }
 
 fn function_at(module: &Module, place: &Place) -> String {
@@ -158,8 +176,9 @@ impl DChecker<'_> {
         let runs_directly = matches!(&self.finder.target.root, Some(Root::Command(words)) if command::program(words) == words[0]);
         let only_in_target = runs_directly && description.provider.ends_with("$target");
         let mut matches = Vec::new();
-        for Wanted { code, name } in wanted(provider, description, span)? {
-            let mut add = |library: Option<Glob>, known: Vec<KnownPlaces>| {
+        for Wanted { code, name, offset } in wanted(provider, description, span)? {
+            let name = name.as_deref();
+            let mut add = |code: &CodePoint, library: Option<Glob>, known: Vec<KnownPlaces>| {
                 let mut listed = Vec::new();
                 let mut counts = Vec::new();
                 for KnownPlaces { module, places } in &known {
@@ -188,8 +207,9 @@ impl DChecker<'_> {
                     ])
                 });
                 let arguments = match name {
-                    Some("entry") => ProbeArguments::FunctionEntry,
-                    Some(_) => ProbeArguments::FunctionReturn,
+                    Some("return") => ProbeArguments::FunctionReturn,
+                    // At an offset they are what the registers of the arguments hold by then.
+                    Some(_) => ProbeArguments::FunctionEntry,
                     None => ProbeArguments::Mark {
                         fewest: counts.iter().copied().min().unwrap_or(usize::MAX),
                         most: counts.iter().copied().max().unwrap_or(usize::MAX),
@@ -228,23 +248,38 @@ impl DChecker<'_> {
                 places.retain(|place| {
                     name.is_some() || fits(&description.function, &function_at(module, place))
                 });
-                if !places.is_empty() {
-                    has_matched = true;
-                    let library = (!Arc::ptr_eq(module, &program))
-                        .then(|| Glob::new(&module.path().to_string_lossy()));
-                    add(
-                        library,
-                        vec![KnownPlaces {
-                            module: module.clone(),
-                            places,
-                        }],
-                    );
+                if places.is_empty() {
+                    continue;
+                }
+                has_matched = true;
+                let library = (!Arc::ptr_eq(module, &program))
+                    .then(|| Glob::new(&module.path().to_string_lossy()));
+                let known = |places| {
+                    vec![KnownPlaces {
+                        module: module.clone(),
+                        places,
+                    }]
+                };
+                let Some(offset) = offset else {
+                    add(&code, library, known(places));
+                    continue;
+                };
+                for entry in &places {
+                    let code = point_in_function(module, entry, offset, span)?;
+                    let places = module
+                        .places(&code)
+                        .map_err(|error| Diagnostic::semantic(span, error.to_string()))?;
+                    add(&code, library.clone(), known(places));
                 }
             }
             // With -Z the probes may be in a library that the process has yet to open.
-            if !has_matched && self.program.options.allows_no_match && description.module != "a.out"
+            if !has_matched
+                && offset.is_none()
+                && self.program.options.allows_no_match
+                && description.module != "a.out"
             {
                 add(
+                    &code,
                     Some(Glob::new(&format!("{}*", description.module))),
                     Vec::new(),
                 );

@@ -86,6 +86,12 @@ impl AbstractValue {
             UnaryOperator::Complement => {
                 self.binary(BinaryOperator::Xor, AbstractValue::constant(-1))
             }
+            UnaryOperator::AtLeastZero => {
+                let sign = self
+                    .clone()
+                    .binary(BinaryOperator::ShiftRight, AbstractValue::constant(63));
+                self.binary(BinaryOperator::And, sign.unary(UnaryOperator::Complement))
+            }
         }
     }
 
@@ -118,6 +124,19 @@ impl Symbolic {
 
     pub fn is_small(&self) -> bool {
         self.size <= MAX_SIZE
+    }
+
+    /// Whether both are casts, and name different types or different modules.
+    pub fn is_cast_to_other_type_than(&self, other: &Symbolic) -> bool {
+        let (Expr::Cast { ty, .. }, Expr::Cast { ty: other_ty, .. }) = (&self.expr, &other.expr)
+        else {
+            return false;
+        };
+        // A name may have its `struct` or not, and the probe's own module may be the one that is named.
+        let is_named =
+            |module: &Option<Rc<str>>| module.as_ref().is_some_and(|name| !name.is_empty());
+        ty.rsplit(' ').next() != other_ty.rsplit(' ').next()
+            || is_named(&self.module) && is_named(&other.module) && self.module != other.module
     }
 
     /// The same expression, with its names looked up in `module`.

@@ -229,9 +229,23 @@ impl Splitter<'_> {
                 .iter()
                 .map(|it| it.name.to_owned())
                 .collect(),
+            ProbeContext::Syscall { .. } if self.hides_arguments() => Vec::new(),
             ProbeContext::Syscall { .. } => (1..=6).map(|number| format!("arg{number}")).collect(),
             _ => Vec::new(),
         }
+    }
+
+    /// SystemTap's `process.syscall.return` has no `$arg1`.
+    fn hides_arguments(&self) -> bool {
+        self.dialect.is_stap
+            && matches!(
+                self.context,
+                ProbeContext::Syscall {
+                    returned: true,
+                    is_named: false,
+                    ..
+                }
+            )
     }
 
     /// A variable of a system call's probe.
@@ -258,7 +272,7 @@ impl Splitter<'_> {
         match name.as_bytes() {
             b"syscall" => Some(field(SyscallField::Number)),
             b"return" if returned => Some(field(SyscallField::Result)),
-            [b'a', b'r', b'g', digit @ b'1'..=b'6'] => {
+            [b'a', b'r', b'g', digit @ b'1'..=b'6'] if !self.hides_arguments() => {
                 Some(field(SyscallField::Argument(usize::from(digit - b'1'))))
             }
             _ => None,
@@ -384,7 +398,7 @@ impl Splitter<'_> {
         match self.kernel_value(access, node, known) {
             Ok(value) => *node = value,
             Err(_) if self.is_unreachable() => *node = Node::nothing(node.span),
-            Err(error) => return Err(error),
+            Err(error) => self.skip_or_fail(node, error)?,
         }
         let typed_like = expression_of_same_type(access, known);
         Ok(AbstractValue::only_typed(

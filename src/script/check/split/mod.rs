@@ -28,14 +28,15 @@ use crate::kernel::{
     syscalls::{self, SyscallDescription},
 };
 use crate::matcher::Trigger;
-use crate::script::diagnostic::Result;
+use crate::script::diagnostic::{Diagnostic, Result};
+use crate::script::dialect::Dialect;
 use crate::script::program::{
     CheckedFunction, Condition, FiresAt, GlobalVariable, HandlerRoutine, Node, Operation,
     RoutineKind, Storage,
 };
 use crate::script::value::ScriptValue;
-use abstract_value::AbstractValue;
-use rustc_hash::FxHashMap;
+use abstract_value::{AbstractValue, Symbolic};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// How many copies of functions one handler gets, and how deep they go. Without a bound, a few
 /// functions that each call the next twice would have exponentially many.
@@ -53,6 +54,16 @@ const MAX_CONDITIONS: usize = 64;
 pub struct SplitHandler {
     pub body: HandlerRoutine,
     pub entry: HandlerRoutine,
+    /// With `--skip-badvars`: the error for the first variable that was made 0.
+    pub skipped: Option<Diagnostic>,
+}
+
+/// What a handler is part of.
+#[derive(Clone, Copy)]
+pub struct WholeScript<'a> {
+    pub functions: &'a [CheckedFunction],
+    pub globals: &'a [GlobalVariable],
+    pub dialect: &'a Dialect,
 }
 
 /// Splits the handler `root`, whose first `preamble` statements come from its aliases.
@@ -60,8 +71,11 @@ pub fn split(
     root: &CheckedFunction,
     preamble: usize,
     when: &FiresAt,
-    functions: &[CheckedFunction],
-    globals: &[GlobalVariable],
+    WholeScript {
+        functions,
+        globals,
+        dialect,
+    }: WholeScript,
     budget: &mut Budget,
 ) -> Result<SplitHandler> {
     let mut root = root.clone();
@@ -69,6 +83,7 @@ pub fn split(
     let mut splitter = Splitter {
         functions,
         globals,
+        dialect,
         budget,
         height: 0,
         context: ProbeContext::of(when),
@@ -144,6 +159,7 @@ impl ProbeContext {
 struct Splitter<'a> {
     functions: &'a [CheckedFunction],
     globals: &'a [GlobalVariable],
+    dialect: &'a Dialect,
     budget: &'a mut Budget,
     /// How many nodes are being walked at once, through all calls.
     height: usize,
@@ -175,6 +191,8 @@ struct AbstractFrame {
     locals: Vec<AbstractValue>,
     /// The value of each `return` so far.
     returned: Vec<AbstractValue>,
+    /// The locals that have been given pointers of two types.
+    ambiguous: FxHashSet<usize>,
 }
 
 impl Splitter<'_> {
@@ -217,6 +235,7 @@ impl Splitter<'_> {
             original,
             locals,
             returned: Vec::new(),
+            ambiguous: FxHashSet::default(),
         });
         self.walk(&mut copy.body)?;
         let mut returned = self.frames.pop().expect("it was pushed above").returned;
@@ -228,8 +247,41 @@ impl Splitter<'_> {
         if has_one_result {
             return Ok(returned.remove(0));
         }
-        let typed_like = returned.into_iter().find_map(|value| value.typed_like);
-        Ok(AbstractValue::only_typed(typed_like))
+        Ok(self.one_of(returned))
+    }
+
+    /// What is known of a value that is one of these: at most its type.
+    fn one_of(&self, values: Vec<AbstractValue>) -> AbstractValue {
+        let mut types = values.into_iter().filter_map(|value| value.typed_like);
+        let first = types.next();
+        AbstractValue::only_typed(
+            first.filter(|first| !types.any(|other| self.conflict(first, &other))),
+        )
+    }
+
+    /// In SystemTap, what is given pointers of two types has no type.
+    fn conflict(&self, one: &Symbolic, other: &Symbolic) -> bool {
+        self.dialect.is_stap && one.is_cast_to_other_type_than(other)
+    }
+
+    /// Notes that a local is given a value, and says what is then known of it.
+    fn store_local(&mut self, index: usize, new: AbstractValue) -> AbstractValue {
+        let old_type = self.frame().locals[index].typed_like.take();
+        if let (Some(old), Some(new)) = (&old_type, &new.typed_like)
+            && self.conflict(old, new)
+        {
+            self.frame().ambiguous.insert(index);
+        }
+        let frame = self.frame();
+        // The condition is dropped, since through locals one could be built up without bound.
+        frame.locals[index] = AbstractValue {
+            typed_like: new
+                .typed_like
+                .or(old_type)
+                .filter(|_| !frame.ambiguous.contains(&index)),
+            ..AbstractValue::of(new.value)
+        };
+        frame.locals[index].clone()
     }
 
     /// The index of the routine's copy of a function that knows nothing of its arguments.
@@ -367,14 +419,14 @@ impl Splitter<'_> {
         };
         let outer_conditions = self.conditions.len();
         let mut first_test = None;
-        let mut typed_like = None;
+        let mut results = Vec::new();
         for [test, then] in &mut *arms {
             let holds = self.walk(test)?.truth;
-            typed_like = typed_like.or(self.walk_if(then, holds.clone())?.typed_like);
+            results.push(self.walk_if(then, holds.clone())?);
             self.assume(holds.clone().negated());
             first_test.get_or_insert(holds);
         }
-        typed_like = typed_like.or(self.walk_if(otherwise, Condition::Unknown)?.typed_like);
+        results.push(self.walk_if(otherwise, Condition::Unknown)?);
         self.conditions.truncate(outer_conditions);
         // Only the first test is certain to have run.
         for [test, _] in &arms[1..] {
@@ -388,7 +440,7 @@ impl Splitter<'_> {
         } else if arms.len() == 1 && always_leaves(otherwise) {
             self.assume(first_test);
         }
-        Ok(AbstractValue::only_typed(typed_like))
+        Ok(self.one_of(results))
     }
 
     fn short_circuit(&mut self, is_and: bool, operands: &mut [Node]) -> Result<AbstractValue> {
@@ -422,19 +474,11 @@ impl Splitter<'_> {
                 }
             }
             Operation::Store(Storage::Local(index), op) => {
-                let local = &mut self.frame().locals[index];
-                let new = if let Some(op) = op {
-                    local.clone().binary(op, last())
-                } else {
-                    last()
+                let new = match op {
+                    Some(op) => self.frame().locals[index].clone().binary(op, last()),
+                    None => last(),
                 };
-                // The condition is dropped, since through locals one could be built up without
-                // bound.
-                *local = AbstractValue {
-                    typed_like: new.typed_like.or(local.typed_like.take()),
-                    ..AbstractValue::of(new.value)
-                };
-                local.clone()
+                self.store_local(index, new)
             }
             Operation::Increment {
                 slot: Storage::Local(_),

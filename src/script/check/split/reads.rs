@@ -194,7 +194,25 @@ impl Splitter<'_> {
             _ => "the target's variables exist in `.function`, `.statement` and `.mark` probes"
                 .into(),
         };
-        Err(Diagnostic::semantic(node.span, "this probe has no such variable").help(help))
+        let error = Diagnostic::semantic(node.span, "this probe has no such variable").help(help);
+        self.skip_or_fail(node, error)?;
+        Ok(AbstractValue::default())
+    }
+
+    /// With `--skip-badvars`, replaces a use of a variable that cannot be read. Otherwise it fails.
+    pub fn skip_or_fail(&mut self, node: &mut Node, error: Diagnostic) -> Result<()> {
+        if !self.dialect.skips_bad_variables {
+            return Err(error);
+        }
+        let is_number = matches!(&node.op, Operation::Unplanned(what)
+            if matches!(&**what, Unplanned::Access(Access { pretty: None, .. })));
+        *node = if is_number {
+            Node::constant(0, node.span)
+        } else {
+            Node::constant("?", node.span)
+        };
+        self.routines.skipped.get_or_insert(error);
+        Ok(())
     }
 
     fn access(&mut self, access: &Access, node: &mut Node) -> Result<AbstractValue> {

@@ -2,11 +2,12 @@
 //! cost time, and could fail.
 
 use crate::script::program::{Node, Operation, Storage};
+use rustc_hash::FxHashSet;
 
 /// Empties such assignments in the first `preamble` blocks of a handler.
 pub fn drop_reads(handler: &mut Node, preamble: usize) {
     let (prologues, rest) = handler.operands.split_at_mut(preamble);
-    let mut used = Vec::new();
+    let mut used = FxHashSet::default();
     for part in rest {
         add_variables(part, &mut used);
     }
@@ -25,7 +26,7 @@ pub fn drop_reads(handler: &mut Node, preamble: usize) {
     }
 }
 
-fn add_variables(node: &Node, variables: &mut Vec<Storage>) {
+fn add_variables(node: &Node, variables: &mut FxHashSet<Storage>) {
     node.each(&mut |node| variables.extend(node.slot()));
 }
 

@@ -6,7 +6,7 @@
 use super::ast::ControlLine;
 use crate::script::diagnostic::{Result, SourceId, SourceMap, Span};
 use crate::script::front::scanner::Scanner;
-use crate::script::value::{LETTER_ESCAPES, Text};
+use crate::script::value::Text;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -132,11 +132,6 @@ struct Lexer<'a> {
 }
 
 impl<'a> Lexer<'a> {
-    fn skip_line(&mut self) {
-        self.scanner.at +=
-            memchr::memchr(b'\n', self.scanner.rest()).unwrap_or(self.scanner.rest().len());
-    }
-
     /// Skips white space and comments, and says whether a token follows.
     fn skip_blanks(&mut self) -> Result<bool> {
         loop {
@@ -144,7 +139,7 @@ impl<'a> Lexer<'a> {
             match self.scanner.rest() {
                 [] => return Ok(false),
                 [b' ' | b'\t'..=b'\r', ..] | [b'\\', b'\n' | b'\r', ..] => self.scanner.at += 1,
-                [b'/', b'/', ..] | [b'#', b'!', ..] => self.skip_line(),
+                [b'/', b'/', ..] | [b'#', b'!', ..] => self.scanner.skip_line(),
                 [b'/', b'*', ..] => self.scanner.skip_until("*/", "this comment")?,
                 _ => return Ok(true),
             }
@@ -158,7 +153,7 @@ impl<'a> Lexer<'a> {
         loop {
             match *self.scanner.rest() {
                 [] | [b'\n', ..] | [b'\r', b'\n', ..] => break,
-                [b'/', b'/', ..] if text.last() == Some(&b' ') => self.skip_line(),
+                [b'/', b'/', ..] if text.last() == Some(&b' ') => self.scanner.skip_line(),
                 [b'/', b'*', ..] => self.scanner.skip_until("*/", "this comment")?,
                 [b'\\', b'\n', ..] => self.scanner.at += 2,
                 [b'\\', b'\r', b'\n', ..] => self.scanner.at += 3,
@@ -225,7 +220,12 @@ impl<'a> Lexer<'a> {
                     let help = format!("close it with `{}` on the same line", char::from(quote));
                     return Err(self.scanner.error("this quotation never ends").help(help));
                 }
-                [b'\\', ..] => self.escape(quote, &mut bytes),
+                [b'\\', ..] => match self.scanner.escape(&mut bytes) {
+                    Some(letter) if letter == quote => bytes.push(letter),
+                    // As in DTrace, an escape that is not known keeps its backslash.
+                    Some(letter) => bytes.extend([b'\\', letter]),
+                    None => {}
+                },
                 [byte, ..] => {
                     self.scanner.at += 1;
                     if byte == quote {
@@ -234,33 +234,6 @@ impl<'a> Lexer<'a> {
                     bytes.push(byte);
                 }
             }
-        }
-    }
-
-    /// Takes an escape, and appends what it stands for. As in DTrace, one that is not known keeps
-    /// its backslash.
-    fn escape(&mut self, quote: u8, bytes: &mut Vec<u8>) {
-        self.scanner.at += 1;
-        let octal = self.scanner.take(3, |byte| matches!(byte, b'0'..=b'7'));
-        if let Ok(code) = u32::from_str_radix(octal, 8) {
-            bytes.push(code as u8);
-            return;
-        }
-        let letter = self.scanner.rest()[0];
-        self.scanner.at += 1;
-        match letter {
-            b'x' => {
-                let digits = self.scanner.take(2, |byte| byte.is_ascii_hexdigit());
-                bytes.push(u8::from_str_radix(digits, 16).unwrap_or(b'x'));
-            }
-            // The string goes on in the next line.
-            b'\n' => {}
-            b'\r' => _ = self.scanner.take(1, |byte| byte == b'\n'),
-            _ if letter == quote || letter == b'"' || letter == b'\\' => bytes.push(letter),
-            _ => match LETTER_ESCAPES.iter().find(|(known, _)| *known == letter) {
-                Some(&(_, code)) => bytes.push(code),
-                None => bytes.extend([b'\\', letter]),
-            },
         }
     }
 }

@@ -4,10 +4,9 @@ use super::lexer::{Token, TokenKind};
 use crate::arch;
 use crate::matcher::Glob;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::dialect::version_numbers;
 use std::cmp::Ordering;
 
-/// The release whose language we speak.
-const SYSTEMTAP_VERSION: &str = "4.8";
 /// The names that can be tested, besides those that start with `CONFIG_`.
 const FACTS: [&str; 7] = [
     "arch",
@@ -23,12 +22,12 @@ const FACTS: [&str; 7] = [
 const UNORDERED_FACTS: [&str; 3] = ["arch", "runtime", "guru_mode"];
 
 /// Comparisons joined by `&&` and `||`, of which `&&` binds tighter.
-pub fn holds(opening: Span, tokens: &[Token], compatible: Option<&str>) -> Result<bool> {
+pub fn holds(opening: Span, tokens: &[Token], release: &str) -> Result<bool> {
     let mut any = false;
     for alternative in tokens.split(|token| token.is("||")) {
         let mut all = true;
         for comparison in alternative.split(|token| token.is("&&")) {
-            all &= compare(opening, comparison, compatible.unwrap_or(SYSTEMTAP_VERSION))?;
+            all &= compare(opening, comparison, release)?;
         }
         any |= all;
     }
@@ -133,7 +132,5 @@ fn fact(name: &str, span: Span, systemtap_release: &str) -> Result<String> {
 
 /// A key by which versions sort: the numbers in the text, and then the text.
 fn version(text: &str) -> (Vec<u64>, &str) {
-    let runs_of_digits = text.split(|c: char| !c.is_ascii_digit());
-    let numbers = runs_of_digits.filter_map(|digits| digits.parse().ok());
-    (numbers.collect(), text)
+    (version_numbers(text), text)
 }

@@ -50,7 +50,12 @@ fn split_pretty(word: &str) -> (&str, Option<Depth>) {
 impl StapParser<'_> {
     /// Makes the expression that runs from `start` to the token last taken.
     fn finish(&self, start: Span, kind: ExpressionKind) -> Result<Expression> {
-        let height = kind.operand_height() + 1;
+        let height = 1 + kind
+            .operands()
+            .iter()
+            .map(|operand| operand.height)
+            .max()
+            .unwrap_or(0);
         if height > MAX_HEIGHT {
             let error = Diagnostic::parse(
                 self.peek().span,
@@ -211,6 +216,7 @@ impl StapParser<'_> {
         let mut base = self.primary()?;
         // `a[0]` is an element of an array of the script's, and `(a)[0]` is what `a` points to.
         if is_in_parentheses
+            && self.indexes_pointers
             && self.peek().is("[")
             && self.peek().span.start == self.since(start).end
         {
@@ -346,7 +352,13 @@ fn address_of(operand: Expression) -> Result<ExpressionKind> {
             target.address_of = true;
             Ok(ExpressionKind::Target(target))
         }
-        _ => Err(Diagnostic::parse(operand.span, "this has no address")
-            .help("`&` applies to the target's variables: `&$x`, `&@cast(p, \"node\")->next`")),
+        ExpressionKind::Target(_) => Err(Diagnostic::parse(operand.span, "this has no address")),
+        // The grammar allows this, and the checker refuses it.
+        _ => Ok(ExpressionKind::Target(Box::new(TargetAccess {
+            root: operand,
+            steps: Vec::new(),
+            pretty: None,
+            address_of: true,
+        }))),
     }
 }

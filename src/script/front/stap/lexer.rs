@@ -2,7 +2,7 @@
 
 use crate::script::diagnostic::{Result, SourceId, Span};
 use crate::script::front::scanner::Scanner;
-use crate::script::value::{LETTER_ESCAPES, Text, parse_number};
+use crate::script::value::{Text, parse_number};
 use std::rc::Rc;
 
 /// The most that one file may have, as it is written and as it is expanded. A few nested macros can
@@ -114,10 +114,7 @@ impl<'a> Lexer<'a> {
             match self.scanner.rest() {
                 [] => return Ok(false),
                 [b' ' | b'\t'..=b'\r', ..] => self.scanner.at += 1,
-                [b'#', ..] | [b'/', b'/', ..] => {
-                    self.scanner.at += memchr::memchr(b'\n', self.scanner.rest())
-                        .unwrap_or(self.scanner.rest().len());
-                }
+                [b'#', ..] | [b'/', b'/', ..] => self.scanner.skip_line(),
                 [b'/', b'*', ..] => self.scanner.skip_until("*/", "this comment")?,
                 _ => return Ok(true),
             }
@@ -193,40 +190,15 @@ impl<'a> Lexer<'a> {
                     self.scanner.at += 1;
                     return Ok(TokenKind::Text(bytes.into()));
                 }
-                [b'\\', ..] => self.escape(&mut bytes),
+                [b'\\', ..] => match self.scanner.escape(&mut bytes) {
+                    Some(b'e') => bytes.push(0x1b),
+                    unknown => bytes.extend(unknown),
+                },
                 [byte, ..] => {
                     self.scanner.at += 1;
                     bytes.push(byte);
                 }
             }
-        }
-    }
-
-    /// Takes an escape in a string, and appends what it stands for. A byte follows the backslash.
-    fn escape(&mut self, bytes: &mut Vec<u8>) {
-        self.scanner.at += 1;
-        let octal = self.scanner.take(3, |byte| matches!(byte, b'0'..=b'7'));
-        if let Ok(code) = u32::from_str_radix(octal, 8) {
-            bytes.push(code as u8);
-            return;
-        }
-        let letter = self.scanner.rest()[0];
-        self.scanner.at += 1;
-        match letter {
-            b'x' => {
-                let digits = self.scanner.take(2, |byte| byte.is_ascii_hexdigit());
-                bytes.push(u8::from_str_radix(digits, 16).unwrap_or(b'x'));
-            }
-            b'e' => bytes.push(0x1b),
-            // The string goes on in the next line.
-            b'\n' => {}
-            b'\r' => {
-                self.scanner.take(1, |byte| byte == b'\n');
-            }
-            _ => match LETTER_ESCAPES.iter().find(|(known, _)| *known == letter) {
-                Some(&(_, code)) => bytes.push(code),
-                None => bytes.push(letter),
-            },
         }
     }
 }

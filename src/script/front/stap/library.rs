@@ -3,12 +3,17 @@
 use super::preprocessor::Preprocessor;
 use super::{parser, syscalls};
 use crate::script::diagnostic::{Diagnostic, Result, SourceId, SourceMap, read_source};
+use crate::script::dialect::Dialect;
 use crate::script::front::ast::ScriptFile;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 /// So many of `argv_n` exist whether or not they were given, as in SystemTap.
 const ARGUMENT_GLOBALS: usize = 32;
+
+/// SystemTap has `@this1` to `@this8`, and `@prints1` to `@prints9`.
+const THREAD_VARIABLES: usize = 8;
+const MAX_PRINTED_KEYS: usize = 9;
 
 /// A script, and what the command line says of reading it.
 pub struct StapInput<'a> {
@@ -17,7 +22,7 @@ pub struct StapInput<'a> {
     pub additions: Vec<SourceId>,
     pub arguments: &'a [Vec<u8>],
     pub folders: &'a [PathBuf],
-    pub compatible: Option<&'a str>,
+    pub dialect: &'a Dialect,
 }
 
 /// The trees of the script, which comes first, and of its libraries. Of two files that define a
@@ -28,9 +33,9 @@ pub fn parse_with_libraries(
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<ScriptFile>> {
     // The macros of the prelude and of `.stpm` files are defined in every file.
-    let mut shared_macros = Preprocessor::new(sources, input.arguments, input.compatible);
-    let prelude = sources.add("<prelude>", include_bytes!("prelude.stp"));
-    let prelude = parser::parse(&shared_macros.run(prelude)?)?;
+    let mut shared_macros = Preprocessor::new(sources, input.arguments, input.dialect.release());
+    let prelude = sources.add("<prelude>", prelude_source().as_bytes());
+    let prelude = parser::parse(&shared_macros.run(prelude)?, input.dialect)?;
     let mut paths = Vec::new();
     for folder in input.folders {
         paths.extend(files_in(folder)?);
@@ -42,7 +47,7 @@ pub fn parse_with_libraries(
     }
 
     // Any other file's macros are its own.
-    let parse = |source| parser::parse(&shared_macros.clone().run(source)?);
+    let parse = |source| parser::parse(&shared_macros.clone().run(source)?, input.dialect);
     let mut files = vec![parse(input.script)?];
     for &source in &input.additions {
         let ScriptFile {
@@ -67,6 +72,9 @@ pub fn parse_with_libraries(
         }
     }
     files.push(parse(sources.add("<kernel>", kernel_library().as_bytes()))?);
+    files.push(parse(
+        sources.add("<queues>", include_bytes!("queues.stp")),
+    )?);
     let aliases = syscalls::aliases_for(&files);
     files.push(parse(sources.add("<syscalls>", aliases.as_bytes()))?);
     files.push(prelude);
@@ -75,6 +83,23 @@ pub fn parse_with_libraries(
         sources.add("<arguments>", argument_globals.as_bytes()),
     )?);
     Ok(files)
+}
+
+/// The source of the prelude, with its numbered macros.
+fn prelude_source() -> String {
+    let mut text = include_str!("prelude.stp").to_owned();
+    for n in 1..=THREAD_VARIABLES {
+        text += &format!("global __this{n}% @define this{n} %( __this{n}[tid()] %)\n");
+    }
+    for n in 1..=MAX_PRINTED_KEYS {
+        let keys: Vec<String> = (1..=n).map(|key| format!("__key{n}_{key}")).collect();
+        let (index, printed) = (keys.join(", "), keys.join(", \",\", "));
+        text += &format!(
+            "@define prints{n}(array) %( foreach ([{index}] in @array-) \
+             {{ print(\"[\", {printed}, \"] \"); @prints(@array[{index}]) }} %)\n"
+        );
+    }
+    text
 }
 
 /// The source of the aliases and functions that are built on the kernel's tracepoints.

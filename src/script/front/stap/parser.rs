@@ -5,6 +5,7 @@
 
 use super::lexer::{Token, TokenKind};
 use crate::script::diagnostic::{Diagnostic, Result, Span};
+use crate::script::dialect::Dialect;
 use crate::script::front::ast::{
     Alias, FunctionDeclaration, GlobalDeclaration, Identifier, ParameterDeclaration,
     ProbeDeclaration, ScriptFile,
@@ -23,7 +24,7 @@ const KEYWORDS: [&str; 18] = [
 ];
 
 /// `tokens` ends with an `End`.
-pub fn parse(tokens: &[Token]) -> Result<ScriptFile> {
+pub fn parse(tokens: &[Token], dialect: &Dialect) -> Result<ScriptFile> {
     if let Some(token) = tokens
         .iter()
         .find(|token| token.kind == TokenKind::EmbeddedC)
@@ -42,6 +43,7 @@ pub fn parse(tokens: &[Token]) -> Result<ScriptFile> {
         at: 0,
         depth: 0,
         copied_bytes: 0,
+        indexes_pointers: dialect.indexes_pointers(),
     }
     .file()
 }
@@ -53,6 +55,7 @@ pub(super) struct StapParser<'a> {
     pub(super) depth: usize,
     /// What multiplying out the braces of probe points has copied so far.
     pub(super) copied_bytes: usize,
+    pub(super) indexes_pointers: bool,
 }
 
 /// Moving through the tokens.

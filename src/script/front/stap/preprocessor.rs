@@ -22,7 +22,7 @@ struct Macro {
 pub struct Preprocessor<'a> {
     sources: &'a SourceMap,
     /// The release of SystemTap to pretend to be.
-    compatible: Option<&'a str>,
+    release: &'a str,
     arguments: &'a [Vec<u8>],
     /// By name, with its `@`.
     macros: FxHashMap<Rc<str>, Rc<Macro>>,
@@ -35,11 +35,11 @@ impl<'a> Preprocessor<'a> {
     pub fn new(
         sources: &'a SourceMap,
         arguments: &'a [Vec<u8>],
-        compatible: Option<&'a str>,
+        release: &'a str,
     ) -> Preprocessor<'a> {
         Preprocessor {
             sources,
-            compatible,
+            release,
             arguments,
             macros: FxHashMap::default(),
             depth: 0,
@@ -131,7 +131,7 @@ impl<'a> Preprocessor<'a> {
         };
         let mut expanded = Vec::new();
         self.expand(test, &mut expanded)?;
-        let holds = condition::holds(opening, &expanded, self.compatible)?;
+        let holds = condition::holds(opening, &expanded, self.release)?;
         self.expand(if holds { then } else { otherwise }, out)
     }
 
