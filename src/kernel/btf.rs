@@ -103,6 +103,7 @@ pub struct Btf {
     strings: std::ops::Range<usize>,
     /// Where the types are, by the hash of their names. Many runs never look one up.
     by_name: OnceLock<FxHashMap<(BtfTag, u64), BtfId>>,
+    enumerator_values: OnceLock<FxHashMap<Box<str>, i64>>,
 }
 
 fn word_at(bytes: &[u8], at: usize) -> Option<u32> {
@@ -160,6 +161,7 @@ impl Btf {
             starts,
             strings,
             by_name: OnceLock::new(),
+            enumerator_values: OnceLock::new(),
         })
     }
 
@@ -424,9 +426,14 @@ impl Btf {
 
     /// The value of the first enumerator of this name.
     pub fn enumerator(&self, name: &str) -> Option<i64> {
-        let mut all = self.ids().flat_map(|id| self.enumerators(id));
-        all.find(|(known, _)| *known == name)
-            .map(|(_, value)| value)
+        let values = self.enumerator_values.get_or_init(|| {
+            let mut values = FxHashMap::default();
+            for (name, value) in self.ids().flat_map(|id| self.enumerators(id)) {
+                values.entry(name.into()).or_insert(value);
+            }
+            values
+        });
+        values.get(name).copied()
     }
 
     /// The typedefs and functions whose names start with `prefix`, each with the rest of its name

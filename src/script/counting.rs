@@ -3,8 +3,8 @@
 //! A handler that adds constants to globals, under keys that depend only on the probe, does the same
 //! at every event, and the order of such handlers does not matter. If a script has no others but for
 //! `begin`, `end` and timers, its probes write no records. Each handler then runs once for a whole
-//! count, with `ProbeEvent::repeats` set to it. That halves what the target pays, and loses no event
-//! however fast they come.
+//! count, with `ProbeEvent::repeats` set to it. That costs the target less, and loses no event however
+//! fast they come.
 
 use super::builtins::{Builtin, d::support};
 use super::event::SyscallField;

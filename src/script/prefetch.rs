@@ -37,6 +37,10 @@ const MAX_OPERATIONS: usize = 128;
 const MAX_CALL_DEPTH: usize = 8;
 const MAX_STEPS: usize = 1 << 16;
 
+/// How many variables are copied, over all branches. Past that a branch counts as taken, since
+/// thousands of variables and of branches would take time that grows with their product.
+const MAX_COPIED_VARIABLES: usize = 1 << 22;
+
 /// How deep the walk may recurse, through all calls, on our own stack.
 const MAX_HEIGHT: usize = 1024;
 
@@ -149,6 +153,7 @@ pub struct Prefetcher<'a> {
     call_depth: usize,
     height: usize,
     steps: usize,
+    copied_variables: usize,
 }
 
 impl<'a> Prefetcher<'a> {
@@ -164,6 +169,7 @@ impl<'a> Prefetcher<'a> {
             call_depth: 0,
             height: 0,
             steps: 0,
+            copied_variables: 0,
         }
     }
 
@@ -244,6 +250,10 @@ impl<'a> Prefetcher<'a> {
 
     /// Walks a node that may not run.
     fn perhaps(&mut self, routine: &HandlerRoutine, node: &Node) -> Guesses {
+        self.copied_variables += self.variables.locals.len() + self.variables.globals.len();
+        if self.copied_variables > MAX_COPIED_VARIABLES {
+            return self.walk(routine, node);
+        }
         let before = self.variables.clone();
         let guesses = self.walk(routine, node);
         self.variables.unite(before);

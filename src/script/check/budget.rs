@@ -14,10 +14,11 @@ pub const POINT: usize = 16;
 pub const READ: usize = 16;
 pub const INLINE: usize = 64;
 pub const REGEX: usize = 8192;
+pub const LISTED_PROBE: usize = 8;
 /// How much text that is copied counts as one node.
 pub const BYTES_PER_NODE: usize = 16;
-/// How many aliases that are searched count as one node.
-pub const ALIASES_PER_NODE: usize = 32;
+/// How many aliases, members or translators that are searched count as one node.
+pub const SEARCHED_PER_NODE: usize = 32;
 
 #[derive(Default)]
 pub struct Budget {

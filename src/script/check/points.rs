@@ -125,7 +125,7 @@ impl<'a> Expansion<'_, 'a> {
         }
         let bytes: usize = components.iter().map(Component::bytes).sum();
         let size = budget::POINT + self.open_aliases.len() + bytes / budget::BYTES_PER_NODE;
-        let search = self.checker.declarations.aliases.len() / budget::ALIASES_PER_NODE;
+        let search = self.checker.declarations.aliases.len() / budget::SEARCHED_PER_NODE;
         self.checker.budget.spend(size + search, span)?;
 
         let aliases = self.matching_aliases(components);

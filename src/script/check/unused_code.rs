@@ -124,10 +124,11 @@ impl Remover<'_> {
             return !self.is_unread(name) || self.has_effect(value);
         }
         let has_own_effect = match &expression.kind {
-            // A match is kept for `matched()`.
+            // A match is kept for `matched()`, and `in` so that its array is checked.
             ExpressionKind::Assign { .. }
             | ExpressionKind::Accumulate { .. }
             | ExpressionKind::Increment { .. }
+            | ExpressionKind::Contains { .. }
             | ExpressionKind::Matches { .. } => true,
             ExpressionKind::Call(name, _) if name.text.starts_with('@') => false,
             ExpressionKind::Call(name, arguments) => {

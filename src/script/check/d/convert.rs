@@ -4,6 +4,7 @@ use super::checker::{DChecker, Translator};
 use super::nodes::DValue;
 use super::types::{CType, CTypeId, POINTER_BYTES};
 use crate::script::builtins::d::support;
+use crate::script::check::budget;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::Identifier;
 use crate::script::front::d::ast::DExpr;
@@ -188,7 +189,10 @@ impl DChecker<'_> {
         output: CTypeId,
         input: CTypeId,
         exactly: bool,
+        span: Span,
     ) -> Result<Option<usize>> {
+        self.budget
+            .spend(self.translators.len() / budget::SEARCHED_PER_NODE, span)?;
         for index in 0..self.translators.len() {
             let Translator {
                 definition,
@@ -210,9 +214,9 @@ impl DChecker<'_> {
     /// `xlate <to> (input)`, where `to` is a structure or a pointer to one.
     pub fn translate(&mut self, input: DValue, to: CTypeId, span: Span) -> Result<DValue> {
         let output = self.types.pointee(to).unwrap_or(to);
-        let found = match self.find_translator(output, input.ty, true)? {
+        let found = match self.find_translator(output, input.ty, true, span)? {
             Some(index) => Some(index),
-            None => self.find_translator(output, input.ty, false)?,
+            None => self.find_translator(output, input.ty, false, span)?,
         };
         if found.is_none() || input.translator.is_some() {
             let (from, to) = (self.types.spell(input.ty), self.types.spell(output));

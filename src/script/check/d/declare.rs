@@ -19,6 +19,9 @@ use std::rc::Rc;
 /// The size of one type, and of all of a program's structures and arrays together.
 const MAX_OBJECT_BYTES: u64 = 256 << 20;
 
+/// A value is copied whole each time that it is read, and an associative array holds many.
+const MAX_VALUE_BYTES: u64 = 1 << 20;
+
 /// The entries of one associative array or thread-local variable. They take a few GiB.
 const MAX_ENTRIES: usize = 16 << 20;
 
@@ -127,6 +130,9 @@ impl DChecker<'_> {
             _ => self.size_of(ty, name.span)?,
         };
         let is_dynamic = scope == VariableScope::Thread || keys.is_some();
+        if is_dynamic {
+            self.must_be_small(ty, name.span)?;
+        }
         let home = if !is_dynamic && (self.types.is_record(ty) || self.types.is_array(ty)) {
             if self.program.memory.static_bytes() as u64 + size > MAX_OBJECT_BYTES {
                 return refuse(
@@ -168,6 +174,23 @@ impl DChecker<'_> {
         self.variables
             .insert((scope, name.text.clone()), variable.clone());
         Ok(variable)
+    }
+
+    pub fn must_be_small(&self, ty: CTypeId, span: Span) -> Result<()> {
+        if self
+            .types
+            .size(ty)
+            .is_some_and(|size| size > MAX_VALUE_BYTES)
+        {
+            let message = format!(
+                "`{}` has more than {} MiB, which is too much to copy",
+                self.types.spell(ty),
+                MAX_VALUE_BYTES >> 20
+            );
+            return Err(Diagnostic::semantic(span, message)
+                .help("keep it in a global variable, and use its members or its address"));
+        }
+        Ok(())
     }
 
     pub fn size_of(&self, ty: CTypeId, span: Span) -> Result<u64> {
@@ -516,7 +539,10 @@ impl DChecker<'_> {
         };
         self.try_out(|checker| {
             let input = checker.some_value(&definition.input)?;
-            if checker.find_translator(output, input.ty, true)?.is_some() {
+            if checker
+                .find_translator(output, input.ty, true, span)?
+                .is_some()
+            {
                 return refuse(
                     span,
                     "there is a translator between these two types already",

@@ -4,6 +4,7 @@ use super::checker::{DChecker, DVariable, VariableHome};
 use super::nodes::{DValue, call_shared};
 use super::types::{CMember, CType, CTypeId};
 use crate::script::builtins::{KERNEL_LOADS, d::support};
+use crate::script::check::budget;
 use crate::script::diagnostic::{Diagnostic, Result, Span};
 use crate::script::front::ast::Identifier;
 use crate::script::front::d::ast::{DExpr, DExprKind, VariableScope};
@@ -293,6 +294,8 @@ impl DChecker<'_> {
                 format!("`{type_name}` is no structure or union"),
             ));
         };
+        self.budget
+            .spend(members.len() / budget::SEARCHED_PER_NODE, name.span)?;
         match members.iter().find(|member| member.name == name.text) {
             Some(member) => Ok(member.clone()),
             None => Err(Diagnostic::semantic(
@@ -401,6 +404,9 @@ impl DChecker<'_> {
 
     pub fn load(&mut self, located: Located) -> Result<DValue> {
         let (ty, bits, span) = (located.ty, located.bits, located.span);
+        if self.types.is_record(ty) {
+            self.must_be_small(ty, span)?;
+        }
         let size = Node::constant(self.types.size(ty).unwrap_or(0), span);
         let node = match (self.types.get(ty).clone(), located.place) {
             (_, DPlace::Value(value)) => return Ok(value),

@@ -4,6 +4,7 @@ use super::checker::DChecker;
 use super::pragma;
 use super::probe::{DescriptionEnd, ListedProbe, ProbeArguments, ProbeMatch};
 use super::types::CTypes;
+use crate::script::check::budget;
 use crate::script::diagnostic::{Diagnostic, Result, SourceMap};
 use crate::script::dtrace::{DOptions, DProgram};
 use crate::script::find::Finder;
@@ -216,6 +217,10 @@ fn check_clause(
         let has_several = matches.len() > 1;
         for mut matched in matches {
             let name = matched.naming.name.clone().unwrap_or_default();
+            checker.budget.spend(
+                matched.listed.len() * budget::LISTED_PROBE,
+                description.span,
+            )?;
             listed.append(&mut matched.listed);
             if only_lists {
                 continue;

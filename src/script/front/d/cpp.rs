@@ -6,6 +6,7 @@
 
 use super::lexer::Lexed;
 use crate::script::diagnostic::{Diagnostic, Result, SourceMap, read_source};
+use rustc_hash::FxHashMap;
 use std::ffi::OsString;
 use std::io::{Seek, Write};
 use std::ops::Range;
@@ -39,6 +40,8 @@ pub fn preprocess(cpp: &CppCommand, name: &str, text: &[u8], sources: &SourceMap
         text: Vec::new(),
         next_line: 1,
     }];
+    // The index of each file's latest inclusion.
+    let mut latest = FxHashMap::from_iter([(name.to_owned(), 0)]);
     let mut parts: Vec<(usize, Range<usize>)> = vec![(0, 0..0)];
     let mut padding_left = MAX_PADDING_LINES;
     for line in output.split_inclusive(|&byte| byte == b'\n') {
@@ -51,8 +54,12 @@ pub fn preprocess(cpp: &CppCommand, name: &str, text: &[u8], sources: &SourceMap
             continue;
         };
         let file_name = if file_name == STDIN { name } else { &file_name };
-        let continues = |file: &Reassembled| file.name == file_name && file.next_line <= number;
-        let index = files.iter().rposition(continues).unwrap_or_else(|| {
+        let continued = latest
+            .get(file_name)
+            .copied()
+            .filter(|&index| files[index].next_line <= number);
+        let index = continued.unwrap_or_else(|| {
+            latest.insert(file_name.to_owned(), files.len());
             files.push(Reassembled {
                 name: file_name.to_owned(),
                 text: Vec::new(),

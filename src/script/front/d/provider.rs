@@ -6,6 +6,7 @@
 use super::lexer::{DToken, DTokenKind, Lexed};
 use super::parser::is_name;
 use crate::script::diagnostic::{Diagnostic, Result};
+use rustc_hash::FxHashSet;
 
 pub struct ProviderDefinition {
     pub name: String,
@@ -33,11 +34,12 @@ pub fn providers(lexed: &Lexed) -> Result<Vec<ProviderDefinition>> {
             && opening.is("{")
         {
             rest = body;
-            let mut probes: Vec<StaticProbe> = Vec::new();
+            let mut probes = Vec::new();
+            let mut names = FxHashSet::default();
             while !rest[0].is("}") {
                 let span = rest[0].span;
                 let probe = probe(&mut rest)?;
-                if probes.iter().any(|known| known.name == probe.name) {
+                if !names.insert(probe.name.clone()) {
                     return Err(Diagnostic::parse(
                         span,
                         format!("the probe `{}` is defined twice", probe.name),

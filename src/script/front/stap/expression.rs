@@ -214,9 +214,11 @@ impl StapParser<'_> {
         }
         let is_in_parentheses = self.peek().is("(");
         let mut base = self.primary()?;
+        if is_in_parentheses && !self.indexes_pointers && self.peek().is("[") {
+            return Ok(base);
+        }
         // `a[0]` is an element of an array of the script's, and `(a)[0]` is what `a` points to.
         if is_in_parentheses
-            && self.indexes_pointers
             && self.peek().is("[")
             && self.peek().span.start == self.since(start).end
         {
