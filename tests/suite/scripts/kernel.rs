@@ -132,3 +132,23 @@ fn tracepoints_are_recorded_between_the_hits() {
         "{shown}"
     );
 }
+
+#[test]
+fn the_kernel_counts_what_ptrace_does() {
+    require!(has_tracepoints(), NO_TRACEPOINTS);
+    let scratch = shop("gcc -O0");
+    let script = r#"global calls, sizes
+        probe syscall.close, syscall.exit, syscall.wait4.return { calls[name]++; sizes <<< 3 }
+        probe end { foreach (name+ in calls) println(name, " ", calls[name]); @prints(sizes) }"#;
+    let program = "syscall::close:, syscall::exit:entry { @[probefunc, probename] = count(); }";
+    for words in [&["-ve", script][..], &["dtrace", "-qvn", program]] {
+        let under = |engine| {
+            scratch
+                .stepdiff(&[words, &["--engine", engine, "-c", "./shop together"]].concat())
+                .success()
+        };
+        let counted = under("auto").says("only count there").stdout;
+        assert!(counted.contains("exit"), "{counted}");
+        assert_eq!(counted, under("ptrace").stdout);
+    }
+}

@@ -64,3 +64,38 @@ fn enumerators_and_parts_of_registers_have_values() {
     let ran = scratch.stepdiff(&["-e", script, "-c", "./constants"]);
     assert_eq!(ran.success().stdout, "12 34 1234\n-3 7 2 -3\n");
 }
+
+#[test]
+fn under_the_name_stap_scripts_do_what_they_do_in_systemtap() {
+    let scratch = Scratch::new();
+    let link = scratch.path("stap");
+    std::os::unix::fs::symlink(STEPDIFF, &link).unwrap();
+    let stap = |words: &[&str]| run(&mut scratch.command(&link, words));
+
+    let unused = "probe oneshot { unread = $missing; println(1) }";
+    assert_eq!(
+        stap(&["-e", unused]).success().says("never read").stdout,
+        "1\n"
+    );
+    stap(&["-u", "-e", unused]).exits(1);
+    scratch.stepdiff(&["-e", unused]).exits(1);
+
+    let values = r#"probe oneshot {
+        printdln(" ", strtol(" 1", 10), strlen("a\0b"), string_quoted("\xc3\xa9"))
+        warn("again"); warn("again")
+    }"#;
+    let ran = stap(&["-G", "unknown=1", "-e", values]).success();
+    assert_eq!(ran.stdout, "0 1 \"\\u00E9\"\n");
+    assert_eq!(ran.stderr.matches("WARNING: again").count(), 1);
+}
+
+#[test]
+fn an_old_release_has_no_sum_of_nothing() {
+    let script = "global s probe oneshot { if (pid() == 0) s <<< 1; println(@sum(s)) }";
+    let scratch = Scratch::new();
+    assert_eq!(scratch.stepdiff(&["-e", script]).success().stdout, "0\n");
+    scratch
+        .stepdiff(&["--compatible=1.4", "-e", script])
+        .exits(1)
+        .says("empty");
+}
