@@ -4,10 +4,15 @@
 //! counted from 1, and 0 is `void`. Each has three words (a name, a kind with a count, and a size or
 //! the id of another type), and then what its kind brings. Opening the file only finds where each
 //! type starts. A type is decoded when it is asked for, and one that is damaged is `Unknown`.
+//!
+//! Each module has a file whose ids and strings go on where the kernel's own end. They are renumbered
+//! and added, so that there is one list.
 
 use rustc_hash::FxHashMap;
+use std::path::Path;
 use std::sync::OnceLock;
 
+const FOLDER: &str = "/sys/kernel/btf";
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 const MAGIC_AND_VERSION: u32 = 0x0001_eb9f;
 
@@ -100,7 +105,7 @@ pub struct Btf {
     bytes: Vec<u8>,
     /// Where each type starts in `bytes`.
     starts: Vec<u32>,
-    strings: std::ops::Range<usize>,
+    strings: Vec<u8>,
     /// Where the types are, by the hash of their names. Many runs never look one up.
     by_name: OnceLock<FxHashMap<(BtfTag, u64), BtfId>>,
     enumerator_values: OnceLock<FxHashMap<Box<str>, i64>>,
@@ -114,21 +119,37 @@ fn hash(name: &str) -> u64 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes())
 }
 
+/// In the order of their names. A module that is unloaded meanwhile is left out.
+fn read_modules() -> impl Iterator<Item = Btf> {
+    let entries = std::fs::read_dir(FOLDER).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries
+        .map(|entry| entry.path())
+        .filter(|path| path != Path::new(PATH))
+        .collect();
+    paths.sort();
+    paths
+        .into_iter()
+        .filter_map(|path| Btf::parse(std::fs::read(path).ok()?))
+}
+
 impl Btf {
-    /// The types of the running kernel. The file is read once.
+    /// The types of the running kernel and of its modules. The files are read once.
     pub fn of_this_kernel() -> Result<&'static Btf, String> {
         static LOADED: OnceLock<Result<Btf, String>> = OnceLock::new();
         let loaded = LOADED.get_or_init(|| {
             let advice = "the kernel must be built with CONFIG_DEBUG_INFO_BTF";
             match std::fs::read(PATH) {
-                Ok(bytes) => Btf::parse(bytes).ok_or(format!("{PATH} is not BTF; {advice}")),
+                Ok(bytes) => match Btf::parse(bytes) {
+                    Some(own) => Ok(own.with_modules(read_modules())),
+                    None => Err(format!("{PATH} is not BTF; {advice}")),
+                },
                 Err(error) => Err(format!("cannot read {PATH}: {error}; {advice}")),
             }
         });
         loaded.as_ref().map_err(String::clone)
     }
 
-    fn parse(bytes: Vec<u8>) -> Option<Btf> {
+    fn parse(mut bytes: Vec<u8>) -> Option<Btf> {
         let header = |index: usize| Some(word_at(&bytes, 4 * index)? as usize);
         if header(0)? as u32 & 0xff_ffff != MAGIC_AND_VERSION {
             return None;
@@ -156,6 +177,9 @@ impl Btf {
             starts.push(u32::try_from(at).ok()?);
             at += 4 * (COMMON_WORDS + extra_words);
         }
+        let strings = bytes[strings].to_vec();
+        bytes.truncate(types.end);
+        bytes.shrink_to_fit();
         Some(Btf {
             bytes,
             starts,
@@ -163,6 +187,61 @@ impl Btf {
             by_name: OnceLock::new(),
             enumerator_values: OnceLock::new(),
         })
+    }
+
+    fn with_modules(mut self, modules: impl Iterator<Item = Btf>) -> Btf {
+        let (first_id, first_string) = (self.starts.len() + 1, self.strings.len());
+        for mut module in modules {
+            for id in module.ids() {
+                let (names, types) = module.references(id);
+                module.renumber(id, &names, first_string, self.strings.len());
+                module.renumber(id, &types, first_id, self.starts.len() + 1);
+            }
+            let offset = self.bytes.len() as u32;
+            self.starts
+                .extend(module.starts.iter().map(|start| start + offset));
+            self.bytes.append(&mut module.bytes);
+            self.strings.append(&mut module.strings);
+        }
+        self
+    }
+
+    /// Which of a type's words are the offsets of names, and which are the ids of types.
+    fn references(&self, id: BtfId) -> (Vec<usize>, Vec<usize>) {
+        let (mut names, mut types) = (vec![0], Vec::new());
+        let kind = self.kind(id);
+        match kind {
+            POINTER | TYPEDEF..=VARIABLE | DECLARATION_TAG | TYPE_TAG => types.push(2),
+            ARRAY => types.push(3),
+            _ => {}
+        }
+        let (words_of_each, each_has_type) = match kind {
+            STRUCT | UNION => (3, true),
+            FUNC_PROTO => (2, true),
+            ENUM => (2, false),
+            ENUM64 => (3, false),
+            _ => return (names, types),
+        };
+        for index in 0..self.count(id) {
+            let at = COMMON_WORDS + words_of_each * index;
+            names.push(at);
+            if each_has_type {
+                types.push(at + 1);
+            }
+        }
+        (names, types)
+    }
+
+    /// Makes those of a type's `words` that count from `old_first` count from `new_first`.
+    fn renumber(&mut self, id: BtfId, words: &[usize], old_first: usize, new_first: usize) {
+        for &index in words {
+            let at = self.starts[id.0 as usize - 1] as usize + 4 * index;
+            if let Some(distance) = (self.word(id, index) as usize).checked_sub(old_first)
+                && let Some(word) = self.bytes.get_mut(at..at + 4)
+            {
+                word.copy_from_slice(&((new_first + distance) as u32).to_le_bytes());
+            }
+        }
     }
 
     /// One of a type's words, or 0 if there is no such type.
@@ -188,8 +267,7 @@ impl Btf {
     }
 
     fn strings_from(&self, offset: u32) -> &[u8] {
-        let strings = &self.bytes[self.strings.clone()];
-        strings.get(offset as usize..).unwrap_or_default()
+        self.strings.get(offset as usize..).unwrap_or_default()
     }
 
     fn string(&self, offset: u32) -> &str {
@@ -471,12 +549,13 @@ impl Btf {
     }
 }
 
-/// Parses the bytes as BTF, and asks everything of its first types.
+/// Parses the bytes as the BTF of a kernel and of a module, and asks everything of its first types.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
     let Some(types) = Btf::parse(data.to_vec()) else {
         return;
     };
+    let types = types.with_modules(Btf::parse(data.to_vec()).into_iter());
     types.offset("s", "x");
     types.enumerator("x");
     types.declared_with_prefix("s");
@@ -512,6 +591,28 @@ mod tests {
     #[test]
     fn a_field_is_found_inside_an_unnamed_structure() {
         assert_eq!(Btf::parse(sample()).unwrap().offset("s", "x"), Some(8));
+    }
+
+    /// A module of `sample`: `struct NAME { struct NAME *x; int a; }`
+    fn module(name: u8) -> Btf {
+        let header = [MAGIC_AND_VERSION, 24, 0, 48, 48, 2];
+        let structure = [7, STRUCT << 24 | 2, 16, 5, 5, 0, 3, 1, 64];
+        let words = [&header[..], &structure, &[0, POINTER << 24, 4]].concat();
+        let bytes = words.into_iter().flat_map(u32::to_le_bytes);
+        Btf::parse(bytes.chain([name, 0]).collect()).unwrap()
+    }
+
+    #[test]
+    fn each_module_keeps_its_own_types_and_names() {
+        let modules = [module(b'm'), module(b'n')];
+        let types = Btf::parse(sample())
+            .unwrap()
+            .with_modules(modules.into_iter());
+        for name in ["m", "n"] {
+            let members = types.members(types.named(BtfTag::Struct, name).unwrap());
+            assert_eq!(types.spell(members[0].ty), format!("struct {name}*"));
+            assert_eq!((members[1].name, members[1].ty), ("a", BtfId(1)));
+        }
     }
 
     proptest! {

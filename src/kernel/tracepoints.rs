@@ -23,7 +23,7 @@ pub struct Tracepoint {
     pub arguments: Vec<(String, BtfId)>,
 }
 
-/// The tracepoints of the kernel itself, and not of its modules, in the order of their names.
+/// The tracepoints of the kernel and of its loaded modules, in the order of their names.
 pub fn tracepoints() -> Result<&'static [Tracepoint], String> {
     static ALL: OnceLock<Vec<Tracepoint>> = OnceLock::new();
     let types = Btf::of_this_kernel()?;
@@ -52,7 +52,7 @@ pub fn tracepoints_matching(pattern: &str) -> Result<Vec<&'static Tracepoint>, S
     }
     let advice = match nearest_names(name, all.iter().map(|it| it.name)).first() {
         Some(nearest) => format!("did you mean `{nearest}`?"),
-        None => "`stepdiff -l 'kernel.trace(\"*\")'` lists them, but for those of its modules"
+        None => "`stepdiff -l 'kernel.trace(\"*\")'` lists them; a module must be loaded first"
             .to_owned(),
     };
     Err(format!(
