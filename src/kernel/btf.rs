@@ -174,8 +174,12 @@ impl Btf {
                 // A kind of the future has an unknown length, so nothing after it can be found.
                 _ => break,
             };
+            let end = at + 4 * (COMMON_WORDS + extra_words);
+            if end > types.end {
+                break;
+            }
             starts.push(u32::try_from(at).ok()?);
-            at += 4 * (COMMON_WORDS + extra_words);
+            at = end;
         }
         let strings = bytes[strings].to_vec();
         bytes.truncate(types.end);
@@ -236,10 +240,9 @@ impl Btf {
     fn renumber(&mut self, id: BtfId, words: &[usize], old_first: usize, new_first: usize) {
         for &index in words {
             let at = self.starts[id.0 as usize - 1] as usize + 4 * index;
-            if let Some(distance) = (self.word(id, index) as usize).checked_sub(old_first)
-                && let Some(word) = self.bytes.get_mut(at..at + 4)
-            {
-                word.copy_from_slice(&((new_first + distance) as u32).to_le_bytes());
+            if let Some(distance) = (self.word(id, index) as usize).checked_sub(old_first) {
+                let renumbered = (new_first + distance) as u32;
+                self.bytes[at..at + 4].copy_from_slice(&renumbered.to_le_bytes());
             }
         }
     }
