@@ -19,6 +19,7 @@ mod trace;
 mod vars;
 
 pub use dwarf::fuzz as module;
+pub use dwarf::fuzz_cache as cache;
 pub use dwarf::fuzz_mark as mark;
 pub use kernel::fuzz as btf;
 pub use logs::view::fuzz as log;

@@ -27,7 +27,7 @@ pub use escape::{escaped, escaped_lines};
 pub use hex::hex;
 pub use outlet::{Inbox, Outlet, Patience, Relay, SendFailure};
 pub use pair::{Pair, Side};
-pub use paths::{base_name, cleaned, is_library_name, library_name};
+pub use paths::{base_name, cleaned, is_library_name, library_name, user_cache_folder};
 pub use shebang::shebang;
 pub use stderr::remark;
 pub use text::{decoded, read_text};

@@ -33,3 +33,10 @@ pub fn library_name(path: &str) -> &str {
     let name = base_name(path);
     name.split_once(".so").map_or(name, |(stem, _)| stem)
 }
+
+/// The folder in which programs keep this user's caches, by the XDG base directory specification.
+pub fn user_cache_folder() -> Option<PathBuf> {
+    let absolute =
+        |name| Some(PathBuf::from(std::env::var_os(name)?)).filter(|it| it.is_absolute());
+    absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))
+}

@@ -31,7 +31,8 @@ Examples:
 
 const ENVIRONMENT: &str = "\
 Environment:
-  STEPDIFF_LOG=debug  Log what stepdiff does, and why, on stderr";
+  STEPDIFF_LOG=debug   Log what stepdiff does, and why, on stderr
+  STEPDIFF_CACHE_MB=N  Keep the cache of debug info within N MiB; 0 turns it off";
 
 const USAGE: &str = "\
 stepdiff <COMMAND> [OPTIONS]

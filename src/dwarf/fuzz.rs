@@ -1,8 +1,12 @@
 //! Asks every question of a module made from arbitrary bytes.
 
+use super::cache::{self, decoded};
 use super::data::mark_arguments::split_arguments;
 use super::elf::marks::read_note;
-use super::{Loader, Search};
+use super::read::entry_index::{EntryIndex, NameHash};
+use super::read::lines::SequenceIndex;
+use super::warnings::WarningList;
+use super::{Loader, Search, StatementSurvey};
 use crate::arch::sdt_operands::parse_sdt_operands;
 use crate::matcher::{ProbePoint, Trigger};
 use std::io::Write;
@@ -44,11 +48,28 @@ pub fn fuzz(data: &[u8]) {
             ));
         }
     }
-    drop((
-        module.statements(&[], &[]),
-        module.is_runtime(),
-        module.units(),
-    ));
+    drop((module.is_runtime(), module.units()));
+    if let (Ok(survey), Ok(places)) = (module.survey(), module.statements(&[], &[])) {
+        let mut count = 0;
+        for function in &survey.functions {
+            let own = module.surveyed_places(&survey, function);
+            let mut addresses: Vec<_> = own.iter().map(|place| place.addr).collect();
+            addresses.dedup();
+            assert_eq!(addresses, function.statements);
+            count += own.len();
+        }
+        assert_eq!(count, places.len(), "the survey has other statements");
+    }
+}
+
+/// Reads an entry of the cache, and each kind of part that one can have.
+pub fn fuzz_cache(data: &[u8]) {
+    cache::fuzz(data);
+    if let Some(index) = decoded::<EntryIndex>(data) {
+        index.with_hash(NameHash::of("")).count();
+    }
+    decoded::<SequenceIndex>(data);
+    decoded::<(Option<StatementSurvey>, WarningList)>(data);
 }
 
 /// Reads the body of one SDT note, and its arguments.
@@ -141,6 +162,11 @@ mod tests {
             }
             note.truncate(len);
             super::fuzz_mark(&note);
+        }
+
+        #[test]
+        fn a_damaged_entry_of_the_cache_never_panics(bytes in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..64)) {
+            super::fuzz_cache(&bytes);
         }
     }
 }

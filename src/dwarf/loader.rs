@@ -1,5 +1,6 @@
 //! Opens modules, and finds the files that names mean.
 
+use super::cache::DebugCache;
 use super::elf::copy::{InodeId, open_file};
 use super::elf::file::ElfFile;
 use super::error::Error;
@@ -25,7 +26,7 @@ const MAX_INTERPRETERS: usize = 5;
 /// The shortest build-ids that linkers make have eight bytes. A shorter name is that of a program.
 const MIN_BUILD_ID_DIGITS: usize = 16;
 
-/// Opens modules, each file once. Clones share the cache.
+/// Opens modules, each file once. Clones share the modules.
 #[derive(Clone)]
 pub struct Loader {
     context: Arc<SearchContext>,
@@ -41,9 +42,13 @@ struct OpenedModule {
 
 impl Loader {
     pub fn new(search: Search) -> Loader {
-        let debuginfod = Debuginfod::from_environment();
+        let context = SearchContext {
+            search,
+            debuginfod: Debuginfod::from_environment(),
+            cache: DebugCache::from_environment(),
+        };
         Loader {
-            context: Arc::new(SearchContext { search, debuginfod }),
+            context: Arc::new(context),
             opened: Arc::default(),
         }
     }

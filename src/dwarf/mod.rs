@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | `error`, `warnings` | what goes wrong; `packages` says what to install | `Error` |
 //! | `elf/` | what a file says without DWARF: segments, symbols, unwind tables | `ElfBinary` |
+//! | `cache/` | keeping unpacked sections and indexes for later runs | `DebugCache` |
 //! | `find/` | finding a module's debug files and source, also through debuginfod | `Locator` |
 //! | `read/` | reading DWARF: units, entries, line tables and functions | `DebugInfo` |
 //! | `places/` | answering a probe point with places | `Resolver` |
@@ -16,6 +17,7 @@
 //! `runtimes` lists the libraries that are traced only on request, and `place_names` gives places
 //! SystemTap's names.
 
+mod cache;
 mod data;
 mod elf;
 mod error;
@@ -57,12 +59,13 @@ pub use error::Error;
 pub use find::locator::Search;
 pub use find::source_file::SourceFile;
 #[cfg(fuzzing)]
-pub use fuzz::{fuzz, fuzz_mark};
+pub use fuzz::{fuzz, fuzz_cache, fuzz_mark};
 pub use loader::Loader;
 pub use module::Module;
 pub use places::flow::Body;
 pub use places::place::{Detail, Function, Place, PlaceKind};
 pub use places::standard::is_standard_source;
+pub use places::survey::StatementSurvey;
 pub use read::die::Die;
 pub use runtimes::{is_loader_name, is_runtime_name};
 pub use unwind::{ThreadStack, backtrace};

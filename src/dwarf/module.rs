@@ -19,6 +19,7 @@ use super::places::filter::SourceFilter;
 use super::places::flow::{Body, FlowCache, FlowPosition, body_at};
 use super::places::place::Place;
 use super::places::resolver::Resolver;
+use super::places::survey::{StatementSurvey, SurveyedFunction};
 use super::read::info::{CodeUnit, DebugInfo, LazyDebugInfo};
 use super::read::inline_chain::SourceFrame;
 use super::read::routine::Routine;
@@ -35,17 +36,18 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// One ELF file, as it was when it was opened. Debug info is found and read on first use.
 ///
-/// It holds no descriptor and no mapping of any file, so keeping it keeps nothing busy.
+/// It holds no descriptor and no mapping of its files, so keeping it keeps nothing busy.
 pub struct Module {
     binary: Arc<ElfBinary>,
     locator: Arc<Locator>,
     debug: LazyDebugInfo,
     sources: SourceTexts,
     flows: FlowCache,
+    survey: OnceLock<Result<Arc<StatementSurvey>, Error>>,
 }
 
 /// The file and its layout.
@@ -67,6 +69,7 @@ impl Module {
             locator,
             sources,
             flows: FlowCache::default(),
+            survey: OnceLock::new(),
         })
     }
 
@@ -269,6 +272,11 @@ impl Module {
     pub fn fetch_sources(&self, places: &[Place]) {
         self.sources.download_ahead(files_of(places));
     }
+
+    /// The same for all the statements of its survey.
+    pub fn fetch_surveyed_sources(&self, survey: &StatementSurvey) {
+        self.sources.download_ahead(survey.files.iter());
+    }
 }
 
 /// Places. `Resolver` says more of each method.
@@ -293,6 +301,30 @@ impl Module {
             .statements(SourceFilter { functions, files })?;
         self.sources.read_ahead(files_of(&places));
         Ok(places)
+    }
+
+    /// Where all of `statements` are, at a fraction of the cost.
+    pub fn survey(&self) -> Result<Arc<StatementSurvey>, Error> {
+        let make = || match self.debug.get() {
+            Ok(debug) => StatementSurvey::of(&self.binary, debug).map(Arc::new),
+            Err(Error::NoDebugInfo { .. }) => Ok(Arc::default()),
+            Err(error) => Err(error.clone()),
+        };
+        let survey = self.survey.get_or_init(make).clone()?;
+        self.sources.read_ahead(survey.files.iter());
+        Ok(survey)
+    }
+
+    /// The statements of a function in its survey, by address.
+    pub fn surveyed_places(
+        &self,
+        survey: &StatementSurvey,
+        function: &SurveyedFunction,
+    ) -> Vec<Place> {
+        match self.debug.get() {
+            Ok(debug) => survey.places(&self.binary, debug, function),
+            Err(_) => Vec::new(),
+        }
     }
 
     /// The entry and the returns of a function, without reading debug info.

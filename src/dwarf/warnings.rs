@@ -14,10 +14,12 @@ pub struct Warnings {
     messages: Mutex<Messages>,
 }
 
+/// Each message, with the functions that it is about, if any.
+pub type WarningList = BTreeMap<String, BTreeSet<String>>;
+
 #[derive(Default)]
 struct Messages {
-    /// Each message, with the functions that it is about, if any.
-    fresh: BTreeMap<String, BTreeSet<String>>,
+    fresh: WarningList,
     taken: BTreeSet<String>,
 }
 
@@ -41,6 +43,23 @@ impl Warnings {
             .entry(message.to_string())
             .or_default()
             .extend(subjects);
+    }
+
+    pub fn add_all(&self, list: WarningList) {
+        for (message, subjects) in list {
+            self.add_about(message, subjects);
+        }
+    }
+
+    /// Does some work, and returns the warnings that it gives in place of adding them.
+    pub fn intercept<T>(&self, work: impl FnOnce() -> T) -> (T, WarningList) {
+        let swap = |list| {
+            let mut messages = self.messages.lock().unwrap_or_else(PoisonError::into_inner);
+            std::mem::replace(&mut messages.fresh, list)
+        };
+        let earlier = swap(WarningList::new());
+        let result = work();
+        (result, swap(earlier))
     }
 
     /// The warnings since the last call, each led by the module's path.

@@ -2,15 +2,16 @@
 //!
 //! Adding a module only sorts and numbers its sites, because a program can have 200,000 of them and
 //! a run hits a fraction. Control flow, guards and source text are looked up when a site is first
-//! asked about.
+//! asked about, and so are the places themselves if all statements are traced.
 
 use super::observer::Armed;
 use super::source::Sources;
 use crate::base::{LinkAddr, hex};
-use crate::dwarf::{Function, Module, Place, PlaceKind};
+use crate::dwarf::{Function, Module, Place, PlaceKind, StatementSurvey};
 use crate::trace::raw::SiteId;
 use crate::trace::{Probe, ProbeKind, Site, SiteShape};
-use std::{ops::Range, sync::Arc};
+use rustc_hash::FxHashSet;
+use std::{cell::OnceCell, ops::Range, sync::Arc};
 
 /// The `group` of a site whose id was only reserved.
 const NO_GROUP: u32 = u32::MAX;
@@ -21,14 +22,84 @@ struct ModuleSites<T> {
     path: Arc<str>,
     build_id: Option<Arc<str>>,
     places: Vec<(Place, T)>,
+    surveyed: Option<SurveyedPlaces<T>>,
     sites: Range<usize>,
+}
+
+/// The places of a survey, which are made one function at a time.
+struct SurveyedPlaces<T> {
+    survey: Arc<StatementSurvey>,
+    tag: T,
+    by_function: Vec<OnceCell<Vec<(Place, T)>>>,
+}
+
+/// An address at which a function of a survey has places.
+#[derive(Clone, Copy)]
+struct SurveyedStatement {
+    addr: LinkAddr,
+    function: u32,
+}
+
+impl<T: Clone> SurveyedPlaces<T> {
+    fn at(&self, module: &Module, statement: SurveyedStatement) -> &[(Place, T)] {
+        let index = statement.function as usize;
+        let places = self.by_function[index].get_or_init(|| {
+            let places = module.surveyed_places(&self.survey, &self.survey.functions[index]);
+            places
+                .into_iter()
+                .map(|place| (place, self.tag.clone()))
+                .collect()
+        });
+        let rest = &places[places.partition_point(|(place, _)| place.addr < statement.addr)..];
+        &rest[..rest.partition_point(|(place, _)| place.addr == statement.addr)]
+    }
+
+    /// Returns the statements that have their addresses to themselves, in rising order. The places
+    /// of the few others are made now and put before `listed`, so that each site has one list.
+    fn list_or_defer(
+        &self,
+        module: &Module,
+        listed: &mut Vec<(Place, T)>,
+    ) -> Vec<SurveyedStatement> {
+        let mut all = Vec::new();
+        for (function, surveyed) in (0..).zip(&self.survey.functions) {
+            all.extend(
+                surveyed
+                    .statements
+                    .iter()
+                    .map(|&addr| SurveyedStatement { addr, function }),
+            );
+        }
+        all.sort_by_key(|statement| statement.addr);
+        let taken: FxHashSet<LinkAddr> = listed.iter().map(|(place, _)| place.addr).collect();
+        let mut deferred = Vec::with_capacity(all.len());
+        let mut made = Vec::new();
+        for group in all.chunk_by(|a, b| a.addr == b.addr) {
+            if group.len() == 1 && !taken.contains(&group[0].addr) {
+                deferred.push(group[0]);
+                continue;
+            }
+            for &statement in group {
+                made.extend_from_slice(self.at(module, statement));
+            }
+        }
+        listed.splice(..0, made);
+        deferred
+    }
+}
+
+enum SitePlaces {
+    /// These of `ModuleSites::places`.
+    Listed(Range<u32>),
+    /// Those that the function with this index in the survey has at the address.
+    Surveyed(u32),
 }
 
 struct SiteRecord {
     addr: LinkAddr,
     /// An index into `Catalog::modules`.
     group: u32,
-    places: Range<u32>,
+    places: SitePlaces,
     /// A guard names it.
     is_guard: bool,
     /// It is an entry that some place needs.
@@ -53,7 +124,7 @@ impl<T> Default for Catalog<T> {
     }
 }
 
-impl<T> Catalog<T> {
+impl<T: Clone> Catalog<T> {
     /// Makes new sites of `places`, which keep their order within an address.
     ///
     /// It adds `internal` sites, which have no places, for guards and at the entry of the function
@@ -62,15 +133,40 @@ impl<T> Catalog<T> {
     pub fn add(
         &mut self,
         module: &Arc<Module>,
+        places: Vec<(Place, T)>,
+        needs_entry: impl Fn(&Place, &T) -> bool,
+    ) -> Vec<Armed> {
+        self.add_sites(module, None, places, needs_entry)
+    }
+
+    /// The same, with all the statements of a survey before `places`. Those have the tag `tag`, and
+    /// need their entries. Their places are made only when they are asked for.
+    pub fn add_surveyed(
+        &mut self,
+        module: &Arc<Module>,
+        survey: Arc<StatementSurvey>,
+        tag: T,
+        places: Vec<(Place, T)>,
+        needs_entry: impl Fn(&Place, &T) -> bool,
+    ) -> Vec<Armed> {
+        let surveyed = SurveyedPlaces {
+            by_function: survey.functions.iter().map(|_| OnceCell::new()).collect(),
+            survey,
+            tag,
+        };
+        self.add_sites(module, Some(surveyed), places, needs_entry)
+    }
+
+    fn add_sites(
+        &mut self,
+        module: &Arc<Module>,
+        surveyed: Option<SurveyedPlaces<T>>,
         mut places: Vec<(Place, T)>,
         needs_entry: impl Fn(&Place, &T) -> bool,
     ) -> Vec<Armed> {
-        places.sort_by_key(|(place, _)| place.addr);
         let mut guards = Vec::new();
         let mut function_entries = Vec::new();
-        let mut addresses = Vec::new();
         for (place, tag) in &places {
-            addresses.push(place.addr);
             if let Some(guard) = &place.guard {
                 guards.extend(&guard.quiet_after);
                 guards.extend(&guard.fires_after);
@@ -79,15 +175,30 @@ impl<T> Catalog<T> {
                 function_entries.push(body(module, place));
             }
         }
+        let mut deferred = Vec::new();
+        if let Some(surveyed) = &surveyed {
+            for function in &surveyed.survey.functions {
+                guards.extend(&function.guards);
+                function_entries.push(function.entry);
+            }
+            deferred = surveyed.list_or_defer(module, &mut places);
+        }
+        places.sort_by_key(|(place, _)| place.addr);
         sort_distinct(&mut guards);
         sort_distinct(&mut function_entries);
+        let mut addresses: Vec<LinkAddr> = places.iter().map(|(place, _)| place.addr).collect();
+        addresses.extend(deferred.iter().map(|statement| statement.addr));
         addresses.extend(&guards);
         addresses.extend(&function_entries);
         sort_distinct(&mut addresses);
 
         let first_site = self.sites.len();
+        self.sites.reserve(addresses.len());
+        let mut armed = Vec::with_capacity(addresses.len());
         let mut next_place = 0;
-        let mut armed = Vec::new();
+        let mut deferred = deferred.into_iter().peekable();
+        let mut guards = guards.into_iter().peekable();
+        let mut function_entries = function_entries.into_iter().peekable();
         for addr in addresses {
             let first_place = next_place;
             let mut semaphore = None;
@@ -99,19 +210,23 @@ impl<T> Catalog<T> {
                 }
                 next_place += 1;
             }
+            let statement = deferred.next_if(|statement| statement.addr == addr);
             armed.push(Armed {
                 site: SiteId(self.sites.len() as u32),
                 addr,
                 semaphore,
                 stopping: false,
-                internal: first_place == next_place,
+                internal: first_place == next_place && statement.is_none(),
             });
             self.sites.push(SiteRecord {
                 addr,
                 group: self.modules.len() as u32,
-                places: first_place as u32..next_place as u32,
-                is_guard: guards.binary_search(&addr).is_ok(),
-                starts_frame: function_entries.binary_search(&addr).is_ok(),
+                places: match statement {
+                    Some(statement) => SitePlaces::Surveyed(statement.function),
+                    None => SitePlaces::Listed(first_place as u32..next_place as u32),
+                },
+                is_guard: guards.next_if_eq(&addr).is_some(),
+                starts_frame: function_entries.next_if_eq(&addr).is_some(),
                 shape: None,
             });
         }
@@ -120,6 +235,7 @@ impl<T> Catalog<T> {
             path: module.path().to_string_lossy().into(),
             build_id: build_id(module).map(Arc::from),
             places,
+            surveyed,
             sites: first_site..self.sites.len(),
         });
         armed
@@ -130,7 +246,7 @@ impl<T> Catalog<T> {
         self.sites.push(SiteRecord {
             addr: LinkAddr(0),
             group: NO_GROUP,
-            places: 0..0,
+            places: SitePlaces::Listed(0..0),
             is_guard: false,
             starts_frame: false,
             shape: None,
@@ -155,8 +271,28 @@ impl<T> Catalog<T> {
 
     /// In firing order.
     pub fn places(&self, site: SiteId) -> &[(Place, T)] {
-        let Range { start, end } = self.sites[site.0 as usize].places;
-        &self.group(site).places[start as usize..end as usize]
+        let (group, addr) = (self.group(site), self.addr(site));
+        match (&self.sites[site.0 as usize].places, &group.surveyed) {
+            (SitePlaces::Listed(range), _) => {
+                &group.places[range.start as usize..range.end as usize]
+            }
+            (&SitePlaces::Surveyed(function), Some(surveyed)) => {
+                surveyed.at(&group.module, SurveyedStatement { addr, function })
+            }
+            (SitePlaces::Surveyed(_), None) => unreachable!("its module has a survey"),
+        }
+    }
+
+    /// The tags that its places have, without making those of a survey.
+    pub fn tags(&self, site: SiteId) -> impl Iterator<Item = &T> {
+        let (listed, surveyed) = match self.sites[site.0 as usize].places {
+            SitePlaces::Listed(_) => (self.places(site), None),
+            SitePlaces::Surveyed(_) => (&[][..], self.group(site).surveyed.as_ref()),
+        };
+        listed
+            .iter()
+            .map(|(_, tag)| tag)
+            .chain(surveyed.map(|it| &it.tag))
     }
 
     /// Whether it would be a site even without places of its own.
@@ -314,9 +450,8 @@ pub fn body(module: &Module, place: &Place) -> LinkAddr {
 }
 
 fn body_around(module: &Module, function: Option<&Function>, addr: LinkAddr) -> LinkAddr {
-    let outermost = std::iter::successors(function, |function| Some(caller(function)?.0)).last();
-    outermost
-        .map(|function| function.entry)
+    function
+        .map(|function| function.outermost().entry)
         .or_else(|| Some(module.body_at(addr)?.entry))
         .unwrap_or(addr)
 }

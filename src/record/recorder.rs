@@ -190,15 +190,17 @@ impl<'o> Recorder<'o> {
     }
 
     fn make_sites(&mut self, module: &Arc<Module>, choice: &RuleChoice) -> Arc<[Armed]> {
-        let selected = self.selector.places(choice);
-        // With all statements traced, the caller's next one shows that a frame has ended.
-        let mut exits = Vec::new();
-        if self.options.selection.is_narrow() {
-            exits = exits_of(module, &selected);
-        }
         let mut places = Vec::new();
-        places.extend(selected.into_iter().map(|place| (place, Purpose::Events)));
-        places.extend(exits.into_iter().map(|place| (place, Purpose::Exit)));
+        let mut survey = Arc::default();
+        if self.options.selection.is_narrow() {
+            let selected = self.selector.places(choice);
+            let exits = exits_of(module, &selected);
+            places.extend(selected.into_iter().map(|place| (place, Purpose::Events)));
+            places.extend(exits.into_iter().map(|place| (place, Purpose::Exit)));
+        } else {
+            // With all statements traced, the caller's next one shows that a frame has ended.
+            survey = self.selector.survey(choice);
+        }
         if self.options.inputs {
             for (place, site) in getenv::places(module) {
                 places.push((place, Purpose::Getenv(site)));
@@ -206,7 +208,9 @@ impl<'o> Recorder<'o> {
         }
         let needs_entry =
             |place: &Place, purpose: &Purpose| *purpose == Purpose::Events && needs_frame(place);
-        let mut sites = self.catalog.add(module, places, needs_entry);
+        let mut sites =
+            self.catalog
+                .add_surveyed(module, survey, Purpose::Events, places, needs_entry);
         for armed in &mut sites {
             armed.internal = !self.purposes(armed.site).any(|it| it == Purpose::Events);
         }
@@ -214,10 +218,7 @@ impl<'o> Recorder<'o> {
     }
 
     fn purposes(&self, site: SiteId) -> impl Iterator<Item = Purpose> {
-        self.catalog
-            .places(site)
-            .iter()
-            .map(|&(_, purpose)| purpose)
+        self.catalog.tags(site).copied()
     }
 
     /// Whether the site's hits go into the trace. Those that only serve `getenv` do not.

@@ -5,7 +5,7 @@
 use super::error::Error;
 use super::rule::SelectionRule;
 use super::selection::Selection;
-use crate::dwarf::{self, Loader, Module, Place};
+use crate::dwarf::{self, Loader, Module, Place, StatementSurvey};
 use crate::matcher::{CodePoint, CodeScope, Glob};
 use crate::probe::Process;
 use indexmap::IndexMap;
@@ -62,6 +62,8 @@ pub struct Selector {
     /// All that have been chosen from.
     modules: IndexMap<ModuleAddress, SeenModule>,
     prepared: Vec<PreparedPlaces>,
+    /// If not, each rule means all statements of its modules.
+    is_narrow: bool,
     warnings: Vec<String>,
 }
 
@@ -78,6 +80,7 @@ impl Selector {
             excluded: selection.excluded.iter().map(pattern).collect(),
             modules: IndexMap::new(),
             prepared: Vec::new(),
+            is_narrow: selection.is_narrow(),
             warnings: Vec::new(),
         })
     }
@@ -103,7 +106,10 @@ impl Selector {
     /// not expected to map the module, only the rules that name it apply.
     pub fn prepare(&mut self, process: &Process, module: &Arc<Module>, is_expected: bool) {
         for rule in self.choose(process, module).rules {
-            if is_expected || self.rules[rule].file().is_some() {
+            if !is_expected && self.rules[rule].file().is_none() {
+                continue;
+            }
+            if self.is_narrow {
                 let places = self.apply(rule, module);
                 module.fetch_sources(&places);
                 let module = module.clone();
@@ -112,11 +118,47 @@ impl Selector {
                     rule,
                     places,
                 });
+            } else {
+                module.fetch_surveyed_sources(&self.apply_to_all(rule, module));
             }
         }
     }
 
-    /// The places of a choice, in firing order.
+    /// Where the statements of a choice are, if the selection is not narrow.
+    pub fn survey(&mut self, choice: &RuleChoice) -> Arc<StatementSurvey> {
+        let module = self.modules[&choice.module].module.clone();
+        let mut survey = Arc::<StatementSurvey>::default();
+        for &rule in &choice.rules {
+            survey = self.apply_to_all(rule, &module);
+        }
+        let functions = survey.functions.len();
+        tracing::debug!(module = ?module.path(), functions, "selected");
+        survey
+    }
+
+    /// Applies a rule that means every statement.
+    fn apply_to_all(&mut self, rule: usize, module: &Arc<Module>) -> Arc<StatementSurvey> {
+        let survey = self.warn_of_failure(module, module.survey());
+        self.rules[rule].has_matched |= !survey.functions.is_empty();
+        self.rules[rule].modules.push(module.clone());
+        survey
+    }
+
+    fn warn_of_failure<T: Default>(
+        &mut self,
+        module: &Module,
+        found: Result<T, dwarf::Error>,
+    ) -> T {
+        // A module without debug info is the usual case, and is spoken of only if nothing matches.
+        if let Err(error) = &found
+            && module.require_lines().is_ok()
+        {
+            self.warnings.push(error.to_string());
+        }
+        found.unwrap_or_default()
+    }
+
+    /// The places of a choice, in firing order, if the selection is narrow.
     pub fn places(&mut self, choice: &RuleChoice) -> Vec<Place> {
         let module = self.modules[&choice.module].module.clone();
         let Some((&first, others)) = choice.rules.split_first() else {
@@ -141,13 +183,7 @@ impl Selector {
             Some(index) => Ok(self.prepared.swap_remove(index).places),
             None => self.look_up(module, self.rules[rule].point.as_ref()),
         };
-        // A module without debug info is the usual case, and is spoken of only if nothing matches.
-        if let Err(error) = &found
-            && module.require_lines().is_ok()
-        {
-            self.warnings.push(error.to_string());
-        }
-        let mut places = found.unwrap_or_default();
+        let mut places = self.warn_of_failure(module, found);
         for pattern in &mut self.functions {
             pattern.is_used |= places
                 .iter()

@@ -122,7 +122,7 @@ impl<'m> PlaceFrame<'m> {
         };
         let (chain, _) = field.split_offset();
         let code = nested.parent()?.ranges().next()?;
-        let record = chain_address(self.module, &(LinkAddr(code.begin)..LinkAddr(code.end)))?;
+        let record = chain_address(self.module, &(LinkAddr(code.start)..LinkAddr(code.end)))?;
         // gcc's frame base is the CFA.
         let rule = self.module.cfa_rule(record.addr)?;
         if rule.reg != record.reg || rule.after_load.is_some() {

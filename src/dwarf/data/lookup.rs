@@ -9,60 +9,28 @@ use super::term::Term;
 use super::types::{TypeDie, constant, keyword, scope_of};
 use super::{got, tls};
 use crate::base::parallel;
+use crate::dwarf::cache::release_pages;
+use crate::dwarf::read::entry_index::NameHash;
+use crate::dwarf::read::unit::Unit;
 use crate::dwarf::{Die, Module};
 use crate::matcher::Glob;
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::borrow::Cow;
 
 /// Fewer units than this are read on one thread.
 const UNITS_WORTH_THREADS: usize = 8;
-
-/// The types and variables outside functions in one unit, by their unqualified names.
-#[derive(Default)]
-struct UnitNames {
-    named: FxHashMap<Cow<'static, str>, Vec<Die>>,
-    /// The roots of the partial units that it imports.
-    imports: Vec<Die>,
-}
-
-impl UnitNames {
-    fn read(root: Die) -> UnitNames {
-        let mut index = UnitNames::default();
-        let mut scopes = vec![root];
-        while let Some(scope) = scopes.pop() {
-            for child in scope.children() {
-                let tag = child.tag();
-                let is_record = keyword(tag).is_some() && tag != gimli::DW_TAG_enumeration_type;
-                if is_record || matches!(tag, gimli::DW_TAG_namespace | gimli::DW_TAG_module) {
-                    scopes.push(child);
-                }
-                if tag == gimli::DW_TAG_enumeration_type {
-                    scopes.push(child);
-                }
-                if tag == gimli::DW_TAG_imported_unit {
-                    index.imports.extend(child.follow(gimli::DW_AT_import));
-                } else if (is_type(child)
-                    || matches!(tag, gimli::DW_TAG_variable | gimli::DW_TAG_enumerator))
-                    && let Some(name) = child.name()
-                {
-                    index.named.entry(name).or_default().push(child);
-                }
-            }
-        }
-        index
-    }
-}
 
 fn is_type(die: Die) -> bool {
     keyword(die.tag()).is_some()
         || matches!(die.tag(), gimli::DW_TAG_typedef | gimli::DW_TAG_base_type)
 }
 
-/// The names of the units that have been searched so far.
+/// Which units to search, and the definitions that have been found so far.
 #[derive(Default)]
 pub struct NameIndex {
-    /// By the unit's root.
-    units: FxHashMap<Die, UnitNames>,
+    /// For the roots of some units: those units, and all that they import.
+    nearby: FxHashMap<Vec<Die>, Vec<&'static Unit>>,
+    /// All units, by the address of their module. The loader keeps each where it is.
+    anywhere: FxHashMap<usize, Vec<&'static Unit>>,
     definitions: FxHashMap<TypeDie, TypeDie>,
 }
 
@@ -136,8 +104,7 @@ impl NameIndex {
         let own_scope = near.map(scope_of).unwrap_or_default();
         let distance = |die: &Die| scope_distance(&own_scope, &scope_of(*die));
 
-        let mut candidates = self.named_nearby(near, name);
-        candidates.retain(fits);
+        let mut candidates: Vec<Die> = self.named_nearby(near, name).filter(fits).collect();
         // As in the source, the name means the variable in the nearest enclosing namespace or class.
         let meant = candidates.iter().copied().min_by_key(distance);
         if let Some(meant) = meant {
@@ -148,8 +115,10 @@ impl NameIndex {
             }
         }
 
-        let mut candidates = self.named_anywhere(frame.module, name);
-        candidates.retain(fits);
+        let mut candidates: Vec<Die> = self
+            .named_anywhere(frame.module, name)
+            .filter(fits)
+            .collect();
         if let Some(meant) = meant {
             // A static variable of another file is not the one that this file declares, and a static
             // one of this file can only be completed by an entry that refers to it, as under LTO.
@@ -191,10 +160,10 @@ impl NameIndex {
             }));
         }
         if found.is_empty() {
-            found.extend(self.named_nearby(near, name).into_iter().filter(fits));
+            found.extend(self.named_nearby(near, name).filter(fits));
         }
         if found.is_empty() {
-            found.extend(self.named_anywhere(module, name).into_iter().filter(fits));
+            found.extend(self.named_anywhere(module, name).filter(fits));
         }
         let mut values = found
             .into_iter()
@@ -210,48 +179,50 @@ impl NameIndex {
         name: &str,
         fits: impl Fn(Die) -> bool,
     ) -> Option<Die> {
-        let nearby = self
-            .named_nearby(near, name)
-            .into_iter()
-            .find(|&die| fits(die));
-        nearby.or_else(|| {
-            self.named_anywhere(module, name)
-                .into_iter()
-                .find(|&die| fits(die))
-        })
+        let nearby = self.named_nearby(near, name).find(|&die| fits(die));
+        nearby.or_else(|| self.named_anywhere(module, name).find(|&die| fits(die)))
     }
 
     /// The entries of this name in the units of `near`, and in those that they import.
-    fn named_nearby(&mut self, near: Option<Die>, name: &str) -> Vec<Die> {
+    fn named_nearby(&mut self, near: Option<Die>, name: &str) -> impl Iterator<Item = Die> {
         let origins = near.iter().flat_map(|die| die.origins());
-        let mut roots: Vec<Die> = origins.map(|die| die.unit.root()).collect();
-        let mut seen = FxHashSet::default();
-        let mut found = Vec::new();
-        while let Some(root) = roots.pop() {
-            if seen.insert(root) {
-                let unit = self
-                    .units
-                    .entry(root)
-                    .or_insert_with(|| UnitNames::read(root));
-                found.extend(unit.named.get(name).into_iter().flatten());
-                roots.extend(&unit.imports);
-            }
-        }
-        found
+        let roots = origins.map(|die| die.unit.root()).collect();
+        let units = self
+            .nearby
+            .entry(roots)
+            .or_insert_with_key(|roots| with_imports(roots));
+        named_in(units, name)
     }
 
-    fn named_anywhere(&mut self, module: &Module, name: &str) -> Vec<Die> {
-        let roots: Vec<Die> = module.units().into_iter().map(|unit| unit.root()).collect();
-        let mut unread = roots.clone();
-        unread.retain(|root| !self.units.contains_key(root));
-        let read = |&root: &Die| (root, UnitNames::read(root));
-        self.units
-            .extend(parallel::map(&unread, UNITS_WORTH_THREADS, read));
-        let named = roots
-            .iter()
-            .filter_map(|root| self.units[root].named.get(name));
-        named.flatten().copied().collect()
+    fn named_anywhere(&mut self, module: &Module, name: &str) -> impl Iterator<Item = Die> {
+        let known = self.anywhere.entry(std::ptr::from_ref(module).addr());
+        let units = known.or_insert_with(|| {
+            let units = module.units();
+            parallel::map(&units, UNITS_WORTH_THREADS, |unit| _ = unit.index());
+            units
+        });
+        named_in(units, name)
     }
+}
+
+fn named_in(units: &[&'static Unit], name: &str) -> impl Iterator<Item = Die> {
+    let hash = NameHash::of(name);
+    let named = units.iter().flat_map(move |unit| unit.named(name, hash));
+    named.inspect(|_| release_pages())
+}
+
+/// The units that have these roots, and all that they import.
+fn with_imports(roots: &[Die]) -> Vec<&'static Unit> {
+    let mut pending: Vec<&Unit> = roots.iter().map(|root| root.unit).collect();
+    let mut seen = FxHashSet::default();
+    let mut units = Vec::new();
+    while let Some(unit) = pending.pop() {
+        if seen.insert(unit.root()) {
+            units.push(unit);
+            pending.extend(unit.imports());
+        }
+    }
+    units
 }
 
 /// The type and the location of a variable, if its entry gives it a location.

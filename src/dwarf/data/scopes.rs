@@ -152,7 +152,7 @@ impl LexicalScope {
             .filter_map(DeclaredVariable::new)
             .filter(|variable| !variable.is_compilers_own());
         LexicalScope {
-            ranges: die.ranges().map(|range| range.begin..range.end).collect(),
+            ranges: die.ranges().collect(),
             variables: variables.map(Arc::new).collect(),
             blocks,
         }

@@ -3,6 +3,7 @@
 use super::cfa::CfaRules;
 use super::file::{ElfFile, Reader, reader};
 use super::layout::LoadLayout;
+use super::section::StoredSection;
 use crate::arch::Image;
 use crate::base::LinkAddr;
 use gimli::{
@@ -71,8 +72,9 @@ impl EhFrameTable {
 
 impl DebugFrameTable {
     pub fn read(elf: &ElfFile) -> Option<DebugFrameTable> {
+        let stored = StoredSection::find(elf, ".debug_frame", None).ok()?;
         Some(UnwindTable {
-            section: DebugFrame::from(reader(elf.section(".debug_frame", None).ok()?)),
+            section: DebugFrame::from(reader(stored.load().ok()?)),
             bases: BaseAddresses::default(),
             header: None,
             starts: OnceLock::new(),

@@ -1,9 +1,9 @@
 //! Our own copy of a file's bytes.
 //!
-//! Files are read and closed, and never mapped. A mapping would show whatever is written into the
-//! file later, as by `cp new old`, and would kill us with SIGBUS once the file was truncated. A
-//! mapping or a descriptor would also keep the file's mount busy, and a deleted file's space in
-//! use, long after its program had ended.
+//! A module's files are read and closed, and never mapped. A mapping would show whatever is written
+//! into the file later, as by `cp new old`, and would kill us with SIGBUS once the file was
+//! truncated. A mapping or a descriptor would also keep the file's mount busy, and a deleted file's
+//! space in use, long after its program had ended.
 //!
 //! A copy can leave parts of the file out. They take address space but no memory, so offsets stay
 //! as they are in the file. Whoever needs such a part opens the file again, and `is_of` tells
@@ -21,6 +21,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The code, data and symbols of the largest programs take a tenth of this. It keeps a sparse file
 /// that claims to be enormous from filling the memory.
@@ -70,7 +71,7 @@ impl InodeId {
 }
 
 /// When a file's inode was last changed. Unlike the time of modification, nobody can set it back.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct ChangeTime(Duration);
 
 impl ChangeTime {
@@ -84,6 +85,18 @@ impl ChangeTime {
             Some(ChangeTime(time))
         }
     }
+}
+
+/// Tells one state of one file from all others, also in a later run.
+#[derive(Clone, Copy, Debug)]
+#[expect(dead_code, reason = "the cache's keys have the fields as text")]
+pub struct FileStamp {
+    inode: InodeId,
+    size: usize,
+    changed: ChangeTime,
+    /// A hash of what was copied. Disk images can be mounted on one device in turn, and have equal
+    /// inodes and times.
+    contents: u64,
 }
 
 pub struct FileCopy {
@@ -173,6 +186,21 @@ impl FileCopy {
         is_equal
     }
 
+    /// That of the file when it was last seen to equal the copy. `None` if it had only just changed.
+    pub fn stamp(&self) -> Option<FileStamp> {
+        let changed = (*self.verified_at.lock().ok()?)?;
+        let mut contents = 0;
+        for range in &self.copied {
+            contents = xxh3_64_with_seed(&self.bytes[range.clone()], contents);
+        }
+        Some(FileStamp {
+            inode: self.inode?,
+            size: self.bytes.len(),
+            changed,
+            contents,
+        })
+    }
+
     fn equals(&self, file: &File) -> bool {
         let mut buffer = vec![0; COMPARED_BYTES];
         for range in &self.copied {
@@ -189,15 +217,6 @@ impl FileCopy {
     }
 }
 
-/// Reads a part of a file that a copy has left out. A lack of memory is an error like any other.
-pub fn read_part(file: &File, range: Range<usize>) -> io::Result<MmapMut> {
-    let status = file.metadata()?;
-    let mut bytes = address_space(range.len())?;
-    file.read_exact_at(&mut bytes, range.start as u64)?;
-    require_unwritten(file, &status)?;
-    Ok(bytes)
-}
-
 /// Zeroed memory that costs nothing until it is written to. This fails only where the allocator
 /// would too: under `ulimit -v` or `-d`, or if the kernel does not overcommit.
 pub fn address_space(len: usize) -> io::Result<MmapMut> {
@@ -209,7 +228,7 @@ pub fn keep(bytes: impl Deref<Target = [u8]> + 'static) -> &'static [u8] {
     type KeptByHash = FxHashMap<u64, Vec<&'static [u8]>>;
     static KEPT: LazyLock<Mutex<KeptByHash>> = LazyLock::new(Mutex::default);
     let first = &bytes[..bytes.len().min(HASHED_BYTES)];
-    let hash = xxhash_rust::xxh3::xxh3_64_with_seed(first, bytes.len() as u64);
+    let hash = xxh3_64_with_seed(first, bytes.len() as u64);
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
     let similar = kept.entry(hash).or_default();
     if let Some(equal) = similar.iter().find(|known| ***known == *bytes) {
@@ -220,7 +239,8 @@ pub fn keep(bytes: impl Deref<Target = [u8]> + 'static) -> &'static [u8] {
     leaked
 }
 
-fn require_unwritten(file: &File, before: &Metadata) -> io::Result<()> {
+/// Fails if the file has been written to since it had the status `before`.
+pub fn require_unwritten(file: &File, before: &Metadata) -> io::Result<()> {
     let after = file.metadata()?;
     if after.len() != before.len() || after.modified()? != before.modified()? {
         return Err(io::Error::other(

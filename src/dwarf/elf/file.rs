@@ -1,15 +1,14 @@
-//! One ELF file in memory, and its sections, decompressed.
+//! One ELF file in memory.
 //!
 //! Opening a file copies its headers, code, data and symbols. Its DWARF, which is most of a large
 //! file and is often never needed, is read later, section by section.
 
-use super::copy::{self, FileCopy};
+use super::copy::FileCopy;
 use crate::arch;
 use crate::dwarf::error::Error;
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, ReadCache, elf};
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -44,13 +43,6 @@ pub struct ElfFile {
     unpacked: AtomicU64,
 }
 
-/// The bytes of a section, and how they are packed.
-struct Packed<'b> {
-    method: elf::CompressionType,
-    bytes: &'b [u8],
-    unpacked_size: u64,
-}
-
 impl ElfFile {
     /// Copies what is needed of the file, which the caller can then close.
     pub fn read(file: &File, path: &Path) -> Result<ElfFile, Error> {
@@ -77,7 +69,7 @@ impl ElfFile {
         &self.path
     }
 
-    /// The headers and tables. Sections of DWARF are to be read with `section` instead.
+    /// The headers and tables. Sections of DWARF are to be read as a `StoredSection`.
     pub fn parsed(&self) -> &ElfFile64<'static, LE> {
         &self.parsed
     }
@@ -118,23 +110,11 @@ impl ElfFile {
         Some((section.address(), section.data().ok()?))
     }
 
-    /// The unpacked bytes of a section; empty if there is none. One that the copy has left out is
-    /// read from `file`. Each call reads and unpacks anew, so callers keep the result.
-    pub fn section(&self, name: &'static str, file: Option<&File>) -> Result<&'static [u8], Error> {
-        // A split object is never linked, so it has a section of one name for each type unit.
-        let mut parts = Vec::new();
-        for header in self.headers_named(name) {
-            parts.push(self.contents(name, header, file)?);
-        }
-        Ok(match parts[..] {
-            [] => &[],
-            [only] => only,
-            _ => copy::keep(parts.concat()),
-        })
-    }
-
     /// GNU's older form of compression renames `.debug_x` to `.zdebug_x`.
-    fn headers_named(&self, name: &str) -> impl Iterator<Item = &'static elf::SectionHeader64<LE>> {
+    pub(super) fn headers_named(
+        &self,
+        name: &str,
+    ) -> impl Iterator<Item = &'static elf::SectionHeader64<LE>> {
         self.parsed
             .elf_section_table()
             .iter()
@@ -145,82 +125,15 @@ impl ElfFile {
             })
     }
 
-    fn name_of(&self, header: &elf::SectionHeader64<LE>) -> &'static [u8] {
+    pub(super) fn name_of(&self, header: &elf::SectionHeader64<LE>) -> &'static [u8] {
         self.parsed
             .elf_section_table()
             .section_name(LE, header)
             .unwrap_or_default()
     }
 
-    fn contents(
-        &self,
-        name: &'static str,
-        header: &elf::SectionHeader64<LE>,
-        file: Option<&File>,
-    ) -> Result<&'static [u8], Error> {
-        let Some((offset, size)) = header.file_range(LE) else {
-            return Ok(&[]);
-        };
-        if offset.saturating_add(size) > self.size() {
-            return Err(self.damaged(name, "it lies past the end of the file"));
-        }
-        let is_packed = header.sh_flags(LE).contains(elf::SHF_COMPRESSED)
-            || self.name_of(header).starts_with(b".zdebug_");
-        if !is_packed {
-            self.count_unpacked(name, size, size)?;
-        }
-        if let Some(stored) = self.copy.bytes_from(offset as usize).get(..size as usize) {
-            return if is_packed {
-                self.unpack(name, header, stored)
-            } else {
-                Ok(stored)
-            };
-        }
-        let file = file.ok_or_else(|| self.damaged(name, "it overlaps another section"))?;
-        let stored = copy::read_part(file, byte_range(offset, size))
-            .map_err(|source| Error::open(&self.path, source))?;
-        if is_packed {
-            self.unpack(name, header, &stored)
-        } else {
-            Ok(copy::keep(stored))
-        }
-    }
-
-    fn unpack(
-        &self,
-        name: &'static str,
-        header: &elf::SectionHeader64<LE>,
-        stored: &[u8],
-    ) -> Result<&'static [u8], Error> {
-        let packed = if header.sh_flags(LE).contains(elf::SHF_COMPRESSED) {
-            Packed::standard(stored)
-        } else {
-            Packed::gnu(stored)
-        };
-        let packed = packed.ok_or_else(|| self.damaged(name, "it has no compression header"))?;
-        if ![elf::ELFCOMPRESS_ZLIB, elf::ELFCOMPRESS_ZSTD].contains(&packed.method) {
-            return Err(Error::UnknownCompression {
-                path: self.path.clone(),
-                section: name,
-                method: packed.method.0,
-            });
-        }
-        self.count_unpacked(name, packed.bytes.len() as u64, packed.unpacked_size)?;
-        let mut bytes = Vec::new();
-        if bytes
-            .try_reserve_exact(packed.unpacked_size as usize)
-            .is_err()
-        {
-            return Err(Error::open(&self.path, io::ErrorKind::OutOfMemory.into()));
-        }
-        packed
-            .unpack_into(&mut bytes)
-            .map_err(|reason| self.damaged(name, &reason))?;
-        Ok(copy::keep(bytes))
-    }
-
     /// Adds a section to the total that has been unpacked, unless that would pass the limit.
-    fn count_unpacked(&self, name: &str, stored: u64, size: u64) -> Result<(), Error> {
+    pub(super) fn count_unpacked(&self, name: &str, stored: u64, size: u64) -> Result<(), Error> {
         let limit = UNPACKED_ALLOWANCE + MAX_COMPRESSION_RATIO.saturating_mul(self.size());
         let with_it = |total: u64| total.checked_add(size).filter(|&total| total <= limit);
         if self
@@ -236,51 +149,8 @@ impl ElfFile {
         Err(self.damaged(name, &reason))
     }
 
-    fn damaged(&self, section: &str, reason: &str) -> Error {
+    pub(super) fn damaged(&self, section: &str, reason: &str) -> Error {
         Error::damaged(&self.path, format_args!("{section}: {reason}"))
-    }
-}
-
-impl<'b> Packed<'b> {
-    /// A section with `SHF_COMPRESSED`, which starts with an `Elf64_Chdr`.
-    fn standard(stored: &'b [u8]) -> Option<Packed<'b>> {
-        let (method, rest) = stored.split_first_chunk()?;
-        let (_reserved, rest) = rest.split_first_chunk::<4>()?;
-        let (size, rest) = rest.split_first_chunk()?;
-        let (_alignment, bytes) = rest.split_first_chunk::<8>()?;
-        Some(Packed {
-            method: elf::CompressionType(u32::from_le_bytes(*method)),
-            bytes,
-            unpacked_size: u64::from_le_bytes(*size),
-        })
-    }
-
-    /// A `.zdebug_` section.
-    fn gnu(stored: &'b [u8]) -> Option<Packed<'b>> {
-        let (size, bytes) = stored.strip_prefix(b"ZLIB")?.split_first_chunk()?;
-        Some(Packed {
-            method: elf::ELFCOMPRESS_ZLIB,
-            bytes,
-            unpacked_size: u64::from_be_bytes(*size),
-        })
-    }
-
-    /// Fills the spare capacity of `bytes`, and never grows it.
-    fn unpack_into(&self, bytes: &mut Vec<u8>) -> Result<(), String> {
-        if self.method == elf::ELFCOMPRESS_ZSTD {
-            zstd::zstd_safe::decompress(bytes, self.bytes)
-                .map_err(|code| zstd::zstd_safe::get_error_name(code).to_owned())?;
-        } else {
-            let has_zlib_header = true;
-            flate2::Decompress::new(has_zlib_header)
-                .decompress_vec(self.bytes, bytes, flate2::FlushDecompress::Finish)
-                .map_err(|error| error.to_string())?;
-        }
-        let (len, claimed) = (bytes.len(), self.unpacked_size);
-        if len as u64 != claimed {
-            return Err(format!("it unpacks to {len} bytes, and claims {claimed}"));
-        }
-        Ok(())
     }
 }
 

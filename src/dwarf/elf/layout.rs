@@ -72,6 +72,15 @@ impl LoadLayout {
         self.text.get(index).filter(|range| range.contains(&addr))
     }
 
+    /// What there is of a range that the debug info states. `None` if the linker discarded it.
+    pub fn live_part(&self, stated: &Range<u64>) -> Option<Range<LinkAddr>> {
+        if stated.is_empty() {
+            return None;
+        }
+        let text = self.text_at(LinkAddr(stated.start))?;
+        Some(LinkAddr(stated.start)..text.end.min(LinkAddr(stated.end)))
+    }
+
     /// What the file holds from `addr` to the end of its segment; empty if nothing.
     pub fn loaded_from(&self, addr: LinkAddr) -> &'static [u8] {
         let Some((segment, within)) = self.segment_at(addr) else {

@@ -1,7 +1,8 @@
 //! What an ELF file says without DWARF: segments, symbols, marks and unwind tables.
 //!
-//! `copy` gets the bytes, `file` finds sections in them and `layout` gives them addresses. Most of
-//! the other files read one table each, and `binary` joins those for one program or library.
+//! `copy` gets the bytes, `file` finds sections in them, `section` unpacks those, and `layout` gives
+//! them addresses. Most of the other files read one table each, and `binary` joins those for one
+//! program or library.
 
 pub mod binary;
 pub mod cfa;
@@ -14,4 +15,5 @@ pub mod layout;
 pub mod lsda;
 pub mod marks;
 pub mod plt;
+pub mod section;
 pub mod symbols;

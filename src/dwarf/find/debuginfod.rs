@@ -5,7 +5,7 @@
 //! this run, so a dead one costs one time-out however many libraries there are.
 
 use super::download::{self, DownloadPiece, HttpHeader};
-use crate::base::{hex, remark};
+use crate::base::{hex, remark, user_cache_folder};
 use crate::dwarf::elf::file::ElfFile;
 use crate::dwarf::error::Attempt;
 use crate::dwarf::warnings::Warnings;
@@ -346,16 +346,14 @@ fn cache_folder() -> Option<PathBuf> {
     if let Some(given) = path_setting("DEBUGINFOD_CACHE_PATH") {
         return Some(given);
     }
-    let home = path_setting("HOME");
     // elfutils keeps to its older folder wherever that exists.
-    if let Some(home) = &home
+    if let Some(home) = path_setting("HOME")
         && let older = home.join(".debuginfod_client_cache")
         && older.is_dir()
     {
         return Some(older);
     }
-    let caches = path_setting("XDG_CACHE_HOME").or_else(|| Some(home?.join(".cache")))?;
-    Some(caches.join("debuginfod_client"))
+    Some(user_cache_folder()?.join("debuginfod_client"))
 }
 
 /// It is shown only on a terminal, but counts the bytes in any case.

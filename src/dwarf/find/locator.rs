@@ -3,6 +3,7 @@
 use super::debuginfod::{Artifact, ArtifactQuery, Debuginfod};
 use super::root::{ProcessRoot, relative};
 use crate::base::procfs;
+use crate::dwarf::cache::DebugCache;
 use crate::dwarf::elf::copy::open_file;
 use crate::dwarf::elf::file::ElfFile;
 use crate::dwarf::error::{Attempt, Error};
@@ -25,6 +26,7 @@ pub struct Search {
 pub struct SearchContext {
     pub search: Search,
     pub debuginfod: Debuginfod,
+    pub cache: DebugCache,
 }
 
 /// Opens files on behalf of one module.
@@ -53,6 +55,10 @@ impl Locator {
 
     pub fn search(&self) -> &Search {
         &self.context.search
+    }
+
+    pub fn cache(&self) -> &DebugCache {
+        &self.context.cache
     }
 
     pub fn root(&self) -> ProcessRoot {

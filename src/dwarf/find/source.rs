@@ -140,6 +140,6 @@ fn candidates(search: &Search, file: &SourceFile) -> Vec<PathBuf> {
     // `..` after a symbolic link leads elsewhere than the normalised path does.
     paths.push(Path::new(file.compile_dir.as_deref().unwrap_or_default()).join(spelled));
     paths.push(full.to_owned());
-    paths.extend(file.exact_path.clone());
+    paths.extend(file.exact_path.clone().map(PathBuf::from));
     paths
 }

@@ -2,12 +2,13 @@
 
 use crate::dwarf::elf::file::Reader;
 use crate::matcher::Glob;
-use std::ffi::OsStr;
+use serde::{Deserialize, Serialize};
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use xxhash_rust::xxh3::xxh3_64;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SourceFile {
     /// The line table's folder joined to its name, not normalised.
     pub path: String,
@@ -15,7 +16,7 @@ pub struct SourceFile {
     /// `path` from the compiler's working directory, normalised.
     pub full_path: String,
     /// Where it was compiled, byte for byte, if that is not UTF-8.
-    pub exact_path: Option<PathBuf>,
+    pub exact_path: Option<OsString>,
     /// The same for one file in any unit, however each spells it.
     pub key: u64,
     /// The same for files of one name. gcc's LTO units escape `-ffile-prefix-map`, so their folders
@@ -49,7 +50,8 @@ impl SourceFile {
         if full_path.contains(char::REPLACEMENT_CHARACTER) {
             let folder = if is_in_compile_dir { None } else { folder };
             let parts = [unit.comp_dir, folder, Some(name)].into_iter().flatten();
-            exact_path = Some(parts.map(|part| OsStr::from_bytes(part.slice())).collect());
+            let joined: PathBuf = parts.map(|part| OsStr::from_bytes(part.slice())).collect();
+            exact_path = Some(joined.into());
         }
         Some(SourceFile {
             key: xxh3_64(full_path.as_bytes()),

@@ -66,7 +66,7 @@ impl CalleeSearch<'_> {
                 found.extend(self.calls_from(
                     outline,
                     scope,
-                    &outline.scopes[scope].function,
+                    outline.scopes.function(scope),
                     depth,
                 ));
             }
@@ -240,7 +240,7 @@ impl CalleeSearch<'_> {
                 .iter()
                 .any(|symbol| symbol_matches(symbol.name, pattern))
         };
-        let origin = &outline.routine.instances[scope].origin;
+        let origin = outline.scopes[scope].origin;
         let name_matches = origin.matches(std::slice::from_ref(pattern))
             || scope == OUTERMOST && has_matching_symbol();
         name_matches && outline.is_declared_in(scope, self.callee)

@@ -58,17 +58,11 @@ fn inlined_entry(outline: &Outline, scope: usize) -> Option<Place> {
 /// column of the declaration.
 fn is_reunited_part(outline: &Outline, scope: usize) -> bool {
     let scope = &outline.scopes[scope];
-    let declared = scope.declaration;
-    let call = |name| {
-        scope
-            .function
-            .die
-            .and_then(|die| die.number(name))
-            .unwrap_or(0) as u32
-    };
+    let declared = scope.origin.declaration();
+    let call = |name| scope.die.and_then(|die| die.number(name)).unwrap_or(0) as u32;
     scope
         .parent
-        .is_some_and(|parent| outline.scopes[parent].declaration.name == declared.name)
+        .is_some_and(|parent| outline.scopes[parent].origin.name().full == scope.origin.name().full)
         && call(gimli::DW_AT_call_line) == declared.line
         && call(gimli::DW_AT_call_column) == declared.column
 }
@@ -116,7 +110,7 @@ pub fn once_a_call(outline: &Outline, start: LinkAddr, rows: &StatementRows) -> 
 /// The labels of these scopes whose names match.
 pub fn label_places(outline: &Outline, scopes: &[usize], name: &Glob) -> Vec<Place> {
     let mut places = Vec::new();
-    for label in &outline.routine.labels {
+    for label in outline.routine.labels() {
         if scopes.contains(&label.instance)
             && let Some(place) = label_place(outline, label)
             && place.label().is_some_and(|label| name.matches(label))

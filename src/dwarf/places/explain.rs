@@ -325,9 +325,9 @@ fn function_names(code: CodeUnit<'_>) -> BTreeSet<&str> {
         .routines()
         .all
         .iter()
-        .flat_map(|routine| &routine.instances);
+        .flat_map(|routine| routine.instances());
     instances
-        .map(|instance| instance.origin.declaration().name.as_str())
+        .map(|instance| instance.origin.name().full.as_str())
         .collect()
 }
 
@@ -338,5 +338,5 @@ fn folded_into(debug: &DebugInfo, pattern: &Glob) -> Option<String> {
         .into_iter()
         .flatten();
     let wanted = folded.find(|one| one.origin.matches(std::slice::from_ref(pattern)))?;
-    Some(wanted.survivor.declaration().name.clone())
+    Some(wanted.survivor.origin.name().full.clone())
 }

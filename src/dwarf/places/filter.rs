@@ -5,6 +5,8 @@ use crate::dwarf::find::source_file::SourceFile;
 use crate::dwarf::read::routine::FunctionOrigin;
 use crate::dwarf::read::unit::Unit;
 use crate::matcher::{Glob, SourceSpec};
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
 
 /// An empty list of patterns allows everything.
 #[derive(Clone, Copy)]
@@ -50,4 +52,15 @@ impl<'f> SourceFilter<'f> {
 
 fn allow_all(patterns: &[Glob]) -> bool {
     patterns.is_empty() || patterns.iter().any(Glob::matches_all)
+}
+
+/// Makes a test of files remember its answers, since it is asked about each row.
+pub fn remembered(test: impl Fn(&SourceFile) -> bool) -> impl Fn(&SourceFile) -> bool {
+    let answers = RefCell::new(FxHashMap::default());
+    move |file| {
+        *answers
+            .borrow_mut()
+            .entry(file.key)
+            .or_insert_with(|| test(file))
+    }
 }

@@ -3,7 +3,7 @@
 //! `outline` joins the entries, the rows and the code of one function. `prologue`, `exits`,
 //! `entries` and `statements` put places into an outline. `select` picks the functions that a
 //! pattern means, `resolver` does all of that for a whole probe point, and `explain` says why the
-//! answer was nothing.
+//! answer was nothing. `survey` finds all statements at once, without making their places.
 
 pub mod callees;
 pub mod entries;
@@ -23,3 +23,4 @@ pub mod standard;
 pub mod statement_rows;
 pub mod statements;
 pub mod stubs;
+pub mod survey;

@@ -8,6 +8,7 @@ use crate::base::LinkAddr;
 use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::find::source_file::SourceFile;
 use crate::dwarf::read::info::CodeUnit;
+use crate::dwarf::read::lines::LineRow;
 use crate::dwarf::read::routine::Routine;
 use crate::matcher::SourceSpec;
 use std::cell::OnceCell;
@@ -30,9 +31,20 @@ impl<'m> Outline<'m> {
         code: Option<CodeUnit<'m>>,
         routine: &'m Routine,
     ) -> Outline<'m> {
+        Outline::for_rows(binary, code, routine, |_| true)
+    }
+
+    /// An outline in which only the rows that `matter` are sure to have the right scope. In C++
+    /// most rows are the standard library's, and take most of the work.
+    pub fn for_rows(
+        binary: &'m ElfBinary,
+        code: Option<CodeUnit<'m>>,
+        routine: &'m Routine,
+        matter: impl Fn(&LineRow) -> bool,
+    ) -> Outline<'m> {
         let mut scopes = ScopeTree::new(binary.layout(), routine);
         let rows = code
-            .map(|code| read_rows(code, &mut scopes))
+            .map(|code| read_rows(code, &mut scopes, matter))
             .unwrap_or_default();
         Outline {
             binary,
@@ -56,14 +68,15 @@ impl<'m> Outline<'m> {
 
     /// Adds a warning that ends with the function's name.
     pub fn warn(&self, message: &str) {
-        let name = self.scopes[OUTERMOST].function.name.clone();
+        let name = self.scopes.function(OUTERMOST).name.clone();
         self.binary.warnings().add_about(message, [name]);
     }
 
     /// The file that declares a scope's function, or else that of the first row.
     pub fn declaring_file(&self, scope: usize) -> Option<&'static Arc<SourceFile>> {
         self.scopes[scope]
-            .declaration
+            .origin
+            .declaration()
             .file
             .or_else(|| Some(self.rows.first()?.row.file))
     }
@@ -80,7 +93,7 @@ impl<'m> Outline<'m> {
 
     /// A place at the line that declares the scope's function.
     pub fn declared_place(&self, addr: LinkAddr, kind: PlaceKind, scope: usize) -> Place {
-        let function = &self.scopes[scope].function;
+        let function = self.scopes.function(scope);
         Place {
             file: function.file.clone(),
             line: function.line,
@@ -110,8 +123,8 @@ impl<'m> Outline<'m> {
         // The row is of a function that is inlined here, so the line under way is that of the call.
         let is_callee = |&inner: &usize| self.scopes[inner].parent == Some(scope);
         if let Some(callee) = self.scopes.chain(last.scope).find(is_callee) {
-            let callee = &self.scopes[callee].function;
-            place.line = callee.call_line().unwrap_or(0);
+            let callee = &self.scopes[callee];
+            place.line = callee.call_line.unwrap_or(0);
             if let Some(file) = callee
                 .die
                 .and_then(|die| die.source_file(gimli::DW_AT_call_file))

@@ -43,11 +43,6 @@ impl Function {
         }
         function
     }
-
-    /// For an inlined instance, the line of the call.
-    pub fn call_line(&self) -> Option<u32> {
-        self.inlined_into.as_ref().map(|(_, line)| *line)
-    }
 }
 
 /// One thing that can happen at an address.

@@ -3,7 +3,7 @@
 use super::callees::CalleeSearch;
 use super::entries::{call_place, function_places, label_places};
 use super::exits::{TailCallRoute, return_places, tail_callee};
-use super::filter::SourceFilter;
+use super::filter::{SourceFilter, remembered};
 use super::outline::Outline;
 use super::place::{Detail, Function, Place, PlaceKind};
 use super::row_scopes::ScopedRow;
@@ -17,12 +17,12 @@ use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::marks::marks;
 use crate::dwarf::elf::symbols::{RawSymbol, Symbol};
 use crate::dwarf::error::Error;
-use crate::dwarf::find::source_file::SourceFile;
+use crate::dwarf::read::declaration::Declaration;
 use crate::dwarf::read::info::LazyDebugInfo;
 use crate::dwarf::read::routine::Routine;
 use crate::matcher::{CodePoint, Glob, Lines, SourceSpec, Spec, Suffix};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::{cell::Cell, sync::Arc};
+use std::sync::Arc;
 
 /// How many lines `.nearest` looks in each direction. Further off, a line is about something else.
 const NEAREST_REACH: u32 = 5;
@@ -82,9 +82,9 @@ impl<'m> Resolver<'m> {
         };
         let standard = StandardLibrary::unless_named(self.binary, debug, filter);
         let mut places = self.functions.visit_matching(filter, |outline, named| {
-            let is_allowed = cached(|file| filter.allows_file(file));
+            let is_allowed = remembered(|file| filter.allows_file(file));
             let choice = StatementChoice {
-                is_hidden: &cached(|file| standard.hides(file)),
+                is_hidden: &remembered(|file| standard.hides(file)),
                 is_wanted: &|scoped| named[scoped.scope] && is_allowed(scoped.row.file),
             };
             statement_places(outline, &choice)
@@ -103,7 +103,8 @@ impl<'m> Resolver<'m> {
         let code = symbol.addr..LinkAddr(symbol.addr.0.saturating_add(symbol.size));
         let routine = Routine::of_symbol(self.binary, &RawSymbol::unnamed(code));
         let mut outline = Outline::new(self.binary, None, &routine);
-        outline.scopes[OUTERMOST].function = Function::named(symbol.name.clone(), symbol.addr);
+        outline.scopes[OUTERMOST].function =
+            Function::named(symbol.name.clone(), symbol.addr).into();
         let mut places = vec![call_place(&outline)];
         places.extend(return_places(&outline));
         places.sort_by_key(Place::firing_order);
@@ -213,18 +214,18 @@ impl<'m> Resolver<'m> {
         &self,
         spec: &SourceSpec,
         purpose: PlaceUse,
-        is_wanted_line: impl Fn(KeyedLine, &Function) -> bool + Sync,
+        is_wanted_line: impl Fn(KeyedLine, &Declaration) -> bool + Sync,
     ) -> Result<Vec<Place>, Error> {
         let filter = SourceFilter::of(spec);
         self.functions.visit_matching(filter, |outline, named| {
-            let is_allowed = cached(|file| filter.allows_file(file));
+            let is_allowed = remembered(|file| filter.allows_file(file));
             let is_wanted = |&ScopedRow { ref row, scope }: &ScopedRow| {
                 let line = KeyedLine {
                     file: row.file.key,
                     line: row.line,
                 };
                 named[scope]
-                    && is_wanted_line(line, &outline.scopes[scope].function)
+                    && is_wanted_line(line, outline.scopes[scope].origin.declaration())
                     && is_allowed(row.file)
             };
             let choice = StatementChoice {
@@ -334,20 +335,5 @@ impl<'m> Resolver<'m> {
             places.push(place);
         }
         places
-    }
-}
-
-/// Keeps the last answer of a test, since rows come in long runs from one file.
-fn cached(test: impl Fn(&SourceFile) -> bool) -> impl Fn(&SourceFile) -> bool {
-    let last = Cell::new(None);
-    move |file| {
-        if let Some((key, answer)) = last.get()
-            && key == file.key
-        {
-            return answer;
-        }
-        let answer = test(file);
-        last.set(Some((file.key, answer)));
-        answer
     }
 }

@@ -10,6 +10,7 @@ use super::scope_tree::{InlineScope, OUTERMOST, ScopeTree, ViewAddr};
 use crate::base::LinkAddr;
 use crate::dwarf::read::info::CodeUnit;
 use crate::dwarf::read::lines::LineRow;
+use rustc_hash::FxHashSet;
 
 /// How far past the last line that is known to be a function's a stray row may lie, and still count
 /// as its. Without a limit, a helper at the top of a bison grammar would claim all the actions below.
@@ -37,16 +38,23 @@ impl NamedLine {
     }
 
     fn declaring(scope: &InlineScope) -> Option<NamedLine> {
+        let declaration = scope.origin.declaration();
         Some(NamedLine {
-            file: scope.declaration.file?.name_key,
-            line: scope.declaration.line,
+            file: declaration.file?.name_key,
+            line: declaration.line,
         })
     }
 }
 
 /// The rows of the function, by address and then in table order. Where the compiler states no
 /// views, this also gives the entries of the scopes theirs.
-pub fn read_rows(code: CodeUnit, scopes: &mut ScopeTree) -> Vec<ScopedRow> {
+///
+/// Only the rows that `matter` are sure to get the right scope.
+pub fn read_rows(
+    code: CodeUnit,
+    scopes: &mut ScopeTree,
+    matter: impl Fn(&LineRow) -> bool,
+) -> Vec<ScopedRow> {
     // Of the sequences of folded functions, ours is the first to start after our declaration.
     let declared = NamedLine::declaring(&scopes[OUTERMOST]);
     let remoteness = |row: &LineRow| {
@@ -59,7 +67,10 @@ pub fn read_rows(code: CodeUnit, scopes: &mut ScopeTree) -> Vec<ScopedRow> {
     };
     let mut rows = Vec::new();
     for part in &scopes[OUTERMOST].ranges {
-        let own = code.lines().rows_in(part, remoteness);
+        let candidates = code.lines().rows_in(part);
+        let own = candidates
+            .min_by_key(|rows| remoteness(&rows[0]))
+            .unwrap_or_default();
         rows.extend(own.iter().map(|&row| ScopedRow {
             row,
             scope: scopes.at(row.addr),
@@ -69,7 +80,9 @@ pub fn read_rows(code: CodeUnit, scopes: &mut ScopeTree) -> Vec<ScopedRow> {
         return rows;
     }
     if code.routines().is_from_gcc {
-        assign_by_source(&mut rows, scopes);
+        let mattering = rows.iter().filter(|scoped| matter(&scoped.row));
+        let files = mattering.map(|scoped| scoped.row.file.name_key).collect();
+        assign_by_source(&mut rows, scopes, &files);
     } else {
         assign_by_address(&mut rows, scopes);
     }
@@ -117,8 +130,9 @@ struct DeclaredFunction {
     last_line: u32,
 }
 
-fn assign_by_source(rows: &mut [ScopedRow], scopes: &ScopeTree) {
-    let mut functions = declared_functions(scopes);
+/// Assigns the rows of these files, which are known by `SourceFile::name_key`.
+fn assign_by_source(rows: &mut [ScopedRow], scopes: &ScopeTree, files: &FxHashSet<u64>) {
+    let mut functions = declared_functions(scopes, files);
     let mut entries = Vec::new();
     for (index, scope) in scopes.all().iter().enumerate() {
         entries.extend(scope.entry.map(|entry| (entry, index)));
@@ -155,11 +169,12 @@ fn assign_by_source(rows: &mut [ScopedRow], scopes: &ScopeTree) {
 }
 
 /// In the order of the source. Inlined lambdas are left out, as they lie within other functions.
-fn declared_functions(scopes: &ScopeTree) -> Vec<DeclaredFunction> {
+fn declared_functions(scopes: &ScopeTree, files: &FxHashSet<u64>) -> Vec<DeclaredFunction> {
     let mut instances = Vec::new();
     for (index, scope) in scopes.all().iter().enumerate() {
-        if (index == OUTERMOST || !scope.declaration.is_nested)
-            && let Some(declared) = NamedLine::declaring(scope)
+        if let Some(declared) = NamedLine::declaring(scope)
+            && files.contains(&declared.file)
+            && (index == OUTERMOST || !scope.origin.is_nested())
         {
             instances.push((declared, index));
         }
@@ -222,13 +237,13 @@ fn is_lambda_around(scopes: &ScopeTree, scope: usize, declared: NamedLine, line:
     let Some(start) = NamedLine::declaring(&scopes[scope]) else {
         return false;
     };
-    if !scopes[scope].declaration.is_nested || start.file != declared.file || start < declared {
+    if start.file != declared.file || start < declared || !scopes[scope].origin.is_nested() {
         return false;
     }
     // A lambda ends before the line that uses it, unless it is written right there.
     let is_below_function = |&outer: &usize| NamedLine::declaring(&scopes[outer]) != Some(declared);
     let user = scopes.chain(scope).take_while(is_below_function).last();
-    let end = match user.and_then(|user| scopes[user].function.call_line()) {
+    let end = match user.and_then(|user| scopes[user].call_line) {
         Some(used) if used > start.line => used,
         _ => u32::MAX,
     };

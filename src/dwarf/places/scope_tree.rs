@@ -3,8 +3,9 @@
 use super::place::Function;
 use crate::base::LinkAddr;
 use crate::dwarf::elf::layout::LoadLayout;
-use crate::dwarf::read::declaration::Declaration;
-use crate::dwarf::read::routine::{FunctionInstance, Routine};
+use crate::dwarf::read::die::Die;
+use crate::dwarf::read::routine::{FunctionInstance, FunctionOrigin, Routine};
+use std::cell::OnceCell;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 
@@ -12,12 +13,16 @@ use std::sync::Arc;
 pub const OUTERMOST: usize = 0;
 
 pub struct InlineScope<'m> {
-    pub function: Arc<Function>,
-    pub declaration: &'m Declaration,
+    pub die: Option<Die>,
+    pub origin: &'m FunctionOrigin,
     pub parent: Option<usize>,
     pub ranges: Vec<Range<LinkAddr>>,
     /// `None` if nothing is left of it.
     pub entry: Option<ViewAddr>,
+    /// For an inlined instance, the line of the call.
+    pub call_line: Option<u32>,
+    /// Most scopes get no place, and their names are never read.
+    pub function: OnceCell<Arc<Function>>,
 }
 
 /// An address, and one of the rows at it.
@@ -36,10 +41,8 @@ pub struct ScopeTree<'m> {
 
 impl<'m> ScopeTree<'m> {
     pub fn new(layout: &LoadLayout, routine: &'m Routine) -> ScopeTree<'m> {
-        let mut scopes = Vec::new();
-        for instance in &routine.instances {
-            scopes.push(read_scope(layout, routine, instance, &scopes));
-        }
+        let read = |instance| read_scope(layout, routine, instance);
+        let scopes: Vec<InlineScope> = routine.instances().iter().map(read).collect();
         ScopeTree {
             innermost: innermost_by_address(&scopes),
             scopes,
@@ -48,6 +51,25 @@ impl<'m> ScopeTree<'m> {
 
     pub fn all(&self) -> &[InlineScope<'m>] {
         &self.scopes
+    }
+
+    /// The function, or the inlined instance, that a scope is.
+    pub fn function(&self, scope: usize) -> &Arc<Function> {
+        let own = &self.scopes[scope];
+        own.function.get_or_init(|| {
+            let (name, declaration) = (own.origin.name(), own.origin.declaration());
+            let entry = own.entry.or(self.scopes[OUTERMOST].entry);
+            let caller = own.parent.map(|parent| self.function(parent).clone());
+            Arc::new(Function {
+                name: name.full.clone(),
+                linkage_name: name.linkage.as_deref().map(str::to_owned),
+                file: declaration.file.cloned(),
+                line: declaration.line,
+                entry: entry.map(|entry| entry.addr).unwrap_or_default(),
+                inlined_into: caller.zip(own.call_line),
+                die: own.die,
+            })
+        })
     }
 
     /// The innermost scope whose ranges cover an address.
@@ -76,53 +98,44 @@ impl IndexMut<usize> for ScopeTree<'_> {
     }
 }
 
-/// `earlier` has the scopes of the instances before this one.
 fn read_scope<'m>(
     layout: &LoadLayout,
     routine: &Routine,
     instance: &'m FunctionInstance,
-    earlier: &[InlineScope],
 ) -> InlineScope<'m> {
-    let ranges;
-    let mut entry = None;
-    let mut inlined_into = None;
-    if let (Some(die), Some(parent)) = (instance.die, instance.parent) {
-        ranges = die.live_ranges(layout);
-        let stated = die
-            .address(gimli::DW_AT_entry_pc)
-            .or_else(|| die.address(gimli::DW_AT_low_pc));
-        if let Some(addr) = stated.or(ranges.first().map(|range| range.start))
-            && routine.contains(addr)
-        {
-            let view = die.number(gimli::DW_AT_GNU_entry_view).unwrap_or(0) as u16;
-            entry = Some(ViewAddr { addr, view });
-        }
-        let call_line = die.number(gimli::DW_AT_call_line).unwrap_or(0) as u32;
-        inlined_into = Some((earlier[parent].function.clone(), call_line));
-    } else {
-        ranges = routine.parts.clone();
-        entry = Some(ViewAddr {
+    let mut scope = InlineScope {
+        die: instance.die,
+        origin: &instance.origin,
+        parent: instance.parent,
+        ranges: Vec::new(),
+        entry: None,
+        call_line: None,
+        function: OnceCell::new(),
+    };
+    let (Some(die), Some(_)) = (instance.die, instance.parent) else {
+        scope.ranges = routine.parts.clone();
+        scope.entry = Some(ViewAddr {
             addr: routine.entry,
             view: 0,
         });
+        return scope;
+    };
+    let [entry_pc, low_pc, view, call_line] = die.attrs([
+        gimli::DW_AT_entry_pc,
+        gimli::DW_AT_low_pc,
+        gimli::DW_AT_GNU_entry_view,
+        gimli::DW_AT_call_line,
+    ]);
+    scope.ranges = die.live_ranges(layout);
+    scope.call_line = Some(call_line.and_then(|it| it.udata_value()).unwrap_or(0) as u32);
+    let stated = entry_pc.or(low_pc).and_then(|it| die.address_in(it));
+    if let Some(addr) = stated.or(scope.ranges.first().map(|range| range.start))
+        && routine.contains(addr)
+    {
+        let view = view.and_then(|it| it.udata_value()).unwrap_or(0) as u16;
+        scope.entry = Some(ViewAddr { addr, view });
     }
-    let declaration = instance.origin.declaration();
-    let function = Arc::new(Function {
-        name: declaration.name.clone(),
-        linkage_name: declaration.linkage_name.as_deref().map(str::to_owned),
-        file: declaration.file.cloned(),
-        line: declaration.line,
-        entry: entry.map_or(routine.entry, |entry| entry.addr),
-        inlined_into,
-        die: instance.die,
-    });
-    InlineScope {
-        function,
-        declaration,
-        parent: instance.parent,
-        ranges,
-        entry,
-    }
+    scope
 }
 
 /// One end of a range. At one address, ranges close before others open.

@@ -22,6 +22,14 @@ use std::sync::Arc;
 /// all of Debian's python3.11d takes 220 MB for under 3 MB of code.
 const MEMORY_PER_CODE_BYTE: u64 = 64;
 
+/// Refuses to probe so many bytes of code if there is not enough memory.
+pub fn require_memory_to_probe(binary: &ElfBinary, code_size: u64) -> Result<(), Error> {
+    require_memory(
+        binary,
+        code_size.saturating_mul(MEMORY_PER_CODE_BYTE) as usize,
+    )
+}
+
 /// Visits the functions of one module, with or without debug info.
 #[derive(Clone, Copy)]
 pub struct FunctionSelector<'m> {
@@ -161,10 +169,7 @@ impl<'m> FunctionSelector<'m> {
             code_size,
             "selected functions"
         );
-        require_memory(
-            self.binary,
-            code_size.saturating_mul(MEMORY_PER_CODE_BYTE) as usize,
-        )?;
+        require_memory_to_probe(self.binary, code_size)?;
         let results = debug.spread(&matched, |one| {
             visit(
                 &Outline::new(self.binary, Some(one.code), one.routine),
@@ -193,9 +198,9 @@ impl<'m> FunctionSelector<'m> {
         let mut verdicts: FxHashMap<*const FunctionOrigin, bool> = FxHashMap::default();
         let mut matched = Vec::new();
         for routine in &code.routines().all {
-            let mut named = vec![true; routine.instances.len()];
+            let mut named = vec![true; routine.instances().len()];
             if !filter.allows_all_functions() {
-                for (is_named, instance) in named.iter_mut().zip(&routine.instances) {
+                for (is_named, instance) in named.iter_mut().zip(routine.instances()) {
                     let origin = &instance.origin;
                     *is_named = *verdicts
                         .entry(Arc::as_ptr(origin))

@@ -69,11 +69,16 @@ impl<'f> StandardLibrary<'f> {
                 .iter()
                 .filter(|pattern| may_name_file(pattern))
                 .collect(),
-            go_root: if binary.layout().is_go() {
-                go_root(debug)
-            } else {
-                None
-            },
+            go_root: go_root(binary, debug),
+        }
+    }
+
+    /// For when none of it was asked for. `go_root` is what `go_root` gives.
+    pub fn unnamed(go_root: Option<String>) -> StandardLibrary<'f> {
+        StandardLibrary {
+            is_asked_for: false,
+            file_patterns: Vec::new(),
+            go_root,
         }
     }
 
@@ -142,8 +147,12 @@ fn is_c_header(path: &str) -> bool {
         || C_HEADERS.contains(&rest)
 }
 
-/// Every Go program has the scheduler, so the path of that file gives the root.
-fn go_root(debug: &DebugInfo) -> Option<String> {
+/// Where the library's source was, if this is a Go program. Each has the scheduler, so the path of
+/// that file tells.
+pub fn go_root(binary: &ElfBinary, debug: &DebugInfo) -> Option<String> {
+    if !binary.layout().is_go() {
+        return None;
+    }
     let root = debug
         .source_files()
         .find_map(|file| file.full_path.strip_suffix("runtime/proc.go"))?;

@@ -21,6 +21,7 @@ use super::row_scopes::ScopedRow;
 use super::statement_rows::{InstanceLine, StatementRows, visible_statements};
 use crate::base::LinkAddr;
 use crate::dwarf::find::source_file::SourceFile;
+use crate::dwarf::read::lines::LineRow;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
@@ -29,6 +30,36 @@ pub struct StatementChoice<'c> {
     /// Rows of these files are treated as though they were not there.
     pub is_hidden: &'c dyn Fn(&SourceFile) -> bool,
     pub is_wanted: &'c dyn Fn(&ScopedRow) -> bool,
+}
+
+/// A row that can fire. Its address is where it does, which is not always where the table has it.
+pub struct FiringRow {
+    pub row: LineRow,
+    scope: usize,
+    pub guard: Option<Arc<Guard>>,
+}
+
+impl FiringRow {
+    fn always(&ScopedRow { row, scope }: &ScopedRow) -> FiringRow {
+        FiringRow {
+            row,
+            scope,
+            guard: None,
+        }
+    }
+
+    fn into_place(self, outline: &Outline) -> Place {
+        let function = outline.scopes.function(self.scope).clone();
+        Place {
+            file: Some(self.row.file.clone()),
+            line: self.row.line,
+            column: self.row.column.into(),
+            discriminator: self.row.discriminator,
+            view: self.row.view.into(),
+            guard: self.guard,
+            ..Place::bare(self.row.addr, PlaceKind::Statement, Some(function))
+        }
+    }
 }
 
 /// The addresses at which a line is that of the last row.
@@ -44,7 +75,7 @@ pub fn line_places(outline: &Outline, choice: &StatementChoice) -> Vec<Place> {
     let mut places = Vec::new();
     for scoped in visible_statements(outline, choice.is_hidden) {
         if (choice.is_wanted)(scoped) && seen.insert(InstanceLine::of(scoped)) {
-            places.push(place_of(outline, scoped));
+            places.push(FiringRow::always(scoped).into_place(outline));
         }
     }
     places
@@ -52,6 +83,12 @@ pub fn line_places(outline: &Outline, choice: &StatementChoice) -> Vec<Place> {
 
 /// A place for each row that can fire.
 pub fn statement_places(outline: &Outline, choice: &StatementChoice) -> Vec<Place> {
+    let firing = firing_rows(outline, choice).into_iter();
+    firing.map(|row| row.into_place(outline)).collect()
+}
+
+/// The rows that can fire. Unlike places, they need no function's name.
+pub fn firing_rows(outline: &Outline, choice: &StatementChoice) -> Vec<FiringRow> {
     // This spares most functions being decoded when few lines are asked for.
     if !visible_statements(outline, choice.is_hidden).any(choice.is_wanted) {
         return Vec::new();
@@ -63,7 +100,7 @@ pub fn statement_places(outline: &Outline, choice: &StatementChoice) -> Vec<Plac
             .and_modify(|ends| *ends = LineEnds::AtSeveral)
             .or_insert(LineEnds::OnlyAt(last.row.addr));
     }
-    let mut places = Vec::new();
+    let mut firing = Vec::new();
     for group in rows.groups() {
         for (index, scoped) in group.iter().enumerate() {
             if !(choice.is_wanted)(scoped) {
@@ -72,24 +109,28 @@ pub fn statement_places(outline: &Outline, choice: &StatementChoice) -> Vec<Plac
             let line = InstanceLine::of(scoped);
             if index > 0 {
                 if InstanceLine::of(&group[index - 1]) != line {
-                    places.push(place_of(outline, scoped));
+                    firing.push(FiringRow::always(scoped));
                 }
             } else if ends
                 .get(&line)
                 .is_some_and(|ends| *ends != LineEnds::OnlyAt(scoped.row.addr))
             {
-                places.extend(place_by_path(outline, scoped, &rows));
+                firing.extend(firing_by_path(outline, scoped, &rows));
             } else {
-                places.push(place_of(outline, scoped));
+                firing.push(FiringRow::always(scoped));
             }
         }
     }
-    move_out_of_prologue(outline, &mut places, &rows);
-    places
+    move_out_of_prologue(outline, &mut firing, &rows);
+    firing
 }
 
-/// The place of a row whose line may be under way already; `None` if it always is.
-fn place_by_path(outline: &Outline, scoped: &ScopedRow, rows: &StatementRows) -> Option<Place> {
+/// For a row whose line may be under way already; `None` if it always is.
+fn firing_by_path(
+    outline: &Outline,
+    scoped: &ScopedRow,
+    rows: &StatementRows,
+) -> Option<FiringRow> {
     let graph = outline.graph();
     let arrivals = graph.arrivals(graph.index_of(scoped.row.addr)?, |index| {
         rows.has_row(index)
@@ -107,7 +148,7 @@ fn place_by_path(outline: &Outline, scoped: &ScopedRow, rows: &StatementRows) ->
         }
     }
     if guard.quiet_after.is_empty() {
-        return Some(place_of(outline, scoped));
+        return Some(FiringRow::always(scoped));
     }
     guard
         .fires_after
@@ -118,43 +159,31 @@ fn place_by_path(outline: &Outline, scoped: &ScopedRow, rows: &StatementRows) ->
     if guard.fires_after.is_empty() && !arrivals.from_unknown {
         return None;
     }
-    Some(Place {
+    Some(FiringRow {
         guard: Some(Arc::new(guard)),
-        ..place_of(outline, scoped)
+        ..FiringRow::always(scoped)
     })
 }
 
 /// A function's opening line is reported where its call is, so that it shows parameters rather than
 /// what was in their slots before.
-fn move_out_of_prologue(outline: &Outline, places: &mut Vec<Place>, rows: &StatementRows) {
+fn move_out_of_prologue(outline: &Outline, firing: &mut Vec<FiringRow>, rows: &StatementRows) {
     let start = body_start(outline);
     let prologue = outline.routine.entry..start;
-    if !places.iter().any(|place| prologue.contains(&place.addr)) {
+    if !firing.iter().any(|one| prologue.contains(&one.row.addr)) {
         return;
     }
     let guard = once_a_call(outline, start, rows);
     let mut previous_line = None;
-    places.retain_mut(|place| {
-        if !prologue.contains(&place.addr) {
+    firing.retain_mut(|one| {
+        if !prologue.contains(&one.row.addr) {
             return true;
         }
-        place.addr = start;
-        place.view = 0;
-        place.guard = guard.clone();
-        let is_repeat = previous_line == Some(place.line);
-        previous_line = Some(place.line);
+        one.row.addr = start;
+        one.row.view = 0;
+        one.guard = guard.clone();
+        let is_repeat = previous_line == Some(one.row.line);
+        previous_line = Some(one.row.line);
         !is_repeat
     });
-}
-
-fn place_of(outline: &Outline, ScopedRow { row, scope }: &ScopedRow) -> Place {
-    let function = outline.scopes[*scope].function.clone();
-    Place {
-        file: Some(row.file.clone()),
-        line: row.line,
-        column: row.column.into(),
-        discriminator: row.discriminator,
-        view: row.view.into(),
-        ..Place::bare(row.addr, PlaceKind::Statement, Some(function))
-    }
 }

@@ -21,79 +21,90 @@ const FLAT_LANGUAGES: [DwLang; 7] = [
     gimli::DW_LANG_Mips_Assembler,
 ];
 
-/// A function in the source, which all its instances share.
+/// Where a function is declared.
+#[derive(Default)]
 pub struct Declaration {
-    /// With its scope.
-    pub name: String,
-    pub linkage_name: Option<Cow<'static, str>>,
     pub file: Option<&'static Arc<SourceFile>>,
     pub line: u32,
     pub column: u32,
-    /// It lies within the lines of another function, as a lambda does.
-    pub is_nested: bool,
-}
-
-/// The scopes around a declaration.
-#[derive(Default)]
-struct Enclosure {
-    /// Each is followed by `::`.
-    prefix: String,
-    has_function: bool,
 }
 
 impl Declaration {
-    /// `language` is that of the unit with the code, as dwz's partial units state none.
+    /// Here and below, `language` is that of the unit with the code, as dwz's partial units state
+    /// none.
     pub fn of_die(die: Die, language: Option<DwLang>) -> Declaration {
-        let linkage_name = linkage_name(die);
-        let declared = die.origins().last().unwrap_or(die);
-        let enclosure = if has_scopes(language) {
-            enclosure_of(declared)
-        } else {
-            Enclosure::default()
-        };
+        let stated = Declaration::stated_by(die);
         // gcc gives a lambda's place only on its closure type.
-        let placed = if enclosure.has_function && die.holder(gimli::DW_AT_decl_line).is_none() {
-            declared.parent().unwrap_or(die)
-        } else {
-            die
-        };
-        let number = |name| {
-            placed
-                .origins()
-                .find_map(|origin| origin.number(name))
-                .unwrap_or(0)
-        };
+        if stated.line == 0
+            && is_nested(die, language)
+            && let Some(closure) = die.origins().last().and_then(Die::parent)
+        {
+            return Declaration::stated_by(closure);
+        }
+        stated
+    }
+
+    /// An entry leaves out whatever its origin has already.
+    fn stated_by(die: Die) -> Declaration {
+        let (mut file, mut line, mut column) = (None, None, None);
+        for origin in die.origins() {
+            let [own_file, own_line, own_column] = origin.attrs([
+                gimli::DW_AT_decl_file,
+                gimli::DW_AT_decl_line,
+                gimli::DW_AT_decl_column,
+            ]);
+            file = file.or_else(|| origin.unit.file(own_file?.udata_value()?));
+            line = line.or_else(|| own_line?.udata_value());
+            column = column.or_else(|| own_column?.udata_value());
+            if file.is_some() && line.is_some() && column.is_some() {
+                break;
+            }
+        }
         Declaration {
-            name: full_name(die, linkage_name.as_deref(), enclosure.prefix, language),
-            linkage_name,
-            file: placed
-                .origins()
-                .find_map(|origin| origin.source_file(gimli::DW_AT_decl_file)),
-            line: number(gimli::DW_AT_decl_line) as u32,
-            column: number(gimli::DW_AT_decl_column) as u32,
-            is_nested: enclosure.has_function,
+            file,
+            line: line.unwrap_or(0) as u32,
+            column: column.unwrap_or(0) as u32,
+        }
+    }
+}
+
+/// Whether a function lies within the lines of another, as a lambda does.
+pub fn is_nested(die: Die, language: Option<DwLang>) -> bool {
+    let declared = die.origins().last().unwrap_or(die);
+    has_scopes(language) && scopes_around(declared).any(|it| it.tag() == gimli::DW_TAG_subprogram)
+}
+
+/// What a function is called.
+pub struct FunctionName {
+    /// With its scope.
+    pub full: String,
+    pub linkage: Option<Cow<'static, str>>,
+}
+
+impl FunctionName {
+    pub fn of_die(die: Die, language: Option<DwLang>) -> FunctionName {
+        let linkage = linkage_name(die);
+        let mut prefix = String::new();
+        if has_scopes(language) {
+            prefix = scope_prefix(die.origins().last().unwrap_or(die));
+        }
+        FunctionName {
+            full: full_name(die, linkage.as_deref(), prefix, language),
+            linkage,
         }
     }
 
-    pub fn of_symbol(symbol: &'static str) -> Declaration {
-        Declaration {
-            name: demangle(symbol),
-            linkage_name: if is_mangled(symbol) {
-                Some(symbol.into())
-            } else {
-                None
-            },
-            file: None,
-            line: 0,
-            column: 0,
-            is_nested: false,
+    pub fn of_symbol(symbol: &'static str) -> FunctionName {
+        FunctionName {
+            full: demangle(symbol),
+            linkage: is_mangled(symbol).then_some(symbol.into()),
         }
     }
 
     pub fn matches(&self, pattern: &Glob) -> bool {
-        pattern.matches_function(&self.name)
+        pattern.matches_function(&self.full)
             || self
-                .linkage_name
+                .linkage
                 .as_ref()
                 .is_some_and(|name| linkage_matches(name, pattern))
     }
@@ -151,18 +162,24 @@ fn has_scopes(language: Option<DwLang>) -> bool {
     language.is_none_or(|language| !FLAT_LANGUAGES.contains(&language))
 }
 
-/// Anonymous namespaces are left out, as the programmer leaves them out.
-fn enclosure_of(declared: Die) -> Enclosure {
-    let mut enclosure = Enclosure::default();
+/// Innermost first.
+fn scopes_around(declared: Die) -> impl Iterator<Item = Die> {
     let parent = |die: &Die| die.origins().last()?.parent();
-    for outer in std::iter::successors(declared.parent(), parent).take(MAX_SCOPES) {
+    std::iter::successors(declared.parent(), parent).take(MAX_SCOPES)
+}
+
+/// The names of the scopes around a declaration, each followed by `::`. Anonymous namespaces are
+/// left out, as the programmer leaves them out.
+fn scope_prefix(declared: Die) -> String {
+    let mut prefix = String::new();
+    for outer in scopes_around(declared) {
         let own_name = || {
             outer
                 .name()
                 .or_else(|| outer.follow(gimli::DW_AT_signature)?.name())
         };
         let name = match outer.tag() {
-            gimli::DW_TAG_namespace | gimli::DW_TAG_module => own_name(),
+            gimli::DW_TAG_namespace | gimli::DW_TAG_module | gimli::DW_TAG_subprogram => own_name(),
             gimli::DW_TAG_structure_type
             | gimli::DW_TAG_class_type
             | gimli::DW_TAG_union_type
@@ -170,17 +187,13 @@ fn enclosure_of(declared: Die) -> Enclosure {
                 None if is_call_operator(declared) => Some("{lambda}".into()),
                 name => name,
             },
-            gimli::DW_TAG_subprogram => {
-                enclosure.has_function = true;
-                own_name()
-            }
             _ => None,
         };
         if let Some(name) = name {
-            enclosure.prefix = [&name, "::", &enclosure.prefix].concat();
+            prefix = [&name, "::", &prefix].concat();
         }
     }
-    enclosure
+    prefix
 }
 
 fn is_call_operator(function: Die) -> bool {

@@ -57,6 +57,28 @@ impl Die {
         entries.read_attribute(specs[position]).ok()
     }
 
+    /// Several attributes of this very entry, for little more than the cost of one.
+    pub fn attrs<const N: usize>(self, names: [DwAt; N]) -> [Option<Attribute<Reader>>; N] {
+        let mut found = [None; N];
+        let mut read = || {
+            let mut entries = self.entries()?;
+            let specs = entries.read_abbreviation().ok()??.attributes();
+            let mut passed = 0;
+            for (position, spec) in specs.iter().enumerate() {
+                if let Some(index) = names.iter().position(|&name| name == spec.name()) {
+                    if passed < position {
+                        entries.skip_attributes(&specs[passed..position]).ok()?;
+                    }
+                    found[index] = Some(entries.read_attribute_inline(*spec).ok()?);
+                    passed = position + 1;
+                }
+            }
+            Some(())
+        };
+        read();
+        found
+    }
+
     pub fn value(self, name: DwAt) -> Option<AttributeValue<Reader>> {
         Some(self.attr(name)?.value())
     }
@@ -70,21 +92,17 @@ impl Die {
     }
 
     pub fn string(self, name: DwAt) -> Option<Cow<'static, str>> {
-        Some(
-            self.unit
-                .gimli()
-                .attr_string(self.value(name)?)
-                .ok()?
-                .to_string_lossy(),
-        )
+        self.unit.string(self.value(name)?)
     }
 
     pub fn address(self, name: DwAt) -> Option<LinkAddr> {
-        self.unit
-            .gimli()
-            .attr_address(self.value(name)?)
-            .ok()?
-            .map(LinkAddr)
+        self.address_in(self.attr(name)?)
+    }
+
+    /// The address that one of its attributes gives.
+    pub fn address_in(self, attribute: Attribute<Reader>) -> Option<LinkAddr> {
+        let addr = self.unit.gimli().attr_address(attribute.value());
+        addr.ok()?.map(LinkAddr)
     }
 
     /// The file that an attribute such as `DW_AT_decl_file` names.
@@ -133,43 +151,63 @@ impl Die {
     }
 
     pub fn children(self) -> impl Iterator<Item = Die> {
-        let mut cursor = self.unit.raw.entries_at_offset(self.offset).ok();
-        let first = cursor.as_mut().and_then(|cursor| {
-            let has_children = cursor.next_dfs().ok()??.has_children();
-            if !has_children || !cursor.next_entry().ok()? {
+        let mut walk = self.unit.walk_from(self.offset);
+        let mut is_done = !matches!(walk.step(), Ok(Some(shape)) if shape.has_children);
+        // The child before, if its own children are still to be passed.
+        let mut unpassed: Option<Die> = None;
+        std::iter::from_fn(move || {
+            if let Some(previous) = unpassed.take() {
+                match previous.value(gimli::DW_AT_sibling) {
+                    Some(AttributeValue::UnitRef(sibling)) if sibling > walk.offset() => {
+                        walk = self.unit.walk_from(sibling);
+                    }
+                    _ => is_done = walk.skip_children().is_err(),
+                }
+            }
+            if is_done {
                 return None;
             }
-            Some(cursor.current()?.offset())
-        });
-        let sibling = move |_: &UnitOffset| Some(cursor.as_mut()?.next_sibling().ok()??.offset());
-        std::iter::successors(first, sibling).map(move |offset| self.unit.die(offset))
-    }
-
-    /// The first call in a unit scans all of that unit.
-    pub fn parent(self) -> Option<Die> {
-        Some(self.unit.die(self.unit.parent_of(self.offset)?))
+            let child = self.unit.die(walk.offset());
+            let Ok(Some(shape)) = walk.step() else {
+                is_done = true;
+                return None;
+            };
+            if shape.has_children {
+                unpassed = Some(child);
+            }
+            Some(child)
+        })
     }
 
     /// The code that it covers, as far as that can be read.
-    pub fn ranges(self) -> impl Iterator<Item = gimli::Range> {
-        let entry = self.unit.raw.entry(self.offset);
-        entry
-            .and_then(|entry| self.unit.gimli().die_ranges(&entry))
-            .unwrap_or_default()
-            .map_while(Result::ok)
+    pub fn ranges(self) -> impl Iterator<Item = Range<u64>> {
+        let [low, high, list] = self.attrs([
+            gimli::DW_AT_low_pc,
+            gimli::DW_AT_high_pc,
+            gimli::DW_AT_ranges,
+        ]);
+        let unit = self.unit.gimli();
+        let mut list = list.and_then(|list| unit.attr_ranges(list.value()).ok()?);
+        let read_single = || {
+            let start = self.address_in(low?)?.0;
+            let end = match high?.value() {
+                AttributeValue::Udata(size) => start.checked_add(size)?,
+                _ => self.address_in(high?)?.0,
+            };
+            Some(start..end)
+        };
+        let mut single = if list.is_none() { read_single() } else { None };
+        std::iter::from_fn(move || match &mut list {
+            Some(list) => list.next().ok()?.map(|range| range.begin..range.end),
+            None => single.take(),
+        })
     }
 
     /// Its ranges in the order given, less those of code that the linker discarded.
     pub fn live_ranges(self, layout: &LoadLayout) -> Vec<Range<LinkAddr>> {
-        let mut live = Vec::new();
-        for range in self.ranges() {
-            if range.begin < range.end
-                && let Some(text) = layout.text_at(LinkAddr(range.begin))
-            {
-                live.push(LinkAddr(range.begin)..text.end.min(LinkAddr(range.end)));
-            }
-        }
-        live
+        self.ranges()
+            .filter_map(|range| layout.live_part(&range))
+            .collect()
     }
 
     fn entries(self) -> Option<gimli::EntriesRaw<'static, Reader>> {

@@ -1,20 +1,22 @@
 //! A module's DWARF, with the functions and rows of each compilation unit, read on first use.
 
 use super::inline_chain::{InlineChains, SourceFrame};
-use super::lines::LineTable;
+use super::lines::{LineTable, SequenceIndex};
 use super::routine::{Routine, Routines};
-use super::sections::{BYTES_WORTH_THREADS, read_sections};
+use super::sections::{BYTES_WORTH_THREADS, LoadedDwarf, read_sections};
 use super::split::SplitUnits;
+use super::stored::ModuleCache;
 use super::unit::{DwarfFile, ExternalLinks, Unit};
 use crate::base::{LinkAddr, parallel};
+use crate::dwarf::cache::{decoded, release_pages};
 use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::copy::address_space;
-use crate::dwarf::elf::file::{ElfFile, Reader};
 use crate::dwarf::error::Error;
 use crate::dwarf::find::debug_files::find_alternate;
 use crate::dwarf::find::locator::Locator;
 use crate::dwarf::find::source_file::SourceFile;
 use gimli::Section;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -58,6 +60,10 @@ pub struct DebugInfo {
     locator: Arc<Locator>,
     main: &'static DwarfFile,
     splits: SplitUnits,
+    /// `None` if the module is too small for the cache, or one of its files has only just changed.
+    cache: Option<ModuleCache>,
+    /// The encoded `SequenceIndex` of each unit, if the cache has those.
+    stored_sequences: Vec<&'static [u8]>,
     /// One for each unit of the main file.
     indexes: Vec<UnitIndexes>,
     by_address: OnceLock<Vec<UnitSpan>>,
@@ -73,6 +79,7 @@ struct UnitIndexes {
 }
 
 /// One range of a unit's code. Spans are sorted by their starts.
+#[derive(Serialize, Deserialize)]
 struct UnitSpan {
     start: LinkAddr,
     /// The greatest end of this span and of those before it, so that ends can be searched too.
@@ -85,6 +92,8 @@ struct UnitSpan {
 pub struct CodeUnit<'m> {
     /// In the module's own debug file; the skeleton, if the unit is split.
     pub unit: &'static Unit,
+    /// Which of that file's units it is.
+    pub position: usize,
     debug: &'m DebugInfo,
     indexes: &'m UnitIndexes,
 }
@@ -92,10 +101,12 @@ pub struct CodeUnit<'m> {
 impl DebugInfo {
     fn load(binary: Arc<ElfBinary>, locator: Arc<Locator>) -> Result<DebugInfo, Error> {
         let elf = binary.dwarf_file().map_err(Error::clone)?;
-        let mut dwarf = read_whole(&locator, elf)?;
+        let LoadedDwarf { mut dwarf, stamp } = read_sections(&locator, elf)?;
+        let mut stamps = vec![stamp];
         let mut links = ExternalLinks::default();
         if let Some(alternate) = find_alternate(&locator, binary.path(), elf)? {
-            let shared = Arc::new(read_whole(&locator, &alternate)?);
+            let shared = Arc::new(read_sections(&locator, &alternate)?.dwarf);
+            stamps.push(alternate.copy().stamp());
             dwarf.sup = Some(shared.clone());
             links.alternate = Some(DwarfFile::new(shared, ExternalLinks::default()));
         }
@@ -118,7 +129,25 @@ impl DebugInfo {
         let stored = elf
             .stored_size(".debug_info")
             .saturating_add(elf.stored_size(".debug_line"));
+        if stamp.is_some() && !std::ptr::eq(elf, binary.elf()) {
+            stamps.push(binary.elf().copy().stamp());
+        }
+        let cache = Option::from_iter(stamps).map(|stamps| ModuleCache {
+            binary: binary.clone(),
+            locator: locator.clone(),
+            stamps,
+        });
+        let mut stored_sequences = None;
+        if let Some(cache) = &cache {
+            cache.provide_entry_indexes("entries", main);
+            if let Some(alternate) = links.alternate {
+                cache.provide_entry_indexes("shared-entries", alternate);
+            }
+            stored_sequences = cache.sequence_indexes(main);
+        }
         Ok(DebugInfo {
+            cache,
+            stored_sequences: stored_sequences.unwrap_or_default(),
             binary,
             locator,
             main,
@@ -133,7 +162,29 @@ impl DebugInfo {
     /// Applies `work` to each item, in parallel if the module is large. The results keep the order.
     pub fn spread<T: Sync, U: Send>(&self, items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
         let worth = if self.is_worth_threads { 2 } else { usize::MAX };
-        parallel::map(items, worth, work)
+        parallel::map(items, worth, |item| {
+            release_pages();
+            work(item)
+        })
+    }
+
+    /// What `compute` gives, or gave in an earlier run. It may depend only on the module and its
+    /// debug info, and is only kept if `may_keep` holds afterwards.
+    pub fn cached<T: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+        compute: impl Fn() -> T,
+        may_keep: impl FnOnce(&T) -> bool,
+    ) -> T {
+        match &self.cache {
+            Some(cache) => cache.value(kind, compute, may_keep),
+            None => compute(),
+        }
+    }
+
+    /// Whether some of the entries are in files of their own, of which the cache knows nothing.
+    pub fn is_split(&self) -> bool {
+        self.main.units().any(|unit| unit.raw.dwo_id.is_some())
     }
 
     /// What `work` makes of each unit that can have code.
@@ -158,7 +209,7 @@ impl DebugInfo {
 
     /// The function around an address. Only its own unit's entries are read.
     pub fn routine_at(&self, addr: LinkAddr) -> Option<(CodeUnit<'_>, &Routine)> {
-        let spans = self.by_address.get_or_init(|| self.read_spans());
+        let spans = self.spans();
         let before = &spans[..spans.partition_point(|span| span.start <= addr)];
         // Linkers point the units that lost a shared template at the copy that won, so several
         // units can claim one address.
@@ -179,6 +230,11 @@ impl DebugInfo {
             Some((code, _)) => self.inline_chains.at(addr, self.main, code.split_file()),
             None => Vec::new(),
         }
+    }
+
+    fn spans(&self) -> &[UnitSpan] {
+        self.by_address
+            .get_or_init(|| self.cached("spans", || self.read_spans(), |_| true))
     }
 
     fn read_spans(&self) -> Vec<UnitSpan> {
@@ -205,7 +261,9 @@ impl DebugInfo {
         spans
     }
 
-    fn code_unit(&self, index: usize) -> Option<CodeUnit<'_>> {
+    /// `None` if there is no such unit, or it cannot be read or has no code.
+    pub fn code_unit(&self, index: usize) -> Option<CodeUnit<'_>> {
+        let indexes = self.indexes.get(index)?;
         let unit = match self.main.unit(index) {
             Ok(unit) => unit,
             Err(error) => {
@@ -222,17 +280,11 @@ impl DebugInfo {
         }
         Some(CodeUnit {
             unit,
+            position: index,
             debug: self,
-            indexes: &self.indexes[index],
+            indexes,
         })
     }
-}
-
-fn read_whole(locator: &Locator, elf: &ElfFile) -> Result<gimli::Dwarf<Reader>, Error> {
-    let file = locator
-        .reopen(elf, None)
-        .map_err(|source| Error::open(elf.path(), source))?;
-    read_sections(elf, &file, |id| Some(id.name()))
 }
 
 /// Refuses work that is estimated to need more memory than can be had. It consists of a great many
@@ -250,7 +302,7 @@ impl<'m> CodeUnit<'m> {
     /// The unit that has the entries: the split one, if there is one and it can be found.
     fn entries(self) -> &'static Unit {
         let debug = self.debug;
-        self.indexes.entries.get_or_init(|| {
+        debug.indexes[self.position].entries.get_or_init(|| {
             debug
                 .splits
                 .find(&debug.binary, &debug.locator, self.unit)
@@ -269,9 +321,20 @@ impl<'m> CodeUnit<'m> {
     }
 
     pub fn lines(self) -> &'m LineTable {
-        self.indexes
-            .lines
-            .get_or_init(|| LineTable::read(&self.debug.binary, self.unit))
+        self.indexes.lines.get_or_init(|| {
+            let binary = &self.debug.binary;
+            let stored = self.debug.stored_sequences.get(self.position).copied();
+            let read = || SequenceIndex::read(binary.layout(), self.unit);
+            let index = stored.and_then(decoded).unwrap_or_else(read);
+            LineTable::new(binary.clone(), self.unit, index)
+        })
+    }
+
+    /// Does some work on the unit, and then frees the functions and rows that it has read. For all
+    /// units of a large program together, those would take gigabytes.
+    pub fn without_keeping<T>(self, work: impl FnOnce(CodeUnit) -> T) -> T {
+        let indexes = &UnitIndexes::default();
+        work(CodeUnit { indexes, ..self })
     }
 
     fn ranges(self) -> Vec<Range<LinkAddr>> {

@@ -1,16 +1,15 @@
-//! A unit's line table.
-//!
-//! A linker that discards a function leaves its rows behind with addresses that start from 0 or -1,
-//! and these can run on into real code. So rows count only while the last address that was set lay
-//! in an executable section.
+//! A unit's line table. One pass finds its sequences, and the rows of each are read on first use.
 
+use super::line_program::{LineRegisters, run_sequence};
 use super::unit::Unit;
 use crate::base::LinkAddr;
 use crate::dwarf::elf::binary::ElfBinary;
-use crate::dwarf::elf::file::Reader;
+use crate::dwarf::elf::file::reader;
+use crate::dwarf::elf::layout::LoadLayout;
 use crate::dwarf::find::source_file::SourceFile;
-use gimli::{ColumnType, LineInstruction};
-use std::{ops::Range, sync::Arc};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone, Copy)]
 pub struct LineRow {
@@ -26,90 +25,85 @@ pub struct LineRow {
     pub ends_prologue: bool,
 }
 
-#[derive(Default)]
-pub struct LineTable {
-    rows: Vec<LineRow>,
+/// Where the sequences of a line program are. It is plain data, so the cache can keep it.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SequenceIndex {
     /// By rising start.
     sequences: Vec<LineSequence>,
+    /// Why the program could not be run to its end.
+    error: Option<String>,
 }
 
 /// The rows of one stretch of code. There is at least one.
+#[derive(Serialize, Deserialize)]
 pub struct LineSequence {
     pub code: Range<LinkAddr>,
-    rows: Range<usize>,
+    /// The file and the line of its first row. The file is known by `SourceFile::name_key`.
+    pub first_file: u64,
+    pub first_line: u32,
+    /// Where it starts in the program.
+    offset: usize,
+    #[serde(skip)]
+    rows: OnceLock<Vec<LineRow>>,
+}
+
+impl SequenceIndex {
+    pub fn read(layout: &LoadLayout, unit: &'static Unit) -> SequenceIndex {
+        let mut index = SequenceIndex::default();
+        index.error = index
+            .add_all(layout, unit)
+            .err()
+            .map(|error| error.to_string());
+        index.sequences.sort_by_key(|sequence| sequence.code.start);
+        index
+    }
+
+    fn add_all(&mut self, layout: &LoadLayout, unit: &'static Unit) -> gimli::Result<()> {
+        let Some(program) = &unit.raw.line_program else {
+            return Ok(());
+        };
+        let whole = program.header().raw_program_buf();
+        let mut rest = whole;
+        loop {
+            let offset = whole.len() - rest.len();
+            let mut first = None;
+            let end = run_sequence(program.header(), layout, &mut rest, |registers| {
+                if first.is_none() {
+                    first = LineRow::new(registers, unit);
+                }
+            })?;
+            let Some(end) = end else {
+                return Ok(());
+            };
+            self.sequences.extend(first.map(|first| LineSequence {
+                code: first.addr..end,
+                first_file: first.file.name_key,
+                first_line: first.line,
+                offset,
+                rows: OnceLock::new(),
+            }));
+        }
+    }
+}
+
+pub struct LineTable {
+    binary: Arc<ElfBinary>,
+    unit: &'static Unit,
+    sequences: Vec<LineSequence>,
 }
 
 impl LineTable {
-    pub fn read(binary: &ElfBinary, unit: &'static Unit) -> LineTable {
-        let mut table = LineTable::default();
-        if let Some(program) = unit.raw.line_program.clone()
-            && let Err(error) = table.run(binary, unit, program)
-        {
-            let name = unit
-                .raw
-                .name
-                .map(|name| name.to_string_lossy())
-                .unwrap_or_default();
+    pub fn new(binary: Arc<ElfBinary>, unit: &'static Unit, index: SequenceIndex) -> LineTable {
+        if let Some(error) = index.error {
+            let name = unit.root().name().unwrap_or_default();
             binary.warnings().add(format_args!(
                 "cannot read all of the line table of {name:?}: {error}"
             ));
         }
-        table.sequences.sort_by_key(|sequence| sequence.code.start);
-        table.rows.shrink_to_fit();
-        table
-    }
-
-    /// gimli's own iterator hides `DW_LNE_set_address`, which starts the count of views anew.
-    fn run(
-        &mut self,
-        binary: &ElfBinary,
-        unit: &'static Unit,
-        mut program: gimli::IncompleteLineProgram<Reader>,
-    ) -> gimli::Result<()> {
-        let mut instructions = program.header().instructions();
-        let mut state = gimli::LineRow::new(program.header());
-        let mut first_row = 0;
-        let mut is_live = false;
-        // The address and the view of the row before.
-        let mut previous: Option<(LinkAddr, u16)> = None;
-        while let Some(instruction) = instructions.next_instruction(program.header())? {
-            if let LineInstruction::SetAddress(addr) = instruction {
-                is_live =
-                    addr >= state.address() && binary.layout().text_at(LinkAddr(addr)).is_some();
-                previous = None;
-            }
-            match state.execute(instruction, &mut program) {
-                Ok(true) => {}
-                Ok(false) => continue,
-                // The address has overflowed, which spoils this sequence alone.
-                Err(_) => is_live = false,
-            }
-            let addr = LinkAddr(state.address());
-            if state.end_sequence() {
-                self.end_sequence(first_row, addr);
-                first_row = self.rows.len();
-                is_live = false;
-            } else if is_live {
-                let view = match previous {
-                    Some((last, view)) if last == addr => view.saturating_add(1),
-                    _ => 0,
-                };
-                previous = Some((addr, view));
-                if let Some(file) = unit.file(state.file_index()) {
-                    self.rows.push(LineRow::new(&state, file, view));
-                }
-            }
-            state.reset(program.header());
-        }
-        Ok(())
-    }
-
-    fn end_sequence(&mut self, first_row: usize, end: LinkAddr) {
-        if let Some(row) = self.rows.get(first_row) {
-            self.sequences.push(LineSequence {
-                code: row.addr..end,
-                rows: first_row..self.rows.len(),
-            });
+        LineTable {
+            binary,
+            unit,
+            sequences: index.sequences,
         }
     }
 
@@ -128,17 +122,24 @@ impl LineTable {
         rows[..rows.partition_point(|row| row.addr <= addr)].last()
     }
 
-    pub fn rows_of(&self, sequence: &LineSequence) -> &[LineRow] {
-        &self.rows[sequence.rows.clone()]
+    fn rows_of<'t>(&self, sequence: &'t LineSequence) -> &'t [LineRow] {
+        sequence
+            .rows
+            .get_or_init(|| self.read_rows(sequence.offset).unwrap_or_default())
     }
 
-    /// The rows of one part of a function, in table order. If several sequences cover it,
-    /// `preference` picks among them by their first rows, least first.
-    pub fn rows_in<K: Ord>(
-        &self,
-        part: &Range<LinkAddr>,
-        preference: impl Fn(&LineRow) -> K,
-    ) -> &[LineRow] {
+    fn read_rows(&self, offset: usize) -> Option<Vec<LineRow>> {
+        let header = self.unit.raw.line_program.as_ref()?.header();
+        let mut input = reader(header.raw_program_buf().slice().get(offset..)?);
+        let mut rows = Vec::new();
+        let add = |registers: &LineRegisters| rows.extend(LineRow::new(registers, self.unit));
+        run_sequence(header, self.binary.layout(), &mut input, add).ok()?;
+        Some(rows)
+    }
+
+    /// The rows of one part of a function, in table order, from each sequence that has some. There
+    /// are several where functions were folded.
+    pub fn rows_in(&self, part: &Range<LinkAddr>) -> impl Iterator<Item = &[LineRow]> {
         let end = self
             .sequences
             .partition_point(|sequence| sequence.code.start < part.end);
@@ -151,8 +152,6 @@ impl LineTable {
             .iter()
             .map(|sequence| within(self.rows_of(sequence), part))
             .filter(|rows| !rows.is_empty())
-            .min_by_key(|rows| preference(&rows[0]))
-            .unwrap_or_default()
     }
 }
 
@@ -166,23 +165,19 @@ fn within<'r>(rows: &'r [LineRow], part: &Range<LinkAddr>) -> &'r [LineRow] {
 }
 
 impl LineRow {
-    fn new(state: &gimli::LineRow, file: &'static Arc<SourceFile>, view: u16) -> LineRow {
-        let line = state
-            .line()
-            .and_then(|line| u32::try_from(line.get()).ok())
-            .unwrap_or(0);
-        LineRow {
-            addr: LinkAddr(state.address()),
-            file,
+    /// `None` if the unit has no such file.
+    #[inline]
+    fn new(registers: &LineRegisters, unit: &'static Unit) -> Option<LineRow> {
+        let line = u32::try_from(registers.line).unwrap_or(0);
+        Some(LineRow {
+            addr: registers.addr,
+            file: unit.file(registers.file)?,
             line,
-            discriminator: state.discriminator() as u32,
-            column: match state.column() {
-                ColumnType::Column(column) => u16::try_from(column.get()).unwrap_or(u16::MAX),
-                ColumnType::LeftEdge => 0,
-            },
-            view,
-            is_statement: state.is_stmt() && line != 0,
-            ends_prologue: state.prologue_end(),
-        }
+            discriminator: registers.discriminator as u32,
+            column: u16::try_from(registers.column).unwrap_or(u16::MAX),
+            view: registers.view,
+            is_statement: registers.is_stmt && line != 0,
+            ends_prologue: registers.prologue_end,
+        })
     }
 }

@@ -1,47 +1,48 @@
 //! The machine functions of a unit, each with the tree of what is inlined into it.
 //!
-//! One scan over the unit's entries notes where these are. Names, and the ranges of inlined
-//! instances, are read later and only for the functions that a pattern picks.
+//! The unit's index says where the functions are. What is inlined into one, and what it is called,
+//! are read later and only if they are asked for.
 
-use super::declaration::{self, Declaration};
+use super::declaration::{self, Declaration, FunctionName};
 use super::die::Die;
+use super::entry_index::FunctionEntry;
 use super::unit::Unit;
-use crate::arch::Reg;
 use crate::base::LinkAddr;
 use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::symbol_matches;
 use crate::dwarf::elf::extents;
 use crate::dwarf::elf::symbols::{RawSymbol, SymbolKind};
 use crate::matcher::Glob;
-use gimli::{Abbreviation, DwAt, DwLang};
+use gimli::{DwLang, UnitOffset};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// Rust's iterators reach a few dozen. What is inlined deeper counts as part of its caller.
 const MAX_INLINE_DEPTH: usize = 512;
-
-/// The forms in which `DW_AT_location` refers to a list.
-const LOCATION_LIST_FORMS: [gimli::DwForm; 4] = [
-    gimli::DW_FORM_sec_offset,
-    gimli::DW_FORM_loclistx,
-    gimli::DW_FORM_data4,
-    gimli::DW_FORM_data8,
-];
 
 /// A function as the processor sees it: one entry, and one frame.
 pub struct Routine {
     pub entry: LinkAddr,
     /// In rising order.
     pub parts: Vec<Range<LinkAddr>>,
-    /// The function itself, and then what is inlined into it, parents first.
-    pub instances: Vec<FunctionInstance>,
-    pub labels: Vec<SourceLabel>,
+    pub origin: Arc<FunctionOrigin>,
     /// Some variable of its own moves about, as only those of optimised code do.
     pub has_location_lists: bool,
     /// Some parameter's home is in the frame, where only the prologue puts it.
     pub has_stored_parameters: bool,
+    inlined_origins: Option<SharedOrigins>,
+    contents: OnceLock<Box<RoutineContents>>,
 }
+
+struct RoutineContents {
+    instances: Vec<FunctionInstance>,
+    labels: Vec<SourceLabel>,
+}
+
+/// The functions that are inlined in one unit, by their abstract instances. So a declaration is
+/// read once, however often it is inlined.
+type SharedOrigins = Arc<Mutex<FxHashMap<Die, Arc<FunctionOrigin>>>>;
 
 /// A real function, or one place where a function is inlined.
 pub struct FunctionInstance {
@@ -56,10 +57,12 @@ pub struct SourceLabel {
     pub instance: usize,
 }
 
-/// The function in the source that instances are of. Its declaration is read on first use.
+/// The function in the source that instances are of. Each fact is read on first use.
 pub struct FunctionOrigin {
     known_by: KnownBy,
     declaration: OnceLock<Declaration>,
+    name: OnceLock<Box<FunctionName>>,
+    is_nested: OnceLock<bool>,
 }
 
 enum KnownBy {
@@ -70,23 +73,37 @@ enum KnownBy {
 impl FunctionOrigin {
     /// `language` is that of the unit with the code.
     pub fn of_die(die: Die, language: Option<DwLang>) -> FunctionOrigin {
-        FunctionOrigin {
-            known_by: KnownBy::Entry(die, language),
-            declaration: OnceLock::new(),
-        }
+        FunctionOrigin::new(KnownBy::Entry(die, language))
     }
 
-    fn of_symbol(name: &'static str) -> FunctionOrigin {
+    fn new(known_by: KnownBy) -> FunctionOrigin {
         FunctionOrigin {
-            known_by: KnownBy::Symbol(name),
+            known_by,
             declaration: OnceLock::new(),
+            name: OnceLock::new(),
+            is_nested: OnceLock::new(),
         }
     }
 
     pub fn declaration(&self) -> &Declaration {
         self.declaration.get_or_init(|| match self.known_by {
             KnownBy::Entry(die, language) => Declaration::of_die(die, language),
-            KnownBy::Symbol(name) => Declaration::of_symbol(name),
+            KnownBy::Symbol(_) => Declaration::default(),
+        })
+    }
+
+    pub fn name(&self) -> &FunctionName {
+        self.name.get_or_init(|| match self.known_by {
+            KnownBy::Entry(die, language) => Box::new(FunctionName::of_die(die, language)),
+            KnownBy::Symbol(name) => Box::new(FunctionName::of_symbol(name)),
+        })
+    }
+
+    /// Whether it lies within the lines of another function, as a lambda does.
+    pub fn is_nested(&self) -> bool {
+        *self.is_nested.get_or_init(|| match self.known_by {
+            KnownBy::Entry(die, language) => declaration::is_nested(die, language),
+            KnownBy::Symbol(_) => false,
         })
     }
 
@@ -98,9 +115,7 @@ impl FunctionOrigin {
         match self.known_by {
             KnownBy::Entry(die, language) => {
                 declaration::may_match(die, language, patterns)
-                    && patterns
-                        .iter()
-                        .any(|pattern| self.declaration().matches(pattern))
+                    && patterns.iter().any(|pattern| self.name().matches(pattern))
             }
             KnownBy::Symbol(name) => patterns.iter().any(|pattern| symbol_matches(name, pattern)),
         }
@@ -108,26 +123,46 @@ impl FunctionOrigin {
 }
 
 impl Routine {
-    fn new(
-        entry: LinkAddr,
-        mut parts: Vec<Range<LinkAddr>>,
-        die: Option<Die>,
-        origin: FunctionOrigin,
-    ) -> Routine {
+    fn new(entry: LinkAddr, mut parts: Vec<Range<LinkAddr>>, origin: FunctionOrigin) -> Routine {
         parts.sort_by_key(|part| part.start);
         parts.dedup_by(|later, earlier| later.start < earlier.end);
         Routine {
             entry,
             parts,
-            instances: vec![FunctionInstance {
-                die,
-                origin: Arc::new(origin),
-                parent: None,
-            }],
-            labels: Vec::new(),
+            origin: Arc::new(origin),
             has_location_lists: false,
             has_stored_parameters: false,
+            inlined_origins: None,
+            contents: OnceLock::new(),
         }
+    }
+
+    /// `None` if the linker kept none of its code.
+    fn of_entry(
+        binary: &ElfBinary,
+        die: Die,
+        function: &FunctionEntry,
+        origins: &SharedOrigins,
+    ) -> Option<Routine> {
+        let stated = function.ranges.iter();
+        let parts: Vec<_> = stated
+            .filter_map(|range| binary.layout().live_part(range))
+            .collect();
+        // Compilers list the part with the entry first, wherever the linker puts a `.cold` one.
+        let entry = match function.entry_pc.map(LinkAddr) {
+            Some(stated) if parts.iter().any(|part| part.contains(&stated)) => stated,
+            _ => parts.first()?.start,
+        };
+        Some(Routine {
+            has_location_lists: function.has_location_lists,
+            has_stored_parameters: function.has_stored_parameters,
+            inlined_origins: Some(origins.clone()),
+            ..Routine::new(
+                entry,
+                parts,
+                FunctionOrigin::of_die(die, die.unit.language()),
+            )
+        })
     }
 
     /// For a function that has no entry in the DWARF.
@@ -136,18 +171,43 @@ impl Routine {
         Routine::new(
             symbol.addr,
             parts,
-            None,
-            FunctionOrigin::of_symbol(symbol.name),
+            FunctionOrigin::new(KnownBy::Symbol(symbol.name)),
         )
     }
 
     /// Its `DW_TAG_subprogram`; `None` if only a symbol tells of it.
     pub fn die(&self) -> Option<Die> {
-        self.instances[0].die
+        match self.origin.known_by {
+            KnownBy::Entry(die, _) => Some(die),
+            KnownBy::Symbol(_) => None,
+        }
     }
 
-    pub fn declaration(&self) -> &Declaration {
-        self.instances[0].origin.declaration()
+    /// The function itself, and then what is inlined into it, parents first.
+    pub fn instances(&self) -> &[FunctionInstance] {
+        &self.contents().instances
+    }
+
+    pub fn labels(&self) -> &[SourceLabel] {
+        &self.contents().labels
+    }
+
+    fn contents(&self) -> &RoutineContents {
+        self.contents.get_or_init(|| {
+            let itself = FunctionInstance {
+                die: self.die(),
+                origin: self.origin.clone(),
+                parent: None,
+            };
+            let mut contents = RoutineContents {
+                instances: vec![itself],
+                labels: Vec::new(),
+            };
+            if let (Some(die), Some(origins)) = (self.die(), &self.inlined_origins) {
+                read_contents(die, origins, &mut contents);
+            }
+            Box::new(contents)
+        })
     }
 
     pub fn contains(&self, addr: LinkAddr) -> bool {
@@ -178,19 +238,25 @@ pub struct Routines {
 impl Routines {
     /// `unit` has the entries, and `code` is all that it covers.
     pub fn read(binary: &ElfBinary, unit: &'static Unit, code: &[Range<LinkAddr>]) -> Routines {
-        let mut scan = UnitScan {
-            binary,
-            unit,
-            found: Routines::default(),
-            origins: FxHashMap::default(),
-        };
-        if let Err(error) = scan.run() {
+        let index = unit.index();
+        if let Some(error) = &index.error {
             let name = unit.root().name().unwrap_or_default();
             binary.warnings().add(format_args!(
                 "cannot read all of the debug info of {name:?}: {error}"
             ));
         }
-        let mut routines = scan.found;
+        let mut routines = Routines::default();
+        let origins = SharedOrigins::default();
+        for function in &index.functions {
+            let die = unit.die(UnitOffset(function.offset as usize));
+            match Routine::of_entry(binary, die, function, &origins) {
+                Some(routine) => {
+                    routines.is_optimised |= routine.has_location_lists;
+                    routines.all.push(routine);
+                }
+                None => routines.codeless.push(die),
+            }
+        }
         let producer = unit
             .root()
             .string(gimli::DW_AT_producer)
@@ -242,152 +308,62 @@ impl Routines {
     }
 }
 
-struct UnitScan<'m> {
-    binary: &'m ElfBinary,
-    unit: &'static Unit,
-    found: Routines,
-    /// By abstract instance, so that a declaration is read once however often it is inlined.
-    origins: FxHashMap<Die, Arc<FunctionOrigin>>,
+/// Reads the children of a function's entry. What was read before an error is still right, and the
+/// unit's index has told of that error.
+fn read_contents(
+    function: Die,
+    origins: &SharedOrigins,
+    contents: &mut RoutineContents,
+) -> Option<()> {
+    let unit = function.unit;
+    let mut origins = origins.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut walk = unit.walk_from(function.offset);
+    let mut open = Vec::new();
+    if walk.step().ok()??.has_children {
+        open.push(EnclosingInstance {
+            instance: 0,
+            inline_depth: 0,
+        });
+    }
+    while let Some(&(mut within)) = open.last() {
+        let die = unit.die(walk.offset());
+        let Some(shape) = walk.step().ok()? else {
+            open.pop();
+            continue;
+        };
+        match shape.tag {
+            // A nested function is a routine of its own.
+            gimli::DW_TAG_subprogram if shape.has_children => {
+                walk.skip_children().ok()?;
+                continue;
+            }
+            gimli::DW_TAG_inlined_subroutine if within.inline_depth < MAX_INLINE_DEPTH => {
+                let source = die.follow(gimli::DW_AT_abstract_origin).unwrap_or(die);
+                let new_origin = || Arc::new(FunctionOrigin::of_die(source, unit.language()));
+                contents.instances.push(FunctionInstance {
+                    die: Some(die),
+                    origin: origins.entry(source).or_insert_with(new_origin).clone(),
+                    parent: Some(within.instance),
+                });
+                within.instance = contents.instances.len() - 1;
+                within.inline_depth += 1;
+            }
+            gimli::DW_TAG_label if shape.has(gimli::DW_AT_low_pc) => {
+                let instance = within.instance;
+                contents.labels.push(SourceLabel { die, instance });
+            }
+            _ => {}
+        }
+        if shape.has_children {
+            open.push(within);
+        }
+    }
+    Some(())
 }
 
 /// The instance that an entry lies in.
 #[derive(Clone, Copy)]
 struct EnclosingInstance {
-    routine: usize,
     instance: usize,
     inline_depth: usize,
-}
-
-impl UnitScan<'_> {
-    fn run(&mut self) -> gimli::Result<()> {
-        let mut entries = self.unit.raw.entries_raw(None)?;
-        let mut open: Vec<Option<EnclosingInstance>> = Vec::new();
-        while !entries.is_empty() {
-            let die = self.unit.die(entries.next_offset());
-            let Some(abbreviation) = entries.read_abbreviation()? else {
-                open.pop();
-                continue;
-            };
-            entries.skip_attributes(abbreviation.attributes())?;
-            let within = self.visit(die, abbreviation, open.last().copied().flatten());
-            if abbreviation.has_children() {
-                open.push(within);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns the instance that the entry's children lie in.
-    fn visit(
-        &mut self,
-        die: Die,
-        abbreviation: &Abbreviation,
-        within: Option<EnclosingInstance>,
-    ) -> Option<EnclosingInstance> {
-        let has = |name: DwAt| {
-            abbreviation
-                .attributes()
-                .iter()
-                .any(|spec| spec.name() == name)
-        };
-        if abbreviation.tag() == gimli::DW_TAG_subprogram {
-            let is_abstract = has(gimli::DW_AT_inline) && !has(gimli::DW_AT_low_pc);
-            if is_abstract || has(gimli::DW_AT_declaration) {
-                return None;
-            }
-            return self.add_routine(die);
-        }
-        let within = within?;
-        match abbreviation.tag() {
-            gimli::DW_TAG_inlined_subroutine => return Some(self.add_inlined(die, within)),
-            gimli::DW_TAG_label if has(gimli::DW_AT_low_pc) => {
-                let label = SourceLabel {
-                    die,
-                    instance: within.instance,
-                };
-                self.found.all[within.routine].labels.push(label);
-            }
-            gimli::DW_TAG_formal_parameter | gimli::DW_TAG_variable => {
-                self.note_variable(die, abbreviation, within);
-            }
-            _ => {}
-        }
-        Some(within)
-    }
-
-    fn add_routine(&mut self, die: Die) -> Option<EnclosingInstance> {
-        let parts = die.live_ranges(self.binary.layout());
-        let Some(first) = parts.first() else {
-            self.found.codeless.push(die);
-            return None;
-        };
-        // Compilers list the part with the entry first, wherever the linker puts a `.cold` one.
-        let entry = match die.address(gimli::DW_AT_entry_pc) {
-            Some(stated) if parts.iter().any(|part| part.contains(&stated)) => stated,
-            _ => first.start,
-        };
-        let origin = FunctionOrigin::of_die(die, self.unit.language());
-        self.found
-            .all
-            .push(Routine::new(entry, parts, Some(die), origin));
-        Some(EnclosingInstance {
-            routine: self.found.all.len() - 1,
-            instance: 0,
-            inline_depth: 0,
-        })
-    }
-
-    fn add_inlined(&mut self, die: Die, within: EnclosingInstance) -> EnclosingInstance {
-        if within.inline_depth == MAX_INLINE_DEPTH {
-            return within;
-        }
-        let source = die.follow(gimli::DW_AT_abstract_origin).unwrap_or(die);
-        let new_origin = || Arc::new(FunctionOrigin::of_die(source, self.unit.language()));
-        let origin = self
-            .origins
-            .entry(source)
-            .or_insert_with(new_origin)
-            .clone();
-        let instances = &mut self.found.all[within.routine].instances;
-        instances.push(FunctionInstance {
-            die: Some(die),
-            origin,
-            parent: Some(within.instance),
-        });
-        EnclosingInstance {
-            routine: within.routine,
-            instance: instances.len() - 1,
-            inline_depth: within.inline_depth + 1,
-        }
-    }
-
-    /// How variables are located tells whether the code is optimised, which nothing else states.
-    fn note_variable(&mut self, die: Die, abbreviation: &Abbreviation, within: EnclosingInstance) {
-        let mut specs = abbreviation.attributes().iter();
-        let Some(location) = specs.find(|spec| spec.name() == gimli::DW_AT_location) else {
-            return;
-        };
-        let routine = &mut self.found.all[within.routine];
-        if LOCATION_LIST_FORMS.contains(&location.form()) {
-            self.found.is_optimised = true;
-            routine.has_location_lists = true;
-        } else if within.instance == 0
-            && abbreviation.tag() == gimli::DW_TAG_formal_parameter
-            && !routine.has_stored_parameters
-        {
-            routine.has_stored_parameters = is_in_frame(die);
-        }
-    }
-}
-
-fn is_in_frame(variable: Die) -> bool {
-    let location = variable.attr(gimli::DW_AT_location);
-    let Some(&first) = location.and_then(|location| location.exprloc_value()?.0.slice().first())
-    else {
-        return false;
-    };
-    let is_based_on = |reg: Reg| u16::from(first) == u16::from(gimli::DW_OP_breg0.0) + reg.0;
-    first == gimli::DW_OP_fbreg.0
-        || is_based_on(Reg::FRAME_POINTER)
-        || is_based_on(Reg::STACK_POINTER)
 }

@@ -1,10 +1,11 @@
 //! Split DWARF: finds the `.dwo` file, or the part of a `.dwp` package, that completes a skeleton
 //! unit.
 
-use super::sections::read_sections;
+use super::sections::read_split_sections;
 use super::unit::{DwarfFile, ExternalLinks, Package, Unit};
 use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::file::{ElfFile, Reader, reader};
+use crate::dwarf::elf::section::StoredSection;
 use crate::dwarf::find::locator::{CandidateSearch, Locator};
 use crate::dwarf::find::root::relative;
 use gimli::{DwoId, SectionId};
@@ -83,7 +84,7 @@ fn read_package(
     file: &File,
 ) -> Result<&'static Package, Box<dyn std::error::Error>> {
     let section = |id: SectionId| match id.dwo_name() {
-        Some(name) => Ok(reader(elf.section(name, Some(file))?)),
+        Some(name) => Ok(reader(StoredSection::find(elf, name, Some(file))?.load()?)),
         None => Ok(reader(&[])),
     };
     let package = Package::load::<_, Box<dyn std::error::Error>>(section, reader(&[]))?;
@@ -110,8 +111,7 @@ fn find_object(
         paths.push(folder.join(name.file_name()?));
     }
     let mut search = CandidateSearch::new(locator, |elf: ElfFile, file: &File| {
-        let mut dwarf =
-            read_sections(&elf, file, SectionId::dwo_name).map_err(|error| error.to_string())?;
+        let mut dwarf = read_split_sections(&elf, file).map_err(|error| error.to_string())?;
         dwarf.make_dwo(&skeleton.dwarf_file.dwarf);
         split_unit(id, dwarf, skeleton, None).ok_or("stale: it is from another build".to_owned())
     });

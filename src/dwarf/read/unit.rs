@@ -9,11 +9,16 @@
 //! plain pair of words that can be copied, hashed and shared between threads, and keeps reference
 //! counts out of the readers.
 
+use super::entry_index::EntryIndex;
+use super::walk::{EntryShapes, EntryWalk};
 use crate::dwarf::elf::file::Reader;
 use crate::dwarf::find::source_file::SourceFile;
-use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwLang, UnitOffset, UnitType};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DebugTypeSignature, DwLang, Section, UnitOffset, UnitType,
+};
 use rustc_hash::FxHashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::borrow::Cow;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// A `.dwp` file.
 pub type Package = gimli::DwarfPackage<Reader>;
@@ -41,6 +46,10 @@ pub struct DwarfFile {
     signatures: FxHashMap<DebugTypeSignature, (usize, UnitOffset)>,
     /// The type units that have been taken from packages, for all of this file's split units.
     packaged_types: Mutex<FxHashMap<DebugTypeSignature, &'static DwarfFile>>,
+    /// By the offset of a table of abbreviations, which units can share.
+    shapes: Mutex<FxHashMap<(usize, gimli::Encoding), &'static EntryShapes>>,
+    /// The encoded `EntryIndex` of each unit, if the cache has those.
+    pub stored_indexes: OnceLock<Vec<&'static [u8]>>,
 }
 
 struct LazyUnit {
@@ -77,6 +86,8 @@ impl DwarfFile {
             in_debug_info,
             signatures,
             packaged_types: Mutex::default(),
+            shapes: Mutex::default(),
+            stored_indexes: OnceLock::new(),
         }))
     }
 
@@ -88,7 +99,7 @@ impl DwarfFile {
         let lazy = &self.units[index];
         let parsed = lazy
             .unit
-            .get_or_init(|| Unit::parse(self, lazy.header).map(Box::new));
+            .get_or_init(|| Unit::parse(self, index, lazy.header).map(Box::new));
         parsed.as_deref().map_err(|error| *error)
     }
 
@@ -151,25 +162,21 @@ pub struct Unit {
     pub dwarf_file: &'static DwarfFile,
     pub raw: gimli::Unit<Reader>,
     language: Option<DwLang>,
-    /// In rising order.
-    parents: OnceLock<Vec<ParentEntry>>,
+    /// Which of its file's units it is.
+    position: usize,
+    shapes: OnceLock<&'static EntryShapes>,
+    /// `scan` fills this in.
+    pub(super) index: OnceLock<EntryIndex>,
     /// The file table of its line program.
     files: OnceLock<Box<[LazySourceFile]>>,
 }
 
 type LazySourceFile = OnceLock<Option<Arc<SourceFile>>>;
 
-/// An entry that has children, which lie between `start` and `end`.
-struct ParentEntry {
-    start: UnitOffset,
-    end: UnitOffset,
-    /// The index of its own parent.
-    parent: Option<u32>,
-}
-
 impl Unit {
     fn parse(
         dwarf_file: &'static DwarfFile,
+        position: usize,
         header: gimli::UnitHeader<Reader>,
     ) -> gimli::Result<Unit> {
         let mut raw = dwarf_file.dwarf.unit(header)?;
@@ -185,7 +192,9 @@ impl Unit {
             dwarf_file,
             raw,
             language,
-            parents: OnceLock::new(),
+            position,
+            shapes: OnceLock::new(),
+            index: OnceLock::new(),
             files: OnceLock::new(),
         })
     }
@@ -193,6 +202,43 @@ impl Unit {
     /// For all that gimli reads through a unit: strings, addresses, range and location lists.
     pub fn gimli(&self) -> gimli::UnitRef<'_, Reader> {
         self.raw.unit_ref(&self.dwarf_file.dwarf)
+    }
+
+    /// The text of an attribute that is a string.
+    pub fn string(&self, value: AttributeValue<Reader>) -> Option<Cow<'static, str>> {
+        let bytes = match value {
+            // gimli looks for the end one byte at a time, and C++ names run to thousands.
+            AttributeValue::DebugStrRef(offset) => {
+                let all = self.dwarf_file.dwarf.debug_str.reader().slice();
+                let rest = all.get(offset.0..)?;
+                &rest[..memchr::memchr(0, rest)?]
+            }
+            _ => self.gimli().attr_string(value).ok()?.slice(),
+        };
+        // The strict check is several times faster.
+        Some(str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed))
+    }
+
+    pub fn walk_from(&'static self, offset: UnitOffset) -> EntryWalk {
+        let shapes = self.shapes.get_or_init(|| {
+            let table = (self.raw.header.debug_abbrev_offset().0, self.raw.encoding());
+            let mut known = self
+                .dwarf_file
+                .shapes
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            let make = || &*Box::leak(Box::new(EntryShapes::new(&self.raw)));
+            *known.entry(table).or_insert_with(make)
+        });
+        EntryWalk::new(&self.raw, shapes, offset)
+    }
+
+    pub(super) fn stored_index(&self) -> Option<&'static [u8]> {
+        self.dwarf_file
+            .stored_indexes
+            .get()?
+            .get(self.position)
+            .copied()
     }
 
     /// `None` in most of dwz's partial units.
@@ -228,44 +274,5 @@ impl Unit {
                 .map(|_| OnceLock::new())
                 .collect()
         })
-    }
-
-    /// The parent of the entry at an offset. The first call scans the whole unit.
-    pub fn parent_of(&self, offset: UnitOffset) -> Option<UnitOffset> {
-        let parents = self.parents.get_or_init(|| {
-            let mut parents = Vec::new();
-            // What was read before an error is still right.
-            let _ = self.read_parents(&mut parents);
-            parents
-        });
-        let before = &parents[..parents.partition_point(|parent| parent.start < offset)];
-        let mut candidate = before.last()?;
-        while candidate.end <= offset {
-            candidate = &parents[candidate.parent? as usize];
-        }
-        Some(candidate.start)
-    }
-
-    fn read_parents(&self, parents: &mut Vec<ParentEntry>) -> gimli::Result<()> {
-        let mut entries = self.raw.entries_raw(None)?;
-        let mut open = None;
-        while !entries.is_empty() {
-            let start = entries.next_offset();
-            if let Some(abbreviation) = entries.read_abbreviation()? {
-                entries.skip_attributes(abbreviation.attributes())?;
-                if abbreviation.has_children() {
-                    parents.push(ParentEntry {
-                        start,
-                        end: UnitOffset(usize::MAX),
-                        parent: open,
-                    });
-                    open = Some(parents.len() as u32 - 1);
-                }
-            } else if let Some(index) = open {
-                parents[index as usize].end = start;
-                open = parents[index as usize].parent;
-            }
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Running processes. Every wait here has a time limit, so a test fails and never hangs.
 
+use super::fixtures::cache_folder;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
@@ -105,6 +106,10 @@ pub struct Running {
 impl Running {
     #[track_caller]
     pub fn start(command: &mut Command) -> Running {
+        // No test may fill the cache in the real home, and all gain by sharing one.
+        if !command.get_envs().any(|(name, _)| name == "XDG_CACHE_HOME") {
+            command.env("XDG_CACHE_HOME", cache_folder("cache"));
+        }
         let stdout = tempfile::NamedTempFile::new().unwrap();
         command
             .stdout(stdout.reopen().unwrap())

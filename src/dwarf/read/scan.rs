@@ -1,0 +1,288 @@
+//! The one pass over all the entries of a unit, and the questions that its index answers.
+
+use super::die::Die;
+use super::entry_index::{EntryIndex, FunctionEntry, Landmark, NameHash, NamedEntry};
+use super::unit::Unit;
+use super::walk::EntryShape;
+use crate::arch::Reg;
+use crate::dwarf::cache::decoded;
+use gimli::UnitOffset;
+use std::cmp::Reverse;
+
+/// The distance between landmarks. A walk over this many bytes takes about as long as reading one
+/// attribute ten times, and the landmarks take a twentieth of the size of the unit.
+const LANDMARK_BYTES: u32 = 512;
+
+/// The forms in which `DW_AT_location` refers to a list.
+const LOCATION_LIST_FORMS: [gimli::DwForm; 4] = [
+    gimli::DW_FORM_sec_offset,
+    gimli::DW_FORM_loclistx,
+    gimli::DW_FORM_data4,
+    gimli::DW_FORM_data8,
+];
+
+impl Unit {
+    /// The first call scans the whole unit, unless the cache has its index.
+    pub fn index(&'static self) -> &'static EntryIndex {
+        let read = || {
+            self.stored_index()
+                .and_then(decoded)
+                .unwrap_or_else(|| scan(self))
+        };
+        self.index.get_or_init(read)
+    }
+
+    /// The types, variables and enumerators outside functions that have this unqualified name.
+    pub fn named(&'static self, name: &str, hash: NameHash) -> impl Iterator<Item = Die> {
+        let candidates = self.index().with_hash(hash).map(|offset| self.die(offset));
+        candidates.filter(move |die| die.name().is_some_and(|own| own == name))
+    }
+
+    /// The partial units that it imports.
+    pub fn imports(&'static self) -> impl Iterator<Item = &'static Unit> {
+        self.index().imports.iter().filter_map(|&offset| {
+            let import = self.die(UnitOffset(offset as usize));
+            Some(import.follow(gimli::DW_AT_import)?.unit)
+        })
+    }
+}
+
+impl Die {
+    pub fn parent(self) -> Option<Die> {
+        let landmarks = &self.unit.index().landmarks;
+        let before = landmarks.partition_point(|it| it.offset as usize <= self.offset.0);
+        let nearest = landmarks[..before].last()?;
+        // The entries that the walk has opened, and the landmark that is open around those.
+        let mut opened = Vec::new();
+        let mut outer = nearest.parent;
+        let mut walk = self.unit.walk_from(UnitOffset(nearest.offset as usize));
+        while walk.offset() < self.offset {
+            let offset = walk.offset();
+            match walk.step().ok()? {
+                Some(shape) if shape.has_children => opened.push(offset),
+                Some(_) => {}
+                None if opened.is_empty() => outer = landmarks.get(outer? as usize)?.parent,
+                None => _ = opened.pop(),
+            }
+        }
+        let offset = match opened.last() {
+            Some(&offset) => offset,
+            None => UnitOffset(landmarks.get(outer? as usize)?.offset as usize),
+        };
+        Some(self.unit.die(offset))
+    }
+}
+
+/// What the children of an entry are part of.
+#[derive(Clone, Copy)]
+enum Context {
+    /// The unit, a namespace or a type, outside any function. It has its index in `scope_ends`.
+    Scope(u32),
+    /// The function with this index, or something that is inlined into it.
+    Function {
+        index: u32,
+        is_inlined: bool,
+    },
+    Other,
+}
+
+/// An entry whose children are being passed.
+struct OpenEntry {
+    offset: u32,
+    landmark: Option<u32>,
+    context: Context,
+}
+
+struct UnitScan {
+    unit: &'static Unit,
+    found: EntryIndex,
+    open: Vec<OpenEntry>,
+    /// Each with the index of its scope.
+    names: Vec<(NamedEntry, u32)>,
+    scope_ends: Vec<u32>,
+}
+
+fn scan(unit: &'static Unit) -> EntryIndex {
+    let mut scan = UnitScan {
+        unit,
+        found: EntryIndex::default(),
+        open: Vec::new(),
+        names: Vec::new(),
+        scope_ends: Vec::new(),
+    };
+    scan.found.error = scan.run().err().map(|error| error.to_string());
+    // A scope ends after those within it.
+    let ends = &scan.scope_ends;
+    scan.names.sort_unstable_by_key(|&(name, scope)| {
+        (name.hash, Reverse(ends[scope as usize]), name.offset)
+    });
+    scan.found.names = scan.names.iter().map(|&(name, _)| name).collect();
+    scan.found.landmarks.shrink_to_fit();
+    scan.found
+}
+
+impl UnitScan {
+    fn run(&mut self) -> gimli::Result<()> {
+        let mut walk = self.unit.walk_from(self.unit.root().offset);
+        let mut next_landmark = 0;
+        while !walk.is_at_end() {
+            let offset =
+                u32::try_from(walk.offset().0).map_err(|_| gimli::Error::UnsupportedOffset)?;
+            let Some(shape) = walk.step()? else {
+                if let Some(OpenEntry {
+                    context: Context::Scope(scope),
+                    ..
+                }) = self.open.pop()
+                {
+                    self.scope_ends[scope as usize] = offset;
+                }
+                continue;
+            };
+            let mut landmark = None;
+            if offset >= next_landmark {
+                landmark = Some(self.add_landmark(offset));
+                next_landmark = offset.saturating_add(LANDMARK_BYTES);
+            }
+            let context = self.visit(offset, shape);
+            if shape.has_children {
+                self.open.push(OpenEntry {
+                    offset,
+                    landmark,
+                    context,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes landmarks of the entry at `offset` and of its ancestors, and returns its index.
+    fn add_landmark(&mut self, offset: u32) -> u32 {
+        let landmarks = &mut self.found.landmarks;
+        let marked = self.open.iter().rposition(|open| open.landmark.is_some());
+        let mut parent = marked.and_then(|index| self.open[index].landmark);
+        for open in &mut self.open[marked.map_or(0, |index| index + 1)..] {
+            landmarks.push(Landmark {
+                offset: open.offset,
+                parent,
+            });
+            parent = Some(landmarks.len() as u32 - 1);
+            open.landmark = parent;
+        }
+        landmarks.push(Landmark { offset, parent });
+        landmarks.len() as u32 - 1
+    }
+
+    /// Returns the context of the entry's children.
+    #[inline]
+    fn visit(&mut self, offset: u32, shape: &EntryShape) -> Context {
+        if shape.tag == gimli::DW_TAG_subprogram {
+            if shape.is_declaration
+                || shape.has(gimli::DW_AT_inline) && !shape.has(gimli::DW_AT_low_pc)
+            {
+                return Context::Other;
+            }
+            return self.add_function(offset);
+        }
+        match self.open.last().map(|open| open.context) {
+            None => self.add_scope(),
+            Some(Context::Other) => Context::Other,
+            Some(Context::Scope(scope)) => self.visit_in_scope(offset, shape, scope),
+            Some(Context::Function { index, is_inlined }) => {
+                if matches!(
+                    shape.tag,
+                    gimli::DW_TAG_formal_parameter | gimli::DW_TAG_variable
+                ) {
+                    self.note_variable(offset, shape, index, is_inlined);
+                }
+                Context::Function {
+                    index,
+                    is_inlined: is_inlined || shape.tag == gimli::DW_TAG_inlined_subroutine,
+                }
+            }
+        }
+    }
+
+    fn visit_in_scope(&mut self, offset: u32, shape: &EntryShape, scope: u32) -> Context {
+        match shape.tag {
+            gimli::DW_TAG_namespace | gimli::DW_TAG_module => return self.add_scope(),
+            gimli::DW_TAG_structure_type
+            | gimli::DW_TAG_class_type
+            | gimli::DW_TAG_union_type
+            | gimli::DW_TAG_enumeration_type => {
+                self.add_name(offset, scope);
+                return self.add_scope();
+            }
+            gimli::DW_TAG_typedef
+            | gimli::DW_TAG_base_type
+            | gimli::DW_TAG_variable
+            | gimli::DW_TAG_enumerator => self.add_name(offset, scope),
+            gimli::DW_TAG_imported_unit => self.found.imports.push(offset),
+            _ => {}
+        }
+        Context::Other
+    }
+
+    fn add_scope(&mut self) -> Context {
+        self.scope_ends.push(u32::MAX);
+        Context::Scope(self.scope_ends.len() as u32 - 1)
+    }
+
+    fn add_name(&mut self, offset: u32, scope: u32) {
+        if let Some(name) = self.die(offset).name() {
+            let NameHash(hash) = NameHash::of(&name);
+            self.names.push((NamedEntry { hash, offset }, scope));
+        }
+    }
+
+    fn add_function(&mut self, offset: u32) -> Context {
+        let die = self.die(offset);
+        self.found.functions.push(FunctionEntry {
+            offset,
+            ranges: die.ranges().collect(),
+            entry_pc: die.address(gimli::DW_AT_entry_pc).map(|addr| addr.0),
+            has_location_lists: false,
+            has_stored_parameters: false,
+        });
+        Context::Function {
+            index: self.found.functions.len() as u32 - 1,
+            is_inlined: false,
+        }
+    }
+
+    /// How variables are located tells whether the code is optimised, which nothing else states.
+    #[inline]
+    fn note_variable(&mut self, offset: u32, shape: &EntryShape, function: u32, is_inlined: bool) {
+        let die = self.die(offset);
+        let function = &mut self.found.functions[function as usize];
+        if is_inlined && function.has_location_lists {
+            return;
+        }
+        let Some(form) = shape.form_of(gimli::DW_AT_location) else {
+            return;
+        };
+        if LOCATION_LIST_FORMS.contains(&form) {
+            function.has_location_lists = true;
+        } else if !is_inlined
+            && shape.tag == gimli::DW_TAG_formal_parameter
+            && !function.has_stored_parameters
+        {
+            function.has_stored_parameters = is_in_frame(die);
+        }
+    }
+
+    fn die(&self, offset: u32) -> Die {
+        self.unit.die(UnitOffset(offset as usize))
+    }
+}
+
+fn is_in_frame(variable: Die) -> bool {
+    let location = variable.attr(gimli::DW_AT_location);
+    let Some(&first) = location.and_then(|location| location.exprloc_value()?.0.slice().first())
+    else {
+        return false;
+    };
+    let is_based_on = |reg: Reg| u16::from(first) == u16::from(gimli::DW_OP_breg0.0) + reg.0;
+    first == gimli::DW_OP_fbreg.0
+        || is_based_on(Reg::FRAME_POINTER)
+        || is_based_on(Reg::STACK_POINTER)
+}
