@@ -48,7 +48,7 @@ pub fn fuzz(data: &[u8]) {
             ));
         }
     }
-    drop((module.is_runtime(), module.units()));
+    drop((module.is_runtime(), module.dwarf_files()));
     if let (Ok(survey), Ok(places)) = (module.survey(), module.statements(&[], &[])) {
         let mut count = 0;
         for function in &survey.functions {
@@ -65,7 +65,9 @@ pub fn fuzz(data: &[u8]) {
 /// Reads an entry of the cache, and each kind of part that one can have.
 pub fn fuzz_cache(data: &[u8]) {
     cache::fuzz(data);
-    if let Some(index) = decoded::<EntryIndex>(data) {
+    if let Some(index) = EntryIndex::from_bytes(data) {
+        index.functions();
+        index.checkpoint_before(gimli::UnitOffset(data.len()));
         index.with_hash(NameHash::of("")).count();
     }
     decoded::<SequenceIndex>(data);

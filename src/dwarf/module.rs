@@ -23,7 +23,8 @@ use super::places::survey::{StatementSurvey, SurveyedFunction};
 use super::read::info::{CodeUnit, DebugInfo, LazyDebugInfo};
 use super::read::inline_chain::SourceFrame;
 use super::read::routine::Routine;
-use super::read::unit::Unit;
+use super::read::stored::ModuleCache;
+use super::read::unit::DwarfFile;
 use super::runtimes::is_runtime_name;
 use super::warnings::Warnings;
 use crate::arch::Image;
@@ -31,6 +32,7 @@ use crate::base::{FileOffset, LinkAddr};
 use crate::matcher::{CodePoint, Glob};
 use object::LittleEndian;
 use object::read::elf::ElfFile64;
+use serde::{Serialize, de::DeserializeOwned};
 use std::fmt::Display;
 use std::fs::File;
 use std::io;
@@ -158,6 +160,33 @@ impl Module {
         self.layout().file_offset(addr)
     }
 
+    /// What `compute` gives, or gave in an earlier run. It may depend only on the module's own file.
+    /// `kind` is a word that names it in the cache.
+    pub fn cached<T: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+        compute: impl Fn() -> T,
+    ) -> T {
+        self.cached_from(&[self.binary.elf()], kind, compute)
+    }
+
+    fn cached_from<T: Serialize + DeserializeOwned>(
+        &self,
+        files: &[&ElfFile],
+        kind: &str,
+        compute: impl Fn() -> T,
+    ) -> T {
+        let Some(stamps) = files.iter().map(|file| file.copy().stamp()).collect() else {
+            return compute();
+        };
+        let cache = ModuleCache {
+            binary: self.binary.clone(),
+            locator: self.locator.clone(),
+            stamps,
+        };
+        cache.value(kind, compute, |_| true)
+    }
+
     /// Units that could not be read, sites that were passed over and the like, since the last call.
     pub fn take_warnings(&self) -> Vec<String> {
         self.binary.warnings().take()
@@ -173,12 +202,20 @@ impl Module {
 impl Module {
     /// Functions and data, demangled, in rising order.
     pub fn symbols(&self) -> &[Symbol] {
-        self.binary.symbols().demangled()
+        let table = self.binary.symbols();
+        table.demangled_by(|| {
+            if !table.is_slow_to_demangle() {
+                return table.demangle_all();
+            }
+            let mut files = vec![self.binary.elf()];
+            files.extend(self.binary.dwarf_file().ok());
+            self.cached_from(&files, "symbols", || table.demangle_all())
+        })
     }
 
     /// The best symbol that covers an address.
     pub fn symbol_at(&self, addr: LinkAddr) -> Option<&Symbol> {
-        self.binary.symbols().demangled_at(addr)
+        self.symbols().get(self.binary.symbols().index_at(addr)?)
     }
 
     /// Looks in the file's own tables only, and so never searches for debug info.
@@ -228,11 +265,11 @@ impl Module {
         }
     }
 
-    /// Every unit that can be read: the module's own, those of dwz's alternate file, and split ones.
-    pub fn units(&self) -> Vec<&'static Unit> {
+    /// The files of DWARF: the module's own, dwz's alternate file, and the split ones.
+    pub(super) fn dwarf_files(&self) -> Vec<&'static DwarfFile> {
         self.debug
             .get()
-            .map(DebugInfo::all_units)
+            .map(DebugInfo::all_files)
             .unwrap_or_default()
     }
 

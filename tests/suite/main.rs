@@ -2,6 +2,7 @@
 
 mod attach;
 mod bad_input;
+mod cache;
 mod call_log;
 mod debug_info;
 mod debuginfod;

@@ -66,7 +66,9 @@ impl Instruction {
 }
 
 /// A direct jump or call. These sort by their targets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct DirectBranch {
     pub to: LinkAddr,
     pub from: LinkAddr,

@@ -4,7 +4,7 @@
 //! keeps in a register for the line, whose value in memory would be stale.
 
 use super::frame::PlaceFrame;
-use super::got::{self, GotSymbol};
+use super::got;
 use super::location::Location;
 use super::lookup::NameIndex;
 use super::term::{Term, TermLeaf};
@@ -13,6 +13,7 @@ use crate::arch::tls::GotContents;
 use crate::arch::{self, DataUse};
 use crate::base::LinkAddr;
 use crate::dwarf::elf::demangle::demangle;
+use crate::dwarf::elf::relocations::GotSymbol;
 use crate::dwarf::{Die, Module, Place};
 use object::read::elf::FileHeader;
 use object::{LittleEndian, elf};

@@ -8,77 +8,30 @@ use super::term::{Term, TermLeaf};
 use crate::arch::tls::GotContents;
 use crate::base::LinkAddr;
 use crate::dwarf::Module;
-use object::read::elf::{FileHeader, Rela, SectionHeader, Sym};
+use crate::dwarf::elf::relocations::{GotEntry, GotSymbol};
+use object::read::elf::FileHeader;
 use object::{LittleEndian as LE, elf};
 
 /// Unlike the entries for calls through the PLT, those for these functions are filled at load time.
 /// All that starts up through libc has one. They are neither indirect nor, in practice, interposed.
 const LIBC_ANCHORS: [&str; 2] = ["__libc_start_main", "__cxa_finalize"];
 
-pub(super) struct GotEntry {
-    pub contents: GotContents,
-    pub addr: LinkAddr,
-    pub symbol: GotSymbol,
-    /// Its symbol's value in this module, plus the addend.
-    pub value: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum GotSymbol {
-    /// The entry is about this module, whatever else is loaded.
-    Local,
-    /// This module defines the symbol, but the loader prefers a definition in an earlier module.
-    Exported,
-    Imported(&'static [u8]),
-}
-
 impl GotEntry {
-    pub fn imports(&self, name: &str) -> bool {
-        matches!(self.symbol, GotSymbol::Imported(own) if own == name.as_bytes())
-    }
-
     /// What the loader wrote. Some kinds of entry have a second word.
     pub fn word(&self, index: u64) -> Term {
         Term::module(self.addr).plus(8 * index).load(8)
     }
 }
 
-pub(super) fn entries(module: &Module) -> impl Iterator<Item = GotEntry> {
-    let file = module.elf();
-    let symbols = file.elf_dynamic_symbol_table();
-    let relocations = file
-        .elf_section_table()
-        .iter()
-        .filter_map(move |section| section.rela(LE, file.data()).ok()?)
-        .filter(|(_, linked)| *linked == symbols.section())
-        .flat_map(|(relocations, _)| relocations);
-    relocations.filter_map(move |rela| {
-        let contents = GotContents::of(rela.r_type(LE, false))?;
-        let named = rela
-            .symbol(LE, false)
-            .and_then(|index| symbols.symbol(index).ok());
-        let symbol = match named {
-            Some(named) if named.is_undefined(LE) => {
-                GotSymbol::Imported(symbols.symbol_name(LE, named).ok()?)
-            }
-            Some(named) if !named.is_local() => GotSymbol::Exported,
-            _ => GotSymbol::Local,
-        };
-        let symbol_value = named.map_or(0, |named| named.st_value(LE));
-        Some(GotEntry {
-            contents,
-            addr: LinkAddr(rela.r_offset(LE)),
-            symbol,
-            value: symbol_value.wrapping_add_signed(rela.r_addend(LE)),
-        })
-    })
+pub(super) fn entries(module: &Module) -> impl Iterator<Item = &GotEntry> {
+    module.binary().got_entries().iter()
 }
 
 /// The address at which a library's own code finds the variable that it defines at `addr`, if the
 /// loader decides that. When a program uses a library's variable, the one that counts is usually a
 /// copy in the program, and the library's own keeps its initial value for ever.
 pub(super) fn exported_address(module: &Module, addr: LinkAddr) -> Option<Term> {
-    let is_for_it = |entry: &GotEntry| {
+    let is_for_it = |entry: &&GotEntry| {
         entry.contents == GotContents::Address
             && entry.symbol == GotSymbol::Exported
             && entry.value == addr.0
@@ -89,7 +42,7 @@ pub(super) fn exported_address(module: &Module, addr: LinkAddr) -> Option<Term> 
 /// The address of something that the module's code uses and another module defines.
 pub(super) fn imported_address(module: &Module, name: &str) -> Option<Term> {
     let is_for_it =
-        |entry: &GotEntry| entry.contents == GotContents::Address && entry.imports(name);
+        |entry: &&GotEntry| entry.contents == GotContents::Address && entry.imports(name);
     Some(entries(module).find(is_for_it)?.word(0))
 }
 

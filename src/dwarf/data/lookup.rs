@@ -10,8 +10,9 @@ use super::types::{TypeDie, constant, keyword, scope_of};
 use super::{got, tls};
 use crate::base::parallel;
 use crate::dwarf::cache::release_pages;
+use crate::dwarf::read::declaration::symbol_name;
 use crate::dwarf::read::entry_index::NameHash;
-use crate::dwarf::read::unit::Unit;
+use crate::dwarf::read::unit::{DwarfFile, Unit};
 use crate::dwarf::{Die, Module};
 use crate::matcher::Glob;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,9 +29,9 @@ fn is_type(die: Die) -> bool {
 #[derive(Default)]
 pub struct NameIndex {
     /// For the roots of some units: those units, and all that they import.
-    nearby: FxHashMap<Vec<Die>, Vec<&'static Unit>>,
+    nearby: FxHashMap<Vec<Die>, Vec<UnitPosition>>,
     /// All units, by the address of their module. The loader keeps each where it is.
-    anywhere: FxHashMap<usize, Vec<&'static Unit>>,
+    anywhere: FxHashMap<usize, Vec<UnitPosition>>,
     definitions: FxHashMap<TypeDie, TypeDie>,
 }
 
@@ -196,29 +197,51 @@ impl NameIndex {
 
     fn named_anywhere(&mut self, module: &Module, name: &str) -> impl Iterator<Item = Die> {
         let known = self.anywhere.entry(std::ptr::from_ref(module).addr());
-        let units = known.or_insert_with(|| {
-            let units = module.units();
-            parallel::map(&units, UNITS_WORTH_THREADS, |unit| _ = unit.index());
-            units
-        });
-        named_in(units, name)
+        named_in(known.or_insert_with(|| indexed_units(module)), name)
     }
 }
 
-fn named_in(units: &[&'static Unit], name: &str) -> impl Iterator<Item = Die> {
+/// A unit that need not have been parsed.
+#[derive(Clone, Copy)]
+struct UnitPosition {
+    file: &'static DwarfFile,
+    position: usize,
+}
+
+fn named_in(units: &[UnitPosition], name: &str) -> impl Iterator<Item = Die> {
+    release_pages();
     let hash = NameHash::of(name);
-    let named = units.iter().flat_map(move |unit| unit.named(name, hash));
+    let named = units
+        .iter()
+        .flat_map(move |unit| unit.file.named(unit.position, name, hash));
     named.inspect(|_| release_pages())
 }
 
+/// All the units of a module. Those that the cache has no index of are scanned now, side by side.
+fn indexed_units(module: &Module) -> Vec<UnitPosition> {
+    let mut units = Vec::new();
+    for file in module.dwarf_files() {
+        units.extend((0..file.unit_count()).map(|position| UnitPosition { file, position }));
+    }
+    let mut unscanned = units.clone();
+    unscanned.retain(|unit| unit.file.stored_indexes.get().is_none());
+    parallel::map(&unscanned, UNITS_WORTH_THREADS, |unit| {
+        _ = unit.file.index(unit.position)
+    });
+    units
+}
+
 /// The units that have these roots, and all that they import.
-fn with_imports(roots: &[Die]) -> Vec<&'static Unit> {
+fn with_imports(roots: &[Die]) -> Vec<UnitPosition> {
     let mut pending: Vec<&Unit> = roots.iter().map(|root| root.unit).collect();
     let mut seen = FxHashSet::default();
     let mut units = Vec::new();
     while let Some(unit) = pending.pop() {
         if seen.insert(unit.root()) {
-            units.push(unit);
+            units.push(UnitPosition {
+                file: unit.dwarf_file,
+                position: unit.position,
+            });
             pending.extend(unit.imports());
         }
     }
@@ -244,10 +267,7 @@ fn linked_address(module: &Module, declared: Die) -> Option<Term> {
     if !is_external(declared) {
         return None;
     }
-    let mangled = declared
-        .origins()
-        .find_map(|die| die.string(gimli::DW_AT_linkage_name));
-    let name = mangled.or_else(|| declared.name())?;
+    let name = symbol_name(declared)?;
     match module.symbol_named(&name) {
         Some(symbol) if !symbol.is_function && symbol.addr.0 != 0 => {
             got::exported_address(module, symbol.addr).or(Some(Term::module(symbol.addr)))

@@ -324,29 +324,41 @@ pub fn host_variable<'m>(
 /// The registers whose values at the entry of a function its variables ask for, with those of the
 /// code that is inlined into it.
 pub fn entry_values(module: &Module, entry: LinkAddr) -> Vec<Reg> {
-    let mut scopes = Vec::from_iter(
-        module
-            .routine_at(entry)
-            .and_then(|(_, routine)| routine.die()),
-    );
     let mut registers = Vec::new();
-    while let Some(scope) = scopes.pop() {
-        for member in scope_members(scope) {
-            match member.tag() {
-                gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => {
-                    scopes.push(member)
-                }
-                gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
-                    for expression in
-                        LocationDescription::in_attribute(member, gimli::DW_AT_location)
-                            .expressions()
-                    {
-                        registers.extend(entry_registers(member, expression));
-                    }
-                }
-                _ => {}
-            }
-        }
+    if let Some(function) = module
+        .routine_at(entry)
+        .and_then(|(_, routine)| routine.die())
+    {
+        add_entry_values(function, &mut registers);
     }
     registers
+}
+
+/// The registers that were found before any damage are still right.
+fn add_entry_values(function: Die, registers: &mut Vec<Reg>) -> Option<()> {
+    let mut walk = function.unit.walk_from(function.offset);
+    let mut depth = usize::from(walk.step().ok()??.has_children);
+    while depth > 0 {
+        let die = function.unit.die(walk.offset());
+        let Some(shape) = walk.step().ok()? else {
+            depth -= 1;
+            continue;
+        };
+        match shape.tag {
+            gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
+                let location = LocationDescription::in_attribute(die, gimli::DW_AT_location);
+                for expression in location.expressions() {
+                    registers.extend(entry_registers(die, expression));
+                }
+            }
+            // A nested function has an entry of its own.
+            gimli::DW_TAG_subprogram if shape.has_children => {
+                walk.skip_children().ok()?;
+                continue;
+            }
+            _ => {}
+        }
+        depth += usize::from(shape.has_children);
+    }
+    Some(())
 }

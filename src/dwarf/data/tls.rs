@@ -7,11 +7,12 @@
 //! A block that the thread has not touched yet may not exist. Its variables are then at address 0, and
 //! so are unreadable.
 
-use super::got::{self, GotEntry, GotSymbol};
+use super::got;
 use super::term::{Operator, Term, TermLeaf};
 use crate::arch::tls::{self as layout, GotContents, ThreadDistance};
 use crate::base::LinkAddr;
 use crate::dwarf::Module;
+use crate::dwarf::elf::relocations::{GotEntry, GotSymbol};
 use object::read::elf::{ProgramHeader, Sym};
 use object::{LittleEndian as LE, elf};
 
@@ -29,7 +30,7 @@ pub(super) fn address(module: &Module, offset: u64) -> Option<Term> {
     }
     // The variable's own entry is right even if another module's definition has taken its place. For a
     // neighbour's entry that would be wrong, so one that cannot be interposed comes next.
-    let preference = |entry: &GotEntry| {
+    let preference = |entry: &&GotEntry| {
         let is_own = entry.symbol == GotSymbol::Exported && entry.value == offset;
         (
             !is_own,
@@ -47,13 +48,13 @@ pub(super) fn address(module: &Module, offset: u64) -> Option<Term> {
         // The linker has filled in the second word, and no relocation says with what.
         return Some(in_block(entry.word(0), Term::Const(offset)));
     }
-    address_from(&entry, offset.wrapping_sub(entry.value))
+    address_from(entry, offset.wrapping_sub(entry.value))
 }
 
 /// The address of a thread-local that the module's code uses and another module defines.
 pub(super) fn imported_address(module: &Module, name: &str) -> Option<Term> {
     let entry = got::entries(module).find(|entry| entry.imports(name))?;
-    address_from(&entry, 0)
+    address_from(entry, 0)
 }
 
 /// The address that lies `beyond` bytes further on than the thread-local for which the entry was made.

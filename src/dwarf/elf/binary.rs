@@ -6,6 +6,7 @@ use super::file::ElfFile;
 use super::layout::LoadLayout;
 use super::lsda;
 use super::plt::{self, PltSection, PltStub};
+use super::relocations::{GotEntry, got_entries};
 use super::symbols::SymbolTable;
 use crate::arch::{Graph, Handler};
 use crate::base::LinkAddr;
@@ -33,6 +34,7 @@ pub struct ElfBinary {
     recent_rules: Mutex<CfaRules>,
     plt_sections: Vec<PltSection>,
     stubs: OnceLock<Vec<PltStub>>,
+    got: OnceLock<Vec<GotEntry>>,
 }
 
 impl ElfBinary {
@@ -53,6 +55,7 @@ impl ElfBinary {
             debug_frame: OnceLock::new(),
             recent_rules: Mutex::default(),
             stubs: OnceLock::new(),
+            got: OnceLock::new(),
         })
     }
 
@@ -182,6 +185,10 @@ impl ElfBinary {
             entry,
             &self.handlers(parts).unwrap_or_default(),
         )
+    }
+
+    pub fn got_entries(&self) -> &[GotEntry] {
+        self.got.get_or_init(|| got_entries(self.elf()))
     }
 
     /// The stubs of the PLT, in rising order.

@@ -19,7 +19,7 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -109,6 +109,7 @@ pub struct FileCopy {
     pub modified: Option<SystemTime>,
     /// The file's time when it was last seen to equal the copy.
     verified_at: Mutex<Option<ChangeTime>>,
+    hash: OnceLock<u64>,
 }
 
 impl FileCopy {
@@ -135,6 +136,7 @@ impl FileCopy {
             inode: Some(InodeId::of(&status)),
             modified: status.modified().ok(),
             verified_at: Mutex::new(verified_at),
+            hash: OnceLock::new(),
         })
     }
 
@@ -146,6 +148,7 @@ impl FileCopy {
             inode: None,
             modified: None,
             verified_at: Mutex::new(None),
+            hash: OnceLock::new(),
         }
     }
 
@@ -189,10 +192,11 @@ impl FileCopy {
     /// That of the file when it was last seen to equal the copy. `None` if it had only just changed.
     pub fn stamp(&self) -> Option<FileStamp> {
         let changed = (*self.verified_at.lock().ok()?)?;
-        let mut contents = 0;
-        for range in &self.copied {
-            contents = xxh3_64_with_seed(&self.bytes[range.clone()], contents);
-        }
+        let contents = *self.hash.get_or_init(|| {
+            let add =
+                |hash, range: &Range<usize>| xxh3_64_with_seed(&self.bytes[range.clone()], hash);
+            self.copied.iter().fold(0, add)
+        });
         Some(FileStamp {
             inode: self.inode?,
             size: self.bytes.len(),

@@ -63,10 +63,12 @@ fn has_signature(name: &str, wanted: &str) -> bool {
 
 /// `f` for `f.constprop.0`.
 pub fn without_clone_suffix(name: &str) -> &str {
-    let first = CLONE_SUFFIXES
-        .iter()
-        .filter_map(|suffix| name.find(suffix))
-        .min();
+    let is_suffix = |&dot: &usize| {
+        CLONE_SUFFIXES
+            .iter()
+            .any(|suffix| name[dot..].starts_with(suffix))
+    };
+    let first = memchr::memchr_iter(b'.', name.as_bytes()).find(is_suffix);
     &name[..first.unwrap_or(name.len())]
 }
 

@@ -9,6 +9,9 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, elf};
 use std::ops::Range;
 
+/// A Go program has at least one of these, however it was linked and stripped.
+const GO_SECTIONS: [&str; 3] = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
+
 /// A `PT_LOAD` entry.
 pub struct Segment {
     pub addr: LinkAddr,
@@ -26,6 +29,7 @@ pub struct LoadLayout {
     /// The executable sections, in rising order and apart. Segments are too coarse to show up the
     /// addresses of discarded functions.
     text: Vec<Range<LinkAddr>>,
+    is_go: bool,
 }
 
 impl LoadLayout {
@@ -47,6 +51,7 @@ impl LoadLayout {
             );
         }
         Ok(LoadLayout {
+            is_go: GO_SECTIONS.iter().any(|name| elf.has_section(name)),
             elf,
             segments,
             text,
@@ -109,9 +114,7 @@ impl LoadLayout {
     }
 
     pub fn is_go(&self) -> bool {
-        [".go.buildinfo", ".note.go.buildid", ".gopclntab"]
-            .iter()
-            .any(|name| self.elf.has_section(name))
+        self.is_go
     }
 
     /// The path of the dynamic loader that it asks for.

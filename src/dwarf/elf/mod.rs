@@ -15,5 +15,6 @@ pub mod layout;
 pub mod lsda;
 pub mod marks;
 pub mod plt;
+pub mod relocations;
 pub mod section;
 pub mod symbols;

@@ -1,11 +1,11 @@
 //! The stubs through which a module calls functions of other modules.
 
 use super::layout::LoadLayout;
+use super::relocations::symbols_by_slot;
 use crate::arch::{PLT_SECTIONS, plt_entries};
 use crate::base::LinkAddr;
-use object::read::elf::{Rela, SectionHeader};
+use object::read::elf::SectionHeader;
 use object::{LittleEndian as LE, Object, ObjectSection};
-use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 pub struct PltStub {
@@ -37,7 +37,7 @@ pub fn read_sections(layout: &LoadLayout) -> Vec<PltSection> {
 
 /// The stubs whose slots a relocation names, in rising order.
 pub fn read_stubs(layout: &LoadLayout, sections: &[PltSection]) -> Vec<PltStub> {
-    let symbols = symbols_by_slot(layout);
+    let symbols = symbols_by_slot(layout.elf());
     let mut stubs = Vec::new();
     for section in sections {
         for entry in plt_entries(layout, &section.code, section.entry_size) {
@@ -51,29 +51,4 @@ pub fn read_stubs(layout: &LoadLayout, sections: &[PltSection]) -> Vec<PltStub> 
     }
     stubs.sort_by_key(|stub| stub.code.start);
     stubs
-}
-
-/// For each word that the dynamic loader fills in, the symbol whose address it puts there.
-fn symbols_by_slot(layout: &LoadLayout) -> FxHashMap<LinkAddr, &'static str> {
-    let file = layout.elf().parsed();
-    let symbols = file.elf_dynamic_symbol_table();
-    let mut by_slot = FxHashMap::default();
-    for section in file.elf_section_table().iter() {
-        let Ok(Some((relocations, link))) = section.rela(LE, file.data()) else {
-            continue;
-        };
-        if link != symbols.section() {
-            continue;
-        }
-        for relocation in relocations {
-            if let Some(index) = relocation.symbol(LE, false)
-                && let Ok(symbol) = symbols.symbol(index)
-                && let Ok(name) = symbols.symbol_name(LE, symbol)
-                && let Ok(name) = str::from_utf8(name)
-            {
-                by_slot.insert(LinkAddr(relocation.r_offset(LE)), name);
-            }
-        }
-    }
-    by_slot
 }

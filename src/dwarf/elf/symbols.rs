@@ -1,13 +1,14 @@
 //! Symbol tables: the module's own, its debug file's, and the compressed one of MiniDebugInfo.
 
 use super::copy::FileCopy;
-use super::demangle::demangle;
+use super::demangle::{demangle, is_mangled};
 use super::file::ElfFile;
 use super::layout::LoadLayout;
 use crate::base::{LinkAddr, parallel};
 use crate::dwarf::warnings::Warnings;
-use object::read::elf::Sym;
+use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, elf};
+use serde::{Deserialize, Serialize};
 use std::io::Read;
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -18,7 +19,11 @@ const MAX_MINI_DEBUG_INFO: u64 = 256 << 20;
 /// Fewer symbols than this are demangled too soon for threads to be worth starting.
 const SYMBOLS_WORTH_THREADS: usize = 20_000;
 
+/// To demangle this many takes about 20 ms.
+const MANY_MANGLED_SYMBOLS: usize = 4000;
+
 /// A function or a variable, by its demangled name.
+#[derive(Serialize, Deserialize)]
 pub struct Symbol {
     pub name: String,
     pub addr: LinkAddr,
@@ -131,15 +136,21 @@ impl SymbolTable {
         &self.raw
     }
 
-    /// In the order of `raw`.
-    pub fn demangled(&self) -> &[Symbol] {
-        self.demangled
-            .get_or_init(|| parallel::map(&self.raw, SYMBOLS_WORTH_THREADS, RawSymbol::demangled))
+    /// In the order of `raw`. On the first call, `make` gives what `demangle_all` would.
+    pub fn demangled_by(&self, make: impl FnOnce() -> Vec<Symbol>) -> &[Symbol] {
+        self.demangled.get_or_init(make)
     }
 
-    /// The best symbol that covers an address.
-    pub fn demangled_at(&self, addr: LinkAddr) -> Option<&Symbol> {
-        self.demangled().get(self.index_at(addr)?)
+    pub fn demangle_all(&self) -> Vec<Symbol> {
+        parallel::map(&self.raw, SYMBOLS_WORTH_THREADS, RawSymbol::demangled)
+    }
+
+    pub fn is_slow_to_demangle(&self) -> bool {
+        self.raw
+            .iter()
+            .filter(|symbol| is_mangled(symbol.name))
+            .count()
+            > MANY_MANGLED_SYMBOLS
     }
 
     /// The best symbol that covers an address, unless that is one of data.
@@ -160,7 +171,8 @@ impl SymbolTable {
         &rest[..rest.partition_point(|symbol| symbol.addr < range.end)]
     }
 
-    fn index_at(&self, addr: LinkAddr) -> Option<usize> {
+    /// The index of the best symbol that covers an address.
+    pub fn index_at(&self, addr: LinkAddr) -> Option<usize> {
         let before = &self.raw[..self.raw.partition_point(|symbol| symbol.addr <= addr)];
         let start = before.last()?.addr;
         let best = before.partition_point(|symbol| symbol.addr < start);
@@ -179,8 +191,19 @@ pub fn find_by_name(elf: &ElfFile, name: &str) -> Option<Symbol> {
         elf.parsed().elf_dynamic_symbol_table(),
         elf.parsed().elf_symbol_table(),
     ] {
+        let strings = elf
+            .parsed()
+            .elf_section_table()
+            .section(table.string_section());
+        let strings = strings
+            .and_then(|it| it.data(LE, elf.parsed().data()))
+            .unwrap_or_default();
         for symbol in table.iter() {
-            if table.symbol_name(LE, symbol) == Ok(name.as_bytes()) {
+            // This spares finding where each name ends.
+            let own = strings
+                .get(symbol.st_name(LE) as usize..)
+                .unwrap_or_default();
+            if own.get(name.len()) == Some(&0) && own.starts_with(name.as_bytes()) {
                 named.extend(read_symbol(table, symbol));
             }
         }

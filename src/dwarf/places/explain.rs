@@ -189,7 +189,7 @@ impl NoMatchExplainer<'_> {
             }
             names.extend(debug.map_units(function_names).into_iter().flatten());
         }
-        for symbol in symbols.demangled() {
+        for symbol in symbols.demangled_by(|| symbols.demangle_all()) {
             if symbol.is_function {
                 names.push(without_clone_suffix(&symbol.name));
             }
@@ -333,6 +333,7 @@ fn function_names(code: CodeUnit<'_>) -> BTreeSet<&str> {
 
 /// The name of the function into which one that matches was folded.
 fn folded_into(debug: &DebugInfo, pattern: &Glob) -> Option<String> {
+    debug.prepare_lookups();
     let mut folded = debug
         .map_units(|code| folded_by_rows(debug, code))
         .into_iter()

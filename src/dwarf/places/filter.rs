@@ -3,7 +3,6 @@
 use crate::dwarf::elf::demangle::symbol_matches;
 use crate::dwarf::find::source_file::SourceFile;
 use crate::dwarf::read::routine::FunctionOrigin;
-use crate::dwarf::read::unit::Unit;
 use crate::matcher::{Glob, SourceSpec};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
@@ -27,10 +26,8 @@ impl<'f> SourceFilter<'f> {
         self.files.is_empty() || self.files.iter().any(|pattern| file.matches(pattern))
     }
 
-    /// Whether the unit's file table has an allowed file. The unit's own name is never used: under
-    /// LTO it has none of worth, and a header's functions are in every unit that uses them.
-    pub fn allows_unit(&self, unit: &'static Unit) -> bool {
-        allow_all(self.files) || unit.files().any(|file| self.allows_file(file))
+    pub fn allows_all_files(&self) -> bool {
+        allow_all(self.files)
     }
 
     pub fn allows_all_functions(&self) -> bool {

@@ -10,13 +10,12 @@ use crate::base::LinkAddr;
 use crate::dwarf::elf::binary::ElfBinary;
 use crate::dwarf::elf::demangle::demangle;
 use crate::dwarf::elf::symbols::SymbolKind;
-use crate::dwarf::read::declaration::linkage_name;
+use crate::dwarf::read::declaration::symbol_name;
 use crate::dwarf::read::die::Die;
 use crate::dwarf::read::info::{CodeUnit, DebugInfo};
 use crate::dwarf::read::lines::LineSequence;
 use crate::dwarf::read::routine::{FunctionOrigin, Routine};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 /// A function that has no symbol or code left, and the one that runs in its place.
@@ -44,6 +43,7 @@ pub fn warn_of_folding(
                 .file
                 .is_some_and(|file| filter.allows_file(file))
     };
+    debug.prepare_lookups();
     let by_unit = debug.spread(units, |&code| {
         let mut found = Vec::new();
         // This spares reading the line tables of most units when few functions are probed.
@@ -130,10 +130,6 @@ fn defined_among(code: CodeUnit, symbols: &FxHashSet<&'static str>) -> Vec<&'sta
     live.chain(routines.codeless.iter().copied())
         .filter_map(|function| symbols.get(&*symbol_name(function)?).copied())
         .collect()
-}
-
-fn symbol_name(function: Die) -> Option<Cow<'static, str>> {
-    linkage_name(function).or_else(|| function.name())
 }
 
 /// The functions of a unit that have no code, but whose rows lie in another function's.

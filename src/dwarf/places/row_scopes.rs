@@ -135,7 +135,9 @@ fn assign_by_source(rows: &mut [ScopedRow], scopes: &ScopeTree, files: &FxHashSe
     let mut functions = declared_functions(scopes, files);
     let mut entries = Vec::new();
     for (index, scope) in scopes.all().iter().enumerate() {
-        entries.extend(scope.entry.map(|entry| (entry, index)));
+        if NamedLine::declaring(scope).is_some_and(|declared| files.contains(&declared.file)) {
+            entries.extend(scope.entry.map(|entry| (entry, index)));
+        }
     }
     entries.sort_unstable();
 
@@ -143,6 +145,9 @@ fn assign_by_source(rows: &mut [ScopedRow], scopes: &ScopeTree, files: &FxHashSe
     let mut strays = Vec::new();
     for scoped in rows {
         let line = NamedLine::of(&scoped.row);
+        if !files.contains(&line.file) {
+            continue;
+        }
         let after = functions.partition_point(|function| function.declared <= line);
         let Some(function) = functions[..after].last_mut() else {
             continue;
@@ -197,7 +202,7 @@ fn declared_functions(scopes: &ScopeTree, files: &FxHashSet<u64>) -> Vec<Declare
 /// The instance of the function that is `declared`, or of a lambda within it, that is under way at
 /// a row: one just entered, one that covers the address, or one that covered the instruction before.
 ///
-/// `entries` has the entry and the index of each scope, in rising order.
+/// `entries` has the entry and the index of each scope that may be meant, in rising order.
 fn active_instance(
     scopes: &ScopeTree,
     entries: &[(ViewAddr, usize)],

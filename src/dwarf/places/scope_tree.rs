@@ -148,7 +148,7 @@ struct RangeEdge {
 
 /// Children follow their parents, so of the scopes that cover an address the last is the innermost.
 fn innermost_by_address(scopes: &[InlineScope]) -> Vec<(LinkAddr, usize)> {
-    let mut edges = Vec::new();
+    let mut edges = Vec::with_capacity(scopes.iter().map(|it| 2 * it.ranges.len()).sum());
     for (scope, inlined) in scopes.iter().enumerate().skip(1) {
         for range in &inlined.ranges {
             edges.push(RangeEdge {
@@ -165,7 +165,7 @@ fn innermost_by_address(scopes: &[InlineScope]) -> Vec<(LinkAddr, usize)> {
     }
     edges.sort_unstable();
     let mut open: Vec<usize> = Vec::new();
-    let mut innermost = Vec::new();
+    let mut innermost = Vec::with_capacity(edges.len());
     for edge in edges {
         let position = open.partition_point(|&scope| scope < edge.scope);
         if edge.opens {

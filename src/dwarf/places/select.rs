@@ -143,17 +143,22 @@ impl<'m> FunctionSelector<'m> {
         symbols: &[RawSymbol],
         visit: &(impl Fn(&Outline, &[bool]) -> Vec<T> + Sync),
     ) -> Result<Vec<T>, Error> {
-        let by_unit = debug.map_units(|code| {
-            if !filter.allows_unit(code.unit) {
-                return None;
-            }
-            Some((code, self.matching_routines(code, filter, symbols)))
-        });
+        let select = |code| (code, self.matching_routines(code, filter, symbols));
+        // A unit's own name is never used: under LTO it has none of worth, and a header's functions
+        // are in every unit that uses them.
+        let by_unit = if filter.allows_all_files() {
+            debug.map_units(select)
+        } else {
+            debug.map_units_at(
+                &debug.units_with_file(|file| filter.allows_file(file)),
+                select,
+            )
+        };
         let mut units = Vec::new();
         let mut matched = Vec::new();
         // Each unit that uses a template can describe the one copy that the linker kept.
         let mut entries = FxHashSet::default();
-        for (code, in_unit) in by_unit.into_iter().flatten() {
+        for (code, in_unit) in by_unit {
             units.push(code);
             matched.extend(
                 in_unit

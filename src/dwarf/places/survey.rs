@@ -137,7 +137,7 @@ impl StatementSurvey {
                 entry: routine.entry,
                 statements: Vec::new(),
                 guards: Vec::new(),
-                unit: code.position,
+                unit: code.unit.position,
                 routine: position,
             };
             for firing in visit_statements(binary, code, routine, &is_hidden, firing_rows) {

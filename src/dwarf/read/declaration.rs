@@ -150,7 +150,12 @@ pub fn may_match(die: Die, language: Option<DwLang>, patterns: &[Glob]) -> bool 
     })
 }
 
-pub fn linkage_name(die: Die) -> Option<Cow<'static, str>> {
+/// The name that a function or a variable has in the symbol table.
+pub fn symbol_name(die: Die) -> Option<Cow<'static, str>> {
+    linkage_name(die).or_else(|| die.name())
+}
+
+fn linkage_name(die: Die) -> Option<Cow<'static, str>> {
     die.origins().find_map(|die| {
         die.string(gimli::DW_AT_linkage_name)
             .or_else(|| die.string(gimli::DW_AT_MIPS_linkage_name))

@@ -16,6 +16,7 @@ use crate::dwarf::find::debug_files::find_alternate;
 use crate::dwarf::find::locator::Locator;
 use crate::dwarf::find::source_file::SourceFile;
 use gimli::Section;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -66,7 +67,8 @@ pub struct DebugInfo {
     stored_sequences: Vec<&'static [u8]>,
     /// One for each unit of the main file.
     indexes: Vec<UnitIndexes>,
-    by_address: OnceLock<Vec<UnitSpan>>,
+    directory: OnceLock<UnitDirectory>,
+    by_file: OnceLock<Vec<FileUsers>>,
     inline_chains: InlineChains,
     is_worth_threads: bool,
 }
@@ -76,6 +78,20 @@ struct UnitIndexes {
     entries: OnceLock<&'static Unit>,
     routines: OnceLock<Routines>,
     lines: OnceLock<LineTable>,
+}
+
+/// What spares parsing all units to find one.
+#[derive(Serialize, Deserialize)]
+struct UnitDirectory {
+    spans: Vec<UnitSpan>,
+    is_split: bool,
+}
+
+/// A source file, and the positions of the units that name it.
+#[derive(Serialize, Deserialize)]
+struct FileUsers {
+    file: SourceFile,
+    units: Vec<usize>,
 }
 
 /// One range of a unit's code. Spans are sorted by their starts.
@@ -92,8 +108,6 @@ struct UnitSpan {
 pub struct CodeUnit<'m> {
     /// In the module's own debug file; the skeleton, if the unit is split.
     pub unit: &'static Unit,
-    /// Which of that file's units it is.
-    pub position: usize,
     debug: &'m DebugInfo,
     indexes: &'m UnitIndexes,
 }
@@ -153,7 +167,8 @@ impl DebugInfo {
             main,
             splits: SplitUnits::default(),
             indexes: (0..units).map(|_| UnitIndexes::default()).collect(),
-            by_address: OnceLock::new(),
+            directory: OnceLock::new(),
+            by_file: OnceLock::new(),
             inline_chains: InlineChains::default(),
             is_worth_threads: stored > BYTES_WORTH_THREADS,
         })
@@ -184,22 +199,63 @@ impl DebugInfo {
 
     /// Whether some of the entries are in files of their own, of which the cache knows nothing.
     pub fn is_split(&self) -> bool {
-        self.main.units().any(|unit| unit.raw.dwo_id.is_some())
+        self.directory().is_split
+    }
+
+    /// The positions of the units with code whose file tables have a wanted file, in rising order.
+    pub fn units_with_file(&self, is_wanted: impl Fn(&SourceFile) -> bool) -> Vec<usize> {
+        let read = || self.cached("files", || self.read_file_users(), |_| true);
+        let mut positions = Vec::new();
+        for users in self.by_file.get_or_init(read) {
+            if is_wanted(&users.file) {
+                positions.extend(&users.units);
+            }
+        }
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+
+    fn read_file_users(&self) -> Vec<FileUsers> {
+        let mut by_path = FxHashMap::default();
+        let read = |code: CodeUnit| (code.unit.position, Vec::from_iter(code.unit.files()));
+        for (position, files) in self.map_units(read) {
+            for file in files {
+                let users = by_path
+                    .entry((file.key, &file.path))
+                    .or_insert_with(|| FileUsers {
+                        file: SourceFile::clone(file),
+                        units: Vec::new(),
+                    });
+                users.units.push(position);
+            }
+        }
+        by_path.into_values().collect()
     }
 
     /// What `work` makes of each unit that can have code.
     pub fn map_units<'m, U: Send>(&'m self, work: impl Fn(CodeUnit<'m>) -> U + Sync) -> Vec<U> {
-        let indexes: Vec<usize> = (0..self.main.unit_count()).collect();
-        let results = self.spread(&indexes, |&index| self.code_unit(index).map(&work));
+        self.map_units_at(&Vec::from_iter(0..self.main.unit_count()), work)
+    }
+
+    /// The same for the units at some positions.
+    pub fn map_units_at<'m, U: Send>(
+        &'m self,
+        positions: &[usize],
+        work: impl Fn(CodeUnit<'m>) -> U + Sync,
+    ) -> Vec<U> {
+        let results = self.spread(positions, |&index| self.code_unit(index).map(&work));
         results.into_iter().flatten().collect()
     }
 
-    /// Every unit that can be read: the module's own, those of dwz's alternate file, and split ones.
-    pub fn all_units(&self) -> Vec<&'static Unit> {
+    /// The module's own file, dwz's alternate file, and the split ones.
+    pub fn all_files(&self) -> Vec<&'static DwarfFile> {
         let mut files = vec![self.main];
         files.extend(self.main.links.alternate);
-        files.extend(self.map_units(CodeUnit::split_file).into_iter().flatten());
-        files.into_iter().flat_map(DwarfFile::units).collect()
+        if self.is_split() {
+            files.extend(self.map_units(CodeUnit::split_file).into_iter().flatten());
+        }
+        files
     }
 
     /// Each source file that a unit names, once for each such unit.
@@ -209,7 +265,7 @@ impl DebugInfo {
 
     /// The function around an address. Only its own unit's entries are read.
     pub fn routine_at(&self, addr: LinkAddr) -> Option<(CodeUnit<'_>, &Routine)> {
-        let spans = self.spans();
+        let spans = &self.directory().spans;
         let before = &spans[..spans.partition_point(|span| span.start <= addr)];
         // Linkers point the units that lost a shared template at the copy that won, so several
         // units can claim one address.
@@ -232,9 +288,19 @@ impl DebugInfo {
         }
     }
 
-    fn spans(&self) -> &[UnitSpan] {
-        self.by_address
-            .get_or_init(|| self.cached("spans", || self.read_spans(), |_| true))
+    /// Makes `routine_at` ready for several threads. The warnings that they give meanwhile would
+    /// otherwise be cached as its own.
+    pub fn prepare_lookups(&self) {
+        self.directory();
+    }
+
+    fn directory(&self) -> &UnitDirectory {
+        let read = || UnitDirectory {
+            spans: self.read_spans(),
+            is_split: self.main.units().any(|unit| unit.raw.dwo_id.is_some()),
+        };
+        self.directory
+            .get_or_init(|| self.cached("units", read, |_| true))
     }
 
     fn read_spans(&self) -> Vec<UnitSpan> {
@@ -280,7 +346,6 @@ impl DebugInfo {
         }
         Some(CodeUnit {
             unit,
-            position: index,
             debug: self,
             indexes,
         })
@@ -302,7 +367,7 @@ impl<'m> CodeUnit<'m> {
     /// The unit that has the entries: the split one, if there is one and it can be found.
     fn entries(self) -> &'static Unit {
         let debug = self.debug;
-        debug.indexes[self.position].entries.get_or_init(|| {
+        debug.indexes[self.unit.position].entries.get_or_init(|| {
             debug
                 .splits
                 .find(&debug.binary, &debug.locator, self.unit)
@@ -323,7 +388,7 @@ impl<'m> CodeUnit<'m> {
     pub fn lines(self) -> &'m LineTable {
         self.indexes.lines.get_or_init(|| {
             let binary = &self.debug.binary;
-            let stored = self.debug.stored_sequences.get(self.position).copied();
+            let stored = self.debug.stored_sequences.get(self.unit.position).copied();
             let read = || SequenceIndex::read(binary.layout(), self.unit);
             let index = stored.and_then(decoded).unwrap_or_else(read);
             LineTable::new(binary.clone(), self.unit, index)

@@ -247,7 +247,7 @@ impl Routines {
         }
         let mut routines = Routines::default();
         let origins = SharedOrigins::default();
-        for function in &index.functions {
+        for function in &index.functions() {
             let die = unit.die(UnitOffset(function.offset as usize));
             match Routine::of_entry(binary, die, function, &origins) {
                 Some(routine) => {

@@ -1,17 +1,22 @@
 //! The one pass over all the entries of a unit, and the questions that its index answers.
 
 use super::die::Die;
-use super::entry_index::{EntryIndex, FunctionEntry, Landmark, NameHash, NamedEntry};
-use super::unit::Unit;
+use super::entry_index::{
+    Checkpoint, EntryIndex, FunctionEntry, NameHash, NamedEntry, ScannedEntries,
+};
+use super::unit::{DwarfFile, Unit};
 use super::walk::EntryShape;
 use crate::arch::Reg;
-use crate::dwarf::cache::decoded;
 use gimli::UnitOffset;
 use std::cmp::Reverse;
 
-/// The distance between landmarks. A walk over this many bytes takes about as long as reading one
-/// attribute ten times, and the landmarks take a twentieth of the size of the unit.
-const LANDMARK_BYTES: u32 = 512;
+/// The distance between checkpoints. A walk over this many bytes takes about as long as reading one
+/// attribute ten times, and the checkpoints take a thirtieth of the size of the unit.
+const CHECKPOINT_BYTES: u32 = 512;
+
+/// Names lie scattered over a large section. If this many are fetched together, the waits for
+/// memory overlap.
+const NAMES_AT_ONCE: usize = 64;
 
 /// The forms in which `DW_AT_location` refers to a list.
 const LOCATION_LIST_FORMS: [gimli::DwForm; 4] = [
@@ -21,21 +26,36 @@ const LOCATION_LIST_FORMS: [gimli::DwForm; 4] = [
     gimli::DW_FORM_data8,
 ];
 
-impl Unit {
-    /// The first call scans the whole unit, unless the cache has its index.
-    pub fn index(&'static self) -> &'static EntryIndex {
-        let read = || {
-            self.stored_index()
-                .and_then(decoded)
-                .unwrap_or_else(|| scan(self))
-        };
-        self.index.get_or_init(read)
+impl DwarfFile {
+    /// The index of one of its units. The first call scans the unit, unless the cache has it.
+    pub fn index(&'static self, position: usize) -> &'static EntryIndex<'static> {
+        self.index_cell(position).get_or_init(|| {
+            let stored = self.stored_indexes.get().and_then(|all| all.get(position));
+            stored
+                .and_then(|bytes| EntryIndex::from_bytes(bytes))
+                .or_else(|| EntryIndex::from_bytes(scan(self, position).leak()))
+                .unwrap_or_default()
+        })
     }
 
-    /// The types, variables and enumerators outside functions that have this unqualified name.
-    pub fn named(&'static self, name: &str, hash: NameHash) -> impl Iterator<Item = Die> {
-        let candidates = self.index().with_hash(hash).map(|offset| self.die(offset));
-        candidates.filter(move |die| die.name().is_some_and(|own| own == name))
+    /// The types, variables and enumerators outside functions that one of its units has under an
+    /// unqualified name. The unit is parsed only if it may have some.
+    pub fn named(
+        &'static self,
+        position: usize,
+        name: &str,
+        hash: NameHash,
+    ) -> impl Iterator<Item = Die> {
+        self.index(position)
+            .with_hash(hash)
+            .filter_map(move |offset| Some(self.unit(position).ok()?.die(offset)))
+            .filter(move |die| die.name().is_some_and(|own| own == name))
+    }
+}
+
+impl Unit {
+    pub fn index(&self) -> &'static EntryIndex<'static> {
+        self.dwarf_file.index(self.position)
     }
 
     /// The partial units that it imports.
@@ -49,10 +69,9 @@ impl Unit {
 
 impl Die {
     pub fn parent(self) -> Option<Die> {
-        let landmarks = &self.unit.index().landmarks;
-        let before = landmarks.partition_point(|it| it.offset as usize <= self.offset.0);
-        let nearest = landmarks[..before].last()?;
-        // The entries that the walk has opened, and the landmark that is open around those.
+        let index = self.unit.index();
+        let nearest = index.checkpoint_before(self.offset)?;
+        // The entries that the walk has opened, and the checkpoint that is open around those.
         let mut opened = Vec::new();
         let mut outer = nearest.parent;
         let mut walk = self.unit.walk_from(UnitOffset(nearest.offset as usize));
@@ -61,13 +80,13 @@ impl Die {
             match walk.step().ok()? {
                 Some(shape) if shape.has_children => opened.push(offset),
                 Some(_) => {}
-                None if opened.is_empty() => outer = landmarks.get(outer? as usize)?.parent,
+                None if opened.is_empty() => outer = index.checkpoint(outer?)?.parent,
                 None => _ = opened.pop(),
             }
         }
         let offset = match opened.last() {
             Some(&offset) => offset,
-            None => UnitOffset(landmarks.get(outer? as usize)?.offset as usize),
+            None => UnitOffset(index.checkpoint(outer?)?.offset as usize),
         };
         Some(self.unit.die(offset))
     }
@@ -89,42 +108,40 @@ enum Context {
 /// An entry whose children are being passed.
 struct OpenEntry {
     offset: u32,
-    landmark: Option<u32>,
+    checkpoint: Option<u32>,
     context: Context,
 }
 
 struct UnitScan {
     unit: &'static Unit,
-    found: EntryIndex,
+    found: ScannedEntries,
     open: Vec<OpenEntry>,
-    /// Each with the index of its scope.
-    names: Vec<(NamedEntry, u32)>,
+    /// The entries whose names are still to be read, each with the index of its scope.
+    unnamed: Vec<(u32, u32)>,
     scope_ends: Vec<u32>,
 }
 
-fn scan(unit: &'static Unit) -> EntryIndex {
+/// The `EntryIndex` of a unit, as bytes. It is empty if the unit cannot be read.
+pub fn scan(file: &'static DwarfFile, position: usize) -> Vec<u8> {
+    let Ok(unit) = file.unit(position) else {
+        return ScannedEntries::default().into_bytes();
+    };
     let mut scan = UnitScan {
         unit,
-        found: EntryIndex::default(),
+        found: ScannedEntries::default(),
         open: Vec::new(),
-        names: Vec::new(),
+        unnamed: Vec::new(),
         scope_ends: Vec::new(),
     };
     scan.found.error = scan.run().err().map(|error| error.to_string());
-    // A scope ends after those within it.
-    let ends = &scan.scope_ends;
-    scan.names.sort_unstable_by_key(|&(name, scope)| {
-        (name.hash, Reverse(ends[scope as usize]), name.offset)
-    });
-    scan.found.names = scan.names.iter().map(|&(name, _)| name).collect();
-    scan.found.landmarks.shrink_to_fit();
-    scan.found
+    scan.found.names = scan.read_names();
+    scan.found.into_bytes()
 }
 
 impl UnitScan {
     fn run(&mut self) -> gimli::Result<()> {
         let mut walk = self.unit.walk_from(self.unit.root().offset);
-        let mut next_landmark = 0;
+        let mut next_checkpoint = 0;
         while !walk.is_at_end() {
             let offset =
                 u32::try_from(walk.offset().0).map_err(|_| gimli::Error::UnsupportedOffset)?;
@@ -138,16 +155,16 @@ impl UnitScan {
                 }
                 continue;
             };
-            let mut landmark = None;
-            if offset >= next_landmark {
-                landmark = Some(self.add_landmark(offset));
-                next_landmark = offset.saturating_add(LANDMARK_BYTES);
+            let mut checkpoint = None;
+            if offset >= next_checkpoint {
+                checkpoint = Some(self.add_checkpoint(offset));
+                next_checkpoint = offset.saturating_add(CHECKPOINT_BYTES);
             }
             let context = self.visit(offset, shape);
             if shape.has_children {
                 self.open.push(OpenEntry {
                     offset,
-                    landmark,
+                    checkpoint,
                     context,
                 });
             }
@@ -155,21 +172,21 @@ impl UnitScan {
         Ok(())
     }
 
-    /// Makes landmarks of the entry at `offset` and of its ancestors, and returns its index.
-    fn add_landmark(&mut self, offset: u32) -> u32 {
-        let landmarks = &mut self.found.landmarks;
-        let marked = self.open.iter().rposition(|open| open.landmark.is_some());
-        let mut parent = marked.and_then(|index| self.open[index].landmark);
+    /// Makes checkpoints of the entry at `offset` and of its ancestors, and returns its index.
+    fn add_checkpoint(&mut self, offset: u32) -> u32 {
+        let checkpoints = &mut self.found.checkpoints;
+        let marked = self.open.iter().rposition(|open| open.checkpoint.is_some());
+        let mut parent = marked.and_then(|index| self.open[index].checkpoint);
         for open in &mut self.open[marked.map_or(0, |index| index + 1)..] {
-            landmarks.push(Landmark {
+            checkpoints.push(Checkpoint {
                 offset: open.offset,
                 parent,
             });
-            parent = Some(landmarks.len() as u32 - 1);
-            open.landmark = parent;
+            parent = Some(checkpoints.len() as u32 - 1);
+            open.checkpoint = parent;
         }
-        landmarks.push(Landmark { offset, parent });
-        landmarks.len() as u32 - 1
+        checkpoints.push(Checkpoint { offset, parent });
+        checkpoints.len() as u32 - 1
     }
 
     /// Returns the context of the entry's children.
@@ -209,13 +226,13 @@ impl UnitScan {
             | gimli::DW_TAG_class_type
             | gimli::DW_TAG_union_type
             | gimli::DW_TAG_enumeration_type => {
-                self.add_name(offset, scope);
+                self.unnamed.push((offset, scope));
                 return self.add_scope();
             }
             gimli::DW_TAG_typedef
             | gimli::DW_TAG_base_type
             | gimli::DW_TAG_variable
-            | gimli::DW_TAG_enumerator => self.add_name(offset, scope),
+            | gimli::DW_TAG_enumerator => self.unnamed.push((offset, scope)),
             gimli::DW_TAG_imported_unit => self.found.imports.push(offset),
             _ => {}
         }
@@ -227,11 +244,26 @@ impl UnitScan {
         Context::Scope(self.scope_ends.len() as u32 - 1)
     }
 
-    fn add_name(&mut self, offset: u32, scope: u32) {
-        if let Some(name) = self.die(offset).name() {
-            let NameHash(hash) = NameHash::of(&name);
-            self.names.push((NamedEntry { hash, offset }, scope));
+    fn read_names(&self) -> Vec<NamedEntry> {
+        let mut names = Vec::with_capacity(self.unnamed.len());
+        for batch in self.unnamed.chunks(NAMES_AT_ONCE) {
+            let die = |&(offset, _): &(u32, u32)| self.die(offset);
+            let values = Vec::from_iter(batch.iter().map(|it| die(it).value(gimli::DW_AT_name)));
+            for value in values.iter().flatten() {
+                self.unit.prefetch_string(value);
+            }
+            for (entry @ &(offset, scope), value) in batch.iter().zip(values) {
+                let own = value.and_then(|value| self.unit.string(value));
+                if let Some(name) = own.or_else(|| die(entry).name()) {
+                    // A scope ends after those within it.
+                    let rank = Reverse(self.scope_ends[scope as usize]);
+                    names.push((NameHash::of(&name), rank, offset));
+                }
+            }
         }
+        names.sort_unstable();
+        let named = |(hash, _, offset)| NamedEntry { hash, offset };
+        names.into_iter().map(named).collect()
     }
 
     fn add_function(&mut self, offset: u32) -> Context {

@@ -1,8 +1,8 @@
-//! Keeps what is worked out from one module's debug info in the cache.
+//! Keeps what is worked out from one module in the cache.
 
-use super::entry_index::EntryIndex;
 use super::lines::SequenceIndex;
-use super::unit::{DwarfFile, Unit};
+use super::scan::scan;
+use super::unit::DwarfFile;
 use crate::base::parallel;
 use crate::dwarf::cache::{CacheKey, decoded, encoded, release_pages};
 use crate::dwarf::elf::binary::ElfBinary;
@@ -16,25 +16,22 @@ use std::sync::Arc;
 pub struct ModuleCache {
     pub binary: Arc<ElfBinary>,
     pub locator: Arc<Locator>,
-    /// Those of all the files from which the module and its debug info were read.
+    /// Those of all the files on which the entries depend.
     pub stamps: Vec<FileStamp>,
 }
 
 impl ModuleCache {
     /// Lets the units of a file have their `EntryIndex` from the cache, or puts those there.
     pub fn provide_entry_indexes(&self, kind: &str, file: &'static DwarfFile) {
-        let encode = |unit: Option<&'static Unit>| match unit {
-            Some(unit) => encoded(unit.index()),
-            None => encoded(&EntryIndex::default()),
-        };
-        if let Some(parts) = self.part_for_each_unit(kind, file, encode) {
+        if let Some(parts) = self.part_for_each_unit(kind, file, |position| scan(file, position)) {
             file.stored_indexes.get_or_init(|| parts);
         }
     }
 
     /// The encoded `SequenceIndex` of each unit.
     pub fn sequence_indexes(&self, file: &'static DwarfFile) -> Option<Vec<&'static [u8]>> {
-        self.part_for_each_unit("lines", file, |unit| {
+        self.part_for_each_unit("lines", file, |position| {
+            let unit = file.unit(position);
             let index = unit.map(|unit| SequenceIndex::read(self.binary.layout(), unit));
             encoded(&index.unwrap_or_default())
         })
@@ -61,18 +58,17 @@ impl ModuleCache {
         value
     }
 
-    /// `encode` gets `None` for a unit that cannot be read.
     fn part_for_each_unit(
         &self,
         kind: &str,
         file: &'static DwarfFile,
-        encode: impl Fn(Option<&'static Unit>) -> Vec<u8> + Sync,
+        encode: impl Fn(usize) -> Vec<u8> + Sync,
     ) -> Option<Vec<&'static [u8]>> {
         self.parts(kind, || {
             let positions = Vec::from_iter(0..file.unit_count());
             Some(parallel::map(&positions, 2, |&position| {
                 release_pages();
-                encode(file.unit(position).ok())
+                encode(position)
             }))
         })
     }

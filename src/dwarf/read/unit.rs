@@ -55,6 +55,7 @@ pub struct DwarfFile {
 struct LazyUnit {
     header: gimli::UnitHeader<Reader>,
     unit: OnceLock<gimli::Result<Box<Unit>>>,
+    index: OnceLock<EntryIndex<'static>>,
 }
 
 impl DwarfFile {
@@ -101,6 +102,11 @@ impl DwarfFile {
             .unit
             .get_or_init(|| Unit::parse(self, index, lazy.header).map(Box::new));
         parsed.as_deref().map_err(|error| *error)
+    }
+
+    /// Where `scan` keeps the index of a unit.
+    pub(super) fn index_cell(&self, position: usize) -> &OnceLock<EntryIndex<'static>> {
+        &self.units[position].index
     }
 
     /// The units that can be read.
@@ -152,6 +158,7 @@ fn add_units(
         units.push(LazyUnit {
             header: header?,
             unit: OnceLock::new(),
+            index: OnceLock::new(),
         });
     }
     Ok(())
@@ -163,10 +170,8 @@ pub struct Unit {
     pub raw: gimli::Unit<Reader>,
     language: Option<DwLang>,
     /// Which of its file's units it is.
-    position: usize,
+    pub position: usize,
     shapes: OnceLock<&'static EntryShapes>,
-    /// `scan` fills this in.
-    pub(super) index: OnceLock<EntryIndex>,
     /// The file table of its line program.
     files: OnceLock<Box<[LazySourceFile]>>,
 }
@@ -194,7 +199,6 @@ impl Unit {
             language,
             position,
             shapes: OnceLock::new(),
-            index: OnceLock::new(),
             files: OnceLock::new(),
         })
     }
@@ -233,12 +237,13 @@ impl Unit {
         EntryWalk::new(&self.raw, shapes, offset)
     }
 
-    pub(super) fn stored_index(&self) -> Option<&'static [u8]> {
-        self.dwarf_file
-            .stored_indexes
-            .get()?
-            .get(self.position)
-            .copied()
+    /// Has the processor fetch the text of an attribute, which will soon be read.
+    #[inline]
+    pub fn prefetch_string(&self, value: &AttributeValue<Reader>) {
+        if let AttributeValue::DebugStrRef(offset) = value {
+            let all = self.dwarf_file.dwarf.debug_str.reader().slice();
+            std::hint::black_box(all.get(offset.0).copied());
+        }
     }
 
     /// `None` in most of dwz's partial units.

@@ -7,29 +7,40 @@
 use crate::arch::{DirectBranch, LONGEST_INSTRUCTION, direct_branches};
 use crate::base::{LinkAddr, parallel};
 use crate::dwarf::Module;
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// The pass is split into pieces of this size, which are decoded in parallel.
 const PIECE_BYTES: u64 = 256 << 10;
 /// A module of a single piece is not worth starting threads for.
 const PIECES_WORTH_THREADS: usize = 2;
+/// To decode this many takes about 10 ms, and to get their branches from the cache takes one.
+const PIECES_WORTH_CACHING: usize = 4;
 /// Decoding from a wrong boundary falls into step within a few instructions, so each piece starts
 /// this much early.
 const OVERLAP_BYTES: u64 = 256;
 
 /// All the direct jumps and calls of a module, in rising order of their targets.
+#[derive(Serialize, Deserialize)]
 pub struct BranchIndex(Vec<DirectBranch>);
 
 impl BranchIndex {
     pub fn of(module: &Module) -> BranchIndex {
+        let pieces = pieces(module);
+        if pieces.len() < PIECES_WORTH_CACHING {
+            return BranchIndex::read(module, &pieces);
+        }
+        module.cached("branches", || BranchIndex::read(module, &pieces))
+    }
+
+    fn read(module: &Module, pieces: &[Range<LinkAddr>]) -> BranchIndex {
         let sorted_branches = |piece: &Range<LinkAddr>| {
             let code = module.bytes(piece.clone()).unwrap_or_default();
             let mut branches = direct_branches(code, piece.start);
             branches.sort_unstable();
             branches
         };
-        let mut branches =
-            parallel::map(&pieces(module), PIECES_WORTH_THREADS, sorted_branches).concat();
+        let mut branches = parallel::map(pieces, PIECES_WORTH_THREADS, sorted_branches).concat();
         // The stable sort finds the sorted runs, and has only to merge them.
         branches.sort();
         BranchIndex(branches)
