@@ -26,7 +26,7 @@ pub struct ScannedEntries {
     /// The `DW_TAG_imported_unit` entries.
     pub imports: Vec<u32>,
     /// In rising order.
-    pub checkpoints: Vec<Checkpoint>,
+    pub checkpoints: Vec<EntryCheckpoint>,
     /// Why the pass ended early. What it had found by then is still right.
     pub error: Option<String>,
 }
@@ -61,7 +61,7 @@ impl NameHash {
 /// An entry whose parent is noted. One comes every few hundred bytes, and all its ancestors are
 /// checkpoints too. The parent of any other entry is found by a short walk from the one before.
 #[derive(Clone, Copy)]
-pub struct Checkpoint {
+pub struct EntryCheckpoint {
     pub offset: u32,
     /// The index of its parent's checkpoint.
     pub parent: Option<u32>,
@@ -135,16 +135,16 @@ impl<'b> EntryIndex<'b> {
             .map(|(_, offset)| UnitOffset(offset as usize))
     }
 
-    pub fn checkpoint(&self, index: u32) -> Option<Checkpoint> {
+    pub fn checkpoint(&self, index: u32) -> Option<EntryCheckpoint> {
         let (offset, parent) = from_row(self.checkpoints.get(index as usize)?);
-        Some(Checkpoint {
+        Some(EntryCheckpoint {
             offset,
             parent: Some(parent).filter(|&parent| parent != NO_PARENT),
         })
     }
 
     /// The last checkpoint that is not after an offset.
-    pub fn checkpoint_before(&self, offset: UnitOffset) -> Option<Checkpoint> {
+    pub fn checkpoint_before(&self, offset: UnitOffset) -> Option<EntryCheckpoint> {
         let is_before = |row: &TableRow| from_row(row).0 as usize <= offset.0;
         self.checkpoint(self.checkpoints.partition_point(is_before).checked_sub(1)? as u32)
     }

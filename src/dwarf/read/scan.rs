@@ -2,7 +2,7 @@
 
 use super::die::Die;
 use super::entry_index::{
-    Checkpoint, EntryIndex, FunctionEntry, NameHash, NamedEntry, ScannedEntries,
+    EntryCheckpoint, EntryIndex, FunctionEntry, NameHash, NamedEntry, ScannedEntries,
 };
 use super::unit::{DwarfFile, Unit};
 use super::walk::EntryShape;
@@ -178,14 +178,14 @@ impl UnitScan {
         let marked = self.open.iter().rposition(|open| open.checkpoint.is_some());
         let mut parent = marked.and_then(|index| self.open[index].checkpoint);
         for open in &mut self.open[marked.map_or(0, |index| index + 1)..] {
-            checkpoints.push(Checkpoint {
+            checkpoints.push(EntryCheckpoint {
                 offset: open.offset,
                 parent,
             });
             parent = Some(checkpoints.len() as u32 - 1);
             open.checkpoint = parent;
         }
-        checkpoints.push(Checkpoint { offset, parent });
+        checkpoints.push(EntryCheckpoint { offset, parent });
         checkpoints.len() as u32 - 1
     }
 
