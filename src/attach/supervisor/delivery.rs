@@ -7,7 +7,7 @@
 use crate::probe::Observer;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, Record, TaskId, Timebase};
-use crate::trace::shadow::{Change, ChangeBatch, Mirror, ShadowLayout, skip_record};
+use crate::trace::shadow::{ChangeBatch, Mirror, ShadowLayout, WordChange, skip_record};
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
@@ -64,7 +64,7 @@ enum HeldEvent {
     },
     Mend {
         nanos: u64,
-        changes: Vec<Change>,
+        changes: Vec<WordChange>,
         mirror: SharedMirror,
     },
     Note {
@@ -131,7 +131,13 @@ impl<'o> Delivery<'o> {
     }
 
     /// Applies the changes of an abandoned stub, after all that has come before `ticks`.
-    pub fn mend(&mut self, task: TaskId, ticks: u64, changes: Vec<Change>, mirror: &SharedMirror) {
+    pub fn mend(
+        &mut self,
+        task: TaskId,
+        ticks: u64,
+        changes: Vec<WordChange>,
+        mirror: &SharedMirror,
+    ) {
         if self.is_merging() {
             let (nanos, mirror) = (self.timebase.nanos(ticks), mirror.clone());
             self.hold(
