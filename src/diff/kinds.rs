@@ -208,4 +208,17 @@ fn add_lost_update(
         steps,
     });
     cite_events(report, traces);
+    leave_out_of_chain_what_precedes_origin(report);
+}
+
+/// The other findings were ranked before the lost update was known, and only what comes after it can
+/// follow from it.
+fn leave_out_of_chain_what_precedes_origin(report: &mut Report) {
+    let origin = report.findings[0].bad_event;
+    for (index, finding) in report.findings.iter_mut().enumerate() {
+        if finding.bad_event.is_some() && finding.bad_event < origin {
+            finding.roles.clear();
+            report.chain.retain(|&link| link != index);
+        }
+    }
 }
