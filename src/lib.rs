@@ -13,10 +13,12 @@ mod language;
 mod logs;
 mod matcher;
 mod probe;
+mod record;
 mod script;
 mod show;
 mod trace;
 mod vars;
+mod why;
 
 pub use dwarf::fuzz as module;
 pub use dwarf::fuzz_cache as cache;
@@ -29,6 +31,7 @@ pub use script::fuzz as script;
 pub use script::fuzz_d as d_program;
 pub use trace::fuzz::unpacked;
 pub use vars::fuzz as values;
+pub use why::fuzz::fuzz as kept_files;
 
 pub const SAMPLE_TRACE: &[u8] = include_bytes!("../tests/fixtures/record/format-1.trace");
 

@@ -52,7 +52,7 @@ fn wait_for_back(back: i32) -> u8 {
 /// Takes the back process out of the terminal's reach, so that Ctrl-Z cannot stop it while others wait for it.
 /// A command must have been forked already, as it stays where the user started it.
 pub fn leave_terminal() {
-    // It fails only if this was done before.
+    // It fails only if we lead a process group, which is then not the terminal's.
     let _ = setsid();
     limits::allow_all_descriptors();
 }

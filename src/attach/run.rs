@@ -7,6 +7,7 @@ use super::target::launch::Launched;
 use super::target::stops::Stop;
 use crate::probe::{Engine, Target};
 use crate::trace::{Service, note::Ending};
+use nix::unistd::Pid;
 use std::time::Duration;
 
 /// How often we look whether a command that was let go has ended. A blocking wait would not notice
@@ -23,6 +24,8 @@ pub struct Options {
     pub user: Option<String>,
     /// Made at the exec of each process that is caught.
     pub changes: Option<Changes>,
+    /// The process group that a command joins, in place of ours.
+    pub process_group: Option<Pid>,
     pub verbose: bool,
 }
 

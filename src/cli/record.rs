@@ -93,6 +93,7 @@ impl Args {
                 user: self.target.user,
                 verbose: self.verbose,
                 changes: None,
+                process_group: None,
             },
             selection: self.selection.selection(),
             output: self.output,

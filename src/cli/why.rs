@@ -106,7 +106,7 @@ struct WhyJson<'a> {
 pub fn run(args: Args, common: &Common) -> u8 {
     match args.helper {
         Some(WhyHelper::Keeper) => return why::serve_as_keeper(),
-        Some(WhyHelper::Recorder) => return record::serve_rerun(),
+        Some(WhyHelper::Recorder) => return record::serve_reruns(),
         None => {}
     }
     let engine = match args.selection.engine {
@@ -237,6 +237,9 @@ fn print(answer: &Answer, options: &WhyOptions, out: &mut impl Write) -> io::Res
         for caveat in &answer.report.caveats {
             writeln!(out, "{:<9}{caveat}", "caveat".bold())?;
         }
+        return Ok(());
+    }
+    if answer.proof.has_one_kind_of_run() {
         return Ok(());
     }
     writeln!(out)?;

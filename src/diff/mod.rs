@@ -52,4 +52,4 @@ pub use report::model::*;
 pub use report::secrets::{HIDDEN, Secrets, is_secret_file};
 pub use report::text::render;
 pub use row::{AlignedRow, ValueVerdict};
-pub use slice::{DependenceChain, find_chain};
+pub use slice::{DependenceChain, LibraryStep, find_chain};

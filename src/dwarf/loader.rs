@@ -38,6 +38,19 @@ pub struct Loader {
 struct OpenedModule {
     module: Arc<Module>,
     modified: Option<SystemTime>,
+    is_from_earlier_run: bool,
+}
+
+impl OpenedModule {
+    /// Under another name and with another time, it is a new file that was given a free inode.
+    fn may_be(&self, path: &Path, modified: Option<SystemTime>) -> bool {
+        let (has_path, has_time) = (self.module.path() == path, self.modified == modified);
+        if self.is_from_earlier_run {
+            has_path && has_time
+        } else {
+            has_path || has_time
+        }
+    }
 }
 
 impl Loader {
@@ -56,6 +69,20 @@ impl Loader {
     /// Forbids downloads from now on, as a target may be stopped while we read.
     pub fn go_offline(&self) {
         self.context.debuginfod.go_offline();
+    }
+
+    /// For a loader that serves several runs. A file that has been renamed or built again since an
+    /// earlier run is opened anew, as a new loader would.
+    pub fn begin_next_run(&self) {
+        let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        for known in opened.values_mut().flatten() {
+            known.is_from_earlier_run = true;
+        }
+    }
+
+    /// Whether any debuginfod server is named.
+    pub fn has_servers(&self) -> bool {
+        self.context.debuginfod.is_enabled()
     }
 
     /// Whether a debuginfod server has been given up on.
@@ -155,11 +182,11 @@ impl Loader {
         let modified = status.modified().ok();
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let versions = opened.entry(InodeId::of(&status)).or_default();
-        // Under another name and with another time, it is a new file that was given a free inode.
-        if let Some(latest) = versions.last()
-            && (latest.module.path() == path || latest.modified == modified)
+        if let Some(latest) = versions.last_mut()
+            && latest.may_be(path, modified)
             && latest.module.is_of(file)
         {
+            latest.is_from_earlier_run = false;
             if let Some(root) = root {
                 latest.module.set_root(root);
             }
@@ -175,6 +202,7 @@ impl Loader {
         versions.push(OpenedModule {
             module: module.clone(),
             modified,
+            is_from_earlier_run: false,
         });
         Ok(module)
     }

@@ -52,6 +52,7 @@ pub use data::term::{
 pub use data::tls::errno;
 pub use data::types::{DataMember, ScalarEncoding, TypeDie, TypeShape, VariantPart};
 pub use elf::cfa::CfaRule;
+pub use elf::demangle::without_clone_suffix;
 pub use elf::file::Reader;
 pub use elf::marks::Mark;
 pub use elf::symbols::Symbol;

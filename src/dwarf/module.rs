@@ -265,6 +265,11 @@ impl Module {
         }
     }
 
+    /// Whether a file with its DWARF can be found. None of that is read.
+    pub fn has_debug_file(&self) -> bool {
+        self.binary.dwarf_file().is_ok()
+    }
+
     /// The files of DWARF: the module's own, dwz's alternate file, and the split ones.
     pub(super) fn dwarf_files(&self) -> Vec<&'static DwarfFile> {
         self.debug

@@ -182,7 +182,8 @@ fn component_starts(name: &str) -> Vec<usize> {
     starts
 }
 
-fn without_arguments(name: &str) -> String {
+/// The name of a function without the arguments of its templates.
+pub fn without_arguments(name: &str) -> String {
     let kept: String = outside_arguments(name).map(|(_, c)| c).collect();
     // Rust's `f::<T>` leaves its separator behind, and C++'s `operator< <T>` a space.
     kept.trim_end_matches([':', ' ']).to_owned()

@@ -12,7 +12,7 @@ mod text;
 
 pub use component::{Argument, Component, dotted};
 pub use error::PointError;
-pub use glob::Glob;
+pub use glob::{Glob, without_arguments};
 pub use near::nearest_names;
 pub use point::{CodePoint, ProbePoint, ProcessSpec, Suffix, Trigger};
 pub use scope::{CodeScope, names_function};

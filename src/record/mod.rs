@@ -28,6 +28,6 @@ mod unmatched;
 
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 pub use recording::{Recorded, record};
-pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_rerun};
+pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_reruns};
 pub use selection::{ScriptReach, Selection, Vars, WhoseLines};
-pub use steps::StepRequest;
+pub use steps::{StepRequest, identity_of};

@@ -16,6 +16,7 @@ use crate::dwarf::Loader;
 use crate::probe::Engine;
 use crate::trace::Trailer;
 use crate::trace::note::Ending;
+use indexmap::IndexSet;
 
 /// A shell reports a command that a signal killed with this status plus the signal's number.
 const KILLED: u8 = 128;
@@ -56,6 +57,16 @@ impl Recorded {
 
 /// Traces the target into the output file. Must run under `attach::in_back_process`.
 pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Error> {
+    record_another(options, loader, &mut IndexSet::new())
+}
+
+/// As `record`, with a loader that earlier recordings may have used. A module gives each of its warnings
+/// only once, so those are handed on in `module_warnings`.
+pub(super) fn record_another(
+    options: &RecordOptions,
+    loader: &Loader,
+    module_warnings: &mut IndexSet<String>,
+) -> Result<Recorded, Error> {
     let unwritable = |source| Error::Output {
         path: options.output.clone(),
         source,
@@ -154,7 +165,13 @@ pub fn record(options: &RecordOptions, loader: &Loader) -> Result<Recorded, Erro
             ));
         }
     }
-    warnings.extend(selector.warnings());
+    if selector.rules.is_empty() {
+        // The earlier ones are about lines, and no line was traced.
+        warnings.extend(selector.warnings());
+    } else {
+        module_warnings.extend(selector.warnings());
+        warnings.extend(module_warnings.iter().cloned());
+    }
     warnings.extend(scripts.warnings);
     warnings.extend(tracepoints.into_warnings());
     if options.selection.lines == WhoseLines::Script && options.attach.engine == Engine::Uprobe {

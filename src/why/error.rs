@@ -1,6 +1,6 @@
 //! What can keep `why` from an answer.
 
-use crate::trace;
+use crate::trace::{self, context::ContentId};
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -30,6 +30,12 @@ pub enum Error {
         path.display()
     )]
     NoContext { path: PathBuf },
+    #[error(
+        "the {0} trace claims over {limit} of kept files, which is more than `record --files` \
+         keeps; record it again",
+        limit = indicatif::HumanBytes(ContentId::MAX_TOTAL_BYTES)
+    )]
+    TooManyKeptBytes(&'static str),
     #[error("the limit of {0} runs was reached; raise --max-runs")]
     TooManyRuns(usize),
     #[error("the limit of {} s in all was reached; raise --max-time", .0.as_secs_f64())]

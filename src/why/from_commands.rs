@@ -10,7 +10,7 @@ use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
 use super::locate::scripts::{self, ExaminedScripts};
 use super::options::WhyOptions;
-use super::proof::{BY_DIVERGENCE, Proof, secrets};
+use super::proof::{BY_DIVERGENCE, NO_STATEMENTS, Proof, secrets};
 use super::prove::closest::bring_inputs_together;
 use super::prove::hybrid::Sides;
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
@@ -231,7 +231,7 @@ impl<'c> Investigation<'c> {
                 None => {}
             }
         }
-        if needs_tracing && !runner.options.cause_only {
+        if needs_tracing {
             let mut coverage = examined.as_ref().map(|it| it.coverage.clone());
             chain = self.follow_symptom(runner)?;
             if let Some(chain) = &chain {
@@ -250,12 +250,14 @@ impl<'c> Investigation<'c> {
         self.proof.runs = runner.runs;
         let secrets = secrets(&samples(&self.runs), self.show_secrets);
         let mut answer = self.into_answer(examined, runner.options);
+        let mut native_findings = 1;
         if let Some(chain) = chain {
+            native_findings += usize::from(chain.library_line.is_some());
             diff::put_chain_first(&mut answer.report, chain, secrets.as_ref());
             diff::cite_events(&mut answer.report, answer.traces.each_ref());
         }
         if let Some(report) = script_report {
-            scripts::add_after_native(&mut answer.report, report);
+            scripts::add_after_native(&mut answer.report, native_findings, report);
         }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
         answer.report.caveats.extend(warnings);
@@ -488,7 +490,7 @@ fn replace_advice(report: &mut Report, bad: &Trace) {
         return;
     }
     let advice = if bad.sites().is_empty() {
-        "no statement was traced: build the program with -g, or install its debug package"
+        NO_STATEMENTS
     } else {
         "the code that was chosen for tracing shows nothing; \
          name other code with --lib, --file or --function"

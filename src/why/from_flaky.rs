@@ -7,7 +7,7 @@
 use super::answer::Answer;
 use super::error::Error;
 use super::options::WhyOptions;
-use super::proof::{FlakyRuns, Proof, distinctive_output};
+use super::proof::{FlakyRuns, NO_STATEMENTS, Proof, distinctive_output};
 use super::prove::judge::samples;
 use super::run::rerun::{Coverage, Launch, Rerun, RunStatus};
 use super::run::runner::Rerunner;
@@ -64,9 +64,7 @@ pub fn from_flaky(command: &OsStr, options: &WhyOptions) -> Result<Answer, Error
     report.diverged = true;
     let traces = Pair::new(traces.good.swap_remove(0), traces.bad.swap_remove(shown));
     if traces.bad.sites().is_empty() {
-        let advice =
-            "no statement was traced: build the program with -g, or install its debug package";
-        report.look_next = vec![advice.to_owned()];
+        report.look_next = vec![NO_STATEMENTS.to_owned()];
     }
     let warnings = traces.bad.service().warnings.iter();
     report

@@ -50,6 +50,8 @@ mod error;
 mod from_commands;
 mod from_flaky;
 mod from_traces;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod locate;
 mod options;
 mod proof;

@@ -1,5 +1,6 @@
 //! What the re-runs showed, for the eye and for the JSON.
 
+use super::differences::describe::excerpt;
 use super::error::Error;
 use super::prove::complaint::telling_line;
 use super::prove::judge::{RunJudge, Samples, Sign};
@@ -14,9 +15,9 @@ use std::collections::BTreeMap;
 
 /// What `judged_by` says of runs that look alike from outside.
 pub const BY_DIVERGENCE: &str = "divergence";
+pub const NO_STATEMENTS: &str =
+    "no statement was traced: build the program with -g, or install its debug package";
 const TRACE_LESS: &str = "trace less with --file or --function";
-/// How many characters of a line of output are shown. More would wrap twice in most terminals.
-const EXCERPT_CHARS: usize = 160;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct FlakyRuns {
@@ -134,6 +135,11 @@ impl Proof {
             [only] => Some(only.clone()),
             _ => None,
         }
+    }
+
+    /// Under `--flaky`, whether the command went only one way, so that nothing could be compared.
+    pub fn has_one_kind_of_run(&self) -> bool {
+        self.flaky_runs.is_some() && !self.flaky
     }
 
     pub(super) fn is_unproved(&self) -> bool {
@@ -323,10 +329,7 @@ pub fn secrets(runs: &Samples, show_secrets: bool) -> Option<Secrets> {
 pub(super) fn distinctive_output(runs: &Samples, side: Side, show_secrets: bool) -> Option<String> {
     let line = telling_line(runs, side)?;
     let secrets = secrets(runs, show_secrets).map(|it| it.and_those_in([&line.text[..]]));
-    let mut text = secrets.unwrap_or_default().hide(&line.text).to_string();
-    if let Some((cut, _)) = text.char_indices().nth(EXCERPT_CHARS) {
-        text.replace_range(cut.., "…");
-    }
+    let text = excerpt(secrets.unwrap_or_default().hide(&line.text).to_string());
     Some(format!("{}: {text}", line.stream.name()))
 }
 

@@ -29,8 +29,9 @@ use crate::diff::DependenceChain;
 use crate::diff::Finding;
 use crate::record::Selection;
 use crate::trace::Trace;
-use crate::trace::context::{Context, Descriptor, FileKind};
+use crate::trace::context::{ContentId, Context, Descriptor, FileKind};
 use crate::trace::note::Ending;
+use rustc_hash::FxHashSet;
 
 /// A recorded run, from its target down.
 pub struct RecordedRun<'t> {
@@ -51,7 +52,7 @@ impl<'t> RecordedRun<'t> {
         let mut observed = ObservedRun {
             status: match program.ending {
                 Some(Ending::Exited(status)) => RunStatus::Exited(status),
-                Some(Ending::Killed(signal)) => RunStatus::Exited(KILLED + signal),
+                Some(Ending::Killed(signal)) => RunStatus::Exited(KILLED.saturating_add(signal)),
                 Some(Ending::Detached) | None => RunStatus::TimedOut,
             },
             output: RunOutput::default(),
@@ -71,6 +72,14 @@ impl<'t> RecordedRun<'t> {
 
     pub fn target(&self) -> &StartedProgram {
         &self.observed.survey.programs[0]
+    }
+
+    /// The size of the files that it claims to have kept. Equal contents count once.
+    fn kept_bytes(&self) -> u64 {
+        let records = self.observed.survey.files.records.values();
+        let kept = records.filter(|record| record.is_kept);
+        let ids: FxHashSet<ContentId> = kept.filter_map(|it| it.state.contents).collect();
+        ids.iter().fold(0, |sum, id| sum.saturating_add(id.size))
     }
 
     /// What was traced when it was recorded.
@@ -254,6 +263,12 @@ impl TraceReruns<'_, '_, '_> {
     /// which to look for each side's.
     fn unpack(&self, found: &[Difference], sources: [Side; 2]) -> Result<(), Error> {
         let store = &self.runner.store;
+        for source in sources {
+            // Zeros pack so well that a small trace could fill the temporary folder.
+            if self.recordings[source].kept_bytes() > ContentId::MAX_TOTAL_BYTES {
+                return Err(Error::TooManyKeptBytes(source.name()));
+            }
+        }
         for difference in found {
             let Difference::File(file) = difference else {
                 continue;
@@ -263,15 +278,13 @@ impl TraceReruns<'_, '_, '_> {
                 let Some(id) = id.filter(|&id| store.path(id).is_err()) else {
                     continue;
                 };
-                let bytes = self.recordings[source]
-                    .trace
-                    .contents(id)
-                    .map_err(|damage| {
-                        let (path, side) = (&file.paths[side], source.name());
-                        Error::Record(format!(
-                            "{path} in the {side} trace cannot be read: {damage}"
-                        ))
-                    })?;
+                let trace = self.recordings[source].trace;
+                let bytes = trace.contents(id).map_err(|damage| {
+                    let (path, side) = (&file.paths[side], source.name());
+                    Error::Record(format!(
+                        "{path} in the {side} trace cannot be read: {damage}"
+                    ))
+                })?;
                 store
                     .put(&bytes)
                     .map_err(Error::io("write a temporary file"))?;

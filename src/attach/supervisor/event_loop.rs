@@ -128,6 +128,9 @@ impl<'a> Supervisor<'a> {
         let root = match &options.target.root {
             Some(Root::Command(words)) => {
                 let command = Launched::hold(words, options.user.as_deref())?;
+                if let Some(group) = options.process_group {
+                    command.join(group)?;
+                }
                 front::leave_terminal();
                 self.announce(Some(command.pid));
                 self.followed

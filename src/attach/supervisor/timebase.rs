@@ -2,6 +2,7 @@
 
 use crate::arch::ticks_now;
 use crate::trace::raw::Timebase;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Long enough to learn the rate within about 50 parts in a million.
@@ -17,12 +18,15 @@ struct Reading {
 
 /// Measures the counter's rate. Time 0 is `zero`, or else now.
 pub fn calibrate(zero: Option<Instant>) -> Timebase {
+    // A process that traces several runs measures from its first, and so waits only then.
+    static FIRST: LazyLock<Reading> = LazyLock::new(read_both);
+    let first = &*FIRST;
     let start = read_both();
-    std::thread::sleep(CALIBRATION);
+    std::thread::sleep(CALIBRATION.saturating_sub(first.time.elapsed()));
     let end = read_both();
-    let ticks = end.ticks.saturating_sub(start.ticks).max(1);
+    let ticks = end.ticks.saturating_sub(first.ticks).max(1);
     // The rate is a fraction with 32 bits after the point.
-    let nanos_per_tick = ((end.time - start.time).as_nanos() << 32) / u128::from(ticks);
+    let nanos_per_tick = ((end.time - first.time).as_nanos() << 32) / u128::from(ticks);
     let nanos_past = zero.map_or(0, |zero| (start.time - zero).as_nanos());
     let ticks_past = (nanos_past << 32) / nanos_per_tick.max(1);
     Timebase {

@@ -4,7 +4,6 @@ use super::output::EventOutput;
 use super::rescue;
 use super::space::SharedSpace;
 use super::task::{SharedProcess, Task, Tasks};
-use crate::attach::engine::promote::FunctionBuilder;
 use crate::attach::run::Options;
 use crate::attach::sys::ptrace;
 use crate::attach::target::boundary::Boundary;
@@ -28,7 +27,6 @@ pub struct Tracer<'a> {
     /// Every task but the one whose stop is being handled, which its handler holds.
     pub others: Tasks,
     pub output: EventOutput<'a>,
-    pub builder: FunctionBuilder,
     pub seeder: Seeder,
     pub boundary: Boundary<'a>,
     /// A swap that could not be made, which ends the run.
@@ -57,7 +55,6 @@ impl<'a> Tracer<'a> {
             stops: Stops::default(),
             others: Tasks::default(),
             output,
-            builder: FunctionBuilder::default(),
             seeder: Seeder::default(),
             failed_change: None,
             focus: None,

@@ -202,8 +202,7 @@ fn promote(
     }
     let examined = {
         let patcher = &task.space.borrow().patcher;
-        let builder = &mut tracer.builder;
-        builder.examine(&patcher.memory, &patcher.copies, &module, body, &sites)
+        Promotion::examine(&patcher.memory, &patcher.copies, &module, body, &sites)
     };
     let generated =
         examined.and_then(|function| generate(tracer, task, &mut module, &function, &sites, why));

@@ -5,7 +5,7 @@ use crate::attach::sys::process;
 use crate::attach::sys::process::Credentials;
 use crate::trace::note::Ending;
 use nix::fcntl::OFlag;
-use nix::unistd::{Uid, User, geteuid, getgrouplist, pipe2};
+use nix::unistd::{Pid, Uid, User, geteuid, getgrouplist, pipe2, setpgid};
 use std::ffi::{CString, OsString};
 use std::io::{self, Read};
 use std::os::{fd::OwnedFd, unix::ffi::OsStrExt};
@@ -57,6 +57,11 @@ impl Launched {
             go,
             failure,
         })
+    }
+
+    /// Moves the child to another process group of our session.
+    pub fn join(&self, group: Pid) -> Result<(), Error> {
+        setpgid(Pid::from_raw(self.pid), group).map_err(Error::system("set the process group"))
     }
 
     /// Whether the command has yet to end.

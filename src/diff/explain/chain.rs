@@ -27,14 +27,16 @@ pub fn put_chain_first(report: &mut Report, chain: DependenceChain, secrets: Opt
     if let Some(secrets) = secrets {
         hide_secrets(&mut links, &mut report.findings, secrets);
     }
-    let order = LinkOrder::new(&links, chain.other_edits.len());
+    let mut beside_origin = chain.other_edits;
+    beside_origin.extend(chain.library_line);
+    let order = LinkOrder::new(&links, beside_origin.len());
     let mut others = OtherFindings::new(std::mem::take(&mut report.findings));
     for &position in &order.by_rank {
         let mut finding = others.finding_for(&links[position], order.rank_of(position));
         order.give_part(&mut finding, position, &links);
         report.findings.push(finding);
     }
-    report.findings.splice(1..1, chain.other_edits);
+    report.findings.splice(1..1, beside_origin);
     report.chain = (order.origin..links.len())
         .filter_map(|position| order.rank_of(position))
         .collect();
@@ -51,11 +53,11 @@ struct LinkOrder {
     /// The position of each link, the likeliest first.
     by_rank: Vec<usize>,
     /// So many findings come straight after the likeliest.
-    other_edits: usize,
+    beside_origin: usize,
 }
 
 impl LinkOrder {
-    fn new(links: &[ChainLink], other_edits: usize) -> LinkOrder {
+    fn new(links: &[ChainLink], beside_origin: usize) -> LinkOrder {
         let starts_with_reader = links[0].effect == LinkEffect::Reads && links.len() > 1;
         let origin = usize::from(starts_with_reader);
         let mut by_rank = Vec::from_iter(origin..links.len());
@@ -65,14 +67,14 @@ impl LinkOrder {
         LinkOrder {
             origin,
             by_rank,
-            other_edits,
+            beside_origin,
         }
     }
 
     fn rank_of(&self, position: usize) -> Option<usize> {
         match self.by_rank.iter().position(|&it| it == position)? {
             0 => Some(0),
-            rank => Some(rank + self.other_edits),
+            rank => Some(rank + self.beside_origin),
         }
     }
 
@@ -118,12 +120,18 @@ impl OtherFindings {
 
     /// The finding that will stand at `rank` for a link.
     fn finding_for(&mut self, link: &ChainLink, rank: Option<usize>) -> Finding {
-        for (index, other) in self.findings.iter_mut().enumerate() {
-            if let Some(mut twin) = other.take_if(|it| is_twin(link, it)) {
-                self.new_indexes[index] = rank;
-                twin.is_confirmed = link.finding.is_confirmed;
-                return twin;
-            }
+        // One call of a library may have made several requests whose answers differ.
+        let candidates = self.findings.iter().enumerate();
+        let best = candidates
+            .filter_map(|(index, other)| Some((index, other.as_ref()?)))
+            .filter(|(_, other)| is_twin(link, other))
+            .min_by_key(|(_, other)| other.variable != link.finding.variable);
+        if let Some((index, _)) = best
+            && let Some(mut twin) = self.findings[index].take()
+        {
+            self.new_indexes[index] = rank;
+            twin.is_confirmed = link.finding.is_confirmed;
+            return twin;
         }
         let mut finding = link.finding.clone();
         if finding.variable.is_none() {

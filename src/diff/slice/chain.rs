@@ -2,6 +2,7 @@
 
 use super::builds::{EditChain, find_edit};
 use super::code::JointCode;
+use super::library::{LibraryStep, deciding_step};
 use super::lift::{ChainLink, LinkEffect, PathLifter};
 use super::origins::{Relevance, relevance};
 use super::path::PathOrigin;
@@ -28,6 +29,9 @@ pub struct DependenceChain {
     pub ends_in_crash: bool,
     /// Edits that are less likely to be the origin.
     pub other_edits: Vec<Finding>,
+    /// Where a library acts on the origin. It is reported once its line has been looked up.
+    pub library_step: Option<LibraryStep>,
+    pub library_line: Option<Finding>,
 }
 
 impl DependenceChain {
@@ -48,6 +52,7 @@ struct TaskChain {
     is_whole: bool,
     ends_in_crash: bool,
     other_edits: Vec<Finding>,
+    library_step: Option<LibraryStep>,
     /// The bad run's child, if the path starts where it is waited for.
     child: Option<i32>,
 }
@@ -69,6 +74,7 @@ pub fn find_chain(logs: Pair<StepLog>, cause: &[ContextItem]) -> DependenceChain
         chain.links.splice(0..0, part.links);
         chain.is_whole = part.is_whole;
         chain.other_edits = part.other_edits;
+        chain.library_step = part.library_step;
         if let Some(child) = part.child {
             candidates.sort_by_key(|pair| pair.bad.pid != child);
         }
@@ -111,6 +117,7 @@ fn search_tasks(
             is_whole: true,
             ends_in_crash: matches!(symptoms[0], Symptom::Crash { .. }),
             other_edits: others,
+            library_step: None,
             child: None,
         });
     }
@@ -121,6 +128,7 @@ fn search_tasks(
         is_whole: path.origin != PathOrigin::Unseen,
         ends_in_crash: matches!(path.symptom, Symptom::Crash { .. }),
         other_edits: Vec::new(),
+        library_step: deciding_step(tasks, &path),
         child: None,
     };
     if let PathOrigin::SystemCall { calls, offsets } = path.origin {

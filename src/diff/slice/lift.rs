@@ -4,7 +4,7 @@
 //! A statement that only moves the value between registers and the stack makes none.
 
 use super::forcing::forcing;
-use super::origins::string_at;
+use super::origins::{item_at, string_at};
 use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, leading};
 use super::statement::OwnStatement;
 use super::symptom::{SECRET_REACH, Symptom};
@@ -12,6 +12,8 @@ use super::task::{Step, TaskRun, is_pointer};
 use crate::arch::OperationKind;
 use crate::base::{Bytes, Pair, Side, base_name, escaped};
 use crate::diff::report::model::{Finding, FindingKind};
+use crate::dwarf::without_clone_suffix;
+use crate::matcher::without_arguments;
 use crate::trace::context::signal_name;
 use crate::trace::steps::{ForcedStep, SteppedCall};
 
@@ -261,7 +263,8 @@ impl<'a> PathLifter<'_, 'a> {
             });
         }
         let callee = group.statement.callee.filter(|name| !name.is_empty())?;
-        Some(format!("{}()", escaped(callee)))
+        let plain = without_arguments(without_clone_suffix(callee));
+        Some(format!("{}()", escaped(&plain)))
     }
 
     /// Completes "the good run …".
@@ -306,11 +309,15 @@ impl<'a> PathLifter<'_, 'a> {
         let shown = match origin {
             PathOrigin::SystemCall { calls, offsets } => {
                 let calls = Pair::of(|side| Some(self.tasks[side].system_call(calls[side]?)));
-                let call = calls.bad.or(calls.good)?;
+                let side = if calls.bad.is_some() {
+                    Side::Bad
+                } else {
+                    Side::Good
+                };
                 if self.is_text(origin) {
                     effect = LinkEffect::Reads;
                 }
-                finding.variable = Some(question(call, &group.statement));
+                finding.variable = Some(question(calls[side]?, offsets[side]));
                 for side in Side::BOTH {
                     let line = calls[side].and_then(|it| line_read(it, offsets[side]));
                     uncut.extend(line.map(|(head, tail)| Bytes([head, tail].concat())));
@@ -458,14 +465,15 @@ fn gives_data(call: &SteppedCall) -> bool {
     )
 }
 
-fn question(call: &SteppedCall, statement: &OwnStatement) -> String {
-    match (&call.input, statement.callee) {
-        (Some(input), _) => input.question(),
-        (None, Some(callee)) if call.position == 0 && !callee.is_empty() => {
-            format!("{}()", escaped(callee))
-        }
-        (None, _) if call.position == 0 => "an argument or variable".to_owned(),
-        (None, _) => format!("{}()", crate::arch::syscalls::name(call.number)),
+/// `offset` is that of the byte that the path starts from, if the call received any.
+fn question(call: &SteppedCall, offset: u32) -> String {
+    match &call.input {
+        Some(input) => input.question(),
+        None if call.position > 0 => format!("{}()", crate::arch::syscalls::name(call.number)),
+        None => match item_at(call, offset) {
+            Some(item) => item.phrase(),
+            None => "the list of arguments and variables".to_owned(),
+        },
     }
 }
 
@@ -485,7 +493,6 @@ fn line_read(call: &SteppedCall, offset: u32) -> Option<(&[u8], &[u8])> {
     ))
 }
 
-/// `offset` is that of the byte that the path starts from, if the call received any.
 fn answer(call: &SteppedCall, offset: u32) -> String {
     if call.position == 0 {
         return match string_at(call, offset) {

@@ -11,6 +11,7 @@
 //! | `symptom` | says where to start |
 //! | `search`, `origins` | follow what differs back to an input, and give a `path` |
 //! | `statement`, `lift` | turn the path into findings at the program's own statements |
+//! | `library` | finds where a library acts on the answer that the path starts from |
 //! | `forcing` | says how a re-run can test one of those |
 //! | `builds/` | takes the place of `search` where the runs have two builds of the code |
 //! | `chain` | does that for one task after another, from a parent into its children |
@@ -20,6 +21,7 @@ mod chain;
 mod code;
 mod forcing;
 mod joins;
+mod library;
 mod lift;
 mod origins;
 mod pairing;
@@ -31,4 +33,5 @@ mod task;
 mod writers;
 
 pub use chain::{DependenceChain, find_chain};
+pub use library::LibraryStep;
 pub use lift::{ChainLink, LinkEffect};

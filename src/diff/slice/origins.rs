@@ -68,10 +68,11 @@ fn relevance_of(call: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relev
 }
 
 fn relevance_at_start(exec: &SteppedCall, offset: u32, cause: &[ContextItem]) -> Relevance {
-    let text = string_at(exec, offset).unwrap_or_default();
-    let is_shown = |item: &ContextItem| match item {
-        ContextItem::Variable(name) => text.split_variable().0 == &name[..],
-        ContextItem::Argument(_) => !is_in_environment(exec, offset),
+    let given = item_at(exec, offset);
+    let is_shown = |item: &ContextItem| match (item, &given) {
+        (ContextItem::Variable(_), _) => given.as_ref() == Some(item),
+        // An added argument moves the later ones, and changes their count.
+        (ContextItem::Argument(_), given) => !matches!(given, Some(ContextItem::Variable(_))),
         _ => false,
     };
     if cause.is_empty() || cause.iter().any(is_shown) {
@@ -81,25 +82,26 @@ fn relevance_at_start(exec: &SteppedCall, offset: u32, cause: &[ContextItem]) ->
     }
 }
 
-/// Whether a byte of what an exec left on the stack lies in a variable.
-fn is_in_environment(exec: &SteppedCall, offset: u32) -> bool {
-    let Some(region) = exec.received.first() else {
-        return false;
-    };
-    // The count of the arguments, their pointers and a null pointer come before those of the variables.
-    let (words, _) = region.bytes.as_chunks();
-    let mut words = words.iter().map(|&word| u64::from_ne_bytes(word));
-    let count = words.next().unwrap_or_default() as usize;
-    let variables = words.skip(count.saturating_add(1));
-    let mut starts = variables.take_while(|&pointer| pointer != 0);
-    starts.any(|pointer| {
+/// Which argument or variable holds a byte of what an exec left on the stack.
+pub fn item_at(exec: &SteppedCall, offset: u32) -> Option<ContextItem> {
+    let region = exec.received.first()?;
+    let holds_it = |pointer: u64| {
         let start = pointer.wrapping_sub(region.range.start) as usize;
         let before = region.bytes.get(start..offset as usize);
         before.is_some_and(|before| !before.contains(&0))
-    })
+    };
+    // After the count come the pointers to the arguments and to the variables, each list with a null.
+    let (words, _) = region.bytes.as_chunks();
+    let mut words = words.iter().skip(1).map(|&word| u64::from_ne_bytes(word));
+    if let Some(index) = words.by_ref().take_while(|&it| it != 0).position(holds_it) {
+        return Some(ContextItem::Argument(index));
+    }
+    words.take_while(|&it| it != 0).find(|&it| holds_it(it))?;
+    let entry = string_at(exec, offset)?;
+    Some(ContextItem::Variable(entry.split_variable().0.into()))
 }
 
-/// The argument or variable that holds a byte of what an exec left on the stack. `None` if the byte
+/// The text of the argument or variable that holds a byte of what an exec left on the stack. `None` if the byte
 /// is in none, but among the pointers to them.
 pub fn string_at(exec: &SteppedCall, offset: u32) -> Option<Bytes> {
     let region = exec.received.first()?;

@@ -14,11 +14,12 @@ use super::path::{DependencePath, PassedValue, PathOrigin, PathStep, Steps, lead
 use super::symptom::Symptom;
 use super::task::{Step, bytes_of, is_pointer};
 use super::writers::{IndexedTask, Writer};
+use crate::arch::syscalls::is_error;
 use crate::arch::{
     AccessLength, OperandAccess, OperationKind, RegisterInput, STACK_POINTER_STORAGE,
 };
 use crate::base::{Pair, Side};
-use crate::trace::context::ContextItem;
+use crate::trace::context::{ContextItem, Input};
 use crate::trace::steps::SteppedCall;
 use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
@@ -39,6 +40,9 @@ const POINTER: Cost = 25;
 const CONTROL: Cost = 150;
 /// Starting from a lesser symptom, or ending at what another process said.
 const SECOND_CHOICE: Cost = 600;
+/// Ending at the answers about two different files. Where the file was chosen says more, however far
+/// back that is.
+const OTHER_FILE: Cost = 1 << 24;
 /// Ending at an input that is not the cause, or where the steps do not show who wrote a value. It is more
 /// than any path costs.
 const LAST_RESORT: Cost = 1 << 28;
@@ -577,8 +581,7 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         }
         if let (Some(Writer::SystemCall(good, _)), Some(Writer::SystemCall(bad, _))) =
             (writers.good, writers.bad)
-            && self.follow_opens(Pair::new(good, bad), edge)
-            && !self.cause.is_empty()
+            && self.follow_names(Pair::new(good, bad), edge)
         {
             return;
         }
@@ -674,9 +677,10 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         self.end_at_call(steps, calls, offsets, edge);
     }
 
-    /// Data of two files may differ because the files have other names. Returns whether they do.
-    fn follow_opens(&mut self, calls: Pair<usize>, edge: Edge) -> bool {
-        let opens = Pair::of(|side| opener(&self.tasks[side].steps.calls, calls[side]));
+    /// Two answers may differ because they are about files of other names. Returns whether that is
+    /// what matters: they are, and the cause is known, so it has led to the choice of the file.
+    fn follow_names(&mut self, calls: Pair<usize>, edge: Edge) -> bool {
+        let opens = Pair::of(|side| naming_call(&self.tasks[side].steps.calls, calls[side]));
         let Some(opens) = opens.transpose() else {
             return false;
         };
@@ -691,7 +695,7 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             ..edge
         };
         self.push(steps, Question::Path, edge, None);
-        true
+        !self.cause.is_empty()
     }
 
     fn end_at_call(
@@ -702,7 +706,16 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         edge: Edge,
     ) {
         let tasks = self.tasks.map(|task| &**task);
-        let cost = match relevance(tasks, calls, offsets, self.cause) {
+        let relevance = relevance(tasks, calls, offsets, self.cause);
+        // A call that is made to fail does so whatever its file is called.
+        let is_about_calls = |item: &ContextItem| matches!(item, ContextItem::Syscall(_));
+        let is_about_other_file = relevance == Relevance::Cause
+            && !self.cause.iter().any(is_about_calls)
+            && calls
+                .transpose()
+                .is_some_and(|it| self.follow_names(it, edge));
+        let cost = match relevance {
+            Relevance::Cause if is_about_other_file => edge.cost + OTHER_FILE,
             Relevance::Cause => edge.cost,
             Relevance::OtherProcess => edge.cost + SECOND_CHOICE,
             Relevance::Other => edge.cost + LAST_RESORT,
@@ -723,7 +736,11 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
             return;
         };
         let both = Pair::of(|side| self.tasks[side].system_call(indexes[side]));
-        if both.good.result == both.bad.result {
+        // Where a mapping lands says nothing of its file.
+        let is_mapping = |call: &&SteppedCall| {
+            call.number == libc::SYS_mmap && call.result.is_some_and(|it| !is_error(it))
+        };
+        if both.good.result == both.bad.result || both.all(is_mapping) {
             return;
         }
         let edge = Edge {
@@ -748,21 +765,37 @@ impl<'s, 'a> DependenceSearch<'s, 'a> {
         if let Some(names) = names.transpose().filter(|it| it.good.name != it.bad.name) {
             let same = names.good.name.iter().zip(names.bad.name.iter());
             let offset = same.take_while(|(a, b)| a == b).count() as u64;
-            let starts = both.map(|call| {
-                let path = call.arguments[..2].iter().find(|&&word| may_be_path(word));
-                path.map(|addr| addr + offset)
-            });
-            self.follow_bytes(starts, 1, true);
+            let arguments =
+                both.map(|call| call.arguments[..2].iter().position(|&it| may_be_path(it)));
+            let starts = Pair::of(|side| Some(both[side].arguments[arguments[side]?] + offset));
+            if self.follow_bytes(starts, 1, true) {
+                return;
+            }
+            // Each run may have picked another of two strings that both have.
+            let (side, step) = leading(steps);
+            let operation = self.tasks[side].operation(step);
+            if operation.kind == OperationKind::SystemCall
+                && steps
+                    .transpose()
+                    .is_some_and(|it| self.are_one_instruction(it))
+                && let Some(path) = arguments[side].and_then(|it| operation.inputs.get(it))
+            {
+                self.follow_register(path, 0..path.len.into(), ADDRESS, false);
+            }
         }
     }
 }
 
-/// The index of the call that opened the descriptor from which the call at `index` has read.
-fn opener(calls: &[SteppedCall], index: usize) -> Option<usize> {
-    let [first, _, _, _, fifth, _] = calls[index].arguments;
-    let descriptor = match calls[index].number {
-        libc::SYS_read | libc::SYS_pread64 => first as i32,
-        libc::SYS_mmap => fifth as i32,
+/// The index of the call that named the file which the call at `index` is about: that call itself, or
+/// the one that opened its descriptor.
+fn naming_call(calls: &[SteppedCall], index: usize) -> Option<usize> {
+    let call = &calls[index];
+    let [first, _, _, _, fifth, _] = call.arguments;
+    let descriptor = match (call.number, &call.input) {
+        (libc::SYS_read | libc::SYS_pread64, _) => first as i32,
+        (libc::SYS_mmap, _) => fifth as i32,
+        (_, Some(Input { fd: Some(fd), .. })) => *fd,
+        (_, Some(input)) if input.is_about_file() => return Some(index),
         _ => return None,
     };
     let is_about_it = |call: &SteppedCall| match call.number {

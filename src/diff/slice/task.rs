@@ -54,7 +54,8 @@ impl<'a> TaskRun<'a> {
         let mut next = 0u32;
         for &instruction in &steps.instructions {
             first_words.push(next);
-            next += u32::from(code.instructions[instruction as usize].operation.words);
+            let words = code.instructions[instruction as usize].operation.words;
+            next = next.checked_add(words.into())?;
         }
         if next as usize != steps.words.len() || first_words.is_empty() {
             return None;

@@ -9,5 +9,6 @@ mod code;
 mod forcer;
 mod observer;
 
+pub use code::identity_of;
 pub use forcer::StepForcer;
 pub use observer::{StepRecorder, StepRequest};

@@ -82,6 +82,8 @@ pub struct ContentId {
 impl ContentId {
     /// The largest file whose contents are kept. It has room for libLLVM, at 150 MB.
     pub const MAX_BYTES: u64 = 256 << 20;
+    /// The contents of one run. A compiler with all its libraries and headers takes a third of it.
+    pub const MAX_TOTAL_BYTES: u64 = 1 << 30;
 
     pub fn of(bytes: &[u8]) -> ContentId {
         ContentId {

@@ -7,13 +7,13 @@ use crate::base::{Bytes, Pair, Side, escaped, hex};
 use crate::diff::is_secret_file;
 use crate::diff::{HIDDEN, Secrets};
 use crate::trace::context::{ClockKind, ContentId, ContextDifference, FileKind, FileState};
+use crate::why::run::files::NANOS_PER_SECOND;
 use std::path::Path;
 
 /// More of a line or a value would wrap twice in most terminals.
 const MAX_QUOTED_CHARS: usize = 160;
 /// How many edits, and how many entries of a folder, are shown.
 const MOST_SHOWN: usize = 6;
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// All of it is escaped for a terminal.
 pub struct Description {
@@ -124,11 +124,16 @@ fn both(values: &Pair<Option<String>>, absent: &str) -> String {
 fn quoted(text: &[u8], secrets: Option<&Secrets>) -> String {
     let hidden = secrets.map_or_else(|| text.into(), |secrets| secrets.hide(text));
     // A terminal shows nothing for a byte order mark.
-    let mut shown = hidden.to_string().replace('\u{feff}', "\\u{feff}");
-    if let Some((cut, _)) = shown.char_indices().nth(MAX_QUOTED_CHARS) {
-        shown.replace_range(cut.., "…");
-    }
+    let shown = excerpt(hidden.to_string().replace('\u{feff}', "\\u{feff}"));
     format!("\"{shown}\"")
+}
+
+/// As much of the text as a report shows.
+pub fn excerpt(mut text: String) -> String {
+    if let Some((cut, _)) = text.char_indices().nth(MAX_QUOTED_CHARS) {
+        text.replace_range(cut.., "…");
+    }
+    text
 }
 
 fn context_values(

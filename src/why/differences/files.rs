@@ -7,13 +7,12 @@
 use super::difference::{FileAspect, FileDifference, FileRole, RunsOfSides};
 use crate::base::{Bytes, Pair, Side, is_library_name};
 use crate::trace::context::{FileKind, FileState};
-use crate::why::run::files::FileRecord;
+use crate::why::run::files::{FileRecord, NANOS_PER_SECOND};
 use crate::why::run::survey::TraceSurvey;
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ffi::OsStr;
 
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const ASPECTS: [FileAspect; 7] = [
     FileAspect::Contents,
     FileAspect::Mode,

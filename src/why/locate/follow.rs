@@ -2,9 +2,9 @@
 
 use crate::attach::{self, context::GuardRules};
 use crate::base::{Bytes, Pair, Side, base_name};
-use crate::diff::{DependenceChain, find_chain};
+use crate::diff::{DependenceChain, Finding, LibraryStep, find_chain};
 use crate::matcher::CodeScope;
-use crate::record::Selection;
+use crate::record::{Selection, identity_of};
 use crate::trace::context::ContextItem;
 use crate::trace::steps::{ForcedStep, StepLog};
 use crate::why::error::Error;
@@ -15,6 +15,7 @@ use crate::why::run::runner::Rerunner;
 use indexmap::IndexSet;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 /// For each hit that `--max-hits` allows, this many steps of a run are kept. By default that makes 20
@@ -43,7 +44,8 @@ impl SymptomFollower<'_, '_> {
     /// `None` if the user has named the code to look at, if the program has no lines of its own, or if
     /// the steps show no path back to the cause.
     pub fn follow(&mut self, cause: &[ContextItem]) -> Result<Option<DependenceChain>, Error> {
-        if self.runner.options.selection.names_places() {
+        if self.runner.options.selection.names_places() || !self.runner.modules.may_have_own_lines()
+        {
             return Ok(None);
         }
         self.runner
@@ -104,12 +106,27 @@ impl SymptomFollower<'_, '_> {
         }
         chain.drop_copies_of_input();
         let scope = CodeScope::new(&[], &[], &self.runner.options.selection.excluded);
-        chain.links.retain(|link| {
-            let place = link.finding.location.as_ref();
+        let is_in_scope = |finding: &Finding| {
+            let place = finding.location.as_ref();
             place.is_none_or(|it| scope.contains(&it.file, &it.function))
-        });
+        };
+        chain.links.retain(|link| is_in_scope(&link.finding));
+        let library_line = chain.library_step.take().and_then(|it| self.line_of(it));
+        chain.library_line = library_line.filter(is_in_scope);
         self.confirm(&mut chain, &unwritten)?;
         Ok(Some(chain))
+    }
+
+    /// `None` unless that very library is here, with debug info.
+    fn line_of(&self, step: LibraryStep) -> Option<Finding> {
+        let module = self.runner.modules.open(Path::new(&step.module))?;
+        if identity_of(&module) != step.identity {
+            return None;
+        }
+        let frames = module.inline_chain(step.addr);
+        let innermost = frames.first().filter(|frame| frame.line != 0)?;
+        let functions = Vec::from_iter(frames.iter().filter_map(|it| it.function.clone()));
+        Some(step.into_finding(&functions, innermost.file.as_ref()?, innermost.line))
     }
 
     /// `None` unless the run ends, and goes its side's way.

@@ -12,7 +12,6 @@ use super::examine::{Examination, Examined};
 use super::focus;
 use crate::base::Pair;
 use crate::diff::{Cause, Finding, Report};
-use crate::dwarf::{Loader, Search};
 use crate::language;
 use crate::record::{ScriptReach, Selection, Vars, WhoseLines};
 use crate::trace::note::Note;
@@ -72,6 +71,10 @@ pub fn examine(
             continue;
         };
         let options = examination.runner.options;
+        let has_debug_info = |path: &PathBuf| {
+            let interpreter = examination.runner.modules.open(path);
+            interpreter.is_some_and(|it| it.has_debug_file())
+        };
         let has_no_text = first
             .location
             .as_ref()
@@ -80,7 +83,7 @@ pub fn examine(
         let is_early = cause.is_some_and(|it| is_read_only_at_start(it, examined.first_traces()));
         let needs_native = (has_no_text || is_early)
             && options.selection.lines == WhoseLines::Auto
-            && has_debug_info(options, interpreters);
+            && interpreters.iter().any(has_debug_info);
         return Ok(Some(ExaminedScripts {
             examined,
             needs_native,
@@ -159,20 +162,8 @@ fn is_read_only_at_start(cause: &Cause, traces: Pair<&Trace>) -> bool {
     is_read_at_start
 }
 
-/// Only what is on this machine counts: nothing is downloaded for a second opinion.
-fn has_debug_info(options: &WhyOptions, interpreters: &[PathBuf]) -> bool {
-    let folders = options.recorder.debug_dirs.iter();
-    let loader = Loader::new(Search {
-        debug_dirs: folders.map(|it| it.as_path().to_owned()).collect(),
-        ..Search::default()
-    });
-    loader.go_offline();
-    let has_lines = |path: &PathBuf| loader.open(path).is_ok_and(|it| it.require_lines().is_ok());
-    interpreters.iter().any(has_lines)
-}
-
-/// Puts the first findings in a script after the first one of the interpreter's own code.
-pub fn add_after_native(report: &mut Report, scripts: Report) {
+/// Puts the first findings in a script after the `native` first ones of the interpreter's own code.
+pub fn add_after_native(report: &mut Report, native: usize, scripts: Report) {
     let added = scripts.findings.into_iter().filter(is_in_script);
     let mut added: Vec<Finding> = added.take(FINDINGS_AFTER_NATIVE).collect();
     for finding in &mut added {
@@ -182,5 +173,5 @@ pub fn add_after_native(report: &mut Report, scripts: Report) {
         finding.position = None;
         (finding.event, finding.bad_event, finding.events) = Default::default();
     }
-    report.insert_findings(report.findings.len().min(1), added);
+    report.insert_findings(report.findings.len().min(native), added);
 }

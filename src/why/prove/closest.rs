@@ -4,13 +4,12 @@
 //! depend on each. With those made equal, only the difference that matters is left to follow.
 
 use super::search::Proved;
-use super::suspect::{Suspect, grouped};
+use super::suspect::grouped;
 use super::trials::Trials;
 use crate::base::{Pair, Side};
 use crate::why::differences::edits::{EditUnit, Edits};
 use crate::why::error::Error;
 use crate::why::run::rerun::Launch;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// One trial for each word of a few lines.
@@ -42,12 +41,8 @@ fn closest_launches(trials: &mut Trials, proved: &Proved) -> Result<Option<Pair<
     };
     let texts = Pair::new(&[][..], guilty)
         .map(|chosen| lines.mixed(Side::Good, chosen).unwrap_or_default());
-    let words = Rc::new(Edits::of_words(texts.each_ref().map(Vec::as_slice)));
-    let with_index = |index| Suspect {
-        difference: proved.cause[0].difference.clone(),
-        edit: Some((words.clone(), index)),
-    };
-    let all: Vec<Suspect> = words.differing().into_iter().map(with_index).collect();
+    let words = Edits::of_words(texts.each_ref().map(Vec::as_slice));
+    let all = proved.cause[0].cut_into(words);
 
     let start = Instant::now();
     let mut innocent = Vec::new();

@@ -9,7 +9,6 @@ use crate::why::differences::edits::{self, Edits};
 use crate::why::differences::{Difference, FileAspect, FileDifference, FileRole};
 use crate::why::error::Error;
 use crate::why::run::rerun::{Coverage, Launch};
-use std::rc::Rc;
 
 /// It takes about twenty trials to find one line among a thousand. A cause that needs more than this
 /// many is a large part of the value, and a larger part will do.
@@ -219,12 +218,8 @@ fn edits_of(trials: &Trials, whole: &Suspect) -> Vec<Suspect> {
         }
         _ => None,
     };
-    let Some(edits) = edits.map(Rc::new).filter(|it| !it.differing().is_empty()) else {
-        return vec![whole.clone()];
-    };
-    let with_index = |index| Suspect {
-        difference: whole.difference.clone(),
-        edit: Some((edits.clone(), index)),
-    };
-    edits.differing().into_iter().map(with_index).collect()
+    match edits.filter(|it| !it.differing().is_empty()) {
+        Some(edits) => whole.cut_into(edits),
+        None => vec![whole.clone()],
+    }
 }

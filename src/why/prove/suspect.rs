@@ -19,6 +19,16 @@ impl Suspect {
         }
     }
 
+    /// One for each of the edits into which its difference has been cut.
+    pub fn cut_into(&self, edits: Edits) -> Vec<Suspect> {
+        let edits = Rc::new(edits);
+        let with_index = |index| Suspect {
+            difference: self.difference.clone(),
+            edit: Some((edits.clone(), index)),
+        };
+        edits.differing().into_iter().map(with_index).collect()
+    }
+
     pub fn is_part_of(&self, other: &Suspect) -> bool {
         Rc::ptr_eq(&self.difference, &other.difference)
     }

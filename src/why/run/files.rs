@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 
 /// A file that differs mostly does so within its first megabyte, which this many reads cover.
 const MAX_READS: usize = 256;
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
+pub const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct FileRecord {

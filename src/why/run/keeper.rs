@@ -16,17 +16,16 @@
 use super::rerun::KILLED;
 use crate::attach;
 use crate::base::exit::OUR_FAILURE;
-use crate::base::{Bytes, log, procfs};
+use crate::base::{Bytes, log, open_fifo, procfs, read_json_line, write_json_line};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fs::{File, Permissions};
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::{self, BufReader};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
@@ -35,6 +34,8 @@ use std::time::{Duration, Instant};
 /// How long the keeper goes on killing. A process of another user, or one that is stuck in the
 /// kernel, may never end.
 const LONGEST_KILLING: Duration = Duration::from_secs(5);
+/// How often it looks whether a process has ended.
+const PAUSE: Duration = Duration::from_millis(1);
 /// Others may pass through the folder: a target that runs as another user must reach the stand-ins
 /// that are handed to it.
 pub const FOLDER_MODE: u32 = 0o711;
@@ -67,11 +68,12 @@ pub struct Job {
     pub command: Vec<Bytes>,
     /// Added to the environment.
     pub variables: Vec<(String, Bytes)>,
-    /// A file, which is opened for reading and appending.
     pub stdin: Bytes,
-    /// FIFOs that already have a reader.
+    /// FIFOs that already have a reader, or `/dev/null`.
     pub stdout: Bytes,
     pub stderr: Bytes,
+    /// It may stay for further runs. Any other job is a check.
+    pub is_recorder: bool,
 }
 
 /// Each is one line of JSON, and is answered by another. Before the first, the keeper sends the
@@ -79,6 +81,7 @@ pub struct Job {
 #[derive(Serialize, Deserialize)]
 enum KeeperRequest {
     Start(Job),
+    ResumeRecorder,
     Poll,
     KillRun,
     /// `why` ends in good order, and a daemon that a command started may stay.
@@ -124,6 +127,12 @@ impl Keeper {
         self.ask(&KeeperRequest::Start(job)).map(Pid::from_raw)
     }
 
+    /// Makes the recorder the latest job again, unless it has ended or another process is left. That
+    /// might be in its process group, and be killed with a later run.
+    pub fn resume_recorder(&mut self) -> io::Result<bool> {
+        self.ask(&KeeperRequest::ResumeRecorder)
+    }
+
     /// The exit status of the latest job's first process, once it has ended. Processes that have
     /// ended stay zombies until this is called.
     pub fn poll(&mut self) -> io::Result<Option<i32>> {
@@ -137,12 +146,12 @@ impl Keeper {
 
     fn ask<T: DeserializeOwned>(&mut self, request: &KeeperRequest) -> io::Result<T> {
         let requests = self.requests.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
-        send(requests, request)?;
+        write_json_line(requests, request)?;
         self.receive()
     }
 
     fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        match receive::<Result<T, String>>(&mut self.replies)? {
+        match read_json_line::<Result<T, String>>(&mut self.replies)? {
             Some(reply) => reply.map_err(io::Error::other),
             None => Err(io::Error::other(
                 "the process that starts the runs has ended",
@@ -166,24 +175,8 @@ impl Drop for Keeper {
     }
 }
 
-fn send(pipe: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    pipe.write_all(&line)?;
-    pipe.flush()
-}
-
-/// `None` if the other end has closed the pipe.
-fn receive<T: DeserializeOwned>(pipe: &mut impl BufRead) -> io::Result<Option<T>> {
-    let mut line = String::new();
-    if pipe.read_line(&mut line)? == 0 {
-        return Ok(None);
-    }
-    Ok(Some(serde_json::from_str(&line)?))
-}
-
 fn reply<T: Serialize>(result: io::Result<T>) -> io::Result<()> {
-    send(
+    write_json_line(
         &mut io::stdout(),
         &result.map_err(|error| error.to_string()),
     )
@@ -231,22 +224,27 @@ fn serve_until_finish(folder: &Path) -> io::Result<()> {
     reply(Ok(Bytes::from(folder.to_owned())))?;
     let mut runs = KeptRuns::default();
     loop {
-        match receive(&mut io::stdin().lock())?.ok_or(io::ErrorKind::UnexpectedEof)? {
+        match read_json_line(&mut io::stdin().lock())?.ok_or(io::ErrorKind::UnexpectedEof)? {
             KeeperRequest::Start(job) => reply(runs.start(&job))?,
+            KeeperRequest::ResumeRecorder => reply(Ok(runs.resume_recorder()))?,
             KeeperRequest::Poll => reply(runs.poll())?,
             KeeperRequest::KillRun => {
                 runs.kill_latest();
                 reply(Ok(()))?;
             }
-            KeeperRequest::Finish => return reply(Ok(())),
+            KeeperRequest::Finish => {
+                runs.await_recorder();
+                return reply(Ok(()));
+            }
         }
     }
 }
 
 #[derive(Default)]
 struct KeptRuns {
-    /// The first process of the latest job.
-    latest: Option<Child>,
+    /// The first process of the latest recorder, and that of a check which has come after it.
+    recorder: Option<Child>,
+    check: Option<Child>,
     /// The children that earlier jobs left running.
     daemons: Vec<Pid>,
 }
@@ -259,20 +257,48 @@ impl KeptRuns {
             command.env(name, value.as_os_str());
         }
         let child = command
-            .stdin(
-                File::options()
-                    .read(true)
-                    .append(true)
-                    .open(job.stdin.as_path())?,
-            )
-            .stdout(open_fifo(&job.stdout)?)
-            .stderr(open_fifo(&job.stderr)?)
+            .stdin(open_fifo(job.stdin.as_path(), File::options().read(true))?)
+            .stdout(open_fifo(
+                job.stdout.as_path(),
+                File::options().write(true),
+            )?)
+            .stderr(open_fifo(
+                job.stderr.as_path(),
+                File::options().write(true),
+            )?)
             .spawn()?;
-        Ok(self.latest.insert(child).id() as i32)
+        let pid = child.id() as i32;
+        self.check = None;
+        if job.is_recorder {
+            self.recorder = Some(child);
+        } else {
+            self.check = Some(child);
+        }
+        Ok(pid)
+    }
+
+    fn resume_recorder(&mut self) -> bool {
+        let Some(recorder) = &mut self.recorder else {
+            return false;
+        };
+        let pid = Pid::from_raw(recorder.id() as i32);
+        if !matches!(recorder.try_wait(), Ok(None)) {
+            return false;
+        }
+        let mut others = children();
+        others.retain(|&child| child != pid);
+        for &child in &others {
+            reap(child);
+        }
+        others.retain(|&child| peek(Id::Pid(child)) != Err(Errno::ECHILD));
+        self.check = None;
+        self.daemons = others;
+        self.daemons.is_empty()
     }
 
     fn poll(&mut self) -> io::Result<Option<i32>> {
-        let latest = self.latest.as_mut().ok_or(io::ErrorKind::NotFound)?;
+        let latest = self.check.as_mut().or(self.recorder.as_mut());
+        let latest = latest.ok_or(io::ErrorKind::NotFound)?;
         let status = latest.try_wait()?;
         // A command may be waiting for one of its orphans to be gone.
         if !matches!(
@@ -288,21 +314,23 @@ impl KeptRuns {
         Ok(status.map(|it| it.code().unwrap_or(KILLED + it.signal().unwrap_or(0))))
     }
 
+    /// It exits once `why` has closed its requests.
+    fn await_recorder(&mut self) {
+        let start = Instant::now();
+        while let Some(recorder) = &mut self.recorder
+            && matches!(recorder.try_wait(), Ok(None))
+            && start.elapsed() < LONGEST_KILLING
+        {
+            std::thread::sleep(PAUSE);
+        }
+    }
+
     fn kill_latest(&mut self) {
-        self.latest = None;
+        if self.check.take().is_none() {
+            self.recorder = None;
+        }
         kill_children_except(&self.daemons);
     }
-}
-
-/// Opens a FIFO for writing. If `why` has just died there is no reader, and this must not wait for
-/// one.
-fn open_fifo(path: &Bytes) -> io::Result<File> {
-    let fifo = File::options()
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path.as_path())?;
-    fcntl(&fifo, FcntlArg::F_SETFL(OFlag::empty()))?;
-    Ok(fifo)
 }
 
 /// Asks whether a child has ended, and leaves it as it is.
@@ -347,6 +375,6 @@ fn kill_children_except(spared: &[Pid]) {
             let _ = kill(child, Signal::SIGKILL);
             reap(child);
         }
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(PAUSE);
     }
 }

@@ -77,7 +77,7 @@ pub enum RunStatus {
 impl fmt::Display for RunStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            RunStatus::Exited(status) if (1..=libc::SIGSYS).contains(&(status - KILLED)) => {
+            RunStatus::Exited(status) if (KILLED + 1..=KILLED + libc::SIGSYS).contains(&status) => {
                 write!(f, "exit status {status} ({})", signal_name(status - KILLED))
             }
             RunStatus::Exited(status) => write!(f, "exit status {status}"),

@@ -1,30 +1,28 @@
 //! Runs a command under a recorder, within the bounds on the number and time of runs.
-//!
-//! Each run has a recorder of its own, which the keeper starts. The recorder's front process and
-//! the command share a process group. Its back process has another, so when a run that hangs is
-//! killed by its group, the back process is left to finish the trace.
 
-use super::keeper::{FOLDER_MODE, Job, Keeper, WhyHelper};
+use super::job::{RecordedJob, RunningJob};
+use super::keeper::{FOLDER_MODE, Job, Keeper};
+use super::modules::LoadedModules;
 use super::progress::RunProgress;
+use super::recorder::RecorderProcess;
 use super::rerun::{
     Coverage, KILLED, Launch, LeftFile, ObservedRun, Rerun, RunOutput, RunStatus, WrittenFile,
 };
 use super::store::ContentStore;
-use super::streams::{OutputCollector, Streams};
+use super::streams::Streams;
 use super::survey::TraceSurvey;
 use super::timing::{FIRST_TIMEOUT, RunTimes};
-use super::watch::{ReasonToLetGo, RecorderWatch};
+use super::watch::RecorderWatch;
 use crate::attach;
 use crate::base::{Bytes, Side, remark};
 use crate::record::{
-    RecorderSettings, RerunReply, RerunRequest, Selection, StepRequest, StepWork, Vars,
+    RerunEngine, RerunReply, RerunRequest, Selection, StepRequest, StepWork, Vars,
 };
 use crate::trace::Trace;
 use crate::trace::steps::StepLog;
 use crate::why::error::Error;
 use crate::why::options::{WhyOptions, longest_step};
 use indexmap::IndexSet;
-use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use std::ffi::OsStr;
 use std::fs::{File, Permissions};
@@ -34,8 +32,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
-/// How long output may still come once a command has ended, as from the `cat` of `> >(cat)`.
-const GRACE: Duration = Duration::from_secs(2);
 /// Up to six traces with statements lie in the temporary folder at once.
 const MAX_TRACE_BYTES: u64 = 256 << 20;
 /// A hit without values is about this many times cheaper to record and to compare.
@@ -49,10 +45,11 @@ pub struct Rerunner<'o> {
     pub options: &'o WhyOptions,
     pub streams: Streams,
     pub store: ContentStore,
+    pub modules: LoadedModules,
     pub progress: RunProgress,
     /// What the recorders have warned of, without repeats.
     pub warnings: IndexSet<String>,
-    /// A debuginfod server has failed, and no later run is to wait for it.
+    /// There is no debuginfod server, or one has failed and no later run is to wait for it.
     is_offline: bool,
     /// How many runs have been started.
     pub runs: usize,
@@ -61,6 +58,8 @@ pub struct Rerunner<'o> {
     hash_seed: [u8; 32],
     started: Instant,
     times: RunTimes,
+    /// The one that waits for the next run. It must be dropped before the keeper.
+    recorder: Option<RecorderProcess>,
     keeper: Keeper,
 }
 
@@ -78,13 +77,15 @@ impl<'o> Rerunner<'o> {
             streams,
             store: ContentStore::new(keeper.folder())
                 .map_err(Error::io("make a folder in the temporary folder"))?,
+            modules: LoadedModules::new(&options.recorder),
             progress: RunProgress::new(!options.verbose),
             warnings: IndexSet::new(),
-            is_offline: false,
+            is_offline: !options.recorder.loader().has_servers(),
             runs: 0,
             hash_seed,
             started: Instant::now(),
             times: RunTimes::new(options.timeout),
+            recorder: None,
             keeper,
         })
     }
@@ -131,6 +132,7 @@ impl<'o> Rerunner<'o> {
         let trace = trace?;
 
         let survey = TraceSurvey::of(&trace);
+        self.modules.add(&survey);
         let mut written = Vec::new();
         for path in survey.written_files() {
             let state = LeftFile::of(&path);
@@ -175,15 +177,15 @@ impl<'o> Rerunner<'o> {
         request
             .write_to(exchange.as_file_mut())
             .map_err(Error::io("write a temporary file"))?;
-        let command = WhyHelper::Recorder
-            .command()
-            .map_err(Error::io("find stepdiff's own file"))?;
-        let job = self.streams.job(command, exchange.path());
         let timeout = self.times.timeout(coverage);
         tracing::debug!(run = self.runs, target = ?launch.name, ?timeout, "starting a run");
 
-        let watch = RecorderWatch::new(trace, self.tracing_limit(coverage));
-        let (mut status, output) = self.execute(job, timeout, Some(watch))?;
+        let work = Work::Run {
+            request: &request,
+            exchange: &mut exchange,
+            watch: RecorderWatch::new(trace, self.tracing_limit(coverage)),
+        };
+        let (mut status, output) = self.execute(work, timeout)?;
         let reply = RerunReply::read_from(exchange.as_file_mut())
             .map_err(Error::io("read the recorder's reply"))?;
         tracing::debug!(run = self.runs, %status, ?reply, "the run has ended");
@@ -245,14 +247,17 @@ impl<'o> Rerunner<'o> {
     }
 
     fn request(&self, launch: &Launch, coverage: &Coverage, trace: &Path) -> RerunRequest {
+        let [stdout, stderr] = self.streams.outputs();
         let mut request = RerunRequest {
             command: launch.command.clone(),
+            stdout,
+            stderr,
             name: launch.name.clone().map(Bytes::from),
             changes: launch.changes.clone(),
             fixed_addresses: launch.fixed_addresses,
             selection: Selection::no_sites(),
             allow_empty: true,
-            settings: RecorderSettings::default(),
+            settings: self.options.recorder.clone(),
             is_offline: self.is_offline || *coverage == Coverage::Outside,
             contents: launch
                 .keeps_files
@@ -262,8 +267,9 @@ impl<'o> Rerunner<'o> {
             max_hits: u64::MAX,
             steps: None,
         };
-        if *coverage != Coverage::Outside {
-            request.settings = self.options.recorder.clone();
+        if *coverage == Coverage::Outside {
+            request.settings.engine = RerunEngine::Auto;
+        } else {
             request.changes.hash_seed = Some(self.hash_seed).filter(|_| !launch.has_own_seed);
         }
         if let Coverage::Steps(window) = coverage {
@@ -282,11 +288,10 @@ impl<'o> Rerunner<'o> {
             allow_empty,
         } = coverage
         {
-            request.selection = selection.clone();
-            request
-                .selection
-                .excluded
-                .clone_from(&self.options.selection.excluded);
+            request.selection = Selection {
+                excluded: self.options.selection.excluded.clone(),
+                ..selection.clone()
+            };
             request.allow_empty = *allow_empty;
             request.max_bytes = Some(MAX_TRACE_BYTES);
             // All that follows a recording takes time in proportion to its hits. The size of a
@@ -321,16 +326,23 @@ impl<'o> Rerunner<'o> {
             RunStatus::Exited(status) => status,
             RunStatus::TimedOut | RunStatus::LetGo => TIMED_OUT_STATUS,
         };
-        let mut job = self
-            .streams
-            .job(Launch::shell(check).command, stdout.path());
-        job.variables = vec![
+        let variables = vec![
             ("STEPDIFF_STDOUT".into(), stdout.path().to_owned().into()),
             ("STEPDIFF_STDERR".into(), stderr.path().to_owned().into()),
             ("STEPDIFF_STATUS".into(), status.to_string().into()),
         ];
+        let stdin = stdout.path().to_owned().into();
+        let [own_stdout, own_stderr] = self.streams.outputs();
+        let job = Job {
+            command: Launch::shell(check).command,
+            variables,
+            stdin,
+            stdout: own_stdout,
+            stderr: own_stderr,
+            is_recorder: false,
+        };
         let timeout = self.options.timeout.unwrap_or(FIRST_TIMEOUT);
-        let (status, _) = self.execute(job, timeout, None)?;
+        let (status, _) = self.execute(Work::Check(job), timeout)?;
         tracing::debug!(run = self.runs, %status, "the check has ended");
         Ok(status == RunStatus::Exited(0))
     }
@@ -343,12 +355,7 @@ impl<'o> Rerunner<'o> {
     }
 
     /// Starts a job, and collects its output until it has ended or its time is up.
-    fn execute(
-        &mut self,
-        job: Job,
-        timeout: Duration,
-        watch: Option<RecorderWatch>,
-    ) -> Result<(RunStatus, RunOutput), Error> {
+    fn execute(&mut self, work: Work, timeout: Duration) -> Result<(RunStatus, RunOutput), Error> {
         let failed = Error::io("run the command");
         let time_left = self.options.max_time.saturating_sub(self.started.elapsed());
         if attach::stop_requested() {
@@ -357,13 +364,17 @@ impl<'o> Rerunner<'o> {
         if time_left.is_zero() {
             return Err(Error::TooLong(self.options.max_time));
         }
+        let collector = self.streams.collect().map_err(&failed)?;
+        let (leader, run) = work
+            .start(&mut self.keeper, &mut self.recorder)
+            .map_err(&failed)?;
         let mut running = RunningJob {
-            collector: self.streams.collect().map_err(&failed)?,
-            leader: self.keeper.start_job(job).map_err(&failed)?,
+            collector,
+            leader,
             keeper: &mut self.keeper,
         };
         let untraced_time = self.times.timeout(&Coverage::Outside).min(time_left);
-        let ended = running.see_through(timeout.min(time_left), untraced_time, watch);
+        let ended = running.see_through(timeout.min(time_left), untraced_time, run);
         if ended.is_err() {
             running.abandon();
         }
@@ -378,110 +389,44 @@ impl<'o> Rerunner<'o> {
     }
 }
 
-struct RunningJob<'a> {
-    keeper: &'a mut Keeper,
-    /// The job's first process, and its process group.
-    leader: Pid,
-    collector: OutputCollector<'a>,
+enum Work<'a> {
+    Run {
+        request: &'a RerunRequest,
+        /// It holds the request.
+        exchange: &'a mut NamedTempFile,
+        watch: RecorderWatch<'a>,
+    },
+    Check(Job),
 }
 
-impl RunningJob<'_> {
-    /// Waits for the job, and leaves nothing of it that could disturb the next one. A run that is
-    /// let go gets `untraced_time` to come to its end.
-    fn see_through(
-        &mut self,
-        timeout: Duration,
-        untraced_time: Duration,
-        watch: Option<RecorderWatch>,
-    ) -> io::Result<RunStatus> {
-        let status = self.wait_for_leader(timeout, watch)?;
-        match status {
-            RunStatus::Exited(_) => {
-                if !self.wait_for_end_of_output(GRACE)? {
-                    // What is left would write into the next run's output.
-                    self.kill_group();
-                }
+impl<'a> Work<'a> {
+    /// Returns the job's process group. `waiting` is used if it can be, and otherwise replaced.
+    fn start(
+        self,
+        keeper: &mut Keeper,
+        waiting: &'a mut Option<RecorderProcess>,
+    ) -> io::Result<(Pid, Option<RecordedJob<'a>>)> {
+        match self {
+            Work::Check(job) => Ok((keeper.start_job(job)?, None)),
+            Work::Run {
+                request,
+                exchange,
+                watch,
+            } => {
+                let mut recorder = match waiting.take() {
+                    Some(it) if it.has_downloads_for(request) && keeper.resume_recorder()? => it,
+                    _ => RecorderProcess::start(keeper, request)?,
+                };
+                recorder.send(exchange.path())?;
+                let leader = recorder.leader;
+                *waiting = Some(recorder);
+                let run = RecordedJob {
+                    recorder: waiting,
+                    exchange: exchange.as_file_mut(),
+                    watch,
+                };
+                Ok((leader, Some(run)))
             }
-            RunStatus::TimedOut => {
-                self.kill_group();
-                // The recorder's back process holds the output until it has finished the trace.
-                self.wait_for_end_of_output(GRACE)?;
-                self.keeper.kill_run()?;
-            }
-            RunStatus::LetGo => {
-                let has_ended =
-                    self.wait_for_group(untraced_time)? && self.wait_for_end_of_output(GRACE)?;
-                if !has_ended {
-                    self.keeper.kill_run()?;
-                }
-            }
-        }
-        Ok(status)
-    }
-
-    fn wait_for_leader(
-        &mut self,
-        timeout: Duration,
-        mut watch: Option<RecorderWatch>,
-    ) -> io::Result<RunStatus> {
-        let start = Instant::now();
-        let mut stop_reason = None;
-        loop {
-            self.collector.read_or_pause()?;
-            if let Some(status) = self.keeper.poll()? {
-                return Ok(match stop_reason {
-                    Some(ReasonToLetGo::Slow) => RunStatus::LetGo,
-                    Some(ReasonToLetGo::CommandEnded) | None => RunStatus::Exited(status),
-                });
-            }
-            if start.elapsed() >= timeout || attach::stop_requested() {
-                return Ok(RunStatus::TimedOut);
-            }
-            if stop_reason.is_none()
-                && let Some(watch) = &mut watch
-                && let Some(reason) = watch.reason_to_stop(self.leader.as_raw())
-            {
-                tracing::debug!(?reason, "asking the recorder to let the run go");
-                // Killing the target too could leave files behind that spoil its next run.
-                kill(self.leader, Signal::SIGTERM)?;
-                stop_reason = Some(reason);
-            }
-        }
-    }
-
-    /// Returns whether the process group ended in time.
-    fn wait_for_group(&mut self, time: Duration) -> io::Result<bool> {
-        let start = Instant::now();
-        while killpg(self.leader, None).is_ok() {
-            if start.elapsed() >= time || attach::stop_requested() {
-                return Ok(false);
-            }
-            self.collector.read_or_pause()?;
-            self.keeper.poll()?;
-        }
-        Ok(true)
-    }
-
-    /// Returns whether all processes closed the output in time.
-    fn wait_for_end_of_output(&mut self, time: Duration) -> io::Result<bool> {
-        let start = Instant::now();
-        while self.collector.read_some()? {
-            if start.elapsed() >= time || attach::stop_requested() {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    fn kill_group(&self) {
-        // The group may be gone by now.
-        let _ = killpg(self.leader, Signal::SIGKILL);
-    }
-
-    /// After an error, which may be that the keeper has died.
-    fn abandon(&mut self) {
-        if self.keeper.kill_run().is_err() {
-            self.kill_group();
         }
     }
 }

@@ -5,7 +5,6 @@
 //! output is collected through FIFOs: the target can be pointed back at them after its command has
 //! redirected it elsewhere.
 
-use super::keeper::Job;
 use super::rerun::RunOutput;
 use crate::attach::context::Reopen;
 use crate::base::Bytes;
@@ -19,7 +18,6 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 /// How much of each stream is kept in memory, for each run. The rest is read and dropped.
 const MAX_OUTPUT: usize = 4 << 20;
@@ -58,15 +56,9 @@ impl Streams {
         })
     }
 
-    /// A job whose output goes where `collect` reads it.
-    pub fn job(&self, command: Vec<Bytes>, stdin: &Path) -> Job {
-        Job {
-            command,
-            variables: Vec::new(),
-            stdin: stdin.to_owned().into(),
-            stdout: self.folder.join(STDOUT).into(),
-            stderr: self.folder.join(STDERR).into(),
-        }
+    /// The FIFOs that `collect` reads, for stdout and for stderr.
+    pub fn outputs(&self) -> [Bytes; 2] {
+        [STDOUT, STDERR].map(|name| self.folder.join(name).into())
     }
 
     /// Opens the reading ends for one run. It must be called before the run's job is started.
@@ -237,14 +229,6 @@ pub struct OutputCollector<'s> {
 }
 
 impl OutputCollector<'_> {
-    /// For a loop that waits for something else, and would spin once the pipes are closed.
-    pub fn read_or_pause(&mut self) -> io::Result<()> {
-        if !self.read_some()? {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        Ok(())
-    }
-
     /// Reads what arrives within a moment, and returns whether more may come.
     pub fn read_some(&mut self) -> io::Result<bool> {
         let sources = [&self.stdout, &self.stderr]

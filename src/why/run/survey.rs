@@ -96,6 +96,8 @@ pub struct TraceSurvey {
     /// In time order.
     pub inputs: Vec<SurveyedInput>,
     pub files: FileTable,
+    /// The path and the build id of each program and library.
+    pub modules: IndexSet<(String, Option<String>)>,
     /// By their numbers.
     pub streams: [NotedStream; 3],
     /// What a guard has kept the run from changing.
@@ -205,13 +207,14 @@ impl TraceSurvey {
                     self.inputs.push(SurveyedInput { program, input });
                 }
             }
-            Note::Load {
-                path,
-                build_id: Some(build_id),
-                ..
-            } if path.as_bytes() == &context.program[..] => {
-                let path = context.program_inside_root();
-                self.files.add_program(path, build_id, program);
+            Note::Load { path, build_id, .. } => {
+                self.modules.insert((path.clone(), build_id.clone()));
+                if let Some(build_id) = build_id
+                    && path.as_bytes() == &context.program[..]
+                {
+                    let path = context.program_inside_root();
+                    self.files.add_program(path, build_id, program);
+                }
             }
             Note::File(file) => self.files.add_kept(file, program),
             Note::Changed {

@@ -41,10 +41,20 @@ fn a_lost_update_shows_the_lines_of_both_threads_in_order() {
     let lines: Vec<_> = steps.iter().map(|step| &step["line"]).collect();
     assert_eq!(json!(lines), json!([read, read, write, write]), "{lost:#}");
     assert_ne!(steps[0]["task"], steps[1]["task"]);
+    // The count of runs differs too, but before the update, so it is no symptom of that.
+    let findings = report["findings"].as_array().unwrap();
+    for index in report["chain"].as_array().unwrap() {
+        let event = &findings[index.as_u64().unwrap() as usize]["bad_event"];
+        assert!(
+            event.as_u64() >= findings[0]["bad_event"].as_u64(),
+            "{report:#}"
+        );
+    }
 }
 
 #[test]
 fn a_command_that_never_fails_is_said_to() {
     let ran = flaky("./race; true", &["--max-runs", "6"]).exits(0);
     assert!(ran.stdout.contains("6 runs"), "{}", ran.stdout);
+    assert!(!ran.stdout.contains("nothing differs"), "{}", ran.stdout);
 }

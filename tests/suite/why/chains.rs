@@ -1,8 +1,8 @@
 //! The chain of dependences from a cause to its symptom, and the edit between two builds.
 
-use super::why;
+use super::{has_lines_of_libc, why};
 use crate::support::{STEPDIFF, Scratch, fixture, marked_line};
-use crate::test_each;
+use crate::{require, test_each};
 use serde_json::Value;
 
 fn pipeline(compiler: &str) -> Scratch {
@@ -177,7 +177,7 @@ fn small_program(body: &str) -> Scratch {
     }
     scratch.write(
         "small.c",
-        format!("{source}int main(void) {{\n{body}\n}}\n"),
+        format!("{source}int main(int argc, char **argv) {{\n{body}\n}}\n"),
     );
     scratch
         .shell("gcc -g -w -pthread small.c -o small")
@@ -218,6 +218,48 @@ fn a_forced_run_does_not_write_to_a_file_that_both_runs_only_open() {
     let report = report(&scratch, "N=1 ./small", "N=9 ./small", &[]);
     assert!(!chain(&report).is_empty());
     assert_eq!(std::fs::read_to_string(data).unwrap(), "precious");
+}
+
+#[test]
+fn an_argument_that_is_the_origin_is_named() {
+    let scratch = small_program("if (argv[1][0] == 'b')\nreturn 4;\nreturn 0;");
+    let report = report(&scratch, "./small a", "./small b", &[]);
+    let origin = ["variable", "good", "bad"].map(|key| &chain(&report)[0][key]);
+    assert_eq!(origin, ["argument 1", "\"a\"", "\"b\""], "{report:#}");
+}
+
+#[test]
+fn data_of_another_file_leads_back_to_where_that_file_was_chosen() {
+    let scratch = small_program(
+        r#"const char *name = "old";
+           if (access("flag", F_OK) == 0)
+               name = "new";
+           char *data = mmap(0, 2, PROT_READ, MAP_PRIVATE, open(name, O_RDONLY), 0);
+           int status = 0;
+           if (data[0] == 'o')
+               status = data[1] - '0';
+           return status;"#,
+    );
+    scratch.write("old", "o3");
+    scratch.write("new", "n0");
+    let report = report(&scratch, ">flag; ./small", "rm -f flag; ./small", &[]);
+    assert_eq!(
+        chain(&report)[0]["variable"],
+        "access(\"flag\")",
+        "{report:#}"
+    );
+}
+
+#[test]
+fn a_request_that_a_library_makes_of_its_own_accord_is_also_shown_at_its_line_there() {
+    let scratch = small_program("if (system(\"true\") != 0)\nreturn 3;\nreturn 0;");
+    require!(has_lines_of_libc(&scratch), "libc6-dbg is not installed");
+    let report = report(&scratch, "./small", "trap '' CHLD; ./small", &[]);
+    for (rank, function) in ["main", "do_system"].into_iter().enumerate() {
+        let finding = &report["findings"][rank];
+        let found = ["function", "variable", "bad"].map(|key| &finding[key]);
+        assert_eq!(found, [function, "wait()", "ECHILD"], "{report:#}");
+    }
 }
 
 #[test]

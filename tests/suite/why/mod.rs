@@ -34,6 +34,11 @@ fn report(scratch: &Scratch, good: &str, bad: &str, flags: &[&str]) -> Value {
     .json()
 }
 
+fn has_lines_of_libc(scratch: &Scratch) -> bool {
+    let point = r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("*@posix/getopt.c")"#;
+    scratch.stepdiff(&["-l", point]).stdout.contains("getopt.c")
+}
+
 /// The keys of a report's cause that name it.
 fn named_cause(report: &Value) -> Value {
     let mut cause = report["cause"].clone();

@@ -1,6 +1,6 @@
 //! The re-runs of `why` in which statements are traced.
 
-use super::{OWN_CODE, cause, named_cause, picky, why};
+use super::{OWN_CODE, cause, has_lines_of_libc, named_cause, picky, why};
 use crate::require;
 use crate::support::{STEPDIFF, Scratch, run};
 
@@ -28,14 +28,7 @@ fn a_long_run_is_traced_in_part_and_keeps_its_cause() {
 #[test]
 fn ls_is_explained_inside_libc_without_hints() {
     let scratch = Scratch::new();
-    let listed = scratch.stepdiff(&[
-        "-l",
-        r#"process("/lib/x86_64-linux-gnu/libc.so.6").function("_getopt_internal_r")"#,
-    ]);
-    require!(
-        listed.stdout.contains("getopt.c"),
-        "libc6-dbg is not installed"
-    );
+    require!(has_lines_of_libc(&scratch), "libc6-dbg is not installed");
     scratch.write("d/.hidden", "");
     let report = why(
         &scratch,
@@ -99,6 +92,28 @@ fn the_debug_log_tells_of_each_run_and_stays_out_of_the_runs() {
     assert_eq!(proof["runs"], ran.stderr.matches("starting a run").count());
     assert_eq!(proof["bad"].as_str().unwrap().find("stderr"), None);
     assert!(!ran.says("trying a hybrid").stderr.contains("hunter22"));
+}
+
+#[test]
+fn one_recorder_serves_all_runs_and_hands_none_of_its_state_on() {
+    let scratch = picky();
+    let note = "read persona </proc/self/personality; echo $PPID $(ulimit -Sn) $persona /proc/$$/fd/* >>notes";
+    let script = r#"ulimit -Sn 100; "$0" why --runs=2 --name=picky --good "$1" --bad "$2""#;
+    let [good, bad] = ["", "GUILTY=1"].map(|it| format!("{note}; {it} ./picky env"));
+    run(&mut scratch.command("sh", &["-c", script, STEPDIFF, &good, &bad])).exits(1);
+    let notes = std::fs::read_to_string(scratch.path("notes")).unwrap();
+    let runs: Vec<Vec<&str>> = notes.lines().map(|it| it.split(' ').collect()).collect();
+    let (first, last) = (&runs[0], &runs[runs.len() - 1]);
+    for run in &runs {
+        assert_eq!(
+            (run[0], run[1], run.len()),
+            (first[0], "100", first.len()),
+            "{notes}"
+        );
+    }
+    // Only the runs whose steps are recorded or forced have fixed addresses.
+    assert!(runs.iter().any(|run| run[2] != first[2]), "{notes}");
+    assert_eq!(last[2], first[2], "{notes}");
 }
 
 fn with_seeds() -> Scratch {

@@ -14,7 +14,9 @@ use crate::attach::target::memory::Memory;
 use crate::base::LinkAddr;
 use crate::dwarf::{Body, Module};
 use crate::probe::Armed;
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 /// Why a function keeps its traps.
@@ -23,16 +25,27 @@ type Reason = Box<dyn std::error::Error>;
 /// A function that has been decoded, and found fit to be copied.
 pub struct Promotion(MovableFunction);
 
-/// Holds what is worked out once for each module, however many processes map it.
-#[derive(Default)]
-pub struct FunctionBuilder {
-    branches: Vec<(Weak<Module>, BranchIndex)>,
+thread_local! {
+    /// Worked out once for each module, however many processes and runs map it.
+    static BRANCHES: RefCell<Vec<(Weak<Module>, Rc<BranchIndex>)>> = const { RefCell::new(Vec::new()) };
 }
 
-impl FunctionBuilder {
+fn branches_of(module: &Arc<Module>) -> Rc<BranchIndex> {
+    let wanted = Arc::downgrade(module);
+    BRANCHES.with_borrow_mut(|all| {
+        all.retain(|(known, _)| known.strong_count() > 0);
+        if let Some((_, branches)) = all.iter().find(|(known, _)| known.ptr_eq(&wanted)) {
+            return branches.clone();
+        }
+        let branches = Rc::new(BranchIndex::of(module));
+        all.push((wanted, branches.clone()));
+        branches
+    })
+}
+
+impl Promotion {
     /// Decodes the function `body`, whose sites are `sites`, or says why it keeps its traps.
     pub fn examine(
-        &mut self,
         memory: &Memory,
         copies: &Copies,
         armed: &ArmedModule,
@@ -56,7 +69,7 @@ impl FunctionBuilder {
             return Err("the function's exception table cannot be read".into());
         };
         let module = &armed.mapped.module;
-        let branches = self.branches_of(module);
+        let branches = &branches_of(module);
         for range in &mut body.ranges {
             add_padding(range, armed, branches);
         }
@@ -84,22 +97,6 @@ impl FunctionBuilder {
         )?))
     }
 
-    fn branches_of(&mut self, module: &Arc<Module>) -> &BranchIndex {
-        let wanted = Arc::downgrade(module);
-        self.branches.retain(|(known, _)| known.strong_count() > 0);
-        let mut known = self.branches.iter();
-        let index = match known.position(|(known, _)| known.ptr_eq(&wanted)) {
-            Some(index) => index,
-            None => {
-                self.branches.push((wanted, BranchIndex::of(module)));
-                self.branches.len() - 1
-            }
-        };
-        &self.branches[index].1
-    }
-}
-
-impl Promotion {
     /// Generates the copy for a place in `arena`, which `thread` maps more of if need be. `module`
     /// is the range of addresses that the copy must be near.
     pub fn generate(

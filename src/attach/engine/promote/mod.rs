@@ -8,6 +8,6 @@ mod build;
 mod clocks;
 mod copies;
 
-pub use build::{FunctionBuilder, Promotion};
+pub use build::Promotion;
 pub use clocks::Clocks;
 pub use copies::Copies;

@@ -15,8 +15,6 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-/// The contents of one run. A compiler with all its libraries and headers takes a third of it.
-const MAX_TOTAL_BYTES: u64 = 1 << 30;
 /// The paths of one run, and the entries of one folder. A large build names about 30,000.
 const MAX_PATHS: usize = 100_000;
 /// The kernel's own files that describe the machine or the process's limits, and that can be read
@@ -215,8 +213,8 @@ impl FileSnapshot {
             self.warn(format!("{shown} was not kept: it is larger than {limit}"));
             return None;
         }
-        if self.kept_bytes + size > MAX_TOTAL_BYTES {
-            let limit = HumanBytes(MAX_TOTAL_BYTES);
+        if self.kept_bytes + size > ContentId::MAX_TOTAL_BYTES {
+            let limit = HumanBytes(ContentId::MAX_TOTAL_BYTES);
             self.warn(format!(
                 "the run reads over {limit} of files, and some of the later ones were not kept"
             ));

@@ -391,14 +391,19 @@ fn renames<'t>(
             }
         }
     }
+    let mut by_old_name: FxHashMap<&str, Vec<(usize, &str)>> = FxHashMap::default();
+    for (names, count) in counts {
+        let replacements = by_old_name.entry(names.good).or_default();
+        replacements.push((count, names.bad));
+    }
     let mut renames = FxHashMap::default();
-    for (names, &count) in &counts {
-        let is_rival = |(other, &other_count): (&Pair<&str>, &usize)| {
-            other != names && other.good == names.good && other_count >= count
-        };
+    for (old, mut replacements) in by_old_name {
+        replacements.sort_unstable_by_key(|&(count, _)| Reverse(count));
+        let (count, new) = replacements[0];
+        let has_rival = replacements.get(1).is_some_and(|rival| rival.0 == count);
         // A name is declared and then used, so one occurrence is no renaming.
-        if count > 1 && !old_names.contains(names.bad) && !counts.iter().any(is_rival) {
-            renames.insert(names.good, names.bad);
+        if count > 1 && !old_names.contains(new) && !has_rival {
+            renames.insert(old, new);
         }
     }
     renames

@@ -144,7 +144,10 @@ impl DataFacts {
                         Some((MemoryOwner::Global(names.id_of(name)?), offset))
                     }),
                 };
-                if let Some((owner, offset)) = place {
+                // Offsets have 32 bits, so the far end of a larger block has no name.
+                if let Some((owner, offset)) = place
+                    && offset < u64::from(u32::MAX) - MAX_STORE_BYTES
+                {
                     let offset = offset as u32;
                     facts.add_store(task, step, NamedByte { owner, offset });
                 }
