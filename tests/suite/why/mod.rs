@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 /// Most tests are about the cause, which needs few statements; choosing them has tests of its own.
 const OWN_CODE: [&str; 2] = ["--file", "picky.c"];
 
+/// For a test that looks at no finding.
+const CAUSE_ONLY: [&str; 1] = ["--cause-only"];
+
 fn picky() -> Scratch {
     let scratch = Scratch::new();
     scratch.build("gcc", "why/picky.c", "picky");
@@ -70,7 +73,7 @@ fn is_proved_and_reproduced(good: &str, bad: &str, kind: &str, name: &str) {
     scratch.write("here/setting", "1");
     let good = format!("export DESK=1; {good}");
     let bad = format!("export JOB=2; umask 7; {bad}");
-    let report = report(&scratch, &good, &bad, &[]);
+    let report = report(&scratch, &good, &bad, &CAUSE_ONLY);
     assert_eq!(named_cause(&report), cause(kind, name, true), "{report:#}");
     let repro = report["proof"]["reproduce"].as_str().unwrap();
     assert!(!repro.contains("JOB") && !repro.contains("DESK"), "{repro}");
@@ -111,7 +114,7 @@ fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
 #[test]
 fn two_things_that_are_needed_together_are_both_named() {
     let bad = innocents("M", 9) + "FIRST=1 SECOND=1 ./picky both";
-    let cause = &report(&picky(), "./picky both", &bad, &[])["cause"];
+    let cause = &report(&picky(), "./picky both", &bad, &CAUSE_ONLY)["cause"];
     assert_eq!(
         (&cause["name"], &cause["with"]),
         (&json!("FIRST"), &json!([{"kind": "env", "name": "SECOND"}]))
@@ -123,7 +126,12 @@ fn two_things_that_are_needed_together_are_both_named() {
 fn the_target_is_found_among_the_programs_of_a_line() {
     let line = |setting| format!("mkdir -p d; timeout 100 env {setting} ./picky print | cat; ls d");
     assert_eq!(
-        named_cause(&report(&picky(), &line("A=1"), &line("GUILTY=1"), &[])),
+        named_cause(&report(
+            &picky(),
+            &line("A=1"),
+            &line("GUILTY=1"),
+            &CAUSE_ONLY
+        )),
         cause("env", "GUILTY", true)
     );
 }
@@ -163,7 +171,7 @@ fn runs_are_judged_by_the_plainest_sign() {
         ),
     ];
     for (good, bad, flags, judge, name) in cases {
-        let report = report(&scratch, good, bad, flags);
+        let report = report(&scratch, good, bad, &[flags, &CAUSE_ONLY].concat());
         assert_eq!(
             (&report["proof"]["judged_by"], &report["cause"]["name"]),
             (&json!(judge), &json!(name))
@@ -181,7 +189,7 @@ fn a_clock_that_ticks_between_runs_is_no_sign() {
         &picky(),
         &line("A=1"),
         &line("GUILTY=1"),
-        &["--name", "picky"],
+        &["--name", "picky", "--cause-only"],
     );
     assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
 }
@@ -255,7 +263,7 @@ fn a_check_that_passes_both_sides_gives_way_to_the_other_signs() {
         &picky(),
         "./picky env",
         "GUILTY=1 ./picky env",
-        &["--check", "true"],
+        &["--check", "true", "--cause-only"],
     );
     assert_eq!(
         (&report["proof"]["judged_by"], &named_cause(&report)),
