@@ -3,8 +3,8 @@
 //! A handler that adds constants to globals, under keys that depend only on the probe, does the same
 //! at every event, and the order of such handlers does not matter. If a script has no others but for
 //! `begin`, `end` and timers, its probes write no records. Each handler then runs once for a whole
-//! count, with `ProbeEvent::repeats` set to it. That costs the target less, and loses no event however
-//! fast they come.
+//! count, with `ProbeEvent::repeats` set to it. That costs the target less, and no buffer fills however
+//! fast the events come.
 
 use super::builtins::{Builtin, d::support};
 use super::event::SyscallField;
@@ -29,6 +29,8 @@ pub fn only_counts(script: &CheckedScript) -> bool {
             let root = &handler.body.functions[handler.body.roots[0]];
             handler.entry.roots.is_empty() && only_adds(&root.body, &script.globals)
         }
+        // It would run once for a whole count.
+        FiresAt::Fault => false,
         _ => !handler.needs_traced_process(),
     })
 }

@@ -25,6 +25,7 @@ impl Cached {
             scratch: Scratch::new(),
         };
         cached.scratch.build(GCC, BULKY, "prog");
+        cached.scratch.shell("mkdir home");
         cached.settle("prog");
         cached
     }
@@ -102,7 +103,7 @@ fn results_are_the_same_without_it_the_first_time_and_the_second() {
         without.contains("square") && without.contains(".high=4"),
         "{without}"
     );
-    assert!(!cached.scratch.path("home").exists());
+    assert!(!cached.scratch.path("home/cache").exists());
 
     let (first, log) = cached.results("");
     assert_eq!(first, without);
@@ -206,7 +207,6 @@ fn what_another_user_could_have_written_is_not_used() {
 
     // As under sudo, with the user's own HOME.
     let home = cached.scratch.path("home");
-    fs::create_dir(&home).unwrap();
     give(&home, NOBODY);
     let expected = list().says("is another user's").stdout;
     assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
@@ -307,10 +307,19 @@ fn a_small_program_is_not_cached_and_a_bad_limit_is_named() {
         scratch: Scratch::new(),
     };
     cached.scratch.build("gcc -O2 -gz", BULKY, "prog");
+    cached.scratch.shell("mkdir home");
     cached.settle("prog");
     run(&mut cached.list()).success();
-    assert!(!cached.scratch.path("home").exists());
+    assert!(!cached.scratch.path("home/cache").exists());
     run(cached.list().env("STEPDIFF_CACHE_MB", "lots"))
         .success()
         .says("STEPDIFF_CACHE_MB is \"lots\", so no cache is used");
+}
+
+#[test]
+fn a_missing_home_is_not_made() {
+    let cached = Cached::new();
+    cached.scratch.shell("rmdir home");
+    run(&mut cached.list()).success();
+    assert!(!cached.scratch.path("home").exists());
 }

@@ -16,27 +16,32 @@ const SUFFIX: &str = ".entry";
 
 /// The bits of a mode that let the group or others write.
 const WRITABLE_BY_OTHERS: u32 = 0o022;
+/// Those that let them do anything.
+const OPEN_TO_OTHERS: u32 = 0o077;
 
 /// Here a file can be taken away from under its mapping, which would kill us with SIGBUS.
-const REMOTE_FILE_SYSTEMS: [statfs::FsType; 5] = [
+const REMOTE_FILE_SYSTEMS: [statfs::FsType; 7] = [
     statfs::NFS_SUPER_MAGIC,
     statfs::FUSE_SUPER_MAGIC,
     statfs::SMB_SUPER_MAGIC,
     statfs::FsType(0xff53_4d42), // CIFS
     statfs::FsType(0xfe53_4d42), // SMB2
+    statfs::FsType(0x0102_1997), // 9p
+    statfs::FsType(0x5346_414f), // AFS
 ];
 
 /// An open folder that only we can write to. Its path is not used again, so it cannot be swapped.
 pub struct CacheFolder(File);
 
 impl CacheFolder {
-    /// Makes the folder, and those above it, if need be.
+    /// Makes the folder if need be, and the folder of all caches above it. A missing home is not made, since that may
+    /// be why the target fails.
     ///
     /// Under sudo, `path` may be in another user's home. Nothing there is trusted, and nothing is
     /// made there, since its owner could not remove it.
     pub fn open(path: &Path) -> io::Result<CacheFolder> {
         for step in Vec::from_iter(path.ancestors()).into_iter().rev() {
-            if !step.exists() {
+            if (step == path || Some(step) == path.parent()) && !step.exists() {
                 // Another run may be making it too. If neither can, the next line fails.
                 let _ = DirBuilder::new().mode(0o700).create(step);
             }
@@ -85,10 +90,15 @@ impl CacheFolder {
         if size > free / 4 {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        tempfile::Builder::new()
+        let file = tempfile::Builder::new()
             .prefix("partial-")
             .suffix(SUFFIX)
-            .tempfile_in(self.path())
+            .tempfile_in(self.path())?;
+        // Some file systems ignore the mode, and the program's debug info may be private.
+        if file.as_file().metadata()?.mode() & OPEN_TO_OTHERS != 0 {
+            return Err(io::Error::other("another user could read it"));
+        }
+        Ok(file)
     }
 
     pub fn finish_entry(&self, file: NamedTempFile, name: &str) -> io::Result<()> {

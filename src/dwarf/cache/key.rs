@@ -29,12 +29,12 @@ impl CacheKey {
                 xxh3_64(sources.as_bytes())
             ),
             identity: format!(
-                "{sources} by stepdiff {}, inode {}, {} bytes, modified {}.{:09}",
+                "{sources} by stepdiff {}, inode {}, {} bytes, changed {}.{:09}",
                 env!("CARGO_PKG_VERSION"),
                 ourselves.ino(),
                 ourselves.len(),
-                ourselves.mtime(),
-                ourselves.mtime_nsec()
+                ourselves.ctime(),
+                ourselves.ctime_nsec()
             ),
         })
     }

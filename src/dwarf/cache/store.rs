@@ -58,7 +58,9 @@ impl DebugCache {
         get(&folder, key).or_else(|| {
             let parts = make()?;
             let sizes = parts.iter().map(|part| part.len() as u64).collect();
-            self.put(&folder, key, sizes, &|index| Box::new(&parts[index][..]))
+            let stored = self.put(&folder, key, sizes, &|index| Box::new(&parts[index][..]));
+            // This run need not make them again.
+            stored.or_else(|| Some(parts.into_iter().map(|part| &*part.leak()).collect()))
         })
     }
 

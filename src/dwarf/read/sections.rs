@@ -2,7 +2,7 @@
 
 use crate::base::parallel;
 use crate::dwarf::cache::CacheKey;
-use crate::dwarf::elf::copy::FileStamp;
+use crate::dwarf::elf::copy::{FileStamp, require_unwritten};
 use crate::dwarf::elf::file::{ElfFile, Reader, reader};
 use crate::dwarf::elf::section::StoredSection;
 use crate::dwarf::error::Error;
@@ -48,6 +48,8 @@ pub fn read_sections(locator: &Locator, elf: &ElfFile) -> Result<LoadedDwarf, Er
     let file = locator
         .reopen(elf, None)
         .map_err(|source| Error::open(elf.path(), source))?;
+    let unreadable = |source| Error::open(elf.path(), source);
+    let before = file.metadata().map_err(unreadable)?;
     let sections = find_all(elf, &file, |id| Some(id.name()))?;
     let sizes: Vec<u64> = sections.iter().map(StoredSection::size).collect();
     let mut stamp = None;
@@ -60,6 +62,7 @@ pub fn read_sections(locator: &Locator, elf: &ElfFile) -> Result<LoadedDwarf, Er
             .cache()
             .get_or_copy(&key, sizes, &|index| sections[index].reader())
     {
+        require_unwritten(&file, &before).map_err(unreadable)?;
         let dwarf = assemble(&parts)?;
         return Ok(LoadedDwarf { dwarf, stamp });
     }
