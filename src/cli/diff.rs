@@ -214,11 +214,9 @@ fn open_all(paths: &[PathBuf]) -> Result<Vec<Trace>, Error> {
 }
 
 fn require_process(trace: &Trace, path: &Path) -> Result<(), Error> {
-    if !trace.tasks().is_empty() {
+    // A file that was cut may have lost its processes, and the report says that it was cut.
+    if !trace.tasks().is_empty() || trace.is_broken() {
         return Ok(());
-    }
-    if trace.is_broken() {
-        return Err(Error::Broken(path.into()));
     }
     Err(Error::NoProcess(path.into()))
 }

@@ -7,7 +7,7 @@
 use crate::probe::Observer;
 use crate::trace::note::Note;
 use crate::trace::raw::{Batch, Record, TaskId, Timebase};
-use crate::trace::shadow::{ChangeBatch, Mirror, ShadowLayout, WordChange, skip_record};
+use crate::trace::shadow::{CellChange, ChangeBatch, Mirror, ShadowLayout, skip_record};
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
@@ -64,7 +64,7 @@ enum HeldEvent {
     },
     Mend {
         nanos: u64,
-        changes: Vec<WordChange>,
+        changes: Vec<CellChange>,
         mirror: SharedMirror,
     },
     Note {
@@ -135,7 +135,7 @@ impl<'o> Delivery<'o> {
         &mut self,
         task: TaskId,
         ticks: u64,
-        changes: Vec<WordChange>,
+        changes: Vec<CellChange>,
         mirror: &SharedMirror,
     ) {
         if self.is_merging() {

@@ -5,7 +5,7 @@
 //! half, and the second is the new value.
 
 use super::layout::{Cell, ShadowLayout};
-use super::mirror::{Mirror, WordChange};
+use super::mirror::{CellChange, Mirror};
 use crate::trace::raw::{Batch, STAMP, SiteId, Timebase};
 
 pub const CHANGE_BYTES: i32 = 16;
@@ -171,7 +171,7 @@ pub fn abandoned_changes(
     beyond_cursor: &[u64],
     shadow: &[u64],
     layout: &ShadowLayout,
-) -> Vec<WordChange> {
+) -> Vec<CellChange> {
     let mut changes = Vec::new();
     let after_hit = beyond_cursor.get(1..).unwrap_or_default();
     for &[head, _] in after_hit.as_chunks().0 {
@@ -180,7 +180,7 @@ pub fn abandoned_changes(
         };
         if layout.is_put_by_stubs(start, word) {
             let value = shadow[start + word];
-            changes.push(WordChange { start, word, value });
+            changes.push(CellChange { start, word, value });
         }
     }
     changes

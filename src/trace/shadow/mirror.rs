@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 const MARK_WORD: usize = 0;
 
 /// The new value of a word of the cell that begins at `start`.
-pub struct WordChange {
+pub struct CellChange {
     pub(super) start: usize,
     pub(super) word: usize,
     pub(super) value: u64,
@@ -58,9 +58,9 @@ impl Mirror {
     }
 
     /// Applies changes that belong to no hit.
-    pub fn mend(&mut self, changes: &[WordChange], layout: &ShadowLayout) {
+    pub fn mend(&mut self, changes: &[CellChange], layout: &ShadowLayout) {
         self.grow(layout);
-        for &WordChange { start, word, value } in changes {
+        for &CellChange { start, word, value } in changes {
             if self.words[start + word] != value {
                 self.cells().set(start, word, value);
             }

@@ -27,4 +27,4 @@ pub use batch::{
     next_changed_cell, skip_record,
 };
 pub use layout::{Cell, SHADOW_BYTES, ShadowLayout};
-pub use mirror::{Mirror, MirrorCells, WordChange};
+pub use mirror::{CellChange, Mirror, MirrorCells};

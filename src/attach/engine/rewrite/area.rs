@@ -13,7 +13,7 @@ use super::shared_clock::NO_STAMP;
 use crate::arch::{PAGE_BYTES, USER_ADDRESS_END};
 use crate::attach::sys::shared::SharedMemory;
 use crate::attach::target::inject::Injector;
-use crate::trace::shadow::{self, Mirror, ShadowLayout, WordChange};
+use crate::trace::shadow::{self, CellChange, Mirror, ShadowLayout};
 use crate::vars::capture::DIGEST_MULTIPLIER;
 use crate::vars::plan::MAX_SCAN_BYTES;
 use std::cell::{Cell, RefCell};
@@ -111,7 +111,7 @@ impl Area {
 
     /// What a stub that was not finished has done to the shadow. The thread must be stopped or gone, and its records
     /// must have been taken.
-    pub fn abandoned_changes(&self, layout: &ShadowLayout) -> Vec<WordChange> {
+    pub fn abandoned_changes(&self, layout: &ShadowLayout) -> Vec<CellChange> {
         let beyond_cursor = self.shared.finished(self.taken.get()..BUFFER_END);
         let shadow = self.shared.finished(SHADOW_START..BUFFER_START);
         shadow::abandoned_changes(beyond_cursor, shadow, layout)
