@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import HERE, Word, best, binary, run, scratch, table
 
 CALLS = 1_000_000
-ROUNDS = 3
+ROUNDS = 9
 
 D_PROGRAM = 'syscall::getppid:entry { @ = count(); } END { printa("counted %@d\\n", @); }'
 STAP_SCRIPT = 'global n probe syscall.getppid { n++ } probe end { printf("counted %d\\n", n) }'
@@ -35,8 +35,9 @@ def number_after(word: str, output: bytes) -> float:
     return float(found[1]) if found else 0
 
 
-def measure(name: str, command: Callable[[str], list[Word]], program: Path, untraced: float) -> list[str]:
-    outputs = [run([*WITH_TRACEFS, *command(f"{program} {CALLS}")]).output for _ in range(ROUNDS)]
+def measure(
+    name: str, outputs: list[bytes], command: Callable[[str], list[Word]], program: Path, untraced: float
+) -> list[str]:
     each = min(number_after("each", output) for output in outputs)
     counted = min(number_after("counted", output) for output in outputs)
     idle = best([*WITH_TRACEFS, *command(f"{program} 0")], ROUNDS)
@@ -55,9 +56,15 @@ def main() -> None:
     with scratch() as folder:
         program = folder / "syscalls"
         run(["gcc", "-O2", "-o", program, HERE / "syscalls.c"])
-        untraced = min(number_after("each", run([program, str(CALLS)]).output) for _ in range(ROUNDS))
+        # The tools take turns, so that a slow minute of the machine hits all of them.
+        untraced = float("inf")
+        outputs: dict[str, list[bytes]] = {name: [] for name in tools}
+        for _ in range(ROUNDS):
+            untraced = min(untraced, number_after("each", run([program, str(CALLS)]).output))
+            for name, command in tools.items():
+                outputs[name].append(run([*WITH_TRACEFS, *command(f"{program} {CALLS}")]).output)
         print(f"Untraced, a call takes {untraced:.0f} ns.\n")
-        rows = [measure(name, command, program, untraced) for name, command in tools.items()]
+        rows = [measure(name, outputs[name], command, program, untraced) for name, command in tools.items()]
         table(["Tool", "ns added to a call", "Calls counted", "ms from start to end, with no calls", "Peak MiB"], rows)
 
 

@@ -44,11 +44,15 @@ CPU     ID                    FUNCTION:NAME
          0: 50 49 4e 47                                      PING
 ";
 
-#[test]
-fn the_sample_of_format_1_still_reads() {
+crate::test_each!(a_sample_trace_still_reads {
+    of_format_1("format-1"),
+    with_checkpoints_and_source("format-1-indexed"),
+});
+
+fn a_sample_trace_still_reads(name: &str) {
     let scratch = Scratch::new();
-    let expected = std::fs::read_to_string(fixture("record/format-1.jsonl")).unwrap();
-    let events = scratch.events(fixture("record/format-1.trace").to_str().unwrap());
+    let expected = std::fs::read_to_string(fixture(&format!("record/{name}.jsonl"))).unwrap();
+    let events = scratch.events(fixture(&format!("record/{name}.trace")).to_str().unwrap());
     assert_eq!(events.len(), expected.lines().count());
     for (event, line) in events.iter().zip(expected.lines()) {
         // Keys may be added, but none may go or change.
