@@ -26,8 +26,8 @@
 //! | `uprobe_hazards.rs` | which instructions can take a uprobe |
 //! | `uprobe_state.rs` | where the kernel saves a thread's registers, and a trial of its uprobes |
 //!
-//! The rewrite engine's code generator is the one other part that is written for each processor. It
-//! is in `attach/engine/rewrite/`, since it needs plans and the trace's records.
+//! Two other parts are written for each processor: `agents/x86_64.h`, and the rewrite engine's code
+//! generator. That is in `attach/engine/rewrite/`, since it needs plans and the trace's records.
 
 mod flow;
 
