@@ -340,7 +340,8 @@ fn is_program_name(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
 
 /// A buffer with no NUL yet, whose text runs on into an address that was there before.
 fn ends_in_address(part: &DifferingPart, evidence: &RuleEvidence) -> bool {
-    let Some(texts) = part.texts() else {
+    // Long texts may differ only beyond what was captured, and then there is no tail to judge.
+    let Some(texts) = part.texts().filter(|texts| texts.good != texts.bad) else {
         return false;
     };
     let start = common_prefix(texts);
