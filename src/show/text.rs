@@ -11,7 +11,7 @@ use crate::trace::context::signal_name;
 use crate::trace::note::{Birth, Ending, Note};
 use crate::trace::raw::TaskId;
 use crate::trace::{Call, FiredProbe, FrameStart, Probe, ProbeKind, RecordedTask, Stream, Trace};
-use crate::vars::{Role, Variable};
+use crate::vars::Role;
 use owo_colors::Style;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::fmt::{Display, Write as _};
@@ -244,7 +244,12 @@ impl<'o> TextPrinter<'o> {
         for shown in variables {
             let (variable, value) = (shown.variable, shown.value.to_string());
             let key = FxBuildHasher.hash_one((&variable.name, variable.line));
-            let style = value_style(variable, fired.probe, frame.by_variable.get(&key), &value);
+            let is_known = value != UNKNOWN_VALUE && !fired.is_unset(variable);
+            let style = match frame.by_variable.get(&key) {
+                _ if !is_known => QUIET,
+                Some(before) if *before == value => PLAIN,
+                _ => CHANGED,
+            };
             if style == CHANGED || !self.options.changes {
                 if self.line.text.is_empty() {
                     self.line.add_spaces(self.margin + 1);
@@ -262,7 +267,7 @@ impl<'o> TextPrinter<'o> {
             }
             // A value that the optimiser hides for a line or two has not changed when it is back. One that
             // is not set yet must not keep the first real value from being shown.
-            if style != QUIET {
+            if is_known {
                 frame.by_variable.insert(key, value);
             }
         }
@@ -352,19 +357,4 @@ fn creator_tid(stream: &Stream) -> i32 {
     let parent = stream.task().parent;
     let creator = parent.and_then(|parent| stream.trace().task(parent));
     creator.map_or(0, |creator| creator.tid)
-}
-
-/// How a value stands out, given what the same frame showed of its variable before.
-fn value_style(variable: &Variable, probe: &Probe, before: Option<&String>, value: &str) -> Style {
-    if value == UNKNOWN_VALUE {
-        return QUIET;
-    }
-    if before.is_some_and(|before| before != value) {
-        return CHANGED;
-    }
-    // Until its declaration has run, a local holds whatever was there before.
-    if variable.role == Role::Local && variable.line >= probe.line {
-        return QUIET;
-    }
-    if before.is_none() { CHANGED } else { PLAIN }
 }

@@ -329,3 +329,24 @@ fn a_terminal_gets_a_pager_and_colour() {
         "\x1b[31mlock\x1b[0m\n"
     );
 }
+
+#[test]
+fn changes_has_each_value_of_a_loop_on_one_line_and_none_from_before_its_declaration() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O0", "record/one_line_loop.c", "loop");
+    scratch
+        .stepdiff(&["record", "-o", "trace", "--", "./loop"])
+        .success();
+    let shown = scratch
+        .stepdiff(&["show", "--changes", "trace"])
+        .success()
+        .stdout;
+    let values_of = |name: &str| -> Vec<&str> {
+        shown
+            .split_whitespace()
+            .filter_map(|word| word.strip_prefix(name))
+            .collect()
+    };
+    assert_eq!(values_of("i="), ["70", "71", "72"], "{shown}");
+    assert_eq!(values_of("sum="), ["0", "70", "141", "213"], "{shown}");
+}
