@@ -7,8 +7,9 @@ use crate::base::base_name;
 use crate::diff::report::model::{
     Certainty, Finding, FindingKind, FindingLink, FindingRole, Report,
 };
-use crate::diff::report::secrets::{Secrets, hidden, is_secret_file, names_secret};
+use crate::diff::report::secrets::{Secrets, hidden, is_secret_file};
 use crate::diff::slice::{ChainLink, DependenceChain, LinkEffect};
+use crate::trace::context::names_secret;
 
 /// The statement that read the text ranks after this many of those that made something of it.
 const RANK_OF_READER: usize = 2;

@@ -4,8 +4,7 @@
 //! have other names, and are known by their text.
 
 use crate::base::Bytes;
-pub use crate::trace::context::names_secret;
-use crate::trace::context::{Context, is_named_as_secret, looks_secret};
+use crate::trace::context::{Context, is_named_as_secret, looks_secret, names_secret};
 use regex::bytes::Regex;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

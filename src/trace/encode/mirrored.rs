@@ -72,8 +72,14 @@ impl<'a> MirrorReader<'a> {
                 out.bytes[mask_at] |= slot.bit;
             } else {
                 let bytes = &mut out.bytes[out.len..];
-                let written =
-                    write_whole(bytes, self.mirror.reborrow(), self.previous, slot, words);
+                let written = write_whole(
+                    bytes,
+                    self.mirror.reborrow(),
+                    self.previous,
+                    slot,
+                    mark,
+                    words,
+                );
                 *words = &words[written.words_read..];
                 if written.bytes > 0 {
                     out.len += written.bytes;
@@ -130,7 +136,7 @@ impl<'a> MirrorReader<'a> {
 }
 
 struct WrittenSlot {
-    /// None if nothing differs.
+    /// 0 if nothing differs.
     bytes: usize,
     words_read: usize,
 }
@@ -142,9 +148,9 @@ fn write_whole(
     mut mirror: MirrorCells,
     previous: &mut PreviousSlots,
     slot: &MirroredSlot,
+    mark: u64,
     words: &[u64],
 ) -> WrittenSlot {
-    let mark = (previous.era << u32::BITS) + u64::from(slot.key);
     let last_cell = previous
         .move_to_mirror(slot.key, slot.cell)
         .filter(|&cell| mirror.mark(cell) == mark);

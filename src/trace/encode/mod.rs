@@ -168,9 +168,7 @@ impl Encoder {
     }
 
     pub fn is_defined(&self, site: SiteId) -> bool {
-        self.routes
-            .get(site.0 as usize)
-            .is_some_and(|&route| route != UNDEFINED)
+        self.route(site) != UNDEFINED
     }
 
     /// Encodes records until the batch ends, the block is full, or a hit's site is undefined or

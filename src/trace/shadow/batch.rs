@@ -42,8 +42,8 @@ pub fn next_change(words: &mut &[u64], cell: Cell) -> Option<(usize, u64)> {
     Some((offset as usize / 8, value))
 }
 
-/// The start of the cell that the first of `words` changes. If that is a stamp it may be any, and otherwise
-/// it is none.
+/// The start of the cell that the first of `words` changes, or `u32::MAX` if a hit or the end comes next.
+/// For speed it does not tell a stamp from a change, so `next_change` must confirm its answer.
 #[inline(always)]
 pub fn next_changed_cell(words: &[u64]) -> u32 {
     match words.first() {
