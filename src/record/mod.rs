@@ -29,5 +29,7 @@ mod unmatched;
 pub use options::{DEFAULT_LIMIT, KeptFiles, RecordOptions, StepWork};
 pub use recording::{Recorded, record};
 pub use rerun::{RecorderSettings, RerunEngine, RerunReply, RerunRequest, serve_reruns};
+#[cfg(fuzzing)]
+pub use scripts::fuzz::trace_of_messages;
 pub use selection::{ScriptReach, Selection, Vars, WhoseLines};
 pub use steps::{StepRequest, identity_of};

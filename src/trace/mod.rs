@@ -43,7 +43,7 @@ pub mod steps;
 mod store;
 mod stream;
 mod suspended;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod synthetic;
 mod tally;
 mod tasks;
@@ -65,7 +65,7 @@ pub use site::*;
 pub use source::SourceText;
 pub use store::{BlockStore, SizeLimit, StoreError};
 pub use stream::{Hit, Stream, StreamItem};
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub use synthetic::Synthetic;
 pub use tasks::RecordedTask;
 pub use writer::{BlockSink, TraceWriter};

@@ -1,4 +1,4 @@
-//! Traces made up by unit tests.
+//! Traces made up by unit tests and fuzz targets.
 
 use super::block::{Block, Trailer};
 use super::encode::RawHit;

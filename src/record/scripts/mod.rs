@@ -13,6 +13,8 @@
 //! | `recorder` | takes the messages, and writes what they amount to |
 
 mod functions;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod recorder;
 mod scope;
 mod sites;
