@@ -107,21 +107,22 @@ impl Promotion {
         module: &Range<u64>,
         thread: &mut Injectable,
     ) -> Result<(FunctionCopy, CopyPatch), Reason> {
-        // The size is known only afterwards, so a copy that does not fit is generated again.
-        let mut needed = 1;
+        if arena.room_for_copies().is_empty() {
+            thread.inject(|injector| arena.grow(injector, module, FUNCTION_ALIGNMENT))?;
+        }
+        // The size is known only afterwards, and a copy is good only for the address that it was generated for.
         loop {
-            let room = arena.room_for_copies();
-            if room.end.saturating_sub(room.start) < needed {
-                let bytes = needed + FUNCTION_ALIGNMENT;
+            let start = arena.room_for_copies().start;
+            let (function, patch) = self.0.copy(start, sites, options)?;
+            let end = function.code.range.end;
+            if end > arena.room_for_copies().end {
+                let bytes = end - start + FUNCTION_ALIGNMENT;
                 thread.inject(|injector| arena.grow(injector, module, bytes))?;
-                continue;
             }
-            let (function, patch) = self.0.copy(room.start, sites, options)?;
-            if function.code.range.end <= room.end {
-                arena.use_up_to(function.code.range.end);
+            if arena.room_for_copies().start == start {
+                arena.use_up_to(end);
                 return Ok((function, patch));
             }
-            needed = patch.copy.len() as u64;
         }
     }
 }

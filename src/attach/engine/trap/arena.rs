@@ -70,7 +70,7 @@ impl Arena {
         self.free_for_copies.start = end.next_multiple_of(FUNCTION_ALIGNMENT);
     }
 
-    /// Maps new room for copies, of at least this size.
+    /// Maps more room for copies, of at least this size. Mostly it follows the room that is left, and extends that.
     pub fn grow(
         &mut self,
         injector: &mut Injector,
@@ -79,8 +79,12 @@ impl Arena {
     ) -> io::Result<()> {
         let doublings = self.mappings.len().saturating_sub(1).min(MOST_DOUBLINGS);
         let usual = FIRST_COPIES_BYTES << doublings;
-        self.free_for_copies = map_near(injector, module, bytes.max(usual))?;
-        self.mappings.push(self.free_for_copies.clone());
+        let added = map_near(injector, module, bytes.max(usual))?;
+        if added.start != self.free_for_copies.end {
+            self.free_for_copies.start = added.start;
+        }
+        self.free_for_copies.end = added.end;
+        self.mappings.push(added);
         Ok(())
     }
 
