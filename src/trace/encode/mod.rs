@@ -28,7 +28,7 @@ pub use bytes::{
 pub use slots::MAX_CAPTURE_WORDS;
 
 use super::raw::{self, Batch, Record, SiteId};
-use super::shadow::{ChangeBatch, SHADOW_BYTES};
+use super::shadow::ChangeBatch;
 use super::site::Site;
 use super::tally::{EventTally, TalliedSites};
 use bytes::{ByteWriter, LastHit};
@@ -40,9 +40,10 @@ use slots::{PreviousSlot, PreviousSlots};
 /// A block is closed once it has this many bytes, or its changed slots this many words.
 pub const BLOCK_BYTES: usize = 256 << 10;
 pub const BLOCK_WORDS: usize = 512 << 10;
-/// Nine bytes for each word, and five for each slot. A target that writes over its buffer can claim that the slots
-/// of a hit fill the whole shadow.
-const MAX_HIT_BYTES: usize = 2 * SHADOW_BYTES;
+/// A word takes at most nine bytes, and now and then one to pass over others.
+const MAX_WORD_BYTES: usize = 10;
+/// The most that a hit or a slot takes besides its words, with those that `ByteWriter` writes past its end.
+const MAX_FRAMING_BYTES: usize = 32;
 
 /// A hit as an engine gave it.
 #[derive(Clone, Copy)]
@@ -116,13 +117,13 @@ pub struct Encoder {
     last_turn: (u64, u64),
     keys: FxHashMap<u64, u32>,
     previous: PreviousSlots,
-    scratch: Box<[u8]>,
+    /// Has room for a whole block, and then for the largest hit that can come.
+    scratch: Vec<u8>,
     pub tallied: TalliedSites,
 }
 
 impl Encoder {
     pub fn new() -> Encoder {
-        let scratch = vec![0; BLOCK_BYTES + MAX_HIT_BYTES].into();
         Encoder {
             routes: Vec::new(),
             slots: Vec::new(),
@@ -130,7 +131,7 @@ impl Encoder {
             last_turn: (0, 0),
             keys: FxHashMap::default(),
             previous: PreviousSlots::default(),
-            scratch,
+            scratch: vec![0; BLOCK_BYTES + MAX_FRAMING_BYTES],
             tallied: TalliedSites::default(),
         }
     }
@@ -244,10 +245,20 @@ impl Encoder {
         for (&key, &cell) in keys.iter().zip(cells) {
             slots.push(MirroredSlot::new(slots.len(), key, cell));
         }
+        // A target that writes over its buffer can claim that every cell is full.
+        self.make_room(cells.len(), cells.iter().map(|cell| cell.capacity()).sum());
         self.stubs.resize_with(self.routes.len(), || None);
         let slots = slots.into();
         self.stubs[site.0 as usize] = Some(StubSite { number, slots });
         true
+    }
+
+    /// Sees to it that a hit with so many slots and words fits in `scratch`.
+    fn make_room(&mut self, slots: usize, words: usize) {
+        let needed = BLOCK_BYTES + (1 + slots) * MAX_FRAMING_BYTES + words * MAX_WORD_BYTES;
+        if self.scratch.len() < needed {
+            self.scratch.resize(needed, 0);
+        }
     }
 
     /// Encodes stamps, and the hits of the sites that are in `stubs`. Nearly all of a long trace passes through here.
@@ -345,6 +356,7 @@ impl Encoder {
         if let Some(tally) = tally {
             tally.hit(&self.tallied, number, hit.frame);
         }
+        self.make_room(self.slots[number as usize].len(), hit.capture.len());
         let mut out = ByteWriter {
             bytes: &mut self.scratch,
             len: 0,

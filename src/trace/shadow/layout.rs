@@ -47,13 +47,17 @@ const fn first_word_of(size: usize) -> usize {
 pub struct Cell {
     /// The index of its first word in the shadow.
     pub start: u32,
-    /// How many words of chunks it can hold.
     pub(super) capacity: u32,
 }
 
 impl Cell {
     pub const LENGTH_WORD: usize = 1;
     pub const FIRST_CHUNK_WORD: usize = 2;
+
+    /// How many words of chunks it can hold.
+    pub fn capacity(self) -> usize {
+        self.capacity as usize
+    }
 
     /// Its slots are one `Value` chunk of a word. Their length and header never change, so stubs leave those out.
     pub fn holds_one_value(self) -> bool {
