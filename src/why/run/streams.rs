@@ -77,6 +77,7 @@ impl Streams {
             stdout: open(STDOUT)?,
             stderr: open(STDERR)?,
             terminals: self.terminals.iter().map(|it| &it.master).collect(),
+            buffer: vec![0; PIPE_BYTES],
             output: RunOutput::default(),
         })
     }
@@ -225,29 +226,40 @@ pub struct OutputCollector<'s> {
     stdout: File,
     stderr: File,
     terminals: Vec<&'s File>,
+    buffer: Vec<u8>,
     pub output: RunOutput,
 }
 
 impl OutputCollector<'_> {
-    /// Reads what arrives within a moment, and returns whether more may come.
+    /// Reads what has arrived, or else waits a moment for more. Returns whether more may come.
     pub fn read_some(&mut self) -> io::Result<bool> {
-        let sources = [&self.stdout, &self.stderr]
-            .into_iter()
-            .chain(self.terminals.iter().copied());
-        let mut polled: Vec<_> = sources
-            .map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN))
-            .collect();
-        // Whatever made it fail, the reads below do not wait.
-        let _ = poll(&mut polled, PollTimeout::from(POLL_MILLIS));
-
-        let stdout = read_into(&self.stdout, &mut self.output.stdout)?;
-        let stderr = read_into(&self.stderr, &mut self.output.stderr)?;
-        let mut may_come = stdout != ReadResult::Closed || stderr != ReadResult::Closed;
-        for terminal in &self.terminals {
+        let buffer = &mut self.buffer;
+        let stdout = read_into(&self.stdout, buffer, &mut self.output.stdout)?;
+        let stderr = read_into(&self.stderr, buffer, &mut self.output.stderr)?;
+        let is_open = stdout != ReadResult::Closed || stderr != ReadResult::Closed;
+        let mut results = vec![(&self.stdout, stdout), (&self.stderr, stderr)];
+        for &terminal in &self.terminals {
             // We hold the terminal open ourselves, so it is never closed.
-            may_come |= read_into(terminal, &mut self.output.stdout)? == ReadResult::Data;
+            let result = read_into(terminal, buffer, &mut self.output.stdout)?;
+            results.push((terminal, result));
         }
-        Ok(may_come)
+
+        let mut polled = Vec::new();
+        for (source, result) in results {
+            match result {
+                ReadResult::Data => return Ok(true),
+                ReadResult::NothingYet => {
+                    polled.push(PollFd::new(source.as_fd(), PollFlags::POLLIN))
+                }
+                // It would end every wait at once.
+                ReadResult::Closed => {}
+            }
+        }
+        if is_open {
+            // Whatever made it fail, the next reads do not wait.
+            let _ = poll(&mut polled, PollTimeout::from(POLL_MILLIS));
+        }
+        Ok(is_open)
     }
 }
 
@@ -258,9 +270,8 @@ enum ReadResult {
     Closed,
 }
 
-fn read_into(mut source: &File, output: &mut Vec<u8>) -> io::Result<ReadResult> {
-    let mut buffer = [0; PIPE_BYTES];
-    match source.read(&mut buffer) {
+fn read_into(mut source: &File, buffer: &mut [u8], output: &mut Vec<u8>) -> io::Result<ReadResult> {
+    match source.read(buffer) {
         Ok(0) => Ok(ReadResult::Closed),
         Ok(len) => {
             output.extend(&buffer[..len.min(MAX_OUTPUT - output.len())]);
