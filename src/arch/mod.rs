@@ -12,6 +12,7 @@
 //! | `signal_context.rs` | the system call that one of our own signal handlers has interrupted |
 //! | `trap.rs` | the trap instruction, and how far from a module our code may lie |
 //! | `ticks.rs` | a counter of time that user code can read |
+//! | `prefetch.rs` | a hint that memory is about to be read |
 //! | `decode.rs` | the length of each instruction, and what it does to the flow of control |
 //! | `detour.rs` | how to divert the calls of a function |
 //! | `tables.rs` | how compilers build jump tables, and which addresses code computes |

@@ -11,6 +11,7 @@ use super::encode::{
 use super::note::Note;
 use super::raw::SiteId;
 use super::unknown::{self, PassedOver};
+use crate::arch::prefetch_after;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -182,6 +183,13 @@ impl DecodedBlock {
             site: SiteId(packed.site),
             frame: packed.frame_or_index,
         })
+    }
+
+    /// For a reader that has come to this record and this slot.
+    #[inline(always)]
+    pub fn prefetch_after(&self, record: usize, slot: usize) {
+        prefetch_after(&self.records, record);
+        prefetch_after(&self.slots, slot);
     }
 
     /// Roughly the memory that it takes.

@@ -18,6 +18,7 @@ use super::raw::{SiteId, TaskId};
 use super::reader::Trace;
 use super::site::{Probe, Site};
 use super::tasks::{EntryValues, RecordedFrame, RecordedTask, StoredBlock};
+use crate::arch::prefetch_after;
 use crate::vars::Captured;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -412,6 +413,7 @@ impl<'t> Stream<'t> {
         }
         self.at.record += 1;
         self.at.slot += site.slots as usize;
+        self.block.prefetch_after(self.at.record, self.at.slot);
         self.at.hits = self.at.hits.wrapping_add(1);
         self.at.in_gap = false;
         step
@@ -624,10 +626,12 @@ impl<'a> Hit<'a> {
     /// The words of a slot, for as long as the hit lives.
     #[inline]
     pub fn words(&self, slot: usize) -> &'a [u64] {
-        match self.slots.get(slot) {
-            Some(slot) => &self.stream.block.words[slot.range()],
-            None => &[],
-        }
+        let Some(slot) = self.slots.get(slot) else {
+            return &[];
+        };
+        let words = &self.stream.block.words;
+        prefetch_after(words, slot.range().end);
+        &words[slot.range()]
     }
 
     /// Outermost first; the last is the frame of the hit.

@@ -10,6 +10,7 @@ pub mod layout;
 pub mod linking;
 pub mod machine;
 pub mod operations;
+pub mod prefetch;
 pub mod regs;
 pub mod results;
 pub mod sdt_operands;
@@ -36,6 +37,7 @@ pub use operations::{
     ARGUMENT_STORAGES, PRESERVED_STORAGES, RESULT_STORAGES, STACK_POINTER_STORAGE, operation_of,
     register_of,
 };
+pub use prefetch::prefetch_after;
 pub use regs::Reg;
 pub use tables::addresses_taken;
 pub use thread_state::*;

@@ -18,7 +18,7 @@ use std::hash::{Hash, Hasher};
 
 /// Clearing a table takes time in proportion to its capacity. So it is cut back to this, lest one
 /// long search slow all that follow.
-const KEPT_CAPACITY: usize = 32;
+const KEPT_CAPACITY: usize = 64;
 
 /// How the runs go on from where they diverge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,27 +62,26 @@ struct FirstVisit {
     events_before: u64,
 }
 
-/// Keeps its tables from one search to the next.
+/// Keeps its table from one search to the next.
 #[derive(Default)]
 pub struct RejoinSearch {
-    visits: Pair<FxHashMap<RejoinPoint, FirstVisit>>,
+    visits: FxHashMap<RejoinPoint, Pair<Option<FirstVisit>>>,
 }
 
 impl RejoinSearch {
     pub fn find(&mut self, walkers: &Pair<TaskWalker>) -> Divergence {
-        for visits in self.visits.iter_mut() {
-            visits.clear();
-            visits.shrink_to(KEPT_CAPACITY);
-        }
+        self.visits.clear();
+        self.visits.shrink_to(KEPT_CAPACITY);
         let mut readers = walkers.each_ref().map(LookAhead::new);
         while let Some(side) = next_to_read(&readers) {
             let Some((point, visit)) = readers[side].next_point() else {
                 continue;
             };
-            if self.visits[side].contains_key(&point) {
+            let visits = self.visits.entry(point).or_default();
+            if visits[side].is_some() {
                 continue;
             }
-            if let Some(other) = self.visits[side.other()].get(&point)
+            if let Some(other) = visits[side.other()]
                 && other.iterations == visit.iterations
             {
                 return Divergence {
@@ -90,7 +89,7 @@ impl RejoinSearch {
                     rejoining: Rejoining::Rejoins,
                 };
             }
-            self.visits[side].insert(point, visit);
+            visits[side] = Some(visit);
         }
         let at_gap = Pair::of(|side| matches!(readers[side].walker.at, WalkerAt::Gap(_)));
         let lengths = Pair::of(|side| {
@@ -114,14 +113,16 @@ impl RejoinSearch {
 fn next_to_read(readers: &Pair<LookAhead>) -> Option<Side> {
     // Breaking the last tie by line, and not by side, gives the same result when the runs are
     // swapped.
-    let progress = |reader: &LookAhead| {
-        let next_line = reader.walker.event().map(|event| event.probe.line);
-        (reader.returned_frames(), reader.points, next_line)
+    let progress = |reader: &LookAhead| (reader.returned_frames(), reader.points);
+    let next_line = |reader: &LookAhead| reader.walker.event().map(|event| event.probe.line);
+    let Pair { good, bad } = readers;
+    let is_bad_behind = match (good.is_done, bad.is_done) {
+        (true, true) => return None,
+        (false, false) if progress(bad) == progress(good) => next_line(bad) < next_line(good),
+        (false, false) => progress(bad) < progress(good),
+        _ => good.is_done,
     };
-    Side::BOTH
-        .into_iter()
-        .filter(|&side| !readers[side].is_done)
-        .min_by_key(|&side| progress(&readers[side]))
+    Some(if is_bad_behind { Side::Bad } else { Side::Good })
 }
 
 /// Reads one run onwards from the divergence.
@@ -198,9 +199,12 @@ impl<'t> LookAhead<'t> {
     /// divergence.
     fn iterations_digest(&self) -> u64 {
         let loops = &self.walker.loops;
-        let first = loops.partition_point(|running| running.depth < self.shared_frames);
+        // Only a call that has just begun can lie above that frame, so its loops are at the end, or nearly.
+        let outer = loops
+            .iter()
+            .rposition(|running| running.depth < self.shared_frames);
         let mut hasher = FxHasher::default();
-        for (nesting, running) in loops[first..].iter().enumerate() {
+        for (nesting, running) in loops[outer.map_or(0, |last| last + 1)..].iter().enumerate() {
             if running.depth != self.shared_frames {
                 break;
             }
