@@ -460,6 +460,26 @@ fn symbols_that_unpack_without_end_are_passed_over() {
 }
 
 #[test]
+fn functions_that_lie_too_deep_are_left_out_with_a_warning() {
+    let scratch = Scratch::new();
+    let functions: String = (0..300)
+        .map(|depth| format!("void f{depth}(void) {{\n"))
+        .collect();
+    scratch.write(
+        "deep.c",
+        format!(
+            "int main(void) {{\n{functions}{}\nreturn 0; }}",
+            "}".repeat(300)
+        ),
+    );
+    scratch.shell("gcc -g deep.c -o prog");
+    scratch
+        .stepdiff(&["record", "-o", "t", "--", "./prog"])
+        .success()
+        .says("functions nest more than 256 deep");
+}
+
+#[test]
 fn variables_that_lie_too_deep_are_left_out_with_a_warning() {
     let scratch = Scratch::new();
     let blocks: String = (0..410)

@@ -18,6 +18,10 @@ const CHECKPOINT_BYTES: u32 = 512;
 /// memory overlap.
 const NAMES_AT_ONCE: usize = 64;
 
+/// Reading a function passes over all that are nested in it, so the time grows with the square of their depth. Lambdas
+/// within lambdas come to a handful.
+const MAX_NESTED_FUNCTIONS: usize = 256;
+
 /// The forms in which `DW_AT_location` refers to a list.
 const LOCATION_LIST_FORMS: [gimli::DwForm; 4] = [
     gimli::DW_FORM_sec_offset,
@@ -110,6 +114,16 @@ struct OpenEntry {
     offset: u32,
     checkpoint: Option<u32>,
     context: Context,
+    /// How many functions are open, with this entry.
+    functions: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ScanError {
+    #[error(transparent)]
+    Damaged(#[from] gimli::Error),
+    #[error("functions nest more than {MAX_NESTED_FUNCTIONS} deep")]
+    TooDeep,
 }
 
 struct UnitScan {
@@ -139,7 +153,7 @@ pub fn scan(file: &'static DwarfFile, position: usize) -> Vec<u8> {
 }
 
 impl UnitScan {
-    fn run(&mut self) -> gimli::Result<()> {
+    fn run(&mut self) -> Result<(), ScanError> {
         let mut walk = self.unit.walk_from(self.unit.root().offset);
         let mut next_checkpoint = 0;
         while !walk.is_at_end() {
@@ -162,10 +176,16 @@ impl UnitScan {
             }
             let context = self.visit(offset, shape);
             if shape.has_children {
+                let around = self.open.last().map_or(0, |open| open.functions);
+                let functions = around + usize::from(shape.tag == gimli::DW_TAG_subprogram);
+                if functions > MAX_NESTED_FUNCTIONS {
+                    return Err(ScanError::TooDeep);
+                }
                 self.open.push(OpenEntry {
                     offset,
                     checkpoint,
                     context,
+                    functions,
                 });
             }
         }
