@@ -3,7 +3,9 @@
 //! A backslash is left as it is, so text that has been escaped does not change if it is escaped
 //! again.
 
+use serde::Serialize;
 use std::fmt::{self, Write};
+use std::io;
 
 /// Writes the bytes with an escape in place of each control character, and of each byte that is not
 /// UTF-8.
@@ -52,4 +54,44 @@ pub fn escaped_lines(text: &str) -> String {
         shown += &piece[body.len()..];
     }
     shown
+}
+
+/// Writes a line of JSON for the user. JSON itself asks for few escapes, and this adds those that a terminal needs.
+pub fn print_json(mut out: impl io::Write, value: &impl Serialize) -> io::Result<()> {
+    let mut serializer = serde_json::Serializer::with_formatter(&mut out, JsonEscapes);
+    value.serialize(&mut serializer)?;
+    writeln!(out)
+}
+
+struct JsonEscapes;
+
+impl serde_json::ser::Formatter for JsonEscapes {
+    fn write_string_fragment<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        let mut written = 0;
+        if !text.bytes().all(|byte| byte <= b'~') {
+            for (at, c) in text.char_indices() {
+                if c.is_control() || is_layout_control(c) {
+                    write!(out, "{}\\u{:04x}", &text[written..at], c as u32)?;
+                    written = at + c.len_utf8();
+                }
+            }
+        }
+        out.write_all(&text.as_bytes()[written..])
+    }
+}
+
+#[test]
+fn json_has_no_controls_and_still_says_the_same() {
+    let text = "a\x1b\x7f\u{9b}é\u{202e}z";
+    let mut json = Vec::new();
+    print_json(&mut json, &text).unwrap();
+    assert_eq!(
+        json.trim_ascii_end(),
+        r#""a\u001b\u007f\u009bé\u202ez""#.as_bytes()
+    );
+    assert_eq!(serde_json::from_slice::<String>(&json).unwrap(), text);
 }

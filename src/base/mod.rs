@@ -25,7 +25,7 @@ pub use addr::{FileOffset, LinkAddr, LoadBias, RuntimeAddr};
 pub use bytes::Bytes;
 pub use clock::monotonic_nanos;
 pub use create::{append_output, check_output, create_output};
-pub use escape::{escaped, escaped_lines};
+pub use escape::{escaped, escaped_lines, print_json};
 pub use fifo::open_fifo;
 pub use hex::hex;
 pub use json_line::{read_json_line, write_json_line};

@@ -1,6 +1,6 @@
 //! What `diff` and `why` share: the flags that shape a report, and its delivery.
 
-use crate::base::{check_output, create_output};
+use crate::base::{check_output, create_output, print_json};
 use crate::diff::Options;
 use crate::diff::html;
 use crate::trace::Trace;
@@ -87,7 +87,7 @@ impl ReportArgs {
     ) -> Result<u8, Error> {
         let mut out = io::BufWriter::new(anstream::stdout().lock());
         let written = if self.json {
-            write_json(&mut out, as_json)
+            print_json(&mut out, as_json)
         } else {
             as_text(&mut out)
         };
@@ -105,9 +105,4 @@ impl ReportArgs {
             _ => Ok(u8::from(page.report.diverged)),
         }
     }
-}
-
-fn write_json(out: &mut impl Write, report: &impl serde::Serialize) -> io::Result<()> {
-    serde_json::to_writer(&mut *out, report)?;
-    writeln!(out)
 }

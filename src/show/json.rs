@@ -4,6 +4,7 @@ use super::filter::TraceFilter;
 use super::stack::StackFrame;
 use super::values::ShownVariable;
 use super::walk::{Printer, Reason, ShownEvent};
+use crate::base::print_json;
 use crate::trace::context::Input;
 use crate::trace::note::Note;
 use crate::trace::{Probe, ProbeKind, Site, Stream};
@@ -133,9 +134,7 @@ impl<'a> JsonPrinter<'a> {
             time_ns: stream.nanos(),
             rest,
         };
-        serde_json::to_writer(&mut self.lines, &line)?;
-        self.lines.push(b'\n');
-        Ok(())
+        print_json(&mut self.lines, &line)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::filter::TraceFilter;
 use super::progress::progress_bar;
-use crate::base::escaped;
+use crate::base::{escaped, print_json};
 use crate::trace::note::Note;
 use crate::trace::{RecordedTask, StreamItem, Trace};
 use indicatif::ProgressBar;
@@ -83,7 +83,7 @@ pub fn write(
         kept_files: kept_files.map(|file| file.path.to_string()).collect(),
     };
     if json {
-        writeln!(out, "{}", serde_json::to_string(&summary)?)
+        print_json(out, &summary)
     } else {
         write_table(&summary, &filter.tasks, out)
     }
