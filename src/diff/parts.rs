@@ -2,7 +2,7 @@
 
 use crate::arch::PAGE_BYTES;
 use crate::base::{Pair, Side, escaped};
-use crate::vars::{Data, Value, ValueSyntax, index_path, item_path, missing_item};
+use crate::vars::{Data, Field, Value, ValueSyntax, index_path, item_path, missing_item};
 use indexmap::IndexMap;
 
 /// With more keys that only one run has, two maps are better shown whole.
@@ -92,8 +92,7 @@ impl<'v> DifferingParts<'v> {
         match (&values.good.data, &values.bad.data) {
             (Absent(_), Absent(_)) => {}
             (Absent(_), _) | (_, Absent(_)) => self.unknown += 1,
-            // Only their types tell text from bytes, or a list from a tuple.
-            _ if is_of_script(values.good) && values.good.ty != values.bad.ty => {
+            _ if is_of_script(values.good) && have_two_types(values) => {
                 self.add(path, values, origin)
             }
             (good, bad) if are_equivalent(good, bad) => {}
@@ -238,7 +237,7 @@ impl<'v> DifferingParts<'v> {
     fn compare_fields(
         &mut self,
         path: &str,
-        fields: Pair<&'v [(String, Value)]>,
+        fields: Pair<&'v [Field]>,
         is_union: bool,
         origin: PartOrigin<'v>,
     ) {
@@ -298,6 +297,12 @@ impl<'v> DifferingParts<'v> {
 
 fn is_of_script(value: &Value) -> bool {
     ValueSyntax::of(value.ty).is_some()
+}
+
+/// In a script, text is not bytes, a list is no tuple, and `True` is not 1.
+fn have_two_types(values: Pair<&Value>) -> bool {
+    let types = values.map(|value| (value.ty, matches!(value.data, Data::Bool(_))));
+    types.good != types.bad
 }
 
 /// What was captured of a script's list or map.
@@ -418,7 +423,7 @@ impl<'v> DifferingPart<'v> {
             let Data::Struct { fields, .. } = &owner.data else {
                 return None;
             };
-            let (_, value) = fields.iter().find(|(field, _)| field == name)?;
+            let (_, value) = fields.iter().find(|(field, _)| **field == *name)?;
             Some(value)
         });
         siblings.transpose()

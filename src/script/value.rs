@@ -79,8 +79,9 @@ impl ScriptValue {
     pub fn print(&self, out: &mut Vec<u8>) {
         match self {
             ScriptValue::Text(text) => out.extend_from_slice(text),
-            // Writing to a vector cannot fail.
-            ScriptValue::Long(number) => _ = write!(out, "{number}"),
+            ScriptValue::Long(number) => {
+                out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes())
+            }
         }
     }
 }

@@ -23,6 +23,6 @@ pub use value::script::decode::script_value;
 pub use value::script::display::{index_path, item_path, missing_item};
 pub use value::script::syntax::{ScriptLanguage, ValueSyntax};
 pub use value::texts::ValueTexts;
-pub use value::tree::{Absence, Data, Rest, Value};
+pub use value::tree::{Absence, Data, Field, Rest, Value};
 pub use value::types::{Type, TypeKind, Types, UNKNOWN_LEN};
 pub use value::variable::{Role, Variable};

@@ -341,7 +341,7 @@ impl<'a> Lowering<'a> {
         let lowered = members
             .into_iter()
             .map(|NamedMember { name, member }| Member {
-                name,
+                name: name.into(),
                 ty: self.lower(member.ty, reach.part()),
                 at: member.at,
                 bits: None,
@@ -387,14 +387,17 @@ impl<'a> Lowering<'a> {
                 self.add_unnamed_member(&field, at, reach, shown);
                 continue;
             }
-            let is_hidden = shown.members.iter().any(|member| member.name == field.name);
+            let is_hidden = shown
+                .members
+                .iter()
+                .any(|member| *member.name == *field.name);
             let name = if is_hidden {
                 format!("{}::{}", record.name(), field.name)
             } else {
                 field.name.to_string()
             };
             shown.members.push(Member {
-                name,
+                name: name.into(),
                 ty: self.lower(field.ty, reach.part()),
                 at,
                 bits: field.bits,
@@ -423,7 +426,7 @@ impl<'a> Lowering<'a> {
                 .table
                 .synthetic("union {...}", inner.size().unwrap_or(0), kind);
             shown.members.push(Member {
-                name: String::new(),
+                name: "".into(),
                 ty,
                 at,
                 bits: None,
@@ -438,7 +441,7 @@ impl<'a> Lowering<'a> {
                 TypeKind::Opaque | TypeKind::Struct { .. }
             ) {
                 shown.members.push(Member {
-                    name: stem(&inner.name()).to_owned(),
+                    name: stem(&inner.name()).into(),
                     ty,
                     at,
                     bits: None,

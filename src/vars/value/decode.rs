@@ -3,7 +3,7 @@
 use super::display::write_code_point;
 use super::float::FloatFormat;
 use super::snapshot::Snapshot;
-use super::tree::{Absence, Data, Rest, Value};
+use super::tree::{Absence, Data, Field, Rest, Value};
 use super::types::{
     Collection, MAX_LISTED_BITS, MAX_LISTED_BYTES, Member, Type, TypeId, TypeKind, Types,
     UNKNOWN_LEN, Variant, size_mask,
@@ -501,7 +501,7 @@ impl<'a> ValueDecoder<'a> {
         })
     }
 
-    fn fields(&mut self, members: &[Member], addr: u64) -> Vec<(String, Value)> {
+    fn fields(&mut self, members: &[Member], addr: u64) -> Vec<Field> {
         let mut fields = Vec::with_capacity(members.len().min(MAX_VALUES));
         for Member { name, ty, at, bits } in members {
             if self.values >= MAX_VALUES {
@@ -526,9 +526,9 @@ fn list(items: Vec<Value>, len: u64) -> Data {
 }
 
 /// The field that stands for all those that are not shown.
-fn left_out(ty: TypeId) -> (String, Value) {
+fn left_out(ty: TypeId) -> Field {
     (
-        String::new(),
+        "".into(),
         Value {
             ty,
             data: Data::Absent(Absence::CutShort),
@@ -561,11 +561,10 @@ fn own_bytes(data: &Data) -> usize {
         | Data::Function {
             name: Some(name), ..
         } => name.len(),
-        Data::Struct { name, fields, .. } => name
-            .iter()
-            .chain(fields.iter().map(|(name, _)| name))
-            .map(String::len)
-            .sum(),
+        Data::Struct { name, fields, .. } => {
+            let in_fields: usize = fields.iter().map(|(name, _)| name.len()).sum();
+            in_fields + name.as_ref().map_or(0, String::len)
+        }
         _ => 0,
     }
 }

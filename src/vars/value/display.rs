@@ -2,7 +2,7 @@
 
 use super::script::display::InSyntax;
 use super::script::syntax::ValueSyntax;
-use super::tree::{Absence, Data, Rest, Value};
+use super::tree::{Absence, Data, Field, Rest, Value};
 use super::types::UNKNOWN_LEN;
 use std::fmt::{self, Display, Formatter, Write};
 
@@ -19,12 +19,12 @@ impl Display for Value {
             Data::Signed(number) | Data::Enum { number, name: None } => {
                 // Printing all 128 bits takes twice as long.
                 match i64::try_from(*number) {
-                    Ok(small) => small.fmt(f),
+                    Ok(small) => f.write_str(itoa::Buffer::new().format(small)),
                     Err(_) => number.fmt(f),
                 }
             }
             Data::Unsigned(number) => match u64::try_from(*number) {
-                Ok(small) => small.fmt(f),
+                Ok(small) => f.write_str(itoa::Buffer::new().format(small)),
                 Err(_) => number.fmt(f),
             },
             Data::Bool(truth) => write!(f, "{truth}"),
@@ -103,7 +103,7 @@ fn write_struct(
     f: &mut Formatter<'_>,
     name: Option<&str>,
     is_union: bool,
-    fields: &[(String, Value)],
+    fields: &[Field],
 ) -> fmt::Result {
     if let Some(name) = name {
         write_name(f, name)?;
@@ -111,11 +111,11 @@ fn write_struct(
             return Ok(());
         }
     }
-    if !is_union && fields.first().is_some_and(|(name, _)| name == "0") {
+    if !is_union && fields.first().is_some_and(|(name, _)| &**name == "0") {
         return write_items(f, ['(', ')'], fields, 0, |f, (_, value)| value.fmt(f));
     }
     write_items(f, ['{', '}'], fields, 0, |f, (name, value)| {
-        match (name.as_str(), &value.data) {
+        match (&**name, &value.data) {
             ("", Data::Absent(Absence::CutShort)) => value.fmt(f),
             ("", _) => write!(f, "<union>={value}"),
             _ => {
@@ -169,20 +169,13 @@ fn write_char(f: &mut Formatter<'_>, code: u32) -> fmt::Result {
 
 fn write_text(f: &mut Formatter<'_>, bytes: &[u8], rest: Option<Rest>) -> fmt::Result {
     f.write_char('"')?;
-    for chunk in bytes.utf8_chunks() {
-        let mut text = chunk.valid();
-        let needs_escape = |byte: u8| !matches!(byte, b' '..=b'~') || byte == b'"' || byte == b'\\';
-        while let Some(at) = text.bytes().position(needs_escape)
-            && let Some(c) = text[at..].chars().next()
-        {
-            f.write_str(&text[..at])?;
-            write_escaped(f, c, '"')?;
-            text = &text[at + c.len_utf8()..];
-        }
-        f.write_str(text)?;
-        for byte in chunk.invalid() {
-            write!(f, "\\{byte:03o}")?;
-        }
+    // Without an early end this loop compiles to vector instructions, and most text needs no escape.
+    let is_plain = !bytes
+        .iter()
+        .fold(false, |any, &byte| any | needs_escape(byte));
+    match str::from_utf8(bytes) {
+        Ok(text) if is_plain => f.write_str(text)?,
+        _ => write_with_escapes(f, bytes)?,
     }
     f.write_char('"')?;
     match rest {
@@ -190,6 +183,22 @@ fn write_text(f: &mut Formatter<'_>, bytes: &[u8], rest: Option<Rest>) -> fmt::R
         Some(Rest::Unknown) => f.write_str("..."),
         Some(Rest::Digest { len, hash }) => write!(f, "...({len} bytes, hash {hash:016x})"),
     }
+}
+
+fn needs_escape(byte: u8) -> bool {
+    !matches!(byte, b' '..=b'~') || byte == b'"' || byte == b'\\'
+}
+
+fn write_with_escapes(f: &mut Formatter<'_>, bytes: &[u8]) -> fmt::Result {
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            write_escaped(f, c, '"')?;
+        }
+        for byte in chunk.invalid() {
+            write!(f, "\\{byte:03o}")?;
+        }
+    }
+    Ok(())
 }
 
 fn write_escaped(f: &mut Formatter<'_>, c: char, quote: char) -> fmt::Result {

@@ -40,7 +40,7 @@ impl Value {
             // Lua writes a table's entries as members.
             return self.item(name);
         };
-        let named = fields.iter().find(|(field, _)| field == name);
+        let named = fields.iter().find(|(field, _)| **field == *name);
         let mut anonymous = fields.iter().filter(|(field, _)| field.is_empty());
         let within_anonymous = || anonymous.find_map(|(_, inner)| inner.member(name));
         named.map(|(_, value)| value).or_else(within_anonymous)

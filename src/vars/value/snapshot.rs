@@ -190,6 +190,11 @@ impl<'a> Snapshot<'a> {
         let (chunk, span) = self
             .find(addr, size)
             .ok_or_else(|| self.why_missing(addr))?;
+        // An aligned number lies within one word.
+        let start = span.start as u32 % 8 * 8 + skip;
+        if start + count <= u64::BITS {
+            return Ok(u128::from(chunk.data[span.start / 8] >> start) & mask);
+        }
         let bytes = (span.start..span.start + size)
             .rev()
             .fold(0, |sum, index| sum << 8 | u128::from(chunk.byte(index)));
@@ -286,9 +291,11 @@ impl<'a> Snapshot<'a> {
             if !chunk.is(ChunkKind::Memory, addr) {
                 continue;
             }
-            let bytes = (0..chunk.header.data_bytes()).map(|index| chunk.byte(index));
-            let text: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
-            if text.len() < chunk.header.data_bytes() {
+            let words: Vec<[u8; 8]> = chunk.data.iter().map(|word| word.to_le_bytes()).collect();
+            let mut text = words.into_flattened();
+            text.truncate(chunk.header.data_bytes());
+            if let Some(end) = memchr::memchr(0, &text) {
+                text.truncate(end);
                 return Ok((text, None));
             }
             match all

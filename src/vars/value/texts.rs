@@ -12,8 +12,8 @@ use std::fmt::Write;
 use std::hash::{Hash, Hasher};
 
 /// Enough for the variables of a deep loop nest, and few enough to stay in the processor's cache.
-const PLACES: usize = 1024;
-/// With `PLACES`, this bounds the captured words that are kept to 4 MiB.
+const PLACES: usize = 256;
+/// With `PLACES`, this bounds the captured words that are kept to 1 MiB.
 const MAX_KEPT_WORDS: usize = 512;
 
 /// It must always be used with the same `Types`.
@@ -21,6 +21,8 @@ const MAX_KEPT_WORDS: usize = 512;
 pub struct ValueTexts {
     /// A value has one place, given by its hash, where it replaces the one before.
     places: Vec<KnownText>,
+    /// What `join` gave last.
+    line: String,
 }
 
 #[derive(Default)]
@@ -33,15 +35,9 @@ struct KnownText {
 
 impl ValueTexts {
     /// `$$vars` and its kin: `name=value`, joined by spaces.
-    pub fn join(
-        &mut self,
-        variables: &[Variable],
-        types: &Types,
-        captured: &dyn Captured,
-    ) -> String {
-        /// Room for a usual line, so that it is not moved as it grows.
-        const USUAL_BYTES: usize = 256;
-        let mut line = String::with_capacity(USUAL_BYTES);
+    pub fn join(&mut self, variables: &[Variable], types: &Types, captured: &dyn Captured) -> &str {
+        let mut line = std::mem::take(&mut self.line);
+        line.clear();
         for variable in variables {
             if !line.is_empty() {
                 line.push(' ');
@@ -50,7 +46,8 @@ impl ValueTexts {
             line.push('=');
             line.push_str(self.text(variable, types, captured));
         }
-        line
+        self.line = line;
+        &self.line
     }
 
     fn text(&mut self, variable: &Variable, types: &Types, captured: &dyn Captured) -> &str {

@@ -1,6 +1,10 @@
 //! Values, as structures that can be compared.
 
 use super::types::TypeId;
+use std::sync::Arc;
+
+/// A member of a struct. Its name is shared with the type, since a struct may be decoded millions of times.
+pub type Field = (Arc<str>, Value);
 
 /// `Display` writes it in SystemTap's syntax, with the target's text escaped.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +48,7 @@ pub enum Data {
     Struct {
         name: Option<String>,
         is_union: bool,
-        fields: Vec<(String, Value)>,
+        fields: Vec<Field>,
     },
     /// `len` may exceed the items that were captured, and may be `UNKNOWN_LEN`.
     List {

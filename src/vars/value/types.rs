@@ -9,6 +9,7 @@ use super::float::FloatFormat;
 use super::walk::Walk;
 use crate::dwarf::{ArrayExtent, BitField, Term};
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// A sequence of more bytes than this is text, so that it keeps a digest of the whole.
 pub const MAX_LISTED_BYTES: u64 = 32;
@@ -111,7 +112,7 @@ pub enum TypeKind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Member {
-    pub name: String,
+    pub name: Arc<str>,
     pub ty: TypeId,
     pub at: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]

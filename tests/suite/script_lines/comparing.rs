@@ -264,12 +264,13 @@ fn another_type_is_a_difference_and_a_comment_explains_none_away() {
         "index = int(os.environ['STEP'])",
         "items = ([1, 2], (1, 2))[index]",
         "text = ('abc', b'abc')[index]",
+        "truth = (1, True)[index]",
         "limit = os.path.getsize('script') * len(os.environ['STEP'])  # time (in seconds)",
         "print()",
     ];
     scratch.write("script", lines.join("\n"));
     let report = compared(&scratch, &[PYTHON, "script"], ["0", "01"]);
-    for variable in ["items", "text", "limit"] {
+    for variable in ["items", "text", "truth", "limit"] {
         assert!(
             findings(&report)
                 .iter()

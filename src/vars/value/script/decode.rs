@@ -183,8 +183,8 @@ impl<'b> ValueReader<'b> {
         let mut fields = Vec::new();
         while !self.is_at_end() {
             fields.push(match self.byte()? {
-                LITERAL => (self.name()?, self.value()?),
-                OMITTED => (String::new(), self.usual(Data::Absent(Absence::CutShort))),
+                LITERAL => (self.name()?.into(), self.value()?),
+                OMITTED => ("".into(), self.usual(Data::Absent(Absence::CutShort))),
                 _ => return None,
             });
         }

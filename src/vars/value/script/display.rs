@@ -2,7 +2,7 @@
 
 use super::syntax::{ScriptLanguage, ValueSyntax, WrittenForm};
 use crate::base::escaped;
-use crate::vars::value::tree::{Absence, Data, Rest, Value};
+use crate::vars::value::tree::{Absence, Data, Field, Rest, Value};
 use crate::vars::value::types::UNKNOWN_LEN;
 use ScriptLanguage::{Lua, Perl, Python, Shell};
 use std::fmt::{self, Display, Formatter, Write};
@@ -119,7 +119,7 @@ fn write_object(
     f: &mut Formatter<'_>,
     language: ScriptLanguage,
     class: &str,
-    fields: &[(String, Value)],
+    fields: &[Field],
 ) -> fmt::Result {
     let class = escaped(class);
     if language == Perl {
