@@ -259,9 +259,8 @@ fn headline(Answer { report, proof, .. }: &Answer) -> String {
         {
             let line = edit.bad_line.unwrap_or(place.line);
             let place = format!("{}:{line}", base_name(&place.file));
-            // Without a wrong store to show for it, it is only the first of several.
-            let is_one_of_several =
-                report.chain.len() < 3 && report.findings.get(1).is_some_and(|it| it.is_edit);
+            // No experiment tells one edit from another.
+            let is_one_of_several = report.findings.get(1).is_some_and(|it| it.is_edit);
             let which = if is_one_of_several {
                 "the likeliest edit"
             } else {

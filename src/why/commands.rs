@@ -109,6 +109,7 @@ impl<'c> UserCommands<'c> {
         });
         Sides {
             rules: MixingRules::new(&trees),
+            named: differences::named::find(&of_runs, &contexts, &differences),
             launches,
             contexts,
             source: ContextSource::Commands,

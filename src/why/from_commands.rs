@@ -10,7 +10,7 @@ use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
 use super::locate::scripts::{self, ExaminedScripts};
 use super::options::WhyOptions;
-use super::proof::{BY_DIVERGENCE, NO_STATEMENTS, Proof, secrets};
+use super::proof::{BY_DIVERGENCE, NO_OWN_LINES, NO_STATEMENTS, Proof, secrets};
 use super::prove::closest::bring_inputs_together;
 use super::prove::hybrid::Sides;
 use super::prove::judge::{RunJudge, Separation, Sign, sample, samples};
@@ -22,7 +22,7 @@ use super::run::runner::Rerunner;
 use super::run::survey::StartedProgram;
 use super::verdict::Verdicts;
 use crate::base::{Bytes, Pair, Side, escaped, remark};
-use crate::diff::{self, Cause, DependenceChain, Report};
+use crate::diff::{self, Cause, DependenceChain, Finding, Report};
 use crate::record::{Selection, WhoseLines};
 use crate::trace::Trace;
 use crate::trace::context::ContextKind;
@@ -258,6 +258,18 @@ impl<'c> Investigation<'c> {
         }
         if let Some(report) = script_report {
             scripts::add_after_native(&mut answer.report, native_findings, report);
+        }
+        let origin = answer.report.findings.first();
+        let is_telling = |it: &Finding| {
+            it.location
+                .as_ref()
+                .is_some_and(|place| place.language.is_some() || it.follows.is_some())
+        };
+        if origin.is_some_and(|it| !is_telling(it))
+            && answer.report.look_next.is_empty()
+            && !runner.modules.may_have_own_lines()
+        {
+            answer.report.look_next.push(NO_OWN_LINES.to_owned());
         }
         let warnings = runner.warnings.iter().map(|warning| escaped(warning));
         answer.report.caveats.extend(warnings);

@@ -21,7 +21,10 @@ fn compare(files: Pair<Vec<u8>>) -> Option<usize> {
     let surveys = traces.each_ref().map(TraceSurvey::of);
     let contexts = Pair::of(|side| Some(surveys[side].programs.first()?.context.clone()));
     let runs = surveys.each_ref().map(|survey| vec![survey]);
-    let found = differences::find(&runs, &contexts.transpose()?, &[]);
+    let contexts = contexts.transpose()?;
+    let mut found = differences::find(&runs, &contexts, &[]);
+    let named = differences::named::find(&runs, &contexts, &found);
+    found.extend(named.into_iter().map(|it| it.difference));
     for difference in &found {
         headline(difference);
         describe(difference, None, None);

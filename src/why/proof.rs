@@ -17,6 +17,8 @@ use std::collections::BTreeMap;
 pub const BY_DIVERGENCE: &str = "divergence";
 pub const NO_STATEMENTS: &str =
     "no statement was traced: build the program with -g, or install its debug package";
+pub const NO_OWN_LINES: &str =
+    "the program's own lines are unknown: build it with -g, or install its debug package";
 const TRACE_LESS: &str = "trace less with --file or --function";
 
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -197,7 +197,9 @@ impl TraceReruns<'_, '_, '_> {
             .each_ref()
             .map(|it| vec![&it.observed.survey]);
         let found = differences::find(&surveys, &sides.contexts, self.ignored);
-        self.unpack(&found, Side::BOTH)?;
+        sides.named = differences::named::find(&surveys, &sides.contexts, &found);
+        let named = sides.named.iter().map(|it| &it.difference);
+        self.unpack(found.iter().chain(named), Side::BOTH)?;
         sides.suspects = in_order_of_suspicion(found, surveys.bad[0]);
         Ok((sides, reruns))
     }
@@ -261,7 +263,11 @@ impl TraceReruns<'_, '_, '_> {
 
     /// Copies the files that the differences need into the store. `sources` has the recording in
     /// which to look for each side's.
-    fn unpack(&self, found: &[Difference], sources: [Side; 2]) -> Result<(), Error> {
+    fn unpack<'d>(
+        &self,
+        found: impl IntoIterator<Item = &'d Difference>,
+        sources: [Side; 2],
+    ) -> Result<(), Error> {
         let store = &self.runner.store;
         for source in sources {
             // Zeros pack so well that a small trace could fill the temporary folder.
@@ -474,6 +480,7 @@ impl TraceReruns<'_, '_, '_> {
             contexts,
             source: ContextSource::Traces,
             suspects: Vec::new(),
+            named: Vec::new(),
             bases: self.recordings.each_ref().map(|recording| {
                 let read = &recording.observed.survey.streams[0].bytes;
                 BaseRun {

@@ -1,6 +1,6 @@
 //! Turns the end of a search into the report's cause, or into a list of suspects.
 
-use super::differences::describe::{describe, headline};
+use super::differences::describe::{Description, describe, headline};
 use super::differences::{Difference, FileAspect, FileRole};
 use super::prove::give::lacks_contents;
 use super::prove::search::{Exploration, Proved};
@@ -37,10 +37,23 @@ enum Likelihood {
 impl Verdicts<'_> {
     pub fn confirmed(&self, proved: &Proved) -> Cause {
         let all = [&proved.cause[..], &proved.further].concat();
-        Cause {
-            confirmed: true,
-            ..self.cause_of(&grouped(&all))
+        let mut cause = self.cause_of(&grouped(&all));
+        cause.confirmed = true;
+        for group in grouped(&proved.beneath) {
+            let noun = match group.difference {
+                Difference::File(file) if file.role == FileRole::Library => "a library",
+                Difference::File(_) => "a file",
+                _ => "a system call",
+            };
+            let detail = self.describe(&group).detail;
+            *cause.detail.get_or_insert_default() += &format!("\nit acts through {noun}: {detail}");
         }
+        cause
+    }
+
+    fn describe(&self, group: &SuspectGroup) -> Description {
+        let part = group.part.as_ref().map(|(edits, it)| (*edits, &it[..]));
+        describe(group.difference, part, self.secrets)
     }
 
     /// `groups` is not empty.
@@ -49,8 +62,7 @@ impl Verdicts<'_> {
         let has_several = items.iter().any(|item| *item != items[0]);
         let (mut details, mut advice, mut process) = (Vec::new(), Vec::new(), None);
         for (group, item) in groups.iter().zip(&items) {
-            let part = group.part.as_ref().map(|(edits, it)| (*edits, &it[..]));
-            let described = describe(group.difference, part, self.secrets);
+            let described = self.describe(group);
             details.push(match has_several {
                 true => format!("{}: {}", item.name(), described.detail),
                 false => described.detail,

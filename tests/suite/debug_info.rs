@@ -465,12 +465,13 @@ fn functions_that_lie_too_deep_are_left_out_with_a_warning() {
     let functions: String = (0..300)
         .map(|depth| format!("void f{depth}(void) {{\n"))
         .collect();
+    let calls: String = (0..300)
+        .rev()
+        .map(|depth| format!("}} f{depth}();"))
+        .collect();
     scratch.write(
         "deep.c",
-        format!(
-            "int main(void) {{\n{functions}{}\nreturn 0; }}",
-            "}".repeat(300)
-        ),
+        format!("int main(void) {{\n{functions}{calls}\nreturn 0; }}"),
     );
     scratch.shell("gcc -g deep.c -o prog");
     scratch

@@ -196,6 +196,9 @@ impl<'a> Ranking<'a> {
             .iter()
             .filter_map(|it| it.finding.location.as_ref());
         let has_own_lines = places.any(|place| !is_runtime_name(base_name(&place.module)));
+        let has_placed_reader =
+            (0..self.drafts.len()).any(|id| self.shows_cause(id) && is_placed(&self.drafts[id]));
+        let is_proved = self.cause.as_ref().is_some_and(|cause| cause.confirmed);
         let mut order = self.by_time.clone();
         order.sort_by_key(|&id| {
             let (draft, reach) = (&self.drafts[id], self.reach[id]);
@@ -215,12 +218,13 @@ impl<'a> Ranking<'a> {
                     does_not_matter: !matters,
                 }
             };
-            // The C library's lines after a failed call only report it.
-            let is_failed_cause = self.shows_cause(id) && draft.kinds.covers(ValueKinds::MINUS_ONE);
-            (
-                !(is_placed(draft) || is_failed_cause && !has_own_lines),
-                promise,
-            )
+            // The C library's lines only report a call that has failed, or what the program has made of a cause
+            // that it has read itself.
+            let has_failed = draft.kinds.covers(ValueKinds::MINUS_ONE);
+            let says_more_than_lines = self.shows_cause(id)
+                && !has_own_lines
+                && (has_failed || is_proved && !has_placed_reader);
+            (!(is_placed(draft) || says_more_than_lines), promise)
         });
         order
     }

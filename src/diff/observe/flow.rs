@@ -53,7 +53,15 @@ impl OpenDivergence {
             }
         }
         let actions = || {
-            Pair::of(|side| next_action(&walkers[side], depth, decider, divergence.lengths[side]))
+            let mut actions = Pair::of(|side| {
+                next_action(&walkers[side], depth, decider, divergence.lengths[side])
+            });
+            if actions.good == actions.bad {
+                actions.bad = actions
+                    .bad
+                    .replace("on to line", "on to another statement of line");
+            }
+            actions
         };
         let mut open = OpenDivergence {
             classification: Classification::Finding(None),

@@ -46,7 +46,17 @@ pub fn describe(
             let absent = if is_variable { "not set" } else { "absent" };
             let lines = [Some(both(&values, absent)), edited];
             let detail = Vec::from_iter(lines.into_iter().flatten()).join("\n");
-            (detail, context_advice(difference, &values), None)
+            let advice = match (difference, part) {
+                (ContextDifference::Variable { name, .. }, Some(part)) if values.good.is_some() => {
+                    element_advice(name, part, secrets)
+                }
+                _ => None,
+            };
+            (
+                detail,
+                advice.or_else(|| context_advice(difference, &values)),
+                None,
+            )
         }
         Difference::File(file) => {
             let advice = file_advice(file, edited.is_some());
@@ -174,6 +184,29 @@ fn context_advice(difference: &ContextDifference, values: &Pair<Option<String>>)
         (_, Some(good), _) => format!("make {} as in the good run: {good}", item.phrase()),
         (_, None, _) => return None,
     })
+}
+
+/// For a list of which one element is enough. The whole list may be too long to show.
+fn element_advice(
+    name: &Bytes,
+    (edits, chosen): ProvedPart,
+    secrets: Option<&Secrets>,
+) -> Option<String> {
+    let &[index] = chosen else {
+        return None;
+    };
+    let texts = edits.pieces[index].texts.each_ref();
+    // A blank at the end of a value cuts it into two elements.
+    if texts.any(|text| text.as_ref().is_some_and(|it| it.is_empty())) {
+        return None;
+    }
+    Some(
+        match texts.map(|text| Some(quoted(text.as_ref()?, secrets))) {
+            Pair { good: None, bad } => format!("take {} out of {name}", bad?),
+            Pair { good, bad: None } => format!("put {} into {name}", good?),
+            Pair { good, bad } => format!("put {} in place of {} in {name}", good?, bad?),
+        },
+    )
 }
 
 fn describe_edits(edits: &Edits, chosen: &[usize], secrets: Option<&Secrets>) -> String {

@@ -132,17 +132,17 @@ fn namesakes(one_sided: &Pair<Vec<Bytes>>, surveys: Pair<&TraceSurvey>) -> Vec<P
     pairs
 }
 
-struct FileComparison<'a> {
-    runs: &'a RunsOfSides<'a>,
-    programs: &'a Pair<Bytes>,
+pub(super) struct FileComparison<'a> {
+    pub runs: &'a RunsOfSides<'a>,
+    pub programs: &'a Pair<Bytes>,
 }
 
 impl<'a> FileComparison<'a> {
-    fn last(&self) -> Pair<&'a TraceSurvey> {
+    pub fn last(&self) -> Pair<&'a TraceSurvey> {
         Pair::of(|side| self.runs[side][self.runs[side].len() - 1])
     }
 
-    fn differences(&self, paths: Pair<Bytes>) -> Vec<FileDifference> {
+    pub fn differences(&self, paths: Pair<Bytes>) -> Vec<FileDifference> {
         let records: Pair<Vec<FileRecord>> = Pair::of(|side| {
             let runs = self.runs[side].iter();
             runs.filter_map(|run| run.files.state_at(&paths[side]))

@@ -1,14 +1,15 @@
 //! Everything that enters the process trees of two runs and differs between them.
 //!
 //! `difference` has the type, whose payload is both values. `files` and `calls` find the differences
-//! in the surveys of runs, and `edits` cuts one into the lines or elements that differ. `describe`
-//! and `reason` put one into words.
+//! in the surveys of runs, and `named` those to which a path in the context leads. `edits` cuts one into
+//! the lines or elements that differ. `describe` and `reason` put one into words.
 
 mod calls;
 pub mod describe;
 mod difference;
 pub mod edits;
 mod files;
+pub mod named;
 mod reason;
 
 pub use difference::{Difference, FileAspect, FileDifference, FileRole, Layer, RunsOfSides};

@@ -71,35 +71,26 @@ impl SymptomFollower<'_, '_> {
             .options
             .max_hits
             .saturating_mul(KEPT_STEPS_PER_HIT);
-        let mut window = 0..size.min(u32::MAX.into());
+        let size = size.min(u32::MAX.into());
         let write_times = self.write_times();
-        let Some(mut bad) = self.record(Side::Bad, &window)? else {
+        let Some((logs, window)) = self.record_both(size)? else {
             return Ok(None);
         };
-        if !bad.modules.iter().any(|module| module.has_own_lines) {
-            return Ok(None);
-        }
-        if bad.total > window.end {
-            let end = bad.total + window.end / WINDOW_MARGIN;
-            window = end - window.end..end;
-            drop(bad);
-            let Some(last_part) = self.record(Side::Bad, &window)? else {
-                return Ok(None);
-            };
-            bad = last_part;
-        }
-        let Some(good) = self.record(Side::Good, &window)? else {
-            return Ok(None);
-        };
+        let (is_start_cut, is_end_cut) = (window.start > 0, logs.bad.total > window.end);
         let mut unwritten = self.write_times();
         unwritten.retain(|path, time| write_times.get(path) == Some(time));
-        let mut chain = search_until_interrupted(Pair::new(good, bad), cause)?;
+        let mut chain = search_until_interrupted(logs, cause)?;
         if !chain.is_whole || chain.links.is_empty() {
-            if window.start > 0 {
+            if is_start_cut || is_end_cut {
+                let missed = if is_end_cut {
+                    "the origin and the symptom are not within the same"
+                } else {
+                    "the origin is not within the last"
+                };
                 self.proof.say_bound(format!(
-                    "the origin is not within the last {} instructions of the bad run, so the links \
-                     are inferred; --max-hits raises the bound",
-                    indicatif::HumanCount(window.end - window.start)
+                    "{missed} {} instructions of the bad run, so the links are inferred; --max-hits \
+                     raises the bound",
+                    indicatif::HumanCount(size)
                 ));
             }
             return Ok(None);
@@ -115,6 +106,38 @@ impl SymptomFollower<'_, '_> {
         chain.library_line = library_line.filter(is_in_scope);
         self.confirm(&mut chain, &unwritten)?;
         Ok(Some(chain))
+    }
+
+    /// The steps of both runs, within one window of this size.
+    fn record_both(&mut self, size: u64) -> Result<Option<(Pair<StepLog>, Range<u64>)>, Error> {
+        let ending_at = |end: u64| end.saturating_sub(size)..end.max(size);
+        let mut window = ending_at(0);
+        let bad = self.record(Side::Bad, &window)?;
+        let Some(bad) = bad.filter(|log| log.modules.iter().any(|module| module.has_own_lines))
+        else {
+            return Ok(None);
+        };
+        if bad.total > size {
+            window = ending_at(bad.total + size / WINDOW_MARGIN);
+        }
+        let mut good = self.record(Side::Good, &window)?;
+        // A run that has failed may go on for long, as to print a backtrace. Its end then has no counterpart, and
+        // the symptom is in what it has written earlier.
+        if let Some(total) = good.as_ref().map(|log| log.total)
+            && window.start > 0
+            && total < window.start + size / WINDOW_MARGIN
+        {
+            window = ending_at(total + size / 2);
+            drop(good);
+            good = self.record(Side::Good, &window)?;
+        }
+        let bad = if window.start == 0 {
+            Some(bad)
+        } else {
+            drop(bad);
+            self.record(Side::Bad, &window)?
+        };
+        Ok(Pair::new(good, bad).transpose().map(|logs| (logs, window)))
     }
 
     /// `None` unless that very library is here, with debug info.

@@ -9,6 +9,7 @@ use crate::attach::context::{Changes, GuardRules, Swaps, capture};
 use crate::base::{Bytes, Pair, Side};
 use crate::trace::context::{Context, ContextDifference, FileKind};
 use crate::why::differences::Difference;
+use crate::why::differences::named::NamedDifference;
 use crate::why::error::Error;
 use crate::why::run::rerun::Launch;
 use crate::why::run::store::ContentStore;
@@ -33,6 +34,8 @@ pub struct Sides {
     pub rules: MixingRules,
     /// All the differences, whole, the likeliest of each layer first.
     pub suspects: Vec<Suspect>,
+    /// What those in the context lead to.
+    pub named: Vec<NamedDifference>,
     pub bases: Pair<BaseRun>,
 }
 
@@ -89,6 +92,12 @@ impl Sides {
         let mut suspects = self.suspects.clone();
         suspects.retain(|suspect| self.may_give(base, &suspect.difference));
         suspects
+    }
+
+    /// The differences to which this one leads by naming paths.
+    pub fn named_by(&self, difference: &Difference) -> impl Iterator<Item = &NamedDifference> {
+        let is_by = move |named: &&NamedDifference| matches!(difference, Difference::Context(by) if *by == named.by);
+        self.named.iter().filter(is_by)
     }
 
     fn keeps_arguments(&self, base: Side) -> bool {
@@ -393,6 +402,7 @@ mod tests {
             source: ContextSource::Commands,
             rules: MixingRules::default(),
             suspects: Vec::new(),
+            named: Vec::new(),
             bases: Pair::default(),
         }
     }

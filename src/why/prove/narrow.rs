@@ -3,10 +3,11 @@
 use super::shrink::{shrink_by_removal, shrink_within_budget};
 use super::suspect::Suspect;
 use super::trials::Trials;
-use crate::base::{Bytes, Pair, Side, cleaned};
+use crate::base::Side;
 use crate::trace::context::{ContentId, ContextDifference, FileState};
 use crate::why::differences::edits::{self, Edits};
-use crate::why::differences::{Difference, FileAspect, FileDifference, FileRole};
+use crate::why::differences::named::Naming;
+use crate::why::differences::{Difference, FileAspect, FileRole};
 use crate::why::error::Error;
 use crate::why::run::rerun::{Coverage, Launch};
 
@@ -147,52 +148,21 @@ fn with_own_states(
 /// If an argument, a variable or a descriptor names another file on each side: the difference in the
 /// contents of those two.
 fn file_behind(trials: &Trials, difference: &Difference) -> Option<Suspect> {
-    let Difference::Context(named_by) = difference else {
-        return None;
-    };
-    let names: Pair<Option<&[u8]>> = Pair::of(|side| match named_by {
-        ContextDifference::Variable { values, .. } => values[side].as_deref(),
-        ContextDifference::Argument { words, .. } => {
-            let word = words[side].as_ref()?;
-            let is_option = word.starts_with(b"-");
-            Some(if is_option {
-                word.split_variable().1
-            } else {
-                word
-            })
+    for named in trials.sides.named_by(difference) {
+        let has_contents =
+            |state: &Option<FileState>| state.as_ref().is_some_and(|it| it.contents.is_some());
+        if let Difference::File(file) = &named.difference
+            && named.naming == Naming::Itself
+            && file.aspect == FileAspect::Contents
+            && file.states.all(has_contents)
+        {
+            let mut file = file.clone();
+            file.role = FileRole::Data;
+            file.named_by = Some(named.by.clone());
+            return Some(Suspect::whole(Difference::File(file)));
         }
-        ContextDifference::Descriptor { files, .. } => Some(&files[side].as_ref()?.path[..]),
-        _ => None,
-    });
-    let names = names.transpose()?;
-    let paths = Pair::of(|side| {
-        let directory = trials.sides.contexts[side].directory.clone();
-        let path = directory
-            .unwrap_or_default()
-            .as_path()
-            .join(Bytes::from(names[side]).as_path());
-        Bytes::from(cleaned(&path))
-    });
-    // Each is a file that only its own side has come to, or one of two that have been paired.
-    let found = Pair::of(|side| {
-        let mut suspects = trials.sides.suspects.iter();
-        suspects.find_map(|suspect| match &*suspect.difference {
-            Difference::File(file) if file.paths[side] == paths[side] => {
-                let state = file.states[side].as_ref()?;
-                state.contents.map(|_| (state, &file.process))
-            }
-            _ => None,
-        })
-    });
-    let found = found.transpose()?;
-    Some(Suspect::whole(Difference::File(Box::new(FileDifference {
-        paths,
-        aspect: FileAspect::Contents,
-        role: FileRole::Data,
-        states: found.map(|(state, _)| Some(state.clone())),
-        process: found.bad.1.clone(),
-        named_by: Some(named_by.clone()),
-    }))))
+    }
+    None
 }
 
 /// The edits of which a difference consists, or the difference alone if it cannot be cut.

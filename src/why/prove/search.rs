@@ -9,6 +9,7 @@
 //! 2. A set that turns it is shrunk, and what is left is made narrow.
 //! 3. That is run again, in turn with a control. A cause whose control fails is dropped.
 //! 4. If swapping it on the other side does not turn that too, what else it takes is looked for.
+//! 5. If the cause names a path, steps 2 and 3 are taken again for what differs beneath that.
 
 use super::judge::alternating_sides;
 use super::narrow::{Narrowed, narrow};
@@ -17,6 +18,7 @@ use super::suspect::{Suspect, grouped, names};
 use super::trials::Trials;
 use crate::base::{Pair, Side};
 use crate::trace::context::ContextItem;
+use crate::why::differences::named::Naming;
 use crate::why::differences::{Difference, FileRole, Layer};
 use crate::why::error::Error;
 use crate::why::run::rerun::Launch;
@@ -26,11 +28,16 @@ use crate::why::run::survey::TraceSurvey;
 /// single run of each could agree by luck.
 const CONFIRMATIONS: usize = 2;
 
+/// More files than this say no more than their folder does.
+const MAX_BENEATH: usize = 4;
+
 pub struct Proved {
     /// The likeliest first.
     pub cause: Vec<Suspect>,
     /// Further causes, which must be undone too before the bad side comes good.
     pub further: Vec<Suspect>,
+    /// Files or calls to which the cause leads by naming a path, and which turn a side without it.
+    pub beneath: Vec<Suspect>,
     /// The side that goes the other's way when the cause is swapped.
     pub base: Side,
     /// Swapping it on the other side turns that too.
@@ -48,8 +55,14 @@ impl Proved {
 
     /// The things in which its two launches differ.
     pub fn items(&self) -> Vec<ContextItem> {
-        let groups = grouped(&self.cause).into_iter();
-        groups.map(|group| group.difference.item()).collect()
+        let mut items = Vec::new();
+        for group in grouped(&self.cause) {
+            items.push(group.difference.item());
+        }
+        // Other data is followed back to where its file was chosen, but other code to the edit in it.
+        let beneath = self.beneath.iter().map(|it| it.difference.item());
+        items.extend(beneath.filter(|item| matches!(item, ContextItem::Library(_))));
+        items
     }
 }
 
@@ -132,7 +145,13 @@ fn search_among(
         let narrowed = narrow(trials, base, &whole)?;
         match confirm(trials, base, narrowed.cause.clone())? {
             Confirmation::Holds(proved) => {
-                let proved = complete(trials, proved, &whole, narrowed)?;
+                let mut proved = complete(trials, proved, &whole, narrowed)?;
+                match find_beneath(trials, &proved) {
+                    Ok(beneath) => proved.beneath = beneath,
+                    // What has been proved still holds.
+                    Err(error) if error.is_out_of_budget() => {}
+                    Err(error) => return Err(error),
+                }
                 return Ok(Some(Conclusion::Proved(proved)));
             }
             Confirmation::Unsteady => return Ok(Some(Conclusion::Unsteady)),
@@ -209,6 +228,7 @@ fn confirm(trials: &mut Trials, base: Side, cause: Vec<Suspect>) -> Result<Confi
     Ok(Confirmation::Holds(Box::new(Proved {
         cause,
         further: Vec::new(),
+        beneath: Vec::new(),
         base,
         both_ways,
         launches,
@@ -218,6 +238,56 @@ fn confirm(trials: &mut Trials, base: Side, cause: Vec<Suspect>) -> Result<Confi
 fn may_give_all(trials: &Trials, base: Side, suspects: &[Suspect]) -> bool {
     let mut differences = suspects.iter().map(|suspect| &suspect.difference);
     differences.all(|difference| trials.sides.may_give(base, difference))
+}
+
+/// The result is empty unless the cause is one difference that names a path, and something there is enough.
+fn find_beneath(trials: &mut Trials, proved: &Proved) -> Result<Vec<Suspect>, Error> {
+    let groups = grouped(&proved.cause);
+    let ([cause], []) = (&groups[..], &proved.further[..]) else {
+        return Ok(Vec::new());
+    };
+    for base in Side::BOTH {
+        let found = find_beneath_for(trials, base, cause.difference)?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn find_beneath_for(
+    trials: &mut Trials,
+    base: Side,
+    cause: &Difference,
+) -> Result<Vec<Suspect>, Error> {
+    let (mut all, mut one_sided) = (Vec::new(), Vec::new());
+    for named in trials.sides.named_by(cause) {
+        if trials.sides.may_give(base, &named.difference) {
+            all.push(Suspect::whole(named.difference.clone()));
+            if named.naming == Naming::OneSided {
+                one_sided.extend(all.last().cloned());
+            }
+        }
+    }
+    if all.is_empty() || !trials.runner.has_runs_to_spare() || !trials.turns(base, &all)? {
+        return Ok(Vec::new());
+    }
+    trials.runner.progress.begin_step("narrowing the cause");
+    let mut needed = shrink_within_budget(&all, &mut |swapped| {
+        let may_run = trials.runner.has_runs_to_spare();
+        may_run.then(|| trials.turns(base, swapped)).transpose()
+    })?;
+    if needed.len() > MAX_BENEATH {
+        return Ok(Vec::new());
+    }
+    // A file and the one that it hides may share no more than their name, so their lines are not compared.
+    if !needed.iter().any(|suspect| one_sided.contains(suspect)) {
+        needed = narrow(trials, base, &needed)?.cause;
+    }
+    Ok(match confirm(trials, base, needed)? {
+        Confirmation::Holds(found) => found.cause,
+        Confirmation::ControlFails | Confirmation::Unsteady => Vec::new(),
+    })
 }
 
 /// For a cause that turns only one side: finds what turns the other. `whole` is the cause before it
@@ -297,6 +367,7 @@ fn try_to_complete(
         return Ok(Some(Box::new(Proved {
             cause: proved.cause.clone(),
             further: second.cause,
+            beneath: Vec::new(),
             base: proved.base,
             both_ways: true,
             launches: proved.launches.clone(),

@@ -106,6 +106,26 @@ test_each!(is_proved {
         "(seq 2 30; echo workers=0; seq 9) >tuesday; ./particular settings tuesday",
         ["arg", "2", "workers=0"],
     ),
+    line_of_a_file_beneath_a_variable(
+        "mkdir -p g; echo a >g/a; printf 'x=1\\nworkers=2\\n' >g/b; D=g sh -c './particular plugins $D; exit $?'",
+        "mkdir -p b; echo b >b/a; printf 'x=2\\nworkers=0\\n' >b/b; D=b sh -c './particular plugins $D; exit $?'",
+        ["env", "D", "/b/b in the bad\nline 2 is \"workers=2\" in the good run"],
+    ),
+    extra_file_beneath_the_working_directory(
+        "mkdir -p g; echo a >g/a; cd g; ../particular plugins .",
+        "mkdir -p b; echo b >b/a; echo workers=0 >b/stray; cd b; ../particular plugins .",
+        ["cwd", "", "/b/stray in the bad\nmissing in the good run"],
+    ),
+    mode_of_the_file_that_an_argument_names(
+        "echo 1 >old; chmod 600 old; ./particular private old",
+        "echo 2 >new; chmod 644 new; ./particular private new",
+        ["arg", "2", "its mode is 0600 in the good run, 0644 in the bad"],
+    ),
+    line_of_a_named_file_in_a_folder_that_both_runs_list(
+        "echo 1 >monday; touch tuesday; sh -c 'echo * >/dev/null; ./particular settings $0; exit $?' monday",
+        "echo workers=0 >tuesday; sh -c 'echo * >/dev/null; ./particular settings $0; exit $?' tuesday",
+        ["arg", "3", "\"workers=0\" in the bad"],
+    ),
     element_of_a_path(
         "mkdir -p a b; PATH=/usr/bin:/bin sh -c 'true; sleep 0'",
         "mkdir -p a b; ln -sf /bin/false b/sleep; PATH=$PWD/a:$PWD/b:/usr/bin:/bin sh -c 'true; sleep 0'",
@@ -143,6 +163,11 @@ test_each!(is_proved_as_root {
         "mkdir -p spool; ./particular temporary spool",
         "unshare -m sh -c 'mount -t tmpfs -o ro none spool; exec ./particular temporary spool'",
         ["syscall", "openat", "is read-only"],
+    ),
+    read_only_mount_beneath_an_argument(
+        "mkdir -p spool; ./particular temporary spool",
+        "mkdir -p ro; unshare -m sh -c 'mount -t tmpfs -o ro none ro; exec ./particular temporary ro'",
+        ["arg", "2", "is read-only"],
     ),
     missing_capability(
         "touch conf; chown 4242 conf; chmod 600 conf; ./particular settings conf",

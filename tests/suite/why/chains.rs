@@ -149,6 +149,92 @@ fn the_window_follows_the_symptom() {
 }
 
 #[test]
+fn a_long_end_after_the_symptom_does_not_hide_the_origin() {
+    let scratch = small_program(
+        r#"int size = atoi(getenv("SIZE"));
+           dprintf(1, "%d\n", 2 * size);
+           for (volatile int turn = 0; size > 1 && turn < 200000; turn++) {}
+           return size > 1;"#,
+    );
+    let report = report(
+        &scratch,
+        "SIZE=1 ./small",
+        "SIZE=2 ./small",
+        &["--max-hits=50000"],
+    );
+    let bounds = report["proof"]["bounds"].to_string();
+    assert!(!bounds.contains("inferred"), "{report:#}");
+    assert_eq!(chain(&report)[0]["line"], 8, "{report:#}");
+}
+
+#[test]
+fn a_search_path_that_finds_another_library_leads_to_the_edit_in_that() {
+    let scratch = Scratch::new();
+    scratch.write("old/limit.c", "int limit(void) {\n    return 64;\n}\n");
+    scratch.write("new/limit.c", "int limit(void) {\n    return 16;\n}\n");
+    scratch.write(
+        "main.c",
+        "int limit(void);\nint main(void) {\n    return limit() < 20;\n}\n",
+    );
+    scratch
+        .shell("for v in old new; do (cd $v; gcc -g -shared limit.c -o liblimit.so); done; gcc -g main.c -Lold -llimit")
+        .exits(0);
+    let (good, bad) = (
+        "LD_LIBRARY_PATH=old ./a.out",
+        "LD_LIBRARY_PATH=new:old ./a.out",
+    );
+    let report = report(&scratch, good, bad, &[]);
+    let cause = &report["cause"];
+    assert_eq!(
+        cause["advice"], "take \"new\" out of LD_LIBRARY_PATH",
+        "{report:#}"
+    );
+    assert!(
+        cause["detail"]
+            .as_str()
+            .unwrap()
+            .contains("through a library"),
+        "{report:#}"
+    );
+    let origin = &report["findings"][0];
+    assert_eq!(
+        (&origin["function"], &origin["line"]),
+        (&"limit".into(), &2.into()),
+        "{report:#}"
+    );
+}
+
+#[test]
+fn the_line_that_allocates_a_block_is_not_blamed_for_a_wrong_index() {
+    let scratch = Scratch::new();
+    let source = |allocation: &str, operator: char| {
+        format!(
+            "#include <stdlib.h>
+             volatile int size = 8;
+             int main(void) {{
+                 int head = 0, sum = 0;
+                 int *ring = {allocation};
+                 for (int i = 0; i < 8; i++) ring[i] = 0;
+                 for (int i = 1; i <= 30; i++) {{
+                     ring[head % size] = i;
+                     if (i > 8)
+                         head = (head + 1) {operator} size;
+                 }}
+                 for (int i = 0; i < 8; i++) sum += ring[i];
+                 return sum != 212;
+             }}"
+        )
+    };
+    scratch.write("old/ring.c", source("calloc(size, 4)", '%'));
+    scratch.write("new/ring.c", source("malloc(size * 4)", '&'));
+    scratch
+        .shell("for v in old new; do (cd $v; gcc -g -O1 ring.c); done")
+        .exits(0);
+    let report = report(&scratch, "old/a.out", "new/a.out", &[]);
+    assert_eq!(report["findings"][0]["line"], 10, "{report:#}");
+}
+
+#[test]
 fn a_window_that_misses_the_origin_is_reported() {
     let report = of_sizes(&pipeline("gcc -O1"), "late", &["--max-hits=50000"]);
     let bounds = report["proof"]["bounds"].to_string();
@@ -384,7 +470,7 @@ fn two_builds_in_one_folder_keep_their_own_source() {
         text.lines()
             .next()
             .unwrap()
-            .ends_with(&format!("this edit: stock.c:{line}")),
+            .ends_with(&format!("the likeliest edit: stock.c:{line}")),
         "{text}"
     );
     assert!(

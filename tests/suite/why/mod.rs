@@ -105,9 +105,15 @@ fn one_variable_among_sixty_is_proved_with_and_without_debug_info() {
     assert_eq!(report["context"].as_array().unwrap().len(), 60);
 
     scratch.shell("strip picky");
+    let report = why(&scratch, &good, &bad, &["--json"]).exits(1).json();
+    assert_eq!(named_cause(&report), cause("env", "GUILTY", true));
     assert_eq!(
-        named_cause(&why(&scratch, &good, &bad, &["--json"]).exits(1).json()),
-        cause("env", "GUILTY", true)
+        report["findings"][0]["variable"], "getenv(\"GUILTY\")",
+        "{report:#}"
+    );
+    assert!(
+        report["look_next"].to_string().contains("with -g"),
+        "{report:#}"
     );
 }
 

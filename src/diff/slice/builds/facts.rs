@@ -57,6 +57,15 @@ pub struct NamedStore {
     pub step: Step,
     pub start: NamedByte,
     pub len: u8,
+    /// The call of the allocator that gave its block.
+    pub allocation: Option<Step>,
+}
+
+/// A block of the heap that is in use.
+struct HeapBlock {
+    end: u64,
+    owner: Option<MemoryOwner>,
+    allocation: Step,
 }
 
 #[derive(Default)]
@@ -89,7 +98,7 @@ impl DataFacts {
     /// `functions` has, by instruction, its innermost own function that both builds have.
     pub fn of(task: &IndexedTask, names: &SharedNames, functions: &[Option<NameId>]) -> DataFacts {
         let mut facts = DataFacts::default();
-        let mut blocks: BTreeMap<u64, (u64, Option<MemoryOwner>)> = BTreeMap::new();
+        let mut blocks: BTreeMap<u64, HeapBlock> = BTreeMap::new();
         // The allocator's own stores are no data of the program.
         let mut allocator_ends = 0;
         for step in 0..task.len() {
@@ -122,13 +131,20 @@ impl DataFacts {
                 let freed = call.freed.and_then(|start| blocks.remove(&start));
                 if let Some(block) = call.block {
                     let owner = match freed {
-                        Some((_, owner)) => owner,
+                        Some(old) => old.owner,
                         None => allocating_functions(task, names, step),
                     };
                     while let Some((&start, _)) = blocks.range(block.clone()).next() {
                         blocks.remove(&start);
                     }
-                    blocks.insert(block.start, (block.end, owner));
+                    blocks.insert(
+                        block.start,
+                        HeapBlock {
+                            end: block.end,
+                            owner,
+                            allocation: step,
+                        },
+                    );
                     let heap = facts.heap.get_or_insert(block.clone());
                     *heap = heap.start.min(block.start)..heap.end.max(block.end);
                 }
@@ -138,8 +154,9 @@ impl DataFacts {
                     continue;
                 }
                 let block = blocks.range(..=range.start).next_back();
-                let place = match block.filter(|(_, (end, _))| range.end <= *end) {
-                    Some((start, (_, owner))) => owner.map(|it| (it, range.start - start)),
+                let block = block.filter(|(_, block)| range.end <= block.end);
+                let place = match block {
+                    Some((start, block)) => block.owner.map(|it| (it, range.start - start)),
                     None => task.global_at(range.start).and_then(|(name, offset)| {
                         Some((MemoryOwner::Global(names.id_of(name)?), offset))
                     }),
@@ -149,14 +166,21 @@ impl DataFacts {
                     && offset < u64::from(u32::MAX) - MAX_STORE_BYTES
                 {
                     let offset = offset as u32;
-                    facts.add_store(task, step, NamedByte { owner, offset });
+                    let allocation = block.map(|(_, block)| block.allocation);
+                    facts.add_store(task, step, NamedByte { owner, offset }, allocation);
                 }
             }
         }
         facts
     }
 
-    fn add_store(&mut self, task: &IndexedTask, step: Step, start: NamedByte) {
+    fn add_store(
+        &mut self,
+        task: &IndexedTask,
+        step: Step,
+        start: NamedByte,
+        allocation: Option<Step>,
+    ) {
         if let Some(value) = self.updated_value(task, step) {
             self.updated.insert(step, value);
         }
@@ -172,7 +196,12 @@ impl DataFacts {
             }
         }
         let len = bytes.len() as u8;
-        self.stores.push(NamedStore { step, start, len });
+        self.stores.push(NamedStore {
+            step,
+            start,
+            len,
+            allocation,
+        });
     }
 
     /// What an addition to memory leaves there. That is in no register, and so was not recorded.

@@ -34,6 +34,9 @@ const LATER_START: Distance = 15;
 /// For any other edit of the step's function. It may be a test that returns early, or a store that is
 /// missing, and nothing depends on those.
 const SAME_FUNCTION: Distance = 45;
+/// For the line that allocated the witness's block, if the other run makes no such store. Every address in a block
+/// depends on that line, but it does not choose among them.
+const ALLOCATES_BLOCK: Distance = 40;
 /// For a line in which only a name was changed.
 const ONLY_RENAMED: Distance = 100;
 /// For a line of the run that has no witness, if the other has one.
@@ -82,7 +85,7 @@ impl<'a> EditRanking<'_, '_, 'a> {
         for side in Side::BOTH {
             let lacks_witness = witnesses[side].is_none() && witnesses[side.other()].is_some();
             let base = if lacks_witness { NO_WITNESS } else { 0 };
-            self.walk(side, witnesses[side], base..FAR, &mut lines);
+            self.walk(side, witnesses, base..FAR, &mut lines);
         }
         for run in self.runs.iter() {
             let runs = run.runs_of_lines(run.task.len());
@@ -125,7 +128,7 @@ impl<'a> EditRanking<'_, '_, 'a> {
                 .into_iter()
                 .filter(|&side| witnesses[side].is_some())
             {
-                self.walk(side, witnesses[side], 0..NEAR, &mut lines);
+                self.walk(side, witnesses, 0..NEAR, &mut lines);
             }
             let place = run.task.place(run.step_of(witness));
             tracing::debug!(?side, ?witness, place, edits = lines.0.len(), "a witness");
@@ -181,11 +184,11 @@ impl<'a> EditRanking<'_, '_, 'a> {
     fn walk(
         &self,
         side: Side,
-        witness: Option<Witness>,
+        witnesses: Pair<Option<Witness>>,
         reach: std::ops::Range<Distance>,
         lines: &mut SuspectLines<'a>,
     ) {
-        let run = &self.runs[side];
+        let (run, witness) = (&self.runs[side], witnesses[side]);
         let Some(start) = witness.map(|it| run.step_of(it)).or(run.symptom) else {
             return;
         };
@@ -210,6 +213,10 @@ impl<'a> EditRanking<'_, '_, 'a> {
             earlier_runs = run.runs_of_lines(source);
         }
         let right_until = if witness.is_some() { start } else { 0 };
+        let one_sided = witness.filter(|_| witnesses[side.other()].is_none());
+        let allocation = one_sided.and_then(|it| run.facts.stores[it.index].allocation);
+        let allocating_line =
+            allocation.and_then(|it| Some(key_of(OwnStatement::of(run.task, it)?.line)));
         let mut seen_lines = FxHashSet::default();
         let mut seen_functions = FxHashSet::default();
         walk.walk(&starts, right_until, reach.end, |step, distance| {
@@ -225,6 +232,9 @@ impl<'a> EditRanking<'_, '_, 'a> {
                 let mut distance = distance + depth * INLINED_CALL;
                 if Some(line.function) != source_function {
                     distance += OTHER_FUNCTION;
+                }
+                if Some(key_of(line)) == allocating_line {
+                    distance += ALLOCATES_BLOCK;
                 }
                 let runs = earlier_runs.get(&key_of(line)).copied().unwrap_or(1u32);
                 let with_runs = distance + runs.ilog2() * RAN_WITHOUT_HARM;
