@@ -144,6 +144,7 @@ pub(super) fn report_on<'a>(
         good: runs.good,
         bad: runs.bad,
         caveats,
+        edited_lines: advice::edited_lines(&keyed),
         is_unfinished: lessons.is_unfinished || comparison.is_stopped,
         ..Report::default()
     };

@@ -5,6 +5,7 @@
 
 use super::answer::Answer;
 use super::commands::UserCommands;
+use super::differences::describe::excerpt;
 use super::error::Error;
 use super::locate::examine::{Examination, Examined};
 use super::locate::follow::{SymptomFollower, selection_along};
@@ -360,6 +361,11 @@ impl<'c> Investigation<'c> {
             report.look_next.clear();
         } else if !options.selection.names_places() {
             replace_advice(&mut report, &traces.bad);
+        }
+        // An edit may change only a value that no variable holds, as that of a `return`.
+        if self.judge.is_some() && report.findings.is_empty() && !report.edited_lines.is_empty() {
+            let lines = excerpt(report.edited_lines.join(", "));
+            report.look_next = vec![format!("look at the edited lines that ran: {lines}")];
         }
         Answer {
             report,

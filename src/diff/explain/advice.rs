@@ -57,6 +57,18 @@ pub fn caveats(keyed: &KeyedTraces, comparison: &TraceComparison) -> Vec<String>
     caveats
 }
 
+/// The lines that ran in the bad build and are not in the good one, each as `file:line`.
+pub fn edited_lines(keyed: &KeyedTraces) -> Vec<String> {
+    let mut places = BTreeSet::new();
+    for probe in keyed.sides.bad.probes() {
+        if probe.is_edited && !probe.is_left_out {
+            places.insert((base_name(&probe.file), probe.line));
+        }
+    }
+    let shown = |(file, line): &(&str, u32)| format!("{}:{line}", escaped(file));
+    places.iter().map(shown).collect()
+}
+
 /// What to try when something differs, but no finding stands in traced code.
 pub fn look_next(report: &Report, bad: &Trace) -> Vec<String> {
     let differs =

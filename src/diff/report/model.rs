@@ -41,6 +41,9 @@ pub struct Report {
     pub caveats: Vec<String>,
     /// What to try, when the traced code does not explain the difference.
     pub look_next: Vec<String>,
+    /// Of two builds: the lines that were edited and have run.
+    #[serde(skip)]
+    pub edited_lines: Vec<String>,
     /// `Options::bound` stopped the comparison.
     #[serde(skip)]
     pub is_unfinished: bool,
@@ -67,6 +70,7 @@ impl Default for Report {
             bad: RunSummary::default(),
             caveats: Vec::new(),
             look_next: Vec::new(),
+            edited_lines: Vec::new(),
             is_unfinished: false,
             secrets: Secrets::default(),
         }

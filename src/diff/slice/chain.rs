@@ -109,19 +109,29 @@ fn search_tasks(
         _ => false,
     };
     let runs_other_program = good.id(0) != bad.id(0) && !steps.bad.lacks_start;
-    if (cause.is_empty() || cause.iter().any(is_code) || runs_other_program)
-        && let Some(EditChain { links, others }) = find_edit(Pair::new(&good, &bad), &symptoms[0])
-    {
-        return Some(TaskChain {
+    let edit = || {
+        let EditChain { links, others } = find_edit(Pair::new(&good, &bad), &symptoms[0])?;
+        Some(TaskChain {
             links,
             is_whole: true,
             ends_in_crash: matches!(symptoms[0], Symptom::Crash { .. }),
             other_edits: others,
             library_step: None,
             child: None,
-        });
+        })
+    };
+    let is_about_code = cause.is_empty() || cause.iter().any(is_code) || runs_other_program;
+    if is_about_code && let Some(chain) = edit() {
+        return Some(chain);
     }
     let path = DependenceSearch::run(Pair::new(&good, &bad), &symptoms, cause)?;
+    // The cause has chosen the code, as an argument does that names a plug-in.
+    if !is_about_code
+        && path.origin == PathOrigin::OtherBuild
+        && let Some(chain) = edit()
+    {
+        return Some(chain);
+    }
     let tasks = Pair::new(&*good, &*bad);
     let mut part = TaskChain {
         links: PathLifter { tasks }.lift(&path),

@@ -174,7 +174,7 @@ fn a_search_path_that_finds_another_library_leads_to_the_edit_in_that() {
     scratch.write("new/limit.c", "int limit(void) {\n    return 16;\n}\n");
     scratch.write(
         "main.c",
-        "int limit(void);\nint main(void) {\n    return limit() < 20;\n}\n",
+        "int limit(void);\nint main(void) {\n    if (limit() < 20)\n        return 3;\n}\n",
     );
     scratch
         .shell("for v in old new; do (cd $v; gcc -g -shared limit.c -o liblimit.so); done; gcc -g main.c -Lold -llimit")
@@ -232,6 +232,61 @@ fn the_line_that_allocates_a_block_is_not_blamed_for_a_wrong_index() {
         .exits(0);
     let report = report(&scratch, "old/a.out", "new/a.out", &[]);
     assert_eq!(report["findings"][0]["line"], 10, "{report:#}");
+}
+
+/// `link` makes `$v/check` of `check.c` and `$v/round.c`, and `run` runs the build in `$v`.
+fn a_loop_that_ends_on_a_wrong_result_leads_to_the_edit(link: &str, run: &str) {
+    let scratch = Scratch::new();
+    for (folder, half) in [("old", 5), ("new", 4)] {
+        let source =
+            format!("int rounded(int x) {{\n int half = {half};\n return (x + half) / 10;\n}}\n");
+        scratch.write(&format!("{folder}/round.c"), source);
+    }
+    scratch.write(
+        "check.c",
+        "int rounded(int), (*call)(int) = ROUNDED;
+         int main(int argc, char **argv) {
+             if (argc > 1) call = dlsym(dlopen(argv[1], RTLD_NOW), \"rounded\");
+             for (int i = 0; i < 9; i++)
+                 if (call(i) != (i >= 5))
+                     return 3;
+         }",
+    );
+    scratch
+        .shell(&format!(
+            "CC='gcc -g -include dlfcn.h'; for v in old new; do {link}; done"
+        ))
+        .exits(0);
+    let [good, bad] = ["old", "new"].map(|folder| run.replace("$v", folder));
+    let report = report(&scratch, &good, &bad, &[]);
+    let origin = &report["findings"][0];
+    assert!(origin["edit"] == true && origin["line"] == 2, "{report:#}");
+}
+
+test_each!(a_loop_that_ends_on_a_wrong_result_leads_to_the_edit {
+    in_the_program("$CC -DROUNDED=rounded check.c $v/round.c -o $v/check", "$v/check"),
+    in_the_library_of_a_stripped_program(
+        "$CC -shared $v/round.c -o $v/libround.so; $CC -s -DROUNDED=rounded check.c -L$v -lround",
+        "LD_LIBRARY_PATH=$v ./a.out",
+    ),
+    in_a_plug_in("$CC -shared $v/round.c -o $v/p.so; $CC -DROUNDED=0 check.c", "./a.out $v/p.so"),
+});
+
+#[test]
+fn without_a_finding_the_edited_lines_that_ran_are_named() {
+    let scratch = Scratch::new();
+    for (folder, count) in [("old", 3), ("new", 2)] {
+        let source = format!("int main(void) {{\n return !printf(\"%d\", {count});\n}}\n");
+        scratch.write(&format!("{folder}/count.c"), source);
+    }
+    scratch
+        .shell("for v in old new; do (cd $v; gcc -g -include stdio.h count.c); done")
+        .exits(0);
+    let report = report(&scratch, "old/a.out", "new/a.out", &["--function", "main"]);
+    assert!(
+        report["look_next"].to_string().contains("ran: count.c:2"),
+        "{report:#}"
+    );
 }
 
 #[test]

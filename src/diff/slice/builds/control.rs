@@ -9,6 +9,16 @@ const NO_PARENT: Step = Step::MAX;
 
 pub struct ControlParents(Vec<Step>);
 
+/// Whether the other run, in its own build, went another way at a branch.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OtherWay {
+    Unlikely,
+    /// The branch was edited, or the line that it leads to.
+    Possible,
+    /// That run never came to the line that it leads to.
+    Taken,
+}
+
 /// A branch whose ways have not met again.
 struct OpenBranch {
     step: Step,
@@ -29,10 +39,14 @@ fn has_been_thrown_to(task: &TaskRun, step: Step) -> bool {
 }
 
 impl ControlParents {
-    /// A branch that went one way all through the run decides nothing, unless `may_go_otherwise` says
-    /// so of it.
-    pub fn of(task: &TaskRun, mut may_go_otherwise: impl FnMut(Step) -> bool) -> ControlParents {
-        let joins = Joins::of(task, &[]);
+    /// A branch that went one way all through the run decides nothing, unless the `other` run may have gone
+    /// another. In code that both have, as in a program with two builds of its library, its steps show that.
+    pub fn of(
+        task: &TaskRun,
+        other: &TaskRun,
+        mut other_way: impl FnMut(Step) -> OtherWay,
+    ) -> ControlParents {
+        let joins = Joins::of(task, &[other]);
         let mut parents = Vec::with_capacity(task.len() as usize);
         let mut open: Vec<OpenBranch> = Vec::new();
         for step in 0..task.len() {
@@ -64,9 +78,17 @@ impl ControlParents {
             }
             let mut join = joins.after(task.id(step));
             if !joins.has_gone_two_ways(task.id(step)) {
-                if !may_go_otherwise(step) {
+                if other_way(step) == OtherWay::Unlikely {
                     continue;
                 }
+                join = None;
+            } else if join == Some(task.id(step + 1)) && other_way(step) == OtherWay::Taken {
+                // A loop that this run left only on a failure seems to have no other way out. The earlier iterations
+                // must not end here either, since that would end this branch with them.
+                while open
+                    .pop_if(|it| it.join == join && it.frame == frame)
+                    .is_some()
+                {}
                 join = None;
             }
             // The one that it replaces is its parent, and so is not lost.

@@ -33,13 +33,19 @@ pub fn find_edit(tasks: Pair<&IndexedTask>, symptom: &Symptom) -> Option<EditCha
     };
     let functions: Vec<Option<NameId>> = code.instructions.iter().map(function_of).collect();
     let facts = Pair::in_parallel(|side| DataFacts::of(tasks[side], &names, &functions));
-    let runs = Pair::in_parallel(|side| BuildRun::new(side, tasks[side], &facts, &edits, symptom));
+    let runs = Pair::in_parallel(|side| BuildRun::new(side, tasks, &facts, &edits, symptom));
     let ranking = EditRanking {
         runs: &runs,
         edits: &edits,
         functions: &functions,
     };
     let (suspects, witnesses) = ranking.rank();
+    tracing::debug!(
+        edits = ?runs.each_ref().map(|run| run.edits.len()),
+        functions = ?runs.each_ref().map(|run| run.mattering_functions.len()),
+        suspects = suspects.len(),
+        "ranked the edits that ran, in the functions on which the symptom depends"
+    );
 
     let lifter = PathLifter {
         tasks: tasks.map(|task| &**task),

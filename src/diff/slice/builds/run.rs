@@ -1,6 +1,6 @@
 //! One of two runs of different builds: what its symptom depends on, and what it stores wrongly.
 
-use super::control::ControlParents;
+use super::control::{ControlParents, OtherWay};
 use super::edits::{LineChange, SourceEdits};
 use super::facts::{DataFacts, HistoryReader, NamedByte};
 use super::reach::depended_on;
@@ -58,16 +58,17 @@ pub struct BuildRun<'r, 'a> {
 impl<'r, 'a> BuildRun<'r, 'a> {
     pub fn new(
         side: Side,
-        task: &'r IndexedTask<'a>,
+        tasks: Pair<&'r IndexedTask<'a>>,
         facts: &'r Pair<DataFacts>,
         edits: &SourceEdits,
         symptom: &Symptom,
     ) -> BuildRun<'r, 'a> {
+        let task = tasks[side];
         let mut run = BuildRun {
             side,
             task,
             facts: &facts[side],
-            control: control_parents(side, task, edits),
+            control: control_parents(side, tasks, edits),
             symptom: symptom_step(side, task, symptom),
             witnesses: Vec::new(),
             edits: Vec::new(),
@@ -220,9 +221,9 @@ fn symptom_step(side: Side, task: &IndexedTask, symptom: &Symptom) -> Option<Ste
     }
 }
 
-/// A branch that went one way all through this run may have gone the other in the other run: if it
-/// was edited, or if that run never came to the line that it leads to.
-fn control_parents(side: Side, task: &IndexedTask, edits: &SourceEdits) -> ControlParents {
+/// The lines tell what the other run has made of each branch.
+fn control_parents(side: Side, tasks: Pair<&IndexedTask>, edits: &SourceEdits) -> ControlParents {
+    let task = tasks[side];
     let code = task.code;
     let mut run_by_other: FxHashSet<LineKey> = FxHashSet::default();
     for instruction in code.instructions.iter().filter(|it| it.side != side) {
@@ -235,21 +236,26 @@ fn control_parents(side: Side, task: &IndexedTask, edits: &SourceEdits) -> Contr
             .find(CodeLine::is_own)
             .filter(|_| is_in_own_build)
     };
-    let may_go_otherwise = |branch: Step| {
+    let other_way = |branch: Step| {
         let Some(next) = own_line(branch + 1) else {
-            return false;
+            return OtherWay::Unlikely;
         };
         let other_file = edits.other_file(side, next).map(|(index, _)| index);
-        let is_run_by_other = match edits.change(side, next) {
-            LineChange::Same(number) => run_by_other.contains(&(other_file, number)),
-            _ => false,
+        let LineChange::Same(number) = edits.change(side, next) else {
+            return OtherWay::Possible;
         };
-        !is_run_by_other || own_line(branch).is_some_and(|it| edits.change(side, it).is_edit())
+        if !run_by_other.contains(&(other_file, number)) {
+            OtherWay::Taken
+        } else if own_line(branch).is_some_and(|it| edits.change(side, it).is_edit()) {
+            OtherWay::Possible
+        } else {
+            OtherWay::Unlikely
+        }
     };
     let mut known = FxHashMap::default();
-    ControlParents::of(task, |branch| {
+    ControlParents::of(task, tasks[side.other()], |branch| {
         *known
-            .entry(task.id(branch))
-            .or_insert_with(|| may_go_otherwise(branch))
+            .entry((task.id(branch), task.id(branch + 1)))
+            .or_insert_with(|| other_way(branch))
     })
 }
