@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times the tracing of scripts against each language's own way, and `why` on a small Python script.
 
-PySnooper must be importable by the Python that runs this, which is also the one that is measured.
+The Python that runs this is also the one that is measured. It needs PySnooper: `pip install pysnooper`.
 """
 
 import json

@@ -44,8 +44,8 @@ pub enum Note {
     Input(Input),
     /// What the run has found at a path. Only a trace with kept files has this and the next.
     File(Box<FoundFile>),
-    /// The run has changed the file at this path, or has connected to or bound this address. With
-    /// `was_refused`, a re-run tried to and was not allowed.
+    /// The run has changed the file at this path, or has tried to connect to or bind this address.
+    /// With `was_refused`, a re-run tried to and was not allowed.
     Changed {
         subject: Bytes,
         was_refused: bool,

@@ -10,6 +10,7 @@ use super::prove::trials::Trials;
 use super::run::rerun::{ObservedRun, RunStatus};
 use crate::base::{Bytes, Pair, Side, escaped};
 use crate::diff::{Cause, Report, Secrets};
+use indexmap::IndexSet;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -273,10 +274,13 @@ impl Proof {
                 "with some differences a run went neither way; say what a good run is with --check",
             );
         }
-        for suspect in explored.iter().flat_map(|known| &known.uncontrolled) {
+        let uncontrolled = explored.iter().flat_map(|known| &known.uncontrolled);
+        let phrases: IndexSet<String> = uncontrolled
+            .map(|suspect| suspect.difference.item().phrase())
+            .collect();
+        for phrase in phrases {
             self.say(format!(
-                "swapping {} turns a run, but the control does not hold",
-                suspect.difference.item().phrase()
+                "swapping {phrase} turns a run, but the control does not hold"
             ));
         }
         if let Some(subject) = trials.refused.first() {

@@ -32,7 +32,7 @@ pub struct Confinement {
 #[serde(default)]
 pub struct Namespace {
     pub id: u64,
-    /// Whether it is another than the machine's own. `None` if the recorder could not tell.
+    /// Whether it differs from the machine's own. `None` if the recorder could not tell.
     pub private: Option<bool>,
 }
 

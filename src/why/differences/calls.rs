@@ -7,7 +7,7 @@ use crate::arch::syscalls;
 use crate::attach::context::{FailureSubject, FailureSwap};
 use crate::base::{Bytes, Pair, Side};
 use crate::trace::context::{AnswerField, ClockKind, Context, Input, InputCall};
-use crate::why::run::files::absolute_path;
+use crate::why::run::files::{absolute_path, is_made_by_kernel};
 use crate::why::run::survey::{SurveyedInput, TraceSurvey};
 use indexmap::IndexMap;
 use rustc_hash::FxHashSet;
@@ -39,7 +39,8 @@ pub fn compare_stdin(runs: &RunsOfSides) -> Option<Difference> {
 /// or the kind of a descriptor. Those are swapped as what they are.
 fn comes_from_outside(input: &Input, errno: i32) -> bool {
     match errno {
-        libc::ENOENT => input.call == InputCall::Connect,
+        // A container or a changed root may lack `/proc`, few of whose files have stand-ins.
+        libc::ENOENT => input.call == InputCall::Connect || is_made_by_kernel(input.subject()),
         libc::EEXIST | libc::ENOTEMPTY | libc::ENOTDIR | libc::EISDIR => false,
         libc::EBADF | libc::ENOTTY | libc::ESPIPE | libc::EPIPE | libc::EFAULT => false,
         libc::ECHILD | libc::ESRCH | libc::EINTR | libc::EINPROGRESS | libc::ERANGE => false,

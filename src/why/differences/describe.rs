@@ -333,7 +333,10 @@ fn file_value(file: &FileDifference, side: Side, state: &FileState) -> Option<St
     let has_one_size = other.is_some_and(|other| other.size == state.size);
     Some(match file.aspect {
         FileAspect::Contents => match (state.kind, state.size) {
-            (None, _) => "missing".to_owned(),
+            (None, _) => match &state.link {
+                Some(link) => format!("a broken link to {link}"),
+                None => "missing".to_owned(),
+            },
             (Some(FileKind::Directory), _) => "a folder".to_owned(),
             (_, None) => "there".to_owned(),
             (_, Some(size)) => match (package_of(&file.paths[side], state), state.contents) {
@@ -393,7 +396,11 @@ fn file_advice(file: &FileDifference, is_edited: bool) -> String {
             .as_ref()
             .is_some_and(FileState::is_missing)
     };
+    let is_link = file.states.bad.as_ref().is_some_and(|it| it.link.is_some());
     let aspect = match file.aspect {
+        FileAspect::Contents if is_missing(Side::Bad) && is_link => {
+            return format!("remove the link {path}, or provide what it leads to");
+        }
         FileAspect::Contents if is_missing(Side::Bad) => return format!("provide {path}"),
         FileAspect::Contents if is_missing(Side::Good) => return format!("remove {path}"),
         FileAspect::Contents if is_edited => {

@@ -209,7 +209,9 @@ fn differs(aspect: FileAspect, records: Pair<&FileRecord>) -> bool {
     }
     let states = records.map(|record| &record.state);
     if states.any(|state| state.is_missing()) {
-        return aspect == FileAspect::Contents && !states.all(|state| state.is_missing());
+        // A link to nothing is still an entry of its folder.
+        let presence = states.map(|state| (state.is_missing(), state.link.is_some()));
+        return aspect == FileAspect::Contents && presence.good != presence.bad;
     }
     let has_other_contents = records.good.has_other_contents(records.bad);
     match aspect {

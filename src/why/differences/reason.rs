@@ -80,7 +80,7 @@ fn mount(failure: &OneSidedFailure, own: &Context) -> Option<FailureReason> {
         libc::ENOSPC => ("is full", format!("make room under {point}")),
         libc::EDQUOT => ("is over its quota", format!("make room under {point}")),
         libc::EXDEV => (
-            "is another than the one that the file comes from",
+            "is not the one that the file comes from",
             "keep both paths on one file system".to_owned(),
         ),
         _ if runs_code && mount.has_option("noexec") => (

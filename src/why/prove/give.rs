@@ -117,6 +117,10 @@ fn give_file(
             let entries = given.entries.iter().flatten();
             swap.order = Some(entries.map(|entry| entry.name.clone()).collect());
         }
+        FileAspect::Contents if given.is_missing() && given.link.is_some() => {
+            swap.stand_in = Some(StandIn::DanglingLink);
+            swap.link.clone_from(&given.link);
+        }
         FileAspect::Contents if given.is_missing() => swap.stand_in = Some(StandIn::Missing),
         FileAspect::Contents if given.kind == Some(FileKind::Directory) => {
             swap.stand_in = Some(StandIn::Folder);

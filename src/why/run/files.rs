@@ -135,12 +135,9 @@ impl FileTable {
 
     /// `None` for a file that the run has changed itself, or that the kernel makes up.
     fn record(&mut self, path: Bytes, program: usize, state: FileState) -> Option<&mut FileRecord> {
-        let is_made_up = ["/proc", "/sys", "/dev"]
-            .iter()
-            .any(|folder| path.as_path().starts_with(folder));
         let is_own = (path.as_path().ancestors())
             .any(|folder| self.changed.contains(&Bytes::from(folder.to_owned())));
-        if is_made_up || is_own {
+        if is_made_by_kernel(&path) || is_own {
             return None;
         }
         Some(self.records.entry(path).or_insert(FileRecord {
@@ -219,6 +216,12 @@ impl FileTable {
             }
         }
     }
+}
+
+/// Whether a path is in one of the file systems whose files the kernel makes up.
+pub fn is_made_by_kernel(path: &Bytes) -> bool {
+    let is_beneath = |folder| path.as_path().starts_with(folder);
+    ["/proc", "/sys", "/dev"].into_iter().any(is_beneath)
 }
 
 fn add_status(record: &mut FileRecord, input: &Input) {

@@ -81,6 +81,11 @@ test_each!(is_proved {
         "mkdir -p d; echo b >d/a; echo >d/b; echo workers=0 >d/a.bak; ./particular plugins d",
         ["file", "/d/a.bak", "missing in the good"],
     ),
+    link_to_nothing_in_a_folder(
+        "rm -rf d; mkdir d; echo a >d/a; ./particular plugins d",
+        "rm -rf d; mkdir d; echo b >d/a; ln -s gone d/b; ./particular plugins d",
+        ["file", "/d/b", "a broken link to gone in the bad"],
+    ),
     mode_that_is_looked_at(
         "echo 1 >key; chmod 600 key; ./particular private key",
         "echo 2 >key; chmod 644 key; ./particular private key",
@@ -168,6 +173,16 @@ test_each!(is_proved_as_root {
         "mkdir -p spool; ./particular temporary spool",
         "mkdir -p ro; unshare -m sh -c 'mount -t tmpfs -o ro none ro; exec ./particular temporary ro'",
         ["arg", "2", "is read-only"],
+    ),
+    file_of_a_sandbox_that_first_asks_a_server_in_vain(
+        "echo workers=2 >conf; unshare -n ./particular ask conf",
+        "echo workers=0 >conf; unshare -n ./particular ask conf",
+        ["file", "/conf", "workers=0"],
+    ),
+    missing_proc(
+        "./particular settings /proc/self/comm",
+        "unshare -m sh -c 'mount -t tmpfs none /proc; exec ./particular settings /proc/self/comm'",
+        ["syscall", "openat", "/comm) fails with ENOENT"],
     ),
     missing_capability(
         "touch conf; chown 4242 conf; chmod 600 conf; ./particular settings conf",

@@ -10,7 +10,7 @@ use super::stand_ins::StandIns;
 use super::streams::StandardStreams;
 use super::thread::{CallInProgress, CallingThread};
 use super::{answers, guard, listing, status, subject};
-use crate::arch::syscalls::{self, error_number};
+use crate::arch::syscalls;
 use crate::attach::target::context::{self, FileSwap, Reopen, Swaps};
 use crate::base::{Bytes, procfs};
 use crate::probe::{Needs, Syscall};
@@ -290,9 +290,7 @@ impl<'s> Boundary<'s> {
             self.complete(thread, &mut call, &mut input, finished);
             self.notes.push(Note::Input(input));
         }
-        if error_number(result).is_none_or(|errno| errno == libc::EINPROGRESS) {
-            self.note_changes(thread, &call);
-        }
+        self.note_changes(thread, &call, !syscalls::is_error(result));
         if syscalls::is_error(result) {
             return;
         }
@@ -386,13 +384,15 @@ impl<'s> Boundary<'s> {
         input.path.take_if(|path| *path == input.name);
     }
 
-    fn note_changes(&mut self, thread: &CallingThread, call: &CallInProgress) {
+    /// An address counts even if nothing answers there. A guarded re-run may then try it too, and gets
+    /// the same error.
+    fn note_changes(&mut self, thread: &CallingThread, call: &CallInProgress, has_succeeded: bool) {
         if !self.watches_paths {
             return;
         }
         let mut subjects = Vec::from_iter(subject::address(thread, call));
         for named in &call.paths {
-            if named.effect.changes_file() && self.own.add(named) {
+            if has_succeeded && named.effect.changes_file() && self.own.add(named) {
                 subjects.push(named.path.clone());
             }
         }

@@ -57,6 +57,7 @@ fn whole_listing(
         let position = entries.iter().position(|entry| entry.name == *name);
         let kind = match stand_in {
             StandIn::Missing => None,
+            StandIn::DanglingLink => Some(FileKind::Symlink),
             StandIn::Folder => Some(FileKind::Directory),
             StandIn::File { .. } => Some(FileKind::File),
         };

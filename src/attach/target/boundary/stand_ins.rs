@@ -99,7 +99,8 @@ impl<'s> StandIns<'s> {
             named.effect,
             PathEffect::Read | PathEffect::Update { reads: true }
         );
-        if is_read || named.effect == PathEffect::Inspect && matches!(stand_in, StandIn::Missing) {
+        let is_missing = matches!(stand_in, StandIn::Missing | StandIn::DanglingLink);
+        if is_read || named.effect == PathEffect::Inspect && is_missing {
             self.consulted.insert(named.path.clone());
         }
         let is_protected = self.guard.is_some_and(|rules| {
@@ -206,7 +207,8 @@ impl<'s> StandIns<'s> {
         if matches!(state, StandInState::Unused) {
             let real = view.metadata(path);
             let is_as_wanted = match stand_in {
-                StandIn::Missing => real.is_err(),
+                StandIn::Missing => real.is_err() && !view.outside_path(path).is_symlink(),
+                StandIn::DanglingLink => false,
                 StandIn::Folder => real.is_ok_and(|real| real.is_dir()),
                 StandIn::File { source, .. } => source.is_none() && real.is_ok(),
             };
@@ -233,6 +235,8 @@ fn make(stand_in: &StandIn, home: &Path, own: &Path, view: FileView) -> io::Resu
     let mut made = vec![home];
     match stand_in {
         StandIn::Missing => {}
+        // It leads into our folder, so that a write through it changes nothing of the user's.
+        StandIn::DanglingLink => std::os::unix::fs::symlink("../missing", own)?,
         StandIn::Folder => {
             fs::create_dir(own)?;
             made.push(own);

@@ -60,6 +60,8 @@ pub struct FileSwap {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum StandIn {
     Missing,
+    /// A symbolic link to nothing: its folder lists it, and it cannot be opened.
+    DanglingLink,
     /// An empty one, unless there really is a folder.
     Folder,
     File {
