@@ -30,6 +30,8 @@ const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
 
 /// For each regular file, when it was last written.
 type WriteTimes = BTreeMap<Bytes, SystemTime>;
+/// The steps of both runs, and the numbers of the steps that were kept.
+type WindowedLogs = (Pair<StepLog>, Range<u64>);
 
 pub struct SymptomFollower<'a, 'o> {
     pub runner: &'a mut Rerunner<'o>,
@@ -108,8 +110,8 @@ impl SymptomFollower<'_, '_> {
         Ok(Some(chain))
     }
 
-    /// The steps of both runs, within one window of this size.
-    fn record_both(&mut self, size: u64) -> Result<Option<(Pair<StepLog>, Range<u64>)>, Error> {
+    /// Keeps at most `size` steps of each run.
+    fn record_both(&mut self, size: u64) -> Result<Option<WindowedLogs>, Error> {
         let ending_at = |end: u64| end.saturating_sub(size)..end.max(size);
         let mut window = ending_at(0);
         let bad = self.record(Side::Bad, &window)?;
