@@ -2,9 +2,8 @@
 """Scores `stepdiff why` on pairs of runs of real programs, each of which differs for one known reason.
 
 Each case in cases.json is run twice: told the module and source files in which the runs part, and told only the
-program's name. The cause must be named, and proved if it is of a kind that a re-run can swap. The place is right if
-the first finding is in an accepted function, or without hints if one of the first three has one on its stack. The
-accepted functions are model-labelled.
+program's name. The cause must be named and proved. The place is right if the first finding is in an accepted function,
+or without hints if one of the first three has one on its stack. The accepted functions are model-labelled.
 
 Usage: cases.py [STEPDIFF [TEXT]], where TEXT picks the cases whose names contain it.
 
@@ -25,7 +24,6 @@ BARE = ["env", "-i", "PATH=/usr/bin:/bin"]
 # What differs between any desktop and any job, and is to blame for nothing.
 INNOCENT_GOOD = "export EDITOR=vi SESSION_SEAT=seat0; "
 INNOCENT_BAD = "export INVOCATION_ID=8f1c; "
-UNSWAPPABLE = {"file", "library", "other"}
 
 
 @dataclass
@@ -68,7 +66,7 @@ def ask(case: Case, hinted: bool) -> tuple[dict[str, Any], float]:
 
 def names_cause(case: Case, report: dict[str, Any]) -> bool:
     cause = report.get("cause")
-    if not cause or cause["confirmed"] == (case.kind in UNSWAPPABLE):
+    if not cause or not cause["confirmed"]:
         return False
     return any(
         part["kind"] == case.kind and f"/{part['name']}".endswith(f"/{case.cause}") for part in [cause, *cause["with"]]
