@@ -685,3 +685,16 @@ fn the_pieces_in_which_a_pipe_gives_its_data_are_no_difference() {
     program.agrees("whole halves");
     program.diverges("whole less");
 }
+
+#[test]
+fn two_ways_that_lead_to_one_line_are_told_apart() {
+    let program = Program::new("gcc -O0", "one_line.c", "");
+    program.record("good", "").record("bad", "FIRST=1");
+    let text = program.diff("good bad").exits(1).stdout;
+    for action in [
+        "goes on to line 8",
+        "goes on to another statement of line 8",
+    ] {
+        assert!(text.contains(action), "{text}");
+    }
+}

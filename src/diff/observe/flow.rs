@@ -53,13 +53,13 @@ impl OpenDivergence {
             }
         }
         let actions = || {
-            let mut actions = Pair::of(|side| {
-                next_action(&walkers[side], depth, decider, divergence.lengths[side])
-            });
+            let action = |side: Side, line_words: &str| {
+                let length = divergence.lengths[side];
+                next_action(&walkers[side], depth, decider, length, line_words)
+            };
+            let mut actions = Pair::of(|side| action(side, "line"));
             if actions.good == actions.bad {
-                actions.bad = actions
-                    .bad
-                    .replace("on to line", "on to another statement of line");
+                actions.bad = action(Side::Bad, "another statement of line");
             }
             actions
         };
@@ -358,12 +358,14 @@ fn is_indirect(walkers: &Pair<TaskWalker>, depth: usize) -> bool {
     depth == 0 || (walkers.good.stack.len() > depth && walkers.any(calls))
 }
 
-/// Completes "the good run …". `length` is how many events it runs alone.
+/// Completes "the good run …". `length` is how many events it runs alone. `line_words` stand before the number of
+/// a line of the same function.
 fn next_action(
     walker: &TaskWalker,
     depth: usize,
     decider: Option<&KeyedProbe>,
     length: u64,
+    line_words: &str,
 ) -> String {
     let Some(event) = walker.event() else {
         return match ending(walker.task()) {
@@ -383,7 +385,7 @@ fn next_action(
         Some(_) if event.probe.is_raise() => format!("raises an error at line {line}"),
         Some(_) if event.depth != event.kept => format!("calls {function}"),
         Some(decider) if decider.function == event.probe.function => {
-            format!("goes on to line {line}")
+            format!("goes on to {line_words} {line}")
         }
         Some(_) => {
             let file = escaped(base_name(&event.probe.file));

@@ -1,7 +1,7 @@
 //! Finds the differences in what the kernel answered: failures, facts of the machine, the clocks, and
 //! piped input.
 
-use super::difference::{Difference, OneSidedFailure, RunsOfSides};
+use super::difference::{Difference, OneSidedFailure, RunsOfSides, last_runs};
 use super::reason::reason_for;
 use crate::arch::syscalls;
 use crate::attach::context::{FailureSubject, FailureSwap};
@@ -19,10 +19,6 @@ const LEAST_CLOCK_DIFFERENCE: i64 = 2_000_000_000;
 /// enough to stand for the rest, and the one that ends a run is among them.
 const MAX_FAILURES: usize = 500;
 
-fn last<'s>(runs: &RunsOfSides<'s>, side: Side) -> &'s TraceSurvey {
-    runs[side][runs[side].len() - 1]
-}
-
 pub fn compare_stdin(runs: &RunsOfSides) -> Option<Difference> {
     let read = |survey: &'_ TraceSurvey| survey.streams[0].bytes.clone();
     let all: Pair<Vec<Vec<u8>>> = Pair::of(|side| runs[side].iter().map(|it| read(it)).collect());
@@ -31,7 +27,7 @@ pub fn compare_stdin(runs: &RunsOfSides) -> Option<Difference> {
     if !is_whole || !all.good.iter().all(differs) {
         return None;
     }
-    let values = Pair::of(|side| Bytes(read(last(runs, side))));
+    let values = Pair::of(|side| Bytes(read(last_runs(runs)[side])));
     Some(Difference::Stdin(values))
 }
 
@@ -137,12 +133,12 @@ fn counterpart(
 
 pub fn compare_failures(runs: &RunsOfSides, contexts: &Pair<Context>) -> Vec<Difference> {
     let by_run: Pair<Vec<_>> = Pair::of(|side| {
-        let other = last(runs, side.other());
+        let other = last_runs(runs)[side.other()];
         runs[side].iter().map(|run| failures(run, other)).collect()
     });
     let mut found = Vec::new();
     for side in [Side::Bad, Side::Good] {
-        let surveys = Pair::of(|side| last(runs, side));
+        let surveys = last_runs(runs);
         let latest = &by_run[side][by_run[side].len() - 1];
         // The failure that ends a run is mostly among its last.
         for (swap, surveyed) in latest.iter().rev() {
@@ -202,7 +198,7 @@ pub fn compare_answers(runs: &RunsOfSides) -> Vec<Difference> {
                 field,
                 path: path.cloned(),
                 values: Pair::new(*good_value, value).map(Bytes::clone),
-                process: last(runs, Side::Bad).name_of(program),
+                process: last_runs(runs).bad.name_of(program),
             });
         }
     }

@@ -8,6 +8,10 @@ use crate::why::run::survey::TraceSurvey;
 /// The surveys of each side's runs. Each side has at least one, and its last gives the values.
 pub type RunsOfSides<'s> = Pair<Vec<&'s TraceSurvey>>;
 
+pub fn last_runs<'s>(runs: &RunsOfSides<'s>) -> Pair<&'s TraceSurvey> {
+    runs.each_ref().map(|surveys| surveys[surveys.len() - 1])
+}
+
 #[derive(Clone, Debug)]
 pub enum Difference {
     Context(ContextDifference),

@@ -4,7 +4,7 @@
 //! that the runs change themselves must also be the same in all runs of a side. That leaves out what
 //! one run leaves behind for the next.
 
-use super::difference::{FileAspect, FileDifference, FileRole, RunsOfSides};
+use super::difference::{FileAspect, FileDifference, FileRole, RunsOfSides, last_runs};
 use crate::base::{Bytes, Pair, Side, is_library_name};
 use crate::trace::context::{FileKind, FileState};
 use crate::why::run::files::{FileRecord, NANOS_PER_SECOND};
@@ -30,7 +30,7 @@ pub fn compare(
     ignored: &[Bytes],
 ) -> Vec<FileDifference> {
     let comparison = FileComparison { runs, programs };
-    let last = comparison.last();
+    let last = last_runs(runs);
     let mut found = Vec::new();
     let mut one_sided = Pair::<Vec<Bytes>>::default();
     for path in all_paths(last) {
@@ -137,11 +137,7 @@ pub(super) struct FileComparison<'a> {
     pub programs: &'a Pair<Bytes>,
 }
 
-impl<'a> FileComparison<'a> {
-    pub fn last(&self) -> Pair<&'a TraceSurvey> {
-        Pair::of(|side| self.runs[side][self.runs[side].len() - 1])
-    }
-
+impl FileComparison<'_> {
     pub fn differences(&self, paths: Pair<Bytes>) -> Vec<FileDifference> {
         let records: Pair<Vec<FileRecord>> = Pair::of(|side| {
             let runs = self.runs[side].iter();
@@ -151,9 +147,12 @@ impl<'a> FileComparison<'a> {
         let Some(last) = records.each_ref().map(|all| all.last()).transpose() else {
             return Vec::new();
         };
-        let is_changed_by_a_run = Side::BOTH
-            .iter()
-            .any(|&side| self.last()[side].files.changed.contains(&paths[side]));
+        let is_changed_by_a_run = Side::BOTH.iter().any(|&side| {
+            last_runs(self.runs)[side]
+                .files
+                .changed
+                .contains(&paths[side])
+        });
         let mut found = Vec::new();
         for aspect in ASPECTS {
             let differs_from_all = |good| {
@@ -167,7 +166,7 @@ impl<'a> FileComparison<'a> {
             let is_left_by_a_run = is_changed_by_a_run && records.any(varies);
             if !is_left_by_a_run && records.good.iter().all(differs_from_all) {
                 let states = last.map(|record| Some(record.state.clone()));
-                let process = self.last().bad.name_of(last.bad.program);
+                let process = last_runs(self.runs).bad.name_of(last.bad.program);
                 found.push(self.difference(paths.clone(), aspect, states, process));
             }
         }
@@ -182,7 +181,7 @@ impl<'a> FileComparison<'a> {
         process: String,
     ) -> FileDifference {
         let is_loaded = |side: Side| {
-            let record = self.last()[side].files.records.get(&paths[side]);
+            let record = last_runs(self.runs)[side].files.records.get(&paths[side]);
             record.is_some_and(FileRecord::was_read_by_loader)
         };
         let role = if paths == *self.programs {

@@ -2,7 +2,7 @@
 //!
 //! That `HOME` is the cause says little. What the user must change is a line of some file under it.
 
-use super::difference::{Difference, FileAspect, RunsOfSides};
+use super::difference::{Difference, FileAspect, RunsOfSides, last_runs};
 use super::files::FileComparison;
 use crate::base::{Bytes, Pair, Side, cleaned};
 use crate::trace::context::{Context, ContextDifference};
@@ -51,7 +51,7 @@ pub fn find(
         let is_one_for_one = paths.all(|paths| paths.len() == 1);
         if is_one_for_one {
             let roots = paths.each_ref().map(|paths| paths[0].as_path());
-            for place in places_beneath(roots, &comparison) {
+            for place in places_beneath(roots, runs) {
                 let is_root = place.as_os_str().is_empty();
                 let naming = if is_root {
                     Naming::Itself
@@ -128,8 +128,8 @@ fn names(by: &ContextDifference, side: Side) -> Vec<&[u8]> {
 }
 
 /// The roots themselves, as the empty path, and what only one run came to beneath its own root.
-fn places_beneath<'a>(roots: Pair<&Path>, comparison: &FileComparison<'a>) -> IndexSet<&'a Path> {
-    let records = comparison.last().map(|survey| &survey.files.records);
+fn places_beneath<'a>(roots: Pair<&Path>, runs: &RunsOfSides<'a>) -> IndexSet<&'a Path> {
+    let records = last_runs(runs).map(|survey| &survey.files.records);
     let mut places = IndexSet::from([Path::new("")]);
     for side in [Side::Bad, Side::Good] {
         for path in records[side].keys() {

@@ -96,8 +96,10 @@ impl Sides {
 
     /// The differences to which this one leads by naming paths.
     pub fn named_by(&self, difference: &Difference) -> impl Iterator<Item = &NamedDifference> {
-        let is_by = move |named: &&NamedDifference| matches!(difference, Difference::Context(by) if *by == named.by);
-        self.named.iter().filter(is_by)
+        self.named.iter().filter(move |named| match difference {
+            Difference::Context(by) => *by == named.by,
+            _ => false,
+        })
     }
 
     fn keeps_arguments(&self, base: Side) -> bool {

@@ -240,6 +240,18 @@ fn may_give_all(trials: &Trials, base: Side, suspects: &[Suspect]) -> bool {
     differences.all(|difference| trials.sides.may_give(base, difference))
 }
 
+/// `all` turn `base`. Returns as few of them as still do, or what is left when no run can be spared.
+fn shrink_with_spare_runs(
+    trials: &mut Trials,
+    base: Side,
+    all: &[Suspect],
+) -> Result<Vec<Suspect>, Error> {
+    shrink_within_budget(all, &mut |swapped| {
+        let may_run = trials.runner.has_runs_to_spare();
+        may_run.then(|| trials.turns(base, swapped)).transpose()
+    })
+}
+
 /// The result is empty unless the cause is one difference that names a path, and something there is enough.
 fn find_beneath(trials: &mut Trials, proved: &Proved) -> Result<Vec<Suspect>, Error> {
     let groups = grouped(&proved.cause);
@@ -273,10 +285,7 @@ fn find_beneath_for(
         return Ok(Vec::new());
     }
     trials.runner.progress.begin_step("narrowing the cause");
-    let mut needed = shrink_within_budget(&all, &mut |swapped| {
-        let may_run = trials.runner.has_runs_to_spare();
-        may_run.then(|| trials.turns(base, swapped)).transpose()
-    })?;
+    let mut needed = shrink_with_spare_runs(trials, base, &all)?;
     if needed.len() > MAX_BENEATH {
         return Ok(Vec::new());
     }
@@ -349,10 +358,7 @@ fn try_to_complete(
     if !has_turned {
         return Ok(None);
     }
-    let needed = shrink_within_budget(&all, &mut |swapped| {
-        let may_run = trials.runner.has_runs_to_spare();
-        may_run.then(|| trials.turns(other, swapped)).transpose()
-    })?;
+    let needed = shrink_with_spare_runs(trials, other, &all)?;
     if !trials.runner.has_runs_to_spare() {
         return Ok(None);
     }
